@@ -1,0 +1,80 @@
+//! Ways for a user to change how a function is differentiated.
+
+use std::sync::Arc;
+
+use super::rules::{Context, Contribution, Contributions};
+use super::walk::{Goal, ancestry, backpropagate};
+use crate::error::ensure;
+use crate::tensor::call::Call;
+use crate::tensor::random::with_keys;
+use crate::tensor::tape::{CustomRule, Record, Rule, Saved, Step, no_grad, tracking};
+use crate::{Result, Tensor};
+
+/// Runs `forward` on `inputs`, and uses `backward(inputs, y, dy)` as its gradient: one tensor for each input.
+///
+/// Gradients flow to `inputs` alone, so pass every tensor that needs one.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, custom_gradient};
+/// // A straight-through estimator: round, but let the gradient pass.
+/// let x = Tensor::new(0.7, &Device::cpu())?.with_grad()?;
+/// let y = custom_gradient(&[&x], |x| x[0].round(), |_, _, dy| Ok(vec![dy.clone()]))?;
+/// assert_eq!(y.grad(&[&x])?[0].item::<f32>()?, 1.0);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[track_caller]
+pub fn custom_gradient(
+    inputs: &[&Tensor],
+    forward: impl FnOnce(&[Tensor]) -> Result<Tensor>,
+    backward: impl Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let result = no_grad(|| forward(&inputs.iter().map(|input| input.detach()).collect::<Vec<_>>()))?;
+    let together: Vec<&Tensor> = inputs.iter().copied().chain([&result]).collect();
+    let rule = Rule::Custom(Arc::new(backward));
+    crate::tensor::call::named("custom_gradient", &together, || Ok(result.detach().made_by(rule, inputs)))
+}
+
+pub fn custom_rule(context: &Context, rule: &CustomRule) -> Result<Contributions> {
+    let inputs = (0..context.wanted.len()).map(|place| context.input(place)).collect::<Result<Vec<_>>>()?;
+    let gradients = rule(&inputs, &context.result()?, context.dy)?;
+    let location = context.record.call.location;
+    let fit = gradients.len() == inputs.len()
+        && gradients.iter().zip(&inputs).all(|(dx, x)| dx.shape() == x.shape() && dx.device() == x.device());
+    ensure!(fit, "the custom gradient at {location} gave {gradients:?} for inputs {inputs:?}, or another device");
+    context.each(|place| Ok(gradients[place].clone()))
+}
+
+/// Activation checkpointing: runs `function` now and again during the backward pass, and stores nothing from
+/// inside it. Parameters that it uses get their gradients, and random draws come out the same both times.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, checkpoint};
+/// let x = Tensor::new(0.0, &Device::cpu())?.with_grad()?;
+/// let y = checkpoint(&[&x], |x| x[0].tanh()?.exp())?;
+/// assert_eq!(y.grad(&[&x])?[0].item::<f32>()?, 1.0);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[track_caller]
+pub fn checkpoint(
+    inputs: &[&Tensor],
+    function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let inputs: Vec<Tensor> = inputs.iter().map(|&input| input.clone()).collect();
+    let start = Step::next_id();
+    let (result, keys) = with_keys(None, || function(&inputs));
+    let result = result?;
+    let Some(root) = result.step() else { return Ok(result) };
+    let outside = ancestry(root, |step| step.id < start).into_iter().filter(|(step, _)| step.id < start);
+    let outside = outside.map(|(step, _)| Saved { value: None, step: Some(step) }).collect();
+    let rule = Rule::Recompute(Arc::new(move || with_keys(Some(&keys), || function(&inputs)).0));
+    let call = Call { name: "checkpoint", location: std::panic::Location::caller() };
+    Ok(result.detach().made_from(Record { rule, call, inputs: outside, result: None, kept: Vec::new() }))
+}
+
+pub fn recompute_rule(context: &Context, forward: &dyn Fn() -> Result<Tensor>) -> Result<Contributions> {
+    let result = tracking(true, forward)?;
+    ensure!(result.shape() == context.dy.shape(), "a checkpointed function gave another shape when it ran again");
+    let ids: Vec<u64> = context.record.inputs.iter().filter_map(|input| Some(input.step.as_ref()?.id)).collect();
+    let mut found = backpropagate(&result, context.dy, Goal::UpTo(&ids))?;
+    Ok(ids.iter().map(|id| found.remove(id).map(Contribution::Whole)).collect())
+}

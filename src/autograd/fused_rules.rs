@@ -1,0 +1,94 @@
+//! Gradient rules of composed ops, which store less and run faster than the rules of their parts would.
+//!
+//! What the forward pass kept has no gradient of its own. So while a gradient is itself being recorded,
+//! these rules work it out again from their inputs.
+
+use super::rules::{Context, Contributions};
+use crate::kernel::Reduction::Sum;
+use crate::tensor::attention::{self, Block};
+use crate::tensor::tape::is_tracking;
+use crate::{ConvOptions, DType, KeepDims, Result, Tensor};
+
+pub fn softmax(context: &Context, axis: usize) -> Result<Tensor> {
+    let (dy, y) = (context.dy.cast(DType::F32)?, context.result()?.cast(DType::F32)?);
+    &y * (&dy - (&dy * &y)?.reduce(Sum, &[axis]))
+}
+
+pub fn log_softmax(context: &Context, axis: usize) -> Result<Tensor> {
+    let (dy, y) = (context.dy.cast(DType::F32)?, context.result()?.cast(DType::F32)?);
+    &dy - (y.exp()? * dy.reduce(Sum, &[axis]))
+}
+
+pub fn normalise(context: &Context, axes: &[usize], epsilon: f64) -> Result<Tensor> {
+    let (dy, y) = (context.dy.cast(DType::F32)?, context.result()?.cast(DType::F32)?);
+    let scale = match is_tracking() {
+        true => context.input(0)?.centred_and_scale(axes, epsilon)?.1,
+        false => context.record.kept[0].clone(),
+    };
+    let (shift, stretch) = (dy.average(axes)?, (&dy * &y)?.average(axes)?);
+    dy.sub(shift)?.sub(y * stretch)? * scale
+}
+
+pub fn cross_entropy(context: &Context) -> Result<Tensor> {
+    let (logits, labels) = (context.input(0)?.cast(DType::F32)?, context.input(1)?);
+    let kept = &context.record.kept;
+    let probabilities = if is_tracking() { logits.softmax(-1)? } else { logits.sub(&kept[0])?.sub(&kept[1])?.exp()? };
+    context.dy * (probabilities - labels.eq(logits.places_along(&[logits.rank() - 1])))
+}
+
+pub fn first_max(context: &Context, axes: &[usize]) -> Result<Tensor> {
+    let windows = Tensor::zeros(context.shape(0), context.dy.device())?;
+    context.record.kept[0].eq(windows.places_along(axes))?.where_cond(context.dy, 0)
+}
+
+/// For stride 1, where the input's gradient is itself a convolution.
+pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Tensor> {
+    let (filters, groups) = (context.input(1)?, options.groups);
+    let ([out, channels, height, width], [batch, _, down, across]) = (filters.dims()?, context.dy.dims()?);
+    if place == 1 {
+        let padded = if is_tracking() { context.input(0)?.pad(&options.padding, 0.0)? } else { context.record.kept[0].clone() };
+        let dy = context.dy.reshaped(&[batch, groups, out / groups, down, across, 1, 1, 1])?;
+        return dy.contract(&padded.grouped_windows([height, width], options)?, &[0, 3, 4])?.reshaped(filters.shape());
+    }
+    let (mut dy, mut padding) = (context.dy.clone(), options.padding);
+    for axis in [0, 1] {
+        // Padding wider than the filter made outputs that saw no input.
+        let margin = options.reach([height, width], axis) - 1;
+        let [before, after] = options.padding[axis].map(|pad| pad.saturating_sub(margin));
+        dy = dy.narrow(axis + 2, before, dy.shape()[axis + 2] - before - after);
+        padding[axis] = options.padding[axis].map(|pad| margin.saturating_sub(pad));
+    }
+    let turned = filters.reshaped(&[groups, out / groups, channels, height, width])?.transpose(1, 2)?.flip([3, 4])?;
+    dy.conv2d(&turned.copy()?.reshaped(&[groups * channels, out / groups, height, width])?, options.uneven_padding(padding))
+}
+
+pub fn attention(context: &Context, causal: bool) -> Result<Contributions> {
+    let (queries, keys, values, dy) = (context.input(0)?, context.input(1)?, context.input(2)?, context.dy);
+    if is_tracking() {
+        // Each gets a step of its own, since one tensor may be all three.
+        let inputs = [queries.copy()?, keys.copy()?, values.copy()?];
+        let result = attention::composed(&inputs[0], &inputs[1], &inputs[2], causal)?;
+        return context.each(|place| Ok(result.vjp(dy, &[&inputs[place]])?.remove(0)));
+    }
+    let (dtype, log_sum) = (dy.dtype(), &context.record.kept[0]);
+    let expected = (dy.cast(DType::F32)? * context.result()?)?.sum(KeepDims(-1))?;
+    let (mut by_queries, mut by_keys, mut by_values) = (None::<Tensor>, Vec::new(), Vec::new());
+    for block in Block::all(queries.size(-2)?, keys.size(-2)?, causal) {
+        let dy = block.of_queries(dy);
+        let weights = block.scores(&queries, &keys)?.sub(block.of_queries(log_sum))?.exp()?.cast(dtype)?;
+        by_values.push(weights.matmul_transposed(&dy, true, false)?);
+        let by_weights = dy.matmul_transposed(&block.of_keys(&values), false, true)?;
+        let by_scores = by_weights.sub(block.of_queries(&expected))?.mul(weights)?.mul(attention::scale(&queries))?.cast(dtype)?;
+        by_keys.push(by_scores.matmul_transposed(&block.of_queries(&queries), true, false)?);
+        let rows = by_scores.matmul(&block.of_keys(&keys))?;
+        by_queries = Some(match by_queries {
+            Some(sum) => block.put_queries(&sum, &block.of_queries(&sum).add(rows)?)?,
+            None => rows,
+        });
+    }
+    context.each(|place| match place {
+        0 => Ok(by_queries.take().unwrap_or_else(|| queries.zeros_like())),
+        1 => Tensor::concat(&by_keys, -2),
+        _ => Tensor::concat(&by_values, -2),
+    })
+}

@@ -1,0 +1,215 @@
+//! The public handle on a GPU or the CPU.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::backend::Backend;
+use crate::cpu::Cpu;
+use crate::gpu::{self, AdapterInfo, ForeignBuffer, ForeignDevice, ForeignQueue, Gpu};
+use crate::graph::{Node, Stored};
+use crate::plan::Evaluator;
+use crate::profile::Profile;
+use crate::{Counters, DType, DeviceOptions, Error, Result};
+
+/// Where tensors live and ops run. A clone is the same device, and can be shared between threads.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor};
+/// let device = Device::gpu()?;
+/// assert_eq!(Tensor::ones([3], &device)?.sum(..)?.item::<f32>()?, 3.0);
+/// assert_eq!(device.counters().readbacks, 1);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    evaluator: Evaluator,
+    /// The seed, and the number of draws since it was set.
+    random: Mutex<[u64; 2]>,
+}
+
+impl Device {
+    /// Opens the best adapter, or the one that wgpu's `WGPU_*` variables pick. A software adapter will do.
+    /// Each call opens a device of its own.
+    pub fn gpu() -> Result<Self> {
+        Self::gpu_with(&DeviceOptions::new())
+    }
+
+    /// Opens a GPU with the given options.
+    pub fn gpu_with(options: &DeviceOptions) -> Result<Self> {
+        gpu::block_on("Device::gpu", Self::gpu_async(options))
+    }
+
+    /// [`gpu_with`](Self::gpu_with) as a future, for browsers.
+    pub async fn gpu_async(options: &DeviceOptions) -> Result<Self> {
+        Ok(Self::on(Backend::Gpu(Box::new(Gpu::open(options).await?)), options))
+    }
+
+    /// A device that runs the same plans on the CPU's cores. Each call makes a device of its own.
+    pub fn cpu() -> Self {
+        Self::cpu_with(&DeviceOptions::new())
+    }
+
+    /// A CPU device with the given options, of which those about adapters and shaders have no effect.
+    pub fn cpu_with(options: &DeviceOptions) -> Self {
+        Self::on(Backend::Cpu(Cpu::new(options)), options)
+    }
+
+    /// Runs on a `wgpu::Device` and `wgpu::Queue` that the program already has, within their limits and features.
+    pub fn from_wgpu(device: ForeignDevice, queue: ForeignQueue, options: &DeviceOptions) -> Result<Self> {
+        Ok(Self::on(Backend::Gpu(Box::new(Gpu::share(device, queue, options)?)), options))
+    }
+
+    /// The `wgpu::Device` and `wgpu::Queue` behind a GPU.
+    pub fn as_wgpu(&self) -> Option<(&ForeignDevice, &ForeignQueue)> {
+        self.backend().gpu().ok().map(Gpu::handles)
+    }
+
+    /// Every adapter on this machine, best first. [`DeviceOptions::adapter_index`] counts in this order.
+    pub fn adapters() -> Result<Vec<AdapterInfo>> {
+        gpu::block_on("Device::adapters", async { Ok(gpu::adapters().await) })
+    }
+
+    /// The adapter behind a GPU, with the features and limits that are in use.
+    pub fn adapter(&self) -> Option<&AdapterInfo> {
+        self.backend().gpu().ok().map(Gpu::info)
+    }
+
+    /// Whether tensors of `dtype` can live here. Only `F16` may be missing.
+    pub fn supports(&self, dtype: DType) -> bool {
+        self.backend().check_fits(1, dtype).is_ok()
+    }
+
+    /// What the device holds now and has done so far.
+    pub fn counters(&self) -> Counters {
+        self.backend().counters()
+    }
+
+    /// Starts [`Counters::peak_bytes`] again from the bytes that are live now.
+    pub fn reset_peak_bytes(&self) {
+        self.backend().reset_peak_bytes();
+    }
+
+    /// Frees the buffers that are waiting to be reused.
+    pub fn trim(&self) {
+        self.backend().trim();
+    }
+
+    /// Waits for the work that has been started. It starts none: see [`eval`](crate::eval).
+    pub fn synchronize(&self) -> Result<()> {
+        self.block_on("synchronize", self.synchronize_async())
+    }
+
+    /// [`synchronize`](Self::synchronize) as a future, for browsers.
+    pub async fn synchronize_async(&self) -> Result<()> {
+        self.backend().synchronize().await
+    }
+
+    /// Runs `body`, and times every kernel that this device runs meanwhile. Each plan is waited for.
+    pub fn profile<R>(&self, body: impl FnOnce() -> R) -> Result<(R, Profile)> {
+        self.0.evaluator.profile(body)
+    }
+
+    /// Restarts the random draws. A new device has seed 0.
+    pub fn seed(&self, seed: u64) {
+        self.set_random_state([seed, 0]);
+    }
+
+    /// The state of the random draws, to save with a checkpoint.
+    pub fn random_state(&self) -> [u64; 2] {
+        *self.0.random.lock()
+    }
+
+    /// Goes on from a [`random_state`](Self::random_state) of any device.
+    pub fn set_random_state(&self, state: [u64; 2]) {
+        *self.0.random.lock() = state;
+    }
+
+    fn on(backend: Backend, options: &DeviceOptions) -> Self {
+        Self(Arc::new(Inner { evaluator: Evaluator::new(backend, options), random: Mutex::default() }))
+    }
+
+    pub(crate) fn next_random_key(&self) -> u64 {
+        let [seed, draws] = &mut *self.0.random.lock();
+        *draws = draws.wrapping_add(1);
+        mix(mix(*seed).wrapping_add(*draws))
+    }
+
+    pub(crate) fn backend(&self) -> &Backend {
+        &self.0.evaluator.backend
+    }
+
+    pub(crate) fn evaluate(&self, roots: &[&Arc<Node>]) -> Result<()> {
+        self.0.evaluator.evaluate(roots)
+    }
+
+    pub(crate) fn upload(&self, words: &[u32], dtype: DType) -> Result<Stored> {
+        let (storage, verdict) = self.backend().upload(words, dtype)?;
+        Ok(Stored { storage: Arc::new(storage), verdicts: verdict.into_iter().collect() })
+    }
+
+    pub(crate) fn adopt(&self, buffer: ForeignBuffer, len: usize, dtype: DType) -> Result<Stored> {
+        let storage = self.backend().gpu()?.adopt(buffer, len, dtype)?;
+        Ok(Stored { storage: Arc::new(storage), verdicts: Vec::new() })
+    }
+
+    pub(crate) fn export(&self, node: &Arc<Node>) -> Result<ForeignBuffer> {
+        let gpu = self.backend().gpu()?;
+        let stored = self.0.evaluator.stored(node)?;
+        if !stored.verdicts.is_empty() {
+            self.block_on("to_wgpu_buffer", self.backend().wait_for_verdicts(&stored.verdicts))?;
+        }
+        Ok(gpu.export(&stored.storage))
+    }
+
+    /// Evaluates `node` and reads a range of its elements, unless a fault has marked it.
+    pub(crate) async fn read(&self, node: &Arc<Node>, range: Range<usize>) -> Result<Vec<u32>> {
+        let stored = self.0.evaluator.stored(node)?;
+        let words = self.backend().read(&stored.storage, node.dtype, range).await?;
+        self.backend().wait_for_verdicts(&stored.verdicts).await?;
+        Ok(words)
+    }
+
+    /// Waits for a future of this device, where waiting is allowed.
+    pub(crate) fn block_on<R>(&self, op: &'static str, future: impl Future<Output = Result<R, Error>>) -> Result<R> {
+        match self.backend() {
+            Backend::Gpu(_) => gpu::block_on(op, future),
+            // The CPU's futures are ready at once, even in a browser.
+            Backend::Cpu(_) => pollster::block_on(future),
+        }
+    }
+}
+
+/// SplitMix64's step: a bijection that scatters nearby numbers.
+pub(crate) fn mix(number: u64) -> u64 {
+    let mut bits = number.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+/// The adapter's name, or `cpu`.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.adapter().map_or(Ok(()), |adapter| adapter.fmt(f))?;
+        f.write_str(if self.adapter().is_none() { "cpu" } else { "" })
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

@@ -1,0 +1,173 @@
+//! The lazy graph of values. A node is a flat buffer that is, or will be, computed; shapes live in the views of it.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use crate::backend::Storage;
+use crate::dtype::DType;
+use crate::kernel::{IndexedAxis, Map, Reduction, UserShader};
+use crate::layout::Layout;
+use crate::verdict::Verdict;
+
+/// Pending work is run once this many nodes were recorded, or bytes stored, since its oldest part.
+const MAX_PENDING: Clock = Clock { nodes: 16_384, bytes: 256 << 20 };
+
+/// The primitives. Unless a variant says otherwise its inputs have one shape, and its result is row-major in it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// One element, given as a word.
+    Constant(u32),
+    /// Element `i` is `i`.
+    Iota,
+    /// Memory that `Update`s will fill.
+    Uninitialised,
+    Map(Map),
+    /// Combines the last `rank` axes.
+    Reduce { op: Reduction, rank: usize },
+    /// Sums the product of two inputs over the last `rank` axes: a matmul, or a convolution on a view of windows.
+    Contract { rank: usize },
+    /// The first input, moved along an axis by the second.
+    Gather(IndexedAxis),
+    /// The first input, with the third added at `table` moved by the second, in order along the last axis.
+    Scatter { table: Box<Layout>, axis: IndexedAxis },
+    /// The first input, with the second written or added to `region`.
+    Update { region: Box<Layout>, add: bool },
+    /// A copy of a flag. If it is set, whatever descends from this node fails with the message.
+    Guard { op: &'static str, message: Arc<str> },
+    Shader(Arc<UserShader>),
+}
+
+impl Op {
+    /// Whether readers make the value themselves, so that it never waits to be computed.
+    pub fn is_implicit(&self) -> bool {
+        matches!(self, Self::Constant(_) | Self::Iota | Self::Uninitialised)
+    }
+}
+
+#[derive(Clone)]
+pub struct View {
+    pub node: Arc<Node>,
+    pub layout: Layout,
+}
+
+pub type Inputs = SmallVec<[View; 2]>;
+
+pub enum State {
+    Pending { op: Op, inputs: Inputs, since: Clock },
+    Ready(Stored),
+}
+
+/// A computed value, and the checks that must pass before it is believed.
+#[derive(Clone)]
+pub struct Stored {
+    pub storage: Arc<Storage>,
+    pub verdicts: Vec<Verdict>,
+}
+
+pub struct Node {
+    /// Grows with time, so that inputs sort before their users.
+    pub id: u64,
+    pub dtype: DType,
+    pub len: usize,
+    /// A copy of small integer uploads, so that indices are checked without a readback.
+    pub host_copy: Option<Box<[i32]>>,
+    pinned: AtomicBool,
+    state: Mutex<State>,
+}
+
+/// How much this thread has recorded and stored. Counts, unlike time, repeat from run to run.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    nodes: u64,
+    bytes: u64,
+}
+
+thread_local! {
+    static CLOCK: Cell<Clock> = const { Cell::new(Clock { nodes: 0, bytes: 0 }) };
+}
+
+fn tick(nodes: u64, bytes: u64) -> Clock {
+    let before = CLOCK.get();
+    CLOCK.set(Clock { nodes: before.nodes + nodes, bytes: before.bytes + bytes });
+    CLOCK.get()
+}
+
+impl Node {
+    fn new(dtype: DType, len: usize, host_copy: Option<Box<[i32]>>, state: State) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        Arc::new(Self { id, dtype, len, host_copy, pinned: AtomicBool::new(false), state: Mutex::new(state) })
+    }
+
+    pub fn stored(stored: Stored, dtype: DType, len: usize, host_copy: Option<Box<[i32]>>) -> Arc<Self> {
+        tick(0, stored.storage.bytes());
+        Self::new(dtype, len, host_copy, State::Ready(stored))
+    }
+
+    /// Records an op, and says whether so much is now pending that it should be run.
+    pub fn pending(op: Op, inputs: Inputs, dtype: DType, len: usize) -> (Arc<Self>, bool) {
+        let now = tick(1, 0);
+        let since = inputs.iter().fold(now, |oldest, input| match &*input.node.state() {
+            State::Pending { op, since, .. } if !op.is_implicit() => {
+                Clock { nodes: oldest.nodes.min(since.nodes), bytes: oldest.bytes.min(since.bytes) }
+            }
+            _ => oldest,
+        });
+        let overdue = now.nodes - since.nodes > MAX_PENDING.nodes || now.bytes - since.bytes > MAX_PENDING.bytes;
+        (Self::new(dtype, len, None, State::Pending { op, inputs, since }), overdue)
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub fn is_implicit(&self) -> bool {
+        matches!(&*self.state(), State::Pending { op, .. } if op.is_implicit())
+    }
+
+    /// The word of a constant.
+    pub fn constant(&self) -> Option<u32> {
+        match *self.state() {
+            State::Pending { op: Op::Constant(word), .. } => Some(word),
+            _ => None,
+        }
+    }
+
+    /// Records the result and lets go of the inputs.
+    pub fn resolve(&self, stored: Stored) {
+        tick(0, stored.storage.bytes());
+        let _inputs = std::mem::replace(&mut *self.state(), State::Ready(stored));
+    }
+
+    /// Makes every reader see the same stored bits, where two fused copies might round differently.
+    pub fn pin(&self) {
+        self.pinned.store(true, Relaxed);
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pinned.load(Relaxed)
+    }
+
+    fn take_inputs(&mut self) -> Inputs {
+        match self.state.get_mut() {
+            State::Pending { inputs, .. } => std::mem::take(inputs),
+            State::Ready(_) => Inputs::new(),
+        }
+    }
+}
+
+impl Drop for Node {
+    // A loop, because a long chain would overflow the stack.
+    fn drop(&mut self) {
+        let mut orphans = self.take_inputs();
+        while let Some(view) = orphans.pop() {
+            if let Some(mut node) = Arc::into_inner(view.node) {
+                orphans.extend(node.take_inputs());
+            }
+        }
+    }
+}

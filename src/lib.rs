@@ -1,0 +1,34 @@
+#![doc = include_str!("../README.md")]
+#![warn(missing_docs)]
+
+mod autograd;
+mod backend;
+mod counters;
+mod cpu;
+mod device;
+mod dtype;
+mod error;
+mod gpu;
+mod graph;
+mod kernel;
+mod layout;
+mod memory;
+mod options;
+mod plan;
+mod profile;
+mod tensor;
+mod verdict;
+
+pub use autograd::{Gradients, Param, checkpoint, custom_gradient, grad, gradcheck, value_and_grad};
+pub use counters::Counters;
+pub use device::Device;
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use gpu::{AdapterInfo, AdapterKind, wgpu};
+pub use half::f16;
+pub use options::{DeviceOptions, Tiling};
+pub use profile::Profile;
+pub use tensor::{
+    Axes, ConvOptions, Ints, KeepDims, Nested, Operand, Pair, PoolOptions, SliceRange, Tensor, WgslOp,
+    detect_anomalies, eval, no_grad,
+};

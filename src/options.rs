@@ -1,0 +1,107 @@
+//! What can be chosen when a device is opened.
+
+use std::path::PathBuf;
+
+/// How to open a [`Device`](crate::Device). The defaults suit training.
+///
+/// ```
+/// # use tilegrad::{Device, DeviceOptions};
+/// let device = Device::gpu_with(&DeviceOptions::new().memory_budget(1 << 30))?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DeviceOptions {
+    pub(crate) adapter: AdapterChoice,
+    pub(crate) memory_budget: Option<u64>,
+    pub(crate) pool_limit: Option<u64>,
+    pub(crate) tiling: Option<Tiling>,
+    pub(crate) tuning_file: Option<PathBuf>,
+    pub(crate) unfused: bool,
+    pub(crate) constrained: bool,
+    pub(crate) cooperative_matrices: bool,
+    pub(crate) unchecked_bounds: bool,
+    pub(crate) print_plans: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) enum AdapterChoice {
+    #[default]
+    Best,
+    Index(usize),
+    Name(String),
+}
+
+/// The shape of the kernels, which otherwise follows the kind of adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Tiling {
+    /// Large workgroups that share tiles in workgroup memory: for real GPUs.
+    Workgroup,
+    /// Small workgroups with tall tiles in registers: for software adapters.
+    Register,
+}
+
+impl DeviceOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Opens the adapter at this place in [`Device::adapters`](crate::Device::adapters).
+    pub fn adapter_index(self, index: usize) -> Self {
+        Self { adapter: AdapterChoice::Index(index), ..self }
+    }
+
+    /// Opens the best adapter whose name holds `name`, in any case.
+    pub fn adapter_name(self, name: impl Into<String>) -> Self {
+        Self { adapter: AdapterChoice::Name(name.into()), ..self }
+    }
+
+    /// Refuses, with [`Error::OutOfMemory`](crate::Error::OutOfMemory), to hold more than `bytes` of tensors.
+    pub fn memory_budget(self, bytes: u64) -> Self {
+        Self { memory_budget: Some(bytes), ..self }
+    }
+
+    /// Keeps at most `bytes` of free buffers for reuse. The default is the peak of live bytes, or 64 MiB if more.
+    pub fn pool_limit(self, bytes: u64) -> Self {
+        Self { pool_limit: Some(bytes), ..self }
+    }
+
+    /// Uses the given kernel shapes whatever the adapter, and ignores the tuning file.
+    pub fn tiling(self, tiling: Tiling) -> Self {
+        Self { tiling: Some(tiling), ..self }
+    }
+
+    /// Where tuning results are kept, in place of the user's cache folder.
+    pub fn tuning_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { tuning_file: Some(path.into()), ..self }
+    }
+
+    /// Whether neighbouring ops share a kernel. On by default; turn it off to see each op in a profile.
+    pub fn fusion(self, on: bool) -> Self {
+        Self { unfused: !on, ..self }
+    }
+
+    /// For tests: no optional features, limits far below WebGPU's defaults so that small tensors take the split
+    /// paths, and recycled buffers filled with NaN.
+    pub fn constrained(self, on: bool) -> Self {
+        Self { constrained: on, ..self }
+    }
+
+    /// Multiplies f16 matrices on tensor cores, where the adapter has them. Experimental in wgpu, and off by default.
+    pub fn cooperative_matrices(self, on: bool) -> Self {
+        Self { cooperative_matrices: on, ..self }
+    }
+
+    /// Builds this crate's shaders without bounds checks, for dispatches whose ranges the launcher has proved.
+    /// Off by default.
+    pub fn unchecked_bounds(self, on: bool) -> Self {
+        Self { unchecked_bounds: on, ..self }
+    }
+
+    /// Prints each new plan and its WGSL to standard error.
+    pub fn print_plans(self, on: bool) -> Self {
+        Self { print_plans: on, ..self }
+    }
+}

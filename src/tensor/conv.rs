@@ -1,0 +1,199 @@
+//! Convolutions: a contraction of the filters with a view of the input's windows, on the matmul kernels.
+
+use super::Tensor;
+use super::call::op;
+use super::tape::{Rule, no_grad};
+use crate::Result;
+use crate::error::ensure;
+use crate::layout::Layout;
+
+/// A size for height and width: one `usize` for both, or `[height, width]`.
+pub trait Pair: Copy + sealed::Pair {}
+impl<T: Copy + sealed::Pair> Pair for T {}
+
+pub(crate) mod sealed {
+    pub trait Pair {
+        fn pair(&self) -> [usize; 2];
+    }
+
+    impl Pair for usize {
+        fn pair(&self) -> [usize; 2] {
+            [*self; 2]
+        }
+    }
+
+    impl Pair for [usize; 2] {
+        fn pair(&self) -> [usize; 2] {
+            *self
+        }
+    }
+}
+
+/// How a convolution moves over its input: `ConvOptions::new().stride(2).padding(1)`.
+/// A one-dimensional convolution uses the width's values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct ConvOptions {
+    pub(crate) stride: [usize; 2],
+    pub(crate) padding: [[usize; 2]; 2],
+    pub(crate) output_padding: [usize; 2],
+    pub(crate) dilation: [usize; 2],
+    pub(crate) groups: usize,
+}
+
+impl Default for ConvOptions {
+    fn default() -> Self {
+        Self { stride: [1; 2], padding: [[0; 2]; 2], output_padding: [0; 2], dilation: [1; 2], groups: 1 }
+    }
+}
+
+impl ConvOptions {
+    /// Stride 1, no padding, no dilation, one group.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The distance between windows.
+    pub fn stride(self, stride: impl Pair) -> Self {
+        Self { stride: stride.pair(), ..self }
+    }
+
+    /// Zeros added on both sides.
+    pub fn padding(self, padding: impl Pair) -> Self {
+        self.uneven_padding(padding.pair().map(|pad| [pad; 2]))
+    }
+
+    /// Zeros added as `[[top, bottom], [left, right]]`.
+    pub fn uneven_padding(self, padding: [[usize; 2]; 2]) -> Self {
+        Self { padding, ..self }
+    }
+
+    /// Extra size at the far end of a transposed convolution's result.
+    pub fn output_padding(self, output_padding: impl Pair) -> Self {
+        Self { output_padding: output_padding.pair(), ..self }
+    }
+
+    /// The distance between a filter's taps.
+    pub fn dilation(self, dilation: impl Pair) -> Self {
+        Self { dilation: dilation.pair(), ..self }
+    }
+
+    /// The number of groups of channels that are convolved apart.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// The extent of a filter along `axis`.
+    pub(crate) fn reach(&self, taps: [usize; 2], axis: usize) -> usize {
+        (taps[axis] - 1).saturating_mul(self.dilation[axis]).saturating_add(1)
+    }
+
+    pub(super) fn check(&self, taps: [usize; 2]) -> Result<()> {
+        let Self { stride, dilation, groups, .. } = *self;
+        ensure!(
+            [taps, stride, dilation, [groups; 2]].as_flattened().iter().all(|size| (1..=super::MAX_LEN).contains(size)),
+            "window {taps:?}, stride {stride:?}, dilation {dilation:?} and groups {groups} must all be positive sizes"
+        );
+        Ok(())
+    }
+
+    /// From `[…, height, width]` to `[…, windows down, windows across, taps down, taps across]`.
+    fn windows_of(&self, layout: &Layout, taps: [usize; 2]) -> Layout {
+        let first = layout.shape.len() - 2;
+        let places = [0, 1].map(|axis| {
+            let count = (layout.shape[first + axis] - self.reach(taps, axis)) / self.stride[axis] + 1;
+            (count, layout.strides[first + axis] * self.stride[axis] as i64)
+        });
+        let taps = [0, 1].map(|axis| (taps[axis], layout.strides[first + axis] * self.dilation[axis] as i64));
+        Layout::from_dims(layout.dims().take(first).chain(places).chain(taps), layout.offset)
+    }
+}
+
+impl Tensor {
+    /// Convolves `[batch, channels, height, width]` with filters `[out, channels / groups, height, width]`.
+    #[track_caller]
+    pub fn conv2d(&self, filters: &Self, options: ConvOptions) -> Result<Self> {
+        op("conv2d", &[self, filters], || {
+            ensure!(self.rank() == 4 && filters.rank() == 4, "the input and the filters must have rank 4");
+            let ([_, channels, _, _], [out, group_channels, height, width]) = (self.dims()?, filters.dims()?);
+            let groups = options.groups;
+            options.check([height, width])?;
+            ensure!(
+                Some(channels) == group_channels.checked_mul(groups) && out % groups == 0,
+                "{channels} channels in {groups} groups do not fit {out} filters of {group_channels} channels"
+            );
+            let dtype = self.dtype().max(filters.dtype());
+            let (x, filters) = (self.cast(dtype)?, filters.cast(dtype)?);
+            if options.stride != [1, 1] {
+                // Here the composed gradient is the cheap one: it touches only the windows that exist.
+                return x.pad(&options.padding, 0.0)?.correlate(&filters, options);
+            }
+            let padded = x.detach().pad(&options.padding, 0.0)?;
+            let result = no_grad(|| padded.correlate(&filters, options))?;
+            Ok(result.made_keeping(Rule::Conv(options), &[&x, &filters], vec![padded]))
+        })
+    }
+
+    /// Convolves `[batch, channels, length]` with filters `[out, channels / groups, length]`.
+    #[track_caller]
+    pub fn conv1d(&self, filters: &Self, options: ConvOptions) -> Result<Self> {
+        op("conv1d", &[self, filters], || {
+            ensure!(self.rank() == 3 && filters.rank() == 3, "the input and the filters must have rank 3");
+            let flat = options.stride([1, options.stride[1]]).uneven_padding([[0, 0], options.padding[1]]);
+            self.unsqueeze(2)?.conv2d(&filters.unsqueeze(2)?, flat)?.squeeze(2)
+        })
+    }
+
+    /// The transpose of [`conv2d`](Self::conv2d), with filters `[channels, out / groups, height, width]`.
+    #[track_caller]
+    pub fn conv_transpose2d(&self, filters: &Self, options: ConvOptions) -> Result<Self> {
+        op("conv_transpose2d", &[self, filters], || {
+            ensure!(self.rank() == 4 && filters.rank() == 4, "the input and the filters must have rank 4");
+            let ([batch, channels, down, across], [taken, out, height, width]) = (self.dims()?, filters.dims()?);
+            let (groups, taps) = (options.groups, [height, width]);
+            options.check(taps)?;
+            ensure!(channels == taken && channels % groups == 0, "{channels} channels in {groups} groups do not fit");
+            ensure!(down > 0 && across > 0, "the image is empty");
+            let covered = [0, 1].map(|axis| {
+                ([down, across][axis] - 1).saturating_mul(options.stride[axis]).saturating_add(options.reach(taps, axis))
+            });
+            let size = [0, 1].map(|axis| covered[axis].saturating_add(options.output_padding[axis]));
+            let shape = [batch, groups.saturating_mul(out), size[0], size[1]];
+            super::checked_len(&shape)?;
+
+            let x = self.reshaped(&[batch, groups, channels / groups, 1, down, across, 1, 1])?;
+            let patches = x.contract(&filters.reshaped(&[groups, channels / groups, out, 1, 1, height, width])?, &[2])?;
+            let canvas = Layout::contiguous(&shape).slice(2, 0, covered[0], 1).slice(3, 0, covered[1], 1);
+            let windows = options.windows_of(&canvas, taps);
+            let patches = patches.reshaped(&windows.shape)?;
+            let mut result = Self::constant(0.0, patches.dtype(), &shape, self.device()).update(windows, &patches, true)?;
+            for (axis, [before, after]) in options.padding.into_iter().enumerate() {
+                ensure!(before.saturating_add(after) < size[axis], "padding {:?} leaves nothing", options.padding);
+                result = result.narrow(axis + 2, before, size[axis] - before - after);
+            }
+            Ok(result)
+        })
+    }
+
+    /// A view of the windows of the last two axes, which are already padded.
+    pub(super) fn windows(&self, taps: [usize; 2], options: ConvOptions) -> Result<Self> {
+        let (size, reach) = (&self.shape()[self.rank() - 2..], [0, 1].map(|axis| options.reach(taps, axis)));
+        ensure!(size[0] >= reach[0] && size[1] >= reach[1], "a window of {reach:?} does not fit in {size:?}");
+        Ok(self.viewed(|layout| options.windows_of(layout, taps)))
+    }
+
+    /// The windows as `[batch, group, 1, down, across, channel, taps down, taps across]`.
+    pub(crate) fn grouped_windows(&self, taps: [usize; 2], options: ConvOptions) -> Result<Self> {
+        let [batch, channels, height, width] = self.dims()?;
+        let grouped = self.reshaped(&[batch, options.groups, 1, channels / options.groups, height, width])?;
+        Ok(grouped.windows(taps, options)?.permuted(&[0, 1, 2, 4, 5, 3, 6, 7]))
+    }
+
+    fn correlate(&self, filters: &Self, options: ConvOptions) -> Result<Self> {
+        let [out, channels, height, width] = filters.dims()?;
+        let windows = self.grouped_windows([height, width], options)?;
+        let filters = filters.reshaped(&[options.groups, out / options.groups, 1, 1, channels, height, width])?;
+        let [batch, _, _, down, across, ..] = windows.dims::<8>()?;
+        windows.contract(&filters, &[5, 6, 7])?.reshaped(&[batch, out, down, across])
+    }
+}

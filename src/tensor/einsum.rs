@@ -1,0 +1,108 @@
+//! Einstein summation, as contractions of the operands from left to right.
+
+use std::borrow::Borrow;
+
+use super::Tensor;
+use super::call::op;
+use crate::error::ensure;
+use crate::layout::{Layout, Shape};
+use crate::{Error, Result};
+
+/// A letter, or one of the axes that `...` stands for, counted from the last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Label {
+    Batch(std::cmp::Reverse<usize>),
+    Letter(char),
+}
+
+impl Tensor {
+    /// Einstein summation, as in NumPy: `Tensor::einsum("bij,bjk->bik", &[&a, &b])`.
+    /// It takes `...`, repeated letters, and equations with no `->`.
+    #[track_caller]
+    pub fn einsum(equation: &str, tensors: &[impl Borrow<Self>]) -> Result<Self> {
+        let operands: Vec<&Self> = tensors.iter().map(Borrow::borrow).collect();
+        op("einsum", &operands, || {
+            let (terms, output) = parse(equation, &operands)?;
+            let mut labels = output.clone();
+            for label in terms.iter().flatten() {
+                if !labels.contains(label) {
+                    labels.push(*label);
+                }
+            }
+            let mut sizes = Shape::from_elem(1, labels.len());
+            let mut result: Option<Self> = None;
+            for (place, (operand, term)) in operands.iter().zip(&terms).enumerate() {
+                let aligned = operand.aligned(term, &labels)?;
+                sizes = crate::layout::broadcast_shapes(&sizes, aligned.shape())
+                    .ok_or_else(|| Error::invalid("", format!("a letter of {equation:?} has two different sizes")))?;
+                let finished = |axis: &usize| !terms[place + 1..].iter().flatten().any(|label| *label == labels[*axis]);
+                let summed: Shape = (output.len()..labels.len()).filter(finished).collect();
+                result = Some(match result {
+                    Some(so_far) => so_far.contract(&aligned, &summed)?,
+                    None => aligned.sum(super::KeepDims(&summed[..]))?,
+                });
+            }
+            result.ok_or_else(|| Error::invalid("", "there are no tensors"))?.reshaped(&sizes[..output.len()])
+        })
+    }
+
+    /// A view with one axis for each of `labels`: size 1 if `term` lacks it, a diagonal if it repeats it.
+    fn aligned(&self, term: &[Label], labels: &[Label]) -> Result<Self> {
+        let axes_of = |label: &Label| (0..term.len()).filter(|&axis| term[axis] == *label).collect::<Shape>();
+        for axes in labels.iter().map(axes_of) {
+            let even = axes.iter().all(|&axis| self.shape()[axis] == self.shape()[axes[0]]);
+            ensure!(even, "axes {axes:?} share a letter but not a size");
+        }
+        let (mut distinct, mut shape) = (Vec::new(), Shape::new());
+        for axes in labels.iter().map(axes_of) {
+            shape.push(axes.first().map_or(1, |&axis| self.shape()[axis]));
+            distinct.extend((!axes.is_empty()).then_some(axes));
+        }
+        if distinct.len() == self.rank() {
+            return self.permuted(&distinct.concat()).reshaped(&shape);
+        }
+        let diagonals = |layout: &Layout| {
+            let dim = |axes: &Shape| (layout.shape[axes[0]], axes.iter().map(|&axis| layout.strides[axis]).sum());
+            Layout::from_dims(distinct.iter().map(dim), layout.offset)
+        };
+        self.viewed(diagonals).reshaped(&shape)
+    }
+}
+
+/// The labels of each operand's axes, and of the result's.
+fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Vec<Label>>, Vec<Label>)> {
+    let text: String = equation.split_whitespace().collect();
+    let (inputs, output) = text.split_once("->").map_or((&text[..], None), |(inputs, output)| (inputs, Some(output)));
+    let given = inputs.split(',').count();
+    ensure!(given == operands.len(), "{equation:?} has {given} operands, but there are {} tensors", operands.len());
+    let letters = |term: &str| term.chars().filter(|&letter| letter != '.').count();
+    let (mut terms, mut batch_rank) = (Vec::new(), 0);
+    for (term, operand) in inputs.split(',').zip(operands) {
+        let batch = operand.rank().saturating_sub(letters(term));
+        let labels = expand(term, batch)?;
+        ensure!(labels.len() == operand.rank(), "{term:?} does not fit rank {}", operand.rank());
+        batch_rank = batch_rank.max(batch);
+        terms.push(labels);
+    }
+    let uses = |label: &Label| terms.iter().flatten().filter(|other| *other == label).count();
+    let output = match output {
+        Some(output) => expand(output, batch_rank)?,
+        None => {
+            let kept = terms.iter().flatten().filter(|label| matches!(label, Label::Batch(_)) || uses(label) == 1);
+            kept.copied().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+        }
+    };
+    for (place, label) in output.iter().enumerate() {
+        let fits = uses(label) > 0 && !output[..place].contains(label);
+        ensure!(fits, "each letter of the result of {equation:?} must come from an operand, and appear once");
+    }
+    Ok((terms, output))
+}
+
+fn expand(term: &str, batch_rank: usize) -> Result<Vec<Label>> {
+    let (before, batch_rank, after) = term.split_once("...").map_or((term, 0, ""), |(a, b)| (a, batch_rank, b));
+    let only_letters = before.chars().chain(after.chars()).all(|letter| letter.is_ascii_alphabetic());
+    ensure!(only_letters, "{term:?} may hold only letters and one \"...\"");
+    let batch = (0..batch_rank).rev().map(|axis| Label::Batch(std::cmp::Reverse(axis)));
+    Ok(before.chars().map(Label::Letter).chain(batch).chain(after.chars().map(Label::Letter)).collect())
+}

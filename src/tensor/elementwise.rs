@@ -1,0 +1,203 @@
+//! Ops that work on each element, with broadcasting and promotion.
+
+use super::call::op;
+use super::tape::Rule;
+use super::{Operand, Tensor};
+use crate::error::ensure;
+use crate::graph::Op;
+use crate::kernel::{Binary, Map, Unary};
+use crate::layout::{Shape, broadcast_shapes};
+use crate::{DType, Error, Result};
+
+macro_rules! unary_methods {
+    ($($(#[$doc:meta])+ $name:ident = |$x:ident| $body:expr;)+) => {$(
+        $(#[$doc])+
+        #[track_caller]
+        pub fn $name(&self) -> Result<Self> {
+            let $x = self;
+            op(stringify!($name), &[self], || $body)
+        }
+    )+};
+}
+
+macro_rules! binary_methods {
+    ($($(#[$doc:meta])+ $name:ident = |$x:ident, $y:ident| $body:expr;)+) => {$(
+        $(#[$doc])+
+        #[track_caller]
+        pub fn $name(&self, other: impl Operand) -> Result<Self> {
+            let ($x, $y) = (self, &other.beside(self.dtype(), self.device())?);
+            op(stringify!($name), &[$x, $y], || $body)
+        }
+    )+};
+}
+
+impl Tensor {
+    unary_methods! {
+        /// `-x`.
+        neg = |x| x.unary(Unary::Neg);
+        /// The absolute value.
+        abs = |x| x.unary(Unary::Abs);
+        /// -1, 0 or 1.
+        sign = |x| x.unary(Unary::Sign);
+        /// `x * x`.
+        square = |x| x.mul(x);
+        /// `1 / x`.
+        reciprocal = |x| x.ones_like().div(x);
+        /// `max(x, 0)`.
+        relu = |x| x.unary(Unary::Relu);
+        /// Rounds down.
+        floor = |x| x.unary(Unary::Floor);
+        /// Rounds up.
+        ceil = |x| x.unary(Unary::Ceil);
+        /// Rounds to the nearest integer, and halves to the even one.
+        round = |x| x.unary(Unary::Round);
+        /// e to the power `x`.
+        exp = |x| x.unary(Unary::Exp);
+        /// `exp(x) - 1`, accurate near 0.
+        expm1 = |x| x.unary(Unary::Expm1);
+        /// The natural logarithm.
+        log = |x| x.unary(Unary::Log);
+        /// `log(1 + x)`, accurate near 0.
+        log1p = |x| x.unary(Unary::Log1p);
+        /// The square root.
+        sqrt = |x| x.unary(Unary::Sqrt);
+        /// `1 / sqrt(x)`.
+        rsqrt = |x| x.unary(Unary::Rsqrt);
+        /// The sine, of radians.
+        sin = |x| x.unary(Unary::Sin);
+        /// The cosine, of radians.
+        cos = |x| x.unary(Unary::Cos);
+        /// The hyperbolic tangent.
+        tanh = |x| x.unary(Unary::Tanh);
+        /// `1 / (1 + exp(-x))`.
+        sigmoid = |x| x.unary(Unary::Sigmoid);
+        /// `log(sigmoid(x))`, finite for every finite `x`.
+        log_sigmoid = |x| x.as_float()?.neg()?.softplus()?.neg();
+        /// `log(1 + exp(x))`.
+        softplus = |x| x.unary(Unary::Softplus);
+        /// `x * sigmoid(x)`.
+        silu = |x| x.unary(Unary::Silu);
+        /// `x` where it is positive, and `exp(x) - 1` elsewhere.
+        elu = |x| x.gt(0)?.where_cond(x, x.minimum(0)?.expm1());
+        /// The error function.
+        erf = |x| x.unary(Unary::Erf);
+        /// `x` times the standard normal distribution function of `x`.
+        gelu = |x| x.unary(Unary::Gelu);
+        /// The tanh approximation of [`gelu`](Self::gelu), as in GPT-2.
+        gelu_tanh = |x| x.unary(Unary::GeluTanh);
+        /// Whether each element is NaN.
+        is_nan = |x| x.unary(Unary::IsNan);
+        /// Whether each element is infinite.
+        is_inf = |x| x.unary(Unary::IsInf);
+        /// Whether each element is neither NaN nor infinite.
+        is_finite = |x| x.is_nan()?.eq(x.is_inf());
+        /// Whether each element is zero or false.
+        logical_not = |x| x.eq(false);
+    }
+
+    binary_methods! {
+        /// `self + other`.
+        add = |x, y| x.binary(Binary::Add, y);
+        /// `self - other`.
+        sub = |x, y| x.binary(Binary::Sub, y);
+        /// `self * other`.
+        mul = |x, y| x.binary(Binary::Mul, y);
+        /// `self / other`, always as floats.
+        div = |x, y| x.binary(Binary::Div, y);
+        /// The quotient, rounded down. An integer divided by 0 gives 0.
+        floor_div = |x, y| x.binary(Binary::FloorDiv, y);
+        /// The remainder, with the sign of `other`, as Python's `%`. An integer modulo 0 gives 0.
+        remainder = |x, y| x.binary(Binary::Rem, y);
+        /// `self` to the power `other`.
+        pow = |x, y| x.binary(Binary::Pow, y);
+        /// The larger of each pair, or NaN if either is. On a tie the gradient goes to `self`.
+        maximum = |x, y| x.binary(Binary::Maximum, y);
+        /// The smaller of each pair, or NaN if either is. On a tie the gradient goes to `self`.
+        minimum = |x, y| x.binary(Binary::Minimum, y);
+        /// `self == other`.
+        eq = |x, y| x.binary(Binary::Eq, y);
+        /// `self != other`.
+        ne = |x, y| x.binary(Binary::Ne, y);
+        /// `self < other`.
+        lt = |x, y| x.binary(Binary::Lt, y);
+        /// `self <= other`.
+        le = |x, y| x.binary(Binary::Le, y);
+        /// `self > other`.
+        gt = |x, y| y.binary(Binary::Lt, x);
+        /// `self >= other`.
+        ge = |x, y| y.binary(Binary::Le, x);
+        /// Whether both are true, or not zero.
+        logical_and = |x, y| x.cast(DType::Bool)?.minimum(y.cast(DType::Bool));
+        /// Whether either is true, or not zero.
+        logical_or = |x, y| x.cast(DType::Bool)?.maximum(y.cast(DType::Bool));
+        /// Whether exactly one is true, or not zero.
+        logical_xor = |x, y| x.cast(DType::Bool)?.ne(y.cast(DType::Bool));
+    }
+
+    /// `x` where it is positive, and `slope * x` elsewhere.
+    #[track_caller]
+    pub fn leaky_relu(&self, slope: f64) -> Result<Self> {
+        op("leaky_relu", &[self], || self.gt(0)?.where_cond(self, self.mul(slope)))
+    }
+
+    /// Limits each element to the range from `min` to `max`.
+    #[track_caller]
+    pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Result<Self> {
+        op("clamp", &[self], || self.maximum(min)?.minimum(max))
+    }
+
+    /// `if_true` where this bool tensor is true, and `if_false` elsewhere: NumPy's `where`.
+    #[track_caller]
+    pub fn where_cond(&self, if_true: impl Operand, if_false: impl Operand) -> Result<Self> {
+        let partner = if_true.tensor_dtype().or(if_false.tensor_dtype()).unwrap_or(DType::Bool);
+        let (yes, no) = (if_true.beside(partner, self.device())?, if_false.beside(partner, self.device())?);
+        op("where_cond", &[self, &yes, &no], || {
+            ensure!(self.dtype() == DType::Bool, "the condition must be bool");
+            let dtype = yes.dtype().max(no.dtype());
+            Self::map(Map::Select, Rule::Select, &[self, &yes.cast(dtype)?, &no.cast(dtype)?], dtype)
+        })
+    }
+
+    /// Converts to `dtype`. Floats become integers by dropping the fraction; they saturate, and NaN becomes 0.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype() {
+            return Ok(self.clone());
+        }
+        op("cast", &[self], || Self::map(Map::Cast, Rule::Identity, &[self], dtype))
+    }
+
+    /// A row-major copy in a buffer of its own.
+    pub(crate) fn copy(&self) -> Result<Self> {
+        Self::map(Map::Cast, Rule::Identity, &[self], self.dtype())
+    }
+
+    pub(crate) fn as_float(&self) -> Result<Self> {
+        self.cast(self.dtype().or_float())
+    }
+
+    fn unary(&self, op: Unary) -> Result<Self> {
+        let dtype = self.dtype().max(DType::I32);
+        let dtype = if op.wgsl(dtype).is_some() { dtype } else { DType::F32 };
+        Self::map(Map::Unary(op), Rule::Unary(op), &[&self.cast(dtype)?], op.result(dtype))
+    }
+
+    pub(super) fn binary(&self, op: Binary, other: &Self) -> Result<Self> {
+        let dtype = match (op, self.dtype().max(other.dtype())) {
+            (Binary::Add, DType::Bool) => return self.binary(Binary::Maximum, other),
+            (Binary::Sub | Binary::FloorDiv | Binary::Rem | Binary::Pow, DType::Bool) => DType::I32,
+            (_, dtype) if op.wgsl(dtype).is_some() => dtype,
+            _ => DType::F32,
+        };
+        Self::map(Map::Binary(op), Rule::Binary(op), &[&self.cast(dtype)?, &other.cast(dtype)?], op.result(dtype))
+    }
+
+    fn map(op: Map, rule: Rule, inputs: &[&Self], dtype: DType) -> Result<Self> {
+        let shape = inputs
+            .iter()
+            .try_fold(Shape::new(), |shape, input| broadcast_shapes(&shape, input.shape()))
+            .ok_or_else(|| Error::invalid("", "the shapes do not broadcast"))?;
+        let views = inputs.iter().map(|input| input.view_as(input.layout().broadcast(&shape))).collect();
+        Ok(Self::record(Op::Map(op), views, dtype, &shape, inputs[0].device())?.made_by(rule, inputs))
+    }
+}

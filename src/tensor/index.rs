@@ -1,0 +1,150 @@
+//! Ops that take positions from a tensor of indices, or pick elements by position.
+//!
+//! An index out of range is an error: at the call if the indices came from the host, else at the next read.
+
+use std::ops::Range;
+
+use smallvec::smallvec;
+
+use super::Tensor;
+use super::call::{Call, op};
+use super::reduce::moved_last;
+use super::tape::Rule;
+use crate::error::ensure;
+use crate::graph::Op;
+use crate::kernel::IndexedAxis;
+use crate::layout::{Layout, Shape};
+use crate::{DType, Result};
+
+impl Tensor {
+    /// The slices along `axis` at `indices`, whose shape takes that axis's place. This is an embedding lookup.
+    /// A negative index counts from the end.
+    #[track_caller]
+    pub fn take(&self, indices: &Self, axis: isize) -> Result<Self> {
+        op("take", &[self, indices], || {
+            let axis = self.axis(axis)?;
+            let spread = indices.as_positions(self.shape()[axis])?.spread_along(axis, self.shape())?;
+            let shape = [&self.shape()[..axis], indices.shape(), &self.shape()[axis + 1..]].concat();
+            self.gather(&spread, axis)?.reshaped(&shape)
+        })
+    }
+
+    /// For each element of `indices`, the element that it names along `axis`: PyTorch's `gather`.
+    #[track_caller]
+    pub fn take_along_axis(&self, indices: &Self, axis: isize) -> Result<Self> {
+        op("take_along_axis", &[self, indices], || {
+            let axis = self.axis(axis)?;
+            ensure!(indices.rank() == self.rank(), "the ranks differ");
+            let inside = (0..self.rank()).all(|other| other == axis || indices.shape()[other] <= self.shape()[other]);
+            ensure!(inside, "the indices are larger than the tensor on an axis other than {axis}");
+            self.gather(&indices.as_positions(self.shape()[axis])?, axis)
+        })
+    }
+
+    /// Adds each slice of `values` along `axis` at the position that the vector `indices` gives.
+    /// Repeated indices add up, in order.
+    #[track_caller]
+    pub fn index_add(&self, indices: &Self, values: &Self, axis: isize) -> Result<Self> {
+        op("index_add", &[self, indices, values], || {
+            let axis = self.axis(axis)?;
+            ensure!(indices.rank() <= 1, "the indices must be a vector");
+            let spread = indices.as_positions(self.shape()[axis])?.spread_along(axis, self.shape())?;
+            ensure!(spread.shape() == values.shape(), "the values must have shape {:?}", spread.shape());
+            let dtype = self.dtype().max(values.dtype()).max(DType::I32);
+            self.cast(dtype)?.scatter_add(&spread, &values.cast(dtype)?, axis)
+        })
+    }
+
+    /// For each index, an f32 vector of length `depth` that is 1 there and 0 elsewhere.
+    #[track_caller]
+    pub fn one_hot(&self, depth: usize) -> Result<Self> {
+        op("one_hot", &[self], || {
+            let indices = self.checked_indices(0..depth as i64, None)?;
+            indices.unsqueeze(-1)?.eq(Self::iota(&[depth], self.device()))?.cast(DType::F32)
+        })
+    }
+
+    /// Zeroes what lies above a diagonal of the last two axes; 0 is the main one.
+    #[track_caller]
+    pub fn tril(&self, diagonal: i32) -> Result<Self> {
+        op("tril", &[self], || self.diagonals()?.le(diagonal)?.where_cond(self, self.zeros_like()))
+    }
+
+    /// Zeroes what lies below a diagonal of the last two axes; 0 is the main one.
+    #[track_caller]
+    pub fn triu(&self, diagonal: i32) -> Result<Self> {
+        op("triu", &[self], || self.diagonals()?.ge(diagonal)?.where_cond(self, self.zeros_like()))
+    }
+
+    /// Each element's column less its row. Broadcast first, so that it is worked out where it is used.
+    pub(super) fn diagonals(&self) -> Result<Self> {
+        ensure!(self.rank() >= 2, "needs rank 2 or more");
+        let along = |from_end: usize| self.places_along(&[self.rank() - from_end])?.broadcast_to(self.shape());
+        along(1)?.sub(along(2))
+    }
+
+    fn as_positions(&self, size: usize) -> Result<Self> {
+        self.checked_indices(-(size as i64)..size as i64, None)
+    }
+
+    /// These indices, once they are known, or will be checked, to be in `range` or equal to `exempt`.
+    pub(super) fn checked_indices(&self, range: Range<i64>, exempt: Option<i32>) -> Result<Self> {
+        ensure!(self.dtype() == DType::I32, "indices must be i32");
+        if self.is_empty() {
+            return Ok(self.clone());
+        }
+        ensure!(!range.is_empty(), "there is nothing to index: the size is 0");
+        if let Some(host) = &self.view().node.host_copy {
+            let layout = self.layout().merged();
+            for index in (0..self.len()).map(|at| host[layout.position(at) as usize]) {
+                let fits = range.contains(&index.into()) || Some(index) == exempt;
+                ensure!(fits, "index {index} is out of range for size {}", range.end);
+            }
+            return Ok(self.clone());
+        }
+        let mut outside = self.lt(range.start as i32)?.logical_or(self.ge(range.end as i32))?;
+        if let Some(exempt) = exempt {
+            outside = outside.logical_and(self.ne(exempt))?;
+        }
+        let message = format!("an index of the i32 {:?} is out of range for size {}", self.shape(), range.end).into();
+        let (guard, flag) = (Op::Guard { op: Call::current().name, message }, outside.any(..)?);
+        Self::record(guard, smallvec![flag.view().clone()], DType::Bool, &[], self.device())?.where_cond(0, self)
+    }
+
+    /// These indices, flattened along `axis` and repeated over the other axes of `shape`.
+    fn spread_along(&self, axis: usize, shape: &[usize]) -> Result<Self> {
+        let (mut line, mut spread) = (Shape::from_elem(1, shape.len()), Shape::from_slice(shape));
+        (line[axis], spread[axis]) = (self.len(), self.len());
+        self.reshaped(&line)?.broadcast_to(spread)
+    }
+
+    pub(crate) fn gather(&self, indices: &Self, axis: usize) -> Result<Self> {
+        let (table, indexed) = table_of(self.layout(), indices.shape(), axis);
+        let inputs = smallvec![self.view_as(table), indices.view().clone()];
+        let picked = Self::record(Op::Gather(indexed), inputs, self.dtype(), indices.shape(), self.device())?;
+        Ok(picked.made_by(Rule::Gather(axis), &[self, indices]))
+    }
+
+    pub(crate) fn scatter_add(&self, indices: &Self, values: &Self, axis: usize) -> Result<Self> {
+        if values.is_empty() {
+            return Ok(self.clone());
+        }
+        if self.dtype() == DType::F16 {
+            return self.in_f32(|wide| wide.scatter_add(indices, &values.cast(DType::F32)?, axis));
+        }
+        let order = moved_last(&[axis], self.rank());
+        let (table, indexed) = table_of(&Layout::contiguous(self.shape()), indices.shape(), axis);
+        let op = Op::Scatter { table: Box::new(table.permute(&order)), axis: indexed };
+        let arranged = |x: &Self| x.view_as(x.layout().permute(&order));
+        let inputs = smallvec![self.view().clone(), arranged(indices), arranged(values)];
+        let sum = Self::record(op, inputs, self.dtype(), self.shape(), self.device())?;
+        Ok(sum.made_by(Rule::Scatter(axis), &[self, indices, values]))
+    }
+}
+
+/// Position 0 of `axis` as a layout of `shape`, and how to move along that axis.
+fn table_of(layout: &Layout, shape: &[usize], axis: usize) -> (Layout, IndexedAxis) {
+    let mut table = Layout { shape: Shape::from_slice(shape), ..layout.clone() };
+    let stride = std::mem::take(&mut table.strides[axis]);
+    (table, IndexedAxis::new(layout.shape[axis], stride))
+}

@@ -1,0 +1,105 @@
+//! Random draws. Element `i` is a hash of `i` and of a key taken from the device when the draw is recorded.
+
+use std::cell::RefCell;
+use std::f64::consts::TAU;
+
+use super::Tensor;
+use super::call::op;
+use crate::error::ensure;
+use crate::kernel::Binary;
+use crate::{DType, Device, Result};
+
+/// The keys of a piece of work that may be run twice.
+struct Keys {
+    drawn: Vec<u64>,
+    /// How many have been used again, in a second run.
+    replayed: Option<usize>,
+}
+
+thread_local! {
+    static KEYS: RefCell<Vec<Keys>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs `body` and gives the keys that it drew. Given those keys, it makes the same draws again.
+pub fn with_keys<R>(again: Option<&[u64]>, body: impl FnOnce() -> R) -> (R, Vec<u64>) {
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            KEYS.with_borrow_mut(Vec::pop);
+        }
+    }
+    let keys = Keys { drawn: again.unwrap_or_default().to_vec(), replayed: again.map(|_| 0) };
+    KEYS.with_borrow_mut(|scopes| scopes.push(keys));
+    let _leave = Leave;
+    let result = body();
+    (result, KEYS.with_borrow(|scopes| scopes.last().map(|keys| keys.drawn.clone()).unwrap_or_default()))
+}
+
+/// Whether this is the second run of checkpointed work, which must not update any state.
+pub fn is_replaying() -> bool {
+    KEYS.with_borrow(|scopes| scopes.iter().any(|keys| keys.replayed.is_some()))
+}
+
+fn next_key(device: &Device) -> u64 {
+    KEYS.with_borrow_mut(|scopes| {
+        let replaying = scopes.iter().rposition(|keys| keys.replayed.is_some());
+        let replayed = replaying.and_then(|depth| {
+            let Keys { drawn, replayed } = &mut scopes[depth];
+            drawn.get(replayed.replace((*replayed)? + 1)?).copied()
+        });
+        let key = replayed.unwrap_or_else(|| device.next_random_key());
+        scopes[replaying.map_or(0, |depth| depth + 1)..].iter_mut().for_each(|keys| keys.drawn.push(key));
+        key
+    })
+}
+
+impl Tensor {
+    /// Uniform f32 values in [0, 1). They follow [`Device::seed`], and are the same bits on every device.
+    pub fn rand(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
+        op("rand", &[], || {
+            const STEPS: i32 = 1 << 24;
+            let key = next_key(device);
+            let mut bits = Self::iota(shape.as_ref(), device)?;
+            for half in [key as i32, (key >> 32) as i32] {
+                bits = bits.binary(Binary::Hash, &Self::constant(half.into(), DType::I32, &[], device))?;
+            }
+            bits.binary(Binary::BitAnd, &Self::constant(f64::from(STEPS - 1), DType::I32, &[], device))?
+                .mul(1.0 / f64::from(STEPS))
+        })
+    }
+
+    /// Uniform f32 values from `low` to `high`.
+    pub fn uniform(shape: impl AsRef<[usize]>, low: f64, high: f64, device: &Device) -> Result<Self> {
+        op("uniform", &[], || {
+            ensure!(low <= high && (high - low).is_finite(), "{low} to {high} is not a range");
+            Self::rand(shape, device)?.mul(high - low)?.add(low)
+        })
+    }
+
+    /// Standard normal f32 values.
+    pub fn randn(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
+        op("randn", &[], || {
+            // The Box-Muller transform.
+            let radius = Self::rand(&shape, device)?.neg()?.log1p()?.mul(-2.0)?.sqrt()?;
+            radius.mul(Self::rand(&shape, device)?.sub(0.5)?.mul(TAU)?.cos())
+        })
+    }
+
+    /// Booleans, each true with the given probability.
+    pub fn bernoulli(shape: impl AsRef<[usize]>, probability: f64, device: &Device) -> Result<Self> {
+        op("bernoulli", &[], || {
+            ensure!((0.0..=1.0).contains(&probability), "probability {probability} is not between 0 and 1");
+            Self::rand(shape, device)?.lt(probability)
+        })
+    }
+
+    /// [`rand`](Self::rand), with this tensor's shape, float type and device.
+    pub fn rand_like(&self) -> Result<Self> {
+        Self::rand(self.shape(), self.device())?.cast(self.dtype().or_float())
+    }
+
+    /// [`randn`](Self::randn), with this tensor's shape, float type and device.
+    pub fn randn_like(&self) -> Result<Self> {
+        Self::randn(self.shape(), self.device())?.cast(self.dtype().or_float())
+    }
+}

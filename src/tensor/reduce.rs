@@ -1,0 +1,161 @@
+//! Reductions over any axes.
+
+use smallvec::smallvec;
+
+use super::args::resolve_axes;
+use super::call::op;
+use super::tape::{Rule, will_track};
+use super::{Axes, Tensor};
+use crate::error::ensure;
+use crate::graph::Op;
+use crate::kernel::Reduction;
+use crate::layout::Shape;
+use crate::{DType, Result};
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])+ $name:ident = |$x:ident, $axes:ident| $body:expr;)+) => {$(
+        $(#[$doc])+
+        #[track_caller]
+        pub fn $name(&self, axes: impl Axes) -> Result<Self> {
+            self.reduction(stringify!($name), axes, |$x, $axes| $body)
+        }
+    )+};
+}
+
+impl Tensor {
+    reductions! {
+        /// The sum over `axes`: `x.sum(0)`, `x.sum([0, 2])`, `x.sum(..)`, `x.sum(KeepDims(-1))`.
+        sum = |x, axes| x.cast(x.dtype().max(DType::I32))?.reduce(Reduction::Sum, axes);
+        /// The product over `axes`.
+        prod = |x, axes| x.cast(x.dtype().max(DType::I32))?.reduce(Reduction::Product, axes);
+        /// The mean over `axes`.
+        mean = |x, axes| x.in_f32(|x| x.average(axes));
+        /// The largest element, or NaN if there is one. Every tied element gets the whole gradient.
+        max = |x, axes| x.extreme(Reduction::Max, axes);
+        /// The smallest element, or NaN if there is one. Every tied element gets the whole gradient.
+        min = |x, axes| x.extreme(Reduction::Min, axes);
+        /// As [`max`](Self::max), but tied elements share the gradient, as in PyTorch.
+        amax = |x, axes| x.shared_extreme(Reduction::Max, axes);
+        /// As [`min`](Self::min), but tied elements share the gradient, as in PyTorch.
+        amin = |x, axes| x.shared_extreme(Reduction::Min, axes);
+        /// The row-major place among `axes` of the first NaN, or else of the first largest element.
+        argmax = |x, axes| Ok(x.first_extreme(Reduction::Max, axes)?.1);
+        /// The row-major place among `axes` of the first NaN, or else of the first smallest element.
+        argmin = |x, axes| Ok(x.first_extreme(Reduction::Min, axes)?.1);
+        /// Whether every element is true, or not zero.
+        all = |x, axes| x.logical_not()?.any(super::KeepDims(axes))?.logical_not();
+        /// Whether any element is true, or not zero.
+        any = |x, axes| x.cast(DType::Bool)?.sum(super::KeepDims(axes))?.gt(0);
+        /// `log(sum(exp(x)))`, without overflow.
+        logsumexp = |x, axes| x.in_f32(|x| {
+            let top = x.detach().reduce(Reduction::Max, axes)?;
+            let top = top.is_inf()?.where_cond(0, &top)?;
+            x.sub(&top)?.exp()?.reduce(Reduction::Sum, axes)?.log()?.add(top)
+        });
+    }
+
+    /// The variance over `axes`, divided by their size less `correction`. PyTorch's default is 1.
+    #[track_caller]
+    pub fn var(&self, axes: impl Axes, correction: usize) -> Result<Self> {
+        self.reduction("var", axes, |x, axes| {
+            let freedom = x.count_along(axes).saturating_sub(correction) as f64;
+            x.in_f32(|x| x.sub(x.average(axes))?.square()?.reduce(Reduction::Sum, axes)?.div(freedom))
+        })
+    }
+
+    /// The square root of [`var`](Self::var).
+    #[track_caller]
+    pub fn std(&self, axes: impl Axes, correction: usize) -> Result<Self> {
+        op("std", &[self], || self.var(axes, correction)?.sqrt())
+    }
+
+    /// The running sum along an axis.
+    #[track_caller]
+    pub fn cumsum(&self, axis: isize) -> Result<Self> {
+        op("cumsum", &[self], || {
+            let axis = self.axis(axis)?;
+            let size = self.shape()[axis];
+            let whole = crate::layout::Layout::contiguous(self.shape());
+            let mut sums = self.cast(self.dtype().computed())?;
+            // Each round doubles the run of elements that a position has summed.
+            for reach in (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < size) {
+                sums = sums.update(whole.slice(axis, reach, size - reach, 1), &sums.narrow(axis, 0, size - reach), true)?;
+            }
+            sums.cast(self.dtype().max(DType::I32))
+        })
+    }
+
+    /// Runs `body`, which keeps the reduced axes, and drops them unless the caller wants them.
+    #[track_caller]
+    fn reduction(
+        &self,
+        name: &'static str,
+        axes: impl Axes,
+        body: impl FnOnce(&Self, &[usize]) -> Result<Self>,
+    ) -> Result<Self> {
+        op(name, &[self], || {
+            let mut reduced = match axes.chosen() {
+                Some(chosen) => resolve_axes(&chosen, self.rank())?,
+                None => (0..self.rank()).collect(),
+            };
+            reduced.sort_unstable();
+            let result = body(self, &reduced)?;
+            if axes.keeps_dims() { Ok(result) } else { result.without_axes(&reduced) }
+        })
+    }
+
+    /// Runs `body` on f32 values, and gives an f16 input an f16 result.
+    pub(super) fn in_f32(&self, body: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+        body(&self.cast(DType::F32)?)?.cast(self.dtype().or_float())
+    }
+
+    pub(crate) fn count_along(&self, axes: &[usize]) -> usize {
+        axes.iter().map(|&axis| self.shape()[axis]).product()
+    }
+
+    /// The primitive. Reduced axes stay, with size 1.
+    pub(crate) fn reduce(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
+        let mut shape = Shape::from_slice(self.shape());
+        axes.iter().for_each(|&axis| shape[axis] = 1);
+        let result = match self.count_along(axes) {
+            0 => Self::constant(op.identity(), self.dtype(), &shape, self.device()),
+            1 => return Ok(self.clone()),
+            _ => {
+                let input = self.view_as(self.layout().permute(&moved_last(axes, self.rank())));
+                Self::record(Op::Reduce { op, rank: axes.len() }, smallvec![input], self.dtype(), &shape, self.device())?
+            }
+        };
+        Ok(result.made_by(Rule::Reduce(op, Shape::from_slice(axes)), &[self]))
+    }
+
+    pub(crate) fn average(&self, axes: &[usize]) -> Result<Self> {
+        self.reduce(Reduction::Sum, axes)?.div(self.count_along(axes) as f64)
+    }
+
+    fn extreme(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
+        ensure!(self.count_along(axes) > 0, "there are no elements along axes {axes:?}");
+        if will_track(&[self]) {
+            self.view().node.pin();
+        }
+        self.reduce(op, axes)
+    }
+
+    fn shared_extreme(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
+        let best = self.extreme(op, axes)?;
+        Ok(best.detach().made_by(Rule::SharedExtreme(Shape::from_slice(axes)), &[self]))
+    }
+
+    /// The extreme, with no gradient, and its first place.
+    pub(super) fn first_extreme(&self, op: Reduction, axes: &[usize]) -> Result<(Self, Self)> {
+        self.view().node.pin();
+        let best = self.detach().extreme(op, axes)?;
+        let found = self.eq(&best)?.logical_or(self.is_nan())?;
+        let place = found.where_cond(self.places_along(axes), i32::MAX)?.reduce(Reduction::Min, axes)?;
+        Ok((best, place))
+    }
+}
+
+/// The order of axes that puts `axes` last.
+pub(super) fn moved_last(axes: &[usize], rank: usize) -> Shape {
+    (0..rank).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect()
+}

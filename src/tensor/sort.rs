@@ -1,0 +1,52 @@
+//! Sorting along the last axis, as a bitonic network of elementwise ops on flipped views.
+
+use super::Tensor;
+use super::call::named;
+use crate::Result;
+use crate::error::ensure;
+
+impl Tensor {
+    /// The `k` largest elements along the last axis, largest first, and their indices.
+    /// NaN counts as the largest value, and equal elements keep their order.
+    #[track_caller]
+    pub fn topk(&self, k: usize) -> Result<(Self, Self)> {
+        named("topk", &[self], || {
+            let size = self.size(-1)?;
+            ensure!(k <= size, "k is {k}, but the last axis has size {size}");
+            let last = self.rank() - 1;
+            let indices = match k {
+                0 => Self::iota(self.narrow(last, 0, 0).shape(), self.device())?,
+                1 => self.argmax(super::KeepDims(-1))?,
+                _ => self.detach().descending_order()?.narrow(last, 0, k),
+            };
+            Ok((self.gather(&indices, last)?, indices))
+        })
+    }
+
+    fn descending_order(&self) -> Result<Self> {
+        let size = self.size(-1)?;
+        let (rows, width) = (self.len() / size, size.next_power_of_two());
+        // The padding ties with the lowest value at worst, and then loses by its index.
+        let keys = self.cast(self.dtype().computed())?.reshaped(&[rows, size])?;
+        let mut keys = keys.pad(&[[0, width - size]], f64::NEG_INFINITY)?;
+        let mut order = Self::iota(&[width], self.device())?.broadcast_to([rows, width])?;
+        for run in 0..width.ilog2() {
+            for stage in (0..=run).rev() {
+                // Two sorted runs are first compared back to front, then at ever smaller distances.
+                let flipped: &[usize] = if stage == run { &[2, 3] } else { &[2] };
+                let pairs = [rows, width >> (stage + 1), 2, 1 << stage];
+                let (own_keys, own_order) = (keys.reshaped(&pairs)?, order.reshaped(&pairs)?);
+                let (other_keys, other_order) = (own_keys.flip(flipped)?, own_order.flip(flipped)?);
+                let (own_nan, other_nan) = (own_keys.is_nan()?, other_keys.is_nan()?);
+                let larger = own_keys.gt(&other_keys)?.logical_or(own_nan.gt(&other_nan))?;
+                let equal = own_keys.eq(&other_keys)?.logical_or(own_nan.logical_and(&other_nan))?;
+                let leads = larger.logical_or(equal.logical_and(own_order.lt(&other_order)))?;
+                let stays = leads.ne(leads.places_along(&[2]))?;
+                (keys, order) = (stays.where_cond(own_keys, other_keys)?, stays.where_cond(own_order, other_order)?);
+                // Stored stages share a few shaders, where fused ones would each need their own.
+                [&keys, &order].iter().for_each(|stage| stage.view().node.pin());
+            }
+        }
+        order.reshaped(&[rows, width])?.narrow(1, 0, size).reshaped(self.shape())
+    }
+}
