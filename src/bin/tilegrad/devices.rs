@@ -1,0 +1,47 @@
+//! `tilegrad devices`.
+
+use anyhow::Result;
+use serde_json::{Map, json};
+use tilegrad::Device;
+
+/// List the adapters, best first, with their backends, features and limits
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one line of JSON for each adapter
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let adapters = Device::adapters()?;
+    if adapters.is_empty() {
+        // Opening one fails with the advice on how to get an adapter.
+        Device::gpu()?;
+    }
+    for (index, adapter) in adapters.iter().enumerate() {
+        let kind = format!("{:?}", adapter.kind).to_lowercase();
+        if args.json {
+            let limits: Map<_, _> = adapter.limits.iter().map(|(name, value)| (name.clone(), json!(value))).collect();
+            let line = json!({
+                "index": index, "name": adapter.name, "backend": adapter.backend, "kind": kind,
+                "driver": adapter.driver, "features": adapter.features, "limits": limits,
+            });
+            say!("{line}");
+            continue;
+        }
+        say!("{index}: {}", adapter.name);
+        say!("    backend   {}", adapter.backend);
+        say!("    kind      {kind}");
+        say!("    driver    {}", adapter.driver);
+        say!("    features  {}", if adapter.features.is_empty() { "none".into() } else { adapter.features.join(", ") });
+        say!("    limits");
+        let width = adapter.limits.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+        for (name, value) in &adapter.limits {
+            say!("        {name:width$}  {value}");
+        }
+    }
+    if !args.json {
+        say!("cpu: {} threads", rayon::current_num_threads());
+    }
+    Ok(())
+}

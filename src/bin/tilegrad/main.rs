@@ -1,0 +1,44 @@
+//! The `tilegrad` program: one module for each subcommand, with its `Args` and its `run`.
+
+/// `println!` that returns an error from the enclosing function, rather than panic, when the output is closed.
+macro_rules! say {
+    ($($message:tt)*) => {
+        std::io::Write::write_fmt(&mut std::io::stdout().lock(), format_args!("{}\n", format_args!($($message)*)))?
+    };
+}
+
+mod device_args;
+mod devices;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Train neural networks on any GPU, through WebGPU.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Devices(devices::Args),
+}
+
+fn run(command: &Command) -> anyhow::Result<()> {
+    match command {
+        Command::Devices(args) => devices::run(args),
+    }
+}
+
+fn main() -> ExitCode {
+    env_logger::init_from_env(env_logger::Env::new().default_filter_or("tilegrad=warn"));
+    let Err(error) = run(&Cli::parse().command) else { return ExitCode::SUCCESS };
+    if !error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        eprintln!("error: {error:#}");
+    }
+    ExitCode::FAILURE
+}
