@@ -1,0 +1,62 @@
+//! One pass over the examples.
+
+use super::Examples;
+use crate::device::mix;
+use crate::{Device, Error, Result, Tensor};
+
+/// The iterator of [`Examples::batches`]. Each batch is uploaded when it is asked for, while earlier work runs.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Batches {
+    examples: Examples,
+    device: Device,
+    size: usize,
+    order: Vec<usize>,
+    /// How many examples have been given out.
+    done: usize,
+}
+
+impl Batches {
+    pub(super) fn new(examples: &Examples, size: usize, device: &Device) -> Self {
+        Self { examples: examples.clone(), device: device.clone(), size, order: (0..examples.len()).collect(), done: 0 }
+    }
+
+    /// Takes the examples in the order of [`permutation`]. Give each epoch a seed of its own.
+    pub fn shuffled(self, seed: u64) -> Self {
+        Self { order: permutation(self.examples.len(), seed), ..self }
+    }
+}
+
+impl Iterator for Batches {
+    /// Inputs and labels.
+    type Item = Result<(Tensor, Tensor)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let indices = self.order[self.done..].chunks(self.size.max(1)).next()?;
+        if self.size == 0 {
+            self.done = self.order.len();
+            return Some(Err(Error::invalid("batches", "the size must be at least 1")));
+        }
+        self.done += indices.len();
+        Some(self.examples.batch(indices, &self.device))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let left = self.order.len() - self.done;
+        let batches = if self.size == 0 { left.min(1) } else { left.div_ceil(self.size) };
+        (batches, Some(batches))
+    }
+}
+
+impl ExactSizeIterator for Batches {}
+
+/// The numbers below `len` in a random order, which depends on nothing but `len` and `seed`, on any platform.
+pub fn permutation(len: usize, seed: u64) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..len).collect();
+    // The Fisher-Yates shuffle.
+    for last in (1..len).rev() {
+        let draw = mix(mix(seed).wrapping_add(last as u64));
+        order.swap(last, (draw % (last as u64 + 1)) as usize);
+    }
+    order
+}

@@ -1,0 +1,43 @@
+//! Tensors in files: safetensors, checkpoints, NumPy's `.npy` and `.npz`, and IDX.
+//!
+//! Floats load as f32, but f16 stays f16 on a device that has it. Integers load as i32. A value that does not fit
+//! is an error. Saving gives the same bytes for the same tensors, and replaces a file only once the new one is whole.
+//!
+//! ```
+//! # use std::collections::BTreeMap;
+//! # use tilegrad::{Device, Tensor, io};
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("weights.safetensors");
+//! let device = Device::cpu();
+//! let weights = BTreeMap::from([("bias".to_owned(), Tensor::new([1.0, 2.0], &device)?)]);
+//! io::save_safetensors(&path, &weights)?;
+//! assert_eq!(io::load_safetensors(&path, &device)?["bias"].to_vec::<f32>()?, [1.0, 2.0]);
+//! # Ok::<(), tilegrad::Error>(())
+//! ```
+
+pub(crate) mod array;
+mod checkpoint;
+mod file;
+pub(crate) mod idx;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+pub(crate) mod numpy;
+mod safetensors;
+
+pub use checkpoint::{load_checkpoint, save_checkpoint};
+pub use file::write_atomically;
+pub use idx::load_idx;
+pub use numpy::{load_npy, load_npz, save_npy, save_npz};
+pub use safetensors::{
+    load_safetensors, load_safetensors_with_metadata, safetensors_from_bytes, save_safetensors,
+    save_safetensors_with_metadata,
+};
+
+use std::collections::BTreeMap;
+
+use crate::Tensor;
+
+type Tensors = BTreeMap<String, Tensor>;
+type Metadata = BTreeMap<String, String>;
+/// A failure's cause, to which the caller adds the file's name.
+pub(crate) type Parsed<T> = Result<T, String>;

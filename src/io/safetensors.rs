@@ -1,0 +1,120 @@
+//! The safetensors format: a JSON header, then each tensor's bytes.
+
+use std::cmp::Reverse;
+use std::io::Write;
+use std::path::Path;
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde_json::{Map, json};
+
+use super::array::{Array, Arrays, Number, download, upload};
+use super::{Metadata, Parsed, Tensors, file};
+use crate::{Device, Error, Result};
+
+const METADATA_KEY: &str = "__metadata__";
+
+const TYPES: [(Dtype, Number); 13] = [
+    (Dtype::BOOL, Number::Bool),
+    (Dtype::U8, Number::U8),
+    (Dtype::I8, Number::I8),
+    (Dtype::U16, Number::U16),
+    (Dtype::I16, Number::I16),
+    (Dtype::U32, Number::U32),
+    (Dtype::I32, Number::I32),
+    (Dtype::U64, Number::U64),
+    (Dtype::I64, Number::I64),
+    (Dtype::F16, Number::F16),
+    (Dtype::BF16, Number::BF16),
+    (Dtype::F32, Number::F32),
+    (Dtype::F64, Number::F64),
+];
+
+/// The tensors of a safetensors file, by name.
+pub fn load_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<Tensors> {
+    Ok(load_safetensors_with_metadata(path, device)?.0)
+}
+
+/// The tensors of a safetensors file, and the strings in its header.
+pub fn load_safetensors_with_metadata(path: impl AsRef<Path>, device: &Device) -> Result<(Tensors, Metadata)> {
+    let (bytes, blame) = (file::read(path.as_ref())?, |cause| Error::file(&path, cause));
+    let (arrays, metadata) = parse(&bytes).map_err(blame)?;
+    Ok((upload(arrays, device, blame)?, metadata))
+}
+
+/// [`load_safetensors`] for a file that is already in memory, as in a browser.
+pub fn safetensors_from_bytes(bytes: &[u8], device: &Device) -> Result<Tensors> {
+    let blame = |cause| Error::invalid("safetensors_from_bytes", cause);
+    upload(parse(bytes).map_err(blame)?.0, device, blame)
+}
+
+/// Writes tensors as a safetensors file.
+pub fn save_safetensors(path: impl AsRef<Path>, tensors: &Tensors) -> Result<()> {
+    save_safetensors_with_metadata(path, tensors, &Metadata::new())
+}
+
+/// [`save_safetensors`], with strings for the header.
+pub fn save_safetensors_with_metadata(path: impl AsRef<Path>, tensors: &Tensors, metadata: &Metadata) -> Result<()> {
+    write(path.as_ref(), &download(tensors)?, metadata)
+}
+
+/// The format's name for a type.
+pub fn dtype_of(number: Number) -> Dtype {
+    TYPES.iter().find(|(_, other)| *other == number).expect("the table holds every type").0
+}
+
+pub fn parse(bytes: &[u8]) -> Parsed<(Arrays<'_>, Metadata)> {
+    let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|error| explain(&error, bytes))?;
+    let data = &bytes[size_of::<u64>() + header_len..];
+    let mut arrays = Arrays::new();
+    for name in header.offset_keys() {
+        let info = header.info(&name).expect("the name is from this header");
+        let number = TYPES.iter().find(|(dtype, _)| *dtype == info.dtype).map(|&(_, number)| number);
+        let number = number.ok_or_else(|| format!("{name}: the type {} is not supported", info.dtype))?;
+        let bytes = data.get(info.data_offsets.0..info.data_offsets.1).unwrap_or_default();
+        let array = Array::new(number, info.shape.clone(), bytes).map_err(|cause| format!("{name}: {cause}"))?;
+        arrays.insert(name, array);
+    }
+    Ok((arrays, header.metadata().clone().into_iter().flatten().collect()))
+}
+
+fn explain(error: &SafeTensorError, bytes: &[u8]) -> String {
+    let len = bytes.len();
+    match error {
+        _ if bytes.starts_with(b"PK\x03\x04") => "not safetensors but a zip archive, such as an .npz or a .pt".into(),
+        _ if bytes.get(size_of::<u64>()).is_some_and(|&first| first != b'{') => "not a safetensors file".into(),
+        SafeTensorError::HeaderTooSmall | SafeTensorError::HeaderTooLarge | SafeTensorError::InvalidHeaderLength => {
+            format!("cut short or damaged: the header claims more than the file's {len} bytes")
+        }
+        SafeTensorError::MetadataIncompleteBuffer => {
+            format!("cut short or damaged: the tensors in the header do not add up to the file's {len} bytes")
+        }
+        _ => format!("the header is damaged: {error}"),
+    }
+}
+
+/// The `safetensors` crate's writer orders metadata by a random hash, and so cannot give the same bytes twice.
+pub fn write(path: &Path, arrays: &Arrays, metadata: &Metadata) -> Result<()> {
+    if arrays.contains_key(METADATA_KEY) {
+        return Err(Error::file(path, format_args!("a tensor cannot be named {METADATA_KEY}")));
+    }
+    // Wide elements first, so that every tensor is aligned.
+    let mut arrays: Vec<_> = arrays.iter().collect();
+    arrays.sort_by_key(|(_, array)| Reverse(array.number.size()));
+    let (mut header, mut start) = (Map::new(), 0);
+    if !metadata.is_empty() {
+        header.insert(METADATA_KEY.to_owned(), json!(metadata));
+    }
+    for &(name, array) in &arrays {
+        let offsets = [start, start + array.bytes.len()];
+        let entry = json!({ "data_offsets": offsets, "dtype": dtype_of(array.number), "shape": array.shape });
+        header.insert(name.clone(), entry);
+        start = offsets[1];
+    }
+    let mut header = json!(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
+    file::write_atomically(path, |file| {
+        file.write_all(&(header.len() as u64).to_le_bytes())?;
+        file.write_all(&header)?;
+        arrays.iter().try_for_each(|(_, array)| file.write_all(&array.bytes))
+    })
+}
