@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Storage};
 use crate::cpu::Cpu;
 use crate::gpu::{self, AdapterInfo, ForeignBuffer, ForeignDevice, ForeignQueue, Gpu};
 use crate::graph::{Node, Stored};
@@ -153,17 +153,17 @@ impl Device {
     }
 
     pub(crate) fn adopt(&self, buffer: ForeignBuffer, len: usize, dtype: DType) -> Result<Stored> {
-        let storage = self.backend().gpu()?.adopt(buffer, len, dtype)?;
+        let storage = Storage::Gpu(self.backend().gpu()?.adopt(buffer, len, dtype)?);
         Ok(Stored { storage: Arc::new(storage), verdicts: Vec::new() })
     }
 
     pub(crate) fn export(&self, node: &Arc<Node>) -> Result<ForeignBuffer> {
-        let gpu = self.backend().gpu()?;
+        self.backend().gpu()?;
         let stored = self.0.evaluator.stored(node)?;
         if !stored.verdicts.is_empty() {
             self.block_on("to_wgpu_buffer", self.backend().wait_for_verdicts(&stored.verdicts))?;
         }
-        Ok(gpu.export(&stored.storage))
+        Ok(Gpu::export(stored.storage.on_gpu()))
     }
 
     /// Evaluates `node` and reads a range of its elements, unless a fault has marked it.
@@ -203,8 +203,10 @@ impl Eq for Device {}
 /// The adapter's name, or `cpu`.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.adapter().map_or(Ok(()), |adapter| adapter.fmt(f))?;
-        f.write_str(if self.adapter().is_none() { "cpu" } else { "" })
+        match self.adapter() {
+            Some(adapter) => adapter.fmt(f),
+            None => f.write_str("cpu"),
+        }
     }
 }
 

@@ -84,7 +84,7 @@ impl DeviceOptions {
     }
 
     /// For tests: no optional features, limits far below WebGPU's defaults so that small tensors take the split
-    /// paths, and recycled buffers filled with NaN.
+    /// paths, and recycled buffers filled with NaN. `TILEGRAD_CONSTRAINED=1` turns it on for every device.
     pub fn constrained(self, on: bool) -> Self {
         Self { constrained: on, ..self }
     }
@@ -103,5 +103,9 @@ impl DeviceOptions {
     /// Prints each new plan and its WGSL to standard error.
     pub fn print_plans(self, on: bool) -> Self {
         Self { print_plans: on, ..self }
+    }
+
+    pub(crate) fn is_constrained(&self) -> bool {
+        self.constrained || std::env::var_os("TILEGRAD_CONSTRAINED").is_some_and(|value| value == "1")
     }
 }

@@ -1,0 +1,182 @@
+//! The two devices behind one set of calls.
+
+use std::ops::Range;
+
+use crate::cpu::{self, Cpu};
+use crate::error::ensure;
+use crate::gpu::{self, Gpu};
+use crate::kernel::{FusionLimits, Kernel, Slot};
+use crate::profile::Profile;
+use crate::verdict::Verdict;
+use crate::{Counters, DType, Error, Result};
+
+pub enum Backend {
+    Gpu(Box<Gpu>),
+    Cpu(Cpu),
+}
+
+pub enum Storage {
+    Gpu(gpu::Buffer),
+    Cpu(cpu::Buffer),
+}
+
+/// A plan's kernels, ready to run.
+pub enum Compiled {
+    Gpu(Vec<gpu::Dispatch>),
+    Cpu(Vec<cpu::Task>),
+}
+
+macro_rules! on_either {
+    ($kind:ident, $value:expr, |$inner:ident| $body:expr) => {
+        match $value {
+            $kind::Gpu($inner) => $body,
+            $kind::Cpu($inner) => $body,
+        }
+    };
+}
+
+const ONE_DEVICE: &str = "ops check that their tensors share a device";
+
+impl Storage {
+    pub fn bytes(&self) -> u64 {
+        on_either!(Self, self, |buffer| buffer.bytes)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        on_either!(Self, self, |buffer| buffer.is_shared())
+    }
+
+    pub fn on_gpu(&self) -> &gpu::Buffer {
+        let Self::Gpu(buffer) = self else { unreachable!("{ONE_DEVICE}") };
+        buffer
+    }
+
+    fn on_cpu(&self) -> &cpu::Buffer {
+        let Self::Cpu(buffer) = self else { unreachable!("{ONE_DEVICE}") };
+        buffer
+    }
+}
+
+impl Backend {
+    pub fn gpu(&self) -> Result<&Gpu> {
+        match self {
+            Self::Gpu(gpu) => Ok(gpu),
+            Self::Cpu(_) => Err(Error::invalid("", "this needs a GPU device, and the tensors are on the CPU")),
+        }
+    }
+
+    pub fn bytes_of(&self, slot: Slot) -> u64 {
+        slot.len as u64 * if self.gpu().is_ok() { gpu::element_bytes(slot.dtype) } else { 4 }
+    }
+
+    /// Refuses a tensor that this device could never hold.
+    pub fn check_fits(&self, len: usize, dtype: DType) -> Result<()> {
+        let Self::Gpu(gpu) = self else { return Ok(()) };
+        let (bytes, limit) = (len as u64 * gpu::element_bytes(dtype), gpu.hardware().buffer_bytes);
+        ensure!(dtype != DType::F16 || gpu.hardware().f16, "{} has no f16; use f32", gpu.info());
+        ensure!(bytes <= limit, "{len} elements take {bytes} bytes, past this device's limit of {limit} for one tensor");
+        Ok(())
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.update_counters(|counters| *counters)
+    }
+
+    pub fn reset_peak_bytes(&self) {
+        self.update_counters(|counters| counters.peak_bytes = counters.live_bytes);
+    }
+
+    pub fn update_counters<R>(&self, access: impl FnOnce(&mut Counters) -> R) -> R {
+        on_either!(Self, self, |device| device.pool.counters(access))
+    }
+
+    pub fn trim(&self) {
+        on_either!(Self, self, |device| device.trim());
+    }
+
+    pub fn fusion_limits(&self) -> FusionLimits {
+        on_either!(Self, self, |device| device.fusion_limits())
+    }
+
+    /// Cuts a kernel into those that this device can run, perhaps with new slots between them.
+    pub fn fit(&self, kernel: Kernel, slots: &mut Vec<Slot>) -> Vec<Kernel> {
+        on_either!(Self, self, |device| device.fit(kernel, slots))
+    }
+
+    pub fn compile(&self, kernels: &[Kernel]) -> Result<Compiled> {
+        Ok(match self {
+            Self::Gpu(gpu) => Compiled::Gpu(kernels.iter().map(|kernel| gpu.compile(kernel)).collect::<Result<_>>()?),
+            Self::Cpu(_) => Compiled::Cpu(kernels.iter().map(cpu::Task::new).collect()),
+        })
+    }
+
+    pub fn allocate(&self, bytes: u64) -> Result<Storage> {
+        match self {
+            Self::Gpu(gpu) => gpu.allocate(bytes).map(Storage::Gpu),
+            Self::Cpu(cpu) => cpu.allocate(bytes).map(Storage::Cpu),
+        }
+    }
+
+    pub fn upload(&self, words: &[u32], dtype: DType) -> Result<(Storage, Option<Verdict>)> {
+        match self {
+            Self::Gpu(gpu) => gpu.upload(words, dtype).map(|(buffer, verdict)| (Storage::Gpu(buffer), verdict)),
+            Self::Cpu(cpu) => Ok((Storage::Cpu(cpu.upload(words)?), None)),
+        }
+    }
+
+    /// Starts the kernels, with a buffer for each slot. An error means that nothing has been overwritten.
+    pub fn run(
+        &self,
+        compiled: &Compiled,
+        slots: &[&Storage],
+        arguments: &[u32],
+        profile: Option<&mut Profile>,
+    ) -> Result<Option<Verdict>> {
+        match (self, compiled) {
+            (Self::Gpu(gpu), Compiled::Gpu(dispatches)) => {
+                gpu.run(dispatches, &slots.iter().map(|slot| slot.on_gpu()).collect::<Vec<_>>(), arguments, profile)
+            }
+            (Self::Cpu(cpu), Compiled::Cpu(tasks)) => {
+                cpu.run(tasks, &slots.iter().map(|slot| slot.on_cpu()).collect::<Vec<_>>(), arguments, profile);
+                Ok(None)
+            }
+            _ => unreachable!("{ONE_DEVICE}"),
+        }
+    }
+
+    /// A verdict that is `error` if the flag in `storage` turns out to be set. It does not wait.
+    pub fn watch_flag(&self, storage: &Storage, error: Error) -> Option<Verdict> {
+        let judge = |words: Vec<u32>| if words[0] == 0 { Ok(()) } else { Err(error) };
+        match self {
+            Self::Gpu(gpu) => {
+                let words = gpu.start_read(storage.on_gpu(), DType::Bool, 0..1);
+                Verdict::of(async move { judge(words.await?) })
+            }
+            Self::Cpu(cpu) => Verdict::of(std::future::ready(judge(cpu.read(storage.on_cpu(), 0..1)))),
+        }
+    }
+
+    pub async fn read(&self, storage: &Storage, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
+        match self {
+            Self::Gpu(gpu) => gpu.read(storage.on_gpu(), dtype, range).await,
+            Self::Cpu(cpu) => Ok(cpu.read(storage.on_cpu(), range)),
+        }
+    }
+
+    pub async fn wait_for_verdicts(&self, verdicts: &[Verdict]) -> Result<()> {
+        for verdict in verdicts {
+            match self {
+                Self::Gpu(gpu) => gpu.drive(verdict.wait()).await?,
+                Self::Cpu(_) => verdict.wait().await?,
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn synchronize(&self) -> Result<()> {
+        match self {
+            Self::Gpu(gpu) => gpu.synchronize().await,
+            Self::Cpu(_) => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Fused kernels: the program is run one op at a time over a block of rows and columns that stays in cache.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::buffer::Pointer;
+use super::strided::{Block, in_parallel};
+use super::{GRAIN, loops};
+use crate::DType;
+use crate::kernel::{Instr, Kernel, Passes, Program, Value};
+use crate::layout::Layout;
+
+/// The elements of a block, unless a row that is passed over several times can be held whole.
+const BLOCK: usize = 1024;
+const WHOLE_ROW: usize = 4096;
+/// Shorter rows are reduced many at a time, one to each lane.
+const MIN_ACROSS: usize = 32;
+
+pub struct Fused {
+    program: Program,
+    passes: Passes,
+    /// Each operand's layout over the rows, and over the columns.
+    layouts: Vec<[Layout; 2]>,
+    dtypes: Vec<DType>,
+    /// The rows and columns of the domain, and of a block.
+    size: [usize; 2],
+    block: [usize; 2],
+    /// A block holds each row's columns side by side, rather than each column's rows.
+    across: bool,
+    /// For each pass, the row values that it needs repeated for every column.
+    spread: Vec<Vec<usize>>,
+}
+
+/// One thread's registers: two for each value, the second for a row value's repeats.
+struct Machine<'a> {
+    fused: &'a Fused,
+    operands: &'a [Pointer],
+    scalars: &'a [u32],
+    registers: *mut u32,
+    /// Where each value is now, for the rows and for the whole block. A load may point into its buffer.
+    at: Vec<[*const u32; 2]>,
+    nowhere: Layout,
+}
+
+thread_local! {
+    static REGISTERS: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Fused {
+    pub fn new(kernel: &Kernel, program: &Program) -> Self {
+        let (rows, columns, passes) = (kernel.rows(), kernel.columns(), kernel.passes(program));
+        let across = (columns >= MIN_ACROSS && kernel.runs_across_columns()) || (rows < 8 && columns > rows);
+        let block = if across {
+            let width = if columns <= WHOLE_ROW { columns } else { BLOCK };
+            [(BLOCK / width).clamp(1, rows), width]
+        } else {
+            let height = rows.min(if columns == 1 { BLOCK } else { BLOCK / 4 });
+            [height, (WHOLE_ROW / height).min(columns)]
+        };
+        let spread = passes.loops.iter().map(|pass| {
+            let inputs = pass.body.iter().chain(&pass.reduces).flat_map(|&value| program.values[value].instr.inputs());
+            let mut used: Vec<usize> = inputs.copied().chain(pass.stores.iter().map(|store| store.1)).collect();
+            used.retain(|&value| !passes.per_column[value]);
+            used.sort_unstable();
+            used.dedup();
+            used
+        });
+        let layouts = kernel.operands.iter().map(|x| [x.along(&kernel.row_axes()), x.along(&kernel.column_axes())]).collect();
+        let dtypes = kernel.operands.iter().map(|operand| operand.dtype).collect();
+        Self { program: program.clone(), spread: spread.collect(), passes, layouts, dtypes, size: [rows, columns], block, across }
+    }
+
+    fn register_len(&self) -> usize {
+        // An odd number of cache lines, so that registers do not share cache sets.
+        (self.block[0] * self.block[1]).next_multiple_of(32) + 16
+    }
+
+    /// # Safety
+    /// The pointers must cover the kernel's operands, and nothing else may be using those that are written.
+    pub unsafe fn run(&self, operands: &[Pointer], scalars: &[u32]) {
+        let [rows, columns] = self.size;
+        in_parallel(rows, self.block[0], GRAIN / columns, |rows| {
+            REGISTERS.with_borrow_mut(|memory| {
+                let count = self.program.values.len();
+                memory.resize(memory.len().max(2 * count * self.register_len() + 16), 0);
+                let registers = memory.as_mut_ptr().wrapping_add(memory.as_ptr().align_offset(64).min(16));
+                let (at, nowhere) = (vec![[std::ptr::null(); 2]; count], Layout::contiguous(&[]));
+                let mut machine = Machine { fused: self, operands, scalars, registers, at, nowhere };
+                for start in rows.clone().step_by(self.block[0]) {
+                    // SAFETY: the caller's promise; threads take different rows, and the registers were just sized.
+                    unsafe { machine.rows(start..rows.end.min(start + self.block[0])) };
+                }
+            });
+        });
+    }
+}
+
+/// The methods here are unsafe as [`Fused::run`] is. An op never writes a register that it reads, since each
+/// value has its own.
+#[expect(unsafe_op_in_unsafe_fn, reason = "every line rests on the one promise above")]
+impl Machine<'_> {
+    const ROWS: usize = 0;
+    const BLOCK: usize = 1;
+
+    unsafe fn register<'r>(&mut self, value: usize, level: usize, len: usize) -> &'r mut [u32] {
+        let start = self.registers.add((2 * value + level) * self.fused.register_len());
+        self.at[value][level] = start;
+        std::slice::from_raw_parts_mut(start, len)
+    }
+
+    unsafe fn value<'r>(&self, value: usize, level: usize, len: usize) -> &'r [u32] {
+        std::slice::from_raw_parts(self.at[value][level], len)
+    }
+
+    /// An operand's block: of the rows alone, or of the rows and some columns.
+    fn block(&self, operand: usize, rows: &Range<usize>, columns: Option<&Range<usize>>) -> Block<'_> {
+        let [by_row, by_column] = &self.fused.layouts[operand];
+        let (rows, columns) = ((by_row, rows.clone()), columns.map_or((&self.nowhere, 0..1), |x| (by_column, x.clone())));
+        match self.fused.across && columns.1.len() > 1 {
+            true => Block { outer: rows, inner: columns },
+            false => Block { outer: columns, inner: rows },
+        }
+    }
+
+    unsafe fn rows(&mut self, rows: Range<usize>) {
+        let Fused { program, passes, size: [_, columns], block: [_, width], across, spread, .. } = self.fused;
+        for (index, pass) in passes.loops.iter().enumerate() {
+            pass.before.iter().for_each(|&value| self.compute(value, &rows, None));
+            for &value in &spread[index] {
+                let (source, target) = (self.value(value, Self::ROWS, rows.len()), self.register(value, Self::BLOCK, rows.len() * width));
+                match across {
+                    true => target.chunks_exact_mut(*width).zip(source).for_each(|(line, &word)| line.fill(word)),
+                    false => target.chunks_exact_mut(rows.len()).for_each(|line| line.copy_from_slice(source)),
+                }
+            }
+            for start in (0..*columns).step_by(*width) {
+                let part = start..(start + width).min(*columns);
+                // When a block holds whole rows, what earlier passes worked out is still there.
+                let held = |value: &usize| width == columns && passes.loops[..index].iter().any(|x| x.body.contains(value));
+                pass.body.iter().filter(|value| !held(value)).for_each(|&value| self.compute(value, &rows, Some(&part)));
+                for &value in &pass.reduces {
+                    let Value { instr: Instr::Reduce(op, input), dtype } = program.values[value] else { continue };
+                    let totals = self.register(value, Self::ROWS, rows.len());
+                    if start == 0 {
+                        totals.fill(dtype.computed().word(op.identity()));
+                    }
+                    loops::fold(op, dtype, self.value(input, Self::BLOCK, rows.len() * part.len()), totals, *across);
+                }
+                pass.stores.iter().for_each(|&store| self.store(store, &rows, Some(&part)));
+            }
+        }
+        passes.after.iter().for_each(|&value| self.compute(value, &rows, None));
+        passes.stores.iter().for_each(|&store| self.store(store, &rows, None));
+    }
+
+    unsafe fn compute(&mut self, value: usize, rows: &Range<usize>, columns: Option<&Range<usize>>) {
+        let (level, len) = columns.map_or((Self::ROWS, rows.len()), |part| (Self::BLOCK, rows.len() * part.len()));
+        let values = &self.fused.program.values;
+        match &values[value].instr {
+            &Instr::Load(operand) => match self.block(operand, rows, columns).in_place(self.operands[operand]) {
+                Some(address) => self.at[value][level] = address,
+                None => {
+                    let target = self.register(value, level, len);
+                    self.block(operand, rows, columns).read(self.operands[operand], target);
+                }
+            },
+            // The first block is the tallest, so one filling serves them all.
+            &Instr::Scalar(scalar) if self.at[value][level].is_null() => self.register(value, level, len).fill(self.scalars[scalar]),
+            Instr::Map(op, inputs) => {
+                let words = [0, 1, 2].map(|place| inputs.get(place).map_or(&[][..], |&input| self.value(input, level, len)));
+                loops::map(*op, values[inputs[0]].dtype, values[value].dtype, words, self.register(value, level, len));
+            }
+            Instr::Scalar(_) | Instr::Reduce(..) => {}
+        }
+    }
+
+    unsafe fn store(&mut self, (operand, value): (usize, usize), rows: &Range<usize>, columns: Option<&Range<usize>>) {
+        let (level, len) = (usize::from(columns.is_some()), self.block(operand, rows, columns).len());
+        if self.fused.dtypes[operand] == DType::F16 {
+            // A stored value is never a load, so it is in its own register.
+            self.register(value, level, len).iter_mut().for_each(|word| *word = loops::round_to_half(*word));
+        }
+        self.block(operand, rows, columns).write(self.operands[operand], self.value(value, level, len));
+    }
+}

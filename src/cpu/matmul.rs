@@ -1,0 +1,136 @@
+//! Matrix products on `gemm`. An operand that two strides cannot describe, such as a convolution's windows, is
+//! copied a cache-sized block at a time.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use gemm::Parallelism;
+
+use super::buffer::Pointer;
+use super::strided::{Block, in_parallel};
+use crate::DType;
+use crate::kernel::{Contraction, Kernel, PRODUCT};
+use crate::layout::{Layout, Shape};
+
+/// The most rows or columns, and terms, of a copied block.
+const COPIED_SIDE: usize = 256;
+const COPIED_DEPTH: usize = 256;
+/// Fewer multiplications than this are not worth another thread.
+const MIN_SHARED_WORK: usize = 1 << 18;
+/// Work is cut into at least this many parts whatever the number of threads, so that its bits do not depend on that.
+const MIN_PARTS: usize = 8;
+
+pub struct Matmul {
+    /// For a, b and the result: its operand, and its layouts over the batch, its rows and its columns.
+    matrices: [(usize, [Layout; 3]); 3],
+    /// The batch, m, n and k.
+    sizes: [usize; 4],
+}
+
+thread_local! {
+    static COPIES: RefCell<[Vec<u32>; 2]> = const { RefCell::new([Vec::new(), Vec::new()]) };
+}
+
+/// Whether `gemm` should do this product. Integers and matrix-vector products are plain reductions.
+pub fn suits(kernel: &Kernel) -> bool {
+    let [_, m, n, _] = Contraction::of(kernel).sizes(kernel);
+    kernel.operands[0].dtype.is_float() && m.min(n) > 1
+}
+
+/// How many terms to sum into a buffer of partial results, if the product cannot go straight to its result.
+pub fn terms_at_once(kernel: &Kernel) -> Option<usize> {
+    let program = kernel.program()?;
+    let plain = program.values.len() == PRODUCT + 1 && kernel.operands[2].dtype == DType::F32;
+    let [batch, m, n, k] = Contraction::of(kernel).sizes(kernel);
+    if batch * m.div_ceil(COPIED_SIDE) * n.div_ceil(COPIED_SIDE) == 1 && k >= 2 * MIN_PARTS * COPIED_DEPTH {
+        return Some(k / MIN_PARTS);
+    }
+    (!plain).then_some(k)
+}
+
+impl Matmul {
+    pub fn new(kernel: &Kernel) -> Self {
+        let mut axes = Contraction::of(kernel);
+        // The result is written through two strides, so axes that do not merge with the last become batches.
+        for side in [&mut axes.m, &mut axes.n] {
+            while kernel.operands[2].along(side).shape.len() > 1 {
+                axes.batch.push(side.remove(0));
+            }
+        }
+        let matrix = |operand: usize, rows: &Shape, columns: &Shape| {
+            (operand, [&axes.batch, rows, columns].map(|axes| kernel.operands[operand].along(axes)))
+        };
+        let matrices = [matrix(axes.a, &axes.m, &axes.k), matrix(axes.b, &axes.k, &axes.n), matrix(2, &axes.m, &axes.n)];
+        Self { matrices, sizes: axes.sizes(kernel) }
+    }
+
+    fn is_copied(&self, matrix: usize) -> bool {
+        self.matrices[matrix].1[1..].iter().any(|layout| layout.shape.len() > 1)
+    }
+
+    /// # Safety
+    /// The pointers must cover the kernel's operands, and nothing else may be using the result.
+    pub unsafe fn run(&self, operands: &[Pointer]) {
+        let [batch, m, n, k] = self.sizes;
+        let copies = self.is_copied(0) || self.is_copied(1);
+        let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most));
+        let [height, width, depth] =
+            if copies { [even(m, COPIED_SIDE), even(n, COPIED_SIDE), even(k, COPIED_DEPTH)] } else { [m, n, k] };
+        let (down, across) = (m.div_ceil(height), n.div_ceil(width));
+        let (parts, work) = (batch * down * across, (height * width).saturating_mul(k));
+        let threads = if parts == 1 && !copies && work >= 2 * MIN_SHARED_WORK { Parallelism::Rayon(0) } else { Parallelism::None };
+        let span = |block: usize, size: usize, end: usize| block * size..end.min((block + 1) * size);
+        in_parallel(parts, 1, MIN_SHARED_WORK / work, |parts| {
+            // Taken, not borrowed: a thread that waits inside `gemm` may pick up another product.
+            let mut scratch = COPIES.take();
+            for part in parts {
+                let (batch, rows, columns) = (part / across / down, span(part / across % down, height, m), span(part % across, width, n));
+                for terms in (0..k.div_ceil(depth)).map(|block| span(block, depth, k)) {
+                    let [for_a, for_b] = &mut scratch;
+                    // SAFETY: the caller's promise; parts write different blocks of the result.
+                    unsafe {
+                        let (a, a_down, a_across) = self.block(0, operands, batch, [&rows, &terms], for_a);
+                        let (b, b_down, b_across) = self.block(1, operands, batch, [&terms, &columns], for_b);
+                        let (c, c_down, c_across) = self.block(2, operands, batch, [&rows, &columns], &mut Vec::new());
+                        #[rustfmt::skip]
+                        gemm::gemm(
+                            rows.len(), columns.len(), terms.len(),
+                            c, c_across, c_down, terms.start > 0,
+                            a, a_across, a_down,
+                            b, b_across, b_down,
+                            1.0, 1.0, false, false, false, threads,
+                        );
+                    }
+                }
+            }
+            COPIES.set(scratch);
+        });
+    }
+
+    /// A block of a matrix as an address and the strides of its rows and columns, copied to `scratch` if need be.
+    unsafe fn block(
+        &self,
+        matrix: usize,
+        operands: &[Pointer],
+        batch: usize,
+        [rows, columns]: [&Range<usize>; 2],
+        scratch: &mut Vec<u32>,
+    ) -> (*mut f32, isize, isize) {
+        let (operand, [by_batch, by_row, by_column]) = &self.matrices[matrix];
+        let start = operands[*operand].moved(by_batch.position(batch));
+        let last = |layout: &Layout| layout.dims().next_back().unwrap_or((1, 1));
+        if !self.is_copied(matrix) {
+            let corner = start.moved(by_row.position(rows.start) + by_column.position(columns.start));
+            return (corner.address().cast(), last(by_row).1 as isize, last(by_column).1 as isize);
+        }
+        // Copy along whichever side has the longer runs of neighbours.
+        let run = |layout: &Layout| (last(layout).1 == 1, last(layout).0);
+        let (by_row, by_column, row_major) = ((by_row, rows.clone()), (by_column, columns.clone()), run(by_column) >= run(by_row));
+        let block = if row_major { Block { outer: by_row, inner: by_column } } else { Block { outer: by_column, inner: by_row } };
+        scratch.resize(scratch.len().max(block.len()), 0);
+        // SAFETY: as `run`.
+        unsafe { block.read(start, scratch) };
+        let (down, across) = if row_major { (columns.len(), 1) } else { (1, rows.len()) };
+        (scratch.as_mut_ptr().cast(), down as isize, across as isize)
+    }
+}

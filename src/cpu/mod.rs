@@ -1,0 +1,146 @@
+//! The CPU device. It runs the same plans as the GPU, on `gemm`, `rayon` and vectorised loops.
+//!
+//! Every element is one 32-bit word here. An f16 is held as the f32 of the same value.
+
+mod buffer;
+mod fused;
+mod index;
+mod loops;
+mod matmul;
+mod strided;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use web_time::Instant;
+
+use crate::kernel::{Body, FusionLimits, Kernel, Slot, Summary};
+use crate::memory::{Lease, Pool};
+use crate::profile::Profile;
+use crate::{DeviceOptions, Result};
+use buffer::{Pointer, Words};
+
+pub type Buffer = Lease<Arc<Words>>;
+
+/// Work below this many elements is not worth waking another thread for.
+const GRAIN: usize = 1 << 14;
+/// A longer reduction is done in stages, which shares it between threads and keeps sums accurate.
+const MAX_TERMS: usize = 1 << 16;
+
+pub struct Cpu {
+    pub pool: Arc<Pool<Arc<Words>>>,
+    poisons_buffers: bool,
+}
+
+/// A kernel with what can be worked out before it runs.
+pub struct Task {
+    kernel: Kernel,
+    summary: Summary,
+    work: Work,
+}
+
+enum Work {
+    Fused(fused::Fused),
+    Matmul(matmul::Matmul),
+    Indexed,
+}
+
+impl Task {
+    pub fn new(kernel: &Kernel) -> Self {
+        let work = match &kernel.body {
+            Body::Fused(program) => Work::Fused(fused::Fused::new(kernel, program)),
+            Body::Matmul(_) => Work::Matmul(matmul::Matmul::new(kernel)),
+            Body::Gather(_) | Body::Scatter(_) | Body::Shader(_) => Work::Indexed,
+        };
+        Self { kernel: kernel.clone(), summary: kernel.summary(|_| 4), work }
+    }
+
+    fn run(&self, slots: &[&Buffer], arguments: &[u32]) {
+        let kernel = &self.kernel;
+        let locate = |(place, operand): (usize, &crate::kernel::Operand)| {
+            let shift = operand.shift.map_or(0, |argument| i64::from(arguments[argument]));
+            let (low, high) = kernel.bounds(place);
+            let words = operand.slot.map(|slot| &*slots[slot].buffer);
+            Pointer::new(words, operand.layout.offset + shift, low + shift..high + shift + 1)
+        };
+        let pointers: Vec<Pointer> = kernel.operands.iter().enumerate().map(locate).collect();
+        let scalars: Vec<u32> = kernel.scalars.iter().map(|&argument| arguments[argument]).collect();
+        // SAFETY: each pointer was just checked against its operand's bounds. The planner lets a buffer be written
+        // only while no other kernel or tensor reads it, and each element by one row alone.
+        unsafe {
+            match &self.work {
+                Work::Fused(fused) => fused.run(&pointers, &scalars),
+                Work::Matmul(matmul) => matmul.run(&pointers),
+                Work::Indexed => index::run(kernel, &pointers),
+            }
+        }
+    }
+}
+
+impl Cpu {
+    pub fn new(options: &DeviceOptions) -> Self {
+        Self { pool: Pool::new(options, isize::MAX as u64), poisons_buffers: options.is_constrained() }
+    }
+
+    pub fn trim(&self) {
+        self.pool.trim();
+    }
+
+    pub fn fusion_limits(&self) -> FusionLimits {
+        FusionLimits { buffers: 16, ops: 48, epilogue_ops: 48, row_len: MAX_TERMS, row_span: i64::MAX }
+    }
+
+    pub fn fit(&self, kernel: Kernel, slots: &mut Vec<Slot>) -> Vec<Kernel> {
+        let stages = match &kernel.body {
+            Body::Matmul(_) if !matmul::suits(&kernel) => vec![kernel.without_tiles()],
+            Body::Matmul(_) => match matmul::terms_at_once(&kernel) {
+                Some(terms) => kernel.in_stages_of(terms, slots),
+                None => return vec![kernel],
+            },
+            Body::Fused(_) if kernel.columns() > MAX_TERMS => kernel.in_stages_of(MAX_TERMS / 4, slots),
+            _ => return vec![kernel],
+        };
+        stages.into_iter().flat_map(|stage| self.fit(stage, slots)).collect()
+    }
+
+    pub fn allocate(&self, bytes: u64) -> Result<Buffer> {
+        let lease = self.pool.take(bytes, |bytes| Words::zeroed(bytes).map(Arc::new))?;
+        if self.poisons_buffers {
+            // SAFETY: the lease is new, so nothing else refers to the buffer.
+            unsafe { lease.buffer.as_mut_slice() }.fill(f32::NAN.to_bits());
+        }
+        Ok(lease)
+    }
+
+    pub fn upload(&self, words: &[u32]) -> Result<Buffer> {
+        let lease = self.allocate(size_of_val(words) as u64)?;
+        // SAFETY: the lease is new, so nothing else refers to the buffer.
+        let target = unsafe { lease.buffer.as_mut_slice() };
+        target[..words.len()].copy_from_slice(words);
+        Ok(lease)
+    }
+
+    pub fn read(&self, buffer: &Buffer, range: Range<usize>) -> Vec<u32> {
+        self.pool.counters(|counters| counters.readbacks += 1);
+        // SAFETY: the caller holds the storage, and a plan overwrites only what has no holder.
+        unsafe { buffer.buffer.as_slice()[range].to_vec() }
+    }
+
+    pub fn run(&self, tasks: &[Task], slots: &[&Buffer], arguments: &[u32], mut profile: Option<&mut Profile>) {
+        self.pool.counters(|counters| counters.dispatches += tasks.len() as u64);
+        let mut run_all = || {
+            for task in tasks {
+                let started = profile.is_some().then(Instant::now);
+                task.run(slots, arguments);
+                if let Some((profile, started)) = profile.as_mut().zip(started) {
+                    profile.kernel(&task.summary, started, started.elapsed(), std::time::Duration::ZERO);
+                }
+            }
+        };
+        if tasks.iter().any(|task| task.kernel.rows().saturating_mul(task.kernel.columns()) >= 2 * GRAIN) {
+            strided::on_workers(run_all);
+        } else {
+            run_all();
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Kernel calls: the plain data that the planner makes and both devices run.
+//!
+//! Every kernel walks a domain of *rows* and, within each, *columns* that it reduces. Each operand is a layout over
+//! that domain. So one piece of code can cut any kernel to fit a device.
+
+mod contraction;
+pub mod math;
+mod program;
+mod scalar;
+mod split;
+
+use std::sync::Arc;
+
+pub use contraction::{Contraction, PRODUCT};
+pub use program::{Instr, Passes, Program, Value};
+pub use scalar::{Binary, Map, Reduction, Runner, Unary};
+
+use crate::DType;
+use crate::layout::{Layout, Shape, count};
+
+/// Offsets reach a kernel as a fixed part below this, and a multiple of it that is data. So alignment is known.
+pub const ALIGNMENT: i64 = 8;
+
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    pub shape: Shape,
+    /// The number of leading axes that are rows.
+    pub row_rank: usize,
+    pub operands: Vec<Operand>,
+    /// The plan's argument behind each [`Instr::Scalar`].
+    pub scalars: Vec<usize>,
+    pub body: Body,
+}
+
+#[derive(Clone, Debug)]
+pub enum Body {
+    Fused(Program),
+    /// A program that begins with the sum of the products of operands 0 and 1: see [`PRODUCT`].
+    Matmul(Program),
+    /// Operands: the table, the indices, the result.
+    Gather(IndexedAxis),
+    /// Operands: the table, the indices, the values. Columns are added in order.
+    Scatter(IndexedAxis),
+    Shader(Arc<UserShader>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Operand {
+    /// `None` is an iota: each element is its own position.
+    pub slot: Option<usize>,
+    pub dtype: DType,
+    pub layout: Layout,
+    /// The plan's argument that is added to the layout's offset.
+    pub shift: Option<usize>,
+    pub written: bool,
+}
+
+/// A buffer that kernels pass values through.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    pub len: usize,
+    pub dtype: DType,
+}
+
+/// The axis of a table that indices move along.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct IndexedAxis {
+    pub size: usize,
+    pub stride: i64,
+    /// The kernel handles only the indices from `first` to `first + len`, which fit one binding.
+    pub first: usize,
+    pub len: usize,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct UserShader {
+    pub source: Arc<str>,
+    pub workgroups: [u32; 3],
+}
+
+/// What a device lets the planner put into one kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct FusionLimits {
+    pub buffers: usize,
+    pub ops: usize,
+    /// Of what follows a matmul.
+    pub epilogue_ops: usize,
+    /// The longest row, and the widest spread of one in memory, that a kernel may pass over more than once.
+    pub row_len: usize,
+    pub row_span: i64,
+}
+
+/// A kernel as a profile shows it.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    pub name: String,
+    pub flops: f64,
+    pub bytes: f64,
+}
+
+impl IndexedAxis {
+    pub fn new(size: usize, stride: i64) -> Self {
+        Self { size, stride, first: 0, len: size }
+    }
+}
+
+impl Operand {
+    /// The layout over some axes of the domain, merged, without the offset.
+    pub fn along(&self, axes: &[usize]) -> Layout {
+        Layout { offset: 0, ..self.layout.permute(axes).merged() }
+    }
+
+    pub fn moves_along(&self, axes: &[usize]) -> bool {
+        axes.iter().any(|&axis| self.layout.shape[axis] > 1 && self.layout.strides[axis] != 0)
+    }
+
+    /// How many elements it touches, counting a broadcast one once.
+    pub fn elements(&self) -> f64 {
+        self.layout.dims().filter(|&(_, stride)| stride != 0).map(|(size, _)| size as f64).product()
+    }
+}
+
+impl Kernel {
+    pub fn row_axes(&self) -> Shape {
+        (0..self.row_rank).collect()
+    }
+
+    pub fn column_axes(&self) -> Shape {
+        (self.row_rank..self.shape.len()).collect()
+    }
+
+    pub fn rows(&self) -> usize {
+        count(&self.shape[..self.row_rank])
+    }
+
+    pub fn columns(&self) -> usize {
+        count(&self.shape[self.row_rank..])
+    }
+
+    pub fn size_along(&self, axes: &[usize]) -> usize {
+        axes.iter().map(|&axis| self.shape[axis]).product()
+    }
+
+    pub fn program(&self) -> Option<&Program> {
+        match &self.body {
+            Body::Fused(program) | Body::Matmul(program) => Some(program),
+            _ => None,
+        }
+    }
+
+    pub fn passes(&self, program: &Program) -> Passes {
+        let columns = self.column_axes();
+        Passes::of(program, |operand| self.operands[operand].moves_along(&columns))
+    }
+
+    /// Whether the columns can be reduced in parts: nothing in a row needs the row's own total.
+    pub fn is_single_pass(&self) -> bool {
+        self.program().is_some_and(|program| self.passes(program).loops.len() <= 1)
+    }
+
+    /// Whether neighbouring columns, rather than neighbouring rows, lie side by side in the largest operand.
+    pub fn runs_across_columns(&self) -> bool {
+        let stored = self.operands.iter().filter(|operand| operand.slot.is_some());
+        let Some(largest) = stored.max_by(|a, b| a.elements().total_cmp(&b.elements())) else { return false };
+        let step = |axes: &[usize]| largest.along(axes).strides.last().map(|stride| stride.abs()).filter(|&step| step > 0);
+        step(&self.column_axes()).unwrap_or(i64::MAX) < step(&self.row_axes()).unwrap_or(i64::MAX)
+    }
+
+    /// The lowest and highest position of an operand, before its shift.
+    pub fn bounds(&self, operand: usize) -> (i64, i64) {
+        let (low, high) = self.operands[operand].layout.bounds();
+        match self.body {
+            Body::Gather(axis) | Body::Scatter(axis) if operand == 0 => {
+                let ends = [axis.first, axis.first + axis.len - 1].map(|index| index as i64 * axis.stride);
+                (low + ends[0].min(ends[1]), high + ends[0].max(ends[1]))
+            }
+            _ => (low, high),
+        }
+    }
+
+    /// The same work as a plain reduction, for products that tiles do not suit.
+    pub fn without_tiles(self) -> Self {
+        match self.body {
+            Body::Matmul(program) => Self { body: Body::Fused(program), ..self },
+            _ => self,
+        }
+    }
+
+    pub fn summary(&self, element_bytes: impl Fn(DType) -> u64) -> Summary {
+        let (rows, columns) = (self.rows(), self.columns());
+        let name = match &self.body {
+            Body::Matmul(program) => {
+                let [batch, m, n, k] = Contraction::of(self).sizes(self);
+                format!("matmul {batch}x{m}x{k}x{n} {}", program.op_names(PRODUCT + 1))
+            }
+            Body::Fused(program) if columns == 1 => format!("map {rows} {}", program.op_names(0)),
+            Body::Fused(program) => format!("reduce {rows}x{columns} {}", program.op_names(0)),
+            Body::Gather(_) => format!("gather {rows}"),
+            Body::Scatter(_) => format!("scatter {rows}x{columns}"),
+            Body::Shader(_) => "custom shader".into(),
+        };
+        let flops = if matches!(self.body, Body::Matmul(_)) { 2.0 * rows as f64 * columns as f64 } else { 0.0 };
+        let stored = self.operands.iter().filter(|operand| operand.slot.is_some());
+        let bytes = stored.map(|operand| operand.elements() * element_bytes(operand.dtype) as f64).sum();
+        Summary { name: name.trim_end().into(), flops, bytes }
+    }
+}

@@ -1,0 +1,134 @@
+//! The scalar program inside a fused kernel, and the passes over a row that it needs.
+
+use smallvec::SmallVec;
+
+use super::{Map, Reduction};
+use crate::DType;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Program {
+    /// Each refers only to earlier ones.
+    pub values: Vec<Value>,
+    /// An operand, and the value that is written to it.
+    pub stores: Vec<(usize, usize)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Value {
+    pub instr: Instr,
+    pub dtype: DType,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Instr {
+    Load(usize),
+    Scalar(usize),
+    Map(Map, SmallVec<[usize; 3]>),
+    /// Combines a value over the row's columns.
+    Reduce(Reduction, usize),
+}
+
+impl Instr {
+    pub fn inputs(&self) -> &[usize] {
+        match self {
+            Self::Load(_) | Self::Scalar(_) => &[],
+            Self::Map(_, inputs) => inputs,
+            Self::Reduce(_, input) => std::slice::from_ref(input),
+        }
+    }
+}
+
+impl Program {
+    pub fn push(&mut self, instr: Instr, dtype: DType) -> usize {
+        self.values.push(Value { instr, dtype });
+        self.values.len() - 1
+    }
+
+    /// The values that `roots` need, themselves included, in order. It does not look behind those that are `known`.
+    pub fn needed(&self, roots: impl IntoIterator<Item = usize>, known: impl Fn(usize) -> bool) -> Vec<usize> {
+        let mut needed = vec![false; self.values.len()];
+        roots.into_iter().for_each(|root| needed[root] = true);
+        for value in (0..needed.len()).rev() {
+            if needed[value] && !known(value) {
+                self.values[value].instr.inputs().iter().for_each(|&input| needed[input] = true);
+            }
+        }
+        (0..needed.len()).filter(|&value| needed[value]).collect()
+    }
+
+    /// The distinct ops from value `first` on, for a kernel's name.
+    pub fn op_names(&self, first: usize) -> String {
+        let mut names = Vec::new();
+        for value in &self.values[first..] {
+            let name = match &value.instr {
+                Instr::Load(_) | Instr::Scalar(_) => continue,
+                Instr::Map(Map::Unary(op), _) => format!("{op:?}"),
+                Instr::Map(Map::Binary(op), _) => format!("{op:?}"),
+                Instr::Map(op, _) => format!("{op:?}"),
+                Instr::Reduce(op, _) => format!("{op:?}"),
+            };
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+        names.join(" ").to_lowercase()
+    }
+}
+
+/// The order of a program's work in one row.
+#[derive(Clone, Debug)]
+pub struct Passes {
+    /// For each value, whether it differs from column to column.
+    pub per_column: Vec<bool>,
+    pub loops: Vec<Pass>,
+    /// The row values that follow the last loop, and their stores.
+    pub after: Vec<usize>,
+    pub stores: Vec<(usize, usize)>,
+}
+
+/// One loop over the columns.
+#[derive(Clone, Debug)]
+pub struct Pass {
+    /// Row values that are worked out first.
+    pub before: Vec<usize>,
+    /// Column values, which later loops work out again.
+    pub body: Vec<usize>,
+    pub reduces: Vec<usize>,
+    pub stores: Vec<(usize, usize)>,
+}
+
+impl Passes {
+    pub fn of(program: &Program, operand_per_column: impl Fn(usize) -> bool) -> Self {
+        // A value's level is the number of loops that must end before it is known.
+        let (mut per_column, mut level) = (Vec::<bool>::new(), Vec::<usize>::new());
+        for Value { instr, .. } in &program.values {
+            let is_reduce = matches!(instr, Instr::Reduce(..));
+            level.push(instr.inputs().iter().map(|&input| level[input]).max().unwrap_or(0) + usize::from(is_reduce));
+            per_column.push(match instr {
+                Instr::Load(operand) => operand_per_column(*operand),
+                _ => !is_reduce && instr.inputs().iter().any(|&input| per_column[input]),
+            });
+        }
+        let (column_stores, stores): (Vec<_>, Vec<_>) =
+            program.stores.iter().partition(|&&(operand, _)| operand_per_column(operand));
+        let count = column_stores.iter().map(|&(_, value)| level[value] + 1).chain(level.iter().copied()).max();
+
+        let mut known = vec![false; level.len()];
+        let mut loops = Vec::new();
+        for pass in 1..=count.unwrap_or(0) {
+            let is_reduce = |value: &usize| matches!(program.values[*value].instr, Instr::Reduce(..));
+            let reduces: Vec<usize> = (0..level.len()).filter(is_reduce).filter(|&value| level[value] == pass).collect();
+            // Only the last loop writes, since a buffer may be both read and written.
+            let stores = if Some(pass) == count { column_stores.clone() } else { Vec::new() };
+            let reduced = reduces.iter().map(|&value| program.values[value].instr.inputs()[0]);
+            let needed = program.needed(reduced.chain(stores.iter().map(|store| store.1)), |value| known[value]);
+            let (body, before): (Vec<_>, Vec<_>) =
+                needed.into_iter().filter(|&value| !known[value]).partition(|&value| per_column[value]);
+            before.iter().chain(&reduces).for_each(|&value| known[value] = true);
+            loops.push(Pass { before, body, reduces, stores });
+        }
+        let mut after = program.needed(stores.iter().map(|store| store.1), |value| known[value]);
+        after.retain(|&value| !known[value]);
+        Self { per_column, loops, after, stores }
+    }
+}

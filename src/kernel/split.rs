@@ -1,0 +1,133 @@
+//! Cutting a kernel into several that do the same work.
+
+use super::{ALIGNMENT, Body, IndexedAxis, Instr, Kernel, Operand, Program, Slot};
+use crate::layout::{Layout, Shape};
+
+impl Kernel {
+    /// The part of the domain from `start` to `start + len` along `axis`.
+    pub fn part(&self, axis: usize, start: usize, len: usize) -> Self {
+        let mut part = self.clone();
+        part.shape[axis] = len;
+        part.operands.iter_mut().for_each(|operand| operand.layout = operand.layout.slice(axis, start, len, 1));
+        part
+    }
+
+    /// Two kernels, to be run in order. `axis` must be a row axis, or a scatter's column axis.
+    pub fn halves(&self, axis: usize) -> [Self; 2] {
+        let size = self.shape[axis];
+        // Whole tiles and aligned packs, where the size allows.
+        let unit = [128, ALIGNMENT as usize, 1].into_iter().find(|&unit| size >= 2 * unit).unwrap_or(1);
+        let first = size / 2 / unit * unit;
+        [self.part(axis, 0, first), self.part(axis, first, size - first)]
+    }
+
+    /// Two gathers or scatters, which each handle half of the table.
+    pub fn table_halves(&self, axis: IndexedAxis) -> [Self; 2] {
+        let half = axis.len / 2;
+        [IndexedAxis { len: half, ..axis }, IndexedAxis { first: axis.first + half, len: axis.len - half, ..axis }].map(|axis| {
+            let body = if matches!(self.body, Body::Gather(_)) { Body::Gather(axis) } else { Body::Scatter(axis) };
+            Self { body, ..self.clone() }
+        })
+    }
+
+    /// Reduces at most about `terms` columns at a time: see [`in_stages`](Self::in_stages).
+    pub fn in_stages_of(&self, terms: usize, slots: &mut Vec<Slot>) -> Vec<Self> {
+        let axis = self.column_axes().into_iter().find(|&axis| self.shape[axis] > 1).unwrap_or(self.row_rank);
+        let (size, inner) = (self.shape[axis], self.columns() / self.shape[axis]);
+        let most = (terms / inner).clamp(1, size);
+        // A length that divides the axis saves a dispatch for the remainder.
+        let aligned = |len: &usize| most < 4 * ALIGNMENT as usize || len.is_multiple_of(ALIGNMENT as usize);
+        let mut lengths = (most.div_ceil(2)..=most).rev().filter(aligned);
+        let len = lengths.clone().find(|&len| size.is_multiple_of(len)).or(lengths.next());
+        self.in_stages(axis, len.unwrap_or(most), slots)
+    }
+
+    /// Kernels that reduce runs of `len` along a column axis into new slots, then one that combines those in a
+    /// fixed order and finishes the program. This is also split-K. The kernel must be single-pass.
+    pub fn in_stages(&self, axis: usize, len: usize, slots: &mut Vec<Slot>) -> Vec<Self> {
+        let Some(program) = self.program() else { return vec![self.clone()] };
+        let passes = self.passes(program);
+        let (whole, rest) = (self.shape[axis] / len, self.shape[axis] % len);
+        let parts = self.shape[axis].div_ceil(len);
+        let partial = Layout::contiguous(&[&[parts], &self.shape[..self.row_rank]].concat());
+
+        let (mut first, mut last) = (self.clone(), self.clone());
+        let mut early = Program { stores: Vec::new(), ..program.clone() };
+        let mut late = Program::default();
+        last.shape = self.shape[..self.row_rank].iter().copied().chain([parts]).collect();
+        for operand in &mut last.operands {
+            operand.layout = Layout::from_dims(operand.layout.dims().take(self.row_rank).chain([(parts, 0)]), operand.layout.offset);
+        }
+        let mut totals = Vec::new();
+        for &value in passes.loops.iter().flat_map(|pass| &pass.reduces) {
+            let Instr::Reduce(op, _) = program.values[value].instr else { continue };
+            let dtype = program.values[value].dtype.computed();
+            slots.push(Slot { len: partial.len(), dtype });
+            let operand = |layout, written| Operand { slot: Some(slots.len() - 1), dtype, layout, shift: None, written };
+            let mut spread = Layout::repeated(&self.shape);
+            spread.strides[..self.row_rank].copy_from_slice(&partial.strides[1..]);
+            early.stores.push((first.operands.len(), value));
+            first.operands.push(operand(spread, true));
+            let loaded = late.push(Instr::Load(last.operands.len()), dtype);
+            let order: Shape = (1..=self.row_rank).chain([0]).collect();
+            last.operands.push(operand(partial.permute(&order), false));
+            totals.push((value, late.push(Instr::Reduce(op, loaded), program.values[value].dtype)));
+        }
+        early.stores.extend(passes.loops.iter().flat_map(|pass| &pass.stores));
+
+        let runs = |first_run: usize, count: usize, run_len: usize| {
+            let mut stage = first.part(axis, first_run * len, run_len);
+            for (place, operand) in stage.operands.iter_mut().enumerate() {
+                let is_partial = place >= self.operands.len();
+                let stride = if is_partial { partial.strides[0] } else { operand.layout.strides[axis] * len as i64 };
+                operand.layout.offset += if is_partial { first_run as i64 * stride } else { 0 };
+                operand.layout.shape.insert(0, count);
+                operand.layout.strides.insert(0, stride);
+            }
+            stage.shape.insert(0, count);
+            stage.row_rank += 1;
+            stage.with_program(&early, &[], Program::default(), matches!(self.body, Body::Matmul(_)))
+        };
+        let mut kernels = vec![runs(0, whole, len)];
+        kernels.extend((rest > 0).then(|| runs(whole, 1, rest)));
+        if !passes.stores.is_empty() {
+            kernels.push(last.with_program(&Program { stores: passes.stores, ..program.clone() }, &totals, late, false));
+        }
+        kernels
+    }
+
+    /// This kernel with `onto` followed by what `program`'s stores need, where `given` names values of `onto` that
+    /// stand in for its own. Unused operands and scalars go.
+    fn with_program(self, program: &Program, given: &[(usize, usize)], mut onto: Program, is_matmul: bool) -> Self {
+        let mut renamed = vec![None; program.values.len()];
+        given.iter().for_each(|&(old, new)| renamed[old] = Some(new));
+        for value in program.needed(program.stores.iter().map(|store| store.1), |value| renamed[value].is_some()) {
+            if renamed[value].is_none() {
+                let new = |input: &usize| renamed[*input].unwrap_or_default();
+                let instr = match &program.values[value].instr {
+                    Instr::Map(op, inputs) => Instr::Map(*op, inputs.iter().map(new).collect()),
+                    Instr::Reduce(op, input) => Instr::Reduce(*op, new(input)),
+                    leaf => leaf.clone(),
+                };
+                renamed[value] = Some(onto.push(instr, program.values[value].dtype));
+            }
+        }
+        onto.stores = program.stores.iter().map(|&(operand, value)| (operand, renamed[value].unwrap_or_default())).collect();
+
+        let (mut operands, mut scalars) = (Vec::new(), Vec::new());
+        for value in &mut onto.values {
+            match &mut value.instr {
+                Instr::Load(operand) => *operand = keep(&mut operands, self.operands[*operand].clone()),
+                Instr::Scalar(scalar) => *scalar = keep(&mut scalars, self.scalars[*scalar]),
+                Instr::Map(..) | Instr::Reduce(..) => {}
+            }
+        }
+        onto.stores.iter_mut().for_each(|(operand, _)| *operand = keep(&mut operands, self.operands[*operand].clone()));
+        Self { operands, scalars, body: if is_matmul { Body::Matmul(onto) } else { Body::Fused(onto) }, ..self }
+    }
+}
+
+fn keep<T>(list: &mut Vec<T>, item: T) -> usize {
+    list.push(item);
+    list.len() - 1
+}

@@ -1,0 +1,156 @@
+//! The buffer pool, for either device, and the device's counters.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use crate::{Counters, DeviceOptions, Error, Result};
+
+const MIN_POOL_LIMIT: u64 = 64 << 20;
+const MAX_POOLED_BUFFERS: usize = 4096;
+const SMALLEST: u64 = 256;
+
+/// The size that a request is rounded up to: eight classes to a doubling, so that near sizes share buffers.
+pub fn size_class(bytes: u64) -> u64 {
+    bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).max(SMALLEST))
+}
+
+pub struct Pool<B> {
+    state: Mutex<State<B>>,
+    budget: Option<u64>,
+    limit: Option<u64>,
+    /// The largest buffer that the device can make.
+    largest: u64,
+}
+
+struct State<B> {
+    /// By size and id. Taking the lowest id makes a loop meet the same buffers, and so the same bind groups.
+    free: BTreeMap<(u64, u64), Free<B>>,
+    counters: Counters,
+    /// Like `peak_bytes`, but never reset.
+    high_water: u64,
+    returns: u64,
+    discards: u64,
+}
+
+struct Free<B> {
+    buffer: B,
+    returned_at: u64,
+}
+
+/// A buffer in use. Dropping it returns it to its pool.
+pub struct Lease<B: Clone> {
+    pub buffer: B,
+    pub id: u64,
+    pub bytes: u64,
+    /// The user holds the buffer too, so it is never overwritten or reused.
+    shared: AtomicBool,
+    pool: Arc<Pool<B>>,
+}
+
+fn next_id() -> u64 {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+    NEXT_ID.fetch_add(1, Relaxed)
+}
+
+impl<B: Clone> Pool<B> {
+    pub fn new(options: &DeviceOptions, largest: u64) -> Arc<Self> {
+        let state = State { free: BTreeMap::new(), counters: Counters::default(), high_water: 0, returns: 0, discards: 0 };
+        Arc::new(Self { state: Mutex::new(state), budget: options.memory_budget, limit: options.pool_limit, largest })
+    }
+
+    /// A buffer of at least `bytes`. `create` makes one when none is free, and gives `None` when memory has run out.
+    pub fn take(self: &Arc<Self>, bytes: u64, create: impl Fn(u64) -> Option<B>) -> Result<Lease<B>> {
+        let rounded = size_class(bytes).min(self.largest);
+        let mut state = self.state.lock();
+        let live = state.counters.live_bytes;
+        let refusal = Error::OutOfMemory { requested: bytes, live, budget: self.budget };
+        let room = self.budget.map_or(Some(u64::MAX), |budget| budget.checked_sub(live + rounded));
+        let Some(room) = room.filter(|_| bytes <= rounded) else { return Err(refusal) };
+        let reusable = state.free.range((rounded, 0)..=(rounded, u64::MAX)).next().map(|(&key, _)| key);
+        let (id, buffer) = match reusable.and_then(|key| state.free.remove_entry(&key)) {
+            Some(((_, id), free)) => {
+                state.counters.pooled_bytes -= rounded;
+                (id, free.buffer)
+            }
+            None => {
+                state.shrink_to(room);
+                let retry = || {
+                    state.shrink_to(0);
+                    create(rounded)
+                };
+                let buffer = create(rounded).or_else(retry).ok_or(refusal)?;
+                state.counters.allocations += 1;
+                (next_id(), buffer)
+            }
+        };
+        state.add_live(rounded);
+        Ok(Lease { buffer, id, bytes: rounded, shared: AtomicBool::new(false), pool: self.clone() })
+    }
+
+    /// Counts a user's buffer as live while a tensor holds it.
+    pub fn adopt(self: &Arc<Self>, buffer: B, bytes: u64) -> Lease<B> {
+        self.state.lock().add_live(bytes);
+        Lease { buffer, id: next_id(), bytes, shared: AtomicBool::new(true), pool: self.clone() }
+    }
+
+    pub fn trim(&self) {
+        self.state.lock().shrink_to(0);
+    }
+
+    /// How many buffers have left the pool for good. Whatever caches them must let go when this changes.
+    pub fn discards(&self) -> u64 {
+        self.state.lock().discards
+    }
+
+    pub fn counters<R>(&self, access: impl FnOnce(&mut Counters) -> R) -> R {
+        access(&mut self.state.lock().counters)
+    }
+}
+
+impl<B> State<B> {
+    fn add_live(&mut self, bytes: u64) {
+        self.counters.live_bytes += bytes;
+        self.counters.peak_bytes = self.counters.peak_bytes.max(self.counters.live_bytes);
+        self.high_water = self.high_water.max(self.counters.live_bytes);
+    }
+
+    /// Frees the buffers that have waited longest.
+    fn shrink_to(&mut self, bytes: u64) {
+        while self.counters.pooled_bytes > bytes || self.free.len() > MAX_POOLED_BUFFERS {
+            let Some((&oldest, _)) = self.free.iter().min_by_key(|(_, free)| free.returned_at) else { break };
+            self.free.remove(&oldest);
+            self.counters.pooled_bytes -= oldest.0;
+            self.discards += 1;
+        }
+    }
+}
+
+impl<B: Clone> Lease<B> {
+    pub fn share(&self) {
+        self.shared.store(true, Relaxed);
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.shared.load(Relaxed)
+    }
+}
+
+impl<B: Clone> Drop for Lease<B> {
+    fn drop(&mut self) {
+        let mut state = self.pool.state.lock();
+        state.counters.live_bytes -= self.bytes;
+        if self.is_shared() {
+            state.discards += 1;
+            return;
+        }
+        state.returns += 1;
+        let free = Free { buffer: self.buffer.clone(), returned_at: state.returns };
+        state.free.insert((self.bytes, self.id), free);
+        state.counters.pooled_bytes += self.bytes;
+        let limit = self.pool.limit.unwrap_or(state.high_water.max(MIN_POOL_LIMIT));
+        state.shrink_to(limit);
+    }
+}

@@ -1,0 +1,66 @@
+//! Giving slots buffers. Slots whose lifetimes do not overlap share one.
+
+use std::ops::RangeInclusive;
+
+use super::trace::Trace;
+use crate::kernel::Kernel;
+use crate::memory::size_class;
+
+/// Where a buffer of a plan comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Home {
+    /// The storage of this node of the trace.
+    Input(usize),
+    /// The pool, at this size.
+    Fresh(u64),
+}
+
+struct Shared {
+    bytes: u64,
+    busy: Vec<RangeInclusive<usize>>,
+}
+
+/// The buffers, and the one for each slot. The largest slots choose first, each the smallest buffer that is free.
+pub fn assign(
+    trace: &Trace,
+    kernels: &[Kernel],
+    sizes: &[u64],
+    inputs: &[(usize, usize)],
+    outputs: &[(usize, usize)],
+) -> (Vec<Home>, Vec<usize>) {
+    const FOREVER: usize = usize::MAX;
+    let (mut first, mut last) = (vec![FOREVER; sizes.len()], vec![0; sizes.len()]);
+    for (time, kernel) in kernels.iter().enumerate() {
+        for slot in kernel.operands.iter().filter_map(|operand| operand.slot) {
+            (first[slot], last[slot]) = (first[slot].min(time), time);
+        }
+    }
+    outputs.iter().for_each(|&(_, slot)| last[slot] = FOREVER);
+
+    let (mut homes, mut buffers, mut home_of) = (Vec::new(), Vec::new(), vec![None; sizes.len()]);
+    for &(node, slot) in inputs {
+        home_of[slot] = Some(homes.len());
+        homes.push(Home::Input(node));
+        let until = if trace[node].kept { FOREVER } else { last[slot] };
+        buffers.push(Shared { bytes: size_class(sizes[slot]), busy: vec![0..=until] });
+    }
+    let mut waiting: Vec<usize> = (0..sizes.len()).filter(|&slot| home_of[slot].is_none()).collect();
+    waiting.sort_by_key(|&slot| (std::cmp::Reverse(size_class(sizes[slot])), last[slot] != FOREVER, first[slot]));
+    for slot in waiting {
+        let bytes = size_class(sizes[slot]);
+        let suits = |&home: &usize| {
+            let Shared { bytes: room, busy } = &buffers[home];
+            // A result outlives the plan, so it must not hold on to a larger buffer.
+            let fits = if last[slot] == FOREVER { *room == bytes } else { *room >= bytes };
+            fits && busy.iter().all(|other| *other.end() < first[slot] || last[slot] < *other.start())
+        };
+        let home = (0..buffers.len()).filter(suits).min_by_key(|&home| buffers[home].bytes).unwrap_or_else(|| {
+            homes.push(Home::Fresh(sizes[slot]));
+            buffers.push(Shared { bytes, busy: Vec::new() });
+            homes.len() - 1
+        });
+        buffers[home].busy.push(first[slot]..=last[slot]);
+        home_of[slot] = Some(home);
+    }
+    (homes, home_of.into_iter().flatten().collect())
+}

@@ -1,0 +1,255 @@
+//! From groups to kernels on slots. A result takes over the slot of an input that nothing needs afterwards.
+
+use rustc_hash::FxHashMap;
+
+use super::group::{Group, Member};
+use super::trace::{Read, Trace};
+use crate::DType;
+use crate::graph::Op;
+use crate::kernel::{Binary, Body, Instr, Kernel, Map, Operand, PRODUCT, Program, Reduction, Slot};
+use crate::layout::{Layout, Shape};
+
+#[derive(Default)]
+pub struct Schedule {
+    pub kernels: Vec<Kernel>,
+    pub slots: Vec<Slot>,
+    /// Each stored node that is read, and its slot.
+    pub inputs: Vec<(usize, usize)>,
+    /// Each kept node that is computed, and its slot.
+    pub outputs: Vec<(usize, usize)>,
+}
+
+struct Emitter<'a> {
+    trace: &'a Trace,
+    schedule: Schedule,
+    slot_of: Vec<Option<usize>>,
+    /// For each node, the last group that reads it.
+    last_read: Vec<usize>,
+    /// The group being emitted.
+    now: usize,
+}
+
+/// A kernel under construction.
+#[derive(Default)]
+struct Draft {
+    program: Program,
+    operands: Vec<Operand>,
+    /// The node behind each operand that is read.
+    sources: Vec<Option<usize>>,
+    scalars: Vec<usize>,
+    /// The value of each member and constant.
+    values: FxHashMap<usize, usize>,
+}
+
+pub fn emit(trace: &Trace, groups: &[Group]) -> Schedule {
+    let (slot_of, last_read) = (vec![None; trace.len()], vec![0; trace.len()]);
+    let mut emitter = Emitter { trace, schedule: Schedule::default(), slot_of, last_read, now: 0 };
+    for (index, group) in groups.iter().enumerate() {
+        let reads = group.members.iter().flat_map(|member| &trace[member.node].reads);
+        reads.for_each(|read| emitter.last_read[read.node] = index);
+    }
+    for node in (0..trace.len()).filter(|&node| trace[node].op.is_none()) {
+        let slot = emitter.new_slot(node);
+        emitter.schedule.inputs.push((node, slot));
+    }
+    for (index, group) in groups.iter().enumerate() {
+        emitter.now = index;
+        emitter.group(group);
+    }
+    let results = (0..trace.len()).filter(|&node| trace[node].op.is_some() && trace[node].kept);
+    emitter.schedule.outputs = results.filter_map(|node| Some((node, emitter.slot_of[node]?))).collect();
+    emitter.schedule
+}
+
+impl Emitter<'_> {
+    fn new_slot(&mut self, node: usize) -> usize {
+        self.schedule.slots.push(Slot { len: self.trace[node].len, dtype: self.trace[node].dtype });
+        *self.slot_of[node].insert(self.schedule.slots.len() - 1)
+    }
+
+    fn dies_now(&self, node: usize) -> bool {
+        self.last_read[node] == self.now && !self.trace[node].kept && !self.trace[node].is_implicit()
+    }
+
+    fn group(&mut self, group: &Group) {
+        let root = &group.members[0];
+        let entry = &self.trace[root.node];
+        let (body, operands, row_rank) = match &entry.op {
+            Some(Op::Gather(axis)) => {
+                let mut operands = self.stored_reads(&entry.reads);
+                operands.push(self.result(root.node, root.access.clone()));
+                (Body::Gather(*axis), operands, group.shape.len())
+            }
+            Some(Op::Scatter { table, axis }) => {
+                let slot = Some(self.writable_base(group));
+                let mut operands = self.stored_reads(&entry.reads[1..]);
+                operands.insert(0, Operand { slot, dtype: entry.dtype, layout: (**table).clone(), shift: None, written: true });
+                (Body::Scatter(*axis), operands, group.shape.len() - 1)
+            }
+            Some(Op::Shader(shader)) => {
+                let mut operands = self.stored_reads(&entry.reads);
+                operands.push(self.result(root.node, Layout::contiguous(&[entry.len])));
+                (Body::Shader(shader.clone()), operands, group.shape.len())
+            }
+            _ => return self.fused(group),
+        };
+        self.schedule.kernels.push(Kernel { shape: group.shape.clone(), row_rank, operands, scalars: Vec::new(), body });
+    }
+
+    fn result(&mut self, node: usize, layout: Layout) -> Operand {
+        Operand { slot: Some(self.new_slot(node)), dtype: self.trace[node].dtype, layout, shift: None, written: true }
+    }
+
+    fn stored_reads(&mut self, reads: &[Read]) -> Vec<Operand> {
+        reads.iter().map(|read| self.operand(read, &read.layout)).collect()
+    }
+
+    /// An operand for a read. A constant is written out first, for the kernels that take no scalars.
+    fn operand(&mut self, read: &Read, layout: &Layout) -> Operand {
+        let source = &self.trace[read.node];
+        if matches!(source.op, Some(Op::Constant(_))) && self.slot_of[read.node].is_none() {
+            self.copy(&Read { node: read.node, layout: Layout::contiguous(&[]), shift: None }, read.node);
+        }
+        Operand { slot: self.slot_of[read.node], dtype: source.dtype, layout: layout.clone(), shift: read.shift, written: false }
+    }
+
+    /// Emits a copy of `read` into a new slot for `node`.
+    fn copy(&mut self, read: &Read, node: usize) {
+        let mut draft = Draft::default();
+        let value = self.value(&mut draft, read, &read.layout);
+        let copied = draft.program.push(Instr::Map(Map::Cast, [value].into_iter().collect()), self.trace[node].dtype);
+        draft.store(self.result(node, Layout::contiguous(&read.layout.shape)), copied);
+        let (shape, Draft { program, operands, scalars, .. }) = (read.layout.shape.clone(), draft);
+        self.schedule.kernels.push(Kernel { row_rank: shape.len(), shape, operands, scalars, body: Body::Fused(program) });
+    }
+
+    /// The slot for an update or a scatter, which holds its first input: that input's own, if nothing else needs it.
+    fn writable_base(&mut self, group: &Group) -> usize {
+        let node = group.members[0].node;
+        let base = &self.trace[node].reads[0];
+        let reads = group.members.iter().flat_map(|member| &self.trace[member.node].reads);
+        let alone = reads.filter(|read| read.node == base.node).count() == 1;
+        if matches!(self.trace[base.node].op, Some(Op::Uninitialised)) {
+            self.new_slot(node);
+        } else if alone && self.dies_now(base.node) && base.shift.is_none() && base.layout.is_whole(self.trace[base.node].len) {
+            self.slot_of[node] = self.slot_of[base.node];
+        } else {
+            self.copy(base, node);
+        }
+        self.slot_of[node].unwrap_or_default()
+    }
+
+    /// The value that a member reads: another member's, a scalar, or a load.
+    fn value(&mut self, draft: &mut Draft, read: &Read, layout: &Layout) -> usize {
+        let source = &self.trace[read.node];
+        if let Some(&value) = draft.values.get(&read.node) {
+            return value;
+        }
+        if let (Some(Op::Constant(_)), Some(argument)) = (&source.op, source.argument) {
+            draft.scalars.push(argument);
+            let value = draft.program.push(Instr::Scalar(draft.scalars.len() - 1), source.dtype);
+            return *draft.values.entry(read.node).or_insert(value);
+        }
+        let operand = self.operand(read, layout);
+        let loads_it = |value: &crate::kernel::Value| matches!(value.instr, Instr::Load(at) if draft.operands[at] == operand);
+        let earlier = draft.program.values.iter().position(loads_it);
+        earlier.unwrap_or_else(|| draft.load(operand, Some(read.node)))
+    }
+
+    fn fused(&mut self, group: &Group) {
+        let trace = self.trace;
+        let mut draft = Draft::default();
+        let is_matmul = |member: &&Member| matches!(trace[member.node].op, Some(Op::Contract { .. }));
+        let in_order = group.members.iter().filter(is_matmul).chain(group.members.iter().rev().filter(|x| !is_matmul(x)));
+        let mut results = Vec::new();
+        for member in in_order {
+            let entry = &trace[member.node];
+            let mut input = |emitter: &mut Self, at: usize| emitter.value(&mut draft, &entry.reads[at], &member.reads[at]);
+            let instr = match &entry.op {
+                Some(Op::Reduce { op, .. }) => Instr::Reduce(*op, input(self, 0)),
+                Some(Op::Contract { .. }) => {
+                    let factors = [0, 1].map(|at| draft.load(self.operand(&entry.reads[at], &member.reads[at]), None));
+                    let product = Instr::Map(Map::Binary(Binary::Mul), factors.into_iter().collect());
+                    Instr::Reduce(Reduction::Sum, draft.program.push(product, entry.dtype.computed()))
+                }
+                Some(Op::Update { add, .. }) => {
+                    let mut inputs: smallvec::SmallVec<[usize; 3]> = [input(self, 1)].into_iter().collect();
+                    let (slot, layout) = (Some(self.writable_base(group)), member.access.clone());
+                    let target = Operand { slot, dtype: entry.dtype, layout, shift: entry.argument, written: false };
+                    inputs.extend(add.then(|| draft.load(target.clone(), None)));
+                    let op = if *add { Map::Binary(Binary::Add) } else { Map::Cast };
+                    let value = draft.program.push(Instr::Map(op, inputs), entry.dtype);
+                    draft.store(Operand { written: true, ..target }, value);
+                    continue;
+                }
+                Some(Op::Map(op)) => Instr::Map(*op, (0..entry.reads.len()).map(|at| input(self, at)).collect()),
+                _ => Instr::Map(Map::Cast, [input(self, 0)].into_iter().collect()),
+            };
+            let value = draft.program.push(instr, entry.dtype);
+            draft.values.insert(member.node, value);
+            results.extend(member.stored.then_some((member, value)));
+        }
+        for (member, value) in results {
+            let operand = match self.overwritable(&draft, group, member, value) {
+                Some(input) => {
+                    self.slot_of[member.node] = input.slot;
+                    Operand { written: true, ..input }
+                }
+                None => self.result(member.node, member.access.clone()),
+            };
+            draft.store(operand, value);
+        }
+
+        let Draft { program, mut operands, scalars, .. } = draft;
+        let rows = (0..group.shape.len()).filter(|axis| !group.columns.contains(axis));
+        let order: Shape = rows.chain(group.columns.iter().copied()).collect();
+        operands.iter_mut().for_each(|operand| operand.layout = operand.layout.permute(&order));
+        debug_assert!(!group.has_matmul || matches!(program.values[PRODUCT].instr, Instr::Reduce(..)));
+        self.schedule.kernels.push(Kernel {
+            shape: order.iter().map(|&axis| group.shape[axis]).collect(),
+            row_rank: order.len() - group.columns.len(),
+            operands,
+            scalars,
+            body: if group.has_matmul { Body::Matmul(program) } else { Body::Fused(program) },
+        });
+    }
+
+    /// An input that `member` can be written over, element for element. First operands are tried first, so that
+    /// `state * decay + …` stays in its own buffer from step to step.
+    fn overwritable(&self, draft: &Draft, group: &Group, member: &Member, value: usize) -> Option<Operand> {
+        if group.multi_pass && !group.still_axes(&member.access).is_empty() {
+            return None;
+        }
+        let (mut waiting, mut seen) = (vec![value], vec![false; draft.program.values.len()]);
+        while let Some(value) = waiting.pop() {
+            let instr = &draft.program.values[value].instr;
+            waiting.extend(instr.inputs().iter().rev().filter(|&&input| !std::mem::replace(&mut seen[input], true)));
+            let &Instr::Load(at) = instr else { continue };
+            let (operand, Some(source)) = (&draft.operands[at], draft.sources[at]) else { continue };
+            let alike = |node: usize| -> (usize, DType) { (self.trace[node].len, self.trace[node].dtype) };
+            if self.dies_now(source)
+                && alike(source) == alike(member.node)
+                && (&operand.layout, operand.shift) == (&member.access, None)
+                && draft.operands.iter().filter(|other| other.slot == operand.slot).count() == 1
+            {
+                return Some(operand.clone());
+            }
+        }
+        None
+    }
+}
+
+impl Draft {
+    fn load(&mut self, operand: Operand, source: Option<usize>) -> usize {
+        let value = self.program.push(Instr::Load(self.operands.len()), operand.dtype);
+        self.operands.push(operand);
+        self.sources.push(source);
+        value
+    }
+
+    fn store(&mut self, operand: Operand, value: usize) {
+        self.program.stores.push((self.operands.len(), value));
+        self.operands.push(operand);
+        self.sources.push(None);
+    }
+}

@@ -1,0 +1,135 @@
+//! The nodes that share one kernel, each seen from the kernel's domain.
+
+use smallvec::SmallVec;
+
+use super::trace::{Entry, Trace};
+use crate::graph::Op;
+use crate::kernel::FusionLimits;
+use crate::layout::{Layout, Shape};
+
+#[derive(Clone)]
+pub struct Group {
+    pub shape: Shape,
+    /// The axes of the domain that are reduced.
+    pub columns: Shape,
+    /// The last node first.
+    pub members: Vec<Member>,
+    pub has_matmul: bool,
+    /// Some row's total is used across that row's columns.
+    pub multi_pass: bool,
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub node: usize,
+    /// Which of the node's elements each point of the domain is.
+    pub access: Layout,
+    /// Which element of each input it reads there.
+    pub reads: SmallVec<[Layout; 3]>,
+    pub stored: bool,
+}
+
+impl Group {
+    /// An empty group over `shape`.
+    pub fn over(shape: &[usize]) -> Self {
+        Self { shape: Shape::from_slice(shape), columns: Shape::new(), members: Vec::new(), has_matmul: false, multi_pass: false }
+    }
+
+    /// The axes along which `layout` stays still.
+    pub fn still_axes(&self, layout: &Layout) -> Shape {
+        (0..self.shape.len()).filter(|&axis| self.shape[axis] > 1 && layout.strides[axis] == 0).collect()
+    }
+
+    pub fn size_along(&self, axes: &[usize]) -> usize {
+        axes.iter().map(|&axis| self.shape[axis]).product()
+    }
+
+    /// Adds a reduced axis, along which `access` and every member so far stay still.
+    pub fn add_columns(&mut self, size: usize, access: &mut Layout) {
+        self.columns.push(self.shape.len());
+        self.shape.push(size);
+        for layout in self.layouts().chain([access]) {
+            layout.shape.push(size);
+            layout.strides.push(0);
+        }
+    }
+
+    /// Adds a node, splitting axes until strides can express its reads. A reduction's inputs span the columns too.
+    pub fn admit(&mut self, node: usize, entry: &Entry, access: Layout, stored: bool) -> Option<()> {
+        let mut source = access.clone();
+        if matches!(entry.op, Some(Op::Reduce { .. } | Op::Contract { .. })) {
+            let mut terms = 1;
+            for &axis in self.columns.iter().rev() {
+                source.strides[axis] = terms;
+                terms *= self.shape[axis] as i64;
+            }
+            let rows = (0..self.shape.len()).filter(|axis| !self.columns.contains(axis));
+            rows.for_each(|axis| source.strides[axis] *= terms);
+        }
+        // Until the reads are known, `source` stands in for them, so that it is split along with the rest.
+        self.members.push(Member { node, access, reads: SmallVec::from_iter([source]), stored });
+        let newest = self.members.len() - 1;
+        for read in &entry.reads {
+            for boundary in Layout::contiguous(&read.layout.merged().shape).strides {
+                let straddles = |(size, step): (usize, i64)| step < boundary && boundary < step * size as i64;
+                let source = &self.members[newest].reads[0];
+                let straddling = source.dims().position(straddles);
+                if let Some(axis) = straddling {
+                    let inner = (boundary / source.strides[axis]) as usize;
+                    (boundary % source.strides[axis] == 0 && self.shape[axis].is_multiple_of(inner)).then_some(())?;
+                    self.split_axis(axis, inner);
+                }
+            }
+        }
+        let source = self.members[newest].reads.remove(0);
+        self.members[newest].reads = entry.reads.iter().map(|read| read.layout.through(&source)).collect::<Option<_>>()?;
+        Some(())
+    }
+
+    fn split_axis(&mut self, axis: usize, inner: usize) {
+        self.shape[axis] /= inner;
+        self.shape.insert(axis + 1, inner);
+        let moved = |&column: &usize| column + usize::from(column > axis)..=column + usize::from(column >= axis);
+        self.columns = self.columns.iter().flat_map(moved).collect();
+        for layout in self.layouts() {
+            let stride = layout.strides[axis];
+            layout.shape[axis] /= inner;
+            layout.strides[axis] *= inner as i64;
+            layout.shape.insert(axis + 1, inner);
+            layout.strides.insert(axis + 1, stride);
+        }
+    }
+
+    fn layouts(&mut self) -> impl Iterator<Item = &mut Layout> {
+        self.members.iter_mut().flat_map(|member| member.reads.iter_mut().chain([&mut member.access]))
+    }
+
+    /// Whether a device could run this as one kernel.
+    pub fn fits(&self, trace: &Trace, limits: FusionLimits) -> bool {
+        const MAX_REDUCES: usize = 4;
+        const MAX_MATMUL_STORES: usize = 2;
+        let mut loads: Vec<(usize, &Layout, Option<usize>)> = Vec::new();
+        let (mut reduces, mut bindings) = (0, 0);
+        for member in &self.members {
+            let entry = &trace[member.node];
+            let is_matmul = matches!(entry.op, Some(Op::Contract { .. }));
+            reduces += usize::from(matches!(entry.op, Some(Op::Reduce { .. })));
+            for (read, layout) in entry.reads.iter().zip(&member.reads) {
+                let inside = trace[read.node].is_implicit() || self.members.iter().any(|other| other.node == read.node);
+                if is_matmul || !(inside || loads.contains(&(read.node, layout, read.shift))) {
+                    loads.push((read.node, layout, read.shift));
+                }
+            }
+            bindings += usize::from(member.stored);
+        }
+        let span = |layout: &Layout| self.columns.iter().map(|&axis| layout.strides[axis].abs() * self.shape[axis] as i64).sum::<i64>();
+        let stores = self.members.iter().filter(|member| member.stored).map(|member| &member.access);
+        let rows_fit = || loads.iter().map(|load| load.1).chain(stores).all(|layout| span(layout) <= limits.row_span);
+        // A long reduction may be split, which takes a buffer for each partial result.
+        loads.len() + bindings + if self.multi_pass { 0 } else { reduces + usize::from(self.has_matmul) } <= limits.buffers
+            && self.members.len() <= limits.ops
+            && reduces <= MAX_REDUCES
+            && (!self.has_matmul || (bindings <= MAX_MATMUL_STORES && self.members.len() <= limits.epilogue_ops))
+            && (!self.multi_pass || rows_fit())
+    }
+}

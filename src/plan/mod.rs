@@ -1,0 +1,164 @@
+//! From pending nodes to kernel calls: trace, fuse, emit, fit to the device, assign buffers. Plans are cached by
+//! the trace, so a loop's second step only replays.
+
+mod assign;
+mod emit;
+mod fuse;
+mod group;
+mod trace;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use web_time::Instant;
+
+use crate::backend::{Backend, Compiled, Storage};
+use crate::graph::{Node, Op, State, Stored};
+use crate::profile::Profile;
+use crate::verdict::Verdict;
+use crate::{DeviceOptions, Error, Result};
+use assign::Home;
+use trace::{Trace, Traced};
+
+const MAX_PLANS: usize = 256;
+/// The nodes of all cached plans together.
+const MAX_CACHED_NODES: usize = 1 << 17;
+
+/// Runs one device's pending work, one plan at a time.
+pub struct Evaluator {
+    pub backend: Backend,
+    fusion: bool,
+    print_plans: bool,
+    stream: Mutex<Stream>,
+}
+
+#[derive(Default)]
+struct Stream {
+    /// Each with the count of runs at its last use.
+    plans: FxHashMap<Trace, (Arc<Plan>, u64)>,
+    runs: u64,
+    profile: Option<Profile>,
+}
+
+struct Plan {
+    compiled: Compiled,
+    homes: Vec<Home>,
+    /// The home of each slot.
+    slots: Vec<usize>,
+    /// Each kept node, and its slot.
+    outputs: Vec<(usize, usize)>,
+}
+
+impl Evaluator {
+    pub fn new(backend: Backend, options: &DeviceOptions) -> Self {
+        Self { backend, fusion: !options.unfused, print_plans: options.print_plans, stream: Mutex::default() }
+    }
+
+    /// Starts the work behind `roots`. After an error the graph is as it was.
+    pub fn evaluate(&self, roots: &[&Arc<Node>]) -> Result<()> {
+        let stream = &mut *self.stream.lock();
+        let started = stream.profile.is_some().then(Instant::now);
+        let Some((trace, traced)) = trace::trace(roots) else { return Ok(()) };
+        stream.runs += 1;
+        let plan = match stream.plans.get_mut(&trace) {
+            Some((plan, used_at)) => {
+                *used_at = stream.runs;
+                plan.clone()
+            }
+            None => {
+                let plan = Arc::new(self.plan(&trace)?);
+                stream.remember(trace.clone(), plan.clone());
+                plan
+            }
+        };
+        if let Some((profile, started)) = stream.profile.as_mut().zip(started) {
+            profile.host("planning", started);
+        }
+        self.run(&plan, &trace, &traced, stream.profile.as_mut())
+    }
+
+    pub fn stored(&self, node: &Arc<Node>) -> Result<Stored> {
+        self.evaluate(&[node])?;
+        match &*node.state() {
+            State::Ready(stored) => Ok(stored.clone()),
+            State::Pending { .. } => Err(Error::Device("a constant was read without being copied first".into())),
+        }
+    }
+
+    pub fn profile<R>(&self, body: impl FnOnce() -> R) -> Result<(R, Profile)> {
+        if let Backend::Gpu(gpu) = &self.backend {
+            gpu.check_can_profile()?;
+        }
+        let outer = self.stream.lock().profile.replace(Profile::start());
+        let result = body();
+        let profile = std::mem::replace(&mut self.stream.lock().profile, outer);
+        Ok((result, profile.unwrap_or_else(Profile::start).finish()))
+    }
+
+    /// For when the device's choice of kernels has changed.
+    pub fn forget_plans(&self) {
+        self.stream.lock().plans.clear();
+    }
+
+    fn plan(&self, trace: &Trace) -> Result<Plan> {
+        let mut limits = self.backend.fusion_limits();
+        limits.ops = if self.fusion { limits.ops } else { 1 };
+        let emit::Schedule { kernels, mut slots, inputs, outputs } = emit::emit(trace, &fuse::fuse(trace, limits));
+        let kernels: Vec<_> = kernels.into_iter().flat_map(|kernel| self.backend.fit(kernel, &mut slots)).collect();
+        let sizes: Vec<u64> = slots.iter().map(|&slot| self.backend.bytes_of(slot)).collect();
+        let (homes, slots) = assign::assign(trace, &kernels, &sizes, &inputs, &outputs);
+        if self.print_plans {
+            eprintln!("plan: {} nodes, {} kernels, {} buffers", trace.len(), kernels.len(), homes.len());
+            for kernel in &kernels {
+                let buffers = |written: bool| -> Vec<usize> {
+                    let operands = kernel.operands.iter().filter(|operand| operand.written == written);
+                    operands.filter_map(|operand| Some(slots[operand.slot?])).collect()
+                };
+                eprintln!("  {}: buffers {:?} -> {:?}", kernel.summary(|_| 0).name, buffers(false), buffers(true));
+            }
+        }
+        self.backend.update_counters(|counters| counters.plans_built += 1);
+        Ok(Plan { compiled: self.backend.compile(&kernels)?, homes, slots, outputs })
+    }
+
+    fn run(&self, plan: &Plan, trace: &Trace, traced: &Traced, profile: Option<&mut Profile>) -> Result<()> {
+        let home = |home: &Home| match *home {
+            Home::Input(node) => Ok(traced.stored(node).storage.clone()),
+            Home::Fresh(bytes) => self.backend.allocate(bytes).map(Arc::new),
+        };
+        let buffers = plan.homes.iter().map(home).collect::<Result<Vec<_>>>()?;
+        let slots: Vec<&Storage> = plan.slots.iter().map(|&home| &*buffers[home]).collect();
+        let fault = self.backend.run(&plan.compiled, &slots, &traced.arguments, profile)?;
+
+        // Each node carries the open verdicts of its own ancestors, so a bad index spoils nothing else.
+        let mut verdicts: Vec<Vec<Verdict>> =
+            traced.stored.iter().map(|stored| stored.as_ref().map_or(Vec::new(), |x| Verdict::open(&x.verdicts))).collect();
+        for &(node, slot) in &plan.outputs {
+            if let Some(Op::Guard { op, message }) = &trace[node].op {
+                verdicts[node].extend(self.backend.watch_flag(slots[slot], Error::invalid(op, message)));
+            }
+        }
+        if verdicts.iter().any(|open| !open.is_empty()) {
+            for (node, entry) in trace.iter().enumerate() {
+                let (earlier, own) = verdicts.split_at_mut(node);
+                entry.reads.iter().for_each(|read| Verdict::merge(&mut own[0], &earlier[read.node]));
+            }
+        }
+        for &(node, slot) in &plan.outputs {
+            let verdicts = fault.iter().cloned().chain(std::mem::take(&mut verdicts[node])).collect();
+            traced.nodes[node].resolve(Stored { storage: buffers[plan.slots[slot]].clone(), verdicts });
+        }
+        Ok(())
+    }
+}
+
+impl Stream {
+    fn remember(&mut self, trace: Trace, plan: Arc<Plan>) {
+        while self.plans.len() >= MAX_PLANS || self.plans.keys().map(Vec::len).sum::<usize>() > MAX_CACHED_NODES {
+            let oldest = self.plans.values().map(|(_, used_at)| *used_at).min();
+            self.plans.retain(|_, (_, used_at)| Some(*used_at) != oldest);
+        }
+        self.plans.insert(trace, (plan, self.runs));
+    }
+}
