@@ -158,12 +158,12 @@ impl Device {
     }
 
     pub(crate) fn export(&self, node: &Arc<Node>) -> Result<ForeignBuffer> {
-        self.backend().gpu()?;
+        let gpu = self.backend().gpu()?;
         let stored = self.0.evaluator.stored(node)?;
         if !stored.verdicts.is_empty() {
             self.block_on("to_wgpu_buffer", self.backend().wait_for_verdicts(&stored.verdicts))?;
         }
-        Ok(Gpu::export(stored.storage.on_gpu()))
+        Ok(gpu.export(stored.storage.on_gpu()))
     }
 
     /// Evaluates `node` and reads a range of its elements, unless a fault has marked it.

@@ -1,0 +1,104 @@
+// Elementwise ops and reductions, fused: a program of scalar ops over rows, with a loop over a row's columns for
+// each round of reductions. Plain elementwise work has no loop; a softmax has three.
+//
+// An invocation handles packs of neighbouring elements, either across columns or across rows. A team of invocations
+// shares each row; a workgroup seats several teams. A team of one goes on to further rows.
+# include "operands.wgsl"
+# from "program.wgsl" import compute, write
+# set row_width = 1 if k.across else k.width
+# set column_width = k.width if k.across else 1
+
+const TEAM = {{ k.team }}u;
+const SEATS = {{ k.threads // k.team }}u;
+
+# if k.team > k.shuffled
+var<workgroup> exchange: array<u32, {{ k.threads }}>;
+
+// The word of the invocation whose number differs from this one's by the bit `distance`.
+fn partner(word: u32, local: u32, distance: u32) -> u32 {
+    workgroupBarrier();
+    exchange[local] = word;
+    workgroupBarrier();
+    return exchange[local ^ distance];
+}
+# endif
+
+fn work(row: u32, member: u32, local: u32, live: bool) {
+    # for x in operands
+    let origin{{ loop.index0 }} = params.base{{ loop.index0 }}{% if k.across and x.along == "column" %} + row{{ loop.index0 }}(row){% endif %};
+    # endfor
+    # for pass in loops
+
+{{ compute(values, pass.before, row_width, "row") }}
+    # for id in pass.reduces
+    # for e in range(k.width)
+    var v{{ id }}_{{ e }} = {{ values[id].identity }};
+    # endfor
+    # endfor
+    {
+        var column = member * {{ column_width }}u + (local & params.zero);
+        loop {
+            # if not k.across
+            # for x in operands
+            let origin{{ loop.index0 }} = params.base{{ loop.index0 }} + column{{ loop.index0 }}(column);
+            # endfor
+            # endif
+{{ compute(values, pass.body, k.width, "column" if k.across else "row") | indent(8, true) }}
+            # for id in pass.reduces
+            # for e in range(k.width)
+            v{{ id }}_{{ e }} = {{ values[id].code | replace("@", e | string) }};
+            # endfor
+            # endfor
+            if live {
+{{ write(values, pass.stores, k.width, "column" if k.across else "row") | indent(12, true) }}
+            }
+            column += TEAM * {{ column_width }}u;
+            continuing { break if column >= params.column_count; }
+        }
+    }
+    # for id in pass.reduces
+    # set value = values[id]
+    # for e in range(1, column_width)
+    v{{ id }}_0 = {{ value.combine | replace("$x", "v" ~ id ~ "_0") | replace("$y", "v" ~ id ~ "_" ~ e) }};
+    # endfor
+    # for e in range(row_width)
+    # set total = "v" ~ id ~ "_" ~ e
+    // Each step combines with a partner twice as far away, and leaves the whole team with the same total.
+    # for step in [1, 2, 4, 8, 16, 32, 64, 128] if step < k.team
+    # if step < k.shuffled
+    { let other = subgroupShuffleXor({{ total }}, {{ step }}u);
+    # else
+    { let other = bitcast<{{ value.computed }}>(partner(bitcast<u32>({{ total }}), local, {{ step }}u{{ "" if k.across else " * SEATS" }}));
+    # endif
+      {{ total }} = {{ value.combine | replace("$x", total) | replace("$y", "other") }}; }
+    # endfor
+    # endfor
+    # endfor
+    # endfor
+
+{{ compute(values, after, row_width, "row") }}
+    if live && member == 0u {
+{{ write(values, stores, row_width, "row") | indent(4, true) }}
+    }
+}
+
+@compute @workgroup_size({{ k.threads }})
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    let group = group_index(id);
+    if group >= params.groups { return; }
+    let packs = params.row_count / {{ row_width }}u;
+    # if k.team == 1
+    var pack = group * SEATS * params.steps + local;
+    let end = min(packs, (group + 1u) * SEATS * params.steps);
+    if pack >= end { return; }
+    loop {
+        work(pack * {{ row_width }}u, 0u, local, true);
+        pack += SEATS;
+        continuing { break if pack >= end; }
+    }
+    # else
+    // Neighbouring invocations read neighbouring elements. Those past the last row stay for the barriers.
+    let pack = group * SEATS + {{ "local / TEAM" if k.across else "local % SEATS" }};
+    work(min(pack, packs - 1u) * {{ row_width }}u, {{ "local % TEAM" if k.across else "local / SEATS" }}, local, pack < packs);
+    # endif
+}

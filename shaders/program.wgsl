@@ -1,0 +1,20 @@
+// Macros that write out a fused program. Value `v` of a pack's element `e` is named `v{v}_{e}`.
+
+// Works out `ids` for `width` elements. Operand `i` is at `origin{i}`, and its pack begins at `index`.
+# macro compute(values, ids, width, index)
+# for id in ids
+# set value = values[id]
+# if value.operand is not none
+    let x{{ id }} = load{{ value.operand }}(origin{{ value.operand }}, {{ index }});
+# endif
+# for e in range(width)
+    let v{{ id }}_{{ e }} = {{ value.code | replace("@", e | string) }};
+# endfor
+# endfor
+# endmacro
+
+# macro write(values, stores, width, index)
+# for operand, id in stores
+    store{{ operand }}(origin{{ operand }}, {{ index }}, array({% for e in range(width) %}{{ values[id].name | replace("@", e | string) }}, {% endfor %}));
+# endfor
+# endmacro

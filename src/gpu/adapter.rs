@@ -1,0 +1,174 @@
+//! Finding an adapter and opening it.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use futures_intrusive::sync::Mutex;
+use wgpu::{DeviceType, Features};
+
+use crate::options::AdapterChoice;
+use crate::{DeviceOptions, Error, Result};
+
+const HOW_TO_GET_ONE: &str = "Install your GPU's Vulkan, Metal or DX12 driver, or a software one: on Debian and Ubuntu, \
+    `apt-get install mesa-vulkan-drivers`; `scripts/test` in the repository sets one up. \
+    Or use the CPU: `--device cpu`, or `Device::cpu()`";
+
+/// A GPU, or software that acts as one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AdapterInfo {
+    /// The name that the driver gives.
+    pub name: String,
+    /// `vulkan`, `metal`, `dx12` or `webgpu`.
+    pub backend: String,
+    /// What sort of adapter it is.
+    pub kind: AdapterKind,
+    /// The driver's name and version.
+    pub driver: String,
+    /// The optional features that matter here.
+    pub features: Vec<String>,
+    /// The limits that matter here, by name.
+    pub limits: Vec<(String, u64)>,
+}
+
+/// The sorts of adapter, in the order that they are preferred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum AdapterKind {
+    /// A GPU with memory of its own.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// A GPU seen through a virtual machine.
+    Virtual,
+    /// One that does not say, as in a browser.
+    Other,
+    /// A driver that runs shaders on the CPU, such as lavapipe or WARP.
+    Software,
+}
+
+impl fmt::Display for AdapterInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let software = if self.kind == AdapterKind::Software { ", software" } else { "" };
+        write!(f, "{} ({}{software})", self.name, self.backend)
+    }
+}
+
+const FEATURES: [(Features, &str); 5] = [
+    (Features::SHADER_F16, "f16"),
+    (Features::SHADER_INT64, "int64"),
+    (Features::SUBGROUP, "subgroups"),
+    (Features::TIMESTAMP_QUERY, "timestamps"),
+    (Features::EXPERIMENTAL_COOPERATIVE_MATRIX, "cooperative matrices"),
+];
+
+impl AdapterInfo {
+    pub(super) fn new(info: &wgpu::AdapterInfo, features: Features, limits: &wgpu::Limits) -> Self {
+        let limits = [
+            ("buffer bytes", limits.max_buffer_size),
+            ("binding bytes", limits.max_storage_buffer_binding_size),
+            ("storage buffers", limits.max_storage_buffers_per_shader_stage.into()),
+            ("workgroup bytes", limits.max_compute_workgroup_storage_size.into()),
+            ("workgroup invocations", limits.max_compute_invocations_per_workgroup.into()),
+            ("workgroups per dimension", limits.max_compute_workgroups_per_dimension.into()),
+        ];
+        Self {
+            name: if info.name.is_empty() { "unnamed adapter".into() } else { info.name.clone() },
+            backend: info.backend.to_string(),
+            kind: kind(info),
+            driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+            features: FEATURES.iter().filter(|(flag, _)| features.contains(*flag)).map(|(_, name)| (*name).into()).collect(),
+            limits: limits.map(|(name, limit)| (name.into(), limit)).into(),
+        }
+    }
+}
+
+fn kind(info: &wgpu::AdapterInfo) -> AdapterKind {
+    match info.device_type {
+        DeviceType::DiscreteGpu => AdapterKind::Discrete,
+        DeviceType::IntegratedGpu => AdapterKind::Integrated,
+        DeviceType::VirtualGpu => AdapterKind::Virtual,
+        DeviceType::Other => AdapterKind::Other,
+        DeviceType::Cpu => AdapterKind::Software,
+    }
+}
+
+/// One instance for the process, used by one thread at a time: some drivers crash otherwise.
+static INSTANCE: LazyLock<Mutex<wgpu::Instance>> = LazyLock::new(|| {
+    // Without the validation layers that debug builds would ask for; `WGPU_VALIDATION=1` brings them back.
+    let plain = wgpu::InstanceDescriptor { flags: wgpu::InstanceFlags::empty(), ..wgpu::InstanceDescriptor::new_without_display_handle() };
+    Mutex::new(wgpu::Instance::new(plain.with_env()), true)
+});
+
+/// Best first.
+async fn ranked(instance: &wgpu::Instance) -> Vec<wgpu::Adapter> {
+    let mut adapters = instance.enumerate_adapters(wgpu::Backends::all()).await;
+    let frugal = wgpu::PowerPreference::from_env() == Some(wgpu::PowerPreference::LowPower);
+    adapters.sort_by_key(|adapter| {
+        let kind = kind(&adapter.get_info());
+        (!(frugal && kind == AdapterKind::Integrated), kind)
+    });
+    adapters
+}
+
+fn describe(adapter: &wgpu::Adapter) -> AdapterInfo {
+    AdapterInfo::new(&adapter.get_info(), adapter.features(), &adapter.limits())
+}
+
+pub async fn adapters() -> Vec<AdapterInfo> {
+    ranked(&*INSTANCE.lock().await).await.iter().map(describe).collect()
+}
+
+fn choose<'a>(adapters: &'a [wgpu::Adapter], choice: &AdapterChoice) -> Result<&'a wgpu::Adapter> {
+    let named = |name: &str| {
+        let found = adapters.iter().find(|adapter| adapter.get_info().name.to_lowercase().contains(&name.to_lowercase()));
+        (found, format!("no adapter's name holds {name:?}"))
+    };
+    let (found, problem) = match (choice, std::env::var("WGPU_ADAPTER_NAME")) {
+        _ if adapters.is_empty() => return Err(Error::NoAdapter(format!("no GPU adapter was found. {HOW_TO_GET_ONE}"))),
+        (AdapterChoice::Index(index), _) => (adapters.get(*index), format!("there is no adapter {index}")),
+        (AdapterChoice::Name(name), _) => named(name),
+        (AdapterChoice::Best, Ok(name)) => named(&name),
+        (AdapterChoice::Best, Err(_)) => (adapters.first(), String::new()),
+    };
+    found.ok_or_else(|| {
+        let list: Vec<String> = adapters.iter().enumerate().map(|(index, x)| format!("{index}: {}", describe(x))).collect();
+        Error::NoAdapter(format!("{problem}; the adapters are {}", list.join("; ")))
+    })
+}
+
+/// Far below what WebGPU promises, so that small tensors take the paths that large ones need.
+fn constrained_limits() -> wgpu::Limits {
+    wgpu::Limits {
+        max_storage_buffer_binding_size: 256 << 10,
+        max_storage_buffers_per_shader_stage: 4,
+        max_compute_workgroup_storage_size: 4 << 10,
+        max_compute_invocations_per_workgroup: 64,
+        max_compute_workgroups_per_dimension: 200,
+        ..wgpu::Limits::default()
+    }
+}
+
+pub async fn open(options: &DeviceOptions) -> Result<(wgpu::Device, wgpu::Queue, Vec<wgpu::CooperativeMatrixProperties>)> {
+    let instance = INSTANCE.lock().await;
+    let adapters = ranked(&instance).await;
+    let adapter = choose(&adapters, &options.adapter)?;
+    let mut features = FEATURES.iter().fold(Features::empty(), |all, (flag, _)| all | *flag) & adapter.features();
+    let mut descriptor = wgpu::DeviceDescriptor { label: Some("tilegrad"), required_limits: adapter.limits(), ..Default::default() };
+    if options.cooperative_matrices {
+        // SAFETY: the user has opted in to wgpu's experimental feature, and only one fixed shader uses it.
+        descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+    } else {
+        features -= Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+    }
+    if options.is_constrained() {
+        // Timestamps change no kernel, and keep the profiler usable.
+        (features, descriptor.required_limits) = (features & Features::TIMESTAMP_QUERY, constrained_limits());
+    }
+    descriptor.required_features = features;
+    let refused = |error| Error::NoAdapter(format!("{} could not be opened: {error}. {HOW_TO_GET_ONE}", describe(adapter)));
+    let (device, queue) = adapter.request_device(&descriptor).await.map_err(refused)?;
+    log::info!("opened {}", describe(adapter));
+    let matrices = if options.cooperative_matrices { adapter.cooperative_matrix_properties() } else { Vec::new() };
+    Ok((device, queue, matrices))
+}

@@ -1,0 +1,34 @@
+//! Turning wgpu's errors, which would otherwise panic or pass in silence, into this crate's.
+
+use super::Gpu;
+use crate::verdict::Verdict;
+use crate::{Error, Result};
+
+impl Gpu {
+    pub(super) fn check_alive(&self) -> Result<()> {
+        self.lost.get().map_or(Ok(()), |reason| Err(Error::DeviceLost(reason.clone())))
+    }
+
+    /// Runs wgpu calls, and gives a verdict unless they are known to have succeeded. A browser answers later.
+    pub(super) fn watch<R>(&self, calls: impl FnOnce() -> R) -> (R, Option<Verdict>) {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let [internal, validation, memory] = [Internal, Validation, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
+        let result = calls();
+        let answers = [memory.pop(), validation.pop(), internal.pop()];
+        let verdict = Verdict::of(async move {
+            for answer in answers {
+                if let Some(error) = answer.await {
+                    return Err(Error::Device(error.to_string().trim().into()));
+                }
+            }
+            Ok(())
+        });
+        (result, verdict)
+    }
+
+    /// Runs wgpu calls that make something. Where a failure is not known at once, it shows when the thing is used.
+    pub(super) fn create<R>(&self, calls: impl FnOnce() -> R) -> Result<R> {
+        let (result, verdict) = self.watch(calls);
+        verdict.and_then(|verdict| verdict.peek()).unwrap_or(Ok(())).map(|()| result)
+    }
+}

@@ -1,0 +1,97 @@
+//! Cutting a kernel until each part fits the device: its bindings, its loop budget and its watchdog.
+
+use super::element_bytes;
+use super::hardware::Hardware;
+use super::kernels::{fused, matmul};
+use crate::kernel::{Body, Kernel, Slot};
+
+/// What moving one element costs, in floating-point operations.
+const ELEMENT_COST: f64 = 32.0;
+
+/// A rough measure of a kernel's time.
+pub fn cost(kernel: &Kernel) -> f64 {
+    let each = if matches!(kernel.body, Body::Matmul(_)) { 2.0 } else { ELEMENT_COST * kernel.operands.len() as f64 };
+    each * kernel.rows() as f64 * kernel.columns() as f64
+}
+
+/// Kernels that do the same work in the same order. There may be new slots between them.
+pub fn fit(kernel: Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Vec<Kernel> {
+    let parts = match &kernel.body {
+        Body::Shader(_) => None,
+        Body::Matmul(_) if !matmul::suits(&kernel, hardware) => Some(vec![kernel.clone().without_tiles()]),
+        _ => into_windows(&kernel, hardware, slots)
+            .or_else(|| into_short_loops(&kernel, hardware, slots))
+            .or_else(|| into_short_dispatches(&kernel, hardware))
+            .or_else(|| into_whole_packs(&kernel, hardware)),
+    };
+    match parts {
+        Some(parts) => parts.into_iter().flat_map(|part| fit(part, hardware, slots)).collect(),
+        None => vec![kernel],
+    }
+}
+
+fn longest_row_axis(kernel: &Kernel) -> Option<usize> {
+    (0..kernel.row_rank).rev().filter(|&axis| kernel.shape[axis] > 1).max_by_key(|&axis| kernel.shape[axis])
+}
+
+/// Halves whatever spreads an operand over more than one binding.
+fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
+    let (place, operand) = kernel.operands.iter().enumerate().find(|(place, operand)| {
+        let (size, (low, high)) = (element_bytes(operand.dtype), kernel.bounds(*place));
+        let large = operand.slot.is_some_and(|slot| slots[slot].len as u64 * size > hardware.binding_bytes);
+        large && (high - low + 1) as u64 * size > hardware.window_bytes()
+    })?;
+    let reach = |axis: &usize| operand.layout.strides[*axis].abs() * (kernel.shape[*axis] as i64 - 1);
+    let widest = (0..kernel.shape.len()).max_by_key(reach);
+    let widest_row = (0..kernel.row_rank).max_by_key(reach);
+    let parts = match (&kernel.body, widest) {
+        (Body::Gather(table) | Body::Scatter(table), _)
+            if place == 0 && table.stride.abs() * (table.len as i64 - 1) > widest.as_ref().map_or(0, reach) =>
+        {
+            kernel.table_halves(*table)
+        }
+        (Body::Scatter(_), Some(axis)) => kernel.halves(axis),
+        (_, Some(axis)) if axis >= kernel.row_rank && kernel.is_single_pass() => {
+            let stride = operand.layout.strides[axis].unsigned_abs() * element_bytes(operand.dtype);
+            let len = ((hardware.window_bytes() / 2 / stride) as usize).clamp(1, kernel.shape[axis] / 2);
+            return few_rows(kernel, hardware).or_else(|| Some(kernel.in_stages(axis, len, slots)));
+        }
+        // The planner keeps the columns of a kernel with several passes within half a window.
+        _ => kernel.halves(widest_row?),
+    };
+    Some(parts.into())
+}
+
+/// Halves the rows until several sets of partial results fit a window, so that a second stage is an improvement.
+fn few_rows(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
+    let axis = longest_row_axis(kernel).filter(|_| 4 * 8 * kernel.rows() as u64 > hardware.window_bytes())?;
+    Some(kernel.halves(axis).into())
+}
+
+fn into_short_loops(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
+    let terms = match &kernel.body {
+        Body::Fused(program) => fused::terms_at_once(kernel, program, hardware)?,
+        Body::Matmul(_) => matmul::terms_at_once(kernel, hardware)?,
+        Body::Scatter(_) if kernel.columns() > hardware.loop_steps => return Some(kernel.halves(kernel.row_rank).into()),
+        _ => return None,
+    };
+    few_rows(kernel, hardware).or_else(|| Some(kernel.in_stages_of(terms, slots)))
+}
+
+fn into_short_dispatches(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
+    // No kernel has more workgroups than rows, but for a scatter's 64 bands in workgroups of 64.
+    let too_much = cost(kernel) > hardware.submit_cost || kernel.rows() as f64 > (hardware.grid_side as f64).powi(2);
+    Some(kernel.halves(longest_row_axis(kernel).filter(|_| too_much)?).into())
+}
+
+/// Takes the last few elements off a long elementwise kernel of odd length, so that the rest moves in whole packs.
+fn into_whole_packs(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
+    const LONG: usize = 1 << 15;
+    let (rows, all) = (kernel.rows(), kernel.row_axes());
+    let rest = rows % fused::widest(kernel, hardware);
+    let flat = kernel.operands.iter().all(|operand| operand.along(&all).shape.len() == 1);
+    (matches!(kernel.body, Body::Fused(_)) && kernel.columns() == 1 && rows > LONG && rest > 0 && flat).then_some(())?;
+    let mut line = Kernel { shape: [rows].into_iter().collect(), row_rank: 1, ..kernel.clone() };
+    line.operands.iter_mut().for_each(|operand| operand.layout = operand.layout.merged());
+    Some(vec![line.part(0, 0, rows - rest), line.part(0, rows - rest, rest)])
+}

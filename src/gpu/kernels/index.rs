@@ -1,0 +1,30 @@
+//! The launch of `shaders/index.wgsl`.
+
+use serde::Serialize;
+
+use super::{Design, Family};
+use crate::gpu::hardware::Hardware;
+use crate::kernel::{Body, IndexedAxis, Kernel};
+
+/// Each band reads every index, so more of them would cost more than they gain.
+const MAX_BANDS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Shape {
+    scatters: bool,
+    threads: usize,
+}
+
+pub(super) fn design(kernel: &Kernel, axis: IndexedAxis, hardware: &Hardware) -> Design {
+    let shape = Shape { scatters: matches!(kernel.body, Body::Scatter(_)), threads: 64 };
+    let idle = if shape.scatters { hardware.busy_invocations / kernel.rows() } else { 1 };
+    let bands = 1 << idle.clamp(1, MAX_BANDS.min(axis.len)).ilog2();
+    let sizes = [("table_size", axis.size), ("window_start", axis.first), ("window_len", axis.len), ("bands", bands)];
+    Design {
+        family: Family::Index(shape),
+        ranges: vec![("row", kernel.row_axes()), ("column", kernel.column_axes())],
+        packs: vec![("row", 1); 3],
+        sizes: sizes.iter().map(|&(name, size)| (name, size as u32)).chain([("table_stride", axis.stride as u32)]).collect(),
+        groups: (kernel.rows() * bands).div_ceil(shape.threads),
+    }
+}

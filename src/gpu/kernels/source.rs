@@ -1,0 +1,126 @@
+//! A variant's WGSL: the files in `shaders/`, filled in.
+//!
+//! They are MiniJinja templates. A line that begins with `#` is a statement, and `{{ }}` holds an expression.
+
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
+
+use super::operand::type_name;
+use super::{Family, Variant};
+use crate::kernel::{Instr, Map, PRODUCT, Passes, Reduction, Value};
+use crate::{DType, Error, Result};
+
+macro_rules! shader_files {
+    ($($name:literal),+) => {
+        [$(($name, include_str!(concat!("../../../shaders/", $name)))),+]
+    };
+}
+
+static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::new(|| {
+    let mut templates = Environment::new();
+    templates.set_syntax(SyntaxConfig::builder().line_statement_prefix("#").build()?);
+    templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    templates.set_keep_trailing_newline(true);
+    let files = shader_files!(
+        "fused.wgsl",
+        "index.wgsl",
+        "math.wgsl",
+        "matmul.wgsl",
+        "matmul_cooperative.wgsl",
+        "matmul_register.wgsl",
+        "matmul_stage.wgsl",
+        "matmul_workgroup.wgsl",
+        "operands.wgsl",
+        "program.wgsl"
+    );
+    for (name, text) in files {
+        templates.add_template(name, text)?;
+    }
+    Ok(templates)
+});
+
+impl Variant {
+    pub fn file(&self) -> &'static str {
+        match self.family {
+            Family::Fused(_) => "fused.wgsl",
+            Family::Matmul(shape) => shape.file(),
+            Family::Index(_) => "index.wgsl",
+        }
+    }
+
+    pub fn source(&self) -> Result<String> {
+        let reduced = |span: &super::operand::Span| matches!(span.name, "column" | "k") && span.rank > 0;
+        let passes = Passes::of(&self.program, |operand| self.operands[operand].ranges.iter().any(reduced));
+        let buffers = self.writes().into_iter().enumerate().map(|(buffer, written)| {
+            let first = self.operands.iter().find(|operand| operand.buffer == Some(buffer));
+            context! { written, element => first.map(|operand| operand.element()) }
+        });
+        let loops = passes.loops.iter().map(|x| context! { before => x.before, body => x.body, reduces => x.reduces, stores => x.stores });
+        let context = context! {
+            k => self.family,
+            sizes => self.size_names,
+            operands => self.operands,
+            scalars => self.scalars,
+            int64 => self.int64,
+            f16 => self.operands.iter().any(|x| x.stored == "f16") || self.program.values.iter().any(|x| x.dtype == DType::F16),
+            buffers => buffers.collect::<Vec<_>>(),
+            values => (0..self.program.values.len()).map(|id| self.value(id, &passes)).collect::<Vec<_>>(),
+            loops => loops.collect::<Vec<_>>(),
+            after => passes.after,
+            stores => passes.stores,
+            product => PRODUCT,
+        };
+        let failed = |error: &minijinja::Error| Error::Device(format!("the template {} is wrong: {error:#}", self.file()));
+        let template = TEMPLATES.as_ref().map_err(failed)?.get_template(self.file());
+        template.and_then(|template| template.render(context)).map_err(|error| failed(&error))
+    }
+
+    /// A value as `shaders/program.wgsl` wants it. In its name and code, `@` stands for the element of the pack.
+    fn value(&self, id: usize, passes: &Passes) -> Json {
+        let across = matches!(self.family, Family::Fused(shape) if shape.across);
+        let name = |id: usize| format!("v{id}_{}", if across && !passes.per_column[id] { "0" } else { "@" });
+        let Value { instr, dtype } = &self.program.values[id];
+        let computed = type_name(dtype.computed());
+        let inputs: Vec<String> = instr.inputs().iter().map(|&input| name(input)).collect();
+        let from = instr.inputs().first().map_or(*dtype, |&input| self.program.values[input].dtype);
+        let fill = |code: Option<&str>, x: &str, y: &str| code.unwrap_or_default().replace("$x", x).replace("$y", y);
+        let code = match *instr {
+            Instr::Load(_) => format!("x{id}[@]"),
+            Instr::Scalar(scalar) => format!("bitcast<{computed}>(params.scalar{scalar})"),
+            Instr::Map(Map::Unary(op), _) => fill(op.wgsl(from), &inputs[0], ""),
+            Instr::Map(Map::Binary(op), _) => fill(op.wgsl(from), &inputs[0], &inputs[1]),
+            Instr::Map(Map::Select, _) => format!("select({}, {}, {} != 0)", inputs[2], inputs[1], inputs[0]),
+            Instr::Map(Map::Cast, _) => fill(Some(cast(from, *dtype)), &inputs[0], ""),
+            Instr::Reduce(op, _) => fill(op.combine().wgsl(from), &format!("v{id}_@"), &inputs[0]),
+        };
+        let operand = if let Instr::Load(operand) = *instr { Some(operand) } else { None };
+        let reduction = if let Instr::Reduce(op, _) = *instr { Some(op) } else { None };
+        let (combine, identity) = reduction.map(|op| (op.combine().wgsl(from), identity(op, from))).unzip();
+        context! { name => name(id), code, computed, operand, combine, identity }
+    }
+}
+
+fn cast(from: DType, to: DType) -> &'static str {
+    match (from.is_float(), to) {
+        _ if from == to => "$x",
+        (true, DType::Bool) => "i32(magnitude_bits($x) != 0u)",
+        (true, DType::I32) => "to_int($x)",
+        (true, DType::F16) => "round_to_half($x)",
+        (false, DType::Bool) => "i32($x != 0)",
+        (false, DType::F16) => "round_to_half(f32($x))",
+        (false, DType::F32) => "f32($x)",
+        (true, DType::F32) | (false, DType::I32) => "$x",
+    }
+}
+
+fn identity(op: Reduction, dtype: DType) -> &'static str {
+    let [float, int] = match op {
+        Reduction::Sum => ["0f", "0i"],
+        Reduction::Product => ["1f", "1i"],
+        Reduction::Max => ["minus_infinity()", "-2147483647i - 1i"],
+        Reduction::Min => ["infinity()", "2147483647i"],
+    };
+    if dtype.is_float() { float } else { int }
+}

@@ -1,0 +1,88 @@
+//! The kernel shapes that tuning found best for one adapter and driver, and their file.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+
+use crate::{DeviceOptions, Error, Result};
+
+/// Sizes within a factor of four share a class, named for its largest.
+pub fn size_bucket(size: usize) -> u64 {
+    1 << (size as u64).next_power_of_two().ilog2().next_multiple_of(2)
+}
+
+#[derive(Debug)]
+pub struct Tuning {
+    /// What the results hold for: this crate's version, the adapter and the driver.
+    subject: String,
+    path: Option<PathBuf>,
+    table: Mutex<Table>,
+}
+
+#[derive(Debug, Default)]
+pub struct Table {
+    /// The name of the winner in each class.
+    pub winners: BTreeMap<String, String>,
+    /// While tuning: the candidates of each class that has been planned, the default first.
+    pub seen: Option<BTreeMap<String, Vec<String>>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    subject: String,
+    winners: BTreeMap<String, String>,
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let under_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
+    let folder = variable("XDG_CACHE_HOME").or_else(|| variable("LOCALAPPDATA")).or_else(|| Some(variable("HOME")?.join(under_home)));
+    Some(folder?.join("tilegrad"))
+}
+
+impl Tuning {
+    /// A missing, damaged or stale file gives no winners.
+    pub(super) fn load(info: &wgpu::AdapterInfo, options: &DeviceOptions) -> Self {
+        let adapter = format!("{} {} {} {}", info.name, info.backend, info.driver, info.driver_info);
+        let subject = format!("{} on {adapter}", env!("CARGO_PKG_VERSION"));
+        let words: Vec<&str> = adapter.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let path = options.tuning_file.clone().or_else(|| Some(cache_folder()?.join(words.join("-") + ".json")));
+        let applies = options.tiling.is_none() && !options.is_constrained();
+        let text = path.as_ref().filter(|_| applies).and_then(|path| std::fs::read(path).ok());
+        let file = text.as_ref().and_then(|text| serde_json::from_slice::<File>(text).ok()).filter(|file| file.subject == subject);
+        if text.is_some() && file.is_none() {
+            log::warn!("ignoring the damaged or stale tuning file {path:?}");
+        }
+        let table = Table { winners: file.map(|file| file.winners).unwrap_or_default(), seen: None };
+        Self { subject, path, table: Mutex::new(table) }
+    }
+
+    /// The class's winner if it is among the candidates, or else the first of them. So no file can pick a bad shape.
+    pub(super) fn choose<T: Copy + Display>(&self, class: String, candidates: &[T]) -> T {
+        let mut table = self.table();
+        let winner = table.winners.get(&class).and_then(|name| candidates.iter().find(|x| &x.to_string() == name));
+        let chosen = *winner.unwrap_or(&candidates[0]);
+        if let Some(seen) = &mut table.seen {
+            seen.entry(class).or_insert_with(|| candidates.iter().map(T::to_string).collect());
+        }
+        chosen
+    }
+
+    pub fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock()
+    }
+
+    pub fn save(&self) -> Result<PathBuf> {
+        let path = self.path.clone().ok_or_else(|| Error::invalid("tune", "there is no cache folder; give a tuning file"))?;
+        let file = File { subject: self.subject.clone(), winners: self.table().winners.clone() };
+        let write = || {
+            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            std::fs::write(&path, serde_json::to_vec_pretty(&file)?)
+        };
+        write().map_err(|error| Error::file(&path, error))?;
+        Ok(path)
+    }
+}

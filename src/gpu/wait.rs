@@ -1,0 +1,83 @@
+//! Waiting for the device. A browser calls back by itself; elsewhere someone has to poll.
+
+use std::cell::Cell;
+use std::pin::pin;
+
+use futures_intrusive::channel::shared::oneshot_channel;
+use futures_util::FutureExt;
+
+use super::Gpu;
+use crate::{Error, Result};
+
+const IN_BROWSER: bool = cfg!(target_family = "wasm");
+
+thread_local! {
+    /// This thread is inside [`block_on`], so it may as well do the polling.
+    static BLOCKING: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn block_on<R>(op: &'static str, future: impl Future<Output = Result<R>>) -> Result<R> {
+    if IN_BROWSER {
+        return Err(Error::invalid(op, "this would wait for the GPU, which a browser forbids; use an async call"));
+    }
+    let outer = BLOCKING.replace(true);
+    let result = pollster::block_on(future);
+    BLOCKING.set(outer);
+    result
+}
+
+fn wait_for_all(device: &wgpu::Device) -> Result<()> {
+    // wgpu panics when a driver reports a lost device here.
+    match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(wgpu::PollType::wait_indefinitely()))) {
+        Ok(Ok(_)) => Ok(()),
+        Ok(Err(error)) => Err(Error::Device(error.to_string())),
+        Err(_) => Err(Error::DeviceLost("waiting for it failed".into())),
+    }
+}
+
+impl Gpu {
+    /// Awaits something that a callback of work already submitted will settle.
+    pub async fn drive<R>(&self, future: impl Future<Output = Result<R>>) -> Result<R> {
+        let mut future = pin!(future);
+        let result = match future.as_mut().now_or_never() {
+            Some(result) => result,
+            None => {
+                self.poll().await?;
+                // Another thread's poll may be the one that runs the callback, so wait for that itself.
+                future.await
+            }
+        };
+        self.check_alive().and(result)
+    }
+
+    async fn poll(&self) -> Result<()> {
+        if IN_BROWSER {
+            return Ok(());
+        }
+        if BLOCKING.get() {
+            return wait_for_all(&self.device);
+        }
+        let (device, (sender, receiver)) = (self.device.clone(), oneshot_channel());
+        let waiter = std::thread::Builder::new().spawn(move || sender.send(wait_for_all(&device)).is_ok());
+        waiter.map_err(|error| Error::Device(format!("no thread could be started to wait for it: {error}")))?;
+        receiver.receive().await.unwrap_or(Ok(()))
+    }
+
+    pub async fn synchronize(&self) -> Result<()> {
+        if IN_BROWSER {
+            let (sender, receiver) = oneshot_channel();
+            self.queue.on_submitted_work_done(move || drop(sender.send(())));
+            receiver.receive().await;
+        }
+        self.poll().await?;
+        self.check_alive()
+    }
+
+    /// Holds the host back until a submit has finished, where it can be held.
+    pub(super) fn wait_for(&self, submit: wgpu::SubmissionIndex) {
+        let wait = || self.device.poll(wgpu::PollType::Wait { submission_index: Some(submit), timeout: None });
+        if !IN_BROWSER && std::panic::catch_unwind(std::panic::AssertUnwindSafe(wait)).is_err() {
+            self.lost.get_or_init(|| "waiting for it failed".into());
+        }
+    }
+}
