@@ -74,7 +74,10 @@ impl Backend {
         let Self::Gpu(gpu) = self else { return Ok(()) };
         let (bytes, limit) = (len as u64 * gpu::element_bytes(dtype), gpu.hardware().buffer_bytes);
         ensure!(dtype != DType::F16 || gpu.hardware().f16, "{} has no f16; use f32", gpu.info());
-        ensure!(bytes <= limit, "{len} elements take {bytes} bytes, past this device's limit of {limit} for one tensor");
+        ensure!(
+            bytes <= limit,
+            "{len} elements take {bytes} bytes, past this device's limit of {limit} for one tensor"
+        );
         Ok(())
     }
 

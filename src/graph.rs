@@ -27,17 +27,31 @@ pub enum Op {
     Uninitialised,
     Map(Map),
     /// Combines the last `rank` axes.
-    Reduce { op: Reduction, rank: usize },
+    Reduce {
+        op: Reduction,
+        rank: usize,
+    },
     /// Sums the product of two inputs over the last `rank` axes: a matmul, or a convolution on a view of windows.
-    Contract { rank: usize },
+    Contract {
+        rank: usize,
+    },
     /// The first input, moved along an axis by the second.
     Gather(IndexedAxis),
     /// The first input, with the third added at `table` moved by the second, in order along the last axis.
-    Scatter { table: Box<Layout>, axis: IndexedAxis },
+    Scatter {
+        table: Box<Layout>,
+        axis: IndexedAxis,
+    },
     /// The first input, with the second written or added to `region`.
-    Update { region: Box<Layout>, add: bool },
+    Update {
+        region: Box<Layout>,
+        add: bool,
+    },
     /// A copy of a flag. If it is set, whatever descends from this node fails with the message.
-    Guard { op: &'static str, message: Arc<str> },
+    Guard {
+        op: &'static str,
+        message: Arc<str>,
+    },
     Shader(Arc<UserShader>),
 }
 
@@ -127,14 +141,6 @@ impl Node {
 
     pub fn is_implicit(&self) -> bool {
         matches!(&*self.state(), State::Pending { op, .. } if op.is_implicit())
-    }
-
-    /// The word of a constant.
-    pub fn constant(&self) -> Option<u32> {
-        match *self.state() {
-            State::Pending { op: Op::Constant(word), .. } => Some(word),
-            _ => None,
-        }
     }
 
     /// Records the result and lets go of the inputs.

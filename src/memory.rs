@@ -57,7 +57,8 @@ fn next_id() -> u64 {
 
 impl<B: Clone> Pool<B> {
     pub fn new(options: &DeviceOptions, largest: u64) -> Arc<Self> {
-        let state = State { free: BTreeMap::new(), counters: Counters::default(), high_water: 0, returns: 0, discards: 0 };
+        let state =
+            State { free: BTreeMap::new(), counters: Counters::default(), high_water: 0, returns: 0, discards: 0 };
         Arc::new(Self { state: Mutex::new(state), budget: options.memory_budget, limit: options.pool_limit, largest })
     }
 

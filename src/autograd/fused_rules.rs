@@ -46,7 +46,8 @@ pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Ten
     let (filters, groups) = (context.input(1)?, options.groups);
     let ([out, channels, height, width], [batch, _, down, across]) = (filters.dims()?, context.dy.dims()?);
     if place == 1 {
-        let padded = if is_tracking() { context.input(0)?.pad(&options.padding, 0.0)? } else { context.record.kept[0].clone() };
+        let padded =
+            if is_tracking() { context.input(0)?.pad(&options.padding, 0.0)? } else { context.record.kept[0].clone() };
         let dy = context.dy.reshaped(&[batch, groups, out / groups, down, across, 1, 1, 1])?;
         return dy.contract(&padded.grouped_windows([height, width], options)?, &[0, 3, 4])?.reshaped(filters.shape());
     }
@@ -59,7 +60,10 @@ pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Ten
         padding[axis] = options.padding[axis].map(|pad| margin.saturating_sub(pad));
     }
     let turned = filters.reshaped(&[groups, out / groups, channels, height, width])?.transpose(1, 2)?.flip([3, 4])?;
-    dy.conv2d(&turned.copy()?.reshaped(&[groups * channels, out / groups, height, width])?, options.uneven_padding(padding))
+    dy.conv2d(
+        &turned.copy()?.reshaped(&[groups * channels, out / groups, height, width])?,
+        options.uneven_padding(padding),
+    )
 }
 
 pub fn attention(context: &Context, causal: bool) -> Result<Contributions> {
@@ -78,7 +82,8 @@ pub fn attention(context: &Context, causal: bool) -> Result<Contributions> {
         let weights = block.scores(&queries, &keys)?.sub(block.of_queries(log_sum))?.exp()?.cast(dtype)?;
         by_values.push(weights.matmul_transposed(&dy, true, false)?);
         let by_weights = dy.matmul_transposed(&block.of_keys(&values), false, true)?;
-        let by_scores = by_weights.sub(block.of_queries(&expected))?.mul(weights)?.mul(attention::scale(&queries))?.cast(dtype)?;
+        let by_scores =
+            by_weights.sub(block.of_queries(&expected))?.mul(weights)?.mul(attention::scale(&queries))?.cast(dtype)?;
         by_keys.push(by_scores.matmul_transposed(&block.of_queries(&queries), true, false)?);
         let rows = by_scores.matmul(&block.of_keys(&keys))?;
         by_queries = Some(match by_queries {

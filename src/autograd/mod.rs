@@ -102,7 +102,8 @@ pub fn value_and_grad(
     inputs: &[&Tensor],
 ) -> Result<(Tensor, Vec<Tensor>)> {
     // An input that already has a gradient gets a step of its own, so that only this function's use of it counts.
-    let fresh = |x: &&Tensor| if x.requires_grad() { Ok(x.detach().made_by(Rule::Identity, &[x])) } else { x.with_grad() };
+    let fresh =
+        |x: &&Tensor| if x.requires_grad() { Ok(x.detach().made_by(Rule::Identity, &[x])) } else { x.with_grad() };
     let inputs = tracking(true, || inputs.iter().map(fresh).collect::<Result<Vec<_>>>())?;
     let value = tracking(true, || function(&inputs))?;
     let gradients = value.grad(&inputs.iter().collect::<Vec<_>>())?;

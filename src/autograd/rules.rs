@@ -56,7 +56,8 @@ impl Context<'_> {
     }
 
     fn restore(&self, value: Option<&View>, step: Option<&Arc<Step>>) -> Result<Tensor> {
-        let value = value.ok_or_else(|| Error::invalid("", "a gradient rule reads a value that `Rule::reads` omits"))?;
+        let value =
+            value.ok_or_else(|| Error::invalid("", "a gradient rule reads a value that `Rule::reads` omits"))?;
         Ok(Tensor::from_parts(value.clone(), &self.step.device, step.cloned()))
     }
 }
@@ -68,7 +69,9 @@ pub fn apply(context: &Context) -> Result<Contributions> {
     match &context.record.rule {
         Rule::Unary(op) => context.each(|_| unary(*op, context)),
         Rule::Binary(op) => context.each(|place| binary(*op, place, context)),
-        Rule::Select => context.each(|place| if place == 1 { input(0)?.where_cond(dy, 0) } else { input(0)?.where_cond(0, dy) }),
+        Rule::Select => {
+            context.each(|place| if place == 1 { input(0)?.where_cond(dy, 0) } else { input(0)?.where_cond(0, dy) })
+        }
         Rule::Identity => context.each(|_| Ok(dy.clone())),
         Rule::Transfer => {
             context.each(|_| dy.to_device(context.record.inputs[0].step.as_ref().map_or(dy.device(), |x| &x.device)))
@@ -87,16 +90,21 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::Region(region) => only(Contribution::Part(region.clone(), dy.clone())),
         Rule::Update { region, add } => context.each(|place| match (place, add) {
             (0, true) => Ok(dy.clone()),
-            (0, false) => dy.update(region.clone(), &Tensor::constant(0.0, dy.dtype(), &region.shape, dy.device()), false),
+            (0, false) => {
+                dy.update(region.clone(), &Tensor::constant(0.0, dy.dtype(), &region.shape, dy.device()), false)
+            }
             _ => dy.region(region),
         }),
         Rule::Concat { axis, sizes } => {
             let parts = dy.split(sizes, *axis as isize)?;
             context.each(|place| Ok(parts[place].clone()))
         }
-        Rule::Gather(axis) => context
-            .each(|_| Tensor::constant(0.0, dy.dtype(), context.shape(0), dy.device()).scatter_add(&input(1)?, dy, *axis)),
-        Rule::Scatter(axis) => context.each(|place| if place == 0 { Ok(dy.clone()) } else { dy.gather(&input(1)?, *axis) }),
+        Rule::Gather(axis) => context.each(|_| {
+            Tensor::constant(0.0, dy.dtype(), context.shape(0), dy.device()).scatter_add(&input(1)?, dy, *axis)
+        }),
+        Rule::Scatter(axis) => {
+            context.each(|place| if place == 0 { Ok(dy.clone()) } else { dy.gather(&input(1)?, *axis) })
+        }
         Rule::Softmax(axis) => context.each(|_| fused_rules::softmax(context, *axis)),
         Rule::LogSoftmax(axis) => context.each(|_| fused_rules::log_softmax(context, *axis)),
         Rule::Normalise { axes, epsilon } => context.each(|_| fused_rules::normalise(context, axes, *epsilon)),
@@ -154,7 +162,8 @@ fn gated_slope(gate: &Tensor, stretch: &Tensor) -> Result<Tensor> {
 
 fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
     let (dy, a, b, y) = (context.dy, || context.input(0), || context.input(1), || context.result());
-    let to_first = |first_wins: Tensor| if place == 0 { first_wins.where_cond(dy, 0) } else { first_wins.where_cond(0, dy) };
+    let to_first =
+        |first_wins: Tensor| if place == 0 { first_wins.where_cond(dy, 0) } else { first_wins.where_cond(0, dy) };
     match (op, place) {
         (Binary::Add, _) | (Binary::Sub | Binary::Rem, 0) => Ok(dy.clone()),
         (Binary::Sub, _) => -dy,
@@ -179,7 +188,8 @@ fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
 /// Broadcast batches join the inner size, and the result is laid out as the operand is, so nothing is transposed.
 fn contraction(operand: &Tensor, other: &Tensor, dy: &Tensor) -> Result<Tensor> {
     let domain = broadcast_shapes(operand.shape(), other.shape()).unwrap_or_default();
-    let aligned: Shape = std::iter::repeat_n(1, domain.len() - operand.rank()).chain(operand.shape().iter().copied()).collect();
+    let aligned: Shape =
+        std::iter::repeat_n(1, domain.len() - operand.rank()).chain(operand.shape().iter().copied()).collect();
     let layout = operand.layout().broadcast(&aligned);
 
     let order = if layout.overlapping_axis().is_none() { layout.axes_by_stride() } else { (0..domain.len()).collect() };

@@ -66,7 +66,8 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<FxHashMap<u6
             !matches!(origin, Origin::Released),
             "an earlier backward has released part of this graph; compute it again, detach it, or use grad"
         );
-        let leads_to_target = matches!(origin, Origin::Op(record) if input_steps(record).any(|x| useful.contains(&x.id)));
+        let leads_to_target =
+            matches!(origin, Origin::Op(record) if input_steps(record).any(|x| useful.contains(&x.id)));
         if leads_to_target || is_target(step, origin) {
             useful.insert(step.id);
         }
@@ -79,7 +80,8 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<FxHashMap<u6
         }
         let Some(dy) = sums.remove(&step.id) else { continue };
         if let Origin::Op(record) = &origin {
-            let wanted = record.inputs.iter().map(|x| x.step.as_ref().is_some_and(|x| useful.contains(&x.id))).collect();
+            let wanted =
+                record.inputs.iter().map(|x| x.step.as_ref().is_some_and(|x| useful.contains(&x.id))).collect();
             let context = Context { step: &step, record, dy: &dy, wanted };
             record.call.enter(|| apply_rule(&context, &mut sums))?;
         }
@@ -94,7 +96,9 @@ fn apply_rule(context: &Context, sums: &mut FxHashMap<u64, Tensor>) -> Result<()
     if !context.wanted.contains(&true) {
         return Ok(());
     }
-    for ((contribution, input), &wanted) in rules::apply(context)?.into_iter().zip(&context.record.inputs).zip(&context.wanted) {
+    for ((contribution, input), &wanted) in
+        rules::apply(context)?.into_iter().zip(&context.record.inputs).zip(&context.wanted)
+    {
         let (Some(contribution), Some(input), true) = (contribution, &input.step, wanted) else { continue };
         let earlier = sums.remove(&input.id);
         let sum = match contribution {
@@ -106,11 +110,16 @@ fn apply_rule(context: &Context, sums: &mut FxHashMap<u64, Tensor>) -> Result<()
                 Some(earlier) => earlier.update(region, &gradient, true)?,
                 None => {
                     let overlaps = region.overlapping_axis().is_some();
-                    Tensor::constant(0.0, input.dtype, &input.shape, &input.device).update(region, &gradient, overlaps)?
+                    Tensor::constant(0.0, input.dtype, &input.shape, &input.device)
+                        .update(region, &gradient, overlaps)?
                 }
             },
         };
-        check_anomaly("the gradient of ", &[context.dy, earlier.as_ref().unwrap_or(context.dy)][..1 + usize::from(earlier.is_some())], &sum)?;
+        check_anomaly(
+            "the gradient of ",
+            &[context.dy, earlier.as_ref().unwrap_or(context.dy)][..1 + usize::from(earlier.is_some())],
+            &sum,
+        )?;
         sums.insert(input.id, sum);
     }
     Ok(())

@@ -66,7 +66,10 @@ unsafe impl Sync for Pointer {}
 impl Pointer {
     /// `used` is every position that the kernel may touch.
     pub fn new(words: Option<&Words>, offset: i64, used: Range<i64>) -> Self {
-        assert!(words.is_none_or(|words| used.start >= 0 && used.end <= words.len() as i64), "a kernel overruns its buffer");
+        assert!(
+            words.is_none_or(|words| used.start >= 0 && used.end <= words.len() as i64),
+            "a kernel overruns its buffer"
+        );
         Self { buffer: words.map(|words| words.start), offset }
     }
 

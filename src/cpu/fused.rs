@@ -65,9 +65,19 @@ impl Fused {
             used.dedup();
             used
         });
-        let layouts = kernel.operands.iter().map(|x| [x.along(&kernel.row_axes()), x.along(&kernel.column_axes())]).collect();
+        let layouts =
+            kernel.operands.iter().map(|x| [x.along(&kernel.row_axes()), x.along(&kernel.column_axes())]).collect();
         let dtypes = kernel.operands.iter().map(|operand| operand.dtype).collect();
-        Self { program: program.clone(), spread: spread.collect(), passes, layouts, dtypes, size: [rows, columns], block, across }
+        Self {
+            program: program.clone(),
+            spread: spread.collect(),
+            passes,
+            layouts,
+            dtypes,
+            size: [rows, columns],
+            block,
+            across,
+        }
     }
 
     fn register_len(&self) -> usize {
@@ -115,7 +125,8 @@ impl Machine<'_> {
     /// An operand's block: of the rows alone, or of the rows and some columns.
     fn block(&self, operand: usize, rows: &Range<usize>, columns: Option<&Range<usize>>) -> Block<'_> {
         let [by_row, by_column] = &self.fused.layouts[operand];
-        let (rows, columns) = ((by_row, rows.clone()), columns.map_or((&self.nowhere, 0..1), |x| (by_column, x.clone())));
+        let (rows, columns) =
+            ((by_row, rows.clone()), columns.map_or((&self.nowhere, 0..1), |x| (by_column, x.clone())));
         match self.fused.across && columns.1.len() > 1 {
             true => Block { outer: rows, inner: columns },
             false => Block { outer: columns, inner: rows },
@@ -127,7 +138,8 @@ impl Machine<'_> {
         for (index, pass) in passes.loops.iter().enumerate() {
             pass.before.iter().for_each(|&value| self.compute(value, &rows, None));
             for &value in &spread[index] {
-                let (source, target) = (self.value(value, Self::ROWS, rows.len()), self.register(value, Self::BLOCK, rows.len() * width));
+                let (source, target) =
+                    (self.value(value, Self::ROWS, rows.len()), self.register(value, Self::BLOCK, rows.len() * width));
                 match across {
                     true => target.chunks_exact_mut(*width).zip(source).for_each(|(line, &word)| line.fill(word)),
                     false => target.chunks_exact_mut(rows.len()).for_each(|line| line.copy_from_slice(source)),
@@ -136,8 +148,12 @@ impl Machine<'_> {
             for start in (0..*columns).step_by(*width) {
                 let part = start..(start + width).min(*columns);
                 // When a block holds whole rows, what earlier passes worked out is still there.
-                let held = |value: &usize| width == columns && passes.loops[..index].iter().any(|x| x.body.contains(value));
-                pass.body.iter().filter(|value| !held(value)).for_each(|&value| self.compute(value, &rows, Some(&part)));
+                let held =
+                    |value: &usize| width == columns && passes.loops[..index].iter().any(|x| x.body.contains(value));
+                pass.body
+                    .iter()
+                    .filter(|value| !held(value))
+                    .for_each(|&value| self.compute(value, &rows, Some(&part)));
                 for &value in &pass.reduces {
                     let Value { instr: Instr::Reduce(op, input), dtype } = program.values[value] else { continue };
                     let totals = self.register(value, Self::ROWS, rows.len());
@@ -165,9 +181,12 @@ impl Machine<'_> {
                 }
             },
             // The first block is the tallest, so one filling serves them all.
-            &Instr::Scalar(scalar) if self.at[value][level].is_null() => self.register(value, level, len).fill(self.scalars[scalar]),
+            &Instr::Scalar(scalar) if self.at[value][level].is_null() => {
+                self.register(value, level, len).fill(self.scalars[scalar])
+            }
             Instr::Map(op, inputs) => {
-                let words = [0, 1, 2].map(|place| inputs.get(place).map_or(&[][..], |&input| self.value(input, level, len)));
+                let words =
+                    [0, 1, 2].map(|place| inputs.get(place).map_or(&[][..], |&input| self.value(input, level, len)));
                 loops::map(*op, values[inputs[0]].dtype, values[value].dtype, words, self.register(value, level, len));
             }
             Instr::Scalar(_) | Instr::Reduce(..) => {}

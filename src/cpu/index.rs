@@ -20,7 +20,8 @@ pub unsafe fn run(kernel: &Kernel, operands: &[Pointer]) {
             let [places, indices, values] = blocks.each_mut().map(|block| &mut block[..BLOCK.min(rows.end - start)]);
             // The remainder keeps any index within the axis, whatever checked it before.
             let entry = |place: u32, index: u32| {
-                operands[0].moved(i64::from(place as i32) + i64::from(index as i32).rem_euclid(axis.size as i64) * axis.stride)
+                operands[0]
+                    .moved(i64::from(place as i32) + i64::from(index as i32).rem_euclid(axis.size as i64) * axis.stride)
             };
             // SAFETY: the caller's promise. Rows reach different entries of a table that is written.
             unsafe {
@@ -34,7 +35,9 @@ pub unsafe fn run(kernel: &Kernel, operands: &[Pointer]) {
                         write(at(2), &by_row[2], start, values);
                     } else {
                         read(at(2), &by_row[2], start, values);
-                        entries.zip(&*values).for_each(|(entry, &value)| *entry.address() = add(entry.read(), value, is_float));
+                        entries
+                            .zip(&*values)
+                            .for_each(|(entry, &value)| *entry.address() = add(entry.read(), value, is_float));
                     }
                 }
             }

@@ -60,17 +60,20 @@ struct Fold<'a> {
     across: bool,
 }
 
+#[inline(always)]
+fn combine_all(combine: impl Fn([u32; 2]) -> u32, totals: &mut [u32], values: &[u32]) {
+    for (total, &value) in totals.iter_mut().zip(values) {
+        *total = combine([*total, value]);
+    }
+}
+
 impl Runner<2> for Fold<'_> {
     #[inline(always)]
     fn run(self, combine: impl Fn([u32; 2]) -> u32) {
         const LANES: usize = 32;
-        let combine_all = #[inline(always)]
-        |totals: &mut [u32], values: &[u32]| {
-            totals.iter_mut().zip(values).for_each(|(total, &value)| *total = combine([*total, value]));
-        };
         if !self.across {
             for line in self.values.chunks_exact(self.totals.len()) {
-                combine_all(self.totals, line);
+                combine_all(&combine, self.totals, line);
             }
             return;
         }
@@ -78,11 +81,11 @@ impl Runner<2> for Fold<'_> {
             let (packs, rest) = line.as_chunks::<LANES>();
             if let Some((&(mut lanes), packs)) = packs.split_first() {
                 for pack in packs {
-                    combine_all(&mut lanes, pack);
+                    combine_all(&combine, &mut lanes, pack);
                 }
                 for half in [16, 8, 4, 2, 1] {
                     let (low, high) = lanes.split_at_mut(half);
-                    combine_all(low, high);
+                    combine_all(&combine, low, high);
                 }
                 *total = combine([*total, lanes[0]]);
             }

@@ -60,7 +60,8 @@ impl Matmul {
         let matrix = |operand: usize, rows: &Shape, columns: &Shape| {
             (operand, [&axes.batch, rows, columns].map(|axes| kernel.operands[operand].along(axes)))
         };
-        let matrices = [matrix(axes.a, &axes.m, &axes.k), matrix(axes.b, &axes.k, &axes.n), matrix(2, &axes.m, &axes.n)];
+        let matrices =
+            [matrix(axes.a, &axes.m, &axes.k), matrix(axes.b, &axes.k, &axes.n), matrix(2, &axes.m, &axes.n)];
         Self { matrices, sizes: axes.sizes(kernel) }
     }
 
@@ -78,13 +79,18 @@ impl Matmul {
             if copies { [even(m, COPIED_SIDE), even(n, COPIED_SIDE), even(k, COPIED_DEPTH)] } else { [m, n, k] };
         let (down, across) = (m.div_ceil(height), n.div_ceil(width));
         let (parts, work) = (batch * down * across, (height * width).saturating_mul(k));
-        let threads = if parts == 1 && !copies && work >= 2 * MIN_SHARED_WORK { Parallelism::Rayon(0) } else { Parallelism::None };
+        let threads = if parts == 1 && !copies && work >= 2 * MIN_SHARED_WORK {
+            Parallelism::Rayon(0)
+        } else {
+            Parallelism::None
+        };
         let span = |block: usize, size: usize, end: usize| block * size..end.min((block + 1) * size);
         in_parallel(parts, 1, MIN_SHARED_WORK / work, |parts| {
             // Taken, not borrowed: a thread that waits inside `gemm` may pick up another product.
             let mut scratch = COPIES.take();
             for part in parts {
-                let (batch, rows, columns) = (part / across / down, span(part / across % down, height, m), span(part % across, width, n));
+                let (batch, rows, columns) =
+                    (part / across / down, span(part / across % down, height, m), span(part % across, width, n));
                 for terms in (0..k.div_ceil(depth)).map(|block| span(block, depth, k)) {
                     let [for_a, for_b] = &mut scratch;
                     // SAFETY: the caller's promise; parts write different blocks of the result.
@@ -125,8 +131,13 @@ impl Matmul {
         }
         // Copy along whichever side has the longer runs of neighbours.
         let run = |layout: &Layout| (last(layout).1 == 1, last(layout).0);
-        let (by_row, by_column, row_major) = ((by_row, rows.clone()), (by_column, columns.clone()), run(by_column) >= run(by_row));
-        let block = if row_major { Block { outer: by_row, inner: by_column } } else { Block { outer: by_column, inner: by_row } };
+        let (by_row, by_column, row_major) =
+            ((by_row, rows.clone()), (by_column, columns.clone()), run(by_column) >= run(by_row));
+        let block = if row_major {
+            Block { outer: by_row, inner: by_column }
+        } else {
+            Block { outer: by_column, inner: by_row }
+        };
         scratch.resize(scratch.len().max(block.len()), 0);
         // SAFETY: as `run`.
         unsafe { block.read(start, scratch) };

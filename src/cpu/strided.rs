@@ -80,7 +80,9 @@ pub unsafe fn read(source: Pointer, layout: &Layout, start: usize, target: &mut 
             match (source.moved(position).locate(), stride) {
                 (Ok(first), 1) => copy(std::slice::from_raw_parts(first, target.len()), target),
                 (Ok(first), 0) => target.fill(*first),
-                (Ok(first), _) => (0..).zip(target).for_each(|(step, word)| *word = *first.offset(step * stride as isize)),
+                (Ok(first), _) => {
+                    (0..).zip(target).for_each(|(step, word)| *word = *first.offset(step * stride as isize))
+                }
                 (Err(first), _) => (0..).zip(target).for_each(|(step, word)| *word = (first + step * stride) as u32),
             }
         }
@@ -119,10 +121,14 @@ impl Block<'_> {
     pub fn in_place(&self, operand: Pointer) -> Option<*mut u32> {
         let steps_by = |(layout, range): &(&Layout, Range<usize>), step: usize| {
             let within = |&size: &usize| range.start % size + range.len() <= size;
-            range.len() == 1 || (layout.strides.last() == Some(&(step as i64)) && layout.shape.last().is_some_and(within))
+            range.len() == 1
+                || (layout.strides.last() == Some(&(step as i64)) && layout.shape.last().is_some_and(within))
         };
         (steps_by(&self.inner, 1) && steps_by(&self.outer, self.inner.1.len())).then_some(())?;
-        operand.moved(self.outer.0.position(self.outer.1.start) + self.inner.0.position(self.inner.1.start)).locate().ok()
+        operand
+            .moved(self.outer.0.position(self.outer.1.start) + self.inner.0.position(self.inner.1.start))
+            .locate()
+            .ok()
     }
 
     /// Calls `visit` with the start of each line, and its place in a register.
@@ -140,13 +146,17 @@ impl Block<'_> {
     /// As [`read`].
     pub unsafe fn read(&self, source: Pointer, target: &mut [u32]) {
         // SAFETY: the caller's promise.
-        self.for_each_line(source, |line, place| unsafe { read(line, self.inner.0, self.inner.1.start, &mut target[place]) });
+        self.for_each_line(source, |line, place| unsafe {
+            read(line, self.inner.0, self.inner.1.start, &mut target[place])
+        });
     }
 
     /// # Safety
     /// As [`write`].
     pub unsafe fn write(&self, target: Pointer, source: &[u32]) {
         // SAFETY: the caller's promise.
-        self.for_each_line(target, |line, place| unsafe { write(line, self.inner.0, self.inner.1.start, &source[place]) });
+        self.for_each_line(target, |line, place| unsafe {
+            write(line, self.inner.0, self.inner.1.start, &source[place])
+        });
     }
 }

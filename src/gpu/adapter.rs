@@ -77,7 +77,11 @@ impl AdapterInfo {
             backend: info.backend.to_string(),
             kind: kind(info),
             driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
-            features: FEATURES.iter().filter(|(flag, _)| features.contains(*flag)).map(|(_, name)| (*name).into()).collect(),
+            features: FEATURES
+                .iter()
+                .filter(|(flag, _)| features.contains(*flag))
+                .map(|(_, name)| (*name).into())
+                .collect(),
             limits: limits.map(|(name, limit)| (name.into(), limit)).into(),
         }
     }
@@ -96,7 +100,10 @@ fn kind(info: &wgpu::AdapterInfo) -> AdapterKind {
 /// One instance for the process, used by one thread at a time: some drivers crash otherwise.
 static INSTANCE: LazyLock<Mutex<wgpu::Instance>> = LazyLock::new(|| {
     // Without the validation layers that debug builds would ask for; `WGPU_VALIDATION=1` brings them back.
-    let plain = wgpu::InstanceDescriptor { flags: wgpu::InstanceFlags::empty(), ..wgpu::InstanceDescriptor::new_without_display_handle() };
+    let plain = wgpu::InstanceDescriptor {
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    };
     Mutex::new(wgpu::Instance::new(plain.with_env()), true)
 });
 
@@ -121,18 +128,22 @@ pub async fn adapters() -> Vec<AdapterInfo> {
 
 fn choose<'a>(adapters: &'a [wgpu::Adapter], choice: &AdapterChoice) -> Result<&'a wgpu::Adapter> {
     let named = |name: &str| {
-        let found = adapters.iter().find(|adapter| adapter.get_info().name.to_lowercase().contains(&name.to_lowercase()));
+        let found =
+            adapters.iter().find(|adapter| adapter.get_info().name.to_lowercase().contains(&name.to_lowercase()));
         (found, format!("no adapter's name holds {name:?}"))
     };
     let (found, problem) = match (choice, std::env::var("WGPU_ADAPTER_NAME")) {
-        _ if adapters.is_empty() => return Err(Error::NoAdapter(format!("no GPU adapter was found. {HOW_TO_GET_ONE}"))),
+        _ if adapters.is_empty() => {
+            return Err(Error::NoAdapter(format!("no GPU adapter was found. {HOW_TO_GET_ONE}")));
+        }
         (AdapterChoice::Index(index), _) => (adapters.get(*index), format!("there is no adapter {index}")),
         (AdapterChoice::Name(name), _) => named(name),
         (AdapterChoice::Best, Ok(name)) => named(&name),
         (AdapterChoice::Best, Err(_)) => (adapters.first(), String::new()),
     };
     found.ok_or_else(|| {
-        let list: Vec<String> = adapters.iter().enumerate().map(|(index, x)| format!("{index}: {}", describe(x))).collect();
+        let list: Vec<String> =
+            adapters.iter().enumerate().map(|(index, x)| format!("{index}: {}", describe(x))).collect();
         Error::NoAdapter(format!("{problem}; the adapters are {}", list.join("; ")))
     })
 }
@@ -149,24 +160,28 @@ fn constrained_limits() -> wgpu::Limits {
     }
 }
 
-pub async fn open(options: &DeviceOptions) -> Result<(wgpu::Device, wgpu::Queue, Vec<wgpu::CooperativeMatrixProperties>)> {
+pub async fn open(
+    options: &DeviceOptions,
+) -> Result<(wgpu::Device, wgpu::Queue, Vec<wgpu::CooperativeMatrixProperties>)> {
     let instance = INSTANCE.lock().await;
     let adapters = ranked(&instance).await;
     let adapter = choose(&adapters, &options.adapter)?;
     let mut features = FEATURES.iter().fold(Features::empty(), |all, (flag, _)| all | *flag) & adapter.features();
-    let mut descriptor = wgpu::DeviceDescriptor { label: Some("tilegrad"), required_limits: adapter.limits(), ..Default::default() };
+    let mut descriptor =
+        wgpu::DeviceDescriptor { label: Some("tilegrad"), required_limits: adapter.limits(), ..Default::default() };
     if options.cooperative_matrices {
         // SAFETY: the user has opted in to wgpu's experimental feature, and only one fixed shader uses it.
         descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
     } else {
-        features -= Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+        features.remove(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
     }
     if options.is_constrained() {
         // Timestamps change no kernel, and keep the profiler usable.
         (features, descriptor.required_limits) = (features & Features::TIMESTAMP_QUERY, constrained_limits());
     }
     descriptor.required_features = features;
-    let refused = |error| Error::NoAdapter(format!("{} could not be opened: {error}. {HOW_TO_GET_ONE}", describe(adapter)));
+    let refused =
+        |error| Error::NoAdapter(format!("{} could not be opened: {error}. {HOW_TO_GET_ONE}", describe(adapter)));
     let (device, queue) = adapter.request_device(&descriptor).await.map_err(refused)?;
     log::info!("opened {}", describe(adapter));
     let matrices = if options.cooperative_matrices { adapter.cooperative_matrix_properties() } else { Vec::new() };

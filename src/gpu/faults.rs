@@ -12,7 +12,8 @@ impl Gpu {
     /// Runs wgpu calls, and gives a verdict unless they are known to have succeeded. A browser answers later.
     pub(super) fn watch<R>(&self, calls: impl FnOnce() -> R) -> (R, Option<Verdict>) {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let [internal, validation, memory] = [Internal, Validation, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
+        let [internal, validation, memory] =
+            [Internal, Validation, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
         let result = calls();
         let answers = [memory.pop(), validation.pop(), internal.pop()];
         let verdict = Verdict::of(async move {

@@ -72,7 +72,9 @@ fn into_short_loops(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>)
     let terms = match &kernel.body {
         Body::Fused(program) => fused::terms_at_once(kernel, program, hardware)?,
         Body::Matmul(_) => matmul::terms_at_once(kernel, hardware)?,
-        Body::Scatter(_) if kernel.columns() > hardware.loop_steps => return Some(kernel.halves(kernel.row_rank).into()),
+        Body::Scatter(_) if kernel.columns() > hardware.loop_steps => {
+            return Some(kernel.halves(kernel.row_rank).into());
+        }
         _ => return None,
     };
     few_rows(kernel, hardware).or_else(|| Some(kernel.in_stages_of(terms, slots)))

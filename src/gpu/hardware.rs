@@ -47,10 +47,12 @@ impl Hardware {
                 && matches!((matrix.m_size, matrix.n_size, matrix.k_size), (8, 8, 8) | (16, 16, 16))
         };
         let fragment = matrices.iter().filter(usable).map(|matrix| matrix.m_size as usize).max();
-        let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x).min(256) as usize;
+        let threads =
+            limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x).min(256) as usize;
         let workgroup_bytes = limits.max_compute_workgroup_storage_size as usize;
         let roomy = workgroup_bytes >= 24 << 10 && 4 * info.subgroup_max_size as usize <= threads;
-        let cooperates = has(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP | Features::SHADER_F16) && roomy;
+        let cooperates =
+            has(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP | Features::SHADER_F16) && roomy;
         Self {
             tiling,
             tiling_is_forced: options.tiling.is_some(),

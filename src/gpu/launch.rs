@@ -82,9 +82,13 @@ impl Gpu {
                 lowered.params[1] = grid[0];
                 (Key::Kernel(lowered.variant), grid, lowered.params, lowered.first_base, lowered.bindings)
             }
-            (None, Body::Shader(shader)) => {
-                (Key::User(shader.source.clone(), count - 1), shader.workgroups, Vec::new(), 0, (0..count).map(Some).collect())
-            }
+            (None, Body::Shader(shader)) => (
+                Key::User(shader.source.clone(), count - 1),
+                shader.workgroups,
+                Vec::new(),
+                0,
+                (0..count).map(Some).collect(),
+            ),
             (None, _) => unreachable!("only a user's shader is not lowered"),
         };
         let place = |(place, operand): (usize, &crate::kernel::Operand)| Placed {
@@ -134,18 +138,29 @@ impl Gpu {
         Ok(if outcome.is_err() { Verdict::of(std::future::ready(outcome)) } else { verdict })
     }
 
-    fn run_batch(&self, batch: &[Dispatch], slots: &[&Buffer], arguments: &[u32], profile: Option<&mut Profile>) -> Result<()> {
+    fn run_batch(
+        &self,
+        batch: &[Dispatch],
+        slots: &[&Buffer],
+        arguments: &[u32],
+        profile: Option<&mut Profile>,
+    ) -> Result<()> {
         let started = profile.is_some().then(web_time::Instant::now);
         let mut stream = self.stream.lock();
         let discards = self.pool.discards();
-        if std::mem::replace(&mut stream.discards, discards) != discards || stream.bind_groups.len() >= MAX_BIND_GROUPS {
+        if std::mem::replace(&mut stream.discards, discards) != discards || stream.bind_groups.len() >= MAX_BIND_GROUPS
+        {
             stream.bind_groups.clear();
         }
-        let padded = |dispatch: &Dispatch| (size_of_val(&dispatch.params[..]) as u64).next_multiple_of(WINDOW_ALIGNMENT);
+        let padded =
+            |dispatch: &Dispatch| (size_of_val(&dispatch.params[..]) as u64).next_multiple_of(WINDOW_ALIGNMENT);
         let params = self.params_buffer(&mut stream, batch.iter().map(padded).sum())?;
         let (mut words, mut bound) = (Vec::new(), Vec::with_capacity(batch.len()));
         for dispatch in batch {
-            bound.push(Bound { dispatch, bind_group: self.bind(&mut stream, dispatch, slots, arguments, &params, &mut words)? });
+            bound.push(Bound {
+                dispatch,
+                bind_group: self.bind(&mut stream, dispatch, slots, arguments, &params, &mut words)?,
+            });
             words.resize(words.len().next_multiple_of(WINDOW_ALIGNMENT as usize / 4), 0);
         }
         self.queue.write_buffer(&params, 0, bytemuck::cast_slice(&words));
@@ -188,8 +203,10 @@ impl Gpu {
             let shift = operand.shift.map_or(0, |argument| i64::from(arguments[argument]));
             let mut window_start = 0;
             if let Some(buffer) = operand.slot.map(|slot| slots[slot]) {
-                let [low, end] = [operand.bounds.0, operand.bounds.1 + 1].map(|at| ((at + shift) * operand.element_bytes) as u64);
-                window_start = if end <= self.hardware.binding_bytes { 0 } else { low / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT };
+                let [low, end] =
+                    [operand.bounds.0, operand.bounds.1 + 1].map(|at| ((at + shift) * operand.element_bytes) as u64);
+                window_start =
+                    if end <= self.hardware.binding_bytes { 0 } else { low / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT };
                 let window_end = (window_start + self.hardware.binding_bytes).min(buffer.bytes / 4 * 4);
                 if low > end || end > window_end {
                     return Err(Error::Device(format!("{} reaches outside its buffer", dispatch.summary.name)));
@@ -210,7 +227,11 @@ impl Gpu {
             self.pool.counters(|counters| counters.bind_groups_built += 1);
             let entry = |(binding, &(buffer, (_, offset, size))): (u32, &(_, Window))| wgpu::BindGroupEntry {
                 binding,
-                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size: NonZero::new(size) }),
+                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                    buffer,
+                    offset,
+                    size: NonZero::new(size),
+                }),
             };
             let entries: Vec<_> = (0..).zip(&windows).map(entry).collect();
             self.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })

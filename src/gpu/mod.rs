@@ -75,7 +75,11 @@ impl Gpu {
     ) -> Result<Self> {
         let info = AdapterInfo::new(&device.adapter_info(), device.features(), &device.limits());
         let hardware = Hardware::new(&device, matrices, options);
-        if hardware.storage_buffers < 4 || hardware.threads < 64 || hardware.workgroup_bytes < 4096 || hardware.binding_bytes < 1 << 16 {
+        if hardware.storage_buffers < 4
+            || hardware.threads < 64
+            || hardware.workgroup_bytes < 4096
+            || hardware.binding_bytes < 1 << 16
+        {
             let needs = "4 storage buffers of 64 KiB, and workgroups of 64 invocations and 4 KiB";
             return Err(Error::NoAdapter(format!("{info} has limits {:?}, but the kernels need {needs}", info.limits)));
         }

@@ -53,7 +53,9 @@ impl Gpu {
         let storage = |written: bool| Storage { read_only: !written };
         let mut checks = wgpu::ShaderRuntimeChecks::checked();
         let (label, bindings, zeroed): (_, Vec<_>, _) = match key {
-            Key::User(_, inputs) => ("WgslOp", (0..=*inputs).map(|binding| storage(binding == *inputs)).collect(), true),
+            Key::User(_, inputs) => {
+                ("WgslOp", (0..=*inputs).map(|binding| storage(binding == *inputs)).collect(), true)
+            }
             Key::Kernel(variant) => {
                 (checks.force_loop_bounding, checks.bounds_checks) = (false, !self.options.unchecked_bounds);
                 let bindings = [Uniform].into_iter().chain(variant.writes().into_iter().map(storage));
@@ -72,14 +74,18 @@ impl Gpu {
             count: None,
         };
         let entries: Vec<_> = (0..).zip(bindings).map(entry).collect();
-        let layout = self.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+        let layout =
+            self.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
         let layouts = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
         let compute = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
             layout: Some(&self.device.create_pipeline_layout(&layouts)),
             module: &module,
             entry_point: None,
-            compilation_options: wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: zeroed },
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: zeroed,
+            },
             cache: None,
         });
         Pipeline { compute, layout }

@@ -28,8 +28,13 @@ impl Gpu {
         started: Instant,
     ) -> Result<()> {
         let count = 2 * batch.len() as u32;
-        let queries = self.device.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count });
-        let resolved = self.new_buffer(8 * u64::from(count), wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC)?;
+        let queries = self.device.create_query_set(&wgpu::QuerySetDescriptor {
+            label: None,
+            ty: wgpu::QueryType::Timestamp,
+            count,
+        });
+        let resolved =
+            self.new_buffer(8 * u64::from(count), wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC)?;
         let mut encoder = self.device.create_command_encoder(&Default::default());
         for (index, bound) in (0..).zip(batch) {
             let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
@@ -37,7 +42,9 @@ impl Gpu {
                 beginning_of_pass_write_index: Some(2 * index),
                 end_of_pass_write_index: Some(2 * index + 1),
             });
-            bound.encode(&mut encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }));
+            bound.encode(
+                &mut encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }),
+            );
         }
         encoder.resolve_query_set(&queries, 0..count, &resolved, 0);
         let commands = encoder.finish();

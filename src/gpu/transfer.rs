@@ -34,12 +34,17 @@ impl Gpu {
     }
 
     pub(super) fn new_buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
-        self.create(|| self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false }))
+        self.create(|| {
+            self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+        })
     }
 
     pub fn upload(&self, words: &[u32], dtype: DType) -> Result<(Buffer, Option<Verdict>)> {
-        let half_pair = |pair: &[u32]| pair.iter().rev().fold(0, |bits, &word| bits << 16 | u32::from(f16::from_word(word).to_bits()));
-        let packed: Cow<[u32]> = if dtype == DType::F16 { words.chunks(2).map(half_pair).collect() } else { words.into() };
+        let half_pair = |pair: &[u32]| {
+            pair.iter().rev().fold(0, |bits, &word| bits << 16 | u32::from(f16::from_word(word).to_bits()))
+        };
+        let packed: Cow<[u32]> =
+            if dtype == DType::F16 { words.chunks(2).map(half_pair).collect() } else { words.into() };
         let buffer = self.allocate(size_of_val(&*packed) as u64)?;
         let verdict = self.write(&buffer, bytemuck::cast_slice(&packed));
         Ok((buffer, verdict))
@@ -73,7 +78,12 @@ impl Gpu {
     }
 
     /// Submits a copy to the host now. The future is ready once the device has been polled past it.
-    pub fn start_read(&self, buffer: &Buffer, dtype: DType, range: Range<usize>) -> impl Future<Output = Result<Vec<u32>>> + use<> {
+    pub fn start_read(
+        &self,
+        buffer: &Buffer,
+        dtype: DType,
+        range: Range<usize>,
+    ) -> impl Future<Output = Result<Vec<u32>>> + use<> {
         let size = element_bytes(dtype);
         let bytes = range.start as u64 * size / 4 * 4..(range.end as u64 * size).next_multiple_of(4);
         let words = self.start_copy(&buffer.buffer, bytes);
@@ -87,7 +97,11 @@ impl Gpu {
         }
     }
 
-    pub(super) fn start_copy(&self, source: &wgpu::Buffer, bytes: Range<u64>) -> impl Future<Output = Result<Vec<u32>>> + use<> {
+    pub(super) fn start_copy(
+        &self,
+        source: &wgpu::Buffer,
+        bytes: Range<u64>,
+    ) -> impl Future<Output = Result<Vec<u32>>> + use<> {
         self.pool.counters(|counters| counters.readbacks += 1);
         let (sender, receiver) = oneshot_channel();
         let staging = self.new_buffer(bytes.end - bytes.start, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
@@ -103,7 +117,8 @@ impl Gpu {
             if let Some(verdict) = verdict {
                 verdict.wait().await?;
             }
-            let mapped = receiver.receive().await.filter(|&mapped| mapped).and_then(|_| staging.get_mapped_range(..).ok());
+            let mapped =
+                receiver.receive().await.filter(|&mapped| mapped).and_then(|_| staging.get_mapped_range(..).ok());
             let view = mapped.ok_or_else(|| Error::DeviceLost("a buffer could not be read".into()))?;
             Ok(bytemuck::pod_collect_to_vec(&view))
         }

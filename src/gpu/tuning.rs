@@ -39,7 +39,9 @@ struct File {
 fn cache_folder() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let under_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
-    let folder = variable("XDG_CACHE_HOME").or_else(|| variable("LOCALAPPDATA")).or_else(|| Some(variable("HOME")?.join(under_home)));
+    let folder = variable("XDG_CACHE_HOME")
+        .or_else(|| variable("LOCALAPPDATA"))
+        .or_else(|| Some(variable("HOME")?.join(under_home)));
     Some(folder?.join("tilegrad"))
 }
 
@@ -48,11 +50,15 @@ impl Tuning {
     pub(super) fn load(info: &wgpu::AdapterInfo, options: &DeviceOptions) -> Self {
         let adapter = format!("{} {} {} {}", info.name, info.backend, info.driver, info.driver_info);
         let subject = format!("{} on {adapter}", env!("CARGO_PKG_VERSION"));
-        let words: Vec<&str> = adapter.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let words: Vec<&str> =
+            adapter.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         let path = options.tuning_file.clone().or_else(|| Some(cache_folder()?.join(words.join("-") + ".json")));
         let applies = options.tiling.is_none() && !options.is_constrained();
         let text = path.as_ref().filter(|_| applies).and_then(|path| std::fs::read(path).ok());
-        let file = text.as_ref().and_then(|text| serde_json::from_slice::<File>(text).ok()).filter(|file| file.subject == subject);
+        let file = text
+            .as_ref()
+            .and_then(|text| serde_json::from_slice::<File>(text).ok())
+            .filter(|file| file.subject == subject);
         if text.is_some() && file.is_none() {
             log::warn!("ignoring the damaged or stale tuning file {path:?}");
         }
@@ -76,7 +82,8 @@ impl Tuning {
     }
 
     pub fn save(&self) -> Result<PathBuf> {
-        let path = self.path.clone().ok_or_else(|| Error::invalid("tune", "there is no cache folder; give a tuning file"))?;
+        let path =
+            self.path.clone().ok_or_else(|| Error::invalid("tune", "there is no cache folder; give a tuning file"))?;
         let file = File { subject: self.subject.clone(), winners: self.table().winners.clone() };
         let write = || {
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;

@@ -17,7 +17,8 @@ pub fn user_shader_bindings(source: &str) -> Result<Vec<DType>> {
         return refuse("the shader must have exactly one entry point, marked @compute".into());
     }
 
-    let mut bound: Vec<_> = module.global_variables.iter().filter_map(|(_, global)| Some((global.binding?, global))).collect();
+    let mut bound: Vec<_> =
+        module.global_variables.iter().filter_map(|(_, global)| Some((global.binding?, global))).collect();
     bound.sort_by_key(|(binding, _)| (binding.group, binding.binding));
     if bound.len() < 2 {
         return refuse("the shader must bind at least one input and a result".into());
@@ -38,8 +39,11 @@ pub fn user_shader_bindings(source: &str) -> Result<Vec<DType>> {
         let fits = (binding.group, binding.binding as usize) == (0, place)
             && matches!(global.space, AddressSpace::Storage { access } if access.contains(StorageAccess::STORE) == is_result);
         let Some(dtype) = dtype.filter(|_| fits) else {
-            let (name, access) = (global.name.as_deref().unwrap_or("a binding"), if is_result { "read_write" } else { "read" });
-            return refuse(format!("{name} must be @group(0) @binding({place}) var<storage, {access}>, an array of f32, f16 or i32"));
+            let (name, access) =
+                (global.name.as_deref().unwrap_or("a binding"), if is_result { "read_write" } else { "read" });
+            return refuse(format!(
+                "{name} must be @group(0) @binding({place}) var<storage, {access}>, an array of f32, f16 or i32"
+            ));
         };
         dtypes.push(dtype);
     }

@@ -21,7 +21,8 @@ impl Contraction {
     /// A batch that one operand lacks joins the other's rows or columns. `n` holds the result's fastest axis.
     pub fn of(kernel: &Kernel) -> Self {
         let moves = |operand: usize, axis: usize| kernel.operands[operand].moves_along(&[axis]);
-        let mut sorted = Self { a: 0, b: 1, batch: Shape::new(), m: Shape::new(), n: Shape::new(), k: kernel.column_axes() };
+        let mut sorted =
+            Self { a: 0, b: 1, batch: Shape::new(), m: Shape::new(), n: Shape::new(), k: kernel.column_axes() };
         for axis in (0..kernel.row_rank).filter(|&axis| kernel.shape[axis] > 1) {
             match (moves(0, axis), moves(1, axis)) {
                 (true, false) => sorted.m.push(axis),

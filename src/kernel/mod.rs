@@ -162,7 +162,8 @@ impl Kernel {
     pub fn runs_across_columns(&self) -> bool {
         let stored = self.operands.iter().filter(|operand| operand.slot.is_some());
         let Some(largest) = stored.max_by(|a, b| a.elements().total_cmp(&b.elements())) else { return false };
-        let step = |axes: &[usize]| largest.along(axes).strides.last().map(|stride| stride.abs()).filter(|&step| step > 0);
+        let step =
+            |axes: &[usize]| largest.along(axes).strides.last().map(|stride| stride.abs()).filter(|&step| step > 0);
         step(&self.column_axes()).unwrap_or(i64::MAX) < step(&self.row_axes()).unwrap_or(i64::MAX)
     }
 

@@ -117,7 +117,8 @@ impl Passes {
         let mut loops = Vec::new();
         for pass in 1..=count.unwrap_or(0) {
             let is_reduce = |value: &usize| matches!(program.values[*value].instr, Instr::Reduce(..));
-            let reduces: Vec<usize> = (0..level.len()).filter(is_reduce).filter(|&value| level[value] == pass).collect();
+            let reduces: Vec<usize> =
+                (0..level.len()).filter(is_reduce).filter(|&value| level[value] == pass).collect();
             // Only the last loop writes, since a buffer may be both read and written.
             let stores = if Some(pass) == count { column_stores.clone() } else { Vec::new() };
             let reduced = reduces.iter().map(|&value| program.values[value].instr.inputs()[0]);

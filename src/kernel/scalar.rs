@@ -35,6 +35,7 @@ macro_rules! scalar_ops {
             pub fn run(self, dtype: DType, runner: impl Runner<$arity>) {
                 match self {$(
                     $(Self::$op if !dtype.is_float() => runner.run(#[inline(always)] |words| {
+                        #[allow(unused_variables, reason = "a test of floats is constant for integers")]
                         let $args = std::array::from_fn(|place| i32::from_word(words[place]));
                         $int.to_word()
                     }),)?

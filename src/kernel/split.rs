@@ -24,10 +24,12 @@ impl Kernel {
     /// Two gathers or scatters, which each handle half of the table.
     pub fn table_halves(&self, axis: IndexedAxis) -> [Self; 2] {
         let half = axis.len / 2;
-        [IndexedAxis { len: half, ..axis }, IndexedAxis { first: axis.first + half, len: axis.len - half, ..axis }].map(|axis| {
-            let body = if matches!(self.body, Body::Gather(_)) { Body::Gather(axis) } else { Body::Scatter(axis) };
-            Self { body, ..self.clone() }
-        })
+        [IndexedAxis { len: half, ..axis }, IndexedAxis { first: axis.first + half, len: axis.len - half, ..axis }].map(
+            |axis| {
+                let body = if matches!(self.body, Body::Gather(_)) { Body::Gather(axis) } else { Body::Scatter(axis) };
+                Self { body, ..self.clone() }
+            },
+        )
     }
 
     /// Reduces at most about `terms` columns at a time: see [`in_stages`](Self::in_stages).
@@ -56,14 +58,16 @@ impl Kernel {
         let mut late = Program::default();
         last.shape = self.shape[..self.row_rank].iter().copied().chain([parts]).collect();
         for operand in &mut last.operands {
-            operand.layout = Layout::from_dims(operand.layout.dims().take(self.row_rank).chain([(parts, 0)]), operand.layout.offset);
+            operand.layout =
+                Layout::from_dims(operand.layout.dims().take(self.row_rank).chain([(parts, 0)]), operand.layout.offset);
         }
         let mut totals = Vec::new();
         for &value in passes.loops.iter().flat_map(|pass| &pass.reduces) {
             let Instr::Reduce(op, _) = program.values[value].instr else { continue };
             let dtype = program.values[value].dtype.computed();
             slots.push(Slot { len: partial.len(), dtype });
-            let operand = |layout, written| Operand { slot: Some(slots.len() - 1), dtype, layout, shift: None, written };
+            let operand =
+                |layout, written| Operand { slot: Some(slots.len() - 1), dtype, layout, shift: None, written };
             let mut spread = Layout::repeated(&self.shape);
             spread.strides[..self.row_rank].copy_from_slice(&partial.strides[1..]);
             early.stores.push((first.operands.len(), value));
@@ -91,7 +95,12 @@ impl Kernel {
         let mut kernels = vec![runs(0, whole, len)];
         kernels.extend((rest > 0).then(|| runs(whole, 1, rest)));
         if !passes.stores.is_empty() {
-            kernels.push(last.with_program(&Program { stores: passes.stores, ..program.clone() }, &totals, late, false));
+            kernels.push(last.with_program(
+                &Program { stores: passes.stores, ..program.clone() },
+                &totals,
+                late,
+                false,
+            ));
         }
         kernels
     }
@@ -112,7 +121,8 @@ impl Kernel {
                 renamed[value] = Some(onto.push(instr, program.values[value].dtype));
             }
         }
-        onto.stores = program.stores.iter().map(|&(operand, value)| (operand, renamed[value].unwrap_or_default())).collect();
+        onto.stores =
+            program.stores.iter().map(|&(operand, value)| (operand, renamed[value].unwrap_or_default())).collect();
 
         let (mut operands, mut scalars) = (Vec::new(), Vec::new());
         for value in &mut onto.values {

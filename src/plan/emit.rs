@@ -83,7 +83,10 @@ impl Emitter<'_> {
             Some(Op::Scatter { table, axis }) => {
                 let slot = Some(self.writable_base(group));
                 let mut operands = self.stored_reads(&entry.reads[1..]);
-                operands.insert(0, Operand { slot, dtype: entry.dtype, layout: (**table).clone(), shift: None, written: true });
+                operands.insert(
+                    0,
+                    Operand { slot, dtype: entry.dtype, layout: (**table).clone(), shift: None, written: true },
+                );
                 (Body::Scatter(*axis), operands, group.shape.len() - 1)
             }
             Some(Op::Shader(shader)) => {
@@ -93,7 +96,13 @@ impl Emitter<'_> {
             }
             _ => return self.fused(group),
         };
-        self.schedule.kernels.push(Kernel { shape: group.shape.clone(), row_rank, operands, scalars: Vec::new(), body });
+        self.schedule.kernels.push(Kernel {
+            shape: group.shape.clone(),
+            row_rank,
+            operands,
+            scalars: Vec::new(),
+            body,
+        });
     }
 
     fn result(&mut self, node: usize, layout: Layout) -> Operand {
@@ -110,7 +119,13 @@ impl Emitter<'_> {
         if matches!(source.op, Some(Op::Constant(_))) && self.slot_of[read.node].is_none() {
             self.copy(&Read { node: read.node, layout: Layout::contiguous(&[]), shift: None }, read.node);
         }
-        Operand { slot: self.slot_of[read.node], dtype: source.dtype, layout: layout.clone(), shift: read.shift, written: false }
+        Operand {
+            slot: self.slot_of[read.node],
+            dtype: source.dtype,
+            layout: layout.clone(),
+            shift: read.shift,
+            written: false,
+        }
     }
 
     /// Emits a copy of `read` into a new slot for `node`.
@@ -120,7 +135,13 @@ impl Emitter<'_> {
         let copied = draft.program.push(Instr::Map(Map::Cast, [value].into_iter().collect()), self.trace[node].dtype);
         draft.store(self.result(node, Layout::contiguous(&read.layout.shape)), copied);
         let (shape, Draft { program, operands, scalars, .. }) = (read.layout.shape.clone(), draft);
-        self.schedule.kernels.push(Kernel { row_rank: shape.len(), shape, operands, scalars, body: Body::Fused(program) });
+        self.schedule.kernels.push(Kernel {
+            row_rank: shape.len(),
+            shape,
+            operands,
+            scalars,
+            body: Body::Fused(program),
+        });
     }
 
     /// The slot for an update or a scatter, which holds its first input: that input's own, if nothing else needs it.
@@ -131,7 +152,11 @@ impl Emitter<'_> {
         let alone = reads.filter(|read| read.node == base.node).count() == 1;
         if matches!(self.trace[base.node].op, Some(Op::Uninitialised)) {
             self.new_slot(node);
-        } else if alone && self.dies_now(base.node) && base.shift.is_none() && base.layout.is_whole(self.trace[base.node].len) {
+        } else if alone
+            && self.dies_now(base.node)
+            && base.shift.is_none()
+            && base.layout.is_whole(self.trace[base.node].len)
+        {
             self.slot_of[node] = self.slot_of[base.node];
         } else {
             self.copy(base, node);
@@ -151,7 +176,8 @@ impl Emitter<'_> {
             return *draft.values.entry(read.node).or_insert(value);
         }
         let operand = self.operand(read, layout);
-        let loads_it = |value: &crate::kernel::Value| matches!(value.instr, Instr::Load(at) if draft.operands[at] == operand);
+        let loads_it =
+            |value: &crate::kernel::Value| matches!(value.instr, Instr::Load(at) if draft.operands[at] == operand);
         let earlier = draft.program.values.iter().position(loads_it);
         earlier.unwrap_or_else(|| draft.load(operand, Some(read.node)))
     }
@@ -160,11 +186,13 @@ impl Emitter<'_> {
         let trace = self.trace;
         let mut draft = Draft::default();
         let is_matmul = |member: &&Member| matches!(trace[member.node].op, Some(Op::Contract { .. }));
-        let in_order = group.members.iter().filter(is_matmul).chain(group.members.iter().rev().filter(|x| !is_matmul(x)));
+        let in_order =
+            group.members.iter().filter(is_matmul).chain(group.members.iter().rev().filter(|x| !is_matmul(x)));
         let mut results = Vec::new();
         for member in in_order {
             let entry = &trace[member.node];
-            let mut input = |emitter: &mut Self, at: usize| emitter.value(&mut draft, &entry.reads[at], &member.reads[at]);
+            let mut input =
+                |emitter: &mut Self, at: usize| emitter.value(&mut draft, &entry.reads[at], &member.reads[at]);
             let instr = match &entry.op {
                 Some(Op::Reduce { op, .. }) => Instr::Reduce(*op, input(self, 0)),
                 Some(Op::Contract { .. }) => {

@@ -31,7 +31,8 @@ pub fn fuse(trace: &Trace, limits: FusionLimits) -> Vec<Group> {
     let widths = row_widths(trace);
     let mut groups: Vec<Group> = Vec::new();
     let mut uses: Vec<Vec<Use>> = vec![Vec::new(); trace.len()];
-    for (node, entry) in trace.iter().enumerate().rev().filter(|(_, entry)| entry.op.is_some() && !entry.is_implicit()) {
+    for (node, entry) in trace.iter().enumerate().rev().filter(|(_, entry)| entry.op.is_some() && !entry.is_implicit())
+    {
         // Groups are made last first, so the earliest reader has the highest index.
         let reader = uses[node].iter().map(|used| used.group).max();
         let joined = reader.and_then(|reader| {
@@ -64,7 +65,9 @@ fn row_widths(trace: &Trace) -> Vec<Option<usize>> {
     for entry in trace {
         widths.push(match entry.op {
             Some(Op::Reduce { .. }) => Some(terms(entry)),
-            Some(Op::Map(_)) => entry.reads.iter().filter(|x| trace[x.node].len == entry.len).find_map(|x| widths[x.node]),
+            Some(Op::Map(_)) => {
+                entry.reads.iter().filter(|x| trace[x.node].len == entry.len).find_map(|x| widths[x.node])
+            }
             _ => None,
         });
     }
@@ -97,7 +100,9 @@ fn begin(node: usize, entry: &Entry) -> Group {
         _ => Layout::from_dims(rows.dims().chain(Layout::repeated(&shape[row_rank..]).dims()), 0),
     };
     // With a stride of 0 on axes of size 1, equal reads have equal layouts.
-    let tidy = |layout: &Layout| Layout::from_dims(layout.dims().map(|(size, x)| (size, x * i64::from(size > 1))), layout.offset);
+    let tidy = |layout: &Layout| {
+        Layout::from_dims(layout.dims().map(|(size, x)| (size, x * i64::from(size > 1))), layout.offset)
+    };
     let mut reads: smallvec::SmallVec<[Layout; 3]> = entry.reads.iter().map(|read| tidy(&read.layout)).collect();
     if matches!(entry.op, Some(Op::Update { .. })) {
         // The base is not read in this domain: the region is written into it.

@@ -32,7 +32,13 @@ pub struct Member {
 impl Group {
     /// An empty group over `shape`.
     pub fn over(shape: &[usize]) -> Self {
-        Self { shape: Shape::from_slice(shape), columns: Shape::new(), members: Vec::new(), has_matmul: false, multi_pass: false }
+        Self {
+            shape: Shape::from_slice(shape),
+            columns: Shape::new(),
+            members: Vec::new(),
+            has_matmul: false,
+            multi_pass: false,
+        }
     }
 
     /// The axes along which `layout` stays still.
@@ -82,7 +88,8 @@ impl Group {
             }
         }
         let source = self.members[newest].reads.remove(0);
-        self.members[newest].reads = entry.reads.iter().map(|read| read.layout.through(&source)).collect::<Option<_>>()?;
+        self.members[newest].reads =
+            entry.reads.iter().map(|read| read.layout.through(&source)).collect::<Option<_>>()?;
         Some(())
     }
 
@@ -122,11 +129,14 @@ impl Group {
             }
             bindings += usize::from(member.stored);
         }
-        let span = |layout: &Layout| self.columns.iter().map(|&axis| layout.strides[axis].abs() * self.shape[axis] as i64).sum::<i64>();
+        let span = |layout: &Layout| {
+            self.columns.iter().map(|&axis| layout.strides[axis].abs() * self.shape[axis] as i64).sum::<i64>()
+        };
         let stores = self.members.iter().filter(|member| member.stored).map(|member| &member.access);
         let rows_fit = || loads.iter().map(|load| load.1).chain(stores).all(|layout| span(layout) <= limits.row_span);
         // A long reduction may be split, which takes a buffer for each partial result.
-        loads.len() + bindings + if self.multi_pass { 0 } else { reduces + usize::from(self.has_matmul) } <= limits.buffers
+        loads.len() + bindings + if self.multi_pass { 0 } else { reduces + usize::from(self.has_matmul) }
+            <= limits.buffers
             && self.members.len() <= limits.ops
             && reduces <= MAX_REDUCES
             && (!self.has_matmul || (bindings <= MAX_MATMUL_STORES && self.members.len() <= limits.epilogue_ops))

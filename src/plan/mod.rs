@@ -132,8 +132,11 @@ impl Evaluator {
         let fault = self.backend.run(&plan.compiled, &slots, &traced.arguments, profile)?;
 
         // Each node carries the open verdicts of its own ancestors, so a bad index spoils nothing else.
-        let mut verdicts: Vec<Vec<Verdict>> =
-            traced.stored.iter().map(|stored| stored.as_ref().map_or(Vec::new(), |x| Verdict::open(&x.verdicts))).collect();
+        let mut verdicts: Vec<Vec<Verdict>> = traced
+            .stored
+            .iter()
+            .map(|stored| stored.as_ref().map_or(Vec::new(), |x| Verdict::open(&x.verdicts)))
+            .collect();
         for &(node, slot) in &plan.outputs {
             if let Some(Op::Guard { op, message }) = &trace[node].op {
                 verdicts[node].extend(self.backend.watch_flag(slots[slot], Error::invalid(op, message)));

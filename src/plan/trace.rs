@@ -104,9 +104,11 @@ pub fn trace(roots: &[&Arc<Node>]) -> Option<(Trace, Traced)> {
         if let State::Pending { inputs, .. } = &*node.state() {
             for input in inputs {
                 let (uses, place) = found.get_mut(&input.node.id)?;
-                let place = *place.get_or_insert_with(|| push(&mut trace, &mut traced, input.node.clone(), *uses, SmallVec::new()));
+                let place = *place
+                    .get_or_insert_with(|| push(&mut trace, &mut traced, input.node.clone(), *uses, SmallVec::new()));
                 let mut layout = input.layout.clone();
-                let shift = if input.node.len == 1 || layout.covers(input.node.len) { None } else { traced.shift(&mut layout) };
+                let shift =
+                    if input.node.len == 1 || layout.covers(input.node.len) { None } else { traced.shift(&mut layout) };
                 reads.push(Read { node: place, layout, shift });
             }
         }

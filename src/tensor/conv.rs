@@ -155,18 +155,22 @@ impl Tensor {
             ensure!(channels == taken && channels % groups == 0, "{channels} channels in {groups} groups do not fit");
             ensure!(down > 0 && across > 0, "the image is empty");
             let covered = [0, 1].map(|axis| {
-                ([down, across][axis] - 1).saturating_mul(options.stride[axis]).saturating_add(options.reach(taps, axis))
+                ([down, across][axis] - 1)
+                    .saturating_mul(options.stride[axis])
+                    .saturating_add(options.reach(taps, axis))
             });
             let size = [0, 1].map(|axis| covered[axis].saturating_add(options.output_padding[axis]));
             let shape = [batch, groups.saturating_mul(out), size[0], size[1]];
             super::checked_len(&shape)?;
 
             let x = self.reshaped(&[batch, groups, channels / groups, 1, down, across, 1, 1])?;
-            let patches = x.contract(&filters.reshaped(&[groups, channels / groups, out, 1, 1, height, width])?, &[2])?;
+            let patches =
+                x.contract(&filters.reshaped(&[groups, channels / groups, out, 1, 1, height, width])?, &[2])?;
             let canvas = Layout::contiguous(&shape).slice(2, 0, covered[0], 1).slice(3, 0, covered[1], 1);
             let windows = options.windows_of(&canvas, taps);
             let patches = patches.reshaped(&windows.shape)?;
-            let mut result = Self::constant(0.0, patches.dtype(), &shape, self.device()).update(windows, &patches, true)?;
+            let mut result =
+                Self::constant(0.0, patches.dtype(), &shape, self.device()).update(windows, &patches, true)?;
             for (axis, [before, after]) in options.padding.into_iter().enumerate() {
                 ensure!(before.saturating_add(after) < size[axis], "padding {:?} leaves nothing", options.padding);
                 result = result.narrow(axis + 2, before, size[axis] - before - after);

@@ -61,7 +61,13 @@ fn cells(values: &[f64], dtype: DType, precision: Option<usize>) -> Vec<String> 
     texts.iter().map(|text| format!("{text:>width$}")).collect()
 }
 
-fn write_nested(f: &mut fmt::Formatter<'_>, cells: &[String], shape: &[usize], cut: &[bool], depth: usize) -> fmt::Result {
+fn write_nested(
+    f: &mut fmt::Formatter<'_>,
+    cells: &[String],
+    shape: &[usize],
+    cut: &[bool],
+    depth: usize,
+) -> fmt::Result {
     let Some((&size, inner)) = shape.split_first() else { return f.write_str(&cells[0]) };
     let new_line = format!("{}{:depth$}", "\n".repeat(inner.len().max(1)), "");
     let per_line = if inner.is_empty() { (LINE_WIDTH / (cells[0].len() + 1)).max(1) } else { 1 };

@@ -81,7 +81,8 @@ impl Tensor {
                 shape[axis] = shape[axis].saturating_add(before).saturating_add(after);
             }
             checked_len(&shape)?;
-            let inside = |region: Layout, (axis, pad): (usize, &[usize; 2])| region.slice(axis, pad[0], self.shape()[axis], 1);
+            let inside =
+                |region: Layout, (axis, pad): (usize, &[usize; 2])| region.slice(axis, pad[0], self.shape()[axis], 1);
             let region = padded_axes().fold(Layout::contiguous(&shape), inside);
             Self::constant(value, self.dtype(), &shape, self.device()).update(region, self, false)
         })

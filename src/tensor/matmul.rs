@@ -75,7 +75,11 @@ impl Tensor {
         if terms == 1 {
             return a.mul(b);
         }
-        ensure!(terms <= super::MAX_LEN, "each result would sum {terms} products, past the limit of {}", super::MAX_LEN);
+        ensure!(
+            terms <= super::MAX_LEN,
+            "each result would sum {terms} products, past the limit of {}",
+            super::MAX_LEN
+        );
         let shape: Shape = order.iter().map(|axis| if axes.contains(axis) { 1 } else { domain[*axis] }).collect();
         let result = if terms == 0 {
             super::checked_len(&shape)?;

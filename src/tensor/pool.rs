@@ -71,7 +71,12 @@ impl Tensor {
         })
     }
 
-    fn pool(&self, options: PoolOptions, margin: f64, reduce: impl Fn(&Self, &[usize]) -> Result<Self>) -> Result<Self> {
+    fn pool(
+        &self,
+        options: PoolOptions,
+        margin: f64,
+        reduce: impl Fn(&Self, &[usize]) -> Result<Self>,
+    ) -> Result<Self> {
         let PoolOptions { size, movement } = options;
         ensure!(self.rank() >= 2, "needs rank 2 or more");
         movement.check(size)?;

@@ -79,7 +79,8 @@ impl Tensor {
             let mut sums = self.cast(self.dtype().computed())?;
             // Each round doubles the run of elements that a position has summed.
             for reach in (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < size) {
-                sums = sums.update(whole.slice(axis, reach, size - reach, 1), &sums.narrow(axis, 0, size - reach), true)?;
+                sums =
+                    sums.update(whole.slice(axis, reach, size - reach, 1), &sums.narrow(axis, 0, size - reach), true)?;
             }
             sums.cast(self.dtype().max(DType::I32))
         })
@@ -122,7 +123,13 @@ impl Tensor {
             1 => return Ok(self.clone()),
             _ => {
                 let input = self.view_as(self.layout().permute(&moved_last(axes, self.rank())));
-                Self::record(Op::Reduce { op, rank: axes.len() }, smallvec![input], self.dtype(), &shape, self.device())?
+                Self::record(
+                    Op::Reduce { op, rank: axes.len() },
+                    smallvec![input],
+                    self.dtype(),
+                    &shape,
+                    self.device(),
+                )?
             }
         };
         Ok(result.made_by(Rule::Reduce(op, Shape::from_slice(axes)), &[self]))

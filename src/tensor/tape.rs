@@ -40,14 +40,23 @@ pub enum Rule {
     Permute(Shape),
     /// A view, given as a layout over the row-major input.
     Region(Layout),
-    Update { region: Layout, add: bool },
-    Concat { axis: usize, sizes: Shape },
+    Update {
+        region: Layout,
+        add: bool,
+    },
+    Concat {
+        axis: usize,
+        sizes: Shape,
+    },
     Gather(usize),
     Scatter(usize),
     Softmax(usize),
     LogSoftmax(usize),
     /// Keeps the reciprocal deviation.
-    Normalise { axes: Shape, epsilon: f64 },
+    Normalise {
+        axes: Shape,
+        epsilon: f64,
+    },
     /// Keeps each row's maximum, and the log of its sum.
     CrossEntropy,
     /// Keeps the padded input.
@@ -55,7 +64,9 @@ pub enum Rule {
     /// A maximum whose gradient goes to the first of equals. Keeps that one's place.
     FirstMax(Shape),
     /// Keeps each query's log-sum-exp.
-    Attention { causal: bool },
+    Attention {
+        causal: bool,
+    },
     /// A user's shader with no gradient of its own.
     Undefined,
     Custom(Arc<CustomRule>),
@@ -209,7 +220,10 @@ impl Tensor {
         let bilinear = matches!(rule, Rule::Binary(Binary::Mul));
         let save = |(place, input): (usize, &&Self)| {
             let needed = if bilinear { inputs[1 - place].requires_grad() } else { reads_inputs };
-            Saved { value: (needed || !input.dtype().is_float()).then(|| input.view().clone()), step: input.step().cloned() }
+            Saved {
+                value: (needed || !input.dtype().is_float()).then(|| input.view().clone()),
+                step: input.step().cloned(),
+            }
         };
         let inputs = inputs.iter().enumerate().map(save).collect();
         let result = reads_result.then(|| self.view().clone());

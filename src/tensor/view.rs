@@ -18,7 +18,8 @@ impl Tensor {
             ensure!(unknown <= 1 && asked.iter().all(|&size| size >= -1), "{asked:?} is not a shape");
             let known = count(&asked.iter().map(|size| size.unsigned_abs()).collect::<Shape>());
             ensure!(unknown == 0 || known > 0, "the -1 in {asked:?} could be any size");
-            let shape: Shape = asked.iter().map(|&size| size.try_into().unwrap_or_else(|_| self.len() / known)).collect();
+            let shape: Shape =
+                asked.iter().map(|&size| size.try_into().unwrap_or_else(|_| self.len() / known)).collect();
             ensure!(checked_len(&shape)? == self.len(), "{} elements do not fill {asked:?}", self.len());
             self.reshaped(&shape)
         })
@@ -131,7 +132,8 @@ impl Tensor {
             let (sizes, axis) = (sizes.as_ref(), self.axis(axis)?);
             let total = sizes.iter().fold(0_usize, |total, &size| total.saturating_add(size));
             ensure!(total == self.shape()[axis], "sizes {sizes:?} do not add up to the size of axis {axis}");
-            let part = |start: &mut usize, &size| Some(self.narrow(axis, std::mem::replace(start, *start + size), size));
+            let part =
+                |start: &mut usize, &size| Some(self.narrow(axis, std::mem::replace(start, *start + size), size));
             Ok(sizes.iter().scan(0, part).collect())
         })
     }

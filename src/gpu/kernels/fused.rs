@@ -37,7 +37,11 @@ impl fmt::Display for Shape {
 impl Shape {
     /// The packs of rows, and of one row's columns.
     fn packs(&self, kernel: &Kernel) -> (usize, usize) {
-        if self.across { (kernel.rows(), kernel.columns() / self.width) } else { (kernel.rows() / self.width, kernel.columns()) }
+        if self.across {
+            (kernel.rows(), kernel.columns() / self.width)
+        } else {
+            (kernel.rows() / self.width, kernel.columns())
+        }
     }
 
     /// The loop steps of one invocation in one pass over a row.
@@ -77,7 +81,10 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
         Tiling::Register => (1, 8),
         Tiling::Workgroup => {
             let filling = hardware.busy_invocations / row_packs;
-            (if across { (column_packs / 4).max(filling) } else { filling.min(column_packs / 4).min(32) }, hardware.threads)
+            (
+                if across { (column_packs / 4).max(filling) } else { filling.min(column_packs / 4).min(32) },
+                hardware.threads,
+            )
         }
     };
     let needed = (passes * column_packs).div_ceil(hardware.loop_steps).next_power_of_two();
@@ -85,7 +92,8 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
     let mut shapes = vec![shape(widths[0], 1 << team.min(column_packs).clamp(1, hardware.threads).ilog2(), threads)];
     for (&width, threads) in widths.iter().take(2).flat_map(|width| [(width, 8), (width, 64), (width, 256)]) {
         for other in [1, 8, 32, threads].map(|team| shape(width, team, threads)) {
-            let fits = other.team <= other.packs(kernel).1 && passes * other.steps_in_row(kernel) <= hardware.loop_steps;
+            let fits =
+                other.team <= other.packs(kernel).1 && passes * other.steps_in_row(kernel) <= hardware.loop_steps;
             if fits && other.threads <= hardware.threads && !shapes.contains(&other) {
                 shapes.push(other);
             }
@@ -109,7 +117,13 @@ pub fn terms_at_once(kernel: &Kernel, program: &Program, hardware: &Hardware) ->
 
 pub(super) fn design(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Design {
     let shapes = candidates(kernel, program, hardware);
-    let kind = if kernel.columns() == 1 { "map" } else if shapes[0].across { "across" } else { "down" };
+    let kind = if kernel.columns() == 1 {
+        "map"
+    } else if shapes[0].across {
+        "across"
+    } else {
+        "down"
+    };
     let class = format!("{kind} {}x{}", size_bucket(kernel.rows()), size_bucket(kernel.columns()));
     let shape = hardware.tuning.choose(class, &shapes);
 

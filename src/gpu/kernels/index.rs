@@ -24,7 +24,11 @@ pub(super) fn design(kernel: &Kernel, axis: IndexedAxis, hardware: &Hardware) ->
         family: Family::Index(shape),
         ranges: vec![("row", kernel.row_axes()), ("column", kernel.column_axes())],
         packs: vec![("row", 1); 3],
-        sizes: sizes.iter().map(|&(name, size)| (name, size as u32)).chain([("table_stride", axis.stride as u32)]).collect(),
+        sizes: sizes
+            .iter()
+            .map(|&(name, size)| (name, size as u32))
+            .chain([("table_stride", axis.stride as u32)])
+            .collect(),
         groups: (kernel.rows() * bands).div_ceil(shape.threads),
     }
 }

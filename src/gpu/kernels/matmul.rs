@@ -68,11 +68,17 @@ impl Shape {
         let [along_k, along_m, along_n] = if in_registers { [self.depth, LANES, self.pack] } else { [4; 3] };
         [(axes.a, "m", &axes.m, along_m), (axes.b, "n", &axes.n, along_n)].map(|(place, name, side, width)| {
             let operand = &kernel.operands[place];
-            let option = |name, axes: &[usize], width| (name, width, operand::cost(operand, axes, width, hardware) / width as f64);
+            let option = |name, axes: &[usize], width| {
+                (name, width, operand::cost(operand, axes, width, hardware) / width as f64)
+            };
             let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
             // Sharing along m gives each lane one term, so it needs as many terms as lanes.
             let must_follow_k = in_registers && name == "m" && self.depth != LANES;
-            if must_follow_k || step(&axes.k) < step(side) { option("k", &axes.k, along_k) } else { option(name, side, width) }
+            if must_follow_k || step(&axes.k) < step(side) {
+                option("k", &axes.k, along_k)
+            } else {
+                option(name, side, width)
+            }
         })
     }
 
@@ -91,7 +97,9 @@ impl Shape {
         let term = rows * (columns * MULTIPLY_ADD + BROADCAST + a / LANES as f64) + columns * b;
         let step = depth * term + rows * columns * CARRIED_SUM + LOOP_STEP;
         let moves: f64 = kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, self.pack, hardware)).sum();
-        let tile = k.div_ceil(self.depth) as f64 * step + self.tile_rows.min(m) as f64 * (moves + LOOP_STEP) + 10.0 * LOOP_STEP;
+        let tile = k.div_ceil(self.depth) as f64 * step
+            + self.tile_rows.min(m) as f64 * (moves + LOOP_STEP)
+            + 10.0 * LOOP_STEP;
         self.tiles(kernel).next_multiple_of(2) as f64 * tile + rows * columns * depth * COMPILING
     }
 
@@ -100,7 +108,11 @@ impl Shape {
         let (rows, columns) = (self.tile_rows as f64, self.tile_columns as f64);
         let loads = (self.threads as f64).sqrt() * (1.0 / rows + 1.0 / columns) + 4.0 / rows + 4.0 / columns;
         let turned = if self.a == Contraction::of(kernel).a { 1.0 } else { 1.5 };
-        self.tiles(kernel).max(hardware.busy_invocations / self.threads) as f64 * rows * columns * (0.5 + loads) * turned
+        self.tiles(kernel).max(hardware.busy_invocations / self.threads) as f64
+            * rows
+            * columns
+            * (0.5 + loads)
+            * turned
     }
 }
 
@@ -114,16 +126,29 @@ pub fn suits(kernel: &Kernel, hardware: &Hardware) -> bool {
 /// The shapes that can run a kernel, the default first.
 fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Shape> {
     let (k, usual) = (kernel.columns(), Contraction::of(kernel).a);
-    let plain = Shape { a: usual, tile_rows: 0, tile_columns: 0, depth: 16, threads: 0, pack: 4, shares: false, ragged: false, fragment: 0 };
+    let plain = Shape {
+        a: usual,
+        tile_rows: 0,
+        tile_columns: 0,
+        depth: 16,
+        threads: 0,
+        pack: 4,
+        shares: false,
+        ragged: false,
+        fragment: 0,
+    };
     if let (Some((fragment, subgroup)), DType::F16) = (hardware.cooperative, kernel.operands[0].dtype) {
         return vec![Shape { tile_rows: 64, tile_columns: 64, depth: 32, threads: 4 * subgroup, fragment, ..plain }];
     }
     let mut shapes = Vec::new();
     for a in [usual, 1 - usual] {
         if hardware.tiling == Tiling::Workgroup {
-            for (tile_rows, tile_columns, threads) in [(128, 128, 256), (128, 64, 256), (64, 64, 256), (64, 64, 64), (32, 64, 64), (32, 32, 64)] {
+            for (tile_rows, tile_columns, threads) in
+                [(128, 128, 256), (128, 64, 256), (64, 64, 256), (64, 64, 64), (32, 64, 64), (32, 32, 64)]
+            {
                 let depth = if 16 * 4 * (tile_rows + tile_columns) <= hardware.workgroup_bytes { 16 } else { 8 };
-                let fits = threads <= hardware.threads && depth * 4 * (tile_rows + tile_columns) <= hardware.workgroup_bytes;
+                let fits =
+                    threads <= hardware.threads && depth * 4 * (tile_rows + tile_columns) <= hardware.workgroup_bytes;
                 shapes.extend(fits.then_some(Shape { a, tile_rows, tile_columns, depth, threads, ..plain }));
             }
             continue;
@@ -132,7 +157,17 @@ fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Shape> {
         for depth in [8, 4, 3].into_iter().filter(|&depth| depth == 8 || k.is_multiple_of(depth)) {
             for (tile_rows, pack) in [(32, 8), (32, 4), (16, 8), (16, 4), (16, 2), (8, 8), (8, 4), (8, 2)] {
                 let ragged = !k.is_multiple_of(depth);
-                shapes.push(Shape { a, tile_rows, tile_columns: LANES * pack, depth, threads: LANES, pack, shares, ragged, ..plain });
+                shapes.push(Shape {
+                    a,
+                    tile_rows,
+                    tile_columns: LANES * pack,
+                    depth,
+                    threads: LANES,
+                    pack,
+                    shares,
+                    ragged,
+                    ..plain
+                });
             }
         }
     }
@@ -156,8 +191,12 @@ pub fn terms_at_once(kernel: &Kernel, hardware: &Hardware) -> Option<usize> {
 pub(super) fn design(kernel: &Kernel, hardware: &Hardware) -> Design {
     let shapes = candidates(kernel, hardware);
     let sizes = Contraction::of(kernel).sizes(kernel).map(size_bucket);
-    let [(a_side, ..), (b_side, ..)] = Shape { a: Contraction::of(kernel).a, depth: 8, ..shapes[0] }.loads(kernel, hardware);
-    let class = format!("matmul {} {}x{}x{}x{} along {a_side},{b_side}", kernel.operands[0].dtype, sizes[0], sizes[1], sizes[3], sizes[2]);
+    let [(a_side, ..), (b_side, ..)] =
+        Shape { a: Contraction::of(kernel).a, depth: 8, ..shapes[0] }.loads(kernel, hardware);
+    let class = format!(
+        "matmul {} {}x{}x{}x{} along {a_side},{b_side}",
+        kernel.operands[0].dtype, sizes[0], sizes[1], sizes[3], sizes[2]
+    );
     let shape = hardware.tuning.choose(class, &shapes);
 
     let Contraction { a, b, batch, m, n, k } = shape.axes(kernel);

@@ -77,9 +77,11 @@ pub fn lower(kernel: &Kernel, hardware: &Hardware) -> Option<Lowered> {
         Body::Shader(_) => return None,
     };
     let bindings = operand::bindings(kernel);
-    let describe = |place: usize| OperandVariant::new(&kernel.operands[place], bindings[place], &ranges, packs[place], hardware);
+    let describe =
+        |place: usize| OperandVariant::new(&kernel.operands[place], bindings[place], &ranges, packs[place], hardware);
     let counts = ranges.iter().map(|(name, axes)| (format!("{name}_count"), kernel.size_along(axes) as u32));
-    let (size_names, sizes): (Vec<_>, Vec<_>) = counts.chain(sizes.iter().map(|&(name, size)| (name.into(), size))).unzip();
+    let (size_names, sizes): (Vec<_>, Vec<_>) =
+        counts.chain(sizes.iter().map(|&(name, size)| (name.into(), size))).unzip();
 
     let mut params = [&[groups as u32, 0, f32::INFINITY.to_bits(), 0], &sizes[..]].concat();
     let first_base = params.len();

@@ -57,7 +57,10 @@ impl Variant {
             let first = self.operands.iter().find(|operand| operand.buffer == Some(buffer));
             context! { written, element => first.map(|operand| operand.element()) }
         });
-        let loops = passes.loops.iter().map(|x| context! { before => x.before, body => x.body, reduces => x.reduces, stores => x.stores });
+        let loops = passes
+            .loops
+            .iter()
+            .map(|x| context! { before => x.before, body => x.body, reduces => x.reduces, stores => x.stores });
         let context = context! {
             k => self.family,
             sizes => self.size_names,
@@ -72,7 +75,8 @@ impl Variant {
             stores => passes.stores,
             product => PRODUCT,
         };
-        let failed = |error: &minijinja::Error| Error::Device(format!("the template {} is wrong: {error:#}", self.file()));
+        let failed =
+            |error: &minijinja::Error| Error::Device(format!("the template {} is wrong: {error:#}", self.file()));
         let template = TEMPLATES.as_ref().map_err(failed)?.get_template(self.file());
         template.and_then(|template| template.render(context)).map_err(|error| failed(&error))
     }
