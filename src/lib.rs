@@ -15,6 +15,8 @@ pub mod io;
 mod kernel;
 mod layout;
 mod memory;
+pub mod nn;
+pub mod optim;
 mod options;
 mod plan;
 mod profile;

@@ -28,6 +28,8 @@ pub struct Gradients {
     pub(crate) by_leaf: FxHashMap<u64, Tensor>,
     /// Evaluated with the update, so that reading a loss afterwards reruns nothing.
     pub(crate) losses: Vec<Tensor>,
+    /// Set by a loss scaler: whether the step must change nothing.
+    pub(crate) overflowed: Option<Tensor>,
 }
 
 impl Gradients {
@@ -65,7 +67,7 @@ impl Tensor {
             ensure!(self.len() == 1, "needs a tensor with one element; reduce it first, or use vjp");
             ensure!(self.requires_grad(), "this depends on no trainable parameter and no tensor from with_grad");
             let by_leaf = no_grad(|| walk::backpropagate(self, &self.ones_like(), Goal::Leaves))?;
-            Ok(Gradients { by_leaf, losses: vec![self.detach()] })
+            Ok(Gradients { by_leaf, losses: vec![self.detach()], overflowed: None })
         })
     }
 

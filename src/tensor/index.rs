@@ -88,7 +88,7 @@ impl Tensor {
     }
 
     /// These indices, once they are known, or will be checked, to be in `range` or equal to `exempt`.
-    pub(super) fn checked_indices(&self, range: Range<i64>, exempt: Option<i32>) -> Result<Self> {
+    pub(crate) fn checked_indices(&self, range: Range<i64>, exempt: Option<i32>) -> Result<Self> {
         ensure!(self.dtype() == DType::I32, "indices must be i32");
         if self.is_empty() {
             return Ok(self.clone());

@@ -1,0 +1,36 @@
+//! Dropout.
+
+use super::{Layer, Mode, module};
+use crate::tensor::call::op;
+use crate::{Error, Result, Tensor};
+
+/// In training, zeroes elements at random and scales up the rest. In evaluation it passes its input on.
+#[derive(Clone, Debug)]
+pub struct Dropout {
+    probability: f64,
+    mode: Mode,
+}
+module!(Dropout { mode });
+
+impl Dropout {
+    /// A layer that zeroes each element with the given probability.
+    pub fn new(probability: f64) -> Result<Self> {
+        if !(0.0..=1.0).contains(&probability) {
+            return Err(Error::invalid("Dropout::new", format!("probability {probability} is not between 0 and 1")));
+        }
+        Ok(Self { probability, mode: Mode::default() })
+    }
+}
+
+impl Layer for Dropout {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        if !self.mode.is_training() || self.probability == 0.0 {
+            return Ok(x.clone());
+        }
+        op("Dropout", &[x], || {
+            let kept = 1.0 - self.probability;
+            let scale = if kept == 0.0 { 0.0 } else { kept.recip() };
+            Tensor::bernoulli(x.shape(), kept, x.device())?.where_cond(x * scale, 0)
+        })
+    }
+}

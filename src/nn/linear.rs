@@ -1,0 +1,89 @@
+//! Layers that are one matrix.
+
+use super::{Layer, default_weights, evaluated, module, value_for};
+use crate::error::ensure;
+use crate::tensor::call::{named, op};
+use crate::{Device, Param, Result, Tensor};
+
+/// `x · weightᵀ + bias`, from `[…, inputs]` to `[…, outputs]`.
+///
+/// ```
+/// # use tilegrad::{Device, nn::{Embedding, Linear}};
+/// # let device = Device::cpu();
+/// // An output layer that shares its weight with an embedding.
+/// let embedding = Embedding::new(100, 16, &device)?;
+/// let mut head = Linear::new(16, 100, &device)?.without_bias();
+/// head.weight = embedding.weight.clone();
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Linear {
+    /// `[outputs, inputs]`.
+    pub weight: Param,
+    /// `[outputs]`.
+    pub bias: Option<Param>,
+}
+module!(Linear { weight, bias });
+
+impl Linear {
+    /// A layer with a bias.
+    pub fn new(inputs: usize, outputs: usize, device: &Device) -> Result<Self> {
+        named("Linear::new", &[], || {
+            let weight = default_weights(&[outputs, inputs], inputs, device)?;
+            Ok(Self { weight, bias: Some(default_weights(&[outputs], inputs, device)?) })
+        })
+    }
+
+    /// Removes the bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+}
+
+impl Layer for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        op("Linear", &[x], || {
+            let bias = self.bias.as_ref().map(|bias| value_for(bias, x)).transpose()?;
+            affine(x, &value_for(&self.weight, x)?, bias.as_ref())
+        })
+    }
+}
+
+/// `x · weightᵀ + bias`, for `x` of any rank.
+pub fn affine(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let [_, inputs] = weight.dims()?;
+    ensure!(x.shape().last() == Some(&inputs), "the last axis must have size {inputs}");
+    let product = if x.rank() == 1 { weight.dot(x)? } else { x.matmul_transposed(weight, false, true)? };
+    match bias {
+        Some(bias) => product + bias,
+        None => Ok(product),
+    }
+}
+
+/// A table of vectors, from i32 indices `[…]` to `[…, width]`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Embedding {
+    /// `[count, width]`.
+    pub weight: Param,
+}
+module!(Embedding { weight });
+
+impl Embedding {
+    /// `count` standard normal vectors.
+    pub fn new(count: usize, width: usize, device: &Device) -> Result<Self> {
+        named("Embedding::new", &[], || Ok(Self { weight: evaluated(Tensor::randn([count, width], device))? }))
+    }
+}
+
+impl Layer for Embedding {
+    fn forward(&self, indices: &Tensor) -> Result<Tensor> {
+        op("Embedding", &[indices], || {
+            let table = self.weight.value();
+            // `take` alone would read a negative index from the end.
+            table.take(&indices.checked_indices(0..table.size(0)? as i64, None)?, 0)
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! Layers, and the traits that make a struct a model.
+//!
+//! Parameter names, shapes and initial values follow PyTorch, so weights move both ways. Parameters are f32; a layer
+//! that is given f16 computes and answers in f16, which is how mixed precision works. The losses are methods of
+//! [`Tensor`], such as [`cross_entropy`](Tensor::cross_entropy) and [`mse_loss`](Tensor::mse_loss).
+//!
+//! ```
+//! use tilegrad::nn::{Layer, Linear, Module, Sequential};
+//! use tilegrad::{Device, Tensor};
+//!
+//! let device = Device::cpu();
+//! let model = Sequential::new().with(Linear::new(4, 8, &device)?).with(Tensor::relu).with(Linear::new(8, 2, &device)?);
+//! assert_eq!(model.forward(&Tensor::randn([5, 4], &device)?)?.shape(), [5, 2]);
+//! assert!(model.state_dict().keys().eq(["0.bias", "0.weight", "2.bias", "2.weight"]));
+//! # Ok::<(), tilegrad::Error>(())
+//! ```
+
+mod attention;
+mod conv;
+mod dropout;
+mod linear;
+mod loss;
+mod lstm;
+mod module;
+mod norm;
+mod sequential;
+pub(crate) mod state;
+
+pub use attention::MultiHeadAttention;
+pub use conv::{Conv1d, Conv2d, ConvTranspose2d};
+pub use dropout::Dropout;
+pub use linear::{Embedding, Linear};
+pub use lstm::{Lstm, LstmOptions, LstmState};
+pub use module::{Layer, Mode, Module, Visitor};
+pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
+pub use sequential::Sequential;
+pub use state::StateDict;
+
+pub use crate::module;
+
+use crate::{DType, Device, Param, Result, Tensor};
+
+/// A parameter whose value is worked out now, so that no step has to plan its initialisation.
+fn evaluated(value: Result<Tensor>) -> Result<Param> {
+    let value = value?;
+    value.eval()?;
+    Ok(Param::new(&value))
+}
+
+/// PyTorch's default: uniform within `1 / √fan_in` of zero.
+fn default_weights(shape: &[usize], fan_in: usize, device: &Device) -> Result<Param> {
+    let bound = if fan_in == 0 { 0.0 } else { (fan_in as f64).sqrt().recip() };
+    evaluated(Tensor::uniform(shape, -bound, bound, device))
+}
+
+/// The parameter's value, narrowed if it is to meet an f16 input.
+fn value_for(param: &Param, input: &Tensor) -> Result<Tensor> {
+    if input.dtype() == DType::F16 { param.value().cast(DType::F16) } else { Ok(param.value()) }
+}
+
+/// A vector with one value for each channel, shaped to broadcast along axis 1 of a tensor of `rank`.
+fn by_channel(vector: &Tensor, rank: usize) -> Result<Tensor> {
+    let mut shape = vec![1; rank - 1];
+    shape[0] = vector.len();
+    vector.reshape(shape)
+}

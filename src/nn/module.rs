@@ -1,0 +1,195 @@
+//! How a model lists its parts, and all that follows from that list.
+
+use std::fmt::{Display, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustc_hash::FxHashSet;
+
+use super::state::{StateDict, conform};
+use crate::{Param, Result, Tensor};
+
+/// Something that holds parameters. Implement it for a struct with [`module!`](crate::module).
+///
+/// A [`Param`] is a module, and so is an `Option`, a `Vec` or an array of modules.
+pub trait Module: Send + Sync {
+    /// Shows `visitor` each field that is a module, under its name.
+    fn visit(&self, visitor: &mut Visitor);
+
+    /// The parameters to give an optimiser, each once. Frozen ones are included; buffers are not.
+    fn parameters(&self) -> Vec<Param> {
+        self.named_parameters().into_iter().map(|(_, param)| param).collect()
+    }
+
+    /// [`parameters`](Self::parameters) with their dotted names. A tied one has its first name.
+    fn named_parameters(&self) -> Vec<(String, Param)> {
+        let (mut params, mut seen) = (Visitor::over(self).params, FxHashSet::default());
+        params.retain(|(_, param)| !param.is_buffer() && seen.insert(param.id()));
+        params
+    }
+
+    /// The value of every parameter and buffer, under each of its names.
+    fn state_dict(&self) -> StateDict {
+        Visitor::over(self).params.into_iter().map(|(name, param)| (name, param.value().detach())).collect()
+    }
+
+    /// Takes every value from `state`, converted to its parameter's dtype and device.
+    ///
+    /// If any name is missing, unexpected or misshapen, the error lists them all and nothing changes.
+    fn load_state_dict(&self, state: &StateDict) -> Result<()> {
+        let values = conform(state, &self.state_dict(), "model")?;
+        Visitor::over(self).params.iter().try_for_each(|(name, param)| param.set(&values[name]))
+    }
+
+    /// Chooses between training, which is how a module starts, and evaluation: PyTorch's `train` and `eval`.
+    fn set_training(&self, training: bool) {
+        Visitor::over(self).modes.iter().for_each(|mode| mode.0.store(training, Relaxed));
+    }
+
+    /// Stops gradients to every parameter, so that optimisers leave them alone.
+    fn freeze(&self) {
+        self.parameters().iter().for_each(|param| param.set_frozen(true));
+    }
+
+    /// Undoes [`freeze`](Self::freeze).
+    fn unfreeze(&self) {
+        self.parameters().iter().for_each(|param| param.set_frozen(false));
+    }
+}
+
+/// A module that maps one tensor to another. Functions such as `Tensor::relu` are layers, and so are closures
+/// such as `|x: &Tensor| x.flatten(1)`.
+pub trait Layer: Module {
+    /// Applies the layer.
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor>;
+}
+
+/// Implements [`Module`](crate::nn::Module) for a struct, given the fields that are modules.
+///
+/// List every field that holds a parameter or a [`Mode`](crate::nn::Mode): any other is not trained or saved.
+///
+/// ```
+/// use tilegrad::nn::{Linear, Module, module};
+///
+/// struct Tower {
+///     floors: Vec<Linear>,
+///     width: usize,
+/// }
+/// module!(Tower { floors });
+///
+/// let tower = Tower { floors: vec![Linear::new(3, 3, &tilegrad::Device::cpu())?], width: 3 };
+/// assert_eq!(tower.named_parameters()[0].0, "floors.0.weight");
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[macro_export]
+macro_rules! module {
+    ($name:ty { $($field:ident),+ $(,)? }) => {
+        impl $crate::nn::Module for $name {
+            fn visit(&self, visitor: &mut $crate::nn::Visitor) {
+                $(visitor.child(stringify!($field).trim_start_matches("r#"), &self.$field);)+
+            }
+        }
+    };
+}
+
+/// Collects the parts of a module, in [`Module::visit`].
+#[derive(Debug)]
+pub struct Visitor {
+    path: String,
+    params: Vec<(String, Param)>,
+    modes: Vec<Mode>,
+}
+
+impl Visitor {
+    /// Adds a parameter or a module, under `name`.
+    pub fn child(&mut self, name: impl Display, module: &(impl Module + ?Sized)) {
+        let parent = self.path.len();
+        // Writing to a string cannot fail.
+        let _ = write!(self.path, "{}{name}", if parent == 0 { "" } else { "." });
+        module.visit(self);
+        self.path.truncate(parent);
+    }
+
+    fn over(module: &(impl Module + ?Sized)) -> Self {
+        let mut visitor = Self { path: String::new(), params: Vec::new(), modes: Vec::new() };
+        module.visit(&mut visitor);
+        visitor
+    }
+}
+
+/// A field for a module that acts differently in training. [`Module::set_training`] switches it.
+#[derive(Clone, Debug)]
+pub struct Mode(Arc<AtomicBool>);
+
+impl Mode {
+    /// Whether the module is training.
+    pub fn is_training(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Training.
+impl Default for Mode {
+    fn default() -> Self {
+        Self(Arc::new(AtomicBool::new(true)))
+    }
+}
+
+impl Module for Mode {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.modes.push(self.clone());
+    }
+}
+
+impl Module for Param {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.params.push((visitor.path.clone(), self.clone()));
+    }
+}
+
+impl<M: Module> Module for Option<M> {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.iter().for_each(|module| module.visit(visitor));
+    }
+}
+
+impl<M: Module> Module for [M] {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.iter().enumerate().for_each(|(place, module)| visitor.child(place, module));
+    }
+}
+
+impl<M: Module, const N: usize> Module for [M; N] {
+    fn visit(&self, visitor: &mut Visitor) {
+        self[..].visit(visitor);
+    }
+}
+
+impl<M: Module> Module for Vec<M> {
+    fn visit(&self, visitor: &mut Visitor) {
+        self[..].visit(visitor);
+    }
+}
+
+impl Module for Box<dyn Layer> {
+    fn visit(&self, visitor: &mut Visitor) {
+        (**self).visit(visitor);
+    }
+}
+
+impl Layer for Box<dyn Layer> {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        (**self).forward(x)
+    }
+}
+
+impl<F: Fn(&Tensor) -> Result<Tensor> + Send + Sync> Module for F {
+    fn visit(&self, _: &mut Visitor) {}
+}
+
+impl<F: Fn(&Tensor) -> Result<Tensor> + Send + Sync> Layer for F {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self(x)
+    }
+}

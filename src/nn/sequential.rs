@@ -1,0 +1,53 @@
+//! Layers in a row.
+
+use std::fmt;
+
+use super::{Layer, Module, Visitor};
+use crate::{Result, Tensor};
+
+/// Runs layers one after another. They are named by their places, from 0, functions included.
+#[derive(Default)]
+#[must_use]
+pub struct Sequential(Vec<Box<dyn Layer>>);
+
+impl Sequential {
+    /// No layers, which passes its input on.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a layer or a function at the end.
+    pub fn with(mut self, layer: impl Layer + 'static) -> Self {
+        self.0.push(Box::new(layer));
+        self
+    }
+
+    /// The layers, in order.
+    pub fn layers(&self) -> &[Box<dyn Layer>] {
+        &self.0
+    }
+}
+
+impl Module for Sequential {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.0.visit(visitor);
+    }
+}
+
+impl Layer for Sequential {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        // A loop, since a closure would hide the caller's line.
+        let mut x = x.clone();
+        for layer in &self.0 {
+            x = layer.forward(&x)?;
+        }
+        Ok(x)
+    }
+}
+
+impl fmt::Debug for Sequential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Sequential ")?;
+        f.debug_map().entries(self.named_parameters()).finish()
+    }
+}

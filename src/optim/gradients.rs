@@ -1,0 +1,94 @@
+//! What can be done to gradients between `backward` and a step.
+
+use rustc_hash::FxHashSet;
+
+use crate::autograd::take_deferred;
+use crate::error::ensure;
+use crate::tensor::call::named;
+use crate::{DType, Gradients, Param, Result, Tensor, eval};
+
+/// Keeps a norm of zero from dividing, as in PyTorch.
+const NORM_FLOOR: f64 = 1e-6;
+
+impl Gradients {
+    /// The Euclidean norm of all these gradients together, as an f32 scalar.
+    ///
+    /// That includes those of tensors from [`with_grad`](Tensor::with_grad): see [`retain`](Self::retain).
+    pub fn norm(&self) -> Result<Tensor> {
+        named("Gradients::norm", &[], || {
+            ensure!(!self.by_leaf.is_empty(), "there are no gradients");
+            let squares = self.in_order().map(|(_, gradient)| gradient.cast(DType::F32)?.square()?.sum(..));
+            Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0)?.sum(..)?.sqrt()
+        })
+    }
+
+    /// Scales the gradients down so that their [`norm`](Self::norm) is at most `max`, and gives the norm that they
+    /// had. Nothing is read back.
+    pub fn clip_norm(&mut self, max: f64) -> Result<Tensor> {
+        named("Gradients::clip_norm", &[], || {
+            ensure!(max > 0.0, "the norm must be positive, not {max}");
+            let norm = self.norm()?;
+            let factor = (max / norm.add(NORM_FLOOR)?)?.minimum(1)?;
+            self.replace_each(|gradient| gradient * &factor)?;
+            Ok(norm)
+        })
+    }
+
+    /// Multiplies every gradient by `factor`.
+    pub fn scale(&mut self, factor: f64) -> Result<()> {
+        named("Gradients::scale", &[], || self.replace_each(|gradient| gradient * factor))
+    }
+
+    /// Adds `other` to these, and starts the work, so that a batch's activations are freed before the next one's exist.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, Gradients, Param, Tensor};
+    /// let weight = Param::new(&Tensor::new(1.0, &Device::cpu())?);
+    /// let mut mean = Gradients::default();
+    /// for x in [2.0, 4.0] {
+    ///     mean.accumulate(weight.value().mul(x)?.backward()?)?;
+    /// }
+    /// mean.scale(0.5)?;
+    /// assert_eq!(mean.get(&weight).unwrap().item::<f32>()?, 3.0);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    pub fn accumulate(&mut self, other: Self) -> Result<()> {
+        named("Gradients::accumulate", &[], || {
+            let add = |(id, more): (u64, &Tensor)| {
+                Ok((id, self.by_leaf.get(&id).map_or_else(|| Ok(more.clone()), |sum| sum + more)?))
+            };
+            let sums = other.in_order().map(add).collect::<Result<Vec<_>>>()?;
+            self.by_leaf.extend(sums);
+            // A handle on a term would have it stored beside the sum.
+            drop(other.by_leaf);
+            let mut roots = std::mem::take(&mut self.losses);
+            roots.extend(other.losses.into_iter().chain(take_deferred()));
+            eval(self.in_order().map(|(_, sum)| sum).chain(&roots))
+        })
+    }
+
+    /// Drops every gradient but those of `params`, so that no other is computed or counts in the norm.
+    pub fn retain(&mut self, params: &[Param]) {
+        let wanted: FxHashSet<u64> = params.iter().map(Param::id).collect();
+        self.by_leaf.retain(|id, _| wanted.contains(id));
+    }
+
+    /// In a [`LossScaler`](crate::optim::LossScaler)'s step, a bool scalar that is true if the step must change
+    /// nothing. An optimiser of your own honours it with [`where_cond`](Tensor::where_cond).
+    pub fn overflowed(&self) -> Option<&Tensor> {
+        self.overflowed.as_ref()
+    }
+
+    pub(super) fn replace_each(&mut self, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {
+        let changed = self.in_order().map(|(id, gradient)| Ok((id, change(gradient)?.cast(gradient.dtype())?)));
+        self.by_leaf = changed.collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Oldest leaf first. The map's own order would follow the ids' values, and so would a sum's rounding.
+    fn in_order(&self) -> impl Iterator<Item = (u64, &Tensor)> {
+        let mut all: Vec<_> = self.by_leaf.iter().map(|(&id, gradient)| (id, gradient)).collect();
+        all.sort_unstable_by_key(|(id, _)| *id);
+        all.into_iter()
+    }
+}

@@ -1,0 +1,49 @@
+//! Optimisers, learning-rate schedules and loss scaling. None of them reads anything back from the device.
+//!
+//! ```
+//! use tilegrad::optim::{Optimizer, Sgd};
+//! use tilegrad::{Device, Param, Tensor};
+//!
+//! let weight = Param::new(&Tensor::new(3.0, &Device::cpu())?);
+//! let mut sgd = Sgd::new([weight.clone()], 0.25);
+//! sgd.step(&weight.value().square()?.backward()?)?;
+//! assert_eq!(weight.value().item::<f32>()?, 1.5);
+//! # Ok::<(), tilegrad::Error>(())
+//! ```
+
+mod adam;
+mod gradients;
+mod scaler;
+mod schedule;
+mod sgd;
+mod stepper;
+
+pub use adam::{Adam, AdamW};
+pub use scaler::LossScaler;
+pub use schedule::Schedule;
+pub use sgd::Sgd;
+pub use stepper::ParamGroup;
+
+use crate::nn::StateDict;
+use crate::{Gradients, Result};
+
+/// Updates parameters from their gradients.
+pub trait Optimizer: Send {
+    /// Updates each trainable parameter that has a gradient, and starts all the work that leads to that as one plan.
+    /// It does not wait for the device.
+    fn step(&mut self, gradients: &Gradients) -> Result<()>;
+
+    /// The learning rate, before any group's scale.
+    fn learning_rate(&self) -> f64;
+
+    /// Sets the learning rate of the steps to come. Nothing is planned or compiled again.
+    fn set_learning_rate(&mut self, rate: f64);
+
+    /// The moments and step counts, named by each parameter's place: `0.exp_avg`, `0.step`. Settings are not included.
+    fn state_dict(&self) -> StateDict;
+
+    /// Goes on from a [`state_dict`](Self::state_dict), bit for bit.
+    ///
+    /// If any name is missing, unexpected or misshapen, the error lists them all and nothing changes.
+    fn load_state_dict(&mut self, state: &StateDict) -> Result<()>;
+}

@@ -1,0 +1,82 @@
+//! Dynamic loss scaling, for training in f16.
+
+use super::Optimizer;
+use crate::error::ensure;
+use crate::nn::module;
+use crate::tensor::call::named;
+use crate::{Device, Gradients, Param, Result, Tensor};
+
+const FIRST_SCALE: f64 = 65536.0;
+/// Far inside f32's range, so that the scale can always come back.
+const SCALE_RANGE: [f64; 2] = [1.0 / FIRST_SCALE, FIRST_SCALE * FIRST_SCALE];
+
+/// Scales a loss up so that small f16 gradients do not round to zero.
+///
+/// A step whose gradients overflow changes no weight or moment, and halves the scale; a run of good steps doubles it.
+/// The device decides all this, so nothing is read back. To save the state, treat it as a [`Module`](crate::nn::Module).
+///
+/// ```
+/// # use tilegrad::{DType, Device, Tensor, nn::{Layer, Linear, Module}, optim::{Adam, LossScaler}};
+/// # let device = Device::cpu();
+/// # let (x, y) = (Tensor::randn([8, 4], &device)?, Tensor::randn([8, 1], &device)?);
+/// let model = Linear::new(4, 1, &device)?;
+/// let (mut adam, scaler) = (Adam::new(model.parameters(), 1e-3), LossScaler::new(&device)?);
+/// let loss = model.forward(&x.cast(DType::F16)?)?.mse_loss(&y)?;
+/// scaler.step(&mut adam, scaler.backward(&loss)?)?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct LossScaler {
+    scale: Param,
+    good_steps: Param,
+    growth_interval: i32,
+}
+module!(LossScaler { scale, good_steps });
+
+impl LossScaler {
+    /// A scale of 65,536 that doubles after 2,000 good steps.
+    pub fn new(device: &Device) -> Result<Self> {
+        let (scale, good_steps) = (Tensor::full([], FIRST_SCALE as f32, device)?, Tensor::full([], 0, device)?);
+        Ok(Self { scale: Param::buffer(&scale), good_steps: Param::buffer(&good_steps), growth_interval: 2000 })
+    }
+
+    /// Sets how many good steps in a row double the scale.
+    #[must_use]
+    pub fn growth_interval(self, steps: usize) -> Self {
+        Self { growth_interval: steps.try_into().unwrap_or(i32::MAX), ..self }
+    }
+
+    /// The present scale, an f32 scalar.
+    pub fn scale(&self) -> Tensor {
+        self.scale.value()
+    }
+
+    /// [`Tensor::backward`] through the scaled loss. The gradients are scaled back, ready to accumulate or clip.
+    #[track_caller]
+    pub fn backward(&self, loss: &Tensor) -> Result<Gradients> {
+        named("LossScaler::backward", &[loss], || {
+            let scale = self.scale();
+            let mut gradients = loss.mul(&scale)?.backward()?;
+            gradients.replace_each(|gradient| gradient / &scale)?;
+            gradients.losses = vec![loss.detach()];
+            Ok(gradients)
+        })
+    }
+
+    /// Steps `optimizer` unless a gradient is infinite or NaN, and adjusts the scale.
+    #[track_caller]
+    pub fn step(&self, optimizer: &mut (impl Optimizer + ?Sized), mut gradients: Gradients) -> Result<()> {
+        named("LossScaler::step", &[], || {
+            ensure!(self.growth_interval > 0, "the growth interval must be positive");
+            let overflowed = gradients.norm()?.is_finite()?.logical_not()?;
+            let good_steps = overflowed.where_cond(0, self.good_steps.value() + 1)?;
+            let grows = good_steps.ge(self.growth_interval)?;
+            let factor = overflowed.where_cond(0.5, grows.where_cond(2.0, 1.0))?;
+            self.scale.set(&self.scale().mul(factor)?.clamp(SCALE_RANGE[0], SCALE_RANGE[1])?)?;
+            self.good_steps.set(&grows.where_cond(0, good_steps)?)?;
+            gradients.overflowed = Some(overflowed);
+            Ok(())
+        })?;
+        optimizer.step(&gradients)
+    }
+}
