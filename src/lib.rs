@@ -15,6 +15,7 @@ pub mod io;
 mod kernel;
 mod layout;
 mod memory;
+pub mod models;
 pub mod nn;
 pub mod optim;
 mod options;

@@ -76,6 +76,14 @@ impl Embedding {
     pub fn new(count: usize, width: usize, device: &Device) -> Result<Self> {
         named("Embedding::new", &[], || Ok(Self { weight: evaluated(Tensor::randn([count, width], device))? }))
     }
+
+    /// A table that starts as `weight`, `[count, width]`.
+    pub fn from_weight(weight: &Tensor) -> Result<Self> {
+        named("Embedding::from_weight", &[weight], || {
+            ensure!(weight.rank() == 2, "the table must be [count, width]");
+            Ok(Self { weight: evaluated(weight.as_float())? })
+        })
+    }
 }
 
 impl Layer for Embedding {

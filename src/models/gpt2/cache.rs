@@ -1,0 +1,82 @@
+//! The keys and values of the tokens that a model has read.
+
+use super::Gpt2;
+use crate::{DType, Error, Result, Tensor};
+
+/// What [`Gpt2::next_logits`] remembers of earlier tokens.
+///
+/// It has its full size from the start and is written in place. So every step of one token has the same shapes, and
+/// replays one plan.
+#[derive(Debug)]
+pub struct Gpt2Cache {
+    /// Keys and values for each layer, `[batch, heads, capacity, width / heads]`.
+    layers: Vec<[Tensor; 2]>,
+    len: usize,
+}
+
+impl Gpt2Cache {
+    /// An empty cache for `batch` sequences of up to `capacity` tokens, or the model's context length if that is less.
+    pub fn new(model: &Gpt2, batch: usize, capacity: usize) -> Result<Self> {
+        let zeros = Tensor::zeros([], &model.device)?.cast(model.dtype)?.broadcast_to(shape(model, batch, capacity))?;
+        Ok(Self { layers: vec![[zeros.clone(), zeros]; model.config.n_layer], len: 0 })
+    }
+
+    /// How many tokens of each sequence have been read.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no token has been read.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Forgets every token, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.layers[0][0].shape()[2]
+    }
+
+    pub(super) fn check_room(&self, tokens: &Tensor, model: &Gpt2) -> Result<()> {
+        let ([batch, time], keys, capacity) = (tokens.dims()?, &self.layers[0][0], self.capacity());
+        let fits = self.layers.len() == model.config.n_layer && keys.shape() == shape(model, batch, capacity);
+        let message = if !fits || keys.dtype() != model.dtype || *keys.device() != model.device {
+            format!("the cache was not made for this model and a batch of {batch}")
+        } else if self.len + time > capacity {
+            format!("{} tokens are past the cache's capacity, {capacity}", self.len + time)
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid("Gpt2::next_logits", message))
+    }
+
+    /// Stores a layer's new keys and values, and attends to all that it has.
+    pub(super) fn attend(&mut self, layer: usize, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Result<Tensor> {
+        let (capacity, [_, _, time, width]) = (self.capacity(), queries.dims()?);
+        let [all_keys, all_values] = &mut self.layers[layer];
+        *all_keys = all_keys.slice_update(2, self.len, keys)?;
+        *all_values = all_values.slice_update(2, self.len, values)?;
+        if self.len == 0 {
+            return queries.attention(keys, values, true);
+        }
+        let places = |count: usize| Tensor::arange(0, count as i32, 1, queries.device());
+        let visible = places(capacity)?.le(places(time)?.unsqueeze(1)? + self.len as i32)?;
+        let scores = queries.matmul(&all_keys.t()?)?.cast(DType::F32)? / (width as f64).sqrt();
+        visible.where_cond(scores, f64::NEG_INFINITY)?.softmax(-1)?.cast(values.dtype())?.matmul(all_values)
+    }
+
+    pub(super) fn advance(&mut self, tokens: usize) {
+        self.len += tokens;
+    }
+
+    pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.layers.iter().flatten()
+    }
+}
+
+fn shape(Gpt2 { config, .. }: &Gpt2, batch: usize, capacity: usize) -> [usize; 4] {
+    [batch, config.n_head, capacity.min(config.n_positions), config.n_embd / config.n_head]
+}
