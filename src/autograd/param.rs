@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::tensor::tape::{Origin, Step};
+use crate::tensor::tape::Step;
 use crate::{Error, Result, Tensor};
 
 /// A shared cell that holds a tensor, which an optimiser replaces at each step.
@@ -56,7 +56,7 @@ impl Param {
     }
 
     fn holding(value: &Tensor, is_buffer: bool) -> Self {
-        let (leaf, value) = (Step::new(value, Origin::Leaf), Mutex::new(value.detach()));
+        let (leaf, value) = (Step::of_param(value), Mutex::new(value.detach()));
         Self(Arc::new(Cell { value, leaf, is_buffer, frozen: AtomicBool::new(false) }))
     }
 

@@ -99,7 +99,7 @@ fn class_numbers(labels: &Array) -> Parsed<Vec<i32>> {
                 };
             values.iter().enumerate().map(number).collect()
         }
-        [_, classes @ 2..] => {
+        [_, classes @ (2..)] => {
             let number = |(index, row): (usize, &[f64])| match row.iter().position(|&value| value == 1.0) {
                 Some(class) if row.iter().filter(|&&value| value != 0.0).count() == 1 => Ok(class as i32),
                 _ => Err(format!("the labels have shape {:?}, but row {index} is not one-hot", labels.shape)),

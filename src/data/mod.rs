@@ -15,12 +15,14 @@
 mod batches;
 mod examples;
 mod files;
+mod sequences;
 
 use std::path::Path;
 
 pub use batches::{Batches, permutation};
 pub use examples::Examples;
 use files::{Source, Split};
+pub use sequences::pad_sequences;
 
 use crate::{Error, Result};
 

@@ -4,7 +4,7 @@ use super::linear::affine;
 use super::{Layer, Module, Visitor, default_weights, value_for};
 use crate::error::ensure;
 use crate::tensor::call::named;
-use crate::{Device, Param, Result, Tensor};
+use crate::{Device, Error, Param, Result, Tensor};
 
 /// The depth and directions of an [`Lstm`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,7 +117,12 @@ impl Lstm {
             let shape = [self.passes.len(), batch, self.width];
             ensure!(states.clone().all(|state| state.shape() == shape), "the state must have shape {shape:?}");
             ensure!(lengths.is_none_or(|lengths| lengths.shape() == [batch]), "the lengths must have shape [{batch}]");
-            let lengths = lengths.map(|all| all.checked_indices(0..time as i64 + 1, None)?.unsqueeze(1)).transpose()?;
+            let outside = |error| match error {
+                Error::Invalid { .. } => Error::invalid("", format!("the lengths must be from 0 to {time}, as i32")),
+                other => other,
+            };
+            let checked = |all: &Tensor| all.checked_indices(0..time as i64 + 1, None).map_err(outside)?.unsqueeze(1);
+            let lengths = lengths.map(checked).transpose()?;
             let zeros = Tensor::constant(0.0, x.dtype().or_float(), &shape, x.device());
             let (hidden, cell) = start.map_or((&zeros, &zeros), |state| (&state.hidden, &state.cell));
 

@@ -5,19 +5,21 @@ use rustc_hash::FxHashSet;
 use crate::autograd::take_deferred;
 use crate::error::ensure;
 use crate::tensor::call::named;
+use crate::tensor::tape::Step;
 use crate::{DType, Gradients, Param, Result, Tensor, eval};
 
 /// Keeps a norm of zero from dividing, as in PyTorch.
 const NORM_FLOOR: f64 = 1e-6;
 
 impl Gradients {
-    /// The Euclidean norm of all these gradients together, as an f32 scalar.
-    ///
-    /// That includes those of tensors from [`with_grad`](Tensor::with_grad): see [`retain`](Self::retain).
+    /// The Euclidean norm of all the parameters' gradients together, as an f32 scalar.
     pub fn norm(&self) -> Result<Tensor> {
         named("Gradients::norm", &[], || {
-            ensure!(!self.by_leaf.is_empty(), "there are no gradients");
-            let squares = self.in_order().map(|(_, gradient)| gradient.cast(DType::F32)?.square()?.sum(..));
+            ensure!(self.by_leaf.keys().copied().any(Step::is_param), "no parameter has a gradient");
+            let squares = self
+                .in_order()
+                .filter(|&(id, _)| Step::is_param(id))
+                .map(|(_, gradient)| gradient.cast(DType::F32)?.square()?.sum(..));
             Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0)?.sum(..)?.sqrt()
         })
     }

@@ -131,12 +131,25 @@ pub struct Saved {
 impl Step {
     pub fn next_id() -> u64 {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        NEXT_ID.fetch_add(1, Relaxed)
+        NEXT_ID.fetch_add(2, Relaxed)
+    }
+
+    /// The leaf of a parameter. Only these have odd ids, so an id tells them from other inputs.
+    pub fn of_param(value: &Tensor) -> Arc<Self> {
+        Self::numbered(Self::next_id() + 1, value, Origin::Leaf)
+    }
+
+    pub fn is_param(id: u64) -> bool {
+        id % 2 == 1
     }
 
     pub fn new(of: &Tensor, origin: Origin) -> Arc<Self> {
+        Self::numbered(Self::next_id(), of, origin)
+    }
+
+    fn numbered(id: u64, of: &Tensor, origin: Origin) -> Arc<Self> {
         let (shape, dtype, device) = (Shape::from_slice(of.shape()), of.dtype(), of.device().clone());
-        Arc::new(Self { id: Self::next_id(), shape, dtype, device, origin: Mutex::new(origin) })
+        Arc::new(Self { id, shape, dtype, device, origin: Mutex::new(origin) })
     }
 
     fn give_up_inputs(&mut self, orphans: &mut Vec<Arc<Step>>) {
