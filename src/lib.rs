@@ -7,6 +7,7 @@ mod counters;
 mod cpu;
 pub mod data;
 mod device;
+pub mod distributed;
 mod dtype;
 mod error;
 mod gpu;

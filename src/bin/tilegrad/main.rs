@@ -7,13 +7,20 @@ macro_rules! say {
     };
 }
 
+mod classifier;
 mod device_args;
 mod devices;
+mod predict;
+mod train;
+mod training;
 
 use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+
+/// The exit status after Ctrl-C, as shells report it.
+const INTERRUPTED_STATUS: u8 = 130;
 
 /// Train neural networks on any GPU, through WebGPU.
 #[derive(Parser)]
@@ -25,11 +32,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Train(Box<train::Args>),
+    Predict(predict::Args),
     Devices(devices::Args),
 }
 
 fn run(command: &Command) -> anyhow::Result<()> {
     match command {
+        Command::Train(args) => train::run(args),
+        Command::Predict(args) => predict::run(args),
         Command::Devices(args) => devices::run(args),
     }
 }
@@ -37,6 +48,9 @@ fn run(command: &Command) -> anyhow::Result<()> {
 fn main() -> ExitCode {
     env_logger::init_from_env(env_logger::Env::new().default_filter_or("tilegrad=warn"));
     let Err(error) = run(&Cli::parse().command) else { return ExitCode::SUCCESS };
+    if error.is::<training::Interrupted>() {
+        return INTERRUPTED_STATUS.into();
+    }
     if !error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         eprintln!("error: {error:#}");
     }

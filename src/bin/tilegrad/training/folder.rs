@@ -1,0 +1,76 @@
+//! The folder of `--out`, which one run at a time may write to.
+
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use tilegrad::{Error, io};
+
+use super::TrainingArgs;
+use super::checkpoint::{self, Metrics};
+
+const METRICS: &str = "metrics.csv";
+/// All that a run may write.
+const OUTPUTS: [&str; 5] = [checkpoint::FILE_NAME, METRICS, "model.safetensors", "config.json", "tokenizer.json"];
+
+pub struct Folder {
+    pub path: PathBuf,
+    created: bool,
+    /// The system releases it however the process ends. Windows cannot lock a folder, nor can some network drives.
+    _lock: Option<File>,
+}
+
+impl Folder {
+    /// Makes and locks the folder. Another run's files in it are an error, unless `args` say what to do with them.
+    pub fn claim(path: &Path, args: &TrainingArgs) -> Result<Self> {
+        let (name, created) = (path.display(), !path.exists());
+        ensure!(created || path.is_dir(), "--out {name} is a file; give a folder");
+        ensure!(
+            !args.resume || path.join(checkpoint::FILE_NAME).exists(),
+            "cannot resume: {name} holds no {}; leave out --resume to start a run",
+            checkpoint::FILE_NAME
+        );
+        fs::create_dir_all(path).map_err(|error| Error::file(path, error))?;
+        let lock = File::open(path).ok();
+        if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
+            bail!("another run is writing to {name} now; choose another --out");
+        }
+        let found = OUTPUTS.into_iter().find(|file| path.join(file).exists());
+        if let Some(file) = found.filter(|_| !args.resume && !args.overwrite) {
+            let resume = if file == checkpoint::FILE_NAME { "--resume to go on with that run, " } else { "" };
+            bail!("{name} already holds {file}; pass {resume}--overwrite to replace it, or another --out");
+        }
+        // What a killed run left half written.
+        for entry in fs::read_dir(path).map_err(|error| Error::file(path, error))?.flatten() {
+            let file = entry.file_name().to_string_lossy().into_owned();
+            if file.ends_with(".partial") && OUTPUTS.iter().any(|output| file.starts_with(output)) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        // A folder that cannot be written is better found now than after an epoch.
+        let probe = path.join(format!("{METRICS}.partial"));
+        File::create(&probe).and_then(|_| fs::remove_file(&probe)).map_err(|error| Error::file(path, error))?;
+        Ok(Self { path: path.to_owned(), created, _lock: lock })
+    }
+
+    /// Writes the whole table each time, so that a resumed run neither repeats a row nor loses one.
+    pub fn write_metrics<'a>(&self, held_out: &str, rows: impl IntoIterator<Item = &'a Metrics>) -> Result<()> {
+        Ok(io::write_atomically(self.path.join(METRICS), |file| {
+            writeln!(file, "epoch,step,loss,{held_out}_loss,{held_out}_accuracy")?;
+            for Metrics { epoch, step, loss, held_out_loss, held_out_accuracy } in rows {
+                writeln!(file, "{epoch},{step},{loss},{held_out_loss},{held_out_accuracy}")?;
+            }
+            Ok(())
+        })?)
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        if self.created {
+            // This removes only an empty folder: that of a run that never began.
+            let _ = fs::remove_dir(&self.path);
+        }
+    }
+}

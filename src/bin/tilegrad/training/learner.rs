@@ -1,0 +1,139 @@
+//! The work on the device: a step, an evaluation, and the state that steps change.
+
+use anyhow::{Result, ensure};
+use tilegrad::distributed::World;
+use tilegrad::nn::{Module, StateDict};
+use tilegrad::optim::{Adam, AdamW, LossScaler, Optimizer, Sgd};
+use tilegrad::{Device, Gradients, Param, Tensor, eval, no_grad};
+
+use super::settings::{Method, Precision};
+use super::{Checkpoint, Settings, Split, Task};
+
+/// How many steps' losses the device keeps until they are read.
+pub const LOSS_SLOTS: usize = 256;
+
+pub struct Learner<'a, T> {
+    task: &'a T,
+    world: &'a World,
+    device: &'a Device,
+    settings: Settings,
+    params: Vec<Param>,
+    optimizer: Box<dyn Optimizer>,
+    scaler: Option<LossScaler>,
+    /// This rank's part of each recent step's loss. Every step writes one slot, so its plan is the same whenever
+    /// they are read, and so are its bits.
+    losses: Param,
+    slots: Tensor,
+}
+
+/// This rank's share of a step's examples, on the device.
+pub struct Share {
+    batches: Vec<(Tensor, Tensor)>,
+    examples: usize,
+    /// The examples of all ranks.
+    pub total: usize,
+}
+
+impl<'a, T: Task> Learner<'a, T> {
+    pub fn new(task: &'a T, settings: &Settings, device: &'a Device, world: &'a World) -> Result<Self> {
+        let Settings { lr, momentum, weight_decay, optimizer, .. } = *settings;
+        ensure!(momentum == 0.0 || optimizer == Method::Sgd, "--momentum is for --optimizer sgd");
+        let params = task.model().parameters();
+        world.broadcast(&params)?;
+        let (decay, all) =
+            (weight_decay.unwrap_or(if optimizer == Method::AdamW { 0.01 } else { 0.0 }), params.clone());
+        Ok(Self {
+            optimizer: match optimizer {
+                Method::Adam => Box::new(Adam::new(all, lr).weight_decay(decay)),
+                Method::AdamW => Box::new(AdamW::new(all, lr).weight_decay(decay)),
+                Method::Sgd => Box::new(Sgd::new(all, lr).momentum(momentum).weight_decay(decay)),
+            },
+            scaler: (settings.precision == Precision::Mixed).then(|| LossScaler::new(device)).transpose()?,
+            losses: Param::buffer(&Tensor::from_slice(&[0.0_f32; LOSS_SLOTS], [LOSS_SLOTS], device)?),
+            slots: Tensor::arange(0, LOSS_SLOTS as i32, 1, device)?,
+            settings: settings.clone(),
+            task,
+            world,
+            device,
+            params,
+        })
+    }
+
+    /// This rank's part of `indices`, a batch at a time.
+    fn batches_of<'i>(&self, indices: &'i [usize]) -> impl Iterator<Item = &'i [usize]> + use<'i, T> {
+        indices[self.world.share(indices.len())].chunks(self.settings.batch.div_ceil(self.world.size()))
+    }
+
+    pub fn upload(&self, indices: &[usize]) -> Result<Share> {
+        let batches = self.batches_of(indices).map(|batch| self.task.batch(Split::Train, batch));
+        let examples = self.world.share(indices.len()).len();
+        Ok(Share { batches: batches.collect::<Result<_>>()?, examples, total: indices.len() })
+    }
+
+    /// Starts a step. A single rank neither waits for it nor reads anything back.
+    pub fn step(&mut self, step: usize, rate: f64, share: Share) -> Result<()> {
+        let labels_in_all: usize = share.batches.iter().map(|(_, labels)| labels.len()).sum();
+        let several = share.batches.len() > 1;
+        let (mut gradients, mut mean_loss) = (Gradients::default(), Tensor::zeros([], self.device)?);
+        for (inputs, labels) in share.batches {
+            let loss = self.task.logits(&inputs, self.settings.precision.dtype())?.cross_entropy(&labels)?;
+            let loss = loss.mul(labels.len() as f64 / labels_in_all as f64)?;
+            mean_loss = mean_loss.add(loss.detach())?;
+            let more = self.scaler.as_ref().map_or_else(|| loss.backward(), |scaler| scaler.backward(&loss))?;
+            // Accumulating starts a plan, and a single batch is better planned together with the update.
+            if several { gradients.accumulate(more)? } else { gradients = more }
+        }
+        let own_part = mean_loss.mul(share.examples as f64 / share.total as f64)?;
+        self.losses.set(&self.slots.eq((step % LOSS_SLOTS) as i32)?.where_cond(own_part, self.losses.value())?)?;
+        drop(mean_loss);
+
+        self.world.average(&self.params, &mut gradients, share.examples as f64)?;
+        if self.settings.clip > 0.0 {
+            gradients.clip_norm(self.settings.clip)?;
+        }
+        self.optimizer.set_learning_rate(rate);
+        match &self.scaler {
+            Some(scaler) => Ok(scaler.step(&mut *self.optimizer, gradients)?),
+            None => Ok(self.optimizer.step(&gradients)?),
+        }
+    }
+
+    /// The losses of recent steps, over all ranks. Step `n` is at `n % LOSS_SLOTS`.
+    pub fn read_losses(&self) -> Result<Vec<f64>> {
+        let mut losses: Vec<f64> = self.losses.value().to_vec::<f32>()?.into_iter().map(f64::from).collect();
+        self.world.sum(&mut losses)?;
+        Ok(losses)
+    }
+
+    /// The mean loss and the accuracy on the held-out examples.
+    pub fn evaluate(&self) -> Result<[f64; 2]> {
+        self.task.model().set_training(false);
+        let indices: Vec<usize> = (0..self.task.examples(Split::HeldOut)).collect();
+        let (mut loss, mut right) = (Tensor::new(0.0, self.device)?, Tensor::new(0, self.device)?);
+        let mut labels_seen = 0;
+        for batch in self.batches_of(&indices) {
+            let (inputs, labels) = self.task.batch(Split::HeldOut, batch)?;
+            let logits = no_grad(|| self.task.logits(&inputs, self.settings.precision.dtype()))?;
+            loss = loss.add(logits.cross_entropy(&labels)?.mul(labels.len() as f64))?;
+            right = right.add(logits.argmax(-1)?.eq(&labels)?.sum(..))?;
+            labels_seen += labels.len();
+            drop(logits);
+            eval([&loss, &right])?;
+        }
+        self.task.model().set_training(true);
+        let mut sums = [loss.item::<f32>()?.into(), right.item::<i32>()?.into(), labels_seen as f64];
+        self.world.sum(&mut sums)?;
+        Ok([sums[0] / sums[2], sums[1] / sums[2]])
+    }
+
+    pub fn state(&self) -> Vec<(&'static str, StateDict)> {
+        let (model, optimizer) = (self.task.model().state_dict(), self.optimizer.state_dict());
+        vec![("model", model), ("optimizer", optimizer), ("scaler", self.scaler.state_dict())]
+    }
+
+    pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.task.model().load_state_dict(&checkpoint.model())?;
+        self.optimizer.load_state_dict(&checkpoint.part("optimizer"))?;
+        Ok(self.scaler.load_state_dict(&checkpoint.part("scaler"))?)
+    }
+}

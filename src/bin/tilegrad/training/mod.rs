@@ -1,0 +1,118 @@
+//! The training loop of `train` and `finetune`. A subcommand flattens [`TrainingArgs`] into its own arguments,
+//! implements [`Task`], and calls [`run`].
+
+mod checkpoint;
+mod curve;
+mod folder;
+mod learner;
+mod report;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod trainer;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tilegrad::distributed::{self, World};
+use tilegrad::nn::Module;
+use tilegrad::{DType, Device, Tensor};
+
+pub use checkpoint::Checkpoint;
+use folder::Folder;
+pub use settings::{Settings, TrainingArgs, at_least_one};
+use trainer::Trainer;
+
+use crate::device_args::DeviceChoice;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Split {
+    Train,
+    HeldOut,
+}
+
+/// What a run is of: its model and its data, by name.
+pub type Identity = BTreeMap<String, String>;
+
+/// A model and its examples. The loss is the cross-entropy of the model's logits and the examples' labels.
+pub trait Task {
+    /// The word for the held-out examples, which reports use in `…_loss` and `…_accuracy`.
+    const HELD_OUT: &str;
+
+    fn model(&self) -> &dyn Module;
+
+    /// Saved with each checkpoint. A resumed run must have the same, and an error quotes the key and both values.
+    fn identity(&self) -> Identity;
+
+    /// The number of examples, which must not be 0.
+    fn examples(&self, split: Split) -> usize;
+
+    /// The inputs and the i32 labels of some examples. Every example has the same number of labels.
+    fn batch(&self, split: Split, indices: &[usize]) -> Result<(Tensor, Tensor)>;
+
+    /// The forward pass, with activations of `dtype`.
+    fn logits(&self, inputs: &Tensor, dtype: DType) -> Result<Tensor>;
+
+    /// Writes the finished model into `--out`, for other programs to load.
+    fn export(&self, folder: &Path) -> Result<()>;
+}
+
+/// What a task is built from.
+pub struct Setup<'a> {
+    /// Already seeded.
+    pub device: &'a Device,
+    /// The identity of the run that is being resumed.
+    pub resumed: Option<&'a Identity>,
+}
+
+/// The error of a run that Ctrl-C has stopped, once it has been saved.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
+
+/// Trains the task that `build` makes, on one device or on each rank's. `defaults` stand in for absent flags.
+pub fn run<T: Task>(args: &TrainingArgs, defaults: Settings, build: impl FnOnce(Setup) -> Result<T>) -> Result<()> {
+    let finished = distributed::run(|world| run_rank(args, defaults, build, world))?;
+    if finished { Ok(()) } else { Err(Interrupted.into()) }
+}
+
+fn run_rank<T: Task>(
+    args: &TrainingArgs,
+    defaults: Settings,
+    build: impl FnOnce(Setup) -> Result<T>,
+    world: &World,
+) -> Result<bool> {
+    let leads = world.rank() == 0;
+    let folder = args.out.as_deref().filter(|_| leads).map(|path| Folder::claim(path, args)).transpose()?;
+    let resumed = args.out.as_deref().filter(|_| args.resume).map(Checkpoint::load).transpose()?;
+    let settings = match &resumed {
+        Some(checkpoint) => args.resuming(&checkpoint.record.settings)?,
+        None => args.over(&defaults),
+    };
+    let device = match args.device.device.clone().unwrap_or_default() {
+        DeviceChoice::Gpu if world.size() > 1 => args.device.open_choice(&DeviceChoice::Index(world.adapter_index()?)),
+        _ => args.device.open(),
+    }?;
+    ensure!(
+        device.supports(settings.precision.dtype()),
+        "--precision mixed needs f16 in shaders, which {device} does not have; leave it out, or choose another --device"
+    );
+    device.seed(settings.seed);
+    let task = build(Setup { device: &device, resumed: resumed.as_ref().map(|saved| &saved.record.identity) })?;
+    let mut trainer = Trainer::new(&task, settings, args, &device, world, folder.as_ref())?;
+    if let Some(checkpoint) = resumed {
+        let path = checkpoint.path.clone();
+        trainer.restore(checkpoint).with_context(|| format!("cannot resume from {}", path.display()))?;
+    }
+    let outcome = if leads { args.device.profiled(&device, || trainer.train()) } else { trainer.train() };
+    match (outcome, trainer.saved_step(), &args.out) {
+        (Err(error), Some(step), Some(out)) if !error.is::<std::io::Error>() => {
+            anyhow::bail!(
+                "{error:#}\n{} holds the run as it was at step {step}; --resume goes on from there",
+                out.display()
+            )
+        }
+        (outcome, ..) => outcome,
+    }
+}

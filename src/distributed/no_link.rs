@@ -1,0 +1,35 @@
+//! The link of a build without the `mpi` feature: there can be none.
+
+use crate::{Error, Result};
+
+pub trait Summable {}
+impl<T> Summable for T {}
+
+pub enum Link {}
+
+impl Link {
+    pub fn open(started: usize) -> Result<Option<Self>> {
+        if started == 1 {
+            return Ok(None);
+        }
+        let message = "this was started under mpirun, but was built without MPI, so each process would train a copy \
+                       of its own; build with `--features mpi`, or run it without mpirun";
+        Err(Error::invalid("distributed::run", message))
+    }
+
+    pub fn place(&self) -> [usize; 3] {
+        match *self {}
+    }
+
+    pub fn sum<T>(&self, _: &mut [T]) {
+        match *self {}
+    }
+
+    pub fn broadcast(&self, _: &mut [u32]) {
+        match *self {}
+    }
+
+    pub fn abort(&self) {
+        match *self {}
+    }
+}
