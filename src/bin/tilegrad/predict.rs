@@ -46,7 +46,7 @@ pub fn run(args: &Args) -> Result<()> {
     let examples = args.data.as_ref().map_or_else(|| Ok(Dataset::digits().test), Dataset::load_test)?;
     let source = args.data.as_ref().map_or("the built-in digits (no --data)".into(), |path| path.display().to_string());
     let (trained, given, classes) = (&classifier.shape[..], examples.shape(), classifier.classes);
-    let flattened = classifier.kind == Kind::Mlp && given == [trained.iter().product()];
+    let flattened = classifier.kind == Kind::Mlp && given == [trained.iter().product::<usize>()];
     ensure!(
         given == trained || flattened,
         "{source}: the examples have shape {given:?}, but the model takes {trained:?}"
