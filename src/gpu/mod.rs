@@ -7,6 +7,8 @@ mod hardware;
 mod kernels;
 mod launch;
 mod pipelines;
+#[cfg(test)]
+mod portability;
 mod timing;
 mod transfer;
 pub mod tuning;

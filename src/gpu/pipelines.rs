@@ -40,7 +40,9 @@ impl Gpu {
         if self.options.print_plans {
             eprintln!("{source}");
         }
-        let pipeline = self.create(|| self.build(&key, source))?;
+        // wgpu's own error leaves out the compiler's message.
+        let explain = |error| super::user::parse(&source).err().unwrap_or(error);
+        let pipeline = self.create(|| self.build(&key, &source)).map_err(explain)?;
         self.pool.counters(|counters| counters.pipelines_built += 1);
         if cache.len() >= MAX_PIPELINES {
             cache.clear();
@@ -48,7 +50,7 @@ impl Gpu {
         Ok(cache.entry(key).or_insert(pipeline).clone())
     }
 
-    fn build(&self, key: &Key, source: String) -> Pipeline {
+    fn build(&self, key: &Key, source: &str) -> Pipeline {
         use wgpu::BufferBindingType::{Storage, Uniform};
         let storage = |written: bool| Storage { read_only: !written };
         let mut checks = wgpu::ShaderRuntimeChecks::checked();

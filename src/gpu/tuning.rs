@@ -14,7 +14,7 @@ pub fn size_bucket(size: usize) -> u64 {
     1 << (size as u64).next_power_of_two().ilog2().next_multiple_of(2)
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Tuning {
     /// What the results hold for: this crate's version, the adapter and the driver.
     subject: String,

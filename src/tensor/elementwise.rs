@@ -176,13 +176,13 @@ impl Tensor {
         self.cast(self.dtype().or_float())
     }
 
-    fn unary(&self, op: Unary) -> Result<Self> {
+    pub(crate) fn unary(&self, op: Unary) -> Result<Self> {
         let dtype = self.dtype().max(DType::I32);
         let dtype = if op.wgsl(dtype).is_some() { dtype } else { DType::F32 };
         Self::map(Map::Unary(op), Rule::Unary(op), &[&self.cast(dtype)?], op.result(dtype))
     }
 
-    pub(super) fn binary(&self, op: Binary, other: &Self) -> Result<Self> {
+    pub(crate) fn binary(&self, op: Binary, other: &Self) -> Result<Self> {
         let dtype = match (op, self.dtype().max(other.dtype())) {
             (Binary::Add, DType::Bool) => return self.binary(Binary::Maximum, other),
             (Binary::Sub | Binary::FloorDiv | Binary::Rem | Binary::Pow, DType::Bool) => DType::I32,

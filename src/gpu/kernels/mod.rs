@@ -19,7 +19,7 @@ pub struct Variant {
     family: Family,
     size_names: Vec<String>,
     operands: Vec<OperandVariant>,
-    program: Program,
+    pub(super) program: Program,
     scalars: usize,
     int64: bool,
 }
