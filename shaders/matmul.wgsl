@@ -5,9 +5,9 @@
 # include "operands.wgsl"
 # from "program.wgsl" import compute, write
 
-alias Number = {{ operands[0].computed }};
+# set number = operands[0].computed
 
-fn multiply_add(a: Number, b: Number, sum: Number) -> Number {
+fn multiply_add(a: {{ number }}, b: {{ number }}, sum: {{ number }}) -> {{ number }} {
     return {{ "fma(a, b, sum)" if operands[0].computed == "f32" else "a * b + sum" }};
 }
 
@@ -21,7 +21,7 @@ fn tile_of(group: u32) -> Tile {
 }
 
 // Runs the fused elementwise ops on a pack of finished sums along n, and stores the results.
-fn finish(batch: u32, row: u32, column: u32, sums: array<Number, {{ k.pack }}>) {
+fn finish(batch: u32, row: u32, column: u32, sums: array<{{ number }}, {{ k.pack }}>) {
     if row >= params.m_count || column >= params.n_count { return; }
     # for x in operands[2:]
     # set i = loop.index + 1

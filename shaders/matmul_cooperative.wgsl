@@ -2,6 +2,7 @@
 // workgroup memory. Each subgroup owns a quarter of the tile, as fragments that its lanes hold together.
 enable wgpu_cooperative_matrix;
 # include "matmul.wgsl"
+# set number = operands[0].computed
 # set size, side = k.tile_rows, k.fragment
 # set fragments = range(size // 2 // side)
 # set matrix = "coop_mat%dx%d" | format(side, side)
@@ -28,8 +29,8 @@ fn main(
     @builtin(subgroup_id) subgroup: u32,
 ) {
     let group = group_index(id);
-    if group >= params.groups { return; }
-    let tile = tile_of(group);
+    // A spare workgroup does not return early, which naga would take for divergence.
+    let tile = tile_of(min(group, params.groups - 1u));
     // There are four subgroups of the largest size. With a smaller size the extra ones repeat their work.
     let row = subgroup / 2u % 2u * {{ size // 2 }}u;
     let column = subgroup % 2u * {{ size // 2 }}u;
@@ -62,6 +63,7 @@ fn main(
     # endfor
     # endfor
     workgroupBarrier();
+    if group >= params.groups { return; }
     for (var at = thread * 4u; at < {{ size * size }}u; at += {{ k.threads * 4 }}u) {
         let sums = array(c_tile[at], c_tile[at + 1u], c_tile[at + 2u], c_tile[at + 3u]);
         finish(tile.batch, tile.row + at / {{ size }}u, tile.column + at % {{ size }}u, sums);

@@ -3,13 +3,14 @@
 // A workgroup is one vector of 8 lanes. They share a tile's rows and take a pack of columns each, with every sum in
 // a register. Each lane loads an eighth of A's block, and subgroup broadcasts hand it to the rest.
 # include "matmul.wgsl"
+# set number = operands[0].computed
 # set a, b = k.a, 1 - k.a
 # set a_along_k, b_along_k = operands[a].along == "k", operands[b].along == "k"
 # set rows, columns, terms = range(k.tile_rows), range(k.pack), range(k.depth)
 
 // Terms past the end of k count as zero.
-fn term(x: Number, index: u32) -> Number {
-    return {{ "select(Number(), x, index < params.k_count)" if k.ragged else "x" }};
+fn term(x: {{ number }}, index: u32) -> {{ number }} {
+    return {{ "select(0, x, index < params.k_count)" if k.ragged else "x" }};
 }
 
 @compute @workgroup_size(8)
@@ -27,7 +28,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let b_column{{ c }} = b_origin + n{{ b }}(min(column + {{ c }}u, params.n_count - 1u));
     # endfor
     # for r in rows
-    {% for c in columns %}var sum{{ r }}_{{ c }} = Number(); {% endfor %}
+    {% for c in columns %}var sum{{ r }}_{{ c }} = {{ number }}(); {% endfor %}
     # endfor
 
     var k = 0u;

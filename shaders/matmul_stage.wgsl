@@ -24,7 +24,7 @@ fn stage_{{ name }}(batch: u32, first: u32, first_term: u32, thread: u32) {
         # endfor
         # for t in range(4)
         let line{{ t }} = vec4({% for e in range(4) %}{{ "x%d[%d]" | format(e, t) if along_k else "x%d[%d]" | format(t, e) }}, {% endfor %});
-        put_{{ name }}(term + {{ t }}u, place, select(vec4<Number>(), line{{ t }}, first_term + term + {{ t }}u < params.k_count));
+        put_{{ name }}(term + {{ t }}u, place, select(vec4<{{ number }}>(), line{{ t }}, first_term + term + {{ t }}u < params.k_count));
         # endfor
     }
     # endfor
