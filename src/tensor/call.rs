@@ -66,6 +66,7 @@ pub fn op(name: &'static str, inputs: &[&Tensor], body: impl FnOnce() -> Result<
             if !inputs.is_empty() {
                 check_anomaly("", inputs, &result)?;
             }
+            return Ok(result.unchanged());
         }
         Ok(result)
     })
@@ -74,7 +75,13 @@ pub fn op(name: &'static str, inputs: &[&Tensor], body: impl FnOnce() -> Result<
 fn same_device(inputs: &[&Tensor]) -> Result<()> {
     for pair in inputs.windows(2) {
         let (first, second) = (pair[0].device(), pair[1].device());
-        ensure!(first == second, "the tensors are on different devices, {first} and {second}; use to_device");
+        if first != second {
+            let which = match first.to_string() == second.to_string() {
+                true => format!("two devices that were opened apart, both {first}; open one and clone it"),
+                false => format!("different devices, {first} and {second}; use to_device"),
+            };
+            return Err(Error::invalid("", format!("the tensors are on {which}")));
+        }
     }
     Ok(())
 }

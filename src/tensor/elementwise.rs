@@ -143,7 +143,8 @@ impl Tensor {
     /// Limits each element to the range from `min` to `max`.
     #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Result<Self> {
-        op("clamp", &[self], || self.maximum(min)?.minimum(max))
+        let (min, max) = (&min.beside(self.dtype(), self.device())?, &max.beside(self.dtype(), self.device())?);
+        op("clamp", &[self, min, max], || self.maximum(min)?.minimum(max))
     }
 
     /// `if_true` where this bool tensor is true, and `if_false` elsewhere: NumPy's `where`.
@@ -162,7 +163,7 @@ impl Tensor {
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype() {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         op("cast", &[self], || Self::map(Map::Cast, Rule::Identity, &[self], dtype))
     }

@@ -3,10 +3,10 @@
 use super::call::op;
 use super::tape::{Rule, will_track};
 use super::{ConvOptions, Pair, Tensor};
-use crate::Result;
 use crate::error::ensure;
 use crate::kernel::Reduction;
 use crate::layout::Shape;
+use crate::{DType, Result};
 
 /// How a pooling window moves: `PoolOptions::new(3).stride(2).padding(1)`. A plain size converts to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,8 @@ impl Tensor {
     #[track_caller]
     pub fn max_pool2d(&self, options: impl Into<PoolOptions>) -> Result<Self> {
         op("max_pool2d", &[self], || {
-            self.pool(options.into(), Reduction::Max.identity(), |windows, axes| {
+            let lowest = if self.dtype() == DType::Bool { 0.0 } else { Reduction::Max.identity() };
+            self.pool(options.into(), lowest, |windows, axes| {
                 if !will_track(&[windows]) {
                     return windows.reduce(Reduction::Max, axes);
                 }

@@ -95,7 +95,12 @@ impl Tensor {
 
     /// [`rand`](Self::rand), with this tensor's shape, float type and device.
     pub fn rand_like(&self) -> Result<Self> {
-        Self::rand(self.shape(), self.device())?.cast(self.dtype().or_float())
+        let draws = Self::rand(self.shape(), self.device())?;
+        if self.dtype() != DType::F16 {
+            return Ok(draws);
+        }
+        // Rounding to the nearest f16 would turn the largest draws into 1.
+        draws.minimum(1.0 - half::f16::EPSILON.to_f64() / 2.0)?.cast(DType::F16)
     }
 
     /// [`randn`](Self::randn), with this tensor's shape, float type and device.

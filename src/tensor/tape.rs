@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::call::{Call, op, scoped};
+use super::call::{Call, named, scoped};
 use super::{ConvOptions, Tensor};
 use crate::error::ensure;
 use crate::graph::View;
@@ -199,7 +199,7 @@ pub fn is_tracking() -> bool {
 impl Tensor {
     /// The same values as a new input to differentiate by, as PyTorch's `detach().requires_grad_()`.
     pub fn with_grad(&self) -> Result<Self> {
-        op("with_grad", &[self], || {
+        named("with_grad", &[self], || {
             ensure!(self.dtype().is_float(), "only floats have gradients");
             Ok(self.with_step(Some(Step::new(self, Origin::Leaf))))
         })
@@ -213,6 +213,11 @@ impl Tensor {
     /// Whether gradients flow back through this tensor.
     pub fn requires_grad(&self) -> bool {
         self.step().is_some()
+    }
+
+    /// The result of an op that has nothing to do. Like any other, it has no gradient inside [`no_grad`].
+    pub(super) fn unchanged(&self) -> Self {
+        if is_tracking() { self.clone() } else { self.detach() }
     }
 
     pub(crate) fn with_step(&self, step: Option<Arc<Step>>) -> Self {

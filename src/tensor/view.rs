@@ -190,11 +190,13 @@ impl Tensor {
 
     /// The view that `change` makes of a layout, whatever its strides.
     pub(super) fn viewed(&self, change: impl Fn(&Layout) -> Layout) -> Self {
-        let layout = change(self.layout());
-        if &layout == self.layout() {
-            return self.clone();
+        // Judged on row-major elements: flipping a broadcast axis changes no stride, yet it reverses the gradient.
+        let whole = Layout::contiguous(self.shape());
+        let region = change(&whole);
+        if region == whole {
+            return self.unchanged();
         }
-        self.with_layout(layout).made_by(Rule::Region(change(&Layout::contiguous(self.shape()))), &[self])
+        self.with_layout(change(self.layout())).made_by(Rule::Region(region), &[self])
     }
 
     /// The view given by a layout over this tensor's row-major elements.
