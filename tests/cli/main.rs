@@ -1,5 +1,6 @@
 //! Tests that run the `tilegrad` program.
 
+mod bench;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod program;

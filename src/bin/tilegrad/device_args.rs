@@ -21,7 +21,7 @@ pub struct DeviceArgs {
     print_plans: bool,
     /// Time every kernel: print a table to standard error, and write a trace for Perfetto to FILE
     #[arg(long, value_name = "FILE")]
-    profile: Option<PathBuf>,
+    pub profile: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -7,6 +7,8 @@ macro_rules! say {
     };
 }
 
+mod bench;
+mod check;
 mod classifier;
 mod device_args;
 mod devices;
@@ -35,6 +37,8 @@ enum Command {
     Train(Box<train::Args>),
     Predict(predict::Args),
     Devices(devices::Args),
+    Bench(bench::Args),
+    Check(check::Args),
 }
 
 fn run(command: &Command) -> anyhow::Result<()> {
@@ -42,6 +46,8 @@ fn run(command: &Command) -> anyhow::Result<()> {
         Command::Train(args) => train::run(args),
         Command::Predict(args) => predict::run(args),
         Command::Devices(args) => devices::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Check(args) => check::run(args),
     }
 }
 

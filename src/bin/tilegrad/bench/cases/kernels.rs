@@ -1,0 +1,124 @@
+//! The cases that time one kind of kernel. Each is checked against loops in f64.
+
+use anyhow::Result;
+use tilegrad::{DType, Device, Tensor, f16};
+
+use super::{Setup, Work, compare, noise};
+
+/// `[batch, m, k] · [batch, k, n]`, with either operand stored transposed.
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    pub batch: usize,
+    pub sizes: [usize; 3],
+    pub transposed: [bool; 2],
+    pub dtype: DType,
+}
+
+impl Product {
+    pub(super) fn set_up(self, device: &Device) -> Result<Setup> {
+        let Self { batch, sizes: [m, k, n], transposed: [ta, tb], dtype } = self;
+        let operand = |seed, [rows, columns]: [usize; 2], transposed| -> Result<_> {
+            let shape = if transposed { [batch, columns, rows] } else { [batch, rows, columns] };
+            let mut values = noise(seed, &shape)?;
+            if dtype == DType::F16 {
+                values.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32());
+            }
+            let tensor = Tensor::from_slice(&values, shape, device)?.cast(dtype)?;
+            tensor.eval()?;
+            Ok((values, tensor))
+        };
+        let ((a, left), (b, right)) = (operand(1, [m, k], ta)?, operand(2, [k, n], tb)?);
+        // Freivalds's check, C·v = A·(B·v), covers every element in quadratic time.
+        let check = move |c: &[f32]| {
+            let probe: Vec<f64> = noise(3, &[n])?.into_iter().map(|x| f64::from(x + x.signum())).collect();
+            let pairs = a.chunks(m * k).zip(b.chunks(k * n));
+            let want: Vec<f64> = pairs.flat_map(|(a, b)| times_vector(a, ta, &times_vector(b, tb, &probe))).collect();
+            let rounding = if dtype == DType::F16 { 2e-3 } else { 1e-5 };
+            let allowed = (rounding + 2e-7 * (k as f64).sqrt()) * (k as f64 * n as f64).sqrt();
+            compare(times_vector(c, false, &probe), &want, allowed)
+        };
+        Ok(Setup {
+            record: Box::new(move || left.matmul_transposed(&right, ta, tb)),
+            check: Box::new(check),
+            work: Some(Work::Flops([2, batch, m, k, n].iter().map(|&size| size as f64).product())),
+        })
+    }
+}
+
+fn times_vector(matrix: &[f32], transposed: bool, vector: &[f64]) -> Vec<f64> {
+    if !transposed {
+        let dot = |row: &[f32]| row.iter().zip(vector).map(|(&x, y)| f64::from(x) * y).sum();
+        return matrix.chunks(vector.len()).map(dot).collect();
+    }
+    let mut sums = vec![0.0; matrix.len() / vector.len()];
+    for (column, factor) in matrix.chunks(sums.len()).zip(vector) {
+        sums.iter_mut().zip(column).for_each(|(sum, &x)| *sum += f64::from(x) * factor);
+    }
+    sums
+}
+
+/// An op that reads a square matrix once.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Square {
+    Gemv,
+    SumRows,
+    MaxRows,
+    SumColumns,
+    Softmax,
+}
+
+impl Square {
+    pub(super) fn set_up(self, size: usize, device: &Device) -> Result<Setup> {
+        let (matrix, vector) = (noise(1, &[size, size])?, noise(2, &[size])?);
+        let (x, v) = (Tensor::from_slice(&matrix, [size, size], device)?, Tensor::from_slice(&vector, [size], device)?);
+        let record = move || match self {
+            Self::Gemv => x.dot(&v),
+            Self::SumRows => x.sum(1),
+            Self::MaxRows => x.max(1),
+            Self::SumColumns => x.sum(0),
+            Self::Softmax => x.softmax(1),
+        };
+        let bytes = 4.0 * matrix.len() as f64 * if self == Self::Softmax { 2.0 } else { 1.0 };
+        let check = move |got: &[f32]| {
+            let rows = matrix.chunks(size).map(|row| row.iter().map(|&x| f64::from(x)));
+            let sum_error = 1e-6 * size as f64;
+            let (want, allowed): (Vec<f64>, f64) = match self {
+                Self::Gemv => {
+                    (times_vector(&matrix, false, &vector.iter().map(|&x| x.into()).collect::<Vec<_>>()), sum_error)
+                }
+                Self::SumRows => (rows.map(Iterator::sum).collect(), sum_error),
+                Self::MaxRows => (rows.map(|row| row.fold(f64::MIN, f64::max)).collect(), 0.0),
+                Self::SumColumns => (times_vector(&matrix, true, &vec![1.0; size]), sum_error),
+                Self::Softmax => {
+                    let totals = rows.map(|row| (row.clone().map(f64::exp).sum::<f64>(), row));
+                    (totals.flat_map(|(total, row)| row.map(move |x| x.exp() / total)).collect(), 1e-4 / size as f64)
+                }
+            };
+            compare(got.iter().copied(), &want, allowed)
+        };
+        Ok(Setup { record: Box::new(record), check: Box::new(check), work: Some(Work::Bytes(bytes)) })
+    }
+}
+
+pub(super) fn multiply(len: usize, device: &Device) -> Result<Setup> {
+    let (a, b) = (noise(1, &[len])?, noise(2, &[len])?);
+    let (left, right) = (Tensor::from_slice(&a, [len], device)?, Tensor::from_slice(&b, [len], device)?);
+    let want: Vec<f64> = a.iter().zip(&b).map(|(&a, &b)| f64::from(a) * f64::from(b)).collect();
+    Ok(Setup {
+        record: Box::new(move || &left * &right),
+        check: Box::new(move |got| compare(got.iter().copied(), &want, 1e-7)),
+        work: Some(Work::Bytes(12.0 * len as f64)),
+    })
+}
+
+/// Many ops on few elements, which shows the cost of an op itself.
+pub(super) fn chain(ops: usize, device: &Device) -> Result<Setup> {
+    let (values, rounds) = (noise(1, &[64])?, ops.div_ceil(2));
+    let start = Tensor::new(&values, device)?;
+    let want: Vec<f64> = values.iter().map(|&x| (0..rounds).fold(f64::from(x), |x, _| x.tanh() + 0.01)).collect();
+    Ok(Setup {
+        record: Box::new(move || (0..rounds).try_fold(start.clone(), |x, _| x.tanh()? + 0.01)),
+        check: Box::new(move |got| compare(got.iter().copied(), &want, 1e-4)),
+        work: None,
+    })
+}

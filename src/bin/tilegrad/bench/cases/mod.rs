@@ -1,0 +1,189 @@
+//! The benchmark cases, shared by `tilegrad bench` and `cargo bench`.
+
+mod kernels;
+mod steps;
+
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tilegrad::{DType, Device, Tensor};
+
+use kernels::{Product, Square};
+use steps::Model;
+
+/// The cases that run when none is named.
+pub const DEFAULT_CASES: [&str; 18] = [
+    "matmul_256",
+    "matmul_512",
+    "matmul_1024",
+    "matmul_512_nt",
+    "matmul_512_tn",
+    "matmul_512_tt",
+    "matmul_513x511x515",
+    "bmm_64x128x64x128",
+    "gemv_4096",
+    "sum_rows_2048",
+    "max_rows_2048",
+    "sum_cols_2048",
+    "mul_4m",
+    "softmax_2048",
+    "chain_1000",
+    "mlp_step",
+    "cnn_step",
+    "gpt_step",
+];
+
+const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt, and then in _f16), \
+    gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N, mul_N, chain_N, mlp_step, cnn_step and gpt_step; \
+    a size is 1 or more, and may end in k or m";
+
+/// The runs before the timed ones. The last one's result is checked.
+const WARM_UP_RUNS: usize = 5;
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub name: String,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Product(Product),
+    Square(Square, usize),
+    Multiply(usize),
+    Chain(usize),
+    Step(Model),
+}
+
+/// What a run does, in the unit that bounds its speed.
+#[derive(Clone, Copy)]
+pub enum Work {
+    Flops(f64),
+    Bytes(f64),
+}
+
+impl FromStr for Case {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let kind = Kind::parse(name).ok_or_else(|| format!("the cases are {FORMS}"))?;
+        Ok(Self { name: name.to_owned(), kind })
+    }
+}
+
+impl Kind {
+    fn parse(name: &str) -> Option<Self> {
+        Some(match name.split('_').collect::<Vec<_>>()[..] {
+            [family @ ("matmul" | "bmm"), sizes, ref suffixes @ ..] => {
+                let (batch, sizes) = match (family, &sizes.split('x').map(size).collect::<Option<Vec<_>>>()?[..]) {
+                    ("matmul", &[n]) => (1, [n; 3]),
+                    ("matmul", &[m, k, n]) => (1, [m, k, n]),
+                    ("bmm", &[batch, m, k, n]) => (batch, [m, k, n]),
+                    _ => return None,
+                };
+                let (dtype, suffixes) =
+                    suffixes.strip_suffix(&["f16"]).map_or((DType::F32, suffixes), |rest| (DType::F16, rest));
+                let transposed = match suffixes {
+                    [] | ["nn"] => [false, false],
+                    ["nt"] => [false, true],
+                    ["tn"] => [true, false],
+                    ["tt"] => [true, true],
+                    _ => return None,
+                };
+                Self::Product(Product { batch, sizes, transposed, dtype })
+            }
+            ["gemv", n] => Self::Square(Square::Gemv, size(n)?),
+            ["sum", "rows", n] => Self::Square(Square::SumRows, size(n)?),
+            ["max", "rows", n] => Self::Square(Square::MaxRows, size(n)?),
+            ["sum", "cols", n] => Self::Square(Square::SumColumns, size(n)?),
+            ["softmax", n] => Self::Square(Square::Softmax, size(n)?),
+            ["mul", n] => Self::Multiply(size(n)?),
+            ["chain", n] => Self::Chain(size(n)?),
+            ["mlp", "step"] => Self::Step(Model::Mlp),
+            ["cnn", "step"] => Self::Step(Model::Cnn),
+            ["gpt", "step"] => Self::Step(Model::Gpt),
+            _ => return None,
+        })
+    }
+}
+
+fn size(text: &str) -> Option<usize> {
+    let with_unit = |(suffix, unit)| text.strip_suffix(suffix)?.parse::<usize>().ok()?.checked_mul(unit);
+    [("", 1), ("k", 1 << 10), ("m", 1 << 20)].into_iter().find_map(with_unit).filter(|&size| size > 0)
+}
+
+/// Fails unless these are the elements of the right result.
+type Check = Box<dyn FnOnce(&[f32]) -> Result<()>>;
+
+/// A case with its inputs on a device.
+struct Setup {
+    record: Box<dyn FnMut() -> tilegrad::Result<Tensor>>,
+    check: Check,
+    work: Option<Work>,
+}
+
+/// A case that is warm, and has given the right answer.
+pub struct Ready {
+    record: Box<dyn FnMut() -> tilegrad::Result<Tensor>>,
+    pub work: Option<Work>,
+    /// The time of the first run, which plans and compiles.
+    pub first: Duration,
+}
+
+impl Case {
+    pub fn prepare(&self, device: &Device) -> Result<Ready> {
+        self.warm_up(device).with_context(|| format!("{} on {device}", self.name))
+    }
+
+    fn warm_up(&self, device: &Device) -> Result<Ready> {
+        let Setup { record, check, work } = match self.kind {
+            Kind::Product(product) => product.set_up(device),
+            Kind::Square(op, size) => op.set_up(size, device),
+            Kind::Multiply(len) => kernels::multiply(len, device),
+            Kind::Chain(ops) => kernels::chain(ops, device),
+            Kind::Step(model) => model.set_up(device),
+        }?;
+        let mut ready = Ready { record, work, first: Duration::ZERO };
+        device.synchronize()?;
+        let start = Instant::now();
+        ready.run()?;
+        ready.first = start.elapsed();
+        (2..WARM_UP_RUNS).try_for_each(|_| ready.run().map(drop))?;
+        check(&ready.run()?.to_vec()?).context("the result is wrong")?;
+        Ok(ready)
+    }
+}
+
+impl Ready {
+    /// What is timed: it records the ops, runs them and waits for the device. It reads nothing back.
+    pub fn run(&mut self) -> tilegrad::Result<Tensor> {
+        let result = (self.record)()?;
+        result.eval()?;
+        result.device().synchronize()?;
+        Ok(result)
+    }
+}
+
+/// Values spread evenly over [-1, 1), from MurmurHash3's finaliser.
+pub fn noise(seed: u32, shape: &[usize]) -> Result<Vec<f32>> {
+    let len =
+        shape.iter().try_fold(1_usize, |len, &size| len.checked_mul(size)).and_then(|len| i32::try_from(len).ok());
+    let len = len.with_context(|| format!("shape {shape:?} is past the limit of {} elements", i32::MAX))?;
+    let element = |place: u32| {
+        let mix = |bits: u32, shift: u32, factor| (bits ^ (bits >> shift)).wrapping_mul(factor);
+        let bits = place.wrapping_add(seed.wrapping_mul(0x9e37_79b9));
+        let bits = mix(mix(mix(bits, 16, 0x85eb_ca6b), 13, 0xc2b2_ae35), 16, 1);
+        (bits >> 8) as f32 / (1 << 23) as f32 - 1.0
+    };
+    Ok((0..len as u32).map(element).collect())
+}
+
+fn compare(got: impl IntoIterator<Item = impl Into<f64>>, want: &[f64], allowed: f64) -> Result<()> {
+    let got: Vec<f64> = got.into_iter().map(Into::into).collect();
+    ensure!(got.len() == want.len(), "there are {} values, not {}", got.len(), want.len());
+    for (place, (got, want)) in got.iter().zip(want).enumerate() {
+        ensure!((got - want).abs() <= allowed, "value {place} is {got}, not {want}");
+    }
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! `tilegrad bench` and `tilegrad check`. No time is asserted: only that the cases run, pass their checks and report.
+
+use crate::program::{Scratch, number};
+
+#[test]
+fn every_kind_of_case_runs_at_any_size_on_both_devices() {
+    let cases = "matmul_9x5x7_tn bmm_2x3x4x5_nt gemv_9 sum_rows_9 max_rows_9 sum_cols_9 softmax_9 mul_1k chain_10";
+    let lines = Scratch::new().json(&format!("bench {cases}"));
+    let wanted: Vec<_> = cases.split(' ').flat_map(|case| [(case, "gpu"), (case, "cpu")]).collect();
+    assert_eq!(lines.len(), wanted.len());
+    for (line, (case, device)) in lines.iter().zip(wanted) {
+        assert!(line["case"] == case && line["device"] == device, "{line}");
+        assert!(0.0 < number(line, "min_ms") && number(line, "min_ms") <= number(line, "median_ms"), "{line}");
+    }
+}
+
+#[test]
+fn the_training_steps_reach_pytorchs_losses() {
+    assert_eq!(Scratch::new().json("bench --device cpu mlp_step cnn_step gpt_step").len(), 3);
+}
+
+#[test]
+fn the_table_compares_the_devices_and_a_profile_is_a_trace() {
+    let scratch = Scratch::new();
+    let table = scratch.run("bench matmul_8");
+    assert!(table.matches("GFLOP/s").count() == 2 && table.contains('×'), "{table}");
+    scratch.run("bench mul_8 --profile trace.json");
+    assert!(String::from_utf8(scratch.bytes("trace.json")).unwrap().contains("traceEvents"));
+}
+
+#[test]
+fn a_wrong_case_is_refused_with_the_forms_that_there_are() {
+    let scratch = Scratch::new();
+    for case in ["matmul", "matmul_0", "matmul_2x3", "matmul_8_xy", "mul_99999999999999999999m", "step"] {
+        scratch.fails(&format!("bench {case}"), &[case, "matmul_MxKxN"]);
+    }
+    scratch.fails("bench --device cpu matmul_100000", &["matmul_100000", "past the limit"]);
+    scratch.fails("bench --profile trace.json", &["one case"]);
+}
+
+#[test]
+fn check_reports_the_adapter_and_each_variant() {
+    let scratch = Scratch::new();
+    let report = scratch.run("check random");
+    assert!(["adapter", "driver", "constrained", "passed 4 of 4"].iter().all(|word| report.contains(word)), "{report}");
+    scratch.fails("check --device cpu", &["cannot be cpu"]);
+    scratch.fails("check nothing", &["the families are", "matmul"]);
+}
