@@ -33,7 +33,9 @@ fn machines() -> Vec<Hardware> {
         loop_steps: 16_384,
         submit_cost: 1e10,
     };
-    let plain = [Tiling::Register, Tiling::Workgroup].into_iter().flat_map(|x| [machine(x, true, None), machine(x, false, None)]);
+    let plain = [Tiling::Register, Tiling::Workgroup]
+        .into_iter()
+        .flat_map(|x| [machine(x, true, None), machine(x, false, None)]);
     plain.chain([machine(Tiling::Workgroup, true, Some((8, 32)))]).collect()
 }
 
@@ -66,12 +68,21 @@ fn layouts_and_fusions(device: &Device) -> Result<Vec<Tensor>> {
         for (transpose_a, transpose_b) in [(false, false), (false, true), (true, false), (true, true)] {
             results.push(x.matmul_transposed(&x, transpose_a, transpose_b)?.add(&row)?.relu()?);
         }
-        results.extend([x.add(x.t())?.mul(&row)?, x.sum(0)?, x.max(1)?, x.prod(..)?, x.argmin(0)?, x.softmax(1)?, x.dot(&row)?]);
+        results.extend([
+            x.add(x.t())?.mul(&row)?,
+            x.sum(0)?,
+            x.max(1)?,
+            x.prod(..)?,
+            x.argmin(0)?,
+            x.softmax(1)?,
+            x.dot(&row)?,
+        ]);
         results.extend([x.take(&indices, 0)?, x.index_add(&indices, &x, 0)?, x.tril(0)?, x.pad(&[[1, 2]], 0.0)?]);
     }
     let (image, filters) = (stored(&[2, 3, 12, 12], DType::F32, device)?, stored(&[8, 3, 3, 3], DType::F32, device)?);
     let inputs = [&image.with_grad()?, &filters.with_grad()?];
-    let features = inputs[0].conv2d(inputs[1], ConvOptions::new().padding(1))?.gelu_tanh()?.max_pool2d(2)?.flatten(1)?;
+    let features =
+        inputs[0].conv2d(inputs[1], ConvOptions::new().padding(1))?.gelu_tanh()?.max_pool2d(2)?.flatten(1)?;
     let loss = features.normalised(&[1], 1e-5)?.cross_entropy(&stored(&[2], DType::I32, device)?)?;
     results.extend(crate::no_grad(|| loss.grad(&inputs))?);
     results.push(stored(&[1 << 20], DType::F32, device)?.sum(..)?);
@@ -113,16 +124,19 @@ fn translate(variant: &Variant, number: usize) {
     let module = super::user::parse(&source).unwrap_or_else(|error| panic!("{error}"));
     let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module).unwrap();
 
-    let spirv = spv::write_vec(&module, &info, &spv::Options { lang_version: (1, 3), ..Default::default() }, None).unwrap();
+    let spirv =
+        spv::write_vec(&module, &info, &spv::Options { lang_version: (1, 3), ..Default::default() }, None).unwrap();
     if let Some(folder) = std::env::var_os("TILEGRAD_SPIRV_DIR") {
-        std::fs::write(std::path::Path::new(&folder).join(format!("{number}.spv")), bytemuck::cast_slice(&spirv)).unwrap();
+        std::fs::write(std::path::Path::new(&folder).join(format!("{number}.spv")), bytemuck::cast_slice(&spirv))
+            .unwrap();
     }
     let options = msl::Options { lang_version: (3, 0), fake_missing_bindings: true, ..Default::default() };
     let (_, metal) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
     assert!(metal.entry_point_names.iter().all(Result::is_ok), "{:?}", metal.entry_point_names);
     // DX12 has no cooperative matrices.
     if variant.file() != "matmul_cooperative.wgsl" {
-        let (options, pipeline) = (hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() }, Default::default());
+        let (options, pipeline) =
+            (hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() }, Default::default());
         let direct3d = hlsl::Writer::new(&mut String::new(), &options, &pipeline).write(&module, &info, None).unwrap();
         assert!(direct3d.entry_point_names.iter().all(Result::is_ok), "{:?}", direct3d.entry_point_names);
     }
@@ -142,9 +156,13 @@ fn every_variant_translates_to_spirv_msl_and_hlsl() -> Result<()> {
 
     let files: BTreeSet<&str> = all.iter().map(Variant::file).collect();
     assert_eq!(files.len(), 5, "a kernel family is not reached: {files:?}");
-    let used: HashSet<&Instr> = all.iter().flat_map(|variant| &variant.program.values).map(|value| &value.instr).collect();
+    let used: HashSet<&Instr> =
+        all.iter().flat_map(|variant| &variant.program.values).map(|value| &value.instr).collect();
     for op in Unary::ALL.iter().copied().map(Map::Unary).chain(Binary::ALL.iter().copied().map(Map::Binary)) {
-        assert!(used.iter().any(|instr| matches!(instr, Instr::Map(other, _) if *other == op)), "{op:?} is not reached");
+        assert!(
+            used.iter().any(|instr| matches!(instr, Instr::Map(other, _) if *other == op)),
+            "{op:?} is not reached"
+        );
     }
     all.iter().enumerate().for_each(|(number, variant)| translate(variant, number));
     Ok(())

@@ -158,8 +158,12 @@ impl Evaluator {
 
 /// The kernels behind a node, before any device has cut them to fit.
 #[cfg(test)]
-pub fn unfitted_kernels(root: &Arc<Node>, limits: crate::kernel::FusionLimits) -> (Vec<crate::kernel::Kernel>, Vec<crate::kernel::Slot>) {
-    let schedule = trace::trace(&[root]).map(|(trace, _)| emit::emit(&trace, &fuse::fuse(&trace, limits))).unwrap_or_default();
+pub fn unfitted_kernels(
+    root: &Arc<Node>,
+    limits: crate::kernel::FusionLimits,
+) -> (Vec<crate::kernel::Kernel>, Vec<crate::kernel::Slot>) {
+    let schedule =
+        trace::trace(&[root]).map(|(trace, _)| emit::emit(&trace, &fuse::fuse(&trace, limits))).unwrap_or_default();
     (schedule.kernels, schedule.slots)
 }
 

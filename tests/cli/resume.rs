@@ -103,6 +103,7 @@ fn another_run_is_never_overwritten_unasked() {
         ("--optimizer sgd", ["--optimizer adam", "to sgd"]),
         ("--model cnn", ["model: mlp", "now cnn"]),
         ("--lr 1e38", ["diverged", "at step 24; --resume"]),
+        ("--lr 1e300 --save-every 1", ["diverged", "at step 24; --resume"]),
     ] {
         scratch.fails(&format!("train --device cpu --resume --epochs 3 --out run {flags}"), &words);
     }

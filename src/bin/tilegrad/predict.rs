@@ -15,6 +15,8 @@ use crate::training::{Checkpoint, at_least_one};
 
 /// With more classes, the matrix is too wide to read, and its largest mistakes are listed in its place.
 const MAX_MATRIX_CLASSES: usize = 40;
+/// With more classes still, the matrix is left out of the JSON, whose predictions say the same.
+const MAX_JSON_CLASSES: usize = 2000;
 const LISTED_MISTAKES: usize = 20;
 
 /// Run a trained classifier on the test examples, and print its accuracy and confusion matrix
@@ -74,8 +76,9 @@ pub fn run(args: &Args) -> Result<()> {
     let right: usize = (0..classes).filter_map(|class| confusion.get(&(class, class))).sum();
     let accuracy = right as f64 / examples.len() as f64;
     if args.json {
+        let matrix = (classes <= MAX_JSON_CLASSES).then(|| matrix(&confusion, classes));
         let line = json!({
-            "accuracy": accuracy, "examples": examples.len(), "confusion": matrix(&confusion, classes),
+            "accuracy": accuracy, "examples": examples.len(), "confusion": matrix,
             "predictions": predictions, "adapter": device.to_string(),
         });
         say!("{line}");
@@ -104,7 +107,7 @@ fn print_matrix(matrix: &[Vec<usize>]) -> Result<()> {
 fn print_mistakes(confusion: &Confusion) -> Result<()> {
     let mut mistakes: Vec<_> = confusion.iter().filter(|((label, prediction), _)| label != prediction).collect();
     mistakes.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-    say!("the commonest mistakes (--json has the whole confusion matrix)");
+    say!("the commonest mistakes (--json has every prediction)");
     for ((label, prediction), count) in mistakes.into_iter().take(LISTED_MISTAKES) {
         say!("{count:>7} of class {label} taken for {prediction}");
     }

@@ -126,6 +126,11 @@ impl<'a, T: Task> Learner<'a, T> {
         Ok([sums[0] / sums[2], sums[1] / sums[2]])
     }
 
+    pub fn weights_are_finite(&self) -> Result<bool> {
+        let each = self.params.iter().map(|param| param.value().is_finite()?.all(..));
+        Ok(Tensor::stack(&each.collect::<Result<Vec<_>, _>>()?, 0)?.all(..)?.item()?)
+    }
+
     pub fn state(&self) -> Vec<(&'static str, StateDict)> {
         let (model, optimizer) = (self.task.model().state_dict(), self.optimizer.state_dict());
         vec![("model", model), ("optimizer", optimizer), ("scaler", self.scaler.state_dict())]

@@ -20,6 +20,8 @@ use super::{Settings, Split, Task, TrainingArgs};
 /// How often the losses are read for the bar. A read waits for the device to catch up.
 pub const READ_INTERVAL: Duration = Duration::from_millis(250);
 
+const ADVICE: &str = "try a lower --lr, or --clip";
+
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 pub struct Trainer<'a, T> {
@@ -108,6 +110,10 @@ impl<'a, T: Task> Trainer<'a, T> {
         }
         if let Some(folder) = self.folder {
             self.task.export(&folder.path)?;
+            // The last run may have been killed between its checkpoint and its table.
+            if last.is_none() && self.record.step.is_multiple_of(self.steps_per_epoch) {
+                folder.write_metrics(T::HELD_OUT, &self.record.history)?;
+            }
         }
         match last {
             Some(metrics) => self.report.end(&self.record, &metrics)?,
@@ -196,6 +202,12 @@ impl<'a, T: Task> Trainer<'a, T> {
                 (unread, last_read) = (Vec::new(), Instant::now());
             }
             if stop || save {
+                // No loss has seen the last update yet, and a good checkpoint is about to be replaced.
+                let step = self.record.step;
+                ensure!(
+                    self.learner.weights_are_finite()?,
+                    "training diverged: step {step} overflowed a weight; {ADVICE}"
+                );
                 self.save(None)?;
             }
             if stop {
@@ -222,9 +234,9 @@ impl<'a, T: Task> Trainer<'a, T> {
     fn save(&mut self, unfinished_epoch: Option<&Metrics>) -> Result<()> {
         if let Some(folder) = self.folder {
             Checkpoint::save(&folder.path, &self.record, self.learner.state())?;
-            self.saved_step = Some(self.record.step);
             folder.write_metrics(T::HELD_OUT, self.record.history.iter().chain(unfinished_epoch))?;
         }
+        self.saved_step = self.args.out.is_some().then_some(self.record.step);
         Ok(())
     }
 
@@ -235,7 +247,7 @@ impl<'a, T: Task> Trainer<'a, T> {
 }
 
 fn check_finite(loss: f64, step: usize) -> Result<()> {
-    ensure!(loss.is_finite(), "training diverged: the loss is {loss} at step {step}; try a lower --lr, or --clip");
+    ensure!(loss.is_finite(), "training diverged: the loss is {loss} at step {step}; {ADVICE}");
     Ok(())
 }
 
