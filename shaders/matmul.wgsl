@@ -7,10 +7,6 @@
 
 # set number = operands[0].computed
 
-fn multiply_add(a: {{ number }}, b: {{ number }}, sum: {{ number }}) -> {{ number }} {
-    return {{ "fma(a, b, sum)" if operands[0].computed == "f32" else "a * b + sum" }};
-}
-
 struct Tile { batch: u32, row: u32, column: u32 }
 
 fn tile_of(group: u32) -> Tile {

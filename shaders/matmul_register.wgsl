@@ -8,6 +8,9 @@
 # set a_along_k, b_along_k = operands[a].along == "k", operands[b].along == "k"
 # set rows, columns, terms = range(k.tile_rows), range(k.pack), range(k.depth)
 
+// Written out and not called: Mesa takes minutes to inline thousands of calls.
+# set multiply_add = "fma(x, b%d_%d, sum%d_%d)" if number == "f32" else "x * b%d_%d + sum%d_%d"
+
 // Terms past the end of k count as zero.
 fn term(x: {{ number }}, index: u32) -> {{ number }} {
     return {{ "select(0, x, index < params.k_count)" if k.ragged else "x" }};
@@ -62,7 +65,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         # else
         { let x = term({{ "a%d[%d]" | format(r, t) if a_along_k else "a%d_%d[%d]" | format(first, t, r % 8) }}, k + {{ t }}u);
         # endif
-          {% for c in columns %}sum{{ r }}_{{ c }} = multiply_add(x, b{{ t }}_{{ c }}, sum{{ r }}_{{ c }}); {% endfor %}}
+          {% for c in columns %}sum{{ r }}_{{ c }} = {{ multiply_add | format(t, c, r, c) }}; {% endfor %}}
         # endfor
         # endfor
         k += {{ k.depth }}u;
