@@ -147,6 +147,10 @@ impl Device {
         self.0.evaluator.evaluate(roots)
     }
 
+    pub(crate) fn forget_plans(&self) {
+        self.0.evaluator.forget_plans();
+    }
+
     pub(crate) fn upload(&self, words: &[u32], dtype: DType) -> Result<Stored> {
         let (storage, verdict) = self.backend().upload(words, dtype)?;
         Ok(Stored { storage: Arc::new(storage), verdicts: verdict.into_iter().collect() })

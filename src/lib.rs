@@ -23,6 +23,7 @@ mod options;
 mod plan;
 mod profile;
 mod tensor;
+mod tune;
 mod verdict;
 
 pub use autograd::{Gradients, Param, checkpoint, custom_gradient, grad, gradcheck, value_and_grad};
@@ -38,3 +39,4 @@ pub use tensor::{
     Axes, ConvOptions, Ints, KeepDims, Nested, Operand, Pair, PoolOptions, SliceRange, Tensor, WgslOp,
     detect_anomalies, eval, no_grad,
 };
+pub use tune::Tuned;

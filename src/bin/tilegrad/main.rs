@@ -15,6 +15,7 @@ mod devices;
 mod predict;
 mod train;
 mod training;
+mod tune;
 
 use std::io;
 use std::process::ExitCode;
@@ -39,6 +40,7 @@ enum Command {
     Devices(devices::Args),
     Bench(bench::Args),
     Check(check::Args),
+    Tune(tune::Args),
 }
 
 fn run(command: &Command) -> anyhow::Result<()> {
@@ -48,6 +50,7 @@ fn run(command: &Command) -> anyhow::Result<()> {
         Command::Devices(args) => devices::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Check(args) => check::run(args),
+        Command::Tune(args) => tune::run(args),
     }
 }
 
