@@ -2,7 +2,8 @@
 // each round of reductions. Plain elementwise work has no loop; a softmax has three.
 //
 // An invocation handles packs of neighbouring elements, either across columns or across rows. A team of invocations
-// shares each row; a workgroup seats several teams. A team of one goes on to further rows.
+// shares each row; a workgroup seats several teams. A team of one goes on to further rows. A row that is
+// one pack needs no loop, and stays in registers from one round to the next.
 # include "operands.wgsl"
 # from "program.wgsl" import compute, write
 # set row_width = 1 if k.across else k.width
@@ -25,37 +26,46 @@ fn partner(word: u32, local: u32, distance: u32) -> u32 {
 
 fn work(row: u32, member: u32, local: u32, live: bool) {
     # for x in operands
-    let origin{{ loop.index0 }} = params.base{{ loop.index0 }}{% if k.across and x.along == "column" %} + row{{ loop.index0 }}(row){% endif %};
+    # set i = loop.index0
+    let origin{{ i }} = params.base{{ i }}{% if x.along == "column" %} + row{{ i }}(row){% endif %};
+    # if x.along == "row" or k.whole_rows
+    let places{{ i }} = locate{{ i }}({{ "row" if x.along == "row" else "0u" }});
+    # endif
     # endfor
+    var column = 0u;
     # for pass in loops
 
-{{ compute(values, pass.before, row_width, "row") }}
+{{ compute(values, pass.before, row_width) }}
     # for id in pass.reduces
     # for e in range(k.width)
     var v{{ id }}_{{ e }} = {{ values[id].identity }};
     # endfor
     # endfor
-    {
-        var column = member * {{ column_width }}u + (local & params.zero);
-        loop {
-            # if not k.across
-            # for x in operands
-            let origin{{ loop.index0 }} = params.base{{ loop.index0 }} + column{{ loop.index0 }}(column);
-            # endfor
-            # endif
-{{ compute(values, pass.body, k.width, "column" if k.across else "row") | indent(8, true) }}
-            # for id in pass.reduces
-            # for e in range(k.width)
-            v{{ id }}_{{ e }} = {{ values[id].code | replace("@", e | string) }};
-            # endfor
-            # endfor
-            if live {
-{{ write(values, pass.stores, k.width, "column" if k.across else "row") | indent(12, true) }}
-            }
-            column += TEAM * {{ column_width }}u;
-            continuing { break if column >= params.column_count; }
+    # if not k.whole_rows
+    column = member * {{ column_width }}u + (local & params.zero);
+    loop {
+        # for x in operands
+        # if x.along == "column"
+        let places{{ loop.index0 }} = locate{{ loop.index0 }}(column);
+        # elif not k.across
+        let origin{{ loop.index0 }} = params.base{{ loop.index0 }} + column{{ loop.index0 }}(column);
+        # endif
+        # endfor
+    # endif
+{{ compute(values, pass.fresh if k.whole_rows else pass.body, k.width) | indent(4, true) }}
+        # for id in pass.reduces
+        # for e in range(k.width)
+        v{{ id }}_{{ e }} = {{ values[id].code | replace("@", e | string) }};
+        # endfor
+        # endfor
+        if live {
+{{ write(values, pass.stores, k.width, "column" if k.across else "row") | indent(8, true) }}
         }
+    # if not k.whole_rows
+        column += TEAM * {{ column_width }}u;
+        continuing { break if column >= params.column_count; }
     }
+    # endif
     # for id in pass.reduces
     # set value = values[id]
     # for e in range(1, column_width)
@@ -76,7 +86,7 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
     # endfor
     # endfor
 
-{{ compute(values, after, row_width, "row") }}
+{{ compute(values, after, row_width) }}
     if live && member == 0u {
 {{ write(values, stores, row_width, "row") | indent(4, true) }}
     }

@@ -22,17 +22,17 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let band = invocation / params.row_count;
     var column = local & params.zero;
     loop {
-        let place = within_window(load1(params.base1 + column1(column), row)[0]);
+        let place = within_window(load1(params.base1 + column1(column), locate1(row))[0]);
         if place < params.window_len && (place & (params.bands - 1u)) == band {
-            buffer0[table_origin(place) + row0(row)] += load2(params.base2 + column2(column), row)[0];
+            buffer0[table_origin(place) + row0(row)] += load2(params.base2 + column2(column), locate2(row))[0];
         }
         column++;
         continuing { break if column >= params.column_count; }
     }
     # else
-    let place = within_window(load1(params.base1, invocation)[0]);
+    let place = within_window(load1(params.base1, locate1(invocation))[0]);
     if place < params.window_len {
-        store2(params.base2, invocation, load0(table_origin(place), invocation));
+        store2(params.base2, locate2(invocation), invocation, load0(table_origin(place), locate0(invocation)));
     }
     # endif
 }

@@ -22,10 +22,11 @@ fn finish(batch: u32, row: u32, column: u32, sums: array<{{ number }}, {{ k.pack
     # for x in operands[2:]
     # set i = loop.index + 1
     let origin{{ i }} = params.base{{ i }} + batch{{ i }}(batch) + m{{ i }}(row);
+    let places{{ i }} = locate{{ i }}(column);
     # endfor
     # for e in range(k.pack)
     let v{{ product }}_{{ e }} = sums[{{ e }}];
     # endfor
-{{ compute(values, after, k.pack, "column") }}
+{{ compute(values, after, k.pack) }}
 {{ write(values, stores, k.pack, "column") }}
 }

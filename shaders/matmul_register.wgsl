@@ -30,18 +30,32 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     # for c in columns if b_along_k
     let b_column{{ c }} = b_origin + n{{ b }}(min(column + {{ c }}u, params.n_count - 1u));
     # endfor
+    # for r in range(0, k.tile_rows, 8) if not a_along_k
+    let a_places{{ r }} = locate{{ a }}(tile.row + {{ r }}u);
+    # endfor
+    # if not b_along_k
+    let b_places = locate{{ b }}(column);
+    # endif
     # for r in rows
     {% for c in columns %}var sum{{ r }}_{{ c }} = {{ number }}(); {% endfor %}
     # endfor
 
     var k = 0u;
     loop {
+        # if a_along_k
+        let a_places = locate{{ a }}(k);
+        # elif k.shares
+        let a_term = a_origin + k{{ a }}(min(k + lane, params.k_count - 1u));
+        # endif
+        # if b_along_k
+        let b_places = locate{{ b }}(k);
+        # endif
         # for c in columns if b_along_k
-        let b{{ c }} = load{{ b }}(b_column{{ c }}, k);
+        let b{{ c }} = load{{ b }}(b_column{{ c }}, b_places);
         # endfor
         # for t in terms
         # if not b_along_k
-        let b{{ t }} = load{{ b }}(b_origin + k{{ b }}(min(k + {{ t }}u, params.k_count - 1u)), column);
+        let b{{ t }} = load{{ b }}(b_origin + k{{ b }}(min(k + {{ t }}u, params.k_count - 1u)), b_places);
         # endif
         {% for c in columns %}let b{{ t }}_{{ c }} = term({{ "b%d[%d]" | format(c, t) if b_along_k else "b%d[%d]" | format(t, c) }}, k + {{ t }}u); {% endfor %}
         # endfor
@@ -49,12 +63,12 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         # for r in rows
         # set first = r // 8 * 8
         # if a_along_k and (r == first or not k.shares)
-        let a{{ r }} = load{{ a }}(a_row{{ r }}, k);
+        let a{{ r }} = load{{ a }}(a_row{{ r }}, a_places);
         # elif r == first and k.shares
-        let a{{ r }} = load{{ a }}(a_origin + k{{ a }}(min(k + lane, params.k_count - 1u)), tile.row + {{ r }}u);
+        let a{{ r }} = load{{ a }}(a_term, a_places{{ r }});
         # elif r == first
         # for t in terms
-        let a{{ r }}_{{ t }} = load{{ a }}(a_origin + k{{ a }}(min(k + {{ t }}u, params.k_count - 1u)), tile.row + {{ r }}u);
+        let a{{ r }}_{{ t }} = load{{ a }}(a_origin + k{{ a }}(min(k + {{ t }}u, params.k_count - 1u)), a_places{{ r }});
         # endfor
         # endif
         # for t in terms

@@ -15,11 +15,12 @@ fn stage_{{ name }}(batch: u32, first: u32, first_term: u32, thread: u32) {
         let place = block % {{ size // 4 }}u * 4u;
         let term = block / {{ size // 4 }}u * 4u;
         # endif
+        let places = locate{{ i }}({{ "first_term + term" if along_k else "first + place" }});
         # for e in range(4)
         # if along_k
-        let x{{ e }} = load{{ i }}(origin + {{ side }}{{ i }}(min(first + place + {{ e }}u, params.{{ side }}_count - 1u)), first_term + term);
+        let x{{ e }} = load{{ i }}(origin + {{ side }}{{ i }}(min(first + place + {{ e }}u, params.{{ side }}_count - 1u)), places);
         # else
-        let x{{ e }} = load{{ i }}(origin + k{{ i }}(min(first_term + term + {{ e }}u, params.k_count - 1u)), first + place);
+        let x{{ e }} = load{{ i }}(origin + k{{ i }}(min(first_term + term + {{ e }}u, params.k_count - 1u)), places);
         # endif
         # endfor
         # for t in range(4)

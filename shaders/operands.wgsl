@@ -1,6 +1,7 @@
 // What every kernel begins with: its parameters, its buffers, and for each operand `i`
 //   - a function such as `row{i}(index)` for each range of the domain, from an index to a distance in the buffer;
-//   - `load{i}(origin, index)` or `store{i}(origin, index, pack)`, which move a pack of neighbours along one range.
+//   - `locate{i}(index)`, which finds a pack of neighbours along one range, as runs that each lie along one axis;
+//   - `load{i}` or `store{i}`, which move a located pack, in the largest units that its alignment allows.
 # if f16
 enable f16;
 # endif
@@ -72,58 +73,46 @@ fn {{ span.name }}{{ i }}(index: u32) -> u32 {
 }
 # endfor
 
+# set runs = x.width // x.run
+# set places = "array<u32, " ~ runs ~ ">"
+// Past the end of the range it repeats the last run.
+fn locate{{ i }}(index: u32) -> {{ places }} {
+    let last = params.{{ x.along }}_count - {{ x.run }}u;
+    return {{ places }}({% for run in range(runs) %}{{ along }}(min(index + {{ run * x.run }}u, last)), {% endfor %});
+}
+
+# set step = " * params." ~ along ~ "[0].y" if x.spacing == "strided" else ""
 # if x.written
-fn store{{ i }}(origin: u32, index: u32, pack: {{ pack }}) {
+fn store{{ i }}(origin: u32, places: {{ places }}, index: u32, pack: {{ pack }}) {
     # set convert = "to_half" if x.stored == "f16" else ""
-    let at = origin + {{ along }}(index);
-    # if x.access == "pairs"
-    {{ data }}[at / {{ x.width }}u] = {{ buffers[x.buffer].element }}(
-        # for e in range(0, x.width, 2)
-        u64(bitcast<u32>(pack[{{ e }}])) | (u64(bitcast<u32>(pack[{{ e + 1 }}])) << 32u),
+    # for e in range(0, x.width, x.unit)
+    # if x.overhangs and e % x.run == 0 and e > 0
+    if index + {{ e }}u >= params.{{ x.along }}_count { return; }
+    # endif
+    {{ data }}[(origin + places[{{ e // x.run }}]) / {{ x.unit }}u + {{ e % x.run // x.unit }}u{{ step }}] = {{ buffers[x.buffer].element }}(
+        # for part in range(e, e + x.unit, 2 if x.paired else 1)
+        # if x.paired
+        u64(bitcast<u32>(pack[{{ part }}])) | (u64(bitcast<u32>(pack[{{ part + 1 }}])) << 32u),
+        # else
+        {{ convert }}(pack[{{ part }}]),
+        # endif
         # endfor
     );
-    # elif x.access == "vectors"
-    # for part in range(x.width) | batch(4)
-    {{ data }}[at / {{ part | length }}u + {{ loop.index0 }}u] = vec{{ part | length }}({% for e in part %}{{ convert }}(pack[{{ e }}]), {% endfor %});
     # endfor
-    # elif x.access == "scattered"
-    # for e in range(x.width)
-    if index + {{ e }}u < params.{{ x.along }}_count { {{ data }}[origin + {{ along }}(index + {{ e }}u)] = {{ convert }}(pack[{{ e }}]); }
-    # endfor
-    # else
-    # for e in range(x.width)
-    {{ data }}[at{% if e %} + {{ e }}u * params.{{ along }}[0].y{% endif %}] = {{ convert }}(pack[{{ e }}]);
-    # endfor
-    # endif
 }
 # else
-// Past the end of the range it repeats elements from before the end.
-fn load{{ i }}(origin: u32, index: u32) -> {{ pack }} {
-    let at = origin + {{ along }}(min(index, params.{{ x.along }}_count - {{ x.width }}u));
-    # if x.access == "pairs"
-    let pairs = {{ data }}[at / {{ x.width }}u];
-    # elif x.access == "vectors"
-    # for part in range(x.width) | batch(4)
-    let part{{ loop.index0 }} = {{ data }}[at / {{ part | length }}u + {{ loop.index0 }}u];
+fn load{{ i }}(origin: u32, places: {{ places }}) -> {{ pack }} {
+    # set reach = x.run if x.spacing == "same" else x.unit
+    # for e in range(0, x.width, reach)
+    # set place = "(origin + places[%d]) / %du + %du%s" | format(e // x.run, x.unit, e % x.run // x.unit, step)
+    let unit{{ e // reach }} = {{ place if x.buffer is none else data ~ "[" ~ place ~ "]" }};
     # endfor
-    # elif x.access == "same"
-    let only = {{ x.computed }}({{ "at" if x.buffer is none else data ~ "[at]" }});
-    # endif
     return {{ pack }}(
         # for e in range(x.width)
-        # if x.access == "pairs"
-        bitcast<{{ x.computed }}>(u32(pairs{% if x.width > 2 %}[{{ e // 2 }}]{% endif %} >> {{ e % 2 * 32 }}u)),
-        # elif x.access == "vectors"
-        {{ x.computed }}(part{{ e // 4 }}[{{ e % 4 }}]),
-        # elif x.access == "same"
-        only,
+        # if x.paired
+        bitcast<{{ x.computed }}>(u32(unit{{ e // reach }}{% if x.unit > 2 %}[{{ e % reach // 2 }}]{% endif %} >> {{ e % 2 * 32 }}u)),
         # else
-        # if x.access == "scattered"
-        # set place = "origin + " ~ along ~ "(min(index + " ~ e ~ "u, params." ~ x.along ~ "_count - 1u))"
-        # else
-        # set place = "at + " ~ e ~ "u * params." ~ along ~ "[0].y"
-        # endif
-        {{ x.computed }}({{ place if x.buffer is none else data ~ "[" ~ place ~ "]" }}),
+        {{ x.computed }}(unit{{ e // reach }}{% if x.unit > 1 %}[{{ e % reach }}]{% endif %}),
         # endif
         # endfor
     );

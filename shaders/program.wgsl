@@ -1,11 +1,11 @@
 // Macros that write out a fused program. Value `v` of a pack's element `e` is named `v{v}_{e}`.
 
-// Works out `ids` for `width` elements. Operand `i` is at `origin{i}`, and its pack begins at `index`.
-# macro compute(values, ids, width, index)
+// Works out `ids` for `width` elements. Operand `i`'s pack is at `origin{i}` and `places{i}`.
+# macro compute(values, ids, width)
 # for id in ids
 # set value = values[id]
 # if value.operand is not none
-    let x{{ id }} = load{{ value.operand }}(origin{{ value.operand }}, {{ index }});
+    let x{{ id }} = load{{ value.operand }}(origin{{ value.operand }}, places{{ value.operand }});
 # endif
 # for e in range(width)
     let v{{ id }}_{{ e }} = {{ value.code | replace("@", e | string) }};
@@ -15,6 +15,6 @@
 
 # macro write(values, stores, width, index)
 # for operand, id in stores
-    store{{ operand }}(origin{{ operand }}, {{ index }}, array({% for e in range(width) %}{{ values[id].name | replace("@", e | string) }}, {% endfor %}));
+    store{{ operand }}(origin{{ operand }}, places{{ operand }}, {{ index }}, array({% for e in range(width) %}{{ values[id].name | replace("@", e | string) }}, {% endfor %}));
 # endfor
 # endmacro

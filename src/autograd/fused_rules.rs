@@ -29,11 +29,13 @@ pub fn normalise(context: &Context, axes: &[usize], epsilon: f64) -> Result<Tens
     dy.sub(shift)?.sub(y * stretch)? * scale
 }
 
-pub fn cross_entropy(context: &Context) -> Result<Tensor> {
+pub fn cross_entropy(context: &Context, ignored: i32) -> Result<Tensor> {
     let (logits, labels) = (context.input(0)?.cast(DType::F32)?, context.input(1)?);
     let kept = &context.record.kept;
     let probabilities = if is_tracking() { logits.softmax(-1)? } else { logits.sub(&kept[0])?.sub(&kept[1])?.exp()? };
-    context.dy * (probabilities - labels.eq(logits.places_along(&[logits.rank() - 1])))
+    let labels = labels.broadcast_to(logits.shape())?;
+    let slopes = context.dy * (probabilities - labels.eq(logits.places_along(&[logits.rank() - 1])));
+    labels.ne(ignored)?.where_cond(slopes, 0)
 }
 
 pub fn first_max(context: &Context, axes: &[usize]) -> Result<Tensor> {

@@ -108,7 +108,7 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::Softmax(axis) => context.each(|_| fused_rules::softmax(context, *axis)),
         Rule::LogSoftmax(axis) => context.each(|_| fused_rules::log_softmax(context, *axis)),
         Rule::Normalise { axes, epsilon } => context.each(|_| fused_rules::normalise(context, axes, *epsilon)),
-        Rule::CrossEntropy => context.each(|_| fused_rules::cross_entropy(context)),
+        Rule::CrossEntropy { ignored } => context.each(|_| fused_rules::cross_entropy(context, *ignored)),
         Rule::Conv(options) => context.each(|place| fused_rules::conv(context, place, *options)),
         Rule::FirstMax(axes) => context.each(|_| fused_rules::first_max(context, axes)),
         Rule::Attention { causal } => fused_rules::attention(context, *causal),

@@ -148,12 +148,8 @@ impl Machine<'_> {
             for start in (0..*columns).step_by(*width) {
                 let part = start..(start + width).min(*columns);
                 // When a block holds whole rows, what earlier passes worked out is still there.
-                let held =
-                    |value: &usize| width == columns && passes.loops[..index].iter().any(|x| x.body.contains(value));
-                pass.body
-                    .iter()
-                    .filter(|value| !held(value))
-                    .for_each(|&value| self.compute(value, &rows, Some(&part)));
+                let values = if width == columns { &pass.fresh } else { &pass.body };
+                values.iter().for_each(|&value| self.compute(value, &rows, Some(&part)));
                 for &value in &pass.reduces {
                     let Value { instr: Instr::Reduce(op, input), dtype } = program.values[value] else { continue };
                     let totals = self.register(value, Self::ROWS, rows.len());

@@ -12,7 +12,7 @@ mod split;
 use std::sync::Arc;
 
 pub use contraction::{Contraction, PRODUCT};
-pub use program::{Instr, Passes, Program, Value};
+pub use program::{Instr, Pass, Passes, Program, Value};
 pub use scalar::{Binary, Map, Reduction, Runner, Unary};
 
 use crate::DType;

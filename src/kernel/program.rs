@@ -93,6 +93,8 @@ pub struct Pass {
     pub before: Vec<usize>,
     /// Column values, which later loops work out again.
     pub body: Vec<usize>,
+    /// Those of them that no earlier loop has worked out, for a row that is held whole.
+    pub fresh: Vec<usize>,
     pub reduces: Vec<usize>,
     pub stores: Vec<(usize, usize)>,
 }
@@ -114,7 +116,7 @@ impl Passes {
         let count = column_stores.iter().map(|&(_, value)| level[value] + 1).chain(level.iter().copied()).max();
 
         let mut known = vec![false; level.len()];
-        let mut loops = Vec::new();
+        let mut loops: Vec<Pass> = Vec::new();
         for pass in 1..=count.unwrap_or(0) {
             let is_reduce = |value: &usize| matches!(program.values[*value].instr, Instr::Reduce(..));
             let reduces: Vec<usize> =
@@ -126,7 +128,9 @@ impl Passes {
             let (body, before): (Vec<_>, Vec<_>) =
                 needed.into_iter().filter(|&value| !known[value]).partition(|&value| per_column[value]);
             before.iter().chain(&reduces).for_each(|&value| known[value] = true);
-            loops.push(Pass { before, body, reduces, stores });
+            let fresh =
+                body.iter().copied().filter(|value| !loops.iter().any(|pass| pass.body.contains(value))).collect();
+            loops.push(Pass { before, body, fresh, reduces, stores });
         }
         let mut after = program.needed(stores.iter().map(|store| store.1), |value| known[value]);
         after.retain(|&value| !known[value]);

@@ -85,12 +85,11 @@ impl Tensor {
             let top = x.reduce(Max, &last)?;
             let log_sum = x.sub(&top)?.exp()?.reduce(Sum, &last)?.log()?;
             let chosen = labels.eq(x.places_along(&last))?.where_cond(&x, 0)?.reduce(Sum, &last)?;
-            let losses = top.sub(chosen)?.add(&log_sum)?;
+            let losses = labels.ne(ignored)?.where_cond(top.sub(chosen)?.add(&log_sum), 0)?;
             // Stored, so that the three reductions above share a dispatch rather than feed the mean.
             losses.view().node.pin();
-            let losses = losses.made_keeping(Rule::CrossEntropy, &[&logits, &labels], vec![top, log_sum]);
-            let counted = labels.ne(ignored)?;
-            counted.where_cond(losses, 0)?.sum(..)?.div(counted.sum(..))
+            let losses = losses.made_keeping(Rule::CrossEntropy { ignored }, &[&logits, &labels], vec![top, log_sum]);
+            losses.sum(..)?.div(labels.ne(ignored)?.sum(..))
         })
     }
 }

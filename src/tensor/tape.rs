@@ -58,7 +58,9 @@ pub enum Rule {
         epsilon: f64,
     },
     /// Keeps each row's maximum, and the log of its sum.
-    CrossEntropy,
+    CrossEntropy {
+        ignored: i32,
+    },
     /// Keeps the padded input.
     Conv(ConvOptions),
     /// A maximum whose gradient goes to the first of equals. Keeps that one's place.
@@ -91,7 +93,9 @@ impl Rule {
             }
             Self::Binary(Binary::Div | Binary::Pow) | Self::Reduce(..) | Self::Normalise { .. } => (true, true),
             Self::SharedExtreme(_) | Self::Attention { .. } | Self::Custom(_) => (true, true),
-            Self::Unary(_) | Self::Binary(_) | Self::Contract | Self::CrossEntropy | Self::Conv(_) => (true, false),
+            Self::Unary(_) | Self::Binary(_) | Self::Contract | Self::CrossEntropy { .. } | Self::Conv(_) => {
+                (true, false)
+            }
         }
     }
 }

@@ -14,6 +14,8 @@ use crate::kernel::{Kernel, Program};
 const TRIVIAL: usize = 256;
 /// The most scalar ops in a shader, pack included, which bounds the time that it takes to compile.
 const MAX_UNROLLED_OPS: usize = 320;
+/// A row up to this long is held in one invocation's registers.
+const SHORT_ROW: usize = 16;
 /// The elements that a software adapter's workgroup should handle, to be worth starting.
 const GROUP_ELEMENTS: usize = 4096;
 
@@ -22,6 +24,8 @@ pub struct Shape {
     /// Packs lie across a row's columns, rather than across rows.
     pub across: bool,
     width: usize,
+    /// A pack is all of a row.
+    whole_rows: bool,
     team: usize,
     threads: usize,
     /// Members of a team this close together exchange totals within a subgroup.
@@ -61,11 +65,17 @@ pub fn widest(kernel: &Kernel, hardware: &Hardware) -> usize {
 /// The shapes that can run a kernel, the default first.
 fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Shape> {
     let (rows, columns, passes) = (kernel.rows(), kernel.columns(), kernel.passes(program).loops.len());
-    let across = columns > 1 && (rows == 1 || (columns >= 16 && kernel.runs_across_columns()));
+    let short = (2..=SHORT_ROW).contains(&columns) && columns * program.values.len() <= 2 * MAX_UNROLLED_OPS;
+    if short && (passes > 1 || kernel.runs_across_columns()) {
+        let threads = if hardware.tiling == Tiling::Register { 8 } else { 64 };
+        return vec![Shape { across: true, width: columns, whole_rows: true, team: 1, threads, shuffled: 1 }];
+    }
+    let across = columns > 1 && (rows == 1 || (columns >= SHORT_ROW && kernel.runs_across_columns()));
     let along = if across { kernel.column_axes() } else { kernel.row_axes() };
     let cost = |width: usize| {
         let packed = kernel.operands.iter().filter(|operand| !across || operand.moves_along(&along));
-        (1.0 + packed.map(|operand| operand::cost(operand, &along, width, hardware)).sum::<f64>()) / width as f64
+        let costs = packed.map(|operand| operand::cost(operand, &along, width, hardware));
+        (1.0 + costs.map(|(moving, locating)| moving + locating).sum::<f64>()) / width as f64
     };
     let mut widths: Vec<usize> = [8, 4, 2, 1].into();
     widths.retain(|&width| width <= widest(kernel, hardware) && kernel.size_along(&along).is_multiple_of(width));
@@ -73,7 +83,7 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
 
     let shape = |width: usize, team: usize, threads: usize| {
         let shuffled = if across { hardware.subgroup.unwrap_or(1).min(team) } else { 1 };
-        Shape { across, width, team, threads: threads.max(team), shuffled }
+        Shape { across, width, whole_rows: false, team, threads: threads.max(team), shuffled }
     };
     let (row_packs, column_packs) = shape(widths[0], 1, 1).packs(kernel);
     let (team, threads) = match hardware.tiling {

@@ -69,7 +69,7 @@ impl Shape {
         [(axes.a, "m", &axes.m, along_m), (axes.b, "n", &axes.n, along_n)].map(|(place, name, side, width)| {
             let operand = &kernel.operands[place];
             let option = |name, axes: &[usize], width| {
-                (name, width, operand::cost(operand, axes, width, hardware) / width as f64)
+                (name, width, operand::cost(operand, axes, width, hardware).0 / width as f64)
             };
             let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
             // Sharing along m gives each lane one term, so it needs as many terms as lanes.
@@ -96,7 +96,7 @@ impl Shape {
         let [(_, _, a), (_, _, b)] = self.loads(kernel, hardware);
         let term = rows * (columns * MULTIPLY_ADD + BROADCAST + a / LANES as f64) + columns * b;
         let step = depth * term + rows * columns * CARRIED_SUM + LOOP_STEP;
-        let moves: f64 = kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, self.pack, hardware)).sum();
+        let moves: f64 = kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, self.pack, hardware).0).sum();
         let tile = k.div_ceil(self.depth) as f64 * step
             + self.tile_rows.min(m) as f64 * (moves + LOOP_STEP)
             + 10.0 * LOOP_STEP;
@@ -155,7 +155,20 @@ fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Shape> {
         }
         let shares = hardware.subgroup == Some(LANES);
         for depth in [8, 4, 3].into_iter().filter(|&depth| depth == 8 || k.is_multiple_of(depth)) {
-            for (tile_rows, pack) in [(32, 8), (32, 4), (16, 8), (16, 4), (16, 2), (8, 8), (8, 4), (8, 2)] {
+            for (tile_rows, pack) in [
+                (64, 8),
+                (32, 16),
+                (16, 16),
+                (64, 4),
+                (32, 8),
+                (32, 4),
+                (16, 8),
+                (16, 4),
+                (16, 2),
+                (8, 8),
+                (8, 4),
+                (8, 2),
+            ] {
                 let ragged = !k.is_multiple_of(depth);
                 shapes.push(Shape {
                     a,

@@ -9,17 +9,26 @@ use crate::layout::Shape;
 
 /// How a pack of elements that are neighbours in the domain is moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Access {
+    width: usize,
+    /// The pack is cut into runs of this length, none of which crosses the end of an axis.
+    run: usize,
+    spacing: Spacing,
+    /// The elements in one load or store.
+    unit: usize,
+    /// A unit is made of 64-bit words, which halves a software adapter's gathers.
+    paired: bool,
+    /// The last pack reaches past the end of the range.
+    overhangs: bool,
+}
+
+/// How the elements of a run lie in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Access {
-    /// As 64-bit words, which halves a software adapter's gathers.
-    Pairs,
-    Vectors,
-    /// They are one element.
+enum Spacing {
     Same,
-    /// One by one, a stride apart.
+    Adjacent,
     Strided,
-    /// One by one, each with an index of its own. Only this can cross the end of an axis.
-    Scattered,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -31,7 +40,7 @@ pub struct OperandVariant {
     computed: &'static str,
     pub ranges: Vec<Span>,
     along: &'static str,
-    width: usize,
+    #[serde(flatten)]
     access: Access,
 }
 
@@ -51,42 +60,40 @@ pub fn type_name(dtype: DType) -> &'static str {
 }
 
 impl Access {
-    pub fn of(operand: &Operand, along: &[usize], width: usize, hardware: &Hardware) -> Self {
+    fn of(operand: &Operand, along: &[usize], width: usize, hardware: &Hardware) -> Self {
         let line = operand.along(along);
         let (size, stride) = line.dims().next_back().unwrap_or((1, 0));
-        let divides = |distance: i64| distance % width as i64 == 0;
-        let others = (0..operand.layout.shape.len()).filter(|axis| !along.contains(axis)).collect::<Shape>();
-        let aligned = || {
-            let outer = line.strides.iter().rev().skip(1).copied();
-            outer.chain(operand.along(&others).strides).chain([operand.layout.offset]).all(divides)
+        let divides_both = |run: &usize| width.is_multiple_of(*run) && size.is_multiple_of(*run);
+        let run = (1..=width).rev().find(divides_both).unwrap_or(1);
+        let spacing = match stride {
+            _ if run == 1 => Spacing::Adjacent,
+            0 => Spacing::Same,
+            1 => Spacing::Adjacent,
+            _ => Spacing::Strided,
         };
-        if !operand.written && !operand.moves_along(along) {
-            Self::Same
-        } else if !size.is_multiple_of(width) {
-            Self::Scattered
-        } else if stride == 0 || width == 1 {
-            Self::Same
-        } else if stride != 1 || !width.is_power_of_two() || operand.slot.is_none() || !aligned() {
-            Self::Strided
-        } else if hardware.paired_loads && operand.dtype != DType::F16 {
-            Self::Pairs
-        } else {
-            Self::Vectors
-        }
+        let others = (0..operand.layout.shape.len()).filter(|axis| !along.contains(axis)).collect::<Shape>();
+        let outer = line.strides.iter().rev().skip(1).copied().chain(operand.along(&others).strides);
+        let may_pair = hardware.paired_loads && operand.dtype != DType::F16;
+        // The lowest bit of any distance that the first element of a unit can move by.
+        let alignment =
+            outer.fold(operand.layout.offset | run as i64 | if may_pair { 8 } else { 4 }, |bits, step| bits | step);
+        let unit =
+            if spacing == Spacing::Adjacent && operand.slot.is_some() { 1 << alignment.trailing_zeros() } else { 1 };
+        Self { width, run, spacing, unit, paired: may_pair && unit > 1, overhangs: !line.len().is_multiple_of(width) }
     }
 }
 
-/// The cost of moving a pack, in loads of one element.
-pub fn cost(operand: &Operand, along: &[usize], width: usize, hardware: &Hardware) -> f64 {
-    let (indexing, loads) = (0.15 * operand.along(along).shape.len() as f64, f64::from(operand.slot.is_some()));
-    let width_f = width as f64;
-    match Access::of(operand, along, width, hardware) {
-        Access::Pairs => indexing + 0.55 * width_f,
-        Access::Vectors => indexing + 0.9 * width_f,
-        Access::Same => indexing + loads,
-        Access::Strided => indexing + loads * width_f,
-        Access::Scattered => (indexing + loads) * width_f,
-    }
+/// The cost of loading or storing a pack, and of locating it, in loads of one element.
+pub fn cost(operand: &Operand, along: &[usize], width: usize, hardware: &Hardware) -> (f64, f64) {
+    let Access { run, spacing, unit, paired, .. } = Access::of(operand, along, width, hardware);
+    let runs = (width / run) as f64;
+    let moving = match spacing {
+        _ if operand.slot.is_none() => 0.0,
+        Spacing::Same => runs,
+        _ if paired => 0.5 * width as f64 + 0.1 * (width / unit) as f64,
+        _ => 0.9 * width as f64 + 0.1 * (width / unit) as f64,
+    };
+    (moving, 0.15 * runs * operand.along(along).shape.len() as f64)
 }
 
 impl OperandVariant {
@@ -106,18 +113,17 @@ impl OperandVariant {
             computed: type_name(operand.dtype.computed()),
             ranges: ranges.iter().map(|(name, axes)| Span { name, rank: rank(axes) }).collect(),
             along,
-            width,
             access: Access::of(operand, packed_axes, width, hardware),
         }
     }
 
     /// The element type of the operand's binding.
     pub fn element(&self) -> String {
-        match (self.access, self.width) {
-            (Access::Pairs, 2) => "u64".into(),
-            (Access::Pairs, width) => format!("vec{}<u64>", width / 2),
-            (Access::Vectors, width) => format!("vec{}<{}>", width.min(4), self.stored),
-            _ => self.stored.into(),
+        match (self.access.paired, self.access.unit) {
+            (true, 2) => "u64".into(),
+            (true, unit) => format!("vec{}<u64>", unit / 2),
+            (false, 1) => self.stored.into(),
+            (false, unit) => format!("vec{unit}<{}>", self.stored),
         }
     }
 }

@@ -9,7 +9,7 @@ use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
 
 use super::operand::type_name;
 use super::{Family, Variant};
-use crate::kernel::{Instr, Map, PRODUCT, Passes, Reduction, Value};
+use crate::kernel::{Instr, Map, PRODUCT, Pass, Passes, Reduction, Value};
 use crate::{DType, Error, Result};
 
 macro_rules! shader_files {
@@ -60,7 +60,7 @@ impl Variant {
         let loops = passes
             .loops
             .iter()
-            .map(|x| context! { before => x.before, body => x.body, reduces => x.reduces, stores => x.stores });
+            .map(|Pass { before, body, fresh, reduces, stores }| context! { before, body, fresh, reduces, stores });
         let context = context! {
             k => self.family,
             sizes => self.size_names,
