@@ -18,15 +18,16 @@ fn tile_of(group: u32) -> Tile {
 
 // Runs the fused elementwise ops on a pack of finished sums along n, and stores the results.
 fn finish(batch: u32, row: u32, column: u32, sums: array<{{ number }}, {{ k.pack }}>) {
-    if row >= params.m_count || column >= params.n_count { return; }
     # for x in operands[2:]
     # set i = loop.index + 1
-    let origin{{ i }} = params.base{{ i }} + batch{{ i }}(batch) + m{{ i }}(row);
+    let origin{{ i }} = params.base{{ i }} + batch{{ i }}(batch) + m{{ i }}(min(row, params.m_count - 1u));
     let places{{ i }} = locate{{ i }}(column);
     # endfor
     # for e in range(k.pack)
     let v{{ product }}_{{ e }} = sums[{{ e }}];
     # endfor
 {{ compute(values, after, k.pack) }}
-{{ write(values, stores, k.pack, "column") }}
+    if row < params.m_count && column < params.n_count {
+{{ write(values, stores, k.pack, "column") | indent(4, true) }}
+    }
 }

@@ -2,19 +2,16 @@
 //
 // A workgroup is one vector of 8 lanes. They share a tile's rows and take a pack of columns each, with every sum in
 // a register. Each lane loads an eighth of A's block, and subgroup broadcasts hand it to the rest.
+//
+// The arithmetic is written out and not called, since Mesa's inlining time grows with the square of the calls.
 # include "matmul.wgsl"
 # set number = operands[0].computed
 # set a, b = k.a, 1 - k.a
 # set a_along_k, b_along_k = operands[a].along == "k", operands[b].along == "k"
 # set rows, columns, terms = range(k.tile_rows), range(k.pack), range(k.depth)
-
-// Written out and not called: Mesa takes minutes to inline thousands of calls.
-# set multiply_add = "fma(x, b%d_%d, sum%d_%d)" if number == "f32" else "x * b%d_%d + sum%d_%d"
-
+# set multiply_add = "fma(%s, %s, %s)" if number == "f32" else "%s * %s + %s"
 // Terms past the end of k count as zero.
-fn term(x: {{ number }}, index: u32) -> {{ number }} {
-    return {{ "select(0, x, index < params.k_count)" if k.ragged else "x" }};
-}
+{% macro term(x, index) %}{{ "select(0, %s, k + %s < params.k_count)" | format(x, index) if k.ragged else x }}{% endmacro %}
 
 @compute @workgroup_size(8)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
@@ -24,79 +21,95 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let column = tile.column + lane * {{ k.pack }}u;
     let a_origin = params.base{{ a }} + batch{{ a }}(tile.batch);
     let b_origin = params.base{{ b }} + batch{{ b }}(tile.batch);
-    # for r in rows if a_along_k and (r % 8 == 0 or not k.shares)
+    # for r in rows if r % 8 == 0 or (a_along_k and not k.shares)
+    # if a_along_k
     let a_row{{ r }} = a_origin + m{{ a }}(min(tile.row + {{ r }}u{{ " + lane" if k.shares }}, params.m_count - 1u));
+    # else
+    let a_places{{ r }} = locate{{ a }}(tile.row + {{ r }}u);
+    # endif
     # endfor
     # for c in columns if b_along_k
     let b_column{{ c }} = b_origin + n{{ b }}(min(column + {{ c }}u, params.n_count - 1u));
-    # endfor
-    # for r in range(0, k.tile_rows, 8) if not a_along_k
-    let a_places{{ r }} = locate{{ a }}(tile.row + {{ r }}u);
-    # endfor
-    # if not b_along_k
+    # else
     let b_places = locate{{ b }}(column);
-    # endif
+    # endfor
     # for r in rows
     {% for c in columns %}var sum{{ r }}_{{ c }} = {{ number }}(); {% endfor %}
     # endfor
 
     var k = 0u;
     loop {
-        # if a_along_k
-        let a_places = locate{{ a }}(k);
-        # elif k.shares
-        let a_term = a_origin + k{{ a }}(min(k + lane, params.k_count - 1u));
-        # endif
+        // B's block: b{term}_{column}.
         # if b_along_k
         let b_places = locate{{ b }}(k);
-        # endif
-        # for c in columns if b_along_k
+        # for c in columns
         let b{{ c }} = load{{ b }}(b_column{{ c }}, b_places);
+        {% for t in terms %}let b{{ t }}_{{ c }} = {{ term("b%d[%d]" | format(c, t), t) }}; {% endfor %}
         # endfor
-        # for t in terms
-        # if not b_along_k
-        let b{{ t }} = load{{ b }}(b_origin + k{{ b }}(min(k + {{ t }}u, params.k_count - 1u)), b_places);
-        # endif
-        {% for c in columns %}let b{{ t }}_{{ c }} = term({{ "b%d[%d]" | format(c, t) if b_along_k else "b%d[%d]" | format(t, c) }}, k + {{ t }}u); {% endfor %}
-        # endfor
-
-        # for r in rows
-        # set first = r // 8 * 8
-        # if a_along_k and (r == first or not k.shares)
-        let a{{ r }} = load{{ a }}(a_row{{ r }}, a_places);
-        # elif r == first and k.shares
-        let a{{ r }} = load{{ a }}(a_term, a_places{{ r }});
-        # elif r == first
-        # for t in terms
-        let a{{ r }}_{{ t }} = load{{ a }}(a_origin + k{{ a }}(min(k + {{ t }}u, params.k_count - 1u)), a_places{{ r }});
-        # endfor
-        # endif
-        # for t in terms
-        # if k.shares and a_along_k
-        { let x = subgroupBroadcast(term(a{{ first }}[{{ t }}], k + {{ t }}u), {{ r % 8 }}u);
-        # elif k.shares
-        { let x = subgroupBroadcast(term(a{{ first }}[{{ r % 8 }}], k + lane), {{ t }}u);
         # else
-        { let x = term({{ "a%d[%d]" | format(r, t) if a_along_k else "a%d_%d[%d]" | format(first, t, r % 8) }}, k + {{ t }}u);
+        # for t in terms
+        let b{{ t }} = load{{ b }}(b_origin + k{{ b }}(min(k + {{ t }}u, params.k_count - 1u)), b_places);
+        {% for c in columns %}let b{{ t }}_{{ c }} = {{ term("b%d[%d]" | format(t, c), t) }}; {% endfor %}
+        # endfor
         # endif
-          {% for c in columns %}sum{{ r }}_{{ c }} = {{ multiply_add | format(t, c, r, c) }}; {% endfor %}}
+
+        // A's block: a{row}_{term}.
+        # if a_along_k
+        let a_places = locate{{ a }}(k);
+        # for r in rows
+        # set first = r // 8 * 8 if k.shares else r
+        # if r == first
+        let a{{ r }} = load{{ a }}(a_row{{ r }}, a_places);
+        # endif
+        # for t in terms
+        # set own = term("a%d[%d]" | format(first, t), t)
+        let a{{ r }}_{{ t }} = {{ "subgroupBroadcast(%s, %du)" | format(own, r % 8) if k.shares else own }};
+        # endfor
+        # endfor
+        # else
+        # for t in terms
+        # set first, index = (0, "lane") if k.shares else (t, t)
+        # if t == first
+        let a_term{{ t }} = a_origin + k{{ a }}(min(k + {{ index }}, params.k_count - 1u));
+        # for r in range(0, k.tile_rows, 8)
+        let rows{{ r }}_{{ t }} = load{{ a }}(a_term{{ t }}, a_places{{ r }});
+        # endfor
+        # endif
+        # for r in rows
+        # set own = term("rows%d_%d[%d]" | format(r // 8 * 8, first, r % 8), index)
+        let a{{ r }}_{{ t }} = {{ "subgroupBroadcast(%s, %du)" | format(own, t) if k.shares else own }};
+        # endfor
+        # endfor
+        # endif
+
+        // A few columns at a time, so that their part of B stays in the processor's own registers.
+        # for some in columns | batch(16 // k.depth)
+        # for r in rows
+        # for t in terms
+        # for c in some
+        sum{{ r }}_{{ c }} = {{ multiply_add | format("a%d_%d" | format(r, t), "b%d_%d" | format(t, c), "sum%d_%d" | format(r, c)) }};
+        # endfor
+        # endfor
         # endfor
         # endfor
         k += {{ k.depth }}u;
         continuing { break if k >= params.k_count; }
     }
 
-    // A loop, so that the fused ops are compiled once and not once a row.
-    var sums = array(
-        # for r in rows
-        array({% for c in columns %}sum{{ r }}_{{ c }}, {% endfor %}),
-        # endfor
-    );
-    let height = min({{ k.tile_rows }}u, params.m_count - tile.row);
+    // Long fused ops are compiled for a few rows only, and the other rows move up to take their turn.
     var row = 0u;
     loop {
-        finish(tile.batch, tile.row + row, column, sums[row]);
-        row++;
-        continuing { break if row >= height; }
+        # for r in range(k.finished_rows)
+        finish(tile.batch, tile.row + row + {{ r }}u, column, array({% for c in columns %}sum{{ r }}_{{ c }}, {% endfor %}));
+        # endfor
+        # if k.finished_rows < k.tile_rows
+        # for r in range(k.finished_rows, k.tile_rows)
+        {% for c in columns %}sum{{ r - k.finished_rows }}_{{ c }} = sum{{ r }}_{{ c }}; {% endfor %}
+        # endfor
+        row += {{ k.finished_rows }}u;
+        continuing { break if row >= {{ k.tile_rows }}u || tile.row + row >= params.m_count; }
+        # else
+        break;
+        # endif
     }
 }

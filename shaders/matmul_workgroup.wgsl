@@ -26,11 +26,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
     for (var k = 0u; k < params.k_count; k += {{ k.depth }}u) {
         stage(tile, k, thread);
-        # for t in range(k.depth)
-        {
-            {% for c in acrosses %}let b{{ c }} = b_tile[{{ t }}][across + {{ c * side }}u]; {% endfor %}
+        for (var t = 0u; t < {{ k.depth }}u; t++) {
+            {% for c in acrosses %}let b{{ c }} = b_tile[t][across + {{ c * side }}u]; {% endfor %}
             # for block in downs
-            let a{{ block }} = a_tile[{{ t }}][down + {{ block * side }}u];
+            let a{{ block }} = a_tile[t][down + {{ block * side }}u];
             # for e in range(4)
             # for c in acrosses
             # set sum = "sum%d_%d" | format(block * 4 + e, c)
@@ -43,7 +42,6 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             # endfor
             # endfor
         }
-        # endfor
     }
 
     # for r in range(downs | length * 4)

@@ -37,15 +37,17 @@ pub fn suits(kernel: &Kernel) -> bool {
     kernel.operands[0].dtype.is_float() && m.min(n) > 1
 }
 
-/// How many terms to sum into a buffer of partial results, if the product cannot go straight to its result.
+/// Whether the kernel only stores f32 sums, which is all that `gemm` does.
+pub fn is_bare(kernel: &Kernel) -> bool {
+    kernel.program().is_some_and(|program| program.values.len() == PRODUCT + 1)
+        && kernel.operands[2].dtype == DType::F32
+}
+
+/// How many terms to sum at a time, if the result is too small to share between threads: split-K.
 pub fn terms_at_once(kernel: &Kernel) -> Option<usize> {
-    let program = kernel.program()?;
-    let plain = program.values.len() == PRODUCT + 1 && kernel.operands[2].dtype == DType::F32;
     let [batch, m, n, k] = Contraction::of(kernel).sizes(kernel);
-    if batch * m.div_ceil(COPIED_SIDE) * n.div_ceil(COPIED_SIDE) == 1 && k >= 2 * MIN_PARTS * COPIED_DEPTH {
-        return Some(k / MIN_PARTS);
-    }
-    (!plain).then_some(k)
+    let blocks = batch * m.div_ceil(COPIED_SIDE) * n.div_ceil(COPIED_SIDE);
+    (blocks == 1 && k >= 2 * MIN_PARTS * COPIED_DEPTH).then_some(k / MIN_PARTS)
 }
 
 impl Matmul {

@@ -95,6 +95,7 @@ impl Cpu {
             Body::Matmul(_) if !matmul::suits(&kernel) => vec![kernel.without_tiles()],
             Body::Matmul(_) => match matmul::terms_at_once(&kernel) {
                 Some(terms) => kernel.in_stages_of(terms, slots),
+                None if !matmul::is_bare(&kernel) => kernel.product_then_epilogue(slots),
                 None => return vec![kernel],
             },
             Body::Fused(_) if kernel.columns() > MAX_TERMS => kernel.in_stages_of(MAX_TERMS / 4, slots),

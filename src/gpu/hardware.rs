@@ -70,7 +70,8 @@ impl Hardware {
             binding_bytes: limits.max_storage_buffer_binding_size.min(1 << 31) / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT,
             buffer_bytes: limits.max_buffer_size / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT,
             busy_invocations: match (tiling, info.device_type) {
-                (Tiling::Register, _) => 64,
+                // Two workgroups for each core.
+                (Tiling::Register, _) => 16 * std::thread::available_parallelism().map_or(4, usize::from),
                 (_, DeviceType::DiscreteGpu) => 1 << 15,
                 _ => 1 << 13,
             },

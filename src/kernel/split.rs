@@ -1,6 +1,7 @@
 //! Cutting a kernel into several that do the same work.
 
-use super::{ALIGNMENT, Body, IndexedAxis, Instr, Kernel, Operand, Program, Slot};
+use super::{ALIGNMENT, Body, IndexedAxis, Instr, Kernel, Map, Operand, PRODUCT, Program, Slot};
+use crate::DType;
 use crate::layout::{Layout, Shape};
 
 impl Kernel {
@@ -103,6 +104,35 @@ impl Kernel {
             ));
         }
         kernels
+    }
+
+    /// A matmul that stores its bare sums, then an elementwise kernel for the rest. The sums go straight into an
+    /// f32 result, and are finished in place, unless that result overwrites something that the rest reads.
+    pub fn product_then_epilogue(&self, slots: &mut Vec<Slot>) -> Vec<Self> {
+        let Some(program) = self.program() else { return vec![self.clone()] };
+        let unread = |result: &&Operand| self.operands.iter().filter(|other| other.slot == result.slot).count() == 1;
+        let sums = self.operands.iter().filter(|x| x.written && x.dtype == DType::F32).find(unread).cloned();
+        let sums = sums.unwrap_or_else(|| {
+            let rows = Layout::contiguous(&self.shape[..self.row_rank]);
+            let layout = Layout::from_dims(rows.dims().chain(Layout::repeated(&self.shape[self.row_rank..]).dims()), 0);
+            let slot = keep(slots, Slot { len: rows.len(), dtype: DType::F32 });
+            Operand { slot: Some(slot), dtype: DType::F32, layout, shift: None, written: true }
+        });
+        let (mut product, mut epilogue, place) = (self.clone(), self.clone(), self.operands.len());
+        product.operands.push(sums.clone());
+        epilogue.operands.push(Operand { written: false, ..sums });
+        self.column_axes().into_iter().for_each(|axis| epilogue = epilogue.part(axis, 0, 1));
+        let mut start = Program::default();
+        let mut total = start.push(Instr::Load(place), DType::F32);
+        if program.stores.iter().any(|store| store.1 == PRODUCT) {
+            // A stored value must not be a bare load.
+            total = start.push(Instr::Map(Map::Cast, [total].into_iter().collect()), DType::F32);
+        }
+        let bare = Program { stores: vec![(place, PRODUCT)], ..program.clone() };
+        vec![
+            product.with_program(&bare, &[], Program::default(), true),
+            epilogue.with_program(program, &[(PRODUCT, total)], start, false),
+        ]
     }
 
     /// This kernel with `onto` followed by what `program`'s stores need, where `given` names values of `onto` that

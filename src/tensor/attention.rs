@@ -123,8 +123,9 @@ impl Tensor {
             let carried = earlier.map(|earlier| earlier.sub(&top)?.exp()).transpose()?;
             let sum = weights.sum(KeepDims(-1))?;
             let sum = carried.as_ref().map_or(Ok(sum.clone()), |carried| sum.add(carried))?;
-            let log_sum = sum.log()?.add(top)?;
+            // The weights come first, so that both reductions join their dispatch.
             let weights = weights.div(&sum)?.cast(self.dtype())?;
+            let log_sum = sum.log()?.add(top)?;
             let mixed = weights.matmul(&block.of_keys(values))?;
             so_far = Some(match so_far.zip(carried) {
                 Some(((result, log_sums), carried)) => {

@@ -7,10 +7,13 @@ use serde::Serialize;
 use super::{Design, Family, operand};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::tuning::size_bucket;
-use crate::kernel::{Contraction, Kernel};
+use crate::kernel::{Contraction, Kernel, PRODUCT};
 use crate::{DType, Tiling};
 
 const LANES: usize = 8;
+/// The most multiply-adds in a register tile's step, and scalar ops in its epilogue: these bound compile times.
+const MAX_MULTIPLY_ADDS: usize = 4096;
+const MAX_EPILOGUE_OPS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Shape {
@@ -27,6 +30,8 @@ pub struct Shape {
     shares: bool,
     /// A register tile's last step runs past the end.
     ragged: bool,
+    /// The rows of a register tile that the fused ops are written out for.
+    finished_rows: usize,
     /// The side of a cooperative matrix, or 0.
     fragment: usize,
 }
@@ -82,25 +87,24 @@ impl Shape {
         })
     }
 
-    /// A register tile's time, in the time of one gather. The weights were measured on lavapipe.
-    fn register_cost(&self, kernel: &Kernel, hardware: &Hardware) -> f64 {
-        const MULTIPLY_ADD: f64 = 0.03;
-        const BROADCAST: f64 = 0.05;
-        const CARRIED_SUM: f64 = 0.08;
-        const LOOP_STEP: f64 = 3.0;
-        /// Compiling a multiply-add takes as long as this many gathers, spread over the runs of a typical kernel.
-        const COMPILING: f64 = 2.0;
-        let axes = self.axes(kernel);
-        let [_, m, _, k] = axes.sizes(kernel);
+    /// A register tile's time, in the time of one gather, given the cost of loading an element of A and of B, and
+    /// of finishing a pack. The weights were measured on lavapipe.
+    fn register_cost(&self, [batch, m, n, k]: [usize; 4], [a, b, finishing]: [f64; 3], hardware: &Hardware) -> f64 {
+        const MULTIPLY_ADD: f64 = 0.022;
+        const BROADCAST: f64 = 0.04;
+        const CARRIED_SUM: f64 = 0.05;
+        const LOOP_STEP: f64 = 2.0;
+        const START: f64 = 30.0;
+        /// Compiling takes about this times the square of the multiply-adds, for each of a kernel's typical runs.
+        const COMPILING: f64 = 0.004;
         let (rows, columns, depth) = (self.tile_rows as f64, self.pack as f64, self.depth as f64);
-        let [(_, _, a), (_, _, b)] = self.loads(kernel, hardware);
-        let term = rows * (columns * MULTIPLY_ADD + BROADCAST + a / LANES as f64) + columns * b;
+        let sharing = if self.shares { BROADCAST + a / LANES as f64 } else { a / LANES as f64 * 1.5 };
+        let term = rows * (columns * MULTIPLY_ADD + sharing) + columns * b;
         let step = depth * term + rows * columns * CARRIED_SUM + LOOP_STEP;
-        let moves: f64 = kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, self.pack, hardware).0).sum();
-        let tile = k.div_ceil(self.depth) as f64 * step
-            + self.tile_rows.min(m) as f64 * (moves + LOOP_STEP)
-            + 10.0 * LOOP_STEP;
-        self.tiles(kernel).next_multiple_of(2) as f64 * tile + rows * columns * depth * COMPILING
+        let tile = k.div_ceil(self.depth) as f64 * step + rows * finishing + START;
+        let tiles = batch * m.div_ceil(self.tile_rows) * n.div_ceil(self.tile_columns);
+        let cores = (hardware.busy_invocations / LANES / 2).max(1);
+        tiles.next_multiple_of(cores.min(2 * tiles)) as f64 * tile + (rows * columns * depth).powi(2) * COMPILING
     }
 
     /// A workgroup tile's time, in arbitrary units: idle rows and idle cores waste it, and large blocks save loads.
@@ -125,7 +129,7 @@ pub fn suits(kernel: &Kernel, hardware: &Hardware) -> bool {
 
 /// The shapes that can run a kernel, the default first.
 fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Shape> {
-    let (k, usual) = (kernel.columns(), Contraction::of(kernel).a);
+    let usual = Contraction::of(kernel).a;
     let plain = Shape {
         a: usual,
         tile_rows: 0,
@@ -135,61 +139,55 @@ fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Shape> {
         pack: 4,
         shares: false,
         ragged: false,
+        finished_rows: 0,
         fragment: 0,
     };
     if let (Some((fragment, subgroup)), DType::F16) = (hardware.cooperative, kernel.operands[0].dtype) {
         return vec![Shape { tile_rows: 64, tile_columns: 64, depth: 32, threads: 4 * subgroup, fragment, ..plain }];
     }
-    let mut shapes = Vec::new();
+    let mut costed = Vec::new();
     for a in [usual, 1 - usual] {
-        if hardware.tiling == Tiling::Workgroup {
-            for (tile_rows, tile_columns, threads) in
-                [(128, 128, 256), (128, 64, 256), (64, 64, 256), (64, 64, 64), (32, 64, 64), (32, 32, 64)]
-            {
-                let depth = if 16 * 4 * (tile_rows + tile_columns) <= hardware.workgroup_bytes { 16 } else { 8 };
-                let fits =
-                    threads <= hardware.threads && depth * 4 * (tile_rows + tile_columns) <= hardware.workgroup_bytes;
-                shapes.extend(fits.then_some(Shape { a, tile_rows, tile_columns, depth, threads, ..plain }));
-            }
-            continue;
+        match hardware.tiling {
+            Tiling::Register => register_tiles(Shape { a, ..plain }, kernel, hardware, &mut costed),
+            Tiling::Workgroup => workgroup_tiles(Shape { a, ..plain }, kernel, hardware, &mut costed),
         }
-        let shares = hardware.subgroup == Some(LANES);
+    }
+    costed.sort_by(|a, b| a.1.total_cmp(&b.1));
+    costed.into_iter().map(|(shape, _)| shape).collect()
+}
+
+fn workgroup_tiles(plain: Shape, kernel: &Kernel, hardware: &Hardware, costed: &mut Vec<(Shape, f64)>) {
+    for (tile_rows, tile_columns, threads) in
+        [(128, 128, 256), (128, 64, 256), (64, 64, 256), (64, 64, 64), (32, 64, 64), (32, 32, 64)]
+    {
+        let fits = |depth: &usize| depth * 4 * (tile_rows + tile_columns) <= hardware.workgroup_bytes;
+        if let Some(depth) = [16, 8].into_iter().find(fits).filter(|_| threads <= hardware.threads) {
+            let shape = Shape { tile_rows, tile_columns, depth, threads, ..plain };
+            costed.push((shape, shape.workgroup_cost(kernel, hardware)));
+        }
+    }
+}
+
+fn register_tiles(plain: Shape, kernel: &Kernel, hardware: &Hardware, costed: &mut Vec<(Shape, f64)>) {
+    let (axes, k) = (plain.axes(kernel), kernel.columns());
+    let epilogue_ops = kernel.program().map_or(0, |program| program.values.len() - PRODUCT) + kernel.operands.len();
+    let plain = Shape { threads: LANES, shares: hardware.subgroup == Some(LANES), ..plain };
+    for pack in [2, 4, 8, 16] {
+        let finishing: f64 =
+            kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, pack, hardware).0 + 0.5).sum();
         for depth in [8, 4, 3].into_iter().filter(|&depth| depth == 8 || k.is_multiple_of(depth)) {
-            for (tile_rows, pack) in [
-                (64, 8),
-                (32, 16),
-                (16, 16),
-                (64, 4),
-                (32, 8),
-                (32, 4),
-                (16, 8),
-                (16, 4),
-                (16, 2),
-                (8, 8),
-                (8, 4),
-                (8, 2),
-            ] {
-                let ragged = !k.is_multiple_of(depth);
-                shapes.push(Shape {
-                    a,
-                    tile_rows,
-                    tile_columns: LANES * pack,
-                    depth,
-                    threads: LANES,
-                    pack,
-                    shares,
-                    ragged,
-                    ..plain
-                });
+            let wide = Shape { tile_columns: LANES * pack, depth, pack, ragged: !k.is_multiple_of(depth), ..plain };
+            let [(.., a), (.., b)] = wide.loads(kernel, hardware);
+            for tile_rows in [8, 16, 32, 48, 64].into_iter().filter(|rows| rows * pack * depth <= MAX_MULTIPLY_ADDS) {
+                let short =
+                    |rows: &usize| tile_rows.is_multiple_of(*rows) && rows * pack * epilogue_ops <= MAX_EPILOGUE_OPS;
+                let finished_rows = [tile_rows, 16, 8, 4].into_iter().find(short).unwrap_or(2);
+                let shape = Shape { tile_rows, finished_rows, ..wide };
+                let moving_up = 0.02 * (pack * (tile_rows / finished_rows - 1)) as f64;
+                costed.push((shape, shape.register_cost(axes.sizes(kernel), [a, b, moving_up + finishing], hardware)));
             }
         }
     }
-    let cost = |shape: &Shape| match hardware.tiling {
-        Tiling::Register => shape.register_cost(kernel, hardware),
-        Tiling::Workgroup => shape.workgroup_cost(kernel, hardware),
-    };
-    shapes.sort_by_cached_key(|shape| cost(shape) as u64);
-    shapes
 }
 
 /// How many terms to sum at a time, if one stage would loop too long or leave the device idle: split-K.
