@@ -56,6 +56,35 @@ fn tanh_of(x: f32) -> f32 {
     return keep_nan(x, pick(far, near_zero, abs(x) < 0.3));
 }
 
+// |x| / 2π less its whole part, in units of 2⁻³², for |x| from 0.5. In integers, which no driver can round otherwise.
+fn turn_of(x: f32) -> u32 {
+    // The bits of 1 / 2π, from 32 places before the point. The exponent says which 64 of them matter.
+    var digits = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+    let first = max(magnitude_bits(x) >> 23u, 126u) - 118u;
+    let word = first / 32u;
+    let words = vec3(digits[word], digits[word + 1u], digits[word + 2u]);
+    let window = (words.xy << vec2(first % 32u)) | ((words.yz >> vec2(1u)) >> vec2(31u - first % 32u));
+    let mantissa = (bitcast<u32>(x) & 0x7fffffu) | 0x800000u;
+    let low = window.y >> 12u;
+    return mantissa * window.x + (((mantissa >> 12u) * low) >> 8u) + (((mantissa & 0xfffu) * low) >> 20u);
+}
+
+// sin(|x| + quarters · π/2). WGSL's own may be off by 2⁻¹¹, and by anything past π.
+fn wave(x: f32, quarters: u32) -> f32 {
+    let is_small = magnitude_bits(x) < 0x3f400000u;
+    let turn = turn_of(x);
+    let nearest = select((turn + 0x20000000u) >> 30u, 0u, is_small);
+    let rest = pick(f32(bitcast<i32>(turn - (nearest << 30u))) * 1.4629180792671596e-9, abs(x), is_small);
+    let q = rest * rest;
+    let sine = rest * (1.0 + q * (-1.0 / 6.0 + q * (1.0 / 120.0 + q * (-1.0 / 5040.0 + q * (1.0 / 362880.0)))));
+    let cosine = 1.0 + q * (-0.5 + q * (1.0 / 24.0 + q * (-1.0 / 720.0 + q * (1.0 / 40320.0))));
+    let size = pick(sine, cosine, ((nearest + quarters) & 1u) != 0u);
+    return pick(pick(size, -size, ((nearest + quarters) & 2u) != 0u), not_a_number(), is_nan(x) | is_inf(x));
+}
+
+fn sin_of(x: f32) -> f32 { return wave(x, (bitcast<u32>(x) >> 31u) * 2u); }
+fn cos_of(x: f32) -> f32 { return wave(x, 1u); }
+
 // exp(-|x|), which cannot overflow. It does not keep NaN.
 fn decay(x: f32) -> f32 { return pick(exp(-abs(x)), 0.0, abs(x) > 87.3); }
 

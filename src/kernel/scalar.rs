@@ -63,8 +63,8 @@ scalar_ops! { Unary, 1, [x]:
     Log1p: "log1p($x)" => libm::log1pf(x);
     Sqrt: "sqrt($x)" => x.sqrt();
     Rsqrt: "1.0 / sqrt($x)" => 1.0 / x.sqrt();
-    Sin: "sin($x)" => libm::sinf(x);
-    Cos: "cos($x)" => libm::cosf(x);
+    Sin: "sin_of($x)" => libm::sinf(x);
+    Cos: "cos_of($x)" => libm::cosf(x);
     Tanh: "tanh_of($x)" => math::tanh(x);
     Sigmoid: "sigmoid($x)" => math::sigmoid(x);
     Softplus: "softplus($x)" => math::softplus(x);
