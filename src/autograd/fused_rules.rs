@@ -53,6 +53,9 @@ pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Ten
         let dy = context.dy.reshaped(&[batch, groups, out / groups, down, across, 1, 1, 1])?;
         return dy.contract(&padded.grouped_windows([height, width], options)?, &[0, 3, 4])?.reshaped(filters.shape());
     }
+    if context.shape(0).contains(&0) {
+        return Tensor::zeros(context.shape(0), context.dy.device());
+    }
     let (mut dy, mut padding) = (context.dy.clone(), options.padding);
     for axis in [0, 1] {
         // Padding wider than the filter made outputs that saw no input.
