@@ -1,5 +1,20 @@
 //! The library's integration tests, in one binary to keep link time down.
 
+mod array;
+mod autograd;
+mod constructors;
 mod damaged_files;
 mod data;
+mod devices;
+mod faults;
 mod files;
+mod gradients;
+mod limits;
+mod matmul;
+mod memory;
+mod messages;
+mod random_graphs;
+mod special_values;
+mod steady_step;
+mod threads;
+mod wgpu_interop;

@@ -1,0 +1,124 @@
+//! Matrix products against f64 loops.
+
+use tilegrad::{DType, Device, DeviceOptions, Result, Tensor, eval};
+
+use crate::array::Array;
+use crate::devices::{growth, on_every_tiling, open};
+
+const TOLERANCE: f64 = 1e-5;
+const TRANSPOSES: [(bool, bool); 4] = [(false, false), (false, true), (true, false), (true, true)];
+
+on_every_tiling!(every_transpose_and_broadcast, every_kind_of_size, strided_views, integers_are_exact, vectors);
+
+fn stored(x: &Array, transposed: bool) -> Array {
+    if transposed { x.t() } else { x.clone() }
+}
+
+/// Checks one product and both of its gradients.
+fn check(device: &Device, batches: [&[usize]; 2], [m, k, n]: [usize; 3], transposes: (bool, bool)) -> Result<()> {
+    let (a, b) = (Array::random(1, &[batches[0], &[m, k]].concat()), Array::random(2, &[batches[1], &[k, n]].concat()));
+    let (ta, tb) = transposes;
+    let (left, right) = (stored(&a, ta).on(device).with_grad()?, stored(&b, tb).on(device).with_grad()?);
+    let what = format!("{left:?} by {right:?}, transposed {transposes:?}");
+
+    let product = left.matmul_transposed(&right, ta, tb)?;
+    a.matmul(&b).assert_matches(&product, TOLERANCE, &what);
+    let dy = Array::random(3, product.shape());
+    let gradients = product.vjp(&dy.on(device), &[&left, &right])?;
+    stored(&dy.matmul(&b.t()).sum_to(&a.shape), ta).assert_matches(&gradients[0], TOLERANCE, format!("da of {what}"));
+    stored(&a.t().matmul(&dy).sum_to(&b.shape), tb).assert_matches(&gradients[1], TOLERANCE, format!("db of {what}"));
+    Ok(())
+}
+
+fn every_transpose_and_broadcast(device: &Device) -> Result<()> {
+    let batches: [&[usize]; 6] = [&[], &[1], &[3], &[2, 1], &[1, 3], &[2, 3]];
+    for transposes in TRANSPOSES {
+        for a in batches {
+            for b in batches {
+                check(device, [a, b], [5, 7, 6], transposes)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn every_kind_of_size(device: &Device) -> Result<()> {
+    let empty = [[0, 3, 2], [2, 0, 3], [2, 3, 0]];
+    let thin = [[1, 1, 1], [9, 1, 7], [1, 70, 33], [33, 70, 1], [2, 5000, 3]];
+    let tiled = [[32, 32, 32], [67, 35, 41]];
+    for [m, k, n] in [&empty[..], &thin, &tiled].concat() {
+        let (a, b) = (Array::random(1, &[m, k]), Array::random(2, &[k, n]));
+        let want = a.matmul(&b);
+        for (ta, tb) in TRANSPOSES {
+            let product = stored(&a, ta).on(device).matmul_transposed(&stored(&b, tb).on(device), ta, tb)?;
+            want.assert_matches(&product, TOLERANCE, format!("{m}x{k}x{n}, transposed {ta} {tb}"));
+        }
+    }
+    Ok(())
+}
+
+fn strided_views(device: &Device) -> Result<()> {
+    let (a, b) = (Array::random(1, &[20, 30]), Array::random(2, &[12, 1]));
+    let left = a.on(device).slice_step(1, 3..27, 2)?.flip(0)?;
+    let right = b.on(device).broadcast_to([12, 9])?;
+    let a = Array::from_fn(&[20, 12], |at| a.at(&[19 - at[0], 3 + 2 * at[1]]));
+    a.matmul(&Array::from_fn(&[12, 9], |at| b.at(at))).assert_matches(&left.matmul(&right)?, TOLERANCE, "views");
+    a.t().matmul(&a).assert_matches(&left.t()?.matmul(&left)?, TOLERANCE, "one view on both sides");
+    Ok(())
+}
+
+fn integers_are_exact(device: &Device) -> Result<()> {
+    // Past 2²⁴, where a detour through f32 would lose the last digits.
+    let a = Tensor::new([[40_001, 3], [-7, 20_003]], device)?;
+    let product = a.matmul(&a)?;
+    assert_eq!(product.dtype(), DType::I32);
+    assert_eq!(product.to_vec::<i32>()?, [1_600_079_980, 180_012, -420_028, 400_119_988]);
+    let mixed = Tensor::new([[true, false]], device)?.matmul(&Tensor::new([[0.5], [9.0]], device)?)?;
+    assert_eq!((mixed.dtype(), mixed.item::<f32>()?), (DType::F32, 0.5));
+    Ok(())
+}
+
+fn vectors(device: &Device) -> Result<()> {
+    let (v, m) = (Tensor::new([1.0, 2.0], device)?, Tensor::new([[1.0, 2.0], [3.0, 4.0]], device)?);
+    let read = |x: Tensor| Ok::<_, tilegrad::Error>((x.shape().to_vec(), x.to_vec::<f32>()?));
+    assert_eq!(read(v.dot(&v)?)?, (vec![], vec![5.0]));
+    assert_eq!(read(v.dot(&m)?)?, (vec![2], vec![7.0, 10.0]));
+    assert_eq!(read(m.dot(&v)?)?, (vec![2], vec![5.0, 11.0]));
+    assert_eq!(read(v.outer(&v)?)?, (vec![2, 2], vec![1.0, 2.0, 2.0, 4.0]));
+    Ok(())
+}
+
+#[test]
+fn the_four_transposes_are_four_pipelines_built_once() -> Result<()> {
+    let device = open(&DeviceOptions::new());
+    for pipelines in [1, 0] {
+        let (a, b) = (Array::random(1, &[32, 32]).on(&device), Array::random(2, &[32, 32]).on(&device));
+        for (ta, tb) in TRANSPOSES {
+            let product = a.matmul_transposed(&b, ta, tb)?;
+            assert_eq!(
+                growth(&device, |c| c.pipelines_built, || product.eval().unwrap()),
+                pipelines,
+                "transposed {ta} {tb}"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_gradient_is_two_dispatches_and_no_transposed_copy() -> Result<()> {
+    let device = open(&DeviceOptions::new());
+    let [a, b, dy] = [1, 2, 3].map(|seed| Array::random(seed, &[32, 32]).on(&device).with_grad().unwrap());
+    for (ta, tb) in TRANSPOSES {
+        let gradients = a.matmul_transposed(&b, ta, tb)?.vjp(&dy, &[&a, &b])?;
+        device.reset_peak_bytes();
+        let before = device.counters();
+        eval(&gradients)?;
+        // Reading a transposed view would take a dispatch of its own.
+        gradients.iter().try_for_each(|gradient| gradient.to_vec::<f32>().map(drop))?;
+        let after = device.counters();
+        assert_eq!(after.dispatches - before.dispatches, 2, "transposed {ta} {tb}");
+        assert_eq!(after.peak_bytes - before.live_bytes, 2 * 32 * 32 * 4, "transposed {ta} {tb}");
+    }
+    Ok(())
+}
