@@ -1,7 +1,7 @@
 //! The innermost loops, compiled for the widest vectors that the processor has.
 
 use half::f16;
-use pulp::Arch;
+use pulp::{Arch, Simd, WithSimd};
 
 use crate::DType;
 use crate::kernel::{Map, Reduction, Runner};
@@ -22,16 +22,31 @@ impl<const N: usize> Runner<N> for Zip<'_, N> {
 
 /// Applies `op` to inputs of type `from`, giving `to`.
 pub fn map(op: Map, from: DType, to: DType, inputs: [&[u32]; 3], output: &mut [u32]) {
-    let [x, y, _] = inputs;
-    Arch::new().dispatch(
-        #[inline(always)]
-        || match op {
+    Arch::new().dispatch(Mapping { op, from, to, inputs, output });
+}
+
+/// A type and not a closure, which would be compiled apart from the caller that enables the wide vectors.
+struct Mapping<'a> {
+    op: Map,
+    from: DType,
+    to: DType,
+    inputs: [&'a [u32]; 3],
+    output: &'a mut [u32],
+}
+
+impl WithSimd for Mapping<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let Self { op, from, to, inputs: inputs @ [x, y, _], output } = self;
+        match op {
             Map::Unary(op) => op.run(from, Zip([x], output)),
             Map::Binary(op) => op.run(from, Zip([x, y], output)),
             Map::Select => Zip(inputs, output).run(|[condition, yes, no]| if condition != 0 { yes } else { no }),
             Map::Cast => cast(from, to, Zip([x], output)),
-        },
-    );
+        }
+    }
 }
 
 #[inline(always)]
@@ -54,6 +69,8 @@ pub fn round_to_half(word: u32) -> u32 {
 }
 
 struct Fold<'a> {
+    op: Reduction,
+    dtype: DType,
     values: &'a [u32],
     totals: &'a mut [u32],
     /// Each total's values lie side by side, rather than a whole set of totals apart.
@@ -64,6 +81,22 @@ struct Fold<'a> {
 fn combine_all(combine: impl Fn([u32; 2]) -> u32, totals: &mut [u32], values: &[u32]) {
     for (total, &value) in totals.iter_mut().zip(values) {
         *total = combine([*total, value]);
+    }
+}
+
+impl WithSimd for Fold<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let dtype = self.dtype;
+        // Spelled out, so that the loops are compiled for these four ops only.
+        match self.op {
+            Reduction::Sum => Reduction::Sum.combine().run(dtype, self),
+            Reduction::Product => Reduction::Product.combine().run(dtype, self),
+            Reduction::Max => Reduction::Max.combine().run(dtype, self),
+            Reduction::Min => Reduction::Min.combine().run(dtype, self),
+        }
     }
 }
 
@@ -96,8 +129,5 @@ impl Runner<2> for Fold<'_> {
 
 /// Combines a block of values into one total for each row.
 pub fn fold(op: Reduction, dtype: DType, values: &[u32], totals: &mut [u32], across: bool) {
-    Arch::new().dispatch(
-        #[inline(always)]
-        || op.combine().run(dtype, Fold { values, totals, across }),
-    );
+    Arch::new().dispatch(Fold { op, dtype, values, totals, across });
 }

@@ -8,6 +8,9 @@ use smallvec::SmallVec;
 use super::buffer::Pointer;
 use crate::layout::Layout;
 
+/// The shortest run that is worth copying as a whole.
+const COPY_STEP: usize = 8;
+
 /// Runs `body` in the thread pool, whose workers then stay awake from one kernel to the next.
 pub fn on_workers(body: impl FnOnce() + Send) {
     rayon::scope(|_| body());
@@ -58,13 +61,16 @@ pub fn for_each_run(layout: &Layout, range: Range<usize>, mut visit: impl FnMut(
 /// A copy that stays inline for the short runs of images, where a call to `memcpy` costs more than the copying.
 #[inline(always)]
 fn copy(source: &[u32], target: &mut [u32]) {
-    const STEP: usize = 8;
-    let len = source.len();
-    if !(STEP..=4 * STEP).contains(&len) {
-        return target.copy_from_slice(source);
+    #[inline(always)]
+    fn both_ends<const N: usize>(source: &[u32], target: &mut [u32]) {
+        let last = source.len() - N;
+        target[..N].copy_from_slice(&source[..N]);
+        target[last..][..N].copy_from_slice(&source[last..][..N]);
     }
-    for start in [0, STEP, 2 * STEP, 3 * STEP].map(|start| start.min(len - STEP)) {
-        target[start..start + STEP].copy_from_slice(&source[start..start + STEP]);
+    match source.len() {
+        COPY_STEP..=16 => both_ends::<COPY_STEP>(source, target),
+        17..=32 => both_ends::<16>(source, target),
+        _ => target.copy_from_slice(source),
     }
 }
 
@@ -83,6 +89,7 @@ pub unsafe fn read(source: Pointer, layout: &Layout, start: usize, target: &mut 
                 (Ok(first), _) => {
                     (0..).zip(target).for_each(|(step, word)| *word = *first.offset(step * stride as isize))
                 }
+                (Err(first), 0) => target.fill(first as u32),
                 (Err(first), _) => (0..).zip(target).for_each(|(step, word)| *word = (first + step * stride) as u32),
             }
         }
@@ -142,21 +149,78 @@ impl Block<'_> {
         });
     }
 
+    /// Walks the inner layout once for all lines, if it is made of short pieces that would be slow to walk for each.
+    fn pattern(&self) -> Option<Pattern> {
+        const LONG_RUN: usize = 64;
+        let (layout, range) = (self.inner.0, self.inner.1.clone());
+        let (len, stride) = layout.dims().next_back().filter(|&(len, _)| len < LONG_RUN && len < range.len())?;
+        if stride == 1 && len >= COPY_STEP {
+            let mut runs = Vec::with_capacity(range.len() / len + 2);
+            for_each_run(layout, range, |position, _, run| runs.push((position as isize, run)));
+            return Some(Pattern::Runs(runs));
+        }
+        let mut positions = vec![0; range.len()];
+        for_each_run(layout, range, |first, stride, run| {
+            (0..).zip(&mut positions[run]).for_each(|(step, position)| *position = (first + step * stride) as isize);
+        });
+        Some(Pattern::Elements(positions))
+    }
+
     /// # Safety
     /// As [`read`].
     pub unsafe fn read(&self, source: Pointer, target: &mut [u32]) {
-        // SAFETY: the caller's promise.
-        self.for_each_line(source, |line, place| unsafe {
-            read(line, self.inner.0, self.inner.1.start, &mut target[place])
+        let pattern = source.locate().ok().and_then(|_| self.pattern());
+        self.for_each_line(source, |line, place| {
+            let target = &mut target[place];
+            // SAFETY: the caller's promise.
+            unsafe {
+                match (&pattern, line.locate()) {
+                    (Some(Pattern::Runs(runs)), Ok(start)) => {
+                        for (position, run) in runs {
+                            copy(
+                                std::slice::from_raw_parts(start.offset(*position), run.len()),
+                                &mut target[run.clone()],
+                            );
+                        }
+                    }
+                    (Some(Pattern::Elements(positions)), Ok(start)) => {
+                        target.iter_mut().zip(positions).for_each(|(word, &position)| *word = *start.offset(position));
+                    }
+                    _ => read(line, self.inner.0, self.inner.1.start, target),
+                }
+            }
         });
     }
 
     /// # Safety
     /// As [`write`].
     pub unsafe fn write(&self, target: Pointer, source: &[u32]) {
-        // SAFETY: the caller's promise.
-        self.for_each_line(target, |line, place| unsafe {
-            write(line, self.inner.0, self.inner.1.start, &source[place])
+        let pattern = self.pattern();
+        self.for_each_line(target, |line, place| {
+            let (start, source) = (line.address(), &source[place]);
+            // SAFETY: the caller's promise.
+            unsafe {
+                match &pattern {
+                    Some(Pattern::Runs(runs)) => {
+                        for (position, run) in runs {
+                            copy(
+                                &source[run.clone()],
+                                std::slice::from_raw_parts_mut(start.offset(*position), run.len()),
+                            );
+                        }
+                    }
+                    Some(Pattern::Elements(positions)) => {
+                        source.iter().zip(positions).for_each(|(&word, &position)| *start.offset(position) = word);
+                    }
+                    None => write(line, self.inner.0, self.inner.1.start, source),
+                }
+            }
         });
     }
+}
+
+/// Where the elements of a block's line lie, from the line's start.
+enum Pattern {
+    Runs(Vec<(isize, Range<usize>)>),
+    Elements(Vec<isize>),
 }

@@ -131,6 +131,7 @@ pub enum Reduction {
 }
 
 impl Reduction {
+    #[inline(always)]
     pub fn combine(self) -> Binary {
         match self {
             Self::Sum => Binary::Add,
