@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use hf_hub::{Cache, CacheRepo};
-use ureq::http::Response;
+use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
@@ -50,7 +50,7 @@ pub fn model_folder(name: &str, mut on_download: impl FnMut(&str, Option<u64>)) 
     fs::create_dir_all(&folder).map_err(|error| Error::file(&folder, error))?;
     for file in FILES {
         if !folder.join(file).exists() {
-            let mut response = client.get(file).map_err(|reason| Error::file(name, reason))?;
+            let mut response = client.ask(Method::GET, file).map_err(|reason| Error::file(name, reason))?;
             on_download(file, response.body().content_length());
             let mut copy = |to: &mut dyn io::Write| io::copy(&mut response.body_mut().as_reader(), to);
             write_atomically(folder.join(file), |to| {
@@ -96,12 +96,13 @@ impl Client {
         Self { agent: config.build().into(), base, token }
     }
 
-    fn get(&self, file: &str) -> Result<Response<Body>, String> {
-        let mut request = self.agent.get(format!("{}/{file}", self.base));
+    fn ask(&self, method: Method, file: &str) -> Result<Response<Body>, String> {
+        let mut request = Request::builder().method(method).uri(format!("{}/{file}", self.base));
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        request.call().map_err(|error| match error {
+        let response = request.body(()).map_err(ureq::Error::from).and_then(|request| self.agent.run(request));
+        response.map_err(|error| match error {
             ureq::Error::StatusCode(status @ (401 | 403 | 404)) => {
                 format!("the hub has no {file} under that name, or it is private (HTTP {status})")
             }
@@ -111,7 +112,7 @@ impl Client {
 
     /// The revision that `main` is at, which names its folder in the cache.
     fn commit(&self) -> Result<String, String> {
-        let response = self.get(CONFIG_FILE)?;
+        let response = self.ask(Method::HEAD, CONFIG_FILE)?;
         let commit = response.headers().get("x-repo-commit").and_then(|value| value.to_str().ok());
         let commit = commit.filter(|hash| !hash.is_empty() && hash.bytes().all(|digit| digit.is_ascii_hexdigit()));
         commit.map(str::to_owned).ok_or_else(|| format!("{} did not answer as a model hub does", self.base))

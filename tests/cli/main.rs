@@ -1,6 +1,7 @@
 //! Tests that run the `tilegrad` program.
 
 mod bench;
+mod language;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod program;

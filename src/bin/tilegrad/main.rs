@@ -12,7 +12,10 @@ mod check;
 mod classifier;
 mod device_args;
 mod devices;
+mod finetune;
+mod generate;
 mod predict;
+mod text;
 mod train;
 mod training;
 mod tune;
@@ -37,6 +40,8 @@ struct Cli {
 enum Command {
     Train(Box<train::Args>),
     Predict(predict::Args),
+    Finetune(Box<finetune::Args>),
+    Generate(generate::Args),
     Devices(devices::Args),
     Bench(bench::Args),
     Check(check::Args),
@@ -47,6 +52,8 @@ fn run(command: &Command) -> anyhow::Result<()> {
     match command {
         Command::Train(args) => train::run(args),
         Command::Predict(args) => predict::run(args),
+        Command::Finetune(args) => finetune::run(args),
+        Command::Generate(args) => generate::run(args),
         Command::Devices(args) => devices::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Check(args) => check::run(args),

@@ -21,7 +21,7 @@ use tilegrad::{DType, Device, Tensor};
 
 pub use checkpoint::Checkpoint;
 use folder::Folder;
-pub use settings::{Settings, TrainingArgs, at_least_one};
+pub use settings::{Decay, Method, Settings, TrainingArgs, at_least_one};
 use trainer::Trainer;
 
 use crate::device_args::DeviceChoice;
@@ -62,6 +62,8 @@ pub trait Task {
 pub struct Setup<'a> {
     /// Already seeded.
     pub device: &'a Device,
+    /// The type of the activations.
+    pub dtype: DType,
     /// The identity of the run that is being resumed.
     pub resumed: Option<&'a Identity>,
 }
@@ -99,7 +101,11 @@ fn run_rank<T: Task>(
         "--precision mixed needs f16 in shaders, which {device} does not have; leave it out, or choose another --device"
     );
     device.seed(settings.seed);
-    let task = build(Setup { device: &device, resumed: resumed.as_ref().map(|saved| &saved.record.identity) })?;
+    let task = build(Setup {
+        device: &device,
+        dtype: settings.precision.dtype(),
+        resumed: resumed.as_ref().map(|saved| &saved.record.identity),
+    })?;
     let mut trainer = Trainer::new(&task, settings, args, &device, world, folder.as_ref())?;
     if let Some(checkpoint) = resumed {
         let path = checkpoint.path.clone();
