@@ -1,0 +1,94 @@
+//! The published distilgpt2 against PyTorch's answers. `.ci/gpt2` runs these, since they need a download.
+
+use serde_json::Value;
+use tilegrad::models::{Gpt2, Sampling, Tokenizer, model_folder};
+use tilegrad::nn::{Layer, Module};
+use tilegrad::optim::{AdamW, Optimizer};
+use tilegrad::{Device, DeviceOptions, Result, Tensor};
+
+use crate::devices::open_both;
+use crate::outcomes::assert_within;
+
+fn reference() -> Value {
+    let path = std::env::var("GPT2_REFERENCE").expect("GPT2_REFERENCE names the JSON file of PyTorch's answers");
+    serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
+}
+
+fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+fn load(device: &Device) -> Result<(Gpt2, Tokenizer)> {
+    let folder = model_folder("distilbert/distilgpt2", |_, _| {})?;
+    Ok((Gpt2::load(&folder, device)?, Tokenizer::load(&folder)?))
+}
+
+fn row<T: tilegrad::Element>(values: &[T], device: &Device) -> Result<Tensor> {
+    Tensor::from_slice(values, [1, values.len()], device)
+}
+
+fn next_token_loss(model: &Gpt2, tokens: &Tensor) -> Result<Tensor> {
+    model.forward(&tokens.slice(1, ..-1)?)?.cross_entropy(&tokens.slice(1, 1..)?)
+}
+
+fn relative_error(ours: &Tensor, theirs: &Value) -> Result<f64> {
+    Ok((f64::from(ours.item::<f32>()?) / theirs.as_f64().unwrap() - 1.0).abs())
+}
+
+#[test]
+#[ignore = "downloads 350 MB"]
+fn forward_matches() -> Result<()> {
+    let reference = reference();
+    for device in open_both(&DeviceOptions::new()) {
+        let ((model, tokenizer), text) = (load(&device)?, reference["text"].as_str().unwrap());
+        let ids = tokenizer.encode(text)?;
+        assert_eq!(ids, list::<i32>(&reference["ids"]));
+        // Long enough to be encoded in pieces.
+        assert_eq!(tokenizer.encode(&format!("{text}\n").repeat(2000))?, [&ids[..], &[198]].concat().repeat(2000));
+
+        let (tokens, top) = (row(&ids, &device)?, &reference["last_position_top_logits"]);
+        let logits = model.forward(&tokens)?.detach();
+        let of_next = logits.slice(1, ..-1)?.take_along_axis(&tokens.slice(1, 1..)?.unsqueeze(-1)?, -1)?.squeeze(-1)?;
+        let (top_logits, top_ids) = logits.select(1, -1)?.topk(8)?;
+        assert_eq!(top_ids.to_vec::<i32>()?, list::<i32>(&top["ids"]));
+        for (ours, theirs) in [(of_next, &reference["logit_of_next_token"]), (top_logits, &top["logits"])] {
+            let theirs = row(&list::<f32>(theirs), &device)?;
+            println!("{device}: logits differ by {:.1e}", ours.sub(&theirs)?.abs()?.max(..)?.item::<f32>()?);
+            assert_within(&ours, &theirs, 2e-3, "the logits");
+        }
+        assert!(relative_error(&next_token_loss(&model, &tokens)?, &reference["loss"])? < 1e-4);
+
+        let (prompt, new_ids) =
+            (reference["greedy"]["prompt"].as_str().unwrap(), list::<i32>(&reference["greedy"]["new_ids"]));
+        let generated = model.generate(&tokenizer.encode(prompt)?, new_ids.len(), Sampling::greedy())?;
+        assert_eq!(generated.collect::<Result<Vec<_>>>()?, new_ids);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "downloads 350 MB"]
+fn training_matches() -> Result<()> {
+    let reference = reference();
+    for device in open_both(&DeviceOptions::new()) {
+        let ((model, _), tokens) = (load(&device)?, row(&list::<i32>(&reference["ids"]), &device)?);
+        let mut optimizer = AdamW::new(model.parameters(), 1e-4);
+        let (mut worst_norm, mut worst_loss) = (0.0_f64, 0.0_f64);
+        for (step, expected) in reference["adamw_losses"].as_array().unwrap().iter().enumerate() {
+            let loss = next_token_loss(&model, &tokens)?;
+            let gradients = loss.backward()?;
+            for (name, param) in model.named_parameters().iter().filter(|_| step == 0) {
+                let norm = gradients.get(param).unwrap().square()?.sum(..)?.sqrt()?;
+                let error = relative_error(&norm, &reference["gradient_norms"][name])?;
+                assert!(error < 0.005, "{name} on {device} is off by {error}");
+                worst_norm = worst_norm.max(error);
+            }
+            optimizer.step(&gradients)?;
+            let error = relative_error(&loss, expected)?;
+            assert!(error < 0.01, "loss {step} on {device} is off by {error}");
+            worst_loss = worst_loss.max(error);
+        }
+        println!("{device}: gradient norms are off by a share of {worst_norm:.1e}, and losses by {worst_loss:.1e}");
+    }
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! Optimiser state, clipping, accumulation and loss scaling. `pytorch` checks the update rules.
+
+use tilegrad::nn::{BatchNorm, Layer, Linear, Module, Sequential, StateDict};
+use tilegrad::optim::{Adam, AdamW, LossScaler, Optimizer, Schedule, Sgd};
+use tilegrad::{DType, Device, DeviceOptions, Gradients, Param, Result, Tensor};
+
+use crate::devices::open_both;
+use crate::outcomes::{assert_fails, assert_within};
+
+fn network(device: &Device) -> Result<Sequential> {
+    device.seed(1);
+    Ok(Sequential::new().with(Linear::new(3, 5, device)?).with(Tensor::tanh).with(Linear::new(5, 2, device)?))
+}
+
+fn loss(model: &impl Layer, rows: std::ops::Range<usize>, device: &Device) -> Result<Tensor> {
+    let x = Tensor::linspace(0.0, 20.0, 24, device)?.sin()?.reshape([8, 3])?.slice(0, rows)?;
+    model.forward(&x)?.mse_loss(&x.slice(1, ..2)?)
+}
+
+fn bits(state: &StateDict) -> Result<Vec<Vec<u32>>> {
+    state.values().map(|value| Ok(value.to_vec::<f32>()?.into_iter().map(f32::to_bits).collect())).collect()
+}
+
+#[test]
+fn a_resumed_optimiser_goes_on_bit_for_bit() -> Result<()> {
+    type Maker = fn(Vec<Param>) -> Box<dyn Optimizer>;
+    let makers: [Maker; 2] =
+        [|params| Box::new(Sgd::new(params, 0.1).momentum(0.9)), |params| Box::new(AdamW::new(params, 0.1))];
+    for (device, make) in open_both(&DeviceOptions::new()).iter().flat_map(|device| makers.map(|make| (device, make))) {
+        let run = |resume_at: Option<usize>| {
+            let model = network(device)?;
+            let mut optimizer = make(model.parameters());
+            for step in 0..6 {
+                if resume_at == Some(step) {
+                    let state = optimizer.state_dict();
+                    let on_host = state.into_iter().map(|(name, value)| Ok((name, value.to_device(&Device::cpu())?)));
+                    optimizer = make(model.parameters());
+                    optimizer.load_state_dict(&on_host.collect::<Result<_>>()?)?;
+                }
+                optimizer.step(&loss(&model, 0..8, device)?.backward()?)?;
+            }
+            bits(&model.state_dict())
+        };
+        assert_eq!(run(None)?, run(Some(3))?);
+    }
+    Ok(())
+}
+
+#[test]
+fn clipping_bounds_the_norm_of_the_parameters_gradients() -> Result<()> {
+    for device in open_both(&DeviceOptions::new()) {
+        let (a, b) = (Param::new(&Tensor::new(0.0, &device)?), Param::new(&Tensor::new([0.0], &device)?));
+        for (max, expected) in [(1.0, [0.6, 0.8]), (10.0, [3.0, 4.0])] {
+            // An input's gradient is not a parameter's, and must not count.
+            let x = Tensor::new(0.0, &device)?.with_grad()?;
+            let mut gradients = a.value().mul(3)?.add(b.value() * 4)?.add(&x * 100)?.backward()?;
+            assert_eq!(gradients.clip_norm(max)?.item::<f32>()?, 5.0);
+            let clipped = Tensor::concat(&[&gradients.get(&a).unwrap().reshape(1)?, gradients.get(&b).unwrap()], 0)?;
+            assert_within(&clipped, &Tensor::new(expected, &device)?, 1e-6, "the clipped gradients");
+            gradients.retain(std::slice::from_ref(&b));
+            assert_within(&gradients.norm()?, &Tensor::new(expected[1], &device)?, 1e-6, "the norm of one");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn accumulated_halves_give_the_whole_batchs_gradient() -> Result<()> {
+    for device in open_both(&DeviceOptions::new()) {
+        let (model, mut sum) = (network(&device)?, Gradients::default());
+        for rows in [0..4, 4..8] {
+            sum.accumulate(loss(&model, rows, &device)?.backward()?)?;
+        }
+        sum.scale(0.5)?;
+        let whole = loss(&model, 0..8, &device)?.backward()?;
+        for (name, param) in model.named_parameters() {
+            assert_within(sum.get(&param).unwrap(), whole.get(&param).unwrap(), 1e-6, &name);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_full_step_reads_nothing_back_and_settles_into_one_plan() -> Result<()> {
+    for device in open_both(&DeviceOptions::new()) {
+        let model = network(&device)?.with(BatchNorm::new(2, &device)?);
+        let (mut adam, scaler) = (AdamW::new(model.parameters(), 0.0), LossScaler::new(&device)?);
+        let mut counters = Vec::new();
+        for step in 0..12 {
+            adam.set_learning_rate(Schedule::cosine(0.01, 0.0, 12).warm_up(6).rate(step));
+            let mut gradients = scaler.backward(&loss(&model, 0..8, &device)?)?;
+            gradients.clip_norm(1.0)?;
+            scaler.step(&mut adam, gradients)?;
+            device.synchronize()?;
+            counters.push(device.counters());
+        }
+        let (early, late) = (counters[3], counters[11]);
+        assert_eq!(late.readbacks, 0);
+        assert_eq!((early.plans_built, early.live_bytes), (late.plans_built, late.live_bytes));
+    }
+    Ok(())
+}
+
+#[test]
+fn an_overflowed_step_is_as_if_it_never_happened() -> Result<()> {
+    for device in open_both(&DeviceOptions::new()) {
+        let (plain, scaled) = (network(&device)?, network(&device)?);
+        let (mut reference, mut adam) = (AdamW::new(plain.parameters(), 0.1), AdamW::new(scaled.parameters(), 0.1));
+        let scaler = LossScaler::new(&device)?.growth_interval(2);
+        let moments =
+            |adam: &AdamW| adam.state_dict().into_iter().filter(|(name, _)| name.contains("exp_avg")).collect();
+        for (factor, doublings) in [(f32::INFINITY, 15), (1.0, 15), (f32::NAN, 14), (1.0, 14), (1.0, 15), (1.0, 15)] {
+            let before = (bits(&scaled.state_dict())?, bits(&moments(&adam))?);
+            let mut gradients = scaler.backward(&loss(&scaled, 0..8, &device)?.mul(factor)?)?;
+            gradients.clip_norm(100.0)?;
+            scaler.step(&mut adam, gradients)?;
+            assert_eq!(scaler.scale().item::<f32>()?, (1 << doublings) as f32);
+            if factor.is_finite() {
+                reference.step(&loss(&plain, 0..8, &device)?.backward()?)?;
+            } else {
+                assert_eq!((bits(&scaled.state_dict())?, bits(&moments(&adam))?), before);
+            }
+            // The skipped steps are part of the saved state.
+            let state = adam.state_dict();
+            adam = AdamW::new(scaled.parameters(), 0.1);
+            adam.load_state_dict(&state)?;
+        }
+        for (name, value) in scaled.state_dict() {
+            assert_within(&value, &plain.state_dict()[&name], 1e-5, &name);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn scaling_rescues_small_f16_gradients_and_backs_off_from_large_ones() -> Result<()> {
+    for device in open_both(&DeviceOptions::new()).into_iter().filter(|device| device.supports(DType::F16)) {
+        let (weight, scaler) = (Param::new(&Tensor::new(1.0, &device)?), LossScaler::new(&device)?);
+        let loss = |slope: f64| weight.value().cast(DType::F16)?.cast(DType::F32)?.mul(slope);
+        assert_eq!(loss(1e-8)?.backward()?.get(&weight).unwrap().item::<f32>()?, 0.0);
+        let rescued = scaler.backward(&loss(1e-8)?)?.get(&weight).unwrap().item::<f32>()?;
+        assert!((rescued / 1e-8 - 1.0).abs() < 1e-3, "{rescued}");
+
+        let mut sgd = Sgd::new([weight.clone()], 0.25);
+        for expected in [1.0, 1.0, 0.5] {
+            scaler.step(&mut sgd, scaler.backward(&loss(2.0)?)?)?;
+            assert_eq!(weight.value().item::<f32>()?, expected);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn bad_settings_and_states_are_errors_that_change_nothing() -> Result<()> {
+    let device = Device::cpu();
+    let model = network(&device)?;
+    let (before, mut gradients) = (bits(&model.state_dict())?, loss(&model, 0..8, &device)?.backward()?);
+    let params = || model.parameters();
+    assert_fails(Adam::new(params(), f64::NAN).step(&gradients), "Adam::step: the learning rate must be 0 or more");
+    assert_fails(AdamW::new(params(), 0.1).betas(1.0, 0.9).step(&gradients), "AdamW::step: betas [1.0, 0.9]");
+    assert_fails(Sgd::new(params(), 0.1).nesterov(true).step(&gradients), "needs a momentum");
+    assert_fails(Sgd::new(network(&device)?.parameters(), 0.1).step(&gradients), "none of this optimiser's 4");
+    assert_fails(gradients.clip_norm(-1.0), "Gradients::clip_norm: the norm must be positive");
+    let other = Sgd::new(params(), 0.1).momentum(0.9).state_dict();
+    assert_fails(Adam::new(params(), 0.1).load_state_dict(&other), "missing: 0.exp_avg, 0.exp_avg_sq, 1.exp_avg");
+    assert_eq!(bits(&model.state_dict())?, before);
+    Ok(())
+}
