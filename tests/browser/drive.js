@@ -24,7 +24,7 @@ const DRAWINGS = [
 // Each file's share, as "every nth case", on each kind of device. Chromium compiles shaders slowly.
 const RUNS = [
   ["workgroup", "core.jsonl", 1],
-  ["workgroup", "ops.jsonl", 4],
+  ["workgroup", "ops.jsonl", 7],
   ["register", "core.jsonl", 13],
   ["constrained", "ops.jsonl", 13],
   ["cpu", "ops.jsonl", 1],

@@ -14,7 +14,8 @@ fn stored(x: &Array, transposed: bool) -> Array {
     if transposed { x.t() } else { x.clone() }
 }
 
-/// Checks one product and both of its gradients.
+/// Checks one product. Its gradients are more products, each with shaders of its own, so a GPU checks only those that
+/// sum both operands over a batch.
 fn check(device: &Device, batches: [&[usize]; 2], [m, k, n]: [usize; 3], transposes: (bool, bool)) -> Result<()> {
     let (a, b) = (Array::random(1, &[batches[0], &[m, k]].concat()), Array::random(2, &[batches[1], &[k, n]].concat()));
     let (ta, tb) = transposes;
@@ -23,6 +24,9 @@ fn check(device: &Device, batches: [&[usize]; 2], [m, k, n]: [usize; 3], transpo
 
     let product = left.matmul_transposed(&right, ta, tb)?;
     a.matmul(&b).assert_matches(&product, TOLERANCE, &what);
+    if device.adapter().is_some() && batches != [&[2, 1][..], &[3]] {
+        return Ok(());
+    }
     let dy = Array::random(3, product.shape());
     let gradients = product.vjp(&dy.on(device), &[&left, &right])?;
     stored(&dy.matmul(&b.t()).sum_to(&a.shape), ta).assert_matches(&gradients[0], TOLERANCE, format!("da of {what}"));

@@ -186,10 +186,10 @@ fn indexing() -> Vec<Probe> {
     let places = |x: &Tensor, size: i32| x.detach().mul(size - 1)?.cast(DType::I32);
     vec![
         probe("take", [&[1100, 65], &[3, 200]], move |[table, at]| {
-            with_gradients(&[table.clone()], |[table]| table.take(&places(at, 1100)?, 0))
+            with_gradients(std::array::from_ref(table), |[table]| table.take(&places(at, 1100)?, 0))
         }),
         probe("take_along_axis", [&[20, 9], &[20, 30]], move |[x, at]| {
-            with_gradients(&[x.clone()], |[x]| x.take_along_axis(&places(at, 9)?, 1))
+            with_gradients(std::array::from_ref(x), |[x]| x.take_along_axis(&places(at, 9)?, 1))
         }),
         probe("an index out of range", [&[5]], move |[x]| {
             let refused = x.take(&places(x, 5)?.add(10)?, 0)?.to_vec::<f32>().is_err();
