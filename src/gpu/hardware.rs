@@ -56,7 +56,10 @@ impl Hardware {
         Self {
             tiling,
             tiling_is_forced: options.tiling.is_some(),
-            tuning: Tuning::load(&info, options),
+            tuning: Tuning::load(
+                &format!("{} {} {} {}", info.name, info.backend, info.driver, info.driver_info),
+                options,
+            ),
             f16: has(Features::SHADER_F16),
             paired_loads: has(Features::SHADER_INT64) && tiling == Tiling::Register,
             // Browsers need a directive for subgroups that naga refuses.

@@ -9,7 +9,7 @@ use super::kernels::Variant;
 use crate::Result;
 
 /// Past this the cache starts afresh. Plans keep the pipelines that they use, and have a cap of their own.
-const MAX_PIPELINES: usize = 1024;
+const MAX_PIPELINES: usize = 512;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Key {

@@ -47,8 +47,7 @@ fn cache_folder() -> Option<PathBuf> {
 
 impl Tuning {
     /// A missing, damaged or stale file gives no winners.
-    pub(super) fn load(info: &wgpu::AdapterInfo, options: &DeviceOptions) -> Self {
-        let adapter = format!("{} {} {} {}", info.name, info.backend, info.driver, info.driver_info);
+    pub(super) fn load(adapter: &str, options: &DeviceOptions) -> Self {
         let subject = format!("{} on {adapter}", env!("CARGO_PKG_VERSION"));
         let words: Vec<&str> =
             adapter.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
@@ -91,5 +90,33 @@ impl Tuning {
         };
         write().map_err(|error| Error::file(&path, error))?;
         Ok(path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_file_for_this_adapter_and_a_known_candidate_changes_the_choice() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/tuning.json");
+        let options = DeviceOptions::new().tuning_file(&path);
+        let choice = |adapter, candidates: &[u8]| Tuning::load(adapter, &options).choose("class".into(), candidates);
+        assert_eq!(choice("card, driver 1", &[1, 2]), 1);
+
+        let tuning = Tuning::load("card, driver 1", &options);
+        tuning.table().winners.insert("class".into(), "2".into());
+        tuning.save().unwrap();
+        // A constrained device reads no tuning file.
+        assert_eq!(choice("card, driver 1", &[1, 2]), if options.is_constrained() { 1 } else { 2 });
+        assert_eq!(choice("card, driver 2", &[1, 2]), 1);
+        assert_eq!(choice("card, driver 1", &[1, 3]), 1);
+
+        let whole = std::fs::read(&path).unwrap();
+        for damaged in [&whole[..whole.len() - 1], b"", b"[]", b"\xff\xfe"] {
+            std::fs::write(&path, damaged).unwrap();
+            assert_eq!(choice("card, driver 1", &[1, 2]), 1);
+        }
     }
 }

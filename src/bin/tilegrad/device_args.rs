@@ -16,6 +16,12 @@ pub struct DeviceArgs {
     /// Fail rather than hold more than this on the device, such as 512MiB or 2GB
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     memory_budget: Option<u64>,
+    /// Multiply f16 matrices on tensor cores, where the adapter has them (experimental)
+    #[arg(long)]
+    cooperative_matrices: bool,
+    /// Build shaders without bounds checks; the launcher still checks every range (experimental)
+    #[arg(long)]
+    unchecked_bounds: bool,
     /// Print each new plan and its WGSL to standard error
     #[arg(long)]
     print_plans: bool,
@@ -59,7 +65,10 @@ impl DeviceArgs {
 
     /// The options that [`open_choice`](Self::open_choice) uses.
     pub fn options(&self, choice: &DeviceChoice) -> DeviceOptions {
-        let mut options = DeviceOptions::new().print_plans(self.print_plans);
+        let mut options = DeviceOptions::new()
+            .print_plans(self.print_plans)
+            .cooperative_matrices(self.cooperative_matrices)
+            .unchecked_bounds(self.unchecked_bounds);
         if let Some(bytes) = self.memory_budget {
             options = options.memory_budget(bytes);
         }

@@ -87,7 +87,7 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
     };
     let (row_packs, column_packs) = shape(widths[0], 1, 1).packs(kernel);
     let (team, threads) = match hardware.tiling {
-        Tiling::Register if across && hardware.subgroup.is_some() && (column_packs >= 64 || rows < 16) => (8, 8),
+        Tiling::Register if across && hardware.subgroup.is_some() && rows < 64 => (8, 8),
         Tiling::Register => (1, 8),
         Tiling::Workgroup => {
             let filling = hardware.busy_invocations / row_packs;

@@ -39,7 +39,8 @@ pub struct Shape {
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { tile_rows, tile_columns, depth, threads, a, .. } = self;
-        write!(f, "{tile_rows}x{tile_columns}x{depth} tiles, {threads} threads, rows from operand {a}")
+        let kind = if self.is_cooperative() { "cooperative " } else { "" };
+        write!(f, "{tile_rows}x{tile_columns}x{depth} {kind}tiles, {threads} threads, rows from operand {a}")
     }
 }
 
