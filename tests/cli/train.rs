@@ -51,16 +51,16 @@ fn the_defaults_learn_the_digits_on_both_devices_and_predict_agrees() {
 
 #[test]
 fn the_cnn_learns_and_the_run_ends_with_a_curve() {
-    let printed = Scratch::new().run("train --model cnn --epochs 4 --lr 0.01");
+    let printed = Scratch::new().run("train --model cnn --epochs 3 --lr 0.01");
     let accuracy: f64 = printed.lines().last().unwrap().strip_prefix("test accuracy ").unwrap().parse().unwrap();
     // 160 + 4,640 + 1,290.
-    assert!(accuracy > 0.85 && printed.contains("6,090 parameters") && printed.contains("step 48"), "{printed}");
+    assert!(accuracy > 0.85 && printed.contains("6,090 parameters") && printed.contains("step 69"), "{printed}");
 }
 
 #[test]
 fn accumulated_batches_take_the_step_of_one_large_batch() {
     let scratch = Scratch::new();
-    let run = |flags| scratch.json(&format!("train --optimizer sgd --lr 0.1 --clip 0.3 --epochs 1 {flags}")).remove(0);
+    let run = |flags| scratch.json(&format!("train --device cpu --optimizer sgd --lr 0.1 --clip 0.3 --epochs 1 {flags}")).remove(0);
     let (large, small) = (run("--batch 150 --out large"), run("--batch 50 --accumulate 3 --out small"));
     run("--batch 50 --out more_steps");
     assert!((number(&large, "loss") - number(&small, "loss")).abs() < 1e-5);
@@ -116,7 +116,7 @@ fn bad_requests_name_their_cause_and_leave_nothing() {
     scratch.fails("train --resume", &["--out"]);
     scratch.fails("train --resume --out run", &["holds no checkpoint.safetensors"]);
     scratch.fails("train --memory-budget 100kB --out run", &["out of memory", "100000"]);
-    scratch.fails("train --optimizer sgd --lr 1e30 --out run", &["diverged", "--lr"]);
+    scratch.fails("train --device cpu --optimizer sgd --lr 1e30 --out run", &["diverged", "--lr"]);
     scratch.fails("predict --checkpoint run", &["run", "checkpoint.safetensors"]);
     assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 0);
 }

@@ -16,6 +16,7 @@ const DIGITS_EPOCHS: usize = 30;
 /// Train an image classifier
 ///
 /// The defaults are Adam at a constant 1e-3, batches of 128, seed 0, f32, and 3 epochs (30 on the built-in digits).
+/// The cnn takes 2e-3 and batches of 64.
 #[derive(clap::Args)]
 pub struct Args {
     /// A folder of IDX files named as MNIST's, or an .npz with x_train, y_train, x_test and y_test
@@ -40,6 +41,9 @@ pub fn run(args: &Args) -> Result<()> {
     let mut defaults = Settings::default();
     if args.data.is_none() {
         defaults.epochs = Some(DIGITS_EPOCHS);
+    }
+    if args.model == Some(Kind::Cnn) {
+        (defaults.batch, defaults.lr) = (64, 2e-3);
     }
     training::run(&args.training, defaults, |setup| {
         let data = args.data.as_ref().map_or_else(|| Ok(Dataset::digits()), Dataset::load)?;
