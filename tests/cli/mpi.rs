@@ -40,6 +40,18 @@ fn ranks_give_the_weights_of_one_process_on_the_same_global_batch() {
 }
 
 #[test]
+fn fine_tuning_is_shared_in_the_same_way() {
+    let scratch = Scratch::new();
+    std::fs::write(scratch.path("text.txt"), "The quick brown fox jumps over the lazy dog.\n".repeat(4)).unwrap();
+    let flags = "finetune --model tiny --data text.txt --context 8 --batch 3 --optimizer sgd --lr 0.1 --device cpu";
+    scratch.run(&format!("{flags} --steps 3 --out alone"));
+    scratch.run(&format!("{flags} --steps 1 --out early"));
+    succeeded(mpirun(&scratch, &format!("-n 2 @ {flags} --steps 3 --out together")));
+    assert!(scratch.weights_differ_by("alone", "together") < 1e-6);
+    assert!(scratch.weights_differ_by("alone", "early") > 1e-4);
+}
+
+#[test]
 fn a_run_resumes_with_another_number_of_ranks() {
     let scratch = Scratch::new();
     scratch.run(&format!("{SGD} --steps 30 --out alone"));

@@ -60,7 +60,9 @@ fn the_cnn_learns_and_the_run_ends_with_a_curve() {
 #[test]
 fn accumulated_batches_take_the_step_of_one_large_batch() {
     let scratch = Scratch::new();
-    let run = |flags| scratch.json(&format!("train --device cpu --optimizer sgd --lr 0.1 --clip 0.3 --epochs 1 {flags}")).remove(0);
+    let run = |flags| {
+        scratch.json(&format!("train --device cpu --optimizer sgd --lr 0.1 --clip 0.3 --epochs 1 {flags}")).remove(0)
+    };
     let (large, small) = (run("--batch 150 --out large"), run("--batch 50 --accumulate 3 --out small"));
     run("--batch 50 --out more_steps");
     assert!((number(&large, "loss") - number(&small, "loss")).abs() < 1e-5);
