@@ -12,6 +12,8 @@ use crate::kernel::{Kernel, Program};
 
 /// Less work than this takes less time than a dispatch does, so it gets the plainest shader.
 const TRIVIAL: usize = 256;
+/// From here on, a software adapter's reductions gain from packs that take several loads.
+const LARGE: usize = 1 << 19;
 /// The most scalar ops in a shader, pack included, which bounds the time that it takes to compile.
 const MAX_UNROLLED_OPS: usize = 320;
 /// A row up to this long is held in one invocation's registers.
@@ -57,8 +59,12 @@ impl Shape {
 /// The widest pack worth using for a kernel, if its sizes allowed any.
 pub fn widest(kernel: &Kernel, hardware: &Hardware) -> usize {
     let ops = kernel.program().map_or(1, |program| program.values.len());
-    let most = if hardware.tiling == Tiling::Register { 8 } else { 4 };
     let elements = kernel.rows().saturating_mul(kernel.columns());
+    let most = match hardware.tiling {
+        Tiling::Register if elements >= LARGE && kernel.columns() > 1 => 32,
+        Tiling::Register => 8,
+        Tiling::Workgroup => 4,
+    };
     if elements <= TRIVIAL { 1 } else { 1 << (MAX_UNROLLED_OPS / ops).clamp(1, most).ilog2() }
 }
 
@@ -77,7 +83,7 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
         let costs = packed.map(|operand| operand::cost(operand, &along, width, hardware));
         (1.0 + costs.map(|(moving, locating)| moving + locating).sum::<f64>()) / width as f64
     };
-    let mut widths: Vec<usize> = [8, 4, 2, 1].into();
+    let mut widths: Vec<usize> = [32, 16, 8, 4, 2, 1].into();
     widths.retain(|&width| width <= widest(kernel, hardware) && kernel.size_along(&along).is_multiple_of(width));
     widths.sort_by(|&a, &b| cost(a).total_cmp(&cost(b)));
 
@@ -100,7 +106,7 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
     let needed = (passes * column_packs).div_ceil(hardware.loop_steps).next_power_of_two();
     let team = if passes > 1 { team.max(needed) } else { team };
     let mut shapes = vec![shape(widths[0], 1 << team.min(column_packs).clamp(1, hardware.threads).ilog2(), threads)];
-    for (&width, threads) in widths.iter().take(2).flat_map(|width| [(width, 8), (width, 64), (width, 256)]) {
+    for (&width, threads) in widths.iter().take(3).flat_map(|width| [(width, 8), (width, 64), (width, 256)]) {
         for other in [1, 8, 32, threads].map(|team| shape(width, team, threads)) {
             let fits =
                 other.team <= other.packs(kernel).1 && passes * other.steps_in_row(kernel) <= hardware.loop_steps;

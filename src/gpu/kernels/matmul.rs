@@ -93,7 +93,7 @@ impl Shape {
     fn register_cost(&self, [batch, m, n, k]: [usize; 4], [a, b, finishing]: [f64; 3], hardware: &Hardware) -> f64 {
         const MULTIPLY_ADD: f64 = 0.022;
         const BROADCAST: f64 = 0.04;
-        const CARRIED_SUM: f64 = 0.05;
+        const CARRIED_SUM: f64 = 0.09;
         const LOOP_STEP: f64 = 2.0;
         const START: f64 = 30.0;
         /// Compiling takes about this times the square of the multiply-adds, for each of a kernel's typical runs.
