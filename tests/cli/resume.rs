@@ -56,14 +56,14 @@ fn one_seed_gives_the_same_bytes_whether_or_not_the_run_is_stopped() {
 #[cfg(unix)]
 fn ctrl_c_saves_a_checkpoint_that_resumes_to_the_same_bytes() {
     let scratch = Scratch::new();
-    let child = running(&scratch, "--device cpu --batch 16 --out stopped");
+    let child = running(&scratch, "--device cpu --batch 64 --out stopped");
     assert!(scratch.command("sh", "-c").arg(format!("kill -INT {}", child.id())).status().unwrap().success());
     let output = child.wait_with_output().unwrap();
     let step = saved_step(&scratch, "stopped");
     crate::program::assert_failed(&output, &[&format!("stopped at step {step} and saved")]);
     assert_eq!(output.status.code(), Some(130));
     scratch.run(&format!("train --device cpu --resume --steps {} --out stopped", step + 5));
-    scratch.run(&format!("train --device cpu --batch 16 --steps {} --out whole", step + 5));
+    scratch.run(&format!("train --device cpu --batch 64 --steps {} --out whole", step + 5));
     assert_same_runs(&scratch, "whole", "stopped");
 }
 

@@ -67,7 +67,7 @@ fn main() -> ExitCode {
     if error.is::<training::Interrupted>() {
         return INTERRUPTED_STATUS.into();
     }
-    if !error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
         eprintln!("error: {error:#}");
     }
     ExitCode::FAILURE
