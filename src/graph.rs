@@ -70,6 +70,7 @@ pub struct View {
 
 pub type Inputs = SmallVec<[View; 2]>;
 
+#[expect(clippy::large_enum_variant, reason = "a box would be a second allocation for every op")]
 pub enum State {
     Pending { op: Op, inputs: Inputs, since: Clock },
     Ready(Stored),

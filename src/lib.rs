@@ -40,3 +40,15 @@ pub use tensor::{
     detect_anomalies, eval, no_grad,
 };
 pub use tune::Tuned;
+
+/// The manual's snippets, as doctests.
+#[cfg(doctest)]
+#[doc = concat!(
+    include_str!("../docs/guide.md"),
+    include_str!("../docs/ops.md"),
+    include_str!("../docs/files.md"),
+    include_str!("../docs/gpt2.md"),
+    include_str!("../docs/browser.md"),
+    include_str!("../docs/distributed.md")
+)]
+struct Manual;

@@ -40,16 +40,16 @@ pub struct Task {
 }
 
 enum Work {
-    Fused(fused::Fused),
-    Matmul(matmul::Matmul),
+    Fused(Box<fused::Fused>),
+    Matmul(Box<matmul::Matmul>),
     Indexed,
 }
 
 impl Task {
     pub fn new(kernel: &Kernel) -> Self {
         let work = match &kernel.body {
-            Body::Fused(program) => Work::Fused(fused::Fused::new(kernel, program)),
-            Body::Matmul(_) => Work::Matmul(matmul::Matmul::new(kernel)),
+            Body::Fused(program) => Work::Fused(Box::new(fused::Fused::new(kernel, program))),
+            Body::Matmul(_) => Work::Matmul(Box::new(matmul::Matmul::new(kernel))),
             Body::Gather(_) | Body::Scatter(_) | Body::Shader(_) => Work::Indexed,
         };
         Self { kernel: kernel.clone(), summary: kernel.summary(|_| 4), work }
