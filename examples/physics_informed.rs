@@ -6,7 +6,7 @@ use tilegrad::nn::{Layer, Linear, Module, Sequential};
 use tilegrad::optim::{Adam, Optimizer, Schedule};
 use tilegrad::{Device, Result, Tensor};
 
-const STEPS: usize = 1000;
+const STEPS: usize = 2000;
 
 fn main() -> Result<()> {
     let device = Device::gpu()?;
@@ -16,14 +16,14 @@ fn main() -> Result<()> {
     let solution = |x: &Tensor| x + x.square()? * network.forward(x);
 
     let x = Tensor::linspace(0.0, PI, 64, &device)?.unsqueeze(1)?.with_grad()?;
-    let mut adam = Adam::new(network.parameters(), 0.01);
+    let mut adam = Adam::new(network.parameters(), 0.03);
     for step in 0..STEPS {
         // Each output depends on its own input alone, so the gradient of their sum holds every derivative.
         let u = solution(&x)?;
         let slope = u.sum(..)?.grad(&[&x])?.remove(0);
         let curvature = slope.sum(..)?.grad(&[&x])?.remove(0);
         let loss = (curvature + u)?.square()?.mean(..)?;
-        adam.set_learning_rate(Schedule::cosine(0.01, 0.0, STEPS).rate(step));
+        adam.set_learning_rate(Schedule::cosine(0.03, 0.0, STEPS).rate(step));
         adam.step(&loss.backward()?)?;
     }
 
