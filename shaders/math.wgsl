@@ -182,14 +182,22 @@ fn hash(x: i32, key: i32) -> i32 {
 }
 # if f16
 
+// These two run on every element of an f16 kernel. They call nothing, since Mesa is slow to inline nested calls.
+
 // WGSL leaves an overflowing conversion undefined, and loss scaling needs it to be infinite.
-fn to_half(x: f32) -> f16 { return f16(pick(x, with_sign_of(infinity(), x), !is_nan(x) & (abs(x) >= 65520.0))); }
+fn to_half(x: f32) -> f16 {
+    let word = bitcast<u32>(x);
+    let overflows = (word & 0x7fffffffu) - 0x477ff000u <= 0x7f800000u - 0x477ff000u;
+    return f16(bitcast<f32>(select(word, params.infinity | (word & 0x80000000u), overflows)));
+}
 
 // The nearest f16, worked out on the bits so that no compiler can drop the rounding.
 fn round_to_half(x: f32) -> f32 {
-    let bits = magnitude_bits(x);
-    let normal = bitcast<f32>((bits + 0xfffu + ((bits >> 13u) & 1u)) & 0xffffe000u);
-    let size = pick(normal, round(abs(x) * 16777216.0) / 16777216.0, bits < 0x38800000u);
-    return keep_nan(x, with_sign_of(pick(size, infinity(), bits >= 0x477ff000u), x));
+    let word = bitcast<u32>(x);
+    let bits = word & 0x7fffffffu;
+    let normal = (bits + 0xfffu + ((bits >> 13u) & 1u)) & 0xffffe000u;
+    let size = select(normal, bitcast<u32>(round(abs(x) * 16777216.0) / 16777216.0), bits < 0x38800000u);
+    // From 65520 up it is infinite, and a NaN keeps its bits.
+    return bitcast<f32>(select(size, max(bits, params.infinity), bits >= 0x477ff000u) | (word & 0x80000000u));
 }
 # endif
