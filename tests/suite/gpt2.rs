@@ -196,14 +196,18 @@ fn attention_memory_is_linear_in_the_length() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn f16_activations_need_an_adapter_that_has_them() -> Result<()> {
+    let device = open(&DeviceOptions::new().constrained(true));
+    assert_fails(Gpt2::new(&small_config(), &device)?.with_activations(DType::F16), "cannot be f16");
+    Ok(())
+}
+
 /// On a GPU alone: the CPU path holds f16 in 32 bits.
 #[test]
+#[ignore = "builds every shader of the tiny model in both precisions; .ci/gpt2 runs it"]
 fn f16_activations_take_at_most_65_percent_of_the_memory() -> Result<()> {
     let device = open(&DeviceOptions::new());
-    if !device.supports(DType::F16) {
-        assert_fails(Gpt2::new(&small_config(), &device)?.with_activations(DType::F16), "cannot be f16");
-        return Ok(());
-    }
     let activations = |dtype: DType| -> Result<f64> {
         let model = Gpt2::new(&Gpt2Config::tiny(), &device)?.with_activations(dtype)?;
         let peak = |rows: usize| {
