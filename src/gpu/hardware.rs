@@ -40,7 +40,8 @@ impl Hardware {
     pub fn new(device: &wgpu::Device, matrices: &[wgpu::CooperativeMatrixProperties], options: &DeviceOptions) -> Self {
         let (info, limits, constrained) = (device.adapter_info(), device.limits(), options.is_constrained());
         let has = |feature: Features| device.features().contains(feature) && !constrained;
-        let software = info.device_type == DeviceType::Cpu;
+        // A browser's software adapter is SwiftShader, which takes minutes to compile a large register tile.
+        let software = info.device_type == DeviceType::Cpu && info.backend != wgpu::Backend::BrowserWebGpu;
         let tiling = options.tiling.unwrap_or(if software { Tiling::Register } else { Tiling::Workgroup });
         let usable = |matrix: &&wgpu::CooperativeMatrixProperties| {
             (matrix.ab_type, matrix.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
