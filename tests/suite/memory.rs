@@ -48,7 +48,9 @@ fn two_thousand_sizes_keep_the_pool_under_its_cap_and_share_pipelines() -> Resul
             assert!(device.counters().pooled_bytes <= CAP, "{:?}", device.counters());
         }
         let counters = device.counters();
-        assert!(counters.live_bytes == 0 && counters.pipelines_built <= 12, "{counters:?}");
+        // A constrained device sums in up to three stages, each with the variants of the one.
+        let stages = if std::env::var_os("TILEGRAD_CONSTRAINED").is_some() { 3 } else { 1 };
+        assert!(counters.live_bytes == 0 && counters.pipelines_built <= 12 * stages, "{counters:?}");
         device.trim();
         assert_eq!(device.counters().pooled_bytes, 0);
     }
