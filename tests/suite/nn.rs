@@ -161,7 +161,7 @@ fn bad_input_names_the_layer_and_the_shapes() -> Result<()> {
     let device = &Device::cpu();
     let (x, plain) = (&Tensor::zeros([1, 3], device)?, ConvOptions::new());
     assert_fails(Linear::new(4, 2, device)?.forward(x), "Linear: the last axis must have size 4; given f32 [1, 3]");
-    assert_fails(Linear::new(3, 2, &Device::cpu())?.forward(x), "Linear: the tensors are on different devices");
+    assert_fails(Linear::new(3, 2, &Device::cpu())?.forward(x), "Linear: the tensors are on two devices");
     assert_fails(Linear::new(usize::MAX, 2, device), "Linear::new: shape");
     assert_fails(Conv2d::new(3, 4, 3, plain, device)?.forward(x), "Conv2d: the input and the filters must have rank 4");
     assert_fails(Conv2d::new(3, 4, 3, plain.groups(2), device), "3 and 4 channels do not both divide into 2 groups");
