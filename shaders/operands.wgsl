@@ -73,6 +73,7 @@ fn {{ span.name }}{{ i }}(index: u32) -> u32 {
 }
 # endfor
 
+# set halves = x.stored == "f16" and x.unit > 1
 # set runs = x.width // x.run
 # set places = "array<u32, " ~ runs ~ ">"
 // Past the end of the range it repeats the last run.
@@ -90,8 +91,10 @@ fn store{{ i }}(origin: u32, places: {{ places }}, index: u32, pack: {{ pack }})
     if index + {{ e }}u >= params.{{ x.along }}_count { return; }
     # endif
     {{ data }}[(origin + places[{{ e // x.run }}]) / {{ x.unit }}u + {{ e % x.run // x.unit }}u{{ step }}] = {{ buffers[x.buffer].element }}(
-        # for part in range(e, e + x.unit, 2 if x.paired else 1)
-        # if x.paired
+        # for part in range(e, e + x.unit, 2 if x.paired or halves else 1)
+        # if halves
+        pack2x16float(vec2(round_to_half(pack[{{ part }}]), round_to_half(pack[{{ part + 1 }}]))),
+        # elif x.paired
         u64(bitcast<u32>(pack[{{ part }}])) | (u64(bitcast<u32>(pack[{{ part + 1 }}])) << 32u),
         # else
         {{ convert }}(pack[{{ part }}]),
@@ -109,7 +112,9 @@ fn load{{ i }}(origin: u32, places: {{ places }}) -> {{ pack }} {
     # endfor
     return {{ pack }}(
         # for e in range(x.width)
-        # if x.paired
+        # if halves
+        unpack2x16float(unit{{ e // reach }}{% if x.unit > 2 %}[{{ e % reach // 2 }}]{% endif %})[{{ e % 2 }}],
+        # elif x.paired
         bitcast<{{ x.computed }}>(u32(unit{{ e // reach }}{% if x.unit > 2 %}[{{ e % reach // 2 }}]{% endif %} >> {{ e % 2 * 32 }}u)),
         # else
         {{ x.computed }}(unit{{ e // reach }}{% if x.unit > 1 %}[{{ e % reach }}]{% endif %}),

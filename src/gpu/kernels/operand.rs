@@ -75,8 +75,10 @@ impl Access {
         let outer = line.strides.iter().rev().skip(1).copied().chain(operand.along(&others).strides);
         let may_pair = hardware.paired_loads && operand.dtype != DType::F16;
         // The lowest bit of any distance that the first element of a unit can move by.
-        let alignment =
-            outer.fold(operand.layout.offset | run as i64 | if may_pair { 8 } else { 4 }, |bits, step| bits | step);
+        let alignment = outer.fold(
+            operand.layout.offset | run as i64 | if may_pair || operand.dtype == DType::F16 { 8 } else { 4 },
+            |bits, step| bits | step,
+        );
         let unit =
             if spacing == Spacing::Adjacent && operand.slot.is_some() { 1 << alignment.trailing_zeros() } else { 1 };
         Self { width, run, spacing, unit, paired: may_pair && unit > 1, overhangs: !line.len().is_multiple_of(width) }
@@ -123,6 +125,9 @@ impl OperandVariant {
             (true, 2) => "u64".into(),
             (true, unit) => format!("vec{}<u64>", unit / 2),
             (false, 1) => self.stored.into(),
+            // As words, since a software adapter has no 16-bit gather.
+            (false, 2) if self.stored == "f16" => "u32".into(),
+            (false, unit) if self.stored == "f16" => format!("vec{}<u32>", unit / 2),
             (false, unit) => format!("vec{unit}<{}>", self.stored),
         }
     }
