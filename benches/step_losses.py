@@ -45,7 +45,8 @@ def gpt(weights: list[Tensor], tokens: Tensor) -> Tensor:
     x = weights[0][tokens] + weights[1]
     for _ in range(4):
         queries, keys, values = project(normalise(x)).unflatten(2, (12, 32)).transpose(1, 2).chunk(3, 1)
-        x = x + project(F.scaled_dot_product_attention(queries, keys, values, is_causal=True).transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+        x = x + project(attended.transpose(1, 2).flatten(2))
         x = x + project(F.gelu(project(normalise(x)), approximate="tanh"))
     return (normalise(x) @ weights[0].T).flatten(0, 1)
 
