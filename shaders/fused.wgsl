@@ -5,7 +5,7 @@
 // shares each row; a workgroup seats several teams. A team of one goes on to further rows. A row that is
 // one pack needs no loop, and stays in registers from one round to the next.
 # include "operands.wgsl"
-# from "program.wgsl" import compute, write
+# from "program.wgsl" import combine, compute, write
 # set row_width = 1 if k.across else k.width
 # set column_width = k.width if k.across else 1
 
@@ -37,7 +37,7 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
 
 {{ compute(values, pass.before, row_width) }}
     # for id in pass.reduces
-    # for e in range(k.width)
+    # for e in range(row_width)
     var v{{ id }}_{{ e }} = {{ values[id].identity }};
     # endfor
     # endfor
@@ -54,9 +54,21 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
     # endif
 {{ compute(values, pass.fresh if k.whole_rows else pass.body, k.width) | indent(4, true) }}
         # for id in pass.reduces
-        # for e in range(k.width)
-        v{{ id }}_{{ e }} = {{ values[id].code | replace("@", e | string) }};
+        # set value = values[id]
+        # if k.across
+        // The pack is combined in pairs first, so that the loop carries one total.
+        {% for e in range(k.width) %}var part{{ id }}_{{ e }} = {{ value.input | replace("@", e | string) }}; {% endfor %}
+        # for reach in [1, 2, 4, 8, 16]
+        # for e in range(0, k.width, 2 * reach) if e + reach < k.width
+        part{{ id }}_{{ e }} = {{ combine(value, "part%d_%d" | format(id, e), "part%d_%d" | format(id, e + reach)) }};
         # endfor
+        # endfor
+        v{{ id }}_0 = {{ combine(value, "v%d_0" | format(id), "part%d_0" | format(id)) }};
+        # else
+        # for e in range(k.width)
+        v{{ id }}_{{ e }} = {{ combine(value, "v%d_%d" | format(id, e), value.input | replace("@", e | string)) }};
+        # endfor
+        # endif
         # endfor
         if live {
 {{ write(values, pass.stores, k.width, "column" if k.across else "row") | indent(8, true) }}
@@ -68,9 +80,6 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
     # endif
     # for id in pass.reduces
     # set value = values[id]
-    # for e in range(1, column_width)
-    v{{ id }}_0 = {{ value.combine | replace("$x", "v" ~ id ~ "_0") | replace("$y", "v" ~ id ~ "_" ~ e) }};
-    # endfor
     # for e in range(row_width)
     # set total = "v" ~ id ~ "_" ~ e
     // Each step combines with a partner twice as far away, and leaves the whole team with the same total.
@@ -80,7 +89,7 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
     # else
     { let other = bitcast<{{ value.computed }}>(partner(bitcast<u32>({{ total }}), local, {{ step }}u{{ "" if k.across else " * SEATS" }}));
     # endif
-      {{ total }} = {{ value.combine | replace("$x", total) | replace("$y", "other") }}; }
+      {{ total }} = {{ combine(value, total, "other") }}; }
     # endfor
     # endfor
     # endfor

@@ -18,3 +18,6 @@
     store{{ operand }}(origin{{ operand }}, places{{ operand }}, {{ index }}, array({% for e in range(width) %}{{ values[id].name | replace("@", e | string) }}, {% endfor %}));
 # endfor
 # endmacro
+
+// One step of the reduction `value`.
+{% macro combine(value, x, y) %}{{ value.code | replace("$x", x) | replace("$y", y) }}{% endmacro %}

@@ -38,7 +38,7 @@ pub(crate) enum AdapterChoice {
 pub enum Tiling {
     /// Large workgroups that share tiles in workgroup memory: for real GPUs.
     Workgroup,
-    /// Small workgroups with tall tiles in registers: for software adapters.
+    /// Small workgroups with tall tiles in registers: for lavapipe.
     Register,
 }
 

@@ -87,7 +87,7 @@ impl Cpu {
     }
 
     pub fn fusion_limits(&self) -> FusionLimits {
-        FusionLimits { buffers: 16, ops: 48, epilogue_ops: 48, row_len: MAX_TERMS, row_span: i64::MAX }
+        FusionLimits { buffers: 16, ops: 48, tiny_ops: 48, epilogue_ops: 48, row_len: MAX_TERMS, row_span: i64::MAX }
     }
 
     pub fn fit(&self, kernel: Kernel, slots: &mut Vec<Slot>) -> Vec<Kernel> {

@@ -40,8 +40,8 @@ impl Hardware {
     pub fn new(device: &wgpu::Device, matrices: &[wgpu::CooperativeMatrixProperties], options: &DeviceOptions) -> Self {
         let (info, limits, constrained) = (device.adapter_info(), device.limits(), options.is_constrained());
         let has = |feature: Features| device.features().contains(feature) && !constrained;
-        // A browser's software adapter is SwiftShader, which takes minutes to compile a large register tile.
-        let software = info.device_type == DeviceType::Cpu && info.backend != wgpu::Backend::BrowserWebGpu;
+        // Register tiles are made for lavapipe. SwiftShader takes minutes to compile one, and WARP is untried.
+        let software = info.device_type == DeviceType::Cpu && info.name.contains("llvmpipe");
         let tiling = options.tiling.unwrap_or(if software { Tiling::Register } else { Tiling::Workgroup });
         let usable = |matrix: &&wgpu::CooperativeMatrixProperties| {
             (matrix.ab_type, matrix.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
@@ -97,6 +97,7 @@ impl Hardware {
         FusionLimits {
             buffers: self.storage_buffers,
             ops: 48,
+            tiny_ops: 160,
             epilogue_ops: 24,
             row_len: 4 * self.loop_steps,
             row_span: self.window_bytes() as i64 / 8,

@@ -83,6 +83,8 @@ pub struct UserShader {
 pub struct FusionLimits {
     pub buffers: usize,
     pub ops: usize,
+    /// On a few elements, where a dispatch costs more than all its ops.
+    pub tiny_ops: usize,
     /// Of what follows a matmul.
     pub epilogue_ops: usize,
     /// The longest row, and the widest spread of one in memory, that a kernel may pass over more than once.

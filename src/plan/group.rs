@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::trace::{Entry, Trace};
 use crate::graph::Op;
 use crate::kernel::FusionLimits;
-use crate::layout::{Layout, Shape};
+use crate::layout::{Layout, Shape, count};
 
 #[derive(Clone)]
 pub struct Group {
@@ -113,6 +113,7 @@ impl Group {
 
     /// Whether a device could run this as one kernel.
     pub fn fits(&self, trace: &Trace, limits: FusionLimits) -> bool {
+        const TINY: usize = 256;
         const MAX_REDUCES: usize = 4;
         const MAX_MATMUL_STORES: usize = 2;
         let mut loads: Vec<(usize, &Layout, Option<usize>)> = Vec::new();
@@ -137,7 +138,7 @@ impl Group {
         // A long reduction may be split, which takes a buffer for each partial result.
         loads.len() + bindings + if self.multi_pass { 0 } else { reduces + usize::from(self.has_matmul) }
             <= limits.buffers
-            && self.members.len() <= limits.ops
+            && self.members.len() <= if count(&self.shape) <= TINY { limits.tiny_ops } else { limits.ops }
             && reduces <= MAX_REDUCES
             && (!self.has_matmul || (bindings <= MAX_MATMUL_STORES && self.members.len() <= limits.epilogue_ops))
             && (!self.multi_pass || rows_fit())

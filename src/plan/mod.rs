@@ -103,7 +103,9 @@ impl Evaluator {
 
     fn plan(&self, trace: &Trace) -> Result<Plan> {
         let mut limits = self.backend.fusion_limits();
-        limits.ops = if self.fusion { limits.ops } else { 1 };
+        if !self.fusion {
+            (limits.ops, limits.tiny_ops) = (1, 1);
+        }
         let emit::Schedule { kernels, mut slots, inputs, outputs } = emit::emit(trace, &fuse::fuse(trace, limits));
         let kernels: Vec<_> = kernels.into_iter().flat_map(|kernel| self.backend.fit(kernel, &mut slots)).collect();
         let sizes: Vec<u64> = slots.iter().map(|&slot| self.backend.bytes_of(slot)).collect();

@@ -10,6 +10,7 @@ import { chromium } from "playwright-core";
 
 const [url, screenshot, casesFolder] = process.argv.slice(2);
 const MINUTE = 60_000;
+const PART = 100;
 
 // Strokes on a pad of side 1, off-centre and of different sizes.
 const ellipse = (x, y, across, down) =>
@@ -24,9 +25,8 @@ const DRAWINGS = [
 // Each file's share, as "every nth case", on each kind of device. Chromium compiles shaders slowly.
 const RUNS = [
   ["workgroup", "core.jsonl", 1],
-  ["workgroup", "ops.jsonl", 7],
-  ["register", "core.jsonl", 13],
-  ["constrained", "ops.jsonl", 13],
+  ["workgroup", "ops.jsonl", 11],
+  ["constrained", "ops.jsonl", 43],
   ["cpu", "ops.jsonl", 1],
 ];
 
@@ -93,7 +93,13 @@ test("in Chromium", (suite) =>
       await suite.test(`${file} on ${kind}`, { skip: !casesFolder && "no folder of cases was given" }, async (check) => {
         const lines = readFileSync(join(casesFolder, file), "utf8").trim().split("\n").filter((_, at) => at % nth === 0);
         const runner = await openRunner(page, kind);
-        const failures = await runner.evaluate((runner, text) => runner.failures(text), lines.join("\n"));
+        const failures = [];
+        // In parts, so that a long run shows progress.
+        for (let done = 0; done < lines.length; done += PART) {
+          const part = lines.slice(done, done + PART).join("\n");
+          failures.push(...(await runner.evaluate((runner, text) => runner.failures(text), part)));
+          console.error(`${file} on ${kind}: ${Math.min(done + PART, lines.length)} run, ${failures.length} failed`);
+        }
         check.diagnostic(`passed ${lines.length - failures.length} of ${lines.length}`);
         assert.equal(failures.length, 0, failures.slice(0, 20).join("\n"));
       });

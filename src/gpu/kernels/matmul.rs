@@ -12,7 +12,7 @@ use crate::{DType, Tiling};
 
 const LANES: usize = 8;
 /// The most multiply-adds in a register tile's step, and scalar ops in its epilogue: these bound compile times.
-const MAX_MULTIPLY_ADDS: usize = 4096;
+const MAX_MULTIPLY_ADDS: usize = 2048;
 const MAX_EPILOGUE_OPS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -93,7 +93,7 @@ impl Shape {
     fn register_cost(&self, [batch, m, n, k]: [usize; 4], [a, b, finishing]: [f64; 3], hardware: &Hardware) -> f64 {
         const MULTIPLY_ADD: f64 = 0.022;
         const BROADCAST: f64 = 0.04;
-        const CARRIED_SUM: f64 = 0.09;
+        const CARRIED_SUM: f64 = 0.04;
         const LOOP_STEP: f64 = 2.0;
         const START: f64 = 30.0;
         /// Compiling takes about this times the square of the multiply-adds, for each of a kernel's typical runs.
@@ -101,7 +101,9 @@ impl Shape {
         let (rows, columns, depth) = (self.tile_rows as f64, self.pack as f64, self.depth as f64);
         let sharing = if self.shares { BROADCAST + a / LANES as f64 } else { a / LANES as f64 * 1.5 };
         let term = rows * (columns * MULTIPLY_ADD + sharing) + columns * b;
-        let step = depth * term + rows * columns * CARRIED_SUM + LOOP_STEP;
+        // A long step outgrows the processor's cache of decoded instructions.
+        let decoding = 1.0 + rows * columns * depth / 8192.0;
+        let step = decoding * (depth * term + rows * columns * CARRIED_SUM) + LOOP_STEP;
         let tile = k.div_ceil(self.depth) as f64 * step + rows * finishing + START;
         let tiles = batch * m.div_ceil(self.tile_rows) * n.div_ceil(self.tile_columns);
         let cores = (hardware.busy_invocations / LANES / 2).max(1);

@@ -97,12 +97,11 @@ impl Variant {
             Instr::Map(Map::Binary(op), _) => fill(op.wgsl(from), &inputs[0], &inputs[1]),
             Instr::Map(Map::Select, _) => format!("select({}, {}, {} != 0)", inputs[2], inputs[1], inputs[0]),
             Instr::Map(Map::Cast, _) => fill(Some(cast(from, *dtype)), &inputs[0], ""),
-            Instr::Reduce(op, _) => fill(op.combine().wgsl(from), &format!("v{id}_@"), &inputs[0]),
+            Instr::Reduce(op, _) => fill(op.combine().wgsl(from), "$x", "$y"),
         };
         let operand = if let Instr::Load(operand) = *instr { Some(operand) } else { None };
-        let reduction = if let Instr::Reduce(op, _) = *instr { Some(op) } else { None };
-        let (combine, identity) = reduction.map(|op| (op.combine().wgsl(from), identity(op, from))).unzip();
-        context! { name => name(id), code, computed, operand, combine, identity }
+        let identity = if let Instr::Reduce(op, _) = *instr { Some(identity(op, from)) } else { None };
+        context! { name => name(id), code, computed, operand, identity, input => inputs.first() }
     }
 }
 
