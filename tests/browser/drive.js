@@ -24,8 +24,9 @@ const DRAWINGS = [
 
 // Each file's share, as "every nth case", on each kind of device. Chromium compiles shaders slowly.
 const RUNS = [
-  ["workgroup", "core.jsonl", 1],
-  ["workgroup", "ops.jsonl", 11],
+  ["gpu", "core.jsonl", 1],
+  ["workgroup", "core.jsonl", 53],
+  ["gpu", "ops.jsonl", 11],
   ["constrained", "ops.jsonl", 43],
   ["cpu", "ops.jsonl", 1],
 ];

@@ -11,12 +11,12 @@ pub struct Runner(Device);
 
 #[wasm_bindgen]
 impl Runner {
-    /// `kind` is `cpu`, `workgroup`, `register` or `constrained`.
+    /// `kind` is `cpu`, `gpu`, `workgroup` or `constrained`.
     pub async fn open(kind: &str) -> Result<Self, JsError> {
         let options = match kind {
             "cpu" => return Ok(Self(Device::cpu())),
+            "gpu" => DeviceOptions::new(),
             "workgroup" => DeviceOptions::new().tiling(Tiling::Workgroup),
-            "register" => DeviceOptions::new().tiling(Tiling::Register),
             "constrained" => DeviceOptions::new().constrained(true),
             _ => return Err(JsError::new(&format!("there is no device of kind {kind}"))),
         };
