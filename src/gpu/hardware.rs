@@ -12,7 +12,8 @@ pub const WINDOW_ALIGNMENT: u64 = 256;
 #[derive(Debug)]
 pub struct Hardware {
     pub tiling: Tiling,
-    pub tiling_is_forced: bool,
+    /// A product of up to this many multiplications is not worth a tile's shader.
+    pub tiny_product: usize,
     pub tuning: Tuning,
     pub f16: bool,
     /// Move two elements as one 64-bit word, and divide by multiplying: gains on a software adapter.
@@ -41,8 +42,8 @@ impl Hardware {
         let (info, limits, constrained) = (device.adapter_info(), device.limits(), options.is_constrained());
         let has = |feature: Features| device.features().contains(feature) && !constrained;
         // Register tiles are made for lavapipe. SwiftShader takes minutes to compile one, and WARP is untried.
-        let software = info.device_type == DeviceType::Cpu && info.name.contains("llvmpipe");
-        let tiling = options.tiling.unwrap_or(if software { Tiling::Register } else { Tiling::Workgroup });
+        let lavapipe = info.device_type == DeviceType::Cpu && info.name.contains("llvmpipe");
+        let tiling = options.tiling.unwrap_or(if lavapipe { Tiling::Register } else { Tiling::Workgroup });
         let usable = |matrix: &&wgpu::CooperativeMatrixProperties| {
             (matrix.ab_type, matrix.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
                 && matches!((matrix.m_size, matrix.n_size, matrix.k_size), (8, 8, 8) | (16, 16, 16))
@@ -56,7 +57,12 @@ impl Hardware {
             has(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP | Features::SHADER_F16) && roomy;
         Self {
             tiling,
-            tiling_is_forced: options.tiling.is_some(),
+            tiny_product: match options.tiling {
+                Some(_) => 0,
+                // Other software adapters take seconds to compile a tile.
+                None if info.device_type == DeviceType::Cpu && !lavapipe => 1 << 21,
+                None => 4096,
+            },
             tuning: Tuning::load(
                 &format!("{} {} {} {}", info.name, info.backend, info.driver, info.driver_info),
                 options,

@@ -17,7 +17,7 @@ use crate::{ConvOptions, DType, Device, Result, Tensor, Tiling};
 fn machines() -> Vec<Hardware> {
     let machine = |tiling, featured: bool, cooperative| Hardware {
         tiling,
-        tiling_is_forced: true,
+        tiny_product: 0,
         tuning: Tuning::default(),
         f16: true,
         paired_loads: featured && tiling == Tiling::Register,

@@ -125,9 +125,10 @@ impl Shape {
 
 /// Whether tiles pay. A product with a vector, or a tiny one, is better done as a plain reduction.
 pub fn suits(kernel: &Kernel, hardware: &Hardware) -> bool {
-    const TINY: usize = 4096;
     let [_, m, n, k] = Contraction::of(kernel).sizes(kernel);
-    m.min(n) > 1 && (hardware.tiling_is_forced || (m * n >= 32 && kernel.rows().saturating_mul(k) > TINY))
+    m.min(n) > 1
+        && kernel.rows().saturating_mul(k) > hardware.tiny_product
+        && (m * n >= 32 || hardware.tiny_product == 0)
 }
 
 /// The shapes that can run a kernel, the default first.
