@@ -9,6 +9,9 @@
 # set a, b = k.a, 1 - k.a
 # set a_along_k, b_along_k = operands[a].along == "k", operands[b].along == "k"
 # set rows, columns, terms = range(k.tile_rows), range(k.pack), range(k.depth)
+// Where A is loaded along m: the rows in a load, and the first row of each load that a lane makes.
+# set a_pack = operands[a].width
+# set loaded_rows = [0] if k.shares else range(0, k.tile_rows, a_pack)
 # set multiply_add = "fma(%s, %s, %s)" if number == "f32" else "%s * %s + %s"
 // Terms past the end of k count as zero.
 {% macro term(x, index) %}{{ "select(0, %s, k + %s < params.k_count)" | format(x, index) if k.ragged else x }}{% endmacro %}
@@ -21,13 +24,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let column = tile.column + lane * {{ k.pack }}u;
     let a_origin = params.base{{ a }} + batch{{ a }}(tile.batch);
     let b_origin = params.base{{ b }} + batch{{ b }}(tile.batch);
-    # for r in rows if r % 8 == 0 or (a_along_k and not k.shares)
     # if a_along_k
+    # for r in rows if r % 8 == 0 or not k.shares
     let a_row{{ r }} = a_origin + m{{ a }}(min(tile.row + {{ r }}u{{ " + lane" if k.shares }}, params.m_count - 1u));
-    # else
-    let a_places{{ r }} = locate{{ a }}(tile.row + {{ r }}u);
-    # endif
     # endfor
+    # else
+    # for r in loaded_rows
+    let a_places{{ r }} = locate{{ a }}(tile.row + {{ "lane * %du" | format(a_pack) if k.shares else r }});
+    # endfor
+    # endif
     # for c in columns if b_along_k
     let b_column{{ c }} = b_origin + n{{ b }}(min(column + {{ c }}u, params.n_count - 1u));
     # else
@@ -68,16 +73,13 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         # endfor
         # else
         # for t in terms
-        # set first, index = (0, "lane") if k.shares else (t, t)
-        # if t == first
-        let a_term{{ t }} = a_origin + k{{ a }}(min(k + {{ index }}, params.k_count - 1u));
-        # for r in range(0, k.tile_rows, 8)
+        let a_term{{ t }} = a_origin + k{{ a }}(min(k + {{ t }}u, params.k_count - 1u));
+        # for r in loaded_rows
         let rows{{ r }}_{{ t }} = load{{ a }}(a_term{{ t }}, a_places{{ r }});
         # endfor
-        # endif
         # for r in rows
-        # set own = term("rows%d_%d[%d]" | format(r // 8 * 8, first, r % 8), index)
-        let a{{ r }}_{{ t }} = {{ "subgroupBroadcast(%s, %du)" | format(own, t) if k.shares else own }};
+        # set own = term("rows%d_%d[%d]" | format(0 if k.shares else r - r % a_pack, t, r % a_pack), t)
+        let a{{ r }}_{{ t }} = {{ "subgroupBroadcast(%s, %du)" | format(own, r // a_pack) if k.shares else own }};
         # endfor
         # endfor
         # endif

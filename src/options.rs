@@ -21,6 +21,8 @@ pub struct DeviceOptions {
     pub(crate) constrained: bool,
     pub(crate) cooperative_matrices: bool,
     pub(crate) unchecked_bounds: bool,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    pub(crate) free_driver_threads: bool,
     pub(crate) print_plans: bool,
 }
 
@@ -98,6 +100,12 @@ impl DeviceOptions {
     /// Off by default.
     pub fn unchecked_bounds(self, on: bool) -> Self {
         Self { unchecked_bounds: on, ..self }
+    }
+
+    /// Whether each of lavapipe's compute threads is kept to cores of its own, on Linux. On by default. The threads
+    /// belong to the process, so the first device that opens lavapipe decides.
+    pub fn pin_driver_threads(self, on: bool) -> Self {
+        Self { free_driver_threads: !on, ..self }
     }
 
     /// Prints each new plan and its WGSL to standard error.

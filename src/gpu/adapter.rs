@@ -97,6 +97,10 @@ fn kind(info: &wgpu::AdapterInfo) -> AdapterKind {
     }
 }
 
+pub fn is_lavapipe(info: &wgpu::AdapterInfo) -> bool {
+    info.device_type == DeviceType::Cpu && info.name.contains("llvmpipe")
+}
+
 /// One instance for the process, used by one thread at a time: some drivers crash otherwise.
 static INSTANCE: LazyLock<Mutex<wgpu::Instance>> = LazyLock::new(|| {
     // Without the validation layers that debug builds would ask for; `WGPU_VALIDATION=1` brings them back.
@@ -182,7 +186,13 @@ pub async fn open(
     descriptor.required_features = features;
     let refused =
         |error| Error::NoAdapter(format!("{} could not be opened: {error}. {HOW_TO_GET_ONE}", describe(adapter)));
-    let (device, queue) = adapter.request_device(&descriptor).await.map_err(refused)?;
+    let request = || adapter.request_device(&descriptor);
+    #[cfg(target_os = "linux")]
+    let request = || {
+        let spreads = is_lavapipe(&adapter.get_info()) && !options.free_driver_threads;
+        if spreads { super::driver_threads::spread_during(request) } else { request() }
+    };
+    let (device, queue) = request().await.map_err(refused)?;
     log::info!("opened {}", describe(adapter));
     let matrices = if options.cooperative_matrices { adapter.cooperative_matrix_properties() } else { Vec::new() };
     Ok((device, queue, matrices))

@@ -2,6 +2,7 @@
 
 use wgpu::{CooperativeScalarType, DeviceType, Features};
 
+use super::adapter::is_lavapipe;
 use super::tuning::Tuning;
 use crate::kernel::FusionLimits;
 use crate::{DeviceOptions, Tiling};
@@ -42,7 +43,7 @@ impl Hardware {
         let (info, limits, constrained) = (device.adapter_info(), device.limits(), options.is_constrained());
         let has = |feature: Features| device.features().contains(feature) && !constrained;
         // Register tiles are made for lavapipe. SwiftShader takes minutes to compile one, and WARP is untried.
-        let lavapipe = info.device_type == DeviceType::Cpu && info.name.contains("llvmpipe");
+        let lavapipe = is_lavapipe(&info);
         let tiling = options.tiling.unwrap_or(if lavapipe { Tiling::Register } else { Tiling::Workgroup });
         let usable = |matrix: &&wgpu::CooperativeMatrixProperties| {
             (matrix.ab_type, matrix.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)

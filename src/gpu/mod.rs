@@ -1,6 +1,8 @@
 //! The GPU device, through wgpu. Nothing outside this folder names that crate.
 
 mod adapter;
+#[cfg(target_os = "linux")]
+mod driver_threads;
 mod faults;
 mod fit;
 mod hardware;

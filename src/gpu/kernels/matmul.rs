@@ -70,17 +70,15 @@ impl Shape {
     /// For A and then B: the range that it is loaded along, the width of a load, and the cost for each element.
     fn loads(&self, kernel: &Kernel, hardware: &Hardware) -> [(&'static str, usize, f64); 2] {
         let axes = self.axes(kernel);
-        let in_registers = self.threads == LANES;
-        let [along_k, along_m, along_n] = if in_registers { [self.depth, LANES, self.pack] } else { [4; 3] };
+        let own_rows = if self.shares { self.tile_rows / LANES } else { LANES };
+        let [along_k, along_m, along_n] = if self.threads == LANES { [self.depth, own_rows, self.pack] } else { [4; 3] };
         [(axes.a, "m", &axes.m, along_m), (axes.b, "n", &axes.n, along_n)].map(|(place, name, side, width)| {
             let operand = &kernel.operands[place];
             let option = |name, axes: &[usize], width| {
                 (name, width, operand::cost(operand, axes, width, hardware).0 / width as f64)
             };
             let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
-            // Sharing along m gives each lane one term, so it needs as many terms as lanes.
-            let must_follow_k = in_registers && name == "m" && self.depth != LANES;
-            if must_follow_k || step(&axes.k) < step(side) {
+            if step(&axes.k) < step(side) {
                 option("k", &axes.k, along_k)
             } else {
                 option(name, side, width)
@@ -179,14 +177,14 @@ fn register_tiles(plain: Shape, kernel: &Kernel, hardware: &Hardware, costed: &m
     for pack in [2, 4, 8, 16] {
         let finishing: f64 =
             kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, pack, hardware).0 + 0.5).sum();
-        for depth in [8, 4, 3].into_iter().filter(|&depth| depth == 8 || k.is_multiple_of(depth)) {
+        for depth in [8, 4, 3].into_iter().filter(|&depth| depth != 3 || k.is_multiple_of(depth)) {
             let wide = Shape { tile_columns: LANES * pack, depth, pack, ragged: !k.is_multiple_of(depth), ..plain };
-            let [(.., a), (.., b)] = wide.loads(kernel, hardware);
             for tile_rows in [8, 16, 32, 48, 64].into_iter().filter(|rows| rows * pack * depth <= MAX_MULTIPLY_ADDS) {
                 let short =
                     |rows: &usize| tile_rows.is_multiple_of(*rows) && rows * pack * epilogue_ops <= MAX_EPILOGUE_OPS;
                 let finished_rows = [tile_rows, 16, 8, 4].into_iter().find(short).unwrap_or(2);
                 let shape = Shape { tile_rows, finished_rows, ..wide };
+                let [(.., a), (.., b)] = shape.loads(kernel, hardware);
                 let moving_up = 0.02 * (pack * (tile_rows / finished_rows - 1)) as f64;
                 costed.push((shape, shape.register_cost(axes.sizes(kernel), [a, b, moving_up + finishing], hardware)));
             }
@@ -207,7 +205,7 @@ pub(super) fn design(kernel: &Kernel, hardware: &Hardware) -> Design {
     let shapes = candidates(kernel, hardware);
     let sizes = Contraction::of(kernel).sizes(kernel).map(size_bucket);
     let [(a_side, ..), (b_side, ..)] =
-        Shape { a: Contraction::of(kernel).a, depth: 8, ..shapes[0] }.loads(kernel, hardware);
+        Shape { a: Contraction::of(kernel).a, ..shapes[0] }.loads(kernel, hardware);
     let class = format!(
         "matmul {} {}x{}x{}x{} along {a_side},{b_side}",
         kernel.operands[0].dtype, sizes[0], sizes[1], sizes[3], sizes[2]
