@@ -28,7 +28,7 @@ fn main() -> Result<()> {
     let shader = WgslOp::new(SOFTSIGN)?;
     let x = Tensor::new([-3.0, -1.0, 0.25, 1.0], &Device::gpu()?)?;
     println!("{}", softsign(&shader, &x)?);
-    gradcheck(|x| softsign(&shader, &x[0]), &[&x])?;
+    gradcheck(&[&x], |x| softsign(&shader, &x[0]))?;
     println!("the gradient agrees with finite differences");
     Ok(())
 }

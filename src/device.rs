@@ -10,6 +10,7 @@ use crate::backend::{Backend, Storage};
 use crate::cpu::Cpu;
 use crate::gpu::{self, AdapterInfo, ForeignBuffer, ForeignDevice, ForeignQueue, Gpu};
 use crate::graph::{Node, Stored};
+use crate::kernel::math::mix;
 use crate::plan::Evaluator;
 use crate::profile::Profile;
 use crate::{Counters, DType, DeviceOptions, Error, Result};
@@ -115,7 +116,7 @@ impl Device {
     }
 
     /// Restarts the random draws. A new device has seed 0.
-    pub fn seed(&self, seed: u64) {
+    pub fn set_seed(&self, seed: u64) {
         self.set_random_state([seed, 0]);
     }
 
@@ -186,14 +187,6 @@ impl Device {
             Backend::Cpu(_) => pollster::block_on(future),
         }
     }
-}
-
-/// SplitMix64's step: a bijection that scatters nearby numbers.
-pub(crate) fn mix(number: u64) -> u64 {
-    let mut bits = number.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ (bits >> 31)
 }
 
 impl PartialEq for Device {

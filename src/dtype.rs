@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::f16;
 
-/// The type of a tensor's elements. Mixed operands are promoted to the later of the two.
+/// The type of a tensor's elements. Among these four, mixed operands are promoted to the later of the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -68,7 +68,9 @@ pub trait Element: Word + Send + Sync + 'static {
 
 /// Conversion to and from a word. It is not exported, which seals [`Element`].
 pub trait Word: Copy {
+    #[doc(hidden)]
     fn to_word(self) -> u32;
+    #[doc(hidden)]
     fn from_word(word: u32) -> Self;
 }
 

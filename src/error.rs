@@ -7,6 +7,14 @@ use std::path::{Path, PathBuf};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, with the values involved.
+///
+/// ```
+/// # use tilegrad::{Device, Error, Tensor};
+/// # let device = Device::cpu();
+/// let x = Tensor::ones([2, 3], &device)?;
+/// assert!(matches!(x.matmul(&x), Err(Error::Invalid { op: "matmul", .. })));
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -29,8 +37,12 @@ pub enum Error {
         message: String,
     },
     /// No adapter matches the request.
-    #[error("{0}")]
-    NoAdapter(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    NoAdapter {
+        /// What is missing, and how to get it.
+        message: String,
+    },
     /// An allocation failed. The device and existing tensors are still usable.
     #[error(
         "out of memory: {requested} more bytes were needed with {live} in use{}",
@@ -46,17 +58,33 @@ pub enum Error {
         budget: Option<u64>,
     },
     /// The device is gone, with its tensors. A new one can be opened.
-    #[error("the device was lost ({0}); its tensors are gone, but a new device can be opened")]
-    DeviceLost(String),
+    #[error("the device was lost ({message}); its tensors are gone, but a new device can be opened")]
+    #[non_exhaustive]
+    DeviceLost {
+        /// The driver's reason.
+        message: String,
+    },
     /// The device refused or failed some work.
-    #[error("the device failed: {0}")]
-    Device(String),
+    #[error("the device failed: {message}")]
+    #[non_exhaustive]
+    Device {
+        /// The driver's message.
+        message: String,
+    },
     /// A user's WGSL does not compile.
-    #[error("{0}")]
-    Shader(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Shader {
+        /// The compiler's message.
+        message: String,
+    },
     /// An op made a NaN or an infinity under [`detect_anomalies`](crate::detect_anomalies).
-    #[error("{0}")]
-    Anomaly(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Anomaly {
+        /// The op, and the line that called it.
+        message: String,
+    },
 }
 
 impl Error {

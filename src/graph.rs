@@ -144,6 +144,11 @@ impl Node {
         matches!(&*self.state(), State::Pending { op, .. } if op.is_implicit())
     }
 
+    /// Whether a plan has yet to compute this.
+    pub fn is_work(&self) -> bool {
+        matches!(&*self.state(), State::Pending { op, .. } if !op.is_implicit())
+    }
+
     /// Records the result and lets go of the inputs.
     pub fn resolve(&self, stored: Stored) {
         tick(0, stored.storage.bytes());

@@ -36,8 +36,8 @@ pub use half::f16;
 pub use options::{DeviceOptions, Tiling};
 pub use profile::Profile;
 pub use tensor::{
-    Axes, ConvOptions, Ints, KeepDims, Nested, Operand, Pair, PoolOptions, SliceRange, Tensor, WgslOp,
-    detect_anomalies, eval, no_grad,
+    AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Int, Ints, KeepDims, Nested, Operand, Pair, PoolOptions,
+    SliceRange, Tensor, WgslOp, detect_anomalies, eval, no_grad,
 };
 pub use tune::Tuned;
 

@@ -21,7 +21,7 @@ pub struct DeviceOptions {
     pub(crate) constrained: bool,
     pub(crate) cooperative_matrices: bool,
     pub(crate) unchecked_bounds: bool,
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux moves them"))]
     pub(crate) free_driver_threads: bool,
     pub(crate) print_plans: bool,
 }

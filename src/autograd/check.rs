@@ -16,10 +16,10 @@ const TOLERANCE: f64 = 5e-3;
 /// ```
 /// # use tilegrad::{Device, Tensor, gradcheck};
 /// let x = Tensor::new([0.5, -1.0], &Device::cpu())?;
-/// gradcheck(|x| x[0].tanh(), &[&x])?;
+/// gradcheck(&[&x], |x| x[0].tanh())?;
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
-pub fn gradcheck(function: impl Fn(&[Tensor]) -> Result<Tensor>, inputs: &[&Tensor]) -> Result<()> {
+pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tensor>) -> Result<()> {
     let tracked = |x: &Tensor| if x.dtype().is_float() { x.cast(DType::F32)?.with_grad() } else { Ok(x.clone()) };
     let inputs = inputs.iter().copied().map(tracked).collect::<Result<Vec<_>>>()?;
     let result = tracking(true, || function(&inputs))?;

@@ -1,6 +1,7 @@
 //! Ways for a user to change how a function is differentiated.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::rules::{Context, Contribution, Contributions};
 use super::walk::{Goal, ancestry, backpropagate};
@@ -46,6 +47,7 @@ pub fn custom_rule(context: &Context, rule: &CustomRule) -> Result<Contributions
 
 /// Activation checkpointing: runs `function` now and again during the backward pass, and stores nothing from
 /// inside it. Parameters that it uses get their gradients, and random draws come out the same both times.
+/// Neither those parameters nor any module's mode may change between the two runs.
 ///
 /// ```
 /// # use tilegrad::{Device, Tensor, checkpoint};
@@ -64,9 +66,17 @@ pub fn checkpoint(
     let (result, keys) = with_keys(None, || function(&inputs));
     let result = result?;
     let Some(root) = result.step() else { return Ok(result) };
-    let outside = ancestry(root, |step| step.id < start).into_iter().filter(|(step, _)| step.id < start);
-    let outside = outside.map(|(step, _)| Saved { value: None, step: Some(step) }).collect();
-    let rule = Rule::Recompute(Arc::new(move || with_keys(Some(&keys), || function(&inputs)).0));
+    let outside = ancestry(root, |step| step.id < start).into_iter().map(|(step, _)| step);
+    let outside: Vec<Arc<Step>> = outside.filter(|step| step.id < start).collect();
+    let is_input = |step: &Arc<Step>| inputs.iter().filter_map(Tensor::step).any(|input| input.id == step.id);
+    let read_inside = outside.iter().filter(|step| !is_input(step));
+    let versions: Vec<_> = read_inside.map(|step| (step.clone(), step.version.load(Relaxed))).collect();
+    let rule = Rule::Recompute(Arc::new(move || {
+        let unchanged = versions.iter().all(|(step, version)| step.version.load(Relaxed) == *version);
+        ensure!(unchanged, "a parameter has changed since the checkpointed function that uses it ran");
+        with_keys(Some(&keys), || function(&inputs)).0
+    }));
+    let outside = outside.into_iter().map(|step| Saved { value: None, step: Some(step) }).collect();
     let call = Call { name: "checkpoint", location: std::panic::Location::caller() };
     Ok(result.detach().made_from(Record { rule, call, inputs: outside, result: None, kept: Vec::new() }))
 }

@@ -22,7 +22,7 @@ pub fn log_softmax(context: &Context, axis: usize) -> Result<Tensor> {
 pub fn normalise(context: &Context, axes: &[usize], epsilon: f64) -> Result<Tensor> {
     let (dy, y) = (context.dy.cast(DType::F32)?, context.result()?.cast(DType::F32)?);
     let scale = match is_tracking() {
-        true => context.input(0)?.centred_and_scale(axes, epsilon)?.1,
+        true => context.input(0)?.centred(axes)?.1.scale(epsilon)?,
         false => context.record.kept[0].clone(),
     };
     let (shift, stretch) = (dy.average(axes)?, (&dy * &y)?.average(axes)?);

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 pub use check::gradcheck;
 pub use extend::{checkpoint, custom_gradient};
 pub use param::Param;
-pub(crate) use param::take_deferred;
+pub(crate) use param::eval_with_state;
 
 use crate::error::ensure;
 use crate::tensor::call::named;
@@ -22,7 +22,17 @@ use walk::Goal;
 
 /// The gradients from [`Tensor::backward`]: one for each [`Param`], and each tensor from
 /// [`with_grad`](Tensor::with_grad), that the loss depends on.
+///
+/// ```
+/// # use tilegrad::{Device, Param, Tensor};
+/// # let device = Device::cpu();
+/// let weight = Param::new(&Tensor::new([3.0, 4.0], &device)?);
+/// let gradients = weight.value().square()?.sum(..)?.backward()?;
+/// assert_eq!(gradients.get(&weight).unwrap().to_vec::<f32>()?, [6.0, 8.0]);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
+#[must_use = "gradients change nothing until an optimiser takes them"]
 pub struct Gradients {
     /// By the id of the leaf's step.
     pub(crate) by_leaf: FxHashMap<u64, Tensor>,
@@ -100,8 +110,8 @@ impl Tensor {
 /// Calls can be nested, for higher derivatives.
 #[track_caller]
 pub fn value_and_grad(
-    function: impl FnOnce(&[Tensor]) -> Result<Tensor>,
     inputs: &[&Tensor],
+    function: impl FnOnce(&[Tensor]) -> Result<Tensor>,
 ) -> Result<(Tensor, Vec<Tensor>)> {
     // An input that already has a gradient gets a step of its own, so that only this function's use of it counts.
     let fresh =
@@ -117,11 +127,11 @@ pub fn value_and_grad(
 /// ```
 /// # use tilegrad::{Device, Tensor, grad};
 /// let x = Tensor::new(3.0, &Device::cpu())?;
-/// let slope = |x: &[Tensor]| Ok(grad(|x| x[0].pow(3), &[&x[0]])?.remove(0));
-/// assert_eq!(grad(slope, &[&x])?[0].item::<f32>()?, 18.0);
+/// let slope = |x: &[Tensor]| Ok(grad(&[&x[0]], |x| x[0].pow(3))?.remove(0));
+/// assert_eq!(grad(&[&x], slope)?[0].item::<f32>()?, 18.0);
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 #[track_caller]
-pub fn grad(function: impl FnOnce(&[Tensor]) -> Result<Tensor>, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-    Ok(value_and_grad(function, inputs)?.1)
+pub fn grad(inputs: &[&Tensor], function: impl FnOnce(&[Tensor]) -> Result<Tensor>) -> Result<Vec<Tensor>> {
+    Ok(value_and_grad(inputs, function)?.1)
 }

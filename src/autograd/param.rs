@@ -8,8 +8,10 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use crate::graph::{Node, View};
+use crate::layout::Layout;
 use crate::tensor::tape::Step;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor, eval};
 
 /// A shared cell that holds a tensor, which an optimiser replaces at each step.
 ///
@@ -27,6 +29,8 @@ pub struct Param(Arc<Cell>);
 
 struct Cell {
     value: Mutex<Tensor>,
+    /// The value before the updates that are pending. It is weak, so that they may overwrite it.
+    earlier: Mutex<Option<(Weak<Node>, Layout)>>,
     leaf: Arc<Step>,
     is_buffer: bool,
     frozen: AtomicBool,
@@ -37,11 +41,25 @@ thread_local! {
     static DEFERRED: RefCell<FxHashMap<u64, Weak<Cell>>> = RefCell::default();
 }
 
-/// The values set since the last call, oldest parameter first, for an optimiser to evaluate with its own.
-pub fn take_deferred() -> Vec<Tensor> {
-    let mut cells: Vec<_> = DEFERRED.with_borrow_mut(|cells| cells.drain().collect());
-    cells.sort_unstable_by_key(|(id, _)| *id);
-    cells.iter().filter_map(|(_, cell)| Some(cell.upgrade()?.value.lock().clone())).collect()
+/// Starts `roots` and every parameter's value that was set since the last call, as one plan.
+///
+/// If that fails, each [`update`](Param::update) is undone. Otherwise the state would wait for ever behind work that
+/// does not fit, and a repeated step would count twice.
+pub fn eval_with_state<'a>(roots: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+    let mut cells: Vec<_> =
+        DEFERRED.with_borrow_mut(|cells| cells.drain().filter_map(|(_, cell)| cell.upgrade()).collect());
+    cells.sort_unstable_by_key(|cell: &Arc<Cell>| cell.leaf.id);
+    let mut all: Vec<Tensor> = cells.iter().map(|cell| cell.value.lock().clone()).collect();
+    all.extend(roots.into_iter().cloned());
+    let outcome = eval(&all);
+    for cell in cells {
+        let earlier = cell.earlier.lock().take().filter(|_| outcome.is_err());
+        let value = &mut *cell.value.lock();
+        if let Some((node, layout)) = earlier.and_then(|(node, layout)| Some((node.upgrade()?, layout))) {
+            *value = Tensor::from_parts(View { node, layout }, &cell.leaf.device, None);
+        }
+    }
+    outcome
 }
 
 impl Param {
@@ -57,7 +75,7 @@ impl Param {
 
     fn holding(value: &Tensor, is_buffer: bool) -> Self {
         let (leaf, value) = (Step::of_param(value), Mutex::new(value.detach()));
-        Self(Arc::new(Cell { value, leaf, is_buffer, frozen: AtomicBool::new(false) }))
+        Self(Arc::new(Cell { value, earlier: Mutex::default(), leaf, is_buffer, frozen: AtomicBool::new(false) }))
     }
 
     /// The present value. Gradients flow back through it if the parameter is trainable.
@@ -68,14 +86,32 @@ impl Param {
     /// Replaces the value with one of the same shape, dtype and device.
     pub fn set(&self, value: &Tensor) -> Result<()> {
         self.check_fits("Param::set", value)?;
+        *self.0.earlier.lock() = None;
+        self.replace(value);
+        Ok(())
+    }
+
+    /// [`set`](Self::set), as a part of a training step: `value` follows from the present one, and gives way to it
+    /// again if the step fails.
+    pub(crate) fn update(&self, value: &Tensor) -> Result<()> {
+        self.check_fits("Param::set", value)?;
+        let (mut earlier, View { node, layout }) = (self.0.earlier.lock(), self.value().view().clone());
+        if earlier.is_none() || !node.is_work() {
+            *earlier = Some((Arc::downgrade(&node), layout));
+        }
+        self.replace(value);
+        Ok(())
+    }
+
+    fn replace(&self, value: &Tensor) {
         *self.0.value.lock() = value.detach();
+        self.0.leaf.version.fetch_add(1, Relaxed);
         DEFERRED.with_borrow_mut(|cells| {
             if cells.len() == cells.capacity() {
                 cells.retain(|_, cell| cell.strong_count() > 0);
             }
             cells.insert(self.id(), Arc::downgrade(&self.0));
         });
-        Ok(())
     }
 
     /// The shape of the value, which never changes.

@@ -96,7 +96,7 @@ pub fn apply(context: &Context) -> Result<Contributions> {
             _ => dy.region(region),
         }),
         Rule::Concat { axis, sizes } => {
-            let parts = dy.split(sizes, *axis as isize)?;
+            let parts = dy.split(*axis as isize, sizes)?;
             context.each(|place| Ok(parts[place].clone()))
         }
         Rule::Gather(axis) => context.each(|_| {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::rules::{self, Context, Contribution};
 use crate::error::ensure;
@@ -115,11 +116,8 @@ fn apply_rule(context: &Context, sums: &mut FxHashMap<u64, Tensor>) -> Result<()
                 }
             },
         };
-        check_anomaly(
-            "the gradient of ",
-            &[context.dy, earlier.as_ref().unwrap_or(context.dy)][..1 + usize::from(earlier.is_some())],
-            &sum,
-        )?;
+        let terms: SmallVec<[&Tensor; 2]> = [context.dy].into_iter().chain(&earlier).collect();
+        check_anomaly("the gradient of ", &terms, &sum)?;
         sums.insert(input.id, sum);
     }
     Ok(())

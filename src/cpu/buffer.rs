@@ -88,7 +88,7 @@ impl Pointer {
     }
 
     /// # Safety
-    /// It must be within the bounds that it was made with.
+    /// It must be within the bounds that it was made with, in a buffer that is alive, and not being written.
     pub unsafe fn read(self) -> u32 {
         // SAFETY: the caller's promise.
         self.locate().map_or_else(|index| index as u32, |address| unsafe { *address })

@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::buffer::Pointer;
-use super::strided::{Block, in_parallel};
+use super::strided::Block;
+use super::threads::in_parallel;
 use super::{GRAIN, loops};
 use crate::DType;
 use crate::kernel::{Instr, Kernel, Passes, Program, Value};

@@ -2,7 +2,8 @@
 
 use super::GRAIN;
 use super::buffer::Pointer;
-use super::strided::{in_parallel, read, write};
+use super::strided::{read, write};
+use super::threads::in_parallel;
 use crate::kernel::{Body, Kernel};
 
 const BLOCK: usize = 256;

@@ -7,7 +7,8 @@ use std::ops::Range;
 use gemm::Parallelism;
 
 use super::buffer::Pointer;
-use super::strided::{Block, in_parallel};
+use super::strided::Block;
+use super::threads::in_parallel;
 use crate::DType;
 use crate::kernel::{Contraction, Kernel, PRODUCT};
 use crate::layout::{Layout, Shape};
@@ -95,7 +96,8 @@ impl Matmul {
                     (part / across / down, span(part / across % down, height, m), span(part % across, width, n));
                 for terms in (0..k.div_ceil(depth)).map(|block| span(block, depth, k)) {
                     let [for_a, for_b] = &mut scratch;
-                    // SAFETY: the caller's promise; parts write different blocks of the result.
+                    // SAFETY: the caller's promise; parts write different blocks of the result, which `new` has
+                    // laid out so that it is never copied.
                     unsafe {
                         let (a, a_down, a_across) = self.block(0, operands, batch, [&rows, &terms], for_a);
                         let (b, b_down, b_across) = self.block(1, operands, batch, [&terms, &columns], for_b);
@@ -116,6 +118,9 @@ impl Matmul {
     }
 
     /// A block of a matrix as an address and the strides of its rows and columns, copied to `scratch` if need be.
+    ///
+    /// # Safety
+    /// As [`run`](Self::run). The address of a copy holds until `scratch` next changes.
     unsafe fn block(
         &self,
         matrix: usize,

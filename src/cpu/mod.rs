@@ -8,6 +8,7 @@ mod index;
 mod loops;
 mod matmul;
 mod strided;
+mod threads;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -139,7 +140,7 @@ impl Cpu {
             }
         };
         if tasks.iter().any(|task| task.kernel.rows().saturating_mul(task.kernel.columns()) >= 2 * GRAIN) {
-            strided::on_workers(run_all);
+            threads::on_workers(run_all);
         } else {
             run_all();
         }

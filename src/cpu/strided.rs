@@ -1,8 +1,7 @@
-//! Walking layouts, and sharing ranges between threads.
+//! Walking layouts.
 
 use std::ops::Range;
 
-use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::buffer::Pointer;
@@ -10,20 +9,6 @@ use crate::layout::Layout;
 
 /// The shortest run that is worth copying as a whole.
 const COPY_STEP: usize = 8;
-
-/// Runs `body` in the thread pool, whose workers then stay awake from one kernel to the next.
-pub fn on_workers(body: impl FnOnce() + Send) {
-    rayon::scope(|_| body());
-}
-
-/// Calls `body` on parts of `0..len`, in parallel. Each part but the last is a multiple of `unit`, and at least `least`.
-pub fn in_parallel(len: usize, unit: usize, least: usize, body: impl Fn(Range<usize>) + Sync) {
-    let size = least.max(len / (4 * rayon::current_num_threads())).max(1).next_multiple_of(unit);
-    if len < 2 * size {
-        return body(0..len);
-    }
-    (0..len.div_ceil(size)).into_par_iter().for_each(|part| body(part * size..len.min((part + 1) * size)));
-}
 
 /// Calls `visit(position, stride, indices)` for each stretch of `range` that lies along the layout's last axis.
 /// The indices count from the start of `range`.

@@ -1,7 +1,7 @@
 //! One pass over the examples.
 
 use super::Examples;
-use crate::device::mix;
+use crate::kernel::math::mix;
 use crate::{Device, Error, Result, Tensor};
 
 /// The iterator of [`Examples::batches`]. Each batch is uploaded when it is asked for, while earlier work runs.
@@ -12,18 +12,25 @@ pub struct Batches {
     device: Device,
     size: usize,
     order: Vec<usize>,
-    /// How many examples have been given out.
+    /// How many examples have been given out, and will be in all.
     done: usize,
+    end: usize,
 }
 
 impl Batches {
     pub(super) fn new(examples: &Examples, size: usize, device: &Device) -> Self {
-        Self { examples: examples.clone(), device: device.clone(), size, order: (0..examples.len()).collect(), done: 0 }
+        let end = examples.len();
+        Self { examples: examples.clone(), device: device.clone(), size, order: (0..end).collect(), done: 0, end }
     }
 
     /// Takes the examples in the order of [`permutation`]. Give each epoch a seed of its own.
     pub fn shuffled(self, seed: u64) -> Self {
         Self { order: permutation(self.examples.len(), seed), ..self }
+    }
+
+    /// Leaves out the last batch if it is short, so that every step has the same shapes.
+    pub fn drop_last(self) -> Self {
+        Self { end: self.end - self.end.checked_rem(self.size).unwrap_or(0), ..self }
     }
 }
 
@@ -32,17 +39,23 @@ impl Iterator for Batches {
     type Item = Result<(Tensor, Tensor)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let indices = self.order[self.done..].chunks(self.size.max(1)).next()?;
+        let indices = self.order.get(self.done..self.end)?.chunks(self.size.max(1)).next()?;
         if self.size == 0 {
-            self.done = self.order.len();
+            self.done = self.end;
             return Some(Err(Error::invalid("batches", "the size must be at least 1")));
         }
         self.done += indices.len();
         Some(self.examples.batch(indices, &self.device))
     }
 
+    // Skipped batches are not uploaded.
+    fn nth(&mut self, skipped: usize) -> Option<Self::Item> {
+        self.done = self.done.saturating_add(skipped.saturating_mul(self.size));
+        self.next()
+    }
+
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let left = self.order.len() - self.done;
+        let left = self.end.saturating_sub(self.done);
         let batches = if self.size == 0 { left.min(1) } else { left.div_ceil(self.size) };
         (batches, Some(batches))
     }

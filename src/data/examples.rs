@@ -52,7 +52,7 @@ impl Examples {
             Inputs::Bytes { values, .. } => (values.len(), None),
             Inputs::Floats(values) => (values.len(), values.iter().position(|value| !value.is_finite())),
         };
-        let width = shape.iter().fold(1_usize, |width, &size| width.saturating_mul(size));
+        let width = crate::layout::count(shape);
         if width == 0 {
             return Err(format!("examples of shape {shape:?} are empty"));
         }

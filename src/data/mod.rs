@@ -27,6 +27,13 @@ pub use sequences::pad_sequences;
 use crate::{Error, Result};
 
 /// Examples to train on, and others of the same shape to test on.
+///
+/// ```
+/// # use tilegrad::{data::Dataset};
+/// let digits = Dataset::digits();
+/// assert_eq!((digits.train.shape(), digits.classes()), (&[1, 8, 8][..], 10));
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Dataset {

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use web_time::Instant;
 
 use super::link::{Link, Summable};
-use crate::autograd::take_deferred;
-use crate::{DType, Device, Error, Gradients, Param, Result, Tensor, eval};
+use crate::autograd::eval_with_state;
+use crate::{DType, Device, Error, Gradients, Param, Result, Tensor};
 
 /// Gradients travel in buffers of up to this many floats, 32 MiB, unless one gradient alone is larger.
 const BUCKET_LEN: usize = 8 << 20;
@@ -19,6 +19,17 @@ const BUCKET_LEN: usize = 8 << 20;
 ///
 /// Every rank must make the same calls to [`sum`](Self::sum), [`broadcast`](Self::broadcast) and
 /// [`average`](Self::average), in the same order. In a job of one they do nothing, and read nothing back.
+///
+/// ```
+/// # use tilegrad::{Error, distributed};
+/// distributed::run(|world| {
+///     let mut count = [1.0];
+///     world.sum(&mut count)?;
+///     assert_eq!(count[0], world.size() as f64);
+///     Ok::<(), Error>(())
+/// })?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct World {
     rank: usize,
@@ -135,7 +146,7 @@ impl World {
             return Ok(());
         }
         let own = params.iter().filter_map(|param| gradients.get(param));
-        eval(own.chain(&gradients.losses).chain(&take_deferred()))?;
+        eval_with_state(own.chain(&gradients.losses))?;
         params.first().map_or(Ok(()), |param| param.value().device().synchronize())?;
 
         let ready = Instant::now();
@@ -180,7 +191,7 @@ impl World {
         self.sum_any(&mut values)?;
         let summing = packed.elapsed();
         let sums = Tensor::from_slice(&values, [values.len()], parts[0].device())?;
-        for (param, sum) in bucket.iter().zip(sums.split(parts.iter().map(Tensor::len).collect::<Vec<_>>(), 0)?) {
+        for (param, sum) in bucket.iter().zip(sums.split(0, parts.iter().map(Tensor::len).collect::<Vec<_>>())?) {
             gradients.insert(param, &sum.reshape(param.shape())?.cast(param.value().dtype())?)?;
         }
         let traffic = &mut *self.traffic.lock();

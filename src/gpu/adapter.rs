@@ -25,7 +25,7 @@ pub struct AdapterInfo {
     pub kind: AdapterKind,
     /// The driver's name and version.
     pub driver: String,
-    /// The optional features that matter here.
+    /// The optional features that matter here. Like the limits, they are for people to read, and may change.
     pub features: Vec<String>,
     /// The limits that matter here, by name.
     pub limits: Vec<(String, u64)>,
@@ -138,7 +138,7 @@ fn choose<'a>(adapters: &'a [wgpu::Adapter], choice: &AdapterChoice) -> Result<&
     };
     let (found, problem) = match (choice, std::env::var("WGPU_ADAPTER_NAME")) {
         _ if adapters.is_empty() => {
-            return Err(Error::NoAdapter(format!("no GPU adapter was found. {HOW_TO_GET_ONE}")));
+            return Err(Error::NoAdapter { message: format!("no GPU adapter was found. {HOW_TO_GET_ONE}") });
         }
         (AdapterChoice::Index(index), _) => (adapters.get(*index), format!("there is no adapter {index}")),
         (AdapterChoice::Name(name), _) => named(name),
@@ -148,7 +148,7 @@ fn choose<'a>(adapters: &'a [wgpu::Adapter], choice: &AdapterChoice) -> Result<&
     found.ok_or_else(|| {
         let list: Vec<String> =
             adapters.iter().enumerate().map(|(index, x)| format!("{index}: {}", describe(x))).collect();
-        Error::NoAdapter(format!("{problem}; the adapters are {}", list.join("; ")))
+        Error::NoAdapter { message: format!("{problem}; the adapters are {}", list.join("; ")) }
     })
 }
 
@@ -184,8 +184,9 @@ pub async fn open(
         (features, descriptor.required_limits) = (features & Features::TIMESTAMP_QUERY, constrained_limits());
     }
     descriptor.required_features = features;
-    let refused =
-        |error| Error::NoAdapter(format!("{} could not be opened: {error}. {HOW_TO_GET_ONE}", describe(adapter)));
+    let refused = |error| Error::NoAdapter {
+        message: format!("{} could not be opened: {error}. {HOW_TO_GET_ONE}", describe(adapter)),
+    };
     let request = || adapter.request_device(&descriptor);
     #[cfg(target_os = "linux")]
     let request = || {

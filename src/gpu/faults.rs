@@ -6,7 +6,7 @@ use crate::{Error, Result};
 
 impl Gpu {
     pub(super) fn check_alive(&self) -> Result<()> {
-        self.lost.get().map_or(Ok(()), |reason| Err(Error::DeviceLost(reason.clone())))
+        self.lost.get().map_or(Ok(()), |reason| Err(Error::DeviceLost { message: reason.clone() }))
     }
 
     /// Runs wgpu calls, and gives a verdict unless they are known to have succeeded. A browser answers later.
@@ -19,7 +19,7 @@ impl Gpu {
         let verdict = Verdict::of(async move {
             for answer in answers {
                 if let Some(error) = answer.await {
-                    return Err(Error::Device(error.to_string().trim().into()));
+                    return Err(Error::Device { message: error.to_string().trim().into() });
                 }
             }
             Ok(())

@@ -81,7 +81,7 @@ fn into_short_loops(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>)
 }
 
 fn into_short_dispatches(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
-    // No kernel has more workgroups than rows, but for a scatter's 64 bands in workgroups of 64.
+    // No kernel has more workgroups than rows, so limiting the rows keeps the grid within two dimensions.
     let too_much = cost(kernel) > hardware.submit_cost || kernel.rows() as f64 > (hardware.grid_side as f64).powi(2);
     Some(kernel.halves(longest_row_axis(kernel).filter(|_| too_much)?).into())
 }

@@ -15,6 +15,8 @@ pub struct Hardware {
     pub tiling: Tiling,
     /// A product of up to this many multiplications is not worth a tile's shader.
     pub tiny_product: usize,
+    /// So is one with fewer results than this.
+    pub few_results: usize,
     pub tuning: Tuning,
     pub f16: bool,
     /// Move two elements as one 64-bit word, and divide by multiplying: gains on a software adapter.
@@ -42,7 +44,7 @@ impl Hardware {
     pub fn new(device: &wgpu::Device, matrices: &[wgpu::CooperativeMatrixProperties], options: &DeviceOptions) -> Self {
         let (info, limits, constrained) = (device.adapter_info(), device.limits(), options.is_constrained());
         let has = |feature: Features| device.features().contains(feature) && !constrained;
-        // Register tiles are made for lavapipe. SwiftShader takes minutes to compile one, and WARP is untried.
+        // Register tiles are made for lavapipe. SwiftShader takes minutes to compile one.
         let lavapipe = is_lavapipe(&info);
         let tiling = options.tiling.unwrap_or(if lavapipe { Tiling::Register } else { Tiling::Workgroup });
         let usable = |matrix: &&wgpu::CooperativeMatrixProperties| {
@@ -64,6 +66,7 @@ impl Hardware {
                 None if info.device_type == DeviceType::Cpu && !lavapipe => 1 << 21,
                 None => 4096,
             },
+            few_results: if options.tiling.is_some() { 0 } else { 32 },
             tuning: Tuning::load(
                 &format!("{} {} {} {}", info.name, info.backend, info.driver, info.driver_info),
                 options,

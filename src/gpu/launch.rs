@@ -209,7 +209,9 @@ impl Gpu {
                     if end <= self.hardware.binding_bytes { 0 } else { low / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT };
                 let window_end = (window_start + self.hardware.binding_bytes).min(buffer.bytes / 4 * 4);
                 if low > end || end > window_end {
-                    return Err(Error::Device(format!("{} reaches outside its buffer", dispatch.summary.name)));
+                    return Err(Error::Device {
+                        message: format!("{} reaches outside its buffer", dispatch.summary.name),
+                    });
                 }
                 let size = if is_users { end.next_multiple_of(4) } else { window_end - window_start };
                 windows.extend(operand.binds.then_some((&buffer.buffer, (buffer.id, window_start, size))));

@@ -85,7 +85,9 @@ impl Gpu {
             || hardware.binding_bytes < 1 << 16
         {
             let needs = "4 storage buffers of 64 KiB, and workgroups of 64 invocations and 4 KiB";
-            return Err(Error::NoAdapter(format!("{info} has limits {:?}, but the kernels need {needs}", info.limits)));
+            return Err(Error::NoAdapter {
+                message: format!("{info} has limits {:?}, but the kernels need {needs}", info.limits),
+            });
         }
         Ok(Self {
             pool: Pool::new(options, hardware.buffer_bytes),

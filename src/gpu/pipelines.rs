@@ -67,7 +67,8 @@ impl Gpu {
         let label = Some(label);
         let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // SAFETY: a user's shader keeps every check. In our own, each loop counts up to a size that the launcher
-        // bounds, and the launcher checks each operand's range against its buffer before every dispatch.
+        // bounds, and the launcher checks each operand's range against its buffer before every dispatch. Edge tiles
+        // clamp their indices to that range, gathers and scatters test theirs, and local arrays have fixed sizes.
         let module = unsafe { self.device.create_shader_module_trusted(descriptor, checks) };
         let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,

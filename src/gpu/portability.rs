@@ -18,6 +18,7 @@ fn machines() -> Vec<Hardware> {
     let machine = |tiling, featured: bool, cooperative| Hardware {
         tiling,
         tiny_product: 0,
+        few_results: 0,
         tuning: Tuning::default(),
         f16: true,
         paired_loads: featured && tiling == Tiling::Register,
@@ -77,13 +78,13 @@ fn layouts_and_fusions(device: &Device) -> Result<Vec<Tensor>> {
             x.softmax(1)?,
             x.dot(&row)?,
         ]);
-        results.extend([x.take(&indices, 0)?, x.index_add(&indices, &x, 0)?, x.tril(0)?, x.pad(&[[1, 2]], 0.0)?]);
+        results.extend([x.take(0, &indices)?, x.index_add(0, &indices, &x)?, x.tril(0)?, x.pad(&[[1, 2]], 0.0)?]);
     }
     let (image, filters) = (stored(&[2, 3, 12, 12], DType::F32, device)?, stored(&[8, 3, 3, 3], DType::F32, device)?);
     let inputs = [&image.with_grad()?, &filters.with_grad()?];
     let features =
         inputs[0].conv2d(inputs[1], ConvOptions::new().padding(1))?.gelu_tanh()?.max_pool2d(2)?.flatten(1)?;
-    let loss = features.normalised(&[1], 1e-5)?.cross_entropy(&stored(&[2], DType::I32, device)?)?;
+    let loss = features.normalised(&[1], 1e-5)?.0.cross_entropy(&stored(&[2], DType::I32, device)?)?;
     results.extend(crate::no_grad(|| loss.grad(&inputs))?);
     results.push(stored(&[1 << 20], DType::F32, device)?.sum(..)?);
     Ok(results)

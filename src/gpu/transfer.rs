@@ -69,7 +69,8 @@ impl Gpu {
     pub async fn read(&self, buffer: &Buffer, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
         self.check_alive()?;
         let (mut words, piece) = (Vec::new(), PIECE_BYTES / 4);
-        let no_room = |_| Error::OutOfMemory { requested: 4 * range.len() as u64, live: 0, budget: None };
+        let live = || self.pool.counters(|counters| counters.live_bytes);
+        let no_room = |_| Error::OutOfMemory { requested: 4 * range.len() as u64, live: live(), budget: None };
         words.try_reserve_exact(range.len()).map_err(no_room)?;
         for start in range.clone().step_by(piece) {
             words.extend(self.drive(self.start_read(buffer, dtype, start..range.end.min(start + piece))).await?);
@@ -119,7 +120,7 @@ impl Gpu {
             }
             let mapped =
                 receiver.receive().await.filter(|&mapped| mapped).and_then(|_| staging.get_mapped_range(..).ok());
-            let view = mapped.ok_or_else(|| Error::DeviceLost("a buffer could not be read".into()))?;
+            let view = mapped.ok_or_else(|| Error::DeviceLost { message: "a buffer could not be read".into() })?;
             Ok(bytemuck::pod_collect_to_vec(&view))
         }
     }

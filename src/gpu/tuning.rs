@@ -51,8 +51,9 @@ impl Tuning {
         let subject = format!("{} on {adapter}", env!("CARGO_PKG_VERSION"));
         let words: Vec<&str> =
             adapter.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-        let path = options.tuning_file.clone().or_else(|| Some(cache_folder()?.join(words.join("-") + ".json")));
+        let usual = || Some(cache_folder()?.join(words.join("-") + ".json"));
         let applies = options.tiling.is_none() && !options.is_constrained();
+        let path = options.tuning_file.clone().or_else(|| usual().filter(|_| applies));
         let text = path.as_ref().filter(|_| applies).and_then(|path| std::fs::read(path).ok());
         let file = text
             .as_ref()
@@ -80,9 +81,13 @@ impl Tuning {
         self.table.lock()
     }
 
+    pub fn path(&self) -> Result<&PathBuf> {
+        let reason = "give a tuning file: there is no cache folder, or the device is constrained or has a set tiling";
+        self.path.as_ref().ok_or_else(|| Error::invalid("tune", reason))
+    }
+
     pub fn save(&self) -> Result<PathBuf> {
-        let path =
-            self.path.clone().ok_or_else(|| Error::invalid("tune", "there is no cache folder; give a tuning file"))?;
+        let path = self.path()?.clone();
         let file = File { subject: self.subject.clone(), winners: self.table().winners.clone() };
         let write = || {
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
@@ -112,6 +117,8 @@ mod tests {
         assert_eq!(choice("card, driver 1", &[1, 2]), if options.is_constrained() { 1 } else { 2 });
         assert_eq!(choice("card, driver 2", &[1, 2]), 1);
         assert_eq!(choice("card, driver 1", &[1, 3]), 1);
+
+        assert!(Tuning::load("card, driver 1", &DeviceOptions::new().constrained(true)).save().is_err());
 
         let whole = std::fs::read(&path).unwrap();
         for damaged in [&whole[..whole.len() - 1], b"", b"[]", b"\xff\xfe"] {

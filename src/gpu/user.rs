@@ -8,16 +8,17 @@ use crate::error::ensure;
 use crate::{DType, Error, Result};
 
 pub fn parse(source: &str) -> Result<naga::Module> {
-    let module = naga::front::wgsl::parse_str(source).map_err(|error| Error::Shader(error.emit_to_string(source)))?;
+    let module = naga::front::wgsl::parse_str(source)
+        .map_err(|error| Error::Shader { message: error.emit_to_string(source) })?;
     let mut validator = Validator::new(ValidationFlags::all(), Capabilities::all());
-    validator.validate(&module).map_err(|error| Error::Shader(error.emit_to_string(source)))?;
+    validator.validate(&module).map_err(|error| Error::Shader { message: error.emit_to_string(source) })?;
     Ok(module)
 }
 
 /// The element type of each binding of a valid shader: the inputs, then the result.
 pub fn user_shader_bindings(source: &str) -> Result<Vec<DType>> {
     let module = parse(source)?;
-    let refuse = |problem: String| Err(Error::Shader(format!("WgslOp: {problem}")));
+    let refuse = |problem: String| Err(Error::Shader { message: format!("WgslOp: {problem}") });
     if !matches!(&module.entry_points[..], [only] if only.stage == naga::ShaderStage::Compute) {
         return refuse("the shader must have exactly one entry point, marked @compute".into());
     }

@@ -30,8 +30,8 @@ fn wait_for_all(device: &wgpu::Device) -> Result<()> {
     // wgpu panics when a driver reports a lost device here.
     match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(wgpu::PollType::wait_indefinitely()))) {
         Ok(Ok(_)) => Ok(()),
-        Ok(Err(error)) => Err(Error::Device(error.to_string())),
-        Err(_) => Err(Error::DeviceLost("waiting for it failed".into())),
+        Ok(Err(error)) => Err(Error::Device { message: error.to_string() }),
+        Err(_) => Err(Error::DeviceLost { message: "waiting for it failed".into() }),
     }
 }
 
@@ -59,7 +59,9 @@ impl Gpu {
         }
         let (device, (sender, receiver)) = (self.device.clone(), oneshot_channel());
         let waiter = std::thread::Builder::new().spawn(move || sender.send(wait_for_all(&device)).is_ok());
-        waiter.map_err(|error| Error::Device(format!("no thread could be started to wait for it: {error}")))?;
+        waiter.map_err(|error| Error::Device {
+            message: format!("no thread could be started to wait for it: {error}"),
+        })?;
         receiver.receive().await.unwrap_or(Ok(()))
     }
 

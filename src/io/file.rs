@@ -33,6 +33,10 @@ pub fn write_atomically(
     partial.push(format!(".{}-{}.partial", std::process::id(), WRITES.fetch_add(1, Relaxed)));
     let replace = || {
         let mut file = BufWriter::new(File::create(&partial)?);
+        if let Ok(old) = fs::metadata(&target) {
+            // Some file systems have no permissions to keep.
+            let _ = file.get_ref().set_permissions(old.permissions());
+        }
         write(&mut file)?;
         file.into_inner()?.sync_all()?;
         fs::rename(&partial, &target)

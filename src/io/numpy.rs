@@ -32,6 +32,16 @@ pub fn load_npz(path: impl AsRef<Path>, device: &Device) -> Result<Tensors> {
 }
 
 /// Writes a tensor as `numpy.save` does.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, io};
+/// # let device = Device::cpu();
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("eye.npy");
+/// io::save_npy(&path, &Tensor::eye(2, &device)?)?;
+/// assert_eq!(io::load_npy(&path, &device)?.shape(), [2, 2]);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 pub fn save_npy(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
     let array = Array::of(tensor)?;
     file::write_atomically(path, |file| write_npy(file, &array))

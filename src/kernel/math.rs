@@ -104,3 +104,11 @@ pub fn hash(x: i32, key: i32) -> i32 {
     bits = (bits ^ (bits >> 15)).wrapping_mul(0x735a_2d97);
     (bits ^ (bits >> 15)) as i32
 }
+
+/// SplitMix64's step: a bijection that scatters nearby numbers.
+pub fn mix(number: u64) -> u64 {
+    let mut bits = number.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
+}

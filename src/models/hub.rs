@@ -4,14 +4,14 @@
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{env, io};
 
 use hf_hub::{Cache, CacheRepo};
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::{CONFIG_FILE, Gpt2Config, TOKENIZER_FILE, WEIGHTS_FILE};
+use super::{CONFIG_FILE, Gpt2Config, TOKENIZER_FILE, WEIGHTS_FILE, create_folder};
 use crate::io::write_atomically;
 use crate::{Error, Result};
 
@@ -24,7 +24,7 @@ const DOWNLOAD_TIME: Duration = Duration::from_secs(4 * 3600);
 ///
 /// Files that the cache lacks are downloaded, and `on_download` is told each one's name and size first.
 /// `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN` and `HF_HUB_OFFLINE` have their usual meanings.
-pub fn model_folder(name: &str, mut on_download: impl FnMut(&str, Option<u64>)) -> Result<PathBuf> {
+pub fn gpt2_folder(name: &str, mut on_download: impl FnMut(&str, Option<u64>)) -> Result<PathBuf> {
     if Path::new(name).is_dir() {
         return Ok(name.into());
     }
@@ -47,7 +47,7 @@ pub fn model_folder(name: &str, mut on_download: impl FnMut(&str, Option<u64>)) 
     let client = Client::new(name, env::var("HF_TOKEN").ok().or_else(|| cache.token()));
     let commit = client.commit().map_err(absent)?;
     let folder = repo.pointer_path(&commit);
-    fs::create_dir_all(&folder).map_err(|error| Error::file(&folder, error))?;
+    create_folder(&folder)?;
     for file in FILES {
         if !folder.join(file).exists() {
             let mut response = client.ask(Method::GET, file).map_err(|reason| Error::file(name, reason))?;

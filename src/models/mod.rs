@@ -8,7 +8,7 @@ mod tokenizer;
 
 pub use gpt2::{Generation, Gpt2, Gpt2Cache, Gpt2Config, Sampling};
 #[cfg(feature = "hub")]
-pub use hub::model_folder;
+pub use hub::gpt2_folder;
 #[cfg(feature = "hub")]
 pub use tokenizer::Tokenizer;
 
@@ -23,8 +23,12 @@ const WEIGHTS_FILE: &str = "model.safetensors";
 #[cfg(feature = "hub")]
 const TOKENIZER_FILE: &str = "tokenizer.json";
 
+fn create_folder(folder: &Path) -> Result<()> {
+    std::fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))
+}
+
 /// Writes a text file, making its folder if need be.
 fn write_text(folder: &Path, name: &str, text: &str) -> Result<()> {
-    std::fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
+    create_folder(folder)?;
     write_atomically(folder.join(name), |file| writeln!(file, "{text}"))
 }

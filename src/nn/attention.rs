@@ -3,9 +3,8 @@
 use super::linear::affine;
 use super::{Layer, Linear, evaluated, module, value_for};
 use crate::error::ensure;
-use crate::layout::broadcast_shapes;
 use crate::tensor::call::{named, op};
-use crate::{DType, Device, Param, Result, Tensor};
+use crate::{AttentionOptions, DType, Device, Param, Result, Tensor};
 
 /// Attention over `[batch, time, width]`: PyTorch's `MultiheadAttention` with `batch_first=True`.
 /// As a [`Layer`] it is self-attention.
@@ -17,12 +16,12 @@ use crate::{DType, Device, Param, Result, Tensor};
 /// assert_eq!(attention.forward(&Tensor::randn([2, 5, 16], &device)?)?.shape(), [2, 5, 16]);
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct MultiHeadAttention {
     /// The projections of the queries, keys and values, `[3 * width, width]`.
     pub in_proj_weight: Param,
     /// `[3 * width]`.
-    pub in_proj_bias: Param,
+    pub in_proj_bias: Option<Param>,
     /// The projection of the result.
     pub out_proj: Linear,
     heads: usize,
@@ -40,9 +39,15 @@ impl MultiHeadAttention {
             // Xavier's bound, for a fan-in and a fan-out that add up to four widths.
             let bound = (1.5 / width as f64).sqrt();
             let in_proj_weight = evaluated(Tensor::uniform([3 * width, width], -bound, bound, device))?;
-            let in_proj_bias = Param::new(&Tensor::zeros([3 * width], device)?);
+            let in_proj_bias = Some(Param::new(&Tensor::zeros([3 * width], device)?));
             Ok(Self { in_proj_weight, in_proj_bias, out_proj, heads, causal: false })
         })
+    }
+
+    /// Removes the biases of all four projections.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { in_proj_bias: None, out_proj: self.out_proj.without_bias(), ..self }
     }
 
     /// Whether the last query sees every key, and each earlier query one fewer.
@@ -53,43 +58,29 @@ impl MultiHeadAttention {
 
     /// Attends from `queries` to `keys` and `values`.
     ///
-    /// `hidden` is true where a query must not see a key, and broadcasts to `[batch, heads, queries, keys]`: padding
+    /// `masked` is true where a query must not see a key, and broadcasts to `[batch, heads, queries, keys]`: padding
     /// is `[batch, 1, 1, keys]`. With it the whole matrix of scores is held; without it memory is linear in the length.
     #[track_caller]
-    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor, hidden: Option<&Tensor>) -> Result<Tensor> {
-        let given: Vec<&Tensor> = [queries, keys, values].into_iter().chain(hidden).collect();
+    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor, masked: Option<&Tensor>) -> Result<Tensor> {
+        let given: Vec<&Tensor> = [queries, keys, values].into_iter().chain(masked).collect();
         op("MultiHeadAttention", &given, || {
             ensure!(given[..3].iter().all(|x| x.rank() == 3), "the inputs must be [batch, time, width]");
             let weights: [Tensor; 3] = value_for(&self.in_proj_weight, queries)?.chunk(0)?;
-            let biases: [Tensor; 3] = value_for(&self.in_proj_bias, queries)?.chunk(0)?;
+            let biases = self.in_proj_bias.as_ref().map(|bias| value_for(bias, queries)?.chunk::<3>(0)).transpose()?;
             let by_head = |place: usize| {
-                let projected = affine(given[place], &weights[place], Some(&biases[place]))?;
+                let projected = affine(given[place], &weights[place], biases.as_ref().map(|biases| &biases[place]))?;
                 let [batch, time, width] = projected.dims()?;
                 projected.reshape([batch, time, self.heads, width / self.heads])?.transpose(1, 2)
             };
             let (queries, keys, values) = (by_head(0)?, by_head(1)?, by_head(2)?);
-            let mixed = match hidden {
-                Some(hidden) => self.weights(&queries, &keys, hidden)?.matmul(&values)?,
-                None => queries.attention(&keys, &values, self.causal)?,
-            };
+            let mut options = AttentionOptions::new().causal(self.causal);
+            if let Some(masked) = masked {
+                ensure!(masked.dtype() == DType::Bool, "the mask must be bool");
+                options = options.visible(&masked.logical_not()?);
+            }
+            let mixed = queries.attention(&keys, &values, options)?;
             self.out_proj.forward(&mixed.transpose(1, 2)?.flatten(2)?)
         })
-    }
-
-    fn weights(&self, queries: &Tensor, keys: &Tensor, hidden: &Tensor) -> Result<Tensor> {
-        let scores = queries.matmul_transposed(keys, false, true)?.cast(DType::F32)?;
-        let fits = broadcast_shapes(hidden.shape(), scores.shape()).as_deref() == Some(scores.shape());
-        ensure!(fits && hidden.dtype() == DType::Bool, "the mask must be bool and broadcast to {:?}", scores.shape());
-        let [_, _, rows, columns] = scores.dims()?;
-        let mut hidden = hidden.clone();
-        if self.causal {
-            let future =
-                Tensor::full([rows, columns], true, scores.device())?.triu(columns as i32 - rows as i32 + 1)?;
-            hidden = hidden.logical_or(future)?;
-        }
-        // A finite floor and a second selection give a query that sees nothing zeros, not NaN.
-        let scores = hidden.where_cond(f32::MIN, scores / (queries.size(-1)? as f64).sqrt())?;
-        hidden.where_cond(0, scores.softmax(-1))?.cast(queries.dtype())
     }
 }
 

@@ -2,13 +2,14 @@
 
 use super::{Layer, by_channel, default_weights, module, value_for};
 use crate::error::ensure;
+use crate::layout::count;
 use crate::tensor::call::{named, op};
 use crate::{ConvOptions, Device, Pair, Param, Result, Tensor};
 
 macro_rules! convolutions {
     ($($(#[$doc:meta])+ $name:ident($size:ty) = $method:ident, $weight:literal, $shape:expr;)+) => {$(
         $(#[$doc])+
-        #[derive(Clone, Debug)]
+        #[derive(Debug)]
         pub struct $name {
             #[doc = $weight]
             pub weight: Param,
@@ -29,7 +30,7 @@ macro_rules! convolutions {
                     );
                     let shape: Vec<usize> = $shape(inputs, outputs, groups, size);
                     ensure!(!shape[2..].contains(&0), "filters of size {:?} are empty", &shape[2..]);
-                    let fan_in = shape[1..].iter().fold(1_usize, |product, &size| product.saturating_mul(size));
+                    let fan_in = count(&shape[1..]);
                     let weight = default_weights(&shape, fan_in, device)?;
                     Ok(Self { weight, bias: Some(default_weights(&[outputs], fan_in, device)?), options })
                 })

@@ -5,7 +5,16 @@ use crate::tensor::call::op;
 use crate::{Error, Result, Tensor};
 
 /// In training, zeroes elements at random and scales up the rest. In evaluation it passes its input on.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, nn::{Dropout, Layer, Module}};
+/// # let device = Device::cpu();
+/// let dropout = Dropout::new(0.5)?;
+/// dropout.set_training(false);
+/// assert_eq!(dropout.forward(&Tensor::ones([2], &device)?)?.to_vec::<f32>()?, [1.0, 1.0]);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Debug)]
 pub struct Dropout {
     probability: f64,
     mode: Mode,

@@ -16,7 +16,7 @@ use crate::{Device, Param, Result, Tensor};
 /// head.weight = embedding.weight.clone();
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Linear {
     /// `[outputs, inputs]`.
@@ -63,7 +63,15 @@ pub fn affine(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
 }
 
 /// A table of vectors, from i32 indices `[…]` to `[…, width]`.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, nn::{Embedding, Layer}};
+/// # let device = Device::cpu();
+/// let table = Embedding::new(10, 4, &device)?;
+/// assert_eq!(table.forward(&Tensor::new([[1, 2, 3]], &device)?)?.shape(), [1, 3, 4]);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Embedding {
     /// `[count, width]`.
@@ -91,7 +99,7 @@ impl Layer for Embedding {
         op("Embedding", &[indices], || {
             let table = self.weight.value();
             // `take` alone would read a negative index from the end.
-            table.take(&indices.checked_indices(0..table.size(0)? as i64, None)?, 0)
+            table.take(0, &indices.checked_indices(0..table.size(0)? as i64, None)?)
         })
     }
 }

@@ -14,6 +14,12 @@ impl Tensor {
         self.mean_loss("mse_loss", targets, |x, targets| (x - targets)?.square())
     }
 
+    /// The mean absolute difference from `targets`.
+    #[track_caller]
+    pub fn l1_loss(&self, targets: &Self) -> Result<Self> {
+        self.mean_loss("l1_loss", targets, |x, targets| (x - targets)?.abs())
+    }
+
     /// The mean Huber loss: half the squared difference up to `delta`, and linear beyond it.
     #[track_caller]
     pub fn huber_loss(&self, targets: &Self, delta: f64) -> Result<Self> {

@@ -7,7 +7,7 @@ use crate::tensor::call::named;
 use crate::{Device, Error, Param, Result, Tensor};
 
 /// The depth and directions of an [`Lstm`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct LstmOptions {
     layers: usize,
@@ -59,7 +59,7 @@ pub struct LstmState {
 /// assert_eq!((outputs.shape(), last.hidden.shape()), (&[2, 5, 8][..], &[1, 2, 8][..]));
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Lstm {
     /// By layer, then by direction.
     passes: Vec<Pass>,
@@ -68,7 +68,7 @@ pub struct Lstm {
 }
 
 /// One layer in one direction. The gates are in the order input, forget, cell, output.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Pass {
     weight_ih: Param,
     weight_hh: Param,
@@ -130,7 +130,7 @@ impl Lstm {
             for layer in self.passes.chunks(self.directions) {
                 let mut outputs = Vec::new();
                 for pass in layer {
-                    let place = hiddens.len() as isize;
+                    let place = hiddens.len();
                     let mut state = LstmState { hidden: hidden.select(0, place)?, cell: cell.select(0, place)? };
                     outputs.push(pass.run(&x, lengths.as_ref(), &mut state)?);
                     hiddens.push(state.hidden);
@@ -151,7 +151,7 @@ impl Pass {
         let mut outputs = Vec::with_capacity(time);
         for turn in 0..time {
             let step = if self.backwards { time - 1 - turn } else { turn };
-            let gates = affine(&state.hidden, &recurrent, Some(&from_inputs.select(1, step as isize)?))?;
+            let gates = affine(&state.hidden, &recurrent, Some(&from_inputs.select(1, step)?))?;
             let [input, forget, candidate, output] = gates.chunk(-1)?;
             let mut cell = forget.sigmoid()?.mul(&state.cell)?.add(input.sigmoid()? * candidate.tanh())?;
             let mut hidden = output.sigmoid()?.mul(cell.tanh())?;

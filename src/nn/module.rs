@@ -1,5 +1,6 @@
 //! How a model lists its parts, and all that follows from that list.
 
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,7 +12,17 @@ use crate::{Param, Result, Tensor};
 
 /// Something that holds parameters. Implement it for a struct with [`module!`](crate::module).
 ///
-/// A [`Param`] is a module, and so is an `Option`, a `Vec` or an array of modules.
+/// A [`Param`] is a module, and so is an `Option`, `Vec`, array, `BTreeMap` or `Arc` of modules. Layers are not
+/// `Clone`, since a clone would share its weights: build another, and load this one's state.
+///
+/// ```
+/// # use tilegrad::{Device, nn::{Linear, Module}};
+/// # let device = Device::cpu();
+/// let (model, copy) = (Linear::new(3, 2, &device)?, Linear::new(3, 2, &device)?);
+/// copy.load_state_dict(&model.state_dict())?;
+/// assert_eq!(copy.parameters().len(), 2);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 pub trait Module: Send + Sync {
     /// Shows `visitor` each field that is a module, under its name.
     fn visit(&self, visitor: &mut Visitor);
@@ -23,9 +34,12 @@ pub trait Module: Send + Sync {
 
     /// [`parameters`](Self::parameters) with their dotted names. A tied one has its first name.
     fn named_parameters(&self) -> Vec<(String, Param)> {
-        let (mut params, mut seen) = (Visitor::over(self).params, FxHashSet::default());
-        params.retain(|(_, param)| !param.is_buffer() && seen.insert(param.id()));
-        params
+        Visitor::over(self).distinct(|param| !param.is_buffer())
+    }
+
+    /// The state that is saved but never trained, such as running statistics, each once.
+    fn buffers(&self) -> Vec<Param> {
+        Visitor::over(self).distinct(Param::is_buffer).into_iter().map(|(_, buffer)| buffer).collect()
     }
 
     /// The value of every parameter and buffer, under each of its names.
@@ -59,6 +73,21 @@ pub trait Module: Send + Sync {
 
 /// A module that maps one tensor to another. Functions such as `Tensor::relu` are layers, and so are closures
 /// such as `|x: &Tensor| x.flatten(1)`.
+///
+/// ```
+/// # use tilegrad::{Result, Tensor, nn::{Layer, module}};
+/// struct Residual<L> {
+///     inner: L,
+/// }
+/// module!(Residual<L> { inner });
+///
+/// impl<L: Layer> Layer for Residual<L> {
+///     fn forward(&self, x: &Tensor) -> Result<Tensor> {
+///         x + self.inner.forward(x)?
+///     }
+/// }
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 pub trait Layer: Module {
     /// Applies the layer.
     #[track_caller]
@@ -68,6 +97,7 @@ pub trait Layer: Module {
 /// Implements [`Module`](crate::nn::Module) for a struct, given the fields that are modules.
 ///
 /// List every field that holds a parameter or a [`Mode`](crate::nn::Mode): any other is not trained or saved.
+/// A struct may be generic over modules: `module!(Residual<M> { inner })`.
 ///
 /// ```
 /// use tilegrad::nn::{Linear, Module, module};
@@ -84,8 +114,8 @@ pub trait Layer: Module {
 /// ```
 #[macro_export]
 macro_rules! module {
-    ($name:ty { $($field:ident),+ $(,)? }) => {
-        impl $crate::nn::Module for $name {
+    ($name:ident $(<$($generic:ident),+>)? { $($field:ident),+ $(,)? }) => {
+        impl $(<$($generic: $crate::nn::Module),+>)? $crate::nn::Module for $name $(<$($generic),+>)? {
             fn visit(&self, visitor: &mut $crate::nn::Visitor) {
                 $(visitor.child(stringify!($field).trim_start_matches("r#"), &self.$field);)+
             }
@@ -115,6 +145,12 @@ impl Visitor {
         let mut visitor = Self { path: String::new(), params: Vec::new(), modes: Vec::new() };
         module.visit(&mut visitor);
         visitor
+    }
+
+    fn distinct(mut self, wanted: impl Fn(&Param) -> bool) -> Vec<(String, Param)> {
+        let mut seen = FxHashSet::default();
+        self.params.retain(|(_, param)| wanted(param) && seen.insert(param.id()));
+        self.params
     }
 }
 
@@ -169,6 +205,24 @@ impl<M: Module, const N: usize> Module for [M; N] {
 impl<M: Module> Module for Vec<M> {
     fn visit(&self, visitor: &mut Visitor) {
         self[..].visit(visitor);
+    }
+}
+
+impl<K: Display + Send + Sync, M: Module> Module for BTreeMap<K, M> {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.iter().for_each(|(name, module)| visitor.child(name, module));
+    }
+}
+
+impl<M: Module + ?Sized> Module for Arc<M> {
+    fn visit(&self, visitor: &mut Visitor) {
+        (**self).visit(visitor);
+    }
+}
+
+impl<L: Layer + ?Sized> Layer for Arc<L> {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        (**self).forward(x)
     }
 }
 

@@ -3,18 +3,27 @@
 use super::{Layer, Mode, by_channel, module};
 use crate::error::ensure;
 use crate::tensor::call::{named, op};
+use crate::tensor::normalise::Statistics;
 use crate::tensor::random::is_replaying;
 use crate::{DType, Device, KeepDims, Param, Result, Tensor};
 
 const EPSILON: f64 = 1e-5;
 
 /// Gives the last axis mean 0 and variance 1, then a learned scale and shift.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, nn::{Layer, LayerNorm}};
+/// # let device = Device::cpu();
+/// let norm = LayerNorm::new(8, &device)?.epsilon(1e-6);
+/// assert_eq!(norm.forward(&Tensor::randn([2, 8], &device)?)?.shape(), [2, 8]);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Debug)]
 pub struct LayerNorm {
     /// The scale, `[width]`.
     pub weight: Param,
     /// The shift, `[width]`.
-    pub bias: Param,
+    pub bias: Option<Param>,
     epsilon: f64,
 }
 module!(LayerNorm { weight, bias });
@@ -23,7 +32,13 @@ impl LayerNorm {
     /// A layer for a last axis of size `width`, with an epsilon of 1e-5.
     pub fn new(width: usize, device: &Device) -> Result<Self> {
         let [weight, bias] = scale_and_shift("LayerNorm::new", width, device)?;
-        Ok(Self { weight, bias, epsilon: EPSILON })
+        Ok(Self { weight, bias: Some(bias), epsilon: EPSILON })
+    }
+
+    /// Removes the shift.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
     }
 }
 
@@ -31,13 +46,14 @@ impl Layer for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         op("LayerNorm", &[x], || {
             check_width(x, &self.weight)?;
-            x.layer_norm(&self.weight.value(), &self.bias.value(), self.epsilon)
+            let weight = self.weight.value();
+            x.layer_norm(&weight, &self.bias.as_ref().map_or_else(|| weight.zeros_like(), Param::value), self.epsilon)
         })
     }
 }
 
 /// Divides the last axis by its root mean square, then applies a learned scale.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct RmsNorm {
     /// The scale, `[width]`.
     pub weight: Param,
@@ -67,7 +83,16 @@ impl Layer for RmsNorm {
 /// Normalises each channel of `[batch, channels, …]`: PyTorch's `BatchNorm1d`, `2d` and `3d`.
 ///
 /// Training uses the batch's statistics and updates the running ones. Evaluation uses the running ones.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, nn::{BatchNorm, Layer}};
+/// # let device = Device::cpu();
+/// let norm = BatchNorm::new(1, &device)?.momentum(0.5);
+/// assert_eq!(norm.forward(&Tensor::new([[1.0], [3.0]], &device)?)?.round()?.to_vec::<f32>()?, [-1.0, 1.0]);
+/// assert_eq!(norm.running_mean.value().item::<f32>()?, 1.0);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Debug)]
 pub struct BatchNorm {
     /// The scale, `[channels]`.
     pub weight: Param,
@@ -106,12 +131,12 @@ impl BatchNorm {
         Self { momentum, ..self }
     }
 
-    fn track(&self, x: &Tensor, axes: &[usize]) -> Result<()> {
-        let blend = |running: &Param, seen: Tensor| running.value().mul(1.0 - self.momentum)?.add(seen * self.momentum);
-        let (mean, var) = (blend(&self.running_mean, x.mean(axes)?)?, blend(&self.running_var, x.var(axes, 1)?)?);
-        self.running_mean.set(&mean)?;
-        self.running_var.set(&var)?;
-        self.num_batches_tracked.set(&self.num_batches_tracked.value().add(1)?)
+    /// Takes in the statistics of `count` values for each channel.
+    fn track(&self, Statistics { mean, variance }: Statistics, count: f64) -> Result<()> {
+        for (running, seen) in [(&self.running_mean, mean), (&self.running_var, variance.mul(count / (count - 1.0))?)] {
+            running.update(&running.value().mul(1.0 - self.momentum)?.add(seen.flatten(0)? * self.momentum)?)?;
+        }
+        self.num_batches_tracked.update(&self.num_batches_tracked.value().add(1)?)
     }
 }
 
@@ -127,9 +152,10 @@ impl Layer for BatchNorm {
             ensure!(x.len() > channels, "training needs more than one value for each channel");
             ensure!((0.0..=1.0).contains(&self.momentum), "momentum {} is not between 0 and 1", self.momentum);
             let axes: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();
-            let y = rescale(&x.normalised(&axes, self.epsilon)?, &self.weight, &self.bias, x.dtype())?;
+            let (normalised, statistics) = x.normalised(&axes, self.epsilon)?;
+            let y = rescale(&normalised, &self.weight, &self.bias, x.dtype())?;
             if !is_replaying() {
-                self.track(&x.detach().cast(DType::F32)?, &axes)?;
+                self.track(statistics, x.count_along(&axes) as f64)?;
             }
             Ok(y)
         })
@@ -137,7 +163,7 @@ impl Layer for BatchNorm {
 }
 
 /// Normalises each group of channels in each example of `[batch, channels, …]`.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct GroupNorm {
     /// The scale, `[channels]`.
     pub weight: Param,
@@ -165,7 +191,7 @@ impl Layer for GroupNorm {
             check_channels(x, &self.weight)?;
             let grouped =
                 x.reshape([x.shape()[0], self.groups, x.shape()[1..].iter().product::<usize>() / self.groups])?;
-            rescale(&grouped.normalised(&[2], self.epsilon)?.reshape(x.shape())?, &self.weight, &self.bias, x.dtype())
+            rescale(&grouped.normalised(&[2], self.epsilon)?.0.reshape(x.shape())?, &self.weight, &self.bias, x.dtype())
         })
     }
 }

@@ -6,6 +6,14 @@ use super::{Layer, Module, Visitor};
 use crate::{Result, Tensor};
 
 /// Runs layers one after another. They are named by their places, from 0, functions included.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, nn::{Layer, Linear, Sequential}};
+/// # let device = Device::cpu();
+/// let model = Sequential::new().with(|x: &Tensor| x.flatten(1)).with(Linear::new(6, 4, &device)?).with(Tensor::relu);
+/// assert_eq!(model.forward(&Tensor::ones([5, 2, 3], &device)?)?.shape(), [5, 4]);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 #[derive(Default)]
 #[must_use]
 pub struct Sequential(Vec<Box<dyn Layer>>);

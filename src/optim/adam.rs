@@ -41,6 +41,16 @@ macro_rules! adams {
 
 adams! {
     /// Adam. Its weight decay is a penalty that is added to the gradient.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, Param, Tensor, optim::{Adam, Optimizer}};
+    /// # let device = Device::cpu();
+    /// let weight = Param::new(&Tensor::new(1.0, &device)?);
+    /// let mut adam = Adam::new([weight.clone()], 0.1).betas(0.9, 0.95);
+    /// adam.step(&weight.value().square()?.backward()?)?;
+    /// assert!((weight.value().item::<f32>()? - 0.9).abs() < 1e-6);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
     Adam { weight_decay: 0.0, decoupled: false }
 
     /// Adam with a weight decay that shrinks the weights directly.
@@ -74,7 +84,7 @@ impl Rule {
             let [rate, floor] = match update.skipped {
                 None => self.corrections(update),
                 Some(skipped) => {
-                    let key = (update.steps, update.rate.to_bits());
+                    let key = (update.steps, update.rate.to_bits(), skipped.view().node.id);
                     shared.entry(key).or_insert_with(|| self.corrections_on_device(update, skipped)).clone()?
                 }
             };

@@ -2,11 +2,11 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::autograd::take_deferred;
+use crate::autograd::eval_with_state;
 use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::tensor::tape::Step;
-use crate::{DType, Gradients, Param, Result, Tensor, eval};
+use crate::{DType, Gradients, Param, Result, Tensor};
 
 /// Keeps a norm of zero from dividing, as in PyTorch.
 const NORM_FLOOR: f64 = 1e-6;
@@ -24,15 +24,12 @@ impl Gradients {
         })
     }
 
-    /// Scales the gradients down so that their [`norm`](Self::norm) is at most `max`, and gives the norm that they
-    /// had. Nothing is read back.
-    pub fn clip_norm(&mut self, max: f64) -> Result<Tensor> {
+    /// Scales the gradients down so that their [`norm`](Self::norm) is at most `max`. Nothing is read back.
+    pub fn clip_norm(&mut self, max: f64) -> Result<()> {
         named("Gradients::clip_norm", &[], || {
             ensure!(max > 0.0, "the norm must be positive, not {max}");
-            let norm = self.norm()?;
-            let factor = (max / norm.add(NORM_FLOOR)?)?.minimum(1)?;
-            self.replace_each(|gradient| gradient * &factor)?;
-            Ok(norm)
+            let factor = (max / self.norm()?.add(NORM_FLOOR)?)?.minimum(1)?;
+            self.replace_each(|gradient| gradient * &factor)
         })
     }
 
@@ -64,8 +61,8 @@ impl Gradients {
             // A handle on a term would have it stored beside the sum.
             drop(other.by_leaf);
             let mut roots = std::mem::take(&mut self.losses);
-            roots.extend(other.losses.into_iter().chain(take_deferred()));
-            eval(self.in_order().map(|(_, sum)| sum).chain(&roots))
+            roots.extend(other.losses);
+            eval_with_state(self.in_order().map(|(_, sum)| sum).chain(&roots))
         })
     }
 
@@ -79,6 +76,29 @@ impl Gradients {
     /// nothing. An optimiser of your own honours it with [`where_cond`](Tensor::where_cond).
     pub fn overflowed(&self) -> Option<&Tensor> {
         self.overflowed.as_ref()
+    }
+
+    /// Ends a step of an optimiser of your own. Each parameter takes the value that was worked out from its present
+    /// one, and that work starts as one plan, with the loss and any running statistics. After an error none has changed.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, Param, Tensor};
+    /// let weight = Param::new(&Tensor::new(3.0, &Device::cpu())?);
+    /// let gradients = weight.value().square()?.backward()?;
+    /// let moved = (weight.value() - gradients.get(&weight).unwrap().sign()? * 0.5)?;
+    /// gradients.apply([(weight.clone(), moved)])?;
+    /// assert_eq!(weight.value().item::<f32>()?, 2.5);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    pub fn apply(&self, updates: impl IntoIterator<Item = (Param, Tensor)>) -> Result<()> {
+        self.apply_beside(updates.into_iter().collect(), &[])
+    }
+
+    /// [`apply`](Self::apply), with more tensors in the same plan.
+    pub(super) fn apply_beside(&self, updates: Vec<(Param, Tensor)>, others: &[Tensor]) -> Result<()> {
+        updates.iter().try_for_each(|(param, value)| param.check_fits("Gradients::apply", value))?;
+        updates.into_iter().try_for_each(|(param, value)| param.update(&value))?;
+        eval_with_state(others.iter().chain(&self.losses))
     }
 
     pub(super) fn replace_each(&mut self, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {

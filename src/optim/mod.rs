@@ -30,7 +30,7 @@ use crate::{Gradients, Result};
 /// Updates parameters from their gradients.
 pub trait Optimizer: Send {
     /// Updates each trainable parameter that has a gradient, and starts all the work that leads to that as one plan.
-    /// It does not wait for the device.
+    /// It does not wait for the device. After an error, such as a lack of memory, nothing has changed.
     fn step(&mut self, gradients: &Gradients) -> Result<()>;
 
     /// The learning rate, before any group's scale.
@@ -47,3 +47,31 @@ pub trait Optimizer: Send {
     /// If any name is missing, unexpected or misshapen, the error lists them all and nothing changes.
     fn load_state_dict(&mut self, state: &StateDict) -> Result<()>;
 }
+
+macro_rules! forwarding {
+    ($($pointer:ty),+) => {$(
+        impl<O: Optimizer + ?Sized> Optimizer for $pointer {
+            #[track_caller]
+            fn step(&mut self, gradients: &Gradients) -> Result<()> {
+                (**self).step(gradients)
+            }
+
+            fn learning_rate(&self) -> f64 {
+                (**self).learning_rate()
+            }
+
+            fn set_learning_rate(&mut self, rate: f64) {
+                (**self).set_learning_rate(rate);
+            }
+
+            fn state_dict(&self) -> StateDict {
+                (**self).state_dict()
+            }
+
+            fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
+                (**self).load_state_dict(state)
+            }
+        }
+    )+};
+}
+forwarding!(Box<O>, &mut O);

@@ -9,7 +9,7 @@ use std::f64::consts::PI;
 /// let schedule = Schedule::cosine(1.0, 0.0, 12).warm_up(2);
 /// assert_eq!([0, 1, 2, 12].map(|step| schedule.rate(step)), [0.5, 1.0, 1.0, 0.0]);
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Schedule {
     peak: f64,

@@ -1,15 +1,12 @@
 //! What the optimisers share: their parameters and state, and the step that runs an update rule over them.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::autograd::take_deferred;
 use crate::error::ensure;
 use crate::nn::StateDict;
 use crate::nn::state::conform;
 use crate::tensor::call::named;
-use crate::{DType, Gradients, Param, Result, Tensor, eval};
-
-const SKIPPED: &str = "skipped_steps";
+use crate::{DType, Gradients, Param, Result, Tensor};
 
 /// Parameters with settings of their own.
 ///
@@ -63,7 +60,7 @@ pub struct Update<'a> {
     pub weight_decay: f64,
     /// Counting this one, and those that were skipped.
     pub steps: i32,
-    /// How many steps a loss scaler has skipped, which only the device knows.
+    /// How many of them a loss scaler has skipped, which only the device knows.
     pub skipped: Option<&'a Tensor>,
 }
 
@@ -83,28 +80,40 @@ struct Entry {
     param: Param,
     settings: Settings,
     /// Empty before the first step.
-    moments: Vec<Tensor>,
+    moments: Vec<Param>,
     steps: i32,
+    /// Entries that have had the same steps share one count.
+    skipped: Option<Tensor>,
 }
 
 impl Entry {
-    fn moments(&self, count: usize) -> Vec<Tensor> {
-        let zeros = || Tensor::constant(0.0, DType::F32, self.param.shape(), self.param.value().device());
+    fn constant(&self, value: f64, dtype: DType, shape: &[usize]) -> Tensor {
+        Tensor::constant(value, dtype, shape, self.param.value().device())
+    }
+
+    fn moments(&self, count: usize) -> Vec<Param> {
+        let zeros = || Param::buffer(&self.constant(0.0, DType::F32, self.param.shape()));
         (0..count).map(|place| self.moments.get(place).cloned().unwrap_or_else(zeros)).collect()
+    }
+
+    /// The steps that were really taken, as a scalar.
+    fn steps_taken(&self) -> Tensor {
+        let steps = self.constant(self.steps.into(), DType::I32, &[]);
+        let Some(skipped) = &self.skipped else { return steps };
+        steps.sub(skipped).expect("both are i32 scalars on one device, with no work pending")
     }
 }
 
 #[derive(Debug)]
 pub struct Stepper {
     entries: Vec<Entry>,
-    skipped: Option<Tensor>,
     pub rate: f64,
     pub weight_decay: f64,
 }
 
 impl Stepper {
     pub fn new(params: impl IntoIterator<Item = Param>, rate: f64, weight_decay: f64) -> Self {
-        let mut stepper = Self { entries: Vec::new(), skipped: None, rate, weight_decay };
+        let mut stepper = Self { entries: Vec::new(), rate, weight_decay };
         stepper.add(ParamGroup::new(params));
         stepper
     }
@@ -115,7 +124,7 @@ impl Stepper {
             entry.settings = settings;
         }
         let new = params.into_iter().filter(|param| waiting.remove(&param.id()));
-        self.entries.extend(new.map(|param| Entry { param, settings, moments: Vec::new(), steps: 0 }));
+        self.entries.extend(new.map(|param| Entry { param, settings, moments: Vec::new(), steps: 0, skipped: None }));
     }
 
     /// Runs `rule` on each parameter that has a gradient. An error in any of them changes none.
@@ -126,19 +135,20 @@ impl Stepper {
         mut rule: impl FnMut(&mut Update) -> Result<()>,
     ) -> Result<()> {
         let overflowed = gradients.overflowed();
-        let skipped = match (&self.skipped, overflowed) {
-            (Some(before), Some(now)) => Some(before.add(now)?),
-            (None, Some(now)) => Some(now.cast(DType::I32)?),
-            (before, None) => before.clone(),
-        };
-        let mut results = Vec::new();
+        let (mut updates, mut stepped, mut counts) = (Vec::new(), Vec::new(), FxHashMap::default());
         for (place, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.param.is_trainable()) {
             let Some(gradient) = gradients.get(&entry.param) else { continue };
             let (rate, weight_decay) = self.settings_of(entry)?;
-            let (old_value, old_moments) = (entry.param.value().detach(), entry.moments(moments));
+            let count = || match (&entry.skipped, overflowed) {
+                (Some(before), Some(now)) => before.add(now).map(Some),
+                (None, Some(now)) => now.cast(DType::I32).map(Some),
+                (before, None) => Ok(before.clone()),
+            };
+            let history = entry.skipped.as_ref().map(|count| count.view().node.id);
+            let (skipped, moments) = (counts.entry(history).or_insert_with(count).clone()?, entry.moments(moments));
             let mut update = Update {
-                value: old_value.cast(DType::F32)?,
-                moments: old_moments.clone(),
+                value: entry.param.value().detach().cast(DType::F32)?,
+                moments: moments.iter().map(Param::value).collect(),
                 gradient: gradient.cast(DType::F32)?,
                 rate,
                 weight_decay,
@@ -146,25 +156,21 @@ impl Stepper {
                 skipped: skipped.as_ref(),
             };
             rule(&mut update)?;
-            let settle = |old: &Tensor, new: &Tensor| {
-                let new = new.cast(old.dtype());
-                if let Some(overflowed) = overflowed { overflowed.where_cond(old, new) } else { new }
-            };
-            let moments = old_moments.iter().zip(&update.moments).map(|(old, new)| settle(old, new));
-            results.push((place, settle(&old_value, &update.value)?, moments.collect::<Result<Vec<_>>>()?));
+            for (cell, new) in [(&entry.param, update.value)].into_iter().chain(moments.iter().zip(update.moments)) {
+                let old = cell.value().detach();
+                let new = new.cast(old.dtype())?;
+                updates.push((cell.clone(), overflowed.map_or(Ok(new.clone()), |flag| flag.where_cond(old, new))?));
+            }
+            stepped.push((place, moments, skipped));
         }
-        ensure!(!results.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
+        ensure!(!stepped.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
 
-        let mut roots = Vec::new();
-        for (place, value, moments) in results {
+        gradients.apply_beside(updates, &counts.into_values().flatten().flatten().collect::<Vec<_>>())?;
+        for (place, moments, skipped) in stepped {
             let entry = &mut self.entries[place];
-            entry.param.set(&value)?;
-            roots.extend(moments.iter().cloned());
-            (entry.moments, entry.steps) = (moments, entry.steps.saturating_add(1));
+            (entry.moments, entry.steps, entry.skipped) = (moments, entry.steps.saturating_add(1), skipped);
         }
-        self.skipped = skipped;
-        // The new values are among the deferred ones, with any running statistics.
-        eval(take_deferred().iter().chain(&roots).chain(&self.skipped).chain(&gradients.losses))
+        Ok(())
     }
 
     fn settings_of(&self, entry: &Entry) -> Result<(f64, f64)> {
@@ -176,32 +182,28 @@ impl Stepper {
     }
 
     pub fn state_dict(&self, moments: &[&str]) -> StateDict {
-        let count =
-            |count: i32, entry: &Entry| Tensor::constant(count.into(), DType::I32, &[], entry.param.value().device());
         let mut state = StateDict::new();
         for (place, entry) in self.entries.iter().enumerate() {
-            state.extend(moments.iter().map(|name| format!("{place}.{name}")).zip(entry.moments(moments.len())));
-            state.insert(format!("{place}.step"), count(entry.steps, entry));
+            let values = entry.moments(moments.len()).into_iter().map(|moment| moment.value());
+            state.extend(moments.iter().map(|name| format!("{place}.{name}")).zip(values));
+            state.insert(format!("{place}.step"), entry.steps_taken());
         }
-        let skipped = self.skipped.clone().or_else(|| Some(count(0, self.entries.first()?)));
-        state.extend(skipped.map(|skipped| (SKIPPED.to_owned(), skipped)));
         state
     }
 
     pub fn load_state_dict(&mut self, moments: &[&str], given: &StateDict) -> Result<()> {
         named("load_state_dict", &[], || {
-            let mut state = conform(given, &self.state_dict(moments), "optimiser")?;
+            let state = conform(given, &self.state_dict(moments), "optimiser")?;
             let count = |name: &str| {
-                let count = given.get(name).map_or(Ok(0), |count| count.cast(DType::I32)?.item::<i32>())?;
+                let count = given[name].cast(DType::I32)?.item::<i32>()?;
                 ensure!(count >= 0, "{name} is {count}, which is not a count");
                 Ok(count)
             };
             let steps =
                 (0..self.entries.len()).map(|place| count(&format!("{place}.step"))).collect::<Result<Vec<_>>>()?;
-            self.skipped = if count(SKIPPED)? > 0 { state.remove(SKIPPED) } else { None };
             for (place, entry) in self.entries.iter_mut().enumerate() {
-                entry.moments = moments.iter().filter_map(|name| state.remove(&format!("{place}.{name}"))).collect();
-                entry.steps = steps[place];
+                entry.moments = moments.iter().map(|name| Param::buffer(&state[&format!("{place}.{name}")])).collect();
+                (entry.steps, entry.skipped) = (steps[place], None);
             }
             Ok(())
         })

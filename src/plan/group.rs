@@ -136,11 +136,14 @@ impl Group {
         let stores = self.members.iter().filter(|member| member.stored).map(|member| &member.access);
         let rows_fit = || loads.iter().map(|load| load.1).chain(stores).all(|layout| span(layout) <= limits.row_span);
         // A long reduction may be split, which takes a buffer for each partial result.
-        loads.len() + bindings + if self.multi_pass { 0 } else { reduces + usize::from(self.has_matmul) }
-            <= limits.buffers
-            && self.members.len() <= if count(&self.shape) <= TINY { limits.tiny_ops } else { limits.ops }
+        let partials = if self.multi_pass { 0 } else { reduces + usize::from(self.has_matmul) };
+        let buffers_fit = loads.len() + bindings + partials <= limits.buffers;
+        let ops_fit = self.members.len() <= if count(&self.shape) <= TINY { limits.tiny_ops } else { limits.ops };
+        let epilogue_fits = bindings <= MAX_MATMUL_STORES && self.members.len() <= limits.epilogue_ops;
+        buffers_fit
+            && ops_fit
             && reduces <= MAX_REDUCES
-            && (!self.has_matmul || (bindings <= MAX_MATMUL_STORES && self.members.len() <= limits.epilogue_ops))
+            && (!self.has_matmul || epilogue_fits)
             && (!self.multi_pass || rows_fit())
     }
 }

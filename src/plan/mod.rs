@@ -82,7 +82,9 @@ impl Evaluator {
         self.evaluate(&[node])?;
         match &*node.state() {
             State::Ready(stored) => Ok(stored.clone()),
-            State::Pending { .. } => Err(Error::Device("a constant was read without being copied first".into())),
+            State::Pending { .. } => {
+                Err(Error::Device { message: "a constant was read without being copied first".into() })
+            }
         }
     }
 
@@ -90,9 +92,20 @@ impl Evaluator {
         if let Backend::Gpu(gpu) = &self.backend {
             gpu.check_can_profile()?;
         }
-        let outer = self.stream.lock().profile.replace(Profile::start());
+        /// Ends the profile even if `body` panics, since a profiled device waits for every plan.
+        struct Running<'a>(&'a Mutex<Stream>);
+        impl Drop for Running<'_> {
+            fn drop(&mut self) {
+                self.0.lock().profile = None;
+            }
+        }
+        match &mut self.stream.lock().profile {
+            Some(_) => return Err(Error::invalid("profile", "this device is already being profiled")),
+            profile => *profile = Some(Profile::start()),
+        }
+        let running = Running(&self.stream);
         let result = body();
-        let profile = std::mem::replace(&mut self.stream.lock().profile, outer);
+        let profile = running.0.lock().profile.replace(Profile::start());
         Ok((result, profile.unwrap_or_else(Profile::start).finish()))
     }
 

@@ -70,12 +70,11 @@ impl Traced {
 
 /// `None` if nothing is pending. The caller holds the device's lock, so no node changes state meanwhile.
 pub fn trace(roots: &[&Arc<Node>]) -> Option<(Trace, Traced)> {
-    let is_work = |node: &Node| matches!(&*node.state(), State::Pending { op, .. } if !op.is_implicit());
     // For each node: how many inputs within the plan refer to it, and its place in the trace.
     let mut found: FxHashMap<u64, (usize, Option<usize>)> = FxHashMap::default();
     let mut work: Vec<Arc<Node>> = Vec::new();
     for &root in roots {
-        if is_work(root) && found.insert(root.id, (0, None)).is_none() {
+        if root.is_work() && found.insert(root.id, (0, None)).is_none() {
             work.push(root.clone());
         }
     }
@@ -88,7 +87,7 @@ pub fn trace(roots: &[&Arc<Node>]) -> Option<(Trace, Traced)> {
                 MapEntry::Occupied(mut seen) => seen.get_mut().0 += 1,
                 MapEntry::Vacant(unseen) => {
                     unseen.insert((1, None));
-                    work.extend(is_work(&input.node).then(|| input.node.clone()));
+                    work.extend(input.node.is_work().then(|| input.node.clone()));
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! The forms that arguments can take. The traits here are sealed.
 
-use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
+use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
 use smallvec::SmallVec;
 
@@ -11,7 +11,11 @@ use crate::{DType, Device, Result};
 
 type IntList = SmallVec<[isize; 8]>;
 
-/// A list of integers: one of them, or an array, slice or `Vec` of `i32`, `i64`, `isize` or `usize`.
+/// An `i32`, `i64`, `isize` or `usize`.
+pub trait Int: sealed::Int {}
+impl<T: sealed::Int> Int for T {}
+
+/// A list of integers: one [`Int`], or an array, slice or `Vec` of them.
 pub trait Ints: sealed::Ints {}
 impl<T: sealed::Ints> Ints for T {}
 
@@ -19,7 +23,7 @@ impl<T: sealed::Ints> Ints for T {}
 pub trait Axes: sealed::Axes {}
 impl<T: sealed::Axes> Axes for T {}
 
-/// A range of positions, as in Python: `2..5`, `1..`, `..-1`. An end past the axis is clamped.
+/// A range of positions, as in Python: `2..5`, `2..=4`, `1..`, `..-1`. An end past the axis is clamped.
 pub trait SliceRange: sealed::SliceRange {}
 impl<T: sealed::SliceRange> SliceRange for T {}
 
@@ -66,11 +70,10 @@ pub(super) mod sealed {
         fn beside(self, partner: DType, device: &Device) -> Result<Tensor>;
     }
 }
-use sealed::Int;
 
 macro_rules! ints {
     ($($int:ty),+) => {$(
-        impl Int for $int {
+        impl sealed::Int for $int {
             fn get(self) -> isize {
                 (self as i128).clamp(isize::MIN as i128, isize::MAX as i128) as isize
             }
@@ -146,6 +149,18 @@ impl<T: Int> sealed::SliceRange for RangeFrom<T> {
 impl<T: Int> sealed::SliceRange for RangeTo<T> {
     fn ends(&self) -> (isize, isize) {
         (0, self.end.get())
+    }
+}
+
+impl<T: Int> sealed::SliceRange for RangeInclusive<T> {
+    fn ends(&self) -> (isize, isize) {
+        (self.start().get(), (..=*self.end()).ends().1)
+    }
+}
+
+impl<T: Int> sealed::SliceRange for RangeToInclusive<T> {
+    fn ends(&self) -> (isize, isize) {
+        (0, if self.end.get() == -1 { isize::MAX } else { self.end.get().saturating_add(1) })
     }
 }
 

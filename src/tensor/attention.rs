@@ -14,6 +14,32 @@ use crate::{DType, Error, Result};
 const BLOCK_KEYS: usize = 128;
 const MIN_BLOCK_SCORES: usize = 4096;
 
+/// Which keys each query of [`Tensor::attention`] sees.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct AttentionOptions {
+    causal: bool,
+    visible: Option<Tensor>,
+}
+
+impl AttentionOptions {
+    /// Every query sees every key.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether the last query sees every key, and each earlier query one fewer.
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// A bool mask that broadcasts to `[…, queries, keys]`, true where a query may see a key. A query that sees none
+    /// gives zeros. With a mask the whole matrix of scores is held.
+    pub fn visible(self, mask: &Tensor) -> Self {
+        Self { visible: Some(mask.clone()), ..self }
+    }
+}
+
 /// A run of keys, and the queries that can see any of them.
 pub struct Block {
     first_key: usize,
@@ -68,7 +94,7 @@ impl Block {
 }
 
 pub fn scale(queries: &Tensor) -> f64 {
-    (queries.shape()[queries.rank() - 1] as f64).sqrt().recip()
+    (queries.shape()[queries.rank() - 1].max(1) as f64).sqrt().recip()
 }
 
 /// Attention from the whole matrix of scores, in ops that can be differentiated to any order.
@@ -79,18 +105,39 @@ pub fn composed(queries: &Tensor, keys: &Tensor, values: &Tensor, causal: bool) 
     }
 }
 
+/// Attention in which a query sees only the keys that `visible` allows.
+fn masked(queries: &Tensor, keys: &Tensor, values: &Tensor, visible: &Tensor, causal: bool) -> Result<Tensor> {
+    let scores = queries.matmul_transposed(keys, false, true)?.cast(DType::F32)?.mul(scale(queries))?;
+    let fits = broadcast_shapes(visible.shape(), scores.shape()).as_deref() == Some(scores.shape());
+    ensure!(fits && visible.dtype() == DType::Bool, "the mask must be bool and broadcast to {:?}", scores.shape());
+    let lead = keys.size(-2)? as i32 - queries.size(-2)? as i32;
+    let visible = if causal { visible.logical_and(scores.diagonals()?.le(lead))? } else { visible.clone() };
+    // A finite floor and a second selection give a query that sees nothing zeros, not NaN.
+    let weights = visible.where_cond(scores, f32::MIN)?.softmax(-1)?;
+    visible.where_cond(weights, 0)?.cast(values.dtype())?.matmul(values)
+}
+
 impl Tensor {
     /// `softmax(self · keysᵀ / √width) · values`, for queries `[…, queries, width]`, keys `[…, keys, width]` and
     /// values `[…, keys, out]`. Memory grows linearly with the length, forward and backward.
     ///
-    /// If `causal`, the last query sees every key, and each earlier query one fewer.
+    /// ```
+    /// # use tilegrad::{AttentionOptions, Device, Tensor};
+    /// let x = Tensor::randn([2, 4, 5, 8], &Device::cpu())?;
+    /// assert_eq!(x.attention(&x, &x, AttentionOptions::new().causal(true))?.shape(), [2, 4, 5, 8]);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    #[doc(alias = "scaled_dot_product_attention")]
     #[track_caller]
-    pub fn attention(&self, keys: &Self, values: &Self, causal: bool) -> Result<Self> {
-        let given = [self, keys, values];
-        op("attention", &given, || {
+    pub fn attention(&self, keys: &Self, values: &Self, options: AttentionOptions) -> Result<Self> {
+        let (given, AttentionOptions { causal, visible }) = ([self, keys, values], options);
+        op("attention", &given.into_iter().chain(&visible).collect::<Vec<_>>(), || {
             ensure!(given.iter().all(|x| x.rank() >= 2), "all three need rank 2 or more");
             ensure!(self.size(-1)? == keys.size(-1)?, "the queries and keys differ in width");
             ensure!(keys.size(-2)? == values.size(-2)?, "the keys and values differ in length");
+            let (asked, held) = (self.size(-2)?, keys.size(-2)?);
+            let blind = causal && held > 0 && asked > held;
+            ensure!(!blind, "with causal, the first of {asked} queries would see none of the {held} keys");
             let batch = given
                 .iter()
                 .try_fold(Default::default(), |batch: crate::layout::Shape, x| {
@@ -100,6 +147,9 @@ impl Tensor {
             let dtype = self.dtype().max(keys.dtype()).max(values.dtype()).or_float();
             let whole = |x: &Self| x.cast(dtype)?.broadcast_to([&batch, &x.shape()[x.rank() - 2..]].concat());
             let (queries, keys, values) = (whole(self)?, whole(keys)?, whole(values)?);
+            if let Some(visible) = &visible {
+                return masked(&queries, &keys, &values, visible, causal);
+            }
             match no_grad(|| queries.attend_by_blocks(&keys, &values, causal))? {
                 Some((result, log_sum)) => {
                     Ok(result.made_keeping(Rule::Attention { causal }, &[&queries, &keys, &values], vec![log_sum]))
@@ -123,7 +173,7 @@ impl Tensor {
             let carried = earlier.map(|earlier| earlier.sub(&top)?.exp()).transpose()?;
             let sum = weights.sum(KeepDims(-1))?;
             let sum = carried.as_ref().map_or(Ok(sum.clone()), |carried| sum.add(carried))?;
-            // The weights come first, so that both reductions join their dispatch.
+            // Recorded before `log_sum`, so that the maximum and the sum fuse into the weights' dispatch.
             let weights = weights.div(&sum)?.cast(self.dtype())?;
             let log_sum = sum.log()?.add(top)?;
             let mixed = weights.matmul(&block.of_keys(values))?;

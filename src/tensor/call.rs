@@ -135,5 +135,7 @@ pub fn check_anomaly(prefix: &str, inputs: &[&Tensor], result: &Tensor) -> Resul
         }
     }
     let Call { name, location } = Call::current();
-    Err(Error::Anomaly(format!("{prefix}{name} made {} at {location}, given {}", KINDS[made], list(inputs))))
+    Err(Error::Anomaly {
+        message: format!("{prefix}{name} made {} at {location}, given {}", KINDS[made], list(inputs)),
+    })
 }

@@ -111,6 +111,14 @@ impl ConvOptions {
 
 impl Tensor {
     /// Convolves `[batch, channels, height, width]` with filters `[out, channels / groups, height, width]`.
+    ///
+    /// ```
+    /// # use tilegrad::{ConvOptions, Device, Tensor};
+    /// # let device = Device::cpu();
+    /// let (x, filters) = (Tensor::ones([1, 3, 8, 8], &device)?, Tensor::ones([4, 3, 3, 3], &device)?);
+    /// assert_eq!(x.conv2d(&filters, ConvOptions::new().stride(2).padding(1))?.shape(), [1, 4, 4, 4]);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
     #[track_caller]
     pub fn conv2d(&self, filters: &Self, options: ConvOptions) -> Result<Self> {
         op("conv2d", &[self, filters], || {
@@ -118,6 +126,7 @@ impl Tensor {
             let ([_, channels, _, _], [out, group_channels, height, width]) = (self.dims()?, filters.dims()?);
             let groups = options.groups;
             options.check([height, width])?;
+            ensure!(options.output_padding == [0; 2], "output_padding is for transposed convolutions");
             ensure!(
                 Some(channels) == group_channels.checked_mul(groups) && out % groups == 0,
                 "{channels} channels in {groups} groups do not fit {out} filters of {group_channels} channels"

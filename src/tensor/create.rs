@@ -16,10 +16,13 @@ pub trait Nested: Flatten {}
 impl<T: Flatten + ?Sized> Nested for T {}
 
 pub trait Flatten {
+    #[doc(hidden)]
     const DTYPE: DType;
+    #[doc(hidden)]
     const RANK: usize;
 
     /// Appends the elements, and fills in or checks the sizes; false if the rows are ragged.
+    #[doc(hidden)]
     fn flatten(&self, sizes: &mut [Option<usize>], words: &mut Vec<u32>) -> bool;
 }
 
@@ -125,7 +128,9 @@ impl Tensor {
     pub fn arange<N: Nested + Into<f64>>(start: N, end: N, step: N, device: &Device) -> Result<Self> {
         op("arange", &[], || {
             let (start, end, step) = (start.into(), end.into(), step.into());
-            let len = ((end - start) / step).ceil();
+            // An f32 such as 0.3 is a little above its decimal, which must not add an element.
+            let steps = (end - start) / step;
+            let len = if size_of::<N>() == 4 && N::DTYPE.is_float() { (steps as f32).into() } else { steps }.ceil();
             ensure!(len.is_finite() && step.is_finite(), "cannot step from {start} to {end} by {step}");
             let places = Self::iota(&[len as usize], device)?;
             if N::DTYPE.is_float() { places.mul(step)?.add(start) } else { places.mul(step as i32)?.add(start as i32) }

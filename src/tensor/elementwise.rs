@@ -149,6 +149,7 @@ impl Tensor {
 
     /// `if_true` where this bool tensor is true, and `if_false` elsewhere: NumPy's `where`.
     #[track_caller]
+    #[doc(alias = "where")]
     pub fn where_cond(&self, if_true: impl Operand, if_false: impl Operand) -> Result<Self> {
         let partner = if_true.tensor_dtype().or(if_false.tensor_dtype()).unwrap_or(DType::Bool);
         let (yes, no) = (if_true.beside(partner, self.device())?, if_false.beside(partner, self.device())?);
@@ -157,6 +158,13 @@ impl Tensor {
             let dtype = yes.dtype().max(no.dtype());
             Self::map(Map::Select, Rule::Select, &[self, &yes.cast(dtype)?, &no.cast(dtype)?], dtype)
         })
+    }
+
+    /// `value` where the bool `mask` is true, and this tensor elsewhere.
+    #[track_caller]
+    pub fn masked_fill(&self, mask: &Self, value: impl Operand) -> Result<Self> {
+        let value = value.beside(self.dtype(), self.device())?;
+        op("masked_fill", &[self, mask], || mask.where_cond(value, self))
     }
 
     /// Converts to `dtype`. Floats become integers by dropping the fraction; they saturate, and NaN becomes 0.

@@ -19,8 +19,17 @@ use crate::{DType, Result};
 impl Tensor {
     /// The slices along `axis` at `indices`, whose shape takes that axis's place. This is an embedding lookup.
     /// A negative index counts from the end.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, Tensor};
+    /// # let device = Device::cpu();
+    /// let table = Tensor::new([[1, 2], [3, 4], [5, 6]], &device)?;
+    /// assert_eq!(table.take(0, &Tensor::new([2, 0], &device)?)?.to_vec::<i32>()?, [5, 6, 1, 2]);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
     #[track_caller]
-    pub fn take(&self, indices: &Self, axis: isize) -> Result<Self> {
+    #[doc(alias = "index_select")]
+    pub fn take(&self, axis: isize, indices: &Self) -> Result<Self> {
         op("take", &[self, indices], || {
             let axis = self.axis(axis)?;
             let spread = indices.as_positions(self.shape()[axis])?.spread_along(axis, self.shape())?;
@@ -31,7 +40,8 @@ impl Tensor {
 
     /// For each element of `indices`, the element that it names along `axis`: PyTorch's `gather`.
     #[track_caller]
-    pub fn take_along_axis(&self, indices: &Self, axis: isize) -> Result<Self> {
+    #[doc(alias = "gather")]
+    pub fn take_along_axis(&self, axis: isize, indices: &Self) -> Result<Self> {
         op("take_along_axis", &[self, indices], || {
             let axis = self.axis(axis)?;
             ensure!(indices.rank() == self.rank(), "the ranks differ");
@@ -44,7 +54,7 @@ impl Tensor {
     /// Adds each slice of `values` along `axis` at the position that the vector `indices` gives.
     /// Repeated indices add up, in order.
     #[track_caller]
-    pub fn index_add(&self, indices: &Self, values: &Self, axis: isize) -> Result<Self> {
+    pub fn index_add(&self, axis: isize, indices: &Self, values: &Self) -> Result<Self> {
         op("index_add", &[self, indices, values], || {
             let axis = self.axis(axis)?;
             ensure!(indices.rank() <= 1, "the indices must be a vector");
@@ -66,14 +76,14 @@ impl Tensor {
 
     /// Zeroes what lies above a diagonal of the last two axes; 0 is the main one.
     #[track_caller]
-    pub fn tril(&self, diagonal: i32) -> Result<Self> {
-        op("tril", &[self], || self.diagonals()?.le(diagonal)?.where_cond(self, self.zeros_like()))
+    pub fn tril(&self, diagonal: isize) -> Result<Self> {
+        op("tril", &[self], || self.diagonals()?.le(saturated(diagonal))?.where_cond(self, self.zeros_like()))
     }
 
     /// Zeroes what lies below a diagonal of the last two axes; 0 is the main one.
     #[track_caller]
-    pub fn triu(&self, diagonal: i32) -> Result<Self> {
-        op("triu", &[self], || self.diagonals()?.ge(diagonal)?.where_cond(self, self.zeros_like()))
+    pub fn triu(&self, diagonal: isize) -> Result<Self> {
+        op("triu", &[self], || self.diagonals()?.ge(saturated(diagonal))?.where_cond(self, self.zeros_like()))
     }
 
     /// Each element's column less its row. Broadcast first, so that it is worked out where it is used.
@@ -147,4 +157,8 @@ fn table_of(layout: &Layout, shape: &[usize], axis: usize) -> (Layout, IndexedAx
     let mut table = Layout { shape: Shape::from_slice(shape), ..layout.clone() };
     let stride = std::mem::take(&mut table.strides[axis]);
     (table, IndexedAxis::new(layout.shape[axis], stride))
+}
+
+fn saturated(diagonal: isize) -> i32 {
+    diagonal.clamp(i32::MIN as isize, i32::MAX as isize) as i32
 }

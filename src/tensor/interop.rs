@@ -16,7 +16,7 @@ use crate::{DType, Device, Result};
 ///
 /// The shader has one entry point. In group 0 it declares each input as `var<storage, read>` at bindings 0, 1, …,
 /// then the result as `var<storage, read_write>`. Each is a row-major array whose `arrayLength` is the tensor's
-/// length; a bool is an `i32`. The shader must write every element of the result.
+/// length, rounded up to an even one for f16; a bool is an `i32`. The shader must write every element of the result.
 ///
 /// ```
 /// # use tilegrad::{DType, Device, Tensor, WgslOp};

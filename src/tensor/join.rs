@@ -16,6 +16,7 @@ use crate::layout::{Layout, Shape};
 impl Tensor {
     /// Joins tensors along an existing axis.
     #[track_caller]
+    #[doc(alias = "cat")]
     pub fn concat(tensors: &[impl Borrow<Self>], axis: isize) -> Result<Self> {
         let parts: Vec<&Self> = tensors.iter().map(Borrow::borrow).collect();
         op("concat", &parts, || {

@@ -15,6 +15,14 @@ impl Tensor {
     /// The matrix product of the last two axes. Leading axes are batches, and broadcast.
     ///
     /// Transposed and strided views are read in place, so `x.matmul(&w.t()?)` copies nothing.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, Tensor};
+    /// # let device = Device::cpu();
+    /// let (a, b) = (Tensor::ones([5, 2, 3], &device)?, Tensor::ones([3, 4], &device)?);
+    /// assert_eq!(a.matmul(&b)?.shape(), [5, 2, 4]);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Result<Self> {
         self.matmul_transposed(other, false, false)

@@ -5,6 +5,7 @@ pub(crate) mod attention;
 pub(crate) mod call;
 pub(crate) mod conv;
 mod create;
+mod cross_entropy;
 mod display;
 mod einsum;
 mod elementwise;
@@ -12,7 +13,7 @@ mod index;
 mod interop;
 mod join;
 mod matmul;
-mod normalise;
+pub(crate) mod normalise;
 mod operators;
 mod pool;
 pub(crate) mod random;
@@ -24,10 +25,12 @@ mod view;
 
 use std::sync::Arc;
 
-pub use args::{Axes, Ints, KeepDims, Operand, SliceRange};
+pub use args::{Axes, Int, Ints, KeepDims, Operand, SliceRange};
+pub use attention::AttentionOptions;
 pub use call::detect_anomalies;
 pub use conv::{ConvOptions, Pair};
 pub use create::Nested;
+pub use cross_entropy::CrossEntropyOptions;
 pub use interop::WgslOp;
 pub use pool::PoolOptions;
 pub use read::eval;
@@ -58,6 +61,7 @@ const MAX_LEN: usize = i32::MAX as usize;
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 #[derive(Clone)]
+#[must_use = "a tensor is never changed in place: an op gives a new one"]
 pub struct Tensor(Arc<Inner>);
 
 struct Inner {
@@ -90,6 +94,7 @@ impl Tensor {
     }
 
     /// The number of elements.
+    #[doc(alias = "numel")]
     pub fn len(&self) -> usize {
         self.layout().len()
     }

@@ -42,6 +42,14 @@ impl<P: Pair> From<P> for PoolOptions {
 impl Tensor {
     /// The maximum of each window of the last two axes: `x.max_pool2d(2)`.
     /// The gradient goes to the first of equal elements, as in PyTorch.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, PoolOptions, Tensor};
+    /// # let device = Device::cpu();
+    /// let x = Tensor::ones([1, 1, 8, 8], &device)?;
+    /// assert_eq!(x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))?.shape(), [1, 1, 4, 4]);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
     #[track_caller]
     pub fn max_pool2d(&self, options: impl Into<PoolOptions>) -> Result<Self> {
         op("max_pool2d", &[self], || {

@@ -2,12 +2,16 @@
 
 use std::cell::RefCell;
 use std::f64::consts::TAU;
+use std::ops::Range;
 
 use super::Tensor;
 use super::call::op;
 use crate::error::ensure;
 use crate::kernel::Binary;
 use crate::{DType, Device, Result};
+
+/// The values that a uniform draw can take.
+const STEPS: i32 = 1 << 24;
 
 /// The keys of a piece of work that may be run twice.
 struct Keys {
@@ -54,18 +58,9 @@ fn next_key(device: &Device) -> u64 {
 }
 
 impl Tensor {
-    /// Uniform f32 values in [0, 1). They follow [`Device::seed`], and are the same bits on every device.
+    /// Uniform f32 values in [0, 1). They follow [`Device::set_seed`], and are the same bits on every device.
     pub fn rand(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
-        op("rand", &[], || {
-            const STEPS: i32 = 1 << 24;
-            let key = next_key(device);
-            let mut bits = Self::iota(shape.as_ref(), device)?;
-            for half in [key as i32, (key >> 32) as i32] {
-                bits = bits.binary(Binary::Hash, &Self::constant(half.into(), DType::I32, &[], device))?;
-            }
-            bits.binary(Binary::BitAnd, &Self::constant(f64::from(STEPS - 1), DType::I32, &[], device))?
-                .mul(1.0 / f64::from(STEPS))
-        })
+        op("rand", &[], || Self::random_bits(shape.as_ref(), STEPS - 1, device)?.mul(1.0 / f64::from(STEPS)))
     }
 
     /// Uniform f32 values from `low` to `high`.
@@ -82,6 +77,15 @@ impl Tensor {
             // The Box-Muller transform.
             let radius = Self::rand(&shape, device)?.neg()?.log1p()?.mul(-2.0)?.sqrt()?;
             radius.mul(Self::rand(&shape, device)?.sub(0.5)?.mul(TAU)?.cos())
+        })
+    }
+
+    /// i32 values from `range`, which holds at most 2²⁴ of them, each as likely as another to within 1%.
+    pub fn randint(shape: impl AsRef<[usize]>, range: Range<i32>, device: &Device) -> Result<Self> {
+        op("randint", &[], || {
+            let count = i64::from(range.end) - i64::from(range.start);
+            ensure!((1..=STEPS.into()).contains(&count), "{range:?} must hold from 1 to {STEPS} values");
+            Self::random_bits(shape.as_ref(), i32::MAX, device)?.remainder(count as i32)?.add(range.start)
         })
     }
 
@@ -106,5 +110,11 @@ impl Tensor {
     /// [`randn`](Self::randn), with this tensor's shape, float type and device.
     pub fn randn_like(&self) -> Result<Self> {
         Self::randn(self.shape(), self.device())?.cast(self.dtype().or_float())
+    }
+
+    fn random_bits(shape: &[usize], mask: i32, device: &Device) -> Result<Self> {
+        let (key, word) = (next_key(device), |bits: i32| Self::constant(bits.into(), DType::I32, &[], device));
+        let bits = Self::iota(shape, device)?.binary(Binary::Hash, &word(key as i32))?;
+        bits.binary(Binary::Hash, &word((key >> 32) as i32))?.binary(Binary::BitAnd, &word(mask))
     }
 }

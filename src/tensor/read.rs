@@ -9,6 +9,15 @@ use crate::{Device, Error, Result};
 /// Starts the pending work of all `tensors` as one plan for each device, without waiting for it.
 ///
 /// Work that is evaluated together can be fused and can share buffers.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, eval};
+/// # let device = Device::cpu();
+/// let x = Tensor::randn([4], &device)?;
+/// let (sum, largest) = (x.sum(..)?, x.max(..)?);
+/// eval([&sum, &largest])?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 pub fn eval<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
     let mut waiting: Vec<&Tensor> = tensors.into_iter().collect();
     while let Some(device) = waiting.first().map(|tensor| tensor.device()) {
@@ -35,15 +44,7 @@ impl Tensor {
 
     /// [`to_vec`](Self::to_vec) as a future.
     pub async fn to_vec_async<T: Element>(&self) -> Result<Vec<T>> {
-        let dtype = self.dtype();
-        if T::DTYPE < dtype {
-            return Err(Error::invalid("to_vec", format!("{self:?} cannot be read as {}; cast it first", T::DTYPE)));
-        }
-        let words = self.words().await?.into_iter();
-        if dtype.is_float() == T::DTYPE.is_float() {
-            return Ok(words.map(T::from_word).collect());
-        }
-        Ok(words.map(|word| T::from_word(T::DTYPE.word(dtype.value(word)))).collect())
+        self.elements("to_vec").await
     }
 
     /// The value of a tensor with one element.
@@ -56,7 +57,7 @@ impl Tensor {
         if self.len() != 1 {
             return Err(Error::invalid("item", format!("{self:?} does not have exactly one element")));
         }
-        Ok(self.to_vec_async().await?[0])
+        Ok(self.elements("item").await?[0])
     }
 
     /// A copy on `device`, through the host. Gradients flow back to the original.
@@ -69,6 +70,18 @@ impl Tensor {
             let words = self.device().block_on("to_device", self.words())?;
             Ok(Self::from_words(&words, self.dtype(), self.shape(), device)?.made_by(Rule::Transfer, &[self]))
         })
+    }
+
+    async fn elements<T: Element>(&self, op: &'static str) -> Result<Vec<T>> {
+        let dtype = self.dtype();
+        if T::DTYPE < dtype {
+            return Err(Error::invalid(op, format!("{self:?} cannot be read as {}; cast it first", T::DTYPE)));
+        }
+        let words = self.words().await?.into_iter();
+        if dtype.is_float() == T::DTYPE.is_float() {
+            return Ok(words.map(T::from_word).collect());
+        }
+        Ok(words.map(|word| T::from_word(T::DTYPE.word(dtype.value(word)))).collect())
     }
 
     /// The elements as words: f32 bits for floats of either width.

@@ -1,4 +1,4 @@
-//! Sorting along the last axis, as a bitonic network of elementwise ops on flipped views.
+//! Sorting, as a bitonic network of elementwise ops on flipped views.
 
 use super::Tensor;
 use super::call::named;
@@ -6,20 +6,30 @@ use crate::Result;
 use crate::error::ensure;
 
 impl Tensor {
-    /// The `k` largest elements along the last axis, largest first, and their indices.
+    /// The `k` largest elements along an axis, largest first, and their indices.
     /// NaN counts as the largest value, and equal elements keep their order.
     #[track_caller]
-    pub fn topk(&self, k: usize) -> Result<(Self, Self)> {
+    pub fn topk(&self, axis: isize, k: usize) -> Result<(Self, Self)> {
         named("topk", &[self], || {
-            let size = self.size(-1)?;
-            ensure!(k <= size, "k is {k}, but the last axis has size {size}");
-            let last = self.rank() - 1;
+            let (size, x, last) = (self.size(axis)?, self.transpose(axis, -1)?, self.rank() - 1);
+            ensure!(k <= size, "k is {k}, but axis {axis} has size {size}");
             let indices = match k {
-                0 => Self::iota(self.narrow(last, 0, 0).shape(), self.device())?,
-                1 => self.argmax(super::KeepDims(-1))?,
-                _ => self.detach().descending_order()?.narrow(last, 0, k),
+                0 => Self::iota(x.narrow(last, 0, 0).shape(), self.device())?,
+                1 => x.argmax(super::KeepDims(-1))?,
+                _ => x.detach().descending_order()?.narrow(last, 0, k),
             };
-            Ok((self.gather(&indices, last)?, indices))
+            Ok((x.gather(&indices, last)?.transpose(axis, -1)?, indices.transpose(axis, -1)?))
+        })
+    }
+
+    /// The elements along an axis, smallest first, and their indices. NaN comes last, and equal elements keep their order.
+    #[doc(alias = "argsort")]
+    #[track_caller]
+    pub fn sort(&self, axis: isize) -> Result<(Self, Self)> {
+        named("sort", &[self], || {
+            let size = self.size(axis)?;
+            let (values, from_end) = self.flip(axis)?.topk(axis, size)?;
+            Ok((values.flip(axis)?, (size as i32 - 1 - from_end.flip(axis)?)?))
         })
     }
 

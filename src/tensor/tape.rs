@@ -108,6 +108,8 @@ pub struct Step {
     pub dtype: DType,
     pub device: Device,
     pub origin: Mutex<Origin>,
+    /// For a parameter's leaf, how often its value has been replaced.
+    pub version: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -153,7 +155,7 @@ impl Step {
 
     fn numbered(id: u64, of: &Tensor, origin: Origin) -> Arc<Self> {
         let (shape, dtype, device) = (Shape::from_slice(of.shape()), of.dtype(), of.device().clone());
-        Arc::new(Self { id, shape, dtype, device, origin: Mutex::new(origin) })
+        Arc::new(Self { id, shape, dtype, device, origin: Mutex::new(origin), version: AtomicU64::new(0) })
     }
 
     fn give_up_inputs(&mut self, orphans: &mut Vec<Arc<Step>>) {

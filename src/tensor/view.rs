@@ -3,7 +3,7 @@
 use super::args::{resolve_axes, resolve_axis};
 use super::call::{named, op};
 use super::tape::Rule;
-use super::{Ints, SliceRange, Tensor, checked_len};
+use super::{Int, Ints, SliceRange, Tensor, checked_len};
 use crate::Result;
 use crate::error::ensure;
 use crate::layout::{Layout, Shape, broadcast_shapes, count};
@@ -11,6 +11,7 @@ use crate::layout::{Layout, Shape, broadcast_shapes, count};
 impl Tensor {
     /// The same elements under another shape. One size may be -1, to be worked out from the rest.
     #[track_caller]
+    #[doc(alias = "view")]
     pub fn reshape(&self, shape: impl Ints) -> Result<Self> {
         op("reshape", &[self], || {
             let asked = shape.list();
@@ -82,6 +83,7 @@ impl Tensor {
 
     /// Repeats axes of size 1, and adds leading ones, to reach `shape`.
     #[track_caller]
+    #[doc(alias = "expand")]
     pub fn broadcast_to(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
         let shape = shape.as_ref();
         op("broadcast_to", &[self], || {
@@ -96,6 +98,7 @@ impl Tensor {
 
     /// A range of one axis: `x.slice(1, 2..5)`.
     #[track_caller]
+    #[doc(alias = "narrow")]
     pub fn slice(&self, axis: isize, range: impl SliceRange) -> Result<Self> {
         op("slice", &[self], || self.slice_step(axis, range, 1))
     }
@@ -116,10 +119,10 @@ impl Tensor {
 
     /// One position of an axis, without that axis: `x[i]` is `x.select(0, i)`.
     #[track_caller]
-    pub fn select(&self, axis: isize, index: isize) -> Result<Self> {
+    pub fn select(&self, axis: isize, index: impl Int) -> Result<Self> {
         op("select", &[self], || {
             let axis = self.axis(axis)?;
-            let size = self.shape()[axis] as isize;
+            let (size, index) = (self.shape()[axis] as isize, index.get());
             ensure!((-size..size).contains(&index), "index {index} is out of range for size {size}");
             self.narrow(axis, index.rem_euclid(size) as usize, 1).without_axes(&[axis])
         })
@@ -127,7 +130,7 @@ impl Tensor {
 
     /// Cuts an axis into parts of the given sizes, which must add up to its size.
     #[track_caller]
-    pub fn split(&self, sizes: impl AsRef<[usize]>, axis: isize) -> Result<Vec<Self>> {
+    pub fn split(&self, axis: isize, sizes: impl AsRef<[usize]>) -> Result<Vec<Self>> {
         named("split", &[self], || {
             let (sizes, axis) = (sizes.as_ref(), self.axis(axis)?);
             let total = sizes.iter().fold(0_usize, |total, &size| total.saturating_add(size));

@@ -117,7 +117,7 @@ fn one_rank() -> tilegrad::Result<()> {
         }
         assert_eq!((world.traffic().buffers, world.traffic().bytes), (3, 4 * (101 + (9 << 20))));
 
-        device.seed(world.rank() as u64);
+        device.set_seed(world.rank() as u64);
         for step in 0..50 {
             let idle = step % 7 == 0 && world.rank() == 1;
             sgd.set_weight(if idle { 0.0 } else { 1.0 + f64::from(rank) });

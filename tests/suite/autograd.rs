@@ -64,7 +64,7 @@ fn detach_and_no_grad_stop_the_gradient() -> Result<()> {
     for same in no_grad(|| [x.sum(KeepDims(0)), x.reshape([1]), x.slice(0, ..), x.cast(x.dtype()), x.pad(&[], 0.0)]) {
         assert!(!same?.requires_grad());
     }
-    assert!(!no_grad(|| x.split([1], 0))?[0].requires_grad());
+    assert!(!no_grad(|| x.split(0, [1]))?[0].requires_grad());
     assert!(no_grad(|| x.with_grad())?.requires_grad());
     Ok(())
 }
@@ -81,8 +81,8 @@ fn an_unused_input_gets_zeros_from_grad_and_nothing_from_backward() -> Result<()
 fn nested_grads_keep_their_variables_apart() -> Result<()> {
     let x = Tensor::new(1.0, &Device::cpu())?;
     // d/dx (x · d/dy (x + y) at y = x) is 1, and 2 if the two are confused.
-    let outer = |x: &[Tensor]| &x[0] * grad(|y| &x[0] + &y[0], &[&x[0]])?.remove(0);
-    let (value, gradients) = value_and_grad(outer, &[&x])?;
+    let outer = |x: &[Tensor]| &x[0] * grad(&[&x[0]], |y| &x[0] + &y[0])?.remove(0);
+    let (value, gradients) = value_and_grad(&[&x], outer)?;
     assert_eq!((value.item::<f32>()?, gradients[0].item::<f32>()?), (1.0, 1.0));
     Ok(())
 }
@@ -96,9 +96,9 @@ fn gradcheck_passes_a_right_custom_gradient_and_names_a_wrong_one() -> Result<()
     };
     for device in both() {
         let x = Tensor::new([0.0, 0.9], &device)?;
-        gradcheck(cube(3.0), &[&x])?;
-        assert!(gradcheck(cube(3.1), &[&x]).unwrap_err().to_string().contains("element 1 of input 0"));
-        gradcheck(|x| Ok(cube(3.0)(x)?.sum(..)?.grad(&[&x[0]])?.remove(0)), &[&x])?;
+        gradcheck(&[&x], cube(3.0))?;
+        assert!(gradcheck(&[&x], cube(3.1)).unwrap_err().to_string().contains("element 1 of input 0"));
+        gradcheck(&[&x], |x| Ok(cube(3.0)(x)?.sum(..)?.grad(&[&x[0]])?.remove(0)))?;
     }
     Ok(())
 }
@@ -122,7 +122,7 @@ fn checkpointing_gives_the_same_gradients_in_less_memory() -> Result<()> {
             move |x: &[Tensor]| (0..6).try_fold(x[0].clone(), |x, _| x.mul(weight.value())?.mul(x.rand_like())?.tanh())
         };
         let run = |checkpointed: bool| -> Result<(Array, u64)> {
-            device.seed(1);
+            device.set_seed(1);
             device.reset_peak_bytes();
             let mut y = x.clone();
             for _ in 0..6 {
@@ -144,7 +144,7 @@ fn anomaly_mode_names_the_first_bad_op_and_its_line() -> Result<()> {
     for device in both() {
         let x = Tensor::new([0.0, 1.0], &device)?.with_grad()?;
         let (forward, line) = (detect_anomalies(|| x.add(1)?.exp()?.mul(0)?.log()?.sin()), line!());
-        let Err(Error::Anomaly(message)) = forward else { panic!("{forward:?}") };
+        let Err(Error::Anomaly { message, .. }) = forward else { panic!("{forward:?}") };
         assert!(message.starts_with(&format!("log made an infinity at {}:{line}:", file!())), "{message}");
 
         let (root, line) = (x.sqrt()?, line!());

@@ -29,7 +29,7 @@ fn ranges_and_constants() -> Result<()> {
 fn a_seed_gives_the_same_bits_on_both_devices_in_any_order_of_reading() -> Result<()> {
     let [cpu, gpu] = open_both(&DeviceOptions::new());
     let draw = |device: &Device, seed| {
-        device.seed(seed);
+        device.set_seed(seed);
         [(); 2].map(|()| Tensor::rand([3, 100], device).unwrap())
     };
     let ([first, second], [gpu_first, gpu_second]) = (draw(&cpu, 7), draw(&gpu, 7));

@@ -1,7 +1,7 @@
 //! The published distilgpt2 against PyTorch's answers. `.ci/gpt2` runs these, since they need a download.
 
 use serde_json::Value;
-use tilegrad::models::{Gpt2, Sampling, Tokenizer, model_folder};
+use tilegrad::models::{Gpt2, Sampling, Tokenizer, gpt2_folder};
 use tilegrad::nn::{Layer, Module};
 use tilegrad::optim::{AdamW, Optimizer};
 use tilegrad::{Device, DeviceOptions, Result, Tensor};
@@ -19,7 +19,7 @@ fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
 }
 
 fn load(device: &Device) -> Result<(Gpt2, Tokenizer)> {
-    let folder = model_folder("distilbert/distilgpt2", |_, _| {})?;
+    let folder = gpt2_folder("distilbert/distilgpt2", |_, _| {})?;
     Ok((Gpt2::load(&folder, device)?, Tokenizer::load(&folder)?))
 }
 
@@ -48,8 +48,8 @@ fn forward_matches() -> Result<()> {
 
         let (tokens, top) = (row(&ids, &device)?, &reference["last_position_top_logits"]);
         let logits = model.forward(&tokens)?.detach();
-        let of_next = logits.slice(1, ..-1)?.take_along_axis(&tokens.slice(1, 1..)?.unsqueeze(-1)?, -1)?.squeeze(-1)?;
-        let (top_logits, top_ids) = logits.select(1, -1)?.topk(8)?;
+        let of_next = logits.slice(1, ..-1)?.take_along_axis(-1, &tokens.slice(1, 1..)?.unsqueeze(-1)?)?.squeeze(-1)?;
+        let (top_logits, top_ids) = logits.select(1, -1)?.topk(-1, 8)?;
         assert_eq!(top_ids.to_vec::<i32>()?, list::<i32>(&top["ids"]));
         for (ours, theirs) in [(of_next, &reference["logit_of_next_token"]), (top_logits, &top["logits"])] {
             let theirs = row(&list::<f32>(theirs), &device)?;

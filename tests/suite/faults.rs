@@ -11,10 +11,10 @@ fn an_index_from_the_host_is_refused_at_the_call() -> Result<()> {
     let device = Device::cpu();
     let (table, index) = (Tensor::ones([3, 3], &device)?, |at: i32| Tensor::new([0, at, 1], &device).unwrap());
     let calls = [
-        ("take: index 3", table.take(&index(3), 0)),
-        ("take: index -4", table.take(&index(-4), 1)),
-        ("take_along_axis: index 9", table.take_along_axis(&index(9).unsqueeze(0)?, 1)),
-        ("index_add: index 3", table.index_add(&index(3), &table, 0)),
+        ("take: index 3", table.take(0, &index(3))),
+        ("take: index -4", table.take(1, &index(-4))),
+        ("take_along_axis: index 9", table.take_along_axis(1, &index(9).unsqueeze(0)?)),
+        ("index_add: index 3", table.index_add(0, &index(3), &table)),
         ("one_hot: index -1", index(-1).one_hot(3)),
         ("cross_entropy: index 3", table.cross_entropy(&index(3))),
     ];
@@ -31,10 +31,10 @@ fn an_index_from_the_device_fails_every_read_of_what_descends_from_it() -> Resul
         let table = Tensor::new([[1.0, 2.0], [3.0, 4.0]], &device)?.with_grad()?;
         let (good, bad) = (Tensor::new([0, -1], &device)?.add(1)?, Tensor::new([0, 1], &device)?.add(1)?);
         let results = [
-            ("take", table.take(&bad, 0)?),
-            ("take", table.take(&bad, 0)?.square()?.sum(..)?.grad(&[&table])?.remove(0)),
-            ("take_along_axis", table.take_along_axis(&bad.unsqueeze(1)?, 1)?),
-            ("index_add", table.index_add(&bad, &table, 0)?),
+            ("take", table.take(0, &bad)?),
+            ("take", table.take(0, &bad)?.square()?.sum(..)?.grad(&[&table])?.remove(0)),
+            ("take_along_axis", table.take_along_axis(1, &bad.unsqueeze(1)?)?),
+            ("index_add", table.index_add(0, &bad, &table)?),
             ("one_hot", bad.one_hot(2)?),
             ("cross_entropy", table.cross_entropy(&bad)?),
         ];
@@ -47,7 +47,7 @@ fn an_index_from_the_device_fails_every_read_of_what_descends_from_it() -> Resul
                 assert!(message.starts_with(op) && message.contains("out of range for size 2"), "{message}");
             }
         }
-        assert_eq!(table.take(&good, 0)?.to_vec::<f32>()?, [3.0, 4.0, 1.0, 2.0]);
+        assert_eq!(table.take(0, &good)?.to_vec::<f32>()?, [3.0, 4.0, 1.0, 2.0]);
         assert_eq!(bad.to_vec::<i32>()?, [1, 2]);
     }
     Ok(())
@@ -57,7 +57,7 @@ fn an_index_from_the_device_fails_every_read_of_what_descends_from_it() -> Resul
 fn a_bad_index_spares_a_tensor_that_was_evaluated_beside_it() -> Result<()> {
     for device in both() {
         let table = Tensor::new([1.0, 2.0], &device)?;
-        let (spoilt, sound) = (table.take(&Tensor::new([1], &device)?.add(1)?, 0)?, table.mul(2)?);
+        let (spoilt, sound) = (table.take(0, &Tensor::new([1], &device)?.add(1)?)?, table.mul(2)?);
         tilegrad::eval([&spoilt, &sound]).ok();
         assert!(spoilt.to_vec::<f32>().is_err());
         assert_eq!(sound.to_vec::<f32>()?, [2.0, 4.0]);
@@ -75,9 +75,9 @@ fn a_device_destroyed_with_work_queued_fails_every_read_and_can_be_replaced() ->
 
     let later = Tensor::new([1.0], &device).and_then(|x| x.exp()?.to_vec());
     for read in [queued.to_vec::<f32>(), pending.to_vec(), x.to_vec(), later] {
-        assert!(matches!(read, Err(Error::DeviceLost(_))), "{read:?}");
+        assert!(matches!(read, Err(Error::DeviceLost { .. })), "{read:?}");
     }
-    assert!(matches!(device.synchronize(), Err(Error::DeviceLost(_))));
+    assert!(matches!(device.synchronize(), Err(Error::DeviceLost { .. })));
     assert_eq!(Tensor::new([1.0, 2.0], &open(&DeviceOptions::new()))?.mul(3)?.to_vec::<f32>()?, [3.0, 6.0]);
     Ok(())
 }
@@ -87,7 +87,7 @@ fn an_adapter_that_does_not_exist_is_an_error_that_lists_those_that_do() -> Resu
     let present = Device::adapters()?.remove(0).name;
     for options in [DeviceOptions::new().adapter_index(99), DeviceOptions::new().adapter_name("no such card")] {
         let error = Device::gpu_with(&options).unwrap_err();
-        assert!(matches!(&error, Error::NoAdapter(message) if message.contains(&present)), "{error}");
+        assert!(matches!(&error, Error::NoAdapter { message, .. } if message.contains(&present)), "{error}");
     }
     assert_eq!(open(&DeviceOptions::new().adapter_name(present.to_uppercase())).adapter().unwrap().name, present);
     Ok(())

@@ -168,3 +168,16 @@ fn a_checkpoint_of_a_later_version_is_refused() -> Result<()> {
     assert_fails(io::load_checkpoint(&file, &Device::cpu()), &["format version 2", "reads version 1"]);
     Ok(())
 }
+
+#[cfg(unix)]
+#[test]
+fn a_replaced_file_keeps_its_permissions() -> Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = tempfile::tempdir().unwrap();
+    let (path, x) = (folder.path().join("private.npy"), Tensor::eye(2, &Device::cpu())?);
+    tilegrad::io::save_npy(&path, &x)?;
+    std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600)).unwrap();
+    tilegrad::io::save_npy(&path, &x)?;
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    Ok(())
+}

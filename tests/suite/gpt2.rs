@@ -5,7 +5,7 @@ use std::fs;
 use tilegrad::io::{load_safetensors, save_safetensors};
 use tilegrad::models::{Gpt2, Gpt2Cache, Gpt2Config, Sampling};
 use tilegrad::nn::{Layer, Module, StateDict};
-use tilegrad::{DType, Device, DeviceOptions, Result, Tensor, eval};
+use tilegrad::{AttentionOptions, DType, Device, DeviceOptions, Result, Tensor, eval};
 
 use crate::devices::{open, open_both};
 use crate::outcomes::{assert_fails, assert_within};
@@ -19,7 +19,7 @@ fn small_config() -> Gpt2Config {
 /// Its weights are large enough for every token to sway the logits.
 fn small_model(config: &Gpt2Config, device: &Device) -> Result<Gpt2> {
     let model = Gpt2::new(config, device)?;
-    device.seed(3);
+    device.set_seed(3);
     model.parameters().iter().try_for_each(|param| param.set(&param.value().randn_like()?.mul(0.5)?))?;
     eval(model.state_dict().values())?;
     Ok(model)
@@ -92,7 +92,7 @@ fn samples_follow_the_seed_and_the_softmax_of_the_top_k() -> Result<()> {
     const DRAWS: usize = 1000;
     let device = Device::cpu();
     let (model, sampling) = (small_model(&small_config(), &device)?, Sampling::temperature(0.5).top_k(3));
-    let (top, places) = model.forward(&Tensor::new([[1, 2, 3]], &device)?)?.select(1, -1)?.topk(3)?;
+    let (top, places) = model.forward(&Tensor::new([[1, 2, 3]], &device)?)?.select(1, -1)?.topk(-1, 3)?;
     let mut expected = [0.0; 11];
     for (place, share) in places.to_vec::<i32>()?.into_iter().zip(top.div(0.5)?.softmax(-1)?.to_vec::<f32>()?) {
         expected[place as usize] = share;
@@ -105,7 +105,7 @@ fn samples_follow_the_seed_and_the_softmax_of_the_top_k() -> Result<()> {
     assert!(seen.iter().zip(expected).all(agree), "{seen:?} {expected:?}");
 
     let seeded = |seed| {
-        device.seed(seed);
+        device.set_seed(seed);
         generate(&model, 20, sampling)
     };
     assert_eq!(seeded(1)?, seeded(1)?);
@@ -181,7 +181,7 @@ fn attention_memory_is_linear_in_the_length() -> Result<()> {
             let draw = || Tensor::randn([1, 2, time, 32], &device)?.with_grad();
             let [queries, keys, values] = [draw()?, draw()?, draw()?];
             eval([&queries, &keys, &values])?;
-            let attend = || queries.attention(&keys, &values, true);
+            let attend = || queries.attention(&keys, &values, AttentionOptions::new().causal(true));
             let backward = || {
                 let gradients = attend()?.square()?.sum(..)?.backward()?;
                 eval([&queries, &keys, &values].map(|input| gradients.wrt(input).unwrap()))

@@ -1,6 +1,6 @@
 //! Every differentiable op against finite differences, to the first and the second order.
 
-use tilegrad::{ConvOptions, DType, Device, KeepDims, PoolOptions, Result, Tensor, gradcheck};
+use tilegrad::{AttentionOptions, ConvOptions, DType, Device, KeepDims, PoolOptions, Result, Tensor, gradcheck};
 
 use crate::array::Array;
 use crate::devices::{gpu, on_every_tiling};
@@ -71,7 +71,7 @@ const MOVEMENT: &[Case] = cases! {
     |x: [3, 5]| x.slice_step(1, 1.., 2)?.flip([0, 1]);
     |x: [3, 4]| x.select(0, -1)? * x.slice(0, ..2);
     |x: [2, 4]| x.chunk(1).and_then(|[a, b]| a * b);
-    |x: [2, 3]| Ok(x.split([1, 2], 1)?.remove(1));
+    |x: [2, 3]| Ok(x.split(1, [1, 2])?.remove(1));
     |x: [2, 3]| x.tile([2, 1, 2]);
     |x: [2, 3]| x.upsample_nearest2d([2, 3]);
     |x: [2, 3]| x.pad(&[[1, 0], [2, 1]], 0.5);
@@ -79,10 +79,10 @@ const MOVEMENT: &[Case] = cases! {
     |a: [2, 1], b: [2, 3]| Tensor::concat(&[a, b, a], 1);
     |a: [3], b: [3]| Tensor::stack(&[a, b], -1);
     |x: [2, 5], new: [2, 2]| x.slice_update(1, 2, new);
-    |x: [4, 2]| x.take(&Tensor::new([[3, 0], [-1, 3]], x.device())?, 0);
-    |x: [3, 4]| x.take_along_axis(&Tensor::new([[1, 1], [0, -1]], x.device())?, 1);
-    |x: [2, 3], more: [2, 3]| x.index_add(&Tensor::new([2, 0, 2], x.device())?, more, 1);
-    |x: [2, 5]| Ok(x.topk(3)?.0);
+    |x: [4, 2]| x.take(0, &Tensor::new([[3, 0], [-1, 3]], x.device())?);
+    |x: [3, 4]| x.take_along_axis(1, &Tensor::new([[1, 1], [0, -1]], x.device())?);
+    |x: [2, 3], more: [2, 3]| x.index_add(1, &Tensor::new([2, 0, 2], x.device())?, more);
+    |x: [2, 5]| Ok(x.topk(-1, 3)?.0);
     |x: [3]| x.to_device(&Device::cpu())?.square()?.to_device(x.device());
 };
 
@@ -124,8 +124,8 @@ const PRODUCTS: &[Case] = cases! {
     |x: [1, 2, 3, 3], w: [2, 1, 2, 1]| x.conv2d(w, ConvOptions::new().uneven_padding([[3, 0], [0, 2]]).groups(2));
     |x: [2, 2, 5], w: [3, 2, 2]| x.conv1d(w, ConvOptions::new().stride(2).padding(1));
     |x: [1, 2, 2, 3], w: [2, 2, 3, 3]| x.conv_transpose2d(w, ConvOptions::new().stride(2).padding(1).output_padding(1));
-    |q: [2, 3, 2], k: [4, 2], v: [2, 4, 3]| q.attention(k, v, false);
-    |x: [4, 3]| x.attention(x, x, true);
+    |q: [2, 3, 2], k: [4, 2], v: [2, 4, 3]| q.attention(k, v, AttentionOptions::new());
+    |x: [4, 3]| x.attention(x, x, AttentionOptions::new().causal(true));
 };
 
 const ALL: [&[Case]; 5] = [ELEMENTWISE, MOVEMENT, REDUCTIONS, MATMULS, PRODUCTS];
@@ -228,7 +228,7 @@ fn second_order(cases: &[Case], device: &Device) -> Result<()> {
 
 impl Case {
     fn check(&self, function: impl Fn(&[Tensor]) -> Result<Tensor>, device: &Device) -> Result<()> {
-        let checked = gradcheck(function, &self.inputs(device)?.iter().collect::<Vec<_>>());
+        let checked = gradcheck(&self.inputs(device)?.iter().collect::<Vec<_>>(), function);
         checked.unwrap_or_else(|error| panic!("{} on {device}: {error}", self.name));
         Ok(())
     }

@@ -87,7 +87,7 @@ fn take_and_its_gradient_past_one_binding() -> Result<()> {
     }
     for device in &*DEVICES {
         let x = table.on(device).with_grad()?;
-        let y = x.take(&Tensor::new(rows.iter().map(|&row| row as i32).collect::<Vec<_>>(), device)?, 0)?;
+        let y = x.take(0, &Tensor::new(rows.iter().map(|&row| row as i32).collect::<Vec<_>>(), device)?)?;
         table.take(0, &rows).assert_matches(&y, 0.0, "take");
         by_table.assert_matches(&y.vjp(&dy.on(device), &[&x])?[0], TOLERANCE, "the gradient of take");
     }
@@ -115,7 +115,7 @@ fn sums_longer_than_a_shader_may_loop() -> Result<()> {
         assert_eq!(ones.sum(1)?.to_vec::<f32>()?, vec![2.0; LEN]);
         let row = ones.flatten(0)?;
         assert_eq!(row.softmax(0)?.select(0, -1)?.reciprocal()?.round()?.item::<f32>()?, 2.0 * LEN as f32);
-        let all_at_one = Tensor::zeros([2], device)?.index_add(&row.cast(DType::I32)?, &row, 0)?;
+        let all_at_one = Tensor::zeros([2], device)?.index_add(0, &row.cast(DType::I32)?, &row)?;
         assert_eq!(all_at_one.to_vec::<f32>()?, [0.0, 2.0 * LEN as f32]);
     }
     Ok(())

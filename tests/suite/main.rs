@@ -2,6 +2,7 @@
 
 mod array;
 mod autograd;
+mod by_hand;
 mod constructors;
 mod damaged_files;
 mod data;

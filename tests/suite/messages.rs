@@ -1,6 +1,8 @@
 //! What a user reads: errors, and printed tensors.
 
-use tilegrad::{ConvOptions, DType, Device, DeviceOptions, PoolOptions, Result, Tensor};
+use tilegrad::{
+    AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, DeviceOptions, PoolOptions, Result, Tensor,
+};
 
 use crate::devices::{gpu, open};
 
@@ -30,10 +32,10 @@ fn a_wrong_call_names_its_op_the_cause_and_the_callers_shapes() -> Result<()> {
         (a.broadcast_to([3, 3]), "broadcast_to: cannot reach [3, 3]"),
         (a.select(0, 2), "select: index 2 is out of range for size 2"),
         (a.where_cond(1, 0), "where_cond: the condition must be bool"),
-        (a.take(&vector, 0), "take: indices must be i32; given f32 [2, 3], f32 [3]"),
+        (a.take(0, &vector), "take: indices must be i32; given f32 [2, 3], f32 [3]"),
         (a.cross_entropy(&labels), "cross_entropy: the labels must have shape [2]; given f32 [2, 3], i32 [3]"),
         (a.layer_norm(&a, &vector, 1e-5), "layer_norm: the weight and bias must have shape [3]"),
-        (a.attention(&b, &b, false), "attention: the queries and keys differ in width"),
+        (a.attention(&b, &b, AttentionOptions::new()), "attention: the queries and keys differ in width"),
         (a.slice_update(0, 1, &a), "slice_update: 2 values from 1 overrun axis 0"),
         (a.max_pool2d(3), "max_pool2d: a window of [3, 3] does not fit in [2, 3]"),
         (conv(ConvOptions::new().groups(2)), "conv2d: 2 channels in 2 groups do not fit 1 filters of 2 channels"),
@@ -122,19 +124,19 @@ fn calls_with(x: &Tensor, n: usize) -> Vec<Result<Tensor>> {
         x.slice(0, axis..),
         x.slice_step(-1, ..axis, n),
         x.select(0, axis),
-        x.split([n, 1], 0).map(|mut parts| parts.remove(0)),
+        x.split(0, [n, 1]).map(|mut parts| parts.remove(0)),
         x.flip(axis),
         x.tile([n, n]),
         x.pad(&[[n, n]], 0.0),
         x.upsample_nearest2d(n),
         x.slice_update(0, n, x),
-        x.tril(n as i32),
-        x.triu(i32::MIN),
-        x.take(&indices, axis),
-        x.take_along_axis(&indices, axis),
-        x.index_add(&indices, x, axis),
+        x.tril(n as isize),
+        x.triu(isize::MIN),
+        x.take(axis, &indices),
+        x.take_along_axis(axis, &indices),
+        x.index_add(axis, &indices, x),
         indices.one_hot(n),
-        x.topk(n).map(|(values, _)| values),
+        x.topk(-1, n).map(|(values, _)| values),
         x.prod(axis),
         x.amax(axis),
         x.argmin(axis),
@@ -143,10 +145,10 @@ fn calls_with(x: &Tensor, n: usize) -> Vec<Result<Tensor>> {
         x.cumsum(axis),
         x.log_softmax(axis),
         x.layer_norm(x, x, 0.0),
-        indices.sum(-1).and_then(|labels| x.cross_entropy_ignoring(&labels, n as i32)),
+        indices.sum(-1).and_then(|labels| x.cross_entropy_with(&labels, CrossEntropyOptions::new().ignore(n as i32))),
         x.matmul_transposed(x, n == 0, n == 1),
         x.dot(x),
-        x.attention(x, x, n == 0),
+        x.attention(x, x, AttentionOptions::new().causal(n == 0)),
         Tensor::einsum("...i,...j", &[x, x]),
         Tensor::stack(&[x, x], axis),
         Tensor::eye(n, device),
@@ -184,7 +186,7 @@ fn tensors_print_as_in_numpy() -> Result<()> {
 #[test]
 fn printing_a_failed_tensor_shows_the_error() -> Result<()> {
     let device = Device::cpu();
-    let failed = Tensor::ones([2], &device)?.take(&Tensor::new([1], &device)?.add(5)?, 0)?;
+    let failed = Tensor::ones([2], &device)?.take(0, &Tensor::new([1], &device)?.add(5)?)?;
     assert!(failed.to_string().starts_with("<f32 [1]: take: "), "{failed}");
     Ok(())
 }

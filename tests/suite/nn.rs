@@ -66,7 +66,7 @@ fn a_state_moves_between_devices() -> Result<()> {
     let [first, second] = both();
     let (from, to) = (Linear::new(3, 2, &first)?, Linear::new(3, 2, &second)?.without_bias());
     to.weight.set(&to.weight.value().zeros_like())?;
-    to.load_state_dict(&from.clone().without_bias().state_dict())?;
+    to.load_state_dict(&[("weight".to_owned(), from.weight.value())].into())?;
     assert_eq!(to.weight.value().to_vec::<f32>()?, from.weight.value().to_vec::<f32>()?);
     Ok(())
 }
@@ -74,7 +74,7 @@ fn a_state_moves_between_devices() -> Result<()> {
 #[test]
 fn a_frozen_layer_stays_put_until_it_is_unfrozen() -> Result<()> {
     let device = Device::cpu();
-    let first = Linear::new(2, 2, &device)?;
+    let first = std::sync::Arc::new(Linear::new(2, 2, &device)?);
     let model = Sequential::new().with(first.clone()).with(Linear::new(2, 1, &device)?);
     let mut sgd = Sgd::new(model.parameters(), 0.1).weight_decay(0.1);
     let mut moved = || -> Result<Vec<bool>> {
@@ -133,7 +133,7 @@ fn checkpointed_batch_norm_counts_a_batch_once() -> Result<()> {
     let norm = Arc::new(BatchNorm::new(1, &device)?);
     let inside = norm.clone();
     let y = checkpoint(&[&Tensor::new([[10.0], [30.0]], &device)?], move |x| inside.forward(&x[0]))?;
-    y.square()?.sum(..)?.backward()?;
+    drop(y.square()?.sum(..)?.backward()?);
     assert_within(&norm.running_mean.value(), &Tensor::new([2.0], &device)?, 1e-6, "the running mean");
     Ok(())
 }

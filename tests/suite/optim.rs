@@ -2,13 +2,13 @@
 
 use tilegrad::nn::{BatchNorm, Layer, Linear, Module, Sequential, StateDict};
 use tilegrad::optim::{Adam, AdamW, LossScaler, Optimizer, Schedule, Sgd};
-use tilegrad::{DType, Device, DeviceOptions, Gradients, Param, Result, Tensor};
+use tilegrad::{DType, Device, DeviceOptions, Error, Gradients, Param, Result, Tensor};
 
 use crate::devices::open_both;
 use crate::outcomes::{assert_fails, assert_within};
 
 fn network(device: &Device) -> Result<Sequential> {
-    device.seed(1);
+    device.set_seed(1);
     Ok(Sequential::new().with(Linear::new(3, 5, device)?).with(Tensor::tanh).with(Linear::new(5, 2, device)?))
 }
 
@@ -54,7 +54,8 @@ fn clipping_bounds_the_norm_of_the_parameters_gradients() -> Result<()> {
             // An input's gradient is not a parameter's, and must not count.
             let x = Tensor::new(0.0, &device)?.with_grad()?;
             let mut gradients = a.value().mul(3)?.add(b.value() * 4)?.add(&x * 100)?.backward()?;
-            assert_eq!(gradients.clip_norm(max)?.item::<f32>()?, 5.0);
+            assert_eq!(gradients.norm()?.item::<f32>()?, 5.0);
+            gradients.clip_norm(max)?;
             let clipped = Tensor::concat(&[&gradients.get(&a).unwrap().reshape(1)?, gradients.get(&b).unwrap()], 0)?;
             assert_within(&clipped, &Tensor::new(expected, &device)?, 1e-6, "the clipped gradients");
             gradients.retain(std::slice::from_ref(&b));
@@ -120,7 +121,7 @@ fn an_overflowed_step_is_as_if_it_never_happened() -> Result<()> {
             } else {
                 assert_eq!((bits(&scaled.state_dict())?, bits(&moments(&adam))?), before);
             }
-            // The skipped steps are part of the saved state.
+            // The saved counts leave out the skipped steps.
             let state = adam.state_dict();
             adam = AdamW::new(scaled.parameters(), 0.1);
             adam.load_state_dict(&state)?;
@@ -164,5 +165,65 @@ fn bad_settings_and_states_are_errors_that_change_nothing() -> Result<()> {
     let other = Sgd::new(params(), 0.1).momentum(0.9).state_dict();
     assert_fails(Adam::new(params(), 0.1).load_state_dict(&other), "missing: 0.exp_avg, 0.exp_avg_sq, 1.exp_avg");
     assert_eq!(bits(&model.state_dict())?, before);
+    Ok(())
+}
+
+#[test]
+fn a_parameter_that_missed_the_skipped_steps_is_corrected_for_its_own() -> Result<()> {
+    for device in open_both(&DeviceOptions::new()) {
+        let [early, late] = [Tensor::new(0.0, &device)?, Tensor::new(0.0, &device)?].map(|zero| Param::new(&zero));
+        let mut adam: Box<dyn Optimizer> = Box::new(Adam::new([early.clone(), late.clone()], 1.0));
+        let scaler = LossScaler::new(&device)?;
+        for _ in 0..5 {
+            scaler.step(&mut adam, scaler.backward(&early.value().mul(f32::INFINITY)?)?)?;
+        }
+        for _ in 0..6 {
+            scaler.step(&mut adam, scaler.backward(&(early.value() + late.value())?)?)?;
+        }
+        // Under a constant gradient, each of Adam's steps is as long as the learning rate.
+        for param in [early, late] {
+            assert_within(&param.value(), &Tensor::new(-6.0, &device)?, 1e-3, "six steps");
+        }
+        assert_eq!(adam.state_dict()["0.step"].item::<i32>()?, 6);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_step_that_runs_out_of_memory_changes_nothing_and_a_smaller_one_follows() -> Result<()> {
+    for device in open_both(&DeviceOptions::new().memory_budget(1 << 20)) {
+        let run = |failures: &[usize]| {
+            device.set_seed(1);
+            let model = Sequential::new().with(Linear::new(3, 256, &device)?).with(BatchNorm::new(256, &device)?);
+            let (mut adam, scaler) = (Adam::new(model.parameters(), 0.1), LossScaler::new(&device)?.growth_interval(2));
+            let mut step = |rows: usize| {
+                let x = Tensor::linspace(0.0, 20.0, 3 * rows, &device)?.sin()?.reshape([rows, 3])?;
+                scaler.step(&mut adam, scaler.backward(&model.forward(&x)?.tanh()?.square()?.mean(..)?)?)
+            };
+            for number in 0..3 {
+                if failures.contains(&number) {
+                    assert!(matches!(step(4096), Err(Error::OutOfMemory { .. })));
+                }
+                step(8)?;
+            }
+            [model.state_dict(), adam.state_dict(), scaler.state_dict()].iter().map(bits).collect::<Result<Vec<_>>>()
+        };
+        assert_eq!(run(&[0, 2])?, run(&[])?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_failed_step_can_be_repeated_and_keeps_what_the_user_set() -> Result<()> {
+    for device in open_both(&DeviceOptions::new().memory_budget(256 << 10)) {
+        let hog = Tensor::from_slice(&vec![0.0; 30_000], [30_000], &device)?;
+        let weight = Param::new(&Tensor::ones([40_000], &device)?);
+        weight.set(&weight.value().mul(3)?)?;
+        let (mut sgd, gradients) = (Sgd::new([weight.clone()], 1.0), weight.value().sum(..)?.backward()?);
+        assert!(matches!(sgd.step(&gradients), Err(Error::OutOfMemory { .. })));
+        drop(hog);
+        sgd.step(&gradients)?;
+        assert_eq!(weight.value().to_vec::<f32>()?, vec![2.0; 40_000]);
+    }
     Ok(())
 }

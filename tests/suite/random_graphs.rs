@@ -167,7 +167,7 @@ impl Op {
             Self::Flip(axis) => x.flip(axis),
             Self::Slice { axis, start, step } => x.slice_step(axis as isize, start.., step),
             Self::Take { axis, ref places } => {
-                x.take(&Tensor::new(places.iter().map(|&at| at as i32).collect::<Vec<_>>(), x.device())?, axis as isize)
+                x.take(axis as isize, &Tensor::new(places.iter().map(|&at| at as i32).collect::<Vec<_>>(), x.device())?)
             }
             Self::Pad(before) => x.pad(&[[before, 0]], -0.7),
             Self::Broadcast(times) => x.broadcast_to([&[times], x.shape()].concat()),

@@ -3,9 +3,11 @@
 use std::sync::Barrier;
 use std::thread;
 
+use rayon::prelude::*;
 use tilegrad::{DeviceOptions, Result, Tensor, no_grad};
 
 use crate::devices::{both, open};
+use crate::outcomes::assert_fails;
 
 const THREADS: usize = 8;
 
@@ -70,4 +72,26 @@ fn no_grad_holds_on_its_own_thread_alone() -> Result<()> {
     let elsewhere = no_grad(|| thread::scope(|scope| scope.spawn(|| x.exp()).join().unwrap()))?;
     assert!(elsewhere.requires_grad());
     Ok(())
+}
+
+#[test]
+fn the_workers_of_a_users_thread_pool_share_a_cpu_device() -> Result<()> {
+    const LEN: usize = 1 << 17;
+    let x = Tensor::from_slice(&vec![1.0; LEN], [LEN], &tilegrad::Device::cpu())?;
+    let check = |factor: i32| {
+        assert_eq!(x.mul(factor).and_then(|y| y.sum(..)?.item::<f32>()).unwrap(), (factor * LEN as i32) as f32)
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| (0..100).for_each(check));
+        (0..100).into_par_iter().for_each(check);
+    });
+    Ok(())
+}
+
+#[test]
+fn a_device_has_one_profile_at_a_time_and_a_panic_ends_it() -> Result<()> {
+    let device = tilegrad::Device::cpu();
+    assert_fails(device.profile(|| device.profile(|| ()))?.0, "already being profiled");
+    assert!(thread::scope(|scope| scope.spawn(|| device.profile(|| panic!("on purpose"))).join()).is_err());
+    device.profile(|| ()).map(drop)
 }

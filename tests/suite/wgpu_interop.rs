@@ -39,12 +39,14 @@ fn a_shader_has_no_gradient_until_it_is_given_one() -> Result<()> {
     let x = Tensor::new([0.5, -1.0], &gpu())?.with_grad()?;
     assert!(cube(&x)?.sum(..)?.backward().unwrap_err().to_string().contains("custom_gradient"));
     let slope = |x: &[Tensor], _: &Tensor, dy: &Tensor| Ok(vec![x[0].square()?.mul(3)?.mul(dy)?]);
-    gradcheck(|x| custom_gradient(&[&x[0]], |x| cube(&x[0]), slope), &[&x])
+    gradcheck(&[&x], |x| custom_gradient(&[&x[0]], |x| cube(&x[0]), slope))
 }
 
 #[test]
 fn a_bad_shader_gets_the_compilers_message_and_line() {
-    let Err(Error::Shader(message)) = WgslOp::new(&CUBE.replace("= x[id.x]", "= z[id.x]")) else { panic!("accepted") };
+    let Err(Error::Shader { message, .. }) = WgslOp::new(&CUBE.replace("= x[id.x]", "= z[id.x]")) else {
+        panic!("accepted")
+    };
     assert!(message.contains("`z`") && message.contains(":5:"), "{message}");
     for wrong in [String::new(), CUBE.replace("@binding(1)", "@binding(2)"), CUBE.replace("group(0)", "group(1)")] {
         assert!(WgslOp::new(&wrong).is_err(), "{wrong}");

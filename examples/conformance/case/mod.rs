@@ -48,7 +48,7 @@ impl Case {
         match self.first_mismatch(device).await {
             Ok(_) if self.error => Err("accepted, but must be refused".into()),
             Ok(mismatch) => mismatch.map_or(Ok(()), Err),
-            Err(Stop::Refused(fault @ (Device(_) | DeviceLost(_)))) => Err(fault.to_string()),
+            Err(Stop::Refused(fault @ (Device { .. } | DeviceLost { .. }))) => Err(fault.to_string()),
             Err(Stop::Refused(_)) if self.error => Ok(()),
             Err(Stop::Refused(error)) => Err(format!("refused: {error}")),
             Err(Stop::Malformed(why)) => Err(why),

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tilegrad::{ConvOptions, KeepDims, PoolOptions, Tensor};
+use tilegrad::{AttentionOptions, ConvOptions, CrossEntropyOptions, KeepDims, PoolOptions, Tensor};
 
 use super::{Number, Stop, Type};
 
@@ -21,14 +21,16 @@ impl Step {
     pub fn run(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>, Stop> {
         let result = match (self.op.as_str(), inputs) {
             ("grad", [y, dy, by @ ..]) => return Ok(y.vjp(dy, by)?),
-            ("topk", [x]) => return Ok(<[Tensor; 2]>::from(x.topk(self.get("k")?)?).into()),
+            ("topk", [x]) => return Ok(<[Tensor; 2]>::from(x.topk(-1, self.get("k")?)?).into()),
             ("concat", _) => Tensor::concat(inputs, self.get("axis")?)?,
             ("stack", _) => Tensor::stack(inputs, self.get("axis")?)?,
             ("einsum", _) => Tensor::einsum(&self.get::<String>("equation")?, inputs)?,
             ("where", [condition, yes, no]) => condition.where_cond(*yes, *no)?,
-            ("index_add", [x, indices, values]) => x.index_add(indices, values, self.get("axis")?)?,
+            ("index_add", [x, indices, values]) => x.index_add(self.get("axis")?, indices, values)?,
             ("layer_norm", [x, weight, bias]) => x.layer_norm(weight, bias, self.get("eps")?)?,
-            ("attention", [queries, keys, values]) => queries.attention(keys, values, self.get("causal")?)?,
+            ("attention", [queries, keys, values]) => {
+                queries.attention(keys, values, AttentionOptions::new().causal(self.get("causal")?))?
+            }
             (_, [x]) if self.attributes.contains_key("keep_dims") => self.reduction(x)?,
             (_, [x]) => self.unary(x)?,
             (_, [a, b]) => self.binary(a, b)?,
@@ -122,11 +124,11 @@ impl Step {
             "matmul" => a.matmul_transposed(b, flag("transpose_a")?, flag("transpose_b")?),
             "dot" => a.dot(b),
             "outer" => a.outer(b),
-            "take" => a.take(b, self.get("axis")?),
-            "take_along_axis" => a.take_along_axis(b, self.get("axis")?),
+            "take" => a.take(self.get("axis")?, b),
+            "take_along_axis" => a.take_along_axis(self.get("axis")?, b),
             "conv2d" => a.conv2d(b, self.conv_options()?),
             "cross_entropy" => match self.get("ignore_index")? {
-                Some(ignored) => a.cross_entropy_ignoring(b, ignored),
+                Some(ignored) => a.cross_entropy_with(b, CrossEntropyOptions::new().ignore(ignored)),
                 None => a.cross_entropy(b),
             },
             _ => return Err(self.unknown()),

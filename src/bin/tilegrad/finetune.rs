@@ -7,11 +7,10 @@ use tilegrad::models::{Gpt2, Gpt2Config, Tokenizer};
 use tilegrad::nn::{Layer, Module};
 use tilegrad::{DType, Device, Tensor};
 
-use crate::generate::find_model;
+use crate::pretrained::{TINY, find_model};
 use crate::text;
 use crate::training::{self, Decay, Identity, Method, Settings, Setup, Split, Task, TrainingArgs, at_least_one};
 
-pub const TINY: &str = "tiny";
 const CONTEXT: usize = 128;
 /// More would make each evaluation slower, and hardly more exact.
 const MOST_HELD_OUT: usize = 256;

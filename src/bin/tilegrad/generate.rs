@@ -1,16 +1,15 @@
 //! `tilegrad generate`.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use indicatif::HumanBytes;
 use serde_json::json;
-use tilegrad::models::{Gpt2, Sampling, Tokenizer, model_folder};
+use tilegrad::models::{Gpt2, Sampling, Tokenizer};
 
 use crate::device_args::DeviceArgs;
-use crate::finetune::TINY;
+use crate::pretrained::{TINY, find_model};
 use crate::text;
 use crate::training::at_least_one;
 
@@ -51,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (model, tokenizer) = (Gpt2::load(&folder, &device)?, Tokenizer::load(&folder)?);
     let prompt = text::clean(&args.prompt);
     let prompt_ids = tokenizer.encode(&prompt)?;
-    device.seed(args.seed);
+    device.set_seed(args.seed);
     let generation =
         model.generate(&prompt_ids, args.tokens, Sampling::temperature(args.temperature).top_k(args.top_k))?;
 
@@ -80,12 +79,4 @@ pub fn run(args: &Args) -> Result<()> {
         eprintln!("{} tokens, {rate:.1} tokens/s, on {device}", new_ids.len());
     }
     Ok(())
-}
-
-/// The folder of `--model`, with a word about each file that has to be downloaded.
-pub fn find_model(name: &str) -> Result<PathBuf> {
-    Ok(model_folder(name, |file, bytes| {
-        let size = bytes.map_or(String::new(), |bytes| format!(" ({})", HumanBytes(bytes)));
-        eprintln!("downloading {file} of {name}{size}");
-    })?)
 }

@@ -15,6 +15,7 @@ mod devices;
 mod finetune;
 mod generate;
 mod predict;
+mod pretrained;
 mod text;
 mod train;
 mod training;

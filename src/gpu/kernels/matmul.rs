@@ -71,18 +71,15 @@ impl Shape {
     fn loads(&self, kernel: &Kernel, hardware: &Hardware) -> [(&'static str, usize, f64); 2] {
         let axes = self.axes(kernel);
         let own_rows = if self.shares { self.tile_rows / LANES } else { LANES };
-        let [along_k, along_m, along_n] = if self.threads == LANES { [self.depth, own_rows, self.pack] } else { [4; 3] };
+        let [along_k, along_m, along_n] =
+            if self.threads == LANES { [self.depth, own_rows, self.pack] } else { [4; 3] };
         [(axes.a, "m", &axes.m, along_m), (axes.b, "n", &axes.n, along_n)].map(|(place, name, side, width)| {
             let operand = &kernel.operands[place];
             let option = |name, axes: &[usize], width| {
                 (name, width, operand::cost(operand, axes, width, hardware).0 / width as f64)
             };
             let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
-            if step(&axes.k) < step(side) {
-                option("k", &axes.k, along_k)
-            } else {
-                option(name, side, width)
-            }
+            if step(&axes.k) < step(side) { option("k", &axes.k, along_k) } else { option(name, side, width) }
         })
     }
 
@@ -124,9 +121,7 @@ impl Shape {
 /// Whether tiles pay. A product with a vector, or a tiny one, is better done as a plain reduction.
 pub fn suits(kernel: &Kernel, hardware: &Hardware) -> bool {
     let [_, m, n, k] = Contraction::of(kernel).sizes(kernel);
-    m.min(n) > 1
-        && kernel.rows().saturating_mul(k) > hardware.tiny_product
-        && (m * n >= 32 || hardware.tiny_product == 0)
+    m.min(n) > 1 && kernel.rows().saturating_mul(k) > hardware.tiny_product && m * n >= hardware.few_results
 }
 
 /// The shapes that can run a kernel, the default first.
@@ -204,8 +199,7 @@ pub fn terms_at_once(kernel: &Kernel, hardware: &Hardware) -> Option<usize> {
 pub(super) fn design(kernel: &Kernel, hardware: &Hardware) -> Design {
     let shapes = candidates(kernel, hardware);
     let sizes = Contraction::of(kernel).sizes(kernel).map(size_bucket);
-    let [(a_side, ..), (b_side, ..)] =
-        Shape { a: Contraction::of(kernel).a, ..shapes[0] }.loads(kernel, hardware);
+    let [(a_side, ..), (b_side, ..)] = Shape { a: Contraction::of(kernel).a, ..shapes[0] }.loads(kernel, hardware);
     let class = format!(
         "matmul {} {}x{}x{}x{} along {a_side},{b_side}",
         kernel.operands[0].dtype, sizes[0], sizes[1], sizes[3], sizes[2]

@@ -75,8 +75,9 @@ impl Variant {
             stores => passes.stores,
             product => PRODUCT,
         };
-        let failed =
-            |error: &minijinja::Error| Error::Device(format!("the template {} is wrong: {error:#}", self.file()));
+        let failed = |error: &minijinja::Error| Error::Device {
+            message: format!("the template {} is wrong: {error:#}", self.file()),
+        };
         let template = TEMPLATES.as_ref().map_err(failed)?.get_template(self.file());
         template.and_then(|template| template.render(context)).map_err(|error| failed(&error))
     }

@@ -1,12 +1,22 @@
 //! The keys and values of the tokens that a model has read.
 
 use super::Gpt2;
-use crate::{DType, Error, Result, Tensor};
+use crate::{AttentionOptions, Error, Result, Tensor};
 
 /// What [`Gpt2::next_logits`] remembers of earlier tokens.
 ///
 /// It has its full size from the start and is written in place. So every step of one token has the same shapes, and
 /// replays one plan.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, models::{Gpt2, Gpt2Cache, Gpt2Config}};
+/// # let device = Device::cpu();
+/// let model = Gpt2::new(&Gpt2Config::tiny(), &device)?;
+/// let mut cache = Gpt2Cache::new(&model, 1, 16)?;
+/// let logits = model.next_logits(&Tensor::new([[104, 105]], &device)?, &mut cache)?;
+/// assert_eq!((logits.shape(), cache.len()), (&[1, 256][..], 2));
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Gpt2Cache {
     /// Keys and values for each layer, `[batch, heads, capacity, width / heads]`.
@@ -55,17 +65,16 @@ impl Gpt2Cache {
 
     /// Stores a layer's new keys and values, and attends to all that it has.
     pub(super) fn attend(&mut self, layer: usize, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Result<Tensor> {
-        let (capacity, [_, _, time, width]) = (self.capacity(), queries.dims()?);
+        let (capacity, time) = (self.capacity(), queries.size(2)?);
         let [all_keys, all_values] = &mut self.layers[layer];
         *all_keys = all_keys.slice_update(2, self.len, keys)?;
         *all_values = all_values.slice_update(2, self.len, values)?;
         if self.len == 0 {
-            return queries.attention(keys, values, true);
+            return queries.attention(keys, values, AttentionOptions::new().causal(true));
         }
         let places = |count: usize| Tensor::arange(0, count as i32, 1, queries.device());
         let visible = places(capacity)?.le(places(time)?.unsqueeze(1)? + self.len as i32)?;
-        let scores = queries.matmul(&all_keys.t()?)?.cast(DType::F32)? / (width as f64).sqrt();
-        visible.where_cond(scores, f64::NEG_INFINITY)?.softmax(-1)?.cast(values.dtype())?.matmul(all_values)
+        queries.attention(all_keys, all_values, AttentionOptions::new().visible(&visible))
     }
 
     pub(super) fn advance(&mut self, tokens: usize) {

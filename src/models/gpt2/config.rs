@@ -5,6 +5,15 @@ use serde_json::{Map, Value, json};
 
 /// The sizes and settings of a [`Gpt2`](super::Gpt2), under their names in `config.json`.
 /// The default is the smallest of the original models.
+///
+/// ```
+/// # use tilegrad::{Device, models::{Gpt2, Gpt2Config}};
+/// # let device = Device::cpu();
+/// let mut config = Gpt2Config::tiny();
+/// config.n_layer = 2;
+/// assert_eq!(Gpt2::new(&config, &device)?.config().n_layer, 2);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gpt2Config {

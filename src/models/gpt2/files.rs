@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::{Gpt2, Gpt2Config};
 use crate::io::{load_safetensors, save_safetensors_with_metadata};
-use crate::models::{CONFIG_FILE, WEIGHTS_FILE, write_text};
+use crate::models::{CONFIG_FILE, WEIGHTS_FILE, create_folder, write_text};
 use crate::nn::{Module, StateDict};
 use crate::{Device, Error, Result, Tensor};
 
@@ -51,8 +51,10 @@ impl Gpt2 {
 
     /// Writes `config.json` and `model.safetensors` in `folder`, which is made if need be.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        write_text(folder.as_ref(), CONFIG_FILE, &self.config.to_json())?;
-        let metadata = BTreeMap::from([("format".to_owned(), "pt".to_owned())]);
-        save_safetensors_with_metadata(folder.as_ref().join(WEIGHTS_FILE), &self.state_dict(), &metadata)
+        let (folder, metadata) = (folder.as_ref(), BTreeMap::from([("format".to_owned(), "pt".to_owned())]));
+        create_folder(folder)?;
+        // The weights are what may fail, and an older model's must not be left beside a new config.
+        save_safetensors_with_metadata(folder.join(WEIGHTS_FILE), &self.state_dict(), &metadata)?;
+        write_text(folder, CONFIG_FILE, &self.config.to_json())
     }
 }

@@ -3,7 +3,7 @@
 use super::{Gpt2, Gpt2Cache};
 use crate::{Device, Error, Result, Tensor};
 
-/// How each token is chosen. Draws follow [`Device::seed`].
+/// How each token is chosen. Draws follow [`Device::set_seed`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Sampling {
@@ -52,6 +52,7 @@ impl Sampling {
 
 /// The new tokens from [`Gpt2::generate`]. Each is worked out when it is asked for.
 #[derive(Debug)]
+#[must_use]
 pub struct Generation<'a> {
     model: &'a Gpt2,
     cache: Gpt2Cache,

@@ -10,7 +10,7 @@ pub use config::Gpt2Config;
 pub use generate::{Generation, Sampling};
 
 use crate::nn::{Dropout, Embedding, Layer, LayerNorm, module};
-use crate::{DType, Device, Error, Param, Result, Tensor, eval, no_grad};
+use crate::{AttentionOptions, DType, Device, Error, Param, Result, Tensor, eval, no_grad};
 
 /// The standard deviation of new weights.
 const SPREAD: f64 = 0.02;
@@ -144,8 +144,8 @@ impl Gpt2 {
         let time = self.check_tokens(tokens, cache.len())?;
         cache.check_room(tokens, self)?;
         let logits = no_grad(|| self.logits(&self.features(tokens, Some(cache))?.select(1, -1)?))?;
-        cache.advance(time);
         eval(cache.tensors().chain([&logits]))?;
+        cache.advance(time);
         Ok(logits)
     }
 
@@ -170,7 +170,7 @@ impl Gpt2 {
         for (layer, block) in h.iter().enumerate() {
             let attended = block.attn.forward(&block.ln_1.forward(&x)?, |queries, keys, values| match &mut cache {
                 Some(cache) => cache.attend(layer, queries, keys, values),
-                None => queries.attention(keys, values, true),
+                None => queries.attention(keys, values, AttentionOptions::new().causal(true)),
             })?;
             x = (x + block.drop.forward(&attended))?;
             let widened = block.mlp.c_fc.forward(&block.ln_2.forward(&x)?)?.gelu_tanh()?;

@@ -23,7 +23,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let choice = args.device.device.clone().unwrap_or_default();
     ensure!(choice != DeviceChoice::Cpu, "check compares an adapter with the CPU, so --device cannot be cpu");
-    ensure!(args.device.profile.is_none(), "check times nothing; --profile is for bench, train and finetune");
+    ensure!(args.device.profile.is_none(), "check times nothing, so it takes no --profile");
     let is_chosen = |family: &&Family| args.only.is_empty() || args.only.iter().any(|word| family.name.contains(word));
     let families: Vec<&Family> = FAMILIES.iter().filter(is_chosen).collect();
     ensure!(!families.is_empty(), "the families are {}", FAMILIES.map(|family| family.name).join(", "));

@@ -38,7 +38,7 @@ pub struct Probe {
 impl Probe {
     pub fn results(&self, device: &Device) -> Result<Vec<Tensor>> {
         let input = |(seed, shape): (u32, &Vec<usize>)| Ok(Tensor::from_slice(&noise(seed, shape)?, shape, device)?);
-        device.seed(0);
+        device.set_seed(0);
         Ok((self.program)(&(1..).zip(&self.shapes).map(input).collect::<Result<Vec<_>>>()?)?)
     }
 }
@@ -186,13 +186,13 @@ fn indexing() -> Vec<Probe> {
     let places = |x: &Tensor, size: i32| x.detach().mul(size - 1)?.cast(DType::I32);
     vec![
         probe("take", [&[1100, 65], &[3, 200]], move |[table, at]| {
-            with_gradients(std::array::from_ref(table), |[table]| table.take(&places(at, 1100)?, 0))
+            with_gradients(std::array::from_ref(table), |[table]| table.take(0, &places(at, 1100)?))
         }),
         probe("take_along_axis", [&[20, 9], &[20, 30]], move |[x, at]| {
-            with_gradients(std::array::from_ref(x), |[x]| x.take_along_axis(&places(at, 9)?, 1))
+            with_gradients(std::array::from_ref(x), |[x]| x.take_along_axis(1, &places(at, 9)?))
         }),
         probe("an index out of range", [&[5]], move |[x]| {
-            let refused = x.take(&places(x, 5)?.add(10)?, 0)?.to_vec::<f32>().is_err();
+            let refused = x.take(0, &places(x, 5)?.add(10)?)?.to_vec::<f32>().is_err();
             together([Tensor::new(refused, x.device())])
         }),
     ]
@@ -229,6 +229,6 @@ fn half_precision() -> Vec<Probe> {
         probe("rows", [&[9, 5000]], move |[x]| together([half(x)?.abs()?.sum(1), half(x)?.mul(0.5)?.log_softmax(1)])),
         probe("matmul", [&[128, 64], &[64, 128]], move |[a, b]| together([half(a)?.matmul(&half(b)?)])),
         probe("matmul", [&[67, 35], &[41, 35]], move |[a, b]| together([half(a)?.matmul(&half(b)?.t()?)])),
-        probe("take", [&[9, 7]], move |[x]| together([half(x)?.take(&Tensor::new([8, 0, 3], x.device())?, 0)])),
+        probe("take", [&[9, 7]], move |[x]| together([half(x)?.take(0, &Tensor::new([8, 0, 3], x.device())?)])),
     ]
 }

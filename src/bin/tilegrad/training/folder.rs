@@ -12,7 +12,8 @@ use super::checkpoint::{self, Metrics};
 
 const METRICS: &str = "metrics.csv";
 /// All that a run may write.
-const OUTPUTS: [&str; 5] = [checkpoint::FILE_NAME, METRICS, "model.safetensors", "config.json", "tokenizer.json"];
+const OUTPUTS: [&str; 6] =
+    [checkpoint::FILE_NAME, METRICS, "model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"];
 
 pub struct Folder {
     pub path: PathBuf,

@@ -100,7 +100,7 @@ fn run_rank<T: Task>(
         device.supports(settings.precision.dtype()),
         "--precision mixed needs f16 in shaders, which {device} does not have; leave it out, or choose another --device"
     );
-    device.seed(settings.seed);
+    device.set_seed(settings.seed);
     let task = build(Setup {
         device: &device,
         dtype: settings.precision.dtype(),

@@ -183,7 +183,7 @@ impl<'a, T: Task> Trainer<'a, T> {
             let step = self.record.step;
             unread.push(share.total);
             examples += share.total;
-            self.device.seed(self.seed_for(step * self.world.size() + self.world.rank() + 1));
+            self.device.set_seed(self.seed_for(step * self.world.size() + self.world.rank() + 1));
             self.learner.step(step, schedule.rate(step), share)?;
             self.record.step += 1;
             // While the device works.

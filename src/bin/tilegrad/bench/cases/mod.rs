@@ -147,7 +147,7 @@ impl Case {
         let mut ready = Ready { record, work, first: Duration::ZERO };
         device.synchronize()?;
         let start = Instant::now();
-        ready.run()?;
+        drop(ready.run()?);
         ready.first = start.elapsed();
         (2..WARM_UP_RUNS).try_for_each(|_| ready.run().map(drop))?;
         check(&ready.run()?.to_vec()?).context("the result is wrong")?;

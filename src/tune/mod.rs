@@ -1,5 +1,8 @@
 //! Timing the candidate shapes of each kernel family on typical work, and keeping the fastest.
 
+#[cfg(test)]
+mod tests;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,7 +17,7 @@ const MAX_CANDIDATES: usize = 6;
 const MIN_GAIN: f64 = 1.05;
 const TIME_FOR_EACH: Duration = Duration::from_millis(100);
 
-/// What [`Device::tune`] found for one class of kernel.
+/// What [`Device::tune`] found for one class of kernel. The names are for people to read, and may change.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Tuned {
@@ -62,6 +65,7 @@ impl Device {
     pub fn tune(&self, mut report: impl FnMut(&Tuned)) -> Result<PathBuf> {
         let gpu = self.backend().gpu().map_err(|_| Error::invalid("tune", "only a GPU has kernels to tune"))?;
         let (tuning, cpu) = (&gpu.hardware().tuning, Self::cpu());
+        tuning.path()?;
         tuning.table().winners.clear();
         for Workload { shapes, run } in workloads(if gpu.info().kind == AdapterKind::Discrete { 2048 } else { 1024 }) {
             let [a, b] = shapes.map(|shape| Tensor::uniform(shape, -1.0, 1.0, &cpu));
@@ -133,106 +137,5 @@ impl Trial<'_> {
             times.push(start.elapsed().as_secs_f64());
         }
         Ok(times.into_iter().fold(f64::INFINITY, f64::min))
-    }
-}
-
-/// The paths for real GPUs, each forced on whatever adapter is here and compared with f64 loops.
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{DType, DeviceOptions, Tiling};
-
-    fn open(options: DeviceOptions) -> Device {
-        Device::gpu_with(&options).unwrap()
-    }
-
-    /// Eighths, which f16 holds exactly, on the host and on the device.
-    fn matrix(rows: usize, columns: usize, device: &Device) -> (Vec<f64>, Tensor) {
-        let values: Vec<f32> = (0..rows * columns).map(|place| (place * 7919 % 17) as f32 / 8.0 - 1.0).collect();
-        (
-            values.iter().map(|&value| value.into()).collect(),
-            Tensor::from_slice(&values, [rows, columns], device).unwrap(),
-        )
-    }
-
-    fn product([m, k, n]: [usize; 3], device: &Device) -> (Tensor, Tensor, Vec<f32>) {
-        let ((a, left), (b, right)) = (matrix(m, k, device), matrix(k, n, device));
-        let sum = |at: usize| (0..k).map(|term| a[at / n * k + term] * b[term * n + at % n]).sum::<f64>() as f32;
-        (left, right, (0..m * n).map(sum).collect())
-    }
-
-    fn trial<'a>(device: &'a Device, run: &'a dyn Fn() -> Result<Tensor>, expected: Vec<f32>) -> Trial<'a> {
-        Trial { device, tuning: &device.backend().gpu().unwrap().hardware().tuning, run, expected }
-    }
-
-    /// How many shapes were tried.
-    fn assert_every_candidate_is_right(trial: &Trial) -> usize {
-        let classes = trial.classes().unwrap();
-        for (class, candidates) in &classes {
-            for candidate in candidates {
-                trial.choose(class, candidate);
-                assert!(trial.is_right().unwrap(), "{class}: {candidate}");
-            }
-        }
-        classes.iter().map(|(_, candidates)| candidates.len()).sum()
-    }
-
-    #[test]
-    fn every_workgroup_tile_is_right() {
-        let device = open(DeviceOptions::new().tiling(Tiling::Workgroup));
-        let (a, b, expected) = product([132, 36, 140], &device);
-        assert!(assert_every_candidate_is_right(&trial(&device, &|| a.matmul(&b), expected)) >= 6);
-    }
-
-    #[test]
-    fn every_team_size_is_right_through_subgroups_and_workgroup_memory() {
-        let device = open(DeviceOptions::new().tiling(Tiling::Workgroup));
-        let (values, x) = matrix(5, 1024, &device);
-        let expected = values.chunks(1024).map(|row| row.iter().sum::<f64>() as f32).collect();
-        assert!(assert_every_candidate_is_right(&trial(&device, &|| x.sum(1), expected)) >= 6);
-    }
-
-    #[test]
-    fn a_long_inner_size_is_split_and_gives_the_same_bits_again() {
-        let device = open(DeviceOptions::new().tiling(Tiling::Workgroup));
-        let (a, b, expected) = product([8, 5000, 12], &device);
-        for _ in 0..2 {
-            assert_eq!(a.matmul(&b).unwrap().to_vec::<f32>().unwrap(), expected);
-        }
-        assert!(device.counters().dispatches >= 4);
-    }
-
-    #[test]
-    fn unchecked_bounds_change_no_result() {
-        for tiling in [Tiling::Workgroup, Tiling::Register] {
-            let device = open(DeviceOptions::new().tiling(tiling).unchecked_bounds(true));
-            let (a, b, expected) = product([33, 19, 35], &device);
-            assert_eq!(a.matmul(&b).unwrap().to_vec::<f32>().unwrap(), expected);
-        }
-    }
-
-    #[test]
-    fn cooperative_matrices_are_used_where_the_adapter_has_them() {
-        let device = open(DeviceOptions::new().cooperative_matrices(true));
-        let (a, b, expected) = product([70, 45, 132], &device);
-        let dtype = if device.supports(DType::F16) { DType::F16 } else { DType::F32 };
-        let run = || a.cast(dtype)?.matmul(&b.cast(dtype)?);
-        let rounded = expected.iter().map(|&x| if dtype == DType::F16 { crate::f16::from_f32(x).to_f32() } else { x });
-        let trial = trial(&device, &run, rounded.collect());
-        let used = trial.classes().unwrap().iter().any(|(_, candidates)| candidates[0].contains("cooperative"));
-        let offered = device.backend().gpu().unwrap().hardware().cooperative.is_some();
-        eprintln!("cooperative matrices on {device}: {offered}");
-        assert_eq!(used, offered);
-        assert!(trial.is_right().unwrap());
-    }
-
-    #[test]
-    fn a_candidate_with_a_wrong_result_is_reported() {
-        let device = open(DeviceOptions::new());
-        let (_, x) = matrix(2, 3, &device);
-        let run = || x.sum(1);
-        let trial = trial(&device, &run, vec![100.0; 2]);
-        let (class, candidates) = trial.classes().unwrap().remove(0);
-        assert_eq!(trial.contest(class, &candidates).unwrap().wrong, candidates);
     }
 }

@@ -1,0 +1,90 @@
+//! Cross-entropy with labels: one dispatch over rows, with a gradient rule of its own.
+
+use super::call::op;
+use super::tape::Rule;
+use super::{KeepDims, Tensor};
+use crate::error::ensure;
+use crate::kernel::Reduction::{Max, Sum};
+use crate::{DType, Result};
+
+/// The settings of [`Tensor::cross_entropy_with`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CrossEntropyOptions {
+    ignored: i32,
+    smoothing: f64,
+    per_example: bool,
+}
+
+impl Default for CrossEntropyOptions {
+    fn default() -> Self {
+        Self { ignored: -100, smoothing: 0.0, per_example: false }
+    }
+}
+
+impl CrossEntropyOptions {
+    /// The mean over the examples whose label is not -100, with no smoothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Leaves out the examples that have this label.
+    pub fn ignore(self, label: i32) -> Self {
+        Self { ignored: label, ..self }
+    }
+
+    /// Spreads this share of each label's probability evenly over all classes.
+    pub fn label_smoothing(self, share: f64) -> Self {
+        Self { smoothing: share, ..self }
+    }
+
+    /// Whether to give each example's loss in place of their mean. One that is left out has 0.
+    pub fn per_example(self, on: bool) -> Self {
+        Self { per_example: on, ..self }
+    }
+}
+
+impl Tensor {
+    /// The mean cross-entropy, as f32, between these logits, `[…, classes]`, and i32 `labels`, `[…]`.
+    /// A label of -100 is left out, as in PyTorch.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, Tensor};
+    /// # let device = Device::cpu();
+    /// let loss = Tensor::zeros([2, 4], &device)?.cross_entropy(&Tensor::new([0, 3], &device)?)?;
+    /// assert!((loss.item::<f32>()? - 4.0_f32.ln()).abs() < 1e-5);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn cross_entropy(&self, labels: &Self) -> Result<Self> {
+        self.cross_entropy_with(labels, CrossEntropyOptions::new())
+    }
+
+    /// [`cross_entropy`](Self::cross_entropy) with another label to leave out, with smoothing, or for each example.
+    #[track_caller]
+    pub fn cross_entropy_with(&self, labels: &Self, options: CrossEntropyOptions) -> Result<Self> {
+        op("cross_entropy", &[self, labels], || {
+            let CrossEntropyOptions { ignored, smoothing, per_example } = options;
+            ensure!((0.0..=1.0).contains(&smoothing), "label smoothing {smoothing} is not between 0 and 1");
+            let (classes, last) = (self.size(-1)?, [self.rank().saturating_sub(1)]);
+            let examples = &self.shape()[..last[0]];
+            ensure!(labels.shape() == examples, "the labels must have shape {examples:?}");
+            let labels = labels.checked_indices(0..classes as i64, Some(ignored))?.unsqueeze(-1)?;
+            let logits = self.as_float()?;
+            let x = logits.detach().cast(DType::F32)?;
+            let top = x.reduce(Max, &last)?;
+            let log_sum = x.sub(&top)?.exp()?.reduce(Sum, &last)?.log()?;
+            let chosen = labels.eq(x.places_along(&last))?.where_cond(&x, 0)?.reduce(Sum, &last)?;
+            let losses = labels.ne(ignored)?.where_cond(top.sub(chosen)?.add(&log_sum), 0)?;
+            // Stored, so that the three reductions above share a dispatch rather than feed the mean.
+            losses.view().node.pin();
+            let mut losses =
+                losses.made_keeping(Rule::CrossEntropy { ignored }, &[&logits, &labels], vec![top, log_sum]);
+            if smoothing > 0.0 {
+                let spread = logits.cast(DType::F32)?.log_softmax(-1)?.mean(KeepDims(-1))?.mul(-smoothing)?;
+                losses = labels.ne(ignored)?.where_cond(losses.mul(1.0 - smoothing)? + spread, 0)?;
+            }
+            if per_example { losses.squeeze(-1) } else { losses.sum(..)?.div(labels.ne(ignored)?.sum(..)) }
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! Ops and options whose answers are worked out by hand.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tilegrad::data::Dataset;
+use tilegrad::nn::{BatchNorm, Layer, LayerNorm, Module, MultiHeadAttention};
+use tilegrad::{AttentionOptions, ConvOptions, CrossEntropyOptions, Device, Param, Result, Tensor, checkpoint};
+
+use crate::devices::both;
+use crate::outcomes::{assert_fails, assert_within};
+
+#[test]
+fn sort_and_topk_work_along_any_axis_and_keep_the_order_of_ties() -> Result<()> {
+    for device in both() {
+        let x = Tensor::new([[2.0, f32::NAN], [1.0, 5.0], [2.0, -1.0]], &device)?;
+        let (values, places) = x.sort(0)?;
+        assert_eq!(places.to_vec::<i32>()?, [1, 2, 0, 1, 2, 0]);
+        assert_eq!(values.to_vec::<f32>()?[..5], [1.0, -1.0, 2.0, 5.0, 2.0]);
+        assert_eq!(x.topk(0, 2)?.1.to_vec::<i32>()?, [0, 0, 2, 1]);
+        assert_eq!(x.slice(0, ..0)?.sort(0)?.1.shape(), [0, 2]);
+    }
+    Ok(())
+}
+
+#[test]
+fn random_integers_fill_their_range_evenly() -> Result<()> {
+    for device in both() {
+        let draws = Tensor::randint([7000], -3..4, &device)?.to_vec::<i32>()?;
+        let counts: Vec<usize> = (-3..4).map(|value| draws.iter().filter(|&&draw| draw == value).count()).collect();
+        assert!(
+            counts.iter().sum::<usize>() == 7000 && counts.iter().all(|count| count.abs_diff(1000) < 120),
+            "{counts:?}"
+        );
+        assert_fails(Tensor::randint([1], 2..2, &device), "randint: 2..2 must hold from 1 to");
+        assert_fails(Tensor::randint([1], i32::MIN..i32::MAX, &device), "must hold from 1 to");
+    }
+    Ok(())
+}
+
+#[test]
+fn cross_entropy_can_be_smoothed_and_given_for_each_example() -> Result<()> {
+    for device in both() {
+        let logits = Tensor::new([[1.0, 3.0], [1.0, 1.0], [5.0, 1.0]], &device)?.log()?.with_grad()?;
+        let (labels, options) =
+            (Tensor::new([1, 7, 0], &device)?, CrossEntropyOptions::new().ignore(7).label_smoothing(0.2));
+        let smoothed = |p: f32| -0.9 * p.ln() - 0.1 * (1.0 - p).ln();
+        let each = logits.cross_entropy_with(&labels, options.clone().per_example(true))?;
+        assert_within(&each, &Tensor::new([smoothed(0.75), 0.0, smoothed(5.0 / 6.0)], &device)?, 1e-5, "each loss");
+        let slopes = logits.cross_entropy_with(&labels, options)?.grad(&[&logits])?.remove(0);
+        let expected = Tensor::new([[0.075, -0.075], [0.0, 0.0], [-1.0 / 30.0, 1.0 / 30.0]], &device)?;
+        assert_within(&slopes, &expected, 1e-5, "the gradient");
+    }
+    Ok(())
+}
+
+#[test]
+fn attention_averages_the_visible_values() -> Result<()> {
+    for device in both() {
+        let (flat, values) = (Tensor::zeros([3, 2], &device)?, Tensor::new([[1.0], [2.0], [6.0]], &device)?);
+        let options = AttentionOptions::new().visible(&Tensor::new([false, true, true], &device)?);
+        for (causal, expected) in [(false, [[4.0]; 3]), (true, [[0.0], [2.0], [4.0]])] {
+            let mixed = flat.attention(&flat, &values, options.clone().causal(causal))?;
+            assert_within(&mixed, &Tensor::new(expected, &device)?, 1e-5, "masked attention");
+        }
+        let narrow = flat.slice(1, ..0)?;
+        let mean = Tensor::new([[3.0]; 3], &device)?;
+        assert_within(&narrow.attention(&narrow, &values, AttentionOptions::new())?, &mean, 1e-5, "width 0");
+        let (keys, causal) = (flat.slice(0, 1..)?, AttentionOptions::new().causal(true));
+        assert_fails(flat.attention(&keys, &keys, causal), "the first of 3 queries would see none of the 2 keys");
+    }
+    Ok(())
+}
+
+#[test]
+fn small_ops_give_their_plain_answers() -> Result<()> {
+    let device = Device::cpu();
+    let x = Tensor::new([1.0, -2.0, 6.0], &device)?;
+    assert_eq!(x.masked_fill(&x.lt(0)?, 9)?.to_vec::<f32>()?, [1.0, 9.0, 6.0]);
+    assert_eq!(x.l1_loss(&x.zeros_like())?.item::<f32>()?, 3.0);
+    assert_eq!([x.slice(0, 1..=1)?.len(), x.slice(0, ..=-1)?.len(), x.slice(0, ..=-2)?.len()], [1, 3, 2]);
+    assert_eq!(
+        [Tensor::arange(0_f32, 0.3, 0.1, &device)?.len(), Tensor::arange(0_f32, 0.31, 0.1, &device)?.len()],
+        [3, 4]
+    );
+    assert_fails(x.sum(..)?.item::<i32>(), "item: ");
+    let image = x.reshape([1, 1, 1, 3])?;
+    assert_fails(image.conv2d(&image, ConvOptions::new().output_padding(1)), "is for transposed convolutions");
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_refuses_a_parameter_that_has_changed() -> Result<()> {
+    let device = Device::cpu();
+    let (x, weight) = (Tensor::new(1.0, &device)?.with_grad()?, Param::new(&Tensor::new(2.0, &device)?));
+    let inner = weight.clone();
+    let y = checkpoint(&[&x], move |x| &x[0] * inner.value())?;
+    weight.set(&Tensor::new(5.0, &device)?)?;
+    assert_fails(y.backward(), "a parameter has changed since the checkpointed function");
+    Ok(())
+}
+
+#[test]
+fn containers_name_their_parts_and_biases_can_be_left_out() -> Result<()> {
+    let device = Device::cpu();
+    let shared = Arc::new(BatchNorm::new(2, &device)?);
+    let map = BTreeMap::from([("a", shared.clone()), ("b", shared)]);
+    assert!(map.named_parameters().iter().map(|(name, _)| name).eq(["a.weight", "a.bias"]));
+    assert_eq!((map.buffers().len(), map.state_dict().len()), (3, 10));
+
+    let attention = MultiHeadAttention::new(2, 1, &device)?.without_bias();
+    assert!(attention.state_dict().keys().eq(["in_proj_weight", "out_proj.weight"]));
+    assert_eq!(attention.forward(&Tensor::zeros([1, 1, 2], &device)?)?.to_vec::<f32>()?, [0.0; 2]);
+    let norm = LayerNorm::new(2, &device)?.without_bias();
+    assert!(norm.state_dict().keys().eq(["weight"]));
+    assert_within(
+        &norm.forward(&Tensor::new([3.0, 7.0], &device)?)?,
+        &Tensor::new([-1.0, 1.0], &device)?,
+        1e-5,
+        "norm",
+    );
+    Ok(())
+}
+
+#[test]
+fn batches_can_drop_the_short_one_and_skip_without_uploading() -> Result<()> {
+    let (examples, device) = (Dataset::digits().test, Device::cpu());
+    let mut whole = examples.batches(100, &device).drop_last();
+    assert_eq!((examples.len(), whole.len()), (359, 3));
+    let (_, labels) = whole.nth(2).unwrap()?;
+    assert_eq!(labels.to_vec::<i32>()?, examples.labels()[200..300]);
+    assert!(whole.next().is_none() && whole.nth(usize::MAX).is_none());
+    assert_eq!(device.counters().allocations, 2);
+    Ok(())
+}
