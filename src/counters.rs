@@ -16,7 +16,8 @@ pub struct Counters {
     pub dispatches: u64,
     /// Command buffers submitted to the GPU.
     pub submits: u64,
-    /// Copies from the device to the host.
+    /// Copies from the device to the host. Checking indices that were made on the device takes one, which nothing
+    /// waits for.
     pub readbacks: u64,
     /// Shaders compiled.
     pub pipelines_built: u64,

@@ -1,6 +1,7 @@
 //! The one error type.
 
 use std::fmt::Display;
+use std::panic::Location;
 use std::path::{Path, PathBuf};
 
 /// The result of anything in this crate that can fail.
@@ -26,6 +27,8 @@ pub enum Error {
         op: &'static str,
         /// What was wrong.
         message: String,
+        /// The line that made the call, where that is known.
+        location: Option<&'static Location<'static>>,
     },
     /// A file is missing, damaged or cannot be written.
     #[error("{}: {message}", path.display())]
@@ -90,7 +93,7 @@ pub enum Error {
 impl Error {
     /// An error for a wrong call to `op`, for layers and ops built on this crate.
     pub fn invalid(op: &'static str, message: impl Display) -> Self {
-        Self::Invalid { op, message: message.to_string() }
+        Self::Invalid { op, message: message.to_string(), location: None }
     }
 
     /// An error about the file at `path`.

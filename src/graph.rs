@@ -1,6 +1,7 @@
 //! The lazy graph of values. A node is a flat buffer that is, or will be, computed; shapes live in the views of it.
 
 use std::cell::Cell;
+use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -51,6 +52,7 @@ pub enum Op {
     Guard {
         op: &'static str,
         message: Arc<str>,
+        location: &'static Location<'static>,
     },
     Shader(Arc<UserShader>),
 }

@@ -83,7 +83,7 @@ impl Param {
         self.0.value.lock().with_step(self.is_trainable().then(|| self.0.leaf.clone()))
     }
 
-    /// Replaces the value with one of the same shape, dtype and device.
+    /// Replaces the value with one of the same shape, dtype and device. No gradient flows back through it.
     pub fn set(&self, value: &Tensor) -> Result<()> {
         self.check_fits("Param::set", value)?;
         *self.0.earlier.lock() = None;

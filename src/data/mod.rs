@@ -22,7 +22,7 @@ use std::path::Path;
 pub use batches::{Batches, permutation};
 pub use examples::Examples;
 use files::{Source, Split};
-pub use sequences::pad_sequences;
+pub use sequences::{pad_sequences, pad_sequences_to};
 
 use crate::{Error, Result};
 

@@ -1,5 +1,8 @@
 //! Batches of sequences that differ in length.
 
+use crate::error::ensure;
+use crate::tensor::call::named;
+use crate::tensor::checked_len;
 use crate::{Device, Element, Result, Tensor};
 
 /// The sequences as the rows of `[batch, longest]`, each filled out with `padding`, and their i32 lengths, `[batch]`.
@@ -15,11 +18,30 @@ pub fn pad_sequences<T: Element>(
     device: &Device,
 ) -> Result<(Tensor, Tensor)> {
     let longest = sequences.iter().map(|sequence| sequence.as_ref().len()).max().unwrap_or(0);
-    let (mut values, mut lengths) = (Vec::new(), Vec::new());
-    for sequence in sequences.iter().map(AsRef::as_ref) {
-        values.extend(sequence.iter().copied().chain(std::iter::repeat(padding)).take(longest));
-        lengths.push(sequence.len() as i32);
-    }
-    let batch = sequences.len();
-    Ok((Tensor::from_slice(&values, [batch, longest], device)?, Tensor::from_slice(&lengths, [batch], device)?))
+    pad_sequences_to(longest, sequences, padding, device)
+}
+
+/// [`pad_sequences`] to a set length, which no sequence may exceed. Each shape of batch is planned afresh, so a few
+/// lengths, such as the multiples of 16, train faster than many.
+pub fn pad_sequences_to<T: Element>(
+    length: usize,
+    sequences: &[impl AsRef<[T]>],
+    padding: T,
+    device: &Device,
+) -> Result<(Tensor, Tensor)> {
+    named("pad_sequences", &[], || {
+        let shape = [sequences.len(), length];
+        let (mut values, mut lengths) = (Vec::with_capacity(checked_len(&shape)?), Vec::new());
+        for sequence in sequences.iter().map(AsRef::as_ref) {
+            ensure!(
+                sequence.len() <= length,
+                "sequence {} has {} elements, past {length}",
+                lengths.len(),
+                sequence.len()
+            );
+            values.extend(sequence.iter().copied().chain(std::iter::repeat(padding)).take(length));
+            lengths.push(sequence.len());
+        }
+        Ok((Tensor::from_slice(&values, shape, device)?, Tensor::new(lengths, device)?))
+    })
 }

@@ -27,7 +27,7 @@ pub struct MultiHeadAttention {
     heads: usize,
     causal: bool,
 }
-module!(MultiHeadAttention { in_proj_weight, in_proj_bias, out_proj });
+module!(MultiHeadAttention { in_proj_weight, in_proj_bias, out_proj, .. });
 
 impl MultiHeadAttention {
     /// A layer in which every query sees every key. `heads` must divide `width`.

@@ -17,7 +17,7 @@ macro_rules! convolutions {
             pub bias: Option<Param>,
             options: ConvOptions,
         }
-        module!($name { weight, bias });
+        module!($name { weight, bias, .. });
 
         impl $name {
             /// A layer with a bias, from `inputs` channels to `outputs`, with filters of `size`.

@@ -19,7 +19,7 @@ pub struct Dropout {
     probability: f64,
     mode: Mode,
 }
-module!(Dropout { mode });
+module!(Dropout { mode, .. });
 
 impl Dropout {
     /// A layer that zeroes each element with the given probability.

@@ -96,7 +96,7 @@ pub trait Layer: Module {
 
 /// Implements [`Module`](crate::nn::Module) for a struct, given the fields that are modules.
 ///
-/// List every field that holds a parameter or a [`Mode`](crate::nn::Mode): any other is not trained or saved.
+/// A field that is not listed is not trained or saved, so leaving one out does not compile unless the list ends in `..`.
 /// A struct may be generic over modules: `module!(Residual<M> { inner })`.
 ///
 /// ```
@@ -106,17 +106,33 @@ pub trait Layer: Module {
 ///     floors: Vec<Linear>,
 ///     width: usize,
 /// }
-/// module!(Tower { floors });
+/// module!(Tower { floors, .. });
 ///
 /// let tower = Tower { floors: vec![Linear::new(3, 3, &tilegrad::Device::cpu())?], width: 3 };
 /// assert_eq!(tower.named_parameters()[0].0, "floors.0.weight");
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
+///
+/// ```compile_fail
+/// # use tilegrad::nn::{Linear, module};
+/// struct Pair {
+///     listed: Linear,
+///     forgotten: Linear,
+/// }
+/// module!(Pair { listed });
+/// ```
 #[macro_export]
 macro_rules! module {
     ($name:ident $(<$($generic:ident),+>)? { $($field:ident),+ $(,)? }) => {
-        impl $(<$($generic: $crate::nn::Module),+>)? $crate::nn::Module for $name $(<$($generic),+>)? {
+        $crate::module!(@implement $name [$($($generic)+)?] [$($field)+] []);
+    };
+    ($name:ident $(<$($generic:ident),+>)? { $($field:ident,)+ .. }) => {
+        $crate::module!(@implement $name [$($($generic)+)?] [$($field)+] [..]);
+    };
+    (@implement $name:ident [$($generic:ident)*] [$($field:ident)+] [$($rest:tt)?]) => {
+        impl<$($generic: $crate::nn::Module),*> $crate::nn::Module for $name<$($generic),*> {
             fn visit(&self, visitor: &mut $crate::nn::Visitor) {
+                let Self { $($field: _,)+ $($rest)? } = self; // List every field in module!, or end the list with `..`.
                 $(visitor.child(stringify!($field).trim_start_matches("r#"), &self.$field);)+
             }
         }

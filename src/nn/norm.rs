@@ -26,7 +26,7 @@ pub struct LayerNorm {
     pub bias: Option<Param>,
     epsilon: f64,
 }
-module!(LayerNorm { weight, bias });
+module!(LayerNorm { weight, bias, .. });
 
 impl LayerNorm {
     /// A layer for a last axis of size `width`, with an epsilon of 1e-5.
@@ -59,7 +59,7 @@ pub struct RmsNorm {
     pub weight: Param,
     epsilon: f64,
 }
-module!(RmsNorm { weight });
+module!(RmsNorm { weight, .. });
 
 impl RmsNorm {
     /// A layer for a last axis of size `width`, with f32's machine epsilon.
@@ -107,7 +107,7 @@ pub struct BatchNorm {
     momentum: f64,
     mode: Mode,
 }
-module!(BatchNorm { weight, bias, running_mean, running_var, num_batches_tracked, mode });
+module!(BatchNorm { weight, bias, running_mean, running_var, num_batches_tracked, mode, .. });
 
 impl BatchNorm {
     /// A layer with an epsilon of 1e-5 and a momentum of 0.1.
@@ -172,7 +172,7 @@ pub struct GroupNorm {
     groups: usize,
     epsilon: f64,
 }
-module!(GroupNorm { weight, bias });
+module!(GroupNorm { weight, bias, .. });
 
 impl GroupNorm {
     /// A layer with an epsilon of 1e-5.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Layer, Module, Visitor};
-use crate::{Result, Tensor};
+use crate::{Error, Result, Tensor};
 
 /// Runs layers one after another. They are named by their places, from 0, functions included.
 ///
@@ -46,11 +46,18 @@ impl Layer for Sequential {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         // A loop, since a closure would hide the caller's line.
         let mut x = x.clone();
-        for layer in &self.0 {
-            x = layer.forward(&x)?;
+        for (place, layer) in self.0.iter().enumerate() {
+            x = layer.forward(&x).map_err(|error| in_layer(place, error))?;
         }
         Ok(x)
     }
+}
+
+fn in_layer(place: usize, mut error: Error) -> Error {
+    if let Error::Invalid { message, .. } = &mut error {
+        *message += &format!("; in layer {place} of a Sequential");
+    }
+    error
 }
 
 impl fmt::Debug for Sequential {

@@ -31,7 +31,7 @@ pub struct LossScaler {
     good_steps: Param,
     growth_interval: i32,
 }
-module!(LossScaler { scale, good_steps });
+module!(LossScaler { scale, good_steps, .. });
 
 impl LossScaler {
     /// A scale of 65,536 that doubles after 2,000 good steps.

@@ -23,7 +23,7 @@ use trace::{Trace, Traced};
 
 const MAX_PLANS: usize = 256;
 /// The nodes of all cached plans together.
-const MAX_CACHED_NODES: usize = 1 << 17;
+const MAX_CACHED_NODES: usize = 1 << 18;
 
 /// Runs one device's pending work, one plan at a time.
 pub struct Evaluator {
@@ -153,8 +153,9 @@ impl Evaluator {
             .map(|stored| stored.as_ref().map_or(Vec::new(), |x| Verdict::open(&x.verdicts)))
             .collect();
         for &(node, slot) in &plan.outputs {
-            if let Some(Op::Guard { op, message }) = &trace[node].op {
-                verdicts[node].extend(self.backend.watch_flag(slots[slot], Error::invalid(op, message)));
+            if let Some(Op::Guard { op, message, location }) = &trace[node].op {
+                let error = Error::Invalid { op, message: message.to_string(), location: Some(location) };
+                verdicts[node].extend(self.backend.watch_flag(slots[slot], error));
             }
         }
         if verdicts.iter().any(|open| !open.is_empty()) {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Tensor;
 use crate::error::ensure;
 use crate::layout::Shape;
-use crate::{DType, Device, Result};
+use crate::{DType, Device, Error, Result};
 
 type IntList = SmallVec<[isize; 8]>;
 
@@ -27,8 +27,9 @@ impl<T: sealed::Axes> Axes for T {}
 pub trait SliceRange: sealed::SliceRange {}
 impl<T: sealed::SliceRange> SliceRange for T {}
 
-/// The other side of an elementwise op: a tensor, a `Result` of one, a number or a `bool`.
+/// The other side of an elementwise op: a tensor, a `Result` of one, an `f32`, `f64`, `i32` or `usize`, or a `bool`.
 /// A number takes the tensor's float type, so it never widens it.
+#[diagnostic::on_unimplemented(note = "an operand is a Tensor, a Result<Tensor>, an f32, f64, i32 or usize, or a bool")]
 pub trait Operand: sealed::Operand {}
 impl<T: sealed::Operand> Operand for T {}
 
@@ -197,6 +198,16 @@ fn shared(tensor: &Tensor) -> Result<Tensor> {
 operands! {
     tensors: Tensor => shared, &Tensor => shared, Result<Tensor> => Result::clone;
     scalars: f32 => DType::F32, f64 => DType::F32, i32 => DType::I32, bool => DType::Bool
+}
+
+impl sealed::Operand for usize {
+    fn beside(self, partner: DType, device: &Device) -> Result<Tensor> {
+        if partner.is_float() {
+            return (self as f64).beside(partner, device);
+        }
+        let too_large = |_| Error::invalid("an operand", format!("{self} does not fit in an i32"));
+        i32::try_from(self).map_err(too_large)?.beside(partner, device)
+    }
 }
 
 pub fn resolve_axis(axis: isize, rank: usize) -> Result<usize> {

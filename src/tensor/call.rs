@@ -51,7 +51,7 @@ pub fn named<R>(name: &'static str, inputs: &[&Tensor], body: impl FnOnce() -> R
         return same_device(inputs).and_then(|()| body());
     }
     let call = Call { name, location: Location::caller() };
-    same_device(inputs).and_then(|()| call.enter(body)).map_err(|error| describe(error, name, inputs))
+    same_device(inputs).and_then(|()| call.enter(body)).map_err(|error| describe(error, call, inputs))
 }
 
 /// [`named`], for a function that gives a tensor.
@@ -87,12 +87,12 @@ fn same_device(inputs: &[&Tensor]) -> Result<()> {
 }
 
 #[cold]
-fn describe(error: Error, name: &'static str, inputs: &[&Tensor]) -> Error {
-    match error {
-        Error::Invalid { op: "", message } if inputs.is_empty() => Error::invalid(name, message),
-        Error::Invalid { op: "", message } => Error::invalid(name, format!("{message}; given {}", list(inputs))),
-        other => other,
+fn describe(error: Error, call: Call, inputs: &[&Tensor]) -> Error {
+    let Error::Invalid { op: "", mut message, .. } = error else { return error };
+    if !inputs.is_empty() {
+        message = format!("{message}; given {}", list(inputs));
     }
+    Error::Invalid { op: call.name, message, location: Some(call.location) }
 }
 
 fn list(tensors: &[&Tensor]) -> String {

@@ -6,12 +6,12 @@ use crate::dtype::{Element, Word};
 use crate::error::ensure;
 use crate::graph::{Inputs, Node, Op, View};
 use crate::layout::{Layout, Shape};
-use crate::{DType, Device, Result};
+use crate::{DType, Device, Error, Result};
 
 /// Integer uploads up to this many elements stay on the host too, where they can be checked as indices.
 const MAX_HOST_COPY: usize = 1 << 20;
 
-/// A scalar, or arrays, slices or `Vec`s of them to any depth. An `f64` becomes an `f32`.
+/// An [`Element`], or arrays, slices or `Vec`s of them to any depth. An `f64` becomes an `f32`, and a `usize` an `i32`.
 pub trait Nested: Flatten {}
 impl<T: Flatten + ?Sized> Nested for T {}
 
@@ -21,9 +21,15 @@ pub trait Flatten {
     #[doc(hidden)]
     const RANK: usize;
 
-    /// Appends the elements, and fills in or checks the sizes; false if the rows are ragged.
+    /// Appends the elements, and fills in or checks the sizes.
     #[doc(hidden)]
-    fn flatten(&self, sizes: &mut [Option<usize>], words: &mut Vec<u32>) -> bool;
+    fn flatten(&self, sizes: &mut [Option<usize>], words: &mut Vec<u32>) -> Result<()>;
+
+    /// The value, if this is a number.
+    #[doc(hidden)]
+    fn number(&self) -> Option<f64> {
+        None
+    }
 }
 
 macro_rules! scalars {
@@ -32,14 +38,32 @@ macro_rules! scalars {
             const DTYPE: DType = <$element as Element>::DTYPE;
             const RANK: usize = 0;
 
-            fn flatten(&self, _: &mut [Option<usize>], words: &mut Vec<u32>) -> bool {
+            fn flatten(&self, _: &mut [Option<usize>], words: &mut Vec<u32>) -> Result<()> {
                 words.push((*self as $element).to_word());
-                true
+                Ok(())
+            }
+
+            fn number(&self) -> Option<f64> {
+                Some((*self).into())
             }
         }
     )+};
 }
 scalars!(f32 as f32, f64 as f32, half::f16 as half::f16, i32 as i32, bool as bool);
+
+impl Flatten for usize {
+    const DTYPE: DType = DType::I32;
+    const RANK: usize = 0;
+
+    fn flatten(&self, sizes: &mut [Option<usize>], words: &mut Vec<u32>) -> Result<()> {
+        ensure!(*self <= i32::MAX as usize, "{self} does not fit in an i32");
+        (*self as i32).flatten(sizes, words)
+    }
+
+    fn number(&self) -> Option<f64> {
+        i32::try_from(*self).ok()?.number()
+    }
+}
 
 macro_rules! lists {
     ($([$($generics:tt)*] $list:ty),+) => {$(
@@ -47,9 +71,9 @@ macro_rules! lists {
             const DTYPE: DType = T::DTYPE;
             const RANK: usize = T::RANK + 1;
 
-            fn flatten(&self, sizes: &mut [Option<usize>], words: &mut Vec<u32>) -> bool {
-                *sizes[0].get_or_insert(self.len()) == self.len()
-                    && self.iter().all(|row| row.flatten(&mut sizes[1..], words))
+            fn flatten(&self, sizes: &mut [Option<usize>], words: &mut Vec<u32>) -> Result<()> {
+                ensure!(*sizes[0].get_or_insert(self.len()) == self.len(), "the rows have different lengths");
+                self.iter().try_for_each(|row| row.flatten(&mut sizes[1..], words))
             }
         }
     )+};
@@ -61,7 +85,7 @@ impl Tensor {
     pub fn new<N: Nested>(values: N, device: &Device) -> Result<Self> {
         op("Tensor::new", &[], || {
             let (mut sizes, mut words) = (vec![None; N::RANK], Vec::new());
-            ensure!(values.flatten(&mut sizes, &mut words), "the rows have different lengths");
+            values.flatten(&mut sizes, &mut words)?;
             let shape: Shape = sizes.iter().map(|size| size.unwrap_or(0)).collect();
             Self::from_words(&words, N::DTYPE, &shape, device)
         })
@@ -94,7 +118,7 @@ impl Tensor {
             checked_len(shape.as_ref())?;
             device.backend().check_fits(1, N::DTYPE)?;
             let mut words = Vec::new();
-            value.flatten(&mut [], &mut words);
+            value.flatten(&mut [], &mut words)?;
             Ok(Self::constant(N::DTYPE.value(words[0]), N::DTYPE, shape.as_ref(), device))
         })
     }
@@ -125,9 +149,14 @@ impl Tensor {
     }
 
     /// `start`, `start + step`, … up to but not including `end`: i32 from integers and f32 from floats.
-    pub fn arange<N: Nested + Into<f64>>(start: N, end: N, step: N, device: &Device) -> Result<Self> {
+    pub fn arange<N: Nested>(start: N, end: N, step: N, device: &Device) -> Result<Self> {
         op("arange", &[], || {
-            let (start, end, step) = (start.into(), end.into(), step.into());
+            let [Some(start), Some(end), Some(step)] = [start, end, step].map(|given| given.number()) else {
+                return Err(Error::invalid(
+                    "",
+                    "the start, end and step must be floats, or integers that fit in an i32",
+                ));
+            };
             // An f32 such as 0.3 is a little above its decimal, which must not add an element.
             let steps = (end - start) / step;
             let len = if size_of::<N>() == 4 && N::DTYPE.is_float() { (steps as f32).into() } else { steps }.ceil();

@@ -147,6 +147,13 @@ impl Tensor {
         op("clamp", &[self, min, max], || self.maximum(min)?.minimum(max))
     }
 
+    /// The point that is `weight` of the way from this to `end`.
+    #[track_caller]
+    pub fn lerp(&self, end: &Self, weight: impl Operand) -> Result<Self> {
+        let weight = &weight.beside(self.dtype().or_float(), self.device())?;
+        op("lerp", &[self, end, weight], || self.add(end.sub(self)?.mul(weight)))
+    }
+
     /// `if_true` where this bool tensor is true, and `if_false` elsewhere: NumPy's `where`.
     #[track_caller]
     #[doc(alias = "where")]

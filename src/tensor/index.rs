@@ -39,6 +39,7 @@ impl Tensor {
     }
 
     /// For each element of `indices`, the element that it names along `axis`: PyTorch's `gather`.
+    /// The result has the shape of `indices`, which do not broadcast: use [`broadcast_to`](Self::broadcast_to) first.
     #[track_caller]
     #[doc(alias = "gather")]
     pub fn take_along_axis(&self, axis: isize, indices: &Self) -> Result<Self> {
@@ -117,7 +118,8 @@ impl Tensor {
             outside = outside.logical_and(self.ne(exempt))?;
         }
         let message = format!("an index of the i32 {:?} is out of range for size {}", self.shape(), range.end).into();
-        let (guard, flag) = (Op::Guard { op: Call::current().name, message }, outside.any(..)?);
+        let Call { name, location } = Call::current();
+        let (guard, flag) = (Op::Guard { op: name, message, location }, outside.any(..)?);
         Self::record(guard, smallvec![flag.view().clone()], DType::Bool, &[], self.device())?.where_cond(0, self)
     }
 

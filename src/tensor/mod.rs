@@ -164,7 +164,7 @@ impl Tensor {
     }
 }
 
-fn checked_len(shape: &[usize]) -> Result<usize> {
+pub(crate) fn checked_len(shape: &[usize]) -> Result<usize> {
     // An empty tensor's other axes count too, since a reduction can remove the empty one.
     let extent = shape.iter().fold(1_usize, |extent, &size| extent.saturating_mul(size.max(1)));
     ensure!(extent <= MAX_LEN, "shape {shape:?} is past the limit of {MAX_LEN} elements");

@@ -1,4 +1,6 @@
 //! `+`, `-`, `*` and `/`. They give a `Result`, and take one on either side of a tensor.
+//!
+//! The left side takes one float type and one integer type, since with more, `1.0 - x` would have no known type.
 
 use std::ops;
 
@@ -9,7 +11,7 @@ use crate::Result;
 macro_rules! operators {
     ($($operator:ident $method:ident),+) => {$(
         operators!(@tensor $operator $method: Tensor, &Tensor);
-        operators!(@other $operator $method: f32, f64, i32, Result<Tensor>);
+        operators!(@other $operator $method: f64, i32, Result<Tensor>);
     )+};
     (@tensor $operator:ident $method:ident: $($left:ty),+) => {$(
         impl<R: Operand> ops::$operator<R> for $left {

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::f64::consts::TAU;
 use std::ops::Range;
 
-use super::Tensor;
 use super::call::op;
+use super::{Int, Tensor};
 use crate::error::ensure;
 use crate::kernel::Binary;
 use crate::{DType, Device, Result};
@@ -81,11 +81,24 @@ impl Tensor {
     }
 
     /// i32 values from `range`, which holds at most 2²⁴ of them, each as likely as another to within 1%.
-    pub fn randint(shape: impl AsRef<[usize]>, range: Range<i32>, device: &Device) -> Result<Self> {
+    pub fn randint(shape: impl AsRef<[usize]>, range: Range<impl Int>, device: &Device) -> Result<Self> {
         op("randint", &[], || {
-            let count = i64::from(range.end) - i64::from(range.start);
-            ensure!((1..=STEPS.into()).contains(&count), "{range:?} must hold from 1 to {STEPS} values");
-            Self::random_bits(shape.as_ref(), i32::MAX, device)?.remainder(count as i32)?.add(range.start)
+            let [start, end] = [range.start.get(), range.end.get()];
+            let count = end.saturating_sub(start);
+            ensure!((1..=STEPS as isize).contains(&count), "{start}..{end} must hold from 1 to {STEPS} values");
+            ensure!(i32::try_from(start).and(i32::try_from(end - 1)).is_ok(), "{start}..{end} does not fit in an i32");
+            Self::random_bits(shape.as_ref(), i32::MAX, device)?.remainder(count as i32)?.add(start as i32)
+        })
+    }
+
+    /// A place along `axis`, drawn with the probabilities that [`softmax`](Self::softmax) makes of these logits.
+    #[doc(alias = "multinomial")]
+    #[track_caller]
+    pub fn categorical(&self, axis: isize) -> Result<Self> {
+        op("categorical", &[self], || {
+            // The Gumbel-max trick. A draw of 0 is moved up, so that no logit loses to one that is masked.
+            let uniform = Self::rand(self.shape(), self.device())?.maximum(0.5 / f64::from(STEPS))?;
+            self.detach().sub(uniform.log()?.neg()?.log())?.argmax(axis)
         })
     }
 

@@ -77,12 +77,25 @@ impl Tensor {
             let size = self.shape()[axis];
             let whole = crate::layout::Layout::contiguous(self.shape());
             let mut sums = self.cast(self.dtype().computed())?;
-            // Each round doubles the run of elements that a position has summed.
-            for reach in (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < size) {
+            for reach in doublings(size) {
                 sums =
                     sums.update(whole.slice(axis, reach, size - reach, 1), &sums.narrow(axis, 0, size - reach), true)?;
             }
             sums.cast(self.dtype().max(DType::I32))
+        })
+    }
+
+    /// The running product along an axis.
+    #[track_caller]
+    pub fn cumprod(&self, axis: isize) -> Result<Self> {
+        op("cumprod", &[self], || {
+            let (place, size) = (self.axis(axis)?, self.size(axis)?);
+            let mut products = self.cast(self.dtype().computed())?;
+            for reach in doublings(size) {
+                let [later, earlier] = [reach, 0].map(|start| products.narrow(place, start, size - reach));
+                products = products.slice_update(axis, reach, &later.mul(earlier)?)?;
+            }
+            products.cast(self.dtype().max(DType::I32))
         })
     }
 
@@ -165,4 +178,9 @@ impl Tensor {
 /// The order of axes that puts `axes` last.
 pub(super) fn moved_last(axes: &[usize], rank: usize) -> Shape {
     (0..rank).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect()
+}
+
+/// The rounds of a scan. Each doubles the run of elements that a position has taken in.
+fn doublings(size: usize) -> impl Iterator<Item = usize> {
+    (0..usize::BITS).map(|round| 1 << round).take_while(move |&reach| reach < size)
 }

@@ -9,7 +9,8 @@ use crate::error::ensure;
 use crate::layout::{Layout, Shape, broadcast_shapes, count};
 
 impl Tensor {
-    /// The same elements under another shape. One size may be -1, to be worked out from the rest.
+    /// The same elements under another shape. One size may be -1, to be worked out from the rest:
+    /// `x.reshape([batch as isize, -1])`.
     #[track_caller]
     #[doc(alias = "view")]
     pub fn reshape(&self, shape: impl Ints) -> Result<Self> {

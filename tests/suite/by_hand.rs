@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tilegrad::data::Dataset;
-use tilegrad::nn::{BatchNorm, Layer, LayerNorm, Module, MultiHeadAttention};
-use tilegrad::{AttentionOptions, ConvOptions, CrossEntropyOptions, Device, Param, Result, Tensor, checkpoint};
+use tilegrad::data::{Dataset, pad_sequences_to};
+use tilegrad::nn::{BatchNorm, Layer, LayerNorm, Linear, Module, MultiHeadAttention, Sequential};
+use tilegrad::{AttentionOptions, ConvOptions, CrossEntropyOptions, Device, Error, Param, Result, Tensor, checkpoint};
 
 use crate::devices::both;
 use crate::outcomes::{assert_fails, assert_within};
@@ -77,6 +77,8 @@ fn small_ops_give_their_plain_answers() -> Result<()> {
     let device = Device::cpu();
     let x = Tensor::new([1.0, -2.0, 6.0], &device)?;
     assert_eq!(x.masked_fill(&x.lt(0)?, 9)?.to_vec::<f32>()?, [1.0, 9.0, 6.0]);
+    assert_eq!(x.cumprod(0)?.to_vec::<f32>()?, [1.0, -2.0, -12.0]);
+    assert_eq!((1.0 - &x)?.lerp(&x, 0.25)?.to_vec::<f32>()?, [0.25, 1.75, -2.25]);
     assert_eq!(x.l1_loss(&x.zeros_like())?.item::<f32>()?, 3.0);
     assert_eq!([x.slice(0, 1..=1)?.len(), x.slice(0, ..=-1)?.len(), x.slice(0, ..=-2)?.len()], [1, 3, 2]);
     assert_eq!(
@@ -131,5 +133,59 @@ fn batches_can_drop_the_short_one_and_skip_without_uploading() -> Result<()> {
     assert_eq!(labels.to_vec::<i32>()?, examples.labels()[200..300]);
     assert!(whole.next().is_none() && whole.nth(usize::MAX).is_none());
     assert_eq!(device.counters().allocations, 2);
+    Ok(())
+}
+
+#[test]
+fn categorical_draws_follow_the_softmax() -> Result<()> {
+    for device in both() {
+        let logits = Tensor::new([[1.0], [0.0], [3.0]], &device)?.log()?.broadcast_to([3, 8000])?;
+        let shares = logits.categorical(0)?.one_hot(3)?.mean(0)?.to_vec::<f32>()?;
+        assert!(shares[1] == 0.0 && (shares[0] - 0.25).abs() < 0.02, "{shares:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_usize_is_an_i32_if_it_fits() -> Result<()> {
+    let (device, len, huge) = (Device::cpu(), 3_usize, 1_usize << 31);
+    let places = Tensor::arange(0, len, 1, &device)?;
+    assert_eq!(places.mul(len)?.add(Tensor::new(vec![len; 3], &device))?.to_vec::<i32>()?, [3, 6, 9]);
+    assert_eq!(Tensor::randint([1], len..len + 1, &device)?.item::<i32>()?, 3);
+    assert_eq!(Tensor::ones([], &device)?.mul(huge)?.item::<f32>()?, 2_f32.powi(31));
+    let too_large = [
+        places.add(huge),
+        Tensor::new([huge], &device),
+        Tensor::full([1], huge, &device),
+        Tensor::arange(0, huge, 1, &device),
+        Tensor::randint([1], huge..huge + 1, &device),
+    ];
+    too_large.into_iter().for_each(|result| assert_fails(result, "fit in an i32"));
+    Ok(())
+}
+
+#[test]
+fn sequences_are_padded_to_a_set_length() -> Result<()> {
+    let (sequences, device) = ([vec![7, 8], vec![9]], Device::cpu());
+    let (tokens, lengths) = pad_sequences_to(3, &sequences, -1, &device)?;
+    assert_eq!((tokens.to_vec::<i32>()?, lengths.to_vec::<i32>()?), (vec![7, 8, -1, 9, -1, -1], vec![2, 1]));
+    assert_fails(pad_sequences_to(1, &sequences, 0, &device), "sequence 0 has 2 elements, past 1");
+    assert_fails(pad_sequences_to(usize::MAX, &sequences, 0, &device), "past the limit");
+    Ok(())
+}
+
+#[test]
+fn an_error_knows_its_line_and_its_layer() -> Result<()> {
+    for device in both() {
+        let (x, model) =
+            (Tensor::ones([2], &device)?, Sequential::new().with(Tensor::relu).with(Linear::new(3, 1, &device)?));
+        assert_fails(model.forward(&x), "; in layer 1 of a Sequential");
+        let outside = Tensor::new([1], &device)?.add(1)?;
+        for (line, result) in [(line!(), model.forward(&x)), (line!(), x.sum(1)), (line!(), x.take(0, &outside))] {
+            let error = result.and_then(|y| y.to_vec::<f32>()).unwrap_err();
+            let Error::Invalid { location: Some(location), .. } = error else { panic!("{error:?}") };
+            assert_eq!((location.file(), location.line()), (file!(), line));
+        }
+    }
     Ok(())
 }

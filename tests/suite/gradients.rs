@@ -98,6 +98,8 @@ const REDUCTIONS: &[Case] = cases! {
     |x: [3, 4]| x.var(0, 1);
     |x: [3, 4]| x.std(1, 0);
     |x: [2, 5]| x.cumsum(1);
+    |x: [5, 2]| x.cumprod(0);
+    |x: [3], end: [2, 3], weight: [2, 1]| x.lerp(end, weight);
     |x: [3, 4]| x.mul(3)?.softmax(-1);
     |x: [3, 4]| x.mul(3)?.log_softmax(0);
     |x: [2, 6], weight: [6], bias: [6]| x.layer_norm(weight, bias, 1e-5);

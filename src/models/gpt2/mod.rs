@@ -41,7 +41,7 @@ pub struct Gpt2 {
     dtype: DType,
     device: Device,
 }
-module!(Gpt2 { transformer });
+module!(Gpt2 { transformer, .. });
 
 #[derive(Debug)]
 struct Transformer {
@@ -69,7 +69,7 @@ struct Attention {
     c_proj: Projection,
     heads: usize,
 }
-module!(Attention { c_attn, c_proj });
+module!(Attention { c_attn, c_proj, .. });
 
 #[derive(Debug)]
 struct Mlp {
