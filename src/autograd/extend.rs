@@ -47,7 +47,8 @@ pub fn custom_rule(context: &Context, rule: &CustomRule) -> Result<Contributions
 
 /// Activation checkpointing: runs `function` now and again during the backward pass, and stores nothing from
 /// inside it. Parameters that it uses get their gradients, and random draws come out the same both times.
-/// Neither those parameters nor any module's mode may change between the two runs.
+/// Neither those parameters nor any module's mode may change between the two runs; a change to a trainable
+/// parameter is an error.
 ///
 /// ```
 /// # use tilegrad::{Device, Tensor, checkpoint};

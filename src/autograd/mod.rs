@@ -1,6 +1,7 @@
 //! Reverse-mode differentiation. Gradients are tensor expressions, so they run, fuse and differentiate like any other.
 
 mod check;
+mod earlier;
 mod extend;
 mod fused_rules;
 mod param;
@@ -10,9 +11,10 @@ mod walk;
 use rustc_hash::FxHashMap;
 
 pub use check::gradcheck;
+pub(crate) use earlier::Earlier;
 pub use extend::{checkpoint, custom_gradient};
 pub use param::Param;
-pub(crate) use param::eval_with_state;
+pub(crate) use param::{eval_with_state, undo_updates};
 
 use crate::error::ensure;
 use crate::tensor::call::named;

@@ -8,8 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Node, View};
-use crate::layout::Layout;
+use super::Earlier;
 use crate::tensor::tape::Step;
 use crate::{Error, Result, Tensor, eval};
 
@@ -29,8 +28,8 @@ pub struct Param(Arc<Cell>);
 
 struct Cell {
     value: Mutex<Tensor>,
-    /// The value before the updates that are pending. It is weak, so that they may overwrite it.
-    earlier: Mutex<Option<(Weak<Node>, Layout)>>,
+    /// The value before the updates that are pending.
+    earlier: Mutex<Option<Earlier>>,
     leaf: Arc<Step>,
     is_buffer: bool,
     frozen: AtomicBool,
@@ -41,25 +40,31 @@ thread_local! {
     static DEFERRED: RefCell<FxHashMap<u64, Weak<Cell>>> = RefCell::default();
 }
 
-/// Starts `roots` and every parameter's value that was set since the last call, as one plan.
-///
-/// If that fails, each [`update`](Param::update) is undone. Otherwise the state would wait for ever behind work that
-/// does not fit, and a repeated step would count twice.
-pub fn eval_with_state<'a>(roots: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
-    let mut cells: Vec<_> =
-        DEFERRED.with_borrow_mut(|cells| cells.drain().filter_map(|(_, cell)| cell.upgrade()).collect());
+/// Oldest parameter first.
+fn deferred() -> Vec<Arc<Cell>> {
+    let mut cells: Vec<_> = DEFERRED.with_borrow(|cells| cells.values().filter_map(Weak::upgrade).collect());
     cells.sort_unstable_by_key(|cell: &Arc<Cell>| cell.leaf.id);
+    cells
+}
+
+/// Starts `roots` and every parameter's value that was set since the last call, as one plan. A failure undoes the updates.
+pub fn eval_with_state<'a>(roots: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+    let cells = deferred();
     let mut all: Vec<Tensor> = cells.iter().map(|cell| cell.value.lock().clone()).collect();
     all.extend(roots.into_iter().cloned());
-    let outcome = eval(&all);
-    for cell in cells {
-        let earlier = cell.earlier.lock().take().filter(|_| outcome.is_err());
-        let value = &mut *cell.value.lock();
-        if let Some((node, layout)) = earlier.and_then(|(node, layout)| Some((node.upgrade()?, layout))) {
-            *value = Tensor::from_parts(View { node, layout }, &cell.leaf.device, None);
-        }
-    }
-    outcome
+    eval(&all).inspect_err(|_| undo_updates())?;
+    cells.iter().for_each(|cell| *cell.earlier.lock() = None);
+    DEFERRED.with_borrow_mut(FxHashMap::clear);
+    Ok(())
+}
+
+/// Undoes each [`update`](Param::update) of a step that has failed. Otherwise the state would wait for ever behind work
+/// that does not fit, and a repeated step would count twice.
+pub fn undo_updates() {
+    // All are fetched first, since one cell's pending work may be what keeps another's earlier value alive.
+    let cells = deferred();
+    let earlier: Vec<_> = cells.iter().filter_map(|cell| Some((cell, cell.earlier.lock().take()?.value()?))).collect();
+    earlier.into_iter().for_each(|(cell, value)| *cell.value.lock() = value);
 }
 
 impl Param {
@@ -87,24 +92,19 @@ impl Param {
     pub fn set(&self, value: &Tensor) -> Result<()> {
         self.check_fits("Param::set", value)?;
         *self.0.earlier.lock() = None;
-        self.replace(value);
+        drop(self.replace(value));
         Ok(())
     }
 
-    /// [`set`](Self::set), as a part of a training step: `value` follows from the present one, and gives way to it
-    /// again if the step fails.
-    pub(crate) fn update(&self, value: &Tensor) -> Result<()> {
-        self.check_fits("Param::set", value)?;
-        let (mut earlier, View { node, layout }) = (self.0.earlier.lock(), self.value().view().clone());
-        if earlier.is_none() || !node.is_work() {
-            *earlier = Some((Arc::downgrade(&node), layout));
+    /// [`set`](Self::set) as a part of a training step, to be undone if that fails. `value` must fit.
+    pub(crate) fn update(&self, value: &Tensor) {
+        let (mut earlier, replaced) = (self.0.earlier.lock(), self.replace(value));
+        if earlier.is_none() || !replaced.view().node.is_work() {
+            *earlier = Some(Earlier::new(replaced));
         }
-        self.replace(value);
-        Ok(())
     }
 
-    fn replace(&self, value: &Tensor) {
-        *self.0.value.lock() = value.detach();
+    fn replace(&self, value: &Tensor) -> Tensor {
         self.0.leaf.version.fetch_add(1, Relaxed);
         DEFERRED.with_borrow_mut(|cells| {
             if cells.len() == cells.capacity() {
@@ -112,6 +112,7 @@ impl Param {
             }
             cells.insert(self.id(), Arc::downgrade(&self.0));
         });
+        std::mem::replace(&mut self.0.value.lock(), value.detach())
     }
 
     /// The shape of the value, which never changes.

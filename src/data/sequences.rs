@@ -12,6 +12,7 @@ use crate::{Device, Element, Result, Tensor};
 /// assert_eq!((tokens.to_vec::<i32>()?, lengths.to_vec::<i32>()?), (vec![7, 8, 9, 0], vec![2, 1]));
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
+#[track_caller]
 pub fn pad_sequences<T: Element>(
     sequences: &[impl AsRef<[T]>],
     padding: T,
@@ -23,6 +24,7 @@ pub fn pad_sequences<T: Element>(
 
 /// [`pad_sequences`] to a set length, which no sequence may exceed. Each shape of batch is planned afresh, so a few
 /// lengths, such as the multiples of 16, train faster than many.
+#[track_caller]
 pub fn pad_sequences_to<T: Element>(
     length: usize,
     sequences: &[impl AsRef<[T]>],

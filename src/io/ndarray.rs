@@ -16,6 +16,7 @@ impl Tensor {
     /// assert_eq!(tensor.t()?.to_ndarray::<f32>()?, array.into_dyn());
     /// # Ok::<(), tilegrad::Error>(())
     /// ```
+    #[track_caller]
     pub fn from_ndarray<T: Element>(
         array: &ArrayBase<impl Data<Elem = T>, impl Dimension>,
         device: &Device,

@@ -31,6 +31,7 @@ module!(MultiHeadAttention { in_proj_weight, in_proj_bias, out_proj, .. });
 
 impl MultiHeadAttention {
     /// A layer in which every query sees every key. `heads` must divide `width`.
+    #[track_caller]
     pub fn new(width: usize, heads: usize, device: &Device) -> Result<Self> {
         named("MultiHeadAttention::new", &[], || {
             ensure!(width > 0 && width.is_multiple_of(heads), "width {width} does not divide into {heads} heads");

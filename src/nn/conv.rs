@@ -21,6 +21,7 @@ macro_rules! convolutions {
 
         impl $name {
             /// A layer with a bias, from `inputs` channels to `outputs`, with filters of `size`.
+            #[track_caller]
             pub fn new(inputs: usize, outputs: usize, size: $size, options: ConvOptions, device: &Device) -> Result<Self> {
                 named(concat!(stringify!($name), "::new"), &[], || {
                     let groups = options.groups;

@@ -28,6 +28,7 @@ module!(Linear { weight, bias });
 
 impl Linear {
     /// A layer with a bias.
+    #[track_caller]
     pub fn new(inputs: usize, outputs: usize, device: &Device) -> Result<Self> {
         named("Linear::new", &[], || {
             let weight = default_weights(&[outputs, inputs], inputs, device)?;
@@ -81,11 +82,13 @@ module!(Embedding { weight });
 
 impl Embedding {
     /// `count` standard normal vectors.
+    #[track_caller]
     pub fn new(count: usize, width: usize, device: &Device) -> Result<Self> {
         named("Embedding::new", &[], || Ok(Self { weight: evaluated(Tensor::randn([count, width], device))? }))
     }
 
     /// A table that starts as `weight`, `[count, width]`.
+    #[track_caller]
     pub fn from_weight(weight: &Tensor) -> Result<Self> {
         named("Embedding::from_weight", &[weight], || {
             ensure!(weight.rank() == 2, "the table must be [count, width]");

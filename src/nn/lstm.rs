@@ -79,11 +79,13 @@ struct Pass {
 
 impl Lstm {
     /// One layer, in one direction.
+    #[track_caller]
     pub fn new(inputs: usize, width: usize, device: &Device) -> Result<Self> {
         Self::with_options(inputs, width, LstmOptions::new(), device)
     }
 
     /// Several layers, or both directions.
+    #[track_caller]
     pub fn with_options(inputs: usize, width: usize, options: LstmOptions, device: &Device) -> Result<Self> {
         named("Lstm::new", &[], || {
             let LstmOptions { layers, directions } = options;

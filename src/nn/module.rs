@@ -113,7 +113,7 @@ pub trait Layer: Module {
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 ///
-/// ```compile_fail
+/// ```compile_fail,E0063
 /// # use tilegrad::nn::{Linear, module};
 /// struct Pair {
 ///     listed: Linear,
@@ -124,15 +124,20 @@ pub trait Layer: Module {
 #[macro_export]
 macro_rules! module {
     ($name:ident $(<$($generic:ident),+>)? { $($field:ident),+ $(,)? }) => {
-        $crate::module!(@implement $name [$($($generic)+)?] [$($field)+] []);
+        $crate::module!($name $(<$($generic),+>)? { $($field,)+ .. });
+        // Never run. It has the compiler name any field that is missing.
+        const _: () = {
+            fn _any<T>() -> T {
+                unreachable!()
+            }
+            fn _every_field $(<$($generic: $crate::nn::Module),+>)? () -> $name $(<$($generic),+>)? {
+                $name { $($field: _any()),+ }
+            }
+        };
     };
     ($name:ident $(<$($generic:ident),+>)? { $($field:ident,)+ .. }) => {
-        $crate::module!(@implement $name [$($($generic)+)?] [$($field)+] [..]);
-    };
-    (@implement $name:ident [$($generic:ident)*] [$($field:ident)+] [$($rest:tt)?]) => {
-        impl<$($generic: $crate::nn::Module),*> $crate::nn::Module for $name<$($generic),*> {
+        impl $(<$($generic: $crate::nn::Module),+>)? $crate::nn::Module for $name $(<$($generic),+>)? {
             fn visit(&self, visitor: &mut $crate::nn::Visitor) {
-                let Self { $($field: _,)+ $($rest)? } = self; // List every field in module!, or end the list with `..`.
                 $(visitor.child(stringify!($field).trim_start_matches("r#"), &self.$field);)+
             }
         }

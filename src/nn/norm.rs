@@ -30,6 +30,7 @@ module!(LayerNorm { weight, bias, .. });
 
 impl LayerNorm {
     /// A layer for a last axis of size `width`, with an epsilon of 1e-5.
+    #[track_caller]
     pub fn new(width: usize, device: &Device) -> Result<Self> {
         let [weight, bias] = scale_and_shift("LayerNorm::new", width, device)?;
         Ok(Self { weight, bias: Some(bias), epsilon: EPSILON })
@@ -63,6 +64,7 @@ module!(RmsNorm { weight, .. });
 
 impl RmsNorm {
     /// A layer for a last axis of size `width`, with f32's machine epsilon.
+    #[track_caller]
     pub fn new(width: usize, device: &Device) -> Result<Self> {
         let [weight, _] = scale_and_shift("RmsNorm::new", width, device)?;
         Ok(Self { weight, epsilon: f32::EPSILON.into() })
@@ -111,6 +113,7 @@ module!(BatchNorm { weight, bias, running_mean, running_var, num_batches_tracked
 
 impl BatchNorm {
     /// A layer with an epsilon of 1e-5 and a momentum of 0.1.
+    #[track_caller]
     pub fn new(channels: usize, device: &Device) -> Result<Self> {
         let [weight, bias] = scale_and_shift("BatchNorm::new", channels, device)?;
         Ok(Self {
@@ -134,9 +137,10 @@ impl BatchNorm {
     /// Takes in the statistics of `count` values for each channel.
     fn track(&self, Statistics { mean, variance }: Statistics, count: f64) -> Result<()> {
         for (running, seen) in [(&self.running_mean, mean), (&self.running_var, variance.mul(count / (count - 1.0))?)] {
-            running.update(&running.value().mul(1.0 - self.momentum)?.add(seen.flatten(0)? * self.momentum)?)?;
+            running.update(&running.value().mul(1.0 - self.momentum)?.add(seen.flatten(0)? * self.momentum)?);
         }
-        self.num_batches_tracked.update(&self.num_batches_tracked.value().add(1)?)
+        self.num_batches_tracked.update(&self.num_batches_tracked.value().add(1)?);
+        Ok(())
     }
 }
 
@@ -176,6 +180,7 @@ module!(GroupNorm { weight, bias, .. });
 
 impl GroupNorm {
     /// A layer with an epsilon of 1e-5.
+    #[track_caller]
     pub fn new(groups: usize, channels: usize, device: &Device) -> Result<Self> {
         named("GroupNorm::new", &[], || {
             ensure!(groups > 0 && channels.is_multiple_of(groups), "{channels} channels do not make {groups} groups");
@@ -209,6 +214,7 @@ macro_rules! epsilon_setters {
 }
 epsilon_setters!(LayerNorm, RmsNorm, BatchNorm, GroupNorm);
 
+#[track_caller]
 fn scale_and_shift(name: &'static str, len: usize, device: &Device) -> Result<[Param; 2]> {
     named(name, &[], || Ok([Param::new(&Tensor::ones([len], device)?), Param::new(&Tensor::zeros([len], device)?)]))
 }

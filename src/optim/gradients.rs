@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::autograd::eval_with_state;
+use crate::autograd::{Earlier, eval_with_state};
 use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::tensor::tape::Step;
@@ -13,6 +13,7 @@ const NORM_FLOOR: f64 = 1e-6;
 
 impl Gradients {
     /// The Euclidean norm of all the parameters' gradients together, as an f32 scalar.
+    #[track_caller]
     pub fn norm(&self) -> Result<Tensor> {
         named("Gradients::norm", &[], || {
             ensure!(self.by_leaf.keys().copied().any(Step::is_param), "no parameter has a gradient");
@@ -25,6 +26,7 @@ impl Gradients {
     }
 
     /// Scales the gradients down so that their [`norm`](Self::norm) is at most `max`. Nothing is read back.
+    #[track_caller]
     pub fn clip_norm(&mut self, max: f64) -> Result<()> {
         named("Gradients::clip_norm", &[], || {
             ensure!(max > 0.0, "the norm must be positive, not {max}");
@@ -34,11 +36,13 @@ impl Gradients {
     }
 
     /// Multiplies every gradient by `factor`.
+    #[track_caller]
     pub fn scale(&mut self, factor: f64) -> Result<()> {
         named("Gradients::scale", &[], || self.replace_each(|gradient| gradient * factor))
     }
 
     /// Adds `other` to these, and starts the work, so that a batch's activations are freed before the next one's exist.
+    /// After an error, such as a lack of memory, these are as they were.
     ///
     /// ```
     /// # use tilegrad::{Device, Gradients, Param, Tensor};
@@ -51,18 +55,27 @@ impl Gradients {
     /// assert_eq!(mean.get(&weight).unwrap().item::<f32>()?, 3.0);
     /// # Ok::<(), tilegrad::Error>(())
     /// ```
+    #[track_caller]
     pub fn accumulate(&mut self, other: Self) -> Result<()> {
         named("Gradients::accumulate", &[], || {
             let add = |(id, more): (u64, &Tensor)| {
                 Ok((id, self.by_leaf.get(&id).map_or_else(|| Ok(more.clone()), |sum| sum + more)?))
             };
             let sums = other.in_order().map(add).collect::<Result<Vec<_>>>()?;
-            self.by_leaf.extend(sums);
+            let replace = |(id, sum)| (id, self.by_leaf.insert(id, sum).map(Earlier::new));
+            let replaced: Vec<_> = sums.into_iter().map(replace).collect();
             // A handle on a term would have it stored beside the sum.
             drop(other.by_leaf);
-            let mut roots = std::mem::take(&mut self.losses);
-            roots.extend(other.losses);
-            eval_with_state(self.in_order().map(|(_, sum)| sum).chain(&roots))
+            let outcome = eval_with_state(self.in_order().map(|(_, sum)| sum).chain(&self.losses).chain(&other.losses));
+            if outcome.is_err() {
+                for (id, earlier) in replaced {
+                    match earlier.and_then(Earlier::value) {
+                        Some(value) => self.by_leaf.insert(id, value),
+                        None => self.by_leaf.remove(&id),
+                    };
+                }
+            }
+            outcome.map(|()| self.losses.clear())
         })
     }
 
@@ -78,8 +91,8 @@ impl Gradients {
         self.overflowed.as_ref()
     }
 
-    /// Ends a step of an optimiser of your own. Each parameter takes the value that was worked out from its present
-    /// one, and that work starts as one plan, with the loss and any running statistics. After an error none has changed.
+    /// Ends a step of an optimiser of your own. Each parameter takes its new value, and the work behind them
+    /// all starts as one plan, with the loss and any running statistics. After an error none has changed.
     ///
     /// ```
     /// # use tilegrad::{Device, Param, Tensor};
@@ -97,7 +110,7 @@ impl Gradients {
     /// [`apply`](Self::apply), with more tensors in the same plan.
     pub(super) fn apply_beside(&self, updates: Vec<(Param, Tensor)>, others: &[Tensor]) -> Result<()> {
         updates.iter().try_for_each(|(param, value)| param.check_fits("Gradients::apply", value))?;
-        updates.into_iter().try_for_each(|(param, value)| param.update(&value))?;
+        updates.into_iter().for_each(|(param, value)| param.update(&value));
         eval_with_state(others.iter().chain(&self.losses))
     }
 

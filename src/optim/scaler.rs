@@ -1,6 +1,7 @@
 //! Dynamic loss scaling, for training in f16.
 
 use super::Optimizer;
+use crate::autograd::undo_updates;
 use crate::error::ensure;
 use crate::nn::module;
 use crate::tensor::call::named;
@@ -72,11 +73,12 @@ impl LossScaler {
             let good_steps = overflowed.where_cond(0, self.good_steps.value() + 1)?;
             let grows = good_steps.ge(self.growth_interval)?;
             let factor = overflowed.where_cond(0.5, grows.where_cond(2.0, 1.0))?;
-            self.scale.update(&self.scale().mul(factor)?.clamp(SCALE_RANGE[0], SCALE_RANGE[1])?)?;
-            self.good_steps.update(&grows.where_cond(0, good_steps)?)?;
+            self.scale.update(&self.scale().mul(factor)?.clamp(SCALE_RANGE[0], SCALE_RANGE[1])?);
+            self.good_steps.update(&grows.where_cond(0, good_steps)?);
             gradients.overflowed = Some(overflowed);
             Ok(())
-        })?;
-        optimizer.step(&gradients)
+        })
+        .and_then(|()| optimizer.step(&gradients))
+        .inspect_err(|_| undo_updates())
     }
 }

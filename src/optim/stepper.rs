@@ -191,6 +191,7 @@ impl Stepper {
         state
     }
 
+    #[track_caller]
     pub fn load_state_dict(&mut self, moments: &[&str], given: &StateDict) -> Result<()> {
         named("load_state_dict", &[], || {
             let state = conform(given, &self.state_dict(moments), "optimiser")?;
@@ -232,6 +233,7 @@ macro_rules! optimizer {
             fn step(&mut self, gradients: &$crate::Gradients) -> $crate::Result<()> {
                 let name = concat!(stringify!($name), "::step");
                 $crate::tensor::call::named(name, &[], || self.rule.step(&mut self.stepper, gradients))
+                    .inspect_err(|_| $crate::autograd::undo_updates())
             }
 
             fn learning_rate(&self) -> f64 {
@@ -246,6 +248,7 @@ macro_rules! optimizer {
                 self.stepper.state_dict(self.rule.moments())
             }
 
+            #[track_caller]
             fn load_state_dict(&mut self, state: &$crate::nn::StateDict) -> $crate::Result<()> {
                 self.stepper.load_state_dict(self.rule.moments(), state)
             }

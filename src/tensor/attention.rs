@@ -136,7 +136,7 @@ impl Tensor {
             ensure!(self.size(-1)? == keys.size(-1)?, "the queries and keys differ in width");
             ensure!(keys.size(-2)? == values.size(-2)?, "the keys and values differ in length");
             let (asked, held) = (self.size(-2)?, keys.size(-2)?);
-            let blind = causal && held > 0 && asked > held;
+            let blind = causal && visible.is_none() && held > 0 && asked > held;
             ensure!(!blind, "with causal, the first of {asked} queries would see none of the {held} keys");
             let batch = given
                 .iter()

@@ -82,6 +82,7 @@ lists!([] &[T], [] Vec<T>, [] &Vec<T>, [const N: usize] [T; N], [const N: usize]
 
 impl Tensor {
     /// A tensor from a scalar or from nested arrays: `Tensor::new([[1.0, 2.0], [3.0, 4.0]], &device)`.
+    #[track_caller]
     pub fn new<N: Nested>(values: N, device: &Device) -> Result<Self> {
         op("Tensor::new", &[], || {
             let (mut sizes, mut words) = (vec![None; N::RANK], Vec::new());
@@ -92,6 +93,7 @@ impl Tensor {
     }
 
     /// A tensor from row-major elements.
+    #[track_caller]
     pub fn from_slice<T: Element>(values: &[T], shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
         op("from_slice", &[], || {
             let words: Vec<u32> = values.iter().map(|value| value.to_word()).collect();
@@ -112,6 +114,7 @@ impl Tensor {
     }
 
     /// `value` in every position, with its dtype. It takes no memory.
+    #[track_caller]
     pub fn full<N: Nested>(shape: impl AsRef<[usize]>, value: N, device: &Device) -> Result<Self> {
         op("full", &[], || {
             ensure!(N::RANK == 0, "the value must be a scalar");
@@ -124,11 +127,13 @@ impl Tensor {
     }
 
     /// Zeros, as f32.
+    #[track_caller]
     pub fn zeros(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
         op("zeros", &[], || Self::full(shape, 0.0, device))
     }
 
     /// Ones, as f32.
+    #[track_caller]
     pub fn ones(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
         op("ones", &[], || Self::full(shape, 1.0, device))
     }
@@ -149,6 +154,7 @@ impl Tensor {
     }
 
     /// `start`, `start + step`, … up to but not including `end`: i32 from integers and f32 from floats.
+    #[track_caller]
     pub fn arange<N: Nested>(start: N, end: N, step: N, device: &Device) -> Result<Self> {
         op("arange", &[], || {
             let [Some(start), Some(end), Some(step)] = [start, end, step].map(|given| given.number()) else {
@@ -167,6 +173,7 @@ impl Tensor {
     }
 
     /// `len` evenly spaced f32 values from `start` to `end`, both included.
+    #[track_caller]
     pub fn linspace(start: f64, end: f64, len: usize, device: &Device) -> Result<Self> {
         op("linspace", &[], || {
             let (places, last) = (Self::iota(&[len], device)?, len.max(2) as f64 - 1.0);
@@ -177,6 +184,7 @@ impl Tensor {
     }
 
     /// The f32 identity matrix.
+    #[track_caller]
     pub fn eye(size: usize, device: &Device) -> Result<Self> {
         op("eye", &[], || Self::iota(&[size, 1], device)?.eq(Self::iota(&[size], device))?.cast(DType::F32))
     }

@@ -171,7 +171,7 @@ impl Tensor {
     #[track_caller]
     pub fn masked_fill(&self, mask: &Self, value: impl Operand) -> Result<Self> {
         let value = value.beside(self.dtype(), self.device())?;
-        op("masked_fill", &[self, mask], || mask.where_cond(value, self))
+        op("masked_fill", &[self, mask, &value], || mask.where_cond(&value, self))
     }
 
     /// Converts to `dtype`. Floats become integers by dropping the fraction; they saturate, and NaN becomes 0.

@@ -74,6 +74,7 @@ impl Tensor {
     ///
     /// It needs the `STORAGE` and `COPY_SRC` usages. It is never written here; it is read when pending work runs,
     /// so [`eval`](crate::eval) what depends on it before you change it.
+    #[track_caller]
     pub fn from_wgpu_buffer(
         buffer: ForeignBuffer,
         shape: impl AsRef<[usize]>,
@@ -90,6 +91,7 @@ impl Tensor {
 
     /// Submits this tensor's pending work and gives the buffer that holds it, row-major from offset 0.
     /// Only a view needs a copy. The buffer may be longer than the tensor, and is never reused here.
+    #[track_caller]
     pub fn to_wgpu_buffer(&self) -> Result<ForeignBuffer> {
         named("to_wgpu_buffer", &[self], || {
             ensure!(!self.is_empty(), "an empty tensor has no buffer");

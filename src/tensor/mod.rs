@@ -84,6 +84,7 @@ impl Tensor {
     }
 
     /// The size of one axis. Here and everywhere, a negative axis counts from the end.
+    #[track_caller]
     pub fn size(&self, axis: isize) -> Result<usize> {
         call::named("size", &[self], || Ok(self.shape()[self.axis(axis)?]))
     }

@@ -59,11 +59,13 @@ fn next_key(device: &Device) -> u64 {
 
 impl Tensor {
     /// Uniform f32 values in [0, 1). They follow [`Device::set_seed`], and are the same bits on every device.
+    #[track_caller]
     pub fn rand(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
         op("rand", &[], || Self::random_bits(shape.as_ref(), STEPS - 1, device)?.mul(1.0 / f64::from(STEPS)))
     }
 
     /// Uniform f32 values from `low` to `high`.
+    #[track_caller]
     pub fn uniform(shape: impl AsRef<[usize]>, low: f64, high: f64, device: &Device) -> Result<Self> {
         op("uniform", &[], || {
             ensure!(low <= high && (high - low).is_finite(), "{low} to {high} is not a range");
@@ -72,6 +74,7 @@ impl Tensor {
     }
 
     /// Standard normal f32 values.
+    #[track_caller]
     pub fn randn(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
         op("randn", &[], || {
             // The Box-Muller transform.
@@ -81,6 +84,7 @@ impl Tensor {
     }
 
     /// i32 values from `range`, which holds at most 2²⁴ of them, each as likely as another to within 1%.
+    #[track_caller]
     pub fn randint(shape: impl AsRef<[usize]>, range: Range<impl Int>, device: &Device) -> Result<Self> {
         op("randint", &[], || {
             let [start, end] = [range.start.get(), range.end.get()];
@@ -103,6 +107,7 @@ impl Tensor {
     }
 
     /// Booleans, each true with the given probability.
+    #[track_caller]
     pub fn bernoulli(shape: impl AsRef<[usize]>, probability: f64, device: &Device) -> Result<Self> {
         op("bernoulli", &[], || {
             ensure!((0.0..=1.0).contains(&probability), "probability {probability} is not between 0 and 1");
@@ -111,6 +116,7 @@ impl Tensor {
     }
 
     /// [`rand`](Self::rand), with this tensor's shape, float type and device.
+    #[track_caller]
     pub fn rand_like(&self) -> Result<Self> {
         let draws = Self::rand(self.shape(), self.device())?;
         if self.dtype() != DType::F16 {
@@ -121,6 +127,7 @@ impl Tensor {
     }
 
     /// [`randn`](Self::randn), with this tensor's shape, float type and device.
+    #[track_caller]
     pub fn randn_like(&self) -> Result<Self> {
         Self::randn(self.shape(), self.device())?.cast(self.dtype().or_float())
     }

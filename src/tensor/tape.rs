@@ -204,6 +204,7 @@ pub fn is_tracking() -> bool {
 
 impl Tensor {
     /// The same values as a new input to differentiate by, as PyTorch's `detach().requires_grad_()`.
+    #[track_caller]
     pub fn with_grad(&self) -> Result<Self> {
         named("with_grad", &[self], || {
             ensure!(self.dtype().is_float(), "only floats have gradients");

@@ -77,6 +77,7 @@ fn small_ops_give_their_plain_answers() -> Result<()> {
     let device = Device::cpu();
     let x = Tensor::new([1.0, -2.0, 6.0], &device)?;
     assert_eq!(x.masked_fill(&x.lt(0)?, 9)?.to_vec::<f32>()?, [1.0, 9.0, 6.0]);
+    assert!(tilegrad::detect_anomalies(|| x.masked_fill(&x.lt(0)?, f32::NEG_INFINITY)).is_ok());
     assert_eq!(x.cumprod(0)?.to_vec::<f32>()?, [1.0, -2.0, -12.0]);
     assert_eq!((1.0 - &x)?.lerp(&x, 0.25)?.to_vec::<f32>()?, [0.25, 1.75, -2.25]);
     assert_eq!(x.l1_loss(&x.zeros_like())?.item::<f32>()?, 3.0);
@@ -181,7 +182,12 @@ fn an_error_knows_its_line_and_its_layer() -> Result<()> {
             (Tensor::ones([2], &device)?, Sequential::new().with(Tensor::relu).with(Linear::new(3, 1, &device)?));
         assert_fails(model.forward(&x), "; in layer 1 of a Sequential");
         let outside = Tensor::new([1], &device)?.add(1)?;
-        for (line, result) in [(line!(), model.forward(&x)), (line!(), x.sum(1)), (line!(), x.take(0, &outside))] {
+        for (line, result) in [
+            (line!(), Tensor::from_slice(&[1], [2], &device)),
+            (line!(), model.forward(&x)),
+            (line!(), x.sum(1)),
+            (line!(), x.take(0, &outside)),
+        ] {
             let error = result.and_then(|y| y.to_vec::<f32>()).unwrap_err();
             let Error::Invalid { location: Some(location), .. } = error else { panic!("{error:?}") };
             assert_eq!((location.file(), location.line()), (file!(), line));

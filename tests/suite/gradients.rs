@@ -99,6 +99,10 @@ const REDUCTIONS: &[Case] = cases! {
     |x: [3, 4]| x.std(1, 0);
     |x: [2, 5]| x.cumsum(1);
     |x: [5, 2]| x.cumprod(0);
+    |x: [4, 2]| Ok(x.sort(0)?.0);
+    |x: [2, 3], fill: [3]| x.masked_fill(&Tensor::new([true, false, true], x.device())?, fill);
+    |x: [4], y: [4]| x.l1_loss(y);
+    |q: [3, 2], k: [2, 2]| q.attention(k, k, AttentionOptions::new().causal(true).visible(&Tensor::new(true, q.device())?));
     |x: [3], end: [2, 3], weight: [2, 1]| x.lerp(end, weight);
     |x: [3, 4]| x.mul(3)?.softmax(-1);
     |x: [3, 4]| x.mul(3)?.log_softmax(0);

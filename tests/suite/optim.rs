@@ -227,3 +227,31 @@ fn a_failed_step_can_be_repeated_and_keeps_what_the_user_set() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_failed_accumulation_or_custom_step_is_undone() -> Result<()> {
+    for device in open_both(&DeviceOptions::new().memory_budget(1 << 20)) {
+        let (weight, last) = (Param::new(&Tensor::new(0.0, &device)?), Param::buffer(&Tensor::new(7.0, &device)?));
+        let gradients = |len: usize| {
+            let wide = Tensor::ones([len], &device)?.cumsum(0)?.sign()?;
+            weight.value().mul(wide)?.sum(..)?.backward()
+        };
+        let mut sum = Gradients::default();
+        for len in [1 << 20, 2, 1 << 20, 3] {
+            assert_eq!(sum.accumulate(gradients(len)?).is_ok(), len < 10);
+        }
+        assert_eq!(sum.get(&weight).unwrap().item::<f32>()?, 5.0);
+
+        let large = gradients(1 << 20)?;
+        assert!(matches!(
+            large.apply([(last.clone(), large.get(&weight).unwrap().clone())]),
+            Err(Error::OutOfMemory { .. })
+        ));
+        assert_eq!(last.value().item::<f32>()?, 7.0);
+
+        let scaler = LossScaler::new(&device)?.growth_interval(1);
+        assert_fails(scaler.step(&mut Sgd::new([weight.clone()], -1.0), gradients(2)?), "the learning rate");
+        assert_eq!(scaler.scale().item::<f32>()?, 65536.0);
+    }
+    Ok(())
+}

@@ -41,6 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     if !args.json {
+        // The CPU path has a pool of its own, of the same default size.
         say!("cpu: {} threads", rayon::current_num_threads());
     }
     Ok(())
