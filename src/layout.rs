@@ -99,6 +99,14 @@ impl Layout {
         part
     }
 
+    /// Makes two axes of one. The second has size `inner`, which must divide it.
+    pub fn split_axis(&mut self, axis: usize, inner: usize) {
+        self.shape.insert(axis + 1, inner);
+        self.strides.insert(axis + 1, self.strides[axis]);
+        self.shape[axis] /= inner;
+        self.strides[axis] *= inner as i64;
+    }
+
     /// The same elements in the same order, in as few axes as possible.
     pub fn merged(&self) -> Self {
         let mut merged = Self { shape: Shape::new(), strides: Strides::new(), offset: self.offset };

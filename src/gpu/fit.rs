@@ -22,6 +22,7 @@ pub fn fit(kernel: Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Vec<Ke
         _ => into_windows(&kernel, hardware, slots)
             .or_else(|| into_short_loops(&kernel, hardware, slots))
             .or_else(|| into_short_dispatches(&kernel, hardware))
+            .or_else(|| into_panels(&kernel, hardware, slots))
             .or_else(|| into_whole_packs(&kernel, hardware)),
     };
     match parts {
@@ -84,6 +85,12 @@ fn into_short_dispatches(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Ker
     // No kernel has more workgroups than rows, so limiting the rows keeps the grid within two dimensions.
     let too_much = cost(kernel) > hardware.submit_cost || kernel.rows() as f64 > (hardware.grid_side as f64).powi(2);
     Some(kernel.halves(longest_row_axis(kernel).filter(|_| too_much)?).into())
+}
+
+fn into_panels(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
+    let (factor, axis) =
+        matches!(kernel.body, Body::Matmul(_)).then(|| matmul::scattered_factor(kernel, hardware))??;
+    Some(kernel.with_panels(factor, axis, matmul::PANEL, slots).into())
 }
 
 /// Takes the last few elements off a long elementwise kernel of odd length, so that the rest moves in whole packs.

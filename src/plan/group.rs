@@ -98,13 +98,7 @@ impl Group {
         self.shape.insert(axis + 1, inner);
         let moved = |&column: &usize| column + usize::from(column > axis)..=column + usize::from(column >= axis);
         self.columns = self.columns.iter().flat_map(moved).collect();
-        for layout in self.layouts() {
-            let stride = layout.strides[axis];
-            layout.shape[axis] /= inner;
-            layout.strides[axis] *= inner as i64;
-            layout.shape.insert(axis + 1, inner);
-            layout.strides.insert(axis + 1, stride);
-        }
+        self.layouts().for_each(|layout| layout.split_axis(axis, inner));
     }
 
     fn layouts(&mut self) -> impl Iterator<Item = &mut Layout> {

@@ -1,6 +1,6 @@
 //! Matrix products against f64 loops.
 
-use tilegrad::{DType, Device, DeviceOptions, Result, Tensor, eval};
+use tilegrad::{DType, Device, DeviceOptions, Result, Tensor, Tiling, eval};
 
 use crate::array::Array;
 use crate::devices::{growth, on_every_tiling, open};
@@ -89,6 +89,28 @@ fn vectors(device: &Device) -> Result<()> {
     assert_eq!(read(v.dot(&m)?)?, (vec![2], vec![7.0, 10.0]));
     assert_eq!(read(m.dot(&v)?)?, (vec![2], vec![5.0, 11.0]));
     assert_eq!(read(v.outer(&v)?)?, (vec![2, 2], vec![1.0, 2.0, 2.0, 4.0]));
+    Ok(())
+}
+
+#[test]
+fn factors_whose_terms_conflict_in_a_cache_are_copied_into_panels() -> Result<()> {
+    let device = open(&DeviceOptions::new().tiling(Tiling::Register));
+    // Rows of 1,024 and 1,536 elements, of which the product takes a part, in a batch that one factor lacks.
+    for (m, n, copies) in [(1024, 128, 1), (1024, 1024, 2), (1000, 128, 0)] {
+        let (a, b) = (Array::random(1, &[3, 1024]), Array::random(2, &[2, 3, 1536]));
+        let (left, right) =
+            (a.on(&device).slice(1, ..m)?, b.on(&device).slice(2, 9..9 + n)?.slice(0, ..1 + copies % 2)?);
+        let product = left.matmul_transposed(&right, true, false)?.relu()?;
+        let dispatches = growth(&device, |c| c.dispatches, || product.eval().unwrap());
+        let term = |at: &[usize], k| a.at(&[k, at[1]]) * b.at(&[at[0], k, 9 + at[2]]);
+        let want = Array::from_fn(product.shape(), |at| (0..3).map(|k| term(at, k)).sum::<f64>().max(0.0));
+        want.assert_matches(&product, TOLERANCE, format!("{m}x3x{n}"));
+        // A constrained device cuts the product up first.
+        assert!(
+            dispatches == 1 + copies as u64 || std::env::var_os("TILEGRAD_CONSTRAINED").is_some(),
+            "{m}x3x{n}: {dispatches}"
+        );
+    }
     Ok(())
 }
 

@@ -14,6 +14,8 @@ const LANES: usize = 8;
 /// The most multiply-adds in a register tile's step, and scalar ops in its epilogue: these bound compile times.
 const MAX_MULTIPLY_ADDS: usize = 2048;
 const MAX_EPILOGUE_OPS: usize = 1024;
+/// The width of the panels that a factor may be copied into: that of the usual register tile.
+pub const PANEL: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Shape {
@@ -79,7 +81,12 @@ impl Shape {
                 (name, width, operand::cost(operand, axes, width, hardware).0 / width as f64)
             };
             let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
-            if step(&axes.k) < step(side) { option("k", &axes.k, along_k) } else { option(name, side, width) }
+            if step(&axes.k) < step(side) {
+                return option("k", &axes.k, along_k);
+            }
+            // A panel's terms follow one another in memory, so they are in the cache by the time they are loaded.
+            let (name, width, cost) = option(name, side, width);
+            (name, width, if step(&axes.k) == PANEL as i64 { 0.4 * cost } else { cost })
         })
     }
 
@@ -185,6 +192,23 @@ fn register_tiles(plain: Shape, kernel: &Kernel, hardware: &Hardware, costed: &m
             }
         }
     }
+}
+
+/// A factor that is worth copying into panels, and the axis to cut it along. Its terms compete for the same few
+/// places in a processor's caches, it is read many times over, and it is no larger than the result.
+pub fn scattered_factor(kernel: &Kernel, hardware: &Hardware) -> Option<(usize, usize)> {
+    /// In elements. Addresses that differ by multiples of this share a set of a cache.
+    const CONFLICT: i64 = 512;
+    const MANY_USES: usize = 1024;
+    let Contraction { a, b, m, n, k, .. } = Contraction::of(kernel);
+    let scattered = |(factor, side, other): (usize, &[usize], &[usize])| {
+        let (operand, axis, uses) = (&kernel.operands[factor], *side.last()?, kernel.size_along(other));
+        let conflicts = operand.along(&k).strides.last().is_some_and(|stride| *stride != 0 && stride % CONFLICT == 0);
+        let whole_panels = operand.layout.strides[axis] == 1 && kernel.shape[axis].is_multiple_of(PANEL);
+        (operand.slot.is_some() && conflicts && whole_panels && uses >= MANY_USES.max(kernel.columns()))
+            .then_some((factor, axis))
+    };
+    [(b, &n[..], &m[..]), (a, &m, &n)].into_iter().filter(|_| hardware.tiling == Tiling::Register).find_map(scattered)
 }
 
 /// How many terms to sum at a time, if one stage would loop too long or leave the device idle: split-K.
