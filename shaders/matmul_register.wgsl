@@ -98,11 +98,13 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         continuing { break if k >= params.k_count; }
     }
 
+    // Without this addition, LLVM gives each sum room for the 64-bit word that it ends in, and doubles the tile's stack.
+    let zero = bitcast<{{ number }}>(params.zero);
     // Long fused ops are compiled for a few rows only, and the other rows move up to take their turn.
     var row = 0u;
     loop {
         # for r in range(k.finished_rows)
-        finish(tile.batch, tile.row + row + {{ r }}u, column, array({% for c in columns %}sum{{ r }}_{{ c }}, {% endfor %}));
+        finish(tile.batch, tile.row + row + {{ r }}u, column, array({% for c in columns %}sum{{ r }}_{{ c }} + zero, {% endfor %}));
         # endfor
         # if k.finished_rows < k.tile_rows
         # for r in range(k.finished_rows, k.tile_rows)

@@ -10,7 +10,8 @@ struct Params {
     groups: u32,
     grid_width: u32,
     infinity: u32,
-    // Always 0. Mixed with a lane's number it makes a loop counter differ by lane, which lavapipe runs faster.
+    // A 0 that the compiler cannot fold. With a lane's number it makes a loop counter differ by lane, which lavapipe
+    // runs faster.
     zero: u32,
     # for name in sizes
     {{ name }}: u32,

@@ -94,7 +94,7 @@ impl Shape {
     /// of finishing a pack. The weights were measured on lavapipe.
     fn register_cost(&self, [batch, m, n, k]: [usize; 4], [a, b, finishing]: [f64; 3], hardware: &Hardware) -> f64 {
         const MULTIPLY_ADD: f64 = 0.022;
-        const BROADCAST: f64 = 0.04;
+        const BROADCAST: f64 = 0.08;
         const CARRIED_SUM: f64 = 0.04;
         const LOOP_STEP: f64 = 2.0;
         const START: f64 = 30.0;
