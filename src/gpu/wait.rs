@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::pin::pin;
+use std::sync::OnceLock;
 
 use futures_intrusive::channel::shared::oneshot_channel;
 use futures_util::FutureExt;
@@ -26,12 +27,14 @@ pub fn block_on<R>(op: &'static str, future: impl Future<Output = Result<R>>) ->
     result
 }
 
-fn wait_for_all(device: &wgpu::Device) -> Result<()> {
+/// Waits for one submit, or with `None` for all.
+fn wait(device: &wgpu::Device, submit: Option<wgpu::SubmissionIndex>, lost: &OnceLock<String>) -> Result<()> {
+    let poll = || device.poll(wgpu::PollType::Wait { submission_index: submit, timeout: None });
     // wgpu panics when a driver reports a lost device here.
-    match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(wgpu::PollType::wait_indefinitely()))) {
+    match std::panic::catch_unwind(std::panic::AssertUnwindSafe(poll)) {
         Ok(Ok(_)) => Ok(()),
         Ok(Err(error)) => Err(Error::Device { message: error.to_string() }),
-        Err(_) => Err(Error::DeviceLost { message: "waiting for it failed".into() }),
+        Err(_) => Err(Error::DeviceLost { message: lost.get_or_init(|| "waiting for it failed".into()).clone() }),
     }
 }
 
@@ -55,10 +58,10 @@ impl Gpu {
             return Ok(());
         }
         if BLOCKING.get() {
-            return wait_for_all(&self.device);
+            return wait(&self.device, None, &self.lost);
         }
-        let (device, (sender, receiver)) = (self.device.clone(), oneshot_channel());
-        let waiter = std::thread::Builder::new().spawn(move || sender.send(wait_for_all(&device)).is_ok());
+        let (device, lost, (sender, receiver)) = (self.device.clone(), self.lost.clone(), oneshot_channel());
+        let waiter = std::thread::Builder::new().spawn(move || sender.send(wait(&device, None, &lost)).is_ok());
         waiter.map_err(|error| Error::Device {
             message: format!("no thread could be started to wait for it: {error}"),
         })?;
@@ -77,9 +80,9 @@ impl Gpu {
 
     /// Holds the host back until a submit has finished, where it can be held.
     pub(super) fn wait_for(&self, submit: wgpu::SubmissionIndex) {
-        let wait = || self.device.poll(wgpu::PollType::Wait { submission_index: Some(submit), timeout: None });
-        if !IN_BROWSER && std::panic::catch_unwind(std::panic::AssertUnwindSafe(wait)).is_err() {
-            self.lost.get_or_init(|| "waiting for it failed".into());
+        if !IN_BROWSER {
+            // A loss is kept for the next read to report.
+            drop(wait(&self.device, Some(submit), &self.lost));
         }
     }
 }
