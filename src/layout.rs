@@ -201,6 +201,12 @@ pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Option<Shape> {
     Some(shape)
 }
 
+/// The axes of `wide` along which `shape` is repeated.
+pub fn broadcast_axes(shape: &[usize], wide: &[usize]) -> Shape {
+    let added = wide.len() - shape.len();
+    (0..wide.len()).filter(|&axis| wide[axis] != if axis < added { 1 } else { shape[axis - added] }).collect()
+}
+
 /// The permutation that undoes `axes`.
 pub fn inverse(axes: &[usize]) -> Shape {
     let mut undo = Shape::from_elem(0, axes.len());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::rules::{Context, Contribution, Contributions};
+use super::context::{Context, Contribution, Contributions};
 use super::walk::{Goal, ancestry, backpropagate};
 use crate::error::ensure;
 use crate::tensor::call::Call;

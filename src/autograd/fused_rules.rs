@@ -3,7 +3,7 @@
 //! What the forward pass kept has no gradient of its own. So while a gradient is itself being recorded,
 //! these rules work it out again from their inputs.
 
-use super::rules::{Context, Contributions};
+use super::context::{Context, Contributions};
 use crate::kernel::Reduction::Sum;
 use crate::tensor::attention::{self, Block};
 use crate::tensor::tape::is_tracking;

@@ -1,6 +1,7 @@
 //! Reverse-mode differentiation. Gradients are tensor expressions, so they run, fuse and differentiate like any other.
 
 mod check;
+mod context;
 mod earlier;
 mod extend;
 mod fused_rules;

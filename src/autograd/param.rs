@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::Earlier;
 use crate::tensor::tape::Step;
-use crate::{Error, Result, Tensor, eval};
+use crate::{Device, Error, Result, Tensor, eval};
 
 /// A shared cell that holds a tensor, which an optimiser replaces at each step.
 ///
@@ -28,43 +28,67 @@ pub struct Param(Arc<Cell>);
 
 struct Cell {
     value: Mutex<Tensor>,
-    /// The value before the updates that are pending.
-    earlier: Mutex<Option<Earlier>>,
+    undo: Mutex<Option<Undo>>,
     leaf: Arc<Step>,
     is_buffer: bool,
     frozen: AtomicBool,
 }
 
+struct Undo {
+    /// The value before the updates that are pending.
+    earlier: Earlier,
+    /// Whether the last of them had work to do. Once that has run, they stand.
+    was_work: bool,
+}
+
 thread_local! {
-    /// The parameters that were set on this thread since its last optimiser step.
+    /// The parameters that were set on this thread since its last optimiser step on their device.
     static DEFERRED: RefCell<FxHashMap<u64, Weak<Cell>>> = RefCell::default();
 }
 
-/// Oldest parameter first.
-fn deferred() -> Vec<Arc<Cell>> {
-    let mut cells: Vec<_> = DEFERRED.with_borrow(|cells| cells.values().filter_map(Weak::upgrade).collect());
-    cells.sort_unstable_by_key(|cell: &Arc<Cell>| cell.leaf.id);
-    cells
+/// Takes those on the devices of `near` off the list, oldest parameter first.
+fn take_deferred<'a>(near: impl IntoIterator<Item = &'a Tensor>) -> Vec<Arc<Cell>> {
+    let mut devices: Vec<&Device> = near.into_iter().map(Tensor::device).collect();
+    devices.dedup();
+    let mut taken = Vec::new();
+    DEFERRED.with_borrow_mut(|cells| {
+        cells.retain(|_, cell| {
+            let Some(cell) = cell.upgrade() else { return false };
+            let is_near = devices.contains(&&cell.leaf.device);
+            taken.extend(is_near.then_some(cell));
+            !is_near
+        });
+    });
+    taken.sort_unstable_by_key(|cell| cell.leaf.id);
+    taken
 }
 
-/// Starts `roots` and every parameter's value that was set since the last call, as one plan. A failure undoes the updates.
+/// Starts `roots`, and the value of each parameter on their devices that was set since the last call, as one plan.
+/// A failure undoes the updates.
 pub fn eval_with_state<'a>(roots: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
-    let cells = deferred();
-    let mut all: Vec<Tensor> = cells.iter().map(|cell| cell.value.lock().clone()).collect();
-    all.extend(roots.into_iter().cloned());
-    eval(&all).inspect_err(|_| undo_updates())?;
-    cells.iter().for_each(|cell| *cell.earlier.lock() = None);
-    DEFERRED.with_borrow_mut(FxHashMap::clear);
+    let roots: Vec<&Tensor> = roots.into_iter().collect();
+    let cells = take_deferred(roots.iter().copied());
+    let values: Vec<Tensor> = cells.iter().map(|cell| cell.value.lock().clone()).collect();
+    eval(values.iter().chain(roots)).inspect_err(|_| undo(&cells))?;
+    cells.iter().for_each(|cell| *cell.undo.lock() = None);
     Ok(())
 }
 
-/// Undoes each [`update`](Param::update) of a step that has failed. Otherwise the state would wait for ever behind work
-/// that does not fit, and a repeated step would count twice.
-pub fn undo_updates() {
+/// Undoes each [`update`](Param::update) of a step that has failed, on the devices of `near`. Otherwise the state
+/// would wait for ever behind work that does not fit, and a repeated step would count twice.
+pub fn undo_updates<'a>(near: impl IntoIterator<Item = &'a Tensor>) {
+    undo(&take_deferred(near));
+}
+
+fn undo(cells: &[Arc<Cell>]) {
+    let earlier = |cell: &Cell| {
+        let Undo { earlier, was_work } = cell.undo.lock().take()?;
+        let finished = was_work && !cell.value.lock().view().node.is_work();
+        earlier.value().filter(|_| !finished)
+    };
     // All are fetched first, since one cell's pending work may be what keeps another's earlier value alive.
-    let cells = deferred();
-    let earlier: Vec<_> = cells.iter().filter_map(|cell| Some((cell, cell.earlier.lock().take()?.value()?))).collect();
-    earlier.into_iter().for_each(|(cell, value)| *cell.value.lock() = value);
+    let values: Vec<_> = cells.iter().filter_map(|cell| Some((cell, earlier(cell)?))).collect();
+    values.into_iter().for_each(|(cell, value)| *cell.value.lock() = value);
 }
 
 impl Param {
@@ -80,7 +104,7 @@ impl Param {
 
     fn holding(value: &Tensor, is_buffer: bool) -> Self {
         let (leaf, value) = (Step::of_param(value), Mutex::new(value.detach()));
-        Self(Arc::new(Cell { value, earlier: Mutex::default(), leaf, is_buffer, frozen: AtomicBool::new(false) }))
+        Self(Arc::new(Cell { value, undo: Mutex::default(), leaf, is_buffer, frozen: AtomicBool::new(false) }))
     }
 
     /// The present value. Gradients flow back through it if the parameter is trainable.
@@ -91,17 +115,17 @@ impl Param {
     /// Replaces the value with one of the same shape, dtype and device. No gradient flows back through it.
     pub fn set(&self, value: &Tensor) -> Result<()> {
         self.check_fits("Param::set", value)?;
-        *self.0.earlier.lock() = None;
+        *self.0.undo.lock() = None;
         drop(self.replace(value));
         Ok(())
     }
 
     /// [`set`](Self::set) as a part of a training step, to be undone if that fails. `value` must fit.
     pub(crate) fn update(&self, value: &Tensor) {
-        let (mut earlier, replaced) = (self.0.earlier.lock(), self.replace(value));
-        if earlier.is_none() || !replaced.view().node.is_work() {
-            *earlier = Some(Earlier::new(replaced));
-        }
+        let (mut undo, replaced) = (self.0.undo.lock(), self.replace(value));
+        let unfinished = undo.take().filter(|_| replaced.view().node.is_work());
+        let earlier = unfinished.map_or_else(|| Earlier::new(replaced), |undo| undo.earlier);
+        *undo = Some(Undo { earlier, was_work: value.view().node.is_work() });
     }
 
     fn replace(&self, value: &Tensor) -> Tensor {

@@ -1,66 +1,14 @@
 //! The gradient rules: one arm for each primitive, in ordinary tensor ops.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::walk::broadcast_axes;
+use super::context::{Context, Contribution, Contributions};
 use super::{extend, fused_rules};
-use crate::graph::View;
 use crate::kernel::math::{GELU_CUBIC, GELU_LINEAR};
 use crate::kernel::{Binary, Reduction, Unary};
-use crate::layout::{Layout, Shape, broadcast_shapes, inverse};
-use crate::tensor::tape::{Record, Rule, Step};
+use crate::layout::{Shape, broadcast_axes, broadcast_shapes, inverse};
+use crate::tensor::tape::Rule;
 use crate::{Error, Result, Tensor};
-
-/// What a rule is handed.
-pub struct Context<'a> {
-    pub step: &'a Arc<Step>,
-    pub record: &'a Record,
-    pub dy: &'a Tensor,
-    /// For each input, whether its gradient is needed.
-    pub wanted: SmallVec<[bool; 4]>,
-}
-
-/// What a rule adds to an input's gradient.
-pub enum Contribution {
-    /// A gradient for all of it, perhaps still broadcast.
-    Whole(Tensor),
-    /// A gradient for a region of it. Adding in place keeps many slices of one tensor cheap.
-    Part(Layout, Tensor),
-}
-
-/// One for each input, or `None` where the gradient is zero or not wanted.
-pub type Contributions = SmallVec<[Option<Contribution>; 2]>;
-
-impl Context<'_> {
-    pub fn input(&self, place: usize) -> Result<Tensor> {
-        let input = &self.record.inputs[place];
-        self.restore(input.value.as_ref(), input.step.as_ref())
-    }
-
-    pub fn result(&self) -> Result<Tensor> {
-        self.restore(self.record.result.as_ref(), Some(self.step))
-    }
-
-    /// The shape of an input whose gradient is wanted.
-    pub fn shape(&self, place: usize) -> &[usize] {
-        self.record.inputs[place].step.as_ref().map_or(&[], |step| &step.shape)
-    }
-
-    /// Runs `rule` for each input whose gradient is wanted.
-    pub fn each(&self, mut rule: impl FnMut(usize) -> Result<Tensor>) -> Result<Contributions> {
-        let run = |(place, &wanted): (usize, &bool)| wanted.then(|| rule(place).map(Contribution::Whole)).transpose();
-        self.wanted.iter().enumerate().map(run).collect()
-    }
-
-    fn restore(&self, value: Option<&View>, step: Option<&Arc<Step>>) -> Result<Tensor> {
-        let value =
-            value.ok_or_else(|| Error::invalid("", "a gradient rule reads a value that `Rule::reads` omits"))?;
-        Ok(Tensor::from_parts(value.clone(), &self.step.device, step.cloned()))
-    }
-}
 
 pub fn apply(context: &Context) -> Result<Contributions> {
     let dy = context.dy;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::rules::{self, Context, Contribution};
+use super::context::{Context, Contribution};
+use super::rules;
 use crate::error::ensure;
 use crate::kernel::Reduction;
-use crate::layout::{Shape, broadcast_shapes};
+use crate::layout::{broadcast_axes, broadcast_shapes};
 use crate::tensor::call::check_anomaly;
 use crate::tensor::tape::{Origin, Record, Step};
 use crate::{Result, Tensor};
@@ -131,10 +132,4 @@ pub fn sum_to(gradient: &Tensor, shape: &[usize]) -> Result<Tensor> {
     let fits = broadcast_shapes(shape, gradient.shape()).as_deref() == Some(gradient.shape());
     ensure!(fits, "a gradient of shape {:?} does not fit an input of shape {shape:?}", gradient.shape());
     gradient.reduce(Reduction::Sum, &broadcast_axes(shape, gradient.shape()))?.reshaped(shape)
-}
-
-/// The axes of `wide` along which `shape` is repeated.
-pub fn broadcast_axes(shape: &[usize], wide: &[usize]) -> Shape {
-    let added = wide.len() - shape.len();
-    (0..wide.len()).filter(|&axis| wide[axis] != if axis < added { 1 } else { shape[axis - added] }).collect()
 }

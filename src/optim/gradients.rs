@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::autograd::{Earlier, eval_with_state};
+use crate::autograd::{Earlier, eval_with_state, undo_updates};
 use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::tensor::tape::Step;
@@ -86,13 +86,14 @@ impl Gradients {
     }
 
     /// In a [`LossScaler`](crate::optim::LossScaler)'s step, a bool scalar that is true if the step must change
-    /// nothing. An optimiser of your own honours it with [`where_cond`](Tensor::where_cond).
+    /// nothing. [`apply`](Self::apply) sees to that for parameters.
     pub fn overflowed(&self) -> Option<&Tensor> {
         self.overflowed.as_ref()
     }
 
     /// Ends a step of an optimiser of your own. Each parameter takes its new value, and the work behind them
-    /// all starts as one plan, with the loss and any running statistics. After an error none has changed.
+    /// all starts as one plan, with the loss and any running statistics. After an error, or an
+    /// [overflow](Self::overflowed), none has changed.
     ///
     /// ```
     /// # use tilegrad::{Device, Param, Tensor};
@@ -110,8 +111,20 @@ impl Gradients {
     /// [`apply`](Self::apply), with more tensors in the same plan.
     pub(super) fn apply_beside(&self, updates: Vec<(Param, Tensor)>, others: &[Tensor]) -> Result<()> {
         updates.iter().try_for_each(|(param, value)| param.check_fits("Gradients::apply", value))?;
-        updates.into_iter().for_each(|(param, value)| param.update(&value));
-        eval_with_state(others.iter().chain(&self.losses))
+        let unless_overflowed = |(param, new): (Param, Tensor)| match &self.overflowed {
+            Some(flag) => flag.where_cond(param.value().detach(), new).map(|value| (param, value)),
+            None => Ok((param, new)),
+        };
+        let updates = updates.into_iter().map(unless_overflowed).collect::<Result<Vec<_>>>()?;
+        updates.iter().for_each(|(param, value)| param.update(value));
+        // Detached, since a value's tape would keep the old one from being written over.
+        let values: Vec<Tensor> = updates.into_iter().map(|(_, value)| value.detach()).collect();
+        eval_with_state(values.iter().chain(others).chain(&self.losses))
+    }
+
+    /// Undoes what has been recorded of a step on these gradients that has failed.
+    pub(super) fn undo_step(&self) {
+        undo_updates(self.by_leaf.values().chain(&self.losses));
     }
 
     pub(super) fn replace_each(&mut self, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {

@@ -1,7 +1,6 @@
 //! Dynamic loss scaling, for training in f16.
 
 use super::Optimizer;
-use crate::autograd::undo_updates;
 use crate::error::ensure;
 use crate::nn::module;
 use crate::tensor::call::named;
@@ -79,6 +78,6 @@ impl LossScaler {
             Ok(())
         })
         .and_then(|()| optimizer.step(&gradients))
-        .inspect_err(|_| undo_updates())
+        .inspect_err(|_| gradients.undo_step())
     }
 }

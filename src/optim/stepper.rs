@@ -157,9 +157,7 @@ impl Stepper {
             };
             rule(&mut update)?;
             for (cell, new) in [(&entry.param, update.value)].into_iter().chain(moments.iter().zip(update.moments)) {
-                let old = cell.value().detach();
-                let new = new.cast(old.dtype())?;
-                updates.push((cell.clone(), overflowed.map_or(Ok(new.clone()), |flag| flag.where_cond(old, new))?));
+                updates.push((cell.clone(), new.cast(cell.value().dtype())?));
             }
             stepped.push((place, moments, skipped));
         }
@@ -233,7 +231,7 @@ macro_rules! optimizer {
             fn step(&mut self, gradients: &$crate::Gradients) -> $crate::Result<()> {
                 let name = concat!(stringify!($name), "::step");
                 $crate::tensor::call::named(name, &[], || self.rule.step(&mut self.stepper, gradients))
-                    .inspect_err(|_| $crate::autograd::undo_updates())
+                    .inspect_err(|_| gradients.undo_step())
             }
 
             fn learning_rate(&self) -> f64 {

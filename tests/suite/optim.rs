@@ -255,3 +255,61 @@ fn a_failed_accumulation_or_custom_step_is_undone() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_failed_step_keeps_statistics_that_were_already_computed() -> Result<()> {
+    for device in open_both(&DeviceOptions::new()) {
+        let norm = BatchNorm::new(1, &device)?;
+        let before = norm.state_dict();
+        drop(norm.forward(&Tensor::new([[9.0], [11.0]], &device)?)?);
+        let mean = || norm.state_dict()["running_mean"].item::<f32>();
+        assert_eq!(mean()?, 1.0);
+        let weight = Param::new(&Tensor::new(1.0, &device)?);
+        assert_fails(Sgd::new([weight.clone()], -1.0).step(&weight.value().square()?.backward()?), "learning rate");
+        assert_eq!((before["running_mean"].item::<f32>()?, mean()?), (0.0, 1.0));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_value_that_cannot_be_computed_fails_one_step_on_its_device_and_none_elsewhere() -> Result<()> {
+    let (small, other) = (Device::cpu_with(&DeviceOptions::new().memory_budget(1 << 20)), Device::cpu());
+    let weights = [&other, &small].map(|device| Param::new(&Tensor::new(4.0, device).unwrap()));
+    let stuck = Param::buffer(&Tensor::new(0.0, &small)?);
+    stuck.set(&Tensor::ones([1 << 20], &small)?.cumsum(0)?.sum(..)?)?;
+    let step = |weight: &Param| Sgd::new([weight.clone()], 0.25).step(&weight.value().square()?.backward()?);
+    step(&weights[0])?;
+    assert!(matches!(step(&weights[1]), Err(Error::OutOfMemory { .. })));
+    step(&weights[1])?;
+    assert_eq!(weights.map(|weight| weight.value().item::<f32>().unwrap()), [2.0, 2.0]);
+    Ok(())
+}
+
+#[test]
+fn an_optimiser_of_ones_own_skips_an_overflowed_step() -> Result<()> {
+    struct Plain(Param);
+    impl Optimizer for Plain {
+        fn step(&mut self, gradients: &Gradients) -> Result<()> {
+            gradients.apply([(self.0.clone(), (self.0.value() - gradients.get(&self.0).unwrap())?)])
+        }
+        fn learning_rate(&self) -> f64 {
+            1.0
+        }
+        fn set_learning_rate(&mut self, _: f64) {}
+        fn state_dict(&self) -> StateDict {
+            StateDict::new()
+        }
+        fn load_state_dict(&mut self, _: &StateDict) -> Result<()> {
+            Ok(())
+        }
+    }
+    for device in open_both(&DeviceOptions::new()) {
+        let (mut plain, scaler) = (Plain(Param::new(&Tensor::new(5.0, &device)?)), LossScaler::new(&device)?);
+        for (slope, expected) in [(1e36, 5.0), (2.0, 3.0)] {
+            let gradients = scaler.backward(&plain.0.value().mul(slope)?)?;
+            scaler.step(&mut plain, gradients)?;
+            assert_eq!(plain.0.value().item::<f32>()?, expected);
+        }
+    }
+    Ok(())
+}
