@@ -49,6 +49,23 @@ fn the_cache_gives_the_logits_of_the_whole_sequence() -> Result<()> {
 }
 
 #[test]
+fn tokens_that_do_not_fit_in_memory_leave_the_cache_as_it_was() -> Result<()> {
+    let mut config = small_config();
+    config.n_positions = 512;
+    for device in open_both(&DeviceOptions::new().memory_budget(512 << 10)) {
+        let (model, tokens) = (small_model(&config, &device)?, tokens(1, 512, &device)?);
+        let mut cache = Gpt2Cache::new(&model, 1, 512)?;
+        assert_fails(model.next_logits(&tokens, &mut cache), "out of memory");
+        drop(model.next_logits(&tokens.slice(1, ..3)?, &mut cache)?);
+        assert_fails(model.next_logits(&tokens.slice(1, 3..)?, &mut cache), "out of memory");
+        assert_eq!(cache.len(), 3);
+        let logits = model.next_logits(&tokens.slice(1, 3..6)?, &mut cache)?;
+        assert_within(&logits, &model.forward(&tokens.slice(1, ..6)?)?.select(1, -1)?, 1e-4, "after the failure");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_growing_cache_is_written_in_place_and_builds_nothing() -> Result<()> {
     let mut config = small_config();
     config.n_positions = 512;
@@ -128,6 +145,24 @@ fn a_saved_model_loads_in_either_published_layout() -> Result<()> {
     older.insert("lm_head.weight".into(), older["wte.weight"].clone());
     save_safetensors(&path, &older)?;
     assert_eq!(loaded()?, model.forward(&tokens)?.to_vec::<f32>()?);
+    Ok(())
+}
+
+#[test]
+fn a_failed_save_leaves_the_older_model_whole() -> Result<()> {
+    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
+    let (older, tokens) = (small_model(&small_config(), &device)?, tokens(1, 5, &device)?);
+    older.save(folder.path())?;
+
+    let mut config = small_config();
+    config.n_layer = 1;
+    let newer = small_model(&config, &device)?;
+    let embedding = &newer.parameters()[0];
+    // Indices made on the device are checked only when the weights are read.
+    embedding.set(&embedding.value().take(0, &Tensor::arange(1, 12, 1, &device)?.add(1)?)?)?;
+    assert_fails(newer.save(folder.path()), "out of range");
+    let loaded = Gpt2::load(folder.path(), &device)?;
+    assert_eq!(loaded.forward(&tokens)?.to_vec::<f32>()?, older.forward(&tokens)?.to_vec::<f32>()?);
     Ok(())
 }
 

@@ -1,7 +1,8 @@
 //! The keys and values of the tokens that a model has read.
 
 use super::Gpt2;
-use crate::{AttentionOptions, Error, Result, Tensor};
+use crate::autograd::Earlier;
+use crate::{AttentionOptions, Error, Result, Tensor, eval};
 
 /// What [`Gpt2::next_logits`] remembers of earlier tokens.
 ///
@@ -77,11 +78,29 @@ impl Gpt2Cache {
         queries.attention(all_keys, all_values, AttentionOptions::new().visible(&visible))
     }
 
-    pub(super) fn advance(&mut self, tokens: usize) {
-        self.len += tokens;
+    /// Starts the work that `read` records for some more tokens. After an error the cache is as it was.
+    pub(super) fn extend(&mut self, tokens: usize, read: impl FnOnce(&mut Self) -> Result<Tensor>) -> Result<Tensor> {
+        let earlier: Vec<Earlier> = self.tensors().cloned().map(Earlier::new).collect();
+        let outcome = read(self).and_then(|result| eval(self.tensors().chain([&result])).map(|()| result));
+        match outcome {
+            Ok(_) => self.len += tokens,
+            Err(_) => self.restore(earlier.into_iter().map(Earlier::value).collect()),
+        }
+        outcome
     }
 
-    pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+    /// An earlier value is gone if its replacement has been computed, which is harmless past `len`, or covers all of it.
+    fn restore(&mut self, earlier: Vec<Option<Tensor>>) {
+        for (tensor, earlier) in self.layers.iter_mut().flatten().zip(earlier) {
+            match earlier {
+                Some(value) => *tensor = value,
+                None if self.len == 0 => *tensor = tensor.zeros_like(),
+                None => {}
+            }
+        }
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.layers.iter().flatten()
     }
 }

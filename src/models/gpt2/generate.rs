@@ -82,7 +82,7 @@ impl Gpt2 {
             }
             Sampling { top_k: 0, .. } => Err(invalid("top-k must be 1 or more".into())),
             Sampling { temperature, .. } if !(0.0..f64::INFINITY).contains(&temperature) => {
-                Err(invalid(format!("the temperature must be 0 or more, not {temperature}")))
+                Err(invalid(format!("the temperature must be 0 or more and finite, not {temperature}")))
             }
             _ => {
                 let cache = Gpt2Cache::new(self, 1, len.saturating_add(count))?;

@@ -10,7 +10,7 @@ pub use config::Gpt2Config;
 pub use generate::{Generation, Sampling};
 
 use crate::nn::{Dropout, Embedding, Layer, LayerNorm, module};
-use crate::{AttentionOptions, DType, Device, Error, Param, Result, Tensor, eval, no_grad};
+use crate::{AttentionOptions, DType, Device, Error, Param, Result, Tensor, no_grad};
 
 /// The standard deviation of new weights.
 const SPREAD: f64 = 0.02;
@@ -139,14 +139,11 @@ impl Gpt2 {
     }
 
     /// Reads `tokens`, `[batch, time]`, after those that `cache` has seen, and gives the logits of the token to
-    /// follow, `[batch, vocabulary]`. It records no gradient.
+    /// follow, `[batch, vocabulary]`. It records no gradient. If memory runs out, fewer tokens can follow.
     pub fn next_logits(&self, tokens: &Tensor, cache: &mut Gpt2Cache) -> Result<Tensor> {
         let time = self.check_tokens(tokens, cache.len())?;
         cache.check_room(tokens, self)?;
-        let logits = no_grad(|| self.logits(&self.features(tokens, Some(cache))?.select(1, -1)?))?;
-        eval(cache.tensors().chain([&logits]))?;
-        cache.advance(time);
-        Ok(logits)
+        cache.extend(time, |cache| no_grad(|| self.logits(&self.features(tokens, Some(cache))?.select(1, -1)?)))
     }
 
     /// The number of tokens in each row, if they fit after `seen` others.
