@@ -19,15 +19,15 @@ pub fn pad_sequences<T: Element>(
     device: &Device,
 ) -> Result<(Tensor, Tensor)> {
     let longest = sequences.iter().map(|sequence| sequence.as_ref().len()).max().unwrap_or(0);
-    pad_sequences_to(longest, sequences, padding, device)
+    pad_sequences_to(sequences, longest, padding, device)
 }
 
 /// [`pad_sequences`] to a set length, which no sequence may exceed. Each shape of batch is planned afresh, so a few
 /// lengths, such as the multiples of 16, train faster than many.
 #[track_caller]
 pub fn pad_sequences_to<T: Element>(
-    length: usize,
     sequences: &[impl AsRef<[T]>],
+    length: usize,
     padding: T,
     device: &Device,
 ) -> Result<(Tensor, Tensor)> {

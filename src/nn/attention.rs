@@ -4,7 +4,7 @@ use super::linear::affine;
 use super::{Layer, Linear, evaluated, module, value_for};
 use crate::error::ensure;
 use crate::tensor::call::{named, op};
-use crate::{AttentionOptions, DType, Device, Param, Result, Tensor};
+use crate::{AttentionOptions, Device, Param, Result, Tensor};
 
 /// Attention over `[batch, time, width]`: PyTorch's `MultiheadAttention` with `batch_first=True`.
 /// As a [`Layer`] it is self-attention.
@@ -59,13 +59,19 @@ impl MultiHeadAttention {
 
     /// Attends from `queries` to `keys` and `values`.
     ///
-    /// `masked` is true where a query must not see a key, and broadcasts to `[batch, heads, queries, keys]`: padding
-    /// is `[batch, 1, 1, keys]`. With it the whole matrix of scores is held; without it memory is linear in the length.
+    /// A [mask](AttentionOptions::visible) broadcasts to `[batch, heads, queries, keys]`, so one for padding is
+    /// `[batch, 1, 1, keys]`. A [causal](Self::causal) layer is causal whatever `options` say.
     #[track_caller]
-    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor, masked: Option<&Tensor>) -> Result<Tensor> {
-        let given: Vec<&Tensor> = [queries, keys, values].into_iter().chain(masked).collect();
+    pub fn attend(
+        &self,
+        queries: &Tensor,
+        keys: &Tensor,
+        values: &Tensor,
+        options: AttentionOptions,
+    ) -> Result<Tensor> {
+        let given = [queries, keys, values];
         op("MultiHeadAttention", &given, || {
-            ensure!(given[..3].iter().all(|x| x.rank() == 3), "the inputs must be [batch, time, width]");
+            ensure!(given.iter().all(|x| x.rank() == 3), "the inputs must be [batch, time, width]");
             let weights: [Tensor; 3] = value_for(&self.in_proj_weight, queries)?.chunk(0)?;
             let biases = self.in_proj_bias.as_ref().map(|bias| value_for(bias, queries)?.chunk::<3>(0)).transpose()?;
             let by_head = |place: usize| {
@@ -74,11 +80,7 @@ impl MultiHeadAttention {
                 projected.reshape([batch, time, self.heads, width / self.heads])?.transpose(1, 2)
             };
             let (queries, keys, values) = (by_head(0)?, by_head(1)?, by_head(2)?);
-            let mut options = AttentionOptions::new().causal(self.causal);
-            if let Some(masked) = masked {
-                ensure!(masked.dtype() == DType::Bool, "the mask must be bool");
-                options = options.visible(&masked.logical_not()?);
-            }
+            let options = if self.causal { options.causal(true) } else { options };
             let mixed = queries.attention(&keys, &values, options)?;
             self.out_proj.forward(&mixed.transpose(1, 2)?.flatten(2)?)
         })
@@ -87,6 +89,6 @@ impl MultiHeadAttention {
 
 impl Layer for MultiHeadAttention {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.attend(x, x, x, None)
+        self.attend(x, x, x, AttentionOptions::new())
     }
 }

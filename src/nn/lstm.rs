@@ -3,7 +3,7 @@
 use super::linear::affine;
 use super::{Layer, Module, Visitor, default_weights, value_for};
 use crate::error::ensure;
-use crate::tensor::call::named;
+use crate::tensor::call::{check_anomaly, named};
 use crate::{Device, Error, Param, Result, Tensor};
 
 /// The depth and directions of an [`Lstm`].
@@ -140,6 +140,7 @@ impl Lstm {
                 }
                 x = Tensor::concat(&outputs, -1)?;
             }
+            check_anomaly("", &given, &x)?;
             Ok((x, LstmState { hidden: Tensor::stack(&hiddens, 0)?, cell: Tensor::stack(&cells, 0)? }))
         })
     }

@@ -7,6 +7,9 @@ use crate::{Error, Result, Tensor};
 
 /// Runs layers one after another. They are named by their places, from 0, functions included.
 ///
+/// A function has no parameters: a layer that a closure captures is neither trained nor saved, so give such a block a
+/// struct and a [`Layer`] of its own.
+///
 /// ```
 /// # use tilegrad::{Device, Tensor, nn::{Layer, Linear, Sequential}};
 /// # let device = Device::cpu();

@@ -168,10 +168,10 @@ fn a_usize_is_an_i32_if_it_fits() -> Result<()> {
 #[test]
 fn sequences_are_padded_to_a_set_length() -> Result<()> {
     let (sequences, device) = ([vec![7, 8], vec![9]], Device::cpu());
-    let (tokens, lengths) = pad_sequences_to(3, &sequences, -1, &device)?;
+    let (tokens, lengths) = pad_sequences_to(&sequences, 3, -1, &device)?;
     assert_eq!((tokens.to_vec::<i32>()?, lengths.to_vec::<i32>()?), (vec![7, 8, -1, 9, -1, -1], vec![2, 1]));
-    assert_fails(pad_sequences_to(1, &sequences, 0, &device), "sequence 0 has 2 elements, past 1");
-    assert_fails(pad_sequences_to(usize::MAX, &sequences, 0, &device), "past the limit");
+    assert_fails(pad_sequences_to(&sequences, 1, 0, &device), "sequence 0 has 2 elements, past 1");
+    assert_fails(pad_sequences_to(&sequences, usize::MAX, 0, &device), "past the limit");
     Ok(())
 }
 

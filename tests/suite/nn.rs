@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tilegrad::nn::*;
 use tilegrad::optim::{Optimizer, Sgd};
-use tilegrad::{ConvOptions, Device, Param, Result, Tensor, checkpoint};
+use tilegrad::{AttentionOptions, ConvOptions, Device, Param, Result, Tensor, checkpoint};
 
 use crate::devices::both;
 use crate::outcomes::{assert_fails, assert_within};
@@ -149,8 +149,9 @@ fn losses_and_masks_stay_finite_at_the_extremes() -> Result<()> {
         let masked = Tensor::new([0.0, f32::NEG_INFINITY], &device)?;
         assert_eq!(masked.soft_cross_entropy(&Tensor::new([1.0, 0.0], &device)?)?.item::<f32>()?, 0.0);
 
-        let (x, everything) = (Tensor::randn([1, 2, 4], &device)?, Tensor::new(true, &device)?);
-        let y = MultiHeadAttention::new(4, 2, &device)?.attend(&x, &x, &x, Some(&everything))?;
+        let (x, nothing) = (Tensor::randn([1, 2, 4], &device)?, Tensor::new(false, &device)?);
+        let y =
+            MultiHeadAttention::new(4, 2, &device)?.attend(&x, &x, &x, AttentionOptions::new().visible(&nothing))?;
         assert_eq!(y.to_vec::<f32>()?, [0.0; 8]);
     }
     Ok(())
@@ -181,5 +182,16 @@ fn bad_input_names_the_layer_and_the_shapes() -> Result<()> {
     let (lstm, sequence) = (Lstm::new(3, 2, device)?, x.unsqueeze(0)?);
     assert_fails(lstm.forward(x), "Lstm: the input must be [batch, time, inputs]");
     assert_fails(lstm.run(&sequence, Some(&Tensor::new([2], device)?), None), "Lstm: the lengths must be from 0 to 1");
+    Ok(())
+}
+
+#[test]
+fn anomaly_mode_sees_inside_an_lstm() -> Result<()> {
+    let device = Device::cpu();
+    let (lstm, x) = (Lstm::new(2, 3, &device)?, Tensor::ones([1, 4, 2], &device)?);
+    drop(tilegrad::detect_anomalies(|| lstm.forward(&x))?);
+    let weight = &lstm.parameters()[0];
+    weight.set(&weight.value().mul(f32::NAN)?)?;
+    assert_fails(tilegrad::detect_anomalies(|| lstm.forward(&x)), "Lstm made a NaN");
     Ok(())
 }

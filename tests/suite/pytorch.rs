@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use tilegrad::io::{load_safetensors, save_safetensors};
 use tilegrad::nn::*;
 use tilegrad::optim::{Adam, AdamW, Optimizer, ParamGroup, Schedule, Sgd};
-use tilegrad::{ConvOptions, DType, Device, Param, Result, Tensor};
+use tilegrad::{AttentionOptions, ConvOptions, DType, Device, Param, Result, Tensor};
 
 use crate::devices::both;
 use crate::outcomes::assert_within;
@@ -47,8 +47,8 @@ fn packed_lstm(lstm: &Lstm, x: &Tensor) -> Result<Tensor> {
 }
 
 fn padded_attention(attention: &MultiHeadAttention, x: &Tensor) -> Result<Tensor> {
-    let padding = Tensor::arange(0, 4, 1, x.device())?.ge(Tensor::new([[[[4]]], [[[2]]]], x.device()))?;
-    attention.attend(x, x, x, Some(&padding))
+    let visible = Tensor::arange(0, 4, 1, x.device())?.lt(Tensor::new([[[[4]]], [[[2]]]], x.device()))?;
+    attention.attend(x, x, x, AttentionOptions::new().visible(&visible))
 }
 
 fn layers(device: &Device) -> Result<Vec<(&'static str, Box<dyn Layer>)>> {
