@@ -99,6 +99,16 @@ fn text_trains_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn a_model_tuned_in_its_own_folder_outlasts_a_run_that_fails() {
+    let folder = workspace();
+    let weights = folder.bytes("small/model.safetensors");
+    let diverging = format!("{FINETUNE} --out ./small --overwrite --save-every 1 --steps 50 --lr 1e30 --warmup 0");
+    assert_refused(&mut program(&folder, &diverging), "--resume goes on");
+    assert!(folder.bytes("small/model.safetensors") == weights);
+    output(&mut program(&folder, &format!("{FINETUNE} --out small --resume --steps 1")));
+}
+
+#[test]
 fn bad_text_and_bad_models_name_the_cause() {
     let folder = workspace();
     let run = |arguments: &str| program(&folder, arguments);

@@ -117,6 +117,18 @@ fn another_run_is_never_overwritten_unasked() {
 }
 
 #[test]
+fn an_overwriting_run_leaves_no_model_of_the_old_one_beside_its_checkpoint() {
+    let scratch = Scratch::new();
+    scratch.run("train --device cpu --steps 1 --out run");
+    scratch.fails("train --device cpu --data nowhere --overwrite --out run", &["nowhere"]);
+    assert!(scratch.path("run/model.safetensors").exists());
+    let mut child = running(&scratch, "--device cpu --seed 1 --overwrite --out run");
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(saved_step(&scratch, "run") > 1 && !scratch.path("run/model.safetensors").exists());
+}
+
+#[test]
 #[cfg(unix)]
 fn two_runs_cannot_share_a_folder() {
     let scratch = Scratch::new();

@@ -41,6 +41,7 @@ pub struct Args {
 
 struct NextToken {
     model: Gpt2,
+    source: Option<PathBuf>,
     tokenizer: Tokenizer,
     tokens: Vec<i32>,
     context: usize,
@@ -92,11 +93,12 @@ impl NextToken {
             tokens.len(),
             held_out.saturating_add(1).saturating_mul(context).saturating_add(1),
         );
-        let model =
-            folder.map_or_else(|| Gpt2::new(&config, setup.device), |folder| Gpt2::load(folder, setup.device))?;
+        let model = folder
+            .as_ref()
+            .map_or_else(|| Gpt2::new(&config, setup.device), |folder| Gpt2::load(folder, setup.device))?;
         model.set_training(true);
         let (model, device) = (model.with_activations(setup.dtype)?, setup.device.clone());
-        Ok(Self { model, tokenizer, tokens, context, train: examples - held_out, held_out, device })
+        Ok(Self { model, source: folder, tokenizer, tokens, context, train: examples - held_out, held_out, device })
     }
 }
 
@@ -105,6 +107,10 @@ impl Task for NextToken {
 
     fn model(&self) -> &dyn Module {
         &self.model
+    }
+
+    fn source(&self) -> Option<&Path> {
+        self.source.as_deref()
     }
 
     fn identity(&self) -> Identity {

@@ -12,6 +12,7 @@ use probes::{FAMILIES, Family, Probe};
 
 /// Run every kind of kernel on an adapter, compare with the CPU, and print a report to paste into a bug
 #[derive(clap::Args)]
+#[command(mut_arg("profile", |profile| profile.hide(true)))]
 pub struct Args {
     /// Check only the families whose name holds one of these words, such as matmul
     #[arg(value_name = "FAMILY")]

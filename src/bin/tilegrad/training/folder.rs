@@ -11,9 +11,13 @@ use super::TrainingArgs;
 use super::checkpoint::{self, Metrics};
 
 const METRICS: &str = "metrics.csv";
+/// What a run may write once it has finished.
+const EXPORTS: [&str; 4] = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"];
+
 /// All that a run may write.
-const OUTPUTS: [&str; 6] =
-    [checkpoint::FILE_NAME, METRICS, "model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"];
+fn outputs() -> impl Iterator<Item = &'static str> {
+    [checkpoint::FILE_NAME, METRICS].into_iter().chain(EXPORTS)
+}
 
 pub struct Folder {
     pub path: PathBuf,
@@ -37,7 +41,7 @@ impl Folder {
         if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
             bail!("another run is writing to {name} now; choose another --out");
         }
-        let found = OUTPUTS.into_iter().find(|file| path.join(file).exists());
+        let found = outputs().find(|file| path.join(file).exists());
         if let Some(file) = found.filter(|_| !args.resume && !args.overwrite) {
             let resume = if file == checkpoint::FILE_NAME { "--resume to go on with that run, " } else { "" };
             bail!("{name} already holds {file}; pass {resume}--overwrite to replace it, or another --out");
@@ -45,7 +49,7 @@ impl Folder {
         // What a killed run left half written.
         for entry in fs::read_dir(path).map_err(|error| Error::file(path, error))?.flatten() {
             let file = entry.file_name().to_string_lossy().into_owned();
-            if file.ends_with(".partial") && OUTPUTS.iter().any(|output| file.starts_with(output)) {
+            if file.ends_with(".partial") && outputs().any(|output| file.starts_with(output)) {
                 let _ = fs::remove_file(entry.path());
             }
         }
@@ -53,6 +57,15 @@ impl Folder {
         let probe = path.join(format!("{METRICS}.partial"));
         File::create(&probe).and_then(|_| fs::remove_file(&probe)).map_err(|error| Error::file(path, error))?;
         Ok(Self { path: path.to_owned(), created, _lock: lock })
+    }
+
+    /// Removes the model of the run that this one replaces, unless it is the `source` that resuming would load.
+    pub fn remove_exports(&self, source: Option<&Path>) -> Result<()> {
+        if source.is_some_and(|source| source.canonicalize().ok() == self.path.canonicalize().ok()) {
+            return Ok(());
+        }
+        let mut present = EXPORTS.iter().map(|file| self.path.join(file)).filter(|path| path.exists());
+        Ok(present.try_for_each(|path| fs::remove_file(&path).map_err(|error| Error::file(&path, error)))?)
     }
 
     /// Writes the whole table each time, so that a resumed run neither repeats a row nor loses one.

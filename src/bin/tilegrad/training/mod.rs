@@ -42,6 +42,11 @@ pub trait Task {
 
     fn model(&self) -> &dyn Module;
 
+    /// The folder that the model was loaded from.
+    fn source(&self) -> Option<&Path> {
+        None
+    }
+
     /// Saved with each checkpoint. A resumed run must have the same, and an error quotes the key and both values.
     fn identity(&self) -> Identity;
 

@@ -234,6 +234,9 @@ impl<'a, T: Task> Trainer<'a, T> {
     fn save(&mut self, unfinished_epoch: Option<&Metrics>) -> Result<()> {
         if let Some(folder) = self.folder {
             Checkpoint::save(&folder.path, &self.record, self.learner.state())?;
+            if self.args.overwrite && self.saved_step.is_none() {
+                folder.remove_exports(self.task.source())?;
+            }
             folder.write_metrics(T::HELD_OUT, self.record.history.iter().chain(unfinished_epoch))?;
         }
         self.saved_step = self.args.out.is_some().then_some(self.record.step);
