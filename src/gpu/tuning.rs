@@ -81,13 +81,9 @@ impl Tuning {
         self.table.lock()
     }
 
-    pub fn path(&self) -> Result<&PathBuf> {
-        let reason = "give a tuning file: there is no cache folder, or the device is constrained or has a set tiling";
-        self.path.as_ref().ok_or_else(|| Error::invalid("tune", reason))
-    }
-
     pub fn save(&self) -> Result<PathBuf> {
-        let path = self.path()?.clone();
+        let reason = "give a tuning file: there is no cache folder, or the device is constrained or has a set tiling";
+        let path = self.path.clone().ok_or_else(|| Error::invalid("tune", reason))?;
         let file = File { subject: self.subject.clone(), winners: self.table().winners.clone() };
         let write = || {
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use web_time::Instant;
 
 use crate::gpu::tuning::Tuning;
-use crate::{AdapterKind, ConvOptions, Device, Error, Result, Tensor};
+use crate::{AdapterKind, ConvOptions, DType, Device, Error, Result, Tensor};
 
 /// Candidates come in the order of their estimated cost, so the later ones rarely win.
 const MAX_CANDIDATES: usize = 6;
@@ -33,12 +33,13 @@ pub struct Tuned {
 
 struct Workload {
     shapes: [Vec<usize>; 2],
+    dtype: DType,
     run: fn(&Tensor, &Tensor) -> Result<Tensor>,
 }
 
 /// `large` is the side of the largest matrices.
 fn workloads(large: usize) -> Vec<Workload> {
-    let work = |a: &[usize], b: &[usize], run| Workload { shapes: [a.into(), b.into()], run };
+    let work = |a: &[usize], b: &[usize], run| Workload { shapes: [a.into(), b.into()], dtype: DType::F32, run };
     let mut all = Vec::new();
     for side in [256, large] {
         let square = [side, side];
@@ -46,6 +47,8 @@ fn workloads(large: usize) -> Vec<Workload> {
         all.push(work(&square, &square, |a, b| a.matmul_transposed(b, false, true)));
         all.push(work(&square, &square, |a, b| a.matmul_transposed(b, true, false)));
     }
+    all.push(work(&[large, large], &[large, large], |a, b| a.matmul_transposed(b, true, true)));
+    all.push(Workload { dtype: DType::F16, ..work(&[large, large], &[large, large], |a, b| a.matmul(b)) });
     all.push(work(&[128, 1024], &[256, 1024], |a, b| a.matmul_transposed(b, false, true)));
     all.push(work(&[64, 128, 64], &[64, 64, 128], |a, b| a.matmul(b)));
     all.push(work(&[32, 16, 16, 16], &[32, 16, 3, 3], |a, b| a.conv2d(b, ConvOptions::new())));
@@ -65,10 +68,12 @@ impl Device {
     pub fn tune(&self, mut report: impl FnMut(&Tuned)) -> Result<PathBuf> {
         let gpu = self.backend().gpu().map_err(|_| Error::invalid("tune", "only a GPU has kernels to tune"))?;
         let (tuning, cpu) = (&gpu.hardware().tuning, Self::cpu());
-        tuning.path()?;
+        // A file that cannot be written is better found now than at the end.
+        tuning.save()?;
         tuning.table().winners.clear();
-        for Workload { shapes, run } in workloads(if gpu.info().kind == AdapterKind::Discrete { 2048 } else { 1024 }) {
-            let [a, b] = shapes.map(|shape| Tensor::uniform(shape, -1.0, 1.0, &cpu));
+        let all = workloads(if gpu.info().kind == AdapterKind::Discrete { 2048 } else { 1024 });
+        for Workload { shapes, dtype, run } in all.into_iter().filter(|work| self.supports(work.dtype)) {
+            let [a, b] = shapes.map(|shape| Tensor::uniform(shape, -1.0, 1.0, &cpu)?.cast(dtype));
             let (a, b) = (a?, b?);
             let (inputs, expected) = ([a.to_device(self)?, b.to_device(self)?], run(&a, &b)?.to_vec::<f32>()?);
             let trial = Trial { device: self, tuning, run: &|| run(&inputs[0], &inputs[1]), expected };
@@ -124,8 +129,11 @@ impl Trial<'_> {
     }
 
     fn is_right(&self) -> Result<bool> {
-        let allowed = 1e-4 * self.expected.iter().fold(1.0_f32, |most, value| most.max(value.abs()));
-        Ok((self.run)()?.to_vec::<f32>()?.iter().zip(&self.expected).all(|(got, want)| (got - want).abs() <= allowed))
+        let result = (self.run)()?;
+        // Sums in another order may round to neighbouring f16 values.
+        let precision = if result.dtype() == DType::F16 { crate::f16::EPSILON.to_f32() } else { 1e-4 };
+        let allowed = precision * self.expected.iter().fold(1.0_f32, |most, value| most.max(value.abs()));
+        Ok(result.to_vec::<f32>()?.iter().zip(&self.expected).all(|(got, want)| (got - want).abs() <= allowed))
     }
 
     fn best_seconds(&self) -> Result<f64> {

@@ -100,7 +100,7 @@ fn cooperative_matrices_are_used_where_the_adapter_has_them() {
     let offered = device.backend().gpu().unwrap().hardware().cooperative.is_some();
     eprintln!("cooperative matrices on {device}: {offered}");
     assert_eq!(used, offered);
-    assert!(trial.is_right().unwrap());
+    assert_eq!(run().unwrap().to_vec::<f32>().unwrap(), trial.expected);
 }
 
 #[test]
@@ -111,4 +111,13 @@ fn a_candidate_with_a_wrong_result_is_reported() {
     let trial = trial(&device, &run, vec![100.0; 2]);
     let (class, candidates) = trial.classes().unwrap().remove(0);
     assert_eq!(trial.contest(class, &candidates).unwrap().wrong, candidates);
+}
+
+#[test]
+fn a_file_that_cannot_be_written_is_refused_before_any_timing() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let device = open(DeviceOptions::new().tuning_file(file.path().join("tuning.json")));
+    let error = device.tune(|_| {}).unwrap_err();
+    assert!(error.to_string().contains("tuning.json"), "{error}");
+    assert_eq!(device.counters().dispatches, 0);
 }
