@@ -1,4 +1,29 @@
-#![doc = include_str!("../README.md")]
+//! Train neural networks on any GPU, through WebGPU. A fast CPU path has the same API.
+//!
+//! ```
+//! use tilegrad::nn::{Layer, Linear, Module};
+//! use tilegrad::optim::{Optimizer, Sgd};
+//! use tilegrad::{Device, Tensor};
+//!
+//! let device = Device::gpu()?;
+//! let x = Tensor::randn([64, 1], &device)?;
+//! let y = x.mul(3)?.add(1)?;
+//! let model = Linear::new(1, 1, &device)?;
+//! let mut sgd = Sgd::new(model.parameters(), 0.2);
+//! for _ in 0..50 {
+//!     sgd.step(&model.forward(&x)?.mse_loss(&y)?.backward()?)?;
+//! }
+//! assert!((model.weight.value().item::<f32>()? - 3.0).abs() < 1e-3);
+//! # Ok::<(), tilegrad::Error>(())
+//! ```
+//!
+//! A [`Tensor`] is an immutable array on a [`Device`]. Its ops are recorded, and run as fused kernels at a read, an
+//! optimiser's step or an [`eval`]. Weights live in [`Param`]s, and [`Tensor::backward`] gives their [`Gradients`].
+//! Whatever can fail gives a [`Result`], whose error names the op, its shapes and the cause.
+//!
+//! The package's `README.md` lists the cargo features and the pages of the manual, which is in its `docs` folder.
+//! Begin there with `guide.md`; `ops.md` gives each op's name in PyTorch and TensorFlow.js.
+
 #![warn(missing_docs)]
 
 mod autograd;
@@ -44,6 +69,7 @@ pub use tune::Tuned;
 /// The manual's snippets, as doctests.
 #[cfg(doctest)]
 #[doc = concat!(
+    include_str!("../README.md"),
     include_str!("../docs/guide.md"),
     include_str!("../docs/ops.md"),
     include_str!("../docs/files.md"),
