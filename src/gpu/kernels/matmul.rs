@@ -14,7 +14,7 @@ const LANES: usize = 8;
 /// The most multiply-adds in a register tile's step, and scalar ops in its epilogue: these bound compile times.
 const MAX_MULTIPLY_ADDS: usize = 2048;
 const MAX_EPILOGUE_OPS: usize = 1024;
-/// The width of the panels that a factor may be copied into: that of the usual register tile.
+/// The width of the panels that a factor may be copied into. Wider ones measured slower.
 pub const PANEL: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -81,12 +81,7 @@ impl Shape {
                 (name, width, operand::cost(operand, axes, width, hardware).0 / width as f64)
             };
             let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
-            if step(&axes.k) < step(side) {
-                return option("k", &axes.k, along_k);
-            }
-            // A panel's terms follow one another in memory, so they are in the cache by the time they are loaded.
-            let (name, width, cost) = option(name, side, width);
-            (name, width, if step(&axes.k) == PANEL as i64 { 0.4 * cost } else { cost })
+            if step(&axes.k) < step(side) { option("k", &axes.k, along_k) } else { option(name, side, width) }
         })
     }
 
