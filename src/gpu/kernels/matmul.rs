@@ -94,7 +94,7 @@ impl Shape {
         const LOOP_STEP: f64 = 2.0;
         const START: f64 = 30.0;
         /// Compiling takes about this times the square of the multiply-adds, for each of a kernel's typical runs.
-        const COMPILING: f64 = 0.004;
+        const COMPILING: f64 = 0.016;
         let (rows, columns, depth) = (self.tile_rows as f64, self.pack as f64, self.depth as f64);
         let sharing = if self.shares { BROADCAST + a / LANES as f64 } else { a / LANES as f64 * 1.5 };
         let term = rows * (columns * MULTIPLY_ADD + sharing) + columns * b;
