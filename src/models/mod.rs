@@ -3,12 +3,15 @@
 mod gpt2;
 #[cfg(feature = "hub")]
 mod hub;
+mod resnet;
 #[cfg(feature = "hub")]
 mod tokenizer;
 
 pub use gpt2::{Generation, Gpt2, Gpt2Cache, Gpt2Config, Sampling};
 #[cfg(feature = "hub")]
 pub use hub::gpt2_folder;
+#[allow(unused_imports)]
+pub use resnet::*;
 #[cfg(feature = "hub")]
 pub use tokenizer::Tokenizer;
 

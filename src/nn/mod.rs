@@ -18,6 +18,7 @@
 mod attention;
 mod conv;
 mod dropout;
+mod gru;
 mod linear;
 mod loss;
 mod lstm;
@@ -29,6 +30,8 @@ pub(crate) mod state;
 pub use attention::MultiHeadAttention;
 pub use conv::{Conv1d, Conv2d, ConvTranspose2d};
 pub use dropout::Dropout;
+#[allow(unused_imports)]
+pub use gru::*;
 pub use linear::{Embedding, Linear};
 pub use lstm::{Lstm, LstmOptions, LstmState};
 pub use module::{Layer, Mode, Module, Visitor};

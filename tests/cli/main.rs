@@ -4,6 +4,9 @@ mod bench;
 mod language;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod pictures;
 mod program;
+mod released;
 mod resume;
+mod tables;
 mod train;

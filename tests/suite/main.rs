@@ -1,6 +1,7 @@
 //! The library's integration tests, in one binary to keep link time down.
 
 mod array;
+mod attention;
 mod autograd;
 mod by_hand;
 mod constructors;
@@ -12,16 +13,22 @@ mod faults;
 mod files;
 mod gpt2;
 mod gradients;
+mod hub;
+mod language;
 mod limits;
 mod matmul;
 mod memory;
 mod messages;
 mod nn;
+mod numerics;
 mod optim;
+mod ordering;
 mod outcomes;
 mod pytorch;
 mod random_graphs;
+mod recurrent;
 mod special_values;
+mod state;
 mod steady_step;
 mod threads;
 mod wgpu_interop;

@@ -1,6 +1,9 @@
 //! `tilegrad check`.
 
+mod attention;
+mod ops;
 mod probes;
+mod step;
 
 use std::time::Instant;
 
@@ -8,7 +11,7 @@ use anyhow::{Result, ensure};
 use tilegrad::{DType, Device, Tensor, Tiling};
 
 use crate::device_args::{DeviceArgs, DeviceChoice};
-use probes::{FAMILIES, Family, Probe};
+use probes::{Family, Probe};
 
 /// Run every kind of kernel on an adapter, compare with the CPU, and print a report to paste into a bug
 #[derive(clap::Args)]
@@ -26,8 +29,9 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(choice != DeviceChoice::Cpu, "check compares an adapter with the CPU, so --device cannot be cpu");
     ensure!(args.device.profile.is_none(), "check times nothing, so it takes no --profile");
     let is_chosen = |family: &&Family| args.only.is_empty() || args.only.iter().any(|word| family.name.contains(word));
-    let families: Vec<&Family> = FAMILIES.iter().filter(is_chosen).collect();
-    ensure!(!families.is_empty(), "the families are {}", FAMILIES.map(|family| family.name).join(", "));
+    let all = || [probes::FAMILIES, attention::FAMILIES, ops::FAMILIES, step::FAMILIES].into_iter().flatten();
+    let families: Vec<&Family> = all().filter(is_chosen).collect();
+    ensure!(!families.is_empty(), "the families are {}", all().map(|x| x.name).collect::<Vec<_>>().join(", "));
 
     let (start, options) = (Instant::now(), args.device.options(&choice));
     let variants = [

@@ -12,7 +12,7 @@ pub struct Family {
     pub probes: fn() -> Vec<Probe>,
 }
 
-pub const FAMILIES: [Family; 10] = [
+pub const FAMILIES: &[Family] = &[
     Family { name: "elementwise", dtype: DType::F32, probes: elementwise },
     Family { name: "special values", dtype: DType::F32, probes: special_values },
     Family { name: "reductions", dtype: DType::F32, probes: reductions },
@@ -25,7 +25,7 @@ pub const FAMILIES: [Family; 10] = [
     Family { name: "f16", dtype: DType::F16, probes: half_precision },
 ];
 
-type Results = tilegrad::Result<Vec<Tensor>>;
+pub type Results = tilegrad::Result<Vec<Tensor>>;
 type Program = Box<dyn Fn(&[Tensor]) -> Results>;
 
 /// A function of inputs that hold noise.
@@ -43,7 +43,7 @@ impl Probe {
     }
 }
 
-fn probe<const N: usize>(
+pub fn probe<const N: usize>(
     name: impl std::fmt::Display,
     shapes: [&[usize]; N],
     program: impl Fn(&[Tensor; N]) -> Results + 'static,
@@ -56,7 +56,7 @@ fn probe<const N: usize>(
 }
 
 /// A result, and its gradient by each input as training would find it.
-fn with_gradients<const N: usize>(
+pub fn with_gradients<const N: usize>(
     inputs: &[Tensor; N],
     function: impl Fn(&[Tensor; N]) -> tilegrad::Result<Tensor>,
 ) -> Results {

@@ -1,0 +1,3 @@
+use super::probes::Family;
+
+pub const FAMILIES: &[Family] = &[];
