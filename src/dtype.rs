@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::f16;
 
-/// The type of a tensor's elements. Among these four, mixed operands are promoted to the later of the two.
+/// The type of a tensor's elements. Mixed operands are promoted along `Bool`, `I32`, `F16`, `F32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -21,7 +21,22 @@ pub enum DType {
 impl DType {
     /// Whether this is `F16` or `F32`.
     pub fn is_float(self) -> bool {
-        self >= Self::F16
+        matches!(self, Self::F16 | Self::F32)
+    }
+
+    /// The type in which operands of these two types meet.
+    pub(crate) fn promote(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Bool, wider) | (wider, Self::Bool) => wider,
+            (Self::I32, wider) | (wider, Self::I32) => wider,
+            (Self::F16, Self::F16) => Self::F16,
+            (Self::F16, Self::F32) | (Self::F32, Self::F16 | Self::F32) => Self::F32,
+        }
+    }
+
+    /// Whether values of type `other` are promoted to this type, or already have it.
+    pub(crate) fn takes(self, other: Self) -> bool {
+        self.promote(other) == self
     }
 
     /// This type if it is a float, and `F32` otherwise.

@@ -61,6 +61,7 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::FirstMax(axes) => context.each(|_| fused_rules::first_max(context, axes)),
         Rule::Attention { causal } => fused_rules::attention(context, *causal),
         Rule::Undefined => Err(Error::invalid("", "a WgslOp has no gradient; give it one with custom_gradient")),
+        Rule::Closure(rule) => context.each(|place| rule(place, dy)),
         Rule::Custom(rule) => extend::custom_rule(context, &**rule),
         Rule::Recompute(forward) => extend::recompute_rule(context, &**forward),
     }

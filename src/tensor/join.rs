@@ -27,7 +27,7 @@ impl Tensor {
                 ensure!(part.rank() == shape.len(), "the ranks differ");
                 shape[axis] = part.shape()[axis];
                 ensure!(part.shape() == &shape[..], "the shapes differ on an axis other than {axis}");
-                (total, dtype) = (total.saturating_add(shape[axis]), dtype.max(part.dtype()));
+                (total, dtype) = (total.saturating_add(shape[axis]), dtype.promote(part.dtype()));
             }
             shape[axis] = total;
             let mut joined = Self::record(Op::Uninitialised, Inputs::new(), dtype, &shape, parts[0].device())?;
@@ -61,7 +61,7 @@ impl Tensor {
     pub fn slice_update(&self, axis: isize, start: usize, values: &Self) -> Result<Self> {
         op("slice_update", &[self, values], || {
             ensure!(values.rank() == self.rank(), "the ranks differ");
-            ensure!(values.dtype() <= self.dtype(), "the values would have to be narrowed; cast them first");
+            ensure!(self.dtype().takes(values.dtype()), "the values would have to be narrowed; cast them first");
             let axis = resolve_axis(axis, self.rank())?;
             let len = values.shape()[axis];
             ensure!(start.saturating_add(len) <= self.shape()[axis], "{len} values from {start} overrun axis {axis}");

@@ -21,6 +21,9 @@ use crate::{DType, Device, Result};
 /// Given the inputs, the result and its gradient, gives a gradient for each input.
 pub type CustomRule = dyn Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Tensor>> + Send + Sync;
 
+/// Given an input's place and the result's gradient, gives that input's gradient.
+pub type ClosureRule = dyn Fn(usize, &Tensor) -> Result<Tensor> + Send + Sync;
+
 /// Which gradient rule applies to a step; `autograd::rules` has one arm for each.
 #[derive(Clone)]
 pub enum Rule {
@@ -71,6 +74,8 @@ pub enum Rule {
     },
     /// A user's shader with no gradient of its own.
     Undefined,
+    /// A rule that lives beside its op, and holds the values that it reads.
+    Closure(Arc<ClosureRule>),
     Custom(Arc<CustomRule>),
     /// Makes the result again, with its record.
     Recompute(Arc<dyn Fn() -> Result<Tensor> + Send + Sync>),
@@ -86,6 +91,7 @@ impl Rule {
             }
             Self::Identity | Self::Transfer | Self::Reshape | Self::Permute(_) | Self::Region(_) => (false, false),
             Self::Update { .. } | Self::Concat { .. } | Self::FirstMax(_) | Self::Recompute(_) => (false, false),
+            Self::Closure(_) => (false, false),
             // Conditions and indices, which these need, are always kept.
             Self::Select | Self::Gather(_) | Self::Scatter(_) | Self::Undefined => (false, false),
             Self::Unary(Exp | Relu | Rsqrt | Sqrt | Unary::Tanh) | Self::Softmax(_) | Self::LogSoftmax(_) => {
