@@ -1,1 +1,311 @@
+//! The ResNet family, with the parameter names and files of `timm`.
 
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{CONFIG_FILE, WEIGHTS_FILE, write_text};
+use crate::nn::{BatchNorm, Conv2d, Layer, Linear, Module, Sequential, Visitor, module};
+use crate::{ConvOptions, Device, Error, PoolOptions, Result, Tensor, io};
+
+const STEM_CHANNELS: usize = 64;
+
+#[derive(Clone, Copy)]
+enum BlockKind {
+    /// Two 3×3 convolutions.
+    Basic,
+    /// A 3×3 convolution between two 1×1s. In the first stage it has `groups` of `width` channels.
+    Bottleneck { groups: usize, width: usize },
+}
+
+const fn bottleneck(groups: usize, width: usize) -> BlockKind {
+    BlockKind::Bottleneck { groups, width }
+}
+
+/// Each architecture's name, its kind of block, and the number of blocks in each stage.
+const FAMILY: [(&str, BlockKind, [usize; 4]); 12] = [
+    ("resnet18", BlockKind::Basic, [2, 2, 2, 2]),
+    ("resnet34", BlockKind::Basic, [3, 4, 6, 3]),
+    ("resnet26", bottleneck(1, 64), [2, 2, 2, 2]),
+    ("resnet50", bottleneck(1, 64), [3, 4, 6, 3]),
+    ("resnet101", bottleneck(1, 64), [3, 4, 23, 3]),
+    ("resnet152", bottleneck(1, 64), [3, 8, 36, 3]),
+    ("wide_resnet50_2", bottleneck(1, 128), [3, 4, 6, 3]),
+    ("wide_resnet101_2", bottleneck(1, 128), [3, 4, 23, 3]),
+    ("resnext50_32x4d", bottleneck(32, 4), [3, 4, 6, 3]),
+    ("resnext101_32x4d", bottleneck(32, 4), [3, 4, 23, 3]),
+    ("resnext101_32x8d", bottleneck(32, 8), [3, 4, 23, 3]),
+    ("resnext101_64x4d", bottleneck(64, 4), [3, 4, 23, 3]),
+];
+
+fn stages_of(architecture: &str) -> Result<(BlockKind, [usize; 4]), String> {
+    let found = FAMILY.iter().find(|(name, ..)| *name == architecture).map(|&(_, kind, depths)| (kind, depths));
+    found.ok_or_else(|| {
+        format!("the architecture {architecture} is not supported; these are: {}", FAMILY.map(|row| row.0).join(", "))
+    })
+}
+
+/// Which [`ResNet`] a model is, and how pictures are prepared for it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ResNetConfig {
+    /// `timm`'s name for it, such as `resnet18`, `wide_resnet50_2` or `resnext50_32x4d`.
+    pub architecture: String,
+    /// The number of logits.
+    pub classes: usize,
+    /// The classes' names, or none.
+    pub class_names: Vec<String>,
+    /// The side of the square pictures that it was trained on. It takes any size.
+    pub image_size: usize,
+    /// The share of a picture's shorter side that the central square takes, in evaluation.
+    pub crop: f64,
+    /// What is taken from red, green and blue, once they run from 0 to 1.
+    pub mean: [f64; 3],
+    /// What they are then divided by.
+    pub std: [f64; 3],
+}
+
+/// The part of `timm`'s `config.json` that bears on a model's results.
+#[derive(Deserialize)]
+struct ConfigFile {
+    architecture: String,
+    num_classes: usize,
+    #[serde(default)]
+    label_names: Vec<String>,
+    global_pool: Option<String>,
+    #[serde(default)]
+    model_args: Map<String, Value>,
+    pretrained_cfg: PicturesFile,
+}
+
+#[derive(Deserialize)]
+struct PicturesFile {
+    input_size: [usize; 3],
+    crop_pct: f64,
+    mean: [f64; 3],
+    std: [f64; 3],
+}
+
+impl ResNetConfig {
+    /// An architecture with `classes` logits, for pictures that are prepared as ImageNet's usually are.
+    pub fn new(architecture: &str, classes: usize) -> Self {
+        Self {
+            architecture: architecture.to_owned(),
+            classes,
+            class_names: Vec::new(),
+            image_size: 224,
+            crop: 0.875,
+            mean: [0.485, 0.456, 0.406],
+            std: [0.229, 0.224, 0.225],
+        }
+    }
+
+    /// Reads the `config.json` that `timm` wrote in `folder`. A model that is not a plain ResNet is refused by name.
+    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
+        let path = folder.as_ref().join(CONFIG_FILE);
+        let text = std::fs::read_to_string(&path).map_err(|error| Error::file(&path, error))?;
+        Self::parse(text.trim_start_matches('\u{feff}')).map_err(|cause| Error::file(&path, cause))
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let file: ConfigFile = serde_json::from_str(text)
+            .map_err(|error| format!("not the configuration of a timm model such as timm/resnet18.a1_in1k: {error}"))?;
+        stages_of(&file.architecture)?;
+        if let Some(key) = file.model_args.keys().next() {
+            return Err(format!("model_args sets {key}, which is not supported"));
+        }
+        if let Some(pool) = file.global_pool.filter(|pool| pool != "avg") {
+            return Err(format!("global_pool is {pool:?}, and only \"avg\" is supported"));
+        }
+        let PicturesFile { input_size, crop_pct: crop, mean, std } = file.pretrained_cfg;
+        let [3, image_size @ 1.., _] = input_size else {
+            return Err(format!("input_size is {input_size:?}, which is not that of a colour picture"));
+        };
+        if crop <= 0.0 || crop > 1.0 || std.iter().any(|&std| std <= 0.0) {
+            return Err(format!("crop_pct {crop} must be above 0 and at most 1, and std {std:?} above 0"));
+        }
+        let (architecture, classes, class_names) = (file.architecture, file.num_classes, file.label_names);
+        Ok(Self { architecture, classes, class_names, image_size, crop, mean, std })
+    }
+
+    fn save(&self, folder: &Path) -> Result<()> {
+        let mut file = json!({
+            "architecture": self.architecture,
+            "num_classes": self.classes,
+            "pretrained_cfg": {
+                "input_size": [3, self.image_size, self.image_size], "crop_pct": self.crop, "crop_mode": "center",
+                "interpolation": "bicubic", "mean": self.mean, "std": self.std,
+                "num_classes": self.classes, "first_conv": "conv1", "classifier": "fc",
+            },
+        });
+        if !self.class_names.is_empty() {
+            file["label_names"] = json!(self.class_names);
+        }
+        write_text(folder, CONFIG_FILE, &format!("{file:#}"))
+    }
+}
+
+/// A residual network, from pictures `[batch, 3, height, width]` to logits. Given f16, it computes in f16.
+///
+/// ```
+/// use tilegrad::models::{ResNet, ResNetConfig};
+/// use tilegrad::{Device, Tensor, nn::Layer};
+///
+/// let device = Device::cpu();
+/// let model = ResNet::new(&ResNetConfig::new("resnet18", 10), &device)?;
+/// assert_eq!(model.forward(&Tensor::randn([2, 3, 64, 64], &device)?)?.shape(), [2, 10]);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ResNet {
+    conv1: Conv2d,
+    bn1: BatchNorm,
+    layer1: Sequential,
+    layer2: Sequential,
+    layer3: Sequential,
+    layer4: Sequential,
+    fc: Linear,
+    config: ResNetConfig,
+}
+module!(ResNet { conv1, bn1, layer1, layer2, layer3, layer4, fc, .. });
+
+impl ResNet {
+    /// A model with random weights.
+    pub fn new(config: &ResNetConfig, device: &Device) -> Result<Self> {
+        let (kind, depths) = stages_of(&config.architecture).map_err(|cause| Error::invalid("ResNet::new", cause))?;
+        let mut channels = STEM_CHANNELS;
+        let mut stage = |stage: usize| {
+            (0..depths[stage]).try_fold(Sequential::new(), |blocks, place| {
+                let stride = if stage > 0 && place == 0 { 2 } else { 1 };
+                let block = Block::new(kind, channels, 1 << stage, stride, device)?;
+                channels = block.outputs;
+                Ok::<_, Error>(blocks.with(block))
+            })
+        };
+        Ok(Self {
+            conv1: conv(3, STEM_CHANNELS, 7, ConvOptions::new().stride(2), device)?,
+            bn1: BatchNorm::new(STEM_CHANNELS, device)?,
+            layer1: stage(0)?,
+            layer2: stage(1)?,
+            layer3: stage(2)?,
+            layer4: stage(3)?,
+            fc: Linear::new(channels, config.classes, device)?,
+            config: config.clone(),
+        })
+    }
+
+    /// Reads `config.json` and `model.safetensors`, as `timm` writes them. The model is set to evaluate.
+    pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        let (model, path) = (Self::new(&ResNetConfig::load(&folder)?, device)?, folder.as_ref().join(WEIGHTS_FILE));
+        model.load_state_dict(&io::load_safetensors(&path, &Device::cpu())?).map_err(|error| match error {
+            Error::Invalid { message, .. } => Error::file(&path, message),
+            other => other,
+        })?;
+        model.set_training(false);
+        Ok(model)
+    }
+
+    /// Writes the files that [`load`](Self::load) and `timm` read.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.config.save(folder.as_ref())?;
+        io::save_safetensors(folder.as_ref().join(WEIGHTS_FILE), &self.state_dict())
+    }
+
+    /// The same network with a random head, for the classes and pictures of `config`, which must have its architecture.
+    pub fn with_new_head(self, config: &ResNetConfig) -> Result<Self> {
+        let (own, given) = (&self.config.architecture, &config.architecture);
+        if own != given {
+            return Err(Error::invalid("ResNet::with_new_head", format_args!("this is a {own}, not a {given}")));
+        }
+        let weight = self.fc.weight.value();
+        Ok(Self {
+            fc: Linear::new(weight.shape()[1], config.classes, weight.device())?,
+            config: config.clone(),
+            ..self
+        })
+    }
+
+    /// What the model was made from.
+    pub fn config(&self) -> &ResNetConfig {
+        &self.config
+    }
+
+    /// The last layer, from [`features`](Self::features) to logits.
+    pub fn head(&self) -> &Linear {
+        &self.fc
+    }
+
+    /// What the head is given: the mean of each of the last stage's channels, `[batch, channels]`.
+    pub fn features(&self, pictures: &Tensor) -> Result<Tensor> {
+        let x = self.bn1.forward(&self.conv1.forward(pictures)?)?.relu()?;
+        let x = x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))?;
+        let stages = [&self.layer1, &self.layer2, &self.layer3, &self.layer4];
+        stages.into_iter().try_fold(x, |x, stage| stage.forward(&x))?.mean([2, 3])
+    }
+}
+
+impl Layer for ResNet {
+    fn forward(&self, pictures: &Tensor) -> Result<Tensor> {
+        self.fc.forward(&self.features(pictures)?)
+    }
+}
+
+/// A convolution that keeps a picture's size, but for its stride. Batch norm follows, so it needs no bias.
+fn conv(inputs: usize, outputs: usize, size: usize, options: ConvOptions, device: &Device) -> Result<Conv2d> {
+    Ok(Conv2d::new(inputs, outputs, size, options.padding(size / 2), device)?.without_bias())
+}
+
+/// Convolutions with their norms, whose result is added to their input.
+struct Block {
+    steps: Vec<(Conv2d, BatchNorm)>,
+    /// Gives the input the result's shape, where they differ.
+    downsample: Option<Sequential>,
+    outputs: usize,
+}
+
+impl Block {
+    /// `scale` is how many times wider the block's stage is than the first.
+    fn new(kind: BlockKind, inputs: usize, scale: usize, stride: usize, device: &Device) -> Result<Self> {
+        let (plain, strided) = (ConvOptions::new(), ConvOptions::new().stride(stride));
+        let step = |inputs, outputs, size, options| {
+            Ok::<_, Error>((conv(inputs, outputs, size, options, device)?, BatchNorm::new(outputs, device)?))
+        };
+        let (steps, outputs) = match kind {
+            BlockKind::Basic => {
+                let outputs = STEM_CHANNELS * scale;
+                (vec![step(inputs, outputs, 3, strided)?, step(outputs, outputs, 3, plain)?], outputs)
+            }
+            BlockKind::Bottleneck { groups, width } => {
+                let (inner, outputs) = (groups * width * scale, 4 * STEM_CHANNELS * scale);
+                let (narrow, mix) = (step(inputs, inner, 1, plain)?, step(inner, inner, 3, strided.groups(groups))?);
+                (vec![narrow, mix, step(inner, outputs, 1, plain)?], outputs)
+            }
+        };
+        let downsample = (stride > 1 || inputs != outputs).then(|| step(inputs, outputs, 1, strided)).transpose()?;
+        Ok(Self { steps, downsample: downsample.map(|(conv, norm)| Sequential::new().with(conv).with(norm)), outputs })
+    }
+}
+
+impl Module for Block {
+    fn visit(&self, visitor: &mut Visitor) {
+        for (number, (conv, norm)) in (1..).zip(&self.steps) {
+            visitor.child(format_args!("conv{number}"), conv);
+            visitor.child(format_args!("bn{number}"), norm);
+        }
+        visitor.child("downsample", &self.downsample);
+    }
+}
+
+impl Layer for Block {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let mut y = x.clone();
+        for (place, (conv, norm)) in self.steps.iter().enumerate() {
+            y = norm.forward(&conv.forward(&if place == 0 { y } else { y.relu()? })?)?;
+        }
+        match &self.downsample {
+            Some(downsample) => y.add(downsample.forward(x)?)?.relu(),
+            None => y.add(x)?.relu(),
+        }
+    }
+}
