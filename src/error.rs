@@ -39,6 +39,15 @@ pub enum Error {
         /// What was wrong.
         message: String,
     },
+    /// A [`std::io::Error`] that `?` has converted. [`Error::file`] also says which file it is about.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Io {
+        /// The system's kind of error.
+        kind: std::io::ErrorKind,
+        /// What was wrong.
+        message: String,
+    },
     /// No adapter matches the request.
     #[error("{message}")]
     #[non_exhaustive]
@@ -48,14 +57,15 @@ pub enum Error {
     },
     /// An allocation failed. The device and existing tensors are still usable.
     #[error(
-        "out of memory: {requested} more bytes were needed with {live} in use{}",
+        "out of memory: {requested} more bytes were needed{}{}",
+        if *live > 0 { format!(" with {live} in use") } else { String::new() },
         budget.map_or(String::new(), |bytes| format!(", and the budget is {bytes}"))
     )]
     #[non_exhaustive]
     OutOfMemory {
         /// The size of the allocation, in bytes.
         requested: u64,
-        /// The bytes in use at the time.
+        /// The bytes in use on the device at the time, or 0 if it is the host that ran out.
         live: u64,
         /// The device's memory budget, if it has one.
         budget: Option<u64>,
@@ -101,6 +111,34 @@ impl Error {
         Self::File { path: path.as_ref().to_owned(), message: message.to_string() }
     }
 }
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Io { kind: error.kind(), message: error.to_string() }
+    }
+}
+
+/// An empty vector with room for `len` elements. A plain one ends the process when the host has no such room.
+pub(crate) fn with_room<T>(len: usize) -> Result<Vec<T>> {
+    let (mut vector, requested) = (Vec::new(), (len as u64).saturating_mul(size_of::<T>() as u64));
+    vector.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { requested, live: 0, budget: None })?;
+    Ok(vector)
+}
+
+/// `collect`, for as many elements as a tensor or a file has: see [`with_room`].
+pub(crate) fn gather<T>(elements: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let mut vector = with_room(elements.len())?;
+    vector.extend(elements);
+    Ok(vector)
+}
+
+/// `eprintln!` that never panics.
+macro_rules! note {
+    ($($message:tt)*) => {{
+        let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($message)*)));
+    }};
+}
+pub(crate) use note;
 
 /// Returns [`Error::Invalid`] unless the condition holds. The enclosing `tensor::op` fills in its name.
 macro_rules! ensure {

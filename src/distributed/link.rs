@@ -24,7 +24,8 @@ impl Link {
         let size = universe.world().size() as usize;
         if size < started {
             return fail(format!(
-                "{started} processes were started, but MPI sees {size}: use the mpirun of the MPI that this was built with"
+                "{started} processes were started, but MPI sees {size}: use the mpirun of the MPI that this was \
+                 built with, or give srun the --mpi that suits it (pmi2 for MPICH, pmix for Open MPI)"
             ));
         }
         if threading < Threading::Serialized {

@@ -35,6 +35,7 @@ pub use optimizer::DataParallel;
 pub use world::{Traffic, World};
 
 use crate::Error;
+use crate::error::note;
 use link::Link;
 
 /// Where MPICH and Open MPI tell a process how many were started.
@@ -42,15 +43,26 @@ const SIZE_VARIABLES: [&str; 2] = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"];
 /// Where a PMIx launcher tells a process its rank. It does not give the size.
 const RANK_VARIABLE: &str = "PMIX_RANK";
 
-/// Runs `body` in each process of a job. It can be called once in a process that `mpirun` started.
+/// Where Slurm's `srun` gives the size and the rank. `SLURM_NTASKS` would not do: a batch script, which runs once,
+/// has it too.
+const SLURM_VARIABLES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID"];
+
+/// How many processes at least were started with this one, if it is to join them through MPI.
+fn launched_with(number: impl Fn(&str) -> Option<usize>) -> Option<usize> {
+    let (size, rank) = (SIZE_VARIABLES.into_iter().filter_map(&number).max(), number(RANK_VARIABLE));
+    // An `mpirun` inside a Slurm job leaves Slurm's numbers behind, and they count its own helpers.
+    let [tasks, task] = SLURM_VARIABLES.map(&number);
+    let size = size.or(tasks.max(task.map(|task| task + 1)));
+    size.max(rank.map(|rank| rank + 1)).filter(|&started| started > 1 || rank.is_some())
+}
+
+/// Runs `body` in each process of a job. It can be called once in a process that `mpirun` or `srun` started.
 ///
 /// If `body` fails or panics in a job of several, this prints the cause and ends them all: the others would wait for
 /// this one for ever.
 pub fn run<R, E: From<Error> + Display>(body: impl FnOnce(&World) -> Result<R, E>) -> Result<R, E> {
-    let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
-    let rank = number(RANK_VARIABLE);
-    let started = SIZE_VARIABLES.into_iter().filter_map(number).chain(rank.map(|rank| rank + 1)).max().unwrap_or(1);
-    let link = if started > 1 || rank.is_some() { Link::open(started)? } else { None };
+    let started = launched_with(|name| std::env::var(name).ok()?.parse::<u32>().ok().map(|number| number as usize));
+    let link = started.map(Link::open).transpose()?.flatten();
     let Some(link) = link else { return body(&World::alone()) };
     let world = World::over(link);
     let cause = match panic::catch_unwind(AssertUnwindSafe(|| body(&world))) {
@@ -58,6 +70,22 @@ pub fn run<R, E: From<Error> + Display>(body: impl FnOnce(&World) -> Result<R, E
         Ok(Err(error)) => format!("{error:#}"),
         Err(_) => "it panicked".to_owned(),
     };
-    eprintln!("error: rank {} of {} failed, which ends the job: {cause}", world.rank(), world.size());
+    note!("error: rank {} of {} failed, which ends the job: {cause}", world.rank(), world.size());
     world.abort()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_job_is_told_by_what_its_launcher_sets() {
+        let started = |variables: &[(&str, usize)]| {
+            super::launched_with(|name| variables.iter().find(|(other, _)| *other == name).map(|pair| pair.1))
+        };
+        assert_eq!(started(&[("SLURM_NTASKS", 4), ("SLURM_PROCID", 0)]), None, "a batch script");
+        assert_eq!(started(&[("SLURM_STEP_NUM_TASKS", 4), ("SLURM_PROCID", 0)]), Some(4));
+        assert_eq!(started(&[("SLURM_STEP_NUM_TASKS", 1), ("SLURM_PROCID", 0)]), None);
+        assert_eq!(started(&[("SLURM_STEP_NUM_TASKS", 4), ("PMIX_RANK", 0)]), Some(4), "srun --mpi=pmix");
+        assert_eq!(started(&[("SLURM_STEP_NUM_TASKS", 4), ("PMI_SIZE", 2)]), Some(2), "mpirun in a Slurm job");
+        assert_eq!(started(&[]), None);
+    }
 }

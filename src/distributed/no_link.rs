@@ -12,8 +12,8 @@ impl Link {
         if started == 1 {
             return Ok(None);
         }
-        let message = "this was started under mpirun, but was built without MPI, so each process would train a copy \
-                       of its own; build with `--features mpi`, or run it without mpirun";
+        let message = "this was started several times by mpirun or srun, but was built without MPI, so each process \
+                       would train a copy of its own; build with `--features mpi`, or start one process";
         Err(Error::invalid("distributed::run", message))
     }
 

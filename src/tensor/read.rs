@@ -4,6 +4,7 @@ use super::Tensor;
 use super::call::{named, op};
 use super::tape::{Rule, no_grad};
 use crate::dtype::Element;
+use crate::error::gather;
 use crate::{Device, Error, Result};
 
 /// Starts the pending work of all `tensors` as one plan for each device, without waiting for it.
@@ -77,11 +78,13 @@ impl Tensor {
         if T::DTYPE < dtype {
             return Err(Error::invalid(op, format!("{self:?} cannot be read as {}; cast it first", T::DTYPE)));
         }
-        let words = self.words().await?.into_iter();
-        if dtype.is_float() == T::DTYPE.is_float() {
-            return Ok(words.map(T::from_word).collect());
+        let mut words = self.words().await?;
+        if dtype.is_float() != T::DTYPE.is_float() {
+            words.iter_mut().for_each(|word| *word = T::DTYPE.word(dtype.value(*word)));
         }
-        Ok(words.map(|word| T::from_word(T::DTYPE.word(dtype.value(word)))).collect())
+        let elements = words.into_iter().map(T::from_word);
+        // Elements of a word's size take the words' own memory.
+        if size_of::<T>() == size_of::<u32>() { Ok(elements.collect()) } else { gather(elements) }
     }
 
     /// The elements as words: f32 bits for floats of either width.

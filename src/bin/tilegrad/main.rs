@@ -7,6 +7,13 @@ macro_rules! say {
     };
 }
 
+/// `eprintln!` that never panics: a note that cannot be written is no reason to lose the work.
+macro_rules! note {
+    ($($message:tt)*) => {{
+        let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($message)*)));
+    }};
+}
+
 mod bench;
 mod check;
 mod classifier;
@@ -26,7 +33,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// The exit status after Ctrl-C, as shells report it.
+/// The exit status after a signal has stopped a run: what shells report for Ctrl-C.
 const INTERRUPTED_STATUS: u8 = 130;
 
 /// Train neural networks on any GPU, through WebGPU.
@@ -69,7 +76,7 @@ fn main() -> ExitCode {
         return INTERRUPTED_STATUS.into();
     }
     if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
-        eprintln!("error: {error:#}");
+        note!("error: {error:#}");
     }
     ExitCode::FAILURE
 }

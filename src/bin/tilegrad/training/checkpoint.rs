@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tilegrad::nn::StateDict;
 use tilegrad::{Device, Error, io};
 
@@ -18,6 +19,8 @@ const RECORD_KEY: &str = "run";
 #[derive(Serialize, Deserialize, Debug)]
 pub struct Record {
     pub identity: Identity,
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub recipe: Value,
     pub settings: Settings,
     /// The steps taken. With the seed, this is the position in the data and the random state too.
     pub step: usize,
@@ -34,7 +37,9 @@ pub struct Metrics {
     pub step: usize,
     pub loss: f64,
     pub held_out_loss: f64,
-    pub held_out_accuracy: f64,
+    /// The accuracy, or the error of a model that gives values.
+    #[serde(rename = "held_out_accuracy")]
+    pub score: f64,
 }
 
 pub struct Checkpoint {

@@ -12,11 +12,21 @@ use super::checkpoint::{self, Metrics};
 
 const METRICS: &str = "metrics.csv";
 /// What a run may write once it has finished.
-const EXPORTS: [&str; 4] = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"];
+const EXPORTS: &[&str] = &[
+    "model.safetensors",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+];
 
 /// All that a run may write.
 fn outputs() -> impl Iterator<Item = &'static str> {
-    [checkpoint::FILE_NAME, METRICS].into_iter().chain(EXPORTS)
+    [checkpoint::FILE_NAME, METRICS].into_iter().chain(EXPORTS.iter().copied())
 }
 
 pub struct Folder {
@@ -69,11 +79,15 @@ impl Folder {
     }
 
     /// Writes the whole table each time, so that a resumed run neither repeats a row nor loses one.
-    pub fn write_metrics<'a>(&self, held_out: &str, rows: impl IntoIterator<Item = &'a Metrics>) -> Result<()> {
+    pub fn write_metrics<'a>(
+        &self,
+        [held_out, score]: [&str; 2],
+        rows: impl IntoIterator<Item = &'a Metrics>,
+    ) -> Result<()> {
         Ok(io::write_atomically(self.path.join(METRICS), |file| {
-            writeln!(file, "epoch,step,loss,{held_out}_loss,{held_out}_accuracy")?;
-            for Metrics { epoch, step, loss, held_out_loss, held_out_accuracy } in rows {
-                writeln!(file, "{epoch},{step},{loss},{held_out_loss},{held_out_accuracy}")?;
+            writeln!(file, "epoch,step,loss,{held_out}_loss,{held_out}_{score}")?;
+            for Metrics { epoch, step, loss, held_out_loss, score } in rows {
+                writeln!(file, "{epoch},{step},{loss},{held_out_loss},{score}")?;
             }
             Ok(())
         })?)

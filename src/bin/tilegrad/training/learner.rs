@@ -28,17 +28,19 @@ pub struct Learner<'a, T> {
 
 /// This rank's share of a step's examples, on the device.
 pub struct Share {
-    batches: Vec<(Tensor, Tensor)>,
-    examples: usize,
+    /// Inputs, targets, and their weight in the loss.
+    batches: Vec<(Tensor, Tensor, f64)>,
+    /// The weight of all ranks' batches.
+    total_weight: f64,
     /// The examples of all ranks.
-    pub total: usize,
+    pub examples: usize,
 }
 
 impl<'a, T: Task> Learner<'a, T> {
     pub fn new(task: &'a T, settings: &Settings, device: &'a Device, world: &'a World) -> Result<Self> {
         let Settings { lr, momentum, weight_decay, optimizer, .. } = *settings;
         ensure!(momentum == 0.0 || optimizer == Method::Sgd, "--momentum is for --optimizer sgd");
-        let params = task.model().parameters();
+        let params: Vec<Param> = task.model().parameters().into_iter().filter(Param::is_trainable).collect();
         world.broadcast(&params)?;
         let (decay, all) =
             (weight_decay.unwrap_or(if optimizer == Method::AdamW { 0.01 } else { 0.0 }), params.clone());
@@ -64,30 +66,39 @@ impl<'a, T: Task> Learner<'a, T> {
         indices[self.world.share(indices.len())].chunks(self.settings.batch.div_ceil(self.world.size()))
     }
 
-    pub fn upload(&self, indices: &[usize]) -> Result<Share> {
-        let batches = self.batches_of(indices).map(|batch| self.task.batch(Split::Train, batch));
-        let examples = self.world.share(indices.len()).len();
-        Ok(Share { batches: batches.collect::<Result<_>>()?, examples, total: indices.len() })
+    fn weight_of(&self, split: Split, indices: &[usize]) -> f64 {
+        indices.iter().map(|&index| self.task.weight(split, index)).sum::<usize>() as f64
+    }
+
+    pub fn upload(&self, indices: &[usize], epoch_seed: u64) -> Result<Share> {
+        let upload = |batch| {
+            let (inputs, targets) = self.task.training_batch(batch, epoch_seed)?;
+            Ok((inputs, targets, self.weight_of(Split::Train, batch)))
+        };
+        let batches = self.batches_of(indices).map(upload).collect::<Result<_>>()?;
+        Ok(Share { batches, total_weight: self.weight_of(Split::Train, indices), examples: indices.len() })
     }
 
     /// Starts a step. A single rank neither waits for it nor reads anything back.
     pub fn step(&mut self, step: usize, rate: f64, share: Share) -> Result<()> {
-        let labels_in_all: usize = share.batches.iter().map(|(_, labels)| labels.len()).sum();
+        let own_weight = share.batches.iter().fold(0.0, |sum, (.., weight)| sum + weight);
         let several = share.batches.len() > 1;
         let (mut gradients, mut mean_loss) = (Gradients::default(), Tensor::zeros([], self.device)?);
-        for (inputs, labels) in share.batches {
-            let loss = self.task.logits(&inputs, self.settings.precision.dtype())?.cross_entropy(&labels)?;
-            let loss = loss.mul(labels.len() as f64 / labels_in_all as f64)?;
+        for (inputs, targets, weight) in share.batches {
+            let outputs = self.task.logits(&inputs, self.settings.precision.dtype())?;
+            let loss = self.task.objective().loss(&outputs, &targets)?.mul(weight / own_weight)?;
+            // While a tensor is held, the planner must store it.
+            drop(outputs);
             mean_loss = mean_loss.add(loss.detach())?;
             let more = self.scaler.as_ref().map_or_else(|| loss.backward(), |scaler| scaler.backward(&loss))?;
             // Accumulating starts a plan, and a single batch is better planned together with the update.
             if several { gradients.accumulate(more)? } else { gradients = more }
         }
-        let own_part = mean_loss.mul(share.examples as f64 / share.total as f64)?;
+        let own_part = mean_loss.mul(own_weight / share.total_weight)?;
         self.losses.set(&self.slots.eq((step % LOSS_SLOTS) as i32)?.where_cond(own_part, self.losses.value())?)?;
         drop(mean_loss);
 
-        self.world.average(&self.params, &mut gradients, share.examples as f64)?;
+        self.world.average(&self.params, &mut gradients, own_weight)?;
         if self.settings.clip > 0.0 {
             gradients.clip_norm(self.settings.clip)?;
         }
@@ -105,25 +116,26 @@ impl<'a, T: Task> Learner<'a, T> {
         Ok(losses)
     }
 
-    /// The mean loss and the accuracy on the held-out examples.
+    /// The mean loss and the score on the held-out examples.
     pub fn evaluate(&self) -> Result<[f64; 2]> {
         self.task.model().set_training(false);
+        let objective = self.task.objective();
         let indices: Vec<usize> = (0..self.task.examples(Split::HeldOut)).collect();
-        let (mut loss, mut right) = (Tensor::new(0.0, self.device)?, Tensor::new(0, self.device)?);
-        let mut labels_seen = 0;
+        let (mut loss, mut tally) = (Tensor::new(0.0, self.device)?, Tensor::new([0, 0], self.device)?);
         for batch in self.batches_of(&indices) {
-            let (inputs, labels) = self.task.batch(Split::HeldOut, batch)?;
-            let logits = no_grad(|| self.task.logits(&inputs, self.settings.precision.dtype()))?;
-            loss = loss.add(logits.cross_entropy(&labels)?.mul(labels.len() as f64))?;
-            right = right.add(logits.argmax(-1)?.eq(&labels)?.sum(..))?;
-            labels_seen += labels.len();
-            drop(logits);
-            eval([&loss, &right])?;
+            let (inputs, targets) = self.task.batch(Split::HeldOut, batch)?;
+            let outputs = no_grad(|| self.task.logits(&inputs, self.settings.precision.dtype()))?;
+            loss = loss.add(objective.loss(&outputs, &targets)?.mul(self.weight_of(Split::HeldOut, batch)))?;
+            tally = tally.add(objective.tally(&outputs, &targets)?)?;
+            drop(outputs);
+            eval([&loss, &tally])?;
         }
         self.task.model().set_training(true);
-        let mut sums = [loss.item::<f32>()?.into(), right.item::<i32>()?.into(), labels_seen as f64];
+        let tally = tally.to_vec::<i32>()?;
+        let mut sums = [loss.item::<f32>()?.into(), tally[0].into(), tally[1].into()];
         self.world.sum(&mut sums)?;
-        Ok([sums[0] / sums[2], sums[1] / sums[2]])
+        let loss = sums[0] / self.weight_of(Split::HeldOut, &indices);
+        Ok([loss, objective.score(loss, [sums[1], sums[2]])])
     }
 
     pub fn weights_are_finite(&self) -> Result<bool> {
@@ -132,12 +144,12 @@ impl<'a, T: Task> Learner<'a, T> {
     }
 
     pub fn state(&self) -> Vec<(&'static str, StateDict)> {
-        let (model, optimizer) = (self.task.model().state_dict(), self.optimizer.state_dict());
+        let (model, optimizer) = (self.task.saved().state_dict(), self.optimizer.state_dict());
         vec![("model", model), ("optimizer", optimizer), ("scaler", self.scaler.state_dict())]
     }
 
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.task.model().load_state_dict(&checkpoint.model())?;
+        self.task.saved().load_state_dict(&checkpoint.model())?;
         self.optimizer.load_state_dict(&checkpoint.part("optimizer"))?;
         Ok(self.scaler.load_state_dict(&checkpoint.part("scaler"))?)
     }

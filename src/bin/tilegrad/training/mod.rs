@@ -5,8 +5,10 @@ mod checkpoint;
 mod curve;
 mod folder;
 mod learner;
+mod objective;
 mod report;
 mod settings;
+mod signals;
 #[cfg(test)]
 mod tests;
 mod trainer;
@@ -15,12 +17,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 use tilegrad::distributed::{self, World};
 use tilegrad::nn::Module;
 use tilegrad::{DType, Device, Tensor};
 
 pub use checkpoint::Checkpoint;
 use folder::Folder;
+pub use objective::Objective;
 pub use settings::{Decay, Method, Settings, TrainingArgs, at_least_one};
 use trainer::Trainer;
 
@@ -35,12 +39,22 @@ pub enum Split {
 /// What a run is of: its model and its data, by name.
 pub type Identity = BTreeMap<String, String>;
 
-/// A model and its examples. The loss is the cross-entropy of the model's logits and the examples' labels.
+/// A model and its examples.
 pub trait Task {
-    /// The word for the held-out examples, which reports use in `…_loss` and `…_accuracy`.
+    /// The word for the held-out examples, which reports use in names such as `…_loss`.
     const HELD_OUT: &str;
 
+    /// What is trained: its parameters, unless they are frozen, and its modes.
     fn model(&self) -> &dyn Module;
+
+    /// What a checkpoint holds. It may leave out frozen weights that a resumed run loads again.
+    fn saved(&self) -> &dyn Module {
+        self.model()
+    }
+
+    fn objective(&self) -> Objective {
+        Objective::Classes
+    }
 
     /// The folder that the model was loaded from.
     fn source(&self) -> Option<&Path> {
@@ -50,11 +64,26 @@ pub trait Task {
     /// Saved with each checkpoint. A resumed run must have the same, and an error quotes the key and both values.
     fn identity(&self) -> Identity;
 
+    /// How the examples were prepared. It is saved with each checkpoint, for those who use the model.
+    fn recipe(&self) -> Result<Value> {
+        Ok(Value::Null)
+    }
+
     /// The number of examples, which must not be 0.
     fn examples(&self, split: Split) -> usize;
 
-    /// The inputs and the i32 labels of some examples. Every example has the same number of labels.
+    /// An example's share in the mean loss, above 0: where they differ, its number of labels that are not ignored.
+    fn weight(&self, _split: Split, _index: usize) -> usize {
+        1
+    }
+
+    /// The inputs and the targets of some examples.
     fn batch(&self, split: Split, indices: &[usize]) -> Result<(Tensor, Tensor)>;
+
+    /// A [`batch`](Self::batch) for a step, with whatever is varied at random drawn from the epoch's seed.
+    fn training_batch(&self, indices: &[usize], _seed: u64) -> Result<(Tensor, Tensor)> {
+        self.batch(Split::Train, indices)
+    }
 
     /// The forward pass, with activations of `dtype`.
     fn logits(&self, inputs: &Tensor, dtype: DType) -> Result<Tensor>;
@@ -71,9 +100,12 @@ pub struct Setup<'a> {
     pub dtype: DType,
     /// The identity of the run that is being resumed.
     pub resumed: Option<&'a Identity>,
+    /// That run's [`Task::recipe`].
+    #[expect(dead_code)]
+    pub recipe: &'a Value,
 }
 
-/// The error of a run that Ctrl-C has stopped, once it has been saved.
+/// The error of a run that a signal has stopped, once it has been saved.
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
 pub struct Interrupted;
@@ -110,6 +142,7 @@ fn run_rank<T: Task>(
         device: &device,
         dtype: settings.precision.dtype(),
         resumed: resumed.as_ref().map(|saved| &saved.record.identity),
+        recipe: resumed.as_ref().map_or(&Value::Null, |saved| &saved.record.recipe),
     })?;
     let mut trainer = Trainer::new(&task, settings, args, &device, world, folder.as_ref())?;
     if let Some(checkpoint) = resumed {

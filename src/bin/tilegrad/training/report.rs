@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
-use tilegrad::Device;
 use tilegrad::distributed::{Traffic, World};
+use tilegrad::{Device, Param};
 
 use super::checkpoint::{Metrics, Record};
 use super::{Split, Task};
@@ -17,6 +17,7 @@ pub struct Report {
     json: bool,
     ranks: usize,
     held_out: &'static str,
+    score_name: &'static str,
     adapter: String,
     bar: ProgressBar,
 }
@@ -31,15 +32,16 @@ pub struct Cost {
 }
 
 impl Report {
-    pub fn new<T: Task>(json: bool, device: &Device, world: &World) -> Self {
+    pub fn new<T: Task>(task: &T, json: bool, device: &Device, world: &World) -> Self {
         let (leads, ranks, adapter) = (world.rank() == 0, world.size(), device.to_string());
-        Self { leads, json, ranks, held_out: T::HELD_OUT, adapter, bar: ProgressBar::hidden() }
+        let score_name = task.objective().score_name();
+        Self { leads, json, ranks, held_out: T::HELD_OUT, score_name, adapter, bar: ProgressBar::hidden() }
     }
 
     pub fn note(&self, message: &str) {
         if self.leads {
             self.bar.finish_and_clear();
-            eprintln!("{message}");
+            note!("{message}");
         }
     }
 
@@ -48,11 +50,12 @@ impl Report {
             return Ok(());
         }
         let count = |number: usize| HumanCount(number as u64);
-        let weights = task.model().parameters().iter().map(|param| param.shape().iter().product::<usize>()).sum();
+        let trained = task.model().parameters().into_iter().filter(Param::is_trainable);
+        let weights = trained.map(|param| param.shape().iter().product::<usize>()).sum();
         let (train, held_out) = (count(task.examples(Split::Train)), count(task.examples(Split::HeldOut)));
         let ranks = if self.ranks > 1 { format!(", {} ranks", self.ranks) } else { String::new() };
         say!("device  {}{ranks}", self.adapter);
-        say!("model   {} parameters", count(weights));
+        say!("model   {} parameters to train", count(weights));
         say!("data    {train} training and {held_out} {} examples", self.held_out);
         if record.step > 0 {
             say!("resuming after step {}", record.step);
@@ -84,7 +87,8 @@ impl Report {
             return Ok(());
         }
         self.bar.finish_and_clear();
-        let (Metrics { epoch, step, loss, held_out_loss, held_out_accuracy }, name) = (metrics, self.held_out);
+        let (Metrics { epoch, step, loss, held_out_loss, score }, name) = (metrics, self.held_out);
+        let score_name = self.score_name;
         let (seconds, [before, after], steps) = (cost.time.as_secs_f64(), cost.traffic, cost.steps.max(1));
         let bytes = (after.bytes - before.bytes) / steps as u64;
         let [copying, summing, waiting] =
@@ -93,7 +97,7 @@ impl Report {
         if self.json {
             let mut line = json!({
                 "epoch": epoch, "step": step, "loss": loss,
-                format!("{name}_loss"): held_out_loss, format!("{name}_accuracy"): held_out_accuracy,
+                format!("{name}_loss"): held_out_loss, format!("{name}_{score_name}"): score,
                 "seconds": seconds, "examples_per_second": cost.examples_per_second, "adapter": self.adapter,
             });
             if self.ranks > 1 {
@@ -106,7 +110,7 @@ impl Report {
         }
         say!(
             "epoch {epoch:>width$}/{epochs}  loss {loss:.4}  {name} loss {held_out_loss:.4}  \
-             {name} accuracy {held_out_accuracy:.4}  {seconds:.1} s  {} examples/s",
+             {name} {score_name} {score:.4}  {seconds:.1} s  {} examples/s",
             rate(cost.examples_per_second),
             width = epochs.to_string().len(),
         );
@@ -123,7 +127,7 @@ impl Report {
             if let Some(picture) = record.curve.draw() {
                 say!("\n{picture}\n");
             }
-            say!("{} accuracy {:.4}", self.held_out, last.held_out_accuracy);
+            say!("{} {} {:.4}", self.held_out, self.score_name, last.score);
         }
         Ok(())
     }

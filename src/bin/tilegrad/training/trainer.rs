@@ -1,7 +1,5 @@
 //! Epochs: which examples each step gets, and when to read, report, save and stop.
 
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -15,14 +13,12 @@ use super::folder::Folder;
 use super::learner::{LOSS_SLOTS, Learner};
 use super::report::{Cost, Report};
 use super::settings::Decay;
-use super::{Settings, Split, Task, TrainingArgs};
+use super::{Settings, Split, Task, TrainingArgs, signals};
 
 /// How often the losses are read for the bar. A read waits for the device to catch up.
 pub const READ_INTERVAL: Duration = Duration::from_millis(250);
 
 const ADVICE: &str = "try a lower --lr, or --clip";
-
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 pub struct Trainer<'a, T> {
     task: &'a T,
@@ -52,11 +48,12 @@ impl<'a, T: Task> Trainer<'a, T> {
         let examples = task.examples(Split::Train);
         Ok(Self {
             learner: Learner::new(task, &settings, device, world)?,
-            report: Report::new::<T>(args.json, device, world),
+            report: Report::new(task, args.json, device, world),
             steps_per_epoch: settings.steps_per_epoch(examples),
             last_step: settings.last_step(examples),
             record: Record {
                 identity: task.identity(),
+                recipe: task.recipe()?,
                 settings,
                 step: 0,
                 loss_sum: 0.0,
@@ -81,7 +78,8 @@ impl<'a, T: Task> Trainer<'a, T> {
         ensure!(changes.is_empty(), "give the run's own --data and --model. It had\n  {}", changes.join("\n  "));
         self.learner.restore(&checkpoint)?;
         self.saved_step = Some(checkpoint.record.step);
-        self.record = Record { settings: self.record.settings.clone(), ..checkpoint.record };
+        self.record =
+            Record { settings: self.record.settings.clone(), recipe: self.record.recipe.take(), ..checkpoint.record };
         Ok(())
     }
 
@@ -94,13 +92,13 @@ impl<'a, T: Task> Trainer<'a, T> {
     pub fn train(&mut self) -> Result<bool> {
         self.check_ranks_agree()?;
         if self.args.out.is_some() || self.world.size() > 1 {
-            catch_interrupts();
+            signals::catch();
         }
         self.report.begin(self.task, &self.record)?;
         let mut last = None;
         while self.record.step < self.last_step {
             last = self.epoch()?;
-            let mut votes = [f64::from(INTERRUPTED.load(Relaxed))];
+            let mut votes = [f64::from(signals::asked_to_stop())];
             self.world.sum(&mut votes)?;
             if votes[0] > 0.0 && self.record.step < self.last_step {
                 let saved = if self.args.out.is_some() { " and saved; --resume goes on from there" } else { "" };
@@ -112,7 +110,7 @@ impl<'a, T: Task> Trainer<'a, T> {
             self.task.export(&folder.path)?;
             // The last run may have been killed between its checkpoint and its table.
             if last.is_none() && self.record.step.is_multiple_of(self.steps_per_epoch) {
-                folder.write_metrics(T::HELD_OUT, &self.record.history)?;
+                folder.write_metrics(self.metric_names(), &self.record.history)?;
             }
         }
         match last {
@@ -147,15 +145,16 @@ impl<'a, T: Task> Trainer<'a, T> {
         let epoch_start = epoch * self.steps_per_epoch;
         let steps = self.steps_per_epoch.min(self.last_step - epoch_start);
         self.report.begin_epoch(epoch + 1, epochs, first_step - epoch_start, steps)?;
-        let order = permutation(self.examples, self.seed_for(epoch));
+        let seed = self.seed_for(epoch);
+        let order = permutation(self.examples, seed);
         let groups: Vec<&[usize]> = order.chunks(self.record.settings.examples_per_step()).take(steps).collect();
-        let Some(examples_per_second) = self.steps(&groups[first_step - epoch_start..])? else { return Ok(None) };
+        let Some(examples_per_second) = self.steps(&groups[first_step - epoch_start..], seed)? else { return Ok(None) };
 
-        let [held_out_loss, held_out_accuracy] = self.learner.evaluate()?;
+        let [held_out_loss, score] = self.learner.evaluate()?;
         let step = self.record.step;
         check_finite(held_out_loss, step)?;
         let loss = self.record.loss_sum / groups.iter().map(|group| group.len()).sum::<usize>() as f64;
-        let metrics = Metrics { epoch: epoch + 1, step, loss, held_out_loss, held_out_accuracy };
+        let metrics = Metrics { epoch: epoch + 1, step, loss, held_out_loss, score };
         // An epoch that --steps cut short is not history: a longer run will finish it.
         let whole = steps == self.steps_per_epoch;
         if whole {
@@ -170,7 +169,7 @@ impl<'a, T: Task> Trainer<'a, T> {
     }
 
     /// Takes a step for each group of examples, and gives the examples a second unless Ctrl-C stops it.
-    fn steps(&mut self, groups: &[&[usize]]) -> Result<Option<f64>> {
+    fn steps(&mut self, groups: &[&[usize]], epoch_seed: u64) -> Result<Option<f64>> {
         let Settings { lr, schedule, warmup, .. } = self.record.settings;
         let floor = if schedule == Decay::Cosine { lr / 10.0 } else { lr };
         let schedule = Schedule::cosine(lr, floor, self.last_step).warm_up(warmup);
@@ -178,19 +177,19 @@ impl<'a, T: Task> Trainer<'a, T> {
         // The size of each step whose loss is still on the device.
         let (mut unread, mut examples) = (Vec::new(), 0);
         let mut groups = groups.iter();
-        let mut next = groups.next().map(|group| self.learner.upload(group)).transpose()?;
+        let mut next = groups.next().map(|group| self.learner.upload(group, epoch_seed)).transpose()?;
         while let Some(share) = next {
             let step = self.record.step;
-            unread.push(share.total);
-            examples += share.total;
+            unread.push(share.examples);
+            examples += share.examples;
             self.device.set_seed(self.seed_for(step * self.world.size() + self.world.rank() + 1));
             self.learner.step(step, schedule.rate(step), share)?;
             self.record.step += 1;
             // While the device works.
-            next = groups.next().map(|group| self.learner.upload(group)).transpose()?;
+            next = groups.next().map(|group| self.learner.upload(group, epoch_seed)).transpose()?;
 
             // What depends on the clock or on a signal is put to a vote, so that all ranks act at the same step.
-            let mut votes = [INTERRUPTED.load(Relaxed), last_read.elapsed() >= READ_INTERVAL].map(f64::from);
+            let mut votes = [signals::asked_to_stop(), last_read.elapsed() >= READ_INTERVAL].map(f64::from);
             self.world.sum(&mut votes)?;
             // After the last step, the epoch is evaluated and saved before anything stops.
             let stop = next.is_some() && votes[0] > 0.0;
@@ -237,10 +236,14 @@ impl<'a, T: Task> Trainer<'a, T> {
             if self.args.overwrite && self.saved_step.is_none() {
                 folder.remove_exports(self.task.source())?;
             }
-            folder.write_metrics(T::HELD_OUT, self.record.history.iter().chain(unfinished_epoch))?;
+            folder.write_metrics(self.metric_names(), self.record.history.iter().chain(unfinished_epoch))?;
         }
         self.saved_step = self.args.out.is_some().then_some(self.record.step);
         Ok(())
+    }
+
+    fn metric_names(&self) -> [&'static str; 2] {
+        [T::HELD_OUT, self.task.objective().score_name()]
     }
 
     /// A seed for the `index`th shuffle or step, far from those of neighbouring `--seed`s.
@@ -252,19 +255,4 @@ impl<'a, T: Task> Trainer<'a, T> {
 fn check_finite(loss: f64, step: usize) -> Result<()> {
     ensure!(loss.is_finite(), "training diverged: the loss is {loss} at step {step}; {ADVICE}");
     Ok(())
-}
-
-/// The first Ctrl-C asks the loop to stop after its step. A second ends the process, which loses no saved file.
-fn catch_interrupts() {
-    static INSTALL: Once = Once::new();
-    INSTALL.call_once(|| {
-        let handler = || {
-            if INTERRUPTED.swap(true, Relaxed) {
-                std::process::exit(crate::INTERRUPTED_STATUS.into());
-            }
-        };
-        if let Err(error) = ctrlc::set_handler(handler) {
-            log::warn!("Ctrl-C will not save a checkpoint: {error}");
-        }
-    });
 }
