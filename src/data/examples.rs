@@ -6,6 +6,7 @@ use std::sync::Arc;
 use flate2::Crc;
 
 use super::Batches;
+use crate::error::with_room;
 use crate::io::Parsed;
 use crate::{Device, Error, Result, Tensor};
 
@@ -22,7 +23,7 @@ use crate::{Device, Error, Result, Tensor};
 pub struct Examples {
     inputs: Arc<Inputs>,
     shape: Vec<usize>,
-    labels: Arc<[i32]>,
+    labels: Arc<Vec<i32>>,
 }
 
 pub enum Inputs {
@@ -110,7 +111,7 @@ impl Examples {
             return Err(Error::invalid("batch", format_args!("index {index} is past the {} examples", self.len())));
         }
         let width: usize = self.shape.iter().product();
-        let mut inputs = Vec::with_capacity(indices.len() * width);
+        let mut inputs = with_room(indices.len().saturating_mul(width))?;
         for row in indices.iter().map(|index| index * width..(index + 1) * width) {
             match &*self.inputs {
                 Inputs::Bytes { values, white } => inputs.extend(values[row].iter().map(|&x| f32::from(x) / white)),
@@ -125,10 +126,6 @@ impl Examples {
     /// Every example once, in order, `size` at a time. The last batch may be short.
     pub fn batches(&self, size: usize, device: &Device) -> Batches {
         Batches::new(self, size, device)
-    }
-
-    pub(super) fn is_scaled(&self) -> bool {
-        matches!(*self.inputs, Inputs::Bytes { white, .. } if white > 1.0)
     }
 }
 

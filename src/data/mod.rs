@@ -15,6 +15,7 @@
 mod batches;
 mod examples;
 mod files;
+mod preparation;
 mod sequences;
 
 use std::path::Path;
@@ -22,6 +23,7 @@ use std::path::Path;
 pub use batches::{Batches, permutation};
 pub use examples::Examples;
 use files::{Source, Split};
+pub use preparation::Preparation;
 pub use sequences::{pad_sequences, pad_sequences_to};
 
 use crate::{Error, Result};
@@ -41,6 +43,8 @@ pub struct Dataset {
     pub train: Examples,
     /// The examples to measure accuracy on.
     pub test: Examples,
+    /// What was done to both.
+    pub preparation: Preparation,
 }
 
 impl Dataset {
@@ -60,32 +64,37 @@ impl Dataset {
             let inputs = examples::Inputs::Bytes { values: pixels.into_flattened(), white: FULL_INK };
             Examples::new(inputs, &SHAPE, labels).expect("the built-in file is whole")
         };
-        Self { train: split(false), test: split(true) }
+        Self { train: split(false), test: split(true), preparation: Preparation::of_bytes(FULL_INK) }
     }
 
-    /// Reads a folder of IDX files named as MNIST's, gzipped or not, or an `.npz` file with Keras's names:
+    /// Reads a folder of IDX files named as MNIST's, gzipped or not, or an `.npz` file with names such as Keras's:
     /// `x_train`, `y_train`, `x_test` and `y_test`.
     ///
-    /// Images become `[channels, height, width]`. Integers from 0 to 255 are divided by 255, and other numbers are
-    /// kept as they are. Labels are class numbers or one-hot rows.
+    /// Images become `[channels, height, width]`. If the training inputs are integers from 0 to 255, both sets are
+    /// divided by 255; other numbers are kept as they are. Labels are whole numbers or one-hot rows.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let mut source = Source::open(path.as_ref())?;
-        let (train, test) = (source.examples(Split::Train)?, source.examples(Split::Test)?);
+        let (train, preparation) = source.examples(Split::Train, None)?;
+        let (test, _) = source.examples(Split::Test, Some(&preparation))?;
         let mismatch = if train.shape() != test.shape() {
             format!("the training examples have shape {:?}, but the test examples {:?}", train.shape(), test.shape())
-        } else if train.is_scaled() != test.is_scaled() {
-            "only one of the training and test sets is bytes, which are divided by 255; give both one type".to_owned()
         } else if test.classes() > train.classes() {
             format!("a test label is {}, but the training labels end at {}", test.classes() - 1, train.classes() - 1)
         } else {
-            return Ok(Self { train, test });
+            return Ok(Self { train, test, preparation });
         };
         Err(Error::file(path, mismatch))
     }
 
-    /// The test examples alone of what [`load`](Self::load) reads. The training examples need not be there.
+    /// The test examples alone, prepared as a model's training examples were. Those need not be there.
+    pub fn load_test_with(path: impl AsRef<Path>, preparation: &Preparation) -> Result<Examples> {
+        Ok(Source::open(path.as_ref())?.examples(Split::Test, Some(preparation))?.0)
+    }
+
+    /// The test examples alone, prepared as if they were training examples. For a trained model, prefer
+    /// [`load_test_with`](Self::load_test_with): here one value past 255 changes the scale of them all.
     pub fn load_test(path: impl AsRef<Path>) -> Result<Examples> {
-        Source::open(path.as_ref())?.examples(Split::Test)
+        Ok(Source::open(path.as_ref())?.examples(Split::Test, None)?.0)
     }
 
     /// One more than the largest label.

@@ -1,6 +1,6 @@
 //! Batches of sequences that differ in length.
 
-use crate::error::ensure;
+use crate::error::{ensure, with_room};
 use crate::tensor::call::named;
 use crate::tensor::checked_len;
 use crate::{Device, Element, Result, Tensor};
@@ -33,7 +33,7 @@ pub fn pad_sequences_to<T: Element>(
 ) -> Result<(Tensor, Tensor)> {
     named("pad_sequences", &[], || {
         let shape = [sequences.len(), length];
-        let (mut values, mut lengths) = (Vec::with_capacity(checked_len(&shape)?), Vec::new());
+        let (mut values, mut lengths) = (with_room(checked_len(&shape)?)?, Vec::new());
         for sequence in sequences.iter().map(AsRef::as_ref) {
             ensure!(
                 sequence.len() <= length,

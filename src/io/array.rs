@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::{Parsed, Tensors};
 use crate::tensor::call::op;
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Device, Error, Result, Tensor, error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Number {
@@ -102,13 +102,19 @@ impl<'a> Array<'a> {
 
     /// Reads a tensor back from its device.
     pub fn of(tensor: &Tensor) -> Result<Self> {
-        let words = tensor.device().block_on("save", tensor.words())?.into_iter();
-        let (number, bytes): (_, Vec<u8>) = match tensor.dtype() {
-            DType::Bool => (Number::Bool, words.map(|word| u8::from(word != 0)).collect()),
-            DType::I32 => (Number::I32, words.flat_map(u32::to_le_bytes).collect()),
-            DType::F16 => (Number::F16, words.flat_map(|x| f16::from_f32(f32::from_bits(x)).to_le_bytes()).collect()),
-            DType::F32 => (Number::F32, words.flat_map(u32::to_le_bytes).collect()),
+        let words = tensor.device().block_on("save", tensor.words())?;
+        let number = match tensor.dtype() {
+            DType::Bool => Number::Bool,
+            DType::I32 => Number::I32,
+            DType::F16 => Number::F16,
+            DType::F32 => Number::F32,
         };
+        let (mut bytes, words) = (error::with_room::<u8>(words.len() * number.size())?, words.into_iter());
+        match number {
+            Number::Bool => bytes.extend(words.map(|word| u8::from(word != 0))),
+            Number::F16 => bytes.extend(words.flat_map(|word| f16::from_f32(f32::from_bits(word)).to_le_bytes())),
+            _ => bytes.extend(words.flat_map(u32::to_le_bytes)),
+        }
         Ok(Self { number, shape: tensor.shape().to_vec(), bytes: bytes.into() })
     }
 
@@ -120,12 +126,12 @@ impl<'a> Array<'a> {
     }
 
     /// A copy whose axis `i` is this array's axis `axes[i]`.
-    pub fn permuted(&self, axes: &[usize]) -> Array<'static> {
+    pub fn permuted(&self, axes: &[usize]) -> Parsed<Array<'static>> {
         let shape: Vec<usize> = axes.iter().map(|&axis| self.shape[axis]).collect();
         let size = self.number.size();
         let stride = |&axis: &usize| self.shape[axis + 1..].iter().product::<usize>() * size;
         let strides: Vec<usize> = axes.iter().map(stride).collect();
-        let (mut bytes, mut place, mut from) = (Vec::with_capacity(self.bytes.len()), vec![0; shape.len()], 0);
+        let (mut bytes, mut place, mut from) = (with_room(self.bytes.len())?, vec![0; shape.len()], 0);
         while bytes.len() < self.bytes.len() {
             bytes.extend_from_slice(&self.bytes[from..from + size]);
             for axis in (0..shape.len()).rev() {
@@ -136,25 +142,29 @@ impl<'a> Array<'a> {
                 (place[axis], from) = (0, from - shape[axis] * strides[axis]);
             }
         }
-        Array { number: self.number, shape, bytes: bytes.into() }
+        Ok(Array { number: self.number, shape, bytes: bytes.into() })
     }
 
-    pub fn values(&self) -> impl Iterator<Item = f64> {
+    pub fn values(&self) -> impl ExactSizeIterator<Item = f64> {
         self.bytes.chunks_exact(self.number.size()).map(|element| self.number.value(element))
     }
 
     /// The elements as words of the nearest tensor type, unless one does not fit.
     fn words(&self) -> Parsed<Vec<u32>> {
         if matches!(self.number, Number::F32 | Number::I32) {
-            return Ok(self.bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect());
+            return gather(self.bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)));
         }
         let dtype = self.number.dtype();
-        let word = |(index, value): (usize, f64)| {
+        let mut words = with_room(self.values().len())?;
+        for (index, value) in self.values().enumerate() {
             let kept = dtype.value(dtype.word(value));
             let fits = if dtype.is_float() { kept.is_finite() == value.is_finite() } else { kept == value };
-            fits.then(|| dtype.word(value)).ok_or_else(|| format!("element {index} is {value:?}, past {dtype}'s range"))
-        };
-        self.values().enumerate().map(word).collect()
+            if !fits {
+                return Err(format!("element {index} is {value:?}, past {dtype}'s range"));
+            }
+            words.push(dtype.word(value));
+        }
+        Ok(words)
     }
 
     /// Uploads the array. `blame` makes the error for what is wrong with it, as opposed to with the device.
@@ -166,6 +176,16 @@ impl<'a> Array<'a> {
             other => other,
         })
     }
+}
+
+/// [`error::with_room`], for a reader that will add its file's name.
+fn with_room<T>(len: usize) -> Parsed<Vec<T>> {
+    error::with_room(len).map_err(|error| error.to_string())
+}
+
+/// [`error::gather`], likewise.
+pub fn gather<T>(elements: impl ExactSizeIterator<Item = T>) -> Parsed<Vec<T>> {
+    error::gather(elements).map_err(|error| error.to_string())
 }
 
 pub type Arrays<'a> = BTreeMap<String, Array<'a>>;

@@ -15,6 +15,15 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     if bytes.is_empty() { Err(Error::file(path, "the file is empty")) } else { Ok(bytes) }
 }
 
+/// Why a file's contents could not be unpacked.
+pub fn explain(error: io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => "cut short: the file ends before its data does".to_owned(),
+        io::ErrorKind::OutOfMemory => "out of memory: there is no room to unpack it".to_owned(),
+        _ => format!("damaged: {error}"),
+    }
+}
+
 /// Replaces the file at `path` with what `write` writes, so that a crash leaves the old file or the new one.
 ///
 /// The new file is written beside the old one, under a name that ends in `.partial`.

@@ -1,12 +1,13 @@
 //! IDX, the format of MNIST: two zero bytes, a type, a rank, the sizes, then the elements, all big-endian.
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 
+use super::Parsed;
 use super::array::{Array, Number};
-use super::{Parsed, file};
+use super::file::{self, explain};
 use crate::{Device, Error, Result, Tensor};
 
 /// The array in an IDX file, gzipped or not. For training, [`Dataset`](crate::data::Dataset) keeps images on the host.
@@ -45,11 +46,4 @@ fn parse_plain(mut reader: impl Read) -> Parsed<Array<'static>> {
     let mut array = Array::new(number, shape, bytes)?;
     array.swap_bytes();
     Ok(array)
-}
-
-fn explain(error: io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof => "cut short: the file ends before its data does".to_owned(),
-        _ => format!("damaged: {error}"),
-    }
 }

@@ -1,6 +1,7 @@
 //! NumPy's `.npy` (one array) and `.npz` (a zip archive of them).
 
-use std::io::{self, Cursor, Write};
+use std::io::{self, Cursor, Read, Write};
+use std::ops::Range;
 use std::path::Path;
 
 use half::f16;
@@ -90,21 +91,19 @@ impl Npz {
     }
 
     pub fn array(&mut self, name: &str) -> Parsed<Array<'static>> {
-        if !self.names.iter().any(|other| other == name) {
-            return Err(format!("there is no array {name}, only {:?}", self.names));
-        }
-        // Copied rather than read to the end, which would trust the directory's size.
+        // Through `take`, the buffer grows with the data that is really there, not by the directory's word.
         let mut bytes = Vec::new();
         let entry = self.archive.by_name(&format!("{name}.npy")).map_err(io::Error::from);
         entry
-            .and_then(|mut entry| io::copy(&mut entry, &mut bytes))
-            .map_err(|error| format!("{name}: damaged: {error}"))?;
+            .and_then(|entry| entry.take(u64::MAX).read_to_end(&mut bytes))
+            .map_err(|error| format!("{name}: {}", file::explain(error)))?;
         parse_npy(bytes).map_err(|cause| format!("{name}: {cause}"))
     }
 }
 
 fn parse_npy(mut bytes: Vec<u8>) -> Parsed<Array<'static>> {
-    let header_len = checked_header_len(&bytes)?;
+    let text = checked_header(&bytes)?;
+    erase_python_2(&mut bytes[text.clone()]);
     let header = NpyHeader::from_reader(&bytes[..]).map_err(|error| format!("the header is damaged: {error}"))?;
     let npyz::DType::Plain(kind) = header.dtype() else { return Err("structured arrays are not supported".into()) };
     let number = match (kind.type_char(), kind.size_field()) {
@@ -128,16 +127,27 @@ fn parse_npy(mut bytes: Vec<u8>) -> Parsed<Array<'static>> {
     if fortran {
         shape.reverse();
     }
-    bytes.drain(..header_len);
+    bytes.drain(..text.end);
     let mut array = Array::new(number, shape, bytes)?;
     if kind.endianness() == Endianness::Big {
         array.swap_bytes();
     }
-    Ok(if fortran { array.permuted(&(0..array.shape.len()).rev().collect::<Vec<_>>()) } else { array })
+    if fortran { array.permuted(&(0..array.shape.len()).rev().collect::<Vec<_>>()) } else { Ok(array) }
 }
 
-/// Where the data starts. `npyz` trusts a header's length, nesting and sizes, so they are checked first.
-fn checked_header_len(bytes: &[u8]) -> Parsed<usize> {
+/// Blanks the letters of Python 2's `2L` and `u'descr'`.
+fn erase_python_2(header: &mut [u8]) {
+    for at in 1..header.len() {
+        match header[at - 1..=at] {
+            [b'0'..=b'9', b'L' | b'l'] => header[at] = b' ',
+            [b'u', b'\''] => header[at - 1] = b' ',
+            _ => {}
+        }
+    }
+}
+
+/// Where the header's text is. `npyz` trusts a header's length, nesting and sizes, so they are checked first.
+fn checked_header(bytes: &[u8]) -> Parsed<Range<usize>> {
     let (len, rest) = match bytes.strip_prefix(MAGIC) {
         Some([1, _, a, b, rest @ ..]) => (usize::from(u16::from_le_bytes([*a, *b])), rest),
         Some([_, _, a, b, c, d, rest @ ..]) => (u32::from_le_bytes([*a, *b, *c, *d]) as usize, rest),
@@ -154,7 +164,8 @@ fn checked_header_len(bytes: &[u8]) -> Parsed<usize> {
     let numbers = text.split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty());
     let numbers = numbers.map(|digits| String::from_utf8_lossy(digits).parse().unwrap_or(usize::MAX));
     Number::U8.size_of(&numbers.collect::<Vec<_>>()).map_err(|_| "the header's shape is impossibly large")?;
-    Ok(bytes.len() - rest.len() + len)
+    let start = bytes.len() - rest.len();
+    Ok(start..start + len)
 }
 
 fn write_npy(writer: &mut impl Write, array: &Array) -> io::Result<()> {

@@ -9,27 +9,35 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+use tilegrad::data::Dataset;
 use tilegrad::{Device, Result, Tensor, io};
 
 use crate::files::{assert_fails, contents, fixture, gzipped, idx_bytes};
 
 /// The files here are a few kilobytes.
 const MOST_BYTES: usize = 1 << 20;
+/// More than any buffer of a decompressor or a compressor.
+const LARGE: usize = 1 << 19;
 
 thread_local! {
     static LARGEST: Cell<usize> = const { Cell::new(0) };
+    /// How many more large requests are granted.
+    static GRANTS: Cell<usize> = const { Cell::new(usize::MAX) };
 }
 
-/// Notes each thread's largest request.
+/// Notes each thread's largest request, and refuses its large ones when told to.
 struct Watchful;
 
 #[global_allocator]
 static ALLOCATOR: Watchful = Watchful;
 
-// SAFETY: every call goes on to the system's allocator unchanged, and the note itself allocates nothing.
+// SAFETY: a call is refused or goes on to the system's allocator unchanged, and the note itself allocates nothing.
 unsafe impl GlobalAlloc for Watchful {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         LARGEST.set(LARGEST.get().max(layout.size()));
+        if layout.size() >= LARGE && GRANTS.replace(GRANTS.get().saturating_sub(1)) == 0 {
+            return std::ptr::null_mut();
+        }
         unsafe { System.alloc(layout) }
     }
 
@@ -156,4 +164,41 @@ fn a_header_that_claims_more_than_the_file_holds_is_refused_before_allocating() 
     ] {
         assert_fails(load(loader, &bytes, &Device::cpu()), &[cause]);
     }
+}
+
+/// Lets memory run out at each large request of `job` in turn. One that is not checked ends the process.
+#[track_caller]
+fn starve<R>(job: impl Fn(&Device) -> Result<R>) {
+    for grants in 0.. {
+        let device = Device::cpu();
+        GRANTS.set(grants);
+        let outcome = job(&device).map(drop);
+        GRANTS.set(usize::MAX);
+        let Err(error) = outcome else { return assert!(grants > 0, "nothing large was asked for") };
+        assert!(error.to_string().contains("out of memory") && !error.to_string().contains("damaged"), "{error}");
+    }
+}
+
+#[test]
+fn running_out_of_memory_is_an_error_that_says_so() -> Result<()> {
+    let (folder, device) = (tempfile::tempdir()?, Device::cpu());
+    let path = |name: &str| folder.path().join(name);
+    let flags = Tensor::from_slice(&vec![true; LARGE], [2, LARGE / 4, 1, 2], &device)?;
+    let labels = Tensor::new([0, 1], &device)?;
+    let arrays = [("x_train", &flags), ("y_train", &labels), ("x_test", &flags), ("y_test", &labels)];
+    let arrays: Tensors = arrays.map(|(name, array)| (name.to_owned(), array.clone())).into();
+    io::save_npz(path("npz"), &arrays)?;
+    io::save_npy(path("npy"), &flags)?;
+    io::save_safetensors(path("safetensors"), &arrays)?;
+    io::save_checkpoint(path("checkpoint"), &arrays, &BTreeMap::new())?;
+    fs::write(path("idx"), gzipped(&idx_bytes(&[LARGE as u32], &vec![1; LARGE])))?;
+    let readers = [(NPZ, "npz"), (NPY, "npy"), (SAFETENSORS, "safetensors"), (CHECKPOINT, "checkpoint"), (IDX, "idx")];
+    for (loader, name) in readers {
+        starve(|device| loader(&path(name), device));
+    }
+    starve(|device| Dataset::load(path("npz"))?.train.batch(&[0, 1], device));
+    starve(|_| flags.to_vec::<f32>());
+    starve(|_| flags.to_vec::<bool>());
+    starve(|_| io::save_npy(path("npy"), &flags));
+    Ok(())
 }

@@ -129,7 +129,8 @@ fn a_wrong_array_in_an_npz_is_named() -> Result<()> {
     assert_eq!(inputs(&Dataset::load(&path)?.train, 0)?, [0.5, -1.0]);
     for (name, array, words) in [
         ("y_test", None, &["no array y_test", "x_train"][..]),
-        ("y_train", Some(Tensor::new([1, -1], device)?), &["y_train", "label 1 is -1"]),
+        ("y_train", Some(Tensor::new([1, -1], device)?), &["y_test", "label 1 is 0", "no training example"]),
+        ("y_test", Some(Tensor::new([1, -1], device)?), &["y_test", "label 1 is -1"]),
         ("y_train", Some(Tensor::new([0.5, 1.0], device)?), &["y_train", "label 0 is 0.5"]),
         ("y_train", Some(Tensor::new([1, 2_000_000_000], device)?), &["y_train", "label 1"]),
         ("y_test", Some(Tensor::new([[0, 1], [1, 1]], device)?), &["y_test", "row 1 is not one-hot"]),
@@ -143,5 +144,87 @@ fn a_wrong_array_in_an_npz_is_named() -> Result<()> {
         io::save_npz(&path, &arrays)?;
         assert_fails(Dataset::load(&path), &[&["data.npz"], words].concat());
     }
+    Ok(())
+}
+
+#[test]
+fn idx_files_are_found_where_torchvision_puts_them() -> Result<()> {
+    let root = tempfile::tempdir().unwrap();
+    let download = |name: &str| {
+        fs::create_dir_all(root.path().join(name).join("raw")).unwrap();
+        write_idx_folder(&root.path().join(name).join("raw"), MNIST);
+    };
+    download("MNIST");
+    assert_eq!(Dataset::load(root.path())?.train.labels(), [2, 0, 1]);
+    download("KMNIST");
+    assert_eq!(Dataset::load(root.path().join("MNIST"))?.train.labels(), [2, 0, 1]);
+    assert_fails(Dataset::load(root.path()), &["KMNIST", "one data set"]);
+    Ok(())
+}
+
+fn from_arrays(names: &[&str], arrays: &[&Tensor]) -> Result<Dataset> {
+    let folder = tempfile::tempdir().unwrap();
+    let arrays = names.iter().zip(arrays).map(|(&name, &array)| (name.to_owned(), array.clone())).collect();
+    io::save_npz(folder.path().join("data.npz"), &arrays)?;
+    Dataset::load(folder.path().join("data.npz"))
+}
+
+const KERAS: [&str; 4] = ["x_train", "y_train", "x_test", "y_test"];
+
+#[test]
+fn arrays_are_found_under_the_names_that_people_give_them() -> Result<()> {
+    let device = &Device::cpu();
+    let (x, y, other) = (Tensor::new([0.5, 2.0], device)?, Tensor::new([1, 0], device)?, Tensor::new([0, 0], device)?);
+    for names in [
+        &["X_train", "Y_train", "X_test", "y_test"][..],
+        &["train_images", "train_labels", "test_images", "test_labels", "val_labels"],
+        &["trainX", "trainY", "validX", "validY"],
+        &["training_data", "training_targets", "testing-data", "testing-targets"],
+    ] {
+        let data = from_arrays(names, &[&x, &y, &x, &other, &y])?;
+        assert_eq!((data.train.labels(), data.test.labels()), (&[1, 0][..], &[0, 0][..]), "{names:?}");
+    }
+    let twice = from_arrays(&["train_images", "train_y", "test_x", "test_y", "train_features"], &[&x, &y, &x, &y, &x]);
+    assert_fails(twice, &["train_images", "train_features", "x_train"]);
+    Ok(())
+}
+
+#[test]
+fn negative_labels_become_the_classes_that_training_gave_them() -> Result<()> {
+    let device = &Device::cpu();
+    let x = Tensor::new([0.5, 2.0], device)?;
+    let data = from_arrays(&KERAS, &[&x, &Tensor::new([1, -1], device)?, &x, &Tensor::new([1.0, 1.0], device)?])?;
+    assert_eq!((data.train.labels(), data.test.labels(), data.classes()), (&[1, 0][..], &[1, 1][..], 2));
+    assert_eq!([0, 1].map(|class| data.preparation.label(class)), [-1, 1]);
+    Ok(())
+}
+
+#[test]
+fn test_inputs_are_scaled_as_the_training_inputs_were() -> Result<()> {
+    let device = &Device::cpu();
+    let (ints, floats) = (|x: [i32; 2]| Tensor::new([x], device), |x: [f32; 2]| Tensor::new([x], device));
+    let y = Tensor::new([0], device)?;
+    for (train, test, right) in [
+        (ints([0, 255])?, ints([51, 510])?, [0.2, 2.0]),
+        (ints([0, 255])?, ints([-51, 0])?, [-0.2, 0.0]),
+        (ints([0, 255])?, floats([51.0, 127.5])?, [0.2, 0.5]),
+        (ints([0, 255])?, floats([0.2, 1.0])?, [0.2, 1.0]),
+        (ints([0, 256])?, ints([51, 255])?, [51.0, 255.0]),
+        (floats([0.0, 255.0])?, ints([51, 255])?, [51.0, 255.0]),
+    ] {
+        assert_eq!(inputs(&from_arrays(&KERAS, &[&train, &y, &test, &y])?.test, 0)?, right);
+    }
+    assert_fails(from_arrays(&KERAS, &[&ints([0, 255])?, &y, &floats([-1.5, 2.0])?, &y]), &["x_test", "same units"]);
+    Ok(())
+}
+
+#[test]
+fn a_header_from_python_2_is_read() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let header = b"{u'descr': u'|u1', 'fortran_order': False, 'shape': (2L, 3L), }\n";
+    let bytes = [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header, b"1L u'2"].concat();
+    fs::write(folder.path().join("old.npy"), bytes)?;
+    let array = io::load_npy(folder.path().join("old.npy"), &Device::cpu())?;
+    assert_eq!((array.shape(), array.to_vec::<i32>()?), (&[2, 3][..], b"1L u'2".map(i32::from).to_vec()));
     Ok(())
 }
