@@ -4,6 +4,8 @@
 
 TILEGRAD_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TILEGRAD_CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/tilegrad
+# Where the kernel lists its devices.
+TILEGRAD_DEVICES=${TILEGRAD_DEVICES:-/dev}
 # A mirror of the four files can be named here.
 FASHION_MNIST_URL=${FASHION_MNIST_URL:-https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion}
 # Of the unpacked contents, since copies differ in their compression.
@@ -45,6 +47,7 @@ install_packages() {
 }
 
 # use_conda_lavapipe: points Vulkan at conda-forge's lavapipe, which is newer than Debian's and needs no root.
+# It hides every other driver, a real GPU's too.
 use_conda_lavapipe() {
     local prefix=$TILEGRAD_CACHE/lavapipe
     local driver
@@ -73,17 +76,42 @@ program_path() {
     echo "$target/$1/tilegrad"
 }
 
-# ensure_adapter PROGRAM: installs lavapipe if the tilegrad program finds no adapter.
+# has_gpu_hardware: whether the kernel shows a graphics card, whatever its Vulkan driver's state. /dev/dxg is WSL's.
+has_gpu_hardware() {
+    local node
+    for node in "$TILEGRAD_DEVICES"/{dri/renderD*,nvidia[0-9]*,kfd,dxg}; do [[ -e $node ]] && return; done
+    return 1
+}
+
+# say_what_to_install: names the packages that give an adapter on each kind of system.
+say_what_to_install() {
+    note "there is no GPU adapter. Install a Vulkan driver as below, or train with --device cpu"
+    cat >&2 <<'PACKAGES'
+  Debian, Ubuntu  apt-get install libvulkan1 mesa-vulkan-drivers
+  Fedora, RHEL    dnf install vulkan-loader mesa-vulkan-drivers
+  Arch            pacman -S vulkan-icd-loader, with vulkan-radeon, vulkan-intel or, for no card, vulkan-swrast
+  openSUSE        zypper install libvulkan1, with libvulkan_radeon, libvulkan_intel or, for no card, libvulkan_lvp
+  NVIDIA cards    NVIDIA's own driver; in a container, also set NVIDIA_DRIVER_CAPABILITIES=all
+  macOS, Windows  nothing: Metal and DirectX 12 come with the system, but a virtual machine may lack them
+PACKAGES
+}
+
+# ensure_adapter PROGRAM: installs a Vulkan driver if the tilegrad program finds no adapter.
 ensure_adapter() {
     "$1" devices &>/dev/null && return
-    note "there is no GPU adapter, so a software one will be used"
-    # Tried in a subshell, so that a driver that does not work leaves no variables behind.
-    if (use_conda_lavapipe && "$1" devices &>/dev/null); then
+    # conda-forge's lavapipe hides every other driver, so it is only for a machine with no card.
+    # It is tried in a subshell, so that a driver that does not work leaves no variables behind.
+    if [[ $(uname -s) == Linux ]] && ! has_gpu_hardware && (use_conda_lavapipe && "$1" devices &>/dev/null); then
+        note "there is no graphics card, so a software adapter will be used"
         use_conda_lavapipe
         return
     fi
-    install_debian_lavapipe && "$1" devices &>/dev/null && return
-    note "no adapter could be installed. Install your GPU's Vulkan driver or Mesa's lavapipe, or train with --device cpu"
+    # These add Mesa's drivers to the system's own, and tilegrad ranks every card above lavapipe.
+    if install_debian_lavapipe && "$1" devices &>/dev/null; then
+        note "the adapter is $("$1" devices | sed -n '1s/^0: //p')"
+        return
+    fi
+    say_what_to_install
     return 1
 }
 
