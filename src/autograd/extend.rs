@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::context::{Context, Contribution, Contributions};
+use super::replay;
 use super::walk::{Goal, ancestry, backpropagate};
 use crate::error::ensure;
 use crate::tensor::call::Call;
 use crate::tensor::random::with_keys;
-use crate::tensor::tape::{CustomRule, Record, Rule, Saved, Step, no_grad, tracking};
+use crate::tensor::tape::{Context, Contribution, Contributions, Reads, Record, Rule, Saved, Step, no_grad, tracking};
 use crate::{Result, Tensor};
 
 /// Runs `forward` on `inputs`, and uses `backward(inputs, y, dy)` as its gradient: one tensor for each input.
@@ -31,11 +31,11 @@ pub fn custom_gradient(
 ) -> Result<Tensor> {
     let result = no_grad(|| forward(&inputs.iter().map(|input| input.detach()).collect::<Vec<_>>()))?;
     let together: Vec<&Tensor> = inputs.iter().copied().chain([&result]).collect();
-    let rule = Rule::Custom(Arc::new(backward));
+    let rule = Rule::own(Reads::Both, move |context| custom_rule(context, &backward));
     crate::tensor::call::named("custom_gradient", &together, || Ok(result.detach().made_by(rule, inputs)))
 }
 
-pub fn custom_rule(context: &Context, rule: &CustomRule) -> Result<Contributions> {
+fn custom_rule(context: &Context, rule: impl Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Tensor>>) -> Result<Contributions> {
     let inputs = (0..context.wanted.len()).map(|place| context.input(place)).collect::<Result<Vec<_>>>()?;
     let gradients = rule(&inputs, &context.result()?, context.dy)?;
     let location = context.record.call.location;
@@ -46,9 +46,12 @@ pub fn custom_rule(context: &Context, rule: &CustomRule) -> Result<Contributions
 }
 
 /// Activation checkpointing: runs `function` now and again during the backward pass, and stores nothing from
-/// inside it. Parameters that it uses get their gradients, and random draws come out the same both times.
-/// Neither those parameters nor any module's mode may change between the two runs; a change to a trainable
-/// parameter is an error.
+/// inside it. Parameters that it uses get their gradients.
+///
+/// The second run sees the random draws, buffers, modes and frozen parameters of the first, and sets no [`Param`].
+/// A change to a trainable parameter between the two is an error.
+///
+/// [`Param`]: crate::Param
 ///
 /// ```
 /// # use tilegrad::{Device, Tensor, checkpoint};
@@ -64,7 +67,7 @@ pub fn checkpoint(
 ) -> Result<Tensor> {
     let inputs: Vec<Tensor> = inputs.iter().map(|&input| input.clone()).collect();
     let start = Step::next_id();
-    let (result, keys) = with_keys(None, || function(&inputs));
+    let ((result, keys), seen) = replay::noting(|| with_keys(None, || function(&inputs)));
     let result = result?;
     let Some(root) = result.step() else { return Ok(result) };
     let outside = ancestry(root, |step| step.id < start).into_iter().map(|(step, _)| step);
@@ -72,20 +75,20 @@ pub fn checkpoint(
     let is_input = |step: &Arc<Step>| inputs.iter().filter_map(Tensor::step).any(|input| input.id == step.id);
     let read_inside = outside.iter().filter(|step| !is_input(step));
     let versions: Vec<_> = read_inside.map(|step| (step.clone(), step.version.load(Relaxed))).collect();
-    let rule = Rule::Recompute(Arc::new(move || {
+    let rule = Rule::own(Reads::Nothing, move |context| {
         let unchanged = versions.iter().all(|(step, version)| step.version.load(Relaxed) == *version);
         ensure!(unchanged, "a parameter has changed since the checkpointed function that uses it ran");
-        with_keys(Some(&keys), || function(&inputs)).0
-    }));
+        let again = || with_keys(Some(&keys), || tracking(true, || function(&inputs))).0;
+        recomputed_rule(context, &replay::repeating(&seen, again)?)
+    });
     let outside = outside.into_iter().map(|step| Saved { value: None, step: Some(step) }).collect();
     let call = Call { name: "checkpoint", location: std::panic::Location::caller() };
-    Ok(result.detach().made_from(Record { rule, call, inputs: outside, result: None, kept: Vec::new() }))
+    Ok(result.detach().made_from(Record { rule, call, inputs: outside, result: None, kept: Vec::new() }, result.dtype()))
 }
 
-pub fn recompute_rule(context: &Context, forward: &dyn Fn() -> Result<Tensor>) -> Result<Contributions> {
-    let result = tracking(true, forward)?;
+fn recomputed_rule(context: &Context, result: &Tensor) -> Result<Contributions> {
     ensure!(result.shape() == context.dy.shape(), "a checkpointed function gave another shape when it ran again");
     let ids: Vec<u64> = context.record.inputs.iter().filter_map(|input| Some(input.step.as_ref()?.id)).collect();
-    let mut found = backpropagate(&result, context.dy, Goal::UpTo(&ids))?;
+    let mut found = backpropagate(result, context.dy, Goal::UpTo(&ids))?;
     Ok(ids.iter().map(|id| found.remove(id).map(Contribution::Whole)).collect())
 }

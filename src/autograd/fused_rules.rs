@@ -3,10 +3,9 @@
 //! What the forward pass kept has no gradient of its own. So while a gradient is itself being recorded,
 //! these rules work it out again from their inputs.
 
-use super::context::{Context, Contributions};
 use crate::kernel::Reduction::Sum;
 use crate::tensor::attention::{self, Block};
-use crate::tensor::tape::is_tracking;
+use crate::tensor::tape::{Context, Contributions, is_tracking};
 use crate::{ConvOptions, DType, KeepDims, Result, Tensor};
 
 pub fn softmax(context: &Context, axis: usize) -> Result<Tensor> {

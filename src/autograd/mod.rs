@@ -1,68 +1,31 @@
 //! Reverse-mode differentiation. Gradients are tensor expressions, so they run, fuse and differentiate like any other.
 
 mod check;
-mod context;
-mod earlier;
+mod elementwise;
 mod extend;
 mod fused_rules;
+mod gradients;
 mod param;
+mod regions;
+pub(crate) mod replay;
+mod rollback;
 mod rules;
+mod sum;
 mod walk;
 
-use rustc_hash::FxHashMap;
-
 pub use check::gradcheck;
-pub(crate) use earlier::Earlier;
 pub use extend::{checkpoint, custom_gradient};
+pub use gradients::Gradients;
+pub(crate) use gradients::{ByLeaf, Factored};
 pub use param::Param;
-pub(crate) use param::{eval_with_state, undo_updates};
+pub(crate) use param::{Statistic, eval_with_state, undo_updates};
+pub(crate) use rollback::Rollback;
 
 use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::tensor::tape::{Rule, no_grad, tracking};
 use crate::{Result, Tensor};
 use walk::Goal;
-
-/// The gradients from [`Tensor::backward`]: one for each [`Param`], and each tensor from
-/// [`with_grad`](Tensor::with_grad), that the loss depends on.
-///
-/// ```
-/// # use tilegrad::{Device, Param, Tensor};
-/// # let device = Device::cpu();
-/// let weight = Param::new(&Tensor::new([3.0, 4.0], &device)?);
-/// let gradients = weight.value().square()?.sum(..)?.backward()?;
-/// assert_eq!(gradients.get(&weight).unwrap().to_vec::<f32>()?, [6.0, 8.0]);
-/// # Ok::<(), tilegrad::Error>(())
-/// ```
-#[derive(Clone, Debug, Default)]
-#[must_use = "gradients change nothing until an optimiser takes them"]
-pub struct Gradients {
-    /// By the id of the leaf's step.
-    pub(crate) by_leaf: FxHashMap<u64, Tensor>,
-    /// Evaluated with the update, so that reading a loss afterwards reruns nothing.
-    pub(crate) losses: Vec<Tensor>,
-    /// Set by a loss scaler: whether the step must change nothing.
-    pub(crate) overflowed: Option<Tensor>,
-}
-
-impl Gradients {
-    /// The gradient of a parameter, if the loss depends on it.
-    pub fn get(&self, param: &Param) -> Option<&Tensor> {
-        self.by_leaf.get(&param.id())
-    }
-
-    /// The gradient of a tensor from [`with_grad`](Tensor::with_grad), if the loss depends on it.
-    pub fn wrt(&self, leaf: &Tensor) -> Option<&Tensor> {
-        self.by_leaf.get(&leaf.step()?.id)
-    }
-
-    /// Replaces the gradient of a parameter. It must have the parameter's shape, dtype and device.
-    pub fn insert(&mut self, param: &Param, gradient: &Tensor) -> Result<()> {
-        param.check_fits("Gradients::insert", gradient)?;
-        self.by_leaf.insert(param.id(), gradient.detach());
-        Ok(())
-    }
-}
 
 impl Tensor {
     /// The gradients of this one-element tensor. It releases what was saved for them, so it works once.
@@ -79,8 +42,9 @@ impl Tensor {
         named("backward", &[self], || {
             ensure!(self.len() == 1, "needs a tensor with one element; reduce it first, or use vjp");
             ensure!(self.requires_grad(), "this depends on no trainable parameter and no tensor from with_grad");
-            let by_leaf = no_grad(|| walk::backpropagate(self, &self.ones_like(), Goal::Leaves))?;
-            Ok(Gradients { by_leaf, losses: vec![self.detach()], overflowed: None })
+            let walk = || no_grad(|| walk::backpropagate(self, &self.ones_like(), Goal::Leaves));
+            let (by_leaf, statistics) = param::claim_statistics(self.device(), walk)?;
+            Ok(Gradients::new(by_leaf, self.detach(), statistics))
         })
     }
 
@@ -101,7 +65,7 @@ impl Tensor {
             ensure!(dy.shape() == self.shape(), "dy must have the result's shape");
             let steps: Vec<u64> = inputs.iter().filter_map(|input| Some(input.step()?.id)).collect();
             ensure!(steps.len() == inputs.len(), "an input needs no gradient; make it with with_grad");
-            let found = walk::backpropagate(self, &dy.cast(self.dtype())?, Goal::Through(&steps))?;
+            let found = walk::backpropagate(self, dy, Goal::Through(&steps))?;
             let or_zeros = |(id, input): (&u64, &&Self)| found.get(id).cloned().unwrap_or_else(|| input.zeros_like());
             Ok(steps.iter().zip(inputs).map(or_zeros).collect())
         })

@@ -1,17 +1,14 @@
 //! The walk from a result back to its inputs, which applies the rules and adds up their contributions.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use smallvec::SmallVec;
 
-use super::context::{Context, Contribution};
 use super::rules;
+use super::sum::Sum;
 use crate::error::ensure;
-use crate::kernel::Reduction;
-use crate::layout::{broadcast_axes, broadcast_shapes};
-use crate::tensor::call::check_anomaly;
-use crate::tensor::tape::{Origin, Record, Step};
+use crate::tensor::tape::{Context, Contribution, Origin, Record, Step};
 use crate::{Result, Tensor};
 
 /// Which gradients are wanted.
@@ -44,8 +41,8 @@ fn input_steps(record: &Record) -> impl Iterator<Item = &Arc<Step>> {
 }
 
 /// The wanted gradients by step id, given the gradient `dy` of `y`.
-pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<FxHashMap<u64, Tensor>> {
-    let mut results = FxHashMap::default();
+pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64, Tensor>> {
+    let mut results = BTreeMap::new();
     let Some(root) = y.step() else { return Ok(results) };
     let targets: FxHashSet<u64> = match goal {
         Goal::Leaves => FxHashSet::default(),
@@ -62,7 +59,7 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<FxHashMap<u6
         Goal::Leaves => matches!(origin, Origin::Leaf),
         _ => targets.contains(&step.id),
     };
-    let mut useful = FxHashSet::default();
+    let mut useful = FxHashSet::with_capacity_and_hasher(steps.len(), Default::default());
     for (step, origin) in &steps {
         ensure!(
             !matches!(origin, Origin::Released),
@@ -75,61 +72,42 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<FxHashMap<u6
         }
     }
 
-    let mut sums = FxHashMap::from_iter([(root.id, dy.clone())]);
+    let mut sums = FxHashMap::from_iter([(root.id, Sum::of(dy.cast(root.dtype)?))]);
     while let Some((step, origin)) = steps.pop() {
         if let (Goal::Leaves, Origin::Op(_)) = (goal, &origin) {
             *step.origin.lock() = Origin::Released;
         }
-        let Some(dy) = sums.remove(&step.id) else { continue };
-        if let Origin::Op(record) = &origin {
+        let Some(sum) = sums.remove(&step.id).filter(|_| useful.contains(&step.id)) else { continue };
+        let Origin::Op(record) = &origin else {
+            results.insert(step.id, sum.total(&step)?);
+            continue;
+        };
+        let is_target = is_target(&step, &origin);
+        record.call.enter(|| {
+            if !is_target && let Some((input, parts)) = sum.parts_of_input(record) {
+                let sum = sums.entry(input.id).or_default();
+                return parts.into_iter().try_for_each(|(region, part)| sum.add(input, Contribution::Part(region, part)));
+            }
+            let dy = sum.total(&step)?;
             let wanted =
                 record.inputs.iter().map(|x| x.step.as_ref().is_some_and(|x| useful.contains(&x.id))).collect();
-            let context = Context { step: &step, record, dy: &dy, wanted };
-            record.call.enter(|| apply_rule(&context, &mut sums))?;
-        }
-        if is_target(&step, &origin) {
-            results.insert(step.id, dy);
-        }
+            apply_rule(&Context { step: &step, record, dy: &dy, wanted }, &mut sums)?;
+            results.extend(is_target.then_some((step.id, dy)));
+            Ok(())
+        })?;
     }
     Ok(results)
 }
 
-fn apply_rule(context: &Context, sums: &mut FxHashMap<u64, Tensor>) -> Result<()> {
+fn apply_rule(context: &Context, sums: &mut FxHashMap<u64, Sum>) -> Result<()> {
     if !context.wanted.contains(&true) {
         return Ok(());
     }
-    for ((contribution, input), &wanted) in
-        rules::apply(context)?.into_iter().zip(&context.record.inputs).zip(&context.wanted)
-    {
-        let (Some(contribution), Some(input), true) = (contribution, &input.step, wanted) else { continue };
-        let earlier = sums.remove(&input.id);
-        let sum = match contribution {
-            Contribution::Whole(gradient) => {
-                let gradient = sum_to(&gradient, &input.shape)?.cast(input.dtype)?;
-                earlier.as_ref().map_or(Ok(gradient.clone()), |earlier| earlier.add(&gradient))?
-            }
-            Contribution::Part(region, gradient) => match &earlier {
-                Some(earlier) => earlier.update(region, &gradient, true)?,
-                None => {
-                    let overlaps = region.overlapping_axis().is_some();
-                    Tensor::constant(0.0, input.dtype, &input.shape, &input.device)
-                        .update(region, &gradient, overlaps)?
-                }
-            },
-        };
-        let terms: SmallVec<[&Tensor; 2]> = [context.dy].into_iter().chain(&earlier).collect();
-        check_anomaly("the gradient of ", &terms, &sum)?;
-        sums.insert(input.id, sum);
+    let inputs = context.record.inputs.iter().zip(&context.wanted);
+    for (contribution, (input, &wanted)) in rules::apply(context)?.into_iter().zip(inputs) {
+        if let (Some(contribution), Some(input), true) = (contribution, &input.step, wanted) {
+            sums.entry(input.id).or_default().add_checked(input, contribution, context.dy)?;
+        }
     }
     Ok(())
-}
-
-/// Undoes broadcasting: sums `gradient` over the axes that `shape` lacks or has as 1.
-pub fn sum_to(gradient: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    if gradient.shape() == shape {
-        return Ok(gradient.clone());
-    }
-    let fits = broadcast_shapes(shape, gradient.shape()).as_deref() == Some(gradient.shape());
-    ensure!(fits, "a gradient of shape {:?} does not fit an input of shape {shape:?}", gradient.shape());
-    gradient.reduce(Reduction::Sum, &broadcast_axes(shape, gradient.shape()))?.reshaped(shape)
 }

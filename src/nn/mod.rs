@@ -58,7 +58,7 @@ fn default_weights(shape: &[usize], fan_in: usize, device: &Device) -> Result<Pa
 
 /// The parameter's value, narrowed if it is to meet an f16 input.
 fn value_for(param: &Param, input: &Tensor) -> Result<Tensor> {
-    if input.dtype() == DType::F16 { param.value().cast(DType::F16) } else { Ok(param.value()) }
+    if input.dtype() == DType::F16 { param.value_as(DType::F16) } else { Ok(param.value()) }
 }
 
 /// A vector with one value for each channel, shaped to broadcast along axis 1 of a tensor of `rank`.

@@ -182,7 +182,7 @@ pub struct Mode(Arc<AtomicBool>);
 impl Mode {
     /// Whether the module is training.
     pub fn is_training(&self) -> bool {
-        self.0.load(Relaxed)
+        crate::autograd::replay::mode(self.0.load(Relaxed))
     }
 }
 

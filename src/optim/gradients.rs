@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::autograd::{Earlier, eval_with_state, undo_updates};
+use crate::autograd::{ByLeaf, Factored, Rollback, eval_with_state};
 use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::tensor::tape::Step;
@@ -16,12 +16,14 @@ impl Gradients {
     #[track_caller]
     pub fn norm(&self) -> Result<Tensor> {
         named("Gradients::norm", &[], || {
-            ensure!(self.by_leaf.keys().copied().any(Step::is_param), "no parameter has a gradient");
-            let squares = self
-                .in_order()
-                .filter(|&(id, _)| Step::is_param(id))
-                .map(|(_, gradient)| gradient.cast(DType::F32)?.square()?.sum(..));
-            Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0)?.sum(..)?.sqrt()
+            if let Some(norm) = &*self.norm.lock() {
+                return Ok(norm.clone());
+            }
+            let (raw, factor) = self.raw_and_factor();
+            let of_params: Vec<&Tensor> = raw.iter().filter(|(id, _)| Step::is_param(**id)).map(|(_, x)| x).collect();
+            ensure!(!of_params.is_empty(), "no parameter has a gradient");
+            let norm = sum_of_squares(&of_params, factor.as_ref())?.sqrt()?;
+            Ok(self.norm.lock().insert(norm).clone())
         })
     }
 
@@ -31,14 +33,22 @@ impl Gradients {
         named("Gradients::clip_norm", &[], || {
             ensure!(max > 0.0, "the norm must be positive, not {max}");
             let factor = (max / self.norm()?.add(NORM_FLOOR)?)?.minimum(1)?;
-            self.replace_each(|gradient| gradient * &factor)
+            self.multiply(factor)
         })
     }
 
     /// Multiplies every gradient by `factor`.
     #[track_caller]
     pub fn scale(&mut self, factor: f64) -> Result<()> {
-        named("Gradients::scale", &[], || self.replace_each(|gradient| gradient * factor))
+        named("Gradients::scale", &[], || {
+            let Some(device) = self.by_leaf.values().next().map(Tensor::device) else { return Ok(()) };
+            if self.by_leaf.values().all(|gradient| gradient.device() == device) {
+                return self.multiply(Tensor::constant(factor, DType::F32, &[], device));
+            }
+            let scaled = self.by_leaf.iter().map(|(&id, gradient)| Ok((id, gradient.mul(factor)?)));
+            *self.changed() = scaled.collect::<Result<_>>()?;
+            Ok(())
+        })
     }
 
     /// Adds `other` to these, and starts the work, so that a batch's activations are freed before the next one's exist.
@@ -58,24 +68,30 @@ impl Gradients {
     #[track_caller]
     pub fn accumulate(&mut self, other: Self) -> Result<()> {
         named("Gradients::accumulate", &[], || {
-            let add = |(id, more): (u64, &Tensor)| {
-                Ok((id, self.by_leaf.get(&id).map_or_else(|| Ok(more.clone()), |sum| sum + more)?))
+            let Self { by_leaf: terms, losses, statistics, factored, norm, overflowed: _ } = other;
+            let add = |(id, more): (u64, Tensor)| {
+                Ok((id, self.by_leaf.get(&id).map_or_else(|| Ok(more.clone()), |sum| sum + &more)?))
             };
-            let sums = other.in_order().map(add).collect::<Result<Vec<_>>>()?;
-            let replace = |(id, sum)| (id, self.by_leaf.insert(id, sum).map(Earlier::new));
-            let replaced: Vec<_> = sums.into_iter().map(replace).collect();
             // A handle on a term would have it stored beside the sum.
-            drop(other.by_leaf);
-            let outcome = eval_with_state(self.in_order().map(|(_, sum)| sum).chain(&self.losses).chain(&other.losses));
-            if outcome.is_err() {
+            let sums = terms.into_iter().map(add).collect::<Result<Vec<_>>>()?;
+            drop((factored, norm));
+            let statistics = statistics.into_inner();
+            let by_leaf = self.changed();
+            let replace = |(id, sum)| (id, by_leaf.insert(id, sum).map(Rollback::new));
+            let replaced: Vec<_> = sums.into_iter().map(replace).collect();
+            if let Err(error) = eval_with_state(self.by_leaf.values().chain(&self.losses).chain(&losses)) {
                 for (id, earlier) in replaced {
-                    match earlier.and_then(Earlier::value) {
+                    match earlier.and_then(Rollback::value) {
                         Some(value) => self.by_leaf.insert(id, value),
                         None => self.by_leaf.remove(&id),
                     };
                 }
+                self.take_back(statistics);
+                return Err(error);
             }
-            outcome.map(|()| self.losses.clear())
+            self.losses.clear();
+            self.take_in(statistics);
+            Ok(())
         })
     }
 
@@ -83,60 +99,37 @@ impl Gradients {
     pub fn retain(&mut self, params: &[Param]) {
         let wanted: FxHashSet<u64> = params.iter().map(Param::id).collect();
         self.by_leaf.retain(|id, _| wanted.contains(id));
+        self.factored.get_mut().iter_mut().for_each(|factored| factored.raw.retain(|id, _| wanted.contains(id)));
+        *self.norm.get_mut() = None;
     }
 
-    /// In a [`LossScaler`](crate::optim::LossScaler)'s step, a bool scalar that is true if the step must change
-    /// nothing. [`apply`](Self::apply) sees to that for parameters.
-    pub fn overflowed(&self) -> Option<&Tensor> {
-        self.overflowed.as_ref()
-    }
-
-    /// Ends a step of an optimiser of your own. Each parameter takes its new value, and the work behind them
-    /// all starts as one plan, with the loss and any running statistics. After an error, or an
-    /// [overflow](Self::overflowed), none has changed.
-    ///
-    /// ```
-    /// # use tilegrad::{Device, Param, Tensor};
-    /// let weight = Param::new(&Tensor::new(3.0, &Device::cpu())?);
-    /// let gradients = weight.value().square()?.backward()?;
-    /// let moved = (weight.value() - gradients.get(&weight).unwrap().sign()? * 0.5)?;
-    /// gradients.apply([(weight.clone(), moved)])?;
-    /// assert_eq!(weight.value().item::<f32>()?, 2.5);
-    /// # Ok::<(), tilegrad::Error>(())
-    /// ```
-    pub fn apply(&self, updates: impl IntoIterator<Item = (Param, Tensor)>) -> Result<()> {
-        self.apply_beside(updates.into_iter().collect(), &[])
-    }
-
-    /// [`apply`](Self::apply), with more tensors in the same plan.
-    pub(super) fn apply_beside(&self, updates: Vec<(Param, Tensor)>, others: &[Tensor]) -> Result<()> {
-        updates.iter().try_for_each(|(param, value)| param.check_fits("Gradients::apply", value))?;
-        let unless_overflowed = |(param, new): (Param, Tensor)| match &self.overflowed {
-            Some(flag) => flag.where_cond(param.value().detach(), new).map(|value| (param, value)),
-            None => Ok((param, new)),
-        };
-        let updates = updates.into_iter().map(unless_overflowed).collect::<Result<Vec<_>>>()?;
-        updates.iter().for_each(|(param, value)| param.update(value));
-        // Detached, since a value's tape would keep the old one from being written over.
-        let values: Vec<Tensor> = updates.into_iter().map(|(_, value)| value.detach()).collect();
-        eval_with_state(values.iter().chain(others).chain(&self.losses))
-    }
-
-    /// Undoes what has been recorded of a step on these gradients that has failed.
-    pub(super) fn undo_step(&self) {
-        undo_updates(self.by_leaf.values().chain(&self.losses));
-    }
-
-    pub(super) fn replace_each(&mut self, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {
-        let changed = self.in_order().map(|(id, gradient)| Ok((id, change(gradient)?.cast(gradient.dtype())?)));
-        self.by_leaf = changed.collect::<Result<_>>()?;
+    /// Multiplies every gradient by an f32 scalar.
+    pub(super) fn multiply(&mut self, by: Tensor) -> Result<()> {
+        let (raw, earlier) = self.raw_and_factor();
+        let factor = earlier.map_or_else(|| Ok(by.clone()), |earlier| earlier.mul(&by))?;
+        let products = raw.iter().map(|(&id, raw)| Ok((id, raw.mul(&factor)?.cast(raw.dtype())?)));
+        let products = products.collect::<Result<_>>()?;
+        let norm = self.norm.get_mut().as_ref().map(|norm| norm.mul(by.abs())).transpose()?;
+        (self.by_leaf, *self.norm.get_mut()) = (products, norm);
+        *self.factored.get_mut() = Some(Factored { raw, factor });
         Ok(())
     }
 
-    /// Oldest leaf first. The map's own order would follow the ids' values, and so would a sum's rounding.
-    fn in_order(&self) -> impl Iterator<Item = (u64, &Tensor)> {
-        let mut all: Vec<_> = self.by_leaf.iter().map(|(&id, gradient)| (id, gradient)).collect();
-        all.sort_unstable_by_key(|(id, _)| *id);
-        all.into_iter()
+    /// The gradients, and what they are still to be multiplied by.
+    pub(super) fn raw_and_factor(&self) -> (ByLeaf, Option<Tensor>) {
+        match self.factored.lock().clone() {
+            Some(Factored { raw, factor }) => (raw, Some(factor)),
+            None => (self.by_leaf.clone(), None),
+        }
     }
+}
+
+/// `raw * factor`, in f32.
+pub fn product(raw: &Tensor, factor: Option<&Tensor>) -> Result<Tensor> {
+    factor.map_or_else(|| raw.cast(DType::F32), |factor| raw.mul(factor))
+}
+
+fn sum_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result<Tensor> {
+    let squares = gradients.iter().map(|raw| product(raw, factor)?.square()?.sum(..));
+    Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0)?.sum(..)
 }

@@ -12,6 +12,7 @@
 //! ```
 
 mod adam;
+mod commit;
 mod gradients;
 mod scaler;
 mod schedule;

@@ -12,7 +12,7 @@ const SCALE_RANGE: [f64; 2] = [1.0 / FIRST_SCALE, FIRST_SCALE * FIRST_SCALE];
 
 /// Scales a loss up so that small f16 gradients do not round to zero.
 ///
-/// A step whose gradients overflow changes no weight or moment, and halves the scale; a run of good steps doubles it.
+/// A step whose gradients overflow changes no weight, moment or running statistic, and halves the scale; a run of good steps doubles it.
 /// The device decides all this, so nothing is read back. To save the state, treat it as a [`Module`](crate::nn::Module).
 ///
 /// ```
@@ -57,7 +57,7 @@ impl LossScaler {
         named("LossScaler::backward", &[loss], || {
             let scale = self.scale();
             let mut gradients = loss.mul(&scale)?.backward()?;
-            gradients.replace_each(|gradient| gradient / &scale)?;
+            gradients.multiply(scale.reciprocal()?)?;
             gradients.losses = vec![loss.detach()];
             Ok(gradients)
         })

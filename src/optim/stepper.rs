@@ -2,6 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::gradients::product;
 use crate::error::ensure;
 use crate::nn::StateDict;
 use crate::nn::state::conform;
@@ -134,10 +135,10 @@ impl Stepper {
         moments: usize,
         mut rule: impl FnMut(&mut Update) -> Result<()>,
     ) -> Result<()> {
-        let overflowed = gradients.overflowed();
+        let (overflowed, (raw, factor)) = (gradients.overflowed(), gradients.raw_and_factor());
         let (mut updates, mut stepped, mut counts) = (Vec::new(), Vec::new(), FxHashMap::default());
         for (place, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.param.is_trainable()) {
-            let Some(gradient) = gradients.get(&entry.param) else { continue };
+            let Some(gradient) = raw.get(&entry.param.id()) else { continue };
             let (rate, weight_decay) = self.settings_of(entry)?;
             let count = || match (&entry.skipped, overflowed) {
                 (Some(before), Some(now)) => before.add(now).map(Some),
@@ -149,7 +150,7 @@ impl Stepper {
             let mut update = Update {
                 value: entry.param.value().detach().cast(DType::F32)?,
                 moments: moments.iter().map(Param::value).collect(),
-                gradient: gradient.cast(DType::F32)?,
+                gradient: product(gradient, factor.as_ref())?,
                 rate,
                 weight_decay,
                 steps: entry.steps.saturating_add(1),
@@ -157,13 +158,14 @@ impl Stepper {
             };
             rule(&mut update)?;
             for (cell, new) in [(&entry.param, update.value)].into_iter().chain(moments.iter().zip(update.moments)) {
-                updates.push((cell.clone(), new.cast(cell.value().dtype())?));
+                let old = cell.value();
+                updates.push((cell.clone(), gradients.unless_overflowed(&old, new.cast(old.dtype())?)?));
             }
             stepped.push((place, moments, skipped));
         }
         ensure!(!stepped.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
 
-        gradients.apply_beside(updates, &counts.into_values().flatten().flatten().collect::<Vec<_>>())?;
+        gradients.commit(updates, &counts.into_values().flatten().flatten().collect::<Vec<_>>())?;
         for (place, moments, skipped) in stepped {
             let entry = &mut self.entries[place];
             (entry.moments, entry.steps, entry.skipped) = (moments, entry.steps.saturating_add(1), skipped);

@@ -113,9 +113,13 @@ pub fn detect_anomalies<R>(body: impl FnOnce() -> R) -> R {
     scoped(&DETECTING, true, body)
 }
 
+pub fn is_detecting() -> bool {
+    DETECTING.get()
+}
+
 /// Fails if anomalies are being detected and `result` holds a worse value than any of `inputs`.
 pub fn check_anomaly(prefix: &str, inputs: &[&Tensor], result: &Tensor) -> Result<()> {
-    if !DETECTING.get() {
+    if !is_detecting() {
         return Ok(());
     }
     const KINDS: [&str; 3] = ["finite values", "an infinity", "a NaN"];

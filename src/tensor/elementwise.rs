@@ -144,7 +144,9 @@ impl Tensor {
     #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Result<Self> {
         let (min, max) = (&min.beside(self.dtype(), self.device())?, &max.beside(self.dtype(), self.device())?);
-        op("clamp", &[self, min, max], || self.maximum(min)?.minimum(max))
+        op("clamp", &[self, min, max], || {
+            Ok(super::no_grad(|| self.maximum(min)?.minimum(max))?.made_by(Rule::Clamp, &[self, min, max]))
+        })
     }
 
     /// The point that is `weight` of the way from this to `end`.

@@ -8,10 +8,10 @@ use super::args::resolve_axis;
 use super::call::op;
 use super::tape::Rule;
 use super::{Tensor, checked_len};
-use crate::Result;
 use crate::error::ensure;
 use crate::graph::{Inputs, Op};
 use crate::layout::{Layout, Shape};
+use crate::{DType, Device, Result};
 
 impl Tensor {
     /// Joins tensors along an existing axis.
@@ -30,7 +30,7 @@ impl Tensor {
                 (total, dtype) = (total.saturating_add(shape[axis]), dtype.promote(part.dtype()));
             }
             shape[axis] = total;
-            let mut joined = Self::record(Op::Uninitialised, Inputs::new(), dtype, &shape, parts[0].device())?;
+            let mut joined = Self::uninitialised(dtype, &shape, parts[0].device())?;
             let (mut start, mut promoted) = (0, Vec::new());
             for part in &parts {
                 let (part, len) = (part.cast(dtype)?, part.shape()[axis]);
@@ -117,6 +117,19 @@ impl Tensor {
             shape.push(size.saturating_mul(times));
         }
         self.reshaped(&spaced)?.broadcast_to(spread)?.reshaped(&shape)
+    }
+
+    /// Memory for [`update`](Self::update)s to fill.
+    pub(crate) fn uninitialised(dtype: DType, shape: &[usize], device: &Device) -> Result<Self> {
+        Self::record(Op::Uninitialised, Inputs::new(), dtype, shape, device)
+    }
+
+    /// A row-major copy that is written out at this point of the program, and never worked out by its readers.
+    pub(crate) fn stored_copy(&self) -> Result<Self> {
+        let target = Self::uninitialised(self.dtype(), self.shape(), self.device())?;
+        let op = Op::Update { region: Box::new(Layout::contiguous(self.shape())), add: false };
+        let inputs = smallvec![target.view().clone(), self.view().clone()];
+        Ok(Self::record(op, inputs, self.dtype(), self.shape(), self.device())?.made_by(Rule::Identity, &[self]))
     }
 
     /// Writes or adds `values` to a region of this tensor's row-major elements. Only sums may overlap.

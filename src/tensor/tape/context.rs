@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::{Record, Step};
 use crate::graph::View;
 use crate::layout::Layout;
-use crate::tensor::tape::{Record, Step};
-use crate::{Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// What a rule is handed.
 pub struct Context<'a> {
@@ -20,10 +20,12 @@ pub struct Context<'a> {
 
 /// What a rule adds to an input's gradient.
 pub enum Contribution {
-    /// A gradient for all of it, perhaps still broadcast.
+    /// A gradient for all of it, perhaps still broadcast, and of any float type.
     Whole(Tensor),
     /// A gradient for a region of it. Adding in place keeps many slices of one tensor cheap.
     Part(Layout, Tensor),
+    /// Gradients for the positions along `axis` that `indices` name.
+    Scattered { values: Tensor, indices: Tensor, axis: usize },
 }
 
 /// One for each input, or `None` where the gradient is zero or not wanted.
@@ -42,6 +44,11 @@ impl Context<'_> {
     /// The shape of an input whose gradient is wanted.
     pub fn shape(&self, place: usize) -> &[usize] {
         self.record.inputs[place].step.as_ref().map_or(&[], |step| &step.shape)
+    }
+
+    /// The type in which an input's gradient is wanted: f32 for an f16 copy of an f32 parameter.
+    pub fn dtype(&self, place: usize) -> DType {
+        self.record.inputs[place].step.as_ref().map_or(self.dy.dtype(), |step| step.dtype)
     }
 
     /// Runs `rule` for each input whose gradient is wanted.

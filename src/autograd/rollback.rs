@@ -6,7 +6,7 @@ use crate::graph::{Node, View};
 use crate::layout::Layout;
 use crate::{Device, Tensor};
 
-pub struct Earlier {
+pub struct Rollback {
     /// Weak, so that the work may write over it. Until that has run, the work itself keeps it alive.
     node: Weak<Node>,
     /// For a value that no work reads.
@@ -15,7 +15,7 @@ pub struct Earlier {
     device: Device,
 }
 
-impl Earlier {
+impl Rollback {
     /// Takes the handle of a value that has just been replaced.
     pub fn new(replaced: Tensor) -> Self {
         let (View { node, layout }, device) = (replaced.view().clone(), replaced.device().clone());

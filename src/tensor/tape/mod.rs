@@ -3,6 +3,9 @@
 //! It is apart from the graph of values, and holds only the values that each rule reads. So a value is stored
 //! exactly when a user's handle or a gradient needs it.
 
+mod context;
+mod rule;
+
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,107 +13,23 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+pub use context::{Context, Contribution, Contributions};
+pub use rule::{Reads, Rule};
+
+use super::Tensor;
 use super::call::{Call, named, scoped};
-use super::{ConvOptions, Tensor};
 use crate::error::ensure;
 use crate::graph::View;
-use crate::kernel::{Binary, Reduction, Unary};
-use crate::layout::{Layout, Shape};
+use crate::kernel::Binary;
+use crate::layout::Shape;
 use crate::{DType, Device, Result};
-
-/// Given the inputs, the result and its gradient, gives a gradient for each input.
-pub type CustomRule = dyn Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Tensor>> + Send + Sync;
-
-/// Given an input's place and the result's gradient, gives that input's gradient.
-pub type ClosureRule = dyn Fn(usize, &Tensor) -> Result<Tensor> + Send + Sync;
-
-/// Which gradient rule applies to a step; `autograd::rules` has one arm for each.
-#[derive(Clone)]
-pub enum Rule {
-    Unary(Unary),
-    Binary(Binary),
-    Select,
-    /// A cast, a copy or a broadcast: the walk itself restores the input's dtype and shape.
-    Identity,
-    Transfer,
-    /// The result keeps the reduced axes.
-    Reduce(Reduction, Shape),
-    /// A maximum or minimum whose ties share the gradient.
-    SharedExtreme(Shape),
-    /// The result keeps the summed axes.
-    Contract,
-    Reshape,
-    Permute(Shape),
-    /// A view, given as a layout over the row-major input.
-    Region(Layout),
-    Update {
-        region: Layout,
-        add: bool,
-    },
-    Concat {
-        axis: usize,
-        sizes: Shape,
-    },
-    Gather(usize),
-    Scatter(usize),
-    Softmax(usize),
-    LogSoftmax(usize),
-    /// Keeps the reciprocal deviation.
-    Normalise {
-        axes: Shape,
-        epsilon: f64,
-    },
-    /// Keeps each row's maximum, and the log of its sum.
-    CrossEntropy {
-        ignored: i32,
-    },
-    /// Keeps the padded input.
-    Conv(ConvOptions),
-    /// A maximum whose gradient goes to the first of equals. Keeps that one's place.
-    FirstMax(Shape),
-    /// Keeps each query's log-sum-exp.
-    Attention {
-        causal: bool,
-    },
-    /// A user's shader with no gradient of its own.
-    Undefined,
-    /// A rule that lives beside its op, and holds the values that it reads.
-    Closure(Arc<ClosureRule>),
-    Custom(Arc<CustomRule>),
-    /// Makes the result again, with its record.
-    Recompute(Arc<dyn Fn() -> Result<Tensor> + Send + Sync>),
-}
-
-impl Rule {
-    /// Whether the rule reads the values of its inputs, and of its result.
-    fn reads(&self) -> (bool, bool) {
-        use Unary::{Exp, Neg, Relu, Rsqrt, Sqrt};
-        match self {
-            Self::Unary(Neg) | Self::Binary(Binary::Add | Binary::Sub) | Self::Reduce(Reduction::Sum, _) => {
-                (false, false)
-            }
-            Self::Identity | Self::Transfer | Self::Reshape | Self::Permute(_) | Self::Region(_) => (false, false),
-            Self::Update { .. } | Self::Concat { .. } | Self::FirstMax(_) | Self::Recompute(_) => (false, false),
-            Self::Closure(_) => (false, false),
-            // Conditions and indices, which these need, are always kept.
-            Self::Select | Self::Gather(_) | Self::Scatter(_) | Self::Undefined => (false, false),
-            Self::Unary(Exp | Relu | Rsqrt | Sqrt | Unary::Tanh) | Self::Softmax(_) | Self::LogSoftmax(_) => {
-                (false, true)
-            }
-            Self::Binary(Binary::Div | Binary::Pow) | Self::Reduce(..) | Self::Normalise { .. } => (true, true),
-            Self::SharedExtreme(_) | Self::Attention { .. } | Self::Custom(_) => (true, true),
-            Self::Unary(_) | Self::Binary(_) | Self::Contract | Self::CrossEntropy { .. } | Self::Conv(_) => {
-                (true, false)
-            }
-        }
-    }
-}
 
 /// One tensor's place in the record.
 pub struct Step {
     /// Grows with time, so that inputs sort before their users.
     pub id: u64,
     pub shape: Shape,
+    /// The gradient's. It is the tensor's own, except for a narrowed parameter and its views, which keep the wider one.
     pub dtype: DType,
     pub device: Device,
     pub origin: Mutex<Origin>,
@@ -148,19 +67,15 @@ impl Step {
 
     /// The leaf of a parameter. Only these have odd ids, so an id tells them from other inputs.
     pub fn of_param(value: &Tensor) -> Arc<Self> {
-        Self::numbered(Self::next_id() + 1, value, Origin::Leaf)
+        Self::numbered(Self::next_id() + 1, value, value.dtype(), Origin::Leaf)
     }
 
     pub fn is_param(id: u64) -> bool {
         id % 2 == 1
     }
 
-    pub fn new(of: &Tensor, origin: Origin) -> Arc<Self> {
-        Self::numbered(Self::next_id(), of, origin)
-    }
-
-    fn numbered(id: u64, of: &Tensor, origin: Origin) -> Arc<Self> {
-        let (shape, dtype, device) = (Shape::from_slice(of.shape()), of.dtype(), of.device().clone());
+    fn numbered(id: u64, of: &Tensor, dtype: DType, origin: Origin) -> Arc<Self> {
+        let (shape, device) = (Shape::from_slice(of.shape()), of.device().clone());
         Arc::new(Self { id, shape, dtype, device, origin: Mutex::new(origin), version: AtomicU64::new(0) })
     }
 
@@ -214,7 +129,7 @@ impl Tensor {
     pub fn with_grad(&self) -> Result<Self> {
         named("with_grad", &[self], || {
             ensure!(self.dtype().is_float(), "only floats have gradients");
-            Ok(self.with_step(Some(Step::new(self, Origin::Leaf))))
+            Ok(self.with_step(Some(Step::numbered(Step::next_id(), self, self.dtype(), Origin::Leaf))))
         })
     }
 
@@ -246,23 +161,28 @@ impl Tensor {
         if !(self.dtype().is_float() && will_track(inputs)) {
             return self;
         }
-        let (reads_inputs, reads_result) = rule.reads();
+        let reads = rule.reads();
         // In a product, each input is needed only for the other's gradient.
         let bilinear = matches!(rule, Rule::Binary(Binary::Mul));
         let save = |(place, input): (usize, &&Self)| {
-            let needed = if bilinear { inputs[1 - place].requires_grad() } else { reads_inputs };
+            let needed = if bilinear { inputs[1 - place].requires_grad() } else { matches!(reads, Reads::Inputs | Reads::Both) };
             Saved {
                 value: (needed || !input.dtype().is_float()).then(|| input.view().clone()),
                 step: input.step().cloned(),
             }
         };
+        let dtype = match inputs[0].step() {
+            Some(step) if rule.is_view() && inputs[0].dtype() == self.dtype() => step.dtype,
+            _ => self.dtype(),
+        };
         let inputs = inputs.iter().enumerate().map(save).collect();
-        let result = reads_result.then(|| self.view().clone());
-        self.made_from(Record { rule, call: Call::current(), inputs, result, kept })
+        let result = matches!(reads, Reads::Result | Reads::Both).then(|| self.view().clone());
+        self.made_from(Record { rule, call: Call::current(), inputs, result, kept }, dtype)
     }
 
-    pub(crate) fn made_from(mut self, record: Record) -> Self {
-        let step = Some(Step::new(&self, Origin::Op(Arc::new(record))));
+    /// `dtype` is the gradient's.
+    pub(crate) fn made_from(mut self, record: Record, dtype: DType) -> Self {
+        let step = Some(Step::numbered(Step::next_id(), &self, dtype, Origin::Op(Arc::new(record))));
         match Arc::get_mut(&mut self.0) {
             Some(inner) => inner.step = step,
             None => return self.with_step(step),

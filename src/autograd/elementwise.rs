@@ -1,0 +1,92 @@
+//! The gradient rules of elementwise ops. At the edge of a domain, each gives what PyTorch's does.
+//!
+//! A rule of several ops works in f32, so that a gradient that fits f16 does not overflow on the way.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use crate::kernel::math::{GELU_CUBIC, GELU_LINEAR};
+use crate::kernel::{Binary, Unary};
+use crate::tensor::tape::Context;
+use crate::{DType, Result, Tensor};
+
+pub fn unary(op: Unary, context: &Context) -> Result<Tensor> {
+    let (dy, x, y) = (context.dy, || context.input(0)?.cast(DType::F32), || context.result()?.cast(DType::F32));
+    match op {
+        Unary::Neg => -dy,
+        Unary::Abs => dy * context.input(0)?.gt(0)?.sub(context.input(0)?.lt(0))?,
+        Unary::Relu => context.result()?.le(0)?.where_cond(0, dy),
+        Unary::Exp => dy * context.result(),
+        Unary::Expm1 => dy * x()?.exp(),
+        Unary::Log => dy / context.input(0),
+        Unary::Log1p => dy / (x()? + 1),
+        Unary::Sqrt => dy / (y()? * 2),
+        Unary::Rsqrt => dy * (y()?.square()? * (y()? * -0.5)),
+        Unary::Sin => dy * x()?.cos(),
+        Unary::Cos => dy * x()?.sin()?.neg(),
+        Unary::Tanh => dy * (1 - y()?.square()?),
+        Unary::Sigmoid => dy * (x()?.sigmoid()? * x()?.neg()?.sigmoid()),
+        Unary::Softplus => dy * x()?.sigmoid(),
+        Unary::Silu => dy * gated_slope(&x()?, &x()?),
+        Unary::Erf => dy * (x()?.square()?.neg()?.exp()? * FRAC_2_SQRT_PI),
+        Unary::Gelu => {
+            let scaled = (x()? * FRAC_1_SQRT_2)?;
+            let density = (scaled.square()?.neg()?.exp()? * FRAC_2_SQRT_PI)?;
+            dy * (scaled.erf()?.add(1)?.add(scaled * density)? * 0.5)
+        }
+        Unary::GeluTanh => {
+            // Past this the slope is 0 or 1 exactly, and the cube could overflow.
+            let x = x()?.clamp(-20, 20)?;
+            let cubic = (x.square()? * GELU_CUBIC)?;
+            let (gate, stretch) = (&x * (&cubic + GELU_LINEAR), &x * cubic.mul(3)?.add(GELU_LINEAR));
+            dy * gated_slope(&gate?, &stretch?)
+        }
+        // Steps and tests, which are flat wherever they have a slope.
+        Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::IsNan | Unary::IsInf => Ok(dy.zeros_like()),
+    }
+}
+
+/// The slope of `x * sigmoid(gate)`, where `stretch` is `x` times the slope of `gate`.
+fn gated_slope(gate: &Tensor, stretch: &Tensor) -> Result<Tensor> {
+    let open = gate.sigmoid()?;
+    &open * (stretch * (1 - &open))?.add(1)
+}
+
+pub fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
+    let wide = |place| context.input(place)?.cast(DType::F32);
+    let (dy, a, b) = (context.dy, || wide(0), || wide(1));
+    // Terms that are still to be summed over a broadcast may be too large for f16.
+    let other = || if context.shape(place) == dy.shape() { context.input(1 - place) } else { wide(1 - place) };
+    // An f16 result may have overflowed or vanished, so it is worked out again.
+    let y = || if dy.dtype() == DType::F32 { context.result() } else { a()?.binary(op, &b()?) };
+    match (op, place) {
+        (Binary::Add, _) | (Binary::Sub | Binary::Rem, 0) => Ok(dy.clone()),
+        (Binary::Sub, _) => -dy,
+        (Binary::Mul, _) => dy * other(),
+        (Binary::Div, 0) => dy / other(),
+        (Binary::Div, _) => -dy * (y()? / b())?,
+        (Binary::Rem, _) => -dy * a()?.floor_div(b())?,
+        // The selections keep 0 * infinity out of x⁰ and 0ʸ.
+        (Binary::Pow, 0) => dy * (b()? * a()?.pow(b()?.eq(0)?.where_cond(1, b()? - 1))),
+        (Binary::Pow, _) => dy * (y()? * a()?.eq(0)?.logical_and(b()?.ge(0))?.where_cond(1, a())?.log()),
+        // The loser gets nothing. A tie goes to the first, and beside a NaN neither loses.
+        (Binary::Maximum, 0) => a()?.lt(b())?.where_cond(0, dy),
+        (Binary::Maximum, _) => a()?.ge(b())?.where_cond(0, dy),
+        (Binary::Minimum, 0) => a()?.gt(b())?.where_cond(0, dy),
+        (Binary::Minimum, _) => a()?.le(b())?.where_cond(0, dy),
+        // Steps, tests and bit patterns.
+        (Binary::FloorDiv | Binary::Eq | Binary::Ne | Binary::Lt | Binary::Le | Binary::Hash | Binary::BitAnd, _) => {
+            Ok(dy.zeros_like())
+        }
+    }
+}
+
+/// Where the value is NaN, nothing gets a gradient.
+pub fn clamp(place: usize, context: &Context) -> Result<Tensor> {
+    let (x, min, max) = (context.input(0)?, context.input(1)?, context.input(2)?);
+    let chosen = match place {
+        0 => x.ge(&min)?.logical_and(x.le(&max))?,
+        1 => x.lt(&min)?.logical_and(min.le(&max))?,
+        _ => x.gt(&max)?.logical_or(max.lt(&min))?,
+    };
+    chosen.where_cond(context.dy, 0)
+}

@@ -1,0 +1,120 @@
+//! The mutable state that a checkpointed function reads, noted so that its second run sees the same.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use crate::error::ensure;
+use crate::tensor::tape::Step;
+use crate::{Result, Tensor};
+
+#[derive(Clone)]
+pub enum Seen {
+    /// A parameter's id, and its value.
+    Value(u64, Tensor),
+    /// Whether a module was training.
+    Mode(bool),
+}
+
+/// One run of a checkpointed function.
+struct Run {
+    /// Parameters with later ids were made by the function itself, anew in each run.
+    start: u64,
+    kind: Kind,
+}
+
+enum Kind {
+    First(Vec<Seen>),
+    Second { seen: Arc<[Seen]>, next: usize, strayed: bool },
+}
+
+thread_local! {
+    /// The outermost first.
+    static RUNS: RefCell<Vec<Run>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs `body`, and gives what it read.
+pub fn noting<R>(body: impl FnOnce() -> R) -> (R, Arc<[Seen]>) {
+    match run(Kind::First(Vec::new()), body) {
+        (result, Some(Kind::First(seen))) => (result, seen.into()),
+        (result, _) => (result, Arc::default()),
+    }
+}
+
+/// Runs `body`, whose reads give what was `seen`. It is an error if they are other reads.
+pub fn repeating<R>(seen: &Arc<[Seen]>, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    let (result, kind) = run(Kind::Second { seen: seen.clone(), next: 0, strayed: false }, body);
+    let result = result?;
+    let same = matches!(kind, Some(Kind::Second { next, strayed: false, .. }) if next == seen.len());
+    ensure!(same, "a checkpointed function used other parameters or modules when it ran again");
+    Ok(result)
+}
+
+fn run<R>(kind: Kind, body: impl FnOnce() -> R) -> (R, Option<Kind>) {
+    /// Ends the run even after a panic.
+    struct Leave(usize);
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            RUNS.with_borrow_mut(|runs| runs.truncate(self.0));
+        }
+    }
+    let _leave = Leave(RUNS.with_borrow(Vec::len));
+    RUNS.with_borrow_mut(|runs| runs.push(Run { start: Step::next_id(), kind }));
+    (body(), RUNS.with_borrow_mut(Vec::pop).map(|run| run.kind))
+}
+
+pub fn is_checkpointing() -> bool {
+    RUNS.with_borrow(|runs| !runs.is_empty())
+}
+
+/// Whether the parameter `id` has already been set by the first run of the function that is running.
+pub fn is_repeating_for(id: u64) -> bool {
+    RUNS.with_borrow(|runs| runs.iter().any(|run| id < run.start && matches!(run.kind, Kind::Second { .. })))
+}
+
+/// The value of the parameter `id`: the `present` one, or in a second run what the first saw.
+pub fn value(id: u64, present: Tensor) -> Tensor {
+    if !is_checkpointing() {
+        return present;
+    }
+    match read(Seen::Value(id, present.clone())) {
+        Seen::Value(_, value) => value,
+        Seen::Mode(_) => present,
+    }
+}
+
+/// Whether a module is training, in the same way.
+pub fn mode(present: bool) -> bool {
+    matches!(read(Seen::Mode(present)), Seen::Mode(true))
+}
+
+fn read(mut answer: Seen) -> Seen {
+    RUNS.with_borrow_mut(|runs| {
+        // The innermost second run answers, and the first runs inside it take note.
+        let from = runs.iter().rposition(|run| matches!(run.kind, Kind::Second { .. })).unwrap_or(0);
+        for run in &mut runs[from..] {
+            if matches!(answer, Seen::Value(id, _) if id > run.start) {
+                continue;
+            }
+            match &mut run.kind {
+                Kind::First(seen) => seen.push(answer.clone()),
+                Kind::Second { seen, next, strayed } => {
+                    match seen.get(*next).filter(|before| before.param() == answer.param()) {
+                        Some(before) => answer = before.clone(),
+                        None => *strayed = true,
+                    }
+                    *next += 1;
+                }
+            }
+        }
+        answer
+    })
+}
+
+impl Seen {
+    fn param(&self) -> Option<u64> {
+        match self {
+            Self::Value(id, _) => Some(*id),
+            Self::Mode(_) => None,
+        }
+    }
+}
