@@ -112,7 +112,7 @@ fn largest(array: &Array) -> f64 {
 pub fn whole_labels(array: &Array) -> Parsed<Vec<i32>> {
     let (count, width) = match array.shape[..] {
         [count] => (count, 1),
-        [count, width @ 1..] => (count, width),
+        [count, width @ (1..)] => (count, width),
         _ => return Err(format!("labels of shape {:?} are neither class numbers nor one-hot rows", array.shape)),
     };
     let (mut labels, mut values) = (gather(std::iter::repeat_n(0, count))?, array.values());

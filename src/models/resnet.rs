@@ -119,7 +119,7 @@ impl ResNetConfig {
             return Err(format!("global_pool is {pool:?}, and only \"avg\" is supported"));
         }
         let PicturesFile { input_size, crop_pct: crop, mean, std } = file.pretrained_cfg;
-        let [3, image_size @ 1.., _] = input_size else {
+        let [3, image_size @ (1..), _] = input_size else {
             return Err(format!("input_size is {input_size:?}, which is not that of a colour picture"));
         };
         if crop <= 0.0 || crop > 1.0 || std.iter().any(|&std| std <= 0.0) {
