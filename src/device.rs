@@ -148,6 +148,10 @@ impl Device {
         self.0.evaluator.evaluate(roots)
     }
 
+    pub(crate) fn failures(&self) -> u64 {
+        self.0.evaluator.failures.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     pub(crate) fn forget_plans(&self) {
         self.0.evaluator.forget_plans();
     }

@@ -35,7 +35,10 @@ pub fn custom_gradient(
     crate::tensor::call::named("custom_gradient", &together, || Ok(result.detach().made_by(rule, inputs)))
 }
 
-fn custom_rule(context: &Context, rule: impl Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Tensor>>) -> Result<Contributions> {
+fn custom_rule(
+    context: &Context,
+    rule: impl Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Tensor>>,
+) -> Result<Contributions> {
     let inputs = (0..context.wanted.len()).map(|place| context.input(place)).collect::<Result<Vec<_>>>()?;
     let gradients = rule(&inputs, &context.result()?, context.dy)?;
     let location = context.record.call.location;
@@ -83,7 +86,9 @@ pub fn checkpoint(
     });
     let outside = outside.into_iter().map(|step| Saved { value: None, step: Some(step) }).collect();
     let call = Call { name: "checkpoint", location: std::panic::Location::caller() };
-    Ok(result.detach().made_from(Record { rule, call, inputs: outside, result: None, kept: Vec::new() }, result.dtype()))
+    Ok(result
+        .detach()
+        .made_from(Record { rule, call, inputs: outside, result: None, kept: Vec::new() }, result.dtype()))
 }
 
 fn recomputed_rule(context: &Context, result: &Tensor) -> Result<Contributions> {

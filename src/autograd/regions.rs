@@ -11,7 +11,8 @@ pub fn within(region: &Layout, view: &Layout) -> Option<Layout> {
     let view = view.merged();
     let units = Layout::contiguous(&view.shape).strides;
     // The lowest and the highest index that the region reaches along each of the view's axes.
-    let mut lowest: Strides = units.iter().zip(&view.shape).map(|(unit, &size)| region.offset / unit % size as i64).collect();
+    let mut lowest: Strides =
+        units.iter().zip(&view.shape).map(|(unit, &size)| region.offset / unit % size as i64).collect();
     let mut highest = lowest.clone();
     let mut strides = Strides::new();
     for (size, stride) in region.dims() {

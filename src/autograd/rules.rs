@@ -29,7 +29,9 @@ pub fn apply(context: &Context) -> Result<Contributions> {
             let ties = input(0)?.eq(context.result())?.cast(DType::F32)?;
             (dy / ties.reduce(Reduction::Sum, axes)) * ties
         }),
-        Rule::Contract => context.each(|place| contraction(&input(place)?, &input(1 - place)?, dy, context.dtype(place))),
+        Rule::Contract => {
+            context.each(|place| contraction(&input(place)?, &input(1 - place)?, dy, context.dtype(place)))
+        }
         Rule::Reshape => context.each(|_| dy.reshaped(context.shape(0))),
         Rule::Permute(axes) => context.each(|_| Ok(dy.permuted(&inverse(axes)))),
         Rule::Region(region) => only(Contribution::Part(region.clone(), dy.clone())),

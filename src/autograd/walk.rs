@@ -86,7 +86,9 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
         record.call.enter(|| {
             if !is_target && let Some((input, parts)) = sum.parts_of_input(record) {
                 let sum = sums.entry(input.id).or_default();
-                return parts.into_iter().try_for_each(|(region, part)| sum.add(input, Contribution::Part(region, part)));
+                return parts
+                    .into_iter()
+                    .try_for_each(|(region, part)| sum.add(input, Contribution::Part(region, part)));
             }
             let dy = sum.total(&step)?;
             let wanted =

@@ -8,6 +8,7 @@ mod group;
 mod trace;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -28,6 +29,8 @@ const MAX_CACHED_NODES: usize = 1 << 18;
 /// Runs one device's pending work, one plan at a time.
 pub struct Evaluator {
     pub backend: Backend,
+    /// How many evaluations have ended in an error.
+    pub failures: AtomicU64,
     fusion: bool,
     print_plans: bool,
     stream: Mutex<Stream>,
@@ -52,11 +55,16 @@ struct Plan {
 
 impl Evaluator {
     pub fn new(backend: Backend, options: &DeviceOptions) -> Self {
-        Self { backend, fusion: !options.unfused, print_plans: options.print_plans, stream: Mutex::default() }
+        let (fusion, print_plans) = (!options.unfused, options.print_plans);
+        Self { backend, failures: AtomicU64::new(0), fusion, print_plans, stream: Mutex::default() }
     }
 
     /// Starts the work behind `roots`. After an error the graph is as it was.
     pub fn evaluate(&self, roots: &[&Arc<Node>]) -> Result<()> {
+        self.start(roots).inspect_err(|_| _ = self.failures.fetch_add(1, Relaxed))
+    }
+
+    fn start(&self, roots: &[&Arc<Node>]) -> Result<()> {
         let stream = &mut *self.stream.lock();
         let started = stream.profile.is_some().then(Instant::now);
         let Some((trace, traced)) = trace::trace(roots) else { return Ok(()) };

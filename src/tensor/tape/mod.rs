@@ -165,7 +165,8 @@ impl Tensor {
         // In a product, each input is needed only for the other's gradient.
         let bilinear = matches!(rule, Rule::Binary(Binary::Mul));
         let save = |(place, input): (usize, &&Self)| {
-            let needed = if bilinear { inputs[1 - place].requires_grad() } else { matches!(reads, Reads::Inputs | Reads::Both) };
+            let needed =
+                if bilinear { inputs[1 - place].requires_grad() } else { matches!(reads, Reads::Inputs | Reads::Both) };
             Saved {
                 value: (needed || !input.dtype().is_float()).then(|| input.view().clone()),
                 step: input.step().cloned(),
