@@ -1,7 +1,7 @@
 //! The keys and values of the tokens that a model has read.
 
 use super::Gpt2;
-use crate::autograd::Earlier;
+use crate::autograd::Rollback;
 use crate::{AttentionOptions, Error, Result, Tensor, eval};
 
 /// What [`Gpt2::next_logits`] remembers of earlier tokens.
@@ -80,11 +80,11 @@ impl Gpt2Cache {
 
     /// Starts the work that `read` records for some more tokens. After an error the cache is as it was.
     pub(super) fn extend(&mut self, tokens: usize, read: impl FnOnce(&mut Self) -> Result<Tensor>) -> Result<Tensor> {
-        let earlier: Vec<Earlier> = self.tensors().cloned().map(Earlier::new).collect();
+        let earlier: Vec<Rollback> = self.tensors().cloned().map(Rollback::new).collect();
         let outcome = read(self).and_then(|result| eval(self.tensors().chain([&result])).map(|()| result));
         match outcome {
             Ok(_) => self.len += tokens,
-            Err(_) => self.restore(earlier.into_iter().map(Earlier::value).collect()),
+            Err(_) => self.restore(earlier.into_iter().map(Rollback::value).collect()),
         }
         outcome
     }
