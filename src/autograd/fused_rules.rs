@@ -4,9 +4,8 @@
 //! these rules work it out again from their inputs.
 
 use crate::kernel::Reduction::Sum;
-use crate::tensor::attention::{self, Block};
-use crate::tensor::tape::{Context, Contributions, is_tracking};
-use crate::{ConvOptions, DType, KeepDims, Result, Tensor};
+use crate::tensor::tape::{Context, is_tracking};
+use crate::{ConvOptions, DType, Result, Tensor};
 
 pub fn softmax(context: &Context, axis: usize) -> Result<Tensor> {
     let (dy, y) = (context.dy.cast(DType::F32)?, context.result()?.cast(DType::F32)?);
@@ -68,36 +67,4 @@ pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Ten
         &turned.copy()?.reshaped(&[groups * channels, out / groups, height, width])?,
         options.uneven_padding(padding),
     )
-}
-
-pub fn attention(context: &Context, causal: bool) -> Result<Contributions> {
-    let (queries, keys, values, dy) = (context.input(0)?, context.input(1)?, context.input(2)?, context.dy);
-    if is_tracking() {
-        // Each gets a step of its own, since one tensor may be all three.
-        let inputs = [queries.copy()?, keys.copy()?, values.copy()?];
-        let result = attention::composed(&inputs[0], &inputs[1], &inputs[2], causal)?;
-        return context.each(|place| Ok(result.vjp(dy, &[&inputs[place]])?.remove(0)));
-    }
-    let (dtype, log_sum) = (dy.dtype(), &context.record.kept[0]);
-    let expected = (dy.cast(DType::F32)? * context.result()?)?.sum(KeepDims(-1))?;
-    let (mut by_queries, mut by_keys, mut by_values) = (None::<Tensor>, Vec::new(), Vec::new());
-    for block in Block::all(queries.size(-2)?, keys.size(-2)?, causal) {
-        let dy = block.of_queries(dy);
-        let weights = block.scores(&queries, &keys)?.sub(block.of_queries(log_sum))?.exp()?.cast(dtype)?;
-        by_values.push(weights.matmul_transposed(&dy, true, false)?);
-        let by_weights = dy.matmul_transposed(&block.of_keys(&values), false, true)?;
-        let by_scores =
-            by_weights.sub(block.of_queries(&expected))?.mul(weights)?.mul(attention::scale(&queries))?.cast(dtype)?;
-        by_keys.push(by_scores.matmul_transposed(&block.of_queries(&queries), true, false)?);
-        let rows = by_scores.matmul(&block.of_keys(&keys))?;
-        by_queries = Some(match by_queries {
-            Some(sum) => block.put_queries(&sum, &block.of_queries(&sum).add(rows)?)?,
-            None => rows,
-        });
-    }
-    context.each(|place| match place {
-        0 => Ok(by_queries.take().unwrap_or_else(|| queries.zeros_like())),
-        1 => Tensor::concat(&by_keys, -2),
-        _ => Tensor::concat(&by_values, -2),
-    })
 }

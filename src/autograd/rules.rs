@@ -50,7 +50,6 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::CrossEntropy { ignored } => context.each(|_| fused_rules::cross_entropy(context, *ignored)),
         Rule::Conv(options) => context.each(|place| fused_rules::conv(context, place, *options)),
         Rule::FirstMax(axes) => context.each(|_| fused_rules::first_max(context, axes)),
-        Rule::Attention { causal } => fused_rules::attention(context, *causal),
         Rule::Undefined => Err(Error::invalid("", "a WgslOp has no gradient; give it one with custom_gradient")),
         Rule::Closure(rule) => context.each(|place| rule(place, dy)),
         Rule::Own(_, rule) => rule(context),

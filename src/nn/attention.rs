@@ -1,7 +1,7 @@
 //! Multi-head attention.
 
 use super::linear::affine;
-use super::{Layer, Linear, evaluated, module, value_for};
+use super::{Dropout, Layer, Linear, evaluated, module, value_for};
 use crate::error::ensure;
 use crate::tensor::call::{named, op};
 use crate::{AttentionOptions, Device, Param, Result, Tensor};
@@ -24,10 +24,11 @@ pub struct MultiHeadAttention {
     pub in_proj_bias: Option<Param>,
     /// The projection of the result.
     pub out_proj: Linear,
+    dropout: Dropout,
     heads: usize,
     causal: bool,
 }
-module!(MultiHeadAttention { in_proj_weight, in_proj_bias, out_proj, .. });
+module!(MultiHeadAttention { in_proj_weight, in_proj_bias, out_proj, dropout, .. });
 
 impl MultiHeadAttention {
     /// A layer in which every query sees every key. `heads` must divide `width`.
@@ -41,7 +42,7 @@ impl MultiHeadAttention {
             let bound = (1.5 / width as f64).sqrt();
             let in_proj_weight = evaluated(Tensor::uniform([3 * width, width], -bound, bound, device))?;
             let in_proj_bias = Some(Param::new(&Tensor::zeros([3 * width], device)?));
-            Ok(Self { in_proj_weight, in_proj_bias, out_proj, heads, causal: false })
+            Ok(Self { in_proj_weight, in_proj_bias, out_proj, dropout: Dropout::new(0.0)?, heads, causal: false })
         })
     }
 
@@ -57,10 +58,16 @@ impl MultiHeadAttention {
         Self { causal, ..self }
     }
 
+    /// In training, zeroes each attention weight with the given probability.
+    pub fn dropout(self, probability: f64) -> Result<Self> {
+        Ok(Self { dropout: self.dropout.with_probability(probability)?, ..self })
+    }
+
     /// Attends from `queries` to `keys` and `values`.
     ///
-    /// A [mask](AttentionOptions::visible) broadcasts to `[batch, heads, queries, keys]`, so one for padding is
-    /// `[batch, 1, 1, keys]`. A [causal](Self::causal) layer is causal whatever `options` say.
+    /// A [mask](AttentionOptions::visible) or a [bias](AttentionOptions::bias) broadcasts to
+    /// `[batch, heads, queries, keys]`; [lengths](AttentionOptions::key_lengths) hide padding. The layer's own
+    /// [`causal`](Self::causal) and [`dropout`](Self::dropout), if set, apply whatever `options` say.
     #[track_caller]
     pub fn attend(
         &self,
@@ -72,18 +79,31 @@ impl MultiHeadAttention {
         let given = [queries, keys, values];
         op("MultiHeadAttention", &given, || {
             ensure!(given.iter().all(|x| x.rank() == 3), "the inputs must be [batch, time, width]");
-            let weights: [Tensor; 3] = value_for(&self.in_proj_weight, queries)?.chunk(0)?;
-            let biases = self.in_proj_bias.as_ref().map(|bias| value_for(bias, queries)?.chunk::<3>(0)).transpose()?;
-            let by_head = |place: usize| {
-                let projected = affine(given[place], &weights[place], biases.as_ref().map(|biases| &biases[place]))?;
-                let [batch, time, width] = projected.dims()?;
-                projected.reshape([batch, time, self.heads, width / self.heads])?.transpose(1, 2)
-            };
-            let (queries, keys, values) = (by_head(0)?, by_head(1)?, by_head(2)?);
+            let [queries, keys, values] = self.project(given)?;
             let options = if self.causal { options.causal(true) } else { options };
+            let options = if self.dropout.rate() > 0.0 { options.dropout(self.dropout.rate()) } else { options };
             let mixed = queries.attention(&keys, &values, options)?;
             self.out_proj.forward(&mixed.transpose(1, 2)?.flatten(2)?)
         })
+    }
+
+    /// The queries, keys and values, each `[batch, heads, time, width / heads]`.
+    fn project(&self, given: [&Tensor; 3]) -> Result<[Tensor; 3]> {
+        let weight = value_for(&self.in_proj_weight, given[0])?;
+        let bias = self.in_proj_bias.as_ref().map(|bias| value_for(bias, given[0])).transpose()?;
+        let by_head = |projected: Tensor, heads: usize| {
+            let [batch, time, width] = projected.dims()?;
+            projected.reshape([batch, time, heads, width / heads])?.transpose(1, 2)
+        };
+        // Self-attention takes one product for all three.
+        if given.iter().all(|&x| std::ptr::eq(x, given[0])) {
+            return by_head(affine(given[0], &weight, bias.as_ref())?, 3 * self.heads)?.chunk(1);
+        }
+        let (weights, biases) = (weight.chunk::<3>(0)?, bias.map(|bias| bias.chunk::<3>(0)).transpose()?);
+        let one = |place: usize| {
+            by_head(affine(given[place], &weights[place], biases.as_ref().map(|biases| &biases[place]))?, self.heads)
+        };
+        Ok([one(0)?, one(1)?, one(2)?])
     }
 }
 

@@ -29,11 +29,21 @@ impl Dropout {
         }
         Ok(Self { probability, mode: Mode::default() })
     }
+
+    /// The same mode with another probability.
+    pub(super) fn with_probability(self, probability: f64) -> Result<Self> {
+        Ok(Self { mode: self.mode, ..Self::new(probability)? })
+    }
+
+    /// The probability that applies in the present mode.
+    pub(crate) fn rate(&self) -> f64 {
+        if self.mode.is_training() { self.probability } else { 0.0 }
+    }
 }
 
 impl Layer for Dropout {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        if !self.mode.is_training() || self.probability == 0.0 {
+        if self.rate() == 0.0 {
             return Ok(x.clone());
         }
         op("Dropout", &[x], || {

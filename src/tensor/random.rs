@@ -11,7 +11,7 @@ use crate::kernel::Binary;
 use crate::{DType, Device, Result};
 
 /// The values that a uniform draw can take.
-const STEPS: i32 = 1 << 24;
+pub const STEPS: i32 = 1 << 24;
 
 /// The keys of a piece of work that may be run twice.
 struct Keys {
@@ -39,12 +39,8 @@ pub fn with_keys<R>(again: Option<&[u64]>, body: impl FnOnce() -> R) -> (R, Vec<
     (result, KEYS.with_borrow(|scopes| scopes.last().map(|keys| keys.drawn.clone()).unwrap_or_default()))
 }
 
-/// Whether this is the second run of checkpointed work, which must not update any state.
-pub fn is_replaying() -> bool {
-    KEYS.with_borrow(|scopes| scopes.iter().any(|keys| keys.replayed.is_some()))
-}
-
-fn next_key(device: &Device) -> u64 {
+/// The key of the next draw.
+pub fn next_key(device: &Device) -> u64 {
     KEYS.with_borrow_mut(|scopes| {
         let replaying = scopes.iter().rposition(|keys| keys.replayed.is_some());
         let replayed = replaying.and_then(|depth| {
@@ -133,8 +129,15 @@ impl Tensor {
     }
 
     fn random_bits(shape: &[usize], mask: i32, device: &Device) -> Result<Self> {
-        let (key, word) = (next_key(device), |bits: i32| Self::constant(bits.into(), DType::I32, &[], device));
-        let bits = Self::iota(shape, device)?.binary(Binary::Hash, &word(key as i32))?;
-        bits.binary(Binary::Hash, &word((key >> 32) as i32))?.binary(Binary::BitAnd, &word(mask))
+        let mask = Self::constant(mask.into(), DType::I32, &[], device);
+        Self::hashed_places(shape, next_key(device), device)?.binary(Binary::BitAnd, &mask)
+    }
+
+    /// 32 random bits for each element.
+    pub(crate) fn hashed_places(shape: &[usize], key: u64, device: &Device) -> Result<Self> {
+        let word = |bits: i32| Self::constant(bits.into(), DType::I32, &[], device);
+        Self::iota(shape, device)?
+            .binary(Binary::Hash, &word(key as i32))?
+            .binary(Binary::Hash, &word((key >> 32) as i32))
     }
 }

@@ -67,10 +67,6 @@ pub enum Rule {
     Conv(ConvOptions),
     /// A maximum whose gradient goes to the first of equals. Keeps that one's place.
     FirstMax(Shape),
-    /// Keeps each query's log-sum-exp.
-    Attention {
-        causal: bool,
-    },
     /// A user's shader with no gradient of its own.
     Undefined,
     /// A rule that lives beside its op, and holds the values that it reads.
@@ -101,7 +97,6 @@ impl Rule {
             Self::Unary(Exp | Relu | Rsqrt | Sqrt | Tanh) | Self::Softmax(_) | Self::LogSoftmax(_) => Reads::Result,
             Self::Normalise { .. } => Reads::Both,
             Self::Binary(Binary::Div | Binary::Pow) | Self::Reduce(..) | Self::SharedExtreme(_) => Reads::Both,
-            Self::Attention { .. } => Reads::Both,
             Self::Unary(_) | Self::Binary(_) | Self::Clamp | Self::Contract => Reads::Inputs,
             Self::CrossEntropy { .. } => Reads::Inputs,
             Self::Conv(_) => Reads::Inputs,

@@ -1,0 +1,68 @@
+//! Scaled dot-product attention.
+
+mod blocks;
+mod options;
+pub(crate) mod problem;
+
+pub use options::AttentionOptions;
+
+use super::Tensor;
+use super::call::op;
+use super::tape::{Context, Contributions, Reads, Rule, is_tracking, no_grad};
+use crate::Result;
+use blocks::Blocks;
+use problem::Problem;
+
+/// A result, `[batch, heads, queries, out]`, and what its gradient needs. A weight is `exp(score - top - log_total)`.
+/// The two are f32 `[batch, heads, queries, 1]`, and are kept apart since a huge bias would swallow the second.
+pub struct Attended {
+    pub result: Tensor,
+    pub top: Tensor,
+    pub log_total: Tensor,
+}
+
+impl Tensor {
+    /// `softmax(self · keysᵀ / √width) · values`, for queries `[…, queries, width]`, keys `[…, keys, width]` and
+    /// values `[…, keys, out]`. Memory grows linearly with the length, forward and backward. Scores and sums are f32.
+    ///
+    /// The leading axes broadcast. In `[batch, heads, time, width]` the keys and values may also have fewer heads than
+    /// the queries: each then serves an equal run of them.
+    ///
+    /// ```
+    /// # use tilegrad::{AttentionOptions, Device, Tensor};
+    /// let x = Tensor::randn([2, 4, 5, 8], &Device::cpu())?;
+    /// let shared = x.slice(1, ..2)?;
+    /// assert_eq!(x.attention(&shared, &shared, AttentionOptions::new().causal(true))?.shape(), [2, 4, 5, 8]);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    #[doc(alias = "scaled_dot_product_attention")]
+    #[track_caller]
+    pub fn attention(&self, keys: &Self, values: &Self, options: AttentionOptions) -> Result<Self> {
+        let given = [self, keys, values];
+        let optional = [&options.visible, &options.key_lengths, &options.bias].into_iter().flatten();
+        op("attention", &given.into_iter().chain(optional).collect::<Vec<_>>(), || {
+            let (problem, shape) = Problem::new(given, &options)?;
+            let Attended { result, top, log_total } = no_grad(|| Blocks::new(&problem)?.forward())?;
+            // The rule must not own the inputs' steps: a long chain of them would be dropped by recursion.
+            let inputs = problem.inputs();
+            let settings = problem.with_inputs(&inputs.iter().map(|x| x.detach()).collect::<Vec<_>>());
+            let rule = Rule::own(Reads::Both, move |context| {
+                let attended = Attended { result: context.result()?, top: top.clone(), log_total: log_total.clone() };
+                gradients(context, &settings, attended)
+            });
+            result.made_by(rule, &inputs).reshaped(&shape)
+        })
+    }
+}
+
+fn gradients(context: &Context, settings: &Problem, attended: Attended) -> Result<Contributions> {
+    let inputs = (0..context.wanted.len()).map(|place| context.input(place)).collect::<Result<Vec<_>>>()?;
+    let problem = settings.with_inputs(&inputs);
+    // What is added to all of a query's scores changes none of its weights.
+    let of_bias = context.wanted.get(3) == Some(&true) && inputs[3].shape()[3] > 1;
+    let blocks = Blocks::new(&problem)?;
+    // What the forward pass kept has no gradient of its own, which a second derivative needs.
+    let attended = if is_tracking() { blocks.forward()? } else { attended };
+    let found = blocks.backward(&attended, context.dy, of_bias)?;
+    context.each(|place| Ok(found.get(place).cloned().unwrap_or_else(|| inputs[place].zeros_like())))
+}

@@ -1,0 +1,69 @@
+//! What a user can ask of attention.
+
+use crate::Tensor;
+
+/// Which keys each query of [`Tensor::attention`] sees, and how it weighs them.
+///
+/// A key must pass every option to be seen, and a query that sees none gives zeros. What a query does not see has no
+/// say in its result or in the gradients, even if it is NaN or infinite.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct AttentionOptions {
+    pub(super) causal: bool,
+    pub(super) window: Option<usize>,
+    pub(super) filled: Option<usize>,
+    pub(super) visible: Option<Tensor>,
+    pub(super) key_lengths: Option<Tensor>,
+    pub(super) bias: Option<Tensor>,
+    pub(super) scale: Option<f64>,
+    pub(super) dropout: f64,
+}
+
+impl AttentionOptions {
+    /// Every query sees every key.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether the last query sees every key, and each earlier query one fewer.
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// A sliding window: each query sees only the last `keys` of those that [`causal`](Self::causal) would show it.
+    pub fn window(self, keys: usize) -> Self {
+        Self { window: Some(keys), ..self }
+    }
+
+    /// For a cache: the result is that of the first `keys` keys and values alone. Unlike a slice, a number that changes
+    /// with each token replays one plan.
+    pub fn filled(self, keys: usize) -> Self {
+        Self { filled: Some(keys), ..self }
+    }
+
+    /// A bool mask that broadcasts to `[…, queries, keys]`, true where a query may see a key.
+    pub fn visible(self, mask: &Tensor) -> Self {
+        Self { visible: Some(mask.clone()), ..self }
+    }
+
+    /// An i32 tensor `[batch]`: how many keys each sequence has before its padding.
+    pub fn key_lengths(self, lengths: &Tensor) -> Self {
+        Self { key_lengths: Some(lengths.clone()), ..self }
+    }
+
+    /// Floats that broadcast to `[…, queries, keys]` and are added to the scaled scores. They get a gradient, and -∞
+    /// hides a key.
+    pub fn bias(self, bias: &Tensor) -> Self {
+        Self { bias: Some(bias.clone()), ..self }
+    }
+
+    /// What the products of queries and keys are multiplied by, in place of `1 / √width`.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Zeroes each weight with this probability, and scales up the rest. In evaluation, leave it at 0.
+    pub fn dropout(self, probability: f64) -> Self {
+        Self { dropout: probability, ..self }
+    }
+}
