@@ -27,20 +27,6 @@ pub fn normalise(context: &Context, axes: &[usize], epsilon: f64) -> Result<Tens
     dy.sub(shift)?.sub(y * stretch)? * scale
 }
 
-pub fn cross_entropy(context: &Context, ignored: i32) -> Result<Tensor> {
-    let (logits, labels) = (context.input(0)?.cast(DType::F32)?, context.input(1)?);
-    let kept = &context.record.kept;
-    let probabilities = if is_tracking() { logits.softmax(-1)? } else { logits.sub(&kept[0])?.sub(&kept[1])?.exp()? };
-    let labels = labels.broadcast_to(logits.shape())?;
-    let slopes = context.dy * (probabilities - labels.eq(logits.places_along(&[logits.rank() - 1])));
-    labels.ne(ignored)?.where_cond(slopes, 0)
-}
-
-pub fn first_max(context: &Context, axes: &[usize]) -> Result<Tensor> {
-    let windows = Tensor::zeros(context.shape(0), context.dy.device())?;
-    context.record.kept[0].eq(windows.places_along(axes))?.where_cond(context.dy, 0)
-}
-
 /// For stride 1, where the input's gradient is itself a convolution.
 pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Tensor> {
     let (filters, groups) = (context.input(1)?, options.groups);

@@ -24,7 +24,7 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::Reduce(Reduction::Sum, _) => context.each(|_| dy.broadcast_to(context.shape(0))),
         // Every tied element gets all of dy.
         Rule::Reduce(Reduction::Max | Reduction::Min, _) => context.each(|_| dy * input(0)?.eq(context.result())),
-        Rule::Reduce(Reduction::Product, axes) => context.each(|_| dy * product_of_others(&input(0)?, axes)),
+        Rule::Reduce(Reduction::Product, axes) => context.each(|_| dy * input(0)?.product_of_others(axes)),
         Rule::SharedExtreme(axes) => context.each(|_| {
             let ties = input(0)?.eq(context.result())?.cast(DType::F32)?;
             (dy / ties.reduce(Reduction::Sum, axes)) * ties
@@ -47,9 +47,7 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::Softmax(axis) => context.each(|_| fused_rules::softmax(context, *axis)),
         Rule::LogSoftmax(axis) => context.each(|_| fused_rules::log_softmax(context, *axis)),
         Rule::Normalise { axes, epsilon } => context.each(|_| fused_rules::normalise(context, axes, *epsilon)),
-        Rule::CrossEntropy { ignored } => context.each(|_| fused_rules::cross_entropy(context, *ignored)),
         Rule::Conv(options) => context.each(|place| fused_rules::conv(context, place, *options)),
-        Rule::FirstMax(axes) => context.each(|_| fused_rules::first_max(context, axes)),
         Rule::Undefined => Err(Error::invalid("", "a WgslOp has no gradient; give it one with custom_gradient")),
         Rule::Closure(rule) => context.each(|place| rule(place, dy)),
         Rule::Own(_, rule) => rule(context),
@@ -81,18 +79,4 @@ fn contraction(operand: &Tensor, other: &Tensor, dy: &Tensor, dtype: DType) -> R
     let gradient = dy.contract_in_order(other, &broadcast_axes(&aligned, &domain), &order)?;
     let gradient = gradient.permuted(&order).cast(dtype)?.permuted(&inverse(&order));
     gradient.broadcast_to(aligned)?.reshaped(operand.shape())
-}
-
-/// For each element, the product of the others along `axes`. Halving needs no division, so zeros are no trouble.
-fn product_of_others(x: &Tensor, axes: &[usize]) -> Result<Tensor> {
-    let Some((&axis, rest)) = axes.split_first() else { return Ok(x.ones_like()) };
-    let size = x.shape()[axis];
-    if size <= 1 {
-        return product_of_others(x, rest);
-    }
-    let mut pads = vec![[0, 0]; x.rank() - axis];
-    pads[0][1] = size % 2;
-    let [first, second] = x.pad(&pads, 1.0)?.chunk(axis as isize)?;
-    let outside = product_of_others(&(&first * &second)?, axes)?;
-    Ok(Tensor::concat(&[(&outside * second)?, (&outside * first)?], axis as isize)?.narrow(axis, 0, size))
 }

@@ -2,10 +2,12 @@
 
 use crate::error::ensure;
 use crate::tensor::call::op;
-use crate::{DType, Result, Tensor};
+use crate::{DType, KeepDims, Result, Tensor};
 
 /// What stands for the logarithm of 0, as in PyTorch.
 const LOG_OF_ZERO: f64 = -100.0;
+/// The least that the slope of a cross-entropy is divided by, as in PyTorch.
+const LEAST_SPREAD: f64 = 1e-12;
 
 impl Tensor {
     /// The mean squared difference from `targets`.
@@ -36,11 +38,15 @@ impl Tensor {
     #[track_caller]
     pub fn binary_cross_entropy(&self, targets: &Self) -> Result<Self> {
         self.mean_loss("binary_cross_entropy", targets, |x, targets| {
-            // The inner selections keep 0 / 0 out of the gradient.
-            let (never, always) = (x.eq(0)?, x.eq(1)?);
-            let yes = never.where_cond(LOG_OF_ZERO, never.where_cond(1, x)?.log())?;
-            let no = always.where_cond(LOG_OF_ZERO, always.where_cond(0, x)?.neg()?.log1p())?;
-            no.mul(targets - 1)?.sub(yes * targets)
+            let (p, t) = (x.detach(), targets.detach());
+            let (yes, no) = (p.log()?.maximum(LOG_OF_ZERO)?, p.neg()?.log1p()?.maximum(LOG_OF_ZERO)?);
+            let losses = no.mul(&t - 1)?.sub(yes * t)?;
+            let (p, t) = (x.clone(), targets.clone());
+            // The limit on the logarithms is flat, and would leave the worst predictions with no gradient.
+            Ok(losses.with_rule(&[x, targets], move |place, dy| match place {
+                0 => dy * ((&p - &t)? / p.mul(1 - &p)?.maximum(LEAST_SPREAD)),
+                _ => dy * (p.neg()?.log1p()? - p.log()),
+            }))
         })
     }
 
@@ -48,7 +54,7 @@ impl Tensor {
     #[track_caller]
     pub fn binary_cross_entropy_with_logits(&self, targets: &Self) -> Result<Self> {
         self.mean_loss("binary_cross_entropy_with_logits", targets, |x, targets| {
-            x.softplus()?.mul(1 - targets)?.add(x.neg()?.softplus()? * targets)
+            weighted(&x.softplus()?, &(1 - targets)?)?.add(weighted(&x.neg()?.softplus()?, targets))
         })
     }
 
@@ -56,9 +62,8 @@ impl Tensor {
     #[track_caller]
     pub fn soft_cross_entropy(&self, targets: &Self) -> Result<Self> {
         self.mean_loss("soft_cross_entropy", targets, |x, targets| {
-            // A class that is masked with -infinity and has no weight adds nothing.
-            let logs = x.log_softmax(-1)?;
-            logs.is_inf()?.logical_and(targets.eq(0))?.where_cond(0, logs)?.mul(targets)?.sum(-1)?.neg()
+            let x = without_unweighted(x, &targets.any(KeepDims(-1))?)?;
+            weighted(&x.log_softmax(-1)?, targets)?.sum(-1)?.neg()
         })
     }
 
@@ -75,4 +80,14 @@ impl Tensor {
             each(&self.cast(DType::F32)?, &targets.cast(DType::F32)?)?.mean(..)
         })
     }
+}
+
+/// `terms * weights`, where a term of no weight has no say even if it is infinite or NaN.
+fn weighted(terms: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    without_unweighted(terms, weights)?.mul(weights)
+}
+
+/// Zeroes the terms that have no weight and are not finite. The finite ones stay, for the weights' gradient.
+fn without_unweighted(terms: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    terms.is_finite()?.logical_or(weights)?.where_cond(terms, 0)
 }

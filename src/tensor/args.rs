@@ -28,7 +28,7 @@ pub trait SliceRange: sealed::SliceRange {}
 impl<T: sealed::SliceRange> SliceRange for T {}
 
 /// The other side of an elementwise op: a tensor, a `Result` of one, an `f32`, `f64`, `i32` or `usize`, or a `bool`.
-/// A number takes the tensor's float type, so it never widens it.
+/// A number takes the tensor's float type, so it never widens it. In a comparison it is rounded to that type.
 #[diagnostic::on_unimplemented(note = "an operand is a Tensor, a Result<Tensor>, an f32, f64, i32 or usize, or a bool")]
 pub trait Operand: sealed::Operand {}
 impl<T: sealed::Operand> Operand for T {}
@@ -184,7 +184,7 @@ macro_rules! operands {
         })+
         $(impl sealed::Operand for $scalar {
             fn beside(self, partner: DType, device: &Device) -> Result<Tensor> {
-                let dtype = if partner.is_float() { partner } else { partner.max($dtype) };
+                let dtype = if partner.is_float() { partner } else { partner.promote($dtype) };
                 Ok(Tensor::constant(self.into(), dtype, &[], device))
             }
         })+

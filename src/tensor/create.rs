@@ -96,7 +96,7 @@ impl Tensor {
     #[track_caller]
     pub fn from_slice<T: Element>(values: &[T], shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
         op("from_slice", &[], || {
-            let words: Vec<u32> = values.iter().map(|value| value.to_word()).collect();
+            let words = crate::error::gather(values.iter().map(|value| value.to_word()))?;
             Self::from_words(&words, T::DTYPE, shape.as_ref(), device)
         })
     }
@@ -140,6 +140,7 @@ impl Tensor {
 
     /// `value`, with this tensor's shape, dtype and device.
     pub fn full_like(&self, value: f64) -> Self {
+        let value = if self.dtype() == DType::F16 { half::f16::from_f32(value as f32).to_f64() } else { value };
         Self::constant(value, self.dtype(), self.shape(), self.device())
     }
 

@@ -1,8 +1,8 @@
 //! Cross-entropy with labels: one dispatch over rows, with a gradient rule of its own.
 
+use super::Tensor;
 use super::call::op;
-use super::tape::Rule;
-use super::{KeepDims, Tensor};
+use super::tape::is_tracking;
 use crate::error::ensure;
 use crate::kernel::Reduction::{Max, Sum};
 use crate::{DType, Result};
@@ -70,21 +70,39 @@ impl Tensor {
             let examples = &self.shape()[..last[0]];
             ensure!(labels.shape() == examples, "the labels must have shape {examples:?}");
             let labels = labels.checked_indices(0..classes as i64, Some(ignored))?.unsqueeze(-1)?;
-            let logits = self.as_float()?;
-            let x = logits.detach().cast(DType::F32)?;
-            let top = x.reduce(Max, &last)?;
-            let log_sum = x.sub(&top)?.exp()?.reduce(Sum, &last)?.log()?;
-            let chosen = labels.eq(x.places_along(&last))?.where_cond(&x, 0)?.reduce(Sum, &last)?;
-            let losses = labels.ne(ignored)?.where_cond(top.sub(chosen)?.add(&log_sum), 0)?;
-            // Stored, so that the three reductions above share a dispatch rather than feed the mean.
-            losses.view().node.pin();
-            let mut losses =
-                losses.made_keeping(Rule::CrossEntropy { ignored }, &[&logits, &labels], vec![top, log_sum]);
-            if smoothing > 0.0 {
-                let spread = logits.cast(DType::F32)?.log_softmax(-1)?.mean(KeepDims(-1))?.mul(-smoothing)?;
-                losses = labels.ne(ignored)?.where_cond(losses.mul(1.0 - smoothing)? + spread, 0)?;
-            }
-            if per_example { losses.squeeze(-1) } else { losses.sum(..)?.div(labels.ne(ignored)?.sum(..)) }
+            let (logits, counted) = (self.as_float()?, labels.ne(ignored)?);
+            let [losses, top, log_sum] = logits.detach().row_losses(&labels, ignored, smoothing)?;
+            let losses = losses.with_rule(&[&logits.clone()], move |_, dy| {
+                let (x, labels) = (logits.cast(DType::F32)?, labels.broadcast_to(logits.shape())?);
+                let counted = labels.ne(ignored)?;
+                let probabilities = match is_tracking() {
+                    true => counted.where_cond(&x, 0)?.softmax(-1)?,
+                    false => x.sub(&top)?.sub(&log_sum)?.exp()?,
+                };
+                let share = smoothing / classes as f64;
+                let targets = labels.eq(x.places_along(&last))?.where_cond(1.0 - smoothing + share, share)?;
+                // A selection and not a product: what is left out has no say, even if it is NaN.
+                counted.where_cond(probabilities.sub(targets)?.mul(dy), 0)
+            });
+            if per_example { losses.squeeze(-1) } else { losses.sum(..)?.div(counted.sum(..)) }
         })
+    }
+
+    /// For each row of these logits: its loss, its maximum, and the log of its sum once that is taken away.
+    fn row_losses(&self, labels: &Self, ignored: i32, smoothing: f64) -> Result<[Self; 3]> {
+        let (x, last) = (self.cast(DType::F32)?, [self.rank() - 1]);
+        let top = x.reduce(Max, &last)?;
+        let shifted = x.sub(&top)?;
+        let log_sum = shifted.exp()?.reduce(Sum, &last)?.log()?;
+        let chosen = labels.eq(x.places_along(&last))?.where_cond(&x, 0)?.reduce(Sum, &last)?.sub(&top)?;
+        let expected = match smoothing {
+            0.0 => chosen,
+            1.0 => shifted.average(&last)?,
+            _ => chosen.mul(1.0 - smoothing)?.add(shifted.average(&last)?.mul(smoothing))?,
+        };
+        let losses = labels.ne(ignored)?.where_cond(log_sum.sub(expected), 0)?;
+        // Stored, so that the reductions above share a dispatch rather than feed the mean.
+        losses.view().node.pin();
+        Ok([losses, top, log_sum])
     }
 }

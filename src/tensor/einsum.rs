@@ -1,12 +1,13 @@
-//! Einstein summation, as contractions of the operands from left to right.
+//! Einstein summation, as contractions of two operands at a time.
 
 use std::borrow::Borrow;
 
 use super::Tensor;
 use super::call::op;
 use crate::error::ensure;
-use crate::layout::{Layout, Shape};
-use crate::{Error, Result};
+use crate::kernel::Reduction::Sum;
+use crate::layout::{Layout, Shape, broadcast_shapes};
+use crate::{DType, Error, Result};
 
 /// A letter, or one of the axes that `...` stands for, counted from the last.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,7 +18,7 @@ enum Label {
 
 impl Tensor {
     /// Einstein summation, as in NumPy: `Tensor::einsum("bij,bjk->bik", &[&a, &b])`.
-    /// It takes `...`, repeated letters, and equations with no `->`.
+    /// It takes `...`, repeated letters, and equations with no `->`. It chooses the order of the products.
     #[track_caller]
     pub fn einsum(equation: &str, tensors: &[impl Borrow<Self>]) -> Result<Self> {
         let operands: Vec<&Self> = tensors.iter().map(Borrow::borrow).collect();
@@ -29,20 +30,14 @@ impl Tensor {
                     labels.push(*label);
                 }
             }
-            let mut sizes = Shape::from_elem(1, labels.len());
-            let mut result: Option<Self> = None;
-            for (place, (operand, term)) in operands.iter().zip(&terms).enumerate() {
+            let (mut sizes, mut factors) = (Shape::from_elem(1, labels.len()), Vec::new());
+            for (operand, term) in operands.iter().zip(&terms) {
                 let aligned = operand.aligned(term, &labels)?;
-                sizes = crate::layout::broadcast_shapes(&sizes, aligned.shape())
+                sizes = broadcast_shapes(&sizes, aligned.shape())
                     .ok_or_else(|| Error::invalid("", format!("a letter of {equation:?} has two different sizes")))?;
-                let finished = |axis: &usize| !terms[place + 1..].iter().flatten().any(|label| *label == labels[*axis]);
-                let summed: Shape = (output.len()..labels.len()).filter(finished).collect();
-                result = Some(match result {
-                    Some(so_far) => so_far.contract(&aligned, &summed)?,
-                    None => aligned.sum(super::KeepDims(&summed[..]))?,
-                });
+                factors.push(aligned);
             }
-            result.ok_or_else(|| Error::invalid("", "there are no tensors"))?.reshaped(&sizes[..output.len()])
+            Factors { factors, kept: output.len() }.product()?.reshaped(&sizes[..output.len()])
         })
     }
 
@@ -66,6 +61,58 @@ impl Tensor {
             Layout::from_dims(distinct.iter().map(dim), layout.offset)
         };
         self.viewed(diagonals).reshaped(&shape)
+    }
+}
+
+/// Tensors of one rank, to be multiplied and summed over all axes but the first `kept`.
+struct Factors {
+    factors: Vec<Tensor>,
+    kept: usize,
+}
+
+impl Factors {
+    fn product(mut self) -> Result<Tensor> {
+        let dtype = self.factors.iter().map(Tensor::dtype).fold(DType::I32, DType::promote);
+        let users = self.users();
+        let own: Vec<Shape> = self.factors.iter().map(|factor| self.finished(&[factor], &users)).collect();
+        // What one step hands to the next may not fit in f16.
+        let steps = self.factors.len() - 1 + own.iter().filter(|axes| !axes.is_empty()).count();
+        let working = if steps > 1 { dtype.computed() } else { dtype };
+        for (factor, axes) in self.factors.iter_mut().zip(&own) {
+            *factor = factor.cast(working)?.reduce(Sum, axes)?;
+        }
+        while let Some((first, second, summed)) = self.best_pair() {
+            let other = self.factors.remove(second);
+            self.factors[first] = self.factors[first].contract(&other, &summed)?;
+        }
+        self.factors[0].cast(dtype)
+    }
+
+    /// For each axis, how many factors move along it.
+    fn users(&self) -> Shape {
+        let users_of = |axis| self.factors.iter().filter(|factor| factor.shape()[axis] != 1).count();
+        (0..self.factors[0].rank()).map(users_of).collect()
+    }
+
+    /// The summed axes that `group` moves along, and no other factor does.
+    fn finished(&self, group: &[&Tensor], users: &[usize]) -> Shape {
+        let inside = |axis: usize| group.iter().filter(|factor| factor.shape()[axis] != 1).count();
+        (self.kept..users.len()).filter(|&axis| users[axis] > 0 && inside(axis) == users[axis]).collect()
+    }
+
+    /// The two factors whose product adds least to the elements held, or else takes least work, and its summed axes.
+    fn best_pair(&self) -> Option<(usize, usize, Shape)> {
+        let (users, count) = (self.users(), self.factors.len());
+        let pairs = (0..count).flat_map(|first| (first + 1..count).map(move |second| (first, second)));
+        let candidates = pairs.map(|(first, second)| {
+            let (a, b) = (&self.factors[first], &self.factors[second]);
+            let summed = self.finished(&[a, b], &users);
+            let size = |axis: usize| a.shape()[axis].max(b.shape()[axis]) as i64;
+            let work = (0..users.len()).map(size).fold(1, i64::saturating_mul);
+            let len = (0..users.len()).filter(|axis| !summed.contains(axis)).map(size).fold(1, i64::saturating_mul);
+            ((len - a.len() as i64 - b.len() as i64, work), (first, second, summed))
+        });
+        candidates.min_by_key(|(cost, _)| *cost).map(|(_, pair)| pair)
     }
 }
 

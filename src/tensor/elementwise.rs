@@ -4,7 +4,7 @@ use super::call::op;
 use super::tape::Rule;
 use super::{Operand, Tensor};
 use crate::error::ensure;
-use crate::graph::Op;
+use crate::graph::{Op, State};
 use crate::kernel::{Binary, Map, Unary};
 use crate::layout::{Shape, broadcast_shapes};
 use crate::{DType, Error, Result};
@@ -153,7 +153,12 @@ impl Tensor {
     #[track_caller]
     pub fn lerp(&self, end: &Self, weight: impl Operand) -> Result<Self> {
         let weight = &weight.beside(self.dtype().or_float(), self.device())?;
-        op("lerp", &[self, end, weight], || self.add(end.sub(self)?.mul(weight)))
+        op("lerp", &[self, end, weight], || {
+            // The distance between two f16 values may not fit in one.
+            let dtype = self.dtype().promote(end.dtype()).promote(weight.dtype());
+            let start = self.cast(dtype.computed())?;
+            start.add(end.cast(dtype.computed())?.sub(&start)?.mul(weight))?.cast(dtype.promote(DType::I32))
+        })
     }
 
     /// `if_true` where this bool tensor is true, and `if_false` elsewhere: NumPy's `where`.
@@ -164,7 +169,7 @@ impl Tensor {
         let (yes, no) = (if_true.beside(partner, self.device())?, if_false.beside(partner, self.device())?);
         op("where_cond", &[self, &yes, &no], || {
             ensure!(self.dtype() == DType::Bool, "the condition must be bool");
-            let dtype = yes.dtype().max(no.dtype());
+            let dtype = yes.dtype().promote(no.dtype());
             Self::map(Map::Select, Rule::Select, &[self, &yes.cast(dtype)?, &no.cast(dtype)?], dtype)
         })
     }
@@ -195,19 +200,40 @@ impl Tensor {
     }
 
     pub(crate) fn unary(&self, op: Unary) -> Result<Self> {
-        let dtype = self.dtype().max(DType::I32);
+        let dtype = self.dtype().promote(DType::I32);
         let dtype = if op.wgsl(dtype).is_some() { dtype } else { DType::F32 };
         Self::map(Map::Unary(op), Rule::Unary(op), &[&self.cast(dtype)?], op.result(dtype))
     }
 
     pub(crate) fn binary(&self, op: Binary, other: &Self) -> Result<Self> {
-        let dtype = match (op, self.dtype().max(other.dtype())) {
+        let dtype = match (op, self.dtype().promote(other.dtype())) {
             (Binary::Add, DType::Bool) => return self.binary(Binary::Maximum, other),
             (Binary::Sub | Binary::FloorDiv | Binary::Rem | Binary::Pow, DType::Bool) => DType::I32,
             (_, dtype) if op.wgsl(dtype).is_some() => dtype,
             _ => DType::F32,
         };
-        Self::map(Map::Binary(op), Rule::Binary(op), &[&self.cast(dtype)?, &other.cast(dtype)?], op.result(dtype))
+        let (mut x, mut y) = (self.cast(dtype)?, other.cast(dtype)?);
+        let has_scalar = || [&x, &y].iter().any(|side| side.scalar().is_some_and(|value| value != 0.0));
+        if dtype == DType::F16 && op.result(dtype) == DType::Bool && has_scalar() {
+            (x, y) = (x.rounded_to_half()?, y.rounded_to_half()?);
+        }
+        Self::map(Map::Binary(op), Rule::Binary(op), &[&x, &y], op.result(dtype))
+    }
+
+    /// The value of a constant.
+    fn scalar(&self) -> Option<f64> {
+        match &*self.view().node.state() {
+            State::Pending { op: Op::Constant(word), .. } => Some(self.dtype().value(*word)),
+            _ => None,
+        }
+    }
+
+    /// This f16 tensor as it would be stored. Scalars, and values inside a kernel, have f32's precision until then.
+    fn rounded_to_half(&self) -> Result<Self> {
+        match self.scalar() {
+            Some(value) => Ok(self.full_like(value)),
+            None => self.detach().cast(DType::F32)?.cast(DType::F16),
+        }
     }
 
     fn map(op: Map, rule: Rule, inputs: &[&Self], dtype: DType) -> Result<Self> {

@@ -61,7 +61,7 @@ impl Tensor {
             ensure!(indices.rank() <= 1, "the indices must be a vector");
             let spread = indices.as_positions(self.shape()[axis])?.spread_along(axis, self.shape())?;
             ensure!(spread.shape() == values.shape(), "the values must have shape {:?}", spread.shape());
-            let dtype = self.dtype().max(values.dtype()).max(DType::I32);
+            let dtype = self.dtype().promote(values.dtype()).promote(DType::I32);
             self.cast(dtype)?.scatter_add(&spread, &values.cast(dtype)?, axis)
         })
     }

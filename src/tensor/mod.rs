@@ -18,10 +18,13 @@ mod operators;
 mod pool;
 pub(crate) mod random;
 mod read;
+mod rearrange;
 mod reduce;
+mod scan;
 mod sort;
 pub(crate) mod tape;
 mod view;
+mod wide;
 
 use std::sync::Arc;
 
@@ -40,7 +43,7 @@ use crate::error::ensure;
 use crate::graph::{Inputs, Node, Op, View};
 use crate::layout::{Layout, count};
 use crate::{DType, Device, Result};
-use tape::Step;
+use tape::{Rule, Step};
 
 /// The most axes that a tensor can have.
 const MAX_RANK: usize = 8;
@@ -156,6 +159,15 @@ impl Tensor {
             device.evaluate(&[&node])?;
         }
         Ok(Self::from_parts(View { node, layout: Layout::contiguous(shape) }, device, None))
+    }
+
+    /// Notes that this was made from `inputs`. Given one's place and this tensor's gradient, `rule` gives that one's.
+    pub(crate) fn with_rule(
+        self,
+        inputs: &[&Self],
+        rule: impl Fn(usize, &Self) -> Result<Self> + Send + Sync + 'static,
+    ) -> Self {
+        self.made_by(Rule::Closure(Arc::new(rule)), inputs)
     }
 
     /// One value in every position, which takes no memory.

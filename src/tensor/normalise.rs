@@ -3,7 +3,7 @@
 
 use super::Tensor;
 use super::call::op;
-use super::tape::{Rule, no_grad};
+use super::tape::{Rule, is_tracking, no_grad};
 use crate::error::ensure;
 use crate::kernel::Reduction::{Max, Sum};
 use crate::layout::Shape;
@@ -32,7 +32,14 @@ impl Tensor {
                 let weights = x.sub(x.reduce(Max, &[axis]))?.exp()?;
                 weights.div(weights.reduce(Sum, &[axis]))
             })?;
-            Ok(result.made_by(Rule::Softmax(axis), &[&x]))
+            if x.dtype() == DType::F32 {
+                return Ok(result.made_by(Rule::Softmax(axis), &[&x]));
+            }
+            // A weight too small for f16 can still have a gradient that is not, so this works from the input.
+            Ok(result.with_rule(&[&x.clone()], move |_, dy| {
+                let y = x.cast(DType::F32)?.softmax(axis as isize)?;
+                y.mul(dy.sub(y.mul(dy)?.reduce(Sum, &[axis])))
+            }))
         })
     }
 
@@ -55,7 +62,30 @@ impl Tensor {
         op("layer_norm", &[self, weight, bias], || {
             let width = [self.size(-1)?];
             ensure!(weight.shape() == width && bias.shape() == width, "the weight and bias must have shape {width:?}");
-            self.normalised(&[self.rank() - 1], epsilon)?.0.mul(weight)?.add(bias)?.cast(self.dtype().or_float())
+            let (x, weight, last) = (self.as_float()?, weight.clone(), [self.rank() - 1]);
+            let (centred, statistics) = x.detach().centred(&last)?;
+            let (scale, mean) = (statistics.scale(epsilon)?, statistics.mean);
+            let result = centred.mul(&scale)?.mul(weight.detach())?.add(bias.detach())?.cast(x.dtype())?;
+            Ok(result.with_rule(&[&x.clone(), &weight.clone(), bias], move |place, dy| {
+                // Each gradient works the normalised values out again, so they are never stored or rounded to f16.
+                let dy = dy.cast(DType::F32)?;
+                let (centred, scale) = if is_tracking() {
+                    let (centred, statistics) = x.centred(&last)?;
+                    (centred, statistics.scale(epsilon)?)
+                } else {
+                    (x.cast(DType::F32)?.sub(&mean)?, scale.clone())
+                };
+                let y = centred.mul(&scale)?;
+                match place {
+                    0 => {
+                        let dy = dy.mul(&weight)?;
+                        let (shift, stretch) = (dy.average(&last)?, dy.mul(&y)?.average(&last)?);
+                        dy.sub(shift)?.sub(y.mul(stretch))?.mul(scale)
+                    }
+                    1 => dy.mul(y),
+                    _ => Ok(dy),
+                }
+            }))
         })
     }
 

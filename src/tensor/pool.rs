@@ -1,11 +1,11 @@
 //! Pooling: a reduction over a view of the input's windows.
 
 use super::call::op;
-use super::tape::{Rule, will_track};
-use super::{ConvOptions, Pair, Tensor};
+use super::tape::will_track;
+use super::{ConvOptions, Pair, Tensor, checked_len};
 use crate::error::ensure;
 use crate::kernel::Reduction;
-use crate::layout::Shape;
+use crate::layout::{Shape, inverse};
 use crate::{DType, Result};
 
 /// How a pooling window moves: `PoolOptions::new(3).stride(2).padding(1)`. A plain size converts to it.
@@ -31,6 +31,28 @@ impl PoolOptions {
     pub fn padding(self, padding: impl Pair) -> Self {
         Self { movement: self.movement.padding(padding), ..self }
     }
+
+    fn padding_before(&self) -> [usize; 2] {
+        self.movement.padding.map(|[before, _]| before)
+    }
+
+    fn check(&self, shape: &[usize]) -> Result<()> {
+        let (size, padding) = (self.size, self.padding_before());
+        ensure!(shape.len() >= 2, "needs rank 2 or more");
+        self.movement.check(size)?;
+        ensure!(padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2, "padding {padding:?} is over half of {size:?}");
+        let image = &shape[shape.len() - 2..];
+        let padded = [0, 1].map(|axis| image[axis] + 2 * padding[axis]);
+        ensure!(padded[0] >= size[0] && padded[1] >= size[1], "a window of {size:?} does not fit in {padded:?}");
+        ensure!(!image.contains(&0), "the image is empty");
+        Ok(())
+    }
+
+    /// Whether each element of `shape` is in exactly one window, with no padding.
+    fn tiles(&self, shape: &[usize]) -> bool {
+        let divides = shape[shape.len() - 2..].iter().zip(self.size).all(|(image, size)| image % size == 0);
+        divides && self.movement.stride == self.size && self.padding_before() == [0; 2]
+    }
 }
 
 impl<P: Pair> From<P> for PoolOptions {
@@ -53,14 +75,22 @@ impl Tensor {
     #[track_caller]
     pub fn max_pool2d(&self, options: impl Into<PoolOptions>) -> Result<Self> {
         op("max_pool2d", &[self], || {
+            let options = options.into();
+            options.check(self.shape())?;
+            if options.tiles(self.shape()) {
+                return self.max_of_tiles(options.size);
+            }
             let lowest = if self.dtype() == DType::Bool { 0.0 } else { Reduction::Max.identity() };
-            self.pool(options.into(), lowest, |windows, axes| {
-                if !will_track(&[windows]) {
-                    return windows.reduce(Reduction::Max, axes);
-                }
-                let (best, place) = windows.first_extreme(Reduction::Max, axes)?;
-                Ok(best.made_keeping(Rule::FirstMax(Shape::from_slice(axes)), &[windows], vec![place]))
-            })
+            if !will_track(&[self]) {
+                return self.reduce_windows(options, lowest, Reduction::Max);
+            }
+            let (windows, taps) = (self.detach().padded_windows(options, lowest)?, [self.rank(), self.rank() + 1]);
+            let image = Self::iota(&self.shape()[self.rank() - 2..], self.device())?;
+            let found = windows.eq(windows.reduce(Reduction::Max, &taps))?.logical_or(windows.is_nan())?;
+            // The padding has the last place of all, so it loses every tie.
+            let places = found.where_cond(image.padded_windows(options, i32::MAX.into()), i32::MAX)?;
+            let places = places.reduce(Reduction::Min, &taps)?.without_axes(&taps)?;
+            self.flatten(-2)?.gather(&places.flatten(-2)?, self.rank() - 2)?.reshaped(places.shape())
         })
     }
 
@@ -68,36 +98,103 @@ impl Tensor {
     #[track_caller]
     pub fn avg_pool2d(&self, options: impl Into<PoolOptions>) -> Result<Self> {
         let options = options.into();
-        let sums = |x: &Self| x.pool(options, 0.0, |windows, axes| windows.reduce(Reduction::Sum, axes));
+        let sums = |x: &Self| x.reduce_windows(options, 0.0, Reduction::Sum);
         op("avg_pool2d", &[self], || {
+            options.check(self.shape())?;
             self.in_f32(|x| {
-                let total = sums(x)?;
-                if options.movement.padding == [[0; 2]; 2] {
-                    return total.div(options.size[0] as f64 * options.size[1] as f64);
+                if options.tiles(x.shape()) {
+                    return x.reduce_tiles(options.size, Self::average);
                 }
-                total.div(sums(&Self::ones(&x.shape()[x.rank() - 2..], x.device())?))
+                if options.padding_before() == [0; 2] {
+                    return sums(x)?.div(options.size[0] as f64 * options.size[1] as f64);
+                }
+                sums(x)?.div(sums(&Self::ones(&x.shape()[x.rank() - 2..], x.device())?))
             })
         })
     }
 
-    fn pool(
-        &self,
-        options: PoolOptions,
-        margin: f64,
-        reduce: impl Fn(&Self, &[usize]) -> Result<Self>,
-    ) -> Result<Self> {
-        let PoolOptions { size, movement } = options;
-        ensure!(self.rank() >= 2, "needs rank 2 or more");
-        movement.check(size)?;
-        let padding = movement.padding.map(|[before, _]| before);
-        ensure!(padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2, "padding {padding:?} is over half of {size:?}");
-        let (padded, first) = (self.pad(&movement.padding, margin)?, self.rank() - 2);
-        let windows = padded.windows(size, movement)?;
-        // In this order windows that tile the image are a plain reshape, whose gradient fuses with its neighbours.
-        let order: Shape = (0..first).chain([first, first + 2, first + 1, first + 3]).collect();
-        let windows = windows.permuted(&order);
-        let tiles = movement.stride == size && windows.len() == padded.len();
-        let windows = if tiles { padded.reshaped(windows.shape())? } else { windows };
-        reduce(&windows, &[first + 1, first + 3])?.without_axes(&[first + 1, first + 3])
+    /// Means that bring the last two axes to `size`, whatever theirs: `x.adaptive_avg_pool2d(1)` is each image's mean.
+    /// Windows overlap where the sizes do not divide, as in PyTorch.
+    #[track_caller]
+    pub fn adaptive_avg_pool2d(&self, size: impl Pair) -> Result<Self> {
+        op("adaptive_avg_pool2d", &[self], || {
+            ensure!(self.rank() >= 2, "needs rank 2 or more");
+            let (first, [down, across]) = (self.rank() - 2, size.pair());
+            let [height, width] = [first, first + 1].map(|axis| self.shape()[axis]);
+            ensure!(down > 0 && across > 0, "the size must be positive, not {:?}", size.pair());
+            ensure!(height > 0 && width > 0, "the image is empty");
+            checked_len(&[&self.shape()[..first], &[down, across]].concat())?;
+            self.in_f32(|x| match (height % down, width % across) {
+                (0, 0) => x.reduce_tiles([height / down, width / across], Self::average),
+                // The axis that shrinks more goes first, so that nothing between is larger than both ends.
+                _ if down as u64 * width as u64 <= across as u64 * height as u64 => {
+                    x.means_along(first, down)?.means_along(first + 1, across)
+                }
+                _ => x.means_along(first + 1, across)?.means_along(first, down),
+            })
+        })
+    }
+
+    /// The means of `count` windows that cover an axis between them.
+    fn means_along(&self, axis: usize, count: usize) -> Result<Self> {
+        let (size, parts) = (self.shape()[axis] as u64, count as u64);
+        let starts: Vec<i32> = (0..parts).map(|part| (part * size / parts) as i32).collect();
+        let ends: Vec<i32> = (1..=parts).map(|part| (part * size).div_ceil(parts) as i32).collect();
+        let longest = starts.iter().zip(&ends).map(|(start, end)| (end - start) as usize).max().unwrap_or(1);
+        // As `[window, tap, 1, …]`, to line up with what is taken.
+        let ones = vec![1; self.rank() - axis - 1];
+        let column = |bounds: &[i32]| Self::from_slice(bounds, [&[count, 1], &ones[..]].concat(), self.device());
+        let (starts, ends) = (column(&starts)?, column(&ends)?);
+        let places = starts.add(Self::iota(&[&[longest], &ones[..]].concat(), self.device()))?;
+        let taken = self.take(axis as isize, &places.minimum(ends.sub(1))?.reshaped(&[count, longest])?)?;
+        let sums = places.lt(&ends)?.where_cond(taken, 0)?.reduce(Reduction::Sum, &[axis + 1])?;
+        sums.div(ends.sub(starts))?.without_axes(&[axis + 1])
+    }
+
+    fn max_of_tiles(&self, size: [usize; 2]) -> Result<Self> {
+        self.reduce_tiles(size, |tiles, axes| {
+            if !will_track(&[tiles]) {
+                return tiles.reduce(Reduction::Max, axes);
+            }
+            let (best, place) = tiles.first_extreme(Reduction::Max, axes)?;
+            let taps = tiles.places_along(axes)?;
+            Ok(best.with_rule(&[tiles], move |_, dy| place.eq(&taps)?.where_cond(dy, 0)))
+        })
+    }
+
+    /// Reduces windows that tile the image. They are a plain reshape, whose gradient fuses with its neighbours.
+    /// The result's axes lie in memory in the same order as the input's.
+    fn reduce_tiles(&self, size: [usize; 2], reduce: impl Fn(&Self, &[usize]) -> Result<Self>) -> Result<Self> {
+        let (first, order) = (self.rank() - 2, self.memory_order());
+        let (mut shape, mut taps) = (Shape::new(), Shape::new());
+        for &axis in &order {
+            if axis < first {
+                shape.push(self.shape()[axis]);
+            } else {
+                shape.extend([self.shape()[axis] / size[axis - first], size[axis - first]]);
+                taps.push(shape.len() - 1);
+            }
+        }
+        let tiles = self.permuted(&order).reshaped(&shape)?;
+        Ok(reduce(&tiles, &taps)?.without_axes(&taps)?.permuted(&inverse(&order)))
+    }
+
+    /// The axes with the channels last if they are so in memory, and as they come otherwise.
+    pub(crate) fn memory_order(&self) -> Shape {
+        let mut order: Shape = (0..self.rank()).collect();
+        if let [.., (2.., 1), _, (_, 2..)] = self.layout().dims().collect::<Vec<_>>()[..] {
+            order[self.rank() - 3..].rotate_left(1);
+        }
+        order
+    }
+
+    fn reduce_windows(&self, options: PoolOptions, margin: f64, op: Reduction) -> Result<Self> {
+        let taps = [self.rank(), self.rank() + 1];
+        self.padded_windows(options, margin)?.reduce(op, &taps)?.without_axes(&taps)
+    }
+
+    /// `[…, windows down, windows across, taps down, taps across]`.
+    fn padded_windows(&self, options: PoolOptions, margin: f64) -> Result<Self> {
+        self.pad(&options.movement.padding, margin)?.windows(options.size, options.movement)
     }
 }

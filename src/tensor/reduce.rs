@@ -25,9 +25,9 @@ macro_rules! reductions {
 impl Tensor {
     reductions! {
         /// The sum over `axes`: `x.sum(0)`, `x.sum([0, 2])`, `x.sum(..)`, `x.sum(KeepDims(-1))`.
-        sum = |x, axes| x.cast(x.dtype().max(DType::I32))?.reduce(Reduction::Sum, axes);
+        sum = |x, axes| x.cast(x.dtype().promote(DType::I32))?.reduce(Reduction::Sum, axes);
         /// The product over `axes`.
-        prod = |x, axes| x.cast(x.dtype().max(DType::I32))?.reduce(Reduction::Product, axes);
+        prod = |x, axes| x.product(axes);
         /// The mean over `axes`.
         mean = |x, axes| x.in_f32(|x| x.average(axes));
         /// The largest element, or NaN if there is one. Every tied element gets the whole gradient.
@@ -48,55 +48,35 @@ impl Tensor {
         any = |x, axes| x.cast(DType::Bool)?.sum(super::KeepDims(axes))?.gt(0);
         /// `log(sum(exp(x)))`, without overflow.
         logsumexp = |x, axes| x.in_f32(|x| {
-            let top = x.detach().reduce(Reduction::Max, axes)?;
-            let top = top.is_inf()?.where_cond(0, &top)?;
+            // Kept finite, since an infinity less itself is NaN.
+            let top = x.detach().reduce(Reduction::Max, axes)?.clamp(f32::MIN, f32::MAX)?;
             x.sub(&top)?.exp()?.reduce(Reduction::Sum, axes)?.log()?.add(top)
         });
+        /// The Euclidean length over `axes`. Where it is 0, so is its gradient.
+        norm = |x, axes| x.in_f32(|x| x.square()?.reduce(Reduction::Sum, axes)?.flat_root());
     }
 
     /// The variance over `axes`, divided by their size less `correction`. PyTorch's default is 1.
     #[track_caller]
     pub fn var(&self, axes: impl Axes, correction: usize) -> Result<Self> {
-        self.reduction("var", axes, |x, axes| {
-            let freedom = x.count_along(axes).saturating_sub(correction) as f64;
-            x.in_f32(|x| x.sub(x.average(axes))?.square()?.reduce(Reduction::Sum, axes)?.div(freedom))
-        })
+        self.reduction("var", axes, |x, axes| x.in_f32(|x| x.variance(axes, correction)))
     }
 
-    /// The square root of [`var`](Self::var).
+    /// The square root of [`var`](Self::var). Where it is 0, so is its gradient.
     #[track_caller]
     pub fn std(&self, axes: impl Axes, correction: usize) -> Result<Self> {
-        op("std", &[self], || self.var(axes, correction)?.sqrt())
+        self.reduction("std", axes, |x, axes| x.in_f32(|x| x.variance(axes, correction)?.flat_root()))
     }
 
-    /// The running sum along an axis.
-    #[track_caller]
-    pub fn cumsum(&self, axis: isize) -> Result<Self> {
-        op("cumsum", &[self], || {
-            let axis = self.axis(axis)?;
-            let size = self.shape()[axis];
-            let whole = crate::layout::Layout::contiguous(self.shape());
-            let mut sums = self.cast(self.dtype().computed())?;
-            for reach in doublings(size) {
-                sums =
-                    sums.update(whole.slice(axis, reach, size - reach, 1), &sums.narrow(axis, 0, size - reach), true)?;
-            }
-            sums.cast(self.dtype().max(DType::I32))
-        })
+    fn variance(&self, axes: &[usize], correction: usize) -> Result<Self> {
+        let freedom = self.count_along(axes).saturating_sub(correction) as f64;
+        self.sub(self.average(axes))?.square()?.reduce(Reduction::Sum, axes)?.div(freedom)
     }
 
-    /// The running product along an axis.
-    #[track_caller]
-    pub fn cumprod(&self, axis: isize) -> Result<Self> {
-        op("cumprod", &[self], || {
-            let (place, size) = (self.axis(axis)?, self.size(axis)?);
-            let mut products = self.cast(self.dtype().computed())?;
-            for reach in doublings(size) {
-                let [later, earlier] = [reach, 0].map(|start| products.narrow(place, start, size - reach));
-                products = products.slice_update(axis, reach, &later.mul(earlier)?)?;
-            }
-            products.cast(self.dtype().max(DType::I32))
-        })
+    /// A square root whose slope at 0 is 0, not infinite.
+    fn flat_root(&self) -> Result<Self> {
+        let is_zero = self.eq(0)?;
+        is_zero.where_cond(0, is_zero.where_cond(1, self)?.sqrt())
     }
 
     /// Runs `body`, which keeps the reduced axes, and drops them unless the caller wants them.
@@ -118,7 +98,8 @@ impl Tensor {
         })
     }
 
-    /// Runs `body` on f32 values, and gives an f16 input an f16 result.
+    /// Runs `body` on f32 values, and gives an f16 input an f16 result. An op of several steps goes through this, so
+    /// that neither it nor its gradient leaves f16's range on the way.
     pub(super) fn in_f32(&self, body: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
         body(&self.cast(DType::F32)?)?.cast(self.dtype().or_float())
     }
@@ -178,9 +159,4 @@ impl Tensor {
 /// The order of axes that puts `axes` last.
 pub(super) fn moved_last(axes: &[usize], rank: usize) -> Shape {
     (0..rank).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect()
-}
-
-/// The rounds of a scan. Each doubles the run of elements that a position has taken in.
-fn doublings(size: usize) -> impl Iterator<Item = usize> {
-    (0..usize::BITS).map(|round| 1 << round).take_while(move |&reach| reach < size)
 }

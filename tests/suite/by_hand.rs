@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use tilegrad::data::{Dataset, pad_sequences_to};
 use tilegrad::nn::{BatchNorm, Layer, LayerNorm, Linear, Module, MultiHeadAttention, Sequential};
-use tilegrad::{AttentionOptions, ConvOptions, CrossEntropyOptions, Device, Error, Param, Result, Tensor, checkpoint};
+use tilegrad::{
+    AttentionOptions, ConvOptions, CrossEntropyOptions, Device, DeviceOptions, Error, Param, Result, Tensor, checkpoint,
+};
 
+use crate::array::Array;
 use crate::devices::both;
 use crate::outcomes::{assert_fails, assert_within};
 
@@ -193,5 +196,46 @@ fn an_error_knows_its_line_and_its_layer() -> Result<()> {
             assert_eq!((location.file(), location.line()), (file!(), line));
         }
     }
+    Ok(())
+}
+
+#[test]
+fn norms_rolls_and_repeats() -> Result<()> {
+    for device in both() {
+        let x = Tensor::new([[3, 4, 0], [1, 2, 2]], &device)?;
+        assert_within(&x.norm(1)?, &Tensor::new([5.0, 3.0], &device)?, 1e-6, "norm");
+        assert_eq!(x.roll(1, 7)?.to_vec::<i32>()?, [0, 3, 4, 2, 1, 2]);
+        assert_eq!(x.roll(-1, -1)?.to_vec::<i32>()?, [4, 0, 3, 2, 2, 1]);
+        assert_eq!(x.repeat_interleave(0, 2)?.to_vec::<i32>()?, [3, 4, 0, 3, 4, 0, 1, 2, 2, 1, 2, 2]);
+        assert_eq!(x.repeat_interleave(1, 0)?.shape(), [2, 0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn adaptive_pooling_takes_pytorchs_windows() -> Result<()> {
+    let x = Array::random(1, &[2, 6, 7]);
+    for (device, size) in both().iter().flat_map(|x| [[1, 1], [3, 7], [4, 3], [8, 2]].map(|size| (x, size))) {
+        let want = Array::from_fn(&[2, size[0], size[1]], |at| {
+            let [down, across] = [1, 2].map(|axis| {
+                let (from, to) = (x.shape[axis], size[axis - 1]);
+                at[axis] * from / to..((at[axis] + 1) * from).div_ceil(to)
+            });
+            let count = (down.len() * across.len()) as f64;
+            down.flat_map(|i| across.clone().map(move |j| [at[0], i, j])).map(|at| x.at(&at) / count).sum()
+        });
+        want.assert_matches(&x.on(device).adaptive_avg_pool2d(size)?, 1e-6, format!("to {size:?}"));
+    }
+    Ok(())
+}
+
+#[test]
+fn einsum_holds_no_more_than_a_good_order_needs() -> Result<()> {
+    const SIDE: usize = 24;
+    let [a, b, c] = [1, 2, 3].map(|seed| Array::random(seed, &[SIDE, SIDE]));
+    let device = Device::cpu_with(&DeviceOptions::new());
+    let product = Tensor::einsum("ij,kl,jk->il", &[a.on(&device), c.on(&device), b.on(&device)])?;
+    a.matmul(&b).matmul(&c).assert_matches(&product, 1e-5, "einsum");
+    assert!(device.counters().peak_bytes < (4 * SIDE.pow(3)) as u64, "{:?}", device.counters());
     Ok(())
 }

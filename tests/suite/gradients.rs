@@ -1,6 +1,8 @@
 //! Every differentiable op against finite differences, to the first and the second order.
 
-use tilegrad::{AttentionOptions, ConvOptions, DType, Device, KeepDims, PoolOptions, Result, Tensor, gradcheck};
+use tilegrad::{
+    AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, KeepDims, PoolOptions, Result, Tensor, gradcheck,
+};
 
 use crate::array::Array;
 use crate::devices::{gpu, on_every_tiling};
@@ -72,6 +74,7 @@ const MOVEMENT: &[Case] = cases! {
     |x: [3, 4]| x.select(0, -1)? * x.slice(0, ..2);
     |x: [2, 4]| x.chunk(1).and_then(|[a, b]| a * b);
     |x: [2, 3]| Ok(x.split(1, [1, 2])?.remove(1));
+    |x: [2, 3]| x.roll(1, -1)?.repeat_interleave(0, 2);
     |x: [2, 3]| x.tile([2, 1, 2]);
     |x: [2, 3]| x.upsample_nearest2d([2, 3]);
     |x: [2, 3]| x.pad(&[[1, 0], [2, 1]], 0.5);
@@ -97,6 +100,7 @@ const REDUCTIONS: &[Case] = cases! {
     |x: [3, 4]| x.logsumexp(1);
     |x: [3, 4]| x.var(0, 1);
     |x: [3, 4]| x.std(1, 0);
+    |x: [3, 4]| x.norm(1);
     |x: [2, 5]| x.cumsum(1);
     |x: [5, 2]| x.cumprod(0);
     |x: [4, 2]| Ok(x.sort(0)?.0);
@@ -110,6 +114,9 @@ const REDUCTIONS: &[Case] = cases! {
     |x: [3, 4]| x.mul(3)?.cross_entropy(&Tensor::new([2, -100, 0], x.device())?);
     |x: [2, 4, 4]| x.max_pool2d(2);
     |x: [5, 4]| x.max_pool2d(PoolOptions::new(3).stride(2).padding(1));
+    |x: [3, 4]| x.cross_entropy_with(&Tensor::new([2, -100, 0], x.device())?, CrossEntropyOptions::new().label_smoothing(0.2));
+    |x: [4], y: [4]| x.mul(0.5)?.add(0.5)?.binary_cross_entropy(&y.add(0.5)?);
+    |x: [5, 3]| x.adaptive_avg_pool2d([3, 4]);
     |x: [2, 4, 5]| x.avg_pool2d(2);
     |x: [4, 4]| x.avg_pool2d(PoolOptions::new(3).stride(1).padding(1));
 };

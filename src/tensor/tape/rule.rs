@@ -59,14 +59,8 @@ pub enum Rule {
         axes: Shape,
         epsilon: f64,
     },
-    /// Keeps each row's maximum, and the log of its sum.
-    CrossEntropy {
-        ignored: i32,
-    },
     /// Keeps the padded input.
     Conv(ConvOptions),
-    /// A maximum whose gradient goes to the first of equals. Keeps that one's place.
-    FirstMax(Shape),
     /// A user's shader with no gradient of its own.
     Undefined,
     /// A rule that lives beside its op, and holds the values that it reads.
@@ -93,12 +87,10 @@ impl Rule {
             Self::Identity | Self::Transfer | Self::Reshape | Self::Permute(_) | Self::Region(_) => Reads::Nothing,
             Self::Reduce(Reduction::Sum, _) | Self::Update { .. } | Self::Concat { .. } => Reads::Nothing,
             Self::Select | Self::Gather(_) | Self::Scatter(_) | Self::Undefined | Self::Closure(_) => Reads::Nothing,
-            Self::FirstMax(_) => Reads::Nothing,
             Self::Unary(Exp | Relu | Rsqrt | Sqrt | Tanh) | Self::Softmax(_) | Self::LogSoftmax(_) => Reads::Result,
             Self::Normalise { .. } => Reads::Both,
             Self::Binary(Binary::Div | Binary::Pow) | Self::Reduce(..) | Self::SharedExtreme(_) => Reads::Both,
             Self::Unary(_) | Self::Binary(_) | Self::Clamp | Self::Contract => Reads::Inputs,
-            Self::CrossEntropy { .. } => Reads::Inputs,
             Self::Conv(_) => Reads::Inputs,
         }
     }

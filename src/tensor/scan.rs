@@ -1,0 +1,124 @@
+//! Running sums and products. However their terms are grouped, they make no NaN that the plain order would not.
+
+use super::Tensor;
+use super::call::op;
+use super::reduce::moved_last;
+use super::tape::{Rule, is_tracking, no_grad};
+use super::wide::Wide;
+use crate::kernel::Reduction;
+use crate::layout::{Layout, Shape};
+use crate::{DType, Result};
+
+/// Scaled down by this, no sum of a tensor's finite elements overflows.
+const HEADROOM: f64 = (1_u64 << 32) as f64;
+
+impl Tensor {
+    /// The running sum along an axis.
+    #[track_caller]
+    pub fn cumsum(&self, axis: isize) -> Result<Self> {
+        op("cumsum", &[self], || {
+            let (x, axis) = (self.cast(self.dtype().computed())?, self.axis(axis)?);
+            let sums = x.detach().running(Reduction::Sum, axis)?;
+            sums.with_rule(&[&x], move |_, dy| dy.sums_from_end(axis)).cast(self.dtype().promote(DType::I32))
+        })
+    }
+
+    /// The running product along an axis.
+    #[track_caller]
+    pub fn cumprod(&self, axis: isize) -> Result<Self> {
+        op("cumprod", &[self], || {
+            let (x, axis) = (self.cast(self.dtype().computed())?, self.axis(axis)?);
+            let products = x.detach().running(Reduction::Product, axis)?;
+            let factors = x.clone();
+            let rule = move |_, dy: &Self| {
+                let gradient = no_grad(|| factors.cumprod_gradient(dy, axis))?;
+                if !is_tracking() {
+                    return Ok(gradient);
+                }
+                // That form's own slopes are wrong at zeros, so they come from the doubling form.
+                let exact = factors.doubled_products(axis)?.vjp(dy, &[&factors])?.remove(0);
+                Ok(gradient.made_by(Rule::Identity, &[&exact]))
+            };
+            products.with_rule(&[&x], rule).cast(self.dtype().promote(DType::I32))
+        })
+    }
+
+    /// The product over `axes`, which stay with size 1.
+    pub(super) fn product(&self, axes: &[usize]) -> Result<Self> {
+        let terms = self.count_along(axes);
+        if !self.dtype().is_float() || terms <= 1 {
+            return self.cast(self.dtype().promote(DType::I32))?.reduce(Reduction::Product, axes);
+        }
+        self.in_f32(|x| {
+            let mut shape = Shape::from_slice(x.shape());
+            axes.iter().for_each(|&axis| shape[axis] = 1);
+            let rows = x.detach().permuted(&moved_last(axes, x.rank())).reshaped(&[x.len() / terms, terms])?;
+            let products = rows.running(Reduction::Product, 1)?.narrow(1, terms - 1, 1).copy()?.reshaped(&shape)?;
+            Ok(products.made_by(Rule::Reduce(Reduction::Product, Shape::from_slice(axes)), &[x]))
+        })
+    }
+
+    /// For each element, the product of the others along `axes`: the slope of their product.
+    pub(crate) fn product_of_others(&self, axes: &[usize]) -> Result<Self> {
+        Wide::new(self)?.others(axes)?.value()
+    }
+
+    /// The running sums or products of f32 or i32 values that have no gradient.
+    fn running(&self, op: Reduction, axis: usize) -> Result<Self> {
+        if self.is_empty() || self.shape()[axis] == 1 {
+            return Ok(self.clone());
+        }
+        match (op, self.dtype()) {
+            (Reduction::Sum, DType::I32) => self.doubled_sums(axis),
+            (Reduction::Sum, _) => {
+                let (sums, scaled) = (self.doubled_sums(axis)?, self.div(HEADROOM)?.doubled_sums(axis)?);
+                sums.is_finite()?.where_cond(&sums, scaled.mul(HEADROOM))
+            }
+            (_, DType::I32) => doublings(self.shape()[axis]).try_fold(self.clone(), |products, (reach, rest)| {
+                let later = products.narrow(axis, reach, rest).mul(products.narrow(axis, 0, rest))?;
+                products.slice_update(axis as isize, reach, &later)
+            }),
+            _ => self.doubled_products(axis),
+        }
+    }
+
+    fn doubled_sums(&self, axis: usize) -> Result<Self> {
+        let whole = Layout::contiguous(self.shape());
+        doublings(self.shape()[axis]).try_fold(self.clone(), |sums, (reach, rest)| {
+            sums.update(whole.slice(axis, reach, rest, 1), &sums.narrow(axis, 0, rest), true)
+        })
+    }
+
+    fn doubled_products(&self, axis: usize) -> Result<Self> {
+        let mut products = Wide::new(self)?;
+        for (reach, rest) in doublings(self.shape()[axis]) {
+            let later = products.narrow(axis, reach, rest).times(&products.narrow(axis, 0, rest))?;
+            products = products.narrow(axis, 0, reach).followed_by(&later, axis)?;
+        }
+        products.value()
+    }
+
+    fn sums_from_end(&self, axis: usize) -> Result<Self> {
+        self.flip(axis)?.cumsum(axis as isize)?.flip(axis)
+    }
+
+    /// Each product divided by one of its factors is its slope by that factor. The first zero counts as 1 in its own
+    /// slope, and makes that of every later factor 0.
+    fn cumprod_gradient(&self, dy: &Self, axis: usize) -> Result<Self> {
+        let is_zero = self.eq(0)?;
+        let zeros = is_zero.cumsum(axis as isize)?;
+        let (before, first) = (zeros.eq(0)?, zeros.eq(1)?.logical_and(is_zero)?);
+        let products = first.where_cond(1, self)?.cumprod(axis as isize)?;
+        // A product that nothing depends on has no say, even if it has overflowed.
+        let terms = dy.eq(0)?.where_cond(0, products.mul(dy))?;
+        let ahead = before.where_cond(&terms, 0)?.sums_from_end(axis)?;
+        let at_zero = before.where_cond(0, &terms)?.reduce(Reduction::Sum, &[axis])?;
+        ahead.ne(0)?.where_cond(ahead.div(self), first.where_cond(at_zero, 0))
+    }
+}
+
+/// The rounds of a scan: how far back a position reaches, and how many positions can. Each doubles the run of
+/// elements that a position has taken in.
+fn doublings(size: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..usize::BITS).map(|round| 1 << round).take_while(move |&reach| reach < size).map(move |x| (x, size - x))
+}
