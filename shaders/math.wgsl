@@ -1,8 +1,9 @@
 // Stable scalar functions, for the table in `src/kernel/scalar.rs`.
 //
-// Drivers may assume that no float is NaN or infinite, so those are tested and made by their bits.
+// Drivers may assume that no float is NaN or infinite, so those are tested and made by their bits. The mask is
+// data, or Metal's fast math could see a test for NaN in it and fold that away.
 
-fn magnitude_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
+fn magnitude_bits(x: f32) -> u32 { return bitcast<u32>(x) & (0x7fffffffu | params.zero); }
 fn is_nan(x: f32) -> bool { return magnitude_bits(x) > 0x7f800000u; }
 fn is_inf(x: f32) -> bool { return magnitude_bits(x) == 0x7f800000u; }
 fn ordered(x: f32, y: f32) -> bool { return max(magnitude_bits(x), magnitude_bits(y)) <= 0x7f800000u; }
@@ -182,19 +183,14 @@ fn hash(x: i32, key: i32) -> i32 {
 }
 # if f16
 
-// These two run on every element of an f16 kernel. They call nothing, since Mesa is slow to inline nested calls.
+// WGSL leaves the direction of a conversion open and its overflow undefined, and loss scaling needs an infinity.
+fn to_half(x: f32) -> f16 { return f16(round_to_half(x)); }
 
-// WGSL leaves an overflowing conversion undefined, and loss scaling needs it to be infinite.
-fn to_half(x: f32) -> f16 {
-    let word = bitcast<u32>(x);
-    let overflows = (word & 0x7fffffffu) - 0x477ff000u <= 0x7f800000u - 0x477ff000u;
-    return f16(bitcast<f32>(select(word, params.infinity | (word & 0x80000000u), overflows)));
-}
-
-// The nearest f16, worked out on the bits so that no compiler can drop the rounding.
+// The nearest f16, worked out on the bits so that no compiler can drop the rounding. It runs on every element of an
+// f16 kernel, and calls nothing, since Mesa is slow to inline nested calls.
 fn round_to_half(x: f32) -> f32 {
     let word = bitcast<u32>(x);
-    let bits = word & 0x7fffffffu;
+    let bits = word & (0x7fffffffu | params.zero);
     let normal = (bits + 0xfffu + ((bits >> 13u) & 1u)) & 0xffffe000u;
     let size = select(normal, bitcast<u32>(round(abs(x) * 16777216.0) / 16777216.0), bits < 0x38800000u);
     // From 65520 up it is infinite, and a NaN keeps its bits.

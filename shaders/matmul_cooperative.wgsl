@@ -36,7 +36,7 @@ fn main(
     let column = subgroup % 2u * {{ size // 2 }}u;
     # for r in fragments
     # for c in fragments
-    var sum{{ r }}_{{ c }} = coopLoadT<{{ matrix }}<f32, C>>(&c_tile[0], {{ size }}u);
+    var sum{{ r }}_{{ c }}: {{ matrix }}<f32, C>;
     # endfor
     # endfor
 

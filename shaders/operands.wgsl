@@ -86,7 +86,6 @@ fn locate{{ i }}(index: u32) -> {{ places }} {
 # set step = " * params." ~ along ~ "[0].y" if x.spacing == "strided" else ""
 # if x.written
 fn store{{ i }}(origin: u32, places: {{ places }}, index: u32, pack: {{ pack }}) {
-    # set convert = "to_half" if x.stored == "f16" else ""
     # for e in range(0, x.width, x.unit)
     # if x.overhangs and e % x.run == 0 and e > 0
     if index + {{ e }}u >= params.{{ x.along }}_count { return; }
@@ -97,8 +96,10 @@ fn store{{ i }}(origin: u32, places: {{ places }}, index: u32, pack: {{ pack }})
         pack2x16float(vec2(round_to_half(pack[{{ part }}]), round_to_half(pack[{{ part + 1 }}]))),
         # elif x.paired
         u64(bitcast<u32>(pack[{{ part }}])) | (u64(bitcast<u32>(pack[{{ part + 1 }}])) << 32u),
+        # elif x.stored == "f16"
+        round_to_half(pack[{{ part }}]),
         # else
-        {{ convert }}(pack[{{ part }}]),
+        pack[{{ part }}],
         # endif
         # endfor
     );

@@ -22,9 +22,20 @@ pub enum Storage {
 
 /// A plan's kernels, ready to run.
 pub enum Compiled {
-    Gpu(Vec<gpu::Dispatch>),
+    Gpu(gpu::Dispatches),
     Cpu(Vec<cpu::Task>),
 }
+
+/// What becomes of a plan's last batch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Submit,
+    /// It waits for the read that follows, so that one submit serves both.
+    HoldForRead,
+}
+
+/// The profile, and the batches of a GPU that are yet to be added to it.
+pub type Profiling<'a> = (&'a mut Profile, &'a mut Vec<gpu::Timings>);
 
 macro_rules! on_either {
     ($kind:ident, $value:expr, |$inner:ident| $body:expr) => {
@@ -72,8 +83,8 @@ impl Backend {
     /// Refuses a tensor that this device could never hold.
     pub fn check_fits(&self, len: usize, dtype: DType) -> Result<()> {
         let Self::Gpu(gpu) = self else { return Ok(()) };
-        let (bytes, limit) = (len as u64 * gpu::element_bytes(dtype), gpu.hardware().buffer_bytes);
-        ensure!(dtype != DType::F16 || gpu.hardware().f16, "{} has no f16; use f32", gpu.info());
+        let (bytes, limit) = (len as u64 * gpu::element_bytes(dtype), gpu.hardware().can.buffer_bytes);
+        ensure!(dtype != DType::F16 || gpu.hardware().can.f16, "{} has no f16; use f32", gpu.info());
         ensure!(
             bytes <= limit,
             "{len} elements take {bytes} bytes, past this device's limit of {limit} for one tensor"
@@ -108,9 +119,20 @@ impl Backend {
 
     pub fn compile(&self, kernels: &[Kernel]) -> Result<Compiled> {
         Ok(match self {
-            Self::Gpu(gpu) => Compiled::Gpu(kernels.iter().map(|kernel| gpu.compile(kernel)).collect::<Result<_>>()?),
+            Self::Gpu(gpu) => Compiled::Gpu(gpu.compile(kernels)?),
             Self::Cpu(_) => Compiled::Cpu(kernels.iter().map(cpu::Task::new).collect()),
         })
+    }
+
+    /// Runs something that allocates, and again if memory ran out while the driver still held discarded buffers.
+    pub fn with_room<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
+        match (attempt(), self) {
+            (Err(Error::OutOfMemory { .. }), Self::Gpu(gpu)) => {
+                gpu.release_dropped_buffers();
+                attempt()
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     pub fn allocate(&self, bytes: u64) -> Result<Storage> {
@@ -133,14 +155,17 @@ impl Backend {
         compiled: &Compiled,
         slots: &[&Storage],
         arguments: &[u32],
-        profile: Option<&mut Profile>,
+        ending: Ending,
+        profile: Option<Profiling>,
     ) -> Result<Option<Verdict>> {
         match (self, compiled) {
             (Self::Gpu(gpu), Compiled::Gpu(dispatches)) => {
-                gpu.run(dispatches, &slots.iter().map(|slot| slot.on_gpu()).collect::<Vec<_>>(), arguments, profile)
+                let slots: Vec<_> = slots.iter().map(|slot| slot.on_gpu()).collect();
+                gpu.run(dispatches, &slots, arguments, ending, profile.map(|(_, timings)| timings))
             }
             (Self::Cpu(cpu), Compiled::Cpu(tasks)) => {
-                cpu.run(tasks, &slots.iter().map(|slot| slot.on_cpu()).collect::<Vec<_>>(), arguments, profile);
+                let slots: Vec<_> = slots.iter().map(|slot| slot.on_cpu()).collect();
+                cpu.run(tasks, &slots, arguments, profile.map(|(profile, _)| profile));
                 Ok(None)
             }
             _ => unreachable!("{ONE_DEVICE}"),

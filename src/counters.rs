@@ -1,5 +1,7 @@
 //! What a device holds and has done.
 
+use crate::kernel::Summary;
+
 /// A snapshot from [`Device::counters`](crate::Device::counters). The counts run from the device's opening.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -14,6 +16,12 @@ pub struct Counters {
     pub allocations: u64,
     /// Kernels run.
     pub dispatches: u64,
+    /// The floating-point operations of the products among those: matmuls, convolutions and attention.
+    pub flops: u64,
+    /// Those of `flops` that ran on tensor cores.
+    pub tensor_core_flops: u64,
+    /// The bytes that kernels read and wrote, counting each operand once for each dispatch.
+    pub moved_bytes: u64,
     /// Command buffers submitted to the GPU.
     pub submits: u64,
     /// Copies from the device to the host. Checking indices that were made on the device takes one, which nothing
@@ -25,4 +33,13 @@ pub struct Counters {
     pub bind_groups_built: u64,
     /// Graphs planned, not counting replays.
     pub plans_built: u64,
+}
+
+impl Counters {
+    pub(crate) fn count(&mut self, kernel: &Summary) {
+        self.dispatches += 1;
+        self.flops = self.flops.wrapping_add(kernel.flops);
+        self.tensor_core_flops = self.tensor_core_flops.wrapping_add(kernel.tensor_core_flops());
+        self.moved_bytes = self.moved_bytes.wrapping_add(kernel.bytes);
+    }
 }

@@ -1,12 +1,13 @@
 //! The public handle on a GPU or the CPU.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::backend::{Backend, Storage};
+use crate::backend::{Backend, Ending, Storage};
 use crate::cpu::Cpu;
 use crate::gpu::{self, AdapterInfo, ForeignBuffer, ForeignDevice, ForeignQueue, Gpu};
 use crate::graph::{Node, Stored};
@@ -31,6 +32,8 @@ struct Inner {
     evaluator: Evaluator,
     /// The seed, and the number of draws since it was set.
     random: Mutex<[u64; 2]>,
+    /// Whether each family that has been tried on tensor cores was right.
+    proofs: Option<Mutex<BTreeMap<&'static str, bool>>>,
 }
 
 impl Device {
@@ -131,7 +134,8 @@ impl Device {
     }
 
     fn on(backend: Backend, options: &DeviceOptions) -> Self {
-        Self(Arc::new(Inner { evaluator: Evaluator::new(backend, options), random: Mutex::default() }))
+        let evaluator = Evaluator::new(backend, options);
+        Self(Arc::new(Inner { evaluator, random: Mutex::default(), proofs: Some(Mutex::default()) }))
     }
 
     pub(crate) fn next_random_key(&self) -> u64 {
@@ -145,7 +149,27 @@ impl Device {
     }
 
     pub(crate) fn evaluate(&self, roots: &[&Arc<Node>]) -> Result<()> {
-        self.0.evaluator.evaluate(roots)
+        self.0.evaluator.evaluate(roots, Ending::Submit)
+    }
+
+    pub(crate) fn evaluate_for_read(&self, node: &Arc<Node>) -> Result<Stored> {
+        self.0.evaluator.stored(node, Ending::HoldForRead)
+    }
+
+    /// A device on the same adapter, for trying a family of shaders out. It takes every proof as given.
+    pub(crate) fn sibling(&self) -> Result<Self> {
+        let evaluator = Evaluator::new(Backend::Gpu(Box::new(self.backend().gpu()?.sibling()?)), &DeviceOptions::new());
+        Ok(Self(Arc::new(Inner { evaluator, random: Mutex::default(), proofs: None })))
+    }
+
+    /// The outcome of `prove` at a family's first use.
+    pub(crate) fn proof(&self, family: &'static str, prove: impl FnOnce() -> bool) -> bool {
+        let Some(proofs) = &self.0.proofs else { return true };
+        let known = proofs.lock().get(family).copied();
+        known.unwrap_or_else(|| {
+            let outcome = prove();
+            *proofs.lock().entry(family).or_insert(outcome)
+        })
     }
 
     pub(crate) fn failures(&self) -> u64 {
@@ -157,7 +181,7 @@ impl Device {
     }
 
     pub(crate) fn upload(&self, words: &[u32], dtype: DType) -> Result<Stored> {
-        let (storage, verdict) = self.backend().upload(words, dtype)?;
+        let (storage, verdict) = self.backend().with_room(|| self.backend().upload(words, dtype))?;
         Ok(Stored { storage: Arc::new(storage), verdicts: verdict.into_iter().collect() })
     }
 
@@ -168,7 +192,7 @@ impl Device {
 
     pub(crate) fn export(&self, node: &Arc<Node>) -> Result<ForeignBuffer> {
         let gpu = self.backend().gpu()?;
-        let stored = self.0.evaluator.stored(node)?;
+        let stored = self.0.evaluator.stored(node, Ending::Submit)?;
         if !stored.verdicts.is_empty() {
             self.block_on("to_wgpu_buffer", self.backend().wait_for_verdicts(&stored.verdicts))?;
         }
@@ -177,7 +201,7 @@ impl Device {
 
     /// Evaluates `node` and reads a range of its elements, unless a fault has marked it.
     pub(crate) async fn read(&self, node: &Arc<Node>, range: Range<usize>) -> Result<Vec<u32>> {
-        let stored = self.0.evaluator.stored(node)?;
+        let stored = self.evaluate_for_read(node)?;
         let words = self.backend().read(&stored.storage, node.dtype, range).await?;
         self.backend().wait_for_verdicts(&stored.verdicts).await?;
         Ok(words)

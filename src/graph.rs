@@ -2,20 +2,20 @@
 
 use std::cell::Cell;
 use std::panic::Location;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use crate::backend::Storage;
 use crate::dtype::DType;
-use crate::kernel::{IndexedAxis, Map, Reduction, UserShader};
+use crate::kernel::{IndexedAxis, Launch, Map, Reduction, UserShader};
 use crate::layout::Layout;
 use crate::verdict::Verdict;
 
 /// Pending work is run once this many nodes were recorded, or bytes stored, since its oldest part.
-const MAX_PENDING: Clock = Clock { nodes: 16_384, bytes: 256 << 20 };
+const MAX_PENDING: Clock = Clock { nodes: 32_768, bytes: 256 << 20 };
 
 /// The primitives. Unless a variant says otherwise its inputs have one shape, and its result is row-major in it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -55,6 +55,10 @@ pub enum Op {
         location: &'static Location<'static>,
     },
     Shader(Arc<UserShader>),
+    /// A hand-written kernel, on inputs of any shapes. It has no value itself.
+    Launch(Arc<Launch>),
+    /// One of the outputs of its input, a launch.
+    Output(usize),
 }
 
 impl Op {
@@ -92,8 +96,15 @@ pub struct Node {
     pub len: usize,
     /// A copy of small integer uploads, so that indices are checked without a readback.
     pub host_copy: Option<Box<[i32]>>,
-    pinned: AtomicBool,
+    pub launch: OnceLock<Box<LaunchCall>>,
     state: Mutex<State>,
+}
+
+/// What a launch has beside its op, since it is no part of a plan's key.
+pub struct LaunchCall {
+    pub words: Vec<u32>,
+    /// Those that are still alive are computed together, so that a launch runs once.
+    pub outputs: Vec<Weak<Node>>,
 }
 
 /// How much this thread has recorded and stored. Counts, unlike time, repeat from run to run.
@@ -117,7 +128,7 @@ impl Node {
     fn new(dtype: DType, len: usize, host_copy: Option<Box<[i32]>>, state: State) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Arc::new(Self { id, dtype, len, host_copy, pinned: AtomicBool::new(false), state: Mutex::new(state) })
+        Arc::new(Self { id, dtype, len, host_copy, launch: OnceLock::new(), state: Mutex::new(state) })
     }
 
     pub fn stored(stored: Stored, dtype: DType, len: usize, host_copy: Option<Box<[i32]>>) -> Arc<Self> {
@@ -136,6 +147,19 @@ impl Node {
         });
         let overdue = now.nodes - since.nodes > MAX_PENDING.nodes || now.bytes - since.bytes > MAX_PENDING.bytes;
         (Self::new(dtype, len, None, State::Pending { op, inputs, since }), overdue)
+    }
+
+    /// Records a launch, and gives its outputs. It says whether they should be run, as [`pending`](Self::pending) does.
+    pub fn launch(launch: Arc<Launch>, inputs: Inputs, words: Vec<u32>) -> (Vec<Arc<Self>>, bool) {
+        let (node, overdue) = Self::pending(Op::Launch(launch.clone()), inputs, DType::F32, 1);
+        let output = |(place, slot): (usize, &crate::kernel::Slot)| {
+            let source = View { node: node.clone(), layout: Layout::contiguous(&[]) };
+            Self::pending(Op::Output(place), Inputs::from_iter([source]), slot.dtype, slot.len).0
+        };
+        let outputs: Vec<_> = launch.outputs.iter().enumerate().map(output).collect();
+        node.launch
+            .get_or_init(|| Box::new(LaunchCall { words, outputs: outputs.iter().map(Arc::downgrade).collect() }));
+        (outputs, overdue)
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -157,14 +181,7 @@ impl Node {
         let _inputs = std::mem::replace(&mut *self.state(), State::Ready(stored));
     }
 
-    /// Makes every reader see the same stored bits, where two fused copies might round differently.
-    pub fn pin(&self) {
-        self.pinned.store(true, Relaxed);
-    }
-
-    pub fn is_pinned(&self) -> bool {
-        self.pinned.load(Relaxed)
-    }
+    pub fn pin(&self) {}
 
     fn take_inputs(&mut self) -> Inputs {
         match self.state.get_mut() {

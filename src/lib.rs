@@ -35,6 +35,7 @@ mod device;
 pub mod distributed;
 mod dtype;
 mod error;
+mod fast;
 mod gpu;
 mod graph;
 pub mod io;
@@ -56,10 +57,10 @@ pub use counters::Counters;
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
-pub use gpu::{AdapterInfo, AdapterKind, wgpu};
+pub use gpu::{AdapterClass, AdapterInfo, AdapterKind, wgpu};
 pub use half::f16;
 pub use options::{DeviceOptions, Tiling};
-pub use profile::Profile;
+pub use profile::{KernelCounts, Profile};
 pub use tensor::{
     AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Int, Ints, KeepDims, Nested, Operand, Pair, PoolOptions,
     SliceRange, Tensor, WgslOp, detect_anomalies, eval, no_grad,

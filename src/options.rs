@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::AdapterClass;
+
 /// How to open a [`Device`](crate::Device). The defaults suit training.
 ///
 /// ```
@@ -15,12 +17,14 @@ pub struct DeviceOptions {
     pub(crate) adapter: AdapterChoice,
     pub(crate) memory_budget: Option<u64>,
     pub(crate) pool_limit: Option<u64>,
+    pub(crate) policy: Option<AdapterClass>,
+    pub(crate) dry_run: Option<AdapterClass>,
     pub(crate) tiling: Option<Tiling>,
     pub(crate) tuning_file: Option<PathBuf>,
     pub(crate) unfused: bool,
     pub(crate) constrained: bool,
-    pub(crate) cooperative_matrices: bool,
-    pub(crate) unchecked_bounds: bool,
+    pub(crate) cooperative_matrices: Option<bool>,
+    pub(crate) unchecked_bounds: Option<bool>,
     #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux moves them"))]
     pub(crate) free_driver_threads: bool,
     pub(crate) print_plans: bool,
@@ -70,7 +74,26 @@ impl DeviceOptions {
         Self { pool_limit: Some(bytes), ..self }
     }
 
-    /// Uses the given kernel shapes whatever the adapter, and ignores the tuning file.
+    /// Chooses kernels as for an adapter of `class`, with no feature that the class lacks, and ignores the tuning file.
+    pub fn policy(self, class: AdapterClass) -> Self {
+        Self { policy: Some(class), ..self }
+    }
+
+    /// Opens no adapter. The device plans and launches as a recent one of `class` would, and computes nothing: reads
+    /// give zeros. Its [`Counters`](crate::Counters) tell what a job needs, such as whether a model fits a card.
+    ///
+    /// ```
+    /// # use tilegrad::{AdapterClass, Device, DeviceOptions, Tensor};
+    /// let device = Device::gpu_with(&DeviceOptions::new().dry_run(AdapterClass::Nvidia))?;
+    /// Tensor::randn([16_384, 16_384], &device)?.eval()?;
+    /// assert_eq!(device.counters().peak_bytes, 1 << 30);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    pub fn dry_run(self, class: AdapterClass) -> Self {
+        Self { dry_run: Some(class), ..self }
+    }
+
+    /// Uses the given kernel shapes whatever the adapter, for products of every size, and ignores the tuning file.
     pub fn tiling(self, tiling: Tiling) -> Self {
         Self { tiling: Some(tiling), ..self }
     }
@@ -91,15 +114,16 @@ impl DeviceOptions {
         Self { constrained: on, ..self }
     }
 
-    /// Multiplies f16 matrices on tensor cores, where the adapter has them. Experimental in wgpu, and off by default.
+    /// Whether f16 products run on tensor cores, where the adapter has them. By default they do on NVIDIA's and
+    /// Apple's GPUs and on AMD's from RDNA 3, once they have given a known answer.
     pub fn cooperative_matrices(self, on: bool) -> Self {
-        Self { cooperative_matrices: on, ..self }
+        Self { cooperative_matrices: Some(on), ..self }
     }
 
-    /// Builds this crate's shaders without bounds checks, for dispatches whose ranges the launcher has proved.
-    /// Off by default.
+    /// Whether this crate's shaders are built without bounds checks; the launcher proves their ranges either way.
+    /// By default only tiles are, which index by nothing that comes from data.
     pub fn unchecked_bounds(self, on: bool) -> Self {
-        Self { unchecked_bounds: on, ..self }
+        Self { unchecked_bounds: Some(on), ..self }
     }
 
     /// Whether each of lavapipe's compute threads is kept to cores of its own, on Linux. On by default. The threads
@@ -114,6 +138,7 @@ impl DeviceOptions {
     }
 
     pub(crate) fn is_constrained(&self) -> bool {
-        self.constrained || std::env::var_os("TILEGRAD_CONSTRAINED").is_some_and(|value| value == "1")
+        let everywhere = || std::env::var_os("TILEGRAD_CONSTRAINED").is_some_and(|value| value == "1");
+        self.dry_run.is_none() && (self.constrained || everywhere())
     }
 }

@@ -1,6 +1,6 @@
 //! Where a device's time went, kernel by kernel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
 use std::time::Duration;
@@ -28,6 +28,7 @@ pub struct Profile {
     elapsed: Duration,
     totals: BTreeMap<String, Total>,
     events: Vec<Event>,
+    pipelines: BTreeSet<u64>,
 }
 
 /// A long run's trace keeps this many events; the table counts them all.
@@ -35,11 +36,31 @@ const MAX_EVENTS: usize = 500_000;
 
 #[derive(Clone, Debug, Default)]
 struct Total {
-    calls: u64,
+    counts: KernelCounts,
     device: Duration,
     host: Duration,
-    flops: f64,
-    bytes: f64,
+}
+
+/// What all the runs of one kernel did, as [`Counters`](crate::Counters) counts it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KernelCounts {
+    /// How often it ran.
+    pub dispatches: u64,
+    /// The floating-point operations of its products.
+    pub flops: u64,
+    /// Those of `flops` that ran on tensor cores.
+    pub tensor_core_flops: u64,
+    /// The bytes that it read and wrote.
+    pub moved_bytes: u64,
+}
+
+/// One run of a kernel, which took `host` to launch.
+pub(crate) struct Run {
+    pub summary: Summary,
+    pub start: Instant,
+    pub length: Duration,
+    pub host: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -52,28 +73,45 @@ struct Event {
 
 impl Profile {
     pub(crate) fn start() -> Self {
-        Self { started: Instant::now(), elapsed: Duration::ZERO, totals: BTreeMap::new(), events: Vec::new() }
+        Self {
+            started: Instant::now(),
+            elapsed: Duration::ZERO,
+            totals: BTreeMap::new(),
+            events: Vec::new(),
+            pipelines: BTreeSet::new(),
+        }
     }
 
     pub(crate) fn finish(self) -> Self {
         Self { elapsed: self.started.elapsed(), ..self }
     }
 
-    /// Notes one run of a kernel, which took `host` to launch.
-    pub(crate) fn kernel(&mut self, summary: &Summary, start: Instant, length: Duration, host: Duration) {
+    /// Each kernel's name and counts. The names are for people to read, and may change.
+    pub fn kernels(&self) -> impl Iterator<Item = (&str, KernelCounts)> {
+        self.totals.iter().filter(|(name, _)| !name.starts_with('(')).map(|(name, total)| (&**name, total.counts))
+    }
+
+    /// How many different shaders ran.
+    pub fn pipelines(&self) -> usize {
+        self.pipelines.len()
+    }
+
+    pub(crate) fn kernel(&mut self, Run { summary, start, length, host }: Run) {
+        self.pipelines.extend(summary.pipeline);
         let total = self.totals.entry(summary.name.clone()).or_default();
-        total.calls += 1;
+        total.counts.dispatches += 1;
         total.device += length;
         total.host += host;
-        total.flops += summary.flops;
-        total.bytes += summary.bytes;
+        total.counts.flops += summary.flops;
+        total.counts.tensor_core_flops += summary.tensor_core_flops();
+        total.counts.moved_bytes += summary.bytes;
         self.event(&summary.name, true, start, length);
     }
 
     /// Notes work on the host, from `start` until now.
     pub(crate) fn host(&mut self, name: &str, start: Instant) {
         let total = self.totals.entry(format!("({name})")).or_default();
-        total.calls += 1;
+        total.counts.dispatches += 1;
         total.host += start.elapsed();
         self.event(name, false, start, start.elapsed());
     }
@@ -107,8 +145,9 @@ impl fmt::Display for Profile {
         rows.sort_by_key(|(_, total)| std::cmp::Reverse((total.device, total.host)));
         let busy: Duration = rows.iter().map(|(_, total)| total.device).sum();
         writeln!(f, "  calls  device ms   share           rate    host ms  kernel")?;
-        for (name, Total { calls, device, host, flops, bytes }) in rows {
-            let rate = match (device.is_zero(), *flops > 0.0) {
+        for (name, Total { counts, device, host }) in rows {
+            let (calls, flops, bytes) = (counts.dispatches, counts.flops as f64, counts.moved_bytes as f64);
+            let rate = match (device.is_zero(), flops > 0.0) {
                 (true, _) => String::new(),
                 (_, true) => format!("{:.1} GFLOP/s", flops / ms(*device) / 1e6),
                 (_, false) => format!("{:.1} GB/s   ", bytes / ms(*device) / 1e6),

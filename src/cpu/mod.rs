@@ -8,16 +8,16 @@ mod index;
 mod loops;
 mod matmul;
 mod strided;
-mod threads;
+pub mod threads;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use web_time::Instant;
 
-use crate::kernel::{Body, FusionLimits, Kernel, Slot, Summary};
+use crate::kernel::{Body, FusionLimits, Host, Kernel, Launch, Slot, Summary};
 use crate::memory::{Lease, Pool};
-use crate::profile::Profile;
+use crate::profile::{Profile, Run};
 use crate::{DeviceOptions, Result};
 use buffer::{Pointer, Words};
 
@@ -44,6 +44,7 @@ enum Work {
     Fused(Box<fused::Fused>),
     Matmul(Box<matmul::Matmul>),
     Indexed,
+    Launch(Arc<Launch>),
 }
 
 impl Task {
@@ -52,6 +53,7 @@ impl Task {
             Body::Fused(program) => Work::Fused(Box::new(fused::Fused::new(kernel, program))),
             Body::Matmul(_) => Work::Matmul(Box::new(matmul::Matmul::new(kernel))),
             Body::Gather(_) | Body::Scatter(_) | Body::Shader(_) => Work::Indexed,
+            Body::Launch(launch) => Work::Launch(launch.clone()),
         };
         Self { kernel: kernel.clone(), summary: kernel.summary(|_| 4), work }
     }
@@ -73,6 +75,20 @@ impl Task {
                 Work::Fused(fused) => fused.run(&pointers, &scalars),
                 Work::Matmul(matmul) => matmul.run(&pointers),
                 Work::Indexed => index::run(kernel, &pointers),
+                Work::Launch(launch) => {
+                    let (inputs, outputs) = (Vec::new(), Vec::new());
+                    let mut host = Host { inputs, outputs, interface: &launch.interface, words: &scalars };
+                    for operand in &kernel.operands {
+                        let words = &slots[operand.slot.unwrap_or_default()].buffer;
+                        let mut layout = operand.layout.clone();
+                        layout.offset += operand.shift.map_or(0, |argument| i64::from(arguments[argument]));
+                        match operand.written {
+                            true => host.outputs.push(&mut words.as_mut_slice()[..layout.len()]),
+                            false => host.inputs.push((words.as_slice(), layout)),
+                        }
+                    }
+                    launch.interface.family.on_cpu.expect("the launch fitted the CPU")(host);
+                }
             }
         }
     }
@@ -129,13 +145,14 @@ impl Cpu {
     }
 
     pub fn run(&self, tasks: &[Task], slots: &[&Buffer], arguments: &[u32], mut profile: Option<&mut Profile>) {
-        self.pool.counters(|counters| counters.dispatches += tasks.len() as u64);
+        self.pool.counters(|counters| tasks.iter().for_each(|task| counters.count(&task.summary)));
         let mut run_all = || {
             for task in tasks {
                 let started = profile.is_some().then(Instant::now);
                 task.run(slots, arguments);
                 if let Some((profile, started)) = profile.as_mut().zip(started) {
-                    profile.kernel(&task.summary, started, started.elapsed(), std::time::Duration::ZERO);
+                    let (summary, host) = (task.summary.clone(), std::time::Duration::ZERO);
+                    profile.kernel(Run { summary, start: started, length: started.elapsed(), host });
                 }
             }
         };

@@ -6,8 +6,9 @@ use std::sync::LazyLock;
 use futures_intrusive::sync::Mutex;
 use wgpu::{DeviceType, Features};
 
+use super::policy::Policy;
 use crate::options::AdapterChoice;
-use crate::{DeviceOptions, Error, Result};
+use crate::{AdapterClass, DeviceOptions, Error, Result};
 
 const HOW_TO_GET_ONE: &str = "Install your GPU's Vulkan, Metal or DX12 driver, or a software one: on Debian and Ubuntu, \
     `apt-get install mesa-vulkan-drivers`; `scripts/test` in the repository sets one up. \
@@ -23,7 +24,9 @@ pub struct AdapterInfo {
     pub backend: String,
     /// What sort of adapter it is.
     pub kind: AdapterKind,
-    /// The driver's name and version.
+    /// Whose kernels suit it.
+    pub class: AdapterClass,
+    /// The driver's name and version. For DirectX 12 it also names the shader compiler.
     pub driver: String,
     /// The optional features that matter here. Like the limits, they are for people to read, and may change.
     pub features: Vec<String>,
@@ -76,7 +79,8 @@ impl AdapterInfo {
             name: if info.name.is_empty() { "unnamed adapter".into() } else { info.name.clone() },
             backend: info.backend.to_string(),
             kind: kind(info),
-            driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+            class: AdapterClass::of(info),
+            driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned() + compiler(info, features),
             features: FEATURES
                 .iter()
                 .filter(|(flag, _)| features.contains(*flag))
@@ -97,8 +101,14 @@ fn kind(info: &wgpu::AdapterInfo) -> AdapterKind {
     }
 }
 
-pub fn is_lavapipe(info: &wgpu::AdapterInfo) -> bool {
-    info.device_type == DeviceType::Cpu && info.name.contains("llvmpipe")
+/// wgpu does not say which compiler it found, but only DXC reaches the shader model that these features need.
+fn compiler(info: &wgpu::AdapterInfo, features: Features) -> &'static str {
+    let needs_dxc = Features::SHADER_F16 | Features::SHADER_INT64 | Features::SUBGROUP;
+    match info.backend {
+        wgpu::Backend::Dx12 if features.intersects(needs_dxc) => ", with DXC",
+        wgpu::Backend::Dx12 => ", with FXC: no f16 and no subgroups; the static-dxc feature builds DXC in",
+        _ => "",
+    }
 }
 
 /// One instance for the process, used by one thread at a time: some drivers crash otherwise.
@@ -108,11 +118,20 @@ static INSTANCE: LazyLock<Mutex<wgpu::Instance>> = LazyLock::new(|| {
         flags: wgpu::InstanceFlags::empty(),
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     };
-    Mutex::new(wgpu::Instance::new(plain.with_env()), true)
+    let mut descriptor = plain.with_env();
+    // Past its budget a driver may lose the device rather than refuse a buffer. `with_env` would reset this.
+    descriptor.memory_budget_thresholds.for_resource_creation = Some(97);
+    Mutex::new(wgpu::Instance::new(descriptor), true)
 });
 
 /// Best first.
 async fn ranked(instance: &wgpu::Instance) -> Vec<wgpu::Adapter> {
+    if cfg!(target_family = "wasm") {
+        // A browser lists nothing, and unasked it gives the frugal one of two GPUs.
+        let power_preference = wgpu::PowerPreference::HighPerformance;
+        let wanted = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+        return instance.request_adapter(&wanted).await.into_iter().collect();
+    }
     let mut adapters = instance.enumerate_adapters(wgpu::Backends::all()).await;
     let frugal = wgpu::PowerPreference::from_env() == Some(wgpu::PowerPreference::LowPower);
     adapters.sort_by_key(|adapter| {
@@ -173,8 +192,10 @@ pub async fn open(
     let mut features = FEATURES.iter().fold(Features::empty(), |all, (flag, _)| all | *flag) & adapter.features();
     let mut descriptor =
         wgpu::DeviceDescriptor { label: Some("tilegrad"), required_limits: adapter.limits(), ..Default::default() };
-    if options.cooperative_matrices {
-        // SAFETY: the user has opted in to wgpu's experimental feature, and only one fixed shader uses it.
+    let policy = options.policy.map_or_else(|| Policy::for_adapter(&adapter.get_info()), Policy::of);
+    if options.cooperative_matrices.unwrap_or(policy.tensor_gain.is_some()) {
+        // SAFETY: the only experimental feature asked for is cooperative matrices, which our shaders load from and
+        // store to workgroup memory, at fixed places.
         descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
     } else {
         features.remove(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
@@ -190,11 +211,10 @@ pub async fn open(
     let request = || adapter.request_device(&descriptor);
     #[cfg(target_os = "linux")]
     let request = || {
-        let spreads = is_lavapipe(&adapter.get_info()) && !options.free_driver_threads;
-        if spreads { super::driver_threads::spread_during(request) } else { request() }
+        let spreads = AdapterClass::of(&adapter.get_info()) == AdapterClass::Lavapipe && !options.free_driver_threads;
+        if spreads { super::lavapipe::threads::spread_during(request) } else { request() }
     };
     let (device, queue) = request().await.map_err(refused)?;
     log::info!("opened {}", describe(adapter));
-    let matrices = if options.cooperative_matrices { adapter.cooperative_matrix_properties() } else { Vec::new() };
-    Ok((device, queue, matrices))
+    Ok((device, queue, adapter.cooperative_matrix_properties()))
 }

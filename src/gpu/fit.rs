@@ -3,21 +3,29 @@
 use super::element_bytes;
 use super::hardware::Hardware;
 use super::kernels::{fused, matmul};
+use crate::DType;
 use crate::kernel::{Body, Kernel, Slot};
 
 /// What moving one element costs, in floating-point operations.
 const ELEMENT_COST: f64 = 32.0;
 
-/// A rough measure of a kernel's time.
-pub fn cost(kernel: &Kernel) -> f64 {
-    let each = if matches!(kernel.body, Body::Matmul(_)) { 2.0 } else { ELEMENT_COST * kernel.operands.len() as f64 };
-    each * kernel.rows() as f64 * kernel.columns() as f64
+/// A rough measure of a kernel's time, in floating-point operations of plain tiles.
+pub fn cost(kernel: &Kernel, hardware: &Hardware) -> f64 {
+    let gain = |on_tensor_cores: bool| hardware.policy.tensor_gain.filter(|_| on_tensor_cores).unwrap_or(1.0);
+    let moving = || ELEMENT_COST * (0..kernel.operands.len()).map(|place| kernel.moved_elements(place)).sum::<f64>();
+    match &kernel.body {
+        Body::Matmul(_) => {
+            kernel.flops() / gain(hardware.tensor_tiles().is_some() && kernel.operands[0].dtype == DType::F16)
+        }
+        Body::Launch(launch) => moving().max(kernel.flops() / gain(launch.interface.on_tensor_cores)),
+        _ => ELEMENT_COST * kernel.operands.len() as f64 * kernel.rows() as f64 * kernel.columns() as f64,
+    }
 }
 
 /// Kernels that do the same work in the same order. There may be new slots between them.
 pub fn fit(kernel: Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Vec<Kernel> {
     let parts = match &kernel.body {
-        Body::Shader(_) => None,
+        Body::Shader(_) | Body::Launch(_) => None,
         Body::Matmul(_) if !matmul::suits(&kernel, hardware) => Some(vec![kernel.clone().without_tiles()]),
         _ => into_windows(&kernel, hardware, slots)
             .or_else(|| into_short_loops(&kernel, hardware, slots))
@@ -39,8 +47,8 @@ fn longest_row_axis(kernel: &Kernel) -> Option<usize> {
 fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
     let (place, operand) = kernel.operands.iter().enumerate().find(|(place, operand)| {
         let (size, (low, high)) = (element_bytes(operand.dtype), kernel.bounds(*place));
-        let large = operand.slot.is_some_and(|slot| slots[slot].len as u64 * size > hardware.binding_bytes);
-        large && (high - low + 1) as u64 * size > hardware.window_bytes()
+        let large = operand.slot.is_some_and(|slot| slots[slot].len as u64 * size > hardware.can.binding_bytes);
+        large && (high - low + 1) as u64 * size > hardware.can.window_bytes()
     })?;
     let reach = |axis: &usize| operand.layout.strides[*axis].abs() * (kernel.shape[*axis] as i64 - 1);
     let widest = (0..kernel.shape.len()).max_by_key(reach);
@@ -54,7 +62,7 @@ fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> 
         (Body::Scatter(_), Some(axis)) => kernel.halves(axis),
         (_, Some(axis)) if axis >= kernel.row_rank && kernel.is_single_pass() => {
             let stride = operand.layout.strides[axis].unsigned_abs() * element_bytes(operand.dtype);
-            let len = ((hardware.window_bytes() / 2 / stride) as usize).clamp(1, kernel.shape[axis] / 2);
+            let len = ((hardware.can.window_bytes() / 2 / stride) as usize).clamp(1, kernel.shape[axis] / 2);
             return few_rows(kernel, hardware).or_else(|| Some(kernel.in_stages(axis, len, slots)));
         }
         // The planner keeps the columns of a kernel with several passes within half a window.
@@ -65,7 +73,7 @@ fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> 
 
 /// Halves the rows until several sets of partial results fit a window, so that a second stage is an improvement.
 fn few_rows(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
-    let axis = longest_row_axis(kernel).filter(|_| 4 * 8 * kernel.rows() as u64 > hardware.window_bytes())?;
+    let axis = longest_row_axis(kernel).filter(|_| 4 * 8 * kernel.rows() as u64 > hardware.can.window_bytes())?;
     Some(kernel.halves(axis).into())
 }
 
@@ -73,7 +81,7 @@ fn into_short_loops(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>)
     let terms = match &kernel.body {
         Body::Fused(program) => fused::terms_at_once(kernel, program, hardware)?,
         Body::Matmul(_) => matmul::terms_at_once(kernel, hardware)?,
-        Body::Scatter(_) if kernel.columns() > hardware.loop_steps => {
+        Body::Scatter(_) if kernel.columns() > hardware.can.loop_steps => {
             return Some(kernel.halves(kernel.row_rank).into());
         }
         _ => return None,
@@ -83,7 +91,8 @@ fn into_short_loops(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>)
 
 fn into_short_dispatches(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
     // No kernel has more workgroups than rows, so limiting the rows keeps the grid within two dimensions.
-    let too_much = cost(kernel) > hardware.submit_cost || kernel.rows() as f64 > (hardware.grid_side as f64).powi(2);
+    let too_much = cost(kernel, hardware) > hardware.dispatch_cost
+        || kernel.rows() as f64 > (hardware.can.grid_side as f64).powi(2);
     Some(kernel.halves(longest_row_axis(kernel).filter(|_| too_much)?).into())
 }
 
@@ -99,7 +108,9 @@ fn into_whole_packs(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>>
     let (rows, all) = (kernel.rows(), kernel.row_axes());
     let rest = rows % fused::widest(kernel, hardware);
     let flat = kernel.operands.iter().all(|operand| operand.along(&all).shape.len() == 1);
-    (matches!(kernel.body, Body::Fused(_)) && kernel.columns() == 1 && rows > LONG && rest > 0 && flat).then_some(())?;
+    if !matches!(kernel.body, Body::Fused(_)) || kernel.columns() > 1 || rows <= LONG || rest == 0 || !flat {
+        return None;
+    }
     let mut line = Kernel { shape: [rows].into_iter().collect(), row_rank: 1, ..kernel.clone() };
     line.operands.iter_mut().for_each(|operand| operand.layout = operand.layout.merged());
     Some(vec![line.part(0, 0, rows - rest), line.part(0, rows - rest, rest)])

@@ -1,16 +1,22 @@
 //! The GPU device, through wgpu. Nothing outside this folder names that crate.
 
 mod adapter;
-#[cfg(target_os = "linux")]
-mod driver_threads;
+mod bind;
+mod capabilities;
+mod dry_run;
 mod faults;
 mod fit;
 mod hardware;
 mod kernels;
 mod launch;
+mod lavapipe;
+mod pace;
 mod pipelines;
+mod policy;
 #[cfg(test)]
 mod portability;
+mod receipts;
+mod submit;
 mod timing;
 mod transfer;
 pub mod tuning;
@@ -25,14 +31,17 @@ pub use wgpu;
 pub use wgpu::{Buffer as ForeignBuffer, Device as ForeignDevice, Queue as ForeignQueue};
 
 pub use adapter::{AdapterInfo, AdapterKind, adapters};
-pub use launch::Dispatch;
+pub use hardware::{Hardware, TensorCores};
+pub use kernels::type_name;
+pub use launch::Dispatches;
+pub use policy::AdapterClass;
+pub use timing::Timings;
 pub use user::user_shader_bindings;
 pub use wait::block_on;
 
 use crate::kernel::{FusionLimits, Kernel, Slot};
 use crate::memory::{Lease, Pool};
 use crate::{DType, DeviceOptions, Error, Result};
-use hardware::Hardware;
 
 pub type Buffer = Lease<wgpu::Buffer>;
 
@@ -47,7 +56,7 @@ pub struct Gpu {
     /// Why the device was lost, once it has been.
     lost: Arc<OnceLock<String>>,
     pipelines: Mutex<pipelines::Pipelines>,
-    stream: Mutex<launch::Stream>,
+    stream: Mutex<submit::Stream>,
 }
 
 /// A bool takes a whole word, since WGSL has no smaller type to store.
@@ -57,8 +66,13 @@ pub fn element_bytes(dtype: DType) -> u64 {
 
 impl Gpu {
     pub async fn open(options: &DeviceOptions) -> Result<Self> {
+        if let Some(class) = options.dry_run {
+            let (device, queue) = dry_run::open(class).await?;
+            return Self::new(device, queue, Hardware::typical(class, options), options);
+        }
         let (device, queue, matrices) = adapter::open(options).await?;
-        let gpu = Self::new(device, queue, &matrices, options)?;
+        let hardware = Hardware::new(&device, Some(&matrices), options);
+        let gpu = Self::new(device, queue, hardware, options)?;
         let lost = gpu.lost.clone();
         gpu.device.set_device_lost_callback(move |reason, message| {
             lost.get_or_init(|| if message.is_empty() { format!("{reason:?}").to_lowercase() } else { message });
@@ -68,34 +82,41 @@ impl Gpu {
 
     /// The program's own device. Its callbacks are left as they are.
     pub fn share(device: wgpu::Device, queue: wgpu::Queue, options: &DeviceOptions) -> Result<Self> {
-        Self::new(device, queue, &[], options)
+        if options.dry_run.is_some() {
+            return Err(Error::invalid("from_wgpu", "a dry run has a device of its own; use Device::gpu_with"));
+        }
+        let hardware = Hardware::new(&device, None, options);
+        Self::new(device, queue, hardware, options)
     }
 
-    fn new(
-        device: wgpu::Device,
-        queue: wgpu::Queue,
-        matrices: &[wgpu::CooperativeMatrixProperties],
-        options: &DeviceOptions,
-    ) -> Result<Self> {
-        let info = AdapterInfo::new(&device.adapter_info(), device.features(), &device.limits());
-        let hardware = Hardware::new(&device, matrices, options);
-        if hardware.storage_buffers < 4
-            || hardware.threads < 64
-            || hardware.workgroup_bytes < 4096
-            || hardware.binding_bytes < 1 << 16
-        {
+    /// The same adapter with plans, buffers and counters of its own, which trusts its tensor cores.
+    pub fn sibling(&self) -> Result<Self> {
+        let Hardware { can, policy, tensor_cores, dispatch_cost, .. } = self.hardware;
+        let (tuning, tensor_tiles_proved) = (Default::default(), true.into());
+        let hardware = Hardware { can, policy, tuning, tensor_cores, tensor_tiles_proved, dispatch_cost };
+        let options = DeviceOptions { memory_budget: None, print_plans: false, ..self.options.clone() };
+        Self::new(self.device.clone(), self.queue.clone(), hardware, &options)
+    }
+
+    fn new(device: wgpu::Device, queue: wgpu::Queue, hardware: Hardware, options: &DeviceOptions) -> Result<Self> {
+        let mut info = AdapterInfo::new(&device.adapter_info(), device.features(), &device.limits());
+        if let Some(class) = options.dry_run {
+            (info.name, info.kind, info.class) = (format!("dry run as {class}"), AdapterKind::Other, class);
+        }
+        let can = &hardware.can;
+        if can.storage_buffers < 4 || can.threads < 64 || can.workgroup_bytes < 4096 || can.binding_bytes < 1 << 16 {
             let needs = "4 storage buffers of 64 KiB, and workgroups of 64 invocations and 4 KiB";
             return Err(Error::NoAdapter {
                 message: format!("{info} has limits {:?}, but the kernels need {needs}", info.limits),
             });
         }
         Ok(Self {
-            pool: Pool::new(options, hardware.buffer_bytes),
+            pool: Pool::new(options, can.buffer_bytes),
             poisons_buffers: options.is_constrained(),
             options: options.clone(),
             lost: Arc::default(),
             pipelines: Mutex::default(),
-            stream: Mutex::default(),
+            stream: Mutex::new(submit::Stream::new(&device, &hardware)),
             device,
             queue,
             info,
@@ -109,6 +130,10 @@ impl Gpu {
 
     pub fn hardware(&self) -> &Hardware {
         &self.hardware
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.options.dry_run.is_some()
     }
 
     pub fn handles(&self) -> (&wgpu::Device, &wgpu::Queue) {

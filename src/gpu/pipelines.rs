@@ -1,22 +1,16 @@
 //! Compiling shaders, and the cache of them.
 
-use std::sync::Arc;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Gpu;
-use super::kernels::Variant;
+use super::kernels::Shader;
 use crate::Result;
 
 /// Past this the cache starts afresh. Plans keep the pipelines that they use, and have a cap of their own.
 const MAX_PIPELINES: usize = 512;
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Key {
-    Kernel(Variant),
-    /// A user's source, and its number of inputs.
-    User(Arc<str>, usize),
-}
 
 #[derive(Clone)]
 pub struct Pipeline {
@@ -25,51 +19,74 @@ pub struct Pipeline {
 }
 
 #[derive(Default)]
-pub struct Pipelines(FxHashMap<Key, Pipeline>);
+pub struct Pipelines(FxHashMap<Shader, Pipeline>);
 
 impl Gpu {
-    pub(super) fn pipeline(&self, key: Key) -> Result<Pipeline> {
+    /// The pipeline of each shader. Those that are new are built side by side.
+    pub(super) fn pipelines(&self, shaders: &[&Shader]) -> Result<Vec<Pipeline>> {
         let Pipelines(cache) = &mut *self.pipelines.lock();
-        if let Some(pipeline) = cache.get(&key) {
-            return Ok(pipeline.clone());
-        }
-        let source = match &key {
-            Key::Kernel(variant) => variant.source()?,
-            Key::User(source, _) => source.to_string(),
-        };
-        if self.options.print_plans {
-            eprintln!("{source}");
-        }
-        // wgpu's own error leaves out the compiler's message.
-        let explain = |error| super::user::parse(&source).err().unwrap_or(error);
-        let pipeline = self.create(|| self.build(&key, &source)).map_err(explain)?;
-        self.pool.counters(|counters| counters.pipelines_built += 1);
         if cache.len() >= MAX_PIPELINES {
             cache.clear();
         }
-        Ok(cache.entry(key).or_insert(pipeline).clone())
-    }
-
-    fn build(&self, key: &Key, source: &str) -> Pipeline {
-        use wgpu::BufferBindingType::{Storage, Uniform};
-        let storage = |written: bool| Storage { read_only: !written };
-        let mut checks = wgpu::ShaderRuntimeChecks::checked();
-        let (label, bindings, zeroed): (_, Vec<_>, _) = match key {
-            Key::User(_, inputs) => {
-                ("WgslOp", (0..=*inputs).map(|binding| storage(binding == *inputs)).collect(), true)
-            }
-            Key::Kernel(variant) => {
-                (checks.force_loop_bounding, checks.bounds_checks) = (false, !self.options.unchecked_bounds);
-                let bindings = [Uniform].into_iter().chain(variant.writes().into_iter().map(storage));
-                (variant.file(), bindings.collect(), variant.needs_zeroed_memory())
+        let mut seen = FxHashSet::default();
+        let new: Vec<&Shader> = shaders.iter().copied().filter(|&x| !cache.contains_key(x) && seen.insert(x)).collect();
+        let built: Vec<OnceLock<Result<Pipeline>>> = new.iter().map(|_| OnceLock::new()).collect();
+        let next = AtomicUsize::new(0);
+        let build_the_rest = || {
+            while let Some(index) = Some(next.fetch_add(1, Relaxed)).filter(|&index| index < new.len()) {
+                built[index].get_or_init(|| self.pipeline(new[index]));
             }
         };
-        let label = Some(label);
+        // Not rayon's workers, which would take up the user's jobs with this lock in hand.
+        std::thread::scope(|scope| {
+            let cores = if new.len() > 1 { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 };
+            for _ in 1..cores.min(new.len()) {
+                // A thread that cannot start leaves its share to this one.
+                drop(std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, build_the_rest));
+            }
+            build_the_rest();
+        });
+        for (shader, pipeline) in new.into_iter().zip(built.into_iter().filter_map(OnceLock::into_inner)) {
+            cache.insert(shader.clone(), pipeline?);
+        }
+        Ok(shaders.iter().map(|shader| cache[shader].clone()).collect())
+    }
+
+    fn pipeline(&self, shader: &Shader) -> Result<Pipeline> {
+        let source = shader.source()?;
+        log::trace!(target: "tilegrad::shaders", "{source}");
+        if self.options.print_plans {
+            crate::plan::print(format_args!("{source}"));
+        }
+        // wgpu's own error leaves out the compiler's message.
+        let explain = |error| super::user::parse(&source).err().unwrap_or(error);
+        let pipeline = self.create(|| self.build(shader, &source)).map_err(explain)?;
+        self.pool.counters(|counters| counters.pipelines_built += 1);
+        Ok(pipeline)
+    }
+
+    fn checks(&self, shader: &Shader) -> wgpu::ShaderRuntimeChecks {
+        let mut checks = wgpu::ShaderRuntimeChecks::checked();
+        if !matches!(shader, Shader::User { .. }) {
+            let unchecked = self.options.unchecked_bounds.unwrap_or(shader.is_tiled());
+            (checks.force_loop_bounding, checks.bounds_checks) = (false, !unchecked);
+            checks.int_div_checks = !(unchecked && shader.is_tiled());
+        }
+        checks
+    }
+
+    fn build(&self, shader: &Shader, source: &str) -> Pipeline {
+        use wgpu::BufferBindingType::{Storage, Uniform};
+        let is_users = matches!(shader, Shader::User { .. });
+        let storage = shader.writes().into_iter().map(|written| Storage { read_only: !written });
+        let bindings = (!is_users).then_some(Uniform).into_iter().chain(storage);
+        let label = Some(shader.name());
         let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // SAFETY: a user's shader keeps every check. In our own, each loop counts up to a size that the launcher
         // bounds, and the launcher checks each operand's range against its buffer before every dispatch. Edge tiles
-        // clamp their indices to that range, gathers and scatters test theirs, and local arrays have fixed sizes.
-        let module = unsafe { self.device.create_shader_module_trusted(descriptor, checks) };
+        // clamp their indices to that range and divide only by sizes, gathers and scatters test their indices, and
+        // local arrays have fixed sizes.
+        let module = unsafe { self.device.create_shader_module_trusted(descriptor, self.checks(shader)) };
         let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
@@ -87,7 +104,7 @@ impl Gpu {
             entry_point: None,
             compilation_options: wgpu::PipelineCompilationOptions {
                 constants: &[],
-                zero_initialize_workgroup_memory: zeroed,
+                zero_initialize_workgroup_memory: is_users,
             },
             cache: None,
         });

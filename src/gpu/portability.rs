@@ -8,36 +8,20 @@ use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::hardware::Hardware;
-use super::kernels::{Variant, lower};
-use super::tuning::Tuning;
+use super::kernels::{Shader, Variant, lower};
 use crate::kernel::{Binary, Instr, Map, Unary};
-use crate::{ConvOptions, DType, Device, Result, Tensor, Tiling};
+use crate::{AdapterClass, ConvOptions, DType, Device, DeviceOptions, Result, Tensor, Tiling};
 
-/// A software adapter, a discrete GPU with every feature, and one with none, for each tiling.
+/// Every class, and lavapipe with none of its optional features but f16.
 fn machines() -> Vec<Hardware> {
-    let machine = |tiling, featured: bool, cooperative| Hardware {
-        tiling,
-        tiny_product: 0,
-        few_results: 0,
-        tuning: Tuning::default(),
-        f16: true,
-        paired_loads: featured && tiling == Tiling::Register,
-        subgroup: featured.then_some(if tiling == Tiling::Register { 8 } else { 32 }),
-        cooperative,
-        threads: 256,
-        workgroup_bytes: 16 << 10,
-        grid_side: 65_535,
-        storage_buffers: 8,
-        binding_bytes: 128 << 20,
-        buffer_bytes: 256 << 20,
-        busy_invocations: 1 << 10,
-        loop_steps: 16_384,
-        submit_cost: 1e10,
+    use AdapterClass::{Amd, Apple, Browser, Intel, Lavapipe, Nvidia};
+    let machine = |class| {
+        let tiling = if class == Lavapipe { Tiling::Register } else { Tiling::Workgroup };
+        Hardware::typical(class, &DeviceOptions::new().tiling(tiling))
     };
-    let plain = [Tiling::Register, Tiling::Workgroup]
-        .into_iter()
-        .flat_map(|x| [machine(x, true, None), machine(x, false, None)]);
-    plain.chain([machine(Tiling::Workgroup, true, Some((8, 32)))]).collect()
+    let mut all = [Lavapipe, Lavapipe, Nvidia, Amd, Intel, Apple, Browser].map(machine);
+    (all[1].can.int64, all[1].can.lanes) = (false, None);
+    all.into()
 }
 
 fn stored(shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
@@ -96,7 +80,10 @@ fn variants(results: &[Tensor], hardware: &Hardware) -> Vec<Variant> {
         let (kernels, mut slots) = crate::plan::unfitted_kernels(&result.view().node, hardware.fusion_limits());
         for kernel in kernels {
             let parts = super::fit::fit(kernel, hardware, &mut slots);
-            variants.extend(parts.iter().filter_map(|part| Some(lower(part, hardware)?.variant)));
+            variants.extend(parts.iter().filter_map(|part| match lower(part, hardware).shader {
+                Shader::Generated(variant) => Some(variant),
+                _ => None,
+            }));
         }
     }
     variants
@@ -121,7 +108,7 @@ fn tunable_variants(device: &Device, hardware: &Hardware) -> Result<Vec<Variant>
 }
 
 fn translate(variant: &Variant, number: usize) {
-    let source = variant.source().unwrap();
+    let source = Shader::Generated(variant.clone()).source().unwrap();
     let module = super::user::parse(&source).unwrap_or_else(|error| panic!("{error}"));
     let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module).unwrap();
 

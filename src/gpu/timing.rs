@@ -2,31 +2,48 @@
 
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
 use web_time::Instant;
 
-use super::launch::{Bound, Stream};
+use super::launch::Bound;
+use super::submit::Stream;
 use super::{Gpu, block_on};
-use crate::profile::Profile;
+use crate::kernel::Summary;
+use crate::profile::Run;
 use crate::{Error, Result};
+
+/// A batch whose times are yet to be read.
+pub struct Timings {
+    summaries: Vec<Summary>,
+    /// A dry run has none.
+    timestamps: Option<wgpu::Buffer>,
+    encoded: Instant,
+    /// What it took to encode one dispatch.
+    host: Duration,
+}
 
 impl Gpu {
     pub fn check_can_profile(&self) -> Result<()> {
         block_on("profile", async { Ok(()) })?;
-        if !self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+        if !self.is_dry_run() && !self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Err(Error::invalid("profile", format!("{} has no timestamp queries", self.info)));
         }
         Ok(())
     }
 
-    /// Submits each dispatch in a pass of its own, waits, and adds their times to the profile.
-    pub(super) fn submit_timed(
-        &self,
-        mut stream: MutexGuard<Stream>,
-        batch: &[Bound],
-        profile: &mut Profile,
-        started: Instant,
-    ) -> Result<()> {
+    pub(super) fn encode_timed(&self, stream: &mut Stream, batch: &[Bound]) -> Result<Timings> {
+        let started = Instant::now();
+        let timestamps = if self.is_dry_run() {
+            self.encode(stream, batch);
+            None
+        } else {
+            Some(self.encode_apart(stream, batch)?)
+        };
+        let summaries = batch.iter().map(|bound| bound.dispatch.summary.clone()).collect();
+        Ok(Timings { summaries, timestamps, encoded: Instant::now(), host: started.elapsed() / batch.len() as u32 })
+    }
+
+    /// Puts each dispatch in a pass of its own, and gives the buffer that their timestamps will be in.
+    fn encode_apart(&self, stream: &mut Stream, batch: &[Bound]) -> Result<wgpu::Buffer> {
         let count = 2 * batch.len() as u32;
         let queries = self.device.create_query_set(&wgpu::QuerySetDescriptor {
             label: None,
@@ -42,24 +59,33 @@ impl Gpu {
                 beginning_of_pass_write_index: Some(2 * index),
                 end_of_pass_write_index: Some(2 * index + 1),
             });
-            bound.encode(
-                &mut encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }),
-            );
+            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
+            bound.encode(&mut pass);
+            stream.receipts.iter_mut().for_each(|receipts| receipts.sign(&mut pass));
         }
         encoder.resolve_query_set(&queries, 0..count, &resolved, 0);
-        let commands = encoder.finish();
-        let (submitted, host_share) = (Instant::now(), started.elapsed() / batch.len() as u32);
-        self.submit(&mut stream, Some(commands));
-        drop(stream);
+        stream.held = Some(encoder.finish());
+        Ok(resolved)
+    }
 
-        let words = block_on("profile", self.drive(self.start_copy(&resolved, 0..resolved.size())))?;
-        let ticks: Vec<u64> = bytemuck::pod_collect_to_vec(&words);
+    /// Waits for a timed batch.
+    pub fn runs_of(&self, timings: Timings) -> Result<Vec<Run>> {
+        let Timings { summaries, timestamps, encoded, host } = timings;
+        let ticks: Vec<u64> = match timestamps {
+            Some(buffer) => bytemuck::pod_collect_to_vec(&block_on(
+                "profile",
+                self.drive(self.start_copy(&buffer, 0..buffer.size())),
+            )?),
+            None => vec![0; 2 * summaries.len()],
+        };
         let period = f64::from(self.queue.get_timestamp_period());
         let between = |from: u64, to: u64| Duration::from_nanos((to.saturating_sub(from) as f64 * period) as u64);
-        for (bound, times) in batch.iter().zip(ticks.chunks(2)) {
-            let start = submitted + between(ticks[0], times[0]);
-            profile.kernel(&bound.dispatch.summary, start, between(times[0], times[1]), host_share);
-        }
-        Ok(())
+        let run = |(summary, times): (Summary, &[u64])| Run {
+            summary,
+            start: encoded + between(ticks[0], times[0]),
+            length: between(times[0], times[1]),
+            host,
+        };
+        Ok(summaries.into_iter().zip(ticks.chunks(2)).map(run).collect())
     }
 }

@@ -7,6 +7,7 @@ use futures_intrusive::channel::shared::oneshot_channel;
 use half::f16;
 use wgpu::BufferUsages;
 
+use super::dry_run::STAND_IN_BYTES;
 use super::{Buffer, Gpu, element_bytes};
 use crate::dtype::Word;
 use crate::error::ensure;
@@ -20,15 +21,11 @@ impl Gpu {
     pub fn allocate(&self, bytes: u64) -> Result<Buffer> {
         self.check_alive()?;
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let create = |size| self.new_buffer(size, usage).ok();
-        // The pool has already let its free buffers go, but bind groups and running work may still hold them.
-        let buffer = self.pool.take(bytes, create).or_else(|_| {
-            self.release_dropped_buffers();
-            self.pool.take(bytes, create)
-        })?;
+        let create = |size| self.new_buffer(if self.is_dry_run() { STAND_IN_BYTES } else { size }, usage).ok();
+        let buffer = self.pool.take(bytes, create)?;
         if self.poisons_buffers {
             // All ones is a NaN in both float types.
-            self.write(&buffer, &vec![0xff; buffer.bytes as usize]);
+            self.watch(|| self.write(&buffer, 0, &vec![0xff; buffer.bytes as usize]));
         }
         Ok(buffer)
     }
@@ -43,27 +40,31 @@ impl Gpu {
         let half_pair = |pair: &[u32]| {
             pair.iter().rev().fold(0, |bits, &word| bits << 16 | u32::from(f16::from_word(word).to_bits()))
         };
-        let packed: Cow<[u32]> =
-            if dtype == DType::F16 { words.chunks(2).map(half_pair).collect() } else { words.into() };
-        let buffer = self.allocate(size_of_val(&*packed) as u64)?;
-        let verdict = self.write(&buffer, bytemuck::cast_slice(&packed));
+        let buffer = self.allocate((words.len() as u64 * element_bytes(dtype)).next_multiple_of(4))?;
+        let write_pieces = || {
+            for (index, piece) in words.chunks(PIECE_BYTES / element_bytes(dtype) as usize).enumerate() {
+                let packed: Cow<[u32]> =
+                    if dtype == DType::F16 { piece.chunks(2).map(half_pair).collect() } else { piece.into() };
+                self.write(&buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed));
+                self.throttle();
+            }
+        };
+        let ((), verdict) = self.watch(write_pieces);
         Ok((buffer, verdict))
     }
 
-    /// Every plan is submitted before its buffers are released, so a write never overtakes a reader.
-    fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Option<Verdict> {
-        let mut stream = self.stream.lock();
-        let write_pieces = || {
-            for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
-                self.queue.write_buffer(&buffer.buffer, (index * PIECE_BYTES) as u64, piece);
-                // Each write takes a little memory even when it is small.
-                stream.staged_bytes += piece.len().max(PIECE_BYTES / 1024);
-                if stream.staged_bytes >= PIECE_BYTES {
-                    self.submit(&mut stream, None);
-                }
-            }
-        };
-        self.watch(write_pieces).1
+    /// Every plan is submitted first, so a write never overtakes a reader of the buffer's last values.
+    fn write(&self, buffer: &Buffer, start: usize, bytes: &[u8]) {
+        let stream = &mut *self.stream.lock();
+        self.submit_held(stream);
+        if !self.is_dry_run() {
+            self.queue.write_buffer(&buffer.buffer, start as u64, bytes);
+        }
+        // Each write takes a little memory even when it is small.
+        stream.staged_bytes += bytes.len().max(PIECE_BYTES / 1024);
+        if stream.staged_bytes >= PIECE_BYTES {
+            self.submit(stream, None);
+        }
     }
 
     pub async fn read(&self, buffer: &Buffer, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
@@ -105,13 +106,19 @@ impl Gpu {
     ) -> impl Future<Output = Result<Vec<u32>>> + use<> {
         self.pool.counters(|counters| counters.readbacks += 1);
         let (sender, receiver) = oneshot_channel();
-        let staging = self.new_buffer(bytes.end - bytes.start, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
-        let ((), verdict) = self.watch(|| {
-            let Ok(staging) = &staging else { return };
+        let (len, is_dry_run) = (bytes.end - bytes.start, self.is_dry_run());
+        let bytes = if is_dry_run { 0..4 } else { bytes };
+        // The last word is for a receipt.
+        let staging = self.new_buffer(bytes.end - bytes.start + 4, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+        let (receipt, verdict) = self.watch(|| {
+            let stream = &mut *self.stream.lock();
+            let staging = staging.as_ref().ok()?;
             let mut encoder = self.device.create_command_encoder(&Default::default());
-            encoder.copy_buffer_to_buffer(source, bytes.start, staging, 0, staging.size());
-            self.submit(&mut self.stream.lock(), Some(encoder.finish()));
+            encoder.copy_buffer_to_buffer(source, bytes.start, staging, 0, bytes.end - bytes.start);
+            let receipt = stream.receipts.as_ref().map(|receipts| receipts.copy(&mut encoder, staging));
+            self.submit(stream, Some(encoder.finish()));
             staging.map_async(wgpu::MapMode::Read, .., move |outcome| drop(sender.send(outcome.is_ok())));
+            receipt
         });
         async move {
             let staging = staging?;
@@ -121,7 +128,16 @@ impl Gpu {
             let mapped =
                 receiver.receive().await.filter(|&mapped| mapped).and_then(|_| staging.get_mapped_range(..).ok());
             let view = mapped.ok_or_else(|| Error::DeviceLost { message: "a buffer could not be read".into() })?;
-            Ok(bytemuck::pod_collect_to_vec(&view))
+            if is_dry_run {
+                return Ok(vec![0; len as usize / 4]);
+            }
+            let mut words: Vec<u32> = bytemuck::pod_collect_to_vec(&view);
+            let counted = words.pop();
+            if receipt.is_some() && counted != receipt {
+                let message = "some work did not run to its end; the GPU may have run out of memory or time".into();
+                return Err(Error::DeviceLost { message });
+            }
+            Ok(words)
         }
     }
 

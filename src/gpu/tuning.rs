@@ -36,23 +36,14 @@ struct File {
     winners: BTreeMap<String, String>,
 }
 
-fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let under_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
-    let folder = variable("XDG_CACHE_HOME")
-        .or_else(|| variable("LOCALAPPDATA"))
-        .or_else(|| Some(variable("HOME")?.join(under_home)));
-    Some(folder?.join("tilegrad"))
-}
-
 impl Tuning {
     /// A missing, damaged or stale file gives no winners.
     pub(super) fn load(adapter: &str, options: &DeviceOptions) -> Self {
         let subject = format!("{} on {adapter}", env!("CARGO_PKG_VERSION"));
         let words: Vec<&str> =
             adapter.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-        let usual = || Some(cache_folder()?.join(words.join("-") + ".json"));
-        let applies = options.tiling.is_none() && !options.is_constrained();
+        let usual = || Some(dirs::cache_dir()?.join("tilegrad").join(words.join("-") + ".json"));
+        let applies = options.tiling.is_none() && options.policy.is_none() && !options.is_constrained();
         let path = options.tuning_file.clone().or_else(|| usual().filter(|_| applies));
         let text = path.as_ref().filter(|_| applies).and_then(|path| std::fs::read(path).ok());
         let file = text
@@ -82,7 +73,8 @@ impl Tuning {
     }
 
     pub fn save(&self) -> Result<PathBuf> {
-        let reason = "give a tuning file: there is no cache folder, or the device is constrained or has a set tiling";
+        let reason =
+            "give a tuning file: there is no cache folder, or the device is constrained or has a set tiling or policy";
         let path = self.path.clone().ok_or_else(|| Error::invalid("tune", reason))?;
         let file = File { subject: self.subject.clone(), winners: self.table().winners.clone() };
         let write = || {

@@ -59,12 +59,12 @@ pub fn user_shader_bindings(source: &str) -> Result<Vec<DType>> {
 impl Gpu {
     /// A user's shader cannot be cut up as our kernels are, so it has to fit the device as it is.
     pub fn check_user_dispatch(&self, buffers: &[(usize, DType)], workgroups: [u32; 3]) -> Result<()> {
-        let (most, side) = (self.device.limits().max_storage_buffers_per_shader_stage, self.hardware.grid_side);
+        let (most, side) = (self.device.limits().max_storage_buffers_per_shader_stage, self.hardware.can.grid_side);
         ensure!(buffers.len() <= most as usize, "it binds {} buffers, and the device allows {most}", buffers.len());
         let grid_fits = workgroups.iter().all(|&count| (1..=side).contains(&(count as usize)));
         ensure!(grid_fits, "each count of the workgroups {workgroups:?} must be from 1 to {side}");
         for &(len, dtype) in buffers {
-            let (bytes, limit) = (len as u64 * element_bytes(dtype), self.hardware.binding_bytes);
+            let (bytes, limit) = (len as u64 * element_bytes(dtype), self.hardware.can.binding_bytes);
             ensure!(bytes <= limit, "a tensor of {bytes} bytes is past the device's limit of {limit} for one binding");
         }
         Ok(())

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use futures_intrusive::channel::shared::oneshot_channel;
 use futures_util::FutureExt;
+use web_time::Instant;
 
 use super::Gpu;
 use crate::{Error, Result};
@@ -57,6 +58,15 @@ impl Gpu {
         if IN_BROWSER {
             return Ok(());
         }
+        let (run, started) = (self.stream.lock().pace.take_run(), Instant::now());
+        self.wait_for_all().await?;
+        if let Some((begun, cost)) = run.filter(|_| !self.is_dry_run()) {
+            self.stream.lock().pace.learn(cost, begun.elapsed(), started.elapsed());
+        }
+        Ok(())
+    }
+
+    async fn wait_for_all(&self) -> Result<()> {
         if BLOCKING.get() {
             return wait(&self.device, None, &self.lost);
         }
@@ -69,6 +79,7 @@ impl Gpu {
     }
 
     pub async fn synchronize(&self) -> Result<()> {
+        self.watch(|| self.submit_held(&mut self.stream.lock()));
         if IN_BROWSER {
             let (sender, receiver) = oneshot_channel();
             self.queue.on_submitted_work_done(move || drop(sender.send(())));

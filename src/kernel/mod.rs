@@ -4,6 +4,7 @@
 //! that domain. So one piece of code can cut any kernel to fit a device.
 
 mod contraction;
+mod launch;
 pub mod math;
 mod program;
 mod scalar;
@@ -12,6 +13,7 @@ mod split;
 use std::sync::Arc;
 
 pub use contraction::{Contraction, PRODUCT};
+pub use launch::{Binding, Family, Host, Interface, Launch, Name, Role, Setting};
 pub use program::{Instr, Pass, Passes, Program, Value};
 pub use scalar::{Binary, Map, Reduction, Runner, Unary};
 
@@ -42,6 +44,8 @@ pub enum Body {
     /// Operands: the table, the indices, the values. Columns are added in order.
     Scatter(IndexedAxis),
     Shader(Arc<UserShader>),
+    /// Operands: one for each binding, with a layout of its own. The scalars are its words.
+    Launch(Arc<Launch>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,7 +60,7 @@ pub struct Operand {
 }
 
 /// A buffer that kernels pass values through.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Slot {
     pub len: usize,
     pub dtype: DType,
@@ -96,8 +100,17 @@ pub struct FusionLimits {
 #[derive(Clone, Debug)]
 pub struct Summary {
     pub name: String,
-    pub flops: f64,
-    pub bytes: f64,
+    pub flops: u64,
+    pub on_tensor_cores: bool,
+    /// Tells a GPU's pipelines apart.
+    pub pipeline: Option<u64>,
+    pub bytes: u64,
+}
+
+impl Summary {
+    pub fn tensor_core_flops(&self) -> u64 {
+        if self.on_tensor_cores { self.flops } else { 0 }
+    }
 }
 
 impl IndexedAxis {
@@ -119,6 +132,12 @@ impl Operand {
     /// How many elements it touches, counting a broadcast one once.
     pub fn elements(&self) -> f64 {
         self.layout.dims().filter(|&(_, stride)| stride != 0).map(|(size, _)| size as f64).product()
+    }
+
+    /// As [`elements`](Self::elements), but counting one that several windows share once too.
+    pub fn distinct_elements(&self) -> f64 {
+        let (low, high) = self.layout.bounds();
+        self.elements().min((high - low + 1) as f64)
     }
 }
 
@@ -201,10 +220,42 @@ impl Kernel {
             Body::Gather(_) => format!("gather {rows}"),
             Body::Scatter(_) => format!("scatter {rows}x{columns}"),
             Body::Shader(_) => "custom shader".into(),
+            Body::Launch(launch) => format!("{} {rows}", launch.interface.family.name),
         };
-        let flops = if matches!(self.body, Body::Matmul(_)) { 2.0 * rows as f64 * columns as f64 } else { 0.0 };
-        let stored = self.operands.iter().filter(|operand| operand.slot.is_some());
-        let bytes = stored.map(|operand| operand.elements() * element_bytes(operand.dtype) as f64).sum();
-        Summary { name: name.trim_end().into(), flops, bytes }
+        let stored = self.operands.iter().enumerate().filter(|(_, operand)| operand.slot.is_some());
+        let bytes = stored.map(|(place, operand)| self.moved_elements(place) * element_bytes(operand.dtype) as f64);
+        let (flops, bytes) = (self.flops() as u64, bytes.sum::<f64>() as u64);
+        Summary { name: name.trim_end().into(), flops, on_tensor_cores: false, pipeline: None, bytes }
+    }
+
+    /// The arithmetic of its products, whether or not they are on tiles.
+    pub fn flops(&self) -> f64 {
+        let sums_products = |program: &Program| {
+            let instrs = program.values.iter().map(|value| &value.instr).take(PRODUCT + 1).collect::<Vec<_>>();
+            matches!(
+                instrs[..],
+                [
+                    Instr::Load(_),
+                    Instr::Load(_),
+                    Instr::Map(Map::Binary(Binary::Mul), _),
+                    Instr::Reduce(Reduction::Sum, _)
+                ]
+            )
+        };
+        match &self.body {
+            Body::Launch(launch) => launch.flops as f64,
+            _ if self.program().is_some_and(sums_products) => 2.0 * self.rows() as f64 * self.columns() as f64,
+            _ => 0.0,
+        }
+    }
+
+    /// The elements of an operand that the kernel reads or writes.
+    pub fn moved_elements(&self, place: usize) -> f64 {
+        let elements = self.operands[place].distinct_elements();
+        match &self.body {
+            Body::Gather(_) if place == 0 => self.rows() as f64,
+            Body::Scatter(_) if place == 0 => self.rows() as f64 * self.columns() as f64,
+            _ => elements,
+        }
     }
 }

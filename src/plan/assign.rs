@@ -8,7 +8,7 @@ use crate::memory::size_class;
 
 /// Where a buffer of a plan comes from.
 #[derive(Clone, Copy, Debug)]
-pub enum Home {
+pub enum BufferSource {
     /// The storage of this node of the trace.
     Input(usize),
     /// The pool, at this size.
@@ -27,7 +27,7 @@ pub fn assign(
     sizes: &[u64],
     inputs: &[(usize, usize)],
     outputs: &[(usize, usize)],
-) -> (Vec<Home>, Vec<usize>) {
+) -> (Vec<BufferSource>, Vec<usize>) {
     const FOREVER: usize = usize::MAX;
     let (mut first, mut last) = (vec![FOREVER; sizes.len()], vec![0; sizes.len()]);
     for (time, kernel) in kernels.iter().enumerate() {
@@ -37,30 +37,31 @@ pub fn assign(
     }
     outputs.iter().for_each(|&(_, slot)| last[slot] = FOREVER);
 
-    let (mut homes, mut buffers, mut home_of) = (Vec::new(), Vec::new(), vec![None; sizes.len()]);
+    let (mut sources, mut buffers, mut buffer_of) = (Vec::new(), Vec::new(), vec![None; sizes.len()]);
     for &(node, slot) in inputs {
-        home_of[slot] = Some(homes.len());
-        homes.push(Home::Input(node));
+        buffer_of[slot] = Some(sources.len());
+        sources.push(BufferSource::Input(node));
         let until = if trace[node].kept { FOREVER } else { last[slot] };
         buffers.push(Shared { bytes: size_class(sizes[slot]), busy: vec![0..=until] });
     }
-    let mut waiting: Vec<usize> = (0..sizes.len()).filter(|&slot| home_of[slot].is_none()).collect();
+    let mut waiting: Vec<usize> = (0..sizes.len()).filter(|&slot| buffer_of[slot].is_none()).collect();
     waiting.sort_by_key(|&slot| (std::cmp::Reverse(size_class(sizes[slot])), last[slot] != FOREVER, first[slot]));
     for slot in waiting {
         let bytes = size_class(sizes[slot]);
-        let suits = |&home: &usize| {
-            let Shared { bytes: room, busy } = &buffers[home];
+        let suits = |&buffer: &usize| {
+            let Shared { bytes: room, busy } = &buffers[buffer];
             // A result outlives the plan, so it must not hold on to a larger buffer.
             let fits = if last[slot] == FOREVER { *room == bytes } else { *room >= bytes };
             fits && busy.iter().all(|other| *other.end() < first[slot] || last[slot] < *other.start())
         };
-        let home = (0..buffers.len()).filter(suits).min_by_key(|&home| buffers[home].bytes).unwrap_or_else(|| {
-            homes.push(Home::Fresh(sizes[slot]));
-            buffers.push(Shared { bytes, busy: Vec::new() });
-            homes.len() - 1
-        });
-        buffers[home].busy.push(first[slot]..=last[slot]);
-        home_of[slot] = Some(home);
+        let buffer =
+            (0..buffers.len()).filter(suits).min_by_key(|&buffer| buffers[buffer].bytes).unwrap_or_else(|| {
+                sources.push(BufferSource::Fresh(sizes[slot]));
+                buffers.push(Shared { bytes, busy: Vec::new() });
+                sources.len() - 1
+            });
+        buffers[buffer].busy.push(first[slot]..=last[slot]);
+        buffer_of[slot] = Some(buffer);
     }
-    (homes, home_of.into_iter().flatten().collect())
+    (sources, buffer_of.into_iter().flatten().collect())
 }

@@ -1,12 +1,14 @@
 //! From groups to kernels on slots. A result takes over the slot of an input that nothing needs afterwards.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use super::group::{Group, Member};
 use super::trace::{Read, Trace};
 use crate::DType;
 use crate::graph::Op;
-use crate::kernel::{Binary, Body, Instr, Kernel, Map, Operand, PRODUCT, Program, Reduction, Slot};
+use crate::kernel::{Binary, Body, Instr, Kernel, Launch, Map, Operand, PRODUCT, Program, Reduction, Role, Slot};
 use crate::layout::{Layout, Shape};
 
 #[derive(Default)]
@@ -25,6 +27,8 @@ struct Emitter<'a> {
     slot_of: Vec<Option<usize>>,
     /// For each node, the last group that reads it.
     last_read: Vec<usize>,
+    /// The slots of each launch's outputs.
+    launched: FxHashMap<usize, Vec<usize>>,
     /// The group being emitted.
     now: usize,
 }
@@ -43,7 +47,8 @@ struct Draft {
 
 pub fn emit(trace: &Trace, groups: &[Group]) -> Schedule {
     let (slot_of, last_read) = (vec![None; trace.len()], vec![0; trace.len()]);
-    let mut emitter = Emitter { trace, schedule: Schedule::default(), slot_of, last_read, now: 0 };
+    let mut emitter =
+        Emitter { trace, schedule: Schedule::default(), slot_of, last_read, launched: Default::default(), now: 0 };
     for (index, group) in groups.iter().enumerate() {
         let reads = group.members.iter().flat_map(|member| &trace[member.node].reads);
         reads.for_each(|read| emitter.last_read[read.node] = index);
@@ -62,9 +67,18 @@ pub fn emit(trace: &Trace, groups: &[Group]) -> Schedule {
 }
 
 impl Emitter<'_> {
+    fn add_slot(&mut self, slot: Slot) -> usize {
+        self.schedule.slots.push(slot);
+        self.schedule.slots.len() - 1
+    }
+
+    fn slot_for(&self, node: usize) -> Slot {
+        Slot { len: self.trace[node].len, dtype: self.trace[node].dtype }
+    }
+
     fn new_slot(&mut self, node: usize) -> usize {
-        self.schedule.slots.push(Slot { len: self.trace[node].len, dtype: self.trace[node].dtype });
-        *self.slot_of[node].insert(self.schedule.slots.len() - 1)
+        let slot = self.add_slot(self.slot_for(node));
+        *self.slot_of[node].insert(slot)
     }
 
     fn dies_now(&self, node: usize) -> bool {
@@ -94,6 +108,11 @@ impl Emitter<'_> {
                 operands.push(self.result(root.node, Layout::contiguous(&[entry.len])));
                 (Body::Shader(shader.clone()), operands, group.shape.len())
             }
+            Some(Op::Launch(launch)) => return self.launch(root.node, launch),
+            Some(Op::Output(place)) => {
+                self.slot_of[root.node] = Some(self.launched[&entry.reads[0].node][*place]);
+                return;
+            }
             _ => return self.fused(group),
         };
         self.schedule.kernels.push(Kernel {
@@ -102,6 +121,37 @@ impl Emitter<'_> {
             operands,
             scalars: Vec::new(),
             body,
+        });
+    }
+
+    fn launch(&mut self, node: usize, launch: &Arc<Launch>) {
+        let entry = &self.trace[node];
+        let (mut reads, mut outputs) = (entry.reads.iter(), launch.outputs.iter());
+        let (mut operands, mut written) = (Vec::new(), Vec::new());
+        for binding in &launch.interface.bindings {
+            let read = if binding.role == Role::Write { None } else { reads.next() };
+            let Some(&output) = (if binding.role == Role::Read { None } else { outputs.next() }) else {
+                operands.extend(read.map(|read| self.operand(read, &read.layout)));
+                continue;
+            };
+            let alone = |base: &Read| entry.reads.iter().filter(|read| read.node == base.node).count() == 1;
+            let slot = match read {
+                Some(base) if alone(base) && self.dies_now(base.node) => self.slot_of[base.node].unwrap_or_default(),
+                Some(base) => self.copy(base, output),
+                None => self.add_slot(output),
+            };
+            let layout = Layout::contiguous(&[output.len]);
+            operands.push(Operand { slot: Some(slot), dtype: output.dtype, layout, shift: None, written: true });
+            written.push(slot);
+        }
+        self.launched.insert(node, written);
+        let largest = operands.iter().map(|operand| operand.layout.len()).max().unwrap_or(1);
+        self.schedule.kernels.push(Kernel {
+            shape: Shape::from_slice(&[largest]),
+            row_rank: 1,
+            operands,
+            scalars: (entry.argument.unwrap_or_default()..).take(launch.interface.words.len()).collect(),
+            body: Body::Launch(launch.clone()),
         });
     }
 
@@ -117,7 +167,8 @@ impl Emitter<'_> {
     fn operand(&mut self, read: &Read, layout: &Layout) -> Operand {
         let source = &self.trace[read.node];
         if matches!(source.op, Some(Op::Constant(_))) && self.slot_of[read.node].is_none() {
-            self.copy(&Read { node: read.node, layout: Layout::contiguous(&[]), shift: None }, read.node);
+            let scalar = Read { node: read.node, layout: Layout::contiguous(&[]), shift: None };
+            self.slot_of[read.node] = Some(self.copy(&scalar, self.slot_for(read.node)));
         }
         Operand {
             slot: self.slot_of[read.node],
@@ -128,12 +179,13 @@ impl Emitter<'_> {
         }
     }
 
-    /// Emits a copy of `read` into a new slot for `node`.
-    fn copy(&mut self, read: &Read, node: usize) {
+    /// Emits a copy of `read` into a new slot, and gives that.
+    fn copy(&mut self, read: &Read, into: Slot) -> usize {
         let mut draft = Draft::default();
         let value = self.value(&mut draft, read, &read.layout);
-        let copied = draft.program.push(Instr::Map(Map::Cast, [value].into_iter().collect()), self.trace[node].dtype);
-        draft.store(self.result(node, Layout::contiguous(&read.layout.shape)), copied);
+        let copied = draft.program.push(Instr::Map(Map::Cast, [value].into_iter().collect()), into.dtype);
+        let (slot, layout) = (self.add_slot(into), Layout::contiguous(&read.layout.shape));
+        draft.store(Operand { slot: Some(slot), dtype: into.dtype, layout, shift: None, written: true }, copied);
         let (shape, Draft { program, operands, scalars, .. }) = (read.layout.shape.clone(), draft);
         self.schedule.kernels.push(Kernel {
             row_rank: shape.len(),
@@ -142,6 +194,7 @@ impl Emitter<'_> {
             scalars,
             body: Body::Fused(program),
         });
+        slot
     }
 
     /// The slot for an update or a scatter, which holds its first input: that input's own, if nothing else needs it.
@@ -159,7 +212,7 @@ impl Emitter<'_> {
         {
             self.slot_of[node] = self.slot_of[base.node];
         } else {
-            self.copy(base, node);
+            self.slot_of[node] = Some(self.copy(base, self.slot_for(node)));
         }
         self.slot_of[node].unwrap_or_default()
     }

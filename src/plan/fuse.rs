@@ -9,7 +9,7 @@ use std::collections::BinaryHeap;
 use super::group::{Group, Member};
 use super::trace::{Entry, Trace};
 use crate::graph::Op;
-use crate::kernel::FusionLimits;
+use crate::kernel::{Binary, FusionLimits, Map, Reduction};
 use crate::layout::{Layout, count};
 
 /// In a domain this small, working a value out again for each element costs less than a dispatch.
@@ -28,7 +28,7 @@ struct Use {
 
 /// The groups, in the order to run them.
 pub fn fuse(trace: &Trace, limits: FusionLimits) -> Vec<Group> {
-    let widths = row_widths(trace);
+    let (widths, searched) = (row_widths(trace), searched_for_extremes(trace));
     let mut groups: Vec<Group> = Vec::new();
     let mut uses: Vec<Vec<Use>> = vec![Vec::new(); trace.len()];
     for (node, entry) in trace.iter().enumerate().rev().filter(|(_, entry)| entry.op.is_some() && !entry.is_implicit())
@@ -37,7 +37,7 @@ pub fn fuse(trace: &Trace, limits: FusionLimits) -> Vec<Group> {
         let reader = uses[node].iter().map(|used| used.group).max();
         let joined = reader.and_then(|reader| {
             let (here, elsewhere): (Vec<Use>, Vec<Use>) = uses[node].iter().partition(|used| used.group == reader);
-            let stored = entry.kept || entry.pinned || !elsewhere.is_empty();
+            let stored = entry.kept || searched[node] || !elsewhere.is_empty();
             let grown = join(&groups[reader], trace, node, &here, stored, widths[node], limits)?;
             grown.fits(trace, limits).then_some((reader, grown))
         });
@@ -74,6 +74,21 @@ fn row_widths(trace: &Trace) -> Vec<Option<usize>> {
     widths
 }
 
+/// Whether each node is compared with its own maximum or minimum. Then both must see the same stored bits, where two
+/// fused copies might round differently.
+fn searched_for_extremes(trace: &Trace) -> Vec<bool> {
+    let (mut reduced, mut compared) = (vec![false; trace.len()], vec![false; trace.len()]);
+    for entry in trace {
+        let marks = match entry.op {
+            Some(Op::Reduce { op: Reduction::Max | Reduction::Min, .. }) => &mut reduced,
+            Some(Op::Map(Map::Binary(Binary::Eq))) => &mut compared,
+            _ => continue,
+        };
+        entry.reads.iter().for_each(|read| marks[read.node] = true);
+    }
+    reduced.into_iter().zip(compared).map(|(reduced, compared)| reduced && compared).collect()
+}
+
 fn reduced_rank(entry: &Entry) -> usize {
     match entry.op {
         Some(Op::Reduce { rank, .. } | Op::Contract { rank }) => rank,
@@ -89,7 +104,7 @@ fn terms(entry: &Entry) -> usize {
 
 /// A group of one node, over the shape of its last input.
 fn begin(node: usize, entry: &Entry) -> Group {
-    let shape = &entry.reads[entry.reads.len() - 1].layout.shape;
+    let shape = entry.reads.last().map_or(&[][..], |read| &read.layout.shape);
     let row_rank = shape.len() - reduced_rank(entry);
     let mut group = Group::over(shape);
     group.columns = (row_rank..shape.len()).filter(|&axis| shape[axis] > 1).collect();
@@ -132,7 +147,9 @@ fn join(
             (reader.op.as_ref()?, used.input),
             (Op::Map(_) | Op::Reduce { .. } | Op::Guard { .. }, _) | (Op::Update { .. }, 1)
         );
-        (open && reader.reads[used.input].shift.is_none() && member.reads[used.input] == access).then_some(())?;
+        if !open || reader.reads[used.input].shift.is_some() || member.reads[used.input] != access {
+            return None;
+        }
         read_per_column |= reduced_rank(reader) > 0 || group.still_axes(&member.access) != group.columns;
     }
     let still = group.still_axes(&access);
@@ -140,20 +157,26 @@ fn join(
     let per_row = !still.is_empty() && (still == group.columns || (group.columns.is_empty() && width == Some(repeats)));
     let mut grown = group.clone();
     match entry.op.as_ref()? {
-        // A value that is stored anyway is better left for a matmul's epilogue than put before a reduction.
-        Op::Map(_) if still.is_empty() => (!stored || group.columns.is_empty()).then_some(())?,
+        // A value that is stored anyway is better left for a matmul's epilogue than put before a reduction. And one
+        // that follows reductions is better left with them, so that they share a kernel.
+        Op::Map(_) if still.is_empty() && !group.columns.is_empty() && (stored || width.is_some()) => return None,
+        Op::Map(_) if still.is_empty() => {}
         Op::Map(_) | Op::Reduce { .. } if per_row && !group.has_matmul => {
-            (matches!(entry.op, Some(Op::Map(_))) || terms(entry) == repeats).then_some(())?;
+            if matches!(entry.op, Some(Op::Reduce { .. })) && terms(entry) != repeats {
+                return None;
+            }
             if read_per_column || group.columns.is_empty() {
                 let innermost = group.shape[still[0]..].iter().product::<usize>() == repeats;
                 let worthwhile = repeats <= SHORT_ROW || (innermost && entry.len >= MANY_ROWS);
-                (worthwhile && repeats <= limits.row_len).then_some(())?;
+                if !worthwhile || repeats > limits.row_len {
+                    return None;
+                }
                 grown.multi_pass = true;
             }
             grown.columns = still;
         }
         Op::Map(_) if per_row => {}
-        Op::Map(_) => (!stored && !group.has_matmul && count(&group.shape) <= SMALL_DOMAIN).then_some(())?,
+        Op::Map(_) if !stored && !group.has_matmul && count(&group.shape) <= SMALL_DOMAIN => {}
         op @ (Op::Reduce { .. } | Op::Contract { .. }) if still.is_empty() && group.columns.is_empty() => {
             grown.add_columns(terms(entry), &mut access);
             grown.has_matmul = matches!(op, Op::Contract { .. });

@@ -82,7 +82,9 @@ impl Group {
                 let straddling = source.dims().position(straddles);
                 if let Some(axis) = straddling {
                     let inner = (boundary / source.strides[axis]) as usize;
-                    (boundary % source.strides[axis] == 0 && self.shape[axis].is_multiple_of(inner)).then_some(())?;
+                    if boundary % source.strides[axis] != 0 || !self.shape[axis].is_multiple_of(inner) {
+                        return None;
+                    }
                     self.split_axis(axis, inner);
                 }
             }

@@ -7,6 +7,7 @@ mod fuse;
 mod group;
 mod trace;
 
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -14,12 +15,13 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use web_time::Instant;
 
-use crate::backend::{Backend, Compiled, Storage};
+use crate::backend::{Backend, Compiled, Ending, Profiling, Storage};
+use crate::gpu::Timings;
 use crate::graph::{Node, Op, State, Stored};
 use crate::profile::Profile;
 use crate::verdict::Verdict;
 use crate::{DeviceOptions, Error, Result};
-use assign::Home;
+use assign::BufferSource;
 use trace::{Trace, Traced};
 
 const MAX_PLANS: usize = 256;
@@ -46,8 +48,8 @@ struct Stream {
 
 struct Plan {
     compiled: Compiled,
-    homes: Vec<Home>,
-    /// The home of each slot.
+    sources: Vec<BufferSource>,
+    /// The buffer of each slot.
     slots: Vec<usize>,
     /// Each kept node, and its slot.
     outputs: Vec<(usize, usize)>,
@@ -60,11 +62,24 @@ impl Evaluator {
     }
 
     /// Starts the work behind `roots`. After an error the graph is as it was.
-    pub fn evaluate(&self, roots: &[&Arc<Node>]) -> Result<()> {
-        self.start(roots).inspect_err(|_| _ = self.failures.fetch_add(1, Relaxed))
+    pub fn evaluate(&self, roots: &[&Arc<Node>], ending: Ending) -> Result<()> {
+        // Every wait for the device is out here, so that other threads can go on meanwhile.
+        let mut timings = Vec::new();
+        let outcome = self.backend.with_room(|| self.start(roots, ending, &mut timings));
+        outcome.inspect_err(|_| _ = self.failures.fetch_add(1, Relaxed))?;
+        if let Backend::Gpu(gpu) = &self.backend {
+            for batch in timings {
+                let runs = gpu.runs_of(batch)?;
+                if let Some(profile) = &mut self.stream.lock().profile {
+                    runs.into_iter().for_each(|run| profile.kernel(run));
+                }
+            }
+            gpu.throttle();
+        }
+        Ok(())
     }
 
-    fn start(&self, roots: &[&Arc<Node>]) -> Result<()> {
+    fn start(&self, roots: &[&Arc<Node>], ending: Ending, timings: &mut Vec<Timings>) -> Result<()> {
         let stream = &mut *self.stream.lock();
         let started = stream.profile.is_some().then(Instant::now);
         let Some((trace, traced)) = trace::trace(roots) else { return Ok(()) };
@@ -83,11 +98,11 @@ impl Evaluator {
         if let Some((profile, started)) = stream.profile.as_mut().zip(started) {
             profile.host("planning", started);
         }
-        self.run(&plan, &trace, &traced, stream.profile.as_mut())
+        self.run(&plan, &trace, &traced, ending, stream.profile.as_mut().map(|profile| (profile, timings)))
     }
 
-    pub fn stored(&self, node: &Arc<Node>) -> Result<Stored> {
-        self.evaluate(&[node])?;
+    pub fn stored(&self, node: &Arc<Node>, ending: Ending) -> Result<Stored> {
+        self.evaluate(&[node], ending)?;
         match &*node.state() {
             State::Ready(stored) => Ok(stored.clone()),
             State::Pending { .. } => {
@@ -130,29 +145,41 @@ impl Evaluator {
         let emit::Schedule { kernels, mut slots, inputs, outputs } = emit::emit(trace, &fuse::fuse(trace, limits));
         let kernels: Vec<_> = kernels.into_iter().flat_map(|kernel| self.backend.fit(kernel, &mut slots)).collect();
         let sizes: Vec<u64> = slots.iter().map(|&slot| self.backend.bytes_of(slot)).collect();
-        let (homes, slots) = assign::assign(trace, &kernels, &sizes, &inputs, &outputs);
+        let (sources, slots) = assign::assign(trace, &kernels, &sizes, &inputs, &outputs);
         if self.print_plans {
-            eprintln!("plan: {} nodes, {} kernels, {} buffers", trace.len(), kernels.len(), homes.len());
+            print(format_args!("plan: {} nodes, {} kernels, {} buffers", trace.len(), kernels.len(), sources.len()));
             for kernel in &kernels {
                 let buffers = |written: bool| -> Vec<usize> {
                     let operands = kernel.operands.iter().filter(|operand| operand.written == written);
                     operands.filter_map(|operand| Some(slots[operand.slot?])).collect()
                 };
-                eprintln!("  {}: buffers {:?} -> {:?}", kernel.summary(|_| 0).name, buffers(false), buffers(true));
+                print(format_args!(
+                    "  {}: buffers {:?} -> {:?}",
+                    kernel.summary(|_| 0).name,
+                    buffers(false),
+                    buffers(true)
+                ));
             }
         }
         self.backend.update_counters(|counters| counters.plans_built += 1);
-        Ok(Plan { compiled: self.backend.compile(&kernels)?, homes, slots, outputs })
+        Ok(Plan { compiled: self.backend.compile(&kernels)?, sources, slots, outputs })
     }
 
-    fn run(&self, plan: &Plan, trace: &Trace, traced: &Traced, profile: Option<&mut Profile>) -> Result<()> {
-        let home = |home: &Home| match *home {
-            Home::Input(node) => Ok(traced.stored(node).storage.clone()),
-            Home::Fresh(bytes) => self.backend.allocate(bytes).map(Arc::new),
+    fn run(
+        &self,
+        plan: &Plan,
+        trace: &Trace,
+        traced: &Traced,
+        ending: Ending,
+        profile: Option<Profiling>,
+    ) -> Result<()> {
+        let source = |source: &BufferSource| match *source {
+            BufferSource::Input(node) => Ok(traced.stored(node).storage.clone()),
+            BufferSource::Fresh(bytes) => self.backend.allocate(bytes).map(Arc::new),
         };
-        let buffers = plan.homes.iter().map(home).collect::<Result<Vec<_>>>()?;
-        let slots: Vec<&Storage> = plan.slots.iter().map(|&home| &*buffers[home]).collect();
-        let fault = self.backend.run(&plan.compiled, &slots, &traced.arguments, profile)?;
+        let buffers = plan.sources.iter().map(source).collect::<Result<Vec<_>>>()?;
+        let slots: Vec<&Storage> = plan.slots.iter().map(|&source| &*buffers[source]).collect();
+        let fault = self.backend.run(&plan.compiled, &slots, &traced.arguments, ending, profile)?;
 
         // Each node carries the open verdicts of its own ancestors, so a bad index spoils nothing else.
         let mut verdicts: Vec<Vec<Verdict>> = traced
@@ -178,6 +205,11 @@ impl Evaluator {
         }
         Ok(())
     }
+}
+
+/// A line for [`DeviceOptions::print_plans`]. A closed standard error is no reason to stop.
+pub fn print(line: std::fmt::Arguments) {
+    drop(writeln!(std::io::stderr(), "{line}"));
 }
 
 /// The kernels behind a node, before any device has cut them to fit.

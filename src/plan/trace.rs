@@ -1,7 +1,7 @@
 //! The pending graph as plain data. Its structure is the plan's key; its scalars and offsets are the arguments.
 
 use std::collections::hash_map::Entry as MapEntry;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -23,8 +23,7 @@ pub struct Entry {
     pub reads: SmallVec<[Read; 2]>,
     /// Something outside the plan needs it: a result to store, or an input not to overwrite.
     pub kept: bool,
-    pub pinned: bool,
-    /// The argument with a constant's word, or with the shift of an update's region.
+    /// The argument with a constant's word, the shift of an update's region, or a launch's first word.
     pub argument: Option<usize>,
 }
 
@@ -81,6 +80,12 @@ pub fn trace(roots: &[&Arc<Node>]) -> Option<(Trace, Traced)> {
     let mut visited = 0;
     while let Some(node) = work.get(visited).cloned() {
         visited += 1;
+        for output in node.launch.get().into_iter().flat_map(|call| &call.outputs).filter_map(Weak::upgrade) {
+            if let (MapEntry::Vacant(unseen), true) = (found.entry(output.id), output.is_work()) {
+                unseen.insert((0, None));
+                work.push(output);
+            }
+        }
         let State::Pending { inputs, .. } = &*node.state() else { continue };
         for input in inputs {
             match found.entry(input.node.id) {
@@ -130,6 +135,11 @@ fn push(trace: &mut Trace, traced: &mut Traced, node: Arc<Node>, uses: usize, re
     let argument = match &mut op {
         Some(Op::Constant(word)) => traced.argument(std::mem::take(word)),
         Some(Op::Update { region, .. }) => traced.shift(region),
+        Some(Op::Launch(_)) => {
+            let first = traced.arguments.len();
+            traced.arguments.extend(node.launch.get().into_iter().flat_map(|call| &call.words));
+            Some(first)
+        }
         _ => None,
     };
     let kept = match &op {
@@ -137,8 +147,7 @@ fn push(trace: &mut Trace, traced: &mut Traced, node: Arc<Node>, uses: usize, re
         Some(op) if op.is_implicit() => false,
         _ => kept,
     };
-    let pinned = op.is_some() && node.is_pinned();
-    trace.push(Entry { op, dtype: node.dtype, len: node.len, reads, kept, pinned, argument });
+    trace.push(Entry { op, dtype: node.dtype, len: node.len, reads, kept, argument });
     traced.stored.push(stored);
     traced.nodes.push(node);
     trace.len() - 1

@@ -1,8 +1,9 @@
 //! The devices that tests run on. With no adapter a test fails, with the library's advice on getting one.
 
-use std::sync::LazyLock;
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex};
 
-use tilegrad::{Counters, Device, DeviceOptions, Tiling};
+use tilegrad::{AdapterClass, Counters, Device, DeviceOptions, Tiling};
 
 /// A GPU of the test's own, whose counters no other test moves.
 pub fn open(options: &DeviceOptions) -> Device {
@@ -29,6 +30,18 @@ pub fn tiled(tiling: Tiling) -> Device {
     static WORKGROUP: LazyLock<Device> = LazyLock::new(|| open(&DeviceOptions::new().tiling(Tiling::Workgroup)));
     static REGISTER: LazyLock<Device> = LazyLock::new(|| open(&DeviceOptions::new().tiling(Tiling::Register)));
     if tiling == Tiling::Workgroup { WORKGROUP.clone() } else { REGISTER.clone() }
+}
+
+/// A shared GPU with a class's kernels, which puts even the smallest products on tiles.
+pub fn with_policy(class: AdapterClass) -> Device {
+    static OPENED: LazyLock<Mutex<HashMap<AdapterClass, Device>>> = LazyLock::new(Mutex::default);
+    let options = DeviceOptions::new().policy(class).tiling(Tiling::Workgroup);
+    OPENED.lock().unwrap().entry(class).or_insert_with(|| open(&options)).clone()
+}
+
+/// A device that counts what a card of `class` would do.
+pub fn dry_run(class: AdapterClass) -> Device {
+    open(&DeviceOptions::new().dry_run(class))
 }
 
 /// How much a counter grows while `body` runs.

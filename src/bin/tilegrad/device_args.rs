@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::Result;
-use tilegrad::{Device, DeviceOptions};
+use tilegrad::{AdapterClass, Device, DeviceOptions};
 
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Device")]
@@ -16,18 +16,24 @@ pub struct DeviceArgs {
     /// Fail rather than hold more than this on the device, such as 512MiB or 2GB
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     memory_budget: Option<u64>,
-    /// Multiply f16 matrices on tensor cores, where the adapter has them (experimental)
+    /// Choose kernels as for this class of adapter: nvidia, amd, intel, apple, browser, other or lavapipe
+    #[arg(long, value_name = "CLASS")]
+    policy: Option<AdapterClass>,
+    /// Multiply f16 matrices on tensor cores wherever the adapter has them, and not only where they are known to pay
     #[arg(long)]
     cooperative_matrices: bool,
-    /// Build shaders without bounds checks; the launcher still checks every range (experimental)
+    /// Never use tensor cores
+    #[arg(long, conflicts_with = "cooperative_matrices")]
+    no_cooperative_matrices: bool,
+    /// Build every shader without bounds checks, and not only the tiles; the launcher still checks every range
     #[arg(long)]
     unchecked_bounds: bool,
     /// Print each new plan and its WGSL to standard error
     #[arg(long)]
     print_plans: bool,
-    /// Time every kernel: print a table to standard error, and write a trace for Perfetto to FILE
+    /// Time every kernel: print a table to standard error, and write a trace for Perfetto to FILE if given
     #[arg(long, value_name = "FILE")]
-    pub profile: Option<PathBuf>,
+    pub profile: Option<Option<PathBuf>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -65,10 +71,16 @@ impl DeviceArgs {
 
     /// The options that [`open_choice`](Self::open_choice) uses.
     pub fn options(&self, choice: &DeviceChoice) -> DeviceOptions {
-        let mut options = DeviceOptions::new()
-            .print_plans(self.print_plans)
-            .cooperative_matrices(self.cooperative_matrices)
-            .unchecked_bounds(self.unchecked_bounds);
+        let mut options = DeviceOptions::new().print_plans(self.print_plans);
+        if self.cooperative_matrices || self.no_cooperative_matrices {
+            options = options.cooperative_matrices(self.cooperative_matrices);
+        }
+        if self.unchecked_bounds {
+            options = options.unchecked_bounds(true);
+        }
+        if let Some(class) = self.policy {
+            options = options.policy(class);
+        }
         if let Some(bytes) = self.memory_budget {
             options = options.memory_budget(bytes);
         }
@@ -83,11 +95,13 @@ impl DeviceArgs {
     pub fn profiled<R>(&self, device: &Device, body: impl FnOnce() -> Result<R>) -> Result<R> {
         let Some(path) = &self.profile else { return body() };
         // A path that cannot be written is better found before the work than after it.
-        let probe = std::fs::File::options().append(true).create(true).open(path);
-        probe.map_err(|error| tilegrad::Error::file(path, error))?;
+        if let Some(path) = path {
+            let probe = std::fs::File::options().append(true).create(true).open(path);
+            probe.map_err(|error| tilegrad::Error::file(path, error))?;
+        }
         let (result, profile) = device.profile(body)?;
         eprintln!("{profile}");
-        profile.write_trace(path)?;
+        path.iter().try_for_each(|path| profile.write_trace(path))?;
         result
     }
 }

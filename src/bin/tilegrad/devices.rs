@@ -23,7 +23,7 @@ pub fn run(args: &Args) -> Result<()> {
         if args.json {
             let limits: Map<_, _> = adapter.limits.iter().map(|(name, value)| (name.clone(), json!(value))).collect();
             let line = json!({
-                "index": index, "name": adapter.name, "backend": adapter.backend, "kind": kind,
+                "index": index, "name": adapter.name, "backend": adapter.backend, "kind": kind, "class": adapter.class.to_string(),
                 "driver": adapter.driver, "features": adapter.features, "limits": limits,
             });
             say!("{line}");
@@ -32,6 +32,7 @@ pub fn run(args: &Args) -> Result<()> {
         say!("{index}: {}", adapter.name);
         say!("    backend   {}", adapter.backend);
         say!("    kind      {kind}");
+        say!("    class     {}", adapter.class);
         say!("    driver    {}", adapter.driver);
         say!("    features  {}", if adapter.features.is_empty() { "none".into() } else { adapter.features.join(", ") });
         say!("    limits");

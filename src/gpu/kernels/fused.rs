@@ -4,8 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Design, Family, operand};
-use crate::Tiling;
+use super::{Family, Geometry, operand};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::tuning::size_bucket;
 use crate::kernel::{Kernel, Program};
@@ -60,10 +59,10 @@ impl Shape {
 pub fn widest(kernel: &Kernel, hardware: &Hardware) -> usize {
     let ops = kernel.program().map_or(1, |program| program.values.len());
     let elements = kernel.rows().saturating_mul(kernel.columns());
-    let most = match hardware.tiling {
-        Tiling::Register if elements >= LARGE && kernel.columns() > 1 => 32,
-        Tiling::Register => 8,
-        Tiling::Workgroup => 4,
+    let most = match hardware.policy.is_lavapipe() {
+        true if elements >= LARGE && kernel.columns() > 1 => 32,
+        true => 8,
+        false => 4,
     };
     if elements <= TRIVIAL { 1 } else { 1 << (MAX_UNROLLED_OPS / ops).clamp(1, most).ilog2() }
 }
@@ -73,7 +72,7 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
     let (rows, columns, passes) = (kernel.rows(), kernel.columns(), kernel.passes(program).loops.len());
     let short = (2..=SHORT_ROW).contains(&columns) && columns * program.values.len() <= 2 * MAX_UNROLLED_OPS;
     if short && (passes > 1 || kernel.runs_across_columns()) {
-        let threads = if hardware.tiling == Tiling::Register { 8 } else { 64 };
+        let threads = if hardware.policy.is_lavapipe() { 8 } else { 64 };
         return vec![Shape { across: true, width: columns, whole_rows: true, team: 1, threads, shuffled: 1 }];
     }
     let across = columns > 1 && (rows == 1 || (columns >= SHORT_ROW && kernel.runs_across_columns()));
@@ -88,29 +87,30 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
     widths.sort_by(|&a, &b| cost(a).total_cmp(&cost(b)));
 
     let shape = |width: usize, team: usize, threads: usize| {
-        let shuffled = if across { hardware.subgroup.unwrap_or(1).min(team) } else { 1 };
+        let shuffled = if across { hardware.subgroup().unwrap_or(1).min(team) } else { 1 };
         Shape { across, width, whole_rows: false, team, threads: threads.max(team), shuffled }
     };
     let (row_packs, column_packs) = shape(widths[0], 1, 1).packs(kernel);
-    let (team, threads) = match hardware.tiling {
-        Tiling::Register if across && hardware.subgroup.is_some() && rows < 64 => (8, 8),
-        Tiling::Register => (1, 8),
-        Tiling::Workgroup => {
-            let filling = hardware.busy_invocations / row_packs;
+    let (team, threads) = match hardware.policy.is_lavapipe() {
+        true if across && hardware.subgroup().is_some() && rows < 64 => (8, 8),
+        true => (1, 8),
+        false => {
+            let filling = hardware.policy.busy_invocations / row_packs;
             (
                 if across { (column_packs / 4).max(filling) } else { filling.min(column_packs / 4).min(32) },
-                hardware.threads,
+                hardware.can.threads,
             )
         }
     };
-    let needed = (passes * column_packs).div_ceil(hardware.loop_steps).next_power_of_two();
+    let needed = (passes * column_packs).div_ceil(hardware.can.loop_steps).next_power_of_two();
     let team = if passes > 1 { team.max(needed) } else { team };
-    let mut shapes = vec![shape(widths[0], 1 << team.min(column_packs).clamp(1, hardware.threads).ilog2(), threads)];
+    let mut shapes =
+        vec![shape(widths[0], 1 << team.min(column_packs).clamp(1, hardware.can.threads).ilog2(), threads)];
     for (&width, threads) in widths.iter().take(3).flat_map(|width| [(width, 8), (width, 64), (width, 256)]) {
         for other in [1, 8, 32, threads].map(|team| shape(width, team, threads)) {
             let fits =
-                other.team <= other.packs(kernel).1 && passes * other.steps_in_row(kernel) <= hardware.loop_steps;
-            if fits && other.threads <= hardware.threads && !shapes.contains(&other) {
+                other.team <= other.packs(kernel).1 && passes * other.steps_in_row(kernel) <= hardware.can.loop_steps;
+            if fits && other.threads <= hardware.can.threads && !shapes.contains(&other) {
                 shapes.push(other);
             }
         }
@@ -123,15 +123,15 @@ pub fn terms_at_once(kernel: &Kernel, program: &Program, hardware: &Hardware) ->
     const FEW_STEPS: usize = 64;
     let shape = candidates(kernel, program, hardware)[0];
     let (steps, invocations) = (shape.steps_in_row(kernel), shape.packs(kernel).0 * shape.team);
-    let idle = hardware.busy_invocations / invocations;
+    let idle = hardware.policy.busy_invocations / invocations;
     // A software adapter gains a core or two from a second stage, which only a long row repays.
-    let least = if hardware.tiling == Tiling::Register { 16 * FEW_STEPS } else { FEW_STEPS };
-    let wanted = (steps / idle.max(1)).max(least).min(hardware.loop_steps);
-    let splits = steps > hardware.loop_steps || steps >= 2 * wanted;
+    let least = if hardware.policy.is_lavapipe() { 16 * FEW_STEPS } else { FEW_STEPS };
+    let wanted = (steps / idle.max(1)).max(least).min(hardware.can.loop_steps);
+    let splits = steps > hardware.can.loop_steps || steps >= 2 * wanted;
     (splits && kernel.is_single_pass()).then(|| kernel.columns() / steps.div_ceil(wanted))
 }
 
-pub(super) fn design(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Design {
+pub(super) fn geometry(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Geometry {
     let shapes = candidates(kernel, program, hardware);
     let kind = if kernel.columns() == 1 {
         "map"
@@ -144,11 +144,11 @@ pub(super) fn design(kernel: &Kernel, program: &Program, hardware: &Hardware) ->
     let shape = hardware.tuning.choose(class, &shapes);
 
     let seated = shape.packs(kernel).0.div_ceil(shape.threads / shape.team);
-    let steps = if shape.team == 1 && hardware.tiling == Tiling::Register {
+    let steps = if shape.team == 1 && hardware.policy.is_lavapipe() {
         let row_steps = 1 + kernel.passes(program).loops.len() * shape.steps_in_row(kernel);
         let per_step = shape.threads * shape.width * shape.steps_in_row(kernel);
-        let spare = seated * shape.threads / hardware.busy_invocations;
-        (GROUP_ELEMENTS / per_step).min(spare).min(hardware.loop_steps / row_steps).max(1)
+        let spare = seated * shape.threads / hardware.policy.busy_invocations;
+        (GROUP_ELEMENTS / per_step).min(spare).min(hardware.can.loop_steps / row_steps).max(1)
     } else {
         1
     };
@@ -158,7 +158,7 @@ pub(super) fn design(kernel: &Kernel, program: &Program, hardware: &Hardware) ->
         (true, false) => ("row", 1),
         (false, _) => ("row", shape.width),
     };
-    Design {
+    Geometry {
         family: Family::Fused(shape),
         packs: kernel.operands.iter().map(pack).collect(),
         ranges: vec![("row", kernel.row_axes()), ("column", columns)],

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Design, Family};
+use super::{Family, Geometry};
 use crate::gpu::hardware::Hardware;
 use crate::kernel::{Body, IndexedAxis, Kernel};
 
@@ -15,12 +15,12 @@ pub struct Shape {
     threads: usize,
 }
 
-pub(super) fn design(kernel: &Kernel, axis: IndexedAxis, hardware: &Hardware) -> Design {
+pub(super) fn geometry(kernel: &Kernel, axis: IndexedAxis, hardware: &Hardware) -> Geometry {
     let shape = Shape { scatters: matches!(kernel.body, Body::Scatter(_)), threads: 64 };
-    let idle = if shape.scatters { hardware.busy_invocations / kernel.rows() } else { 1 };
+    let idle = if shape.scatters { hardware.policy.busy_invocations / kernel.rows() } else { 1 };
     let bands = 1 << idle.clamp(1, MAX_BANDS.min(axis.len)).ilog2();
     let sizes = [("table_size", axis.size), ("window_start", axis.first), ("window_len", axis.len), ("bands", bands)];
-    Design {
+    Geometry {
         family: Family::Index(shape),
         ranges: vec![("row", kernel.row_axes()), ("column", kernel.column_axes())],
         packs: vec![("row", 1); 3],

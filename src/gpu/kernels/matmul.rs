@@ -4,11 +4,11 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Design, Family, operand};
+use super::{Family, Geometry, operand};
+use crate::DType;
 use crate::gpu::hardware::Hardware;
 use crate::gpu::tuning::size_bucket;
 use crate::kernel::{Contraction, Kernel, PRODUCT};
-use crate::{DType, Tiling};
 
 const LANES: usize = 8;
 /// The most multiply-adds in a register tile's step, and scalar ops in its epilogue: these bound compile times.
@@ -103,7 +103,7 @@ impl Shape {
         let step = decoding * (depth * term + rows * columns * CARRIED_SUM) + LOOP_STEP;
         let tile = k.div_ceil(self.depth) as f64 * step + rows * finishing + START;
         let tiles = batch * m.div_ceil(self.tile_rows) * n.div_ceil(self.tile_columns);
-        let cores = (hardware.busy_invocations / LANES / 2).max(1);
+        let cores = (hardware.policy.busy_invocations / LANES / 2).max(1);
         tiles.next_multiple_of(cores.min(2 * tiles)) as f64 * tile + (rows * columns * depth).powi(2) * COMPILING
     }
 
@@ -112,7 +112,7 @@ impl Shape {
         let (rows, columns) = (self.tile_rows as f64, self.tile_columns as f64);
         let loads = (self.threads as f64).sqrt() * (1.0 / rows + 1.0 / columns) + 4.0 / rows + 4.0 / columns;
         let turned = if self.a == Contraction::of(kernel).a { 1.0 } else { 1.5 };
-        self.tiles(kernel).max(hardware.busy_invocations / self.threads) as f64
+        self.tiles(kernel).max(hardware.policy.busy_invocations / self.threads) as f64
             * rows
             * columns
             * (0.5 + loads)
@@ -123,7 +123,9 @@ impl Shape {
 /// Whether tiles pay. A product with a vector, or a tiny one, is better done as a plain reduction.
 pub fn suits(kernel: &Kernel, hardware: &Hardware) -> bool {
     let [_, m, n, k] = Contraction::of(kernel).sizes(kernel);
-    m.min(n) > 1 && kernel.rows().saturating_mul(k) > hardware.tiny_product && m * n >= hardware.few_results
+    m.min(n) > 1
+        && kernel.rows().saturating_mul(k) > hardware.policy.tiny_product
+        && m * n >= hardware.policy.few_results
 }
 
 /// The shapes that can run a kernel, the default first.
@@ -141,14 +143,16 @@ fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Shape> {
         finished_rows: 0,
         fragment: 0,
     };
-    if let (Some((fragment, subgroup)), DType::F16) = (hardware.cooperative, kernel.operands[0].dtype) {
+    if let (Some(crate::gpu::TensorCores { side: fragment, lanes: subgroup, .. }), DType::F16) =
+        (hardware.tensor_tiles(), kernel.operands[0].dtype)
+    {
         return vec![Shape { tile_rows: 64, tile_columns: 64, depth: 32, threads: 4 * subgroup, fragment, ..plain }];
     }
     let mut costed = Vec::new();
     for a in [usual, 1 - usual] {
-        match hardware.tiling {
-            Tiling::Register => register_tiles(Shape { a, ..plain }, kernel, hardware, &mut costed),
-            Tiling::Workgroup => workgroup_tiles(Shape { a, ..plain }, kernel, hardware, &mut costed),
+        match hardware.policy.is_lavapipe() {
+            true => register_tiles(Shape { a, ..plain }, kernel, hardware, &mut costed),
+            false => workgroup_tiles(Shape { a, ..plain }, kernel, hardware, &mut costed),
         }
     }
     costed.sort_by(|a, b| a.1.total_cmp(&b.1));
@@ -159,8 +163,8 @@ fn workgroup_tiles(plain: Shape, kernel: &Kernel, hardware: &Hardware, costed: &
     for (tile_rows, tile_columns, threads) in
         [(128, 128, 256), (128, 64, 256), (64, 64, 256), (64, 64, 64), (32, 64, 64), (32, 32, 64)]
     {
-        let fits = |depth: &usize| depth * 4 * (tile_rows + tile_columns) <= hardware.workgroup_bytes;
-        if let Some(depth) = [16, 8].into_iter().find(fits).filter(|_| threads <= hardware.threads) {
+        let fits = |depth: &usize| depth * 4 * (tile_rows + tile_columns) <= hardware.can.workgroup_bytes;
+        if let Some(depth) = [16, 8].into_iter().find(fits).filter(|_| threads <= hardware.can.threads) {
             let shape = Shape { tile_rows, tile_columns, depth, threads, ..plain };
             costed.push((shape, shape.workgroup_cost(kernel, hardware)));
         }
@@ -170,7 +174,7 @@ fn workgroup_tiles(plain: Shape, kernel: &Kernel, hardware: &Hardware, costed: &
 fn register_tiles(plain: Shape, kernel: &Kernel, hardware: &Hardware, costed: &mut Vec<(Shape, f64)>) {
     let (axes, k) = (plain.axes(kernel), kernel.columns());
     let epilogue_ops = kernel.program().map_or(0, |program| program.values.len() - PRODUCT) + kernel.operands.len();
-    let plain = Shape { threads: LANES, shares: hardware.subgroup == Some(LANES), ..plain };
+    let plain = Shape { threads: LANES, shares: hardware.subgroup() == Some(LANES), ..plain };
     for pack in [2, 4, 8, 16] {
         let finishing: f64 =
             kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, pack, hardware).0 + 0.5).sum();
@@ -203,19 +207,19 @@ pub fn scattered_factor(kernel: &Kernel, hardware: &Hardware) -> Option<(usize, 
         (operand.slot.is_some() && conflicts && whole_panels && uses >= MANY_USES.max(kernel.columns()))
             .then_some((factor, axis))
     };
-    [(b, &n[..], &m[..]), (a, &m, &n)].into_iter().filter(|_| hardware.tiling == Tiling::Register).find_map(scattered)
+    [(b, &n[..], &m[..]), (a, &m, &n)].into_iter().filter(|_| hardware.policy.is_lavapipe()).find_map(scattered)
 }
 
 /// How many terms to sum at a time, if one stage would loop too long or leave the device idle: split-K.
 pub fn terms_at_once(kernel: &Kernel, hardware: &Hardware) -> Option<usize> {
     const FEW_TERMS: usize = 256;
     let (shape, k) = (candidates(kernel, hardware)[0], kernel.columns());
-    let idle = hardware.busy_invocations / (shape.tiles(kernel) * shape.threads);
-    let wanted = (k / idle.max(1)).max(FEW_TERMS).min(hardware.loop_steps);
-    (k > hardware.loop_steps || k >= 2 * wanted).then_some(wanted)
+    let idle = hardware.policy.busy_invocations / (shape.tiles(kernel) * shape.threads);
+    let wanted = (k / idle.max(1)).max(FEW_TERMS).min(hardware.can.loop_steps);
+    (k > hardware.can.loop_steps || k >= 2 * wanted).then_some(wanted)
 }
 
-pub(super) fn design(kernel: &Kernel, hardware: &Hardware) -> Design {
+pub(super) fn geometry(kernel: &Kernel, hardware: &Hardware) -> Geometry {
     let shapes = candidates(kernel, hardware);
     let sizes = Contraction::of(kernel).sizes(kernel).map(size_bucket);
     let [(a_side, ..), (b_side, ..)] = Shape { a: Contraction::of(kernel).a, ..shapes[0] }.loads(kernel, hardware);
@@ -228,7 +232,7 @@ pub(super) fn design(kernel: &Kernel, hardware: &Hardware) -> Design {
     let Contraction { a, b, batch, m, n, k } = shape.axes(kernel);
     let mut packs = vec![("n", shape.pack); kernel.operands.len()];
     [packs[a], packs[b]] = shape.loads(kernel, hardware).map(|(along, width, _)| (along, width));
-    Design {
+    Geometry {
         family: Family::Matmul(shape),
         ranges: vec![("batch", batch), ("m", m), ("n", n), ("k", k)],
         packs,

@@ -73,7 +73,7 @@ impl Access {
         };
         let others = (0..operand.layout.shape.len()).filter(|axis| !along.contains(axis)).collect::<Shape>();
         let outer = line.strides.iter().rev().skip(1).copied().chain(operand.along(&others).strides);
-        let may_pair = hardware.paired_loads && operand.dtype != DType::F16;
+        let may_pair = crate::gpu::lavapipe::pairs_loads(hardware) && operand.dtype != DType::F16;
         // The lowest bit of any distance that the first element of a unit can move by.
         let alignment = outer.fold(
             operand.layout.offset | run as i64 | if may_pair || operand.dtype == DType::F16 { 8 } else { 4 },

@@ -8,8 +8,8 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
 
 use super::operand::type_name;
-use super::{Family, Variant};
-use crate::kernel::{Instr, Map, PRODUCT, Pass, Passes, Reduction, Value};
+use super::{Family, Shader, Variant};
+use crate::kernel::{Binding, Instr, Interface, Map, PRODUCT, Pass, Passes, Reduction, Role, Setting, Value};
 use crate::{DType, Error, Result};
 
 macro_rules! shader_files {
@@ -26,6 +26,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     let files = shader_files!(
         "fused.wgsl",
         "index.wgsl",
+        "launch.wgsl",
         "math.wgsl",
         "matmul.wgsl",
         "matmul_cooperative.wgsl",
@@ -41,6 +42,53 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     Ok(templates)
 });
 
+impl Shader {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Generated(variant) => variant.file(),
+            Self::HandWritten(interface) => interface.family.name,
+            Self::User { .. } => "WgslOp",
+        }
+    }
+
+    pub fn source(&self) -> Result<String> {
+        let failed = |error: &minijinja::Error| Error::Device {
+            message: format!("the template of {} is wrong: {error:#}", self.name()),
+        };
+        let templates = TEMPLATES.as_ref().map_err(failed)?;
+        let text = match self {
+            Self::Generated(variant) => {
+                templates.get_template(variant.file()).and_then(|x| x.render(variant.context()))
+            }
+            Self::HandWritten(interface) => hand_written(interface, templates),
+            Self::User { source, .. } => Ok(source.to_string()),
+        };
+        text.map_err(|error| failed(&error))
+    }
+}
+
+fn hand_written(interface: &Interface, templates: &Environment) -> Result<String, minijinja::Error> {
+    let Interface { family, settings, bindings, words, on_tensor_cores } = interface;
+    let buffer = |Binding { name, role, dtype, pack }: &Binding| {
+        let element = match pack {
+            1 => type_name(*dtype).into(),
+            8 => "vec4<u32>".into(),
+            _ => format!("vec{pack}<{}>", type_name(*dtype)),
+        };
+        context! { name, element, written => *role != Role::Read }
+    };
+    let variables: std::collections::BTreeMap<_, _> = settings.iter().copied().collect();
+    let names_f16 = |setting: &Setting| matches!(setting, Setting::Type(name) if name.contains("f16"));
+    templates.get_template("launch.wgsl")?.render(context! {
+        body => templates.render_named_str(family.name, family.shader, &variables)?,
+        f16 => bindings.iter().any(|binding| binding.dtype == DType::F16) || variables.values().any(names_f16),
+        buffers => bindings.iter().map(buffer).collect::<Vec<_>>(),
+        settings,
+        words,
+        on_tensor_cores,
+    })
+}
+
 impl Variant {
     pub fn file(&self) -> &'static str {
         match self.family {
@@ -50,7 +98,7 @@ impl Variant {
         }
     }
 
-    pub fn source(&self) -> Result<String> {
+    fn context(&self) -> Json {
         let reduced = |span: &super::operand::Span| matches!(span.name, "column" | "k") && span.rank > 0;
         let passes = Passes::of(&self.program, |operand| self.operands[operand].ranges.iter().any(reduced));
         let buffers = self.writes().into_iter().enumerate().map(|(buffer, written)| {
@@ -61,7 +109,7 @@ impl Variant {
             .loops
             .iter()
             .map(|Pass { before, body, fresh, reduces, stores }| context! { before, body, fresh, reduces, stores });
-        let context = context! {
+        context! {
             k => self.family,
             sizes => self.size_names,
             operands => self.operands,
@@ -74,12 +122,7 @@ impl Variant {
             after => passes.after,
             stores => passes.stores,
             product => PRODUCT,
-        };
-        let failed = |error: &minijinja::Error| Error::Device {
-            message: format!("the template {} is wrong: {error:#}", self.file()),
-        };
-        let template = TEMPLATES.as_ref().map_err(failed)?.get_template(self.file());
-        template.and_then(|template| template.render(context)).map_err(|error| failed(&error))
+        }
     }
 
     /// A value as `shaders/program.wgsl` wants it. In its name and code, `@` stands for the element of the pack.

@@ -1,12 +1,13 @@
 //! `tilegrad bench`.
 
 pub mod cases;
+mod dry_run;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tilegrad::Device;
+use tilegrad::{AdapterClass, Device};
 
 use crate::device_args::{DeviceArgs, DeviceChoice};
 use cases::{Case, DEFAULT_CASES, Ready, Work};
@@ -27,6 +28,9 @@ pub struct Args {
     /// Print one line of JSON for each case and device
     #[arg(long)]
     json: bool,
+    /// Compute nothing, and count what one steady run asks of a card of this class: nvidia, amd, intel, apple or browser
+    #[arg(long, value_name = "CLASS", conflicts_with_all = ["device", "policy"])]
+    dry_run: Option<AdapterClass>,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -40,7 +44,14 @@ struct Timing {
 
 pub fn run(args: &Args) -> Result<()> {
     let profiling = args.device.profile.is_some();
-    ensure!(!profiling || args.cases.len() == 1, "--profile writes the trace of one case; name one, such as mlp_step");
+    let traces = matches!(args.device.profile, Some(Some(_)));
+    ensure!(
+        !traces || args.cases.len() == 1,
+        "--profile FILE writes the trace of one case; name one, such as mlp_step"
+    );
+    if let Some(class) = args.dry_run {
+        return dry_run::run(class, args);
+    }
     let mut devices = vec![args.device.open()?];
     if args.device.device.is_none() && !profiling {
         devices.push(args.device.open_choice(&DeviceChoice::Cpu)?);

@@ -18,14 +18,7 @@ impl Product {
     pub(super) fn set_up(self, device: &Device) -> Result<Setup> {
         let Self { batch, sizes: [m, k, n], transposed: [ta, tb], dtype } = self;
         let operand = |seed, [rows, columns]: [usize; 2], transposed| -> Result<_> {
-            let shape = if transposed { [batch, columns, rows] } else { [batch, rows, columns] };
-            let mut values = noise(seed, &shape)?;
-            if dtype == DType::F16 {
-                values.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32());
-            }
-            let tensor = Tensor::from_slice(&values, shape, device)?.cast(dtype)?;
-            tensor.eval()?;
-            Ok((values, tensor))
+            input(seed, &if transposed { [batch, columns, rows] } else { [batch, rows, columns] }, dtype, device)
         };
         let ((a, left), (b, right)) = (operand(1, [m, k], ta)?, operand(2, [k, n], tb)?);
         // Freivalds's check, C·v = A·(B·v), covers every element in quadratic time.
@@ -43,6 +36,22 @@ impl Product {
             work: Some(Work::Flops([2, batch, m, k, n].iter().map(|&size| size as f64).product())),
         })
     }
+}
+
+/// Noise that `dtype` holds exactly, on the host and on the device.
+fn input(seed: u32, shape: &[usize], dtype: DType, device: &Device) -> Result<(Vec<f32>, Tensor)> {
+    let mut values = noise(seed, shape)?;
+    if dtype == DType::F16 {
+        values.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32());
+    }
+    let tensor = Tensor::from_slice(&values, shape, device)?.cast(dtype)?;
+    tensor.eval()?;
+    Ok((values, tensor))
+}
+
+/// The bytes of an element, and the error that rounding a result of about 1 to it adds.
+fn size_and_rounding(dtype: DType) -> (f64, f64) {
+    if dtype == DType::F16 { (2.0, 1e-3) } else { (4.0, 0.0) }
 }
 
 fn times_vector(matrix: &[f32], transposed: bool, vector: &[f64]) -> Vec<f64> {
@@ -68,9 +77,9 @@ pub enum Square {
 }
 
 impl Square {
-    pub(super) fn set_up(self, size: usize, device: &Device) -> Result<Setup> {
-        let (matrix, vector) = (noise(1, &[size, size])?, noise(2, &[size])?);
-        let (x, v) = (Tensor::from_slice(&matrix, [size, size], device)?, Tensor::from_slice(&vector, [size], device)?);
+    pub(super) fn set_up(self, size: usize, dtype: DType, device: &Device) -> Result<Setup> {
+        let ((matrix, x), (vector, v)) = (input(1, &[size, size], dtype, device)?, input(2, &[size], dtype, device)?);
+        let (element_bytes, rounding) = size_and_rounding(dtype);
         let record = move || match self {
             Self::Gemv => x.dot(&v),
             Self::SumRows => x.sum(1),
@@ -78,7 +87,7 @@ impl Square {
             Self::SumColumns => x.sum(0),
             Self::Softmax => x.softmax(1),
         };
-        let bytes = 4.0 * matrix.len() as f64 * if self == Self::Softmax { 2.0 } else { 1.0 };
+        let bytes = element_bytes * matrix.len() as f64 * if self == Self::Softmax { 2.0 } else { 1.0 };
         let check = move |got: &[f32]| {
             let rows = matrix.chunks(size).map(|row| row.iter().map(|&x| f64::from(x)));
             let sum_error = 1e-6 * size as f64;
@@ -94,20 +103,21 @@ impl Square {
                     (totals.flat_map(|(total, row)| row.map(move |x| x.exp() / total)).collect(), 1e-4 / size as f64)
                 }
             };
-            compare(got.iter().copied(), &want, allowed)
+            let largest = want.iter().fold(0.0, |most: f64, x| most.max(x.abs()));
+            compare(got.iter().copied(), &want, allowed + rounding * largest)
         };
         Ok(Setup { record: Box::new(record), check: Box::new(check), work: Some(Work::Bytes(bytes)) })
     }
 }
 
-pub(super) fn multiply(len: usize, device: &Device) -> Result<Setup> {
-    let (a, b) = (noise(1, &[len])?, noise(2, &[len])?);
-    let (left, right) = (Tensor::from_slice(&a, [len], device)?, Tensor::from_slice(&b, [len], device)?);
+pub(super) fn multiply(len: usize, dtype: DType, device: &Device) -> Result<Setup> {
+    let ((a, left), (b, right)) = (input(1, &[len], dtype, device)?, input(2, &[len], dtype, device)?);
+    let (element_bytes, rounding) = size_and_rounding(dtype);
     let want: Vec<f64> = a.iter().zip(&b).map(|(&a, &b)| f64::from(a) * f64::from(b)).collect();
     Ok(Setup {
         record: Box::new(move || &left * &right),
-        check: Box::new(move |got| compare(got.iter().copied(), &want, 1e-7)),
-        work: Some(Work::Bytes(12.0 * len as f64)),
+        check: Box::new(move |got| compare(got.iter().copied(), &want, 1e-7 + rounding)),
+        work: Some(Work::Bytes(3.0 * element_bytes * len as f64)),
     })
 }
 

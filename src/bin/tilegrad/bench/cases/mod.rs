@@ -1,6 +1,8 @@
 //! The benchmark cases, shared by `tilegrad bench` and `cargo bench`.
 
 mod kernels;
+mod large;
+mod models;
 mod steps;
 
 use std::str::FromStr;
@@ -10,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use tilegrad::{DType, Device, Tensor};
 
 use kernels::{Product, Square};
+use large::Large;
 use steps::Model;
 
 /// The cases that run when none is named.
@@ -34,9 +37,10 @@ pub const DEFAULT_CASES: [&str; 18] = [
     "gpt_step",
 ];
 
-const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt, and then in _f16), \
-    gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N, mul_N, chain_N, mlp_step, cnn_step and gpt_step; \
-    a size is 1 or more, and may end in k or m";
+const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt), \
+    gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
+    a size is 1 or more, and may end in k or m. These fill a card, and may end in _f16: gpt2_step, resnet18_step, \
+    gpt2_decode, attention, conv, cross_entropy, embedding, lstm, cumsum, sort, topk, transpose, upload, readback and item";
 
 /// The runs before the timed ones. The last one's result is checked.
 const WARM_UP_RUNS: usize = 5;
@@ -50,10 +54,12 @@ pub struct Case {
 #[derive(Clone, Copy, Debug)]
 enum Kind {
     Product(Product),
-    Square(Square, usize),
-    Multiply(usize),
+    Square(Square, usize, DType),
+    Multiply(usize, DType),
     Chain(usize),
     Step(Model),
+    Large(Large, DType),
+    Whole(fn(DType, &Device) -> Result<Setup>, DType),
 }
 
 /// What a run does, in the unit that bounds its speed.
@@ -74,7 +80,14 @@ impl FromStr for Case {
 
 impl Kind {
     fn parse(name: &str) -> Option<Self> {
+        let (name, dtype) = name.strip_suffix("_f16").map_or((name, DType::F32), |rest| (rest, DType::F16));
+        if let Some(large) = Large::named(name) {
+            return Some(Self::Large(large, dtype));
+        }
         Some(match name.split('_').collect::<Vec<_>>()[..] {
+            ["gpt2", "step"] => Self::Whole(models::gpt2_step, dtype),
+            ["gpt2", "decode"] => Self::Whole(models::gpt2_decode, dtype),
+            ["resnet18", "step"] => Self::Whole(models::resnet18_step, dtype),
             [family @ ("matmul" | "bmm"), sizes, ref suffixes @ ..] => {
                 let (batch, sizes) = match (family, &sizes.split('x').map(size).collect::<Option<Vec<_>>>()?[..]) {
                     ("matmul", &[n]) => (1, [n; 3]),
@@ -82,8 +95,6 @@ impl Kind {
                     ("bmm", &[batch, m, k, n]) => (batch, [m, k, n]),
                     _ => return None,
                 };
-                let (dtype, suffixes) =
-                    suffixes.strip_suffix(&["f16"]).map_or((DType::F32, suffixes), |rest| (DType::F16, rest));
                 let transposed = match suffixes {
                     [] | ["nn"] => [false, false],
                     ["nt"] => [false, true],
@@ -93,12 +104,13 @@ impl Kind {
                 };
                 Self::Product(Product { batch, sizes, transposed, dtype })
             }
-            ["gemv", n] => Self::Square(Square::Gemv, size(n)?),
-            ["sum", "rows", n] => Self::Square(Square::SumRows, size(n)?),
-            ["max", "rows", n] => Self::Square(Square::MaxRows, size(n)?),
-            ["sum", "cols", n] => Self::Square(Square::SumColumns, size(n)?),
-            ["softmax", n] => Self::Square(Square::Softmax, size(n)?),
-            ["mul", n] => Self::Multiply(size(n)?),
+            ["gemv", n] => Self::Square(Square::Gemv, size(n)?, dtype),
+            ["sum", "rows", n] => Self::Square(Square::SumRows, size(n)?, dtype),
+            ["max", "rows", n] => Self::Square(Square::MaxRows, size(n)?, dtype),
+            ["sum", "cols", n] => Self::Square(Square::SumColumns, size(n)?, dtype),
+            ["softmax", n] => Self::Square(Square::Softmax, size(n)?, dtype),
+            ["mul", n] => Self::Multiply(size(n)?, dtype),
+            _ if dtype == DType::F16 => return None,
             ["chain", n] => Self::Chain(size(n)?),
             ["mlp", "step"] => Self::Step(Model::Mlp),
             ["cnn", "step"] => Self::Step(Model::Cnn),
@@ -117,7 +129,7 @@ fn size(text: &str) -> Option<usize> {
 type Check = Box<dyn FnOnce(&[f32]) -> Result<()>>;
 
 /// A case with its inputs on a device.
-struct Setup {
+pub struct Setup {
     record: Box<dyn FnMut() -> tilegrad::Result<Tensor>>,
     check: Check,
     work: Option<Work>,
@@ -126,6 +138,7 @@ struct Setup {
 /// A case that is warm, and has given the right answer.
 pub struct Ready {
     record: Box<dyn FnMut() -> tilegrad::Result<Tensor>>,
+    device: Device,
     pub work: Option<Work>,
     /// The time of the first run, which plans and compiles.
     pub first: Duration,
@@ -133,25 +146,35 @@ pub struct Ready {
 
 impl Case {
     pub fn prepare(&self, device: &Device) -> Result<Ready> {
-        self.warm_up(device).with_context(|| format!("{} on {device}", self.name))
+        let checked = |(mut ready, check): (Ready, Check)| {
+            check(&ready.run()?.to_vec()?).context("the result is wrong")?;
+            Ok(ready)
+        };
+        self.warm_up(device).and_then(checked).with_context(|| format!("{} on {device}", self.name))
     }
 
-    fn warm_up(&self, device: &Device) -> Result<Ready> {
+    /// For a dry run, which has no results.
+    pub fn prepare_unchecked(&self, device: &Device) -> Result<Ready> {
+        Ok(self.warm_up(device).with_context(|| format!("{} on {device}", self.name))?.0)
+    }
+
+    fn warm_up(&self, device: &Device) -> Result<(Ready, Check)> {
         let Setup { record, check, work } = match self.kind {
             Kind::Product(product) => product.set_up(device),
-            Kind::Square(op, size) => op.set_up(size, device),
-            Kind::Multiply(len) => kernels::multiply(len, device),
+            Kind::Square(op, size, dtype) => op.set_up(size, dtype, device),
+            Kind::Multiply(len, dtype) => kernels::multiply(len, dtype, device),
             Kind::Chain(ops) => kernels::chain(ops, device),
             Kind::Step(model) => model.set_up(device),
+            Kind::Large(large, dtype) => large.set_up(dtype, device),
+            Kind::Whole(set_up, dtype) => set_up(dtype, device),
         }?;
-        let mut ready = Ready { record, work, first: Duration::ZERO };
+        let mut ready = Ready { record, device: device.clone(), work, first: Duration::ZERO };
         device.synchronize()?;
         let start = Instant::now();
         drop(ready.run()?);
         ready.first = start.elapsed();
         (2..WARM_UP_RUNS).try_for_each(|_| ready.run().map(drop))?;
-        check(&ready.run()?.to_vec()?).context("the result is wrong")?;
-        Ok(ready)
+        Ok((ready, check))
     }
 }
 
@@ -160,7 +183,7 @@ impl Ready {
     pub fn run(&mut self) -> tilegrad::Result<Tensor> {
         let result = (self.record)()?;
         result.eval()?;
-        result.device().synchronize()?;
+        self.device.synchronize()?;
         Ok(result)
     }
 }

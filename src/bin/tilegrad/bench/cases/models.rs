@@ -1,0 +1,88 @@
+//! Whole models at sizes that fill a card.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use tilegrad::models::{Gpt2, Gpt2Config, ResNet, ResNetConfig, Sampling};
+use tilegrad::nn::{Layer, Module};
+use tilegrad::optim::{AdamW, LossScaler, Optimizer, Sgd};
+use tilegrad::{DType, Device, Tensor};
+
+use super::large::{VOCABULARY, labels, normal};
+use super::{Setup, compare};
+
+fn gpt2(dtype: DType, device: &Device) -> Result<Gpt2> {
+    let mut config = Gpt2Config::default();
+    (config.embd_pdrop, config.resid_pdrop, config.eos_token_id) = (0.0, 0.0, None);
+    Ok(Gpt2::new(&config, device)?.with_activations(dtype)?)
+}
+
+/// GPT-2 124M on 8 × 1,024 tokens, with AdamW.
+pub fn gpt2_step(dtype: DType, device: &Device) -> Result<Setup> {
+    let (model, text) = (gpt2(dtype, device)?, labels(&[2, 8, 1024], VOCABULARY, device)?);
+    let optimizer = AdamW::new(model.parameters(), 1e-4);
+    training(model, optimizer, text.select(0, 0)?, text.select(0, 1)?, dtype)
+}
+
+/// ResNet-18 on 64 pictures of 224 × 224, with SGD and momentum.
+pub fn resnet18_step(dtype: DType, device: &Device) -> Result<Setup> {
+    let model = ResNet::new(&ResNetConfig::new("resnet18", 1000), device)?;
+    let optimizer = Sgd::new(model.parameters(), 1e-2).momentum(0.9);
+    training(model, optimizer, normal(&[64, 3, 224, 224], dtype, device)?, labels(&[64], 1000, device)?, dtype)
+}
+
+/// Steps on one batch, whose loss has to fall. In f16 the loss is scaled and the gradients are clipped.
+pub fn training(
+    model: impl Layer + 'static,
+    mut optimizer: impl Optimizer + 'static,
+    inputs: Tensor,
+    targets: Tensor,
+    dtype: DType,
+) -> Result<Setup> {
+    let scaler = (dtype == DType::F16).then(|| LossScaler::new(inputs.device())).transpose()?;
+    let first_loss = Rc::new(OnceCell::new());
+    let noted = first_loss.clone();
+    let step = move || {
+        let loss = model.forward(&inputs)?.cross_entropy(&targets)?;
+        noted.get_or_init(|| loss.detach());
+        match &scaler {
+            Some(scaler) => {
+                let mut gradients = scaler.backward(&loss)?;
+                gradients.clip_norm(1.0)?;
+                scaler.step(&mut optimizer, gradients)?;
+            }
+            None => optimizer.step(&loss.backward()?)?,
+        }
+        Ok(loss)
+    };
+    let check = move |loss: &[f32]| {
+        let first = first_loss.get().context("no step has run")?.item::<f32>()?;
+        ensure!(loss[0] < first, "the loss went from {first} to {}", loss[0]);
+        Ok(())
+    };
+    Ok(Setup { record: Box::new(step), check: Box::new(check), work: None })
+}
+
+/// 64 greedy tokens after 32. Each has to be the likeliest when the whole text is run at once.
+pub fn gpt2_decode(dtype: DType, device: &Device) -> Result<Setup> {
+    const PROMPT: [i32; 32] = [1; 32];
+    const NEW: usize = 64;
+    let model = Rc::new(gpt2(dtype, device)?);
+    model.parameters().iter().for_each(|param| param.set_frozen(true));
+    let (judge, device) = (model.clone(), device.clone());
+    let check = move |tokens: &[f32]| {
+        ensure!(tokens.len() == NEW, "there are {} tokens, not {NEW}", tokens.len());
+        let text: Vec<i32> = PROMPT.into_iter().chain(tokens.iter().map(|&token| token as i32)).collect();
+        let text = Tensor::from_slice(&text, [1, text.len()], &device)?;
+        let logits = judge.forward(&text)?.slice(1, -1 - NEW as isize..-1)?;
+        let chosen = logits.take_along_axis(2, &text.slice(1, -(NEW as isize)..)?.unsqueeze(2)?)?.squeeze(2)?;
+        let slack = if dtype == DType::F16 { 2e-2 } else { 1e-3 };
+        compare(logits.max(2)?.sub(chosen)?.to_vec::<f32>()?, &[0.0; NEW], slack)
+    };
+    let record = move || {
+        let tokens = model.generate(&PROMPT, NEW, Sampling::greedy())?.collect::<tilegrad::Result<Vec<i32>>>()?;
+        Tensor::new(tokens, &Device::cpu())
+    };
+    Ok(Setup { record: Box::new(record), check: Box::new(check), work: None })
+}

@@ -1,0 +1,184 @@
+//! Hand-written kernels, for the few ops that take the time. The fuser serves the rest.
+//!
+//! A family is one file here and one shader. The file says when the kernel applies, records its launches with a
+//! [`Launcher`], and gives its gradient. The op's composed form stays: it is the reference, the fallback where a
+//! launch does not fit, and the way to second derivatives. The planner knows no family.
+//!
+//! The shader is an entry point with its helpers. `shaders/launch.wgsl` declares the rest:
+//! - each setting, as a `const` or an `alias`, and as a variable of the template for what WGSL cannot say;
+//! - each tensor `x`, as an array, and `params.x_start`, the place there of its first element, counted in elements;
+//! - each word, in `params`. Words are data, so changing one builds no plan and no pipeline;
+//! - `group_index(workgroup_id)`, which is `params.groups` or more for a spare workgroup, and `shaders/math.wgsl`.
+//!
+//! Workgroup memory and fresh outputs hold rubbish at first.
+
+pub mod attention;
+pub mod decode;
+pub mod log_sum;
+pub mod lstm_cell;
+pub mod max_pool;
+pub mod moments;
+mod proof;
+pub mod scan;
+pub mod scatter;
+pub mod sort;
+pub mod update;
+
+use std::sync::Arc;
+
+pub use crate::kernel::{Family, Host, Setting};
+pub use proof::{prove_tensor_tiles, proven_tensor_cores};
+
+use crate::gpu::{Hardware, element_bytes};
+use crate::graph::{Inputs, Node, State, View};
+use crate::kernel::{Binding, Interface, Launch, Name, Role, Slot};
+use crate::layout::Layout;
+use crate::tensor::checked_len;
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// A GPU's capabilities and policy, or `None` for the CPU.
+pub fn hardware(device: &Device) -> Option<&Hardware> {
+    device.backend().gpu().ok().map(|gpu| gpu.hardware())
+}
+
+/// One launch of a family, as it is put together.
+pub struct Launcher {
+    device: Device,
+    interface: Interface,
+    inputs: Inputs,
+    words: Vec<u32>,
+    outputs: Vec<(Slot, Layout)>,
+    flops: u64,
+    /// The most bytes that one binding spans.
+    widest: u64,
+}
+
+impl Launcher {
+    pub fn new(family: &'static Family, device: &Device) -> Self {
+        let interface =
+            Interface { family, settings: Vec::new(), bindings: Vec::new(), words: Vec::new(), on_tensor_cores: false };
+        let (inputs, words, outputs) = Default::default();
+        Self { device: device.clone(), interface, inputs, words, outputs, flops: 0, widest: 0 }
+    }
+
+    /// A `usize`, a `bool` or the name of a type, which the shader is built with.
+    pub fn set(&mut self, name: &'static str, value: impl Into<Setting>) -> &mut Self {
+        self.interface.settings.push((name, value.into()));
+        self
+    }
+
+    /// A `u32` in `params`. A negative stride wraps, and so does the shader's arithmetic.
+    pub fn word(&mut self, name: impl Into<Name>, value: impl TryInto<i64>) -> &mut Self {
+        self.push_word(name.into(), "u32", value.try_into().unwrap_or(-1) as u32)
+    }
+
+    /// An `f32` in `params`.
+    pub fn float(&mut self, name: impl Into<Name>, value: f64) -> &mut Self {
+        self.push_word(name.into(), "f32", (value as f32).to_bits())
+    }
+
+    /// Binds a tensor where it lies, with whatever strides, as items of `pack` elements: a scalar, a `vec2`, a
+    /// `vec4`, or 8 halves as a `vec4<u32>`. A constant has no buffer, so it must go through [`Tensor::in_buffer`].
+    pub fn read(&mut self, name: impl Into<Name>, tensor: &Tensor, pack: usize) -> &mut Self {
+        let (low, high) = tensor.layout().bounds();
+        self.inputs.push(tensor.view().clone());
+        self.bind(name.into(), Role::Read, tensor.dtype(), pack, (high - low + 1) as usize)
+    }
+
+    /// Binds a new row-major tensor, all of which the shader must write.
+    pub fn write(&mut self, name: impl Into<Name>, shape: &[usize], dtype: DType, pack: usize) -> Result<&mut Self> {
+        let len = checked_len(shape)?;
+        self.device.backend().check_fits(len, dtype)?;
+        self.outputs.push((Slot { len, dtype }, Layout::contiguous(shape)));
+        Ok(self.bind(name.into(), Role::Write, dtype, pack, len))
+    }
+
+    /// Binds a row-major tensor that starts with the values of `base`: in its own buffer, if nothing else needs that.
+    pub fn overwrite(&mut self, name: impl Into<Name>, base: &Tensor, pack: usize) -> Result<&mut Self> {
+        let (len, dtype, base) = (base.len(), base.dtype(), base.whole()?);
+        self.inputs.push(View { node: base.view().node.clone(), layout: Layout::contiguous(&[len]) });
+        self.outputs.push((Slot { len, dtype }, Layout::contiguous(base.shape())));
+        Ok(self.bind(name.into(), Role::Overwrite, dtype, pack, len))
+    }
+
+    /// The arithmetic of its products, for counters and for the size of submits.
+    pub fn products(&mut self, flops: f64, on_tensor_cores: bool) -> &mut Self {
+        (self.flops, self.interface.on_tensor_cores) = (flops as u64, on_tensor_cores);
+        self
+    }
+
+    /// Whether the device can bind all of this, or the family has a form for the CPU.
+    pub fn fits(&self) -> bool {
+        hardware(&self.device).map_or(self.interface.family.on_cpu.is_some(), |Hardware { can, .. }| {
+            self.interface.bindings.len() <= can.storage_buffers && self.widest <= can.window_bytes()
+        })
+    }
+
+    /// Records the launch on `groups` workgroups, and gives the tensors that it writes or overwrites, in order and
+    /// with no gradient. `None` if it does not [fit](Self::fits), or if a tensor is empty.
+    pub fn run(self, groups: usize) -> Result<Option<Vec<Tensor>>> {
+        let side = hardware(&self.device).map_or(usize::MAX, |hardware| hardware.can.grid_side);
+        let is_empty = self.inputs.iter().any(|x| x.layout.len() == 0) || self.outputs.iter().any(|x| x.0.len == 0);
+        if !self.fits() || is_empty || groups == 0 || groups > side.saturating_mul(side) {
+            return Ok(None);
+        }
+        if self.inputs.iter().any(|input| input.node.is_implicit()) {
+            return Err(Error::Device { message: format!("{} was given a constant", self.interface.family.name) });
+        }
+        let Self { device, interface, inputs, words, outputs, flops, .. } = self;
+        let launch = Launch { interface, outputs: outputs.iter().map(|output| output.0).collect(), groups, flops };
+        let (nodes, overdue) = Node::launch(Arc::new(launch), inputs, words);
+        if overdue {
+            device.evaluate(&nodes.iter().collect::<Vec<_>>())?;
+        }
+        let tensor = |(node, (_, layout))| Tensor::from_parts(View { node, layout }, &device, None);
+        Ok(Some(nodes.into_iter().zip(outputs).map(tensor).collect()))
+    }
+
+    fn push_word(&mut self, name: Name, wgsl_type: &'static str, bits: u32) -> &mut Self {
+        self.interface.words.push((name, wgsl_type));
+        self.words.push(bits);
+        self
+    }
+
+    fn bind(&mut self, name: Name, role: Role, dtype: DType, pack: usize, span: usize) -> &mut Self {
+        self.interface.bindings.push(Binding { name, role, dtype, pack });
+        self.widest = self.widest.max(span as u64 * element_bytes(dtype));
+        self
+    }
+}
+
+impl Tensor {
+    /// The same values with no gradient, in a buffer of whole 16-byte packs. A constant or a range has none.
+    pub(crate) fn in_buffer(&self) -> Result<Self> {
+        // A program's own buffer may end within a pack.
+        let node = &self.view().node;
+        let is_ragged = matches!(&*node.state(), State::Ready(stored) if !stored.storage.bytes().is_multiple_of(16));
+        if is_ragged || node.is_implicit() { self.detach().copy() } else { Ok(self.detach()) }
+    }
+}
+
+impl From<usize> for Setting {
+    fn from(number: usize) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl From<bool> for Setting {
+    fn from(flag: bool) -> Self {
+        Self::Flag(flag)
+    }
+}
+
+impl From<&'static str> for Setting {
+    fn from(name: &'static str) -> Self {
+        Self::Type(name)
+    }
+}
+
+/// The type that its elements are stored as.
+impl From<DType> for Setting {
+    fn from(dtype: DType) -> Self {
+        Self::Type(crate::gpu::type_name(dtype))
+    }
+}

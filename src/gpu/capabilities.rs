@@ -1,0 +1,132 @@
+//! What an adapter can do. What is fast on it is in [`policy`](super::policy).
+
+use wgpu::{Backend, CooperativeScalarType, Features};
+
+use super::AdapterClass;
+
+/// A binding starts at a multiple of this, which every device's alignment divides.
+pub const WINDOW_ALIGNMENT: u64 = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    pub f16: bool,
+    pub int64: bool,
+    /// The fewest and the most lanes that a subgroup may have.
+    pub lanes: Option<[usize; 2]>,
+    /// The side of an f16 cooperative matrix with f32 sums.
+    pub fragment: Option<usize>,
+    /// A cooperative matrix is loaded only from an array of scalars, as on Metal.
+    pub scalar_fragments: bool,
+    /// Work that fails is not reported, as on Metal.
+    pub silent_failures: bool,
+    /// The most invocations in a workgroup: a power of two, and at most 256.
+    pub threads: usize,
+    pub workgroup_bytes: usize,
+    pub grid_side: usize,
+    pub storage_buffers: usize,
+    pub binding_bytes: u64,
+    pub buffer_bytes: u64,
+    /// The loop steps of one invocation. Mesa 22's lavapipe stops at 65,535 without a word.
+    pub loop_steps: usize,
+}
+
+const PLAIN: Capabilities = Capabilities {
+    f16: true,
+    int64: false,
+    lanes: None,
+    fragment: None,
+    scalar_fragments: false,
+    silent_failures: false,
+    threads: 256,
+    workgroup_bytes: 32 << 10,
+    grid_side: 65_535,
+    storage_buffers: 64,
+    binding_bytes: (1 << 31) - WINDOW_ALIGNMENT,
+    buffer_bytes: 1 << 32,
+    loop_steps: 1 << 16,
+};
+
+impl Capabilities {
+    /// Those of a recent member of a class.
+    pub fn typical(class: AdapterClass) -> Self {
+        let card = |lanes, fragment| Self { int64: true, lanes: Some(lanes), fragment, ..PLAIN };
+        match class {
+            AdapterClass::Nvidia => {
+                Self { workgroup_bytes: 48 << 10, buffer_bytes: 1 << 36, ..card([32; 2], Some(16)) }
+            }
+            AdapterClass::Amd => card([32, 64], Some(16)),
+            AdapterClass::Intel => card([8, 32], None),
+            AdapterClass::Apple => {
+                Self { scalar_fragments: true, silent_failures: true, storage_buffers: 29, ..card([32; 2], Some(8)) }
+            }
+            AdapterClass::Browser => Self { workgroup_bytes: 16 << 10, storage_buffers: 8, ..PLAIN },
+            AdapterClass::Other => card([16, 128], None),
+            AdapterClass::Lavapipe => {
+                Self { storage_buffers: 32, binding_bytes: 128 << 20, loop_steps: 16_384, ..card([8; 2], Some(8)) }
+            }
+        }
+    }
+
+    /// `matrices` is `None` for a program's own device, since only its adapter can list them.
+    pub(super) fn of(device: &wgpu::Device, matrices: Option<&[wgpu::CooperativeMatrixProperties]>) -> Self {
+        let (info, limits, features) = (device.adapter_info(), device.limits(), device.features());
+        let (class, on_metal) = (AdapterClass::of(&info), info.backend == Backend::Metal);
+        let usual = Self::typical(class);
+        let usable = |matrix: &&wgpu::CooperativeMatrixProperties| {
+            (matrix.ab_type, matrix.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+                && matches!((matrix.m_size, matrix.n_size, matrix.k_size), (8, 8, 8) | (16, 16, 16))
+        };
+        let fragment =
+            matrices.map_or(usual.fragment, |all| all.iter().filter(usable).map(|x| x.m_size as usize).max());
+        let cooperative = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP | Features::SHADER_F16;
+        let lanes = match class {
+            // wgpu reports 4 to 64 for all of Metal.
+            AdapterClass::Apple => usual.lanes,
+            // Browsers need a directive for subgroups that naga refuses.
+            AdapterClass::Browser => None,
+            _ => Some([info.subgroup_min_size as usize, info.subgroup_max_size as usize]),
+        };
+        let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        let aligned = |bytes: u64| bytes / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT;
+        Self {
+            f16: features.contains(Features::SHADER_F16),
+            int64: features.contains(Features::SHADER_INT64),
+            lanes: lanes.filter(|_| features.contains(Features::SUBGROUP)),
+            fragment: fragment.filter(|_| features.contains(cooperative)),
+            scalar_fragments: on_metal,
+            silent_failures: on_metal,
+            threads: 1 << threads.clamp(1, 256).ilog2(),
+            workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+            grid_side: limits.max_compute_workgroups_per_dimension as usize,
+            storage_buffers: (limits.max_storage_buffers_per_shader_stage as usize).min(PLAIN.storage_buffers),
+            binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(1 << 31)),
+            buffer_bytes: aligned(limits.max_buffer_size),
+            loop_steps: usual.loop_steps,
+        }
+    }
+
+    /// No more than `class` has either, so that a forced policy builds that class's shaders.
+    pub(super) fn within(self, class: AdapterClass) -> Self {
+        let theirs = Self::typical(class);
+        Self {
+            int64: self.int64 && theirs.int64,
+            lanes: theirs.lanes.and(self.lanes),
+            fragment: theirs.fragment.and(self.fragment),
+            scalar_fragments: self.scalar_fragments || theirs.scalar_fragments,
+            silent_failures: self.silent_failures || theirs.silent_failures,
+            workgroup_bytes: self.workgroup_bytes.min(theirs.workgroup_bytes),
+            storage_buffers: self.storage_buffers.min(theirs.storage_buffers),
+            ..self
+        }
+    }
+
+    /// With no optional feature, and loops so short that small tensors take the split paths.
+    pub(super) fn constrained(self) -> Self {
+        Self { f16: false, int64: false, lanes: None, fragment: None, loop_steps: 256, ..self }
+    }
+
+    /// The bytes that an operand may span and still fit one binding, wherever it starts.
+    pub fn window_bytes(&self) -> u64 {
+        self.binding_bytes - 2 * WINDOW_ALIGNMENT
+    }
+}

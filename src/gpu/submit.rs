@@ -1,0 +1,72 @@
+//! The order of submits, and how far the host may run ahead. Nothing waits for the device with a lock in hand.
+
+use std::collections::VecDeque;
+
+use super::bind::BindGroups;
+use super::pace::Pace;
+use super::receipts::Receipts;
+use super::{Gpu, Hardware};
+
+/// Between plans and uploads, the host is at most this many submits ahead of the device.
+const MAX_IN_FLIGHT: usize = 8;
+
+pub(super) struct Stream {
+    pub bind_groups: BindGroups,
+    pub pace: Pace,
+    pub receipts: Option<Receipts>,
+    /// A batch that waits to share a submit with the read of its result. It goes before any other work.
+    pub held: Option<wgpu::CommandBuffer>,
+    in_flight: VecDeque<wgpu::SubmissionIndex>,
+    pub staged_bytes: usize,
+}
+
+impl Stream {
+    pub fn new(device: &wgpu::Device, hardware: &Hardware) -> Self {
+        Self {
+            bind_groups: BindGroups::default(),
+            pace: Pace::new(hardware.policy.rate),
+            receipts: hardware.can.silent_failures.then(|| Receipts::new(device)),
+            held: None,
+            in_flight: VecDeque::new(),
+            staged_bytes: 0,
+        }
+    }
+}
+
+impl Gpu {
+    /// Submits the held batch and the uploads, with `commands` after them.
+    pub(super) fn submit(&self, stream: &mut Stream, commands: Option<wgpu::CommandBuffer>) {
+        self.pool.counters(|counters| counters.submits += 1);
+        stream.staged_bytes = 0;
+        stream.in_flight.extend(self.queue.submit(stream.held.take().into_iter().chain(commands)));
+    }
+
+    pub(super) fn submit_held(&self, stream: &mut Stream) {
+        if stream.held.is_some() {
+            self.submit(stream, None);
+        }
+    }
+
+    /// Holds the host back if it is too far ahead.
+    pub fn throttle(&self) {
+        self.wait_until_in_flight(MAX_IN_FLIGHT);
+    }
+
+    fn wait_until_in_flight(&self, most: usize) {
+        let newest_excess = {
+            let in_flight = &mut self.stream.lock().in_flight;
+            in_flight.drain(..in_flight.len().saturating_sub(most)).next_back()
+        };
+        newest_excess.into_iter().for_each(|submit| self.wait_for(submit));
+    }
+
+    /// Lets the driver free the buffers that the pool has discarded, which bind groups and running work may hold.
+    pub fn release_dropped_buffers(&self) {
+        self.watch(|| {
+            let stream = &mut *self.stream.lock();
+            stream.bind_groups.clear();
+            self.submit(stream, None);
+        });
+        self.wait_until_in_flight(0);
+    }
+}
