@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::buffer::Pointer;
 use super::strided::Block;
-use super::threads::in_parallel;
+use super::threads::{self, in_parallel};
 use super::{GRAIN, loops};
 use crate::DType;
 use crate::kernel::{Instr, Kernel, Passes, Program, Value};
@@ -16,6 +16,8 @@ const BLOCK: usize = 1024;
 const WHOLE_ROW: usize = 4096;
 /// Shorter rows are reduced many at a time, one to each lane.
 const MIN_ACROSS: usize = 32;
+/// From this many rows, a block is a single column, which is read where it lies.
+const LONG_COLUMN: usize = 512;
 
 pub struct Fused {
     program: Program,
@@ -30,6 +32,8 @@ pub struct Fused {
     across: bool,
     /// For each pass, the row values that it needs repeated for every column.
     spread: Vec<Vec<usize>>,
+    /// For each value, an operand that it can be worked out straight into, since nothing else uses that buffer.
+    homes: Vec<Option<usize>>,
 }
 
 /// One thread's registers: two for each value, the second for a row value's repeats.
@@ -54,6 +58,8 @@ impl Fused {
         let block = if across {
             let width = if columns <= WHOLE_ROW { columns } else { BLOCK };
             [(BLOCK / width).clamp(1, rows), width]
+        } else if columns > MIN_ACROSS && rows >= LONG_COLUMN && rows / threads::count() >= LONG_COLUMN {
+            [(rows / threads::count()).min(2 * BLOCK).next_multiple_of(16).min(rows), 1]
         } else {
             let height = rows.min(if columns == 1 { BLOCK } else { BLOCK / 4 });
             [height, (WHOLE_ROW / height).min(columns)]
@@ -69,7 +75,17 @@ impl Fused {
         let layouts =
             kernel.operands.iter().map(|x| [x.along(&kernel.row_axes()), x.along(&kernel.column_axes())]).collect();
         let dtypes = kernel.operands.iter().map(|operand| operand.dtype).collect();
+        let mut homes = vec![None; program.values.len()];
+        for &(operand, value) in &program.stores {
+            let stored = &kernel.operands[operand];
+            let alone = kernel.operands.iter().filter(|other| other.slot == stored.slot).count() == 1;
+            let once = program.stores.iter().filter(|store| store.1 == value).count() == 1;
+            // A value of the rows alone would be spread over its own home.
+            let fits = passes.per_column[value] == stored.moves_along(&kernel.column_axes());
+            homes[value] = (alone && once && fits && stored.dtype != DType::F16).then_some(operand);
+        }
         Self {
+            homes,
             program: program.clone(),
             spread: spread.collect(),
             passes,
@@ -184,7 +200,15 @@ impl Machine<'_> {
             Instr::Map(op, inputs) => {
                 let words =
                     [0, 1, 2].map(|place| inputs.get(place).map_or(&[][..], |&input| self.value(input, level, len)));
-                loops::map(*op, values[inputs[0]].dtype, values[value].dtype, words, self.register(value, level, len));
+                let in_place = |operand: usize| self.block(operand, rows, columns).in_place(self.operands[operand]);
+                let target = match self.fused.homes[value].and_then(in_place) {
+                    Some(address) => {
+                        self.at[value][level] = address;
+                        std::slice::from_raw_parts_mut(address, len)
+                    }
+                    None => self.register(value, level, len),
+                };
+                loops::map(*op, values[inputs[0]].dtype, values[value].dtype, words, target);
             }
             Instr::Scalar(_) | Instr::Reduce(..) => {}
         }
@@ -196,6 +220,9 @@ impl Machine<'_> {
             // A stored value is never a load, so it is in its own register.
             self.register(value, level, len).iter_mut().for_each(|word| *word = loops::round_to_half(*word));
         }
-        self.block(operand, rows, columns).write(self.operands[operand], self.value(value, level, len));
+        let (block, words) = (self.block(operand, rows, columns), self.value(value, level, len));
+        if block.in_place(self.operands[operand]).is_none_or(|address| address.cast_const() != words.as_ptr()) {
+            block.write(self.operands[operand], words);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The innermost loops, compiled for the widest vectors that the processor has.
 
-use half::f16;
+use std::array::from_fn;
+
 use pulp::{Arch, Simd, WithSimd};
 
 use crate::DType;
@@ -15,7 +16,7 @@ impl<const N: usize> Runner<N> for Zip<'_, N> {
         assert!(inputs.iter().all(|input| input.len() >= output.len()));
         for (place, word) in output.iter_mut().enumerate() {
             // SAFETY: the lengths were just checked.
-            *word = function(std::array::from_fn(|input| unsafe { *inputs[input].get_unchecked(place) }));
+            *word = function(from_fn(|input| unsafe { *inputs[input].get_unchecked(place) }));
         }
     }
 }
@@ -63,9 +64,17 @@ fn cast(from: DType, to: DType, words: Zip<1>) {
     }
 }
 
+/// The nearest f16, as an f32. It has no branches, so that loops over it vectorise.
 #[inline(always)]
 pub fn round_to_half(word: u32) -> u32 {
-    f16::from_f32(f32::from_bits(word)).to_f32().to_bits()
+    const LEAST_NORMAL: u32 = 0x3880_0000;
+    const LEAST_INFINITE: u32 = 0x477f_f000;
+    let bits = word & 0x7fff_ffff;
+    let normal = (bits + 0xfff + (bits >> 13 & 1)) & 0xffff_e000;
+    // Next to 0.5 the f32 values are as far apart as the smallest f16 ones.
+    let small = (f32::from_bits(bits) + 0.5 - 0.5).to_bits();
+    let finite = if bits < LEAST_NORMAL { small } else { normal };
+    (if bits < LEAST_INFINITE { finite } else { bits.max(f32::INFINITY.to_bits()) }) | (word & 0x8000_0000)
 }
 
 struct Fold<'a> {
@@ -90,8 +99,10 @@ impl WithSimd for Fold<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
         let dtype = self.dtype;
-        // Spelled out, so that the loops are compiled for these four ops only.
+        // Spelled out, so that the loops are compiled for these few ops only.
         match self.op {
+            Reduction::Max if self.across && dtype.is_float() => self.extremes(|x, best| x > best),
+            Reduction::Min if self.across && dtype.is_float() => self.extremes(|x, best| x < best),
             Reduction::Sum => Reduction::Sum.combine().run(dtype, self),
             Reduction::Product => Reduction::Product.combine().run(dtype, self),
             Reduction::Max => Reduction::Max.combine().run(dtype, self),
@@ -100,29 +111,58 @@ impl WithSimd for Fold<'_> {
     }
 }
 
+/// Enough to keep several vector registers busy at once.
+const LANES: usize = 32;
+
+/// Combines the lanes into one. The lengths are fixed, so that the lanes need never leave their registers.
+#[inline(always)]
+fn across_lanes<T: Copy>(lanes: [T; LANES], combine: impl Fn(T, T) -> T) -> T {
+    let eight: [T; 8] = from_fn(|at| combine(combine(lanes[at], lanes[at + 16]), combine(lanes[at + 8], lanes[at + 24])));
+    let two: [T; 2] = from_fn(|at| combine(combine(eight[at], eight[at + 4]), combine(eight[at + 2], eight[at + 6])));
+    combine(two[0], two[1])
+}
+
+impl Fold<'_> {
+    /// The choice is one instruction, which passes over NaN, so NaN is looked for apart.
+    #[inline(always)]
+    fn extremes(self, beats: impl Fn(f32, f32) -> bool) {
+        let choose = |best: f32, x: f32| if beats(x, best) { x } else { best };
+        for (line, total) in self.values.chunks_exact(self.values.len() / self.totals.len()).zip(self.totals) {
+            let line: &[f32] = bytemuck::cast_slice(line);
+            let (mut lanes, (packs, rest)) = ([f32::from_bits(*total); LANES], line.as_chunks::<LANES>());
+            for pack in packs {
+                lanes.iter_mut().zip(pack).for_each(|(lane, &x)| *lane = choose(*lane, x));
+            }
+            let best = rest.iter().copied().fold(across_lanes(lanes, choose), choose);
+            let widest = line.iter().fold(0, |widest, x| x.abs().to_bits().max(widest));
+            *total = if f32::from_bits(widest).is_nan() { widest } else { best.to_bits() };
+        }
+    }
+}
+
 impl Runner<2> for Fold<'_> {
     #[inline(always)]
     fn run(self, combine: impl Fn([u32; 2]) -> u32) {
-        const LANES: usize = 32;
         if !self.across {
             for line in self.values.chunks_exact(self.totals.len()) {
                 combine_all(&combine, self.totals, line);
             }
             return;
         }
+        let in_order = |total: u32, values: &[u32]| values.iter().fold(total, |total, &value| combine([total, value]));
         for (line, total) in self.values.chunks_exact(self.values.len() / self.totals.len()).zip(self.totals) {
             let (packs, rest) = line.as_chunks::<LANES>();
-            if let Some((&(mut lanes), packs)) = packs.split_first() {
-                for pack in packs {
-                    combine_all(&combine, &mut lanes, pack);
-                }
-                for half in [16, 8, 4, 2, 1] {
-                    let (low, high) = lanes.split_at_mut(half);
-                    combine_all(&combine, low, high);
-                }
-                *total = combine([*total, lanes[0]]);
+            let Some((&(mut lanes), packs)) = packs.split_first() else {
+                *total = in_order(*total, line);
+                continue;
+            };
+            for pack in packs {
+                combine_all(&combine, &mut lanes, pack);
             }
-            *total = rest.iter().fold(*total, |total, &value| combine([total, value]));
+            let grouped = in_order(combine([*total, across_lanes(lanes, |a, b| combine([a, b]))]), rest);
+            // Lanes can overflow both ways where the plain order does not.
+            let is_suspect = self.dtype.is_float() && !f32::from_bits(grouped).is_finite();
+            *total = if is_suspect { in_order(*total, line) } else { grouped };
         }
     }
 }
@@ -130,4 +170,18 @@ impl Runner<2> for Fold<'_> {
 /// Combines a block of values into one total for each row.
 pub fn fold(op: Reduction, dtype: DType, values: &[u32], totals: &mut [u32], across: bool) {
     Arch::new().dispatch(Fold { op, dtype, values, totals, across });
+}
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    #[test]
+    fn rounding_to_half_agrees_with_the_half_crate() {
+        // Every f16 and every tie between two, with the f32 values on both sides.
+        for word in (0..1_u32 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| high << 12 | low)) {
+            let (got, want) = (f32::from_bits(super::round_to_half(word)), f16::from_f32(f32::from_bits(word)).to_f32());
+            assert!(got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()), "{word:#x}");
+        }
+    }
 }

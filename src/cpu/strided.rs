@@ -116,7 +116,9 @@ impl Block<'_> {
             range.len() == 1
                 || (layout.strides.last() == Some(&(step as i64)) && layout.shape.last().is_some_and(within))
         };
-        (steps_by(&self.inner, 1) && steps_by(&self.outer, self.inner.1.len())).then_some(())?;
+        if !(steps_by(&self.inner, 1) && steps_by(&self.outer, self.inner.1.len())) {
+            return None;
+        }
         operand
             .moved(self.outer.0.position(self.outer.1.start) + self.inner.0.position(self.inner.1.start))
             .locate()

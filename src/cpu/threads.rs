@@ -21,6 +21,11 @@ pub fn on_workers(body: impl FnOnce() + Send) {
     }
 }
 
+/// How many threads share the work.
+pub fn count() -> usize {
+    POOL.as_ref().map_or(1, ThreadPool::current_num_threads)
+}
+
 fn is_worker() -> bool {
     rayon::current_thread_index().is_some() && POOL.as_ref().and_then(ThreadPool::current_thread_index).is_some()
 }
