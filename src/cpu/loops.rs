@@ -117,7 +117,8 @@ const LANES: usize = 32;
 /// Combines the lanes into one. The lengths are fixed, so that the lanes need never leave their registers.
 #[inline(always)]
 fn across_lanes<T: Copy>(lanes: [T; LANES], combine: impl Fn(T, T) -> T) -> T {
-    let eight: [T; 8] = from_fn(|at| combine(combine(lanes[at], lanes[at + 16]), combine(lanes[at + 8], lanes[at + 24])));
+    let eight: [T; 8] =
+        from_fn(|at| combine(combine(lanes[at], lanes[at + 16]), combine(lanes[at + 8], lanes[at + 24])));
     let two: [T; 2] = from_fn(|at| combine(combine(eight[at], eight[at + 4]), combine(eight[at + 2], eight[at + 6])));
     combine(two[0], two[1])
 }
@@ -180,7 +181,8 @@ mod tests {
     fn rounding_to_half_agrees_with_the_half_crate() {
         // Every f16 and every tie between two, with the f32 values on both sides.
         for word in (0..1_u32 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| high << 12 | low)) {
-            let (got, want) = (f32::from_bits(super::round_to_half(word)), f16::from_f32(f32::from_bits(word)).to_f32());
+            let (got, want) =
+                (f32::from_bits(super::round_to_half(word)), f16::from_f32(f32::from_bits(word)).to_f32());
             assert!(got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()), "{word:#x}");
         }
     }

@@ -43,6 +43,20 @@ pub fn for_each_run(layout: &Layout, range: Range<usize>, mut visit: impl FnMut(
     }
 }
 
+impl Layout {
+    /// The elements along the last axis at the `row`-th place of the others: in `words`, or else gathered in `copy`.
+    pub fn row_of<'a>(&self, words: &'a [u32], row: usize, copy: &'a mut Vec<u32>) -> &'a [u32] {
+        let (len, stride) = self.dims().next_back().unwrap_or((1, 1));
+        let first = self.position(row * len);
+        if stride == 1 {
+            return &words[first as usize..][..len];
+        }
+        copy.clear();
+        copy.extend((0..len as i64).map(|at| words[(first + at * stride) as usize]));
+        copy
+    }
+}
+
 /// A copy that stays inline for the short runs of images, where a call to `memcpy` costs more than the copying.
 #[inline(always)]
 fn copy(source: &[u32], target: &mut [u32]) {

@@ -41,3 +41,23 @@ pub fn in_parallel(len: usize, unit: usize, least: usize, body: impl Fn(Range<us
     }
     (0..len.div_ceil(size)).into_par_iter().for_each(|part| body(part * size..len.min((part + 1) * size)));
 }
+
+/// Calls `body` on parts of `outputs`, in parallel, with the number of the part's first row. A row is `width` words of
+/// each output, and takes `work` elements' worth of time. An output may be empty.
+pub fn for_each_part<const N: usize>(
+    outputs: [&mut [u32]; N],
+    width: usize,
+    work: usize,
+    body: impl Fn(usize, [&mut [u32]; N]) + Sync,
+) {
+    let rows = outputs[0].len() / width;
+    let least = (super::GRAIN / work).max(1);
+    if !is_worker() || rows < 2 * least {
+        return body(0, outputs);
+    }
+    let size = least.max(rows / (4 * rayon::current_num_threads()));
+    let mut chunks = outputs.map(|output| output.chunks_mut(size * width));
+    let next = |first| (first, chunks.each_mut().map(|chunk| chunk.next().unwrap_or_default()));
+    let parts: Vec<_> = (0..rows).step_by(size).map(next).collect();
+    parts.into_par_iter().for_each(|(first, part)| body(first, part));
+}

@@ -1,1 +1,83 @@
+//! Cross-entropy's losses from one pass over the logits, in their own type.
 
+use super::{Family, Host, Launcher, hardware};
+use crate::cpu::threads::for_each_part;
+use crate::kernel::math;
+use crate::{DType, Result, Tensor};
+
+static LOG_SUM: Family = Family {
+    name: "log sum",
+    shader: include_str!("../../shaders/log_sum.wgsl"),
+    is_tiled: false,
+    on_cpu: Some(on_cpu),
+};
+
+/// The fuser does as well on shorter rows, and a workgroup's loop would be too long on longer ones.
+const CLASSES: std::ops::RangeInclusive<usize> = 256..=1 << 24;
+/// The loads that an invocation has under way at once.
+const SHARE: usize = 8;
+
+/// For each row of `logits`, in the shape of `labels`: its loss, its maximum, and the log of its sum under that.
+pub fn losses(logits: &Tensor, labels: &Tensor, ignored: i32, smoothing: f64) -> Result<Option<[Tensor; 3]>> {
+    let (rows, classes, hardware) = (labels.len(), logits.size(-1)?, hardware(logits.device()));
+    // On lavapipe the fuser's wide loads gain more than one pass would.
+    if !CLASSES.contains(&classes) || hardware.is_some_and(|hardware| hardware.policy.is_lavapipe()) {
+        return Ok(None);
+    }
+    let Some(layout) = logits.layout().reshape(&[rows, classes]) else { return Ok(None) };
+    let (x, flat) = (logits.reshaped(&layout.shape)?.in_buffer()?, labels.in_buffer()?.reshaped(&[rows])?);
+    let threads = hardware.map_or(1, |hardware| hardware.can.threads.min(if classes > 4096 { 256 } else { 64 }));
+    let mut launcher = Launcher::new(&LOG_SUM, x.device());
+    launcher.set("THREADS", threads).set("SHARE", SHARE).set("SMOOTHED", smoothing > 0.0);
+    launcher.word("classes", classes).word("ignored", ignored).float("smoothing", smoothing);
+    launcher.word("row_stride", x.layout().strides[0]).word("stride", x.layout().strides[1]).read("x", &x, 1);
+    launcher.word("label_stride", flat.layout().strides[0]).read("labels", &flat, 1);
+    for name in ["losses", "tops", "log_sums"] {
+        launcher.write(name, labels.shape(), DType::F32, 1)?;
+    }
+    Ok(launcher.run(rows)?.and_then(|results| results.try_into().ok()))
+}
+
+fn on_cpu(mut host: Host) {
+    let (classes, ignored) = (host.word("classes") as usize, host.word("ignored"));
+    let smoothing = f32::from_bits(host.word("smoothing"));
+    let ([(x, layout), (labels, by_row)], [losses, tops, log_sums]) = (&host.inputs[..], &mut host.outputs[..]) else {
+        return;
+    };
+    for_each_part([losses, tops, log_sums], 1, classes, |first, [losses, tops, log_sums]| {
+        let mut copy = Vec::new();
+        for at in 0..losses.len() {
+            let logits: &[f32] = bytemuck::cast_slice(layout.row_of(x, first + at, &mut copy));
+            let label = labels[by_row.position(first + at) as usize];
+            // A NaN is passed over here, and shows in the sum.
+            let top = fold(logits, f32::MIN, |x| x, |top, x| if x > top { x } else { top });
+            let log_sum = libm::logf(fold(logits, 0.0, |x| math::exp(x - top), |sum, x| sum + x));
+            let mut expected = 0.0;
+            if smoothing < 1.0 {
+                expected += (logits[(label as usize).min(classes - 1)] - top) * (1.0 - smoothing);
+            }
+            if smoothing > 0.0 {
+                expected += fold(logits, 0.0, |x| x - top, |sum, x| sum + x) / classes as f32 * smoothing;
+            }
+            let loss = if label == ignored { 0.0 } else { log_sum - expected };
+            (losses[at], tops[at], log_sums[at]) = (loss.to_bits(), top.to_bits(), log_sum.to_bits());
+        }
+    });
+}
+
+/// Combines a function of each value, in lanes that vectorise.
+#[inline(always)]
+fn fold(values: &[f32], empty: f32, each: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    const LANES: usize = 64;
+    pulp::Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            let (mut lanes, (packs, rest)) = ([empty; LANES], values.as_chunks::<LANES>());
+            for pack in packs {
+                lanes.iter_mut().zip(pack).for_each(|(lane, &x)| *lane = combine(*lane, each(x)));
+            }
+            lanes.iter_mut().zip(rest).for_each(|(lane, &x)| *lane = combine(*lane, each(x)));
+            lanes.into_iter().fold(empty, &combine)
+        },
+    )
+}

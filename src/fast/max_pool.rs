@@ -1,1 +1,142 @@
+//! Max-pooling of floats as `[outer, down, across, inner]`, and its gradient, with no padded copy and no stored windows.
 
+use std::ops::Range;
+
+use super::{Family, Host, Launcher};
+use crate::cpu::threads::for_each_part;
+use crate::dtype::Word;
+use crate::layout::count;
+use crate::{DType, Result, Tensor};
+
+static MAX_POOL: Family = Family {
+    name: "max pool",
+    shader: include_str!("../../shaders/max_pool.wgsl"),
+    is_tiled: false,
+    on_cpu: Some(on_cpu),
+};
+
+const THREADS: usize = 64;
+/// One invocation walks a whole window.
+const MAX_TAPS: usize = 4096;
+
+/// The names of each axis's words, in the order of [`Axis`].
+const WORDS: [[&str; 5]; 2] = [
+    ["height", "windows_down", "size_down", "step_down", "padding_down"],
+    ["width", "windows_across", "size_across", "step_across", "padding_across"],
+];
+
+/// How windows lie along one axis of the images.
+#[derive(Clone, Copy)]
+pub struct Axis {
+    pub image: usize,
+    pub windows: usize,
+    pub size: usize,
+    pub stride: usize,
+    pub padding: usize,
+}
+
+impl Axis {
+    /// The part of the image that a window covers.
+    fn taps(&self, window: usize) -> Range<usize> {
+        let start = window * self.stride;
+        start.saturating_sub(self.padding)..(start + self.size - self.padding).min(self.image)
+    }
+}
+
+/// Each window's maximum and, `with_places`, its row-major place in the image.
+pub fn maxima(x: &Tensor, axes: [Axis; 2], with_places: bool) -> Result<Option<Vec<Tensor>>> {
+    if !x.dtype().is_float() || axes[0].size.saturating_mul(axes[1].size) > MAX_TAPS {
+        return Ok(None);
+    }
+    let (mut launcher, shape) = launcher(x, axes, false)?;
+    launcher.set("PLACES", with_places).write("y", &shape, x.dtype(), 1)?;
+    if with_places {
+        launcher.write("places", &shape, DType::I32, 1)?;
+    }
+    launcher.run(count(&shape).div_ceil(THREADS))
+}
+
+/// The images' gradient, given that of the maxima and their row-major `places`.
+pub fn gradient(dy: &Tensor, places: &Tensor, axes: [Axis; 2]) -> Result<Option<Tensor>> {
+    if axes[0].size.saturating_mul(axes[1].size) > MAX_TAPS {
+        return Ok(None);
+    }
+    let (mut launcher, shape) = launcher(dy, axes, true)?;
+    launcher.read("places", &places.whole()?, 1).write("y", &shape, dy.dtype(), 1)?;
+    Ok(launcher.run(count(&shape).div_ceil(THREADS))?.map(|mut results| results.remove(0)))
+}
+
+/// What both passes share, and the shape of the result.
+fn launcher(x: &Tensor, axes: [Axis; 2], gradient: bool) -> Result<(Launcher, [usize; 4])> {
+    let (x, [outer, _, _, inner]) = (x.in_buffer()?, x.dims()?);
+    let mut launcher = Launcher::new(&MAX_POOL, x.device());
+    launcher.set("THREADS", THREADS).set("GRADIENT", gradient).set("HALF", x.dtype() == DType::F16);
+    launcher.word("outer", outer).word("inner", inner);
+    for (names, Axis { image, windows, size, stride, padding }) in WORDS.into_iter().zip(axes) {
+        for (name, value) in names.into_iter().zip([image, windows, size, stride, padding]) {
+            launcher.word(name, value);
+        }
+    }
+    let strides = ["outer_stride", "down_stride", "across_stride", "inner_stride"];
+    for (name, &stride) in strides.into_iter().zip(&x.layout().strides) {
+        launcher.word(name, stride);
+    }
+    launcher.read("x", &x, 1);
+    let [down, across] = axes.map(|axis| if gradient { axis.image } else { axis.windows });
+    Ok((launcher, [outer, down, across, inner]))
+}
+
+fn on_cpu(host: Host) {
+    let [down, across] = WORDS.map(|names| {
+        let [image, windows, size, stride, padding] = names.map(|name| host.word(name) as usize);
+        Axis { image, windows, size, stride, padding }
+    });
+    let (is_gradient, is_half) = (host.setting("GRADIENT") == 1, host.setting("HALF") == 1);
+    let (inputs, mut outputs) = (host.inputs, host.outputs.into_iter());
+    let ((x, layout), y) = (&inputs[0], outputs.next().unwrap_or_default());
+    let (inner, strides) = (layout.shape[3], [0, 1, 2, 3].map(|axis| layout.strides[axis]));
+    let load = |at: [usize; 4]| {
+        let distance: i64 = at.iter().zip(strides).map(|(&at, stride)| at as i64 * stride).sum();
+        f32::from_bits(x[(layout.offset + distance) as usize])
+    };
+    let (pooled, whole) = (down.windows * across.windows * inner, down.image * across.image * inner);
+    let windows =
+        || (0..down.windows).flat_map(|i| (0..across.windows).flat_map(move |j| (0..inner).map(move |c| [i, j, c])));
+
+    if is_gradient {
+        let places = &inputs[1].0[inputs[1].1.offset as usize..];
+        return for_each_part([y], whole, whole, |first, [y]| {
+            for (outer, y) in (first..).zip(y.chunks_mut(whole)) {
+                y.fill(0);
+                windows().enumerate().for_each(|(window, [i, j, c])| {
+                    let sum = &mut y[places[outer * pooled + window] as usize * inner + c];
+                    *sum = (f32::from_bits(*sum) + load([outer, i, j, c])).to_bits();
+                });
+                if is_half {
+                    y.iter_mut().for_each(|word| *word = half::f16::from_word(*word).to_word());
+                }
+            }
+        });
+    }
+    let places = outputs.next().unwrap_or_default();
+    for_each_part([y, places], pooled, pooled * down.size * across.size, |first, [y, places]| {
+        for outer in 0..y.len() / pooled {
+            windows().enumerate().for_each(|(window, [i, j, c])| {
+                let (rows, columns) = (down.taps(i), across.taps(j));
+                let (mut best, mut place) = (f32::NEG_INFINITY, rows.start * across.image + columns.start);
+                for row in rows {
+                    for column in columns.clone() {
+                        let value = load([first + outer, row, column, c]);
+                        let wins = !best.is_nan() & (value.is_nan() | (value > best));
+                        (best, place) =
+                            std::hint::select_unpredictable(wins, (value, row * across.image + column), (best, place));
+                    }
+                }
+                y[outer * pooled + window] = best.to_bits();
+                if let Some(noted) = places.get_mut(outer * pooled + window) {
+                    *noted = place as u32;
+                }
+            });
+        }
+    });
+}

@@ -1,1 +1,122 @@
+//! Running sums and products, in one dispatch or three.
 
+use super::{Family, Host, Launcher, hardware};
+use crate::cpu::threads::for_each_part;
+use crate::kernel::Reduction;
+use crate::layout::Layout;
+use crate::{DType, Result, Tensor};
+
+static SCAN: Family =
+    Family { name: "scan", shader: include_str!("../../shaders/scan.wgsl"), is_tiled: false, on_cpu: Some(on_cpu) };
+
+/// The neighbours that an invocation takes at a time.
+const SHARE: usize = 8;
+/// The invocations that share a part, where they do.
+const LANES: usize = 128;
+/// The fewest and the most elements of a part for each invocation, unless the axis is so long that they must be more.
+const PER_LANE: [usize; 2] = [64, 4096];
+
+/// The running sums or products along the middle axis of `x`, which is f32 or i32 and `[outer, len, inner]`.
+pub fn running(x: &Tensor, op: Reduction) -> Result<Option<Tensor>> {
+    let (x, [outer, len, inner]) = (x.in_buffer()?, x.dims()?);
+    let (floats, layout) = (x.dtype().is_float(), x.layout().clone());
+    let scan = Scan { x: &x, layout, op, floats, of_totals: false, part_len: len };
+    let Some(hardware) = hardware(x.device()) else { return scan.launch(false, None) };
+    let lanes = scan.lanes();
+    let per_lane = (x.len() / (4 * hardware.policy.busy_invocations)).clamp(PER_LANE[0], PER_LANE[1]);
+    let part_len = (per_lane * lanes).max(len.isqrt()).next_multiple_of(lanes * SHARE);
+    if len <= part_len.max(4 * PER_LANE[0]) {
+        return scan.launch(false, None);
+    }
+    let (scan, parts) = (Scan { part_len, ..scan }, len.div_ceil(part_len));
+    let Some(totals) = scan.launch(true, None)? else { return Ok(None) };
+    let layout = Layout::contiguous(&[outer * inner, parts, 1]);
+    let of_totals = Scan { x: &totals, layout, op, floats, of_totals: true, part_len: parts };
+    let Some(carries) = of_totals.launch(false, None)? else { return Ok(None) };
+    scan.launch(false, Some(&carries))
+}
+
+struct Scan<'a> {
+    x: &'a Tensor,
+    /// Of the elements, or of the pairs that totals are.
+    layout: Layout,
+    op: Reduction,
+    floats: bool,
+    of_totals: bool,
+    part_len: usize,
+}
+
+impl Scan<'_> {
+    /// One, where the invocations' loads are neighbours without sharing a part, or where barriers are slow.
+    fn lanes(&self) -> usize {
+        let is_long = self.layout.shape[1] >= 2 * LANES && self.layout.shape[2] < 16;
+        let shared = hardware(self.x.device()).filter(|hardware| is_long && !hardware.policy.is_lavapipe());
+        shared.map_or(1, |hardware| LANES.min(hardware.can.threads))
+    }
+
+    fn launch(&self, totals: bool, carries: Option<&Tensor>) -> Result<Option<Tensor>> {
+        let ([outer, len, inner], strides) = ([0, 1, 2].map(|axis| self.layout.shape[axis]), &self.layout.strides);
+        let (lanes, parts) = (self.lanes(), len.div_ceil(self.part_len));
+        let threads = if lanes > 1 { lanes } else { 64 };
+        let mut launcher = Launcher::new(&SCAN, self.x.device());
+        launcher.set("THREADS", threads).set("LANES", lanes).set("SHARE", SHARE);
+        launcher.set("FLOATS", self.floats).set("PRODUCT", self.op == Reduction::Product);
+        launcher.set("TOTALS", totals).set("OF_TOTALS", self.of_totals).set("CARRIES", carries.is_some());
+        launcher.word("outer", outer).word("len", len).word("inner", inner);
+        launcher.word("outer_stride", strides[0]).word("stride", strides[1]).word("inner_stride", strides[2]);
+        launcher.word("parts", parts).word("part_len", self.part_len);
+        launcher.read("x", self.x, if self.of_totals { 2 } else { 1 });
+        if let Some(carries) = carries {
+            launcher.read("carries", carries, 2);
+        }
+        match (totals, self.of_totals) {
+            (true, _) => launcher.write("y", &[outer * inner, parts, 2], DType::I32, 2)?,
+            (_, true) => launcher.write("y", self.x.shape(), DType::I32, 2)?,
+            _ => launcher.write("y", self.x.shape(), self.x.dtype(), 1)?,
+        };
+        let jobs = outer * parts * inner;
+        Ok(launcher.run(if lanes > 1 { jobs } else { jobs.div_ceil(threads) })?.map(|mut results| results.remove(0)))
+    }
+}
+
+/// In the plain order, with floats in f64.
+fn on_cpu(host: Host) {
+    let (float, rounded) = (|word| f64::from(f32::from_bits(word)), |total| (total as f32).to_bits());
+    match (host.setting("FLOATS") == 1, host.setting("PRODUCT") == 1) {
+        (true, false) => in_order(host, 0.0, |total, word| total + float(word), rounded),
+        (true, true) => in_order(host, 1.0, |total, word| total * float(word), rounded),
+        (false, false) => in_order(host, 0, u32::wrapping_add, |total| total),
+        (false, true) => in_order(host, 1, u32::wrapping_mul, |total| total),
+    }
+}
+
+fn in_order<T: Copy + Sync>(
+    mut host: Host,
+    empty: T,
+    combine: impl Fn(T, u32) -> T + Sync,
+    word_of: impl Fn(T) -> u32 + Sync,
+) {
+    let (x, layout) = &host.inputs[0];
+    let (len, inner) = (layout.shape[1], layout.shape[2]);
+    let lines = if inner == 1 { layout.permute(&[0, 2, 1]) } else { layout.clone() };
+    for_each_part([&mut *host.outputs[0]], len * inner, len * inner, |first, [y]| {
+        let (mut copy, mut totals) = (Vec::new(), vec![empty; inner]);
+        for (outer, y) in (first..).zip(y.chunks_mut(len * inner)) {
+            if inner == 1 {
+                let mut total = empty;
+                for (y, &word) in y.iter_mut().zip(lines.row_of(x, outer, &mut copy)) {
+                    total = combine(total, word);
+                    *y = word_of(total);
+                }
+                continue;
+            }
+            totals.fill(empty);
+            for (at, y) in (outer * len..).zip(y.chunks_mut(inner)) {
+                for ((y, total), &word) in y.iter_mut().zip(&mut totals).zip(lines.row_of(x, at, &mut copy)) {
+                    *total = combine(*total, word);
+                    *y = word_of(*total);
+                }
+            }
+        }
+    });
+}

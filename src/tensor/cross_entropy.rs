@@ -5,7 +5,7 @@ use super::call::op;
 use super::tape::is_tracking;
 use crate::error::ensure;
 use crate::kernel::Reduction::{Max, Sum};
-use crate::{DType, Result};
+use crate::{DType, Result, fast};
 
 /// The settings of [`Tensor::cross_entropy_with`].
 #[derive(Clone, Debug)]
@@ -90,6 +90,9 @@ impl Tensor {
 
     /// For each row of these logits: its loss, its maximum, and the log of its sum once that is taken away.
     fn row_losses(&self, labels: &Self, ignored: i32, smoothing: f64) -> Result<[Self; 3]> {
+        if let Some(results) = fast::log_sum::losses(self, labels, ignored, smoothing)? {
+            return Ok(results);
+        }
         let (x, last) = (self.cast(DType::F32)?, [self.rank() - 1]);
         let top = x.reduce(Max, &last)?;
         let shifted = x.sub(&top)?;
@@ -101,8 +104,6 @@ impl Tensor {
             _ => chosen.mul(1.0 - smoothing)?.add(shifted.average(&last)?.mul(smoothing))?,
         };
         let losses = labels.ne(ignored)?.where_cond(log_sum.sub(expected), 0)?;
-        // Stored, so that the reductions above share a dispatch rather than feed the mean.
-        losses.view().node.pin();
         Ok([losses, top, log_sum])
     }
 }

@@ -1,12 +1,14 @@
 //! Ops that work on each element, with broadcasting and promotion.
 
+use smallvec::smallvec;
+
 use super::call::op;
 use super::tape::Rule;
 use super::{Operand, Tensor};
 use crate::error::ensure;
 use crate::graph::{Op, State};
 use crate::kernel::{Binary, Map, Unary};
-use crate::layout::{Shape, broadcast_shapes};
+use crate::layout::{Shape, broadcast_shapes, inverse};
 use crate::{DType, Error, Result};
 
 macro_rules! unary_methods {
@@ -192,7 +194,9 @@ impl Tensor {
 
     /// A row-major copy in a buffer of its own.
     pub(crate) fn copy(&self) -> Result<Self> {
-        Self::map(Map::Cast, Rule::Identity, &[self], self.dtype())
+        let inputs = smallvec![self.view().clone()];
+        let copy = Self::record(Op::Map(Map::Cast), inputs, self.dtype(), self.shape(), self.device())?;
+        Ok(copy.made_by(Rule::Identity, &[self]))
     }
 
     pub(crate) fn as_float(&self) -> Result<Self> {
@@ -241,7 +245,25 @@ impl Tensor {
             .iter()
             .try_fold(Shape::new(), |shape, input| broadcast_shapes(&shape, input.shape()))
             .ok_or_else(|| Error::invalid("", "the shapes do not broadcast"))?;
+        let is_full =
+            |x: &&&Self| x.shape() == &shape[..] && x.layout().dims().all(|(size, step)| size == 1 || step != 0);
+        let device = inputs[0].device();
+        // A convolution's result may have its channels last in memory, which the next convolution wants too.
+        if shape.len() == 4 && inputs.iter().find(is_full).is_some_and(|x| x.has_channels_last()) {
+            let order = [0, 2, 3, 1];
+            let views = inputs.iter().map(|x| x.view_as(x.layout().broadcast(&shape).permute(&order))).collect();
+            let result = Self::record(Op::Map(op), views, dtype, &order.map(|axis| shape[axis]), device)?;
+            return Ok(result.permuted(&inverse(&order)).made_by(rule, inputs));
+        }
         let views = inputs.iter().map(|input| input.view_as(input.layout().broadcast(&shape))).collect();
-        Ok(Self::record(Op::Map(op), views, dtype, &shape, inputs[0].device())?.made_by(rule, inputs))
+        Ok(Self::record(Op::Map(op), views, dtype, &shape, device)?.made_by(rule, inputs))
+    }
+
+    /// Whether these are images of several pixels and channels, with each pixel's channels side by side in memory.
+    pub(super) fn has_channels_last(&self) -> bool {
+        let (&[.., channels, down, across], &[.., 1, _, _]) = (self.shape(), &self.layout().strides[..]) else {
+            return false;
+        };
+        channels > 1 && down * across > 1
     }
 }

@@ -14,7 +14,7 @@ use crate::error::ensure;
 use crate::graph::Op;
 use crate::kernel::IndexedAxis;
 use crate::layout::{Layout, Shape};
-use crate::{DType, Result};
+use crate::{DType, Result, fast};
 
 impl Tensor {
     /// The slices along `axis` at `indices`, whose shape takes that axis's place. This is an embedding lookup.
@@ -53,7 +53,7 @@ impl Tensor {
     }
 
     /// Adds each slice of `values` along `axis` at the position that the vector `indices` gives.
-    /// Repeated indices add up, in order.
+    /// Repeated indices add up, in a fixed order.
     #[track_caller]
     pub fn index_add(&self, axis: isize, indices: &Self, values: &Self) -> Result<Self> {
         op("index_add", &[self, indices, values], || {
@@ -143,6 +143,9 @@ impl Tensor {
         }
         if self.dtype() == DType::F16 {
             return self.in_f32(|wide| wide.scatter_add(indices, &values.cast(DType::F32)?, axis));
+        }
+        if let Some(sum) = fast::scatter::add(self, indices, values, axis)? {
+            return Ok(sum.made_by(Rule::Scatter(axis), &[self, indices, values]));
         }
         let order = moved_last(&[axis], self.rank());
         let (table, indexed) = table_of(&Layout::contiguous(self.shape()), indices.shape(), axis);

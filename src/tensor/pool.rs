@@ -4,8 +4,9 @@ use super::call::op;
 use super::tape::will_track;
 use super::{ConvOptions, Pair, Tensor, checked_len};
 use crate::error::ensure;
+use crate::fast::max_pool::{self, Axis};
 use crate::kernel::Reduction;
-use crate::layout::{Shape, inverse};
+use crate::layout::{Shape, count, inverse};
 use crate::{DType, Result};
 
 /// How a pooling window moves: `PoolOptions::new(3).stride(2).padding(1)`. A plain size converts to it.
@@ -80,6 +81,9 @@ impl Tensor {
             if options.tiles(self.shape()) {
                 return self.max_of_tiles(options.size);
             }
+            if let Some(maxima) = self.max_by_kernel(options)? {
+                return Ok(maxima);
+            }
             let lowest = if self.dtype() == DType::Bool { 0.0 } else { Reduction::Max.identity() };
             if !will_track(&[self]) {
                 return self.reduce_windows(options, lowest, Reduction::Max);
@@ -151,6 +155,37 @@ impl Tensor {
         sums.div(ends.sub(starts))?.without_axes(&[axis + 1])
     }
 
+    /// The result's axes lie in memory in the same order as the input's, and so do the gradient's.
+    fn max_by_kernel(&self, options: PoolOptions) -> Result<Option<Self>> {
+        let (first, order) = (self.rank() - 2, self.memory_order());
+        let axes = [0, 1].map(|axis| {
+            let (image, size) = (self.shape()[first + axis], options.size[axis]);
+            let (stride, padding) = (options.movement.stride[axis], options.padding_before()[axis]);
+            Axis { image, windows: (image + 2 * padding - size) / stride + 1, size, stride, padding }
+        });
+        let (x, down) = (self.permuted(&order), inverse(&order)[first]);
+        let (outer, inner) = (count(&x.shape()[..down]), count(&x.shape()[down + 2..]));
+        let shape = [&x.shape()[..down], &axes.map(|axis| axis.windows), &x.shape()[down + 2..]].concat();
+        let x = x.reshaped(&[outer, axes[0].image, axes[1].image, inner])?;
+        let Some(mut results) = max_pool::maxima(&x, axes, will_track(&[&x]))? else { return Ok(None) };
+        let mut maxima = results.remove(0);
+        if let Some(places) = results.pop() {
+            maxima = maxima.with_rule(&[&x], move |_, dy| {
+                if !will_track(&[dy])
+                    && let Some(gradient) = max_pool::gradient(dy, &places, axes)?
+                {
+                    return Ok(gradient);
+                }
+                let [pixels, windows] =
+                    [axes.map(|x| x.image), axes.map(|x| x.windows)].map(|x| [outer, count(&x), inner]);
+                let zeros = Self::constant(0.0, dy.dtype(), &pixels, dy.device());
+                let sums = zeros.scatter_add(&places.reshaped(&windows)?, &dy.reshaped(&windows)?, 1)?;
+                sums.reshaped(&[outer, axes[0].image, axes[1].image, inner])
+            });
+        }
+        Ok(Some(maxima.reshaped(&shape)?.permuted(&inverse(&order))))
+    }
+
     fn max_of_tiles(&self, size: [usize; 2]) -> Result<Self> {
         self.reduce_tiles(size, |tiles, axes| {
             if !will_track(&[tiles]) {
@@ -180,9 +215,9 @@ impl Tensor {
     }
 
     /// The axes with the channels last if they are so in memory, and as they come otherwise.
-    pub(crate) fn memory_order(&self) -> Shape {
+    fn memory_order(&self) -> Shape {
         let mut order: Shape = (0..self.rank()).collect();
-        if let [.., (2.., 1), _, (_, 2..)] = self.layout().dims().collect::<Vec<_>>()[..] {
+        if self.has_channels_last() {
             order[self.rank() - 3..].rotate_left(1);
         }
         order

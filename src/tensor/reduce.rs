@@ -4,7 +4,7 @@ use smallvec::smallvec;
 
 use super::args::resolve_axes;
 use super::call::op;
-use super::tape::{Rule, will_track};
+use super::tape::Rule;
 use super::{Axes, Tensor};
 use crate::error::ensure;
 use crate::graph::Op;
@@ -135,9 +135,6 @@ impl Tensor {
 
     fn extreme(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
         ensure!(self.count_along(axes) > 0, "there are no elements along axes {axes:?}");
-        if will_track(&[self]) {
-            self.view().node.pin();
-        }
         self.reduce(op, axes)
     }
 
@@ -148,7 +145,6 @@ impl Tensor {
 
     /// The extreme, with no gradient, and its first place.
     pub(super) fn first_extreme(&self, op: Reduction, axes: &[usize]) -> Result<(Self, Self)> {
-        self.view().node.pin();
         let best = self.detach().extreme(op, axes)?;
         let found = self.eq(&best)?.logical_or(self.is_nan())?;
         let place = found.where_cond(self.places_along(axes), i32::MAX)?.reduce(Reduction::Min, axes)?;

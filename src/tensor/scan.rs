@@ -6,8 +6,8 @@ use super::reduce::moved_last;
 use super::tape::{Rule, is_tracking, no_grad};
 use super::wide::Wide;
 use crate::kernel::Reduction;
-use crate::layout::{Layout, Shape};
-use crate::{DType, Result};
+use crate::layout::{Layout, Shape, count};
+use crate::{DType, Result, fast};
 
 /// Scaled down by this, no sum of a tensor's finite elements overflows.
 const HEADROOM: f64 = (1_u64 << 32) as f64;
@@ -67,6 +67,10 @@ impl Tensor {
     fn running(&self, op: Reduction, axis: usize) -> Result<Self> {
         if self.is_empty() || self.shape()[axis] == 1 {
             return Ok(self.clone());
+        }
+        let (before, after) = (count(&self.shape()[..axis]), count(&self.shape()[axis + 1..]));
+        if let Some(totals) = fast::scan::running(&self.reshaped(&[before, self.shape()[axis], after])?, op)? {
+            return totals.reshaped(self.shape());
         }
         match (op, self.dtype()) {
             (Reduction::Sum, DType::I32) => self.doubled_sums(axis),

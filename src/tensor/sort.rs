@@ -1,9 +1,10 @@
-//! Sorting, as a bitonic network of elementwise ops on flipped views.
+//! Sorting. Its composed form is a bitonic network of elementwise ops on flipped views.
 
 use super::Tensor;
 use super::call::named;
-use crate::Result;
+use super::tape::Rule;
 use crate::error::ensure;
+use crate::{Result, fast};
 
 impl Tensor {
     /// The `k` largest elements along an axis, largest first, and their indices.
@@ -11,14 +12,9 @@ impl Tensor {
     #[track_caller]
     pub fn topk(&self, axis: isize, k: usize) -> Result<(Self, Self)> {
         named("topk", &[self], || {
-            let (size, x, last) = (self.size(axis)?, self.transpose(axis, -1)?, self.rank() - 1);
+            let size = self.size(axis)?;
             ensure!(k <= size, "k is {k}, but axis {axis} has size {size}");
-            let indices = match k {
-                0 => Self::iota(x.narrow(last, 0, 0).shape(), self.device())?,
-                1 => x.argmax(super::KeepDims(-1))?,
-                _ => x.detach().descending_order()?.narrow(last, 0, k),
-            };
-            Ok((x.gather(&indices, last)?.transpose(axis, -1)?, indices.transpose(axis, -1)?))
+            self.first_in_order(axis, k, true)
         })
     }
 
@@ -26,11 +22,31 @@ impl Tensor {
     #[doc(alias = "argsort")]
     #[track_caller]
     pub fn sort(&self, axis: isize) -> Result<(Self, Self)> {
-        named("sort", &[self], || {
-            let size = self.size(axis)?;
-            let (values, from_end) = self.flip(axis)?.topk(axis, size)?;
-            Ok((values.flip(axis)?, (size as i32 - 1 - from_end.flip(axis)?)?))
-        })
+        named("sort", &[self], || self.first_in_order(axis, self.size(axis)?, false))
+    }
+
+    /// The first `keep` elements along an axis once it is sorted, and their indices.
+    fn first_in_order(&self, axis: isize, keep: usize, descending: bool) -> Result<(Self, Self)> {
+        let (x, size, last) = (self.transpose(axis, -1)?, self.size(axis)?, self.rank() - 1);
+        let shape = [&x.shape()[..last], &[keep]].concat();
+        let (values, indices) = if shape.contains(&0) {
+            (x.narrow(last, 0, keep), Self::iota(&shape, self.device())?)
+        } else if let Some((values, indices)) =
+            fast::sort::first(&x.detach().reshaped(&[x.len() / size, size])?, keep, descending)?
+        {
+            let indices = indices.reshaped(&shape)?;
+            (values.reshaped(&shape)?.made_by(Rule::Gather(last), &[&x, &indices]), indices)
+        } else {
+            let indices = match descending {
+                true if keep == 1 => x.argmax(super::KeepDims(-1))?,
+                true => x.detach().descending_order()?,
+                // Reversed twice, so that equal elements keep their order.
+                false => (size as i32 - 1 - x.detach().flip(-1)?.descending_order()?.flip(-1)?)?,
+            };
+            let indices = indices.narrow(last, 0, keep);
+            (x.gather(&indices, last)?, indices)
+        };
+        Ok((values.transpose(axis, -1)?, indices.transpose(axis, -1)?))
     }
 
     fn descending_order(&self) -> Result<Self> {
@@ -53,8 +69,6 @@ impl Tensor {
                 let leads = larger.logical_or(equal.logical_and(own_order.lt(&other_order)))?;
                 let stays = leads.ne(leads.places_along(&[2]))?;
                 (keys, order) = (stays.where_cond(own_keys, other_keys)?, stays.where_cond(own_order, other_order)?);
-                // Stored stages share a few shaders, where fused ones would each need their own.
-                [&keys, &order].iter().for_each(|stage| stage.view().node.pin());
             }
         }
         order.reshaped(&[rows, width])?.narrow(1, 0, size).reshaped(self.shape())

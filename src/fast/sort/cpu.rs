@@ -1,0 +1,89 @@
+//! Sorting and selection on the CPU. An item is a key above its index in the row, so items sort as plain integers.
+
+use crate::cpu::threads::for_each_part;
+use crate::fast::Host;
+
+/// A shorter row is not worth the counters of a radix sort.
+const RADIX_LEN: usize = 512;
+/// Keys are worked out, and tested against the bar, this many at a time.
+const BLOCK: usize = 64;
+
+pub fn sort(mut host: Host) {
+    let [len, keep] = ["len", "result_len"].map(|name| host.word(name) as usize);
+    let (flip, floats) = (host.word("flip"), host.setting("FLOATS") == 1);
+    let ((x, layout), [values, indices]) = (&host.inputs[0], &mut host.outputs[..]) else { return };
+    for_each_part([values, indices], keep, len, |first, [values, indices]| {
+        let (mut copy, mut items, mut spare) = (Vec::new(), Vec::new(), Vec::new());
+        for (row, (values, indices)) in (first..).zip(values.chunks_mut(keep).zip(indices.chunks_mut(keep))) {
+            let row = layout.row_of(x, row, &mut copy);
+            candidates(row, keep, floats, flip, &mut items);
+            if items.len() < RADIX_LEN || keep < len {
+                keep_first(&mut items, keep);
+                items.sort_unstable();
+            } else {
+                radix_sort(&mut items, &mut spare);
+            }
+            for ((value, index), &item) in values.iter_mut().zip(indices).zip(&items) {
+                (*value, *index) = (row[item as u32 as usize], item as u32);
+            }
+        }
+    });
+}
+
+/// An integer in the order of the floats, with one zero, and one NaN above infinity.
+#[inline(always)]
+fn float_key(bits: u32) -> i32 {
+    let size = (bits & 0x7fff_ffff) as i32;
+    let signed = if (bits as i32) < 0 { -size } else { size };
+    if size > 0x7f80_0000 { i32::MAX } else { signed }
+}
+
+/// Leaves in `items` the row's first `keep` among others. If it keeps the whole row they are in the row's order.
+fn candidates(row: &[u32], keep: usize, floats: bool, flip: u32, items: &mut Vec<u64>) {
+    const SIGN: u32 = 1 << 31;
+    let (mut keys, mut bar) = ([0; BLOCK], None);
+    items.clear();
+    for (start, block) in (0_u64..).step_by(BLOCK).zip(row.chunks(BLOCK)) {
+        let keys = &mut keys[..block.len()];
+        for (key, &word) in keys.iter_mut().zip(block) {
+            *key = (if floats { float_key(word) } else { word as i32 }) ^ flip as i32;
+        }
+        let item = |(index, &key): (u64, &i32)| u64::from(key as u32 ^ SIGN) << 32 | index;
+        match bar {
+            None => items.extend((start..).zip(&*keys).map(item)),
+            // A later key that only equals the bar loses by its index.
+            Some(bar) if keys.iter().fold(false, |any, &key| any | (key < bar)) => {
+                items.extend((start..).zip(&*keys).filter(|&(_, &key)| key < bar).map(item));
+            }
+            Some(_) => {}
+        }
+        if items.len() >= 2 * keep + BLOCK {
+            keep_first(items, keep);
+            bar = Some(((items[keep - 1] >> 32) as u32 ^ SIGN) as i32);
+        }
+    }
+}
+
+fn keep_first(items: &mut Vec<u64>, keep: usize) {
+    if keep < items.len() {
+        items.select_nth_unstable(keep - 1);
+        items.truncate(keep);
+    }
+}
+
+/// Stable passes over the keys' digits, lowest first.
+fn radix_sort(items: &mut Vec<u64>, spare: &mut Vec<u64>) {
+    const BITS: usize = 8;
+    spare.resize(items.len(), 0);
+    for shift in (32..64).step_by(BITS) {
+        let digit = |item: u64| (item >> shift) as usize % (1 << BITS);
+        let mut places = [0_u32; 1 << BITS];
+        items.iter().for_each(|&item| places[digit(item)] += 1);
+        places.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        for &item in &*items {
+            spare[places[digit(item)] as usize] = item;
+            places[digit(item)] += 1;
+        }
+        std::mem::swap(items, spare);
+    }
+}
