@@ -17,11 +17,12 @@
 
 pub(crate) mod array;
 mod checkpoint;
-mod file;
+pub(crate) mod file;
 pub(crate) mod idx;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 pub(crate) mod numpy;
+pub(crate) mod pieces;
 mod safetensors;
 
 pub use checkpoint::{load_checkpoint, save_checkpoint};

@@ -57,19 +57,32 @@ pub fn save_safetensors_with_metadata(path: impl AsRef<Path>, tensors: &Tensors,
     write(path.as_ref(), &download(tensors)?, metadata)
 }
 
+/// The bytes that [`save_safetensors`] would write, for where there are no files.
+pub fn safetensors_to_bytes(tensors: &Tensors) -> Result<Vec<u8>> {
+    let arrays = download(tensors)?;
+    let (header, data) =
+        lay_out(&arrays, &Metadata::new()).map_err(|cause| Error::invalid("safetensors_to_bytes", cause))?;
+    Ok([&[&header[..]], &data[..]].concat().concat())
+}
+
 /// The format's name for a type.
-pub fn dtype_of(number: Number) -> Dtype {
+pub(crate) fn dtype_of(number: Number) -> Dtype {
     TYPES.iter().find(|(_, other)| *other == number).expect("the table holds every type").0
 }
 
-pub fn parse(bytes: &[u8]) -> Parsed<(Arrays<'_>, Metadata)> {
-    let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|error| explain(&error, bytes))?;
+pub(crate) fn number_of(name: &str, dtype: Dtype) -> Parsed<Number> {
+    let number = TYPES.iter().find(|(other, _)| *other == dtype).map(|&(_, number)| number);
+    number.ok_or_else(|| format!("{name}: the type {dtype} is not supported"))
+}
+
+pub(crate) fn parse(bytes: &[u8]) -> Parsed<(Arrays<'_>, Metadata)> {
+    let (header_len, header) =
+        SafeTensors::read_metadata(bytes).map_err(|error| explain(&error, bytes, bytes.len() as u64))?;
     let data = &bytes[size_of::<u64>() + header_len..];
     let mut arrays = Arrays::new();
     for name in header.offset_keys() {
         let info = header.info(&name).expect("the name is from this header");
-        let number = TYPES.iter().find(|(dtype, _)| *dtype == info.dtype).map(|&(_, number)| number);
-        let number = number.ok_or_else(|| format!("{name}: the type {} is not supported", info.dtype))?;
+        let number = number_of(&name, info.dtype)?;
         let bytes = data.get(info.data_offsets.0..info.data_offsets.1).unwrap_or_default();
         let array = Array::new(number, info.shape.clone(), bytes).map_err(|cause| format!("{name}: {cause}"))?;
         arrays.insert(name, array);
@@ -77,9 +90,12 @@ pub fn parse(bytes: &[u8]) -> Parsed<(Arrays<'_>, Metadata)> {
     Ok((arrays, header.metadata().clone().into_iter().flatten().collect()))
 }
 
-fn explain(error: &SafeTensorError, bytes: &[u8]) -> String {
-    let len = bytes.len();
+/// `bytes` are the first of the file's `len`.
+pub(crate) fn explain(error: &SafeTensorError, bytes: &[u8], len: u64) -> String {
     match error {
+        _ if bytes.starts_with(b"version https://git-lfs") => {
+            "this is a Git LFS pointer; fetch the file itself with `git lfs pull`".into()
+        }
         _ if bytes.starts_with(b"PK\x03\x04") => "not safetensors but a zip archive, such as an .npz or a .pt".into(),
         _ if bytes.get(size_of::<u64>()).is_some_and(|&first| first != b'{') => "not a safetensors file".into(),
         SafeTensorError::HeaderTooSmall | SafeTensorError::HeaderTooLarge | SafeTensorError::InvalidHeaderLength => {
@@ -92,10 +108,19 @@ fn explain(error: &SafeTensorError, bytes: &[u8]) -> String {
     }
 }
 
-/// The `safetensors` crate's writer orders metadata by a random hash, and so cannot give the same bytes twice.
-pub fn write(path: &Path, arrays: &Arrays, metadata: &Metadata) -> Result<()> {
+pub(crate) fn write(path: &Path, arrays: &Arrays, metadata: &Metadata) -> Result<()> {
+    let (header, data) = lay_out(arrays, metadata).map_err(|cause| Error::file(path, cause))?;
+    file::write_atomically(path, |file| {
+        file.write_all(&header)?;
+        data.iter().try_for_each(|bytes| file.write_all(bytes))
+    })
+}
+
+/// The header, and each tensor's bytes in order. The `safetensors` crate's writer orders metadata by a random hash,
+/// and so cannot give the same bytes twice.
+fn lay_out<'a>(arrays: &'a Arrays, metadata: &Metadata) -> Parsed<(Vec<u8>, Vec<&'a [u8]>)> {
     if arrays.contains_key(METADATA_KEY) {
-        return Err(Error::file(path, format_args!("a tensor cannot be named {METADATA_KEY}")));
+        return Err(format!("a tensor cannot be named {METADATA_KEY}"));
     }
     // Wide elements first, so that every tensor is aligned.
     let mut arrays: Vec<_> = arrays.iter().collect();
@@ -112,9 +137,6 @@ pub fn write(path: &Path, arrays: &Arrays, metadata: &Metadata) -> Result<()> {
     }
     let mut header = json!(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
-    file::write_atomically(path, |file| {
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(&header)?;
-        arrays.iter().try_for_each(|(_, array)| file.write_all(&array.bytes))
-    })
+    let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
+    Ok((header, arrays.iter().map(|(_, array)| &*array.bytes).collect()))
 }

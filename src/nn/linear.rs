@@ -1,6 +1,7 @@
 //! Layers that are one matrix.
 
-use super::{Layer, default_weights, evaluated, module, value_for};
+use super::lora::Slot;
+use super::{Layer, Module, Visitor, default_weights, evaluated, module, value_for};
 use crate::error::ensure;
 use crate::tensor::call::{named, op};
 use crate::{Device, Param, Result, Tensor};
@@ -23,8 +24,16 @@ pub struct Linear {
     pub weight: Param,
     /// `[outputs]`.
     pub bias: Option<Param>,
+    adapter: Slot,
 }
-module!(Linear { weight, bias });
+
+impl Module for Linear {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+        self.adapter.visit(&self.weight, false, visitor);
+    }
+}
 
 impl Linear {
     /// A layer with a bias.
@@ -32,7 +41,18 @@ impl Linear {
     pub fn new(inputs: usize, outputs: usize, device: &Device) -> Result<Self> {
         named("Linear::new", &[], || {
             let weight = default_weights(&[outputs, inputs], inputs, device)?;
-            Ok(Self { weight, bias: Some(default_weights(&[outputs], inputs, device)?) })
+            Ok(Self { weight, bias: Some(default_weights(&[outputs], inputs, device)?), adapter: Slot::default() })
+        })
+    }
+
+    /// A layer that starts as `weight`, `[outputs, inputs]`, and `bias`, `[outputs]`, in their dtypes.
+    #[track_caller]
+    pub fn from_weights(weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
+        named("Linear::from_weights", &[weight].into_iter().chain(bias).collect::<Vec<_>>(), || {
+            ensure!(weight.rank() == 2, "the weight must be [outputs, inputs]");
+            ensure!(bias.is_none_or(|bias| bias.shape() == &weight.shape()[..1]), "the bias must be [outputs]");
+            let bias = bias.map(|bias| evaluated(bias.as_float())).transpose()?;
+            Ok(Self { weight: evaluated(weight.as_float())?, bias, adapter: Slot::default() })
         })
     }
 
@@ -47,7 +67,7 @@ impl Layer for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         op("Linear", &[x], || {
             let bias = self.bias.as_ref().map(|bias| value_for(bias, x)).transpose()?;
-            affine(x, &value_for(&self.weight, x)?, bias.as_ref())
+            self.adapter.add_to(affine(x, &value_for(&self.weight, x)?, bias.as_ref())?, x)
         })
     }
 }

@@ -19,11 +19,14 @@ mod attention;
 mod conv;
 mod dropout;
 mod gru;
+mod kv_cache;
 mod linear;
+pub(crate) mod lora;
 mod loss;
 mod lstm;
 mod module;
 mod norm;
+mod rotary;
 mod sequential;
 pub(crate) mod state;
 
@@ -32,10 +35,13 @@ pub use conv::{Conv1d, Conv2d, ConvTranspose2d};
 pub use dropout::Dropout;
 #[allow(unused_imports)]
 pub use gru::*;
+pub use kv_cache::KvCache;
 pub use linear::{Embedding, Linear};
+pub use lora::{Lora, LoraOptions};
 pub use lstm::{Lstm, LstmOptions, LstmState};
 pub use module::{Layer, Mode, Module, Visitor};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
+pub use rotary::{Rotary, Rotation};
 pub use sequential::Sequential;
 pub use state::StateDict;
 
@@ -57,7 +63,7 @@ fn default_weights(shape: &[usize], fan_in: usize, device: &Device) -> Result<Pa
 }
 
 /// The parameter's value, narrowed if it is to meet an f16 input.
-fn value_for(param: &Param, input: &Tensor) -> Result<Tensor> {
+pub(crate) fn value_for(param: &Param, input: &Tensor) -> Result<Tensor> {
     if input.dtype() == DType::F16 { param.value_as(DType::F16) } else { Ok(param.value()) }
 }
 

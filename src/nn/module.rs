@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustc_hash::FxHashSet;
 
-use super::state::{StateDict, conform};
+use super::lora::Site;
+use super::state::{self, StateDict};
 use crate::{Param, Result, Tensor};
 
 /// Something that holds parameters. Implement it for a struct with [`module!`](crate::module).
@@ -49,10 +50,10 @@ pub trait Module: Send + Sync {
 
     /// Takes every value from `state`, converted to its parameter's dtype and device.
     ///
-    /// If any name is missing, unexpected or misshapen, the error lists them all and nothing changes.
+    /// If any name is missing, unexpected or misshapen, the error lists them all and nothing changes. A tied parameter
+    /// needs only one of its names, and if it is given under several, the values must be equal.
     fn load_state_dict(&self, state: &StateDict) -> Result<()> {
-        let values = conform(state, &self.state_dict(), "model")?;
-        Visitor::over(self).params.iter().try_for_each(|(name, param)| param.set(&values[name]))
+        state::load(state, &Visitor::over(self).params)
     }
 
     /// Chooses between training, which is how a module starts, and evaluation: PyTorch's `train` and `eval`.
@@ -147,9 +148,11 @@ macro_rules! module {
 /// Collects the parts of a module, in [`Module::visit`].
 #[derive(Debug)]
 pub struct Visitor {
-    path: String,
-    params: Vec<(String, Param)>,
+    pub(super) path: String,
+    pub(crate) params: Vec<(String, Param)>,
     modes: Vec<Mode>,
+    /// The layers that can take an adapter.
+    pub(super) sites: Vec<Site>,
 }
 
 impl Visitor {
@@ -162,8 +165,8 @@ impl Visitor {
         self.path.truncate(parent);
     }
 
-    fn over(module: &(impl Module + ?Sized)) -> Self {
-        let mut visitor = Self { path: String::new(), params: Vec::new(), modes: Vec::new() };
+    pub(crate) fn over(module: &(impl Module + ?Sized)) -> Self {
+        let mut visitor = Self { path: String::new(), params: Vec::new(), modes: Vec::new(), sites: Vec::new() };
         module.visit(&mut visitor);
         visitor
     }

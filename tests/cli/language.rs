@@ -1,16 +1,12 @@
 //! `finetune` and `generate`, on a model small enough to make in the test.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use serde_json::Value;
-use tilegrad::Device;
-use tilegrad::models::{Gpt2, Gpt2Config, Tokenizer};
+use serde_json::{Value, json};
+use tilegrad::models::{Gpt2, Gpt2Config, LanguageModel, Tokenizer};
+use tilegrad::nn::Module;
+use tilegrad::{DType, Device};
 
 use crate::program::{PROGRAM, Scratch, assert_failed, json_lines, succeeded};
 
@@ -60,8 +56,8 @@ fn a_tuned_model_recites_its_text_and_streams_whole_characters() {
     let generate = "generate --model tuned --prompt ab --tokens 24 --temperature 0";
     assert_eq!(output(&mut run(generate)), LINE.repeat(2) + "\n");
     let line = last_line(run(generate).arg("--json"));
-    assert_eq!(line["prompt_ids"], serde_json::json!([97, 98]));
-    assert_eq!(line["new_ids"], serde_json::json!(LINE.repeat(2).as_bytes()[2..]));
+    assert_eq!(line["prompt_ids"], json!([97, 98]));
+    assert_eq!(line["new_ids"], json!(LINE.repeat(2).as_bytes()[2..]));
     assert_eq!(line["text"], LINE.repeat(2));
     assert!(line["tokens_per_second"].as_f64().unwrap() > 0.0);
 }
@@ -143,44 +139,94 @@ fn bad_text_and_bad_models_name_the_cause() {
     assert_refused(&mut generate("small", "a"), "model.safetensors");
 }
 
-/// Serves the files of `folder` as the hub's `owner/model`, and gives its address. While `flaky`, the weights stop
-/// half way.
-fn serve(folder: &Path, flaky: Arc<AtomicBool>) -> String {
-    let (listener, folder) = (TcpListener::bind("127.0.0.1:0").unwrap(), folder.to_owned());
-    let address = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let request: Vec<String> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let file = request[0].split(' ').nth(1).and_then(|path| path.strip_prefix("/owner/model/resolve/main/"));
-            let body = file.map_or(Vec::new(), |file| fs::read(folder.join(file)).unwrap());
-            let (status, len) = (if file.is_some() { "200 OK" } else { "404 Not Found" }, body.len());
-            let sent = if file == Some("model.safetensors") && flaky.load(Relaxed) { len / 2 } else { len };
-            let sent = if request[0].starts_with("HEAD") { 0 } else { sent };
-            let head = format!(
-                "HTTP/1.1 {status}\r\ncontent-length: {len}\r\nx-repo-commit: abc123\r\nconnection: close\r\n\r\n"
-            );
-            let _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
-        }
-    });
-    address
+/// A workspace with a small Llama that has a chat template, in `llama`.
+fn chat_workspace() -> Scratch {
+    let folder = workspace();
+    let config = r#"{"model_type": "llama", "vocab_size": 256, "hidden_size": 32, "intermediate_size": 32,
+        "num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": 36}"#;
+    let model = LanguageModel::new(config, DType::F32, &Device::cpu()).unwrap();
+    // Adapters leave the output layer alone, so it has to be able to prefer a token.
+    let head = model.parameters().pop().unwrap();
+    head.set(&head.value().mul(20).unwrap()).unwrap();
+    model.save(folder.path("llama")).unwrap();
+    Tokenizer::bytes().unwrap().save(folder.path("llama")).unwrap();
+    let template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}${% endfor %}\
+        {% if add_generation_prompt %}a:{% endif %}";
+    let config = json!({ "chat_template": template, "eos_token": "$" });
+    fs::write(folder.path("llama/tokenizer_config.json"), config.to_string()).unwrap();
+    folder
+}
+
+const LORA: &str = "finetune --model llama --data chat.jsonl --device cpu --json";
+
+fn chat_line(question: &str, answer: &str) -> String {
+    let messages = json!([{ "role": "user", "content": question }, { "role": "assistant", "content": answer }]);
+    format!("{}\n", json!({ "messages": messages }))
 }
 
 #[test]
-fn a_broken_download_is_not_kept_and_a_whole_one_is() {
-    let (folder, flaky) = (workspace(), Arc::new(AtomicBool::new(true)));
-    let hub = serve(&folder.path("small"), flaky.clone());
-    let offline = |model: &str| program(&folder, &format!("generate --device cpu --prompt a --model {model}"));
-    let online = |model: &str| {
-        let mut command = offline(model);
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &hub).env("NO_PROXY", "127.0.0.1");
-        command
+fn adapters_learn_to_answer_and_apply_alone_or_merged() {
+    let folder = chat_workspace();
+    let run = |arguments: &str| program(&folder, arguments);
+    fs::write(folder.path("chat.jsonl"), (chat_line("1", "yes") + &chat_line("22", "no")).repeat(5)).unwrap();
+    let report = last_line(&mut run(&format!("{LORA} --lora 8 --out adapters --steps 60 --lr 0.01 --recompute")));
+    // The questions cannot be foretold, and are not counted.
+    assert!(report["validation_loss"].as_f64().unwrap() < 0.05 && report["validation_accuracy"] == 1.0, "{report}");
+    assert!(!folder.path("adapters/model.safetensors").exists());
+    assert!(folder.bytes("adapters/checkpoint.safetensors").len() < folder.bytes("llama/model.safetensors").len());
+    output(&mut run(&format!("{LORA} --adapter adapters --out merged --merge --steps 1 --lr 1e-9")));
+
+    for model in ["llama --adapter adapters", "llama --adapter adapters --dtype f16", "merged --top-p 0.5"] {
+        let ask = |question| run(&format!("generate --device cpu --chat --prompt {question} --model {model}"));
+        assert_eq!([output(&mut ask("1")), output(&mut ask("22"))], ["yes$\n", "no$\n"]);
+    }
+    let line = last_line(&mut run("generate --device cpu --model merged --chat --system be --prompt 1 --json"));
+    assert_eq!(line["prompt_ids"], json!(b"s:be$u:1$a:"));
+    assert_refused(&mut run("generate --device cpu --model adapters --prompt 1"), "give it as --adapter");
+    assert_refused(&mut run("generate --device cpu --model small --prompt 1 --chat"), "no chat template");
+}
+
+#[test]
+fn a_resumed_run_of_adapters_ends_with_the_same_bytes() {
+    let folder = chat_workspace();
+    let run = |arguments: &str| program(&folder, &format!("{LORA} {arguments}"));
+    let lines = (1..12).map(|count| chat_line(&"?".repeat(3 * count), &"!".repeat(count)));
+    fs::write(folder.path("chat.jsonl"), lines.collect::<String>()).unwrap();
+    let settings = "--lora 2 --lora-alpha 3 --lora-targets q_proj,v_proj --schedule constant --precision mixed";
+    output(&mut run(&format!("--out whole --steps 4 {settings}")));
+    output(&mut run(&format!("--out parts --steps 2 {settings}")));
+    let halfway = folder.bytes("parts/adapter_model.safetensors");
+    assert_refused(&mut run("--out parts --steps 4 --resume --lora 4"), "--lora: 2, and now 4");
+    output(&mut run("--out parts --steps 4 --resume"));
+    let adapters = folder.bytes("parts/adapter_model.safetensors");
+    assert!(adapters == folder.bytes("whole/adapter_model.safetensors") && adapters != halfway);
+    assert_refused(&mut run("--out other --lora 2 --lora-targets query"), "no linear layer is named query");
+    assert_refused(&mut run("--out llama --overwrite --lora 2 --merge"), "--out cannot be the folder of --model");
+}
+
+#[test]
+fn examples_train_the_same_however_they_were_written() {
+    let folder = chat_workspace();
+    let run = |text: &str| {
+        fs::write(folder.path("chat.jsonl"), text).unwrap();
+        program(&folder, &format!("{LORA} --lora 1 --steps 1 --out run --overwrite"))
     };
-    assert_refused(&mut online("owner/other"), "the hub has no config.json under that name");
-    assert_refused(&mut online("owner/model"), "the download stopped");
-    assert_refused(&mut offline("owner/model"), "the cache has no whole copy");
-    flaky.store(false, Relaxed);
-    let expected = output(&mut offline("small"));
-    assert_eq!(output(&mut online("owner/model")), expected);
-    assert_eq!(output(&mut offline("owner/model")), expected);
+    let trained_on = |text: &str| {
+        output(&mut run(text));
+        folder.bytes("run/checkpoint.safetensors")
+    };
+    let clean = trained_on(&(chat_line("a", "b") + &chat_line("c", "7")));
+    let typed = "\u{feff}\r\n{\"Prompt\": \"u:a$a:\", \"COMPLETION\": \"b\", \"text\": null}\r\n\r\n{\"messages\": \
+        [{\"role\": \"User\", \"content\": \"c\"},\n {\"role\": \"assistant\", \"content\": 7}]}";
+    assert!(trained_on(typed) == clean);
+    assert!(trained_on(&format!("[{}, {}]", chat_line("a", "b"), chat_line("c", "7"))) == clean);
+    assert!(trained_on(r#"{"text": "u:a$a:b"} {"text": "u:c$a:7"}"#) != clean);
+    for (text, cause) in [
+        ("{\"text\": \"a\"}\n\n{\"text\": \"b", "the example at line 3 is not JSON"),
+        ("{\"text\": \"a\"}\n{\"question\": \"b\"}", "line 2: an example needs `text`"),
+        (r#"{"messages": [{"role": "user", "content": "a"}]}"#, "no message has the role `assistant`"),
+        (r#"{"text": "only one"}"#, "is too short: it has 1 examples"),
+    ] {
+        assert_refused(&mut run(text), cause);
+    }
 }

@@ -1,1 +1,189 @@
+//! The hub's client against a mock. It runs in the program, since it is steered by the environment.
+#![cfg(feature = "cli")]
 
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+
+use tempfile::TempDir;
+use tilegrad::Device;
+use tilegrad::models::{Gpt2, Gpt2Config, Tokenizer};
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// What the mock does with a request for the weights.
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    Status(u16),
+    /// It sends a thousand bytes and closes, or says no more.
+    Cut,
+    Stall,
+    NoRanges,
+}
+
+#[derive(Default)]
+struct State {
+    /// Used up from the front.
+    faults: Vec<Fault>,
+    /// Each with its headers, in lower case.
+    requests: Vec<String>,
+}
+
+/// A hub that has `owner/model`, once known as `old`.
+struct Hub {
+    folder: TempDir,
+    address: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl Hub {
+    fn new(faults: &[Fault]) -> Self {
+        let (folder, mut config) = (tempfile::tempdir().unwrap(), Gpt2Config::tiny());
+        (config.n_positions, config.n_embd, config.n_layer) = (8, 8, 1);
+        let files = folder.path().join("served");
+        Gpt2::new(&config, &Device::cpu()).unwrap().save(&files).unwrap();
+        Tokenizer::bytes().unwrap().save(&files).unwrap();
+        let state = Arc::new(Mutex::new(State { faults: faults.to_vec(), ..State::default() }));
+        let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), state.clone());
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| answer(stream, &files, &shared)));
+        Self { folder, address, state }
+    }
+
+    /// The program, with no settings of the user's and a home of its own.
+    fn generate(&self, model: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tilegrad"));
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGING")) {
+            command.env_remove(name);
+        }
+        command.current_dir(&self.folder).env("XDG_CACHE_HOME", self.folder.path().join("cache"));
+        command.env("HF_ENDPOINT", &self.address).env("NO_PROXY", "127.0.0.1").env("HF_HUB_DOWNLOAD_TIMEOUT", "2");
+        command.args(["generate", "--device", "cpu", "--prompt", "a", "--tokens", "3", "--model", model]);
+        command
+    }
+
+    /// The requests since the last call.
+    fn requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.state.lock().unwrap().requests)
+    }
+
+    #[track_caller]
+    fn assert_whole(&self) {
+        let cached = format!("cache/huggingface/hub/models--owner--model/snapshots/{COMMIT}/model.safetensors");
+        let read = |path: &str| fs::read(self.folder.path().join(path)).unwrap();
+        assert!(read(&cached) == read("served/model.safetensors"));
+    }
+}
+
+fn answer(mut stream: TcpStream, files: &Path, state: &Mutex<State>) {
+    let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let request = lines.collect::<Vec<_>>().join("\n").to_lowercase();
+    let (path, mut state) = (request.split(' ').nth(1).unwrap_or_default(), state.lock().unwrap());
+    state.requests.push(request.clone());
+    let mut send = |status: u16, headers: &str, len: usize, body: &[u8]| {
+        let head = format!("HTTP/1.1 {status} X\r\n{headers}content-length: {len}\r\nconnection: close\r\n\r\n");
+        let _ = stream.write_all(&[head.as_bytes(), if request.starts_with("head") { &[] } else { body }].concat());
+    };
+    if let Some(rest) = path.strip_prefix("/old/") {
+        return send(307, &format!("location: /owner/model/{rest}\r\n"), 0, &[]);
+    }
+    let Some((_, file)) = path.strip_prefix("/owner/model/resolve/").and_then(|rest| rest.split_once('/')) else {
+        return send(401, "", 0, &[]);
+    };
+    let commit = format!("x-repo-commit: {COMMIT}\r\n");
+    let Ok(bytes) = fs::read(files.join(file)) else { return send(404, &commit, 0, &[]) };
+    let fault = (file == "model.safetensors" && !state.faults.is_empty()).then(|| state.faults.remove(0));
+    let from = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
+    let from = from.filter(|_| fault != Some(Fault::NoRanges)).unwrap_or(0);
+    let range = format!("content-range: bytes {from}-{}/{}\r\n", bytes.len() - 1, bytes.len());
+    let ((status, headers), body) = (if from > 0 { (206, range) } else { (200, commit) }, &bytes[from..]);
+    match fault {
+        Some(Fault::Status(status)) => send(status, "retry-after: 0\r\n", 0, &[]),
+        Some(Fault::Cut | Fault::Stall) => send(status, &headers, body.len(), &body[..1000]),
+        _ => send(status, &headers, body.len(), body),
+    }
+    if fault == Some(Fault::Stall) {
+        // Until the client gives up.
+        let _ = stream.read(&mut [0]);
+    }
+}
+
+/// The standard output and the standard error.
+#[track_caller]
+fn succeeds(command: &mut Command) -> (Vec<u8>, String) {
+    let output = command.output().unwrap();
+    let notes = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{notes}");
+    (output.stdout, notes)
+}
+
+#[track_caller]
+fn fails(command: &mut Command, cause: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && message.contains(cause), "{message}");
+}
+
+#[test]
+fn a_download_is_retried_and_resumed_at_one_commit_and_then_needs_no_hub() {
+    let hub = Hub::new(&[Fault::Status(429), Fault::Cut, Fault::Status(503), Fault::Stall]);
+    let (text, notes) = succeeds(&mut hub.generate("owner/model"));
+    assert!(notes.contains("downloading model.safetensors of owner/model ("), "{notes}");
+    hub.assert_whole();
+    let requests = hub.requests();
+    assert!(requests[0].starts_with("head /owner/model/resolve/main/"));
+    assert!(requests[1..].iter().all(|request| request.starts_with(&format!("get /owner/model/resolve/{COMMIT}/"))));
+    assert!(requests.last().unwrap().contains("range: bytes=2000-"));
+
+    for model in ["served", "owner/model", &format!("owner/model@{COMMIT}")] {
+        assert_eq!(succeeds(&mut hub.generate(model)).0, text);
+    }
+    assert_eq!(hub.requests(), [""; 0]);
+    succeeds(&mut hub.generate("owner/model@refs/pr/1"));
+    assert!(hub.requests()[0].starts_with("head /owner/model/resolve/refs%2fpr%2f1/"));
+}
+
+#[test]
+fn a_broken_download_is_not_used_and_a_later_run_goes_on_from_it() {
+    for last in [&[][..], &[Fault::NoRanges], &[Fault::Status(416)]] {
+        let hub = Hub::new(&[&[Fault::Cut], &[Fault::Status(500); 4][..], last].concat());
+        fails(&mut hub.generate("owner/model"), "the hub answers HTTP 500");
+        fails(hub.generate("owner/model").env("HF_HUB_OFFLINE", "1"), "the cache has no whole copy");
+        hub.requests();
+        succeeds(&mut hub.generate("owner/model"));
+        hub.assert_whole();
+        assert_eq!(hub.requests().iter().filter(|request| request.contains("range: bytes=1000-")).count(), 1);
+    }
+}
+
+#[test]
+fn programs_that_start_together_share_one_download() {
+    let hub = Hub::new(&[Fault::Cut]);
+    let start = |_| hub.generate("owner/model").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    assert!([0, 1, 2].map(start).iter_mut().all(|child| child.wait().unwrap().success()));
+    hub.assert_whole();
+    assert_eq!(hub.requests().iter().filter(|request| request.contains("model.safetensors")).count(), 2);
+}
+
+#[test]
+fn the_token_is_found_and_what_cannot_be_used_is_refused_early() {
+    let hub = Hub::new(&[]);
+    let sent = |command: &mut Command| {
+        fails(command, "the hub has no config.json under that name");
+        hub.requests()[0].lines().find_map(|line| line.strip_prefix("authorization: bearer ")).map(str::to_owned)
+    };
+    assert_eq!(sent(&mut hub.generate("owner/other")), None);
+    fs::create_dir_all(hub.folder.path().join("cache/huggingface")).unwrap();
+    fs::write(hub.folder.path().join("cache/huggingface/token"), "usual\r\n").unwrap();
+    fs::write(hub.folder.path().join("elsewhere"), "moved").unwrap();
+    assert_eq!(sent(&mut hub.generate("owner/other")).unwrap(), "usual");
+    assert_eq!(sent(hub.generate("owner/other").env("HF_TOKEN_PATH", "elsewhere")).unwrap(), "moved");
+    assert_eq!(sent(hub.generate("owner/other").env("HF_TOKEN", "given")).unwrap(), "given");
+
+    fs::write(hub.folder.path().join("served/config.json"), r#"{"model_type": "t5"}"#).unwrap();
+    fails(&mut hub.generate("old"), "the architecture is \"t5\"");
+    assert!(hub.requests().iter().all(|request| !request.contains("safetensors")));
+}

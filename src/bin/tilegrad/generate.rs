@@ -6,22 +6,35 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tilegrad::models::{Gpt2, Sampling, Tokenizer};
+use tilegrad::DType;
+use tilegrad::models::{LanguageModel, Message, Sampling, Tokenizer};
 
 use crate::device_args::DeviceArgs;
-use crate::pretrained::{TINY, find_model};
+use crate::pretrained::{self, TINY};
 use crate::text;
 use crate::training::at_least_one;
 
-/// Continue a text with a GPT-2 model
+/// Continue a text, or answer it, with a language model
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face name such as distilbert/distilgpt2, or a folder such as the --out of `finetune`
-    #[arg(long, value_name = "NAME|DIR")]
+    /// A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder such as the --out of `finetune`
+    #[arg(long, value_name = "NAME[@REVISION]|DIR")]
     model: String,
-    /// The text to go on from
+    /// LoRA adapters to apply, such as the --out of `finetune --lora`
+    #[arg(long, value_name = "NAME|DIR")]
+    adapter: Option<String>,
+    /// The type of the weights and the activations
+    #[arg(long, default_value = "f32", ignore_case = true)]
+    dtype: Float,
+    /// The text to go on from, or with --chat to answer
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
+    /// Give the prompt as a user's message, in the model's chat template
+    #[arg(long)]
+    chat: bool,
+    /// A system message to put before it
+    #[arg(long, value_name = "TEXT", requires = "chat", allow_hyphen_values = true)]
+    system: Option<String>,
     /// The most tokens to add. The model may end the text sooner
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = at_least_one)]
     tokens: usize,
@@ -31,6 +44,9 @@ pub struct Args {
     /// Draw among this many of the likeliest tokens
     #[arg(long, value_name = "N", default_value_t = 40, value_parser = at_least_one)]
     top_k: usize,
+    /// And of those, among the fewest that hold this share of the probability
+    #[arg(long, value_name = "X", default_value_t = 1.0, allow_negative_numbers = true)]
+    top_p: f64,
     /// Decides the draws
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -41,42 +57,59 @@ pub struct Args {
     device: DeviceArgs,
 }
 
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
+enum Float {
+    F32,
+    F16,
+}
+
 pub fn run(args: &Args) -> Result<()> {
     ensure!(
         args.model != TINY || Path::new(TINY).is_dir(),
         "the tiny model has no weights until it is trained; run `tilegrad finetune --model tiny`, and give its --out here"
     );
-    let (device, folder) = (args.device.open()?, find_model(&args.model)?);
-    let (model, tokenizer) = (Gpt2::load(&folder, &device)?, Tokenizer::load(&folder)?);
-    let prompt = text::clean(&args.prompt);
-    let prompt_ids = tokenizer.encode(&prompt)?;
+    let (device, folder) = (args.device.open()?, pretrained::language_model(&args.model)?);
+    let model = LanguageModel::load(&folder, if args.dtype == Float::F16 { DType::F16 } else { DType::F32 }, &device)?;
+    if let Some(name) = &args.adapter {
+        pretrained::attach_adapters(&model, name)?.merge()?;
+    }
+
+    let (tokenizer, prompt) = (Tokenizer::load(&folder)?, text::clean(&args.prompt));
+    let (prompt_ids, mut text) = if args.chat {
+        let system = args.system.as_deref().map(|text| Message::new("system", text::clean(text)));
+        let messages: Vec<_> = system.into_iter().chain([Message::new("user", prompt)]).collect();
+        (tokenizer.chat_prompt(&messages)?, String::new())
+    } else {
+        (tokenizer.encode_with_special_tokens(&prompt)?, prompt)
+    };
+    let mut stream = tokenizer.stream(if args.chat { &[] } else { &prompt_ids });
     device.set_seed(args.seed);
-    let generation =
-        model.generate(&prompt_ids, args.tokens, Sampling::temperature(args.temperature).top_k(args.top_k))?;
+    let sampling = Sampling::temperature(args.temperature).top_k(args.top_k).top_p(args.top_p);
+    let generation = model.generate(&prompt_ids, args.tokens, sampling)?;
 
     let show = |text: &str| if args.json { Ok(()) } else { write!(io::stdout(), "{text}").and(io::stdout().flush()) };
-    show(&prompt)?;
-    let (mut new_ids, mut shown, start) = (Vec::new(), 0, Instant::now());
+    show(&text)?;
+    let mut add = |more: String| {
+        text += &more;
+        show(&more)
+    };
+    let (mut new_ids, start) = (Vec::new(), Instant::now());
     let seconds = args.device.profiled(&device, || {
         for token in generation {
-            new_ids.push(token?);
-            // A character can span tokens, and waits until it is whole.
-            let text = tokenizer.decode(&new_ids[shown..])?;
-            if !text.ends_with(char::REPLACEMENT_CHARACTER) {
-                show(&text)?;
-                shown = new_ids.len();
-            }
+            let token = token?;
+            new_ids.push(token);
+            add(stream.push(token)?)?;
         }
-        show(&(tokenizer.decode(&new_ids[shown..])? + "\n"))?;
+        add(stream.finish()?)?;
+        show("\n")?;
         Ok(start.elapsed().as_secs_f64())
     })?;
 
     let rate = new_ids.len() as f64 / seconds;
     if args.json {
-        let text = prompt + &tokenizer.decode(&new_ids)?;
         say!("{}", json!({ "prompt_ids": prompt_ids, "new_ids": new_ids, "text": text, "tokens_per_second": rate }));
     } else {
-        eprintln!("{} tokens, {rate:.1} tokens/s, on {device}", new_ids.len());
+        note!("{} tokens, {rate:.1} tokens/s, on {device}", new_ids.len());
     }
     Ok(())
 }

@@ -1,7 +1,21 @@
 //! GPT-2's `config.json`.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+
+use crate::models::config::{architecture, only, stop_tokens};
+use crate::models::{CONFIG_FILE, Json, read_json};
+use crate::{Error, Result};
+
+/// What `transformers` also calls the sizes.
+const SECOND_NAMES: [(&str, &str); 4] = [
+    ("hidden_size", "n_embd"),
+    ("max_position_embeddings", "n_positions"),
+    ("num_attention_heads", "n_head"),
+    ("num_hidden_layers", "n_layer"),
+];
 
 /// The sizes and settings of a [`Gpt2`](super::Gpt2), under their names in `config.json`.
 /// The default is the smallest of the original models.
@@ -33,10 +47,14 @@ pub struct Gpt2Config {
     pub layer_norm_epsilon: f64,
     /// The dropout after the embeddings.
     pub embd_pdrop: f64,
-    /// The dropout on what each block adds. The attention weights have none.
+    /// The dropout on what each block adds.
     pub resid_pdrop: f64,
-    /// The token that ends a text.
+    /// The dropout on the attention weights. It is 0 by default, and 0.1 in a file that leaves it out.
+    pub attn_pdrop: f64,
+    /// The token that ends a text, or the first of the file's list of them.
     pub eos_token_id: Option<i32>,
+    #[serde(skip)]
+    other_ends: Vec<i32>,
     /// The file's other entries, which are saved as they came.
     #[serde(flatten)]
     others: Map<String, Value>,
@@ -54,7 +72,9 @@ impl Default for Gpt2Config {
             layer_norm_epsilon: 1e-5,
             embd_pdrop: 0.1,
             resid_pdrop: 0.1,
+            attn_pdrop: 0.0,
             eos_token_id: Some(50256),
+            other_ends: Vec::new(),
             others: Map::new(),
         }
     }
@@ -72,32 +92,53 @@ impl Gpt2Config {
             embd_pdrop: 0.0,
             resid_pdrop: 0.0,
             eos_token_id: None,
-            others: Map::from_iter([("attn_pdrop".into(), json!(0.0)), ("bos_token_id".into(), Value::Null)]),
+            others: Map::from_iter([("bos_token_id".into(), Value::Null)]),
             ..Self::default()
         }
     }
 
-    pub(super) fn from_json(text: &str) -> Result<Self, String> {
-        let entries: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| format!("this is damaged or cut short: {error}"))?;
-        match entries.get("model_type") {
-            Some(kind) if kind == "gpt2" => {}
-            Some(kind) => return Err(format!("the architecture is {kind}, and only \"gpt2\" is supported")),
-            None => return Err("this names no architecture: model_type is missing".into()),
+    /// Reads `config.json` in `folder`. Another architecture is an error.
+    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
+        let path = folder.as_ref().join(CONFIG_FILE);
+        Self::parse(read_json(&path)?).map_err(|message| Error::file(&path, message))
+    }
+
+    pub(crate) fn parse(mut entries: Json) -> Result<Self, String> {
+        architecture(&entries, &["gpt2"])?;
+        for (second, first) in SECOND_NAMES {
+            if let Some(value) = entries.remove(second)
+                && let Some(other) = entries.insert(first.into(), value.clone()).filter(|other| *other != value)
+            {
+                return Err(format!("{first} is {other} and {second} is {value}, but they are the same size"));
+            }
         }
-        let config: Self =
+        let ends = stop_tokens(&entries)?;
+        if let Some(ends) = &ends {
+            entries.insert("eos_token_id".into(), json!(ends.first()));
+        }
+        entries.entry("attn_pdrop").or_insert(json!(0.1));
+        let mut config: Self =
             serde_json::from_value(entries.into()).map_err(|error| format!("a setting is wrong: {error}"))?;
+        config.other_ends = ends.into_iter().flatten().skip(1).collect();
         config.check().map(|()| config)
     }
 
-    pub(super) fn to_json(&self) -> String {
-        let mut entries = json!(self);
-        entries["model_type"] = json!("gpt2");
-        entries["architectures"] = json!(["GPT2LMHeadModel"]);
-        for name in ["dtype", "torch_dtype"] {
-            entries.get_mut(name).into_iter().for_each(|dtype| *dtype = json!("float32"));
+    pub(super) fn entries(&self) -> Json {
+        let mut entries: Json = serde_json::from_value(json!(self)).unwrap_or_default();
+        entries.insert("model_type".into(), json!("gpt2"));
+        entries.insert("architectures".into(), json!(["GPT2LMHeadModel"]));
+        if self.stop_tokens().len() > 1 {
+            entries.insert("eos_token_id".into(), json!(self.stop_tokens()));
         }
-        format!("{entries:#}")
+        entries
+    }
+
+    pub(crate) fn stop_tokens(&self) -> Vec<i32> {
+        self.eos_token_id.map_or(Vec::new(), |first| [&[first], &self.other_ends[..]].concat())
+    }
+
+    pub(super) fn is_untied(&self) -> bool {
+        self.others.get("tie_word_embeddings") == Some(&json!(false))
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
@@ -108,19 +149,13 @@ impl Gpt2Config {
         if n_embd % n_head != 0 {
             return Err(format!("width {n_embd} does not divide into {n_head} heads"));
         }
-        // Each of these would load without complaint, and give other logits.
-        let supported = [
-            ("activation_function", vec![json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")]),
-            ("scale_attn_weights", vec![json!(true)]),
-            ("scale_attn_by_inverse_layer_idx", vec![json!(false)]),
-            ("add_cross_attention", vec![json!(false)]),
-            ("tie_word_embeddings", vec![json!(true)]),
-        ];
-        for (name, values) in supported {
-            if let Some(value) = self.others.get(name).filter(|value| !values.contains(value)) {
-                return Err(format!("{name} is {value}, and only {} is supported", values[0]));
-            }
-        }
-        Ok(())
+        only(
+            &self.others,
+            "activation_function",
+            &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")],
+        )?;
+        only(&self.others, "scale_attn_weights", &[json!(true)])?;
+        only(&self.others, "scale_attn_by_inverse_layer_idx", &[json!(false)])?;
+        only(&self.others, "add_cross_attention", &[json!(false)])
     }
 }

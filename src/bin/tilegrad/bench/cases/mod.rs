@@ -1,6 +1,7 @@
 //! The benchmark cases, shared by `tilegrad bench` and `cargo bench`.
 
 mod kernels;
+mod language;
 mod large;
 mod models;
 mod steps;
@@ -40,7 +41,8 @@ pub const DEFAULT_CASES: [&str; 18] = [
 const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt), \
     gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
     a size is 1 or more, and may end in k or m. These fill a card, and may end in _f16: gpt2_step, resnet18_step, \
-    gpt2_decode, attention, conv, cross_entropy, embedding, lstm, cumsum, sort, topk, transpose, upload, readback and item";
+    gpt2_decode, llama_step, llama_decode, attention, conv, cross_entropy, embedding, lstm, cumsum, sort, topk, \
+    transpose, upload, readback and item";
 
 /// The runs before the timed ones. The last one's result is checked.
 const WARM_UP_RUNS: usize = 5;
@@ -86,7 +88,9 @@ impl Kind {
         }
         Some(match name.split('_').collect::<Vec<_>>()[..] {
             ["gpt2", "step"] => Self::Whole(models::gpt2_step, dtype),
-            ["gpt2", "decode"] => Self::Whole(models::gpt2_decode, dtype),
+            ["gpt2", "decode"] => Self::Whole(language::gpt2_decode, dtype),
+            ["llama", "step"] => Self::Whole(language::llama_step, dtype),
+            ["llama", "decode"] => Self::Whole(language::llama_decode, dtype),
             ["resnet18", "step"] => Self::Whole(models::resnet18_step, dtype),
             [family @ ("matmul" | "bmm"), sizes, ref suffixes @ ..] => {
                 let (batch, sizes) = match (family, &sizes.split('x').map(size).collect::<Option<Vec<_>>>()?[..]) {

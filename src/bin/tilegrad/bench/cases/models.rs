@@ -4,13 +4,13 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use tilegrad::models::{Gpt2, Gpt2Config, ResNet, ResNetConfig, Sampling};
+use tilegrad::models::{Gpt2, Gpt2Config, ResNet, ResNetConfig};
 use tilegrad::nn::{Layer, Module};
 use tilegrad::optim::{AdamW, LossScaler, Optimizer, Sgd};
 use tilegrad::{DType, Device, Tensor};
 
+use super::Setup;
 use super::large::{VOCABULARY, labels, normal};
-use super::{Setup, compare};
 
 fn gpt2(dtype: DType, device: &Device) -> Result<Gpt2> {
     let mut config = Gpt2Config::default();
@@ -62,27 +62,4 @@ pub fn training(
         Ok(())
     };
     Ok(Setup { record: Box::new(step), check: Box::new(check), work: None })
-}
-
-/// 64 greedy tokens after 32. Each has to be the likeliest when the whole text is run at once.
-pub fn gpt2_decode(dtype: DType, device: &Device) -> Result<Setup> {
-    const PROMPT: [i32; 32] = [1; 32];
-    const NEW: usize = 64;
-    let model = Rc::new(gpt2(dtype, device)?);
-    model.parameters().iter().for_each(|param| param.set_frozen(true));
-    let (judge, device) = (model.clone(), device.clone());
-    let check = move |tokens: &[f32]| {
-        ensure!(tokens.len() == NEW, "there are {} tokens, not {NEW}", tokens.len());
-        let text: Vec<i32> = PROMPT.into_iter().chain(tokens.iter().map(|&token| token as i32)).collect();
-        let text = Tensor::from_slice(&text, [1, text.len()], &device)?;
-        let logits = judge.forward(&text)?.slice(1, -1 - NEW as isize..-1)?;
-        let chosen = logits.take_along_axis(2, &text.slice(1, -(NEW as isize)..)?.unsqueeze(2)?)?.squeeze(2)?;
-        let slack = if dtype == DType::F16 { 2e-2 } else { 1e-3 };
-        compare(logits.max(2)?.sub(chosen)?.to_vec::<f32>()?, &[0.0; NEW], slack)
-    };
-    let record = move || {
-        let tokens = model.generate(&PROMPT, NEW, Sampling::greedy())?.collect::<tilegrad::Result<Vec<i32>>>()?;
-        Tensor::new(tokens, &Device::cpu())
-    };
-    Ok(Setup { record: Box::new(record), check: Box::new(check), work: None })
 }

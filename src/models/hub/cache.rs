@@ -1,0 +1,118 @@
+//! What `huggingface_hub` keeps on disk, and the variables that say where.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::is_hash;
+use crate::io::write_atomically;
+use crate::models::create_folder;
+use crate::{Error, Result};
+
+const COMMIT_DIGITS: usize = 40;
+
+/// The first of these variables that is set and not empty.
+pub fn variable(names: &[&str]) -> Option<String> {
+    names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.trim().is_empty()))
+}
+
+pub fn is_offline() -> bool {
+    let value = variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]);
+    value.is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
+}
+
+/// The path in one of these variables, with `~` as the user's home.
+fn path_in(names: &[&str]) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(names)?);
+    match path.strip_prefix("~") {
+        Ok(rest) => Some(dirs::home_dir()?.join(rest)),
+        Err(_) => Some(path),
+    }
+}
+
+/// It is under `~/.cache` on every system.
+fn home() -> Option<PathBuf> {
+    let caches = || path_in(&["XDG_CACHE_HOME"]).or_else(|| Some(dirs::home_dir()?.join(".cache")));
+    path_in(&["HF_HOME"]).or_else(|| Some(caches()?.join("huggingface")))
+}
+
+pub fn token() -> Result<Option<String>> {
+    let tidy = |token: String| Some(token.trim_start_matches('\u{feff}').trim().to_owned()).filter(|x| !x.is_empty());
+    if let Some(token) = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]) {
+        return Ok(tidy(token));
+    }
+    let Some(path) = path_in(&["HF_TOKEN_PATH"]).or_else(|| Some(home()?.join("token"))) else { return Ok(None) };
+    match fs::read_to_string(&path) {
+        Ok(token) => Ok(tidy(token)),
+        // A shared cache may hold someone else's.
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(None),
+        Err(error) => Err(Error::file(path, error)),
+    }
+}
+
+/// One repository's folder in the cache.
+pub struct Cache(PathBuf);
+
+impl Cache {
+    pub fn of(repository: &str) -> Result<Self> {
+        let root = path_in(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(home()?.join("hub")));
+        let root = root.ok_or_else(|| Error::file(repository, "there is no home folder for the cache; set HF_HOME"))?;
+        Ok(Self(root.join(format!("models--{}", repository.replace('/', "--")))))
+    }
+
+    /// The commit that `revision` is, or was last found at.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        if revision.len() == COMMIT_DIGITS && is_hash(revision) {
+            return Some(revision.to_owned());
+        }
+        let commit = fs::read_to_string(self.0.join("refs").join(revision)).ok()?;
+        Some(commit.trim().to_owned()).filter(|commit| is_hash(commit))
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
+        write(&self.0.join("refs").join(revision), commit)
+    }
+
+    pub fn path(&self, commit: &str, file: &str) -> PathBuf {
+        self.0.join("snapshots").join(commit).join(file)
+    }
+
+    /// Has `download` add to what earlier tries left of a file, or give false if the hub lacks it, which is remembered.
+    pub fn fetch(
+        &self,
+        commit: &str,
+        file: &str,
+        download: impl FnOnce(&mut File) -> Result<bool>,
+    ) -> Result<Option<PathBuf>> {
+        let (path, absence) = (self.path(commit, file), self.0.join(".no_exist").join(commit).join(file));
+        if absence.exists() {
+            return Ok(None);
+        }
+        let partial_path = self.0.join("blobs").join(format!("{commit}-{}.incomplete", file.replace('/', "--")));
+        let blame = |error| Error::file(&partial_path, error);
+        create_parent(&partial_path)?;
+        let mut partial =
+            File::options().write(true).create(true).truncate(false).open(&partial_path).map_err(blame)?;
+        // The ranks of one job all ask at once. Some network drives have no locks.
+        let _ = partial.lock();
+        if !path.exists() && !absence.exists() {
+            if download(&mut partial)? {
+                create_parent(&path)?;
+                partial.sync_all().and_then(|()| fs::rename(&partial_path, &path)).map_err(blame)?;
+                return Ok(Some(path));
+            }
+            write(&absence, "")?;
+        }
+        let _ = fs::remove_file(&partial_path);
+        Ok(Some(path).filter(|path| path.exists()))
+    }
+}
+
+fn create_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), create_folder)
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    create_parent(path)?;
+    write_atomically(path, |file| std::io::Write::write_all(file, text.as_bytes()))
+}

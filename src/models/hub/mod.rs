@@ -1,0 +1,205 @@
+//! Finding a model's files on disk, or fetching them from the Hugging Face hub into the cache that `transformers`
+//! uses too.
+
+mod cache;
+mod client;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::tokenizer::{SETTINGS_FILES, TOKENIZER_FILE};
+use super::weights::{INDEX_FILE, shard_names};
+use super::{CONFIG_FILE, GENERATION_FILE, Gpt2Config, WEIGHTS_FILE, is_inside, language};
+use crate::{Error, Result};
+use cache::Cache;
+use client::Client;
+
+/// How far a download has got.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The file's name in its repository.
+    pub file: &'a str,
+    /// The bytes on disk so far.
+    pub done: u64,
+    /// The file's size, if the hub has told it.
+    pub total: Option<u64>,
+}
+
+/// The files of one model: a folder, or one commit of a repository on the hub.
+///
+/// A file is downloaded when it is first asked for, and one that is in the cache costs no request. The cache, the
+/// token and the hub's address are found as `huggingface_hub` finds them.
+///
+/// ```no_run
+/// let mut repo = tilegrad::models::Repo::open("timm/resnet18.a1_in1k")?;
+/// let weights = repo.file("model.safetensors")?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+pub struct Repo<'a> {
+    name: String,
+    /// `None` for a folder.
+    remote: Option<Remote>,
+    on_progress: Box<dyn FnMut(Progress) + 'a>,
+}
+
+struct Remote {
+    cache: Cache,
+    /// `None` when offline.
+    client: Option<Client>,
+    revision: String,
+    commit: Option<String>,
+}
+
+impl<'a> Repo<'a> {
+    /// `name` is a folder, or else a name on the hub, which may end in `@` and a branch, tag or commit.
+    pub fn open(name: &str) -> Result<Self> {
+        let with = |remote| Self { name: name.to_owned(), remote, on_progress: Box::new(|_| {}) };
+        if Path::new(name).is_dir() {
+            return Ok(with(None));
+        }
+        if Path::new(name).exists() {
+            return Err(Error::file(name, "this is a file; give the folder that holds it"));
+        }
+        let (repository, revision) = name.split_once('@').unwrap_or((name, "main"));
+        if !is_plain(repository) || repository.split('/').count() > 2 || !is_plain(revision) {
+            return Err(absent(name, "it is not a hub name such as distilbert/distilgpt2"));
+        }
+        let cache = Cache::of(repository)?;
+        let client = if cache::is_offline() { None } else { Some(Client::new(repository, cache::token()?)) };
+        Ok(with(Some(Remote { commit: cache.commit(revision), revision: revision.to_owned(), cache, client })))
+    }
+
+    /// Has `report` called as each download begins, and as it goes on.
+    #[must_use]
+    pub fn on_progress(self, report: impl FnMut(Progress) + 'a) -> Self {
+        Self { on_progress: Box::new(report), ..self }
+    }
+
+    /// The path of a file, such as `config.json` or `1_Pooling/config.json`.
+    pub fn file(&mut self, file: &str) -> Result<PathBuf> {
+        self.optional_file(file)?.ok_or_else(|| self.lacks(file))
+    }
+
+    /// The path of a file, if the model has it. Offline, a file that is not in the cache counts as absent.
+    pub fn optional_file(&mut self, file: &str) -> Result<Option<PathBuf>> {
+        if !is_inside(file) {
+            return Err(Error::file(&self.name, format_args!("{file:?} is not the name of a file within it")));
+        }
+        if let Some(path) = self.on_disk(file) {
+            return Ok(Some(path));
+        }
+        let Some(Remote { cache, client: Some(client), revision, commit }) = &mut self.remote else { return Ok(None) };
+        let commit = match commit {
+            Some(commit) => commit,
+            None => {
+                let found = client.commit(revision, file).map_err(|cause| absent(&self.name, cause))?;
+                cache.set_commit(revision, &found)?;
+                commit.insert(found)
+            }
+        };
+        cache.fetch(commit, file, |partial| {
+            let report = |done, total| (self.on_progress)(Progress { file, done, total });
+            client.download(commit, file, partial, report).map_err(|cause| Error::file(&self.name, cause))
+        })
+    }
+
+    /// The folder, once it holds `model.safetensors` or all its shards: what [`Weights`](super::Weights) reads.
+    pub fn weights(&mut self) -> Result<PathBuf> {
+        let sharded = self.on_disk(INDEX_FILE).is_some() && self.on_disk(WEIGHTS_FILE).is_none();
+        if !sharded && let Some(path) = self.optional_file(WEIGHTS_FILE)? {
+            return Ok(folder_of(path));
+        }
+        let Some(index) = self.optional_file(INDEX_FILE)? else {
+            // `Weights` says more about a folder.
+            return if self.remote.is_none() { Ok(self.name.clone().into()) } else { Err(self.lacks(WEIGHTS_FILE)) };
+        };
+        shard_names(&index)?.iter().try_for_each(|shard| self.file(shard).map(drop))?;
+        Ok(folder_of(index))
+    }
+
+    /// The folder, once it holds what [`Tokenizer::load`](super::Tokenizer::load) reads.
+    pub fn tokenizer(&mut self) -> Result<PathBuf> {
+        self.file_with_extras(TOKENIZER_FILE, &SETTINGS_FILES)
+    }
+
+    /// The folder, once it holds a [`LanguageModel`](super::LanguageModel) and its tokenizer. A model that is not
+    /// supported is refused before its weights are fetched.
+    pub fn language_model(&mut self) -> Result<PathBuf> {
+        language::Config::load(&self.file_with_extras(CONFIG_FILE, &[GENERATION_FILE])?)?;
+        self.tokenizer()?;
+        self.weights()
+    }
+
+    fn file_with_extras(&mut self, file: &str, extras: &[&str]) -> Result<PathBuf> {
+        let was_usable = self.on_disk(file).is_some() && self.on_disk(WEIGHTS_FILE).is_some();
+        let folder = folder_of(self.file(file)?);
+        match extras.iter().try_for_each(|extra| self.optional_file(extra).map(drop)) {
+            // Whatever filled the cache did without the extras, so a hub that is out of reach need not stop us.
+            Err(error) if was_usable => log::warn!("using the files in the cache: {error}"),
+            outcome => outcome?,
+        }
+        Ok(folder)
+    }
+
+    fn on_disk(&self, file: &str) -> Option<PathBuf> {
+        let path = match &self.remote {
+            Some(remote) => remote.cache.path(remote.commit.as_ref()?, file),
+            None => Path::new(&self.name).join(file),
+        };
+        Some(path).filter(|path| path.exists())
+    }
+
+    fn lacks(&self, file: &str) -> Error {
+        match &self.remote {
+            None => Error::file(Path::new(&self.name).join(file), "this is missing"),
+            Some(Remote { client: Some(_), .. }) => Error::file(&self.name, client::not_found(file, 404)),
+            Some(_) => {
+                absent(&self.name, format!("the cache has no whole copy (no {file}), and HF_HUB_OFFLINE is set"))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Repo<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Repo({})", self.name)
+    }
+}
+
+/// The folder of a GPT-2 model: [`Repo::language_model`], for that architecture alone.
+///
+/// `on_download` is told the name and size of each file that has to be downloaded.
+pub fn gpt2_folder(name: &str, mut on_download: impl FnMut(&str, Option<u64>)) -> Result<PathBuf> {
+    if Path::new(name).is_dir() {
+        return Ok(name.into());
+    }
+    let mut announced = String::new();
+    let mut repo = Repo::open(name)?.on_progress(move |Progress { file, total, .. }| {
+        if announced != file {
+            on_download(file, total);
+            file.clone_into(&mut announced);
+        }
+    });
+    Gpt2Config::load(folder_of(repo.file(CONFIG_FILE)?))?;
+    repo.language_model()
+}
+
+fn absent(name: &str, reason: impl fmt::Display) -> Error {
+    Error::file(name, format_args!("there is no such folder, and {reason}"))
+}
+
+fn folder_of(mut path: PathBuf) -> PathBuf {
+    path.pop();
+    path
+}
+
+/// Whether this is safe as a part of both a path and an address.
+fn is_plain(name: &str) -> bool {
+    let allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    name.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed))
+}
+
+fn is_hash(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}

@@ -1,0 +1,164 @@
+//! The Llama family, with the parameter names of Hugging Face's `LlamaForCausalLM`.
+
+mod config;
+
+pub use config::Config;
+
+use std::sync::Arc;
+
+use super::Json;
+use super::decoder::{Decoder, Outline, Pass, SPREAD, Start};
+use crate::nn::{Dropout, Embedding, KvCache, Layer, Linear, RmsNorm, Rotary, Rotation, module};
+use crate::{AttentionOptions, DType, Result, Tensor};
+
+#[derive(Debug)]
+pub struct Llama {
+    model: Body,
+    lm_head: Option<Linear>,
+    rotary: Rotary,
+    config: Config,
+}
+module!(Llama { model, lm_head, .. });
+
+#[derive(Debug)]
+struct Body {
+    embed_tokens: Embedding,
+    layers: Vec<Arc<Block>>,
+    norm: RmsNorm,
+}
+module!(Body { embed_tokens, layers, norm });
+
+#[derive(Debug)]
+struct Block {
+    input_layernorm: RmsNorm,
+    self_attn: Attention,
+    post_attention_layernorm: RmsNorm,
+    mlp: Mlp,
+}
+module!(Block { input_layernorm, self_attn, post_attention_layernorm, mlp });
+
+#[derive(Debug)]
+struct Attention {
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    o_proj: Linear,
+    q_norm: Option<RmsNorm>,
+    k_norm: Option<RmsNorm>,
+    dropout: Dropout,
+    layer: usize,
+    head_width: usize,
+    window: Option<usize>,
+}
+module!(Attention { q_proj, k_proj, v_proj, o_proj, q_norm, k_norm, dropout, .. });
+
+#[derive(Debug)]
+struct Mlp {
+    gate_proj: Linear,
+    up_proj: Linear,
+    down_proj: Linear,
+}
+module!(Mlp { gate_proj, up_proj, down_proj });
+
+impl Llama {
+    pub fn build(config: Config, start: Start) -> Result<Self> {
+        let Config { vocabulary, width, inner, heads, key_heads, head_width, input_bias, mlp_bias, .. } = config;
+        let norm = |width| RmsNorm::new(width, start.device).map(|norm| norm.epsilon(config.epsilon));
+        let head_norm = || config.head_norms.then(|| norm(head_width)).transpose();
+        let block = |layer| {
+            let self_attn = Attention {
+                q_proj: start.linear(width, heads * head_width, input_bias)?,
+                k_proj: start.linear(width, key_heads * head_width, input_bias)?,
+                v_proj: start.linear(width, key_heads * head_width, input_bias)?,
+                o_proj: start.linear(heads * head_width, width, config.output_bias)?,
+                q_norm: head_norm()?,
+                k_norm: head_norm()?,
+                dropout: Dropout::new(config.attention_dropout)?,
+                window: config.window(layer),
+                layer,
+                head_width,
+            };
+            let mlp = Mlp {
+                gate_proj: start.linear(width, inner, mlp_bias)?,
+                up_proj: start.linear(width, inner, mlp_bias)?,
+                down_proj: start.linear(inner, width, mlp_bias)?,
+            };
+            Ok(Arc::new(Block {
+                input_layernorm: norm(width)?,
+                self_attn,
+                post_attention_layernorm: norm(width)?,
+                mlp,
+            }))
+        };
+        let model = Body {
+            embed_tokens: Embedding::from_weight(&start.matrix([vocabulary, width], SPREAD)?)?,
+            layers: (0..config.layers).map(block).collect::<Result<_>>()?,
+            norm: norm(width)?,
+        };
+        let lm_head = (!config.tied).then(|| start.linear(width, vocabulary, false)).transpose()?;
+        Ok(Self { model, lm_head, rotary: Rotary::new(&config.frequencies, start.device)?, config })
+    }
+}
+
+impl Decoder for Llama {
+    fn outline(&self) -> Outline<'_> {
+        let Config { name, layers, heads, context, .. } = self.config;
+        Outline { name, layers, heads, context, embedding: &self.model.embed_tokens, head: self.lm_head.as_ref() }
+    }
+
+    fn config_entries(&self) -> Json {
+        let mut entries = self.config.entries.clone();
+        entries.insert("architectures".into(), serde_json::json!([format!("{}ForCausalLM", self.config.name)]));
+        entries
+    }
+
+    fn features(&self, tokens: &Tensor, mut pass: Pass) -> Result<Tensor> {
+        let Body { embed_tokens, layers, norm } = &self.model;
+        let (rotation, dtype) = (self.rotary.at(pass.start(), tokens.size(1)?)?, pass.style.dtype);
+        // The residual stream stays f32: these models were trained in bf16, and a few features outgrow f16.
+        let mut x = embed_tokens.forward(tokens)?.cast(DType::F32)?;
+        if let Some(pad) = self.config.pad_token.filter(|_| pass.cache.is_none() && embed_tokens.weight.is_trainable())
+        {
+            x = tokens.eq(pad)?.unsqueeze(-1)?.where_cond(x.detach(), &x)?;
+        }
+        for block in layers {
+            let (block, rotation) = (block.clone(), rotation.clone());
+            x = pass.block(&x, move |x, cache| block.forward(x, dtype, &rotation, cache))?;
+        }
+        norm.forward(&x)?.cast(dtype)
+    }
+}
+
+impl Block {
+    fn forward(&self, x: &Tensor, dtype: DType, rotation: &Rotation, cache: Option<&mut KvCache>) -> Result<Tensor> {
+        let x = (x + self.self_attn.forward(&self.input_layernorm.forward(x)?.cast(dtype)?, rotation, cache)?)?;
+        &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x)?.cast(dtype)?)?
+    }
+}
+
+impl Attention {
+    fn forward(&self, x: &Tensor, rotation: &Rotation, cache: Option<&mut KvCache>) -> Result<Tensor> {
+        let [batch, time, _] = x.dims()?;
+        let by_head = |projection: &Linear, norm: &Option<RmsNorm>| {
+            let heads = projection.weight.shape()[0] / self.head_width;
+            let y = projection.forward(x)?.reshape([batch, time, heads, self.head_width])?;
+            norm.as_ref().map_or(Ok(y.clone()), |norm| norm.forward(&y))?.transpose(1, 2)
+        };
+        let queries = rotation.apply(&by_head(&self.q_proj, &self.q_norm)?)?;
+        let keys = rotation.apply(&by_head(&self.k_proj, &self.k_norm)?)?;
+        let values = by_head(&self.v_proj, &None)?;
+        let options = AttentionOptions::new().causal(true).dropout(self.dropout.rate());
+        let options = if let Some(window) = self.window { options.window(window) } else { options };
+        let mixed = match cache {
+            Some(cache) => cache.attend(self.layer, &queries, &keys, &values, options)?,
+            None => queries.attention(&keys, &values, options)?,
+        };
+        self.o_proj.forward(&mixed.transpose(1, 2)?.flatten(2)?)
+    }
+}
+
+impl Layer for Mlp {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.down_proj.forward(&(self.gate_proj.forward(x)?.silu()? * self.up_proj.forward(x)?)?)
+    }
+}

@@ -1,0 +1,79 @@
+//! Choosing a token from its logits, on the device.
+
+use crate::{DType, Error, KeepDims, Result, Tensor};
+
+/// How each token is chosen. Draws follow [`Device::set_seed`](crate::Device::set_seed).
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Sampling {
+    temperature: f64,
+    top_k: usize,
+    top_p: f64,
+}
+
+impl Sampling {
+    /// Always the likeliest token.
+    pub fn greedy() -> Self {
+        Self::temperature(0.0)
+    }
+
+    /// A draw from the softmax of the logits over `temperature`. Zero is greedy.
+    pub fn temperature(temperature: f64) -> Self {
+        Self { temperature, top_k: usize::MAX, top_p: 1.0 }
+    }
+
+    /// Draws among the `count` likeliest tokens alone.
+    pub fn top_k(self, count: usize) -> Self {
+        Self { top_k: count, ..self }
+    }
+
+    /// Draws among the fewest of the likeliest tokens that hold this share of the probability, after
+    /// [`top_k`](Self::top_k).
+    pub fn top_p(self, share: f64) -> Self {
+        Self { top_p: share, ..self }
+    }
+
+    /// A token for each row of `logits`, `[…, vocabulary]`, as i32 `[…]`. A row with no finite maximum gives -1.
+    pub fn choose(&self, logits: &Tensor) -> Result<Tensor> {
+        self.check()?;
+        let (logits, vocabulary) = (logits.detach().cast(DType::F32)?, logits.size(-1)?);
+        let top = logits.max(KeepDims(-1))?;
+        let count = self.top_k.min(vocabulary);
+        // From the maximum, so that a low temperature cannot overflow.
+        let scaled = |logits: &Tensor| logits.sub(&top)?.mul(self.temperature.recip().min(f32::MAX.into()));
+        let token = if self.temperature == 0.0 || count == 1 {
+            let places = Tensor::arange(0, vocabulary, 1, logits.device())?;
+            logits.eq(&top)?.where_cond(places, i32::MAX)?.min(KeepDims(-1))?
+        } else if count == vocabulary && self.top_p == 1.0 {
+            scaled(&logits)?.categorical(-1)?.unsqueeze(-1)?
+        } else {
+            let (likeliest, tokens) = logits.topk(-1, count)?;
+            let place = self.within_top_p(scaled(&likeliest)?)?.categorical(-1)?;
+            tokens.take_along_axis(-1, &place.unsqueeze(-1)?)?
+        };
+        top.is_finite()?.where_cond(token, -1)?.squeeze(-1)
+    }
+
+    /// Hides each of these falling logits whose betters already hold the share.
+    fn within_top_p(&self, logits: Tensor) -> Result<Tensor> {
+        if self.top_p == 1.0 {
+            return Ok(logits);
+        }
+        let shares = logits.softmax(-1)?;
+        logits.masked_fill(&shares.cumsum(-1)?.sub(&shares)?.gt(self.top_p)?, f64::NEG_INFINITY)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { temperature, top_k, top_p } = *self;
+        let message = if top_k == 0 {
+            "top-k must be 1 or more".into()
+        } else if !(0.0..f64::INFINITY).contains(&temperature) {
+            format!("the temperature must be 0 or more and finite, not {temperature}")
+        } else if !(top_p > 0.0 && top_p <= 1.0) {
+            format!("top-p must be above 0 and at most 1, not {top_p}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid("generate", message))
+    }
+}

@@ -1,0 +1,159 @@
+//! Between text and tokens.
+
+mod batch;
+mod chat;
+mod long;
+mod stream;
+
+pub use batch::{BatchOptions, TokenBatch};
+pub use chat::{Example, Message};
+pub use stream::TextStream;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::{Encoding, Token};
+
+use super::{Json, create_folder, read_json, read_text, remove_file};
+use crate::io::write_atomically;
+use crate::{Error, Result};
+
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
+const CONFIG_FILE: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// What may stand beside `tokenizer.json`.
+pub const SETTINGS_FILES: [&str; 3] = [CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
+const END_OF_TEXT: &str = "<|endoftext|>";
+
+/// A Hugging Face tokenizer.
+///
+/// ```
+/// let tokenizer = tilegrad::models::Tokenizer::bytes()?;
+/// assert_eq!(tokenizer.encode("né")?, [110, 195, 169]);
+/// assert_eq!(tokenizer.decode(&[110, 195, 169])?, "né");
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// The entries of `tokenizer_config.json` and `special_tokens_map.json`.
+    settings: Json,
+    /// The text of each file, to be saved as it came.
+    files: BTreeMap<&'static str, String>,
+}
+
+impl Tokenizer {
+    /// Reads `tokenizer.json` in `folder`, and the special tokens and chat template beside it.
+    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
+        let (folder, path) = (folder.as_ref(), folder.as_ref().join(TOKENIZER_FILE));
+        let text = read_text(&path)?;
+        let damaged = |error| Error::file(&path, format_args!("this is damaged or cut short: {error}"));
+        let mut inner = tokenizers::Tokenizer::from_bytes(&text).map_err(damaged)?;
+        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
+        let (mut files, mut settings) = (BTreeMap::from([(TOKENIZER_FILE, text)]), Json::new());
+        for name in SETTINGS_FILES.into_iter().filter(|name| folder.join(name).exists()) {
+            files.insert(name, read_text(&folder.join(name))?);
+            if name != TEMPLATE_FILE {
+                settings.extend(read_json(&folder.join(name))?);
+            }
+        }
+        Ok(Self::with_default_settings(inner, settings, files))
+    }
+
+    /// The tokenizer whose tokens are the bytes of UTF-8.
+    pub fn bytes() -> Result<Self> {
+        // The byte-level alphabet keeps the visible Latin-1 characters, and numbers the rest from 256.
+        let mut spare = '\u{100}'..;
+        let symbol = |byte: u8| match byte {
+            b'!'..=b'~' | 0xa1..=0xac | 0xae.. => Some((char::from(byte).to_string(), u32::from(byte))),
+            _ => Some((spare.next()?.to_string(), u32::from(byte))),
+        };
+        let model = BPE::builder().vocab_and_merges((0..=u8::MAX).filter_map(symbol).collect::<Vocab>(), Vec::new());
+        let mut inner = tokenizers::Tokenizer::new(model.build().map_err(failed("Tokenizer::bytes"))?);
+        let byte_level = ByteLevel::new(false, false, false);
+        inner.with_pre_tokenizer(Some(byte_level)).with_decoder(Some(byte_level));
+        let text = inner.to_string(false).map_err(failed("Tokenizer::bytes"))?;
+        Ok(Self::with_default_settings(inner, Json::new(), BTreeMap::from([(TOKENIZER_FILE, text)])))
+    }
+
+    /// GPT-2's files leave its special token unsaid, and `transformers` needs a class for a bare `tokenizer.json`.
+    fn with_default_settings(
+        inner: tokenizers::Tokenizer,
+        mut settings: Json,
+        mut files: BTreeMap<&'static str, String>,
+    ) -> Self {
+        let end = inner.token_to_id(END_OF_TEXT).map(|_| END_OF_TEXT);
+        for name in ["bos_token", "eos_token"] {
+            settings.entry(name).or_insert(json!(end));
+        }
+        let config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end });
+        files.entry(CONFIG_FILE).or_insert(format!("{config:#}\n"));
+        Self { inner, settings, files }
+    }
+
+    /// Writes the tokenizer, with its special tokens and chat template, in `folder`, which is made if need be.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        create_folder(folder.as_ref())?;
+        for name in [TOKENIZER_FILE].into_iter().chain(SETTINGS_FILES) {
+            let path = folder.as_ref().join(name);
+            match self.files.get(name) {
+                Some(text) => write_atomically(path, |file| std::io::Write::write_all(file, text.as_bytes()))?,
+                None => remove_file(&path)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The tokens of `text`, with no special ones added.
+    pub fn encode(&self, text: &str) -> Result<Vec<i32>> {
+        long::encode(&self.inner, text).map_err(failed("Tokenizer::encode"))
+    }
+
+    /// The tokens of `text` between the special ones that the model expects, such as `<s>`, or `[CLS]` and `[SEP]`.
+    pub fn encode_with_special_tokens(&self, text: &str) -> Result<Vec<i32>> {
+        // They go around a stand-in, since a whole text's encoding is a hundred times its size.
+        let stand_in = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let frame = self.inner.post_process(stand_in, None, true).map_err(failed("Tokenizer::encode"))?;
+        let mut tokens = Vec::new();
+        for &id in frame.get_ids() {
+            if id == u32::MAX { tokens.extend(self.encode(text)?) } else { tokens.push(id as i32) }
+        }
+        Ok(tokens)
+    }
+
+    /// The text of `tokens`, without the special ones. Part of a character becomes U+FFFD.
+    pub fn decode(&self, tokens: &[i32]) -> Result<String> {
+        let ids: Vec<u32> = tokens.iter().map(|&token| token as u32).collect();
+        self.inner.decode(&ids, true).map_err(failed("Tokenizer::decode"))
+    }
+
+    /// The number of a token, such as `[MASK]`.
+    pub fn token_id(&self, token: &str) -> Option<i32> {
+        self.inner.token_to_id(token).map(|id| id as i32)
+    }
+
+    /// The number of the special token that has a role, such as `"eos_token"` or `"pad_token"`.
+    pub fn special_token(&self, role: &str) -> Option<i32> {
+        self.token_id(special_text(self.settings.get(role)?)?)
+    }
+}
+
+/// A special token is given as its text, or as an object that holds it.
+fn special_text(entry: &Value) -> Option<&str> {
+    entry.get("content").unwrap_or(entry).as_str()
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tokenizer({} tokens)", self.inner.get_vocab_size(true))
+    }
+}
+
+fn failed(op: &'static str) -> impl Fn(tokenizers::Error) -> Error {
+    move |error| Error::invalid(op, error)
+}

@@ -1,0 +1,139 @@
+//! The keys and values of the tokens that a model has read.
+
+use crate::autograd::Rollback;
+use crate::error::ensure;
+use crate::tensor::call::op;
+use crate::{AttentionOptions, Error, Result, Tensor, eval, no_grad};
+
+/// What a model's attention layers remember of earlier tokens.
+///
+/// A layer's part has its full size from its first use, and is written in place. So every step of one token has the
+/// same shapes, and replays one plan.
+///
+/// ```
+/// # use tilegrad::{AttentionOptions, Device, Tensor, nn::KvCache};
+/// # let device = Device::cpu();
+/// let mut cache = KvCache::new(16);
+/// for time in [3, 1] {
+///     let x = Tensor::randn([1, 2, time, 8], &device)?;
+///     let mixed = cache.extend(time, |cache| cache.attend(0, &x, &x, &x, AttentionOptions::new()))?;
+/// }
+/// assert_eq!(cache.len(), 4);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct KvCache {
+    /// Keys and values for each layer, `[…, capacity, width]`. Packed ones are both in the first.
+    layers: Vec<[Option<Tensor>; 2]>,
+    capacity: usize,
+    len: usize,
+}
+
+impl KvCache {
+    /// An empty cache for sequences of up to `capacity` tokens.
+    pub fn new(capacity: usize) -> Self {
+        Self { layers: Vec::new(), capacity, len: 0 }
+    }
+
+    /// How many tokens of each sequence have been read, which is the position of the next.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no token has been read.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The most tokens that it can hold.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Forgets every token, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    /// Runs `pass`, in which each layer calls [`attend`](Self::attend) for `count` more tokens, and starts its work.
+    /// It records no gradient. After an error the cache is as it was.
+    pub fn extend(&mut self, count: usize, pass: impl FnOnce(&mut Self) -> Result<Tensor>) -> Result<Tensor> {
+        self.transact(count, |cache| {
+            let result = pass(cache)?;
+            eval(cache.layers.iter().flatten().flatten().chain([&result]))?;
+            Ok(result)
+        })
+    }
+
+    /// [`extend`](Self::extend), for a `pass` that starts the work itself.
+    pub(crate) fn transact<R>(&mut self, count: usize, pass: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+        if count > self.capacity - self.len {
+            let message = format!("{} tokens are past the cache's capacity, {}", self.len + count, self.capacity);
+            return Err(Error::invalid("KvCache", message));
+        }
+        let earlier: Vec<_> = self.layers.iter().flatten().map(|part| part.clone().map(Rollback::new)).collect();
+        let outcome = no_grad(|| pass(self));
+        match outcome {
+            Ok(_) => self.len += count,
+            Err(_) if self.len == 0 => self.layers.clear(),
+            Err(_) => {
+                // An earlier value is gone if its replacement has been computed, which is harmless past `len`.
+                let values: Vec<_> = earlier.into_iter().map(|earlier| earlier?.value()).collect();
+                for (part, value) in self.layers.iter_mut().flatten().zip(values) {
+                    *part = value.or(part.take());
+                }
+            }
+        }
+        outcome
+    }
+
+    /// Stores the new `keys` and `values` of a layer, and attends causally to all that it has. All three tensors are
+    /// `[batch, heads, time, width]`, and the queries may have more heads. Layers are numbered in order, from 0.
+    #[track_caller]
+    pub fn attend(
+        &mut self,
+        layer: usize,
+        queries: &Tensor,
+        keys: &Tensor,
+        values: &Tensor,
+        options: AttentionOptions,
+    ) -> Result<Tensor> {
+        op("KvCache::attend", &[queries, keys, values], || {
+            let options = options.causal(true).filled(self.len + keys.size(-2)?);
+            queries.attention(&self.store(layer, 0, keys)?, &self.store(layer, 1, values)?, options)
+        })
+    }
+
+    /// [`attend`](Self::attend) for the heads of the keys and then of the values in one tensor, which one dispatch stores.
+    pub(crate) fn attend_packed(
+        &mut self,
+        layer: usize,
+        queries: &Tensor,
+        packed: &Tensor,
+        options: AttentionOptions,
+    ) -> Result<Tensor> {
+        op("KvCache::attend", &[queries, packed], || {
+            let [keys, values] = self.store(layer, 0, packed)?.chunk(1)?;
+            queries.attention(&keys, &values, options.causal(true).filled(self.len + packed.size(-2)?))
+        })
+    }
+
+    fn store(&mut self, layer: usize, part: usize, new: &Tensor) -> Result<Tensor> {
+        let [batch, heads, _, width] = new.dims()?;
+        let shape = [batch, heads, self.capacity, width];
+        if self.len == 0 && layer == self.layers.len() {
+            self.layers.push([None, None]);
+        }
+        ensure!(layer < self.layers.len(), "the cache has not seen layer {layer}; it has {}", self.layers.len());
+        let held = &mut self.layers[layer][part];
+        let fits = |old: &Tensor| old.shape() == shape && old.dtype() == new.dtype() && old.device() == new.device();
+        let old = match held.clone().filter(fits) {
+            Some(old) => old,
+            None => {
+                ensure!(self.len == 0, "the cache was not made for this model and a batch of {batch}");
+                Tensor::constant(0.0, new.dtype(), &[], new.device()).broadcast_to(shape)?
+            }
+        };
+        Ok(held.insert(old.slice_update(2, self.len, new)?).clone())
+    }
+}

@@ -1,0 +1,83 @@
+//! Rotary positions.
+
+use std::f64::consts::TAU;
+
+use crate::error::ensure;
+use crate::tensor::call::{named, op};
+use crate::{Device, Result, Tensor};
+
+/// Rotary positions, as in the Llama family: feature `i` of a head turns with feature `i + width / 2`, through an
+/// angle in proportion to the token's position.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, nn::Rotary};
+/// # let device = Device::cpu();
+/// let rotary = Rotary::new(&Rotary::frequencies(8, 10_000.0), &device)?;
+/// // Made once for each pass, and shared by the layers.
+/// let rotation = rotary.at(0, 5)?;
+/// let queries = rotation.apply(&Tensor::randn([1, 2, 5, 8], &device)?)?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rotary {
+    /// `[2, width / 2]`. The first half's are negated, which gives the sines their signs.
+    frequencies: Tensor,
+}
+
+/// The cosines and sines of a run of positions, from [`Rotary::at`].
+#[derive(Clone, Debug)]
+pub struct Rotation {
+    /// Both `[time, 2, width / 2]`.
+    cos: Tensor,
+    sin: Tensor,
+}
+
+impl Rotary {
+    /// `frequencies` are in radians for each position, one for each pair of features.
+    #[track_caller]
+    pub fn new(frequencies: &[f64], device: &Device) -> Result<Self> {
+        named("Rotary::new", &[], || {
+            let usable = !frequencies.is_empty() && frequencies.iter().all(|x| x.is_finite());
+            ensure!(usable, "there must be one or more frequencies, all finite");
+            let signed = [-1.0, 1.0].map(|sign| frequencies.iter().map(|x| sign * x).collect::<Vec<f64>>());
+            Ok(Self { frequencies: Tensor::new(signed, device)? })
+        })
+    }
+
+    /// The usual frequencies for heads of `width`: from 1 down towards `1 / theta`.
+    pub fn frequencies(width: usize, theta: f64) -> Vec<f64> {
+        (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect()
+    }
+
+    /// Llama 3's scaling of a frequency. One that makes fewer than `low` turns in the original `context` is divided by
+    /// `factor`, one that makes more than `high` is kept, and those between are blended.
+    pub fn llama3_scaled(frequency: f64, factor: f64, [low, high]: [f64; 2], context: usize) -> f64 {
+        let turns = frequency * context as f64 / TAU;
+        let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+        frequency * (kept + (1.0 - kept) / factor)
+    }
+
+    /// The rotation of `time` tokens, the first of which is at position `start`. Every `start` has the same plan.
+    #[track_caller]
+    pub fn at(&self, start: usize, time: usize) -> Result<Rotation> {
+        named("Rotary::at", &[], || {
+            let positions = Tensor::arange(start, start.saturating_add(time), 1, self.frequencies.device())?;
+            let angles = positions.reshape([time, 1, 1])?.mul(&self.frequencies)?;
+            Ok(Rotation { cos: angles.cos()?, sin: angles.sin()? })
+        })
+    }
+}
+
+impl Rotation {
+    /// Turns queries or keys, `[…, time, width]`.
+    #[track_caller]
+    pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        op("Rotation::apply", &[x], || {
+            let [time, _, pairs] = self.cos.dims()?;
+            ensure!(x.shape().ends_with(&[time, 2 * pairs]), "the last two axes must be [{time}, {}]", 2 * pairs);
+            let halves = x.reshape([&x.shape()[..x.rank() - 1], &[2, pairs]].concat())?;
+            let turned = halves.mul(&self.cos)?.add(halves.flip(-2)?.mul(&self.sin))?;
+            turned.cast(x.dtype().or_float())?.reshape(x.shape())
+        })
+    }
+}

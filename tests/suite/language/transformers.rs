@@ -1,0 +1,54 @@
+//! Models and adapters that `tests/pytorch/language.py` has recorded. `.ci/language` runs this between its two parts.
+
+use std::fs;
+use std::path::Path;
+
+use tilegrad::io::{load_safetensors, save_safetensors};
+use tilegrad::models::{LanguageModel, Sampling};
+use tilegrad::nn::{Layer, Lora, Module, StateDict};
+use tilegrad::optim::{AdamW, Optimizer};
+use tilegrad::{DType, Device, Result};
+
+use super::loss;
+use crate::devices::both;
+use crate::outcomes::assert_within;
+
+#[test]
+#[ignore = "needs transformers and peft"]
+fn logits_tokens_and_lora_steps_match() -> Result<()> {
+    let cases = std::env::var("LANGUAGE_CASES").expect("LANGUAGE_CASES names the folder that language.py recorded");
+    let cases: Vec<_> = fs::read_dir(cases).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(!cases.is_empty());
+    cases.iter().try_for_each(|case| both().iter().try_for_each(|device| check(case, device)))
+}
+
+fn check(case: &Path, device: &Device) -> Result<()> {
+    let expected = load_safetensors(case.join("expected.safetensors"), device)?;
+    let (tokens, name) = (&expected["tokens"], case.file_name().unwrap().to_string_lossy());
+    let load = || LanguageModel::load(case.join("base"), DType::F32, device);
+    let model = load()?;
+    let logits = model.forward(tokens)?.detach();
+    assert_within(&logits, &expected["logits"], 1e-3, &name);
+    let worst_logit = logits.sub(&expected["logits"])?.abs()?.max(..)?.item::<f32>()?;
+    let new = model.generate(&tokens.select(0, 0)?.to_vec()?, expected["new"].len(), Sampling::greedy())?;
+    assert_eq!(new.collect::<Result<Vec<_>>>()?, expected["new"].to_vec::<i32>()?, "{name}");
+    Lora::load(&model, case.join("trained"))?;
+    assert_within(&model.forward(tokens)?, &expected["trained_logits"], 1e-3, &name);
+    drop(model);
+
+    let model = load()?;
+    let lora = Lora::load(&model, case.join("first"))?;
+    let (mut optimizer, mut worst_loss) = (AdamW::new(lora.parameters(), 1e-3), 0.0_f32);
+    for theirs in expected["losses"].to_vec::<f32>()? {
+        let loss = loss(&model, tokens)?;
+        optimizer.step(&loss.backward()?)?;
+        let error = (loss.item::<f32>()? / theirs - 1.0).abs();
+        assert!(error < 1e-3, "{name} on {device}: a loss is off by a share of {error}");
+        worst_loss = worst_loss.max(error);
+    }
+    println!("{name} on {device}: logits differ by {worst_logit:.1e}, and losses by a share of {worst_loss:.1e}");
+    save_safetensors(case.join("ours.safetensors"), &StateDict::from([("logits".into(), model.forward(tokens)?)]))?;
+    lora.save(case.join("adapters"), Some(&name))?;
+    lora.merge()?;
+    model.save(case.join("merged"))
+}
