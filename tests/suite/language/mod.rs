@@ -1,5 +1,6 @@
 //! The Llama family at a small size: its arithmetic, its cache and its sampling.
 
+mod costs;
 mod files;
 mod lora;
 mod reference;
