@@ -10,6 +10,9 @@ use crate::nn::{BatchNorm, Conv2d, Layer, Linear, Module, Sequential, Visitor, m
 use crate::{ConvOptions, Device, Error, PoolOptions, Result, Tensor, io};
 
 const STEM_CHANNELS: usize = 64;
+/// What `timm` notes of how a model was made and trained, which its weights have already taken in.
+const HARMLESS_ARGUMENTS: [&str; 5] =
+    ["num_classes", "zero_init_last", "drop_rate", "drop_path_rate", "drop_block_rate"];
 
 #[derive(Clone, Copy)]
 enum BlockKind {
@@ -112,8 +115,13 @@ impl ResNetConfig {
         let file: ConfigFile = serde_json::from_str(text)
             .map_err(|error| format!("not the configuration of a timm model such as timm/resnet18.a1_in1k: {error}"))?;
         stages_of(&file.architecture)?;
-        if let Some(key) = file.model_args.keys().next() {
-            return Err(format!("model_args sets {key}, which is not supported"));
+        let changes_results = |&(key, value): &(&String, &Value)| match key.as_str() {
+            "in_chans" => *value != 3,
+            "global_pool" => *value != "avg",
+            key => !HARMLESS_ARGUMENTS.contains(&key),
+        };
+        if let Some((key, value)) = file.model_args.iter().find(changes_results) {
+            return Err(format!("model_args sets {key} to {value}, which is not supported"));
         }
         if let Some(pool) = file.global_pool.filter(|pool| pool != "avg") {
             return Err(format!("global_pool is {pool:?}, and only \"avg\" is supported"));

@@ -73,7 +73,7 @@ fn a_failing_rank_ends_the_job_with_its_cause() {
 
 #[test]
 fn a_killed_rank_ends_the_job_and_an_interrupted_one_has_it_saved() {
-    for (signal, words) in [("KILL", "signal"), ("INT", "and saved")] {
+    for (signal, words) in [("KILL", "signal"), ("INT", "and saved"), ("TERM", "and saved")] {
         let scratch = Scratch::new();
         let train = "train --epochs 100000 --out run";
         let signaller = format!("(until [ -f run/metrics.csv ]; do sleep 0.1; done; kill -{signal} $$) &");

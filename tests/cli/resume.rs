@@ -54,17 +54,31 @@ fn one_seed_gives_the_same_bytes_whether_or_not_the_run_is_stopped() {
 
 #[test]
 #[cfg(unix)]
-fn ctrl_c_saves_a_checkpoint_that_resumes_to_the_same_bytes() {
+fn ctrl_c_or_a_scheduler_stops_a_run_that_resumes_to_the_same_bytes() {
+    for signal in ["INT", "TERM"] {
+        let scratch = Scratch::new();
+        let child = running(&scratch, "--device cpu --batch 64 --out stopped");
+        assert!(scratch.command("sh", "-c").arg(format!("kill -{signal} {}", child.id())).status().unwrap().success());
+        let output = child.wait_with_output().unwrap();
+        let step = saved_step(&scratch, "stopped");
+        crate::program::assert_failed(&output, &[&format!("stopped at step {step} and saved")]);
+        assert_eq!(output.status.code(), Some(130));
+        scratch.run(&format!("train --device cpu --resume --steps {} --out stopped", step + 5));
+        scratch.run(&format!("train --device cpu --batch 64 --steps {} --out whole", step + 5));
+        assert_same_runs(&scratch, "whole", "stopped");
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_run_under_nohup_outlives_its_terminal() {
     let scratch = Scratch::new();
-    let child = running(&scratch, "--device cpu --batch 64 --out stopped");
-    assert!(scratch.command("sh", "-c").arg(format!("kill -INT {}", child.id())).status().unwrap().success());
-    let output = child.wait_with_output().unwrap();
-    let step = saved_step(&scratch, "stopped");
-    crate::program::assert_failed(&output, &[&format!("stopped at step {step} and saved")]);
-    assert_eq!(output.status.code(), Some(130));
-    scratch.run(&format!("train --device cpu --resume --steps {} --out stopped", step + 5));
-    scratch.run(&format!("train --device cpu --batch 64 --steps {} --out whole", step + 5));
-    assert_same_runs(&scratch, "whole", "stopped");
+    let mut command = scratch.command("nohup", "");
+    command.arg(PROGRAM).args("train --device cpu --json --epochs 6 --out run".split(' '));
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+    assert_ne!(BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap(), 0);
+    assert!(scratch.command("sh", "-c").arg(format!("kill -HUP {}", child.id())).status().unwrap().success());
+    crate::program::succeeded(child.wait_with_output().unwrap());
 }
 
 #[test]

@@ -107,6 +107,37 @@ fn an_npz_sizes_the_model_and_predict_refuses_other_data() -> tilegrad::Result<(
 }
 
 #[test]
+fn predict_prepares_inputs_and_labels_as_training_did() -> tilegrad::Result<()> {
+    let (scratch, device) = (Scratch::new(), &Device::cpu());
+    let save = |name: &str, x: &[i32], y: &[i32]| {
+        let (x, y) = (Tensor::new(x.to_vec(), device)?, Tensor::new(y.to_vec(), device)?);
+        let arrays = [("X_train", &x), ("y_train", &y), ("X_test", &x), ("y_test", &y)];
+        io::save_npz(scratch.path(name), &arrays.map(|(name, array)| (name.to_owned(), array.clone())).into())
+    };
+    save("data.npz", &[10, 50, 200, 250], &[-1, -1, 1, 1])?;
+    scratch.run("train --data data.npz --lr 0.01 --epochs 30 --device cpu --out run");
+    // Were they not divided by 255, all these would be large.
+    save("other.npz", &[20, 40, 256], &[-1, -1, 1])?;
+    let line = scratch.json("predict --checkpoint run --data other.npz --device cpu").remove(0);
+    assert_eq!((&line["predictions"], number(&line, "accuracy")), (&serde_json::json!([-1, -1, 1]), 1.0));
+    assert!(scratch.run("predict --checkpoint run other.npz --device cpu --csv").contains("\n2,-1,"));
+    Ok(())
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn an_unwritable_standard_error_changes_no_outcome() {
+    let scratch = Scratch::new();
+    let status = |arguments: &str| {
+        let full = fs::File::options().write(true).open("/dev/full").unwrap();
+        scratch.command(PROGRAM, arguments).stderr(full).output().unwrap().status.code()
+    };
+    assert_eq!(status("train --steps 1 --print-plans --profile trace.json --out run"), Some(0));
+    assert_eq!(status("train --device cpu --steps 1 --resume --out run"), Some(0));
+    assert_eq!(status("train --device cpu --data absent"), Some(1));
+}
+
+#[test]
 fn bad_requests_name_their_cause_and_leave_nothing() {
     let scratch = Scratch::new();
     scratch.fails("train --data absent --device cpu --out run", &["absent"]);
@@ -143,10 +174,27 @@ fn a_profile_is_a_trace_and_leaves_the_json_alone() {
 #[test]
 #[cfg(not(feature = "mpi"))]
 fn a_build_without_mpi_refuses_to_train_copies() {
-    for variable in ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"] {
+    for variable in ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"] {
         let scratch = Scratch::new();
         let output = scratch.command(PROGRAM, "train --out run").env(variable, "2").output().unwrap();
         assert_failed(&output, &["mpirun", "--features mpi"]);
         assert!(!scratch.path("run").exists());
     }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_setup_script_never_hides_a_card_behind_lavapipe() {
+    let scratch = Scratch::new();
+    // Nothing is installed: the program finds an adapter once conda's lavapipe is chosen, and there is no apt-get.
+    let script = r#"source "$0"; use_conda_lavapipe() { chosen=lavapipe; }; install_debian_lavapipe() { false; }
+        program() { [[ -n $chosen ]]; }; ensure_adapter program && echo "$chosen""#;
+    let set_up = || {
+        let mut command = scratch.command("bash", "-c");
+        command.args([script, concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/setup.sh")]);
+        command.env("TILEGRAD_DEVICES", scratch.path("")).output().unwrap()
+    };
+    assert_eq!(crate::program::succeeded(set_up()), "lavapipe\n");
+    fs::write(scratch.path("nvidia0"), "").unwrap();
+    assert_failed(&set_up(), &["dnf install", "pacman", "--device cpu"]);
 }

@@ -21,6 +21,7 @@ mod device_args;
 mod devices;
 mod finetune;
 mod generate;
+mod inputs;
 mod predict;
 mod pretrained;
 mod text;

@@ -69,6 +69,11 @@ pub trait Task {
         Ok(Value::Null)
     }
 
+    /// What was decided about the data or passed over, to be told before training.
+    fn notes(&self) -> &[String] {
+        &[]
+    }
+
     /// The number of examples, which must not be 0.
     fn examples(&self, split: Split) -> usize;
 
@@ -101,7 +106,6 @@ pub struct Setup<'a> {
     /// The identity of the run that is being resumed.
     pub resumed: Option<&'a Identity>,
     /// That run's [`Task::recipe`].
-    #[expect(dead_code)]
     pub recipe: &'a Value,
 }
 

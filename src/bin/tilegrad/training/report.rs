@@ -46,6 +46,7 @@ impl Report {
     }
 
     pub fn begin(&self, task: &impl Task, record: &Record) -> Result<()> {
+        task.notes().iter().for_each(|note| self.note(note));
         if !self.leads || self.json {
             return Ok(());
         }

@@ -1,0 +1,106 @@
+//! A prediction for each picture or row: as a table to read, as CSV, or as JSON.
+
+use anyhow::Result;
+use serde_json::json;
+use tilegrad::Device;
+
+use crate::inputs::Answer;
+
+pub struct Listing {
+    /// What the `names` are: `file` or `row`.
+    pub subject: &'static str,
+    pub names: Vec<String>,
+    /// A class has its probability.
+    pub predictions: Vec<(Answer, Option<f32>)>,
+    /// The right ones, where the data has them.
+    pub answers: Vec<Option<Answer>>,
+}
+
+impl Listing {
+    /// The header, then a row for each prediction. `text` makes a user's text safe to write.
+    fn rows(&self, text: fn(&str) -> String) -> impl Iterator<Item = Vec<String>> {
+        let of_classes = matches!(self.predictions.first(), Some((Answer::Class(_), _)));
+        let header = [&[self.subject][..], if of_classes { &["class", "probability"] } else { &["value"] }].concat();
+        let rows = self.names.iter().zip(&self.predictions).map(move |(name, (answer, probability))| {
+            let answer = match answer {
+                Answer::Class(class) => text(class),
+                // The network has no more digits than an f32.
+                Answer::Value(value) => (*value as f32).to_string(),
+            };
+            [text(name), answer].into_iter().chain(probability.map(|share| format!("{share:.4}"))).collect()
+        });
+        [header.into_iter().map(str::to_owned).collect()].into_iter().chain(rows)
+    }
+
+    /// The name and value of the score on the examples that have an answer, and their number.
+    fn score(&self) -> Option<(&'static str, f64, usize)> {
+        let (mut name, mut sum, mut count) = (None, 0.0, 0);
+        for ((prediction, _), answer) in self.predictions.iter().zip(&self.answers) {
+            let (kind, term) = match (prediction, answer) {
+                (Answer::Value(given), Some(Answer::Value(right))) => ("rmse", (given - right).powi(2)),
+                (given, Some(right)) => ("accuracy", f64::from(given == right)),
+                (_, None) => continue,
+            };
+            (name, sum, count) = (Some(kind), sum + term, count + 1);
+        }
+        let mean = sum / count as f64;
+        name.map(|name| (name, if name == "rmse" { mean.sqrt() } else { mean }, count))
+    }
+
+    fn note_score(&self) {
+        if let Some((name, score, count)) = self.score() {
+            note!("{name} {score:.4} on the {count} examples that have an answer");
+        }
+    }
+
+    pub fn print_table(&self) -> Result<()> {
+        let mut widths = [0; 3];
+        for row in self.rows(for_terminal) {
+            widths.iter_mut().zip(row).for_each(|(width, cell)| *width = cell.chars().count().max(*width));
+        }
+        for row in self.rows(for_terminal) {
+            // A format's width has a limit, and a cell has none.
+            let pad = |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count());
+            say!("{}", row.iter().zip(widths).map(pad).collect::<String>().trim_end());
+        }
+        self.note_score();
+        Ok(())
+    }
+
+    pub fn print_csv(&self) -> Result<()> {
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        self.rows(for_spreadsheet).try_for_each(|row| writer.write_record(row))?;
+        say!("{}", String::from_utf8(writer.into_inner()?)?.trim_end());
+        self.note_score();
+        Ok(())
+    }
+
+    pub fn print_json(&self, device: &Device) -> Result<()> {
+        let (predictions, probabilities): (Vec<_>, Vec<_>) = self.predictions.iter().cloned().unzip();
+        let mut line =
+            json!({ "examples": self.names.len(), "predictions": predictions, "adapter": device.to_string() });
+        if probabilities.iter().all(Option::is_some) {
+            line["probabilities"] = json!(probabilities);
+        }
+        if self.subject == "file" {
+            line["files"] = json!(self.names);
+        }
+        if let Some((name, score, _)) = self.score() {
+            line[name] = json!(score);
+        }
+        say!("{line}");
+        Ok(())
+    }
+}
+
+/// With its control characters spelt out, since a terminal would obey them.
+fn for_terminal(text: &str) -> String {
+    let show = |letter: char| if letter.is_control() { letter.escape_default().collect() } else { letter.to_string() };
+    text.chars().map(show).collect()
+}
+
+/// With an apostrophe before what a spreadsheet would take for a formula. A signed number is none.
+fn for_spreadsheet(text: &str) -> String {
+    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
+    if is_formula && !text.parse().is_ok_and(f64::is_finite) { format!("'{text}") } else { text.to_owned() }
+}
