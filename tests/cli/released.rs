@@ -1,1 +1,60 @@
+//! Checkpoints that version 0.1.0 wrote. The figures are those that it gave for the same commands.
 
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+use tilegrad::{Device, Tensor, io};
+
+use crate::program::{Scratch, number};
+
+fn copy(from: &Path, to: &Path) {
+    if from.is_file() {
+        fs::copy(from, to).unwrap();
+        return;
+    }
+    fs::create_dir_all(to).unwrap();
+    fs::read_dir(from).unwrap().flatten().for_each(|entry| copy(&entry.path(), &to.join(entry.file_name())));
+}
+
+fn released() -> Scratch {
+    let scratch = Scratch::new();
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/files/v0.1"), &scratch.path(""));
+    scratch
+}
+
+#[track_caller]
+fn assert_figures(line: &serde_json::Value, figures: &[(&str, f64)]) {
+    assert!(figures.iter().all(|&(key, figure)| (number(line, key) - figure).abs() < 1e-4), "{line}");
+}
+
+#[test]
+fn a_run_of_train_predicts_and_resumes_as_it_did() -> tilegrad::Result<()> {
+    let scratch = released();
+    let predict =
+        |data: &str| scratch.json(&format!("predict --checkpoint train --data {data} --device cpu")).remove(0);
+    assert_eq!(predict("rows.npz")["predictions"], json!([1, 1, 2, 1, 2, 2, 0, 0, 1, 1, 2, 2]));
+
+    // With no record of how it was trained, a file's own values decide its scale.
+    let mut arrays = io::load_npz(scratch.path("rows.npz"), &Device::cpu())?;
+    let mut pixels = arrays["x_test"].to_vec::<i32>()?;
+    pixels[0] = 256;
+    arrays.insert("x_test".into(), Tensor::from_slice(&pixels, [12, 4, 4], &Device::cpu())?);
+    io::save_npz(scratch.path("256.npz"), &arrays)?;
+    assert_eq!(predict("256.npz")["predictions"], json!([1, 1, 2, 1, 2, 2, 0, 0, 1, 1, 1, 2]));
+
+    let lines = scratch.json("train --data rows.npz --resume --steps 12 --device cpu --out train");
+    assert_figures(&lines[0], &[("step", 9.0), ("loss", 0.980524), ("test_loss", 0.946935)]);
+    assert_figures(&lines[1], &[("step", 12.0), ("loss", 0.930076), ("test_loss", 0.882493)]);
+    Ok(())
+}
+
+#[test]
+fn a_run_of_finetune_resumes_as_it_did() {
+    let scratch = released();
+    let lines = scratch.json("finetune --model small --data text.txt --resume --steps 8 --device cpu --out finetune");
+    assert_figures(&lines[0], &[("step", 5.0), ("loss", 5.477527), ("validation_loss", 4.932426)]);
+    assert_figures(&lines[1], &[("loss", 4.832962), ("validation_loss", 4.452771), ("validation_accuracy", 0.125)]);
+    let generated = scratch.json("generate --model finetune --prompt The --tokens 4 --temperature 0 --device cpu");
+    assert_eq!(generated[0]["text"], "Theeeee");
+}
