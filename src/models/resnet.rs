@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{CONFIG_FILE, WEIGHTS_FILE, write_text};
+use super::{CONFIG_FILE, WEIGHTS_FILE, Weights, read_json, write_text};
 use crate::nn::{BatchNorm, Conv2d, Layer, Linear, Module, Sequential, Visitor, module};
 use crate::{ConvOptions, Device, Error, PoolOptions, Result, Tensor, io};
 
@@ -107,12 +107,11 @@ impl ResNetConfig {
     /// Reads the `config.json` that `timm` wrote in `folder`. A model that is not a plain ResNet is refused by name.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let path = folder.as_ref().join(CONFIG_FILE);
-        let text = std::fs::read_to_string(&path).map_err(|error| Error::file(&path, error))?;
-        Self::parse(text.trim_start_matches('\u{feff}')).map_err(|cause| Error::file(&path, cause))
+        Self::parse(read_json(&path)?).map_err(|cause| Error::file(&path, cause))
     }
 
-    fn parse(text: &str) -> Result<Self, String> {
-        let file: ConfigFile = serde_json::from_str(text)
+    fn parse(json: Map<String, Value>) -> Result<Self, String> {
+        let file: ConfigFile = serde_json::from_value(json.into())
             .map_err(|error| format!("not the configuration of a timm model such as timm/resnet18.a1_in1k: {error}"))?;
         stages_of(&file.architecture)?;
         let changes_results = |&(key, value): &(&String, &Value)| match key.as_str() {
@@ -205,11 +204,9 @@ impl ResNet {
 
     /// Reads `config.json` and `model.safetensors`, as `timm` writes them. The model is set to evaluate.
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let (model, path) = (Self::new(&ResNetConfig::load(&folder)?, device)?, folder.as_ref().join(WEIGHTS_FILE));
-        model.load_state_dict(&io::load_safetensors(&path, &Device::cpu())?).map_err(|error| match error {
-            Error::Invalid { message, .. } => Error::file(&path, message),
-            other => other,
-        })?;
+        let (config, weights) = (ResNetConfig::load(&folder)?, Weights::open(&folder)?);
+        let model = Self::new(&config, device)?;
+        weights.load_into(&model)?;
         model.set_training(false);
         Ok(model)
     }

@@ -11,6 +11,7 @@ use tilegrad::{DType, Device, Tensor, io};
 
 use crate::classifier::{Classifier, Kind, Network};
 use crate::inputs::{Data, Form, Labelled, Recipe, pictures, table};
+use crate::pretrained;
 use crate::training::{self, Identity, Objective, Settings, Setup, Split, Task, TrainingArgs};
 
 /// A ResNet halves a picture five times. At this size or less, one picture leaves batch norm a single value.
@@ -104,7 +105,9 @@ impl Supervised {
         let (kind, pretrained) = match &args.model {
             Some(Model::Small(kind)) => (kind.clone(), None),
             Some(Model::Pretrained(name)) => {
-                let (repo, config) = (PathBuf::from(name), ResNetConfig::load(name)?);
+                // Another architecture is refused before its weights are fetched.
+                let mut repo = pretrained::open(name)?;
+                let config = ResNetConfig::load(repo.file("config.json")?.with_file_name(""))?;
                 (Kind::ResNet { architecture: config.architecture.clone(), frozen }, Some((repo, config)))
             }
             None => match resumed {
@@ -129,7 +132,7 @@ impl Supervised {
             let least = RESNET_STRIDE + 1;
             ensure!(*side >= least, "without --freeze, a ResNet needs pictures and an --image-size of {least} or more");
         }
-        let source = pretrained.map(|(folder, _)| folder);
+        let source = pretrained.map(|(mut repo, _)| repo.weights()).transpose()?;
         let weights = source.as_ref().map(|folder| ResNet::load(folder, setup.device)).transpose()?;
         let network = classifier.build(Some(&data.recipe), weights, setup.device)?;
         Ok(Self { classifier, network, source, data, device: setup.device.clone() })
