@@ -8,12 +8,14 @@ use super::strided::Block;
 use super::threads::{self, in_parallel};
 use super::{GRAIN, loops};
 use crate::DType;
-use crate::kernel::{Instr, Kernel, Passes, Program, Value};
+use crate::kernel::{Binary, Instr, Kernel, Map, Passes, Program, Value};
 use crate::layout::Layout;
 
 /// The elements of a block, unless a row that is passed over several times can be held whole.
 const BLOCK: usize = 1024;
 const WHOLE_ROW: usize = 4096;
+/// A longer row is still held whole for several passes, if all its values together are no more than this.
+const WHOLE_PROGRAM: usize = 1 << 19;
 /// Shorter rows are reduced many at a time, one to each lane.
 const MIN_ACROSS: usize = 32;
 /// From this many rows, a block is a single column, which is read where it lies.
@@ -32,6 +34,8 @@ pub struct Fused {
     across: bool,
     /// For each pass, the row values that it needs repeated for every column.
     spread: Vec<Vec<usize>>,
+    /// For each value, its op if that takes a row value as it is, with no repeats.
+    by_row: Vec<Option<Binary>>,
     /// For each value, an operand that it can be worked out straight into, since nothing else uses that buffer.
     homes: Vec<Option<usize>>,
 }
@@ -56,7 +60,8 @@ impl Fused {
         let (rows, columns, passes) = (kernel.rows(), kernel.columns(), kernel.passes(program));
         let across = (columns >= MIN_ACROSS && kernel.runs_across_columns()) || (rows < 8 && columns > rows);
         let block = if across {
-            let width = if columns <= WHOLE_ROW { columns } else { BLOCK };
+            let is_reread = passes.loops.len() > 1 && columns * program.values.len() <= WHOLE_PROGRAM;
+            let width = if columns <= WHOLE_ROW || is_reread { columns } else { BLOCK };
             [(BLOCK / width).clamp(1, rows), width]
         } else if columns > MIN_ACROSS && rows >= LONG_COLUMN && rows / threads::count() >= LONG_COLUMN {
             [(rows / threads::count()).min(2 * BLOCK).next_multiple_of(16).min(rows), 1]
@@ -64,8 +69,16 @@ impl Fused {
             let height = rows.min(if columns == 1 { BLOCK } else { BLOCK / 4 });
             [height, (WHOLE_ROW / height).min(columns)]
         };
+        let by_row_of = |Value { instr, dtype }: &Value| match instr {
+            Instr::Map(Map::Binary(op), inputs) if across && dtype.is_float() && loops::BY_ROW.contains(op) => {
+                (passes.per_column[inputs[0]] && !passes.per_column[inputs[1]]).then_some(*op)
+            }
+            _ => None,
+        };
+        let by_row: Vec<Option<Binary>> = program.values.iter().map(by_row_of).collect();
         let spread = passes.loops.iter().map(|pass| {
-            let inputs = pass.body.iter().chain(&pass.reduces).flat_map(|&value| program.values[value].instr.inputs());
+            let readers = pass.body.iter().chain(&pass.reduces).filter(|&&value| by_row[value].is_none());
+            let inputs = readers.flat_map(|&value| program.values[value].instr.inputs());
             let mut used: Vec<usize> = inputs.copied().chain(pass.stores.iter().map(|store| store.1)).collect();
             used.retain(|&value| !passes.per_column[value]);
             used.sort_unstable();
@@ -88,6 +101,7 @@ impl Fused {
             homes,
             program: program.clone(),
             spread: spread.collect(),
+            by_row,
             passes,
             layouts,
             dtypes,
@@ -150,6 +164,11 @@ impl Machine<'_> {
         }
     }
 
+    fn is_steady(&self, operand: usize, level: usize) -> bool {
+        let Fused { across, block: [_, width], size: [_, columns], layouts, .. } = self.fused;
+        level == Self::BLOCK && *across && width == columns && layouts[operand][0].strides.iter().all(|&step| step == 0)
+    }
+
     unsafe fn rows(&mut self, rows: Range<usize>) {
         let Fused { program, passes, size: [_, columns], block: [_, width], across, spread, .. } = self.fused;
         for (index, pass) in passes.loops.iter().enumerate() {
@@ -186,6 +205,8 @@ impl Machine<'_> {
         let (level, len) = columns.map_or((Self::ROWS, rows.len()), |part| (Self::BLOCK, rows.len() * part.len()));
         let values = &self.fused.program.values;
         match &values[value].instr {
+            // What is the same for all rows, such as a norm's weights, is still there from the first and tallest block.
+            &Instr::Load(operand) if self.is_steady(operand, level) && !self.at[value][level].is_null() => {}
             &Instr::Load(operand) => match self.block(operand, rows, columns).in_place(self.operands[operand]) {
                 Some(address) => self.at[value][level] = address,
                 None => {
@@ -198,8 +219,6 @@ impl Machine<'_> {
                 self.register(value, level, len).fill(self.scalars[scalar])
             }
             Instr::Map(op, inputs) => {
-                let words =
-                    [0, 1, 2].map(|place| inputs.get(place).map_or(&[][..], |&input| self.value(input, level, len)));
                 let in_place = |operand: usize| self.block(operand, rows, columns).in_place(self.operands[operand]);
                 let target = match self.fused.homes[value].and_then(in_place) {
                     Some(address) => {
@@ -208,6 +227,12 @@ impl Machine<'_> {
                     }
                     None => self.register(value, level, len),
                 };
+                if let Some(op) = self.fused.by_row[value] {
+                    let (x, y) = (self.value(inputs[0], level, len), self.value(inputs[1], Self::ROWS, rows.len()));
+                    return loops::map_by_row(op, x, y, target);
+                }
+                let words =
+                    [0, 1, 2].map(|place| inputs.get(place).map_or(&[][..], |&input| self.value(input, level, len)));
                 loops::map(*op, values[inputs[0]].dtype, values[value].dtype, words, target);
             }
             Instr::Scalar(_) | Instr::Reduce(..) => {}

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use pulp::{Arch, Simd, WithSimd};
 
 use crate::DType;
-use crate::kernel::{Map, Reduction, Runner};
+use crate::kernel::{Binary, Map, Reduction, Runner};
 
 struct Zip<'a, const N: usize>([&'a [u32]; N], &'a mut [u32]);
 
@@ -50,6 +50,39 @@ impl WithSimd for Mapping<'_> {
     }
 }
 
+/// The ops that [`map_by_row`] does.
+pub const BY_ROW: [Binary; 4] = [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div];
+
+/// Applies `op` to each row of the floats `x` and that row's one value in `y`.
+pub fn map_by_row(op: Binary, x: &[u32], y: &[u32], output: &mut [u32]) {
+    Arch::new().dispatch(ByRow { op, x, y, output });
+}
+
+struct ByRow<'a> {
+    op: Binary,
+    x: &'a [u32],
+    y: &'a [u32],
+    output: &'a mut [u32],
+}
+
+impl WithSimd for ByRow<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let width = self.x.len() / self.y.len();
+        for ((x, output), &y) in self.x.chunks_exact(width).zip(self.output.chunks_exact_mut(width)).zip(self.y) {
+            let (row, y, float) = (Zip([x], output), f32::from_bits(y), f32::from_bits);
+            match self.op {
+                Binary::Add => row.run(|[x]| (float(x) + y).to_bits()),
+                Binary::Sub => row.run(|[x]| (float(x) - y).to_bits()),
+                Binary::Mul => row.run(|[x]| (float(x) * y).to_bits()),
+                _ => row.run(|[x]| (float(x) / y).to_bits()),
+            }
+        }
+    }
+}
+
 #[inline(always)]
 fn cast(from: DType, to: DType, words: Zip<1>) {
     let float = f32::from_bits;
@@ -86,23 +119,23 @@ struct Fold<'a> {
     across: bool,
 }
 
-#[inline(always)]
-fn combine_all(combine: impl Fn([u32; 2]) -> u32, totals: &mut [u32], values: &[u32]) {
-    for (total, &value) in totals.iter_mut().zip(values) {
-        *total = combine([*total, value]);
-    }
-}
-
 impl WithSimd for Fold<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
-        let dtype = self.dtype;
+        let (dtype, is_float_row) = (self.dtype, self.across && self.dtype.is_float());
         // Spelled out, so that the loops are compiled for these few ops only.
         match self.op {
-            Reduction::Max if self.across && dtype.is_float() => self.extremes(|x, best| x > best),
-            Reduction::Min if self.across && dtype.is_float() => self.extremes(|x, best| x < best),
+            Reduction::Sum if is_float_row => self.each_row(sum),
+            Reduction::Max if is_float_row => self.each_row(
+                #[inline(always)]
+                |total, row| extreme(total, row, |x, best| x > best),
+            ),
+            Reduction::Min if is_float_row => self.each_row(
+                #[inline(always)]
+                |total, row| extreme(total, row, |x, best| x < best),
+            ),
             Reduction::Sum => Reduction::Sum.combine().run(dtype, self),
             Reduction::Product => Reduction::Product.combine().run(dtype, self),
             Reduction::Max => Reduction::Max.combine().run(dtype, self),
@@ -123,20 +156,35 @@ fn across_lanes<T: Copy>(lanes: [T; LANES], combine: impl Fn(T, T) -> T) -> T {
     combine(two[0], two[1])
 }
 
+#[inline(always)]
+fn in_lanes<T: Copy>(empty: T, values: &[T], combine: impl Fn(T, T) -> T) -> T {
+    let (mut lanes, (packs, rest)) = ([empty; LANES], values.as_chunks::<LANES>());
+    for pack in packs {
+        lanes.iter_mut().zip(pack).for_each(|(lane, &x)| *lane = combine(*lane, x));
+    }
+    rest.iter().copied().fold(across_lanes(lanes, &combine), &combine)
+}
+
+#[inline(always)]
+fn sum(total: f32, row: &[f32]) -> f32 {
+    let grouped = total + in_lanes(0.0, row, |a, b| a + b);
+    // Lanes can overflow both ways where the plain order does not.
+    if grouped.is_finite() { grouped } else { row.iter().fold(total, |total, x| total + x) }
+}
+
+/// Each choice is one instruction, which passes over NaN, so NaN is looked for apart.
+#[inline(always)]
+fn extreme(total: f32, row: &[f32], beats: impl Fn(f32, f32) -> bool) -> f32 {
+    let best = in_lanes(total, row, |best, x| if beats(x, best) { x } else { best });
+    let widest = f32::from_bits(row.iter().fold(0, |widest, x| x.abs().to_bits().max(widest)));
+    if widest.is_nan() { widest } else { best }
+}
+
 impl Fold<'_> {
-    /// The choice is one instruction, which passes over NaN, so NaN is looked for apart.
     #[inline(always)]
-    fn extremes(self, beats: impl Fn(f32, f32) -> bool) {
-        let choose = |best: f32, x: f32| if beats(x, best) { x } else { best };
-        for (line, total) in self.values.chunks_exact(self.values.len() / self.totals.len()).zip(self.totals) {
-            let line: &[f32] = bytemuck::cast_slice(line);
-            let (mut lanes, (packs, rest)) = ([f32::from_bits(*total); LANES], line.as_chunks::<LANES>());
-            for pack in packs {
-                lanes.iter_mut().zip(pack).for_each(|(lane, &x)| *lane = choose(*lane, x));
-            }
-            let best = rest.iter().copied().fold(across_lanes(lanes, choose), choose);
-            let widest = line.iter().fold(0, |widest, x| x.abs().to_bits().max(widest));
-            *total = if f32::from_bits(widest).is_nan() { widest } else { best.to_bits() };
+    fn each_row(self, take_in: impl Fn(f32, &[f32]) -> f32) {
+        for (row, total) in self.values.chunks_exact(self.values.len() / self.totals.len()).zip(self.totals) {
+            *total = take_in(f32::from_bits(*total), bytemuck::cast_slice(row)).to_bits();
         }
     }
 }
@@ -146,24 +194,13 @@ impl Runner<2> for Fold<'_> {
     fn run(self, combine: impl Fn([u32; 2]) -> u32) {
         if !self.across {
             for line in self.values.chunks_exact(self.totals.len()) {
-                combine_all(&combine, self.totals, line);
+                self.totals.iter_mut().zip(line).for_each(|(total, &value)| *total = combine([*total, value]));
             }
             return;
         }
-        let in_order = |total: u32, values: &[u32]| values.iter().fold(total, |total, &value| combine([total, value]));
-        for (line, total) in self.values.chunks_exact(self.values.len() / self.totals.len()).zip(self.totals) {
-            let (packs, rest) = line.as_chunks::<LANES>();
-            let Some((&(mut lanes), packs)) = packs.split_first() else {
-                *total = in_order(*total, line);
-                continue;
-            };
-            for pack in packs {
-                combine_all(&combine, &mut lanes, pack);
-            }
-            let grouped = in_order(combine([*total, across_lanes(lanes, |a, b| combine([a, b]))]), rest);
-            // Lanes can overflow both ways where the plain order does not.
-            let is_suspect = self.dtype.is_float() && !f32::from_bits(grouped).is_finite();
-            *total = if is_suspect { in_order(*total, line) } else { grouped };
+        // Integers, whose order the compiler is free to change.
+        for (row, total) in self.values.chunks_exact(self.values.len() / self.totals.len()).zip(self.totals) {
+            *total = row.iter().fold(*total, |total, &value| combine([total, value]));
         }
     }
 }

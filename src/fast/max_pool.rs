@@ -94,23 +94,23 @@ fn on_cpu(host: Host) {
     let (is_gradient, is_half) = (host.setting("GRADIENT") == 1, host.setting("HALF") == 1);
     let (inputs, mut outputs) = (host.inputs, host.outputs.into_iter());
     let ((x, layout), y) = (&inputs[0], outputs.next().unwrap_or_default());
-    let (inner, strides) = (layout.shape[3], [0, 1, 2, 3].map(|axis| layout.strides[axis]));
-    let load = |at: [usize; 4]| {
-        let distance: i64 = at.iter().zip(strides).map(|(&at, stride)| at as i64 * stride).sum();
-        f32::from_bits(x[(layout.offset + distance) as usize])
+    let (inner, [outer_stride, down_stride, across_stride, inner_stride]) =
+        (layout.shape[3], [0, 1, 2, 3].map(|axis| layout.strides[axis]));
+    let load = |outer: usize, row: usize, column: usize, channel: usize| {
+        let image = layout.offset + outer as i64 * outer_stride + channel as i64 * inner_stride;
+        f32::from_bits(x[(image + row as i64 * down_stride + column as i64 * across_stride) as usize])
     };
     let (pooled, whole) = (down.windows * across.windows * inner, down.image * across.image * inner);
-    let windows =
-        || (0..down.windows).flat_map(|i| (0..across.windows).flat_map(move |j| (0..inner).map(move |c| [i, j, c])));
+    let windows = [down.windows, across.windows, inner];
 
     if is_gradient {
         let places = &inputs[1].0[inputs[1].1.offset as usize..];
         return for_each_part([y], whole, whole, |first, [y]| {
             for (outer, y) in (first..).zip(y.chunks_mut(whole)) {
                 y.fill(0);
-                windows().enumerate().for_each(|(window, [i, j, c])| {
-                    let sum = &mut y[places[outer * pooled + window] as usize * inner + c];
-                    *sum = (f32::from_bits(*sum) + load([outer, i, j, c])).to_bits();
+                for_each_window(windows, |window, [i, j, channel]| {
+                    let sum = &mut y[places[outer * pooled + window] as usize * inner + channel];
+                    *sum = (f32::from_bits(*sum) + load(outer, i, j, channel)).to_bits();
                 });
                 if is_half {
                     y.iter_mut().for_each(|word| *word = half::f16::from_word(*word).to_word());
@@ -119,17 +119,20 @@ fn on_cpu(host: Host) {
         });
     }
     let places = outputs.next().unwrap_or_default();
-    for_each_part([y, places], pooled, pooled * down.size * across.size, |first, [y, places]| {
+    for_each_part([y, places], pooled, pooled.saturating_mul(down.size * across.size), |first, [y, places]| {
         for outer in 0..y.len() / pooled {
-            windows().enumerate().for_each(|(window, [i, j, c])| {
+            for_each_window(windows, |window, [i, j, channel]| {
                 let (rows, columns) = (down.taps(i), across.taps(j));
                 let (mut best, mut place) = (f32::NEG_INFINITY, rows.start * across.image + columns.start);
-                for row in rows {
+                'taps: for row in rows {
                     for column in columns.clone() {
-                        let value = load([first + outer, row, column, c]);
-                        let wins = !best.is_nan() & (value.is_nan() | (value > best));
-                        (best, place) =
-                            std::hint::select_unpredictable(wins, (value, row * across.image + column), (best, place));
+                        let (value, here) = (load(first + outer, row, column, channel), row * across.image + column);
+                        if value.is_nan() {
+                            (best, place) = (value, here);
+                            break 'taps;
+                        }
+                        place = std::hint::select_unpredictable(value > best, here, place);
+                        best = if value > best { value } else { best };
                     }
                 }
                 y[outer * pooled + window] = best.to_bits();
@@ -139,4 +142,16 @@ fn on_cpu(host: Host) {
             });
         }
     });
+}
+
+/// Calls `visit` with each row-major number and index of `[down, across, inner]`.
+#[inline(always)]
+fn for_each_window([down, across, inner]: [usize; 3], mut visit: impl FnMut(usize, [usize; 3])) {
+    for i in 0..down {
+        for j in 0..across {
+            for channel in 0..inner {
+                visit((i * across + j) * inner + channel, [i, j, channel]);
+            }
+        }
+    }
 }

@@ -10,7 +10,7 @@ use crate::error::ensure;
 use crate::graph::Op;
 use crate::kernel::Reduction;
 use crate::layout::Shape;
-use crate::{DType, Result};
+use crate::{DType, Result, fast};
 
 macro_rules! reductions {
     ($($(#[$doc:meta])+ $name:ident = |$x:ident, $axes:ident| $body:expr;)+) => {$(
@@ -39,9 +39,9 @@ impl Tensor {
         /// As [`min`](Self::min), but tied elements share the gradient, as in PyTorch.
         amin = |x, axes| x.shared_extreme(Reduction::Min, axes);
         /// The row-major place among `axes` of the first NaN, or else of the first largest element.
-        argmax = |x, axes| Ok(x.first_extreme(Reduction::Max, axes)?.1);
+        argmax = |x, axes| x.place_of_extreme(Reduction::Max, axes);
         /// The row-major place among `axes` of the first NaN, or else of the first smallest element.
-        argmin = |x, axes| Ok(x.first_extreme(Reduction::Min, axes)?.1);
+        argmin = |x, axes| x.place_of_extreme(Reduction::Min, axes);
         /// Whether every element is true, or not zero.
         all = |x, axes| x.logical_not()?.any(super::KeepDims(axes))?.logical_not();
         /// Whether any element is true, or not zero.
@@ -141,6 +141,20 @@ impl Tensor {
     fn shared_extreme(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
         let best = self.extreme(op, axes)?;
         Ok(best.detach().made_by(Rule::SharedExtreme(Shape::from_slice(axes)), &[self]))
+    }
+
+    fn place_of_extreme(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
+        const LONG_ROW: usize = 512;
+        let len = self.count_along(axes);
+        let is_long_row = axes.len() == 1 && axes[0] + 1 == self.rank() && len >= LONG_ROW;
+        // On the CPU, selection takes one light pass where the reductions take two.
+        if is_long_row && self.dtype().is_float() && fast::hardware(self.device()).is_none() {
+            let x = if op == Reduction::Max { self.detach() } else { self.detach().neg()? };
+            if let Some((_, places)) = fast::sort::first(&x.reshaped(&[x.len() / len, len])?, 1, true)? {
+                return places.reshaped(&[&self.shape()[..axes[0]], &[1]].concat());
+            }
+        }
+        Ok(self.first_extreme(op, axes)?.1)
     }
 
     /// The extreme, with no gradient, and its first place.
