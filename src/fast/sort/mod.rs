@@ -23,8 +23,8 @@ static MERGE: Family = stage!("merge", "../../../shaders/sort_merge.wgsl", None)
 
 /// Counting takes a load for each pair of items, so it suits only runs this short.
 const SHORT_RUN: usize = 32;
-/// The items that a workgroup holds, in 8 KiB.
-const ROOM: usize = 1024;
+/// The most items that a workgroup holds, at 8 bytes each.
+const MAX_ROOM: usize = 1024;
 /// The shortest and the longest run that a workgroup selects from. The second bounds its loops.
 const SELECTED_RUN: [usize; 2] = [4096, 16_384];
 /// The items that an invocation merges.
@@ -42,6 +42,11 @@ pub fn positions(indices: &Tensor, size: usize) -> Result<Option<Tensor>> {
     let job =
         Job { x: indices.in_buffer()?, keep: indices.shape()[1], descending: false, wrap: size, gives_items: true };
     Ok(job.run()?.map(|mut results| results.remove(0)))
+}
+
+/// The items that a workgroup holds: a power of two that leaves a little memory over.
+fn room(hardware: &Hardware) -> usize {
+    MAX_ROOM.min(1 << (hardware.can.workgroup_bytes / 8 - 8).ilog2())
 }
 
 struct Job {
@@ -70,8 +75,8 @@ impl Job {
             return Ok(None);
         }
         let stages = match hardware(self.x.device()) {
-            Some(hardware) if len > SHORT_RUN && self.keep <= ROOM / 4 => self.selection(hardware),
-            Some(hardware) if len > SHORT_RUN && !hardware.policy.is_lavapipe() => self.merges(&SELECT, ROOM),
+            Some(hardware) if len > SHORT_RUN && self.keep <= room(hardware) / 4 => self.selection(hardware),
+            Some(hardware) if len > SHORT_RUN && !hardware.policy.is_lavapipe() => self.merges(&SELECT, room(hardware)),
             Some(_) if len > SHORT_RUN => self.merges(&COUNT, SHORT_RUN / 2),
             _ => self.merges(&COUNT, len),
         };
@@ -120,10 +125,13 @@ impl Job {
     fn launch(&self, stage: &Stage, items: Option<&Tensor>, is_last: bool) -> Result<Option<Vec<Tensor>>> {
         let (x, &Stage { family, len, run, keep, result_len }) = (&self.x, stage);
         let (rows, strides) = (x.shape()[0], &x.layout().strides);
-        let wide = hardware(x.device()).filter(|hardware| *family == SELECT && !hardware.policy.is_lavapipe());
-        let threads = wide.map_or(64, |hardware| hardware.can.threads);
-        let mut launcher = Launcher::new(family, x.device());
-        launcher.set("THREADS", threads).set("ROOM", ROOM).set("SHARE", SHARE);
+        let (mut launcher, mut threads) = (Launcher::new(family, x.device()), 64);
+        if let Some(hardware) = hardware(x.device()).filter(|_| *family == SELECT) {
+            let most = if hardware.policy.is_lavapipe() { threads } else { hardware.can.threads };
+            threads = most.min(room(hardware) / 2);
+            launcher.set("ROOM", room(hardware));
+        }
+        launcher.set("THREADS", threads).set("SHARE", SHARE);
         launcher.set("FIRST", items.is_none()).set("LAST", is_last);
         launcher.word("rows", rows).word("len", len).word("run", run).word("keep", keep).word("result_len", result_len);
         if items.is_none() || is_last {
