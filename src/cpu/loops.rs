@@ -127,7 +127,10 @@ impl WithSimd for Fold<'_> {
         let (dtype, is_float_row) = (self.dtype, self.across && self.dtype.is_float());
         // Spelled out, so that the loops are compiled for these few ops only.
         match self.op {
-            Reduction::Sum if is_float_row => self.each_row(sum),
+            Reduction::Sum if is_float_row => self.each_row(
+                #[inline(always)]
+                |total, row| regrouped(total, row, |a, b| a + b),
+            ),
             Reduction::Max if is_float_row => self.each_row(
                 #[inline(always)]
                 |total, row| extreme(total, row, |x, best| x > best),
@@ -157,19 +160,19 @@ fn across_lanes<T: Copy>(lanes: [T; LANES], combine: impl Fn(T, T) -> T) -> T {
 }
 
 #[inline(always)]
-fn in_lanes<T: Copy>(empty: T, values: &[T], combine: impl Fn(T, T) -> T) -> T {
+fn in_lanes<T: Copy>(empty: T, values: &[T], combine: impl Fn(T, T) -> T + Copy) -> T {
     let (mut lanes, (packs, rest)) = ([empty; LANES], values.as_chunks::<LANES>());
     for pack in packs {
         lanes.iter_mut().zip(pack).for_each(|(lane, &x)| *lane = combine(*lane, x));
     }
-    rest.iter().copied().fold(across_lanes(lanes, &combine), &combine)
+    rest.iter().copied().fold(across_lanes(lanes, combine), combine)
 }
 
 #[inline(always)]
-fn sum(total: f32, row: &[f32]) -> f32 {
-    let grouped = total + in_lanes(0.0, row, |a, b| a + b);
+fn regrouped(total: f32, row: &[f32], add: impl Fn(f32, f32) -> f32 + Copy) -> f32 {
+    let grouped = add(total, in_lanes(0.0, row, add));
     // Lanes can overflow both ways where the plain order does not.
-    if grouped.is_finite() { grouped } else { row.iter().fold(total, |total, x| total + x) }
+    if grouped.is_finite() { grouped } else { row.iter().copied().fold(total, add) }
 }
 
 /// Each choice is one instruction, which passes over NaN, so NaN is looked for apart.

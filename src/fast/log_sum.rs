@@ -1,5 +1,7 @@
 //! Cross-entropy's losses from one pass over the logits, in their own type.
 
+use pulp::{Arch, Simd, WithSimd};
+
 use super::{Family, Host, Launcher, hardware};
 use crate::cpu::threads::for_each_part;
 use crate::kernel::math;
@@ -66,18 +68,30 @@ fn on_cpu(mut host: Host) {
 }
 
 /// Combines a function of each value, in lanes that vectorise.
-#[inline(always)]
 fn fold(values: &[f32], empty: f32, each: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    const LANES: usize = 64;
-    pulp::Arch::new().dispatch(
-        #[inline(always)]
-        || {
-            let (mut lanes, (packs, rest)) = ([empty; LANES], values.as_chunks::<LANES>());
-            for pack in packs {
-                lanes.iter_mut().zip(pack).for_each(|(lane, &x)| *lane = combine(*lane, each(x)));
+    Arch::new().dispatch(Fold { values, empty, each, combine })
+}
+
+/// A type and not a closure, which would be compiled apart from the caller that enables the wide vectors.
+struct Fold<'a, E, C> {
+    values: &'a [f32],
+    empty: f32,
+    each: E,
+    combine: C,
+}
+
+impl<E: Fn(f32) -> f32, C: Fn(f32, f32) -> f32> WithSimd for Fold<'_, E, C> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) -> f32 {
+        const LANES: usize = 64;
+        let mut lanes = [self.empty; LANES];
+        for pack in self.values.chunks(LANES) {
+            for (lane, &x) in lanes.iter_mut().zip(pack) {
+                *lane = (self.combine)(*lane, (self.each)(x));
             }
-            lanes.iter_mut().zip(rest).for_each(|(lane, &x)| *lane = combine(*lane, each(x)));
-            lanes.into_iter().fold(empty, &combine)
-        },
-    )
+        }
+        lanes.into_iter().fold(self.empty, self.combine)
+    }
 }

@@ -223,6 +223,13 @@ fn grouping_makes_no_nan() -> Result<()> {
 }
 
 #[test]
+fn a_sum_on_the_cpu_whose_lanes_overflow_is_that_of_the_plain_order() -> Result<()> {
+    let x = Array::from_fn(&[101], |at| [3e38, -3e38][at[0] % 2]);
+    assert_eq!(x.on(&Device::cpu()).sum(0)?.item::<f32>()?, 3e38);
+    Ok(())
+}
+
+#[test]
 fn second_derivatives_of_products_are_right_at_zeros() -> Result<()> {
     let slope_by_last = |y: Tensor, x: &Tensor| y.sum(..)?.grad(&[x])?[0].select(0, -1);
     for device in both() {
