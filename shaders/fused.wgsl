@@ -2,15 +2,15 @@
 // each round of reductions. Plain elementwise work has no loop; a softmax has three.
 //
 // An invocation handles packs of neighbouring elements, either across columns or across rows. A team of invocations
-// shares each row; a workgroup seats several teams. A team of one goes on to further rows. A row that is
-// one pack needs no loop, and stays in registers from one round to the next.
+// shares each row; a workgroup has several teams. A team of one goes on to further rows. A row that is one pack for
+// each member needs no loop, and stays in registers from one round to the next.
 # include "operands.wgsl"
 # from "program.wgsl" import combine, compute, write
 # set row_width = 1 if k.across else k.width
 # set column_width = k.width if k.across else 1
 
 const TEAM = {{ k.team }}u;
-const SEATS = {{ k.threads // k.team }}u;
+const TEAMS = {{ k.threads // k.team }}u;
 
 # if k.team > k.shuffled
 var<workgroup> exchange: array<u32, {{ k.threads }}>;
@@ -25,14 +25,14 @@ fn partner(word: u32, local: u32, distance: u32) -> u32 {
 # endif
 
 fn work(row: u32, member: u32, local: u32, live: bool) {
+    var column = member * {{ k.chunk if k.across else 1 }}u;
     # for x in operands
     # set i = loop.index0
     let origin{{ i }} = params.base{{ i }}{% if x.along == "column" %} + row{{ i }}(row){% endif %};
     # if x.along == "row" or k.whole_rows
-    let places{{ i }} = locate{{ i }}({{ "row" if x.along == "row" else "0u" }});
+    let places{{ i }} = locate{{ i }}({{ "row" if x.along == "row" else "column" }});
     # endif
     # endfor
-    var column = 0u;
     # for pass in loops
 
 {{ compute(values, pass.before, row_width) }}
@@ -57,7 +57,12 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
         # set value = values[id]
         # if k.across
         // The pack is combined in pairs first, so that the loop carries one total.
-        {% for e in range(k.width) %}var part{{ id }}_{{ e }} = {{ value.input | replace("@", e | string) }}; {% endfor %}
+        # for e in range(k.width)
+        var part{{ id }}_{{ e }} = {{ value.input | replace("@", e | string) }};
+        # if k.whole_rows and k.team > 1
+        if column + {{ e // k.chunk * k.chunk }}u * TEAM >= params.column_count { part{{ id }}_{{ e }} = {{ value.identity }}; }
+        # endif
+        # endfor
         # for reach in [1, 2, 4, 8, 16]
         # for e in range(0, k.width, 2 * reach) if e + reach < k.width
         part{{ id }}_{{ e }} = {{ combine(value, "part%d_%d" | format(id, e), "part%d_%d" | format(id, e + reach)) }};
@@ -87,7 +92,7 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
     # if step < k.shuffled
     { let other = subgroupShuffleXor({{ total }}, {{ step }}u);
     # else
-    { let other = bitcast<{{ value.computed }}>(partner(bitcast<u32>({{ total }}), local, {{ step }}u{{ "" if k.across else " * SEATS" }}));
+    { let other = bitcast<{{ value.computed }}>(partner(bitcast<u32>({{ total }}), local, {{ step }}u{{ "" if k.across else " * TEAMS" }}));
     # endif
       {{ total }} = {{ combine(value, total, "other") }}; }
     # endfor
@@ -102,22 +107,34 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
 }
 
 @compute @workgroup_size({{ k.threads }})
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+fn main(
+    @builtin(workgroup_id) id: vec3<u32>,
+    # if k.shuffled > 1
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_size) lanes: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+) {
+    // Nothing promises that lanes follow the workgroup's own numbering.
+    let local = subgroup * lanes + lane;
+    # else
+    @builtin(local_invocation_index) local: u32,
+) {
+    # endif
     let group = group_index(id);
     if group >= params.groups { return; }
     let packs = params.row_count / {{ row_width }}u;
     # if k.team == 1
-    var pack = group * SEATS * params.steps + local;
-    let end = min(packs, (group + 1u) * SEATS * params.steps);
+    var pack = group * TEAMS * params.steps + local;
+    let end = min(packs, (group + 1u) * TEAMS * params.steps);
     if pack >= end { return; }
     loop {
         work(pack * {{ row_width }}u, 0u, local, true);
-        pack += SEATS;
+        pack += TEAMS;
         continuing { break if pack >= end; }
     }
     # else
     // Neighbouring invocations read neighbouring elements. Those past the last row stay for the barriers.
-    let pack = group * SEATS + {{ "local / TEAM" if k.across else "local % SEATS" }};
-    work(min(pack, packs - 1u) * {{ row_width }}u, {{ "local % TEAM" if k.across else "local / SEATS" }}, local, pack < packs);
+    let pack = group * TEAMS + {{ "local / TEAM" if k.across else "local % TEAMS" }};
+    work(min(pack, packs - 1u) * {{ row_width }}u, {{ "local % TEAM" if k.across else "local / TEAMS" }}, local, pack < packs);
     # endif
 }

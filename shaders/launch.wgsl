@@ -8,13 +8,7 @@ enable wgpu_cooperative_matrix;
 
 {{ body }}
 
-# for name, value in settings
-# if value is string
-alias {{ name }} = {{ value }};
-# else
-const {{ name }} = {{ value | lower }}{{ "" if value is boolean else "u" }};
-# endif
-# endfor
+# include "settings.wgsl"
 
 struct Params {
     groups: u32,

@@ -1,23 +1,12 @@
 // What the matmul kernels share. C[batch, m, n] is the sum over k of A[batch, m, k] · B[batch, k, n].
 //
-// Each of batch, m, n and k may be several axes with any strides, so transposes, broadcasts and a convolution's
-// windows are all index functions. Whether an operand is loaded along k or along its other side is fixed here.
+// Each of batch, m, n and k may be several axes with any strides, so transposes, broadcasts and windows are all index
+// functions.
 # include "operands.wgsl"
 # from "program.wgsl" import compute, write
 
-# set number = operands[0].computed
-
-struct Tile { batch: u32, row: u32, column: u32 }
-
-fn tile_of(group: u32) -> Tile {
-    let across = (params.n_count + {{ k.tile_columns - 1 }}u) / {{ k.tile_columns }}u;
-    let down = (params.m_count + {{ k.tile_rows - 1 }}u) / {{ k.tile_rows }}u;
-    let within = group % (across * down);
-    return Tile(group / (across * down), within / across * {{ k.tile_rows }}u, within % across * {{ k.tile_columns }}u);
-}
-
 // Runs the fused elementwise ops on a pack of finished sums along n, and stores the results.
-fn finish(batch: u32, row: u32, column: u32, sums: array<{{ number }}, {{ k.pack }}>) {
+fn finish_pack(batch: u32, row: u32, column: u32, sums: array<{{ operands[0].computed }}, {{ k.pack }}>) {
     # for x in operands[2:]
     # set i = loop.index + 1
     let origin{{ i }} = params.base{{ i }} + batch{{ i }}(batch) + m{{ i }}(min(row, params.m_count - 1u));

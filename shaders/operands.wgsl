@@ -77,18 +77,19 @@ fn {{ span.name }}{{ i }}(index: u32) -> u32 {
 # set halves = x.stored == "f16" and x.unit > 1
 # set runs = x.width // x.run
 # set places = "array<u32, " ~ runs ~ ">"
+# if not x.whole_pack
 // Past the end of the range it repeats the last run.
 fn locate{{ i }}(index: u32) -> {{ places }} {
     let last = params.{{ x.along }}_count - {{ x.run }}u;
-    return {{ places }}({% for run in range(runs) %}{{ along }}(min(index + {{ run * x.run }}u, last)), {% endfor %});
+    return {{ places }}({% for run in range(runs) %}{{ along }}(min(index + {{ run * x.run // x.chunk * x.spread + run * x.run % x.chunk }}u, last)), {% endfor %});
 }
 
 # set step = " * params." ~ along ~ "[0].y" if x.spacing == "strided" else ""
 # if x.written
 fn store{{ i }}(origin: u32, places: {{ places }}, index: u32, pack: {{ pack }}) {
     # for e in range(0, x.width, x.unit)
-    # if x.overhangs and e % x.run == 0 and e > 0
-    if index + {{ e }}u >= params.{{ x.along }}_count { return; }
+    # if x.overhangs and e % x.run == 0
+    if index + {{ e // x.chunk * x.spread + e % x.chunk }}u >= params.{{ x.along }}_count { return; }
     # endif
     {{ data }}[(origin + places[{{ e // x.run }}]) / {{ x.unit }}u + {{ e % x.run // x.unit }}u{{ step }}] = {{ buffers[x.buffer].element }}(
         # for part in range(e, e + x.unit, 2 if x.paired or halves else 1)
@@ -124,6 +125,7 @@ fn load{{ i }}(origin: u32, places: {{ places }}) -> {{ pack }} {
         # endfor
     );
 }
+# endif
 # endif
 
 # endfor

@@ -180,14 +180,14 @@ impl Backend {
                 let words = gpu.start_read(storage.on_gpu(), DType::Bool, 0..1);
                 Verdict::of(async move { judge(words.await?) })
             }
-            Self::Cpu(cpu) => Verdict::of(std::future::ready(judge(cpu.read(storage.on_cpu(), 0..1)))),
+            Self::Cpu(cpu) => Verdict::of(std::future::ready(cpu.read(storage.on_cpu(), 0..1).and_then(judge))),
         }
     }
 
     pub async fn read(&self, storage: &Storage, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
         match self {
             Self::Gpu(gpu) => gpu.read(storage.on_gpu(), dtype, range).await,
-            Self::Cpu(cpu) => Ok(cpu.read(storage.on_cpu(), range)),
+            Self::Cpu(cpu) => cpu.read(storage.on_cpu(), range),
         }
     }
 

@@ -181,8 +181,6 @@ impl Node {
         let _inputs = std::mem::replace(&mut *self.state(), State::Ready(stored));
     }
 
-    pub fn pin(&self) {}
-
     fn take_inputs(&mut self) -> Inputs {
         match self.state.get_mut() {
             State::Pending { inputs, .. } => std::mem::take(inputs),

@@ -74,7 +74,8 @@ pub use tune::Tuned;
     include_str!("../docs/guide.md"),
     include_str!("../docs/ops.md"),
     include_str!("../docs/files.md"),
-    include_str!("../docs/gpt2.md"),
+    include_str!("../docs/language-models.md"),
+    include_str!("../docs/your-data.md"),
     include_str!("../docs/browser.md"),
     include_str!("../docs/distributed.md")
 )]

@@ -28,6 +28,9 @@ pub struct DeviceOptions {
     #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux moves them"))]
     pub(crate) free_driver_threads: bool,
     pub(crate) print_plans: bool,
+    /// Fragments are loaded in the wrong order, as by a faulty driver.
+    #[cfg(test)]
+    pub(crate) spoils_tensor_cores: bool,
 }
 
 #[derive(Clone, Debug, Default)]

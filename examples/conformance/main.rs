@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
-use tilegrad::{Device, DeviceOptions, Tiling};
+use tilegrad::{AdapterClass, Device, DeviceOptions, Tiling};
 
 use case::Case;
 
@@ -23,6 +23,9 @@ struct Arguments {
     /// The shape of the GPU's kernels, in place of the adapter's default.
     #[arg(long, value_enum)]
     tiling: Option<TilingKind>,
+    /// Choose kernels as for this class of adapter, such as nvidia, apple or browser.
+    #[arg(long, value_name = "CLASS")]
+    policy: Option<AdapterClass>,
     /// Use no optional features, and limits so low that small tensors take the split paths.
     #[arg(long)]
     constrained: bool,
@@ -52,6 +55,7 @@ enum TilingKind {
 impl Arguments {
     fn open(&self) -> tilegrad::Result<Device> {
         let options = DeviceOptions::new().constrained(self.constrained).print_plans(self.print_plans);
+        let options = self.policy.into_iter().fold(options, DeviceOptions::policy);
         let options = match self.tiling {
             Some(TilingKind::Workgroup) => options.tiling(Tiling::Workgroup),
             Some(TilingKind::Register) => options.tiling(Tiling::Register),

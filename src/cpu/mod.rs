@@ -138,10 +138,10 @@ impl Cpu {
         Ok(lease)
     }
 
-    pub fn read(&self, buffer: &Buffer, range: Range<usize>) -> Vec<u32> {
+    pub fn read(&self, buffer: &Buffer, range: Range<usize>) -> Result<Vec<u32>> {
         self.pool.counters(|counters| counters.readbacks += 1);
         // SAFETY: the caller holds the storage, and a plan overwrites only what has no holder.
-        unsafe { buffer.buffer.as_slice()[range].to_vec() }
+        crate::error::gather(unsafe { &buffer.buffer.as_slice()[range] }.iter().copied())
     }
 
     pub fn run(&self, tasks: &[Task], slots: &[&Buffer], arguments: &[u32], mut profile: Option<&mut Profile>) {

@@ -13,6 +13,7 @@
 //! Workgroup memory and fresh outputs hold rubbish at first.
 
 pub mod attention;
+pub mod convolution;
 pub mod decode;
 pub mod log_sum;
 pub mod lstm_cell;
@@ -149,12 +150,18 @@ impl Launcher {
 }
 
 impl Tensor {
+    /// Whether its buffer does, as a program's own may. A wide load would miss the last elements.
+    pub(crate) fn ends_within_a_pack(&self) -> bool {
+        matches!(&*self.view().node.state(), State::Ready(stored) if !stored.storage.bytes().is_multiple_of(16))
+    }
+
     /// The same values with no gradient, in a buffer of whole 16-byte packs. A constant or a range has none.
     pub(crate) fn in_buffer(&self) -> Result<Self> {
-        // A program's own buffer may end within a pack.
-        let node = &self.view().node;
-        let is_ragged = matches!(&*node.state(), State::Ready(stored) if !stored.storage.bytes().is_multiple_of(16));
-        if is_ragged || node.is_implicit() { self.detach().copy() } else { Ok(self.detach()) }
+        if self.ends_within_a_pack() || self.view().node.is_implicit() {
+            self.detach().copy()
+        } else {
+            Ok(self.detach())
+        }
     }
 }
 

@@ -51,3 +51,28 @@ fn products_are_exact(device: &Device) -> Result<bool> {
         .into_iter()
         .all(|(row, column)| [product[row * SIDE + column], turned[column * SIDE + row]] == [plain(row, column); 2]))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{AdapterClass, ConvOptions, DType, Device, DeviceOptions, Result, Tensor};
+
+    #[test]
+    fn tensor_cores_that_are_wrong_give_way_to_plain_tiles() -> Result<()> {
+        let results = |device: &Device| -> Result<[Vec<f32>; 2]> {
+            let x = Tensor::arange(0, 2048, 1, device)?.remainder(5)?.cast(DType::F16)?;
+            x.eval()?;
+            let (matrix, image) = (x.reshape([32, 64])?, x.reshape([8, 16, 4, 4])?);
+            Ok([matrix.matmul(&matrix.t()?)?.to_vec()?, image.conv2d(&image, ConvOptions::new().padding(1))?.to_vec()?])
+        };
+        for spoils_tensor_cores in [false, true] {
+            let device = Device::gpu_with(&DeviceOptions {
+                spoils_tensor_cores,
+                ..DeviceOptions::new().policy(AdapterClass::Nvidia)
+            })?;
+            assert_eq!(results(&device)?, results(&Device::cpu())?);
+            let has_them = super::super::hardware(&device).is_some_and(|hardware| hardware.tensor_cores.is_some());
+            assert_eq!(device.counters().tensor_core_flops > 0, has_them && !spoils_tensor_cores);
+        }
+        Ok(())
+    }
+}

@@ -1,10 +1,11 @@
 //! Cutting a kernel until each part fits the device: its bindings, its loop budget and its watchdog.
 
-use super::element_bytes;
 use super::hardware::Hardware;
 use super::kernels::{fused, matmul};
+use super::{element_bytes, lavapipe};
 use crate::DType;
-use crate::kernel::{Body, Kernel, Slot};
+use crate::kernel::{Body, Kernel, Operand, Slot};
+use crate::layout::Shape;
 
 /// What moving one element costs, in floating-point operations.
 const ELEMENT_COST: f64 = 32.0;
@@ -30,7 +31,8 @@ pub fn fit(kernel: Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Vec<Ke
         _ => into_windows(&kernel, hardware, slots)
             .or_else(|| into_short_loops(&kernel, hardware, slots))
             .or_else(|| into_short_dispatches(&kernel, hardware))
-            .or_else(|| into_panels(&kernel, hardware, slots))
+            .or_else(|| lavapipe::into_panels(&kernel, hardware, slots))
+            .or_else(|| into_blocks(&kernel, hardware))
             .or_else(|| into_whole_packs(&kernel, hardware)),
     };
     match parts {
@@ -96,10 +98,36 @@ fn into_short_dispatches(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Ker
     Some(kernel.halves(longest_row_axis(kernel).filter(|_| too_much)?).into())
 }
 
-fn into_panels(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
-    let (factor, axis) =
-        matches!(kernel.body, Body::Matmul(_)).then(|| matmul::scattered_factor(kernel, hardware))??;
-    Some(kernel.with_panels(factor, axis, matmul::PANEL, slots).into())
+/// Walks an elementwise kernel in blocks if an operand is transposed, so that neighbouring invocations use the whole
+/// of each cache line on both sides. Ragged edges become kernels of their own, which only a large one repays.
+fn into_blocks(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
+    const BLOCK: [usize; 2] = [32, 16];
+    const LARGE: usize = 1 << 20;
+    if hardware.policy.is_lavapipe() || !matches!(kernel.body, Body::Fused(_)) || kernel.columns() > 1 {
+        return None;
+    }
+    let last = (0..kernel.row_rank).rfind(|&axis| kernel.shape[axis] > 1)?;
+    let crossing = |operand: &Operand| {
+        let strides = &operand.layout.strides;
+        let fastest = (0..last).find(|&axis| strides[axis].abs() == 1 && kernel.shape[axis] >= BLOCK[0]);
+        fastest.filter(|_| operand.slot.is_some() && strides[last].abs() > 1 && kernel.shape[last] >= 2 * BLOCK[1])
+    };
+    let axes = [kernel.operands.iter().find_map(crossing)?, last];
+    if let Some((axis, block)) = axes.into_iter().zip(BLOCK).find(|&(axis, block)| kernel.shape[axis] % block > 0) {
+        let whole = kernel.shape[axis] / block * block;
+        let parts = || vec![kernel.part(axis, 0, whole), kernel.part(axis, whole, kernel.shape[axis] - whole)];
+        return (kernel.rows() >= LARGE).then(parts);
+    }
+    let mut blocked = kernel.clone();
+    let inner = [axes[0] + 1, axes[1] + 2];
+    let order: Shape = (0..kernel.shape.len() + 2).filter(|axis| !inner.contains(axis)).chain(inner).collect();
+    for operand in &mut blocked.operands {
+        operand.layout.split_axis(axes[1], BLOCK[1]);
+        operand.layout.split_axis(axes[0], BLOCK[0]);
+        operand.layout = operand.layout.permute(&order);
+    }
+    (blocked.shape, blocked.row_rank) = (blocked.operands[0].layout.shape.clone(), order.len());
+    Some(vec![blocked])
 }
 
 /// Takes the last few elements off a long elementwise kernel of odd length, so that the rest moves in whole packs.

@@ -54,9 +54,11 @@ impl Gpu {
 
     fn pipeline(&self, shader: &Shader) -> Result<Pipeline> {
         let source = shader.source()?;
+        #[cfg(test)]
+        let source = if self.options.spoils_tensor_cores { source.replace("coopLoadT<", "coopLoad<") } else { source };
         log::trace!(target: "tilegrad::shaders", "{source}");
         if self.options.print_plans {
-            crate::plan::print(format_args!("{source}"));
+            crate::error::note!("{source}");
         }
         // wgpu's own error leaves out the compiler's message.
         let explain = |error| super::user::parse(&source).err().unwrap_or(error);

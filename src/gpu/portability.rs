@@ -122,7 +122,7 @@ fn translate(variant: &Variant, number: usize) {
     let (_, metal) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
     assert!(metal.entry_point_names.iter().all(Result::is_ok), "{:?}", metal.entry_point_names);
     // DX12 has no cooperative matrices.
-    if variant.file() != "matmul_cooperative.wgsl" {
+    if !source.contains("wgpu_cooperative_matrix") {
         let (options, pipeline) =
             (hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() }, Default::default());
         let direct3d = hlsl::Writer::new(&mut String::new(), &options, &pipeline).write(&module, &info, None).unwrap();
@@ -143,7 +143,7 @@ fn every_variant_translates_to_spirv_msl_and_hlsl() -> Result<()> {
     }
 
     let files: BTreeSet<&str> = all.iter().map(Variant::file).collect();
-    assert_eq!(files.len(), 5, "a kernel family is not reached: {files:?}");
+    assert_eq!(files.len(), 4, "a kernel family is not reached: {files:?}");
     let used: HashSet<&Instr> =
         all.iter().flat_map(|variant| &variant.program.values).map(|value| &value.instr).collect();
     for op in Unary::ALL.iter().copied().map(Map::Unary).chain(Binary::ALL.iter().copied().map(Map::Binary)) {

@@ -33,40 +33,6 @@ impl Kernel {
         )
     }
 
-    /// A copy of one of a matmul's factors, and the matmul on that copy. The copy is in panels, each `width` along the
-    /// row axis `axis` and holding all its terms one after another.
-    pub fn with_panels(&self, factor: usize, axis: usize, width: usize, slots: &mut Vec<Slot>) -> [Self; 2] {
-        let mut product = self.clone();
-        product.shape[axis] /= width;
-        product.shape.insert(axis + 1, width);
-        product.row_rank += 1;
-        product.operands.iter_mut().for_each(|operand| operand.layout.split_axis(axis, width));
-
-        let source = product.operands[factor].clone();
-        let outer = (0..product.shape.len()).filter(|&other| other != axis + 1 && source.moves_along(&[other]));
-        let order: Shape = outer.chain([axis + 1]).collect();
-        let source = Operand { layout: source.layout.permute(&order), ..source };
-        let panels = Layout::contiguous(&source.layout.shape);
-        let slot = Some(keep(slots, Slot { len: panels.len(), dtype: source.dtype }));
-        let mut layout = Layout::repeated(&product.shape);
-        order.iter().zip(&panels.strides).for_each(|(&axis, &stride)| layout.strides[axis] = stride);
-        product.operands[factor] = Operand { slot, dtype: source.dtype, layout, shift: None, written: false };
-
-        let mut program = Program::default();
-        let loaded = program.push(Instr::Load(0), source.dtype);
-        program.stores = vec![(1, program.push(Instr::Map(Map::Cast, [loaded].into_iter().collect()), source.dtype))];
-        let (shape, target) =
-            (panels.shape.clone(), Operand { layout: panels, written: true, ..product.operands[factor].clone() });
-        let copy = Self {
-            row_rank: shape.len(),
-            shape,
-            operands: vec![source, target],
-            scalars: Vec::new(),
-            body: Body::Fused(program),
-        };
-        [copy, product]
-    }
-
     /// Reduces at most about `terms` columns at a time: see [`in_stages`](Self::in_stages).
     pub fn in_stages_of(&self, terms: usize, slots: &mut Vec<Slot>) -> Vec<Self> {
         let axis = self.column_axes().into_iter().find(|&axis| self.shape[axis] > 1).unwrap_or(self.row_rank);

@@ -7,7 +7,6 @@ mod fuse;
 mod group;
 mod trace;
 
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -16,6 +15,7 @@ use rustc_hash::FxHashMap;
 use web_time::Instant;
 
 use crate::backend::{Backend, Compiled, Ending, Profiling, Storage};
+use crate::error::note;
 use crate::gpu::Timings;
 use crate::graph::{Node, Op, State, Stored};
 use crate::profile::Profile;
@@ -147,18 +147,13 @@ impl Evaluator {
         let sizes: Vec<u64> = slots.iter().map(|&slot| self.backend.bytes_of(slot)).collect();
         let (sources, slots) = assign::assign(trace, &kernels, &sizes, &inputs, &outputs);
         if self.print_plans {
-            print(format_args!("plan: {} nodes, {} kernels, {} buffers", trace.len(), kernels.len(), sources.len()));
+            note!("plan: {} nodes, {} kernels, {} buffers", trace.len(), kernels.len(), sources.len());
             for kernel in &kernels {
                 let buffers = |written: bool| -> Vec<usize> {
                     let operands = kernel.operands.iter().filter(|operand| operand.written == written);
                     operands.filter_map(|operand| Some(slots[operand.slot?])).collect()
                 };
-                print(format_args!(
-                    "  {}: buffers {:?} -> {:?}",
-                    kernel.summary(|_| 0).name,
-                    buffers(false),
-                    buffers(true)
-                ));
+                note!("  {}: buffers {:?} -> {:?}", kernel.summary(|_| 0).name, buffers(false), buffers(true));
             }
         }
         self.backend.update_counters(|counters| counters.plans_built += 1);
@@ -205,11 +200,6 @@ impl Evaluator {
         }
         Ok(())
     }
-}
-
-/// A line for [`DeviceOptions::print_plans`]. A closed standard error is no reason to stop.
-pub fn print(line: std::fmt::Arguments) {
-    drop(writeln!(std::io::stderr(), "{line}"));
 }
 
 /// The kernels behind a node, before any device has cut them to fit.

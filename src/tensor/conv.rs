@@ -1,10 +1,11 @@
-//! Convolutions: a contraction of the filters with a view of the input's windows, on the matmul kernels.
+//! Convolutions. The composed form is a contraction of the filters with a view of the padded input's windows.
 
 use super::Tensor;
 use super::call::op;
 use super::tape::{Rule, no_grad};
 use crate::Result;
 use crate::error::ensure;
+use crate::fast::convolution::{Convolution, Wanted};
 use crate::layout::Layout;
 
 /// A size for height and width: one `usize` for both, or `[height, width]`.
@@ -131,8 +132,18 @@ impl Tensor {
                 Some(channels) == group_channels.checked_mul(groups) && out % groups == 0,
                 "{channels} channels in {groups} groups do not fit {out} filters of {group_channels} channels"
             );
-            let dtype = self.dtype().max(filters.dtype());
+            let dtype = self.dtype().promote(filters.dtype());
             let (x, filters) = (self.cast(dtype)?, filters.cast(dtype)?);
+            let size = |axis: usize| {
+                let padded =
+                    options.padding[axis].iter().try_fold(x.shape()[axis + 2], |size, &pad| size.checked_add(pad))?;
+                Some(padded.checked_sub(options.reach([height, width], axis))? / options.stride[axis] + 1)
+            };
+            let output = [x.shape()[0], out, size(0).unwrap_or(0), size(1).unwrap_or(0)];
+            let convolution = Convolution { input: x.dims()?, filters: filters.dims()?, output, options };
+            if convolution.suits(dtype, x.device()) {
+                return convolution.run(Wanted::Output, [&x, &filters]);
+            }
             if options.stride != [1, 1] {
                 // Here the composed gradient is the cheap one: it touches only the windows that exist.
                 return x.pad(&options.padding, 0.0)?.correlate(&filters, options);
@@ -171,6 +182,14 @@ impl Tensor {
             let size = [0, 1].map(|axis| covered[axis].saturating_add(options.output_padding[axis]));
             let shape = [batch, groups.saturating_mul(out), size[0], size[1]];
             super::checked_len(&shape)?;
+            let kept =
+                [0, 1].map(|axis| options.padding[axis].iter().fold(size[axis], |size, &pad| size.saturating_sub(pad)));
+            ensure!(!kept.contains(&0), "padding {:?} leaves nothing", options.padding);
+            let input = [batch, shape[1], kept[0], kept[1]];
+            let convolution = Convolution { input, filters: filters.dims()?, output: self.dims()?, options };
+            if convolution.suits(self.dtype().promote(filters.dtype()), self.device()) {
+                return convolution.run(Wanted::Input, [filters, self]);
+            }
 
             let x = self.reshaped(&[batch, groups, channels / groups, 1, down, across, 1, 1])?;
             let patches =
@@ -180,9 +199,8 @@ impl Tensor {
             let patches = patches.reshaped(&windows.shape)?;
             let mut result =
                 Self::constant(0.0, patches.dtype(), &shape, self.device()).update(windows, &patches, true)?;
-            for (axis, [before, after]) in options.padding.into_iter().enumerate() {
-                ensure!(before.saturating_add(after) < size[axis], "padding {:?} leaves nothing", options.padding);
-                result = result.narrow(axis + 2, before, size[axis] - before - after);
+            for (axis, [before, _]) in options.padding.into_iter().enumerate() {
+                result = result.narrow(axis + 2, before, kept[axis]);
             }
             Ok(result)
         })

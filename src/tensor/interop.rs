@@ -56,7 +56,7 @@ impl WgslOp {
     ) -> Result<Tensor> {
         op("WgslOp::call", inputs, || {
             let given: Vec<DType> =
-                inputs.iter().map(|x| x.dtype()).chain([dtype]).map(|d| d.max(DType::I32)).collect();
+                inputs.iter().map(|x| x.dtype()).chain([dtype]).map(|d| d.promote(DType::I32)).collect();
             ensure!(given == self.bindings, "the shader binds {:?}, not {given:?}", self.bindings);
             ensure!(inputs.iter().all(|x| !x.is_empty()), "an empty tensor cannot be bound");
             let (device, len) = (inputs[0].device(), checked_len(shape.as_ref())?);

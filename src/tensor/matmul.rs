@@ -77,7 +77,7 @@ impl Tensor {
     pub(crate) fn contract_in_order(&self, other: &Self, axes: &[usize], order: &[usize]) -> Result<Self> {
         let domain = broadcast_shapes(self.shape(), other.shape())
             .ok_or_else(|| Error::invalid("", "the batch axes do not broadcast"))?;
-        let dtype = self.dtype().max(other.dtype()).max(DType::I32);
+        let dtype = self.dtype().promote(other.dtype()).promote(DType::I32);
         let (a, b) = (self.cast(dtype)?, other.cast(dtype)?);
         let terms = count(&axes.iter().map(|&axis| domain[axis]).collect::<Shape>());
         if terms == 1 {
@@ -100,7 +100,11 @@ impl Tensor {
             let arranged = |x: &Self| {
                 x.view_as(x.layout().broadcast(&domain).permute(order).permute(&moved_last(&summed, order.len())))
             };
-            let inputs = smallvec![arranged(&a), arranged(&b)];
+            let loadable = |x: &Self| x.ends_within_a_pack().then(|| x.in_buffer()).transpose();
+            let inputs = smallvec![
+                arranged(loadable(&a)?.as_ref().unwrap_or(&a)),
+                arranged(loadable(&b)?.as_ref().unwrap_or(&b))
+            ];
             Self::record(Op::Contract { rank: axes.len() }, inputs, dtype, &shape, self.device())?
         };
         Ok(result.permuted(&inverse(order)).made_by(Rule::Contract, &[&a, &b]))

@@ -97,8 +97,7 @@ fn cooperative_matrices_are_used_where_the_adapter_has_them() {
     let rounded = expected.iter().map(|&x| if dtype == DType::F16 { crate::f16::from_f32(x).to_f32() } else { x });
     let trial = trial(&device, &run, rounded.collect());
     let used = trial.classes().unwrap().iter().any(|(_, candidates)| candidates[0].contains("cooperative"));
-    let offered = device.backend().gpu().unwrap().hardware().cooperative.is_some();
-    eprintln!("cooperative matrices on {device}: {offered}");
+    let offered = device.backend().gpu().unwrap().hardware().tensor_cores.is_some();
     assert_eq!(used, offered);
     assert_eq!(run().unwrap().to_vec::<f32>().unwrap(), trial.expected);
 }

@@ -100,7 +100,7 @@ impl DeviceArgs {
             probe.map_err(|error| tilegrad::Error::file(path, error))?;
         }
         let (result, profile) = device.profile(body)?;
-        eprintln!("{profile}");
+        note!("{profile}");
         path.iter().try_for_each(|path| profile.write_trace(path))?;
         result
     }

@@ -4,28 +4,30 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Family, Geometry, operand};
+use super::{Family, Geometry, Packing, operand};
 use crate::gpu::hardware::Hardware;
+use crate::gpu::lavapipe;
 use crate::gpu::tuning::size_bucket;
 use crate::kernel::{Kernel, Program};
 
 /// Less work than this takes less time than a dispatch does, so it gets the plainest shader.
 const TRIVIAL: usize = 256;
-/// From here on, a software adapter's reductions gain from packs that take several loads.
-const LARGE: usize = 1 << 19;
 /// The most scalar ops in a shader, pack included, which bounds the time that it takes to compile.
 const MAX_UNROLLED_OPS: usize = 320;
 /// A row up to this long is held in one invocation's registers.
 const SHORT_ROW: usize = 16;
-/// The elements that a software adapter's workgroup should handle, to be worth starting.
-const GROUP_ELEMENTS: usize = 4096;
+/// The most elements of a longer row that one invocation holds, and how many of them it would rather hold.
+const MAX_HELD: usize = 32;
+const FEW_HELD: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-pub struct Shape {
+pub struct Teams {
     /// Packs lie across a row's columns, rather than across rows.
     pub across: bool,
     width: usize,
-    /// A pack is all of a row.
+    /// A pack is made of chunks of this many neighbours, and the team's chunks take turns along the row.
+    chunk: usize,
+    /// The team's packs are all of a row, which stays in registers from one pass to the next.
     whole_rows: bool,
     team: usize,
     threads: usize,
@@ -33,17 +35,17 @@ pub struct Shape {
     shuffled: usize,
 }
 
-impl fmt::Display for Shape {
+impl fmt::Display for Teams {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "packs of {}, teams of {}, workgroups of {}", self.width, self.team, self.threads)
     }
 }
 
-impl Shape {
+impl Teams {
     /// The packs of rows, and of one row's columns.
     fn packs(&self, kernel: &Kernel) -> (usize, usize) {
         if self.across {
-            (kernel.rows(), kernel.columns() / self.width)
+            (kernel.rows(), kernel.columns().div_ceil(self.width))
         } else {
             (kernel.rows() / self.width, kernel.columns())
         }
@@ -59,21 +61,47 @@ impl Shape {
 pub fn widest(kernel: &Kernel, hardware: &Hardware) -> usize {
     let ops = kernel.program().map_or(1, |program| program.values.len());
     let elements = kernel.rows().saturating_mul(kernel.columns());
-    let most = match hardware.policy.is_lavapipe() {
-        true if elements >= LARGE && kernel.columns() > 1 => 32,
-        true => 8,
-        false => 4,
-    };
+    let most = if hardware.policy.is_lavapipe() { lavapipe::rows::widest_pack(kernel) } else { 4 };
     if elements <= TRIVIAL { 1 } else { 1 << (MAX_UNROLLED_OPS / ops).clamp(1, most).ilog2() }
 }
 
-/// The shapes that can run a kernel, the default first.
-fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Shape> {
+/// One of a few sizes of team, so that changing shapes build few shaders.
+fn few_sizes(most: usize) -> usize {
+    [256, 32, 8].into_iter().find(|&size| size <= most).unwrap_or(1)
+}
+
+/// Teams that read each row once, if one fits their registers.
+fn holding_rows(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Option<Teams> {
+    let (columns, threads) = (kernel.columns(), hardware.can.threads);
+    if hardware.policy.is_lavapipe() || columns <= SHORT_ROW || !kernel.runs_across_columns() {
+        return None;
+    }
+    let team = [8, 32, 64, threads].into_iter().find(|team| team * FEW_HELD >= columns).unwrap_or(threads);
+    let width = columns.div_ceil(team).next_multiple_of(4);
+    let chunk = if columns.is_multiple_of(4) { 4 } else { 1 };
+    let shuffled = hardware.subgroup().unwrap_or(1).min(team);
+    let fits = width <= MAX_HELD && width * program.values.len() <= 4 * MAX_UNROLLED_OPS;
+    fits.then_some(Teams { across: true, width, chunk, whole_rows: true, team, threads, shuffled })
+}
+
+/// The teams that can run a kernel, the default first.
+fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Teams> {
     let (rows, columns, passes) = (kernel.rows(), kernel.columns(), kernel.passes(program).loops.len());
     let short = (2..=SHORT_ROW).contains(&columns) && columns * program.values.len() <= 2 * MAX_UNROLLED_OPS;
-    if short && (passes > 1 || kernel.runs_across_columns()) {
-        let threads = if hardware.policy.is_lavapipe() { 8 } else { 64 };
-        return vec![Shape { across: true, width: columns, whole_rows: true, team: 1, threads, shuffled: 1 }];
+    if short && rows * columns > TRIVIAL && (passes > 1 || kernel.runs_across_columns()) {
+        let threads = if hardware.policy.is_lavapipe() { lavapipe::LANES } else { 64 };
+        return vec![Teams {
+            across: true,
+            width: columns,
+            chunk: columns,
+            whole_rows: true,
+            team: 1,
+            threads,
+            shuffled: 1,
+        }];
+    }
+    if let Some(teams) = holding_rows(kernel, program, hardware).filter(|_| passes > 1) {
+        return vec![teams];
     }
     let across = columns > 1 && (rows == 1 || (columns >= SHORT_ROW && kernel.runs_across_columns()));
     let along = if across { kernel.column_axes() } else { kernel.row_axes() };
@@ -86,83 +114,78 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Sh
     widths.retain(|&width| width <= widest(kernel, hardware) && kernel.size_along(&along).is_multiple_of(width));
     widths.sort_by(|&a, &b| cost(a).total_cmp(&cost(b)));
 
-    let shape = |width: usize, team: usize, threads: usize| {
+    let teams = |width: usize, team: usize, threads: usize| {
         let shuffled = if across { hardware.subgroup().unwrap_or(1).min(team) } else { 1 };
-        Shape { across, width, whole_rows: false, team, threads: threads.max(team), shuffled }
+        Teams { across, width, chunk: width, whole_rows: false, team, threads: threads.max(team), shuffled }
     };
-    let (row_packs, column_packs) = shape(widths[0], 1, 1).packs(kernel);
-    let (team, threads) = match hardware.policy.is_lavapipe() {
-        true if across && hardware.subgroup().is_some() && rows < 64 => (8, 8),
-        true => (1, 8),
-        false => {
-            let filling = hardware.policy.busy_invocations / row_packs;
-            (
-                if across { (column_packs / 4).max(filling) } else { filling.min(column_packs / 4).min(32) },
-                hardware.can.threads,
-            )
-        }
+    let (row_packs, column_packs) = teams(widths[0], 1, 1).packs(kernel);
+    let filling = hardware.policy.busy_invocations / row_packs;
+    let (team, threads) = match (hardware.policy.is_lavapipe(), across) {
+        (true, _) => (lavapipe::rows::team(kernel, across, hardware), lavapipe::LANES),
+        (false, true) => (few_sizes((column_packs / 4).max(filling).min(column_packs)), hardware.can.threads),
+        (false, false) => (few_sizes(filling.min(column_packs / 4).min(32)), hardware.can.threads),
     };
     let needed = (passes * column_packs).div_ceil(hardware.can.loop_steps).next_power_of_two();
     let team = if passes > 1 { team.max(needed) } else { team };
-    let mut shapes =
-        vec![shape(widths[0], 1 << team.min(column_packs).clamp(1, hardware.can.threads).ilog2(), threads)];
+    let mut options =
+        vec![teams(widths[0], 1 << team.min(column_packs).clamp(1, hardware.can.threads).ilog2(), threads)];
     for (&width, threads) in widths.iter().take(3).flat_map(|width| [(width, 8), (width, 64), (width, 256)]) {
-        for other in [1, 8, 32, threads].map(|team| shape(width, team, threads)) {
+        for other in [1, 8, 32, threads].map(|team| teams(width, team, threads)) {
             let fits =
                 other.team <= other.packs(kernel).1 && passes * other.steps_in_row(kernel) <= hardware.can.loop_steps;
-            if fits && other.threads <= hardware.can.threads && !shapes.contains(&other) {
-                shapes.push(other);
+            if fits && other.threads <= hardware.can.threads && !options.contains(&other) {
+                options.push(other);
             }
         }
     }
-    shapes
+    options
 }
 
 /// How many terms to reduce at a time, if one stage would loop too long or leave the device idle.
 pub fn terms_at_once(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Option<usize> {
     const FEW_STEPS: usize = 64;
-    let shape = candidates(kernel, program, hardware)[0];
-    let (steps, invocations) = (shape.steps_in_row(kernel), shape.packs(kernel).0 * shape.team);
+    let teams = candidates(kernel, program, hardware)[0];
+    let (steps, invocations) = (teams.steps_in_row(kernel), teams.packs(kernel).0 * teams.team);
     let idle = hardware.policy.busy_invocations / invocations;
-    // A software adapter gains a core or two from a second stage, which only a long row repays.
-    let least = if hardware.policy.is_lavapipe() { 16 * FEW_STEPS } else { FEW_STEPS };
+    let least = if hardware.policy.is_lavapipe() { lavapipe::rows::LEAST_STEPS } else { FEW_STEPS };
     let wanted = (steps / idle.max(1)).max(least).min(hardware.can.loop_steps);
     let splits = steps > hardware.can.loop_steps || steps >= 2 * wanted;
     (splits && kernel.is_single_pass()).then(|| kernel.columns() / steps.div_ceil(wanted))
 }
 
 pub(super) fn geometry(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Geometry {
-    let shapes = candidates(kernel, program, hardware);
+    let options = candidates(kernel, program, hardware);
     let kind = if kernel.columns() == 1 {
         "map"
-    } else if shapes[0].across {
+    } else if options[0].across {
         "across"
     } else {
         "down"
     };
     let class = format!("{kind} {}x{}", size_bucket(kernel.rows()), size_bucket(kernel.columns()));
-    let shape = hardware.tuning.choose(class, &shapes);
+    let teams = hardware.tuning.choose(class, &options);
 
-    let seated = shape.packs(kernel).0.div_ceil(shape.threads / shape.team);
-    let steps = if shape.team == 1 && hardware.policy.is_lavapipe() {
-        let row_steps = 1 + kernel.passes(program).loops.len() * shape.steps_in_row(kernel);
-        let per_step = shape.threads * shape.width * shape.steps_in_row(kernel);
-        let spare = seated * shape.threads / hardware.policy.busy_invocations;
-        (GROUP_ELEMENTS / per_step).min(spare).min(hardware.can.loop_steps / row_steps).max(1)
+    let groups = teams.packs(kernel).0.div_ceil(teams.threads / teams.team);
+    let steps = if teams.team == 1 && hardware.policy.is_lavapipe() {
+        let loop_steps = 1 + kernel.passes(program).loops.len() * teams.steps_in_row(kernel);
+        lavapipe::rows::turns(groups, teams.threads * teams.width * teams.steps_in_row(kernel), loop_steps, hardware)
     } else {
         1
     };
     let columns = kernel.column_axes();
-    let pack = |operand: &crate::kernel::Operand| match (shape.across, operand.moves_along(&columns)) {
-        (true, true) => ("column", shape.width),
-        (true, false) => ("row", 1),
-        (false, _) => ("row", shape.width),
+    let pack = |operand: &crate::kernel::Operand| match (teams.across, operand.moves_along(&columns)) {
+        (true, true) if teams.whole_rows && teams.team > 1 => {
+            Packing { chunk: teams.chunk, spread: teams.team * teams.chunk, ..Packing::new("column", teams.width) }
+        }
+        (true, true) => Packing::new("column", teams.width),
+        (true, false) => Packing::new("row", 1),
+        (false, _) => Packing::new("row", teams.width),
     };
     Geometry {
-        family: Family::Fused(shape),
+        family: Family::Fused(teams),
         packs: kernel.operands.iter().map(pack).collect(),
         ranges: vec![("row", kernel.row_axes()), ("column", columns)],
         sizes: vec![("steps", steps as u32)],
-        groups: seated.div_ceil(steps),
+        groups: groups.div_ceil(steps),
     }
 }

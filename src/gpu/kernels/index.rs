@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Family, Geometry};
+use super::{Family, Geometry, Packing};
 use crate::gpu::hardware::Hardware;
 use crate::kernel::{Body, IndexedAxis, Kernel};
 
@@ -10,25 +10,25 @@ use crate::kernel::{Body, IndexedAxis, Kernel};
 const MAX_BANDS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-pub struct Shape {
+pub struct Indexing {
     scatters: bool,
     threads: usize,
 }
 
 pub(super) fn geometry(kernel: &Kernel, axis: IndexedAxis, hardware: &Hardware) -> Geometry {
-    let shape = Shape { scatters: matches!(kernel.body, Body::Scatter(_)), threads: 64 };
-    let idle = if shape.scatters { hardware.policy.busy_invocations / kernel.rows() } else { 1 };
+    let indexing = Indexing { scatters: matches!(kernel.body, Body::Scatter(_)), threads: 64 };
+    let idle = if indexing.scatters { hardware.policy.busy_invocations / kernel.rows() } else { 1 };
     let bands = 1 << idle.clamp(1, MAX_BANDS.min(axis.len)).ilog2();
     let sizes = [("table_size", axis.size), ("window_start", axis.first), ("window_len", axis.len), ("bands", bands)];
     Geometry {
-        family: Family::Index(shape),
+        family: Family::Index(indexing),
         ranges: vec![("row", kernel.row_axes()), ("column", kernel.column_axes())],
-        packs: vec![("row", 1); 3],
+        packs: vec![Packing::new("row", 1); 3],
         sizes: sizes
             .iter()
             .map(|&(name, size)| (name, size as u32))
             .chain([("table_stride", axis.stride as u32)])
             .collect(),
-        groups: (kernel.rows() * bands).div_ceil(shape.threads),
+        groups: (kernel.rows() * bands).div_ceil(indexing.threads),
     }
 }

@@ -3,18 +3,17 @@
 pub mod fused;
 mod index;
 pub mod matmul;
-mod operand;
+pub mod operand;
 mod source;
 
 use std::sync::Arc;
 
-use serde::Serialize;
-
-use super::hardware::Hardware;
+use super::lavapipe::RegisterTile;
+use super::{Hardware, Tile};
 use crate::kernel::{Body, Interface, Kernel, Program, Role};
 use crate::layout::Shape;
-use operand::OperandVariant;
 pub use operand::type_name;
+use operand::{OperandVariant, Packing};
 
 /// The words that every shader's `Params` begins with.
 const COMMON_PARAMS: usize = 4;
@@ -27,15 +26,20 @@ pub struct Variant {
     operands: Vec<OperandVariant>,
     pub(super) program: Program,
     scalars: usize,
+    /// Indices are divided by multiplying.
     int64: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-#[serde(untagged)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Family {
-    Fused(fused::Shape),
-    Matmul(matmul::Shape),
-    Index(index::Shape),
+    Fused(fused::Teams),
+    /// `a` is the operand that moves along the tile's rows.
+    Workgroup {
+        tile: Tile,
+        a: usize,
+    },
+    Register(RegisterTile),
+    Index(index::Indexing),
 }
 
 /// What a family decides about a kernel.
@@ -43,8 +47,7 @@ struct Geometry {
     family: Family,
     /// Named sets of the domain's axes, each of which the shader counts through with one index.
     ranges: Vec<(&'static str, Shape)>,
-    /// For each operand, the range that its packs lie along, and their width.
-    packs: Vec<(&'static str, usize)>,
+    packs: Vec<Packing>,
     sizes: Vec<(&'static str, u32)>,
     groups: usize,
 }
@@ -82,7 +85,7 @@ impl Shader {
     /// Whether it indexes and divides by nothing that comes from data.
     pub fn is_tiled(&self) -> bool {
         match self {
-            Self::Generated(variant) => matches!(variant.family, Family::Matmul(_)),
+            Self::Generated(variant) => matches!(variant.family, Family::Workgroup { .. } | Family::Register(_)),
             Self::HandWritten(interface) => interface.family.is_tiled,
             Self::User { .. } => false,
         }
@@ -90,7 +93,9 @@ impl Shader {
 
     pub fn uses_tensor_cores(&self) -> bool {
         match self {
-            Self::Generated(variant) => matches!(variant.family, Family::Matmul(tile) if tile.is_cooperative()),
+            Self::Generated(variant) => {
+                matches!(variant.family, Family::Workgroup { tile, .. } if tile.tensor_cores.is_some())
+            }
             Self::HandWritten(interface) => interface.on_tensor_cores,
             Self::User { .. } => false,
         }
@@ -153,7 +158,7 @@ fn generated(kernel: &Kernel, geometry: Geometry, hardware: &Hardware) -> Lowere
         operands: (0..kernel.operands.len()).map(describe).collect(),
         program: kernel.program().cloned().unwrap_or_default(),
         scalars: kernel.scalars.len(),
-        int64: crate::gpu::lavapipe::pairs_loads(hardware),
+        int64: hardware.can.int64,
     };
     Lowered { shader: Shader::Generated(variant), grid, params, first_base: COMMON_PARAMS + sizes.len(), bindings }
 }

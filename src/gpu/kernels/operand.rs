@@ -4,8 +4,28 @@ use serde::Serialize;
 
 use crate::DType;
 use crate::gpu::hardware::Hardware;
+use crate::gpu::{element_bytes, lavapipe};
 use crate::kernel::{Kernel, Operand};
 use crate::layout::Shape;
+
+/// The packs that a kernel wants of an operand.
+#[derive(Clone, Copy)]
+pub struct Packing {
+    /// The range that they lie along.
+    pub along: &'static str,
+    pub width: usize,
+    /// A pack is made of chunks of this many neighbours, which begin `spread` apart.
+    pub chunk: usize,
+    pub spread: usize,
+    /// The kernel can take a pack of 16 bytes from the two aligned ones around it.
+    pub may_straddle: bool,
+}
+
+impl Packing {
+    pub fn new(along: &'static str, width: usize) -> Self {
+        Self { along, width, chunk: width, spread: width, may_straddle: false }
+    }
+}
 
 /// How a pack of elements that are neighbours in the domain is moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -20,6 +40,11 @@ pub struct Access {
     paired: bool,
     /// The last pack reaches past the end of the range.
     overhangs: bool,
+    chunk: usize,
+    spread: usize,
+    /// The kernel itself loads each pack, as one unit of 16 bytes or, if it `straddles`, from two.
+    whole_pack: bool,
+    straddles: bool,
 }
 
 /// How the elements of a run lie in memory.
@@ -37,9 +62,9 @@ pub struct OperandVariant {
     pub buffer: Option<usize>,
     pub written: bool,
     pub stored: &'static str,
-    computed: &'static str,
+    pub computed: &'static str,
     pub ranges: Vec<Span>,
-    along: &'static str,
+    pub along: &'static str,
     #[serde(flatten)]
     access: Access,
 }
@@ -60,10 +85,11 @@ pub fn type_name(dtype: DType) -> &'static str {
 }
 
 impl Access {
-    fn of(operand: &Operand, along: &[usize], width: usize, hardware: &Hardware) -> Self {
+    fn of(operand: &Operand, along: &[usize], packing: Packing, hardware: &Hardware) -> Self {
+        let Packing { width, chunk, spread, may_straddle, .. } = packing;
         let line = operand.along(along);
         let (size, stride) = line.dims().next_back().unwrap_or((1, 0));
-        let divides_both = |run: &usize| width.is_multiple_of(*run) && size.is_multiple_of(*run);
+        let divides_both = |run: &usize| chunk.is_multiple_of(*run) && size.is_multiple_of(*run);
         let run = (1..=width).rev().find(divides_both).unwrap_or(1);
         let spacing = match stride {
             _ if run == 1 => Spacing::Adjacent,
@@ -73,7 +99,7 @@ impl Access {
         };
         let others = (0..operand.layout.shape.len()).filter(|axis| !along.contains(axis)).collect::<Shape>();
         let outer = line.strides.iter().rev().skip(1).copied().chain(operand.along(&others).strides);
-        let may_pair = crate::gpu::lavapipe::pairs_loads(hardware) && operand.dtype != DType::F16;
+        let may_pair = !may_straddle && lavapipe::pairs_loads(hardware) && operand.dtype != DType::F16;
         // The lowest bit of any distance that the first element of a unit can move by.
         let alignment = outer.fold(
             operand.layout.offset | run as i64 | if may_pair || operand.dtype == DType::F16 { 8 } else { 4 },
@@ -81,13 +107,29 @@ impl Access {
         );
         let unit =
             if spacing == Spacing::Adjacent && operand.slot.is_some() { 1 << alignment.trailing_zeros() } else { 1 };
-        Self { width, run, spacing, unit, paired: may_pair && unit > 1, overhangs: !line.len().is_multiple_of(width) }
+        let is_16_bytes = operand.slot.is_some() && width as u64 * element_bytes(operand.dtype) == 16;
+        let whole_pack = may_straddle && is_16_bytes && (unit == width || (stride == 1 && line.shape.len() == 1));
+        let straddles = whole_pack && unit < width;
+        let (run, unit) = if whole_pack { (width, width) } else { (run, unit) };
+        let overhangs = operand.written && (spread != width || chunk < width || !line.len().is_multiple_of(width));
+        Self {
+            width,
+            run,
+            spacing,
+            unit,
+            paired: may_pair && unit > 1,
+            overhangs,
+            chunk,
+            spread,
+            whole_pack,
+            straddles,
+        }
     }
 }
 
 /// The cost of loading or storing a pack, and of locating it, in loads of one element.
 pub fn cost(operand: &Operand, along: &[usize], width: usize, hardware: &Hardware) -> (f64, f64) {
-    let Access { run, spacing, unit, paired, .. } = Access::of(operand, along, width, hardware);
+    let Access { run, spacing, unit, paired, .. } = Access::of(operand, along, Packing::new("", width), hardware);
     let runs = (width / run) as f64;
     let moving = match spacing {
         _ if operand.slot.is_none() => 0.0,
@@ -103,19 +145,19 @@ impl OperandVariant {
         operand: &Operand,
         buffer: Option<usize>,
         ranges: &[(&'static str, Shape)],
-        (along, width): (&'static str, usize),
+        packing: Packing,
         hardware: &Hardware,
     ) -> Self {
         let rank = |axes: &Shape| if operand.moves_along(axes) { operand.along(axes).shape.len() } else { 0 };
-        let packed_axes = ranges.iter().find(|(name, _)| *name == along).map_or(&[][..], |(_, axes)| axes);
+        let packed_axes = ranges.iter().find(|(name, _)| *name == packing.along).map_or(&[][..], |(_, axes)| axes);
         Self {
             buffer,
             written: operand.written,
             stored: type_name(operand.dtype),
             computed: type_name(operand.dtype.computed()),
             ranges: ranges.iter().map(|(name, axes)| Span { name, rank: rank(axes) }).collect(),
-            along,
-            access: Access::of(operand, packed_axes, width, hardware),
+            along: packing.along,
+            access: Access::of(operand, packed_axes, packing, hardware),
         }
     }
 

@@ -2,6 +2,7 @@
 //!
 //! They are MiniJinja templates. A line that begins with `#` is a statement, and `{{ }}` holds an expression.
 
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
@@ -29,12 +30,15 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "launch.wgsl",
         "math.wgsl",
         "matmul.wgsl",
-        "matmul_cooperative.wgsl",
-        "matmul_register.wgsl",
-        "matmul_stage.wgsl",
+        "lavapipe/matmul_register.wgsl",
         "matmul_workgroup.wgsl",
         "operands.wgsl",
-        "program.wgsl"
+        "program.wgsl",
+        "settings.wgsl",
+        "tile.wgsl",
+        "tile_plain.wgsl",
+        "tile_tensor.wgsl",
+        "windows.wgsl"
     );
     for (name, text) in files {
         templates.add_template(name, text)?;
@@ -77,7 +81,7 @@ fn hand_written(interface: &Interface, templates: &Environment) -> Result<String
         };
         context! { name, element, written => *role != Role::Read }
     };
-    let variables: std::collections::BTreeMap<_, _> = settings.iter().copied().collect();
+    let variables: BTreeMap<_, _> = settings.iter().copied().collect();
     let names_f16 = |setting: &Setting| matches!(setting, Setting::Type(name) if name.contains("f16"));
     templates.get_template("launch.wgsl")?.render(context! {
         body => templates.render_named_str(family.name, family.shader, &variables)?,
@@ -93,7 +97,8 @@ impl Variant {
     pub fn file(&self) -> &'static str {
         match self.family {
             Family::Fused(_) => "fused.wgsl",
-            Family::Matmul(shape) => shape.file(),
+            Family::Workgroup { .. } => "matmul_workgroup.wgsl",
+            Family::Register(_) => "lavapipe/matmul_register.wgsl",
             Family::Index(_) => "index.wgsl",
         }
     }
@@ -109,20 +114,31 @@ impl Variant {
             .loops
             .iter()
             .map(|Pass { before, body, fresh, reduces, stores }| context! { before, body, fresh, reduces, stores });
+        let (choices, settings) = match self.family {
+            Family::Fused(teams) => (Json::from_serialize(teams), Vec::new()),
+            Family::Register(tile) => (Json::from_serialize(tile), Vec::new()),
+            Family::Index(indexing) => (Json::from_serialize(indexing), Vec::new()),
+            Family::Workgroup { tile, a } => {
+                let along_terms = [a, 1 - a].map(|factor| self.operands[factor].along == "k");
+                (context! { a, pack => 4 }, tile.settings(along_terms, self.operands[0].computed))
+            }
+        };
         context! {
-            k => self.family,
-            sizes => self.size_names,
-            operands => self.operands,
-            scalars => self.scalars,
-            int64 => self.int64,
-            f16 => self.operands.iter().any(|x| x.stored == "f16") || self.program.values.iter().any(|x| x.dtype == DType::F16),
-            buffers => buffers.collect::<Vec<_>>(),
-            values => (0..self.program.values.len()).map(|id| self.value(id, &passes)).collect::<Vec<_>>(),
-            loops => loops.collect::<Vec<_>>(),
-            after => passes.after,
-            stores => passes.stores,
-            product => PRODUCT,
-        }
+                    k => choices,
+                    settings,
+                    sizes => self.size_names,
+                    operands => self.operands,
+                    scalars => self.scalars,
+                    int64 => self.int64,
+                    f16 => self.operands.iter().any(|x| x.stored == "f16") || self.program.values.iter().any(|x| x.dtype == DType::F16),
+                    buffers => buffers.collect::<Vec<_>>(),
+                    values => (0..self.program.values.len()).map(|id| self.value(id, &passes)).collect::<Vec<_>>(),
+                    loops => loops.collect::<Vec<_>>(),
+                    after => passes.after,
+                    stores => passes.stores,
+                    product => PRODUCT,
+        ..Json::from_serialize(settings.iter().copied().collect::<BTreeMap<_, _>>())
+                }
     }
 
     /// A value as `shaders/program.wgsl` wants it. In its name and code, `@` stands for the element of the pack.

@@ -1,8 +1,14 @@
 //! What serves lavapipe alone. It runs a workgroup as one vector of 8 lanes on a core, where a load is a slow gather
 //! and a barrier is a switch of coroutines, so it wants the opposite of a card's kernels.
 
+mod panels;
+mod register_tile;
+pub mod rows;
 #[cfg(target_os = "linux")]
 pub mod threads;
+
+pub use panels::into_panels;
+pub use register_tile::RegisterTile;
 
 use super::AdapterClass;
 use super::hardware::Hardware;
@@ -15,7 +21,7 @@ pub(super) fn policy(rest: Policy) -> Policy {
     Policy { class: AdapterClass::Lavapipe, cores, busy_invocations: 2 * LANES * cores, ..rest }
 }
 
-/// Whether to move two elements as one 64-bit word, which halves the gathers, and to divide by multiplying.
+/// Whether to move two elements as one 64-bit word, which halves the gathers.
 pub fn pairs_loads(hardware: &Hardware) -> bool {
     hardware.policy.is_lavapipe() && hardware.can.int64
 }

@@ -16,8 +16,17 @@
 // Terms past the end of k count as zero.
 {% macro term(x, index) %}{{ "select(0, %s, k + %s < params.k_count)" | format(x, index) if k.ragged else x }}{% endmacro %}
 
+struct Tile { batch: u32, row: u32, column: u32 }
+
+fn tile_of(group: u32) -> Tile {
+    let across = (params.n_count + {{ k.tile_columns - 1 }}u) / {{ k.tile_columns }}u;
+    let down = (params.m_count + {{ k.tile_rows - 1 }}u) / {{ k.tile_rows }}u;
+    let within = group % (across * down);
+    return Tile(group / (across * down), within / across * {{ k.tile_rows }}u, within % across * {{ k.tile_columns }}u);
+}
+
 @compute @workgroup_size(8)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin({{ "subgroup_invocation_id" if k.shares else "local_invocation_index" }}) lane: u32) {
     let group = group_index(id);
     if group >= params.groups { return; }
     let tile = tile_of(group);
@@ -104,7 +113,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     var row = 0u;
     loop {
         # for r in range(k.finished_rows)
-        finish(tile.batch, tile.row + row + {{ r }}u, column, array({% for c in columns %}sum{{ r }}_{{ c }} + zero, {% endfor %}));
+        finish_pack(tile.batch, tile.row + row + {{ r }}u, column, array({% for c in columns %}sum{{ r }}_{{ c }} + zero, {% endfor %}));
         # endfor
         # if k.finished_rows < k.tile_rows
         # for r in range(k.finished_rows, k.tile_rows)

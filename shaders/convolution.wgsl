@@ -1,0 +1,165 @@
+// A convolution, its transpose or its filters' gradient, as a product on `tile.wgsl` whose factors are never made.
+//
+//   - The first two have a row for each window, a column for each output channel, and a term for each tap and source
+//     channel. A is the windows of `source`, and B is `other`: the filters, as `[out, down, across, channel]`.
+//   - BY_FILTERS has a row for each output channel, a column for each tap and source channel, and a term for each window
+//     of one part. A is `other`, the result's gradient, with its channels last. B is the windows.
+# if SIDE
+diagnostic(off, derivative_uniformity);
+# endif
+# include "tile.wgsl"
+# include "windows.wgsl"
+
+struct Tile { row: u32, column: u32, terms: u32, live: bool, group: u32, part: u32, phase: Phase }
+
+// A distance in `source`, and the distance down and across that it includes.
+struct Reach { offset: u32, place: vec2<u32> }
+
+fn all_windows() -> u32 { return params.images * params.windows_down * params.windows_across; }
+fn window_len(phase: Phase) -> u32 { return phase.taps.x * phase.taps.y * params.channels; }
+
+fn window_reach(tile: Tile, index: u32) -> Reach {
+    let window = window_at(index);
+    let place = tile.phase.first_source + window.place * tile.phase.window_step;
+    let image = params.source_start + window.image * params.image_stride;
+    return Reach(image + tile.group * params.channels * params.channel_stride + source_offset(place), place);
+}
+
+// The tap, down and across, and the channel of an element of a window.
+fn tap_at(tile: Tile, index: u32) -> vec3<u32> {
+    let tap = divide(index, divisor(params.channels));
+    return vec3(divide(tap.x, divisor(tile.phase.taps.y)), tap.y);
+}
+
+fn tap_reach(tile: Tile, index: u32) -> Reach {
+    let tap = tap_at(tile, index);
+    let place = tap.xy * tile.phase.reach;
+    return Reach(tap.z * params.channel_stride + source_offset(place), place);
+}
+
+fn source_item(tile: Tile, window: Reach, tap: Reach) -> SourceItem {
+    if tile.terms == 0u || !in_source(window.place + tap.place) { return SourceItem(); }
+    return source[(window.offset + tap.offset) / SOURCE_PACK];
+}
+
+// Each factor has a place along its side, and loads an item there for a term. Past the end, it repeats the start.
+fn or_first(index: u32, count: u32) -> u32 { return select(index, 0u, index >= count); }
+
+# if BY_FILTERS
+alias APlace = u32;
+alias BPlace = Reach;
+
+fn a_place(tile: Tile, row: u32) -> u32 { return params.other_start + tile.group * params.outputs + or_first(row, params.outputs); }
+
+fn a_item(tile: Tile, place: u32, term: u32) -> OtherItem {
+    return other[(place + (tile.part * params.part_len + term) * params.channel_groups * params.outputs) / OTHER_PACK];
+}
+
+fn b_place(tile: Tile, column: u32) -> Reach { return tap_reach(tile, or_first(column, window_len(tile.phase))); }
+
+fn b_item(tile: Tile, tap: Reach, term: u32) -> SourceItem {
+    return source_item(tile, window_reach(tile, tile.part * params.part_len + term), tap);
+}
+# else
+alias APlace = Reach;
+alias BPlace = u32;
+
+fn a_place(tile: Tile, row: u32) -> Reach { return window_reach(tile, or_first(row, all_windows())); }
+
+fn a_item(tile: Tile, window: Reach, term: u32) -> SourceItem { return source_item(tile, window, tap_reach(tile, term)); }
+
+fn b_place(tile: Tile, column: u32) -> u32 {
+    let filter_len = params.taps_down * params.taps_across * params.channels;
+    let group_start = params.other_start + tile.group * params.outputs * filter_len;
+    return group_start + or_first(column, params.outputs) * select(filter_len, 1u, TRANSPOSED);
+}
+
+fn b_item(tile: Tile, place: u32, term: u32) -> OtherItem {
+    if !TRANSPOSED { return other[(place + term) / OTHER_PACK]; }
+    if tile.terms == 0u { return OtherItem(); }
+    let tap = tap_at(tile, term);
+    let line = tap.z * params.taps_down * params.taps_across + tap_number(tile.phase, tap.xy);
+    return other[(place + line * params.outputs) / OTHER_PACK];
+}
+# endif
+
+// An item is a whole pack where the channels allow it, and otherwise one element.
+# for x, X, along_terms, is_source in [("a", "A", A_ALONG_TERMS, not BY_FILTERS), ("b", "B", B_ALONG_TERMS, BY_FILTERS)]
+# set Item = "SourceItem" if is_source else "OtherItem"
+# if (SOURCE_PACK if is_source else OTHER_PACK) > 1
+alias {{ X }}Side = {{ X }}Place;
+alias {{ X }}Fetched = {{ Item }};
+
+fn {{ x }}_side(tile: Tile, index: u32) -> {{ X }}Side { return {{ x }}_place(tile, index); }
+fn {{ x }}_fetch(tile: Tile, side: {{ X }}Side, term: u32) -> {{ Item }} { return {{ x }}_item(tile, side, term); }
+fn {{ x }}_pack(x: {{ Item }}) -> Pack { return {{ "x" if SIDE else "bitcast<Pack>(vec4<f32>(x))" }}; }
+# else
+alias {{ X }}Side = array<{{ X }}Place, {{ 1 if along_terms else PACK }}>;
+alias {{ X }}Fetched = array<{{ Item }}, PACK>;
+
+fn {{ x }}_side(tile: Tile, index: u32) -> {{ X }}Side {
+    return {{ X }}Side({% for e in range(1 if along_terms else PACK) %}{{ x }}_place(tile, index + {{ e }}u), {% endfor %});
+}
+
+fn {{ x }}_fetch(tile: Tile, side: {{ X }}Side, term: u32) -> {{ X }}Fetched {
+    return {{ X }}Fetched(
+        # for e in range(PACK)
+        {{ x }}_item(tile, {{ "side[0], or_first(term + %du, tile.terms)" | format(e) if along_terms else "side[%d], term" | format(e) }}),
+        # endfor
+    );
+}
+
+fn {{ x }}_pack(x: {{ X }}Fetched) -> Pack {
+    # if SIDE
+    return Pack(bitcast<vec2<u32>>(vec4(x[0], x[1], x[2], x[3])), bitcast<vec2<u32>>(vec4(x[4], x[5], x[6], x[7])));
+    # else
+    return bitcast<Pack>(vec4<f32>(vec4(x[0], x[1], x[2], x[3])));
+    # endif
+}
+# endif
+
+# endfor
+// The rows and columns of the product.
+fn product_size() -> vec2<u32> {
+    if BY_FILTERS { return vec2(params.outputs, params.taps_down * params.taps_across * params.channels); }
+    return vec2(all_windows(), params.outputs);
+}
+
+fn finish(tile: Tile, row: u32, column: u32, sums: vec4<f32>) {
+    let size = product_size();
+    if !tile.live || row >= size.x || column >= size.y { return; }
+    var line = (tile.part * params.channel_groups + tile.group) * size.x + row;
+    if !BY_FILTERS { line = row * params.channel_groups + tile.group; }
+    if TRANSPOSED {
+        let window = window_at(row);
+        let place = tile.phase.first_result + window.place * tile.phase.result_step;
+        if any(place >= vec2(params.result_height, params.result_width)) { return; }
+        line = ((window.image * params.result_height + place.x) * params.result_width + place.y) * params.channel_groups + tile.group;
+    }
+    let values = vec4(rounded(sums.x), rounded(sums.y), rounded(sums.z), rounded(sums.w));
+    # if RESULT_PACK > 1
+    result[(line * size.y + column) / 4u] = values;
+    # else
+    for (var i = 0u; i < 4u; i++) {
+        if column + i < size.y { result[line * size.y + column + i] = values[i]; }
+    }
+    # endif
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) id: vec3<u32>,
+    @builtin(local_invocation_index) thread: u32,
+    {{ "@builtin(subgroup_id) subgroup: u32," if SIDE }}
+) {
+    let index = min(group_index(id), params.groups - 1u);
+    let size = product_size();
+    let tiles = tiles_in(size.x, size.y);
+    let corner = tile_corner(index % tiles, size.x, size.y);
+    let group = index / tiles % params.channel_groups;
+    // A part of the windows, or a phase.
+    let part = index / tiles / params.channel_groups;
+    let phase = phase_at(vec2(part / params.stride_across, part % params.stride_across));
+    let terms = select(window_len(phase), min(params.part_len, all_windows() - part * params.part_len), BY_FILTERS);
+    multiply_tile(Tile(corner.x, corner.y, terms, index == group_index(id), group, part, phase), thread, {{ "subgroup" if SIDE else "0u" }});
+}

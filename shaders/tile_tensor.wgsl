@@ -1,0 +1,112 @@
+// The arithmetic of `tile.wgsl` on tensor cores: f16 factors, f32 sums. Each of DOWN × ACROSS subgroups owns a block
+// of the tile, as fragments that its lanes hold together. Where subgroups are smaller than they might be, the spare
+// ones only move packs. Fragments cannot be indexed, so the template names them.
+# set rows, columns = range(TILE_ROWS // DOWN // SIDE), range(TILE_COLUMNS // ACROSS // SIDE)
+# set matrix = "coop_mat%dx%d" | format(SIDE, SIDE)
+
+alias Sum = {{ matrix }}<f32, C>;
+alias AFragment = {{ matrix }}<f16, A>;
+alias BFragment = {{ matrix }}<f16, B>;
+
+const BLOCK = vec2(TILE_ROWS / DOWN, TILE_COLUMNS / ACROSS);
+// Factors keep the layout that they have in memory. A spare pack after each line spreads the lines over the banks.
+const A_PITCH = select(TILE_ROWS, DEPTH, A_ALONG_TERMS) + PACK;
+const B_PITCH = select(TILE_COLUMNS, DEPTH, B_ALONG_TERMS) + PACK;
+const A_LEN = select(DEPTH, TILE_ROWS, A_ALONG_TERMS) * A_PITCH;
+const B_LEN = select(DEPTH, TILE_COLUMNS, B_ALONG_TERMS) * B_PITCH;
+// Sums leave through a strip for each subgroup, SIDE high and STRIP wide.
+const STRIP_QUADS = SIDE * STRIP / 4u;
+
+# if SCALAR_FRAGMENTS
+const UNIT = 1u;
+var<workgroup> a_tile: array<f16, COPIES * A_LEN>;
+var<workgroup> b_tile: array<f16, COPIES * B_LEN>;
+var<workgroup> strips: array<f32, DOWN * ACROSS * STRIP_QUADS * 4u>;
+
+fn strip_quad(at: u32) -> vec4<f32> {
+    return vec4(strips[4u * at], strips[4u * at + 1u], strips[4u * at + 2u], strips[4u * at + 3u]);
+}
+# else
+const UNIT = 4u;
+var<workgroup> a_tile: array<vec4<f16>, COPIES * A_LEN / 4u>;
+var<workgroup> b_tile: array<vec4<f16>, COPIES * B_LEN / 4u>;
+var<workgroup> strips: array<vec4<f32>, DOWN * ACROSS * STRIP_QUADS>;
+
+fn strip_quad(at: u32) -> vec4<f32> { return strips[at]; }
+# endif
+
+# for x, X, by_rows in [("a", "A", A_ALONG_TERMS), ("b", "B", not B_ALONG_TERMS)]
+// The unit that holds a place along the side and along the terms.
+fn {{ x }}_unit(copy: u32, place: vec2<u32>) -> u32 {
+    let line = select(place.yx, place, {{ X }}_ALONG_TERMS);
+    return copy * ({{ X }}_LEN / UNIT) + line.x * ({{ X }}_PITCH / UNIT) + line.y / UNIT;
+}
+
+fn put_{{ x }}(copy: u32, place: vec2<u32>, pack: Pack) {
+    let at = {{ x }}_unit(copy, place);
+    let low = bitcast<vec4<f16>>(pack.xy);
+    let high = bitcast<vec4<f16>>(pack.zw);
+    # if SCALAR_FRAGMENTS
+    for (var i = 0u; i < 4u; i++) {
+        {{ x }}_tile[at + i] = low[i];
+        {{ x }}_tile[at + 4u + i] = high[i];
+    }
+    # else
+    {{ x }}_tile[at] = low;
+    {{ x }}_tile[at + 1u] = high;
+    # endif
+}
+
+fn {{ x }}_fragment(copy: u32, place: vec2<u32>) -> {{ X }}Fragment {
+    return coopLoad{{ "T" if by_rows }}<{{ X }}Fragment>(&{{ x }}_tile[{{ x }}_unit(copy, place)], {{ X }}_PITCH / UNIT);
+}
+
+# endfor
+# for r in rows
+{% for c in columns %}var<private> sum{{ r }}_{{ c }}: Sum; {% endfor %}
+# endfor
+
+fn block_corner(subgroup: u32) -> vec2<u32> { return vec2(subgroup / ACROSS, subgroup % ACROSS) * BLOCK; }
+
+fn multiply_step(copy: u32, thread: u32, subgroup: u32) {
+    if subgroup >= DOWN * ACROSS { return; }
+    let corner = block_corner(subgroup);
+    for (var term = 0u; term < DEPTH; term += SIDE) {
+        {% for c in columns %}let b{{ c }} = b_fragment(copy, vec2(corner.y + {{ c }}u * SIDE, term)); {% endfor %}
+        # for r in rows
+        let a{{ r }} = a_fragment(copy, vec2(corner.x + {{ r }}u * SIDE, term));
+        {% for c in columns %}sum{{ r }}_{{ c }} = coopMultiplyAdd(a{{ r }}, b{{ c }}, sum{{ r }}_{{ c }}); {% endfor %}
+        # endfor
+    }
+}
+
+fn put_sum(sum: Sum, subgroup: u32, column: u32) {
+    // naga needs a store's arguments to have names.
+    let to = &strips[(subgroup * STRIP_QUADS * 4u + column) / UNIT];
+    let pitch = STRIP / UNIT;
+    coopStoreT(sum, to, pitch);
+}
+
+fn put_strip(strip: u32, subgroup: u32) {
+    if subgroup >= DOWN * ACROSS { return; }
+    # for r in rows
+    # for c in columns
+    if strip == {{ (r * columns | length + c) * SIDE // STRIP }}u { put_sum(sum{{ r }}_{{ c }}, subgroup, {{ c * SIDE % STRIP }}u); }
+    # endfor
+    # endfor
+}
+
+fn finish_tile(tile: Tile, thread: u32, subgroup: u32) {
+    const IN_ROW = BLOCK.y / STRIP;
+    for (var strip = 0u; strip < BLOCK.x / SIDE * IN_ROW; strip++) {
+        put_strip(strip, subgroup);
+        workgroupBarrier();
+        let strip_corner = vec2(tile.row + strip / IN_ROW * SIDE, tile.column + strip % IN_ROW * STRIP);
+        for (var at = thread; at < DOWN * ACROSS * STRIP_QUADS; at += THREADS) {
+            let within = at % STRIP_QUADS * 4u;
+            let place = strip_corner + block_corner(at / STRIP_QUADS) + vec2(within / STRIP, within % STRIP);
+            finish(tile, place.x, place.y, strip_quad(at));
+        }
+        workgroupBarrier();
+    }
+}

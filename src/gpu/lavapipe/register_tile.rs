@@ -1,0 +1,129 @@
+//! The choice of a tile for `shaders/lavapipe/matmul_register.wgsl`, by a model of its time.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::LANES;
+use crate::gpu::Hardware;
+use crate::gpu::kernels::{matmul::lies_along_terms, operand};
+use crate::kernel::{Contraction, Kernel, PRODUCT};
+
+/// The most multiply-adds in a step, and scalar ops in the epilogue: these bound compile times.
+const MAX_MULTIPLY_ADDS: usize = 2048;
+const MAX_EPILOGUE_OPS: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct RegisterTile {
+    /// The operand that moves along the tile's rows.
+    a: usize,
+    tile_rows: usize,
+    tile_columns: usize,
+    /// The terms of one step.
+    depth: usize,
+    /// The columns of one lane.
+    pub pack: usize,
+    /// The lanes share A through the subgroup.
+    shares: bool,
+    /// The last step runs past the end.
+    ragged: bool,
+    /// The rows that the fused ops are written out for.
+    finished_rows: usize,
+}
+
+impl fmt::Display for RegisterTile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { tile_rows, tile_columns, depth, a, .. } = self;
+        write!(f, "{tile_rows}x{tile_columns}x{depth} tiles, {LANES} threads, rows from operand {a}")
+    }
+}
+
+impl RegisterTile {
+    /// The tiles that can run a kernel, the cheapest first.
+    pub fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Self> {
+        let (usual, terms) = (Contraction::of(kernel).a, kernel.columns());
+        let epilogue_ops = kernel.program().map_or(0, |program| program.values.len() - PRODUCT) + kernel.operands.len();
+        let shares = hardware.subgroup() == Some(LANES);
+        let mut costed = Vec::new();
+        for (a, pack) in [usual, 1 - usual].into_iter().flat_map(|a| [2, 4, 8, 16].map(|pack| (a, pack))) {
+            for depth in [8, 4, 3].into_iter().filter(|&depth| depth != 3 || terms.is_multiple_of(depth)) {
+                for tile_rows in [8, 16, 32, 48, 64].into_iter().filter(|rows| rows * pack * depth <= MAX_MULTIPLY_ADDS)
+                {
+                    let short = |rows: &usize| {
+                        tile_rows.is_multiple_of(*rows) && rows * pack * epilogue_ops <= MAX_EPILOGUE_OPS
+                    };
+                    let finished_rows = [tile_rows, 16, 8, 4].into_iter().find(short).unwrap_or(2);
+                    let (tile_columns, ragged) = (LANES * pack, !terms.is_multiple_of(depth));
+                    let tile = Self { a, tile_rows, tile_columns, depth, pack, shares, ragged, finished_rows };
+                    costed.push((tile, tile.cost_of(kernel, hardware)));
+                }
+            }
+        }
+        costed.sort_by(|a, b| a.1.total_cmp(&b.1));
+        costed.into_iter().map(|(tile, _)| tile).collect()
+    }
+
+    pub fn axes(&self, kernel: &Kernel) -> Contraction {
+        let axes = Contraction::of(kernel);
+        if axes.a == self.a { axes } else { axes.swapped() }
+    }
+
+    pub fn count(&self, kernel: &Kernel) -> usize {
+        let [batch, m, n, _] = self.axes(kernel).sizes(kernel);
+        batch * m.div_ceil(self.tile_rows) * n.div_ceil(self.tile_columns)
+    }
+
+    /// For A and then B: the range that it is loaded along, the width of a load, and the cost for each element.
+    pub fn loads(&self, kernel: &Kernel, hardware: &Hardware) -> [(&'static str, usize, f64); 2] {
+        let axes = self.axes(kernel);
+        let own_rows = if self.shares { self.tile_rows / LANES } else { LANES };
+        [(axes.a, "m", &axes.m, own_rows), (axes.b, "n", &axes.n, self.pack)].map(|(place, name, side, width)| {
+            let operand = &kernel.operands[place];
+            let option = |name, axes: &[usize], width| {
+                (name, width, operand::cost(operand, axes, width, hardware).0 / width as f64)
+            };
+            if lies_along_terms(operand, side, &axes.k) {
+                option("k", &axes.k, self.depth)
+            } else {
+                option(name, side, width)
+            }
+        })
+    }
+
+    /// Fewer than all the terms, if cores would otherwise idle.
+    pub fn terms_at_once(&self, kernel: &Kernel, hardware: &Hardware) -> usize {
+        const FEW_TERMS: usize = 256;
+        let (terms, idle) = (kernel.columns(), hardware.policy.busy_invocations / (self.count(kernel) * LANES));
+        let wanted = (terms / idle.max(1)).max(FEW_TERMS);
+        if terms >= 2 * wanted { wanted } else { terms }
+    }
+
+    fn cost_of(&self, kernel: &Kernel, hardware: &Hardware) -> f64 {
+        let (axes, [(.., a), (.., b)]) = (self.axes(kernel), self.loads(kernel, hardware));
+        let storing = kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, self.pack, hardware).0 + 0.5);
+        let moving_up = 0.02 * (self.pack * (self.tile_rows / self.finished_rows - 1)) as f64;
+        self.cost(axes.sizes(kernel), [a, b, moving_up + storing.sum::<f64>()], hardware)
+    }
+
+    /// A register tile's time, in the time of one gather, given the cost of loading an element of A and of B, and
+    /// of finishing a pack. The weights were measured on lavapipe.
+    fn cost(&self, [batch, m, n, k]: [usize; 4], [a, b, finishing]: [f64; 3], hardware: &Hardware) -> f64 {
+        const MULTIPLY_ADD: f64 = 0.022;
+        const BROADCAST: f64 = 0.08;
+        const CARRIED_SUM: f64 = 0.04;
+        const LOOP_STEP: f64 = 2.0;
+        const START: f64 = 30.0;
+        /// Compiling takes about this times the square of the multiply-adds, for each of a kernel's typical runs.
+        const COMPILING: f64 = 0.016;
+        let (rows, columns, depth) = (self.tile_rows as f64, self.pack as f64, self.depth as f64);
+        let sharing = if self.shares { BROADCAST + a / LANES as f64 } else { a / LANES as f64 * 1.5 };
+        let term = rows * (columns * MULTIPLY_ADD + sharing) + columns * b;
+        // A long step outgrows the processor's cache of decoded instructions.
+        let decoding = 1.0 + rows * columns * depth / 8192.0;
+        let step = decoding * (depth * term + rows * columns * CARRIED_SUM) + LOOP_STEP;
+        let tile = k.div_ceil(self.depth) as f64 * step + rows * finishing + START;
+        let tiles = batch * m.div_ceil(self.tile_rows) * n.div_ceil(self.tile_columns);
+        let cores = (hardware.policy.busy_invocations / LANES / 2).max(1);
+        tiles.next_multiple_of(cores.min(2 * tiles)) as f64 * tile + (rows * columns * depth).powi(2) * COMPILING
+    }
+}

@@ -1,0 +1,28 @@
+//! How fused kernels share out rows: wide packs, workgroups of one vector, and several rows for each invocation.
+
+use super::LANES;
+use crate::gpu::Hardware;
+use crate::kernel::Kernel;
+
+/// A second stage of a reduction gains a core or two, which only a row of this many steps repays.
+pub const LEAST_STEPS: usize = 1024;
+
+pub fn widest_pack(kernel: &Kernel) -> usize {
+    /// From here on, reductions gain from packs that take several loads.
+    const LARGE: usize = 1 << 19;
+    if kernel.columns() > 1 && kernel.rows().saturating_mul(kernel.columns()) >= LARGE { 32 } else { 8 }
+}
+
+/// The invocations that share a row.
+pub fn team(kernel: &Kernel, across: bool, hardware: &Hardware) -> usize {
+    if across && hardware.subgroup().is_some() && kernel.rows() < 64 { LANES } else { 1 }
+}
+
+/// The packs of rows that an invocation takes in turn, where one of `groups` would handle `elements` at a time and
+/// loop `loop_steps` times for them.
+pub fn turns(groups: usize, elements: usize, loop_steps: usize, hardware: &Hardware) -> usize {
+    /// What a workgroup should handle, to be worth starting.
+    const GROUP_ELEMENTS: usize = 4096;
+    let spare = groups * LANES / hardware.policy.busy_invocations;
+    (GROUP_ELEMENTS / elements).min(spare).min(hardware.can.loop_steps / loop_steps).max(1)
+}

@@ -1,0 +1,144 @@
+//! The choice of a tile for `shaders/tile.wgsl`, and of the parts that a product's terms are shared out in.
+
+use std::fmt;
+
+use super::policy::{SplitRule, TileSize};
+use super::{Hardware, TensorCores};
+use crate::kernel::Setting;
+
+/// Past this much workgroup memory, a second copy of the factors costs more resident workgroups than it is worth.
+const ROOMY_BYTES: usize = 32 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tile {
+    pub size: TileSize,
+    pub tensor_cores: Option<TensorCores>,
+    /// With two copies of the factors in workgroup memory, a step needs one barrier.
+    copies: usize,
+}
+
+/// The sizes of a product: the batch, rows, columns and terms.
+pub type Sizes = [usize; 4];
+
+impl fmt::Display for Tile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let TileSize { rows, columns, depth, .. } = self.size;
+        let kind = if self.tensor_cores.is_some() { "cooperative " } else { "" };
+        write!(f, "{rows}x{columns}x{depth} {kind}tiles, {} threads", self.threads())
+    }
+}
+
+impl Tile {
+    /// The tiles that fit the device, the best for these sizes first.
+    pub fn candidates(sizes: Sizes, tensor_cores: Option<TensorCores>, hardware: &Hardware) -> Vec<Self> {
+        let fitting = |size: TileSize, tensor_cores| {
+            let tiles = [2, 1].map(|copies| Self { size, tensor_cores, copies });
+            let room =
+                |tile: &Self| hardware.can.workgroup_bytes.min(if tile.copies > 1 { ROOMY_BYTES } else { usize::MAX });
+            tiles.into_iter().find(|tile| tile.bytes() <= room(tile) && tile.threads() <= hardware.can.threads)
+        };
+        let mut tiles = Vec::new();
+        if let Some(cores) = tensor_cores {
+            let sizes = hardware.policy.tensor_tiles.iter().map(|&size| scaled(size, cores));
+            tiles.extend(sizes.filter_map(|size| fitting(size, tensor_cores)).filter(Self::divides_evenly));
+        }
+        if tiles.is_empty() {
+            let plain = |&size: &TileSize| fitting(size, None).or_else(|| fitting(TileSize { depth: 8, ..size }, None));
+            tiles.extend(hardware.policy.tiles.iter().filter_map(plain).filter(Self::divides_evenly));
+        }
+        tiles.sort_by(|a, b| a.cost(sizes, hardware).total_cmp(&b.cost(sizes, hardware)));
+        tiles
+    }
+
+    pub fn threads(&self) -> usize {
+        self.size.blocks[0] * self.size.blocks[1] * self.tensor_cores.map_or(1, |cores| cores.lanes)
+    }
+
+    /// The elements of 16 bytes in workgroup memory.
+    pub fn pack(&self) -> usize {
+        if self.tensor_cores.is_some() { 8 } else { 4 }
+    }
+
+    pub fn count(&self, [batch, rows, columns, _]: Sizes) -> usize {
+        batch * rows.div_ceil(self.size.rows) * columns.div_ceil(self.size.columns)
+    }
+
+    /// How many workgroups should share the terms of each tile, so that the device is not idle: split-K.
+    pub fn parts(&self, sizes: Sizes, hardware: &Hardware) -> usize {
+        /// More parts than a vendor's rule allows are used while each has this many terms, as a filter's gradient has.
+        const LONG: usize = 2048;
+        let ([batch, rows, columns, terms], tiles, cores) = (sizes, self.count(sizes), hardware.policy.cores);
+        let by_rule = match hardware.policy.split {
+            SplitRule::FillCores if terms >= 2048 && 2 * tiles <= cores => (cores / tiles).min(8),
+            SplitRule::FillCores if terms >= 2048 && 3 * tiles <= 2 * cores => 3,
+            SplitRule::SmallResults
+                if batch == 1 && terms >= rows.max(columns).max(128) && rows * columns <= 1 << 18 =>
+            {
+                (terms / 16 / (rows.div_ceil(32) * columns.div_ceil(32))).next_power_of_two().clamp(2, 32)
+            }
+            _ => 1,
+        };
+        let least_terms = if hardware.policy.split == SplitRule::FillCores { 256 } else { 64 };
+        let for_long = if tiles < cores { (4 * cores / tiles).min(terms / LONG) } else { 1 };
+        by_rule.min(terms / least_terms).max(if terms > 8 * LONG { for_long } else { 1 }).max(1)
+    }
+
+    /// What `shaders/tile.wgsl` is built with, given whether each factor's packs lie along the terms.
+    pub fn settings(&self, along_terms: [bool; 2], number: &'static str) -> Vec<(&'static str, Setting)> {
+        let TileSize { rows, columns, depth, blocks: [down, across] } = self.size;
+        vec![
+            ("TILE_ROWS", rows.into()),
+            ("TILE_COLUMNS", columns.into()),
+            ("DEPTH", depth.into()),
+            ("DOWN", down.into()),
+            ("ACROSS", across.into()),
+            ("THREADS", self.threads().into()),
+            ("COPIES", self.copies.into()),
+            ("PACK", self.pack().into()),
+            ("SIDE", self.tensor_cores.map_or(0, |cores| cores.side).into()),
+            ("STRIP", self.strip().into()),
+            ("SCALAR_FRAGMENTS", self.tensor_cores.is_some_and(|cores| cores.scalar_fragments).into()),
+            ("A_ALONG_TERMS", along_terms[0].into()),
+            ("B_ALONG_TERMS", along_terms[1].into()),
+            ("Number", number.into()),
+        ]
+    }
+
+    /// The columns of a subgroup's sums that leave the tensor cores at once.
+    fn strip(&self) -> usize {
+        (self.size.columns / self.size.blocks[1]).min(32)
+    }
+
+    /// Of workgroup memory, in the worse layout of each factor.
+    fn bytes(&self) -> usize {
+        let TileSize { rows, columns, depth, blocks: [down, across] } = self.size;
+        let Some(cores) = self.tensor_cores else { return self.copies * depth * 4 * (rows + columns + 8) };
+        let factor = |side: usize| 2 * (side * depth + 8 * side.max(depth));
+        self.copies * (factor(rows) + factor(columns)) + 4 * down * across * cores.side * self.strip()
+    }
+
+    /// Whether each invocation moves a whole number of packs, and each subgroup owns whole fragments.
+    fn divides_evenly(&self) -> bool {
+        let TileSize { rows, columns, depth, blocks } = self.size;
+        let side = self.tensor_cores.map_or(4, |cores| cores.side);
+        [rows, columns].into_iter().zip(blocks).all(|(size, blocks)| {
+            (size * depth).is_multiple_of(self.pack() * self.threads()) && size.is_multiple_of(blocks * side)
+        })
+    }
+
+    /// Its time, in arbitrary units: idle rows and idle cores waste it, and large tiles save loads.
+    fn cost(&self, sizes: Sizes, hardware: &Hardware) -> f64 {
+        /// Storing a partial sum and reading it again, in terms.
+        const PARTIAL_SUM: f64 = 64.0;
+        let (rows, columns, parts) = (self.size.rows as f64, self.size.columns as f64, self.parts(sizes, hardware));
+        let terms = sizes[3] as f64 / parts as f64 + if parts > 1 { PARTIAL_SUM } else { 0.0 };
+        let workgroups = (self.count(sizes) * parts).max(2 * hardware.policy.cores);
+        workgroups as f64 * rows * columns * terms * (0.5 + 20.0 / rows + 20.0 / columns)
+    }
+}
+
+/// A tile for subgroups of few lanes, whose registers could not hold the sums of a card's.
+fn scaled(size: TileSize, cores: TensorCores) -> TileSize {
+    let shrink = (16 / cores.lanes).max(1);
+    TileSize { rows: size.rows / shrink, columns: size.columns / shrink, ..size }
+}

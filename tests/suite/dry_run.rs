@@ -1,0 +1,118 @@
+//! Dry runs, and the budgets that they hold a card's work to.
+
+use tilegrad::AdapterClass::{Apple, Browser, Intel, Nvidia};
+use tilegrad::models::{Gpt2, Gpt2Config};
+use tilegrad::nn::{Layer, Module};
+use tilegrad::optim::{AdamW, LossScaler};
+use tilegrad::{Counters, DType, Device, DeviceOptions, Error, Result, Tensor};
+
+use crate::devices::{dry_run, growth, open};
+
+/// A training step of a GPT-2 whose heads are 16 wide.
+fn stepper(
+    layers: usize,
+    width: usize,
+    [batch, time]: [usize; 2],
+    dtype: DType,
+    device: &Device,
+) -> Result<impl FnMut() + use<>> {
+    let mut config = Gpt2Config::tiny();
+    (config.n_layer, config.n_embd, config.n_head, config.n_positions) = (layers, width, width / 16, time);
+    let model = Gpt2::new(&config, device)?.with_activations(dtype)?;
+    let tokens = Tensor::from_slice(&(0..200).cycle().take(batch * time).collect::<Vec<i32>>(), [batch, time], device)?;
+    let (mut optimizer, scaler) = (AdamW::new(model.parameters(), 1e-3), LossScaler::new(device)?);
+    Ok(move || {
+        let loss = model.forward(&tokens).unwrap().cross_entropy(&tokens).unwrap();
+        let mut gradients = scaler.backward(&loss).unwrap();
+        gradients.clip_norm(1.0).unwrap();
+        scaler.step(&mut optimizer, gradients).unwrap();
+    })
+}
+
+#[test]
+fn its_counts_are_those_of_a_real_run() -> Result<()> {
+    let counts = |device: Device| -> Result<Counters> {
+        let mut step = stepper(1, 32, [2, 24], DType::F32, &device)?;
+        (0..3).for_each(|_| step());
+        Tensor::ones([300], &device)?.cumsum(0)?.to_vec::<f32>()?;
+        Ok(device.counters())
+    };
+    let real = open(&DeviceOptions::new().policy(Browser));
+    // Every kernel of a constrained device is cut differently, so there is nothing to compare.
+    let is_constrained = real.adapter().unwrap().limits.contains(&("storage buffers".into(), 4));
+    let (real, dry) = (counts(real)?, counts(dry_run(Browser))?);
+    assert!(dry.dispatches > 100 && dry.flops > 0);
+    assert_eq!(real == dry, !is_constrained, "{real:?}\n{dry:?}");
+    Ok(())
+}
+
+#[test]
+fn it_tells_whether_a_job_fits_and_holds_none_of_it() -> Result<()> {
+    let device = Device::gpu_with(&DeviceOptions::new().dry_run(Nvidia).memory_budget(200 << 30))?;
+    let fill = |count: usize| {
+        (0..count)
+            .map(|_| Tensor::rand([1 << 30], &device).and_then(|x| x.eval().map(|()| x)))
+            .collect::<Result<Vec<_>>>()
+    };
+    assert_eq!(fill(40)?[0].slice(0, ..2)?.to_vec::<f32>()?, [0.0; 2]);
+    assert!(device.counters().peak_bytes >= 160 << 30);
+    assert!(matches!(fill(60), Err(Error::OutOfMemory { .. })));
+    Ok(())
+}
+
+#[test]
+fn a_steady_step_of_48_layers_builds_nothing() -> Result<()> {
+    for class in [Nvidia, Apple] {
+        let device = dry_run(class);
+        let mut step = stepper(48, 256, [8, 1024], DType::F16, &device)?;
+        (0..4).for_each(|_| step());
+        let built = |x: Counters| x.plans_built + x.pipelines_built + x.allocations + x.bind_groups_built;
+        assert_eq!(growth(&device, built, &mut step), 0, "{class}");
+        assert!(device.counters().plans_built < 40, "{class}: {:?}", device.counters());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_large_product_is_one_dispatch_and_on_tensor_cores_where_they_pay() -> Result<()> {
+    for (class, dtype, on_tensor_cores) in
+        [(Nvidia, DType::F32, false), (Nvidia, DType::F16, true), (Apple, DType::F16, true), (Intel, DType::F16, false)]
+    {
+        let device = dry_run(class);
+        let x = Tensor::rand([4096, 4096], &device)?.cast(dtype)?;
+        x.eval()?;
+        for (ta, tb) in [(false, false), (false, true), (true, false), (true, true)] {
+            let before = device.counters();
+            x.matmul_transposed(&x, ta, tb)?.eval()?;
+            let after = device.counters();
+            assert!(after.dispatches - before.dispatches == 1 || class == Intel);
+            assert_eq!(after.flops - before.flops, 2 << 36);
+            assert_eq!(after.tensor_core_flops - before.tensor_core_flops, u64::from(on_tensor_cores) * (2 << 36));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_read_shares_its_submit_with_the_work_before_it() -> Result<()> {
+    let device = dry_run(Nvidia);
+    let x = Tensor::new([1.0, 2.0], &device)?;
+    assert_eq!(growth(&device, |x| x.submits, || drop(x.sum(..).unwrap().item::<f32>())), 1);
+    Ok(())
+}
+
+#[test]
+fn changing_shapes_build_few_shaders() -> Result<()> {
+    for class in [Nvidia, tilegrad::AdapterClass::Lavapipe] {
+        let device = dry_run(class);
+        let weights = Tensor::rand([48, 48], &device)?;
+        for size in 1..=400 {
+            let x = Tensor::from_slice(&vec![0.0_f32; size * 48], [size, 48], &device)?;
+            let y = x.matmul(&weights)?.relu()?;
+            y.matmul(&y.t()?)?.softmax(1)?.sum(0)?.eval()?;
+        }
+        let built = device.counters().pipelines_built;
+        assert!(built <= 60, "{class} built {built}");
+    }
+    Ok(())
+}
