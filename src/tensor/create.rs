@@ -108,7 +108,9 @@ impl Tensor {
         if len == 0 {
             return Ok(Self::constant(0.0, dtype, shape, device));
         }
-        let host_copy = (dtype == DType::I32 && len <= MAX_HOST_COPY).then(|| bytemuck::cast_slice(words).into());
+        let keeps_copy = dtype == DType::I32 && len <= MAX_HOST_COPY;
+        let copy = || crate::error::gather(words.iter().map(|word| word.cast_signed())).map(Vec::into_boxed_slice);
+        let host_copy = keeps_copy.then(copy).transpose()?;
         let node = Node::stored(device.upload(words, dtype)?, dtype, len, host_copy);
         Ok(Self::from_parts(View { node, layout: Layout::contiguous(shape) }, device, None))
     }
