@@ -179,8 +179,18 @@ fn starve<R>(job: impl Fn(&Device) -> Result<R>) {
     }
 }
 
+/// In a process of its own, so that a failure does not end the other tests too.
 #[test]
-fn running_out_of_memory_is_an_error_that_says_so() -> Result<()> {
+fn running_out_of_memory_is_an_error_that_says_so() {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = command.args(["--ignored", "--nocapture", "damaged_files::starved"]).output().unwrap();
+    let [printed, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(printed.contains("1 passed"), "{printed}\n{errors}");
+}
+
+#[test]
+#[ignore = "the test above runs it"]
+fn starved() -> Result<()> {
     let (folder, device) = (tempfile::tempdir()?, Device::cpu());
     let path = |name: &str| folder.path().join(name);
     let flags = Tensor::from_slice(&vec![true; LARGE], [2, LARGE / 4, 1, 2], &device)?;
