@@ -66,7 +66,7 @@ pub fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
         (Binary::Div, _) => -dy * (y()? / b())?,
         (Binary::Rem, _) => -dy * a()?.floor_div(b())?,
         // The selections keep 0 * infinity out of x⁰ and 0ʸ.
-        (Binary::Pow, 0) => dy * (b()? * a()?.pow(b()?.eq(0)?.where_cond(1, b()? - 1))),
+        (Binary::Pow, 0) => dy * (b()? * b()?.eq(0)?.where_cond(1, a())?.pow(b()? - 1)),
         (Binary::Pow, _) => dy * (y()? * a()?.eq(0)?.logical_and(b()?.ge(0))?.where_cond(1, a())?.log()),
         // The loser gets nothing. A tie goes to the first, and beside a NaN neither loses.
         (Binary::Maximum, 0) => a()?.lt(b())?.where_cond(0, dy),

@@ -17,16 +17,6 @@ pub fn log_softmax(context: &Context, axis: usize) -> Result<Tensor> {
     &dy - (y.exp()? * dy.reduce(Sum, &[axis]))
 }
 
-pub fn normalise(context: &Context, axes: &[usize], epsilon: f64) -> Result<Tensor> {
-    let (dy, y) = (context.dy.cast(DType::F32)?, context.result()?.cast(DType::F32)?);
-    let scale = match is_tracking() {
-        true => context.input(0)?.centred(axes)?.1.scale(epsilon)?,
-        false => context.record.kept[0].clone(),
-    };
-    let (shift, stretch) = (dy.average(axes)?, (&dy * &y)?.average(axes)?);
-    dy.sub(shift)?.sub(y * stretch)? * scale
-}
-
 /// For stride 1, where the input's gradient is itself a convolution.
 pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Tensor> {
     let (filters, groups) = (context.input(1)?, options.groups);
@@ -35,7 +25,8 @@ pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Ten
         let padded =
             if is_tracking() { context.input(0)?.pad(&options.padding, 0.0)? } else { context.record.kept[0].clone() };
         let dy = context.dy.reshaped(&[batch, groups, out / groups, down, across, 1, 1, 1])?;
-        return dy.contract(&padded.grouped_windows([height, width], options)?, &[0, 3, 4])?.reshaped(filters.shape());
+        let (windows, order) = (padded.grouped_windows([height, width], options)?, [0, 1, 2, 3, 4, 5, 6, 7]);
+        return dy.contract_in_order(&windows, &[0, 3, 4], &order, context.dtype(1))?.reshaped(filters.shape());
     }
     if context.shape(0).contains(&0) {
         return Tensor::zeros(context.shape(0), context.dy.device());

@@ -46,7 +46,6 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         }
         Rule::Softmax(axis) => context.each(|_| fused_rules::softmax(context, *axis)),
         Rule::LogSoftmax(axis) => context.each(|_| fused_rules::log_softmax(context, *axis)),
-        Rule::Normalise { axes, epsilon } => context.each(|_| fused_rules::normalise(context, axes, *epsilon)),
         Rule::Conv(options) => context.each(|place| fused_rules::conv(context, place, *options)),
         Rule::Undefined => Err(Error::invalid("", "a WgslOp has no gradient; give it one with custom_gradient")),
         Rule::Closure(rule) => context.each(|place| rule(place, dy)),
@@ -76,7 +75,6 @@ fn contraction(operand: &Tensor, other: &Tensor, dy: &Tensor, dtype: DType) -> R
     let layout = operand.layout().broadcast(&aligned);
 
     let order = if layout.overlapping_axis().is_none() { layout.axes_by_stride() } else { (0..domain.len()).collect() };
-    let gradient = dy.contract_in_order(other, &broadcast_axes(&aligned, &domain), &order)?;
-    let gradient = gradient.permuted(&order).cast(dtype)?.permuted(&inverse(&order));
+    let gradient = dy.contract_in_order(other, &broadcast_axes(&aligned, &domain), &order, dtype)?;
     gradient.broadcast_to(aligned)?.reshaped(operand.shape())
 }

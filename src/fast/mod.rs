@@ -16,7 +16,6 @@ pub mod attention;
 pub mod convolution;
 pub mod decode;
 pub mod log_sum;
-pub mod lstm_cell;
 pub mod max_pool;
 pub mod moments;
 mod proof;

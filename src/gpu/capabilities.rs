@@ -57,7 +57,7 @@ impl Capabilities {
             AdapterClass::Amd => card([32, 64], Some(16)),
             AdapterClass::Intel => card([8, 32], None),
             AdapterClass::Apple => {
-                Self { scalar_fragments: true, silent_failures: true, storage_buffers: 29, ..card([32; 2], Some(8)) }
+                Self { scalar_fragments: true, silent_failures: true, storage_buffers: 28, ..card([32; 2], Some(8)) }
             }
             AdapterClass::Browser => Self { workgroup_bytes: 16 << 10, storage_buffers: 8, ..PLAIN },
             AdapterClass::Other => card([16, 128], None),
@@ -87,6 +87,9 @@ impl Capabilities {
             _ => Some([info.subgroup_min_size as usize, info.subgroup_max_size as usize]),
         };
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        // On Metal they share one limit with the buffer of parameters.
+        let all_buffers = limits.max_buffers_and_acceleration_structures_per_shader_stage;
+        let storage_buffers = limits.max_storage_buffers_per_shader_stage.min(all_buffers.saturating_sub(1));
         let aligned = |bytes: u64| bytes / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT;
         Self {
             f16: features.contains(Features::SHADER_F16),
@@ -98,7 +101,7 @@ impl Capabilities {
             threads: 1 << threads.clamp(1, 256).ilog2(),
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             grid_side: limits.max_compute_workgroups_per_dimension as usize,
-            storage_buffers: (limits.max_storage_buffers_per_shader_stage as usize).min(PLAIN.storage_buffers),
+            storage_buffers: (storage_buffers as usize).min(PLAIN.storage_buffers),
             binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(1 << 31)),
             buffer_bytes: aligned(limits.max_buffer_size),
             loop_steps: usual.loop_steps,

@@ -23,6 +23,7 @@ pub async fn open(class: AdapterClass) -> Result<(wgpu::Device, wgpu::Queue)> {
         max_buffer_size: can.buffer_bytes,
         max_storage_buffer_binding_size: can.binding_bytes,
         max_storage_buffers_per_shader_stage: can.storage_buffers as u32,
+        max_buffers_and_acceleration_structures_per_shader_stage: can.storage_buffers as u32 + 1,
         max_compute_workgroup_storage_size: can.workgroup_bytes as u32,
         ..wgpu::Limits::default()
     };

@@ -68,7 +68,8 @@ fn layouts_and_fusions(device: &Device) -> Result<Vec<Tensor>> {
     let inputs = [&image.with_grad()?, &filters.with_grad()?];
     let features =
         inputs[0].conv2d(inputs[1], ConvOptions::new().padding(1))?.gelu_tanh()?.max_pool2d(2)?.flatten(1)?;
-    let loss = features.normalised(&[1], 1e-5)?.0.cross_entropy(&stored(&[2], DType::I32, device)?)?;
+    let row = stored(&features.shape()[1..], DType::F32, device)?;
+    let loss = features.layer_norm(&row, &row, 1e-5)?.cross_entropy(&stored(&[2], DType::I32, device)?)?;
     results.extend(crate::no_grad(|| loss.grad(&inputs))?);
     results.push(stored(&[1 << 20], DType::F32, device)?.sum(..)?);
     Ok(results)

@@ -33,8 +33,7 @@ pub(crate) mod state;
 pub use attention::MultiHeadAttention;
 pub use conv::{Conv1d, Conv2d, ConvTranspose2d};
 pub use dropout::Dropout;
-#[allow(unused_imports)]
-pub use gru::*;
+pub use gru::{Gru, GruOptions};
 pub use kv_cache::KvCache;
 pub use linear::{Embedding, Linear};
 pub use lora::{Lora, LoraOptions};

@@ -1,10 +1,9 @@
 //! Adam, with its weight decay coupled or not.
 
-use rustc_hash::FxHashMap;
-
-use super::stepper::{Stepper, Update, optimizer};
+use super::stepper::{Stepper, optimizer};
 use crate::error::ensure;
-use crate::{DType, Gradients, Param, Result, Tensor};
+use crate::fast::update::Method;
+use crate::{Gradients, Param, Result};
 
 macro_rules! adams {
     ($($(#[$doc:meta])+ $name:ident { weight_decay: $decay:literal, decoupled: $decoupled:literal })+) => {$(
@@ -64,50 +63,15 @@ struct Rule {
     decoupled: bool,
 }
 
-/// The factors of the mean and of epsilon that correct both moments' bias.
-type Corrections = [Tensor; 2];
-
 impl Rule {
     fn moments(self) -> &'static [&'static str] {
         &["exp_avg", "exp_avg_sq"]
     }
 
     fn step(self, stepper: &mut Stepper, gradients: &Gradients) -> Result<()> {
-        let Self { betas: [first, second], epsilon, decoupled } = self;
-        ensure!(self.betas.iter().all(|beta| (0.0..1.0).contains(beta)), "betas {:?} are not in [0, 1)", self.betas);
+        let Self { betas, epsilon, decoupled } = self;
+        ensure!(betas.iter().all(|beta| (0.0..1.0).contains(beta)), "betas {betas:?} are not in [0, 1)");
         ensure!((0.0..f64::INFINITY).contains(&epsilon), "epsilon must be 0 or more, not {epsilon}");
-        let mut shared = FxHashMap::default();
-        stepper.step(gradients, self.moments().len(), move |update| {
-            let gradient = if decoupled { update.gradient.clone() } else { update.penalised_gradient()? };
-            let mean = update.moments[0].mul(first)?.add(&gradient * (1.0 - first))?;
-            let square = update.moments[1].mul(second)?.add(gradient.square()? * (1.0 - second))?;
-            let [rate, floor] = match update.skipped {
-                None => self.corrections(update),
-                Some(skipped) => {
-                    let key = (update.steps, update.rate.to_bits(), skipped.view().node.id);
-                    shared.entry(key).or_insert_with(|| self.corrections_on_device(update, skipped)).clone()?
-                }
-            };
-            if decoupled && update.weight_decay != 0.0 {
-                update.value = update.value.mul(1.0 - update.rate * update.weight_decay)?;
-            }
-            update.value = update.value.sub(mean.mul(rate)? / square.sqrt()?.add(floor))?;
-            update.moments = vec![mean, square];
-            Ok(())
-        })
-    }
-
-    fn corrections(self, update: &Update) -> Corrections {
-        let [first, second] = self.betas.map(|beta| 1.0 - libm::pow(beta, update.steps.into()));
-        [update.rate * second.sqrt() / first, self.epsilon * second.sqrt()]
-            .map(|factor| Tensor::constant(factor, DType::F32, &[], update.value.device()))
-    }
-
-    /// The same for the steps that were really taken.
-    fn corrections_on_device(self, update: &Update, skipped: &Tensor) -> Result<Corrections> {
-        let steps = (update.steps - skipped)?.maximum(1)?;
-        let [first, second] = self.betas.map(|beta| steps.mul(libm::log(beta))?.expm1()?.neg());
-        let root = second?.sqrt()?;
-        Ok([root.mul(update.rate)?.div(first)?, root.mul(self.epsilon)?])
+        stepper.step(gradients, Method::Adam { betas, epsilon, decoupled }, self.moments().len())
     }
 }

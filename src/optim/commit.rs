@@ -1,6 +1,9 @@
 //! The end of a step: parameters take their new values, unless it fails or a loss scaler skips it.
 
+use super::composed::unless;
+use super::grouped;
 use crate::autograd::{Rollback, Statistic, eval_with_state, undo_updates};
+use crate::fast::update::restore_if;
 use crate::{Gradients, Param, Result, Tensor};
 
 impl Gradients {
@@ -26,40 +29,54 @@ impl Gradients {
     pub fn apply(&self, updates: impl IntoIterator<Item = (Param, Tensor)>) -> Result<()> {
         let check = |(param, value): (Param, Tensor)| {
             param.check_fits("Gradients::apply", &value)?;
-            let value = self.unless_overflowed(&param.value(), value)?;
+            let value = unless(self.overflowed(), &param.value(), value)?;
             Ok((param, value))
         };
         let updates = updates.into_iter().map(check).collect::<Result<Vec<_>>>()?;
-        self.commit(updates, &[])
+        self.commit(updates, Vec::new(), &[])
     }
 
-    /// `old` if the step is skipped, and otherwise `new`. Neither's tape is kept, which would hold the old value.
-    pub(super) fn unless_overflowed(&self, old: &Tensor, new: Tensor) -> Result<Tensor> {
-        match &self.overflowed {
-            Some(flag) => flag.where_cond(old.detach(), new.detach()),
-            None => Ok(new.detach()),
-        }
-    }
-
-    /// Gives parameters values that already allow for an overflow, and starts their work with that of `others`.
-    pub(super) fn commit(&self, mut updates: Vec<(Param, Tensor)>, others: &[Tensor]) -> Result<()> {
-        let mut statistics = std::mem::take(&mut *self.statistics.lock());
-        statistics.retain(Statistic::is_latest);
-        if self.overflowed.is_some() {
-            for Statistic { buffer, before, .. } in &statistics {
-                updates.push((buffer.clone(), self.unless_overflowed(before, buffer.value())?));
-            }
-        }
+    /// Gives parameters values that already allow for an overflow, and f16 `copies` of them, and starts their work
+    /// with that of `others`.
+    pub(super) fn commit(
+        &self,
+        mut updates: Vec<(Param, Tensor)>,
+        copies: Vec<(Param, Tensor)>,
+        others: &[Tensor],
+    ) -> Result<()> {
+        updates.extend(self.surviving_statistics()?);
+        let statistics = self.take_statistics();
         updates.iter().for_each(|(param, value)| param.update(value));
+        copies.into_iter().for_each(|(param, copy)| param.set_narrowed(copy));
         let rollbacks = rollbacks(statistics);
         let values = updates.iter().map(|(_, value)| value);
         eval_with_state(values.chain(others).chain(&self.losses)).inspect_err(|_| roll_back(rollbacks))
     }
 
-    /// Undoes what has been recorded of a step on these gradients that has failed.
-    pub(super) fn undo_step(&self) {
+    /// Under a loss scaler, each running statistic with the value that it is to have.
+    fn surviving_statistics(&self) -> Result<Vec<(Param, Tensor)>> {
+        let Some(flag) = &self.overflowed else { return Ok(Vec::new()) };
+        let (statistics, mut updates) = (self.statistics.lock(), Vec::new());
+        for alike in grouped(statistics.iter().filter(|x| x.is_latest()), |statistic| statistic.before.dtype()) {
+            let pairs: Vec<_> = alike.iter().map(|x| [x.before.clone(), x.buffer.value()]).collect();
+            let values = match restore_if(flag, &pairs)? {
+                Some(values) => values,
+                None => pairs.iter().map(|[before, now]| flag.where_cond(before, now)).collect::<Result<_>>()?,
+            };
+            updates.extend(alike.iter().map(|statistic| statistic.buffer.clone()).zip(values));
+        }
+        Ok(updates)
+    }
+
+    fn take_statistics(&self) -> Vec<Statistic> {
         let mut statistics = std::mem::take(&mut *self.statistics.lock());
         statistics.retain(Statistic::is_latest);
+        statistics
+    }
+
+    /// Undoes what has been recorded of a step on these gradients that has failed.
+    pub(super) fn undo_step(&self) {
+        let statistics = self.take_statistics();
         undo_updates(self.by_leaf.values().chain(&self.losses));
         roll_back(rollbacks(statistics));
     }

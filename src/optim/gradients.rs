@@ -2,8 +2,10 @@
 
 use rustc_hash::FxHashSet;
 
+use super::grouped;
 use crate::autograd::{ByLeaf, Factored, Rollback, eval_with_state};
 use crate::error::ensure;
+use crate::fast::update;
 use crate::tensor::call::named;
 use crate::tensor::tape::Step;
 use crate::{DType, Gradients, Param, Result, Tensor};
@@ -22,7 +24,7 @@ impl Gradients {
             let (raw, factor) = self.raw_and_factor();
             let of_params: Vec<&Tensor> = raw.iter().filter(|(id, _)| Step::is_param(**id)).map(|(_, x)| x).collect();
             ensure!(!of_params.is_empty(), "no parameter has a gradient");
-            let norm = sum_of_squares(&of_params, factor.as_ref())?.sqrt()?;
+            let norm = named("Gradients::norm", &of_params, || sum_of_squares(&of_params, factor.as_ref())?.sqrt())?;
             Ok(self.norm.lock().insert(norm).clone())
         })
     }
@@ -130,6 +132,12 @@ pub fn product(raw: &Tensor, factor: Option<&Tensor>) -> Result<Tensor> {
 }
 
 fn sum_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result<Tensor> {
-    let squares = gradients.iter().map(|raw| product(raw, factor)?.square()?.sum(..));
-    Tensor::stack(&squares.collect::<Result<Vec<_>>>()?, 0)?.sum(..)
+    let mut sums = Vec::new();
+    for alike in grouped(gradients.iter().copied(), |raw| (raw.dtype(), update::serves(raw).is_some())) {
+        match update::sums_of_squares(&alike, factor)? {
+            Some(parts) => sums.push(parts.sum(..)),
+            None => sums.extend(alike.iter().map(|raw| product(raw, factor)?.square()?.sum(..))),
+        }
+    }
+    Tensor::stack(&sums.into_iter().collect::<Result<Vec<_>>>()?, 0)?.sum(..)
 }

@@ -13,6 +13,7 @@
 
 mod adam;
 mod commit;
+mod composed;
 mod gradients;
 mod scaler;
 mod schedule;
@@ -76,3 +77,16 @@ macro_rules! forwarding {
     )+};
 }
 forwarding!(Box<O>, &mut O);
+
+/// The items in groups that have the same key, each in the order of its first.
+fn grouped<T, K: PartialEq>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
+    let mut groups: Vec<(K, Vec<T>)> = Vec::new();
+    for item in items {
+        let key = key(&item);
+        match groups.iter_mut().find(|(known, _)| *known == key) {
+            Some((_, group)) => group.push(item),
+            None => groups.push((key, vec![item])),
+        }
+    }
+    groups.into_iter().map(|(_, group)| group).collect()
+}

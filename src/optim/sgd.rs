@@ -2,6 +2,7 @@
 
 use super::stepper::{Stepper, optimizer};
 use crate::error::ensure;
+use crate::fast::update::Method;
 use crate::{Gradients, Param, Result};
 
 /// Gradient descent, with momentum if asked for: `Sgd::new(params, 0.1).momentum(0.9)`.
@@ -47,14 +48,6 @@ impl Rule {
         let Self { momentum, nesterov } = self;
         ensure!((0.0..=1.0).contains(&momentum), "momentum {momentum} is not between 0 and 1");
         ensure!(momentum > 0.0 || !nesterov, "Nesterov's method needs a momentum");
-        stepper.step(gradients, self.moments().len(), |update| {
-            let mut direction = update.penalised_gradient()?;
-            if let [velocity] = &mut update.moments[..] {
-                *velocity = velocity.mul(momentum)?.add(&direction)?;
-                direction = if nesterov { direction.add(velocity.mul(momentum))? } else { velocity.clone() };
-            }
-            update.value = update.value.sub(direction * update.rate)?;
-            Ok(())
-        })
+        stepper.step(gradients, Method::Sgd { momentum, nesterov }, self.moments().len())
     }
 }

@@ -1,13 +1,14 @@
-//! What the optimisers share: their parameters and state, and the step that runs an update rule over them.
+//! What the optimisers share: their parameters and state, and the step over them all.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
-use super::gradients::product;
+use super::{composed, grouped};
 use crate::error::ensure;
+use crate::fast::update::{self, Method, State, Step, Update};
 use crate::nn::StateDict;
 use crate::nn::state::conform;
 use crate::tensor::call::named;
-use crate::{DType, Gradients, Param, Result, Tensor};
+use crate::{DType, Device, Gradients, Param, Result, Tensor};
 
 /// Parameters with settings of their own.
 ///
@@ -50,32 +51,6 @@ impl ParamGroup {
     }
 }
 
-/// One parameter's update, in f32. The rule replaces `value` and `moments`.
-///
-/// Each is the first operand of its replacement, which lets the planner write that over it.
-pub struct Update<'a> {
-    pub value: Tensor,
-    pub moments: Vec<Tensor>,
-    pub gradient: Tensor,
-    pub rate: f64,
-    pub weight_decay: f64,
-    /// Counting this one, and those that were skipped.
-    pub steps: i32,
-    /// How many of them a loss scaler has skipped, which only the device knows.
-    pub skipped: Option<&'a Tensor>,
-}
-
-impl Update<'_> {
-    /// The gradient with the weight decay added as a penalty.
-    pub fn penalised_gradient(&self) -> Result<Tensor> {
-        if self.weight_decay == 0.0 {
-            Ok(self.gradient.clone())
-        } else {
-            &self.gradient + &self.value * self.weight_decay
-        }
-    }
-}
-
 #[derive(Debug)]
 struct Entry {
     param: Param,
@@ -97,12 +72,30 @@ impl Entry {
         (0..count).map(|place| self.moments.get(place).cloned().unwrap_or_else(zeros)).collect()
     }
 
+    /// What is the same for entries that have had the same steps.
+    fn history(&self) -> (i32, Option<u64>) {
+        (self.steps, self.skipped.as_ref().map(|count| count.view().node.id))
+    }
+
+    fn skipped_after(&self, overflowed: Option<&Tensor>) -> Result<Option<Tensor>> {
+        match (&self.skipped, overflowed) {
+            (Some(before), Some(now)) => before.add(now).map(Some),
+            (None, Some(now)) => now.cast(DType::I32).map(Some),
+            (before, None) => Ok(before.clone()),
+        }
+    }
+
     /// The steps that were really taken, as a scalar.
     fn steps_taken(&self) -> Tensor {
         let steps = self.constant(self.steps.into(), DType::I32, &[]);
         let Some(skipped) = &self.skipped else { return steps };
         steps.sub(skipped).expect("both are i32 scalars on one device, with no work pending")
     }
+}
+
+/// What is the same for updates that can share a kernel.
+fn kind_of(Update { state, .. }: &Update) -> (Device, DType, bool, bool) {
+    (state.value.device().clone(), state.value.dtype(), state.copy.is_some(), update::serves(&state.value).is_some())
 }
 
 #[derive(Debug)]
@@ -128,44 +121,42 @@ impl Stepper {
         self.entries.extend(new.map(|param| Entry { param, settings, moments: Vec::new(), steps: 0, skipped: None }));
     }
 
-    /// Runs `rule` on each parameter that has a gradient. An error in any of them changes none.
-    pub fn step(
-        &mut self,
-        gradients: &Gradients,
-        moments: usize,
-        mut rule: impl FnMut(&mut Update) -> Result<()>,
-    ) -> Result<()> {
+    /// Steps each parameter that has a gradient. An error in any of them changes none.
+    pub fn step(&mut self, gradients: &Gradients, method: Method, moments: usize) -> Result<()> {
         let (overflowed, (raw, factor)) = (gradients.overflowed(), gradients.raw_and_factor());
-        let (mut updates, mut stepped, mut counts) = (Vec::new(), Vec::new(), FxHashMap::default());
+        let mut waiting = Vec::new();
         for (place, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.param.is_trainable()) {
-            let Some(gradient) = raw.get(&entry.param.id()) else { continue };
-            let (rate, weight_decay) = self.settings_of(entry)?;
-            let count = || match (&entry.skipped, overflowed) {
-                (Some(before), Some(now)) => before.add(now).map(Some),
-                (None, Some(now)) => now.cast(DType::I32).map(Some),
-                (before, None) => Ok(before.clone()),
-            };
-            let history = entry.skipped.as_ref().map(|count| count.view().node.id);
-            let (skipped, moments) = (counts.entry(history).or_insert_with(count).clone()?, entry.moments(moments));
-            let mut update = Update {
-                value: entry.param.value().detach().cast(DType::F32)?,
-                moments: moments.iter().map(Param::value).collect(),
-                gradient: product(gradient, factor.as_ref())?,
-                rate,
-                weight_decay,
-                steps: entry.steps.saturating_add(1),
-                skipped: skipped.as_ref(),
-            };
-            rule(&mut update)?;
-            for (cell, new) in [(&entry.param, update.value)].into_iter().chain(moments.iter().zip(update.moments)) {
-                let old = cell.value();
-                updates.push((cell.clone(), gradients.unless_overflowed(&old, new.cast(old.dtype())?)?));
-            }
-            stepped.push((place, moments, skipped));
+            let Some(gradient) = raw.get(&entry.param.id()).cloned() else { continue };
+            let ((rate, weight_decay), moments) = (self.settings_of(entry)?, entry.moments(moments));
+            let (value, copy) = (entry.param.value().detach(), entry.param.narrowed());
+            let state = State { value, moments: moments.iter().map(Param::value).collect(), copy };
+            waiting.push(((place, moments), Update { state, gradient, rate, weight_decay }));
         }
-        ensure!(!stepped.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
+        ensure!(!waiting.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
 
-        gradients.commit(updates, &counts.into_values().flatten().flatten().collect::<Vec<_>>())?;
+        let (mut values, mut copies, mut stepped, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for peers in grouped(waiting, |((place, _), _)| self.entries[*place].history()) {
+            let first = &self.entries[peers[0].0.0];
+            let skipped = first.skipped_after(overflowed)?;
+            let steps = first.steps.saturating_add(1);
+            let step = Step { factor: factor.as_ref(), overflowed, steps, skipped: skipped.as_ref() };
+            for alike in grouped(peers, |(_, update)| kind_of(update)) {
+                let (owners, updates): (Vec<_>, Vec<_>) = alike.into_iter().unzip();
+                let states = match update::apply(method, step, &updates)? {
+                    Some(states) => states,
+                    None => composed::apply(method, step, &updates)?,
+                };
+                for ((place, moments), state) in owners.into_iter().zip(states) {
+                    let param = &self.entries[place].param;
+                    values.push((param.clone(), state.value));
+                    values.extend(moments.iter().cloned().zip(state.moments));
+                    copies.extend(state.copy.map(|copy| (param.clone(), copy)));
+                    stepped.push((place, moments, skipped.clone()));
+                }
+            }
+            counts.extend(skipped);
+        }
+        gradients.commit(values, copies, &counts)?;
         for (place, moments, skipped) in stepped {
             let entry = &mut self.entries[place];
             (entry.moments, entry.steps, entry.skipped) = (moments, entry.steps.saturating_add(1), skipped);

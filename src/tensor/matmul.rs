@@ -70,18 +70,26 @@ impl Tensor {
 
     /// `(self * other).sum(KeepDims(axes))`, without making the product.
     pub(crate) fn contract(&self, other: &Self, axes: &[usize]) -> Result<Self> {
-        self.contract_in_order(other, axes, &(0..self.rank().max(other.rank())).collect::<Shape>())
+        self.contract_in_order(other, axes, &(0..self.rank().max(other.rank())).collect::<Shape>(), DType::I32)
     }
 
-    /// [`contract`](Self::contract), with the result's axes laid out in memory in `order`.
-    pub(crate) fn contract_in_order(&self, other: &Self, axes: &[usize], order: &[usize]) -> Result<Self> {
+    /// [`contract`](Self::contract), with the result's axes laid out in memory in `order`. Its type is
+    /// promoted to `wanted` too, so that f16 factors can give sums that are never rounded to f16.
+    pub(crate) fn contract_in_order(
+        &self,
+        other: &Self,
+        axes: &[usize],
+        order: &[usize],
+        wanted: DType,
+    ) -> Result<Self> {
         let domain = broadcast_shapes(self.shape(), other.shape())
             .ok_or_else(|| Error::invalid("", "the batch axes do not broadcast"))?;
         let dtype = self.dtype().promote(other.dtype()).promote(DType::I32);
         let (a, b) = (self.cast(dtype)?, other.cast(dtype)?);
+        let dtype = dtype.promote(wanted);
         let terms = count(&axes.iter().map(|&axis| domain[axis]).collect::<Shape>());
         if terms == 1 {
-            return a.mul(b);
+            return a.cast(dtype)?.mul(b);
         }
         ensure!(
             terms <= super::MAX_LEN,

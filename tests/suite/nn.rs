@@ -4,9 +4,13 @@ use std::sync::Arc;
 
 use tilegrad::nn::*;
 use tilegrad::optim::{Optimizer, Sgd};
-use tilegrad::{AttentionOptions, ConvOptions, Device, Param, Result, Tensor, checkpoint};
+use tilegrad::{
+    AdapterClass, AttentionOptions, ConvOptions, DType, Device, DeviceOptions, Param, Result, Tensor, checkpoint, eval,
+    gradcheck,
+};
 
-use crate::devices::both;
+use crate::array::{Array, indices};
+use crate::devices::{both, growth, open, with_policy};
 use crate::outcomes::{assert_fails, assert_within};
 
 struct Tied {
@@ -193,5 +197,122 @@ fn anomaly_mode_sees_inside_an_lstm() -> Result<()> {
     let weight = &lstm.parameters()[0];
     weight.set(&weight.value().mul(f32::NAN)?)?;
     assert_fails(tilegrad::detect_anomalies(|| lstm.forward(&x)), "Lstm made a NaN");
+    Ok(())
+}
+
+/// Batch normalisation in f64: the result, the three gradients, and the running mean and variance.
+fn batch_norm_by_hand(x: &Array, dy: &Array, weight: &Array) -> [Array; 6] {
+    let mean_of = |term: &dyn Fn(&[usize]) -> f64| {
+        let mut means = vec![0.0; x.shape[1]];
+        indices(&x.shape).for_each(|at| means[at[1]] += term(&at) * x.shape[1] as f64 / x.data.len() as f64);
+        Array { shape: vec![x.shape[1]], data: means }
+    };
+    let (count, mean) = ((x.data.len() / x.shape[1]) as f64, mean_of(&|at| x.at(at)));
+    let variance = mean_of(&|at| (x.at(at) - mean.data[at[1]]).powi(2));
+    let scale = variance.map(|variance| (variance + 1e-5).sqrt().recip());
+    let unit = Array::from_fn(&x.shape, |at| (x.at(at) - mean.data[at[1]]) * scale.data[at[1]]);
+    let (shift, stretch) = (mean_of(&|at| dy.at(at)), mean_of(&|at| dy.at(at) * unit.at(at)));
+    let by_x = |at: &[usize]| {
+        (dy.at(at) - shift.data[at[1]] - unit.at(at) * stretch.data[at[1]]) * scale.data[at[1]] * weight.data[at[1]]
+    };
+    [
+        Array::from_fn(&x.shape, |at| unit.at(at) * weight.data[at[1]]),
+        Array::from_fn(&x.shape, by_x),
+        stretch.map(|mean| mean * count),
+        shift.map(|mean| mean * count),
+        mean.map(|mean| 0.1 * mean),
+        variance.map(|variance| 0.9 + 0.1 * variance * count / (count - 1.0)),
+    ]
+}
+
+#[test]
+fn batch_norm_matches_f64_in_every_layout_and_far_from_zero() -> Result<()> {
+    let shapes: [&[usize]; 6] = [&[2, 1], &[700, 3], &[3, 5, 611], &[5, 72, 3, 4], &[40, 8, 5, 5], &[2, 67, 2, 1]];
+    for device in [Device::cpu(), with_policy(AdapterClass::Nvidia)] {
+        for (shape, channels_last) in shapes.into_iter().flat_map(|shape| [(shape, false), (shape, true)]) {
+            let x = Array::random(1, shape).map(|x| f64::from(x as f32 + 100.0));
+            let (dy, weight) = (Array::random(2, shape), Array::random(3, &shape[1..2]));
+            let norm = BatchNorm::new(shape[1], &device)?;
+            norm.weight.set(&weight.on(&device))?;
+            let mut input = x.on(&device);
+            if channels_last {
+                let order: Vec<usize> = [0].into_iter().chain(2..shape.len()).chain([1]).collect();
+                let back: Vec<usize> = [0, shape.len() - 1].into_iter().chain(1..shape.len() - 1).collect();
+                input = Array::read(&input.permute(order)?).on(&device).permute(back)?;
+            }
+            let input = input.with_grad()?;
+            let y = norm.forward(&input)?;
+            let gradients = y.mul(dy.on(&device))?.sum(..)?.backward()?;
+            let slopes = [gradients.wrt(&input), gradients.get(&norm.weight), gradients.get(&norm.bias)];
+            let running = [norm.running_mean.value(), norm.running_var.value()];
+            let ours = [&y].into_iter().chain(slopes.into_iter().flatten()).chain(&running);
+            for (place, (ours, expected)) in ours.zip(batch_norm_by_hand(&x, &dy, &weight)).enumerate() {
+                expected.assert_matches(ours, 2e-4, format!("result {place} of {shape:?}, last: {channels_last}"));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn batch_norm_with_a_residual_and_an_activation_is_three_dispatches_each_way() -> Result<()> {
+    let device = open(&DeviceOptions::new().dry_run(AdapterClass::Nvidia).constrained(false));
+    for (channels_last, dtype) in [(false, DType::F32), (true, DType::F16)] {
+        let stored = || {
+            let x =
+                Tensor::randn(if channels_last { [32, 28, 28, 64] } else { [32, 64, 28, 28] }, &device)?.cast(dtype)?;
+            x.eval()?;
+            if channels_last { x.permute([0, 3, 1, 2]) } else { Ok(x) }?.with_grad()
+        };
+        let (norm, x, residual, dy) = (BatchNorm::new(64, &device)?, stored()?, stored()?, stored()?);
+        norm.load_state_dict(&norm.state_dict().into_iter().map(|(name, x)| (name, x.add(1).unwrap())).collect())?;
+        let y = norm.forward(&x)?.add(&residual)?.relu()?;
+        let state = norm.state_dict();
+        assert_eq!(growth(&device, |c| c.dispatches, || eval(state.values().chain([&y])).unwrap()), 3);
+        let inputs = [&x, &residual, &norm.weight.value(), &norm.bias.value()];
+        let gradients = tilegrad::no_grad(|| y.vjp(&dy, &inputs))?;
+        assert_eq!(growth(&device, |c| c.dispatches, || eval(&gradients).unwrap()), 3);
+    }
+    Ok(())
+}
+
+fn norms(device: &Device) -> Result<[Box<dyn Layer>; 4]> {
+    Ok([
+        Box::new(LayerNorm::new(4, device)?),
+        Box::new(RmsNorm::new(4, device)?),
+        Box::new(BatchNorm::new(4, device)?),
+        Box::new(GroupNorm::new(2, 4, device)?),
+    ])
+}
+
+#[test]
+fn norms_have_second_derivatives() -> Result<()> {
+    let device = Device::cpu();
+    let x = Array::random(1, &[2, 4, 4]).on(&device);
+    for norm in norms(&device)? {
+        gradcheck(&[&x], |x| Ok(norm.forward(&x[0])?.sin()?.sum(..)?.grad(&[&x[0]])?.remove(0)))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn f16_norms_do_not_overflow_on_the_way() -> Result<()> {
+    for device in both().into_iter().filter(|device| device.supports(DType::F16)) {
+        // The squares overflow, as do the gradient times the weight, and the sums for the parameters.
+        let large = |seed| Array::random(seed, &[8, 4, 4]).map(|x| x * 6e4).on(&device).cast(DType::F16);
+        let (x, dy) = (large(1)?, large(2)?);
+        for (place, norm) in norms(&device)?.iter().enumerate() {
+            let weight = &norm.parameters()[0];
+            weight.set(&weight.value().mul(100)?)?;
+            let run = |dtype: DType| -> Result<Vec<Tensor>> {
+                let x = x.cast(dtype)?.with_grad()?;
+                let y = norm.forward(&x)?;
+                Ok([tilegrad::no_grad(|| y.vjp(&dy, &[&x, &weight.value()]))?, vec![y]].concat())
+            };
+            for (half, single) in run(DType::F16)?.iter().zip(run(DType::F32)?) {
+                Array::read(&single).assert_matches(half, 1e-3, format!("norm {place}"));
+            }
+        }
+    }
     Ok(())
 }

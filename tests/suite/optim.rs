@@ -1,10 +1,11 @@
 //! Optimiser state, clipping, accumulation and loss scaling. `pytorch` checks the update rules.
 
 use tilegrad::nn::{BatchNorm, Layer, Linear, Module, Sequential, StateDict};
-use tilegrad::optim::{Adam, AdamW, LossScaler, Optimizer, Schedule, Sgd};
-use tilegrad::{DType, Device, DeviceOptions, Error, Gradients, Param, Result, Tensor};
+use tilegrad::optim::{Adam, AdamW, LossScaler, Optimizer, ParamGroup, Schedule, Sgd};
+use tilegrad::{AdapterClass, DType, Device, DeviceOptions, Error, Gradients, Param, Result, Tensor};
 
-use crate::devices::open_both;
+use crate::array::Array;
+use crate::devices::{growth, open, open_both};
 use crate::outcomes::{assert_fails, assert_within};
 
 fn network(device: &Device) -> Result<Sequential> {
@@ -310,6 +311,178 @@ fn an_optimiser_of_ones_own_skips_an_overflowed_step() -> Result<()> {
             scaler.step(&mut plain, gradients)?;
             assert_eq!(plain.0.value().item::<f32>()?, expected);
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn schedules_give_pytorchs_rates() {
+    let one_cycle = [
+        0.02,
+        0.174894827,
+        0.43964258,
+        0.497207718,
+        0.466506485,
+        0.405872827,
+        0.323689499,
+        0.231318551,
+        0.141530499,
+        0.066738765,
+        0.017283494,
+        2e-6,
+        2e-6,
+    ];
+    let cases: [(Schedule, &[f64]); 6] = [
+        (Schedule::linear(0.5, 0.1, 4), &[0.5, 0.4, 0.3, 0.2, 0.1, 0.1]),
+        (Schedule::step(0.5, 0.1, 2), &[0.5, 0.5, 0.05, 0.05, 0.005, 0.005]),
+        (Schedule::one_cycle(0.5, 12), &one_cycle),
+        (Schedule::linear(0.5, 0.0, 4).warm_up(2), &[0.25, 0.5, 0.5, 0.25, 0.0]),
+        (Schedule::step(0.5, 0.1, 0), &[0.5, 0.5]),
+        (Schedule::one_cycle(0.5, 0), &[2e-6]),
+    ];
+    for (schedule, rates) in cases {
+        for (step, rate) in rates.iter().enumerate() {
+            assert!((schedule.rate(step) - rate).abs() < 1e-9, "{schedule:?} gives {} at {step}", schedule.rate(step));
+        }
+    }
+}
+
+/// Parameters of these shapes, and three steps with gradients that are given, of which the second overflows.
+fn after_steps(shapes: &[&[usize]], kind: usize, device: &Device) -> Result<Vec<Param>> {
+    let params: Vec<Param> =
+        (0..).zip(shapes).map(|(at, shape)| Param::new(&Array::random(at, shape).on(device))).collect();
+    let slow = ParamGroup::new([params[0].clone()]).learning_rate_scale(0.5).weight_decay(0.0);
+    let mut optimizer: Box<dyn Optimizer> = match kind {
+        0 => Box::new(Sgd::new(params.clone(), 0.1).weight_decay(0.2).group(slow)),
+        1 => Box::new(Sgd::new(params.clone(), 0.1).weight_decay(0.2).momentum(0.5).group(slow)),
+        _ => Box::new(AdamW::new(params.clone(), 0.1).weight_decay(0.2).betas(0.5, 0.75).epsilon(0.01).group(slow)),
+    };
+    let scaler = LossScaler::new(device)?;
+    for (step, factor) in [1.0, f32::NAN, 1.0].into_iter().enumerate() {
+        let term = |(at, param): (usize, &Param)| {
+            let slopes = Array::random((100 * (step + 1) + at) as u64, param.shape()).on(device);
+            // Read backwards, so that a gradient is a view.
+            let reversed: Vec<usize> = (0..slopes.rank()).rev().collect();
+            let slopes = Array::read(&slopes.permute(&reversed[..])?).on(device);
+            param.value().permute(reversed)?.mul(slopes)?.sum(..)
+        };
+        let terms = params.iter().enumerate().map(term).collect::<Result<Vec<_>>>()?;
+        let mut gradients = scaler.backward(&Tensor::stack(&terms, 0)?.sum(..)?.mul(factor)?)?;
+        gradients.scale(0.5)?;
+        gradients.clip_norm(20.0)?;
+        scaler.step(&mut optimizer, gradients)?;
+    }
+    Ok(params)
+}
+
+#[test]
+fn many_parameters_in_one_dispatch_move_as_a_loop_in_f64_moves_them() -> Result<()> {
+    let shapes: [&[usize]; 8] = [&[3, 5], &[], &[20_011], &[0], &[2048], &[1], &[7, 2], &[2049]];
+    let devices = [Device::cpu(), open(&DeviceOptions::new().policy(AdapterClass::Apple))];
+    for (device, kind) in devices.iter().flat_map(|device| [0, 1, 2].map(|kind| (device, kind))) {
+        let slopes = |step: usize, at: usize| Array::random((100 * (step + 1) + at) as u64, shapes[at]).data;
+        let norm = |step| (0..shapes.len()).flat_map(|at| slopes(step, at)).map(|x| x * x).sum::<f64>().sqrt();
+        let factors = [0, 2].map(|step| (step, 0.5 * (20.0 / (0.5 * norm(step))).min(1.0)));
+        assert!(factors[0].1 < 0.5, "the gradients must be clipped");
+        for (at, param) in after_steps(&shapes, kind, device)?.iter().enumerate() {
+            let (rate, decay) = if at == 0 { (0.05, 0.0) } else { (0.1, 0.2) };
+            let mut expected = Array::random(at as u64, shapes[at]);
+            let mut moments = vec![(0.0, 0.0); expected.data.len()];
+            for (taken, (step, factor)) in (1..).zip(factors) {
+                for ((value, (mean, square)), slope) in expected.data.iter_mut().zip(&mut moments).zip(slopes(step, at))
+                {
+                    let slope = slope * factor;
+                    if kind < 2 {
+                        *mean = *mean * 0.5 * kind as f64 + slope + decay * *value;
+                        *value -= rate * *mean;
+                        continue;
+                    }
+                    (*mean, *square) = (0.5 * *mean + 0.5 * slope, 0.75 * *square + 0.25 * slope * slope);
+                    let size = (*square / (1.0 - 0.75_f64.powi(taken))).sqrt() + 0.01;
+                    *value = *value * (1.0 - rate * decay) - rate * *mean / (1.0 - 0.5_f64.powi(taken)) / size;
+                }
+            }
+            expected.assert_matches(&param.value(), 1e-5, format!("parameter {at} of optimiser {kind}"));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_update_keeps_f16_copies_fresh() -> Result<()> {
+    let device = open(&DeviceOptions::new().policy(AdapterClass::Nvidia).constrained(false));
+    let (wide, half) = (Array::random(1, &[999]).on(&device), Array::random(2, &[7]).on(&device).cast(DType::F16)?);
+    let params = [Param::new(&wide), Param::new(&half)];
+    let mut sgd = Sgd::new(params.clone(), 0.125);
+    for _ in 0..2 {
+        let [first, second] = params.each_ref().map(|param| param.value_as(DType::F16)?.sum(..));
+        sgd.step(&first?.add(second)?.backward()?)?;
+    }
+    assert_eq!(growth(&device, |c| c.dispatches, || params[0].value_as(DType::F16).unwrap().eval().unwrap()), 0);
+    assert_eq!(params[0].value_as(DType::F16)?.to_vec::<f32>()?, params[0].value().cast(DType::F16)?.to_vec::<f32>()?);
+    assert_within(&params[0].value(), &wide.sub(0.25)?, 1e-6, "the f32 weight");
+    assert_within(&params[1].value(), &half.sub(0.25)?, 1e-3, "the f16 weight");
+    Ok(())
+}
+
+#[test]
+fn a_scaled_and_clipped_step_of_148_parameters_takes_few_dispatches_and_reads_each_gradient_twice() -> Result<()> {
+    const LEN: usize = 1 << 16;
+    for (class, most) in [(AdapterClass::Nvidia, 25), (AdapterClass::Apple, 45)] {
+        let device = open(&DeviceOptions::new().dry_run(class).constrained(false));
+        let stored = |_| Tensor::from_slice(&vec![0.0; LEN], [LEN], &device);
+        let params: Vec<Param> = (0..148).map(|at| Ok(Param::new(&stored(at)?))).collect::<Result<_>>()?;
+        let (mut adam, scaler) = (AdamW::new(params.clone(), 1e-3), LossScaler::new(&device)?);
+        let mut counts = Vec::new();
+        for _ in 0..4 {
+            let mut gradients = Gradients::default();
+            for (at, param) in params.iter().enumerate() {
+                drop(param.value_as(DType::F16)?);
+                gradients.insert(param, &stored(at)?)?;
+            }
+            gradients.scale(0.5)?;
+            gradients.clip_norm(1.0)?;
+            let before = device.counters();
+            scaler.step(&mut adam, gradients)?;
+            let after = device.counters();
+            let built = after.plans_built + after.pipelines_built - before.plans_built - before.pipelines_built;
+            counts.push((after.dispatches - before.dispatches, after.moved_bytes - before.moved_bytes, built));
+        }
+        // An element's gradient twice, its value and moments, and its f16 copy. Those that are written count twice.
+        let ((dispatches, moved, built), needed) = (counts[3], (148 * LEN * (2 * 4 + 2 * (3 * 4 + 2))) as u64);
+        assert!(dispatches <= most && moved <= needed + needed / 100 && built == 0, "{class}: {counts:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_steady_step_with_batch_norm_builds_nothing_with_or_without_a_scaler() -> Result<()> {
+    for (class, dtype) in [(AdapterClass::Nvidia, DType::F16), (AdapterClass::Apple, DType::F32)] {
+        let device = open(&DeviceOptions::new().dry_run(class).constrained(false));
+        let block =
+            |model: Sequential, _| Ok(model.with(Linear::new(32, 32, &device)?).with(BatchNorm::new(32, &device)?));
+        let model: Result<Sequential> = (0..6).try_fold(Sequential::new(), block);
+        let (model, x) = (model?, Array::random(1, &[64, 32]).on(&device).cast(dtype)?);
+        let (mut adam, scaler) = (AdamW::new(model.parameters(), 1e-3), LossScaler::new(&device)?);
+        let mut built = Vec::new();
+        for _ in 0..12 {
+            let loss = model.forward(&x)?.cast(DType::F32)?.square()?.mean(..)?;
+            let mut gradients = if dtype == DType::F16 { scaler.backward(&loss)? } else { loss.backward()? };
+            gradients.clip_norm(1.0)?;
+            if dtype == DType::F16 {
+                scaler.step(&mut adam, gradients)?
+            } else {
+                adam.step(&gradients)?
+            }
+            let counters = device.counters();
+            built.push([
+                counters.plans_built,
+                counters.pipelines_built,
+                counters.allocations,
+                counters.bind_groups_built,
+            ]);
+        }
+        assert_eq!(built[4], built[11], "{class}: {built:?}");
     }
     Ok(())
 }

@@ -45,6 +45,19 @@ impl Param {
         })
     }
 
+    /// The f16 copy of an f32 value, if training has asked for it since the last update.
+    pub(crate) fn narrowed(&self) -> Option<Tensor> {
+        match &self.state().converted {
+            Some(Converted::Held { value, used: true }) if value.dtype() == DType::F16 => Some(value.clone()),
+            _ => None,
+        }
+    }
+
+    /// Takes the copy that an optimiser has made of the present value.
+    pub(crate) fn set_narrowed(&self, value: Tensor) {
+        self.state().converted = Some(Converted::Held { value, used: false });
+    }
+
     fn converted(&self, value: &Tensor, dtype: DType) -> Result<Tensor> {
         let mut state = self.state();
         // The second run of a checkpoint may see an earlier value.

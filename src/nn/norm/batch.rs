@@ -2,6 +2,7 @@
 
 use super::{EPSILON, check_channels, scale_and_shift};
 use crate::error::ensure;
+use crate::fast::moments::{Moments, Running};
 use crate::kernel::Reduction::Sum;
 use crate::layout::Shape;
 use crate::nn::{Layer, Mode, by_channel, module};
@@ -69,22 +70,44 @@ impl BatchNorm {
 
     fn train(&self, x: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
         let buffers = [&self.running_mean, &self.running_var, &self.num_batches_tracked];
-        let before = buffers.map(Param::value);
-        let (batch, variance) = no_grad(|| Statistics::of(x, self.epsilon))?;
-        let count = x.count_along(&across_channels(x)) as f64;
-        let blend = |running: &Tensor, seen: &Tensor| {
-            running.mul(1.0 - self.momentum)?.add(seen.flatten(0)? * self.momentum)?.cast(running.dtype())
+        let running = buffers.map(Param::value);
+        let (moments, batch, [before, after]) = match Moments::measure(x, &running, self.epsilon, self.momentum)? {
+            Some((moments, running)) => {
+                let [mean, scale] = moments.mean_and_scale()?.map(|vector| by_channel(&vector, x.rank()));
+                (Some(moments), Statistics { mean: mean?, scale: scale? }, running)
+            }
+            None => {
+                let (batch, after) = no_grad(|| self.measure(x, &running))?;
+                (None, batch, [running, after])
+            }
         };
-        let unbiased = variance.mul(count / (count - 1.0))?;
-        let after = [blend(&before[0], &batch.mean)?, blend(&before[1], &unbiased)?, before[2].add(1)?];
-
         let (y, epsilon) = (no_grad(|| batch.apply(x, weight, bias))?, self.epsilon);
-        let rule = Rule::own(Reads::Inputs, move |context| gradients(context, &batch, epsilon));
+        let rule = Rule::own(Reads::Inputs, move |context| {
+            if is_tracking() {
+                // What the forward pass kept has no gradient of its own.
+                return gradients(context, &Statistics::of(&context.input(0)?, epsilon)?.0);
+            }
+            let fused = moments.as_ref().map(|moments| moments.gradients(context.dy, &context.input(1)?));
+            match fused.transpose()?.flatten() {
+                Some(all) => context.each(|place| Ok(all[place].clone())),
+                None => gradients(context, &batch),
+            }
+        });
         let y = y.made_by(rule, &[x, weight, bias]);
         for ((buffer, before), after) in buffers.iter().zip(&before).zip(&after) {
             buffer.update_statistic(after, before, &y);
         }
         Ok(y)
+    }
+
+    /// The statistics of a batch, and the running ones after it.
+    fn measure(&self, x: &Tensor, [mean, variance, batches]: &Running) -> Result<(Statistics, Running)> {
+        let ((batch, biased), count) = (Statistics::of(x, self.epsilon)?, x.count_along(&across_channels(x)) as f64);
+        let blend = |running: &Tensor, seen: &Tensor| {
+            running.mul(1.0 - self.momentum)?.add(seen.flatten(0)? * self.momentum)?.cast(running.dtype())
+        };
+        let after = [blend(mean, &batch.mean)?, blend(variance, &biased.mul(count / (count - 1.0))?)?, batches.add(1)?];
+        Ok((batch, after))
     }
 }
 
@@ -106,7 +129,6 @@ impl Layer for BatchNorm {
 }
 
 /// Each channel's mean, and the reciprocal of its deviation, in f32. They broadcast to the input.
-#[derive(Clone)]
 struct Statistics {
     mean: Tensor,
     scale: Tensor,
@@ -115,9 +137,13 @@ struct Statistics {
 impl Statistics {
     /// Those of a batch, and its variance.
     fn of(x: &Tensor, epsilon: f64) -> Result<(Self, Tensor)> {
-        let mean = x.cast(DType::F32)?.average(&across_channels(x))?;
-        let variance = x.sub(&mean)?.square()?.average(&across_channels(x))?;
-        Ok((Self { mean, scale: variance.add(epsilon)?.rsqrt()? }, variance))
+        let axes = across_channels(x);
+        let rough = x.cast(DType::F32)?.average(&axes)?;
+        // A long sum's rounding shows in the gradients, so the pass for the variance also measures the mean's error.
+        let centred = x.sub(&rough)?;
+        let error = centred.average(&axes)?;
+        let variance = centred.square()?.average(&axes)?.sub(error.square())?.maximum(0)?;
+        Ok((Self { mean: rough.add(error)?, scale: variance.add(epsilon)?.rsqrt()? }, variance))
     }
 
     /// Each reader asks for its own, since one that they shared would be stored in f32.
@@ -134,10 +160,8 @@ fn across_channels(x: &Tensor) -> Shape {
     (0..x.rank()).filter(|&axis| axis != 1).collect()
 }
 
-fn gradients(context: &Context, kept: &Statistics, epsilon: f64) -> Result<Contributions> {
+fn gradients(context: &Context, batch: &Statistics) -> Result<Contributions> {
     let (x, weight, dy) = (context.input(0)?, context.input(1)?, context.dy);
-    // What the forward pass kept has no gradient of its own.
-    let batch = if is_tracking() { Statistics::of(&x, epsilon)?.0 } else { kept.clone() };
     let (axes, share) = (across_channels(&x), 1.0 / x.count_along(&across_channels(&x)) as f64);
     let by_bias = dy.cast(DType::F32)?.reduce(Sum, &axes)?;
     let by_weight = dy.mul(batch.normalise(&x))?.reduce(Sum, &axes)?;

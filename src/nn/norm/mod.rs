@@ -1,15 +1,14 @@
 //! Normalisation layers. Each works out its statistics in f32, and answers in its input's float type.
 
 mod batch;
-mod rows;
 
 pub use batch::BatchNorm;
 
 use super::{Layer, module};
 use crate::error::ensure;
 use crate::tensor::call::{named, op};
+use crate::tensor::normalise::Rows;
 use crate::{Device, Param, Result, Tensor};
-use rows::Rows;
 
 const EPSILON: f64 = 1e-5;
 
@@ -51,8 +50,8 @@ impl Layer for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         op("LayerNorm", &[x], || {
             check_width(x, &self.weight)?;
-            let weight = self.weight.value();
-            x.layer_norm(&weight, &self.bias.as_ref().map_or_else(|| weight.zeros_like(), Param::value), self.epsilon)
+            let bias = self.bias.as_ref().map(Param::value);
+            Rows { rank: 1, centred: true, epsilon: self.epsilon }.normalise(x, &self.weight.value(), bias.as_ref())
         })
     }
 }

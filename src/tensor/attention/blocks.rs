@@ -234,7 +234,10 @@ fn ungrouped(x: &Tensor) -> Result<Tensor> {
 /// For each query, the weighted sum of rows that belong to keys.
 fn mix(weights: &Tensor, rows: &Tensor) -> Result<Tensor> {
     let order = [&BY_TIME[..], &[5]].concat();
-    weights.unsqueeze(-2)?.contract_in_order(&rows.t()?.unsqueeze(-3)?, &[5], &order)?.without_axes(&[5])
+    weights
+        .unsqueeze(-2)?
+        .contract_in_order(&rows.t()?.unsqueeze(-3)?, &[5], &order, weights.dtype())?
+        .without_axes(&[5])
 }
 
 /// For each key, the weighted sum of rows that belong to the queries of its whole group.

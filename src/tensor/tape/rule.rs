@@ -54,11 +54,6 @@ pub enum Rule {
     Scatter(usize),
     Softmax(usize),
     LogSoftmax(usize),
-    /// Keeps the reciprocal deviation.
-    Normalise {
-        axes: Shape,
-        epsilon: f64,
-    },
     /// Keeps the padded input.
     Conv(ConvOptions),
     /// A user's shader with no gradient of its own.
@@ -88,7 +83,6 @@ impl Rule {
             Self::Reduce(Reduction::Sum, _) | Self::Update { .. } | Self::Concat { .. } => Reads::Nothing,
             Self::Select | Self::Gather(_) | Self::Scatter(_) | Self::Undefined | Self::Closure(_) => Reads::Nothing,
             Self::Unary(Exp | Relu | Rsqrt | Sqrt | Tanh) | Self::Softmax(_) | Self::LogSoftmax(_) => Reads::Result,
-            Self::Normalise { .. } => Reads::Both,
             Self::Binary(Binary::Div | Binary::Pow) | Self::Reduce(..) | Self::SharedExtreme(_) => Reads::Both,
             Self::Unary(_) | Self::Binary(_) | Self::Clamp | Self::Contract => Reads::Inputs,
             Self::Conv(_) => Reads::Inputs,

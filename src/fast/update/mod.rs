@@ -1,0 +1,167 @@
+//! An optimiser's work on many tensors in one dispatch: as many as the adapter can bind.
+
+mod restore;
+mod squares;
+
+use std::sync::LazyLock;
+
+pub use restore::restore_if;
+pub use squares::sums_of_squares;
+
+use super::{Family, Launcher, hardware};
+use crate::gpu::{Hardware, element_bytes};
+use crate::{DType, Result, Tensor};
+
+static UPDATE: Family =
+    Family { name: "update", shader: include_str!("../../../shaders/update.wgsl"), is_tiled: false, on_cpu: None };
+
+/// The elements that an invocation updates.
+const TURNS: usize = 8;
+/// The most tensors in a launch.
+const MOST: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Method {
+    Sgd { momentum: f64, nesterov: bool },
+    Adam { betas: [f64; 2], epsilon: f64, decoupled: bool },
+}
+
+/// A parameter's state. A step gives the next.
+pub struct State {
+    pub value: Tensor,
+    pub moments: Vec<Tensor>,
+    /// The value as f16, if the model asks for that at each step.
+    pub copy: Option<Tensor>,
+}
+
+/// One parameter's part of a step.
+pub struct Update {
+    pub state: State,
+    /// Still to be multiplied by the step's factor.
+    pub gradient: Tensor,
+    pub rate: f64,
+    pub weight_decay: f64,
+}
+
+/// What parameters with the same history share. The tensors are scalars.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    pub factor: Option<&'a Tensor>,
+    pub overflowed: Option<&'a Tensor>,
+    /// Counting this one, and those that were skipped.
+    pub steps: i32,
+    /// How many of them a loss scaler has skipped, which only the device knows.
+    pub skipped: Option<&'a Tensor>,
+}
+
+/// What the shaders call one tensor's bindings and words.
+struct Names {
+    value: String,
+    moments: [String; 2],
+    copy: String,
+    gradient: String,
+    len: String,
+    end: String,
+    rate: String,
+    decay: String,
+}
+
+static NAMES: LazyLock<[Names; MOST]> = LazyLock::new(|| {
+    std::array::from_fn(|place| {
+        let [value, mean, square, copy, gradient, len, end, rate, decay] =
+            ["value", "mean", "square", "copy", "gradient", "len", "end", "rate", "decay"]
+                .map(|x| format!("{x}{place}"));
+        Names { value, moments: [mean, square], copy, gradient, len, end, rate, decay }
+    })
+});
+
+/// The adapter, if these kernels serve `tensor`. On lavapipe a dispatch is cheap, so the fuser's kernels stay.
+pub fn serves(tensor: &Tensor) -> Option<&Hardware> {
+    let bytes = tensor.len() as u64 * element_bytes(DType::F32);
+    hardware(tensor.device())
+        .filter(|Hardware { can, policy, .. }| !policy.is_lavapipe() && (1..=can.window_bytes()).contains(&bytes))
+}
+
+/// How many of `count` tensors go in a launch, if there is room for `most`. Even shares often need one shader.
+fn share(count: usize, most: usize) -> Option<usize> {
+    (most > 0).then(|| count.div_ceil(count.div_ceil(most.min(MOST))))
+}
+
+/// The elements in row-major order with no gaps, in a buffer.
+fn in_order(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.layout().is_contiguous() { tensor.in_buffer() } else { tensor.detach().copy() }
+}
+
+/// The next state of each of `updates`, which are alike in device, dtype and whether they have a copy.
+/// `None` if the kernel does not serve them.
+pub fn apply(method: Method, step: Step, updates: &[Update]) -> Result<Option<Vec<State>>> {
+    let Some(State { value, moments, copy }) = updates.first().map(|first| &first.state) else { return Ok(None) };
+    let Some(Hardware { can, .. }) = serves(value) else { return Ok(None) };
+    let (adam, has_copy) = (matches!(method, Method::Adam { .. }), copy.is_some());
+    let scalars =
+        [("factor", step.factor), ("overflowed", step.overflowed), ("skipped", step.skipped.filter(|_| adam))];
+    let bound = |(name, scalar): (&'static str, Option<&Tensor>)| Some(scalar?.in_buffer().map(|x| (name, x)));
+    let scalars = scalars.into_iter().filter_map(bound).collect::<Result<Vec<_>>>()?;
+    let room = can.storage_buffers.saturating_sub(scalars.len()) / (2 + moments.len() + usize::from(has_copy));
+    let Some(share) = share(updates.len(), room) else { return Ok(None) };
+
+    let mut states = Vec::with_capacity(updates.len());
+    for updates in updates.chunks(share) {
+        let mut launcher = Launcher::new(&UPDATE, value.device());
+        launcher.set("THREADS", can.threads).set("TURNS", TURNS).set("TENSORS", updates.len());
+        launcher.set("ADAM", adam).set("MOMENTS", moments.len());
+        launcher.set("HALVES", value.dtype() == DType::F16).set("COPIES", has_copy);
+        launcher.set("FACTORED", step.factor.is_some()).set("GUARDED", step.overflowed.is_some());
+        launcher.set("COUNTS_SKIPS", adam && step.skipped.is_some());
+        for (name, scalar) in &scalars {
+            launcher.read(*name, scalar, 1);
+        }
+        method.give_words(&mut launcher, step.steps);
+        let mut groups = 0;
+        for (update, names) in updates.iter().zip(&*NAMES) {
+            groups += update.gradient.len().div_ceil(can.threads * TURNS);
+            update.bind(launcher.word(&*names.end, groups), names)?;
+        }
+        let Some(outputs) = launcher.run(groups)? else { return Ok(None) };
+        states.extend(outputs.chunks(outputs.len() / updates.len()).map(|own| State {
+            value: own[0].clone(),
+            moments: own[1..=moments.len()].to_vec(),
+            copy: own.get(1 + moments.len()).cloned(),
+        }));
+    }
+    Ok(Some(states))
+}
+
+impl Method {
+    fn give_words(self, launcher: &mut Launcher, steps: i32) {
+        match self {
+            Self::Sgd { momentum, nesterov } => {
+                launcher.word("decoupled", 0).float("momentum", momentum).word("nesterov", nesterov);
+            }
+            Self::Adam { betas: [first, second], epsilon, decoupled } => {
+                // A beta of 0 has no finite logarithm.
+                let log = |beta: f64| libm::log(beta).max(-100.0);
+                launcher.word("decoupled", decoupled).word("steps", steps).float("epsilon", epsilon);
+                launcher.float("first", first).float("first_rest", 1.0 - first).float("log_first", log(first));
+                launcher.float("second", second).float("second_rest", 1.0 - second).float("log_second", log(second));
+            }
+        }
+    }
+}
+
+impl Update {
+    fn bind(&self, launcher: &mut Launcher, names: &'static Names) -> Result<()> {
+        launcher.word(&*names.len, self.gradient.len());
+        launcher.float(&*names.rate, self.rate).float(&*names.decay, self.weight_decay);
+        launcher.read(&*names.gradient, &in_order(&self.gradient)?, 1).overwrite(
+            &*names.value,
+            &self.state.value,
+            1,
+        )?;
+        let copy = self.state.copy.iter().map(|copy| (copy, &names.copy));
+        for (tensor, name) in self.state.moments.iter().zip(&names.moments).chain(copy) {
+            launcher.overwrite(&**name, tensor, 1)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,36 @@
+//! Putting many running statistics back, after a step that has overflowed.
+
+use super::{NAMES, in_order, serves, share};
+use crate::fast::{Family, Launcher};
+use crate::gpu::Hardware;
+use crate::{Result, Tensor};
+
+static RESTORE: Family = Family {
+    name: "restore",
+    shader: include_str!("../../../shaders/update_restore.wgsl"),
+    is_tiled: false,
+    on_cpu: None,
+};
+
+/// For each pair of an earlier and a present value: the earlier if `overflowed` is true, and else the present.
+pub fn restore_if(overflowed: &Tensor, pairs: &[[Tensor; 2]]) -> Result<Option<Vec<Tensor>>> {
+    let Some(Hardware { can, .. }) = pairs.first().and_then(|[first, _]| serves(first)) else { return Ok(None) };
+    let Some(share) = share(pairs.len(), can.storage_buffers.saturating_sub(1) / 2) else { return Ok(None) };
+    let mut values = Vec::with_capacity(pairs.len());
+    for pairs in pairs.chunks(share) {
+        let mut launcher = Launcher::new(&RESTORE, overflowed.device());
+        launcher.set("THREADS", can.threads).set("TENSORS", pairs.len()).read(
+            "overflowed",
+            &overflowed.in_buffer()?,
+            1,
+        );
+        for ([earlier, present], names) in pairs.iter().zip(&*NAMES) {
+            launcher.word(&*names.len, present.len()).read(&*names.copy, &in_order(earlier)?, 1);
+            launcher.overwrite(&*names.value, present, 1)?;
+        }
+        let longest = pairs.iter().map(|[earlier, _]| earlier.len()).max().unwrap_or(0);
+        let Some(outputs) = launcher.run(longest.div_ceil(can.threads))? else { return Ok(None) };
+        values.extend(outputs);
+    }
+    Ok(Some(values))
+}

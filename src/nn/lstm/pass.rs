@@ -1,0 +1,137 @@
+//! One layer of an LSTM in one direction, and its gradient. The gates are in the order input, forget, cell, output.
+//!
+//! Each way, a step is two dispatches: a product, and one elementwise kernel that writes the step's
+//! place in a buffer for the whole sequence. The weights' gradients are then one product each.
+
+use super::stack::{Steps, Weights};
+use crate::fast::hardware;
+use crate::nn::linear::affine;
+use crate::tensor::tape::{Context, Contribution, Contributions, Reads, Rule, is_tracking, no_grad};
+use crate::{Result, Tensor};
+
+/// What the gradient needs of one step.
+struct Kept {
+    step: usize,
+    /// Before their activations, `[batch, 4 * width]`.
+    gates: Tensor,
+    cell_before: Tensor,
+    cell: Tensor,
+}
+
+pub fn run(weights: &Weights, steps: &Steps, x: &Tensor, [hidden, cell]: [Tensor; 2]) -> Result<(Tensor, [Tensor; 2])> {
+    let dtype = x.dtype();
+    let product = affine(x, &weights.weight_ih.value_as(dtype)?, Some(&weights.bias_ih.value_as(dtype)?))?;
+    let inputs = [product.add(weights.bias_hh.value_as(dtype))?, weights.weight_hh.value_as(dtype)?, hidden, cell];
+    let (states, kept) = no_grad(|| unroll(steps, &inputs))?;
+    let own_steps = steps.clone();
+    let rule = Rule::own(Reads::Both, move |context| match is_tracking() {
+        true => recorded_gradients(context, &own_steps),
+        false => gradients(context, &own_steps, &kept),
+    });
+    let states = states.made_by(rule, &inputs.each_ref());
+    let (first_output, start) = (steps.first_output(), steps.start());
+    let end = [states.select(0, steps.time - start)?, states.select(0, -1)?];
+    Ok((states.narrow(0, first_output, steps.time), end))
+}
+
+/// The places in a pass's one result, `[time + 2, batch, width]`. It holds the hidden state after each step, with the
+/// starting one beside the first step that is taken, and then the last cell.
+impl Steps {
+    fn first_output(&self) -> usize {
+        usize::from(!self.backwards)
+    }
+
+    fn start(&self) -> usize {
+        if self.backwards { self.time } else { 0 }
+    }
+}
+
+fn unroll(steps: &Steps, [from_inputs, recurrent, hidden, cell]: &[Tensor; 4]) -> Result<(Tensor, Vec<Kept>)> {
+    let put = |states: Tensor, place: usize, state: &Tensor| states.slice_update(0, place, &state.unsqueeze(0)?);
+    let ([batch, width], mut kept) = (hidden.dims()?, Vec::with_capacity(steps.time));
+    let states = Tensor::uninitialised(hidden.dtype(), &[steps.time + 2, batch, width], hidden.device())?;
+    let (mut states, mut hidden, mut cell) = (put(states, steps.start(), hidden)?, hidden.clone(), cell.clone());
+    for step in steps.order() {
+        let gates = affine(&hidden, recurrent, Some(&from_inputs.select(0, step)?))?;
+        let [input, forget, candidate, output] = gates.chunk(-1)?;
+        let moved = forget.sigmoid()?.mul(&cell)?.add(input.sigmoid()? * candidate.tanh())?;
+        let cell_before = cell;
+        cell = steps.choose(step, moved, &cell_before)?;
+        hidden = steps.choose(step, output.sigmoid()?.mul(cell.tanh())?, &hidden)?;
+        states = put(states, steps.first_output() + step, &hidden)?;
+        kept.push(Kept { step, gates, cell_before, cell: cell.clone() });
+    }
+    Ok((put(states, steps.time + 1, &cell)?, kept))
+}
+
+fn gradients(context: &Context, steps: &Steps, kept: &[Kept]) -> Result<Contributions> {
+    let (dy, recurrent) = (context.dy, context.input(1)?);
+    let ([_, batch, width], time) = (dy.dims()?, steps.time);
+    // A card would split a step's product to fill its cores, and spend a dispatch on adding the parts. So there it is
+    // taken gate by gate, and the gates' kernel adds the parts, keeping a copy of the running gradients for each gate.
+    let parts = if hardware(dy.device()).is_some_and(|hardware| !hardware.policy.is_lavapipe()) { 4 } else { 1 };
+    let (shape, depth) = ([batch, parts, width], 4 * width / parts);
+    let (recurrent, spread) =
+        (recurrent.reshaped(&[parts, depth, width])?, |x: &Tensor| x.unsqueeze(1)?.broadcast_to(shape));
+    let zero = Tensor::constant(0.0, dy.dtype(), &[], dy.device());
+    let mut by_gates = Tensor::uninitialised(dy.dtype(), &[time, batch, 4 * width], dy.device())?;
+    // What the later steps hand back.
+    let (mut by_hidden, mut by_cell) = (zero.clone(), spread(&dy.select(0, -1)?)?);
+    for kept in kept.iter().rev() {
+        let (step, [_, forget, _, output]) = (kept.step, kept.gates.chunk(-1)?);
+        by_hidden = by_hidden.add(spread(&dy.select(0, steps.first_output() + step)?))?;
+        let slope = spread(&output)?.sigmoid()?.mul(1 - spread(&kept.cell)?.tanh()?.square()?)?;
+        by_cell = by_cell.add(steps.choose(step, by_hidden.mul(slope)?, &zero))?;
+        let own = steps.choose(step, kept.gate_gradients(&by_hidden, &by_cell)?, &zero)?;
+        by_gates = by_gates.slice_update(0, step, &own.reshaped(&[1, batch, 4 * width])?)?;
+
+        let products =
+            by_gates.select(0, step)?.reshaped(&[batch, parts, depth])?.transpose(0, 1)?.matmul(&recurrent)?;
+        let product = products.unsqueeze(2)?.broadcast_to([parts, batch, parts, width])?.sum(0)?;
+        by_hidden = steps.choose(step, product, &by_hidden)?;
+        by_cell = steps.choose(step, by_cell.mul(spread(&forget)?.sigmoid())?, &by_cell)?;
+    }
+    context.each(|place| match place {
+        0 => Ok(by_gates.clone()),
+        1 => {
+            let before = context.result()?.narrow(0, 1 - steps.first_output(), time);
+            let (by_gates, before) =
+                (by_gates.reshape([time * batch, 4 * width, 1])?, before.reshape([time * batch, 1, width])?);
+            by_gates.contract_in_order(&before, &[0], &[0, 1, 2], context.dtype(1))?.without_axes(&[0])
+        }
+        2 => by_hidden.select(1, 0)?.add(dy.select(0, steps.start())),
+        _ => by_cell.select(1, 0),
+    })
+}
+
+impl Kept {
+    /// `[batch, 4, width]`. One expression serves all four gates, so that they are one kernel.
+    fn gate_gradients(&self, by_hidden: &Tensor, by_cell: &Tensor) -> Result<Tensor> {
+        let [batch, width] = self.cell.dims()?;
+        let gates = self.gates.reshaped(&[batch, 4, width])?;
+        let spread = |x: &Tensor| x.unsqueeze(1)?.broadcast_to(gates.shape());
+        let which = gates.places_along(&[1])?.broadcast_to(gates.shape())?;
+        let (is_forget, is_candidate, is_output) = (which.eq(1)?, which.eq(2)?, which.eq(3)?);
+        let [input, _, candidate, _] = self.gates.chunk(-1)?;
+
+        // What each gate's activation was multiplied by.
+        let squashed = is_output.where_cond(spread(&self.cell), spread(&candidate))?.tanh()?;
+        let partner = is_candidate.where_cond(spread(&input)?.sigmoid(), squashed)?;
+        let partner = is_forget.where_cond(spread(&self.cell_before), partner)?;
+        // The slope of tanh at x is four times that of the sigmoid at 2x.
+        let stretched = is_candidate.where_cond(gates.mul(2), &gates)?;
+        let slope = stretched.sigmoid()?.mul(stretched.neg()?.sigmoid())?;
+        let slope = is_candidate.where_cond(slope.mul(4), &slope)?;
+        is_output.where_cond(by_hidden, by_cell)?.mul(slope * partner)
+    }
+}
+
+/// The same by the rules of the ops, for a gradient that is to be differentiated again.
+fn recorded_gradients(context: &Context, steps: &Steps) -> Result<Contributions> {
+    // Each gets a step of its own, since one may have been made of another.
+    let input = |place| context.input(place)?.copy();
+    let inputs = [input(0)?, input(1)?, input(2)?, input(3)?];
+    let wanted: Vec<&Tensor> = inputs.iter().zip(&context.wanted).filter(|pair| *pair.1).map(|pair| pair.0).collect();
+    let mut found = unroll(steps, &inputs)?.0.vjp(context.dy, &wanted)?.into_iter().map(Contribution::Whole);
+    Ok(context.wanted.iter().map(|&wanted| if wanted { found.next() } else { None }).collect())
+}
