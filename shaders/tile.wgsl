@@ -43,6 +43,7 @@ fn before_end(pack: Pack, term: u32, end: u32, along_terms: bool) -> Pack {
 
 # for x, X, SIZE, start in [("a", "A", "TILE_ROWS", "row"), ("b", "B", "TILE_COLUMNS", "column")]
 const {{ X }}_PACKS = {{ SIZE }} * DEPTH / PACK / THREADS;
+const_assert {{ X }}_PACKS * PACK * THREADS == {{ SIZE }} * DEPTH;
 var<private> {{ x }}_sides: array<{{ X }}Side, {{ X }}_PACKS>;
 var<private> {{ x }}_next: array<{{ X }}Fetched, {{ X }}_PACKS>;
 

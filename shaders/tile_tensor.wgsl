@@ -17,6 +17,7 @@ const B_LEN = select(DEPTH, TILE_COLUMNS, B_ALONG_TERMS) * B_PITCH;
 // Sums leave through a strip for each subgroup, SIDE high and STRIP wide.
 const STRIP_QUADS = SIDE * STRIP / 4u;
 
+// Fragments must begin at multiples of 16 bytes, so every array in workgroup memory is a multiple of that.
 # if SCALAR_FRAGMENTS
 const UNIT = 1u;
 var<workgroup> a_tile: array<f16, COPIES * A_LEN>;

@@ -93,7 +93,9 @@ impl Gpu {
 
     /// The same adapter with plans, buffers and counters of its own, which trusts its tensor cores.
     pub fn sibling(&self) -> Result<Self> {
-        let Hardware { can, policy, tensor_cores, dispatch_cost, .. } = self.hardware;
+        let Hardware { can, mut policy, tensor_cores, dispatch_cost, .. } = self.hardware;
+        // Small inputs then try the tile that large ones use.
+        policy.tensor_tiles = &policy.tensor_tiles[..1];
         let (tuning, tensor_tiles_proved) = (Default::default(), true.into());
         let hardware = Hardware { can, policy, tuning, tensor_cores, tensor_tiles_proved, dispatch_cost };
         let options = DeviceOptions { memory_budget: None, print_plans: false, ..self.options.clone() };

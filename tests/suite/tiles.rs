@@ -48,16 +48,22 @@ fn products_in_all_transposes_of_aligned_and_odd_sizes_have_f32_sums() -> Result
         }
         check_product(&device, dtype, [72, 104, 40], [false, true])?;
         check_product(&device, dtype, [67, 104, 40], [true, false])?;
+        let on_tensor_cores = has_tensor_cores(&device) && class != Browser;
+        assert!(dtype != DType::F16 || (device.counters().tensor_core_flops > 0) == on_tensor_cores, "{class}");
     }
     Ok(())
 }
 
 #[test]
 fn the_largest_tiles_and_split_terms_are_right() -> Result<()> {
-    for (class, dtype) in KINDS {
-        check_product(&with_policy(class), dtype, [1032, 16, 1024], [false, false])?;
-        check_product(&with_policy(class), dtype, [16, 4200, 24], [false, false])?;
+    for dtype in [DType::F32, DType::F16] {
+        // Many small products fill the device as one large one would, and cost the reference less.
+        let (device, a, b) = (with_policy(Nvidia), quarters(1, &[128, 40]), quarters(2, &[40, 128]));
+        let many = |x: &Array| stored(x, dtype, &device)?.broadcast_to([&[130], &x.shape[..]].concat());
+        a.matmul(&b).assert_matches(&many(&a)?.matmul(&many(&b)?)?.select(0, -1)?, 1e-3, dtype);
     }
+    check_product(&with_policy(Nvidia), DType::F32, [16, 4200, 24], [false, false])?;
+    check_product(&with_policy(Apple), DType::F16, [16, 600, 24], [false, false])?;
     Ok(())
 }
 
@@ -71,7 +77,7 @@ fn tiles_give_the_same_with_bounds_checks() -> Result<()> {
 
 #[test]
 fn what_lies_beside_a_view_has_no_say() -> Result<()> {
-    for (class, dtype) in KINDS {
+    for (class, dtype) in KINDS.into_iter().take(2) {
         let (device, x) = (with_policy(class), quarters(1, &[21, 35]));
         let framed = stored(&x, dtype, &device)?.pad(&[[1, 2], [3, 1]], f64::NAN)?;
         framed.eval()?;

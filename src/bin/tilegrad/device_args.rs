@@ -18,7 +18,7 @@ pub struct DeviceArgs {
     memory_budget: Option<u64>,
     /// Choose kernels as for this class of adapter: nvidia, amd, intel, apple, browser, other or lavapipe
     #[arg(long, value_name = "CLASS")]
-    policy: Option<AdapterClass>,
+    pub policy: Option<AdapterClass>,
     /// Multiply f16 matrices on tensor cores wherever the adapter has them, and not only where they are known to pay
     #[arg(long)]
     cooperative_matrices: bool,

@@ -8,7 +8,7 @@ mod step;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use tilegrad::{DType, Device, Tensor, Tiling};
+use tilegrad::{AdapterClass, DType, Device, Tensor, Tiling};
 
 use crate::device_args::{DeviceArgs, DeviceChoice};
 use probes::{Family, Probe};
@@ -34,9 +34,13 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(!families.is_empty(), "the families are {}", all().map(|x| x.name).collect::<Vec<_>>().join(", "));
 
     let (start, options) = (Instant::now(), args.device.options(&choice));
+    let usual = Device::gpu_with(&options)?;
+    // lavapipe stands in for a card, so that the shaders for tensor cores are checked too.
+    let stands_in = args.device.policy.is_none() && usual.adapter().is_some_and(|x| x.class == AdapterClass::Lavapipe);
+    let for_cards = if stands_in { options.clone().policy(AdapterClass::Nvidia) } else { options.clone() };
     let variants = [
-        ("default", Device::gpu_with(&options)?),
-        ("workgroup", Device::gpu_with(&options.clone().tiling(Tiling::Workgroup))?),
+        ("default", usual),
+        ("workgroup", Device::gpu_with(&for_cards.tiling(Tiling::Workgroup))?),
         ("register", Device::gpu_with(&options.clone().tiling(Tiling::Register))?),
         ("constrained", Device::gpu_with(&options.constrained(true))?),
     ];

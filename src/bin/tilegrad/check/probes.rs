@@ -174,8 +174,11 @@ fn convolution() -> Vec<Probe> {
     let options = ConvOptions::new().padding(1);
     vec![
         probe("conv2d", [&[2, 8, 12, 12], &[16, 8, 3, 3]], move |x| with_gradients(x, |[x, w]| x.conv2d(w, options))),
-        probe("strided, dilated groups", [&[2, 4, 11, 9], &[6, 2, 3, 2]], move |[x, w]| {
-            together([x.conv2d(w, options.stride(2).dilation([2, 1]).groups(2))])
+        probe("strided, dilated groups", [&[2, 4, 11, 9], &[6, 2, 3, 2]], move |x| {
+            with_gradients(x, |[x, w]| x.conv2d(w, options.stride(2).dilation([2, 1]).groups(2)))
+        }),
+        probe("depthwise", [&[2, 6, 9, 8], &[6, 1, 3, 3]], move |x| {
+            with_gradients(x, |[x, w]| x.conv2d(w, options.stride(2).groups(6)))
         }),
         probe("max_pool2d", [&[2, 3, 12, 12]], |x| with_gradients(x, |[x]| x.max_pool2d(2))),
         probe("avg_pool2d", [&[3, 9, 9]], |x| with_gradients(x, |[x]| x.avg_pool2d(PoolOptions::new(3).stride(2)))),
@@ -229,6 +232,12 @@ fn half_precision() -> Vec<Probe> {
         probe("rows", [&[9, 5000]], move |[x]| together([half(x)?.abs()?.sum(1), half(x)?.mul(0.5)?.log_softmax(1)])),
         probe("matmul", [&[128, 64], &[64, 128]], move |[a, b]| together([half(a)?.matmul(&half(b)?)])),
         probe("matmul", [&[67, 35], &[41, 35]], move |[a, b]| together([half(a)?.matmul(&half(b)?.t()?)])),
+        probe("transposed matmul", [&[72, 40], &[48, 72]], move |[a, b]| {
+            together([half(a)?.matmul_transposed(&half(b)?, true, true)])
+        }),
+        probe("conv2d", [&[2, 8, 9, 9], &[16, 8, 3, 3]], move |[x, w]| {
+            with_gradients(&[half(x)?, half(w)?], |[x, w]| x.conv2d(w, ConvOptions::new().stride(2).padding(1)))
+        }),
         probe("take", [&[9, 7]], move |[x]| together([half(x)?.take(0, &Tensor::new([8, 0, 3], x.device())?)])),
     ]
 }
