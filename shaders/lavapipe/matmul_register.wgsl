@@ -3,7 +3,9 @@
 // A workgroup is one vector of 8 lanes. They share a tile's rows and take a pack of columns each, with every sum in
 // a register. Each lane loads an eighth of A's block, and subgroup broadcasts hand it to the rest.
 //
-// The arithmetic is written out and not called, since Mesa's inlining time grows with the square of the calls.
+// The arithmetic is written out and not called, since Mesa's inlining time grows with the square of the calls. Sums
+// have names and not places in an array, which would double the time of a short product. The loop tests at its end,
+// which takes a quarter of a `for` loop's time.
 # include "matmul.wgsl"
 # set number = operands[0].computed
 # set a, b = k.a, 1 - k.a

@@ -9,7 +9,8 @@ use crate::gpu::Hardware;
 use crate::gpu::kernels::{matmul::lies_along_terms, operand};
 use crate::kernel::{Contraction, Kernel, PRODUCT};
 
-/// The most multiply-adds in a step, and scalar ops in the epilogue: these bound compile times.
+/// The most multiply-adds in a step, and scalar ops in the epilogue: larger tiles are no faster, and take over a
+/// second to compile.
 const MAX_MULTIPLY_ADDS: usize = 2048;
 const MAX_EPILOGUE_OPS: usize = 1024;
 
