@@ -46,3 +46,53 @@ fn check_reports_the_adapter_and_each_variant() {
     scratch.fails("check --device cpu", &["cannot be cpu"]);
     scratch.fails("check nothing", &["the families are", "matmul"]);
 }
+
+#[test]
+fn dry_runs_keep_within_a_cards_budgets() {
+    const GIB: f64 = (1 << 30) as f64;
+    let budgets: [(&str, &str, &[(&str, f64)]); 11] = [
+        (
+            "nvidia",
+            "gpt2_step_f16",
+            &[
+                ("dispatches", 600.0),
+                ("submits", 16.0),
+                ("pipelines", 60.0),
+                ("bytes", 35e9),
+                ("peak_bytes", 6.0 * GIB),
+            ],
+        ),
+        ("apple", "gpt2_step_f16", &[("submits", 40.0)]),
+        ("nvidia", "gpt2_step", &[("dispatches", 550.0)]),
+        ("nvidia", "resnet18_step_f16", &[("dispatches", 300.0), ("pipelines", 70.0)]),
+        ("nvidia", "attention", &[("dispatches", 8.0)]),
+        ("nvidia", "attention_f16", &[("dispatches", 8.0)]),
+        ("nvidia", "sort", &[("dispatches", 30.0)]),
+        ("nvidia", "topk", &[("dispatches", 4.0)]),
+        ("nvidia", "cumsum", &[("dispatches", 3.0)]),
+        ("nvidia", "gpt2_decode", &[("dispatches", 64.0 * 110.0), ("submits", 64.0)]),
+        ("browser", "conv", &[("dispatches", 12.0)]),
+    ];
+    for (class, case, limits) in budgets {
+        let line = Scratch::new().json(&format!("bench --dry-run {class} {case}")).remove(0);
+        for &(key, most) in limits.iter().chain(&[("bind_groups_built", 0.0), ("plans_built", 0.0)]) {
+            assert!(number(&line, key) <= most, "{key} is past {most}: {line}");
+        }
+        let share = number(&line, "tensor_core_flops") / number(&line, "flops").max(1.0);
+        assert!(if case.ends_with("_f16") { share >= 0.95 } else { share == 0.0 }, "{line}");
+    }
+}
+
+#[test]
+fn a_dry_run_counts_by_kernel_and_refuses_an_unknown_class() {
+    let scratch = Scratch::new();
+    let line = scratch.json("bench matmul_64x128x32_f16 --dry-run amd --profile").remove(0);
+    assert_eq!(number(&line["kernels"][0], "tensor_core_flops"), f64::from(2 * 64 * 128 * 32));
+    assert_eq!(number(&line, "bytes"), f64::from(2 * (64 * 128 + 128 * 32 + 64 * 32)));
+    scratch.fails("bench --dry-run voodoo", &["voodoo", "nvidia, amd"]);
+}
+
+#[test]
+fn the_large_cases_that_are_quick_pass_their_checks() {
+    assert_eq!(Scratch::new().json("bench --device cpu sort item mul_1k_f16 softmax_9_f16").len(), 4);
+}

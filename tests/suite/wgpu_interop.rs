@@ -142,3 +142,16 @@ fn a_buffer_that_does_not_fit_is_refused() -> Result<()> {
     assert!(Tensor::new([1.0], &cpu)?.to_wgpu_buffer().is_err());
     Ok(())
 }
+
+#[test]
+fn wide_loads_reach_the_end_of_a_buffer_that_stops_within_a_pack() -> Result<()> {
+    let device = crate::devices::with_policy(tilegrad::AdapterClass::Nvidia);
+    let buffer = device.as_wgpu().unwrap().0.create_buffer_init(&wgpu::util::BufferInitDescriptor {
+        label: None,
+        contents: bytemuck::cast_slice(&[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0]),
+        usage: wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC,
+    });
+    let x = Tensor::from_wgpu_buffer(buffer, [2, 3], DType::F32, &device)?;
+    assert_eq!(x.matmul(&x.t()?)?.to_vec::<f32>()?, [14.0, 32.0, 32.0, 77.0]);
+    Ok(())
+}
