@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Json;
 use super::decoder::{Decoder, Outline, Pass, SPREAD, Start};
 use crate::nn::{Dropout, Embedding, KvCache, Layer, Linear, RmsNorm, Rotary, Rotation, module};
-use crate::{AttentionOptions, DType, Result, Tensor};
+use crate::{AttentionOptions, DType, KeepDims, Result, Tensor};
 
 #[derive(Debug)]
 pub struct Llama {
@@ -49,6 +49,7 @@ struct Attention {
     layer: usize,
     head_width: usize,
     window: Option<usize>,
+    epsilon: f64,
 }
 module!(Attention { q_proj, k_proj, v_proj, o_proj, q_norm, k_norm, dropout, .. });
 
@@ -75,6 +76,7 @@ impl Llama {
                 k_norm: head_norm()?,
                 dropout: Dropout::new(config.attention_dropout)?,
                 window: config.window(layer),
+                epsilon: config.epsilon,
                 layer,
                 head_width,
             };
@@ -139,14 +141,22 @@ impl Block {
 impl Attention {
     fn forward(&self, x: &Tensor, rotation: &Rotation, cache: Option<&mut KvCache>) -> Result<Tensor> {
         let [batch, time, _] = x.dims()?;
-        let by_head = |projection: &Linear, norm: &Option<RmsNorm>| {
+        let by_head = |projection: &Linear| {
             let heads = projection.weight.shape()[0] / self.head_width;
-            let y = projection.forward(x)?.reshape([batch, time, heads, self.head_width])?;
-            norm.as_ref().map_or(Ok(y.clone()), |norm| norm.forward(&y))?.transpose(1, 2)
+            projection.forward(x)?.reshape([batch, time, heads, self.head_width])?.transpose(1, 2)
         };
-        let queries = rotation.apply(&by_head(&self.q_proj, &self.q_norm)?)?;
-        let keys = rotation.apply(&by_head(&self.k_proj, &self.k_norm)?)?;
-        let values = by_head(&self.v_proj, &None)?;
+        let turned = |y: Tensor, norm: &Option<RmsNorm>| match norm {
+            None => rotation.apply(&y),
+            Some(norm) if cache.is_none() => rotation.apply(&norm.forward(&y)?),
+            // A row's scale can wait until after its rotation, and then one dispatch does both.
+            Some(norm) => {
+                let wide = y.cast(DType::F32)?;
+                let scale = wide.square()?.mean(KeepDims(-1))?.add(self.epsilon)?.rsqrt()?;
+                rotation.apply(&wide.mul(norm.weight.value())?)?.mul(scale)?.cast(y.dtype())
+            }
+        };
+        let queries = turned(by_head(&self.q_proj)?, &self.q_norm)?;
+        let (keys, values) = (turned(by_head(&self.k_proj)?, &self.k_norm)?, by_head(&self.v_proj)?);
         let options = AttentionOptions::new().causal(true).dropout(self.dropout.rate());
         let options = if let Some(window) = self.window { options.window(window) } else { options };
         let mixed = match cache {

@@ -20,16 +20,17 @@ fn model(family: &str, layers: usize, dtype: DType, device: &Device) -> Result<L
 #[test]
 fn a_token_takes_few_dispatches_for_each_layer() -> Result<()> {
     let device = dry_run(AdapterClass::Nvidia);
-    let dispatches = |family, layers| -> Result<u64> {
+    let dispatches = |family, layers, count| -> Result<u64> {
         let model = model(family, layers, DType::F16, &device)?;
         model.set_training(false);
-        let mut tokens = model.generate(&[1; 32], 64, Sampling::greedy())?.map(Result::unwrap);
+        let mut tokens = model.generate(&[1; 32], count, Sampling::greedy())?.map(Result::unwrap);
         tokens.nth(1);
         Ok(growth(&device, |counters| counters.dispatches, || assert!(tokens.next().is_some())))
     };
     let mut each = Vec::new();
-    for (family, most) in [("gpt2", 8), ("llama", 14), ("qwen2", 14), ("qwen3", 14)] {
-        each.push((family, dispatches(family, 3)? - dispatches(family, 2)?, most));
+    // A long cache takes one more.
+    for (family, count, most) in [("gpt2", 64, 8), ("llama", 2000, 14), ("qwen2", 2000, 14), ("qwen3", 2000, 14)] {
+        each.push((family, dispatches(family, 3, count)? - dispatches(family, 2, count)?, most));
     }
     assert!(each.iter().all(|(_, count, most)| count <= most), "{each:?}");
     Ok(())
