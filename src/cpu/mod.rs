@@ -3,6 +3,7 @@
 //! Every element is one 32-bit word here. An f16 is held as the f32 of the same value.
 
 mod buffer;
+mod dots;
 mod fused;
 mod index;
 mod loops;
@@ -43,6 +44,7 @@ pub struct Task {
 enum Work {
     Fused(Box<fused::Fused>),
     Matmul(Box<matmul::Matmul>),
+    Dots(Box<dots::Dots>),
     Indexed,
     Launch(Arc<Launch>),
 }
@@ -51,6 +53,7 @@ impl Task {
     pub fn new(kernel: &Kernel) -> Self {
         let work = match &kernel.body {
             Body::Fused(program) => Work::Fused(Box::new(fused::Fused::new(kernel, program))),
+            Body::Matmul(_) if dots::suits(kernel) => Work::Dots(Box::new(dots::Dots::new(kernel))),
             Body::Matmul(_) => Work::Matmul(Box::new(matmul::Matmul::new(kernel))),
             Body::Gather(_) | Body::Scatter(_) | Body::Shader(_) => Work::Indexed,
             Body::Launch(launch) => Work::Launch(launch.clone()),
@@ -74,6 +77,7 @@ impl Task {
             match &self.work {
                 Work::Fused(fused) => fused.run(&pointers, &scalars),
                 Work::Matmul(matmul) => matmul.run(&pointers),
+                Work::Dots(dots) => dots.run(&pointers),
                 Work::Indexed => index::run(kernel, &pointers),
                 Work::Launch(launch) => {
                     let (inputs, outputs) = (Vec::new(), Vec::new());
@@ -109,6 +113,8 @@ impl Cpu {
 
     pub fn fit(&self, kernel: Kernel, slots: &mut Vec<Slot>) -> Vec<Kernel> {
         let stages = match &kernel.body {
+            Body::Matmul(_) if dots::suits(&kernel) && matmul::is_bare(&kernel) => return vec![kernel],
+            Body::Matmul(_) if dots::suits(&kernel) => kernel.product_then_epilogue(slots),
             Body::Matmul(_) if !matmul::suits(&kernel) => vec![kernel.without_tiles()],
             Body::Matmul(_) => match matmul::terms_at_once(&kernel) {
                 Some(terms) => kernel.in_stages_of(terms, slots),

@@ -124,3 +124,17 @@ fn top_p_keeps_the_fewest_tokens_that_hold_the_share() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn the_cpus_matrix_vector_products_agree_with_a_loop_at_any_length_and_place() -> Result<()> {
+    let (device, value) = (Device::cpu(), |at: usize| (at * at % 7) as f32 - 3.0);
+    for (terms, dtype) in [(128, DType::F32), (213, DType::F32), (1001, DType::F32), (131, DType::F16)] {
+        let numbers: Vec<f32> = (0..2 * 40 * (terms + 1)).map(value).collect();
+        let all = Tensor::from_slice(&numbers, [2, 40, terms + 1], &device)?.cast(dtype)?.slice(2, 1..)?;
+        let sums = all.flip(1)?.matmul(&all.slice(1, 3..4)?.t()?)?.add(1)?;
+        let row = |batch: usize, row: usize| &numbers[(batch * 40 + row) * (terms + 1) + 1..][..terms];
+        let dot = |at: usize| row(at / 40, 39 - at % 40).iter().zip(row(at / 40, 3)).map(|(a, b)| a * b).sum::<f32>();
+        assert_eq!(sums.to_vec::<f32>()?, (0..80).map(|at| dot(at) + 1.0).collect::<Vec<_>>());
+    }
+    Ok(())
+}

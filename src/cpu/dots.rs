@@ -1,0 +1,78 @@
+//! Matrix-vector products whose terms lie side by side, which is nearly all the work of decoding a token.
+//!
+//! They are bound by memory, which is fastest read in one unbroken stream with nothing stored on the way.
+
+use pulp::{Arch, Simd, WithSimd};
+
+use super::GRAIN;
+use super::buffer::Pointer;
+use super::threads::in_parallel;
+use crate::kernel::{Contraction, Kernel};
+use crate::layout::Layout;
+
+/// Shorter rows are better summed many at a time, and longer ones in stages.
+const TERMS: std::ops::RangeInclusive<usize> = 128..=super::MAX_TERMS;
+/// Sums in flight, to hide the latency of each addition.
+const SUMS: usize = 4;
+
+pub struct Dots {
+    /// Where each row begins in the two factors, and its place in the result.
+    rows: [Layout; 3],
+    terms: usize,
+}
+
+/// Whether a matmul kernel is such a product.
+pub fn suits(kernel: &Kernel) -> bool {
+    let [_, m, n, k] = Contraction::of(kernel).sizes(kernel);
+    let is_plain = |factor: &crate::kernel::Operand| {
+        factor.slot.is_some() && factor.dtype.is_float() && factor.along(&kernel.column_axes()).strides[..] == [1]
+    };
+    m.min(n) == 1 && TERMS.contains(&k) && kernel.operands[..2].iter().all(is_plain)
+}
+
+impl Dots {
+    /// The kernel must only store f32 sums.
+    pub fn new(kernel: &Kernel) -> Self {
+        Self { rows: [0, 1, 2].map(|place| kernel.operands[place].along(&kernel.row_axes())), terms: kernel.columns() }
+    }
+
+    /// # Safety
+    /// The pointers must cover the kernel's operands, and nothing else may be using the result.
+    pub unsafe fn run(&self, operands: &[Pointer]) {
+        let arch = Arch::new();
+        in_parallel(self.rows[2].len(), 1, GRAIN / self.terms, |rows| {
+            for row in rows {
+                let [a, b, sum] =
+                    [0, 1, 2].map(|place| operands[place].moved(self.rows[place].position(row)).address());
+                // SAFETY: the caller's promise; each row has its own element of the result.
+                unsafe {
+                    let [a, b] = [a, b].map(|start| std::slice::from_raw_parts(start.cast::<f32>(), self.terms));
+                    *sum = arch.dispatch(Dot(a, b)).to_bits();
+                }
+            }
+        });
+    }
+}
+
+struct Dot<'a>(&'a [f32], &'a [f32]);
+
+impl WithSimd for Dot<'_> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) -> f32 {
+        let ((a, a_tail), (b, b_tail)) = (S::as_simd_f32s(self.0), S::as_simd_f32s(self.1));
+        let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<SUMS>(), b.as_chunks::<SUMS>());
+        let mut sums = [simd.splat_f32s(0.0); SUMS];
+        for (a, b) in a.iter().zip(b) {
+            for lane in 0..SUMS {
+                sums[lane] = simd.mul_add_e_f32s(a[lane], b[lane], sums[lane]);
+            }
+        }
+        let mut sum = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
+        for (&a, &b) in a_rest.iter().zip(b_rest) {
+            sum = simd.mul_add_e_f32s(a, b, sum);
+        }
+        a_tail.iter().zip(b_tail).fold(simd.reduce_sum_f32s(sum), |sum, (a, b)| sum + a * b)
+    }
+}
