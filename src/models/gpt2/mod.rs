@@ -185,7 +185,8 @@ impl Decoder for Gpt2 {
         let Transformer { wte, wpe, drop, h, ln_f } = &self.transformer;
         let positions = wpe.weight.value().slice(0, pass.start()..pass.start() + tokens.size(1)?)?;
         let mut x = drop.forward(&(wte.forward(tokens)? + positions)?.cast(pass.style.dtype)?)?;
-        for block in h.iter().cloned() {
+        for block in h {
+            let block = block.clone();
             x = pass.block(&x, move |x, cache| block.forward(x, cache))?;
         }
         ln_f.forward(&x)

@@ -144,7 +144,7 @@ fn answer_in(text: &str, before: &str, through: &str, content: &str) -> Range<us
     let content = content.rsplit("</think>").next().unwrap_or(content).trim();
     let found = text.get(start..).and_then(|rest| rest.find(content)).zip(through.rfind(content));
     let Some((here, there)) = found else { return start..start };
-    start..start + here + common_start(text[start + here..].as_bytes(), through[there..].as_bytes())
+    start..start + here + common_start(&text.as_bytes()[start + here..], &through.as_bytes()[there..])
 }
 
 fn common_start<T: PartialEq>(first: &[T], second: &[T]) -> usize {
