@@ -1,1 +1,179 @@
+//! Attention of a few queries to a long cache, with no gradient. It reads only the keys that the queries see.
 
+use parking_lot::Mutex;
+
+use super::attention::MAX_WIDTH;
+use super::attention::operands::{Operands, Pass, RESULT, unpadded};
+use super::{Family, Host, Launcher, hardware};
+use crate::cpu::threads::in_parallel;
+use crate::gpu::Hardware;
+use crate::kernel::math::{exp, hash};
+use crate::layout::Layout;
+use crate::tensor::attention::problem::{FEW_QUERIES, Problem, Sizes};
+use crate::tensor::random::STEPS;
+use crate::{DType, Result, Tensor};
+
+static DECODE: Family = Family {
+    name: "decode",
+    shader: concat!(include_str!("../../shaders/decode.wgsl"), "\n", include_str!("../../shaders/attention.wgsl")),
+    // Lengths come from data, but only ever shorten a walk.
+    is_tiled: true,
+    on_cpu: Some(on_cpu),
+};
+static MERGE: Family = Family {
+    name: "decode_merge",
+    shader: include_str!("../../shaders/decode_merge.wgsl"),
+    is_tiled: true,
+    on_cpu: None,
+};
+
+/// Up to this many keys take less time than a second dispatch would save.
+const SHORT_CACHE: usize = 1024;
+const MIN_SHARE: usize = 256;
+const MERGE_THREADS: usize = 64;
+/// Fewer multiplications than this are not worth another thread.
+const MIN_SHARED_WORK: usize = 1 << 15;
+
+/// `None` if this is no step of decoding, or the launch does not fit.
+pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
+    let (sizes, device, dtype) = (problem.sizes(), problem.queries.device(), problem.queries.dtype());
+    let Sizes { batch, key_heads, queries, keys, width, out, .. } = sizes;
+    let is_decoding = queries <= FEW_QUERIES && (problem.filled.is_some() || keys >= FEW_QUERIES * queries);
+    if !is_decoding || width.max(out) > MAX_WIDTH || problem.is_empty() {
+        return Ok(None);
+    }
+    let hardware = hardware(device);
+    let operands = Operands::new(problem, if hardware.is_some() { 4 } else { 1 })?;
+    let (layout, mut launcher) = (operands.result_layout(), Launcher::new(&DECODE, device));
+    operands.describe(&mut launcher, Pass::Forward);
+    RESULT.place(&mut launcher, &layout);
+    launcher.products(2.0 * (width + out) as f64 * problem.scores(), false);
+
+    let (groups, mut shares) = (batch * key_heads * (sizes.group() * queries).div_ceil(4), 1);
+    if let Some(hardware) = hardware {
+        let (width, threads) = (width.max(out).next_power_of_two().max(16), threads(hardware));
+        let reach = problem.window.map_or(keys, |window| keys.min(window + queries));
+        if reach > SHORT_CACHE {
+            shares = reach.div_ceil(MIN_SHARE).min((hardware.policy.busy_invocations / 2).div_ceil(groups * threads));
+        }
+        if threads < width / 4 || reach.div_ceil(shares * threads) * width + threads > hardware.can.loop_steps {
+            return Ok(None);
+        }
+        launcher.set("WIDTH", width).set("THREADS", threads).set("SPLITS", shares > 1).word("shares", shares);
+    }
+    let (stored, rows) = (if shares > 1 { DType::F32 } else { dtype }, layout.len() / layout.shape[3]);
+    launcher.set("Stored", stored).write("output", &[layout.len() * shares], stored, operands.piece)?;
+    if shares > 1 {
+        launcher.write("statistics", &[rows * shares * 2], DType::F32, 2)?;
+    }
+    let mut written = launcher.run(groups * shares)?;
+    if let Some([partial, statistics]) = written.as_deref() {
+        let mut launcher = Launcher::new(&MERGE, device);
+        launcher.read("partial", partial, 4).read("statistics", statistics, 2).write(
+            "output",
+            &[layout.len()],
+            dtype,
+            4,
+        )?;
+        launcher.word("rows", rows).word("quads", layout.shape[3] / 4).word("shares", shares);
+        launcher.set("Stored", dtype).set("THREADS", MERGE_THREADS);
+        written = launcher.run((layout.len() / 4).div_ceil(MERGE_THREADS))?;
+    }
+    written.map(|written| unpadded(&written[0], &layout, out)).transpose()
+}
+
+/// Each invocation takes five quads of workgroup memory, beside the queries.
+fn threads(Hardware { can, policy, .. }: &Hardware) -> usize {
+    let room = (can.workgroup_bytes - 16 * MAX_WIDTH) / 80;
+    can.threads.min(1 << room.ilog2()).min(if policy.is_lavapipe() { 64 } else { usize::MAX })
+}
+
+/// An input with four axes, of which those of size 1 broadcast.
+#[derive(Clone, Copy)]
+struct Input<'a>(&'a [u32], &'a Layout);
+
+impl<'a> Input<'a> {
+    fn start(self, at: [usize; 4]) -> usize {
+        let step = |((size, stride), index): ((usize, i64), usize)| if size == 1 { 0 } else { stride * index as i64 };
+        (self.1.offset + self.1.dims().zip(at).map(step).sum::<i64>()) as usize
+    }
+
+    fn get(self, at: [usize; 4]) -> u32 {
+        self.0[self.start(at)]
+    }
+
+    /// The rows of a head, by their place.
+    fn rows(self, batch: usize, head: usize) -> impl Fn(usize) -> &'a [f32] {
+        let (first, stride, width) = (self.start([batch, head, 0, 0]) as i64, self.1.strides[2], self.1.shape[3]);
+        move |row| bytemuck::cast_slice(&self.0[(first + stride * row as i64) as usize..][..width])
+    }
+}
+
+fn on_cpu(mut host: Host) {
+    let output = host.outputs.remove(0);
+    let input = |name: &str| {
+        let place = host.interface.bindings.iter().position(|binding| binding.name == name);
+        place.map(|place| Input(host.inputs[place].0, &host.inputs[place].1))
+    };
+    let [queries, keys, values] = [0, 1, 2].map(|place| Input(host.inputs[place].0, &host.inputs[place].1));
+    let [mask, bias, lengths] = ["mask", "bias", "lengths"].map(input);
+    let [heads, group, asked, out, filled] =
+        ["heads", "group", "queries", "out", "filled"].map(|x| host.word(x) as usize);
+    let [lead, window, seed_low, seed_high, threshold] =
+        ["lead", "window", "seed_low", "seed_high", "threshold"].map(|name| host.word(name) as i32);
+    let [scale, gain] = ["scale", "gain"].map(|name| f32::from_bits(host.word(name)));
+    let is_half = host.interface.bindings[0].dtype == DType::F16;
+
+    let rows: Vec<_> = output.chunks_mut(out).map(Mutex::new).collect();
+    // Heads that share their keys are neighbours, so that they find them in the cache.
+    in_parallel(rows.len(), 1, MIN_SHARED_WORK / (out * filled.max(1)), |part| {
+        let mut seen: Vec<(usize, f32)> = Vec::new();
+        for row in part {
+            let (batch, query, head) = (row / heads / asked, row / heads % asked, row % heads);
+            let length = lengths.map_or(i32::MAX, |lengths| lengths.get([batch, 0, 0, 0]) as i32);
+            let end = query as i32 + lead + 1;
+            let range = (end - window).max(0) as usize..end.min(length).clamp(0, filled as i32) as usize;
+            let seed = hash(hash(((batch * heads + head) * asked + query) as i32, seed_low), seed_high);
+            let (asking, mut sums) = (queries.rows(batch, head)(query), rows[row].lock());
+            let (key_row, value_row) = (keys.rows(batch, head / group), values.rows(batch, head / group));
+            let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut sums);
+            pulp::Arch::new().dispatch(
+                #[inline(always)]
+                || {
+                    seen.clear();
+                    for key in range {
+                        let added = bias.map_or(0.0, |bias| f32::from_bits(bias.get([batch, head, query, key])));
+                        if added != f32::NEG_INFINITY
+                            && mask.is_none_or(|mask| mask.get([batch, head, query, key]) != 0)
+                        {
+                            seen.push((key, dot(asking, key_row(key)) * scale + added));
+                        }
+                    }
+                    let top = seen.iter().fold(f32::MIN, |top, &(_, score)| top.max(score));
+                    seen.iter_mut().for_each(|(_, score)| *score = exp(*score - top));
+                    let factor = gain / seen.iter().map(|&(_, weight)| weight).sum::<f32>();
+                    sums.fill(0.0);
+                    for &(key, weight) in
+                        seen.iter().filter(|(key, _)| hash(*key as i32, seed) & (STEPS - 1) >= threshold)
+                    {
+                        sums.iter_mut().zip(value_row(key)).for_each(|(sum, x)| *sum += weight * factor * x);
+                    }
+                },
+            );
+            if is_half {
+                sums.iter_mut().for_each(|sum| *sum = half::f16::from_f32(*sum).to_f32());
+            }
+        }
+    });
+}
+
+/// In several running sums, which a compiler can keep in one vector.
+#[inline(always)]
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    for (a, b) in a_runs.iter().zip(b_runs) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    sums.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
+}

@@ -15,8 +15,6 @@ use crate::{DType, Result, Tensor};
 /// The keys in a block, unless there are so few queries that a block of `MIN_BLOCK_SCORES` holds more.
 const BLOCK_KEYS: usize = 128;
 const MIN_BLOCK_SCORES: usize = 4096;
-/// Up to this many queries are a step of decoding, whose shapes must not depend on how full the cache is.
-const FEW_QUERIES: usize = 16;
 
 const GROUP: usize = 2;
 const ROWS: usize = 3;
@@ -65,8 +63,7 @@ pub struct Blocks<'a> {
 
 impl<'a> Blocks<'a> {
     pub fn new(problem: &'a Problem) -> Result<Self> {
-        let sizes = problem.sizes();
-        let known = problem.filled.map_or(Some(sizes.keys), |filled| (sizes.queries > FEW_QUERIES).then_some(filled));
+        let (sizes, known) = (problem.sizes(), problem.known_keys());
         let held = |x: &Tensor| x.narrow(2, 0, known.unwrap_or(sizes.keys)).cast(DType::F32)?.unsqueeze(2);
         let queries = grouped(&problem.queries.cast(DType::F32)?, sizes)?;
         Ok(Self { problem, sizes, queries, keys: held(&problem.keys)?, values: held(&problem.values)?, known })
@@ -80,9 +77,10 @@ impl<'a> Blocks<'a> {
         let (mut result, mut top, mut total) = (rows(0.0, self.sizes.out), rows(f32::MIN.into(), 1), rows(0.0, 1));
         // A value that is not finite goes into its key's scores, where a mask can hide it.
         let values = self.finite(&self.values)?;
-        let sound = self.hides().then(|| self.values.is_finite()?.reduce(Reduction::Min, &[COLUMNS])).transpose()?;
+        let lost = || self.values.sub(&values)?.detach().abs()?.reduce(Reduction::Sum, &[COLUMNS]);
+        let lost = self.hides().then(lost).transpose()?;
         for (index, block) in self.all().enumerate() {
-            let scores = self.scores(&block, sound.as_ref())?;
+            let scores = self.scores(&block, lost.as_ref())?;
             let earlier_top = block.of_queries(&top);
             let new_top = scores.detach().reduce(Reduction::Max, &[COLUMNS])?.maximum(&earlier_top)?;
             let weights = scores.sub(&new_top)?.exp()?;
@@ -173,13 +171,13 @@ impl<'a> Blocks<'a> {
         if self.hides() { x.is_finite()?.where_cond(x, 0) } else { Ok(x.clone()) }
     }
 
-    /// The scaled and biased scores: -∞ where hidden, and elsewhere NaN for a key that is not `sound`.
-    fn scores(&self, block: &Block, sound: Option<&Tensor>) -> Result<Tensor> {
+    /// The scaled and biased scores: -∞ where hidden. `lost` is added for each key: 0, unless its value is not finite.
+    fn scores(&self, block: &Block, lost: Option<&Tensor>) -> Result<Tensor> {
         let Problem { bias, visible, lengths, window, filled, scale, .. } = self.problem;
         let products = block.of_queries(&self.queries).matmul_transposed(&block.of_keys(&self.keys), false, true)?;
         let mut scores = products.mul(*scale)?;
-        if let Some(sound) = sound {
-            scores = block.of_keys(sound).t()?.where_cond(scores, f64::NAN)?;
+        if let Some(lost) = lost {
+            scores = scores.add(block.of_keys(lost).t())?;
         }
         // Each test is made on whole blocks, so that it fuses with the scores.
         let whole = |x: Tensor| x.broadcast_to(products.shape());

@@ -1,6 +1,6 @@
-//! Scaled dot-product attention.
+//! Scaled dot-product attention: the op, which chooses between the kernels and the composed form, and its gradient.
 
-mod blocks;
+pub(crate) mod blocks;
 mod options;
 pub(crate) mod problem;
 
@@ -8,8 +8,10 @@ pub use options::AttentionOptions;
 
 use super::Tensor;
 use super::call::op;
-use super::tape::{Context, Contributions, Reads, Rule, is_tracking, no_grad};
+use super::tape::{Context, Contributions, Reads, Rule, is_tracking, no_grad, will_track};
 use crate::Result;
+use crate::fast::attention::Fused;
+use crate::fast::decode;
 use blocks::Blocks;
 use problem::Problem;
 
@@ -42,27 +44,44 @@ impl Tensor {
         let optional = [&options.visible, &options.key_lengths, &options.bias].into_iter().flatten();
         op("attention", &given.into_iter().chain(optional).collect::<Vec<_>>(), || {
             let (problem, shape) = Problem::new(given, &options)?;
-            let Attended { result, top, log_total } = no_grad(|| Blocks::new(&problem)?.forward())?;
-            // The rule must not own the inputs' steps: a long chain of them would be dropped by recursion.
-            let inputs = problem.inputs();
-            let settings = problem.with_inputs(&inputs.iter().map(|x| x.detach()).collect::<Vec<_>>());
-            let rule = Rule::own(Reads::Both, move |context| {
-                let attended = Attended { result: context.result()?, top: top.clone(), log_total: log_total.clone() };
-                gradients(context, &settings, attended)
-            });
-            result.made_by(rule, &inputs).reshaped(&shape)
+            attend(&problem)?.reshaped(&shape)
         })
     }
 }
 
-fn gradients(context: &Context, settings: &Problem, attended: Attended) -> Result<Contributions> {
+fn attend(problem: &Problem) -> Result<Tensor> {
+    let inputs = problem.inputs();
+    if !will_track(&inputs)
+        && let Some(result) = decode::attend(problem)?
+    {
+        return Ok(result);
+    }
+    let (fused, Attended { result, top, log_total }) = no_grad(|| match Fused::forward(problem)? {
+        Some((fused, attended)) => Ok((Some(fused), attended)),
+        None => Blocks::new(problem)?.forward().map(|attended| (None, attended)),
+    })?;
+    // The rule must not own the inputs' steps: a long chain of them would be dropped by recursion.
+    let settings = problem.with_inputs(&inputs.iter().map(|x| x.detach()).collect::<Vec<_>>());
+    let rule = Rule::own(Reads::Both, move |context| {
+        let attended = Attended { result: context.result()?, top: top.clone(), log_total: log_total.clone() };
+        gradients(context, &settings, fused.as_ref(), attended)
+    });
+    Ok(result.made_by(rule, &inputs))
+}
+
+fn gradients(context: &Context, settings: &Problem, fused: Option<&Fused>, kept: Attended) -> Result<Contributions> {
     let inputs = (0..context.wanted.len()).map(|place| context.input(place)).collect::<Result<Vec<_>>>()?;
-    let problem = settings.with_inputs(&inputs);
     // What is added to all of a query's scores changes none of its weights.
     let of_bias = context.wanted.get(3) == Some(&true) && inputs[3].shape()[3] > 1;
-    let blocks = Blocks::new(&problem)?;
-    // What the forward pass kept has no gradient of its own, which a second derivative needs.
-    let attended = if is_tracking() { blocks.forward()? } else { attended };
-    let found = blocks.backward(&attended, context.dy, of_bias)?;
+    let by_kernels = fused.filter(|_| !is_tracking()).map(|fused| fused.backward(&kept.result, context.dy, of_bias));
+    let found = match by_kernels.transpose()?.flatten() {
+        Some(found) => found,
+        None => {
+            let problem = settings.with_inputs(&inputs);
+            let blocks = Blocks::new(&problem)?;
+            // What the forward pass kept has no gradient of its own, which a second derivative needs.
+            blocks.backward(&if is_tracking() { blocks.forward()? } else { kept }, context.dy, of_bias)?
+        }
+    };
     context.each(|place| Ok(found.get(place).cloned().unwrap_or_else(|| inputs[place].zeros_like())))
 }

@@ -6,6 +6,9 @@ use crate::layout::{Shape, broadcast_shapes, count};
 use crate::tensor::random::{STEPS, next_key};
 use crate::{DType, Error, Result, Tensor};
 
+/// Up to this many queries can be a step of decoding, whose plan must not depend on how full the cache is.
+pub const FEW_QUERIES: usize = 16;
+
 #[derive(Clone)]
 pub struct Problem {
     /// `[batch, heads, queries, width]`.
@@ -101,13 +104,33 @@ impl Problem {
         Sizes { batch, heads, key_heads: held[1], queries, keys: held[2], width, out: held[3] }
     }
 
-    /// The tensors that get a gradient: the queries, keys and values, and the bias if it needs one.
-    pub fn inputs(&self) -> Vec<&Tensor> {
-        [&self.queries, &self.keys, &self.values].into_iter().chain(self.learnt_bias()).collect()
+    pub fn is_empty(&self) -> bool {
+        [&self.queries, &self.keys, &self.values].iter().any(|x| x.is_empty())
     }
 
-    pub fn learnt_bias(&self) -> Option<&Tensor> {
-        self.bias.as_ref().filter(|bias| bias.requires_grad())
+    /// How many keys count, if a plan may depend on that.
+    pub fn known_keys(&self) -> Option<usize> {
+        let Sizes { queries, keys, .. } = self.sizes();
+        self.filled.map_or(Some(keys), |filled| (queries > FEW_QUERIES).then_some(filled))
+    }
+
+    /// How many scores the window leaves, taking a cache of unknown length to be full.
+    pub fn scores(&self) -> f64 {
+        let Sizes { batch, heads, queries, keys, .. } = self.sizes();
+        let keys = self.known_keys().unwrap_or(keys);
+        // What the first `rows` of a causal square see.
+        let seen = |rows: usize, window: usize| {
+            let (rows, window) = (rows as f64, window.min(rows) as f64);
+            window * (rows - (window - 1.0) / 2.0)
+        };
+        let causal = self.window.map(|window| seen(keys, window) - seen(keys.saturating_sub(queries), window));
+        (batch * heads) as f64 * causal.unwrap_or(queries as f64 * keys as f64)
+    }
+
+    /// The tensors that get a gradient: the queries, keys and values, and the bias if it needs one.
+    pub fn inputs(&self) -> Vec<&Tensor> {
+        let learnt = self.bias.as_ref().filter(|bias| bias.requires_grad());
+        [&self.queries, &self.keys, &self.values].into_iter().chain(learnt).collect()
     }
 
     /// The same problem of other [`inputs`](Self::inputs).

@@ -1,6 +1,7 @@
 //! Attention's options, against loops in f64.
 
 mod case;
+mod kernels;
 
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
@@ -87,8 +88,8 @@ fn huge_scores(case: Case) -> Data {
 }
 
 fn one_clear_winner(case: Case) -> Data {
-    let mut data = Case { dtype: DType::F16, width: 64, ..case }.data();
-    data.queries.values.fill(40.0);
+    let mut data = Case { dtype: DType::F16, ..case }.data();
+    data.queries.values.fill(2560.0 / case.width as f64);
     data.keys.values.fill(39.0);
     data.rows().for_each(|[batch, head, _]| data.keys.row_mut([batch, head, case.keys / 2]).fill(40.0));
     data
@@ -115,7 +116,7 @@ fn a_nan_reaches_only_what_sees_it() -> Result<()> {
 
 #[test]
 fn f16_does_not_overflow_on_the_way() -> Result<()> {
-    for case in [Case { keys: 2, mask: Some([false; 4]), ..PLAIN }, Case { keys: 300, ..PLAIN }] {
+    for case in [Case { keys: 2, width: 64, mask: Some([false; 4]), ..PLAIN }, Case { keys: 300, width: 64, ..PLAIN }] {
         one_clear_winner(case).check(&Device::cpu(), false)?;
         huge_scores(case).check(&Device::cpu(), true)?;
     }

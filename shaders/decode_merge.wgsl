@@ -1,0 +1,25 @@
+// Merges what `decode.wgsl` found in each share of the keys, weighing it by that share's total. An invocation makes one
+// quad of the result.
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let at = group_index(id) * THREADS + thread;
+    if at >= params.rows * params.quads { return; }
+    let first = at / params.quads * params.shares;
+    let softmax = params.statistics_start / 2u + first;
+    var top = statistics[softmax].x;
+    for (var share = 1u; share < params.shares; share++) { top = max(top, statistics[softmax + share].x); }
+    var total = 0.0;
+    var sum = vec4f();
+    for (var share = 0u; share < params.shares; share++) {
+        let weight = statistics[softmax + share].y * exp(statistics[softmax + share].x - top);
+        total += weight;
+        sum += weight * partial[params.partial_start / 4u + (first + share) * params.quads + at % params.quads];
+    }
+    let x = sum / maximum(total, 1.0);
+    # if Stored == "f16"
+    output[params.output_start / 4u + at] = vec4(to_half(x.x), to_half(x.y), to_half(x.z), to_half(x.w));
+    # else
+    output[params.output_start / 4u + at] = x;
+    # endif
+}

@@ -1,0 +1,97 @@
+//! Fused attention: one launch forward, two backward, and a third for a bias's gradient. No score is ever stored.
+
+pub(super) mod operands;
+mod passes;
+mod proof;
+mod tiles;
+
+use super::{hardware, proven_tensor_cores};
+use crate::gpu::TensorCores;
+use crate::layout::{Layout, count};
+use crate::tensor::attention::Attended;
+use crate::tensor::attention::problem::{Problem, Sizes};
+use crate::{DType, Result, Tensor};
+use operands::{DK, DQ, DV, DY, Operands, Pass, RESULT, in_pieces, unpadded};
+use passes::{Output, Passes};
+use tiles::Tile;
+
+pub const MAX_WIDTH: usize = 256;
+
+/// A forward pass that the kernels made, and what their backward passes need of it.
+pub struct Fused {
+    passes: Passes,
+    /// `[batch, heads, queries, 2]`: each query's top score, and the log of its total.
+    statistics: Tensor,
+}
+
+impl Fused {
+    /// `None` where the composed form is faster, or a launch does not fit.
+    pub fn forward(problem: &Problem) -> Result<Option<(Self, Attended)>> {
+        let (sizes, device, dtype) = (problem.sizes(), problem.queries.device(), problem.queries.dtype());
+        let width = sizes.width.max(sizes.out);
+        let Some(hardware) = hardware(device) else { return Ok(None) };
+        if hardware.policy.is_lavapipe() || width > MAX_WIDTH || problem.is_empty() {
+            return Ok(None);
+        }
+        let has_tiles = |cores: &TensorCores| Tile::new(Pass::OfKeys, width, hardware, Some(*cores)).is_some();
+        let cores = (dtype == DType::F16).then(|| proven_tensor_cores("attention", device, proof::gives_known_answer));
+        let cores = cores.flatten().filter(has_tiles);
+        let operands = Operands::new(problem, if cores.is_some() { 8 } else { 4 })?;
+        let (layout, bias_shape) = (operands.result_layout(), problem.bias.as_ref().map(Tensor::dims).transpose()?);
+        let passes = Passes { operands, cores, sizes, bias_shape };
+
+        let shape = [sizes.batch, sizes.heads, sizes.queries, 2];
+        let outputs =
+            [Output::new("output", layout.len(), dtype, 4), Output::new("statistics", count(&shape), DType::F32, 2)];
+        let written = passes.run(Pass::Forward, outputs, |launcher| RESULT.place(launcher, &layout))?;
+        let Some([result, statistics]) = written else { return Ok(None) };
+        let (result, statistics) = (unpadded(&result, &layout, sizes.out)?, statistics.reshaped(&shape)?);
+        let attended = Attended { result, top: statistics.narrow(3, 0, 1), log_total: statistics.narrow(3, 1, 1) };
+        Ok(Some((Self { passes, statistics }, attended)))
+    }
+
+    /// The gradients of the queries, keys and values, and if `of_bias` that of a bias that varies by key. `None` if a
+    /// launch does not fit.
+    pub fn backward(&self, result: &Tensor, dy: &Tensor, of_bias: bool) -> Result<Option<Vec<Tensor>>> {
+        let Self { passes, statistics } = self;
+        let (Sizes { batch, heads, queries, width, out, .. }, piece) = (passes.sizes, passes.operands.piece);
+        let (result, dy) = (in_pieces(result, piece)?, in_pieces(&dy.cast(result.dtype())?, piece)?);
+        let layouts = passes.operands.gradient_layouts();
+        let all_three = || Output::new("output", layouts.iter().map(Layout::len).sum(), dy.dtype(), 4);
+
+        let outputs = [all_three(), Output::new("summaries", batch * heads * queries * 4, DType::I32, 4)];
+        let written = passes.run(Pass::OfQueries, outputs, |launcher| {
+            launcher.read("statistics", statistics, 2);
+            DY.read(launcher, &dy, piece);
+            RESULT.read(launcher, &result, piece);
+            DQ.place(launcher, &layouts[0]);
+        })?;
+        let Some([partly, summaries]) = written else { return Ok(None) };
+        let written = passes.run(Pass::OfKeys, [all_three().after(partly)], |launcher| {
+            launcher.read("summaries", &summaries, 4);
+            DY.read(launcher, &dy, piece);
+            DK.place(launcher, &layouts[1]);
+            DV.place(launcher, &layouts[2]);
+        })?;
+        let Some([gradients]) = written else { return Ok(None) };
+
+        let views = layouts.iter().zip([width, width, out]).map(|(layout, width)| unpadded(&gradients, layout, width));
+        let mut gradients = views.collect::<Result<Vec<_>>>()?;
+        if let Some(shape) = passes.bias_shape.filter(|_| of_bias) {
+            let Some(gradient) = self.bias_gradient(shape, &dy, &summaries)? else { return Ok(None) };
+            gradients.push(gradient);
+        }
+        Ok(Some(gradients))
+    }
+
+    fn bias_gradient(&self, shape: [usize; 4], dy: &Tensor, summaries: &Tensor) -> Result<Option<Tensor>> {
+        let plain =
+            Passes { operands: Operands { piece: 4, ..self.passes.operands.clone() }, cores: None, ..self.passes };
+        let written = plain.run(Pass::OfBias, [Output::new("dbias", count(&shape), DType::F32, 1)], |launcher| {
+            launcher.read("summaries", summaries, 4);
+            DY.read(launcher, dy, 4);
+            launcher.word("bias_sequences", shape[0]).word("bias_heads", shape[1]).word("bias_queries", shape[2]);
+        })?;
+        written.map(|[gradient]| gradient.reshaped(&shape)).transpose()
+    }
+}

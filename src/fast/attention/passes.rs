@@ -1,0 +1,103 @@
+//! Turning one pass of attention into launches.
+
+use super::operands::{Operands, Pass};
+use super::tiles::Tile;
+use crate::fast::{Launcher, hardware};
+use crate::gpu::{TensorCores, element_bytes};
+use crate::tensor::attention::problem::Sizes;
+use crate::{DType, Result, Tensor};
+
+/// What the passes over one problem have in common.
+pub struct Passes {
+    pub operands: Operands,
+    pub cores: Option<TensorCores>,
+    /// These two are of the problem as it was given, before any padding.
+    pub sizes: Sizes,
+    pub bias_shape: Option<[usize; 4]>,
+}
+
+/// A buffer that a pass writes: a new one, or that of an earlier launch.
+pub struct Output {
+    name: &'static str,
+    len: usize,
+    dtype: DType,
+    pack: usize,
+    so_far: Option<Tensor>,
+}
+
+impl Output {
+    pub fn new(name: &'static str, len: usize, dtype: DType, pack: usize) -> Self {
+        Self { name, len, dtype, pack, so_far: None }
+    }
+
+    /// The same buffer, after an earlier pass has written a part of it.
+    pub fn after(self, so_far: Tensor) -> Self {
+        Self { so_far: Some(so_far), ..self }
+    }
+}
+
+impl Passes {
+    /// Records a pass, in as many launches as keep each clear of the watchdog.
+    pub fn run<const N: usize>(
+        &self,
+        pass: Pass,
+        mut outputs: [Output; N],
+        describe: impl Fn(&mut Launcher),
+    ) -> Result<Option<[Tensor; N]>> {
+        let (problem, width) = (&self.operands.problem, self.sizes.width.max(self.sizes.out));
+        let device = problem.queries.device();
+        let Some(hardware) = hardware(device) else { return Ok(None) };
+        let Some(tile) = Tile::new(pass, width, hardware, self.cores) else { return Ok(None) };
+        let (groups, steps) = self.groups_and_steps(pass, &tile);
+        if steps.saturating_mul(tile.turns) > hardware.can.loop_steps {
+            return Ok(None);
+        }
+        let flops = self.flops(pass);
+        let speed = hardware.policy.tensor_gain.filter(|_| self.cores.is_some()).unwrap_or(1.0);
+        let at_once = groups.div_ceil((flops / speed / hardware.dispatch_cost) as usize + 1);
+        for first in (0..groups).step_by(at_once) {
+            let (mut launcher, part) = (Launcher::new(tile.family, device), at_once.min(groups - first));
+            self.operands.describe(&mut launcher, pass);
+            tile.describe(&mut launcher);
+            describe(&mut launcher);
+            launcher.set("Stored", problem.queries.dtype()).word("first_group", first);
+            launcher.products(flops * part as f64 / groups as f64, self.cores.is_some());
+            for Output { name, len, dtype, pack, so_far } in &mut outputs {
+                match so_far.take() {
+                    Some(base) => launcher.overwrite(*name, &base, *pack)?,
+                    None if hardware.can.window_bytes() < *len as u64 * element_bytes(*dtype) => return Ok(None),
+                    None => launcher.write(*name, &[*len], *dtype, *pack)?,
+                };
+            }
+            let Some(written) = launcher.run(part)? else { return Ok(None) };
+            outputs.iter_mut().zip(written).for_each(|(output, tensor)| output.so_far = Some(tensor));
+        }
+        Ok(outputs.into_iter().filter_map(|output| output.so_far).collect::<Vec<_>>().try_into().ok())
+    }
+
+    /// The workgroups of a pass, and the most steps that one takes.
+    fn groups_and_steps(&self, pass: Pass, tile: &Tile) -> (usize, usize) {
+        let Sizes { batch, heads, key_heads, queries, keys, .. } = self.sizes;
+        let window = self.operands.problem.window.map_or(usize::MAX, |window| window + tile.rows);
+        let (tiles, blocks) =
+            (|rows: usize| rows.div_ceil(tile.rows), |rows: usize| rows.min(window).div_ceil(tile.block));
+        match (pass, self.bias_shape) {
+            (Pass::OfKeys, _) => (batch * key_heads * tiles(keys) * tile.slices, self.sizes.group() * blocks(queries)),
+            (Pass::OfBias, Some([sequences, own_heads, rows, _])) => {
+                let owned = sequences * own_heads * tiles(rows);
+                (owned * keys.div_ceil(tile.block), batch * heads * tiles(queries) / owned)
+            }
+            _ => (batch * heads * tiles(queries) * tile.slices, blocks(keys)),
+        }
+    }
+
+    fn flops(&self, pass: Pass) -> f64 {
+        let Sizes { width, out, .. } = self.sizes;
+        let terms = match pass {
+            Pass::Forward | Pass::OfBias => width + out,
+            Pass::OfQueries => 2 * width + out,
+            Pass::OfKeys => 2 * (width + out),
+        };
+        2.0 * terms as f64 * self.operands.problem.scores()
+    }
+}

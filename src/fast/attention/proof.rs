@@ -1,0 +1,41 @@
+//! The known answer that attention must give before it is trusted on tensor cores.
+
+use super::Fused;
+use crate::tensor::attention::blocks::Blocks;
+use crate::tensor::attention::problem::Problem;
+use crate::{AttentionOptions, DType, Device, Result, Tensor};
+
+/// Ragged for every tile, and long enough for a walk of several steps.
+const SHAPE: [usize; 4] = [1, 1, 72, 32];
+
+/// Compares the result and the gradients with the composed form on the CPU.
+pub fn gives_known_answer(device: &Device) -> Result<bool> {
+    let cpu = Device::cpu();
+    let noise = |key: u64| Tensor::hashed_places(&SHAPE, key, &cpu)?.div(f64::from(i32::MAX));
+    // Later keys are longer, so that the sums have to be rescaled on the way.
+    let keys = noise(1 << 32)?.mul(Tensor::iota(&[SHAPE[2], 1], &cpu)?.square()?.div(256))?;
+    let given = [noise(2 << 32)?, keys, noise(3 << 32)?, noise(4 << 32)?];
+    let on = |device: &Device| -> Result<_> {
+        let [queries, keys, values, dy] = given.each_ref().map(|x| x.cast(DType::F16)?.to_device(device));
+        Ok((Problem::new([&queries?, &keys?, &values?], &AttentionOptions::new().causal(true))?.0, dy?))
+    };
+
+    let (problem, dy) = on(&cpu)?;
+    let blocks = Blocks::new(&problem)?;
+    let attended = blocks.forward()?;
+    let mut known = blocks.backward(&attended, &dy, false)?;
+    known.push(attended.result);
+
+    let (problem, dy) = on(device)?;
+    let Some((fused, attended)) = Fused::forward(&problem)? else { return Ok(false) };
+    let Some(mut found) = fused.backward(&attended.result, &dy, false)? else { return Ok(false) };
+    found.push(attended.result);
+    for (found, known) in found.iter().zip(&known) {
+        let (found, known) = (found.to_vec::<f32>()?, known.to_vec::<f32>()?);
+        let tolerance = 0.02 * known.iter().fold(0.0, |largest, x| x.abs().max(largest));
+        if !found.iter().zip(&known).all(|(found, known)| (found - known).abs() <= tolerance) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
