@@ -129,8 +129,8 @@ impl ResNetConfig {
         let [3, image_size @ (1..), _] = input_size else {
             return Err(format!("input_size is {input_size:?}, which is not that of a colour picture"));
         };
-        if crop <= 0.0 || crop > 1.0 || std.iter().any(|&std| std <= 0.0) {
-            return Err(format!("crop_pct {crop} must be above 0 and at most 1, and std {std:?} above 0"));
+        if !(0.1..=1.0).contains(&crop) || std.iter().any(|&std| std <= 0.0) {
+            return Err(format!("crop_pct {crop} must be from 0.1 to 1, and std {std:?} above 0"));
         }
         let (architecture, classes, class_names) = (file.architecture, file.num_classes, file.label_names);
         Ok(Self { architecture, classes, class_names, image_size, crop, mean, std })

@@ -202,9 +202,10 @@ impl Task for Supervised {
     }
 
     fn export(&self, folder: &Path) -> Result<()> {
-        Ok(match &self.network {
+        match &self.network {
             Network::Small(layers) => io::save_safetensors(folder.join("model.safetensors"), &layers.state_dict())?,
             Network::ResNet(model) => model.save(folder)?,
-        })
+        }
+        Ok(())
     }
 }

@@ -39,7 +39,7 @@ pub fn prepare(path: &Path, recipe: &Recipe, draws: Option<[f64; 4]>, planes: &m
     let picture = with_file(path, |bytes| upright(open(bytes)?))?;
     let [share, across, down, flip] = match draws {
         Some([share, across, down, flip]) => [LEAST_CROP + (1.0 - LEAST_CROP) * share, across, down, flip],
-        None => [recipe.crop, 0.5, 0.5, 0.0],
+        None => [1.0, 0.5, 0.5, 0.0],
     };
     let (width, height, size) = (picture.width(), picture.height(), recipe.size as u32);
     let side = ((f64::from(width.min(height)) * share).round() as u32).max(1);
@@ -49,11 +49,14 @@ pub fn prepare(path: &Path, recipe: &Recipe, draws: Option<[f64; 4]>, planes: &m
     if square.color().has_alpha() {
         square = on_white(square);
     }
+    // The central crop is taken after scaling, as timm takes it: a small picture's own pixels are too coarse.
+    let scaled = if draws.is_some() { size } else { (f64::from(size) / recipe.crop) as u32 };
+    let margin = (f64::from(scaled - size) / 2.0).round_ties_even() as u32;
     // Averaging blocks is far quicker than a wide filter, and as good for the first part of the way.
-    if side > 4 * size {
-        square = square.thumbnail_exact(2 * size, 2 * size);
+    if side > 4 * scaled {
+        square = square.thumbnail_exact(2 * scaled, 2 * scaled);
     }
-    let square = square.resize_exact(size, size, FilterType::CatmullRom);
+    let square = square.resize_exact(scaled, scaled, FilterType::CatmullRom).crop_imm(margin, margin, size, size);
     let pixels = if flip < 0.5 { square } else { square.fliph() }.into_rgb8().into_raw();
     for (channel, plane) in planes.chunks_mut(recipe.size * recipe.size).enumerate() {
         let (mean, std) = (recipe.mean[channel] as f32, recipe.std[channel] as f32);
