@@ -22,8 +22,10 @@ pub fn apply(context: &Context) -> Result<Contributions> {
             context.each(|_| dy.to_device(context.record.inputs[0].step.as_ref().map_or(dy.device(), |x| &x.device)))
         }
         Rule::Reduce(Reduction::Sum, _) => context.each(|_| dy.broadcast_to(context.shape(0))),
-        // Every tied element gets all of dy.
-        Rule::Reduce(Reduction::Max | Reduction::Min, _) => context.each(|_| dy * input(0)?.eq(context.result())),
+        // Every tied element gets all of dy, and a NaN wins.
+        Rule::Reduce(Reduction::Max | Reduction::Min, _) => {
+            context.each(|_| input(0)?.eq(context.result())?.logical_or(input(0)?.is_nan())?.where_cond(dy, 0))
+        }
         Rule::Reduce(Reduction::Product, axes) => context.each(|_| dy * input(0)?.product_of_others(axes)),
         Rule::SharedExtreme(axes) => context.each(|_| {
             let ties = input(0)?.eq(context.result())?.cast(DType::F32)?;
@@ -48,7 +50,6 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::LogSoftmax(axis) => context.each(|_| fused_rules::log_softmax(context, *axis)),
         Rule::Conv(options) => context.each(|place| fused_rules::conv(context, place, *options)),
         Rule::Undefined => Err(Error::invalid("", "a WgslOp has no gradient; give it one with custom_gradient")),
-        Rule::Closure(rule) => context.each(|place| rule(place, dy)),
         Rule::Own(_, rule) => rule(context),
     }
 }

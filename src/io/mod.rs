@@ -29,7 +29,10 @@ pub use checkpoint::{load_checkpoint, save_checkpoint};
 pub use file::write_atomically;
 pub use idx::load_idx;
 pub use numpy::{load_npy, load_npz, save_npy, save_npz};
-pub use safetensors::*;
+pub use safetensors::{
+    load_safetensors, load_safetensors_with_metadata, safetensors_from_bytes, safetensors_to_bytes, save_safetensors,
+    save_safetensors_with_metadata,
+};
 
 use std::collections::BTreeMap;
 

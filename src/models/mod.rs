@@ -20,8 +20,7 @@ pub use gpt2::{Gpt2, Gpt2Cache, Gpt2Config};
 #[cfg(feature = "hub")]
 pub use hub::{Progress, Repo, gpt2_folder};
 pub use language::LanguageModel;
-#[allow(unused_imports)]
-pub use resnet::*;
+pub use resnet::{ResNet, ResNetConfig};
 pub use sampling::Sampling;
 #[cfg(feature = "hub")]
 pub use tokenizer::{BatchOptions, Example, Message, TextStream, TokenBatch, Tokenizer};

@@ -135,9 +135,9 @@ fn sum_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result<Tens
     let mut sums = Vec::new();
     for alike in grouped(gradients.iter().copied(), |raw| (raw.dtype(), update::serves(raw).is_some())) {
         match update::sums_of_squares(&alike, factor)? {
-            Some(parts) => sums.push(parts.sum(..)),
-            None => sums.extend(alike.iter().map(|raw| product(raw, factor)?.square()?.sum(..))),
+            Some(parts) => sums.push(parts.sum_of_positives()),
+            None => sums.extend(alike.iter().map(|raw| product(raw, factor)?.square()?.sum_of_positives())),
         }
     }
-    Tensor::stack(&sums.into_iter().collect::<Result<Vec<_>>>()?, 0)?.sum(..)
+    Tensor::stack(&sums.into_iter().collect::<Result<Vec<_>>>()?, 0)?.sum_of_positives()
 }

@@ -3,10 +3,10 @@
 use super::Tensor;
 use super::call::op;
 use super::tape::{Rule, no_grad};
-use crate::Result;
 use crate::error::ensure;
 use crate::fast::convolution::{Convolution, Wanted};
 use crate::layout::Layout;
+use crate::{DType, Result};
 
 /// A size for height and width: one `usize` for both, or `[height, width]`.
 pub trait Pair: Copy + sealed::Pair {}
@@ -146,7 +146,7 @@ impl Tensor {
             }
             if options.stride != [1, 1] {
                 // Here the composed gradient is the cheap one: it touches only the windows that exist.
-                return x.pad(&options.padding, 0.0)?.correlate(&filters, options);
+                return x.overlapping(|x| x.pad(&options.padding, 0.0)?.correlate(&filters, options));
             }
             let padded = x.detach().pad(&options.padding, 0.0)?;
             let result = no_grad(|| padded.correlate(&filters, options))?;
@@ -187,23 +187,27 @@ impl Tensor {
             ensure!(!kept.contains(&0), "padding {:?} leaves nothing", options.padding);
             let input = [batch, shape[1], kept[0], kept[1]];
             let convolution = Convolution { input, filters: filters.dims()?, output: self.dims()?, options };
-            if convolution.suits(self.dtype().promote(filters.dtype()), self.device()) {
+            let dtype = self.dtype().promote(filters.dtype());
+            if convolution.suits(dtype, self.device()) {
                 return convolution.run(Wanted::Input, [filters, self]);
             }
 
-            let x = self.reshaped(&[batch, groups, channels / groups, 1, down, across, 1, 1])?;
-            let patches =
-                x.contract(&filters.reshaped(&[groups, channels / groups, out, 1, 1, height, width])?, &[2])?;
+            let x = self.cast(dtype)?.reshaped(&[batch, groups, channels / groups, 1, down, across, 1, 1])?;
+            let filters = filters.reshaped(&[groups, channels / groups, out, 1, 1, height, width])?;
             let canvas = Layout::contiguous(&shape).slice(2, 0, covered[0], 1).slice(3, 0, covered[1], 1);
             let windows = options.windows_of(&canvas, taps);
-            let patches = patches.reshaped(&windows.shape)?;
-            let mut result =
-                Self::constant(0.0, patches.dtype(), &shape, self.device()).update(windows, &patches, true)?;
-            for (axis, [before, _]) in options.padding.into_iter().enumerate() {
-                result = result.narrow(axis + 2, before, kept[axis]);
-            }
-            Ok(result)
+            x.overlapping(|x| {
+                let patches = x.contract(&filters, &[2])?.reshaped(&windows.shape)?;
+                let whole =
+                    Self::constant(0.0, patches.dtype(), &shape, self.device()).update(windows, &patches, true)?;
+                Ok(whole.narrow(2, options.padding[0][0], kept[0]).narrow(3, options.padding[1][0], kept[1]))
+            })
         })
+    }
+
+    /// Runs an op whose result or gradient adds up overlapping windows. Those partial sums need not fit f16.
+    fn overlapping(&self, body: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+        if self.dtype() == DType::F16 { self.in_f32(body) } else { body(self) }
     }
 
     /// A view of the windows of the last two axes, which are already padded.

@@ -84,7 +84,7 @@ impl Tensor {
                 // A selection and not a product: what is left out has no say, even if it is NaN.
                 counted.where_cond(probabilities.sub(targets)?.mul(dy), 0)
             });
-            if per_example { losses.squeeze(-1) } else { losses.sum(..)?.div(counted.sum(..)) }
+            if per_example { losses.squeeze(-1) } else { losses.sum_of_positives()?.div(counted.sum(..)) }
         })
     }
 

@@ -43,7 +43,7 @@ use crate::error::ensure;
 use crate::graph::{Inputs, Node, Op, View};
 use crate::layout::{Layout, count};
 use crate::{DType, Device, Result};
-use tape::{Rule, Step};
+use tape::{Reads, Rule, Step};
 
 /// The most axes that a tensor can have.
 const MAX_RANK: usize = 8;
@@ -167,7 +167,7 @@ impl Tensor {
         inputs: &[&Self],
         rule: impl Fn(usize, &Self) -> Result<Self> + Send + Sync + 'static,
     ) -> Self {
-        self.made_by(Rule::Closure(Arc::new(rule)), inputs)
+        self.made_by(Rule::own(Reads::Nothing, move |context| context.each(|place| rule(place, context.dy))), inputs)
     }
 
     /// One value in every position, which takes no memory.

@@ -25,11 +25,11 @@ macro_rules! reductions {
 impl Tensor {
     reductions! {
         /// The sum over `axes`: `x.sum(0)`, `x.sum([0, 2])`, `x.sum(..)`, `x.sum(KeepDims(-1))`.
-        sum = |x, axes| x.cast(x.dtype().promote(DType::I32))?.reduce(Reduction::Sum, axes);
+        sum = |x, axes| x.cast(x.dtype().promote(DType::I32))?.total(axes);
         /// The product over `axes`.
         prod = |x, axes| x.product(axes);
         /// The mean over `axes`.
-        mean = |x, axes| x.in_f32(|x| x.average(axes));
+        mean = |x, axes| x.in_f32(|x| x.total(axes)?.div(x.count_along(axes) as f64));
         /// The largest element, or NaN if there is one. Every tied element gets the whole gradient.
         max = |x, axes| x.extreme(Reduction::Max, axes);
         /// The smallest element, or NaN if there is one. Every tied element gets the whole gradient.
@@ -127,6 +127,24 @@ impl Tensor {
             }
         };
         Ok(result.made_by(Rule::Reduce(op, Shape::from_slice(axes)), &[self]))
+    }
+
+    /// A sum whose parts cannot overflow both ways and make a NaN. A GPU, which is waiting for memory anyway, keeps a
+    /// second sum at a scale where nothing overflows; the CPU's loop sees to it itself.
+    fn total(&self, axes: &[usize]) -> Result<Self> {
+        const SCALE: f64 = (1_u64 << 32) as f64;
+        if self.dtype() != DType::F32 || self.count_along(axes) <= 2 || fast::hardware(self.device()).is_none() {
+            return self.reduce(Reduction::Sum, axes);
+        }
+        let x = self.detach();
+        let (sum, scaled) = (x.reduce(Reduction::Sum, axes)?, x.mul(1.0 / SCALE)?.reduce(Reduction::Sum, axes)?);
+        let result = sum.is_finite()?.where_cond(&sum, scaled.mul(SCALE))?;
+        Ok(result.made_by(Rule::Reduce(Reduction::Sum, Shape::from_slice(axes)), &[self]))
+    }
+
+    /// The sum of all elements, for those of one sign, which need none of [`total`](Self::total)'s care.
+    pub(crate) fn sum_of_positives(&self) -> Result<Self> {
+        self.reduce(Reduction::Sum, &(0..self.rank()).collect::<Shape>())?.reshaped(&[])
     }
 
     pub(crate) fn average(&self, axes: &[usize]) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! Rules of arithmetic that hold across ops: f16's range, what is masked out, the edges of domains, and grouping.
 
-use tilegrad::{CrossEntropyOptions, DType, Device, KeepDims, PoolOptions, Result, Tensor, f16, no_grad};
+use tilegrad::{ConvOptions, CrossEntropyOptions, DType, Device, KeepDims, PoolOptions, Result, Tensor, f16, no_grad};
 
 use crate::array::Array;
 use crate::devices::both;
@@ -201,6 +201,7 @@ fn gradients_at_the_edge_of_a_domain() -> Result<()> {
     assert_at(&[1.0; 3], |x| x.std(0, 1), &[0.0], &[0.0; 3])?;
     assert_at(&[0.0; 3], |x| x.norm(KeepDims(0)), &[0.0], &[0.0; 3])?;
     assert_at(&[INF, 100.0, 0.0], |x| x.logsumexp(0), &[INF], &[NAN, 0.0, 0.0])?;
+    assert_at(&[1.0, NAN, 2.0], |x| x.max(0), &[NAN], &[0.0, 1.0, 0.0])?;
     let edges = [NAN, INF, -INF, 0.0];
     assert_at(&edges, Tensor::elu, &[NAN, INF, -1.0, 0.0], &[NAN, 1.0, 0.0, 1.0])?;
     assert_at(&edges, |x| x.leaky_relu(0.5), &edges, &[0.5, 1.0, 0.5, 0.5])?;
@@ -223,9 +224,26 @@ fn grouping_makes_no_nan() -> Result<()> {
 }
 
 #[test]
-fn a_sum_on_the_cpu_whose_lanes_overflow_is_that_of_the_plain_order() -> Result<()> {
-    let x = Array::from_fn(&[101], |at| [3e38, -3e38][at[0] % 2]);
-    assert_eq!(x.on(&Device::cpu()).sum(0)?.item::<f32>()?, 3e38);
+fn a_sum_whose_parts_overflow_is_that_of_the_plain_order() -> Result<()> {
+    let huge = 2_f64.powi(127);
+    for len in [5, 101, 4097] {
+        let x: Vec<f64> = (0..len).map(|at| [-huge, huge, huge, -huge][at % 4]).collect();
+        assert_at(&x, |x| x.sum(0), &[-huge], &vec![1.0; len])?;
+        assert_at(&x[..len - 1], |x| x.mean(0), &[0.0], &vec![1.0 / (len - 1) as f64; len - 1])?;
+    }
+    assert_at(&[-INF, 0.0, 3e38, 3e38], |x| x.sum(0), &[-INF], &[1.0; 4])
+}
+
+#[test]
+fn overlapping_windows_are_added_in_f32() -> Result<()> {
+    for device in both().iter().filter(|device| device.supports(DType::F16)) {
+        let row = |values: &[f32]| Tensor::new(values, device)?.cast(DType::F16)?.reshape([1, 1, 1, values.len()]);
+        let (spread, filters) = (row(&[400.0, 400.0])?, row(&[256.0, 0.0, -255.0])?);
+        let options = ConvOptions::new().stride([1, 2]);
+        assert_eq!(spread.conv_transpose2d(&filters, options)?.to_vec::<f32>()?[2], 400.0);
+        let x = row(&[0.0; 5])?.with_grad()?;
+        assert_eq!(x.conv2d(&filters, options)?.vjp(&spread, &[&x])?[0].to_vec::<f32>()?[2], 400.0);
+    }
     Ok(())
 }
 

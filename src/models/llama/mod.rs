@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Json;
 use super::decoder::{Decoder, Outline, Pass, SPREAD, Start};
 use crate::nn::{Dropout, Embedding, KvCache, Layer, Linear, RmsNorm, Rotary, Rotation, module};
-use crate::{AttentionOptions, DType, KeepDims, Result, Tensor};
+use crate::{AttentionOptions, DType, Result, Tensor};
 
 #[derive(Debug)]
 pub struct Llama {
@@ -151,7 +151,7 @@ impl Attention {
             // A row's scale can wait until after its rotation, and then one dispatch does both.
             Some(norm) => {
                 let wide = y.cast(DType::F32)?;
-                let scale = wide.square()?.mean(KeepDims(-1))?.add(self.epsilon)?.rsqrt()?;
+                let scale = wide.square()?.average(&[3])?.add(self.epsilon)?.rsqrt()?;
                 rotation.apply(&wide.mul(norm.weight.value())?)?.mul(scale)?.cast(y.dtype())
             }
         };

@@ -5,6 +5,7 @@
 
 use super::stack::{Steps, Weights};
 use crate::fast::hardware;
+use crate::kernel::Reduction::Sum;
 use crate::nn::linear::affine;
 use crate::tensor::tape::{Context, Contribution, Contributions, Reads, Rule, is_tracking, no_grad};
 use crate::{Result, Tensor};
@@ -87,7 +88,8 @@ fn gradients(context: &Context, steps: &Steps, kept: &[Kept]) -> Result<Contribu
 
         let products =
             by_gates.select(0, step)?.reshaped(&[batch, parts, depth])?.transpose(0, 1)?.matmul(&recurrent)?;
-        let product = products.unsqueeze(2)?.broadcast_to([parts, batch, parts, width])?.sum(0)?;
+        let product =
+            products.unsqueeze(2)?.broadcast_to([parts, batch, parts, width])?.reduce(Sum, &[0])?.squeeze(0)?;
         by_hidden = steps.choose(step, product, &by_hidden)?;
         by_cell = steps.choose(step, by_cell.mul(spread(&forget)?.sigmoid())?, &by_cell)?;
     }

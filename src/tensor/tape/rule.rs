@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Context, Contributions};
 use crate::kernel::{Binary, Reduction, Unary};
 use crate::layout::{Layout, Shape};
-use crate::{ConvOptions, Result, Tensor};
+use crate::{ConvOptions, Result};
 
 pub type OwnRule = dyn Fn(&Context) -> Result<Contributions> + Send + Sync;
 
@@ -17,9 +17,6 @@ pub enum Reads {
     Result,
     Both,
 }
-
-/// Given an input's place and the result's gradient, gives that input's gradient.
-pub type ClosureRule = dyn Fn(usize, &Tensor) -> Result<Tensor> + Send + Sync;
 
 /// Which gradient rule applies to a step; `autograd::rules` has one arm for each.
 #[derive(Clone)]
@@ -58,9 +55,7 @@ pub enum Rule {
     Conv(ConvOptions),
     /// A user's shader with no gradient of its own.
     Undefined,
-    /// A rule that lives beside its op, and holds the values that it reads.
-    Closure(Arc<ClosureRule>),
-    /// A rule that lives beside its op, and is handed the whole context.
+    /// A rule that lives beside its op.
     Own(Reads, Arc<OwnRule>),
 }
 
@@ -81,7 +76,7 @@ impl Rule {
             Self::Unary(Neg) | Self::Binary(Binary::Add | Binary::Sub) => Reads::Nothing,
             Self::Identity | Self::Transfer | Self::Reshape | Self::Permute(_) | Self::Region(_) => Reads::Nothing,
             Self::Reduce(Reduction::Sum, _) | Self::Update { .. } | Self::Concat { .. } => Reads::Nothing,
-            Self::Select | Self::Gather(_) | Self::Scatter(_) | Self::Undefined | Self::Closure(_) => Reads::Nothing,
+            Self::Select | Self::Gather(_) | Self::Scatter(_) | Self::Undefined => Reads::Nothing,
             Self::Unary(Exp | Relu | Rsqrt | Sqrt | Tanh) | Self::Softmax(_) | Self::LogSoftmax(_) => Reads::Result,
             Self::Binary(Binary::Div | Binary::Pow) | Self::Reduce(..) | Self::SharedExtreme(_) => Reads::Both,
             Self::Unary(_) | Self::Binary(_) | Self::Clamp | Self::Contract => Reads::Inputs,
