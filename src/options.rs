@@ -31,6 +31,9 @@ pub struct DeviceOptions {
     /// Fragments are loaded in the wrong order, as by a faulty driver.
     #[cfg(test)]
     pub(crate) spoils_tensor_cores: bool,
+    /// In place of the policy's rate, so that small launches are cut as long ones are.
+    #[cfg(test)]
+    pub(crate) flops_per_second: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default)]

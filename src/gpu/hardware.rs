@@ -68,6 +68,8 @@ impl Hardware {
         if options.is_constrained() {
             (can, policy.rate) = (can.constrained(), 2e8 / SUBMIT_SECONDS);
         }
+        #[cfg(test)]
+        let policy = Policy { rate: options.flops_per_second.map_or(policy.rate, f64::from), ..policy };
         let wanted = options.cooperative_matrices.unwrap_or(policy.tensor_gain.is_some());
         let tensor_cores = can.fragment.zip(can.lanes).filter(|(_, [_, most])| wanted && 4 * most <= can.threads);
         Self {

@@ -101,3 +101,30 @@ impl Passes {
         2.0 * terms as f64 * self.operands.problem.scores()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{AdapterClass, AttentionOptions, Device, DeviceOptions, Result, Tensor, eval, no_grad};
+
+    #[test]
+    fn passes_cut_for_a_slow_adapter_give_the_same_bits() -> Result<()> {
+        let run = |flops_per_second: Option<u32>| -> Result<(u64, Vec<Vec<f32>>)> {
+            let options = DeviceOptions::new().policy(AdapterClass::Nvidia);
+            let device = Device::gpu_with(&DeviceOptions { flops_per_second, ..options })?;
+            let x = Tensor::arange(0, 5 * 70 * 32, 1, &device)?.mul(0.37)?.sin()?.reshape([5, 1, 70, 32])?;
+            x.eval()?;
+            let [queries, keys, values] = [x.with_grad()?, x.with_grad()?, x.with_grad()?];
+            let before = device.counters().dispatches;
+            let y = queries.attention(&keys, &values, AttentionOptions::new())?;
+            let mut results = no_grad(|| y.vjp(&x, &[&queries, &keys, &values]))?;
+            results.push(y);
+            eval(&results)?;
+            let dispatches = device.counters().dispatches - before;
+            Ok((dispatches, results.iter().map(Tensor::to_vec).collect::<Result<_>>()?))
+        };
+        let ((whole, expected), (cut, actual)) = (run(None)?, run(Some(10_000_000))?);
+        assert_eq!((whole, cut), (3, 2 + 2 + 3));
+        assert!(actual == expected);
+        Ok(())
+    }
+}
