@@ -18,12 +18,18 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-SIZES = dict(vocab_size=97, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, max_position_embeddings=64)
+SIZES = {
+    "vocab_size": 97,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+}
 LLAMA = dict(SIZES, intermediate_size=48, num_key_value_heads=2)
-LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": ("gpt2", SIZES),
-    "llama2": ("llama", dict(LLAMA, rope_parameters=dict(rope_type="linear", factor=2.0), attention_bias=True)),
+    "llama2": ("llama", dict(LLAMA, rope_parameters={"rope_type": "linear", "factor": 2.0}, attention_bias=True)),
     "llama3": ("llama", dict(LLAMA, rope_parameters=dict(LLAMA3, original_max_position_embeddings=32))),
     "mistral": ("mistral", dict(LLAMA, sliding_window=5)),
     "qwen2": ("qwen2", dict(LLAMA, use_sliding_window=True, sliding_window=5, max_window_layers=1)),
@@ -87,7 +93,7 @@ def generate(program: str, name: str) -> None:
     model, question = load(name), "What's 12 + 345? Say it in 中文,\n  please."
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     user, system = {"role": "user", "content": question}, {"role": "system", "content": "Be brief."}
-    chat = dict(add_generation_prompt=True, return_dict=False)
+    chat = {"add_generation_prompt": True, "return_dict": False}
     for flags, prompt_ids in [
         ([], tokenizer(question).input_ids),
         (["--chat"], tokenizer.apply_chat_template([user], **chat)),
