@@ -15,11 +15,13 @@ const MAX_BIND_GROUPS: usize = 16_384;
 
 /// A buffer's id, an offset and a size.
 type Window = (u64, u64, u64);
+/// A dispatch's id and the windows that it binds.
+type Key = (u64, SmallVec<[Window; 6]>);
 
 #[derive(Default)]
 pub(super) struct BindGroups {
-    /// By dispatch and windows, each with the count of uses at its last one.
-    cached: FxHashMap<(u64, SmallVec<[Window; 6]>), (wgpu::BindGroup, u64)>,
+    /// Each with the count of uses at its last one.
+    cached: FxHashMap<Key, (wgpu::BindGroup, u64)>,
     uses: u64,
     /// The pool's count of discards when the cache was last known to hold no discarded buffer.
     discards: u64,

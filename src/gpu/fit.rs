@@ -113,7 +113,9 @@ fn into_blocks(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
         fastest.filter(|_| operand.slot.is_some() && strides[last].abs() > 1 && kernel.shape[last] >= 2 * BLOCK[1])
     };
     let axes = [kernel.operands.iter().find_map(crossing)?, last];
-    if let Some((axis, block)) = axes.into_iter().zip(BLOCK).find(|&(axis, block)| kernel.shape[axis] % block > 0) {
+    if let Some((axis, block)) =
+        axes.into_iter().zip(BLOCK).find(|&(axis, block)| !kernel.shape[axis].is_multiple_of(block))
+    {
         let whole = kernel.shape[axis] / block * block;
         let parts = || vec![kernel.part(axis, 0, whole), kernel.part(axis, whole, kernel.shape[axis] - whole)];
         return (kernel.rows() >= LARGE).then(parts);

@@ -1,7 +1,7 @@
 //! The tuner's candidates, each forced on whatever adapter is here and compared with f64 loops.
 
 use super::*;
-use crate::{DType, DeviceOptions, Tiling};
+use crate::{AdapterClass, DType, DeviceOptions, Tiling};
 
 fn open(options: DeviceOptions) -> Device {
     Device::gpu_with(&options).unwrap()
@@ -37,9 +37,10 @@ fn assert_every_candidate_is_right(trial: &Trial) -> usize {
 
 #[test]
 fn every_workgroup_tile_is_right() {
-    let device = open(DeviceOptions::new().tiling(Tiling::Workgroup));
+    // No other class has a plain tile that this one lacks.
+    let device = open(DeviceOptions::new().policy(AdapterClass::Nvidia));
     let (a, b, expected) = product([132, 36, 140], &device);
-    assert!(assert_every_candidate_is_right(&trial(&device, &|| a.matmul(&b), expected)) >= 6);
+    assert_eq!(assert_every_candidate_is_right(&trial(&device, &|| a.matmul(&b), expected)), 4);
 }
 
 #[test]
