@@ -76,14 +76,10 @@ impl Backend {
         }
     }
 
-    pub fn bytes_of(&self, slot: Slot) -> u64 {
-        slot.len as u64 * if self.gpu().is_ok() { gpu::element_bytes(slot.dtype) } else { 4 }
-    }
-
     /// Refuses a tensor that this device could never hold.
     pub fn check_fits(&self, len: usize, dtype: DType) -> Result<()> {
         let Self::Gpu(gpu) = self else { return Ok(()) };
-        let (bytes, limit) = (len as u64 * gpu::element_bytes(dtype), gpu.hardware().can.buffer_bytes);
+        let (bytes, limit) = (len as u64 * dtype.bytes(), gpu.hardware().can.buffer_bytes);
         ensure!(dtype != DType::F16 || gpu.hardware().can.f16, "{} has no f16; use f32", gpu.info());
         ensure!(
             bytes <= limit,
@@ -145,7 +141,7 @@ impl Backend {
     pub fn upload(&self, words: &[u32], dtype: DType) -> Result<(Storage, Option<Verdict>)> {
         match self {
             Self::Gpu(gpu) => gpu.upload(words, dtype).map(|(buffer, verdict)| (Storage::Gpu(buffer), verdict)),
-            Self::Cpu(cpu) => Ok((Storage::Cpu(cpu.upload(words)?), None)),
+            Self::Cpu(cpu) => Ok((Storage::Cpu(cpu.upload(words, dtype)?), None)),
         }
     }
 
@@ -180,14 +176,16 @@ impl Backend {
                 let words = gpu.start_read(storage.on_gpu(), DType::Bool, 0..1);
                 Verdict::of(async move { judge(words.await?) })
             }
-            Self::Cpu(cpu) => Verdict::of(std::future::ready(cpu.read(storage.on_cpu(), 0..1).and_then(judge))),
+            Self::Cpu(cpu) => {
+                Verdict::of(std::future::ready(cpu.read(storage.on_cpu(), DType::Bool, 0..1).and_then(judge)))
+            }
         }
     }
 
     pub async fn read(&self, storage: &Storage, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
         match self {
             Self::Gpu(gpu) => gpu.read(storage.on_gpu(), dtype, range).await,
-            Self::Cpu(cpu) => cpu.read(storage.on_cpu(), range),
+            Self::Cpu(cpu) => cpu.read(storage.on_cpu(), dtype, range),
         }
     }
 

@@ -24,6 +24,11 @@ impl DType {
         matches!(self, Self::F16 | Self::F32)
     }
 
+    /// An element's size on either device. A bool takes a whole word, since WGSL has no smaller type to store.
+    pub(crate) fn bytes(self) -> u64 {
+        if self == Self::F16 { 2 } else { 4 }
+    }
+
     /// The type in which operands of these two types meet.
     pub(crate) fn promote(self, other: Self) -> Self {
         match (self, other) {

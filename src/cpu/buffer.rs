@@ -4,6 +4,11 @@ use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use half::f16;
+
+use crate::DType;
+use crate::dtype::Word;
+
 const CACHE_LINE: usize = 64;
 
 pub struct Words {
@@ -52,10 +57,20 @@ impl Drop for Words {
 }
 
 /// An operand's first element, in a buffer or in an iota.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Pointer {
     buffer: Option<NonNull<u32>>,
+    is_half: bool,
     offset: i64,
+}
+
+/// Where a [`Pointer`] leads.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Word(*mut u32),
+    Half(*mut f16),
+    /// An iota's value.
+    Index(i64),
 }
 
 // SAFETY: it is only an address; using it is unsafe.
@@ -64,33 +79,52 @@ unsafe impl Send for Pointer {}
 unsafe impl Sync for Pointer {}
 
 impl Pointer {
-    /// `used` is every position that the kernel may touch.
-    pub fn new(words: Option<&Words>, offset: i64, used: Range<i64>) -> Self {
-        assert!(
-            words.is_none_or(|words| used.start >= 0 && used.end <= words.len() as i64),
-            "a kernel overruns its buffer"
-        );
-        Self { buffer: words.map(|words| words.start), offset }
+    /// The first element of an iota.
+    pub const IOTA: Self = Self { buffer: None, is_half: false, offset: 0 };
+
+    /// The first element of a buffer. `used` is every position that may be touched.
+    pub fn new(words: &Words, dtype: DType, used: Range<i64>) -> Self {
+        let room = words.layout.size() as u64 / dtype.bytes();
+        assert!(used.start >= 0 && used.end <= room as i64, "a kernel overruns its buffer");
+        Self { buffer: Some(words.start), is_half: dtype == DType::F16, offset: 0 }
     }
 
     pub fn moved(self, by: i64) -> Self {
         Self { offset: self.offset + by, ..self }
     }
 
-    /// The address, or an iota's value.
-    pub fn locate(self) -> Result<*mut u32, i64> {
-        self.buffer.map(|start| start.as_ptr().wrapping_offset(self.offset as isize)).ok_or(self.offset)
+    #[inline(always)]
+    pub fn locate(self) -> Place {
+        let offset = self.offset as isize;
+        match self.buffer {
+            Some(start) if self.is_half => Place::Half(start.as_ptr().cast::<f16>().wrapping_offset(offset)),
+            Some(start) => Place::Word(start.as_ptr().wrapping_offset(offset)),
+            None => Place::Index(self.offset),
+        }
     }
 
-    /// The address of an operand that is known to be a buffer.
+    /// The address, if the elements are words in a buffer.
+    #[inline(always)]
+    pub fn words(self) -> Option<*mut u32> {
+        if let Place::Word(address) = self.locate() { Some(address) } else { None }
+    }
+
+    /// The address of elements that are known to be words in a buffer.
     pub fn address(self) -> *mut u32 {
-        self.locate().expect("an iota has no address")
+        self.words().expect("an iota and halves are never used in place")
     }
 
     /// # Safety
     /// It must be within the bounds that it was made with, in a buffer that is alive, and not being written.
+    #[inline(always)]
     pub unsafe fn read(self) -> u32 {
         // SAFETY: the caller's promise.
-        self.locate().map_or_else(|index| index as u32, |address| unsafe { *address })
+        unsafe {
+            match self.locate() {
+                Place::Word(address) => *address,
+                Place::Half(address) => (*address).to_word(),
+                Place::Index(index) => index as u32,
+            }
+        }
     }
 }

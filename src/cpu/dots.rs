@@ -6,6 +6,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::GRAIN;
 use super::buffer::Pointer;
+use super::strided::read_run;
 use super::threads::in_parallel;
 use crate::kernel::{Contraction, Kernel};
 use crate::layout::Layout;
@@ -41,16 +42,39 @@ impl Dots {
     pub unsafe fn run(&self, operands: &[Pointer]) {
         let arch = Arch::new();
         in_parallel(self.rows[2].len(), 1, GRAIN / self.terms, |rows| {
+            let [mut of_a, mut of_b] = [Widened::default(), Widened::default()];
             for row in rows {
-                let [a, b, sum] =
-                    [0, 1, 2].map(|place| operands[place].moved(self.rows[place].position(row)).address());
+                let [a, b, sum] = [0, 1, 2].map(|place| operands[place].moved(self.rows[place].position(row)));
                 // SAFETY: the caller's promise; each row has its own element of the result.
                 unsafe {
-                    let [a, b] = [a, b].map(|start| std::slice::from_raw_parts(start.cast::<f32>(), self.terms));
-                    *sum = arch.dispatch(Dot(a, b)).to_bits();
+                    *sum.address() = arch.dispatch(Dot(of_a.row(a, self.terms), of_b.row(b, self.terms))).to_bits();
                 }
             }
         });
+    }
+}
+
+/// The last row of halves that was read, which for the vector is every row.
+#[derive(Default)]
+struct Widened {
+    from: Option<Pointer>,
+    words: Vec<u32>,
+}
+
+impl Widened {
+    /// # Safety
+    /// As [`read_run`].
+    unsafe fn row(&mut self, start: Pointer, len: usize) -> &[f32] {
+        if let Some(address) = start.words() {
+            // SAFETY: the caller's promise.
+            return unsafe { std::slice::from_raw_parts(address.cast(), len) };
+        }
+        if self.from.replace(start) != Some(start) {
+            self.words.resize(len, 0);
+            // SAFETY: the caller's promise.
+            unsafe { read_run(start, 1, &mut self.words) };
+        }
+        bytemuck::cast_slice(&self.words)
     }
 }
 

@@ -26,7 +26,7 @@ pub unsafe fn run(kernel: &Kernel, operands: &[Pointer]) {
             };
             // SAFETY: the caller's promise. Rows reach different entries of a table that is written.
             unsafe {
-                read(Pointer::new(None, 0, 0..0), &by_row[0], start, places);
+                read(Pointer::IOTA, &by_row[0], start, places);
                 for column in 0..kernel.columns() {
                     let at = |operand: usize| operands[operand].moved(by_column[operand].position(column));
                     read(at(1), &by_row[1], start, indices);

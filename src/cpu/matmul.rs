@@ -1,5 +1,5 @@
-//! Matrix products on `gemm`. An operand that two strides cannot describe, such as a convolution's windows, is
-//! copied a cache-sized block at a time.
+//! Matrix products on `gemm`. An operand that is f16, or that two strides cannot describe, such as a convolution's
+//! windows, is copied a cache-sized block at a time.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -26,6 +26,7 @@ pub struct Matmul {
     matrices: [(usize, [Layout; 3]); 3],
     /// The batch, m, n and k.
     sizes: [usize; 4],
+    is_copied: [bool; 3],
 }
 
 thread_local! {
@@ -65,18 +66,17 @@ impl Matmul {
         };
         let matrices =
             [matrix(axes.a, &axes.m, &axes.k), matrix(axes.b, &axes.k, &axes.n), matrix(2, &axes.m, &axes.n)];
-        Self { matrices, sizes: axes.sizes(kernel) }
-    }
-
-    fn is_copied(&self, matrix: usize) -> bool {
-        self.matrices[matrix].1[1..].iter().any(|layout| layout.shape.len() > 1)
+        let is_copied = matrices.each_ref().map(|(operand, layouts)| {
+            kernel.operands[*operand].dtype == DType::F16 || layouts[1..].iter().any(|layout| layout.shape.len() > 1)
+        });
+        Self { matrices, sizes: axes.sizes(kernel), is_copied }
     }
 
     /// # Safety
     /// The pointers must cover the kernel's operands, and nothing else may be using the result.
     pub unsafe fn run(&self, operands: &[Pointer]) {
         let [batch, m, n, k] = self.sizes;
-        let copies = self.is_copied(0) || self.is_copied(1);
+        let copies = self.is_copied.contains(&true);
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most));
         let [height, width, depth] =
             if copies { [even(m, COPIED_SIDE), even(n, COPIED_SIDE), even(k, COPIED_DEPTH)] } else { [m, n, k] };
@@ -132,7 +132,7 @@ impl Matmul {
         let (operand, [by_batch, by_row, by_column]) = &self.matrices[matrix];
         let start = operands[*operand].moved(by_batch.position(batch));
         let last = |layout: &Layout| layout.dims().next_back().unwrap_or((1, 1));
-        if !self.is_copied(matrix) {
+        if !self.is_copied[matrix] {
             let corner = start.moved(by_row.position(rows.start) + by_column.position(columns.start));
             return (corner.address().cast(), last(by_row).1 as isize, last(by_column).1 as isize);
         }

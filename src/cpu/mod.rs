@@ -1,6 +1,6 @@
 //! The CPU device. It runs the same plans as the GPU, on `gemm`, `rayon` and vectorised loops.
 //!
-//! Every element is one 32-bit word here. An f16 is held as the f32 of the same value.
+//! Kernels work on 32-bit words. An f16 is widened to the f32 of the same value as it is read from its buffer.
 
 mod buffer;
 mod dots;
@@ -16,10 +16,12 @@ use std::sync::Arc;
 
 use web_time::Instant;
 
+use crate::dtype::Word;
+use crate::error::gather;
 use crate::kernel::{Body, FusionLimits, Host, Kernel, Launch, Slot, Summary};
 use crate::memory::{Lease, Pool};
 use crate::profile::{Profile, Run};
-use crate::{DeviceOptions, Result};
+use crate::{DType, DeviceOptions, Result};
 use buffer::{Pointer, Words};
 
 pub type Buffer = Lease<Arc<Words>>;
@@ -28,6 +30,7 @@ pub type Buffer = Lease<Arc<Words>>;
 const GRAIN: usize = 1 << 14;
 /// A longer reduction is done in stages, which shares it between threads and keeps sums accurate.
 const MAX_TERMS: usize = 1 << 16;
+const NAN_OF_EITHER_WIDTH: u32 = 0x7fff_7fff;
 
 pub struct Cpu {
     pub pool: Arc<Pool<Arc<Words>>>,
@@ -58,7 +61,7 @@ impl Task {
             Body::Gather(_) | Body::Scatter(_) | Body::Shader(_) => Work::Indexed,
             Body::Launch(launch) => Work::Launch(launch.clone()),
         };
-        Self { kernel: kernel.clone(), summary: kernel.summary(|_| 4), work }
+        Self { kernel: kernel.clone(), summary: kernel.summary(), work }
     }
 
     fn run(&self, slots: &[&Buffer], arguments: &[u32]) {
@@ -66,8 +69,9 @@ impl Task {
         let locate = |(place, operand): (usize, &crate::kernel::Operand)| {
             let shift = operand.shift.map_or(0, |argument| i64::from(arguments[argument]));
             let (low, high) = kernel.bounds(place);
-            let words = operand.slot.map(|slot| &*slots[slot].buffer);
-            Pointer::new(words, operand.layout.offset + shift, low + shift..high + shift + 1)
+            let in_buffer =
+                |slot: usize| Pointer::new(&slots[slot].buffer, operand.dtype, low + shift..high + shift + 1);
+            operand.slot.map_or(Pointer::IOTA, in_buffer).moved(operand.layout.offset + shift)
         };
         let pointers: Vec<Pointer> = kernel.operands.iter().enumerate().map(locate).collect();
         let scalars: Vec<u32> = kernel.scalars.iter().map(|&argument| arguments[argument]).collect();
@@ -131,23 +135,26 @@ impl Cpu {
         let lease = self.pool.take(bytes, |bytes| Words::zeroed(bytes).map(Arc::new))?;
         if self.poisons_buffers {
             // SAFETY: the lease is new, so nothing else refers to the buffer.
-            unsafe { lease.buffer.as_mut_slice() }.fill(f32::NAN.to_bits());
+            unsafe { lease.buffer.as_mut_slice() }.fill(NAN_OF_EITHER_WIDTH);
         }
         Ok(lease)
     }
 
-    pub fn upload(&self, words: &[u32]) -> Result<Buffer> {
-        let lease = self.allocate(size_of_val(words) as u64)?;
-        // SAFETY: the lease is new, so nothing else refers to the buffer.
-        let target = unsafe { lease.buffer.as_mut_slice() };
-        target[..words.len()].copy_from_slice(words);
+    pub fn upload(&self, words: &[u32], dtype: DType) -> Result<Buffer> {
+        let lease = self.allocate(words.len() as u64 * dtype.bytes())?;
+        // SAFETY: the pointer checks the range, and the lease is new, so nothing else refers to the buffer.
+        unsafe { strided::write_run(Pointer::new(&lease.buffer, dtype, 0..words.len() as i64), 1, words) };
         Ok(lease)
     }
 
-    pub fn read(&self, buffer: &Buffer, range: Range<usize>) -> Result<Vec<u32>> {
+    pub fn read(&self, buffer: &Buffer, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
         self.pool.counters(|counters| counters.readbacks += 1);
         // SAFETY: the caller holds the storage, and a plan overwrites only what has no holder.
-        crate::error::gather(unsafe { &buffer.buffer.as_slice()[range] }.iter().copied())
+        let words = unsafe { buffer.buffer.as_slice() };
+        match dtype {
+            DType::F16 => gather(bytemuck::cast_slice::<_, half::f16>(words)[range].iter().map(|x| x.to_word())),
+            _ => gather(words[range].iter().copied()),
+        }
     }
 
     pub fn run(&self, tasks: &[Task], slots: &[&Buffer], arguments: &[u32], mut profile: Option<&mut Profile>) {

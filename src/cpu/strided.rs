@@ -1,10 +1,15 @@
 //! Walking layouts.
 
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 use smallvec::SmallVec;
 
-use super::buffer::Pointer;
+use super::buffer::{Place, Pointer};
+use crate::dtype::Word;
 use crate::layout::Layout;
 
 /// The shortest run that is worth copying as a whole.
@@ -73,42 +78,73 @@ fn copy(source: &[u32], target: &mut [u32]) {
     }
 }
 
-/// Reads `target.len()` elements of `layout`, from index `start`.
+/// Reads `target.len()` elements that are `stride` apart.
 ///
 /// # Safety
 /// They must be within `source`'s bounds, and not being written.
-pub unsafe fn read(source: Pointer, layout: &Layout, start: usize, target: &mut [u32]) {
-    for_each_run(layout, start..start + target.len(), |position, stride, run| {
-        let target = &mut target[run];
-        // SAFETY: the caller's promise.
-        unsafe {
-            match (source.moved(position).locate(), stride) {
-                (Ok(first), 1) => copy(std::slice::from_raw_parts(first, target.len()), target),
-                (Ok(first), 0) => target.fill(*first),
-                (Ok(first), _) => {
-                    (0..).zip(target).for_each(|(step, word)| *word = *first.offset(step * stride as isize))
-                }
-                (Err(first), 0) => target.fill(first as u32),
-                (Err(first), _) => (0..).zip(target).for_each(|(step, word)| *word = (first + step * stride) as u32),
+#[inline(always)]
+pub unsafe fn read_run(source: Pointer, stride: i64, target: &mut [u32]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (source.locate(), stride) {
+            (_, 0) => target.fill(source.read()),
+            (Place::Word(first), 1) => copy(from_raw_parts(first, target.len()), target),
+            (Place::Half(first), 1) => from_raw_parts(first, target.len()).convert_to_f32_slice(cast_slice_mut(target)),
+            (Place::Word(first), _) => {
+                (0..).zip(target).for_each(|(step, word)| *word = *first.offset(step * stride as isize))
+            }
+            (Place::Half(first), _) => {
+                (0..).zip(target).for_each(|(step, word)| *word = (*first.offset(step * stride as isize)).to_word())
+            }
+            (Place::Index(first), _) => {
+                (0..).zip(target).for_each(|(step, word)| *word = (first + step * stride) as u32)
             }
         }
+    }
+}
+
+/// Writes `source` to elements that are `stride` apart.
+///
+/// # Safety
+/// They must be within `target`'s bounds, and nothing else may be using them.
+#[inline(always)]
+pub unsafe fn write_run(target: Pointer, stride: i64, source: &[u32]) {
+    let (steps, stride) = ((0..).zip(source), stride as isize);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (target.locate(), stride) {
+            (Place::Word(first), 1) => copy(source, from_raw_parts_mut(first, source.len())),
+            (Place::Half(first), 1) => {
+                from_raw_parts_mut(first, source.len()).convert_from_f32_slice(cast_slice(source))
+            }
+            (Place::Word(first), _) => steps.for_each(|(step, &word)| *first.offset(step * stride) = word),
+            (Place::Half(first), _) => {
+                steps.for_each(|(step, &word)| *first.offset(step * stride) = f16::from_word(word))
+            }
+            (Place::Index(_), _) => unreachable!("an iota is never written"),
+        }
+    }
+}
+
+/// Reads `target.len()` elements of `layout`, from index `start`.
+///
+/// # Safety
+/// As [`read_run`].
+pub unsafe fn read(source: Pointer, layout: &Layout, start: usize, target: &mut [u32]) {
+    for_each_run(layout, start..start + target.len(), |position, stride, run| {
+        // SAFETY: the caller's promise.
+        unsafe { read_run(source.moved(position), stride, &mut target[run]) }
     });
 }
 
 /// Writes `source` to the elements of `layout`, from index `start`.
 ///
 /// # Safety
-/// They must be within `target`'s bounds, and nothing else may be using them.
+/// As [`write_run`].
 pub unsafe fn write(target: Pointer, layout: &Layout, start: usize, source: &[u32]) {
     for_each_run(layout, start..start + source.len(), |position, stride, run| {
-        let (first, source) = (target.moved(position).address(), &source[run]);
         // SAFETY: the caller's promise.
-        unsafe {
-            match stride {
-                1 => copy(source, std::slice::from_raw_parts_mut(first, source.len())),
-                _ => (0..).zip(source).for_each(|(step, &word)| *first.offset(step * stride as isize) = word),
-            }
-        }
+        unsafe { write_run(target.moved(position), stride, &source[run]) }
     });
 }
 
@@ -133,10 +169,7 @@ impl Block<'_> {
         if !(steps_by(&self.inner, 1) && steps_by(&self.outer, self.inner.1.len())) {
             return None;
         }
-        operand
-            .moved(self.outer.0.position(self.outer.1.start) + self.inner.0.position(self.inner.1.start))
-            .locate()
-            .ok()
+        operand.moved(self.outer.0.position(self.outer.1.start) + self.inner.0.position(self.inner.1.start)).words()
     }
 
     /// Calls `visit` with the start of each line, and its place in a register.
@@ -170,21 +203,18 @@ impl Block<'_> {
     /// # Safety
     /// As [`read`].
     pub unsafe fn read(&self, source: Pointer, target: &mut [u32]) {
-        let pattern = source.locate().ok().and_then(|_| self.pattern());
+        let pattern = source.words().and_then(|_| self.pattern());
         self.for_each_line(source, |line, place| {
             let target = &mut target[place];
             // SAFETY: the caller's promise.
             unsafe {
-                match (&pattern, line.locate()) {
-                    (Some(Pattern::Runs(runs)), Ok(start)) => {
+                match (&pattern, line.words()) {
+                    (Some(Pattern::Runs(runs)), Some(start)) => {
                         for (position, run) in runs {
-                            copy(
-                                std::slice::from_raw_parts(start.offset(*position), run.len()),
-                                &mut target[run.clone()],
-                            );
+                            copy(from_raw_parts(start.offset(*position), run.len()), &mut target[run.clone()]);
                         }
                     }
-                    (Some(Pattern::Elements(positions)), Ok(start)) => {
+                    (Some(Pattern::Elements(positions)), Some(start)) => {
                         target.iter_mut().zip(positions).for_each(|(word, &position)| *word = *start.offset(position));
                     }
                     _ => read(line, self.inner.0, self.inner.1.start, target),
@@ -196,24 +226,21 @@ impl Block<'_> {
     /// # Safety
     /// As [`write`].
     pub unsafe fn write(&self, target: Pointer, source: &[u32]) {
-        let pattern = self.pattern();
+        let pattern = target.words().and_then(|_| self.pattern());
         self.for_each_line(target, |line, place| {
-            let (start, source) = (line.address(), &source[place]);
+            let source = &source[place];
             // SAFETY: the caller's promise.
             unsafe {
-                match &pattern {
-                    Some(Pattern::Runs(runs)) => {
+                match (&pattern, line.words()) {
+                    (Some(Pattern::Runs(runs)), Some(start)) => {
                         for (position, run) in runs {
-                            copy(
-                                &source[run.clone()],
-                                std::slice::from_raw_parts_mut(start.offset(*position), run.len()),
-                            );
+                            copy(&source[run.clone()], from_raw_parts_mut(start.offset(*position), run.len()));
                         }
                     }
-                    Some(Pattern::Elements(positions)) => {
+                    (Some(Pattern::Elements(positions)), Some(start)) => {
                         source.iter().zip(positions).for_each(|(&word, &position)| *start.offset(position) = word);
                     }
-                    None => write(line, self.inner.0, self.inner.1.start, source),
+                    _ => write(line, self.inner.0, self.inner.1.start, source),
                 }
             }
         });

@@ -4,7 +4,7 @@
 //! A convolution, its transpose and its filters' gradient are each other's gradients, so all derivatives are here.
 
 use super::{Family, Launcher, hardware, proven_tensor_cores};
-use crate::gpu::{Hardware, Tile, element_bytes};
+use crate::gpu::{Hardware, Tile};
 use crate::kernel::Reduction::Sum;
 use crate::tensor::tape::{Reads, Rule};
 use crate::{ConvOptions, DType, Device, Error, Result, Tensor, no_grad};
@@ -48,7 +48,7 @@ impl Convolution {
         let Some(hardware) = hardware(device).filter(|hardware| !hardware.policy.is_lavapipe()) else { return false };
         let Self { input, filters, output, options } = *self;
         let fits = |shape: [usize; 4], dtype| {
-            let bytes = shape.iter().fold(element_bytes(dtype), |bytes, &size| bytes.saturating_mul(size as u64));
+            let bytes = shape.iter().fold(dtype.bytes(), |bytes, &size| bytes.saturating_mul(size as u64));
             shape.iter().all(|size| (1..LARGEST).contains(size)) && bytes <= hardware.can.window_bytes()
         };
         let steps = [options.stride, options.dilation, options.padding[0], options.padding[1]];

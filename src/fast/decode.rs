@@ -122,7 +122,6 @@ fn on_cpu(mut host: Host) {
     let [lead, window, seed_low, seed_high, threshold] =
         ["lead", "window", "seed_low", "seed_high", "threshold"].map(|name| host.word(name) as i32);
     let [scale, gain] = ["scale", "gain"].map(|name| f32::from_bits(host.word(name)));
-    let is_half = host.interface.bindings[0].dtype == DType::F16;
 
     let rows: Vec<_> = output.chunks_mut(out).map(Mutex::new).collect();
     // Heads that share their keys are neighbours, so that they find them in the cache.
@@ -160,9 +159,6 @@ fn on_cpu(mut host: Host) {
                     }
                 },
             );
-            if is_half {
-                sums.iter_mut().for_each(|sum| *sum = half::f16::from_f32(*sum).to_f32());
-            }
         }
     });
 }

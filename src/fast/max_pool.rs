@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::{Family, Host, Launcher};
 use crate::cpu::threads::for_each_part;
-use crate::dtype::Word;
 use crate::layout::count;
 use crate::{DType, Result, Tensor};
 
@@ -91,7 +90,7 @@ fn on_cpu(host: Host) {
         let [image, windows, size, stride, padding] = names.map(|name| host.word(name) as usize);
         Axis { image, windows, size, stride, padding }
     });
-    let (is_gradient, is_half) = (host.setting("GRADIENT") == 1, host.setting("HALF") == 1);
+    let is_gradient = host.setting("GRADIENT") == 1;
     let (inputs, mut outputs) = (host.inputs, host.outputs.into_iter());
     let ((x, layout), y) = (&inputs[0], outputs.next().unwrap_or_default());
     let (inner, [outer_stride, down_stride, across_stride, inner_stride]) =
@@ -112,9 +111,6 @@ fn on_cpu(host: Host) {
                     let sum = &mut y[places[outer * pooled + window] as usize * inner + channel];
                     *sum = (f32::from_bits(*sum) + load(outer, i, j, channel)).to_bits();
                 });
-                if is_half {
-                    y.iter_mut().for_each(|word| *word = half::f16::from_word(*word).to_word());
-                }
             }
         });
     }

@@ -29,7 +29,7 @@ use std::sync::Arc;
 pub use crate::kernel::{Family, Host, Setting};
 pub use proof::{prove_tensor_tiles, proven_tensor_cores};
 
-use crate::gpu::{Hardware, element_bytes};
+use crate::gpu::Hardware;
 use crate::graph::{Inputs, Node, State, View};
 use crate::kernel::{Binding, Interface, Launch, Name, Role, Slot};
 use crate::layout::Layout;
@@ -125,6 +125,23 @@ impl Launcher {
         if self.inputs.iter().any(|input| input.node.is_implicit()) {
             return Err(Error::Device { message: format!("{} was given a constant", self.interface.family.name) });
         }
+        if hardware(&self.device).is_some() { self.record(groups) } else { self.record_in_words(groups) }.map(Some)
+    }
+
+    /// The CPU forms take whole words, so halves are widened before them and rounded after.
+    fn record_in_words(mut self, groups: usize) -> Result<Vec<Tensor>> {
+        for input in self.inputs.iter_mut().filter(|input| input.node.dtype == DType::F16) {
+            *input = Tensor::from_parts(input.clone(), &self.device, None).copy_as(DType::F32)?.view().clone();
+        }
+        let asked: Vec<DType> = self.outputs.iter().map(|(slot, _)| slot.dtype).collect();
+        for (slot, _) in self.outputs.iter_mut().filter(|(slot, _)| slot.dtype == DType::F16) {
+            slot.dtype = DType::F32;
+        }
+        let rounded = |(x, dtype): (Tensor, DType)| if x.dtype() == dtype { Ok(x) } else { x.copy_as(dtype) };
+        self.record(groups)?.into_iter().zip(asked).map(rounded).collect()
+    }
+
+    fn record(self, groups: usize) -> Result<Vec<Tensor>> {
         let Self { device, interface, inputs, words, outputs, flops, .. } = self;
         let launch = Launch { interface, outputs: outputs.iter().map(|output| output.0).collect(), groups, flops };
         let (nodes, overdue) = Node::launch(Arc::new(launch), inputs, words);
@@ -132,7 +149,7 @@ impl Launcher {
             device.evaluate(&nodes.iter().collect::<Vec<_>>())?;
         }
         let tensor = |(node, (_, layout))| Tensor::from_parts(View { node, layout }, &device, None);
-        Ok(Some(nodes.into_iter().zip(outputs).map(tensor).collect()))
+        Ok(nodes.into_iter().zip(outputs).map(tensor).collect())
     }
 
     fn push_word(&mut self, name: Name, wgsl_type: &'static str, bits: u32) -> &mut Self {
@@ -143,7 +160,7 @@ impl Launcher {
 
     fn bind(&mut self, name: Name, role: Role, dtype: DType, pack: usize, span: usize) -> &mut Self {
         self.interface.bindings.push(Binding { name, role, dtype, pack });
-        self.widest = self.widest.max(span as u64 * element_bytes(dtype));
+        self.widest = self.widest.max(span as u64 * dtype.bytes());
         self
     }
 }

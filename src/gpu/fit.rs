@@ -2,7 +2,7 @@
 
 use super::hardware::Hardware;
 use super::kernels::{fused, matmul};
-use super::{element_bytes, lavapipe};
+use super::lavapipe;
 use crate::DType;
 use crate::kernel::{Body, Kernel, Operand, Slot};
 use crate::layout::Shape;
@@ -48,7 +48,7 @@ fn longest_row_axis(kernel: &Kernel) -> Option<usize> {
 /// Halves whatever spreads an operand over more than one binding.
 fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
     let (place, operand) = kernel.operands.iter().enumerate().find(|(place, operand)| {
-        let (size, (low, high)) = (element_bytes(operand.dtype), kernel.bounds(*place));
+        let (size, (low, high)) = (operand.dtype.bytes(), kernel.bounds(*place));
         let large = operand.slot.is_some_and(|slot| slots[slot].len as u64 * size > hardware.can.binding_bytes);
         large && (high - low + 1) as u64 * size > hardware.can.window_bytes()
     })?;
@@ -63,7 +63,7 @@ fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> 
         }
         (Body::Scatter(_), Some(axis)) => kernel.halves(axis),
         (_, Some(axis)) if axis >= kernel.row_rank && kernel.is_single_pass() => {
-            let stride = operand.layout.strides[axis].unsigned_abs() * element_bytes(operand.dtype);
+            let stride = operand.layout.strides[axis].unsigned_abs() * operand.dtype.bytes();
             let len = ((hardware.can.window_bytes() / 2 / stride) as usize).clamp(1, kernel.shape[axis] / 2);
             return few_rows(kernel, hardware).or_else(|| Some(kernel.in_stages(axis, len, slots)));
         }

@@ -9,7 +9,7 @@ use super::capabilities::WINDOW_ALIGNMENT;
 use super::kernels::{self, Lowered};
 use super::pipelines::Pipeline;
 use super::submit::Stream;
-use super::{Buffer, Gpu, Timings, element_bytes, fit};
+use super::{Buffer, Gpu, Timings, fit};
 use crate::Result;
 use crate::backend::Ending;
 use crate::kernel::{Kernel, Summary};
@@ -79,7 +79,7 @@ impl Gpu {
             let place = |(place, operand): (usize, &crate::kernel::Operand)| Placed {
                 slot: operand.slot,
                 binds: bindings[place].is_some() && !bindings[..place].contains(&bindings[place]),
-                element_bytes: element_bytes(operand.dtype) as i64,
+                element_bytes: operand.dtype.bytes() as i64,
                 offset: operand.layout.offset,
                 bounds: kernel.bounds(place),
                 shift: operand.shift,
@@ -87,7 +87,7 @@ impl Gpu {
             let summary = Summary {
                 on_tensor_cores: shader.uses_tensor_cores(),
                 pipeline: Some(FxBuildHasher.hash_one(&shader)),
-                ..kernel.summary(element_bytes)
+                ..kernel.summary()
             };
             all.push(Dispatch {
                 id: NEXT_ID.fetch_add(1, Relaxed),

@@ -61,11 +61,6 @@ pub struct Gpu {
     stream: Mutex<submit::Stream>,
 }
 
-/// A bool takes a whole word, since WGSL has no smaller type to store.
-pub fn element_bytes(dtype: DType) -> u64 {
-    if dtype == DType::F16 { 2 } else { 4 }
-}
-
 impl Gpu {
     pub async fn open(options: &DeviceOptions) -> Result<Self> {
         if let Some(class) = options.dry_run {

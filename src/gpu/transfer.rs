@@ -8,7 +8,7 @@ use half::f16;
 use wgpu::BufferUsages;
 
 use super::dry_run::STAND_IN_BYTES;
-use super::{Buffer, Gpu, element_bytes};
+use super::{Buffer, Gpu};
 use crate::dtype::Word;
 use crate::error::ensure;
 use crate::verdict::Verdict;
@@ -40,9 +40,9 @@ impl Gpu {
         let half_pair = |pair: &[u32]| {
             pair.iter().rev().fold(0, |bits, &word| bits << 16 | u32::from(f16::from_word(word).to_bits()))
         };
-        let buffer = self.allocate((words.len() as u64 * element_bytes(dtype)).next_multiple_of(4))?;
+        let buffer = self.allocate((words.len() as u64 * dtype.bytes()).next_multiple_of(4))?;
         let write_pieces = || {
-            for (index, piece) in words.chunks(PIECE_BYTES / element_bytes(dtype) as usize).enumerate() {
+            for (index, piece) in words.chunks(PIECE_BYTES / dtype.bytes() as usize).enumerate() {
                 let packed: Cow<[u32]> =
                     if dtype == DType::F16 { piece.chunks(2).map(half_pair).collect() } else { piece.into() };
                 self.write(&buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed));
@@ -86,7 +86,7 @@ impl Gpu {
         dtype: DType,
         range: Range<usize>,
     ) -> impl Future<Output = Result<Vec<u32>>> + use<> {
-        let size = element_bytes(dtype);
+        let size = dtype.bytes();
         let bytes = range.start as u64 * size / 4 * 4..(range.end as u64 * size).next_multiple_of(4);
         let words = self.start_copy(&buffer.buffer, bytes);
         async move {
@@ -142,7 +142,7 @@ impl Gpu {
     }
 
     pub fn adopt(&self, buffer: wgpu::Buffer, len: usize, dtype: DType) -> Result<Buffer> {
-        let (size, needed) = (buffer.size(), (len as u64 * element_bytes(dtype)).next_multiple_of(4));
+        let (size, needed) = (buffer.size(), (len as u64 * dtype.bytes()).next_multiple_of(4));
         let usable = buffer.usage().contains(BufferUsages::STORAGE | BufferUsages::COPY_SRC);
         ensure!(usable, "the buffer needs the STORAGE and COPY_SRC usages, but has {:?}", buffer.usage());
         ensure!(size >= needed, "{len} elements of {dtype} take {needed} bytes, but the buffer has {size}");

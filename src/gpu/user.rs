@@ -3,7 +3,7 @@
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use naga::{AddressSpace, ArraySize, Scalar, StorageAccess, TypeInner};
 
-use super::{Gpu, element_bytes};
+use super::Gpu;
 use crate::error::ensure;
 use crate::{DType, Error, Result};
 
@@ -64,7 +64,7 @@ impl Gpu {
         let grid_fits = workgroups.iter().all(|&count| (1..=side).contains(&(count as usize)));
         ensure!(grid_fits, "each count of the workgroups {workgroups:?} must be from 1 to {side}");
         for &(len, dtype) in buffers {
-            let (bytes, limit) = (len as u64 * element_bytes(dtype), self.hardware.can.binding_bytes);
+            let (bytes, limit) = (len as u64 * dtype.bytes(), self.hardware.can.binding_bytes);
             ensure!(bytes <= limit, "a tensor of {bytes} bytes is past the device's limit of {limit} for one binding");
         }
         Ok(())

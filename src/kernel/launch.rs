@@ -78,7 +78,7 @@ pub struct Launch {
     pub flops: u64,
 }
 
-/// What a family's CPU form is given. Every element is one word; an f16 is held as the f32 of the same value.
+/// What a family's CPU form is given. Every element is one word, since the launcher gives it f32 in place of f16.
 pub struct Host<'a> {
     /// Each tensor that is only read, in order: its whole buffer, and where its elements lie in that.
     pub inputs: Vec<(&'a [u32], Layout)>,

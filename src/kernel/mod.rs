@@ -208,7 +208,7 @@ impl Kernel {
         }
     }
 
-    pub fn summary(&self, element_bytes: impl Fn(DType) -> u64) -> Summary {
+    pub fn summary(&self) -> Summary {
         let (rows, columns) = (self.rows(), self.columns());
         let name = match &self.body {
             Body::Matmul(program) => {
@@ -223,7 +223,7 @@ impl Kernel {
             Body::Launch(launch) => format!("{} {rows}", launch.interface.family.name),
         };
         let stored = self.operands.iter().enumerate().filter(|(_, operand)| operand.slot.is_some());
-        let bytes = stored.map(|(place, operand)| self.moved_elements(place) * element_bytes(operand.dtype) as f64);
+        let bytes = stored.map(|(place, operand)| self.moved_elements(place) * operand.dtype.bytes() as f64);
         let (flops, bytes) = (self.flops() as u64, bytes.sum::<f64>() as u64);
         Summary { name: name.trim_end().into(), flops, on_tensor_cores: false, pipeline: None, bytes }
     }

@@ -144,7 +144,7 @@ impl Evaluator {
         }
         let emit::Schedule { kernels, mut slots, inputs, outputs } = emit::emit(trace, &fuse::fuse(trace, limits));
         let kernels: Vec<_> = kernels.into_iter().flat_map(|kernel| self.backend.fit(kernel, &mut slots)).collect();
-        let sizes: Vec<u64> = slots.iter().map(|&slot| self.backend.bytes_of(slot)).collect();
+        let sizes: Vec<u64> = slots.iter().map(|slot| slot.len as u64 * slot.dtype.bytes()).collect();
         let (sources, slots) = assign::assign(trace, &kernels, &sizes, &inputs, &outputs);
         if self.print_plans {
             note!("plan: {} nodes, {} kernels, {} buffers", trace.len(), kernels.len(), sources.len());
@@ -153,7 +153,7 @@ impl Evaluator {
                     let operands = kernel.operands.iter().filter(|operand| operand.written == written);
                     operands.filter_map(|operand| Some(slots[operand.slot?])).collect()
                 };
-                note!("  {}: buffers {:?} -> {:?}", kernel.summary(|_| 0).name, buffers(false), buffers(true));
+                note!("  {}: buffers {:?} -> {:?}", kernel.summary().name, buffers(false), buffers(true));
             }
         }
         self.backend.update_counters(|counters| counters.plans_built += 1);

@@ -194,8 +194,12 @@ impl Tensor {
 
     /// A row-major copy in a buffer of its own.
     pub(crate) fn copy(&self) -> Result<Self> {
+        self.copy_as(self.dtype())
+    }
+
+    pub(crate) fn copy_as(&self, dtype: DType) -> Result<Self> {
         let inputs = smallvec![self.view().clone()];
-        let copy = Self::record(Op::Map(Map::Cast), inputs, self.dtype(), self.shape(), self.device())?;
+        let copy = Self::record(Op::Map(Map::Cast), inputs, dtype, self.shape(), self.device())?;
         Ok(copy.made_by(Rule::Identity, &[self]))
     }
 

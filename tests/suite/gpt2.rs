@@ -238,7 +238,6 @@ fn f16_activations_need_an_adapter_that_has_them() -> Result<()> {
     Ok(())
 }
 
-/// On a GPU alone: the CPU path holds f16 in 32 bits.
 #[test]
 #[ignore = "builds every shader of the tiny model in both precisions; .ci/gpt2 runs it"]
 fn f16_activations_take_at_most_65_percent_of_the_memory() -> Result<()> {

@@ -3,7 +3,7 @@
 use super::operands::{Operands, Pass};
 use super::tiles::Tile;
 use crate::fast::{Launcher, hardware};
-use crate::gpu::{TensorCores, element_bytes};
+use crate::gpu::TensorCores;
 use crate::tensor::attention::problem::Sizes;
 use crate::{DType, Result, Tensor};
 
@@ -65,7 +65,7 @@ impl Passes {
             for Output { name, len, dtype, pack, so_far } in &mut outputs {
                 match so_far.take() {
                     Some(base) => launcher.overwrite(*name, &base, *pack)?,
-                    None if hardware.can.window_bytes() < *len as u64 * element_bytes(*dtype) => return Ok(None),
+                    None if hardware.can.window_bytes() < *len as u64 * dtype.bytes() => return Ok(None),
                     None => launcher.write(*name, &[*len], *dtype, *pack)?,
                 };
             }

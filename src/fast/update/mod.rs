@@ -9,7 +9,7 @@ pub use restore::restore_if;
 pub use squares::sums_of_squares;
 
 use super::{Family, Launcher, hardware};
-use crate::gpu::{Hardware, element_bytes};
+use crate::gpu::Hardware;
 use crate::{DType, Result, Tensor};
 
 static UPDATE: Family =
@@ -77,7 +77,7 @@ static NAMES: LazyLock<[Names; MOST]> = LazyLock::new(|| {
 
 /// The adapter, if these kernels serve `tensor`. On lavapipe a dispatch is cheap, so the fuser's kernels stay.
 pub fn serves(tensor: &Tensor) -> Option<&Hardware> {
-    let bytes = tensor.len() as u64 * element_bytes(DType::F32);
+    let bytes = tensor.len() as u64 * DType::F32.bytes();
     hardware(tensor.device())
         .filter(|Hardware { can, policy, .. }| !policy.is_lavapipe() && (1..=can.window_bytes()).contains(&bytes))
 }

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::DType;
 use crate::gpu::hardware::Hardware;
-use crate::gpu::{element_bytes, lavapipe};
+use crate::gpu::lavapipe;
 use crate::kernel::{Kernel, Operand};
 use crate::layout::Shape;
 
@@ -107,7 +107,7 @@ impl Access {
         );
         let unit =
             if spacing == Spacing::Adjacent && operand.slot.is_some() { 1 << alignment.trailing_zeros() } else { 1 };
-        let is_16_bytes = operand.slot.is_some() && width as u64 * element_bytes(operand.dtype) == 16;
+        let is_16_bytes = operand.slot.is_some() && width as u64 * operand.dtype.bytes() == 16;
         let whole_pack = may_straddle && is_16_bytes && (unit == width || (stride == 1 && line.shape.len() == 1));
         let straddles = whole_pack && unit < width;
         let (run, unit) = if whole_pack { (width, width) } else { (run, unit) };

@@ -46,7 +46,7 @@ fn shards_load_as_the_whole_file_does() -> Result<()> {
 #[test]
 fn bf16_goes_into_either_float_a_piece_at_a_time() -> Result<()> {
     const LEN: usize = (5 << 20) + 1;
-    let (device, folder) = (open(&DeviceOptions::new()), tempfile::tempdir().unwrap());
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.safetensors");
     let value = |at: usize| (at % 251) as f32 - 100.0;
     let save = |last: f32| {
@@ -55,20 +55,22 @@ fn bf16_goes_into_either_float_a_piece_at_a_time() -> Result<()> {
         (0..LEN - 1).map(value).chain([last]).for_each(|x| bytes.extend_from_slice(&x.to_le_bytes()[2..]));
         fs::write(&path, bytes).unwrap();
     };
-    let load = |dtype| {
-        let param = Param::new(&Tensor::zeros([], &device)?.cast(dtype)?.broadcast_to([LEN])?);
+    let load = |dtype, device: &Device| {
+        let param = Param::new(&Tensor::zeros([], device)?.cast(dtype)?.broadcast_to([LEN])?);
         Weights::open(&path)?.load_into(&param).map(|()| param.value())
     };
     save(value(LEN - 1));
-    for (dtype, size) in [(DType::F16, 2), (DType::F32, 4)] {
-        device.reset_peak_bytes();
-        let loaded = load(dtype)?;
-        assert!(device.counters().peak_bytes as f64 <= 1.2 * (size * LEN) as f64, "{:?}", device.counters());
-        let some = loaded.slice_step(0, .., 4096)?.to_vec::<f32>()?;
-        assert_eq!(some, (0..LEN).step_by(4096).map(value).collect::<Vec<_>>());
+    for device in [open(&DeviceOptions::new()), Device::cpu()] {
+        for (dtype, size) in [(DType::F16, 2), (DType::F32, 4)] {
+            device.reset_peak_bytes();
+            let loaded = load(dtype, &device)?;
+            assert!(device.counters().peak_bytes as f64 <= 1.2 * (size * LEN) as f64, "{:?}", device.counters());
+            let some = loaded.slice_step(0, .., 4096)?.to_vec::<f32>()?;
+            assert_eq!(some, (0..LEN).step_by(4096).map(value).collect::<Vec<_>>());
+        }
     }
     save(65536.0);
-    assert_fails(load(DType::F16), "element 5242880 is 65536, past f16's range");
+    assert_fails(load(DType::F16, &Device::cpu()), "element 5242880 is 65536, past f16's range");
     Ok(())
 }
 
