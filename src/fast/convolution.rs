@@ -47,7 +47,7 @@ impl Convolution {
         const MOST_DISPATCHES: f64 = 8.0;
         let Some(hardware) = hardware(device).filter(|hardware| !hardware.policy.is_lavapipe()) else { return false };
         let Self { input, filters, output, options } = *self;
-        let fits = |shape: [usize; 4], dtype| {
+        let fits = |shape: [usize; 4], dtype: DType| {
             let bytes = shape.iter().fold(dtype.bytes(), |bytes, &size| bytes.saturating_mul(size as u64));
             shape.iter().all(|size| (1..LARGEST).contains(size)) && bytes <= hardware.can.window_bytes()
         };

@@ -43,7 +43,7 @@ pub use wait::block_on;
 
 use crate::kernel::{FusionLimits, Kernel, Slot};
 use crate::memory::{Lease, Pool};
-use crate::{DType, DeviceOptions, Error, Result};
+use crate::{DeviceOptions, Error, Result};
 
 pub type Buffer = Lease<wgpu::Buffer>;
 
