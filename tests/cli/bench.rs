@@ -50,7 +50,8 @@ fn check_reports_the_adapter_and_each_variant() {
 #[test]
 fn dry_runs_keep_within_a_cards_budgets() {
     const GIB: f64 = (1 << 30) as f64;
-    let budgets: [(&str, &str, &[(&str, f64)]); 11] = [
+    type Limits = &'static [(&'static str, f64)];
+    let budgets: [(&str, &str, Limits); 12] = [
         (
             "nvidia",
             "gpt2_step_f16",
@@ -71,6 +72,7 @@ fn dry_runs_keep_within_a_cards_budgets() {
         ("nvidia", "topk", &[("dispatches", 4.0)]),
         ("nvidia", "cumsum", &[("dispatches", 3.0)]),
         ("nvidia", "gpt2_decode", &[("dispatches", 64.0 * 110.0), ("submits", 64.0)]),
+        ("nvidia", "llama_decode", &[("dispatches", 64.0 * 30.0 * 14.0), ("submits", 64.0)]),
         ("browser", "conv", &[("dispatches", 12.0)]),
     ];
     for (class, case, limits) in budgets {
@@ -81,6 +83,12 @@ fn dry_runs_keep_within_a_cards_budgets() {
         let share = number(&line, "tensor_core_flops") / number(&line, "flops").max(1.0);
         assert!(if case.ends_with("_f16") { share >= 0.95 } else { share == 0.0 }, "{line}");
     }
+}
+
+#[test]
+fn a_lora_step_on_f16_weights_holds_far_less_than_on_f32() {
+    let lines = Scratch::new().json("bench --dry-run nvidia llama_step llama_step_f16");
+    assert!(number(&lines[1], "peak_bytes") <= 0.65 * number(&lines[0], "peak_bytes"), "{lines:?}");
 }
 
 #[test]
