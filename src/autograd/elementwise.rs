@@ -41,7 +41,8 @@ pub fn unary(op: Unary, context: &Context) -> Result<Tensor> {
             dy * gated_slope(&gate?, &stretch?)
         }
         // Steps and tests, which are flat wherever they have a slope.
-        Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::IsNan | Unary::IsInf => Ok(dy.zeros_like()),
+        Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round => Ok(dy.zeros_like()),
+        Unary::IsNan | Unary::IsInf | Unary::IsFinite => Ok(dy.zeros_like()),
     }
 }
 

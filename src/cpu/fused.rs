@@ -14,6 +14,8 @@ use crate::layout::Layout;
 /// The elements of a block, unless a row that is passed over several times can be held whole.
 const BLOCK: usize = 1024;
 const WHOLE_ROW: usize = 4096;
+/// The elements of a block that is only reduced, and so needs no room in the cache.
+const BARE_BLOCK: usize = 1 << 15;
 /// A longer row is still held whole for several passes, if all its values together are no more than this.
 const WHOLE_PROGRAM: usize = 1 << 19;
 /// Shorter rows are reduced many at a time, one to each lane.
@@ -62,7 +64,10 @@ impl Fused {
         let block = if across {
             let is_reread = passes.loops.len() > 1 && columns * program.values.len() <= WHOLE_PROGRAM;
             let width = if columns <= WHOLE_ROW || is_reread { columns } else { BLOCK };
-            [(BLOCK / width).clamp(1, rows), width]
+            let is_worked_out =
+                |(value, per_column): (&Value, &bool)| *per_column && matches!(value.instr, Instr::Map(..));
+            let is_bare = !passes.loops.is_empty() && !program.values.iter().zip(&passes.per_column).any(is_worked_out);
+            [(if is_bare { BARE_BLOCK } else { BLOCK } / width).clamp(1, rows), width]
         } else if columns > MIN_ACROSS && rows >= LONG_COLUMN && rows / threads::count() >= LONG_COLUMN {
             [(rows / threads::count()).min(2 * BLOCK).next_multiple_of(16).min(rows), 1]
         } else {

@@ -123,21 +123,21 @@ impl WithSimd for Fold<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, _: S) {
+    fn with_simd<S: Simd>(self, simd: S) {
         let (dtype, is_float_row) = (self.dtype, self.across && self.dtype.is_float());
         // Spelled out, so that the loops are compiled for these few ops only.
         match self.op {
             Reduction::Sum if is_float_row => self.each_row(
                 #[inline(always)]
-                |total, row| regrouped(total, row, |a, b| a + b),
+                |total, row| row_sum(simd, total, row),
             ),
             Reduction::Max if is_float_row => self.each_row(
                 #[inline(always)]
-                |total, row| extreme(total, row, |x, best| x > best),
+                |total, row| row_extreme(simd, 1.0, total, row),
             ),
             Reduction::Min if is_float_row => self.each_row(
                 #[inline(always)]
-                |total, row| extreme(total, row, |x, best| x < best),
+                |total, row| row_extreme(simd, -1.0, total, row),
             ),
             Reduction::Sum => Reduction::Sum.combine().run(dtype, self),
             Reduction::Product => Reduction::Product.combine().run(dtype, self),
@@ -147,40 +147,50 @@ impl WithSimd for Fold<'_> {
     }
 }
 
-/// Enough to keep several vector registers busy at once.
-const LANES: usize = 32;
-
-/// Combines the lanes into one. The lengths are fixed, so that the lanes need never leave their registers.
+/// Combines vectors into one, in enough chains to keep the processor busy. Left to itself, the compiler may use only a
+/// quarter of each register.
 #[inline(always)]
-fn across_lanes<T: Copy>(lanes: [T; LANES], combine: impl Fn(T, T) -> T) -> T {
-    let eight: [T; 8] =
-        from_fn(|at| combine(combine(lanes[at], lanes[at + 16]), combine(lanes[at + 8], lanes[at + 24])));
-    let two: [T; 2] = from_fn(|at| combine(combine(eight[at], eight[at + 4]), combine(eight[at + 2], eight[at + 6])));
-    combine(two[0], two[1])
-}
-
-#[inline(always)]
-fn in_lanes<T: Copy>(empty: T, values: &[T], combine: impl Fn(T, T) -> T + Copy) -> T {
-    let (mut lanes, (packs, rest)) = ([empty; LANES], values.as_chunks::<LANES>());
+fn in_chains<V: Copy, T: Copy>(empty: T, vectors: &[V], take_in: impl Fn(T, V) -> T, join: impl Fn(T, T) -> T) -> T {
+    let ([mut a, mut b, mut c, mut d], (packs, rest)) = ([empty; 4], vectors.as_chunks::<4>());
     for pack in packs {
-        lanes.iter_mut().zip(pack).for_each(|(lane, &x)| *lane = combine(*lane, x));
+        [a, b, c, d] = [take_in(a, pack[0]), take_in(b, pack[1]), take_in(c, pack[2]), take_in(d, pack[3])];
     }
-    rest.iter().copied().fold(across_lanes(lanes, combine), combine)
+    for &vector in rest {
+        a = take_in(a, vector);
+    }
+    join(join(a, b), join(c, d))
 }
 
 #[inline(always)]
-fn regrouped(total: f32, row: &[f32], add: impl Fn(f32, f32) -> f32 + Copy) -> f32 {
-    let grouped = add(total, in_lanes(0.0, row, add));
+fn row_sum<S: Simd>(simd: S, total: f32, row: &[f32]) -> f32 {
+    let (vectors, rest) = S::as_simd_f32s(row);
+    let sums = in_chains(
+        simd.splat_f32s(0.0),
+        vectors,
+        #[inline(always)]
+        |a, b| simd.add_f32s(a, b),
+        #[inline(always)]
+        |a, b| simd.add_f32s(a, b),
+    );
+    let grouped = total + rest.iter().fold(simd.reduce_sum_f32s(sums), |sum, x| sum + x);
     // Lanes can overflow both ways where the plain order does not.
-    if grouped.is_finite() { grouped } else { row.iter().copied().fold(total, add) }
+    if grouped.is_finite() { grouped } else { row.iter().fold(total, |sum, x| sum + x) }
 }
 
-/// Each choice is one instruction, which passes over NaN, so NaN is looked for apart.
+/// The largest of `sign * x`, with its own sign. A vector's maximum may pass over NaN, but a sum of sizes keeps it.
 #[inline(always)]
-fn extreme(total: f32, row: &[f32], beats: impl Fn(f32, f32) -> bool) -> f32 {
-    let best = in_lanes(total, row, |best, x| if beats(x, best) { x } else { best });
-    let widest = f32::from_bits(row.iter().fold(0, |widest, x| x.abs().to_bits().max(widest)));
-    if widest.is_nan() { widest } else { best }
+fn row_extreme<S: Simd>(simd: S, sign: f32, total: f32, row: &[f32]) -> f32 {
+    let ((vectors, rest), signs) = (S::as_simd_f32s(row), simd.splat_f32s(sign));
+    let (best, sizes) = in_chains(
+        (simd.splat_f32s(sign * total), simd.splat_f32s(total.abs())),
+        vectors,
+        #[inline(always)]
+        |(best, sizes), x| (simd.max_f32s(best, simd.mul_f32s(signs, x)), simd.add_f32s(sizes, simd.abs_f32s(x))),
+        #[inline(always)]
+        |a, b| (simd.max_f32s(a.0, b.0), simd.add_f32s(a.1, b.1)),
+    );
+    let best = if simd.reduce_sum_f32s(sizes).is_nan() { f32::NAN } else { simd.reduce_max_f32s(best) };
+    sign * rest.iter().fold(best, |best, x| if x.is_nan() || sign * x > best { sign * x } else { best })
 }
 
 impl Fold<'_> {

@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 
 use super::capabilities::WINDOW_ALIGNMENT;
@@ -24,6 +25,8 @@ pub struct Dispatches {
     words: Vec<u32>,
     /// A write to it is ordered between submits, so one serves every run.
     pub(super) params: wgpu::Buffer,
+    /// What it holds. A write takes a staging buffer from the driver, which costs as much as a small plan does.
+    written: Mutex<Vec<u32>>,
 }
 
 pub(super) struct Dispatch {
@@ -102,7 +105,8 @@ impl Gpu {
             });
         }
         let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
-        Ok(Dispatches { params: self.new_buffer((4 * words.len() as u64).max(WINDOW_ALIGNMENT), usage)?, all, words })
+        let params = self.new_buffer((4 * words.len() as u64).max(WINDOW_ALIGNMENT), usage)?;
+        Ok(Dispatches { all, words, params, written: Mutex::default() })
     }
 
     /// Submits the dispatches, in as few batches as their time allows. A failure part-way is in the verdict.
@@ -126,7 +130,11 @@ impl Gpu {
                 Ok(Bound { dispatch, bind_group })
             };
             let bound = dispatches.all.iter().map(bind).collect::<Result<Vec<_>>>()?;
-            self.queue.write_buffer(&dispatches.params, 0, bytemuck::cast_slice(&words));
+            let written = &mut *dispatches.written.lock();
+            if *written != words {
+                self.queue.write_buffer(&dispatches.params, 0, bytemuck::cast_slice(&words));
+                *written = words;
+            }
             self.run_batches(stream, &bound, timings)?;
             if ending == Ending::Submit {
                 self.submit_held(stream);

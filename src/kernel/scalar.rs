@@ -74,6 +74,7 @@ scalar_ops! { Unary, 1, [x]:
     GeluTanh: "gelu_tanh($x)" => math::gelu_tanh(x);
     IsNan: "i32(is_nan($x))" => x.is_nan(), "0i" => false;
     IsInf: "i32(is_inf($x))" => x.is_infinite(), "0i" => false;
+    IsFinite: "i32(magnitude_bits($x) < 0x7f800000u)" => x.is_finite(), "1i" => true;
 }
 
 scalar_ops! { Binary, 2, [x, y]:
@@ -97,7 +98,7 @@ scalar_ops! { Binary, 2, [x, y]:
 
 impl Unary {
     pub fn result(self, operand: DType) -> DType {
-        if matches!(self, Self::IsNan | Self::IsInf) { DType::Bool } else { operand }
+        if matches!(self, Self::IsNan | Self::IsInf | Self::IsFinite) { DType::Bool } else { operand }
     }
 }
 

@@ -92,7 +92,7 @@ impl Tensor {
         /// Whether each element is infinite.
         is_inf = |x| x.unary(Unary::IsInf);
         /// Whether each element is neither NaN nor infinite.
-        is_finite = |x| x.is_nan()?.eq(x.is_inf());
+        is_finite = |x| x.unary(Unary::IsFinite);
         /// Whether each element is zero or false.
         logical_not = |x| x.eq(false);
     }
