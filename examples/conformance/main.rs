@@ -4,6 +4,7 @@
 
 mod case;
 
+use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -32,6 +33,9 @@ struct Arguments {
     /// Run only the cases whose id holds this text.
     #[arg(long, value_name = "TEXT", default_value = "")]
     only: String,
+    /// Run only every Nth of those, as a quick sample.
+    #[arg(long, value_name = "N", default_value = "1")]
+    every: NonZeroUsize,
     /// Print each plan and its WGSL.
     #[arg(long)]
     print_plans: bool,
@@ -75,7 +79,7 @@ impl Arguments {
         }
         cases.retain(|case| case.id.contains(&self.only));
         ensure!(!cases.is_empty(), "there are no cases to run");
-        Ok(cases)
+        Ok(cases.into_iter().step_by(self.every.get()).collect())
     }
 }
 
