@@ -51,7 +51,8 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
 
     let (groups, mut shares) = (batch * key_heads * (sizes.group() * queries).div_ceil(4), 1);
     if let Some(hardware) = hardware {
-        let (width, threads) = (width.max(out).next_power_of_two().max(16), threads(hardware));
+        let width = width.max(out).next_power_of_two().max(16);
+        let threads = threads(hardware, width);
         let reach = problem.window.map_or(keys, |window| keys.min(window + queries));
         if reach > SHORT_CACHE {
             shares = reach.div_ceil(MIN_SHARE).min((hardware.policy.busy_invocations / 2).div_ceil(groups * threads));
@@ -83,8 +84,8 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
 }
 
 /// Each invocation takes five quads of workgroup memory, beside the queries.
-fn threads(Hardware { can, policy, .. }: &Hardware) -> usize {
-    let room = (can.workgroup_bytes - 16 * MAX_WIDTH) / 80;
+fn threads(Hardware { can, policy, .. }: &Hardware, width: usize) -> usize {
+    let room = (can.workgroup_bytes.saturating_sub(16 * width) / 80).max(1);
     can.threads.min(1 << room.ilog2()).min(if policy.is_lavapipe() { 64 } else { usize::MAX })
 }
 

@@ -81,8 +81,9 @@ fn together(results: impl IntoIterator<Item = tilegrad::Result<Tensor>>) -> Resu
 fn unary_ops(x: &Tensor) -> Results {
     let exact = [Tensor::neg, Tensor::abs, Tensor::sign, Tensor::relu, Tensor::floor, Tensor::ceil, Tensor::round];
     let powers = [Tensor::exp, Tensor::expm1, Tensor::log, Tensor::log1p, Tensor::sqrt, Tensor::rsqrt];
-    let curves = [Tensor::tanh, Tensor::sigmoid, Tensor::softplus, Tensor::erf, Tensor::is_nan, Tensor::is_inf];
-    together(exact.iter().chain(&powers).chain(&curves).map(|op| op(x)))
+    let curves = [Tensor::tanh, Tensor::sigmoid, Tensor::softplus, Tensor::erf];
+    let tests = [Tensor::is_nan, Tensor::is_inf, Tensor::is_finite];
+    together(exact.iter().chain(&powers).chain(&curves).chain(&tests).map(|op| op(x)))
 }
 
 fn binary_ops(a: &Tensor, b: &Tensor) -> Results {
