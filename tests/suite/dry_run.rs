@@ -37,12 +37,9 @@ fn its_counts_are_those_of_a_real_run() -> Result<()> {
         Tensor::ones([300], &device)?.cumsum(0)?.to_vec::<f32>()?;
         Ok(device.counters())
     };
-    let real = open(&DeviceOptions::new().policy(Browser));
-    // Every kernel of a constrained device is cut differently, so there is nothing to compare.
-    let is_constrained = real.adapter().unwrap().limits.contains(&("storage buffers".into(), 4));
-    let (real, dry) = (counts(real)?, counts(dry_run(Browser))?);
+    let (real, dry) = (counts(open(&DeviceOptions::new().policy(Browser)))?, counts(dry_run(Browser))?);
     assert!(dry.dispatches > 100 && dry.flops > 0);
-    assert_eq!(real == dry, !is_constrained, "{real:?}\n{dry:?}");
+    assert_eq!(real, dry);
     Ok(())
 }
 

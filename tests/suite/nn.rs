@@ -256,7 +256,7 @@ fn batch_norm_matches_f64_in_every_layout_and_far_from_zero() -> Result<()> {
 
 #[test]
 fn batch_norm_with_a_residual_and_an_activation_is_three_dispatches_each_way() -> Result<()> {
-    let device = open(&DeviceOptions::new().dry_run(AdapterClass::Nvidia).constrained(false));
+    let device = open(&DeviceOptions::new().dry_run(AdapterClass::Nvidia));
     for (channels_last, dtype) in [(false, DType::F32), (true, DType::F16)] {
         let stored = || {
             let x =

@@ -410,7 +410,7 @@ fn many_parameters_in_one_dispatch_move_as_a_loop_in_f64_moves_them() -> Result<
 
 #[test]
 fn the_update_keeps_f16_copies_fresh() -> Result<()> {
-    let device = open(&DeviceOptions::new().policy(AdapterClass::Nvidia).constrained(false));
+    let device = open(&DeviceOptions::new().policy(AdapterClass::Nvidia));
     let (wide, half) = (Array::random(1, &[999]).on(&device), Array::random(2, &[7]).on(&device).cast(DType::F16)?);
     let params = [Param::new(&wide), Param::new(&half)];
     let mut sgd = Sgd::new(params.clone(), 0.125);
@@ -429,7 +429,7 @@ fn the_update_keeps_f16_copies_fresh() -> Result<()> {
 fn a_scaled_and_clipped_step_of_148_parameters_takes_few_dispatches_and_reads_each_gradient_twice() -> Result<()> {
     const LEN: usize = 1 << 16;
     for (class, most) in [(AdapterClass::Nvidia, 25), (AdapterClass::Apple, 45)] {
-        let device = open(&DeviceOptions::new().dry_run(class).constrained(false));
+        let device = open(&DeviceOptions::new().dry_run(class));
         let stored = |_| Tensor::from_slice(&vec![0.0; LEN], [LEN], &device);
         let params: Vec<Param> = (0..148).map(|at| Ok(Param::new(&stored(at)?))).collect::<Result<_>>()?;
         let (mut adam, scaler) = (AdamW::new(params.clone(), 1e-3), LossScaler::new(&device)?);
@@ -458,7 +458,7 @@ fn a_scaled_and_clipped_step_of_148_parameters_takes_few_dispatches_and_reads_ea
 #[test]
 fn a_steady_step_with_batch_norm_builds_nothing_with_or_without_a_scaler() -> Result<()> {
     for (class, dtype) in [(AdapterClass::Nvidia, DType::F16), (AdapterClass::Apple, DType::F32)] {
-        let device = open(&DeviceOptions::new().dry_run(class).constrained(false));
+        let device = open(&DeviceOptions::new().dry_run(class));
         let block =
             |model: Sequential, _| Ok(model.with(Linear::new(32, 32, &device)?).with(BatchNorm::new(32, &device)?));
         let model: Result<Sequential> = (0..6).try_fold(Sequential::new(), block);

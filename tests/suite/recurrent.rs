@@ -114,12 +114,10 @@ fn an_lstms_own_rule_agrees_with_those_of_its_ops() -> Result<()> {
 
 #[test]
 fn a_step_of_an_lstm_is_two_dispatches_each_way() -> Result<()> {
-    // A constrained device binds too few buffers at once.
-    let options = DeviceOptions::new().constrained(false);
     let machines = [(AdapterClass::Lavapipe, 8, 16), (AdapterClass::Nvidia, 8, 16), (AdapterClass::Nvidia, 64, 512)];
     for ((class, batch, width), padded) in machines.into_iter().flat_map(|machine| [(machine, false), (machine, true)])
     {
-        let device = &open(&options.clone().dry_run(class));
+        let device = &open(&DeviceOptions::new().dry_run(class));
         let lstm = Lstm::new(4, width, device)?;
         let dispatches = |time: usize| -> Result<u64> {
             let x = Array::random(1, &[batch, time, 4]).on(device).with_grad()?;
