@@ -14,9 +14,10 @@ fn fused(dtype: DType) -> Vec<Probe> {
     let packed = probe("causal, packed", [&[1, 100, 6, 64]], move |inputs| {
         with_gradients(inputs, |[packed]| {
             let [queries, keys, values] = packed.cast(dtype)?.transpose(1, 2)?.chunk(1)?;
-            // A query that saw only a few keys would give them weights whose rounding, for tensor cores, is large beside
-            // a typical gradient.
-            queries.slice(2, 30..)?.attention(&keys, &values, AttentionOptions::new().causal(true))
+            // Tensor cores take the weights as f16. Those of a query that sees few keys are large, and so is their
+            // rounding beside a typical gradient.
+            let queries = if dtype == DType::F16 { queries.slice(2, 30..)? } else { queries };
+            queries.attention(&keys, &values, AttentionOptions::new().causal(true))
         })
     });
     let shapes: [&[usize]; 4] = [&[2, 2, 40, 20], &[2, 1, 70, 20], &[2, 1, 70, 12], &[2, 40, 70]];
