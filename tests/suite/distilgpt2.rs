@@ -4,9 +4,9 @@ use serde_json::Value;
 use tilegrad::models::{Gpt2, Sampling, Tokenizer, gpt2_folder};
 use tilegrad::nn::{Layer, Module};
 use tilegrad::optim::{AdamW, Optimizer};
-use tilegrad::{Device, DeviceOptions, Result, Tensor};
+use tilegrad::{AdapterClass, DType, Device, DeviceOptions, Result, Tensor};
 
-use crate::devices::open_both;
+use crate::devices::{open, open_both};
 use crate::outcomes::assert_within;
 
 fn reference() -> Value {
@@ -62,6 +62,21 @@ fn forward_matches() -> Result<()> {
             (reference["greedy"]["prompt"].as_str().unwrap(), list::<i32>(&reference["greedy"]["new_ids"]));
         let generated = model.generate(&tokenizer.encode(prompt)?, new_ids.len(), Sampling::greedy())?;
         assert_eq!(generated.collect::<Result<Vec<_>>>()?, new_ids);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "downloads 350 MB"]
+fn mixed_precision_matches() -> Result<()> {
+    let reference = reference();
+    let on_tensor_cores = open(&DeviceOptions::new().policy(AdapterClass::Nvidia));
+    for device in open_both(&DeviceOptions::new()).into_iter().chain([on_tensor_cores]) {
+        let model = load(&device)?.0.with_activations(DType::F16)?;
+        let tokens = row(&list::<i32>(&reference["ids"]), &device)?;
+        let error = relative_error(&next_token_loss(&model, &tokens)?.cast(DType::F32)?, &reference["loss"])?;
+        println!("{device}: the loss in mixed precision is off by a share of {error:.1e}");
+        assert!(error < 0.005);
     }
     Ok(())
 }
