@@ -67,7 +67,8 @@ impl Fused {
             let is_worked_out =
                 |(value, per_column): (&Value, &bool)| *per_column && matches!(value.instr, Instr::Map(..));
             let is_bare = !passes.loops.is_empty() && !program.values.iter().zip(&passes.per_column).any(is_worked_out);
-            [(if is_bare { BARE_BLOCK } else { BLOCK } / width).clamp(1, rows), width]
+            let elements = if is_bare { BARE_BLOCK } else { BLOCK };
+            [(elements / width).clamp(1, rows), width]
         } else if columns > MIN_ACROSS && rows >= LONG_COLUMN && rows / threads::count() >= LONG_COLUMN {
             [(rows / threads::count()).min(2 * BLOCK).next_multiple_of(16).min(rows), 1]
         } else {

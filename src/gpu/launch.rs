@@ -24,7 +24,7 @@ pub struct Dispatches {
     /// Every dispatch's parameters, but for those that differ from run to run.
     words: Vec<u32>,
     /// A write to it is ordered between submits, so one serves every run.
-    pub(super) params: wgpu::Buffer,
+    params: wgpu::Buffer,
     /// What it holds. A write takes a staging buffer from the driver, which costs as much as a small plan does.
     written: Mutex<Vec<u32>>,
 }
