@@ -51,28 +51,33 @@ fn start_of(tensor: u32, head: u32, row: u32) -> u32 {
     return 0u;
 }
 
+fn piece_at(tensor: u32, at: u32) -> Piece {
+    # for x in loaded
+    if tensor == {{ x | upper }} { return {{ x }}[at]; }
+    # endfor
+    return Piece();
+}
+
 // A piece of a row, or zeros past the end.
 fn load(tensor: u32, head: u32, row: u32, piece: u32) -> Piece {
-    let at = start_of(tensor, head, row) / PIECE + piece;
-    var loaded = Piece();
     if row < select(params.queries, key_count, is_per_key(tensor)) && piece * PIECE < width_of(tensor) {
-        # for x in loaded
-        if tensor == {{ x | upper }} { loaded = {{ x }}[at]; }
-        # endfor
+        return piece_at(tensor, start_of(tensor, head, row) / PIECE + piece);
     }
-    return loaded;
+    return Piece();
 }
+# if PIECE == 4
+
+fn widened(piece: Piece) -> vec4f { return {{ "piece" if Piece == "vec4<f32>" else "unpack_quad(piece)" }}; }
+# endif
+
+// Four vectors. FXC refuses to assign a column of a matrix by a loop's index, but takes an array.
+alias Square = array<vec4f, 4>;
 
 # if stored
 // Stores four numbers of a row, if they are within it.
 fn store(tensor: u32, head: u32, row: u32, quad: u32, x: vec4f) {
     if row < select(params.queries, params.keys, is_per_key(tensor)) && 4u * quad < width_of(tensor) {
-        let at = (params.output_start + start_of(tensor, head, row)) / 4u + quad;
-        # if Stored == "f16"
-        output[at] = vec4(to_half(x.x), to_half(x.y), to_half(x.z), to_half(x.w));
-        # else
-        output[at] = x;
-        # endif
+        write_output((params.output_start + start_of(tensor, head, row)) / 4u + quad, x);
     }
 }
 # endif
@@ -95,13 +100,6 @@ fn queries_that_see(held: Run, count: u32) -> Run {
 
 fn blocks_in(run: Run, block: u32) -> u32 { return (max(run.end, run.first) - run.first + block - 1u) / block; }
 
-fn is_edge(asking: Run, held: Run) -> bool {
-    let nearest = asking.first + params.lead - (held.end - 1u);
-    let furthest = asking.end - 1u + params.lead - held.first;
-    let overhangs = asking.end > params.queries || held.end > key_count;
-    return HAS_MASK || HAS_BIAS || overhangs || max(nearest, furthest) >= params.window;
-}
-
 // Four scores, by what each is of.
 struct Pairs { head: vec4u, query: vec4u, key: vec4u }
 
@@ -114,23 +112,26 @@ fn places_in(offset: u32, strides: vec4u, pairs: Pairs) -> vec4u {
 fn is_hidden(scores: vec4f) -> vec4<bool> { return bitcast<vec4u>(scores) == vec4(0xff800000u); }
 
 fn scores_of(products: vec4f, pairs: Pairs, edge: bool) -> vec4f {
+    if !edge { return products * params.scale; }
+    let near = pairs.query + params.lead - pairs.key < vec4(params.window);
+    return scores_within(products, pairs, near & (pairs.query < vec4(params.queries)) & (pairs.key < vec4(key_count)));
+}
+
+// The same, for a caller that knows which pairs the window and the lengths allow.
+fn scores_within(products: vec4f, pairs: Pairs, allowed: vec4<bool>) -> vec4f {
     var scores = products * params.scale;
-    if edge {
-        let near = pairs.query + params.lead - pairs.key < vec4(params.window);
-        var seen = near & (pairs.query < vec4(params.queries)) & (pairs.key < vec4(key_count));
-        # if HAS_MASK
-        let flags = places_in(params.mask_start, vec4(params.mask_batch, params.mask_head, params.mask_row, params.mask_column), pairs);
-        seen &= vec4(mask[flags.x], mask[flags.y], mask[flags.z], mask[flags.w]) != vec4(0);
-        # endif
-        # if HAS_BIAS
-        let terms = places_in(params.bias_start, vec4(params.bias_batch, params.bias_head, params.bias_row, params.bias_column), pairs);
-        let added = vec4f(vec4(bias[terms.x], bias[terms.y], bias[terms.z], bias[terms.w]));
-        seen &= !is_hidden(added);
-        scores += added;
-        # endif
-        scores = select(vec4(minus_infinity()), scores, seen);
-    }
-    return scores;
+    var seen = allowed;
+    # if HAS_MASK
+    let flags = places_in(params.mask_start, vec4(params.mask_batch, params.mask_head, params.mask_row, params.mask_column), pairs);
+    seen &= vec4(mask[flags.x], mask[flags.y], mask[flags.z], mask[flags.w]) != vec4(0);
+    # endif
+    # if HAS_BIAS
+    let terms = places_in(params.bias_start, vec4(params.bias_batch, params.bias_head, params.bias_row, params.bias_column), pairs);
+    let added = vec4(read_bias(terms.x), read_bias(terms.y), read_bias(terms.z), read_bias(terms.w));
+    seen &= !is_hidden(added);
+    scores += added;
+    # endif
+    return select(vec4(minus_infinity()), scores, seen);
 }
 
 // A total of weights is 0 only for a query that sees nothing, whose sums are to stay 0.
@@ -139,6 +140,10 @@ fn divisors_of(totals: vec4f) -> vec4f { return select(totals, vec4(1.0), bitcas
 // A query's random bits, for dropout.
 fn seed_of(head: u32, query: u32) -> u32 {
     return u32(hash(hash(i32(index_of(head, query)), i32(params.seed_low)), i32(params.seed_high)));
+}
+
+fn seeds_of(heads: vec4u, places: vec4u) -> vec4u {
+    return vec4(seed_of(heads.x, places.x), seed_of(heads.y, places.y), seed_of(heads.z, places.z), seed_of(heads.w, places.w));
 }
 
 // Zeroes what dropout drops. The rest is still to be multiplied by `params.gain`.

@@ -4,7 +4,7 @@
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index: u32) {
     if group_index(id) >= params.groups { return; }
-    let group = params.first_group + group_index(id);
+    let group = group_index(id);
     enter_thread(index);
     // Sequences, heads, tiles of queries: all of them, those that have a bias of their own, and those that share one.
     let whole = vec3(params.batch, params.heads, (params.queries + ROWS - 1u) / ROWS);
@@ -15,7 +15,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index
     let first_key = group % blocks * BLOCK;
     let place = group / blocks / vec3(owned.y * owned.z, owned.z, 1u) % owned;
 
-    var sums = mat4x4f();
+    var sums = Square();
     for (var step = 0u; step < sharing.x * sharing.y * sharing.z; step++) {
         let at = place + step / vec3(sharing.y * sharing.z, sharing.z, 1u) % sharing;
         let tile = Tile(at.y, at.z * ROWS, first_key);
@@ -32,7 +32,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index
     }
 
     // For each column, the sum over this invocation's rows, and then over all the tile's.
-    exchange[thread] = vec4(1.0) * sums;
+    exchange[thread] = vec4(1.0) * mat4x4(sums[0], sums[1], sums[2], sums[3]);
     workgroupBarrier();
     var over_queries = vec4f();
     for (var i = 0u; i < turns(DOWN); i++) { over_queries += exchange[i * ACROSS + across]; }

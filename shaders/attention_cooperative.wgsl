@@ -1,219 +1,266 @@
-// Attention and its gradients in f16 on tensor cores. Each subgroup holds SIDE own rows, and their f32 sums, as
-// fragments. A fragment has no element access, so a tile's scores pass through workgroup memory, where each invocation
-// turns a part of one row into the f16 factors that mix the other side's rows.
+// Attention and its gradients in f16 on tensor cores. A step has three phases, with barriers around the second:
+//   1. subgroups multiply their own rows, which they hold as fragments, with a block of the other side's;
+//   2. since a fragment has no element access, invocations turn those products into f16 factors in workgroup memory;
+//   3. subgroups add the block's rows, times those factors, to their f32 sums.
 //
-// A row's factors are stored relative to `exp(offset)`, which keeps them within f16 whatever their size. The offset
-// moves only when they outgrow it by MARGIN, so the sums, which must then pass through workgroup memory, rarely do.
+// Factors are scaled to stay within f16, whatever their size:
+//   - Weights are relative to a row's level. That moves only when a score outgrows it by MARGIN, so the sums, which must
+//     then pass through workgroup memory, rarely do.
+//   - For dq, each row guesses a scale from its dy and its result, and notes its peak. If that overflowed, the workgroup
+//     walks again.
+//   - For dk, the scale comes from those peaks.
 //
-// A workgroup sums SLICE columns, since those of a wide head would not all fit in registers.
+// A subgroup has a band of SIDE rows. In a wide head SPLIT subgroups share a band, and each has a slice of its columns.
 
 // naga cannot tell that a branch is the same for a whole subgroup.
 diagnostic(off, derivative_uniformity);
 
 // Enough for subgroups of the largest size. With smaller ones, the extra subgroups hold no fragments.
-const THREADS = SUBGROUPS * LANES;
-const ROWS = SUBGROUPS * SIDE;
-
-// The invocations that share a row, and the quads of a tile that each takes.
-const PARTS = THREADS / ROWS;
+const THREADS = BANDS * SPLIT * LANES;
+const ROWS = BANDS * SIDE;
+const SLICE = WIDTH / SPLIT;
+// The neighbouring invocations that share a row, and the quads of a tile that each takes.
+const PARTS = min(THREADS / ROWS, BLOCK / 4u);
 const QUADS = BLOCK / 4u / PARTS;
-const PIECES = WIDTH / PIECE;
-const MOVES = (BLOCK * PIECES + THREADS - 1u) / THREADS;
 const MARGIN = 8.0;
-// The weights that make dv are at most 1, and are stored times this.
+// What the largest factor becomes, where it is known.
 const LIFT = 16384.0;
 
 alias Left = coop_mat{{ SIDE }}x{{ SIDE }}<f16, A>;
 alias Right = coop_mat{{ SIDE }}x{{ SIDE }}<f16, B>;
 alias Sum = coop_mat{{ SIDE }}x{{ SIDE }}<f32, C>;
 
-// An element of workgroup memory is UNIT numbers: Metal's fragments take only pointers to scalars. Rows are padded by
-// 16 bytes, so that neighbours lie in different banks.
-const ROW_PITCH = (WIDTH + 8u) / UNIT;
-const SCORE_PITCH = (BLOCK + 4u) / UNIT;
-const FACTOR_PITCH = (BLOCK + 8u) / UNIT;
-// Each array has a plane for the scores' side, and one for the values' side if the pass needs it.
-var<workgroup> staged: array<{{ "vec4h" if UNIT == 4 else "f16" }}, 2u * BLOCK * ROW_PITCH>;
-var<workgroup> products: array<{{ "vec4f" if UNIT == 4 else "f32" }}, select(2u, 1u, FORWARD) * ROWS * SCORE_PITCH>;
-var<workgroup> factors: array<{{ "vec4h" if UNIT == 4 else "f16" }}, select(1u, 2u, OF_KEYS) * ROWS * FACTOR_PITCH>;
-var<workgroup> exchange: array<f32, THREADS>;
+// A plane is one tensor's part of an array: 0 for the scores' side, and 1 for the values' side if the pass needs it.
+const OWN_PLANES = select(2u, 1u, FORWARD);
+const SUM_PLANES = select(1u, 2u, OF_KEYS);
+// The columns of `products` that are one subgroup's.
+const CHUNK = OWN_PLANES * BLOCK;
+const SUM_UNIT = select(4u, 1u, UNIT == 1u);
+const PRODUCT_PITCH = (SPLIT * CHUNK + PRODUCT_PAD) / SUM_UNIT;
+const FACTOR_PITCH = (SUM_PLANES * BLOCK + 8u) / UNIT;
+
+var<workgroup> products: array<{{ "f32" if UNIT == 1 else "vec4f" }}, ROWS * PRODUCT_PITCH>;
+var<workgroup> factors: array<Unit, ROWS * FACTOR_PITCH>;
 var<workgroup> staged_summaries: array<vec4u, BLOCK>;
-// One more than the last step in which a row outgrew its offset. It is padded, since fragments need arrays that are
-// aligned to 16 bytes wherever a driver puts this.
-var<workgroup> outgrown: array<atomic<u32>, 4>;
+// What invocations tell each other: a step in which a level moved, an overflow, or a peak. Fragments need arrays that
+// are aligned to 16 bytes wherever a driver puts this, so it has four places and uses them all.
+var<workgroup> notices: array<atomic<u32>, 4>;
+const NEVER = 0xffffffffu;
 
-fn in_staged(plane: u32, row: u32, column: u32) -> u32 { return (plane * BLOCK + row) * ROW_PITCH + column / UNIT; }
-fn in_products(plane: u32, row: u32, column: u32) -> u32 { return (plane * ROWS + row) * SCORE_PITCH + column / UNIT; }
-fn in_factors(plane: u32, row: u32, column: u32) -> u32 { return (plane * ROWS + row) * FACTOR_PITCH + column / UNIT; }
+fn in_products(row: u32, column: u32) -> u32 { return row * PRODUCT_PITCH + column / SUM_UNIT; }
+fn in_factors(plane: u32, row: u32, column: u32) -> u32 { return row * FACTOR_PITCH + (plane * BLOCK + column) / UNIT; }
 
-# for name, quad in [("staged", "vec4h"), ("products", "vec4f"), ("factors", "vec4h")]
-fn put_{{ name }}(at: u32, x: {{ quad }}) {
-    # if UNIT == 4
-    {{ name }}[at] = x;
+fn put_factors(plane: u32, quad: u32, x: vec4f) {
+    let at = first_factor + in_factors(plane, 0u, 4u * quad * PARTS);
+    let halves = vec4h(x);
+    # for e in range(0, 4, UNIT)
+    factors[at + {{ e // UNIT }}u] = halves.{{ "xyzw"[e : e + UNIT] }};
+    # endfor
+}
+
+fn put_products(at: u32, x: vec4f) {
+    # if UNIT == 1
+    for (var i = 0u; i < 4u; i++) { products[at + i] = x[i]; }
     # else
-    for (var i = 0u; i < 4u; i++) { {{ name }}[at + i] = x[i]; }
+    products[at] = x;
     # endif
 }
 
-# endfor
 fn get_products(at: u32) -> vec4f {
-    # if UNIT == 4
-    return products[at];
-    # else
-    return vec4(products[at], products[at + 1u], products[at + 2u], products[at + 3u]);
-    # endif
+    return {{ "vec4(products[at], products[at + 1u], products[at + 2u], products[at + 3u])" if UNIT == 1 else "products[at]" }};
 }
 
-var<private> thread: u32;
 var<private> own_row: u32;
-var<private> first_column: u32;
-var<private> fetched: array<array<Piece, 2>, MOVES>;
-// This invocation's scores in the forward pass, and their gradients in the others.
-var<private> held: array<vec4f, QUADS>;
+// The other side's rows that it meets: how far the first is before this invocation's first column, and how many.
+var<private> met: vec2u;
+var<private> first_product: u32;
+var<private> first_factor: u32;
 
-fn fetch(first: u32, second: u32, head: u32, first_row: u32) {
-    for (var i = 0u; i < turns(MOVES); i++) {
-        let at = thread + i * THREADS;
-        let row = first_row + at / PIECES;
-        fetched[i] = array(load(first, head, row, at % PIECES), load(second, head, row, at % PIECES));
-    }
-}
-
-// All ones in each half that is NaN or infinite.
-fn special_halves(piece: Piece) -> Piece {
-    return ((((piece & vec4(0x7c007c00u)) + vec4(0x04000400u)) >> vec4(15u)) & vec4(0x00010001u)) * 0xffffu;
-}
-
-// At an edge, rows meet factors of 0 and must be finite. What they lose reaches those who see them another way: in the
-// forward pass through the key, and in the others through the query's summary.
-fn stage(edge: bool) {
-    for (var i = 0u; i < turns(MOVES); i++) {
-        var pair = fetched[i];
-        if edge {
-            let special = special_halves(pair[1]);
-            pair[0] = select(pair[0] & ~special_halves(pair[0]), pair[0] | special, FORWARD);
-            pair[1] &= ~special;
-        }
-        let at = thread + i * THREADS;
-        if at < BLOCK * PIECES {
-            for (var plane = 0u; plane < 2u; plane++) {
-                put_staged(in_staged(plane, at / PIECES, at % PIECES * PIECE), bitcast<vec4h>(pair[plane].xy));
-                put_staged(in_staged(plane, at / PIECES, at % PIECES * PIECE + 4u), bitcast<vec4h>(pair[plane].zw));
-            }
-        }
-    }
-}
+fn has_a_row() -> bool { return ROWS * PARTS == THREADS || thread < ROWS * PARTS; }
+fn quad_column(quad: u32) -> u32 { return 4u * (thread % PARTS + quad * PARTS); }
+fn quad_pairs(tile: Tile, quad: u32) -> Pairs { return pairs_in(tile, vec4(own_row), quad_column(quad) + vec4(0u, 1u, 2u, 3u)); }
 
 // The sum or the maximum over the invocations that share this row.
 fn over_row(x: f32, sums: bool) -> f32 {
-    workgroupBarrier();
-    exchange[thread] = x;
-    workgroupBarrier();
-    var whole = exchange[own_row];
-    for (var part = 1u; part < PARTS; part++) {
-        whole = select(max(whole, exchange[own_row + part * ROWS]), whole + exchange[own_row + part * ROWS], sums);
+    var whole = x;
+    for (var distance = 1u; distance < PARTS; distance *= 2u) {
+        let other = subgroupShuffleXor(whole, distance);
+        whole = select(max(whole, other), whole + other, sums);
     }
     return whole;
 }
 
-fn quad_pairs(tile: Tile, quad: u32) -> Pairs {
-    return pairs_in(tile, vec4(own_row), first_column + 4u * quad + vec4(0u, 1u, 2u, 3u));
+// Four products of whole rows, from those of their slices.
+fn quad_products(plane: u32, quad: u32) -> vec4f {
+    let at = first_product + in_products(0u, plane * BLOCK + 4u * quad * PARTS);
+    var whole = get_products(at);
+    for (var slice = 1u; slice < SPLIT; slice++) { whole += get_products(at + slice * CHUNK / SUM_UNIT); }
+    return whole;
 }
 
-// Fills `held` from a tile's products, and gives the log of the largest factor.
-fn hold(tile: Tile, own_summary: vec4u) -> f32 {
-    var highest = vec4(select(1e-30, LOWEST, FORWARD));
+fn quad_scores(tile: Tile, quad: u32) -> vec4f {
+    let allowed = tile.other + met.x + 4u * quad * PARTS + vec4(0u, 1u, 2u, 3u) < vec4(met.y);
+    return scores_within(quad_products(0u, quad), quad_pairs(tile, quad), allowed);
+}
+
+fn largest_of(x: vec4f) -> f32 { return max(max(x.x, x.y), max(x.z, x.w)); }
+
+# if FORWARD
+var<private> level = LOWEST;
+// Of this invocation's weights, before dropout.
+var<private> total = 0.0;
+
+// Stores a tile's weights, and gives what the row's sums so far must be multiplied by.
+fn put_weights(tile: Tile, step: u32, seed: u32) -> f32 {
+    var scores: array<vec4f, QUADS>;
+    var highest = LOWEST;
     for (var quad = 0u; quad < turns(QUADS); quad++) {
-        let column = first_column + 4u * quad;
-        let pairs = quad_pairs(tile, quad);
-        held[quad] = scores_of(get_products(in_products(0u, own_row, column)), pairs, tile_is_edge(tile));
-        # if not FORWARD
+        scores[quad] = quad_scores(tile, quad);
+        highest = max(highest, largest_of(scores[quad]));
+    }
+    highest = over_row(highest, false);
+    var carried = 1.0;
+    if highest - level > MARGIN {
+        atomicStore(&notices[step % 4u], select(step, NEVER, step == 0u));
+        carried = exp(level - highest);
+        total *= carried;
+        level = highest;
+    }
+    for (var quad = 0u; quad < turns(QUADS); quad++) {
+        let weights = exp(scores[quad] - level);
+        total += weights.x + weights.y + weights.z + weights.w;
+        put_factors(0u, quad, dropped(weights, vec4(seed), quad_pairs(tile, quad).key));
+    }
+    return carried;
+}
+# else
+// What the gradients of the scores are multiplied by, and the largest of them so far.
+var<private> gain: f32;
+var<private> peak = 0.0;
+
+fn put_slopes(tile: Tile, own_summary: vec4u) {
+    for (var quad = 0u; quad < turns(QUADS); quad++) {
         var asking = array(own_summary, own_summary, own_summary, own_summary);
         if OF_KEYS {
-            for (var i = 0u; i < 4u; i++) { asking[i] = staged_summaries[column + i]; }
+            for (var i = 0u; i < 4u; i++) { asking[i] = staged_summaries[quad_column(quad) + i]; }
         }
-        let slopes = slopes_of(held[quad], get_products(in_products(1u, own_row, column)), pairs.key, asking);
-        held[quad] = slopes.scores;
-        if OF_KEYS { put_factors(in_factors(1u, own_row, column), vec4h(slopes.weights * LIFT)); }
-        # endif
-        highest = max(highest, select(abs(held[quad]), held[quad], FORWARD));
+        let slopes = slopes_of(quad_scores(tile, quad), quad_products(1u, quad), quad_pairs(tile, quad).key, asking);
+        put_factors(0u, quad, slopes.scores * gain);
+        if OF_KEYS { put_factors(1u, quad, slopes.weights * LIFT); } else { peak = max(peak, largest_of(abs(slopes.scores))); }
     }
-    let top = max(max(highest.x, highest.y), max(highest.z, highest.w));
-    return select(log(top), top, FORWARD);
 }
 
-// Stores what is held as factors. In the forward pass it gives their sum before dropout.
-fn put_held(tile: Tile, offset: f32, seed: u32) -> f32 {
-    var total = vec4f();
-    for (var quad = 0u; quad < turns(QUADS); quad++) {
-        var x = held[quad] * exp(-offset);
-        if FORWARD {
-            let weights = exp(held[quad] - offset);
-            total += weights;
-            x = dropped(weights, vec4(seed), quad_pairs(tile, quad).key);
-        }
-        put_factors(in_factors(0u, own_row, first_column + 4u * quad), vec4h(x));
-    }
-    return total.x + total.y + total.z + total.w;
-}
+fn gain_for(size: f32) -> f32 { return LIFT / max(size, 1e-30); }
+# endif
 
-// These two work on a run of the sums' columns, while it lies in `products`.
+// These two work on a chunk of each slice's sums, while it lies in `products`.
 fn scale_sums(factor: f32) {
-    for (var quad = 0u; quad < turns(QUADS); quad++) {
-        let at = in_products(0u, own_row, first_column + 4u * quad);
+    if !has_a_row() { return; }
+    for (var quad = 0u; quad < turns(SPLIT * OWN_PLANES * QUADS); quad++) {
+        let at = first_product + in_products(0u, 4u * quad * PARTS);
         put_products(at, get_products(at) * factor);
     }
 }
 
-fn store_sums(tensor: u32, walk: Walk, slice: u32, first: u32, factor: f32) {
-    for (var quad = 0u; quad < turns(QUADS); quad++) {
-        let column = first_column + 4u * quad;
-        let x = get_products(in_products(0u, own_row, column)) * factor;
-        if first + column < SLICE { store(tensor, walk.head, walk.first + own_row, (slice + first + column) / 4u, x); }
+fn store_sums(tensor: u32, walk: Walk, first: u32, factor: f32) {
+    if !has_a_row() { return; }
+    for (var quad = 0u; quad < turns(SPLIT * OWN_PLANES * QUADS); quad++) {
+        let column = quad_column(quad);
+        let in_slice = first + column % CHUNK;
+        let x = get_products(in_products(own_row, column)) * factor;
+        if in_slice < SLICE { store(tensor, walk.head, walk.first + own_row, (column / CHUNK * SLICE + in_slice) / 4u, x); }
     }
 }
 # if OF_QUERIES
 
+// It also guesses the gain. A result is no larger than the values, so the guess is never too low to be precise.
 fn own_summary_of(walk: Walk, keeps: bool) -> vec4u {
+    const HEADROOM = 4096.0;
     var expected = 0.0;
-    for (var piece = thread / ROWS; piece < turns(PIECES); piece += PARTS) {
+    var sizes = vec4f();
+    for (var piece = thread % PARTS; piece < turns(PIECES); piece += PARTS) {
         let a = load(DY, walk.head, walk.first + own_row, piece);
         let b = load(RESULT, walk.head, walk.first + own_row, piece);
-        expected += dot(vec4f(bitcast<vec4h>(a.xy)), vec4f(bitcast<vec4h>(b.xy)));
-        expected += dot(vec4f(bitcast<vec4h>(a.zw)), vec4f(bitcast<vec4h>(b.zw)));
+        for (var word = 0u; word < PIECE / 2u; word++) {
+            let both = vec4(unpack2x16float(word_of(a, word)), unpack2x16float(word_of(b, word)));
+            expected += dot(both.xy, both.zw);
+            sizes = max(sizes, abs(both));
+        }
     }
+    gain = gain_for(HEADROOM * over_row(max(sizes.x, sizes.y), false) * over_row(max(sizes.z, sizes.w), false));
     return summarise(walk.head, walk.first + own_row, over_row(expected, true), keeps);
+}
+
+// A row that is not finite has lost its gradient, whatever the gain.
+fn row_peak() -> f32 { return over_row(select(peak, 0.0, is_nan(peak) | is_inf(peak)), false); }
+
+// Whether any row's factors have overflowed. Those rows get a gain that suits them.
+fn must_walk_again() -> bool {
+    let size = row_peak();
+    if size * gain > 65000.0 {
+        gain = gain_for(size);
+        atomicStore(&notices[thread % 4u], 1u);
+    }
+    workgroupBarrier();
+    return largest_notice() != 0u;
+}
+# elif OF_KEYS
+
+// Every invocation takes some of the walk's queries. The bits of positive floats are in their order.
+fn find_gain(walk: Walk) {
+    var largest = 0.0;
+    for (var head = walk.head; head < walk.head + params.group; head++) {
+        for (var query = walk.other.first + thread; query < walk.other.end; query += THREADS) {
+            largest = max(largest, peaks[params.peaks_start + index_of(head, query)]);
+        }
+    }
+    atomicMax(&notices[thread % 4u], bitcast<u32>(largest));
+    workgroupBarrier();
+    gain = gain_for(bitcast<f32>(largest_notice()));
 }
 # endif
 
-// Fragments are named by their plane and their first column.
+fn largest_notice() -> u32 {
+    return max(max(atomicLoad(&notices[0]), atomicLoad(&notices[1])), max(atomicLoad(&notices[2]), atomicLoad(&notices[3])));
+}
+
+// Fragments are named by their plane and their first column in the slice.
 # set own_planes = [0] if FORWARD else [0, 1]
 # set sum_planes = [0, 1] if OF_KEYS else [0]
-# set own_columns = range(0, WIDTH, SIDE)
-# set sum_columns = range(0, SLICE, SIDE)
+# set columns = range(0, WIDTH // SPLIT, SIDE)
+# set chunk = own_planes | length * BLOCK
+# set chunks = range(0, WIDTH // SPLIT, chunk)
 # macro sums_to_products(plane, first)
-    workgroupBarrier();
     if holds {
-        # for column in sum_columns if first <= column and column < first + BLOCK
-        { let at = in_products(0u, band, {{ column - first }}u); let x = sum{{ plane }}_{{ column }}; coopStoreT(x, &products[at], SCORE_PITCH); }
+        # for column in columns if first <= column and column < first + chunk
+        { let at = own_products + {{ column - first }}u / SUM_UNIT; let x = sum{{ plane }}_{{ column }}; coopStoreT(x, &products[at], PRODUCT_PITCH); }
         # endfor
     }
     workgroupBarrier();
 # endmacro
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index: u32, @builtin(subgroup_id) subgroup: u32) {
+fn main(
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_size) lanes: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+) {
     // A spare workgroup repeats the last, since an early return has upset NVIDIA's compiler.
-    let group = params.first_group + min(group_index(id), params.groups - 1u);
-    let walk = walk_of(group / (WIDTH / SLICE));
-    let slice = group % (WIDTH / SLICE) * SLICE;
-    let holds = subgroup < SUBGROUPS;
-    let band = subgroup * SIDE;
-    thread = index;
-    own_row = thread % ROWS;
-    first_column = thread / ROWS * QUADS * 4u;
-    let keeps = slice == 0u && thread < ROWS;
-    if thread == 0u { atomicStore(&outgrown[0], 0u); }
+    let walk = walk_of(min(group_index(id), params.groups - 1u));
+    let holds = lanes == LANES || subgroup < BANDS * SPLIT;
+    let band = subgroup / SPLIT % BANDS * SIDE;
+    let slice = subgroup % SPLIT * SLICE;
+    let own_products = in_products(band, subgroup % SPLIT * CHUNK);
+    thread = subgroup * lanes + lane;
+    own_row = thread / PARTS % ROWS;
+    let keeps = has_a_row() && thread % PARTS == 0u;
+    let run = met_by(walk.first + own_row);
+    met = vec2(quad_column(0u) - run.first, run.end - run.first);
+    first_product = in_products(own_row, quad_column(0u));
+    first_factor = in_factors(0u, own_row, quad_column(0u));
+    find_moves();
+    atomicStore(&notices[thread % 4u], select(0u, NEVER, FORWARD));
     # if OF_QUERIES
     let own_summary = own_summary_of(walk, keeps);
     # else
@@ -221,53 +268,54 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index
     # endif
 
     # for plane in own_planes
-    # for column in own_columns
-    var own{{ plane }}_{{ column }}: Left;
+    stage_own({{ "OWN_SECOND" if plane else "OWN" }}, walk);
+    workgroupBarrier();
+    # for column in columns
+    let own{{ plane }}_{{ column }} = coopLoadT<Left>(&staged[in_scored(0u, band, slice + {{ column }}u)], SCORED_PITCH);
     # endfor
+    workgroupBarrier();
     # endfor
-    for (var first = 0u; first < ROWS; first += BLOCK) {
-        fetch(OWN, OWN_SECOND, walk.head, walk.first + first);
-        workgroupBarrier();
-        stage(false);
-        workgroupBarrier();
-        if band - first < BLOCK {
-            # for plane in own_planes
-            # for column in own_columns
-            own{{ plane }}_{{ column }} = coopLoadT<Left>(&staged[in_staged({{ plane }}u, band - first, {{ column }}u)], ROW_PITCH);
-            # endfor
-            # endfor
-        }
-    }
 
     # for plane in sum_planes
-    # for column in sum_columns
-    var sum{{ plane }}_{{ column }} = Sum();
+    {% for column in columns %}var sum{{ plane }}_{{ column }} = Sum(); {% endfor %}
     # endfor
-    # endfor
-    var offset = select(-69.0, LOWEST, FORWARD);
-    var total = 0.0;
-    var next = tile_at(walk, 0u);
-    fetch(OTHER, OTHER_SECOND, next.head, next.other);
+    {{ "find_gain(walk);" if OF_KEYS }}
+    # if OF_QUERIES
+    for (var attempt = 0u; ; attempt++) {
+    # endif
+    var next = first_tile(walk);
+    fetch(next);
+    if APART {
+        stage_scored(tile_is_edge(next));
+        workgroupBarrier();
+    }
     for (var step = 0u; step < walk.steps; step++) {
         let tile = next;
-        workgroupBarrier();
-        stage(tile_is_edge(tile));
-        workgroupBarrier();
+        if !APART {
+            workgroupBarrier();
+            stage_scored(tile_is_edge(tile));
+            workgroupBarrier();
+        }
         # if OF_KEYS
         let summary = summary_of(tile.head, tile.other + thread % BLOCK);
         # endif
-        next = tile_at(walk, min(step + 1u, walk.steps - 1u));
-        fetch(OTHER, OTHER_SECOND, next.head, next.other);
+        fetched = array<array<Piece, 2>, MOVES * TALL>();
+        // The branch also keeps compilers from moving the loads down to their use.
+        if step + 1u < walk.steps {
+            next = tile_after(walk, tile);
+            fetch(next);
+        }
         if holds {
             # for plane in own_planes
             for (var row = 0u; row < turns(BLOCK); row += SIDE) {
                 var x = Sum();
-                # for column in own_columns
-                x = coopMultiplyAdd(own{{ plane }}_{{ column }}, coopLoad<Right>(&staged[in_staged({{ plane }}u, row, {{ column }}u)], ROW_PITCH), x);
+                let start = in_scored({{ plane }}u, row, slice);
+                # for column in columns
+                x = coopMultiplyAdd(own{{ plane }}_{{ column }}, coopLoad<Right>(&staged[start + {{ column }}u / UNIT], SCORED_PITCH), x);
                 # endfor
-                let at = in_products({{ plane }}u, band, row);
+                let at = own_products + ({{ plane }}u * BLOCK + row) / SUM_UNIT;
                 let whole = x;
-                coopStoreT(whole, &products[at], SCORE_PITCH);
+                coopStoreT(whole, &products[at], PRODUCT_PITCH);
             }
             # endfor
         }
@@ -276,58 +324,66 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index
         # endif
         workgroupBarrier();
 
-        let highest = hold(tile, own_summary);
-        if highest - offset > MARGIN { atomicStore(&outgrown[0], step + 1u); }
-        var added = put_held(tile, offset, own_summary.w);
+        # if FORWARD
+        var carried = 1.0;
+        if has_a_row() { carried = put_weights(tile, step, own_summary.w); }
+        # else
+        if has_a_row() { put_slopes(tile, own_summary); }
+        # endif
+        if APART {
+            stage_mixed();
+            stage_scored(tile_is_edge(next));
+        }
         workgroupBarrier();
-        if atomicLoad(&outgrown[0]) == step + 1u {
-            let moved = max(offset, over_row(highest, false));
-            let carried = exp(offset - moved);
-            offset = moved;
-            total *= carried;
-            added = put_held(tile, offset, own_summary.w);
-            if step > 0u {
-                # for first in range(0, SLICE, BLOCK)
-                {{ sums_to_products(0, first) }}
-                scale_sums(carried);
-                workgroupBarrier();
-                if holds {
-                    # for column in sum_columns if first <= column and column < first + BLOCK
-                    sum0_{{ column }} = coopLoadT<Sum>(&products[in_products(0u, band, {{ column - first }}u)], SCORE_PITCH);
-                    # endfor
-                }
+
+        # if FORWARD
+        if atomicLoad(&notices[step % 4u]) == step {
+            # for first in chunks
+            {{ sums_to_products(0, first) }}
+            scale_sums(carried);
+            workgroupBarrier();
+            if holds {
+                # for column in columns if first <= column and column < first + chunk
+                sum0_{{ column }} = coopLoadT<Sum>(&products[own_products + {{ column - first }}u / SUM_UNIT], PRODUCT_PITCH);
                 # endfor
             }
-            workgroupBarrier();
+            # endfor
         }
-        total += added;
-
+        # endif
         if holds {
             # for plane in sum_planes
             for (var row = 0u; row < turns(BLOCK); row += SIDE) {
                 let x = coopLoadT<Left>(&factors[in_factors({{ plane }}u, band, row)], FACTOR_PITCH);
-                let at = in_staged(select({{ plane }}u, 1u, FORWARD), row, slice);
-                # for column in sum_columns
-                sum{{ plane }}_{{ column }} = coopMultiplyAdd(x, coopLoadT<Right>(&staged[at + {{ column }}u / UNIT], ROW_PITCH), sum{{ plane }}_{{ column }});
+                let start = in_mixed({{ plane }}u, row, slice);
+                # for column in columns
+                sum{{ plane }}_{{ column }} = coopMultiplyAdd(x, coopLoad{{ "T" if not TURNS }}<Right>(&staged[start + {{ column }}u * MIXED_STEP / UNIT], MIXED_PITCH), sum{{ plane }}_{{ column }});
                 # endfor
             }
             # endfor
         }
     }
+    # if OF_QUERIES
+    if attempt == 1u || !must_walk_again() { break; }
+    {% for column in columns %}sum0_{{ column }} = Sum(); {% endfor %}
+    }
+    peak = row_peak();
+    if keeps && walk.first + own_row < params.queries { peaks[params.peaks_start + index_of(walk.head, walk.first + own_row)] = peak; }
+    # endif
 
     # if FORWARD
     total = divisors_of(vec4(over_row(total, true))).x;
     if keeps && walk.first + own_row < params.queries {
-        statistics[params.statistics_start / 2u + index_of(walk.head, walk.first + own_row)] = vec2(offset, log_of(total));
+        statistics[params.statistics_start / 2u + index_of(walk.head, walk.first + own_row)] = vec2(level, log_of(total));
     }
     # set results = [("RESULT", "params.gain / total")]
     # else
-    # set results = [("select(DQ, DK, OF_KEYS)", "params.scale * exp(offset)"), ("DV", "params.gain / LIFT")]
+    # set results = [("select(DQ, DK, OF_KEYS)", "params.scale / gain"), ("DV", "params.gain / LIFT")]
     # endif
     # for plane in sum_planes
-    # for first in range(0, SLICE, BLOCK)
+    # for first in chunks
+    workgroupBarrier();
     {{ sums_to_products(plane, first) }}
-    store_sums({{ results[plane][0] }}, walk, slice, {{ first }}u, {{ results[plane][1] }});
+    store_sums({{ results[plane][0] }}, walk, {{ first }}u, {{ results[plane][1] }});
     # endfor
     # endfor
 }

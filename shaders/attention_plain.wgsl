@@ -1,17 +1,25 @@
 // Attention and its gradients in plain arithmetic. A tile's scores become weights in registers, and pass through
 // workgroup memory to mix the other side's rows. Each invocation sums COLUMNS quads of its four own rows.
+//
+// A workgroup sums SLICE columns, since those of a wide head would not all fit in registers.
 
-const QUADS = WIDTH / 4u;
+const SLICES = WIDTH / SLICE;
+const QUADS = SLICE / 4u;
 const COLUMNS = QUADS / ACROSS;
 // The rows that are mixed at a time.
 const RUN = min(1u << firstLeadingBit(STAGE / QUADS), BLOCK);
 const RUN_MOVES = (RUN * QUADS + THREADS - 1u) / THREADS;
 
-alias Sums = array<mat4x4f, COLUMNS>;
+alias Sums = array<Square, COLUMNS>;
 
 var<workgroup> weights: array<vec4f, BLOCK * (DOWN + 1u)>;
 // Whether an edge has staged a number that is not finite, which a weight of 0 must then skip.
 var<workgroup> tainted: atomic<u32>;
+
+var<private> first_quad: u32;
+
+// Whether this invocation stores what its rows have one of.
+fn keeps() -> bool { return across == 0u && first_quad == 0u; }
 
 // The sum or the maximum over the invocations that share these own rows.
 fn over_rows(x: vec4f, sums: bool) -> vec4f {
@@ -30,7 +38,7 @@ fn fetch_rows(tensor: u32, tile: Tile, first: u32) -> array<Piece, RUN_MOVES> {
     var pieces: array<Piece, RUN_MOVES>;
     for (var i = 0u; i < RUN_MOVES; i++) {
         let at = thread + i * THREADS;
-        if first < BLOCK { pieces[i] = load(tensor, tile.head, tile.other + first + at / QUADS, at % QUADS); }
+        if first < BLOCK { pieces[i] = load(tensor, tile.head, tile.other + first + at / QUADS, first_quad + at % QUADS); }
     }
     return pieces;
 }
@@ -47,7 +55,7 @@ fn add_row(sums: ptr<function, Sums>, first: u32, row: u32, skips_zeros: bool) {
 }
 
 // Adds the tile's rows of `tensor`, each times its factor for each own row.
-fn add_rows(sums: ptr<function, Sums>, factors: mat4x4f, tensor: u32, tile: Tile) {
+fn add_rows(sums: ptr<function, Sums>, factors: Square, tensor: u32, tile: Tile) {
     var next = fetch_rows(tensor, tile, 0u);
     workgroupBarrier();
     for (var column = 0u; column < 4u; column++) {
@@ -56,7 +64,7 @@ fn add_rows(sums: ptr<function, Sums>, factors: mat4x4f, tensor: u32, tile: Tile
     for (var first = 0u; first < turns(BLOCK); first += RUN) {
         if first > 0u { workgroupBarrier(); }
         for (var i = 0u; i < RUN_MOVES; i++) {
-            let x = vec4f(next[i]);
+            let x = widened(next[i]);
             if thread + i * THREADS < RUN * QUADS { stage[thread + i * THREADS] = x; }
             let special = (bitcast<vec4u>(x) & vec4(0x7f800000u)) == vec4(0x7f800000u);
             if tile_is_edge(tile) && any(special) { atomicStore(&tainted, 1u); }
@@ -81,7 +89,7 @@ fn store_rows(tensor: u32, walk: Walk, sums: ptr<function, Sums>, factors: vec4f
     for (var column = 0u; column < turns(COLUMNS); column++) {
         for (var own = 0u; own < turns(4u); own++) {
             let row = walk.first + 4u * down + own;
-            store(tensor, walk.head, row, across + column * ACROSS, (*sums)[column][own] * factors[own]);
+            store(tensor, walk.head, row, first_quad + across + column * ACROSS, (*sums)[column][own] * factors[own]);
         }
     }
 }
@@ -89,13 +97,12 @@ fn store_rows(tensor: u32, walk: Walk, sums: ptr<function, Sums>, factors: vec4f
 # if FORWARD
 fn attend(walk: Walk) {
     let asking = walk.first + own_rows();
-    var seeds: vec4u;
-    for (var own = 0u; own < 4u; own++) { seeds[own] = seed_of(walk.head, asking[own]); }
+    let seeds = seeds_of(vec4(walk.head), asking);
     var sums: Sums;
     var top = vec4(LOWEST);
     var total = vec4f();
+    var tile = first_tile(walk);
     for (var step = 0u; step < walk.steps; step++) {
-        let tile = tile_at(walk, step);
         var scores = products_of(QUERIES, KEYS, tile);
         var highest = top;
         for (var column = 0u; column < turns(4u); column++) {
@@ -113,31 +120,33 @@ fn attend(walk: Walk) {
             scores[column] = dropped(weight, seeds, column_pairs(tile, column).key);
         }
         add_rows(&sums, scores, VALUES, tile);
+        tile = tile_after(walk, tile);
     }
     total = divisors_of(over_rows(total, true));
     store_rows(RESULT, walk, &sums, params.gain / total);
     for (var own = 0u; own < 4u; own++) {
-        if across == 0u && asking[own] < params.queries {
+        if keeps() && asking[own] < params.queries {
             statistics[params.statistics_start / 2u + index_of(walk.head, asking[own])] = vec2(top[own], log_of(total[own]));
         }
     }
 }
 # elif OF_QUERIES
+fn dy_by_result(walk: Walk, row: u32, quad: u32) -> f32 {
+    return dot(widened(load(DY, walk.head, row, quad)), widened(load(RESULT, walk.head, row, quad)));
+}
+
 fn attend(walk: Walk) {
     let rows = walk.first + own_rows();
     var expected = vec4f();
-    for (var own = 0u; own < turns(4u); own++) {
-        for (var column = 0u; column < turns(COLUMNS); column++) {
-            let quad = across + column * ACROSS;
-            expected[own] += dot(vec4f(load(DY, walk.head, rows[own], quad)), vec4f(load(RESULT, walk.head, rows[own], quad)));
-        }
+    for (var quad = across; 4u * quad < params.out; quad += ACROSS) {
+        expected += vec4(dy_by_result(walk, rows.x, quad), dy_by_result(walk, rows.y, quad), dy_by_result(walk, rows.z, quad), dy_by_result(walk, rows.w, quad));
     }
     expected = over_rows(expected, true);
     var asking: array<vec4u, 4>;
-    for (var own = 0u; own < 4u; own++) { asking[own] = summarise(walk.head, rows[own], expected[own], across == 0u); }
+    for (var own = 0u; own < 4u; own++) { asking[own] = summarise(walk.head, rows[own], expected[own], keeps()); }
     var sums: Sums;
+    var tile = first_tile(walk);
     for (var step = 0u; step < walk.steps; step++) {
-        let tile = tile_at(walk, step);
         let products = products_of(QUERIES, KEYS, tile);
         var slopes = products_of(DY, VALUES, tile);
         for (var column = 0u; column < turns(4u); column++) {
@@ -146,6 +155,7 @@ fn attend(walk: Walk) {
             slopes[column] = slopes_of(scores, slopes[column], pairs.key, asking).scores;
         }
         add_rows(&sums, slopes, KEYS, tile);
+        tile = tile_after(walk, tile);
     }
     store_rows(DQ, walk, &sums, vec4(params.scale));
 }
@@ -153,8 +163,8 @@ fn attend(walk: Walk) {
 fn attend(walk: Walk) {
     var by_keys: Sums;
     var by_values: Sums;
+    var tile = first_tile(walk);
     for (var step = 0u; step < walk.steps; step++) {
-        let tile = tile_at(walk, step);
         var factors = products_of(KEYS, QUERIES, tile);
         var slopes = products_of(VALUES, DY, tile);
         for (var column = 0u; column < turns(4u); column++) {
@@ -167,6 +177,7 @@ fn attend(walk: Walk) {
         }
         add_rows(&by_values, factors, DY, tile);
         add_rows(&by_keys, slopes, QUERIES, tile);
+        tile = tile_after(walk, tile);
     }
     store_rows(DK, walk, &by_keys, vec4(params.scale));
     store_rows(DV, walk, &by_values, vec4(params.gain));
@@ -177,6 +188,7 @@ fn attend(walk: Walk) {
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index: u32) {
     if group_index(id) >= params.groups { return; }
     enter_thread(index);
-    if thread == 0u { atomicStore(&tainted, 0u); }
-    attend(walk_of(params.first_group + group_index(id)));
+    atomicStore(&tainted, 0u);
+    first_quad = group_index(id) % SLICES * QUADS;
+    attend(walk_of(group_index(id) / SLICES));
 }

@@ -43,17 +43,19 @@ fn fetch_terms(own: u32, other: u32, tile: Tile, first: u32) -> array<Piece, MOV
 }
 
 // For each of this invocation's columns, the products with its own rows.
-fn products_of(own: u32, other: u32, tile: Tile) -> mat4x4f {
-    var sums = mat4x4f();
+fn products_of(own: u32, other: u32, tile: Tile) -> Square {
+    var sums = Square();
+    // With FEW_REGISTERS there is room neither to fetch ahead nor to unroll.
     var next = fetch_terms(own, other, tile, 0u);
     for (var first = 0u; 4u * first < width_of(own); first += DEPTH) {
+        if FEW_REGISTERS { next = fetch_terms(own, other, tile, first); }
         workgroupBarrier();
         for (var i = 0u; i < MOVES; i++) {
-            stage[(thread / DEPTH + i * (THREADS / DEPTH)) * PITCH + thread % DEPTH] = vec4f(next[i]);
+            stage[(thread / DEPTH + i * (THREADS / DEPTH)) * PITCH + thread % DEPTH] = widened(next[i]);
         }
         workgroupBarrier();
-        next = fetch_terms(own, other, tile, first + DEPTH);
-        for (var quad = 0u; quad < turns(DEPTH); quad++) {
+        if !FEW_REGISTERS { next = fetch_terms(own, other, tile, first + DEPTH); }
+        for (var quad = 0u; quad < select(turns(DEPTH), DEPTH + params.zero, FEW_REGISTERS); quad++) {
             let at = own_rows() * PITCH + quad;
             let a = transpose(mat4x4(stage[at.x], stage[at.y], stage[at.z], stage[at.w]));
             for (var column = 0u; column < 4u; column++) {

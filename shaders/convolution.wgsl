@@ -9,6 +9,7 @@ diagnostic(off, derivative_uniformity);
 # endif
 # include "tile.wgsl"
 # include "windows.wgsl"
+# from "tile_walk.wgsl" import walk
 
 struct Tile { row: u32, column: u32, terms: u32, live: bool, group: u32, part: u32, phase: Phase }
 
@@ -39,8 +40,11 @@ fn tap_reach(tile: Tile, index: u32) -> Reach {
 
 fn source_item(tile: Tile, window: Reach, tap: Reach) -> SourceItem {
     if tile.terms == 0u || !in_source(window.place + tap.place) { return SourceItem(); }
-    return source[(window.offset + tap.offset) / SOURCE_PACK];
+    let at = (window.offset + tap.offset) / SOURCE_PACK;
+    return {{ "source[at]" if SOURCE_PACK > 1 else "read_source(at)" }};
 }
+
+fn other_item(at: u32) -> OtherItem { return {{ "other[at / OTHER_PACK]" if OTHER_PACK > 1 else "read_other(at)" }}; }
 
 // Each factor has a place along its side, and loads an item there for a term. Past the end, it repeats the start.
 fn or_first(index: u32, count: u32) -> u32 { return select(index, 0u, index >= count); }
@@ -52,7 +56,7 @@ alias BPlace = Reach;
 fn a_place(tile: Tile, row: u32) -> u32 { return params.other_start + tile.group * params.outputs + or_first(row, params.outputs); }
 
 fn a_item(tile: Tile, place: u32, term: u32) -> OtherItem {
-    return other[(place + (tile.part * params.part_len + term) * params.channel_groups * params.outputs) / OTHER_PACK];
+    return other_item(place + (tile.part * params.part_len + term) * params.channel_groups * params.outputs);
 }
 
 fn b_place(tile: Tile, column: u32) -> Reach { return tap_reach(tile, or_first(column, window_len(tile.phase))); }
@@ -75,50 +79,53 @@ fn b_place(tile: Tile, column: u32) -> u32 {
 }
 
 fn b_item(tile: Tile, place: u32, term: u32) -> OtherItem {
-    if !TRANSPOSED { return other[(place + term) / OTHER_PACK]; }
+    if !TRANSPOSED { return other_item(place + term); }
     if tile.terms == 0u { return OtherItem(); }
     let tap = tap_at(tile, term);
     let line = tap.z * params.taps_down * params.taps_across + tap_number(tile.phase, tap.xy);
-    return other[(place + line * params.outputs) / OTHER_PACK];
+    return other_item(place + line * params.outputs);
 }
 # endif
 
-// An item is a whole pack where the channels allow it, and otherwise one element.
+// An item is a whole pack where the channels allow it, and otherwise half of one or a single element.
 # for x, X, along_terms, is_source in [("a", "A", A_ALONG_TERMS, not BY_FILTERS), ("b", "B", B_ALONG_TERMS, BY_FILTERS)]
-# set Item = "SourceItem" if is_source else "OtherItem"
-# if (SOURCE_PACK if is_source else OTHER_PACK) > 1
-alias {{ X }}Side = {{ X }}Place;
-alias {{ X }}Fetched = {{ Item }};
+# set Item, width = ("SourceItem", SOURCE_PACK) if is_source else ("OtherItem", OTHER_PACK)
+# set starts = range(0, PACK, width)
+alias {{ X }}Side = array<{{ X }}Place, {{ 1 if along_terms else starts | length }}>;
+alias {{ X }}Fetched = array<{{ Item }}, {{ starts | length }}>;
 
-fn {{ x }}_side(tile: Tile, index: u32) -> {{ X }}Side { return {{ x }}_place(tile, index); }
-fn {{ x }}_fetch(tile: Tile, side: {{ X }}Side, term: u32) -> {{ Item }} { return {{ x }}_item(tile, side, term); }
-fn {{ x }}_pack(x: {{ Item }}) -> Pack { return {{ "x" if SIDE else "bitcast<Pack>(vec4<f32>(x))" }}; }
-# else
-alias {{ X }}Side = array<{{ X }}Place, {{ 1 if along_terms else PACK }}>;
-alias {{ X }}Fetched = array<{{ Item }}, PACK>;
-
-fn {{ x }}_side(tile: Tile, index: u32) -> {{ X }}Side {
-    return {{ X }}Side({% for e in range(1 if along_terms else PACK) %}{{ x }}_place(tile, index + {{ e }}u), {% endfor %});
+fn {{ x }}_side(tile: Tile, index: u32, within: u32) -> {{ X }}Side {
+    return {{ X }}Side({% for e in ([0] if along_terms else starts) %}{{ x }}_place(tile, index + {{ e }}u), {% endfor %});
 }
 
-fn {{ x }}_fetch(tile: Tile, side: {{ X }}Side, term: u32) -> {{ X }}Fetched {
+fn {{ x }}_fetch(tile: Tile, side: {{ X }}Side, first: u32, within: u32) -> {{ X }}Fetched {
+    let term = first + within;
     return {{ X }}Fetched(
-        # for e in range(PACK)
-        {{ x }}_item(tile, {{ "side[0], or_first(term + %du, tile.terms)" | format(e) if along_terms else "side[%d], term" | format(e) }}),
+        # for e in starts
+        # if along_terms and e > 0
+        {{ x }}_item(tile, side[0], or_first(term + {{ e }}u, tile.terms)),
+        # else
+        {{ x }}_item(tile, side[{{ loop.index0 }}], term),
+        # endif
         # endfor
     );
 }
 
 fn {{ x }}_pack(x: {{ X }}Fetched) -> Pack {
-    # if SIDE
-    return Pack(bitcast<vec2<u32>>(vec4(x[0], x[1], x[2], x[3])), bitcast<vec2<u32>>(vec4(x[4], x[5], x[6], x[7])));
+    # if SIDE and width == 1
+    return Pack({% for e in range(0, 8, 2) %}pack2x16float(vec2(x[{{ e }}], x[{{ e + 1 }}])), {% endfor %});
+    # elif SIDE
+    return Pack({% for e in starts %}x[{{ loop.index0 }}], {% endfor %});
+    # elif width == 1
+    return bitcast<Pack>(vec4(x[0], x[1], x[2], x[3]));
     # else
-    return bitcast<Pack>(vec4<f32>(vec4(x[0], x[1], x[2], x[3])));
+    return bitcast<Pack>({{ "x[0]" if (SourceItem if is_source else OtherItem) == "vec4<f32>" else "unpack_quad(x[0])" }});
     # endif
 }
-# endif
 
 # endfor
+{{ walk("", [TURNS and not A_ALONG_TERMS, TURNS and not B_ALONG_TERMS]) }}
+
 // The rows and columns of the product.
 fn product_size() -> vec2<u32> {
     if BY_FILTERS { return vec2(params.outputs, params.taps_down * params.taps_across * params.channels); }
@@ -136,12 +143,11 @@ fn finish(tile: Tile, row: u32, column: u32, sums: vec4<f32>) {
         if any(place >= vec2(params.result_height, params.result_width)) { return; }
         line = ((window.image * params.result_height + place.x) * params.result_width + place.y) * params.channel_groups + tile.group;
     }
-    let values = vec4(rounded(sums.x), rounded(sums.y), rounded(sums.z), rounded(sums.w));
     # if RESULT_PACK > 1
-    result[(line * size.y + column) / 4u] = values;
+    write_result((line * size.y + column) / 4u, sums);
     # else
     for (var i = 0u; i < 4u; i++) {
-        if column + i < size.y { result[line * size.y + column + i] = values[i]; }
+        if column + i < size.y { write_result(line * size.y + column + i, sums[i]); }
     }
     # endif
 }
@@ -161,5 +167,8 @@ fn main(
     let part = index / tiles / params.channel_groups;
     let phase = phase_at(vec2(part / params.stride_across, part % params.stride_across));
     let terms = select(window_len(phase), min(params.part_len, all_windows() - part * params.part_len), BY_FILTERS);
-    multiply_tile(Tile(corner.x, corner.y, terms, index == group_index(id), group, part, phase), thread, {{ "subgroup" if SIDE else "0u" }});
+    let tile = Tile(corner.x, corner.y, terms, index == group_index(id), group, part, phase);
+    {{ "let subgroup = 0u;" if not SIDE }}
+    add_products(tile, thread, subgroup);
+    finish_tile(tile, thread, subgroup);
 }

@@ -18,7 +18,7 @@ fn put_products(head: u32, first: u32, thread: u32) {
         var sum = vec4f();
         for (var step = 0u; step < turns(QUADS); step += 4u) {
             let quad = step + thread % 4u;
-            sum += asking[quad] * vec4f(load(KEYS, head, first + at / 4u, quad));
+            sum += asking[quad] * widened(load(KEYS, head, first + at / 4u, quad));
         }
         parts[at % 4u * THREADS + at / 4u] = sum;
     }
@@ -40,13 +40,10 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 
     let quad = thread % QUADS;
     let lane = thread / QUADS;
-    var seeds: vec4u;
-    var own: mat4x4f;
-    for (var i = 0u; i < 4u; i++) {
-        seeds[i] = seed_of(heads[i], places[i]);
-        own[i] = vec4f(load(QUERIES, heads[i], places[i], quad));
-    }
-    if lane == 0u { asking[quad] = transpose(own); }
+    let seeds = seeds_of(heads, places);
+    var own: Square;
+    for (var i = 0u; i < 4u; i++) { own[i] = widened(load(QUERIES, heads[i], places[i], quad)); }
+    if lane == 0u { asking[quad] = transpose(mat4x4(own[0], own[1], own[2], own[3])); }
     workgroupBarrier();
 
     let seen = keys_seen_by(Run(0u, params.queries), known);
@@ -54,7 +51,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     let end = min(seen.first + (share + 1u) * each, seen.end);
     var top = vec4(LOWEST);
     var total = vec4f();
-    var sums = mat4x4f();
+    var sums: Square;
     for (var first = seen.first + share * each; first < end; first += THREADS) {
         put_products(heads.x, first, thread);
         workgroupBarrier();
@@ -70,7 +67,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         for (var row = 0u; row < 4u; row++) { sums[row] *= carried[row]; }
         for (var i = 0u; i < turns(QUADS); i++) {
             let key = lane + i * LANES;
-            let value = vec4f(load(VALUES, heads.x, first + key, quad));
+            let value = widened(load(VALUES, heads.x, first + key, quad));
             let weights = exp(scores[key] - top);
             total += weights;
             let kept = dropped(weights, seeds, vec4(first + key));

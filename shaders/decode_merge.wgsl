@@ -16,10 +16,5 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         total += weight;
         sum += weight * partial[params.partial_start / 4u + (first + share) * params.quads + at % params.quads];
     }
-    let x = sum / maximum(total, 1.0);
-    # if Stored == "f16"
-    output[params.output_start / 4u + at] = vec4(to_half(x.x), to_half(x.y), to_half(x.z), to_half(x.w));
-    # else
-    output[params.output_start / 4u + at] = x;
-    # endif
+    write_output(params.output_start / 4u + at, sum / maximum(total, 1.0));
 }

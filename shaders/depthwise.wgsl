@@ -4,7 +4,7 @@
 
 fn source_value(image: u32, channel: u32, place: vec2<u32>) -> f32 {
     if !in_source(place) { return 0.0; }
-    return f32(source[params.source_start + image * params.image_stride + channel * params.channel_stride + source_offset(place)]);
+    return read_source(params.source_start + image * params.image_stride + channel * params.channel_stride + source_offset(place));
 }
 
 fn pixel_sum(pixel: u32, output: u32) -> f32 {
@@ -20,7 +20,7 @@ fn pixel_sum(pixel: u32, output: u32) -> f32 {
         for (var down = 0u; down < phase.taps.x; down++) {
             for (var across = 0u; across < phase.taps.y; across++) {
                 let tap = vec2(down, across);
-                sum += source_value(image.x, channel, corner + tap * phase.reach) * f32(other[weights + tap_number(phase, tap)]);
+                sum += source_value(image.x, channel, corner + tap * phase.reach) * read_other(weights + tap_number(phase, tap));
             }
         }
     }
@@ -35,7 +35,7 @@ fn tap_sum(part: u32, tap: u32, output: u32) -> f32 {
     var sum = 0.0;
     for (var index = part * params.part_len; index < end; index++) {
         let window = window_at(index);
-        let slope = f32(other[params.other_start + index * params.channel_groups * params.outputs + output]);
+        let slope = read_other(params.other_start + index * params.channel_groups * params.outputs + output);
         sum += slope * source_value(window.image, channel, corner + window.place * phase.window_step);
     }
     return sum;
@@ -50,8 +50,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let output = index % outputs;
     if BY_FILTERS {
         let taps = params.taps_down * params.taps_across;
-        result[(line / taps * outputs + output) * taps + line % taps] = rounded(tap_sum(line / taps, line % taps, output));
+        write_result((line / taps * outputs + output) * taps + line % taps, tap_sum(line / taps, line % taps, output));
     } else {
-        result[index] = rounded(pixel_sum(line, output));
+        write_result(index, pixel_sum(line, output));
     }
 }

@@ -6,14 +6,9 @@
 // each member needs no loop, and stays in registers from one round to the next.
 # include "operands.wgsl"
 # from "program.wgsl" import combine, compute, write
-# set row_width = 1 if k.across else k.width
-# set column_width = k.width if k.across else 1
+# set threads = parts[0].k.threads
 
-const TEAM = {{ k.team }}u;
-const TEAMS = {{ k.threads // k.team }}u;
-
-# if k.team > k.shuffled
-var<workgroup> exchange: array<u32, {{ k.threads }}>;
+var<workgroup> exchange: array<u32, {{ threads }}>;
 
 // The word of the invocation whose number differs from this one's by the bit `distance`.
 fn partner(word: u32, local: u32, distance: u32) -> u32 {
@@ -22,18 +17,23 @@ fn partner(word: u32, local: u32, distance: u32) -> u32 {
     workgroupBarrier();
     return exchange[local ^ distance];
 }
-# endif
 
-fn work(row: u32, member: u32, local: u32, live: bool) {
+# for part in parts
+# set s, k, values = part.s, part.k, part.values
+# set row_width = 1 if k.across else k.width
+# set column_width = k.width if k.across else 1
+fn work{{ s }}(row: u32, member: u32, local: u32, live: bool) {
+    const TEAM = {{ k.team }}u;
+    const TEAMS = {{ threads // k.team }}u;
     var column = member * {{ k.chunk if k.across else 1 }}u;
-    # for x in operands
-    # set i = loop.index0
+    # for i in part.operands
+    # set x = operands[i]
     let origin{{ i }} = params.base{{ i }}{% if x.along == "column" %} + row{{ i }}(row){% endif %};
     # if x.along == "row" or k.whole_rows
     let places{{ i }} = locate{{ i }}({{ "row" if x.along == "row" else "column" }});
     # endif
     # endfor
-    # for pass in loops
+    # for pass in part.loops
 
 {{ compute(values, pass.before, row_width) }}
     # for id in pass.reduces
@@ -44,11 +44,11 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
     # if not k.whole_rows
     column = member * {{ column_width }}u + (local & params.zero);
     loop {
-        # for x in operands
-        # if x.along == "column"
-        let places{{ loop.index0 }} = locate{{ loop.index0 }}(column);
+        # for i in part.operands
+        # if operands[i].along == "column"
+        let places{{ i }} = locate{{ i }}(column);
         # elif not k.across
-        let origin{{ loop.index0 }} = params.base{{ loop.index0 }} + column{{ loop.index0 }}(column);
+        let origin{{ i }} = params.base{{ i }} + column{{ i }}(column);
         # endif
         # endfor
     # endif
@@ -60,7 +60,7 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
         # for e in range(k.width)
         var part{{ id }}_{{ e }} = {{ value.input | replace("@", e | string) }};
         # if k.whole_rows and k.team > 1
-        if column + {{ e // k.chunk * k.chunk }}u * TEAM >= params.column_count { part{{ id }}_{{ e }} = {{ value.identity }}; }
+        if column + {{ e // k.chunk * k.chunk }}u * TEAM >= params.column_count{{ s }} { part{{ id }}_{{ e }} = {{ value.identity }}; }
         # endif
         # endfor
         # for reach in [1, 2, 4, 8, 16]
@@ -80,7 +80,7 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
         }
     # if not k.whole_rows
         column += TEAM * {{ column_width }}u;
-        continuing { break if column >= params.column_count; }
+        continuing { break if column >= params.column_count{{ s }}; }
     }
     # endif
     # for id in pass.reduces
@@ -100,16 +100,37 @@ fn work(row: u32, member: u32, local: u32, live: bool) {
     # endfor
     # endfor
 
-{{ compute(values, after, row_width) }}
+{{ compute(values, part.after, row_width) }}
     if live && member == 0u {
-{{ write(values, stores, row_width, "row") | indent(4, true) }}
+{{ write(values, part.stores, row_width, "row") | indent(4, true) }}
     }
 }
 
-@compute @workgroup_size({{ k.threads }})
+fn run{{ s }}(group: u32, local: u32) {
+    const TEAM = {{ k.team }}u;
+    const TEAMS = {{ threads // k.team }}u;
+    let packs = params.row_count{{ s }} / {{ row_width }}u;
+    # if k.team == 1
+    var pack = group * TEAMS * params.steps{{ s }} + local;
+    let end = min(packs, (group + 1u) * TEAMS * params.steps{{ s }});
+    if pack >= end { return; }
+    loop {
+        work{{ s }}(pack * {{ row_width }}u, 0u, local, true);
+        pack += TEAMS;
+        continuing { break if pack >= end; }
+    }
+    # else
+    // Neighbouring invocations read neighbouring elements. Those past the last row stay for the barriers.
+    let pack = group * TEAMS + {{ "local / TEAM" if k.across else "local % TEAMS" }};
+    work{{ s }}(min(pack, packs - 1u) * {{ row_width }}u, {{ "local % TEAM" if k.across else "local / TEAMS" }}, local, pack < packs);
+    # endif
+}
+
+# endfor
+@compute @workgroup_size({{ threads }})
 fn main(
     @builtin(workgroup_id) id: vec3<u32>,
-    # if k.shuffled > 1
+    # if parts | map(attribute="k.shuffled") | max > 1
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_size) lanes: u32,
     @builtin(subgroup_invocation_id) lane: u32,
@@ -120,21 +141,9 @@ fn main(
     @builtin(local_invocation_index) local: u32,
 ) {
     # endif
-    let group = group_index(id);
-    if group >= params.groups { return; }
-    let packs = params.row_count / {{ row_width }}u;
-    # if k.team == 1
-    var pack = group * TEAMS * params.steps + local;
-    let end = min(packs, (group + 1u) * TEAMS * params.steps);
-    if pack >= end { return; }
-    loop {
-        work(pack * {{ row_width }}u, 0u, local, true);
-        pack += TEAMS;
-        continuing { break if pack >= end; }
-    }
-    # else
-    // Neighbouring invocations read neighbouring elements. Those past the last row stay for the barriers.
-    let pack = group * TEAMS + {{ "local / TEAM" if k.across else "local % TEAMS" }};
-    work(min(pack, packs - 1u) * {{ row_width }}u, {{ "local % TEAM" if k.across else "local / TEAMS" }}, local, pack < packs);
-    # endif
+    let share = share_of(id);
+    if !share.exists { return; }
+    # for part in parts
+    {{ "else " if not loop.first }}{{ "if share.part == %du " | format(loop.index0) if not loop.last }}{ run{{ part.s }}(share.group, local); }
+    # endfor
 }

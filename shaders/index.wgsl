@@ -3,6 +3,7 @@
 // A gather has one invocation for each result. A scatter has one for each row and band of the table, which walks the
 // indices in order and takes those of its band: no atomics, and the same sums every time.
 # include "operands.wgsl"
+# set k = parts[0].k
 
 // An index as a distance from the start of this dispatch's window of the table.
 fn within_window(index: i32) -> u32 {

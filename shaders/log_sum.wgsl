@@ -30,7 +30,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         var top = own.top;
         for (var turn = 0u; turn < SHARE; turn++) {
             let at = start + turn * THREADS;
-            let logit = f32(x[origin + min(at, params.classes - 1u) * params.stride]);
+            let logit = read_x(origin + min(at, params.classes - 1u) * params.stride);
             logits[turn] = pick(minus_infinity(), logit, at < params.classes);
             top = max(top, logit);
             if SMOOTHED { own.mean += pick(0.0, logit * share, at < params.classes); }
@@ -52,7 +52,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let whole = partials[0];
     let log_sum = log_of(whole.sum);
     let label = bitcast<u32>(labels[params.labels_start + row * params.label_stride]);
-    var expected = f32(x[origin + min(label, params.classes - 1u) * params.stride]) - whole.top;
+    var expected = read_x(origin + min(label, params.classes - 1u) * params.stride) - whole.top;
     if SMOOTHED {
         expected = pick(0.0, expected * (1.0 - params.smoothing), params.smoothing < 1.0);
         expected += (whole.mean - whole.top) * params.smoothing;

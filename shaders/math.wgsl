@@ -60,10 +60,12 @@ fn tanh_of(x: f32) -> f32 {
 // |x| / 2π less its whole part, in units of 2⁻³², for |x| from 0.5. In integers, which no driver can round otherwise.
 fn turn_of(x: f32) -> u32 {
     // The bits of 1 / 2π, from 32 places before the point. The exponent says which 64 of them matter.
-    var digits = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+    // They are selected, since an indexed array would leave the registers on some compilers.
     let first = max(magnitude_bits(x) >> 23u, 126u) - 118u;
-    let word = first / 32u;
-    let words = vec3(digits[word], digits[word + 1u], digits[word + 2u]);
+    var words = vec3(0u, 0x28be60dbu, 0x9391054au);
+    # for digits in ["0x7f09d5f4u", "0x7d4d3770u", "0x36d8a566u", "0x4f10e410u"]
+    words = select(words, vec3(words.yz, {{ digits }}), first >= {{ 32 * loop.index }}u);
+    # endfor
     let window = (words.xy << vec2(first % 32u)) | ((words.yz >> vec2(1u)) >> vec2(31u - first % 32u));
     let mantissa = (bitcast<u32>(x) & 0x7fffffu) | 0x800000u;
     let low = window.y >> 12u;
@@ -181,10 +183,13 @@ fn hash(x: i32, key: i32) -> i32 {
     bits = (bits ^ (bits >> 15u)) * 0x735a2d97u;
     return bitcast<i32>(bits ^ (bits >> 15u));
 }
-# if f16
+# if halves
+
+fn half_in(word: u32, at: u32) -> f32 { return unpack2x16float(word >> (at % 2u * 16u)).x; }
+fn unpack_quad(words: vec2<u32>) -> vec4<f32> { return vec4(unpack2x16float(words.x), unpack2x16float(words.y)); }
 
 // WGSL leaves the direction of a conversion open and its overflow undefined, and loss scaling needs an infinity.
-fn to_half(x: f32) -> f16 { return f16(round_to_half(x)); }
+fn pack_halves(x: vec2<f32>) -> u32 { return pack2x16float(vec2(round_to_half(x.x), round_to_half(x.y))); }
 
 // The nearest f16, worked out on the bits so that no compiler can drop the rounding. It runs on every element of an
 // f16 kernel, and calls nothing, since Mesa is slow to inline nested calls.

@@ -5,18 +5,21 @@
 # include "operands.wgsl"
 # from "program.wgsl" import compute, write
 
+# for part in parts
+# set s, pack = part.s, part.k.pack
 // Runs the fused elementwise ops on a pack of finished sums along n, and stores the results.
-fn finish_pack(batch: u32, row: u32, column: u32, sums: array<{{ operands[0].computed }}, {{ k.pack }}>) {
-    # for x in operands[2:]
-    # set i = loop.index + 1
-    let origin{{ i }} = params.base{{ i }} + batch{{ i }}(batch) + m{{ i }}(min(row, params.m_count - 1u));
+fn finish_pack{{ s }}(batch: u32, row: u32, column: u32, sums: array<{{ operands[0].computed }}, {{ pack }}>) {
+    # for i in part.operands[2:]
+    let origin{{ i }} = params.base{{ i }} + batch{{ i }}(batch) + m{{ i }}(min(row, params.m_count{{ s }} - 1u));
     let places{{ i }} = locate{{ i }}(column);
     # endfor
-    # for e in range(k.pack)
+    # for e in range(pack)
     let v{{ product }}_{{ e }} = sums[{{ e }}];
     # endfor
-{{ compute(values, after, k.pack) }}
-    if row < params.m_count && column < params.n_count {
-{{ write(values, stores, k.pack, "column") | indent(4, true) }}
+{{ compute(part.values, part.after, pack) }}
+    if row < params.m_count{{ s }} && column < params.n_count{{ s }} {
+{{ write(part.values, part.stores, pack, "column") | indent(4, true) }}
     }
 }
+
+# endfor

@@ -1,4 +1,5 @@
-// Matmul for real GPUs: `tile.wgsl` on operands of any strides, with fused ops on the sums.
+// Matmul for real GPUs: `tile.wgsl` on operands of any strides, with fused ops on the sums. A part's sums may be of
+// several pairs of factors, and several parts may share the dispatch.
 # if SIDE
 enable wgpu_cooperative_matrix;
 diagnostic(off, derivative_uniformity);
@@ -6,8 +7,12 @@ diagnostic(off, derivative_uniformity);
 # include "matmul.wgsl"
 # include "settings.wgsl"
 # include "tile.wgsl"
+# from "tile_walk.wgsl" import walk
 
-struct Tile { batch: u32, row: u32, column: u32, terms: u32, live: bool }
+struct Tile { part: u32, batch: u32, row: u32, column: u32, terms: u32, live: bool }
+
+// A distance that is a whole number of packs, and may be negative.
+fn in_packs(distance: u32) -> u32 { return bitcast<u32>(bitcast<i32>(distance) >> firstLeadingBit(PACK)); }
 
 // The two aligned packs around one that may begin anywhere, and the bytes of them that come before it.
 struct Straddled { low: Pack, high: Pack, skipped: u32 }
@@ -23,56 +28,66 @@ fn realigned(x: Straddled) -> Pack {
     return select(words, (words >> Pack(16u)) | (next << Pack(16u)), (x.skipped & 2u) != 0u);
 }
 
-# for x, X, i, side in [("a", "A", k.a, "m"), ("b", "B", 1 - k.a, "n")]
+# for part in parts
+# for pair in part.pairs
+# set s = pair.s
+# for x, X, i, side in [("a", "A", pair.a, "m"), ("b", "B", pair.b, "n")]
 # set operand, data = operands[i], "buffer" ~ operands[i].buffer
 # set along_terms = operand.along == "k"
 # if operand.whole_pack
-alias {{ X }}Side = u32;
-
-fn {{ x }}_side(tile: Tile, index: u32) -> u32 {
-    return params.base{{ i }} + batch{{ i }}(tile.batch) + {{ side }}{{ i }}(select(index, 0u, index >= params.{{ side }}_count));
-}
-
+# set origin = "params.base%d + batch%d(tile.batch) + %s%d(select(index, 0u, index >= params.%s_count%s))" | format(i, i, side, i, side, s)
+alias {{ X }}Side{{ s }} = u32;
 # if operand.straddles
-alias {{ X }}Fetched = Straddled;
+alias {{ X }}Fetched{{ s }} = Straddled;
 
-fn {{ x }}_fetch(tile: Tile, side: u32, term: u32) -> Straddled {
-    let at = side + k{{ i }}(term);
+fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> u32 { return {{ origin }}; }
+
+fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> Straddled {
+    let at = side + k{{ i }}(first + within);
     let next = min(at / PACK + 1u, arrayLength(&{{ data }}) - 1u);
     return Straddled(bitcast<Pack>({{ data }}[at / PACK]), bitcast<Pack>({{ data }}[next]), at % PACK * (16u / PACK));
 }
 
-fn {{ x }}_pack(fetched: Straddled) -> Pack { return realigned(fetched); }
+fn {{ x }}_pack{{ s }}(fetched: Straddled) -> Pack { return realigned(fetched); }
 # else
-alias {{ X }}Fetched = Pack;
+# set has_one_axis = (operand.ranges | last).rank <= 1
+alias {{ X }}Fetched{{ s }} = Pack;
 
-fn {{ x }}_fetch(tile: Tile, side: u32, term: u32) -> Pack { return bitcast<Pack>({{ data }}[(side + k{{ i }}(term)) / PACK]); }
+// In packs. Where the terms have one axis, a step's distance is the same for the whole workgroup.
+fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> u32 {
+    return in_packs({{ origin }}{% if has_one_axis %} + k{{ i }}(within){% endif %});
+}
 
-fn {{ x }}_pack(fetched: Pack) -> Pack { return fetched; }
+fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> Pack {
+    return bitcast<Pack>({{ data }}[side + in_packs(k{{ i }}({{ "first" if has_one_axis else "first + within" }}))]);
+}
+
+fn {{ x }}_pack{{ s }}(fetched: Pack) -> Pack { return fetched; }
 # endif
 # else
 // This operand's packs are gathered, from runs or from single elements.
-struct {{ X }}Side { origin: u32, places: array<u32, {{ operand.width // operand.run }}> }
-struct {{ X }}Fetched { elements: array<{{ operand.computed }}, PACK> }
+struct {{ X }}Side{{ s }} { origin: u32, places: array<u32, {{ operand.width // operand.run }}> }
+struct {{ X }}Fetched{{ s }} { elements: array<{{ operand.computed }}, PACK> }
 
-fn {{ x }}_side(tile: Tile, index: u32) -> {{ X }}Side {
+fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> {{ X }}Side{{ s }} {
     let origin = params.base{{ i }} + batch{{ i }}(tile.batch);
     # if along_terms
-    return {{ X }}Side(origin + {{ side }}{{ i }}(min(index, params.{{ side }}_count - 1u)), locate{{ i }}(0u));
+    return {{ X }}Side{{ s }}(origin + {{ side }}{{ i }}(min(index, params.{{ side }}_count{{ s }} - 1u)), locate{{ i }}(0u));
     # else
-    return {{ X }}Side(origin, locate{{ i }}(index));
+    return {{ X }}Side{{ s }}(origin, locate{{ i }}(index));
     # endif
 }
 
-fn {{ x }}_fetch(tile: Tile, side: {{ X }}Side, term: u32) -> {{ X }}Fetched {
+fn {{ x }}_fetch{{ s }}(tile: Tile, side: {{ X }}Side{{ s }}, first: u32, within: u32) -> {{ X }}Fetched{{ s }} {
+    let term = first + within;
     # if along_terms
-    return {{ X }}Fetched(load{{ i }}(side.origin, locate{{ i }}(term)));
+    return {{ X }}Fetched{{ s }}(load{{ i }}(side.origin, locate{{ i }}(term)));
     # else
-    return {{ X }}Fetched(load{{ i }}(side.origin + k{{ i }}(term), side.places));
+    return {{ X }}Fetched{{ s }}(load{{ i }}(side.origin + k{{ i }}(term), side.places));
     # endif
 }
 
-fn {{ x }}_pack(fetched: {{ X }}Fetched) -> Pack {
+fn {{ x }}_pack{{ s }}(fetched: {{ X }}Fetched{{ s }}) -> Pack {
     let x = fetched.elements;
     # if SIDE
     let low = vec2(pack2x16float(vec2(x[0], x[1])), pack2x16float(vec2(x[2], x[3])));
@@ -84,8 +99,29 @@ fn {{ x }}_pack(fetched: {{ X }}Fetched) -> Pack {
 # endif
 
 # endfor
+{{ walk(s, [TURNS and not A_ALONG_TERMS, TURNS and not B_ALONG_TERMS]) }}
+
+# endfor
+fn multiply_part{{ part.s }}(share: Share, thread: u32, subgroup: u32) -> Tile {
+    let size = vec2(params.m_count{{ part.s }}, params.n_count{{ part.s }});
+    let tiles = tiles_in(size.x, size.y);
+    let corner = tile_corner(share.group % tiles, size.x, size.y);
+    var tile = Tile(share.part, share.group / tiles, corner.x, corner.y, 0u, share.exists);
+    # for pair in part.pairs
+    {{ "workgroupBarrier();" if not loop.first }}
+    tile.terms = params.k_count{{ pair.s }};
+    add_products{{ pair.s }}(tile, thread, subgroup);
+    # endfor
+    return tile;
+}
+
+# endfor
 fn finish(tile: Tile, row: u32, column: u32, sums: vec4<Number>) {
-    finish_pack(tile.batch, select(params.m_count, row, tile.live), column, array(sums.x, sums.y, sums.z, sums.w));
+    # for part in parts
+    {{ "else " if not loop.first }}{{ "if tile.part == %du " | format(loop.index0) if not loop.last }}{
+        finish_pack{{ part.s }}(tile.batch, select(params.m_count{{ part.s }}, row, tile.live), column, array(sums.x, sums.y, sums.z, sums.w));
+    }
+    # endfor
 }
 
 @compute @workgroup_size(THREADS)
@@ -94,10 +130,12 @@ fn main(
     @builtin(local_invocation_index) thread: u32,
     {{ "@builtin(subgroup_id) subgroup: u32," if SIDE }}
 ) {
-    // A spare workgroup repeats the last tile and stores nothing: an early return has upset NVIDIA's tensor cores.
-    let group = min(group_index(id), params.groups - 1u);
-    let tiles = tiles_in(params.m_count, params.n_count);
-    let corner = tile_corner(group % tiles, params.m_count, params.n_count);
-    let tile = Tile(group / tiles, corner.x, corner.y, params.k_count, group == group_index(id));
-    multiply_tile(tile, thread, {{ "subgroup" if SIDE else "0u" }});
+    {{ "let subgroup = 0u;" if not SIDE }}
+    // A spare workgroup repeats a tile and stores nothing: an early return has upset NVIDIA's tensor cores.
+    let share = share_of(id);
+    var tile: Tile;
+    # for part in parts
+    {{ "else " if not loop.first }}{{ "if share.part == %du " | format(loop.index0) if not loop.last }}{ tile = multiply_part{{ part.s }}(share, thread, subgroup); }
+    # endfor
+    finish_tile(tile, thread, subgroup);
 }

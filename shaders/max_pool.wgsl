@@ -5,7 +5,7 @@
 
 fn load(outer: u32, place: vec2<u32>, inner: u32) -> f32 {
     let within = place.x * params.down_stride + place.y * params.across_stride;
-    return f32(x[params.x_start + outer * params.outer_stride + within + inner * params.inner_stride]);
+    return read_x(params.x_start + outer * params.outer_stride + within + inner * params.inner_stride);
 }
 
 @compute @workgroup_size(THREADS)
@@ -54,5 +54,5 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     places[params.places_start + invocation] = i32(place);
     # endif
     # endif
-    y[params.y_start + invocation] = {{ "to_half(result)" if HALF else "result" }};
+    write_y(params.y_start + invocation, result);
 }

@@ -54,11 +54,11 @@ fn index_of(position: u32, item: u32) -> u32 {
 }
 # if BACKWARD or not SECOND
 
-fn input(at: u32) -> Item { return Item(x[params.x_start / PACK + at]); }
+fn input(at: u32) -> Item { return read_x(params.x_start / PACK + at); }
 # endif
 # if BACKWARD
 
-fn slope(at: u32) -> Item { return Item(dy[params.dy_start / PACK + at]); }
+fn slope(at: u32) -> Item { return read_dy(params.dy_start / PACK + at); }
 
 fn statistic(row: u32, item: u32) -> Item { return statistics[row * params.items + item]; }
 # endif
@@ -102,16 +102,6 @@ fn finish(place: Place, sums: Sums) {
     parts[(2u * place.part + 1u) * params.items + place.item] = sums.second;
 }
 # elif BACKWARD
-fn stored(value: Item) -> Stored {
-    # if not HALVES
-    return value;
-    # elif PACK == 4
-    return Stored(to_half(value.x), to_half(value.y), to_half(value.z), to_half(value.w));
-    # else
-    return to_half(value);
-    # endif
-}
-
 fn finish(place: Place, sums: Sums) {
     if place.part == 0u && place.walker == 0u {
         by_bias[place.item] = sums.first;
@@ -124,7 +114,7 @@ fn finish(place: Place, sums: Sums) {
     let stretch = sums.second / f32(params.positions);
     for (var position = place.start; position < place.end; position += place.walkers) {
         let at = index_of(position, place.item);
-        by_x[at] = stored((slope(at) - shift - (input(at) - mean) * scale * stretch) * gain);
+        write_by_x(at, (slope(at) - shift - (input(at) - mean) * scale * stretch) * gain);
     }
 }
 # else

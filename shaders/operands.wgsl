@@ -39,6 +39,24 @@ struct Params {
 // The launcher folds a long list of workgroups into two dimensions.
 fn group_index(id: vec3<u32>) -> u32 { return id.y * params.grid_width + id.x; }
 
+// Several kernels may share a dispatch. This gives a workgroup's part, and its number within that.
+struct Share { part: u32, group: u32, exists: bool }
+
+fn share_of(id: vec3<u32>) -> Share {
+    # if parts | length > 1
+    # for part in parts
+    {
+        let distance = group_index(id) - params.first_group{{ part.s }};
+        let group = distance / params.group_step{{ part.s }};
+        if distance == group * params.group_step{{ part.s }} && group < params.own_groups{{ part.s }} { return Share({{ loop.index0 }}u, group, true); }
+    }
+    # endfor
+    return Share(0u, 0u, false);
+    # else
+    return Share(0u, min(group_index(id), params.groups - 1u), group_index(id) < params.groups);
+    # endif
+}
+
 fn quotient(index: u32, axis: vec4<u32>) -> u32 {
     # if int64
     return u32((u64(index) * u64(axis.z)) >> axis.w);
@@ -48,6 +66,13 @@ fn quotient(index: u32, axis: vec4<u32>) -> u32 {
 }
 
 # include "math.wgsl"
+# from "halves.wgsl" import read_half, write_half
+
+// The index of the unit that holds element `e` of a located pack: where its run starts, and how far into the run it is.
+# macro unit_at(x, e, step)
+{%- set run, within = e // x.run, e % x.run // x.unit -%}
+(origin + places[{{ run }}]) / {{ x.unit }}u + {{ within }}u{{ step -}}
+# endmacro
 
 # for x in operands
 # set i = loop.index0
@@ -74,13 +99,15 @@ fn {{ span.name }}{{ i }}(index: u32) -> u32 {
 }
 # endfor
 
-# set halves = x.stored == "f16" and x.unit > 1
+# set element = none if x.buffer is none else buffers[x.buffer].element
+# set word_halves = x.stored == "f16" and x.unit > 1
+# set single_halves = x.stored == "f16" and x.unit == 1
 # set runs = x.width // x.run
 # set places = "array<u32, " ~ runs ~ ">"
 # if not x.whole_pack
 // Past the end of the range it repeats the last run.
 fn locate{{ i }}(index: u32) -> {{ places }} {
-    let last = params.{{ x.along }}_count - {{ x.run }}u;
+    let last = params.{{ x.count }} - {{ x.run }}u;
     return {{ places }}({% for run in range(runs) %}{{ along }}(min(index + {{ run * x.run // x.chunk * x.spread + run * x.run % x.chunk }}u, last)), {% endfor %});
 }
 
@@ -89,33 +116,40 @@ fn locate{{ i }}(index: u32) -> {{ places }} {
 fn store{{ i }}(origin: u32, places: {{ places }}, index: u32, pack: {{ pack }}) {
     # for e in range(0, x.width, x.unit)
     # if x.overhangs and e % x.run == 0
-    if index + {{ e // x.chunk * x.spread + e % x.chunk }}u >= params.{{ x.along }}_count { return; }
+    if index + {{ e // x.chunk * x.spread + e % x.chunk }}u >= params.{{ x.count }} { return; }
     # endif
-    {{ data }}[(origin + places[{{ e // x.run }}]) / {{ x.unit }}u + {{ e % x.run // x.unit }}u{{ step }}] = {{ buffers[x.buffer].element }}(
-        # for part in range(e, e + x.unit, 2 if x.paired or halves else 1)
-        # if halves
+    # if single_halves
+    {{ write_half(data, element, unit_at(x, e, step), "pack[%d]" | format(e)) }}
+    # else
+    {{ data }}[{{ unit_at(x, e, step) }}] = {{ element }}(
+        # for part in range(e, e + x.unit, 2 if x.paired or word_halves else 1)
+        # if word_halves
         pack2x16float(vec2(round_to_half(pack[{{ part }}]), round_to_half(pack[{{ part + 1 }}]))),
         # elif x.paired
         u64(bitcast<u32>(pack[{{ part }}])) | (u64(bitcast<u32>(pack[{{ part + 1 }}])) << 32u),
-        # elif x.stored == "f16"
-        round_to_half(pack[{{ part }}]),
         # else
         pack[{{ part }}],
         # endif
         # endfor
     );
+    # endif
     # endfor
 }
 # else
 fn load{{ i }}(origin: u32, places: {{ places }}) -> {{ pack }} {
     # set reach = x.run if x.spacing == "same" else x.unit
     # for e in range(0, x.width, reach)
-    # set place = "(origin + places[%d]) / %du + %du%s" | format(e // x.run, x.unit, e % x.run // x.unit, step)
-    let unit{{ e // reach }} = {{ place if x.buffer is none else data ~ "[" ~ place ~ "]" }};
+    # if x.buffer is none
+    let unit{{ e // reach }} = {{ unit_at(x, e, step) }};
+    # elif single_halves
+    let unit{{ e // reach }} = {{ read_half(data, element, unit_at(x, e, step)) }};
+    # else
+    let unit{{ e // reach }} = {{ data }}[{{ unit_at(x, e, step) }}];
+    # endif
     # endfor
     return {{ pack }}(
         # for e in range(x.width)
-        # if halves
+        # if word_halves
         unpack2x16float(unit{{ e // reach }}{% if x.unit > 2 %}[{{ e % reach // 2 }}]{% endif %})[{{ e % 2 }}],
         # elif x.paired
         bitcast<{{ x.computed }}>(u32(unit{{ e // reach }}{% if x.unit > 2 %}[{{ e % reach // 2 }}]{% endif %} >> {{ e % 2 * 32 }}u)),

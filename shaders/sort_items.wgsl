@@ -13,7 +13,7 @@ fn precedes(a: Item, b: Item) -> bool { return (a.x < b.x) | ((a.x == b.x) & (a.
 
 # if FIRST or LAST
 fn element(row: u32, index: u32) -> Element {
-    return x[params.x_start + row * params.row_stride + index * params.stride];
+    return read_x(params.x_start + row * params.row_stride + index * params.stride);
 }
 # endif
 
@@ -22,7 +22,7 @@ fn load(row: u32, at: u32) -> Item {
     return items[params.items_start / 2u + row * params.len + at];
     # elif FLOATS
     // Integers in the floats' order, with one zero, and one NaN above infinity.
-    let bits = bitcast<i32>(f32(element(row, at)));
+    let bits = bitcast<i32>(element(row, at));
     let size = bits & 0x7fffffff;
     let key = select(select(size, -size, bits < 0), 0x7fffffff, size > 0x7f800000);
     return Item(key ^ bitcast<i32>(params.flip), i32(at));
@@ -37,7 +37,7 @@ fn store(row: u32, at: u32, item: Item) {
     if at >= params.result_len { return; }
     let place = row * params.result_len + at;
     # if LAST
-    values[params.values_start + place] = element(row, u32(item.y));
+    write_values(params.values_start + place, element(row, u32(item.y)));
     indices[params.indices_start + place] = item.y;
     # else
     results[params.results_start / 2u + place] = item;

@@ -6,7 +6,19 @@ const ROUND = ROOM / 2u;
 
 var<workgroup> held: array<Item, ROOM>;
 var<workgroup> filled: atomic<u32>;
-var<workgroup> agreed: u32;
+
+// Metal has dropped the barrier between one invocation's plain write and the others' reads. So the count is atomic,
+// every invocation stores it, and only a compiler that insists is told that it is uniform.
+fn agreed_count() -> u32 {
+    # if CHECKS_UNIFORMITY
+    return workgroupUniformLoad(&filled);
+    # else
+    workgroupBarrier();
+    let count = atomicLoad(&filled);
+    workgroupBarrier();
+    return count;
+    # endif
+}
 
 // A bitonic network over the first `count` items, with NOTHING after them up to a power of two.
 fn sort_held(count: u32, local: u32) {
@@ -41,7 +53,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
 
     var bar = NOTHING;
     var count = 0u;
-    if local == 0u { atomicStore(&filled, 0u); }
+    atomicStore(&filled, 0u);
     workgroupBarrier();
     for (var start = run * params.run; start < end; start += ROUND) {
         for (var turn = 0u; turn < ROUND / THREADS; turn++) {
@@ -49,9 +61,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
             let item = load(row, min(at, end - 1u));
             if (at < end) & precedes(item, bar) { held[atomicAdd(&filled, 1u)] = item; }
         }
-        workgroupBarrier();
-        if local == 0u { agreed = atomicLoad(&filled); }
-        count = workgroupUniformLoad(&agreed);
+        count = agreed_count();
         // Until there is a bar, an early sort of few items saves a later one of many.
         let is_crowded = count > ROUND || (start == run * params.run && count >= 2u * params.keep);
         if is_crowded || start + ROUND >= end {
@@ -60,7 +70,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
                 count = params.keep;
                 bar = held[count - 1u];
             }
-            if local == 0u { atomicStore(&filled, count); }
+            atomicStore(&filled, count);
             workgroupBarrier();
         }
     }

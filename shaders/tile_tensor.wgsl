@@ -9,55 +9,65 @@ alias AFragment = {{ matrix }}<f16, A>;
 alias BFragment = {{ matrix }}<f16, B>;
 
 const BLOCK = vec2(TILE_ROWS / DOWN, TILE_COLUMNS / ACROSS);
-// Factors keep the layout that they have in memory. A spare pack after each line spreads the lines over the banks.
-const A_PITCH = select(TILE_ROWS, DEPTH, A_ALONG_TERMS) + PACK;
-const B_PITCH = select(TILE_COLUMNS, DEPTH, B_ALONG_TERMS) + PACK;
-const A_LEN = select(DEPTH, TILE_ROWS, A_ALONG_TERMS) * A_PITCH;
-const B_LEN = select(DEPTH, TILE_COLUMNS, B_ALONG_TERMS) * B_PITCH;
+// Factors keep the layout that they have in memory, unless the tile TURNS them to lie along the terms. A spare pack
+// after each line spreads the lines over the banks.
+const A_BY_TERMS = A_ALONG_TERMS || TURNS;
+const B_BY_TERMS = B_ALONG_TERMS || TURNS;
+const A_PITCH = select(TILE_ROWS, DEPTH, A_BY_TERMS) + PACK;
+const B_PITCH = select(TILE_COLUMNS, DEPTH, B_BY_TERMS) + PACK;
+const A_LEN = select(DEPTH, TILE_ROWS, A_BY_TERMS) * A_PITCH;
+const B_LEN = select(DEPTH, TILE_COLUMNS, B_BY_TERMS) * B_PITCH;
 // Sums leave through a strip for each subgroup, SIDE high and STRIP wide.
 const STRIP_QUADS = SIDE * STRIP / 4u;
 
 // Fragments must begin at multiples of 16 bytes, so every array in workgroup memory is a multiple of that.
+# set unit = 1 if SCALAR_FRAGMENTS else 2 if TURNS else 4
+# set Unit = "f16" if unit == 1 else "vec%d<f16>" | format(unit)
+const UNIT = {{ unit }}u;
+var<workgroup> a_tile: array<{{ Unit }}, COPIES * A_LEN / UNIT>;
+var<workgroup> b_tile: array<{{ Unit }}, COPIES * B_LEN / UNIT>;
 # if SCALAR_FRAGMENTS
-const UNIT = 1u;
-var<workgroup> a_tile: array<f16, COPIES * A_LEN>;
-var<workgroup> b_tile: array<f16, COPIES * B_LEN>;
+const SUM_UNIT = 1u;
 var<workgroup> strips: array<f32, DOWN * ACROSS * STRIP_QUADS * 4u>;
 
 fn strip_quad(at: u32) -> vec4<f32> {
     return vec4(strips[4u * at], strips[4u * at + 1u], strips[4u * at + 2u], strips[4u * at + 3u]);
 }
 # else
-const UNIT = 4u;
-var<workgroup> a_tile: array<vec4<f16>, COPIES * A_LEN / 4u>;
-var<workgroup> b_tile: array<vec4<f16>, COPIES * B_LEN / 4u>;
+const SUM_UNIT = 4u;
 var<workgroup> strips: array<vec4<f32>, DOWN * ACROSS * STRIP_QUADS>;
 
 fn strip_quad(at: u32) -> vec4<f32> { return strips[at]; }
 # endif
 
-# for x, X, by_rows in [("a", "A", A_ALONG_TERMS), ("b", "B", not B_ALONG_TERMS)]
+# for x, X, by_rows in [("a", "A", A_ALONG_TERMS or TURNS), ("b", "B", not (B_ALONG_TERMS or TURNS))]
 // The unit that holds a place along the side and along the terms.
 fn {{ x }}_unit(copy: u32, place: vec2<u32>) -> u32 {
-    let line = select(place.yx, place, {{ X }}_ALONG_TERMS);
+    let line = select(place.yx, place, {{ X }}_BY_TERMS);
     return copy * ({{ X }}_LEN / UNIT) + line.x * ({{ X }}_PITCH / UNIT) + line.y / UNIT;
 }
 
 fn put_{{ x }}(copy: u32, place: vec2<u32>, pack: Pack) {
     let at = {{ x }}_unit(copy, place);
-    let low = bitcast<vec4<f16>>(pack.xy);
-    let high = bitcast<vec4<f16>>(pack.zw);
-    # if SCALAR_FRAGMENTS
-    for (var i = 0u; i < 4u; i++) {
-        {{ x }}_tile[at + i] = low[i];
-        {{ x }}_tile[at + 4u + i] = high[i];
-    }
-    # else
-    {{ x }}_tile[at] = low;
-    {{ x }}_tile[at + 1u] = high;
-    # endif
+    let quads = array(bitcast<vec4<f16>>(pack.xy), bitcast<vec4<f16>>(pack.zw));
+    # for e in range(0, 8, unit)
+    {{ x }}_tile[at + {{ e // unit }}u] = quads[{{ e // 4 }}].{{ "xyzw"[e % 4 : e % 4 + unit] }};
+    # endfor
 }
 
+# if TURNS
+// The packs of two neighbouring terms, as a pair of terms in each of eight lines.
+fn put_turned_{{ x }}(copy: u32, place: vec2<u32>, first: Pack, second: Pack) {
+    let at = {{ x }}_unit(copy, place);
+    for (var word = 0u; word < 4u; word++) {
+        let one = bitcast<vec2<f16>>(first[word]);
+        let other = bitcast<vec2<f16>>(second[word]);
+        {{ x }}_tile[at + 2u * word * ({{ X }}_PITCH / UNIT)] = vec2(one.x, other.x);
+        {{ x }}_tile[at + (2u * word + 1u) * ({{ X }}_PITCH / UNIT)] = vec2(one.y, other.y);
+    }
+}
+
+# endif
 fn {{ x }}_fragment(copy: u32, place: vec2<u32>) -> {{ X }}Fragment {
     return coopLoad{{ "T" if by_rows }}<{{ X }}Fragment>(&{{ x }}_tile[{{ x }}_unit(copy, place)], {{ X }}_PITCH / UNIT);
 }
@@ -83,8 +93,8 @@ fn multiply_step(copy: u32, thread: u32, subgroup: u32) {
 
 fn put_sum(sum: Sum, subgroup: u32, column: u32) {
     // naga needs a store's arguments to have names.
-    let to = &strips[(subgroup * STRIP_QUADS * 4u + column) / UNIT];
-    let pitch = STRIP / UNIT;
+    let to = &strips[(subgroup * STRIP_QUADS * 4u + column) / SUM_UNIT];
+    let pitch = STRIP / SUM_UNIT;
     coopStoreT(sum, to, pitch);
 }
 

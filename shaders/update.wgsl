@@ -57,18 +57,18 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         for (var turn = 0u; turn < TURNS; turn++) {
             let at = ((group - first) * TURNS + turn) * THREADS + local;
             if at >= params.len{{ i }} { break; }
-            var old = State(f32(value{{ i }}[at]), 0.0, 0.0);
+            var old = State(read_value{{ i }}(at), 0.0, 0.0);
             # for moment in ["mean", "square"][:MOMENTS]
             old.{{ moment }} = {{ moment }}{{ i }}[at];
             # endfor
-            let raw = f32(gradient{{ i }}[params.gradient{{ i }}_start + at]);
+            let raw = read_gradient{{ i }}(params.gradient{{ i }}_start + at);
             let next = moved(old, raw, params.rate{{ i }}, params.decay{{ i }}, step);
-            value{{ i }}[at] = {{ "to_half(next.value)" if HALVES else "next.value" }};
+            write_value{{ i }}(at, next.value);
             # for moment in ["mean", "square"][:MOMENTS]
             {{ moment }}{{ i }}[at] = next.{{ moment }};
             # endfor
             # if COPIES
-            copy{{ i }}[at] = to_half(next.value);
+            write_copy{{ i }}(at, next.value);
             # endif
         }
         return;

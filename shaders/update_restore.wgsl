@@ -5,6 +5,6 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     if overflowed[params.overflowed_start] == 0 { return; }
     let at = group_index(id) * THREADS + local;
     # for i in range(TENSORS)
-    if at < params.len{{ i }} { value{{ i }}[at] = copy{{ i }}[params.copy{{ i }}_start + at]; }
+    if at < params.len{{ i }} { write_value{{ i }}(at, read_copy{{ i }}(params.copy{{ i }}_start + at)); }
     # endfor
 }

@@ -14,7 +14,7 @@ fn own_sum(group: u32, local: u32) -> f32 {
         for (var turn = 0u; turn < TURNS; turn++) {
             let at = ((group - first) * TURNS + turn) * THREADS + local;
             if at >= params.len{{ i }} { break; }
-            let term = f32(gradient{{ i }}[params.gradient{{ i }}_start + at]) * scale;
+            let term = read_gradient{{ i }}(params.gradient{{ i }}_start + at) * scale;
             sum += term * term;
         }
         return sum;

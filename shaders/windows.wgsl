@@ -67,5 +67,3 @@ fn tap_number(phase: Phase, tap: vec2<u32>) -> u32 {
     let place = phase.first_tap + tap * phase.tap_step;
     return place.x * params.taps_across + place.y;
 }
-
-fn rounded(sum: f32) -> Result { return Result({{ "round_to_half(sum)" if Result == "f16" else "sum" }}); }

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use crate::cpu::{self, Cpu};
 use crate::error::ensure;
+pub use crate::gpu::Ending;
 use crate::gpu::{self, Gpu};
-use crate::kernel::{FusionLimits, Kernel, Slot};
+use crate::kernel::{Bundle, FusionLimits, Kernel, Slot};
 use crate::profile::Profile;
 use crate::verdict::Verdict;
 use crate::{Counters, DType, Error, Result};
@@ -24,14 +25,6 @@ pub enum Storage {
 pub enum Compiled {
     Gpu(gpu::Dispatches),
     Cpu(Vec<cpu::Task>),
-}
-
-/// What becomes of a plan's last batch.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    Submit,
-    /// It waits for the read that follows, so that one submit serves both.
-    HoldForRead,
 }
 
 /// The profile, and the batches of a GPU that are yet to be added to it.
@@ -80,7 +73,6 @@ impl Backend {
     pub fn check_fits(&self, len: usize, dtype: DType) -> Result<()> {
         let Self::Gpu(gpu) = self else { return Ok(()) };
         let (bytes, limit) = (len as u64 * dtype.bytes(), gpu.hardware().can.buffer_bytes);
-        ensure!(dtype != DType::F16 || gpu.hardware().can.f16, "{} has no f16; use f32", gpu.info());
         ensure!(
             bytes <= limit,
             "{len} elements take {bytes} bytes, past this device's limit of {limit} for one tensor"
@@ -108,23 +100,26 @@ impl Backend {
         on_either!(Self, self, |device| device.fusion_limits())
     }
 
-    /// Cuts a kernel into those that this device can run, perhaps with new slots between them.
-    pub fn fit(&self, kernel: Kernel, slots: &mut Vec<Slot>) -> Vec<Kernel> {
-        on_either!(Self, self, |device| device.fit(kernel, slots))
+    /// Cuts kernels into those that this device can run, perhaps with new slots between them, and bundles small ones.
+    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Vec<Bundle> {
+        match self {
+            Self::Gpu(gpu) => gpu.fit(kernels, slots),
+            Self::Cpu(cpu) => kernels.into_iter().flat_map(|kernel| cpu.fit(kernel, slots)).map(|x| vec![x]).collect(),
+        }
     }
 
-    pub fn compile(&self, kernels: &[Kernel]) -> Result<Compiled> {
+    pub fn compile(&self, bundles: &[Bundle]) -> Result<Compiled> {
         Ok(match self {
-            Self::Gpu(gpu) => Compiled::Gpu(gpu.compile(kernels)?),
-            Self::Cpu(_) => Compiled::Cpu(kernels.iter().map(cpu::Task::new).collect()),
+            Self::Gpu(gpu) => Compiled::Gpu(gpu.compile(bundles)?),
+            Self::Cpu(_) => Compiled::Cpu(bundles.iter().flatten().map(cpu::Task::new).collect()),
         })
     }
 
-    /// Runs something that allocates, and again if memory ran out while the driver still held discarded buffers.
+    /// Runs something that allocates, and again if memory ran out while the pool or the driver held spare buffers.
     pub fn with_room<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
         match (attempt(), self) {
             (Err(Error::OutOfMemory { .. }), Self::Gpu(gpu)) => {
-                gpu.release_dropped_buffers();
+                gpu.trim();
                 attempt()
             }
             (outcome, _) => outcome,

@@ -1,6 +1,5 @@
 //! The public handle on a GPU or the CPU.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::backend::{Backend, Ending, Storage};
 use crate::cpu::Cpu;
-use crate::gpu::{self, AdapterInfo, ForeignBuffer, ForeignDevice, ForeignQueue, Gpu};
+use crate::gpu::{self, AdapterInfo, ForeignBuffer, ForeignDevice, ForeignQueue, Gpu, Tile};
 use crate::graph::{Node, Stored};
 use crate::kernel::math::mix;
 use crate::plan::Evaluator;
@@ -32,8 +31,6 @@ struct Inner {
     evaluator: Evaluator,
     /// The seed, and the number of draws since it was set.
     random: Mutex<[u64; 2]>,
-    /// Whether each family that has been tried on tensor cores was right.
-    proofs: Option<Mutex<BTreeMap<&'static str, bool>>>,
 }
 
 impl Device {
@@ -83,7 +80,7 @@ impl Device {
         self.backend().gpu().ok().map(Gpu::info)
     }
 
-    /// Whether tensors of `dtype` can live here. Only `F16` may be missing.
+    /// Whether tensors of `dtype` can live here. Every type can: where shaders lack f16, halves are packed in words.
     pub fn supports(&self, dtype: DType) -> bool {
         self.backend().check_fits(1, dtype).is_ok()
     }
@@ -135,7 +132,7 @@ impl Device {
 
     fn on(backend: Backend, options: &DeviceOptions) -> Self {
         let evaluator = Evaluator::new(backend, options);
-        Self(Arc::new(Inner { evaluator, random: Mutex::default(), proofs: Some(Mutex::default()) }))
+        Self(Arc::new(Inner { evaluator, random: Mutex::default() }))
     }
 
     pub(crate) fn next_random_key(&self) -> u64 {
@@ -157,19 +154,8 @@ impl Device {
     }
 
     /// A device on the same adapter, for trying a family of shaders out. It takes every proof as given.
-    pub(crate) fn sibling(&self) -> Result<Self> {
-        let evaluator = Evaluator::new(Backend::Gpu(Box::new(self.backend().gpu()?.sibling()?)), &DeviceOptions::new());
-        Ok(Self(Arc::new(Inner { evaluator, random: Mutex::default(), proofs: None })))
-    }
-
-    /// The outcome of `prove` at a family's first use.
-    pub(crate) fn proof(&self, family: &'static str, prove: impl FnOnce() -> bool) -> bool {
-        let Some(proofs) = &self.0.proofs else { return true };
-        let known = proofs.lock().get(family).copied();
-        known.unwrap_or_else(|| {
-            let outcome = prove();
-            *proofs.lock().entry(family).or_insert(outcome)
-        })
+    pub(crate) fn sibling(&self, only_tile: Option<Tile>) -> Result<Self> {
+        Ok(Self::on(Backend::Gpu(Box::new(self.backend().gpu()?.sibling(only_tile)?)), &DeviceOptions::new()))
     }
 
     pub(crate) fn failures(&self) -> u64 {

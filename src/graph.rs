@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::panic::Location;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -33,6 +33,7 @@ pub enum Op {
         rank: usize,
     },
     /// Sums the product of two inputs over the last `rank` axes: a matmul, or a convolution on a view of windows.
+    /// Further pairs of inputs, whose one last axis may have another size, add their products to the same sums.
     Contract {
         rank: usize,
     },
@@ -97,6 +98,8 @@ pub struct Node {
     /// A copy of small integer uploads, so that indices are checked without a readback.
     pub host_copy: Option<Box<[i32]>>,
     pub launch: OnceLock<Box<LaunchCall>>,
+    /// A note for the planner, which would otherwise keep a hash table of a step's thousands of nodes.
+    pub found_at: AtomicU32,
     state: Mutex<State>,
 }
 
@@ -128,7 +131,15 @@ impl Node {
     fn new(dtype: DType, len: usize, host_copy: Option<Box<[i32]>>, state: State) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Arc::new(Self { id, dtype, len, host_copy, launch: OnceLock::new(), state: Mutex::new(state) })
+        Arc::new(Self {
+            id,
+            dtype,
+            len,
+            host_copy,
+            launch: OnceLock::new(),
+            found_at: AtomicU32::new(0),
+            state: Mutex::new(state),
+        })
     }
 
     pub fn stored(stored: Stored, dtype: DType, len: usize, host_copy: Option<Box<[i32]>>) -> Arc<Self> {

@@ -7,11 +7,18 @@ pub type Strides = SmallVec<[i64; 4]>;
 
 /// Element `[i, j, …]` lies at `offset + i * strides[0] + j * strides[1] + …`.
 /// A stride of 0 broadcasts, and a negative one flips.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub shape: Shape,
     pub strides: Strides,
     pub offset: i64,
+}
+
+// A step clones tens of thousands, and a small vector's own clone goes element by element.
+impl Clone for Layout {
+    fn clone(&self) -> Self {
+        Self { shape: Shape::from_slice(&self.shape), strides: Strides::from_slice(&self.strides), offset: self.offset }
+    }
 }
 
 impl Layout {
@@ -32,8 +39,12 @@ impl Layout {
     }
 
     pub fn from_dims(dims: impl IntoIterator<Item = (usize, i64)>, offset: i64) -> Self {
-        let (shape, strides) = dims.into_iter().unzip();
-        Self { shape, strides, offset }
+        let mut layout = Self { shape: Shape::new(), strides: Strides::new(), offset };
+        for (size, stride) in dims {
+            layout.shape.push(size);
+            layout.strides.push(stride);
+        }
+        layout
     }
 
     /// The size and stride of each axis.
@@ -62,11 +73,14 @@ impl Layout {
 
     /// Whether this reaches every element of a buffer of `len`, perhaps permuted or broadcast.
     pub fn covers(&self, len: usize) -> bool {
-        if self.is_whole(len) {
-            return true;
+        let moving = self.dims().filter(|&(size, stride)| size != 1 && stride != 0);
+        // From the fastest axis up, each must begin where the last ends.
+        let mut reach = 1;
+        for _ in moving.clone() {
+            let Some((size, _)) = moving.clone().find(|&(_, stride)| stride == reach as i64) else { return false };
+            reach = size.saturating_mul(reach);
         }
-        let moving = self.permute(&self.axes_by_stride());
-        Self::from_dims(moving.dims().filter(|&(_, stride)| stride != 0), self.offset).is_whole(len)
+        self.offset == 0 && reach == len
     }
 
     /// The axes from the slowest in memory to the fastest.

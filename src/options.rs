@@ -18,7 +18,7 @@ pub struct DeviceOptions {
     pub(crate) memory_budget: Option<u64>,
     pub(crate) pool_limit: Option<u64>,
     pub(crate) policy: Option<AdapterClass>,
-    pub(crate) dry_run: Option<AdapterClass>,
+    pub(crate) dry_run: Option<DryRun>,
     pub(crate) tiling: Option<Tiling>,
     pub(crate) tuning_file: Option<PathBuf>,
     pub(crate) unfused: bool,
@@ -42,6 +42,13 @@ pub(crate) enum AdapterChoice {
     Best,
     Index(usize),
     Name(String),
+}
+
+/// What a device that computes nothing stands in for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum DryRun {
+    Class(AdapterClass),
+    Adapter,
 }
 
 /// The shape of the kernels, which otherwise follows the kind of adapter.
@@ -71,6 +78,7 @@ impl DeviceOptions {
     }
 
     /// Refuses, with [`Error::OutOfMemory`](crate::Error::OutOfMemory), to hold more than `bytes` of tensors.
+    /// On a software adapter the default is the memory that the process may have when the device is opened.
     pub fn memory_budget(self, bytes: u64) -> Self {
         Self { memory_budget: Some(bytes), ..self }
     }
@@ -96,7 +104,13 @@ impl DeviceOptions {
     /// # Ok::<(), tilegrad::Error>(())
     /// ```
     pub fn dry_run(self, class: AdapterClass) -> Self {
-        Self { dry_run: Some(class), ..self }
+        Self { dry_run: Some(DryRun::Class(class)), ..self }
+    }
+
+    /// A [`dry_run`](Self::dry_run) on the adapter that these options pick, with its own limits and policy. Its driver
+    /// builds every pipeline, those on tensor cores included; buffers are stand-ins, and nothing is computed.
+    pub fn dry_run_on_adapter(self) -> Self {
+        Self { dry_run: Some(DryRun::Adapter), ..self }
     }
 
     /// Uses the given kernel shapes whatever the adapter, for products of every size, and ignores the tuning file.

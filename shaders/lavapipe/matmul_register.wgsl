@@ -7,6 +7,7 @@
 // have names and not places in an array, which would double the time of a short product. The loop tests at its end,
 // which takes a quarter of a `for` loop's time.
 # include "matmul.wgsl"
+# set k = parts[0].k
 # set number = operands[0].computed
 # set a, b = k.a, 1 - k.a
 # set a_along_k, b_along_k = operands[a].along == "k", operands[b].along == "k"

@@ -1,6 +1,7 @@
 //! The gradients that a backward pass gives. What optimisers do with them is in `optim`.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
@@ -24,41 +25,42 @@ pub type ByLeaf = BTreeMap<u64, Tensor>;
 #[derive(Debug, Default)]
 #[must_use = "gradients change nothing until an optimiser takes them"]
 pub struct Gradients {
-    pub(crate) by_leaf: ByLeaf,
+    /// Empty while they are `factored`.
+    by_leaf: OnceLock<ByLeaf>,
     /// Evaluated with the update, so that reading a loss afterwards reruns nothing.
     pub(crate) losses: Vec<Tensor>,
     /// Set by a loss scaler: whether the step must change nothing.
     pub(crate) overflowed: Option<Tensor>,
-    /// Dropped once a gradient is handed out, or else each would be stored in both forms.
-    pub(crate) factored: Mutex<Option<Factored>>,
+    /// Multiplied out once a gradient is handed out, or else each would be stored in both forms.
+    factored: Mutex<Option<Factored>>,
     /// Of the parameters' gradients, once it has been asked for.
     pub(crate) norm: Mutex<Option<Tensor>>,
     /// What the forward passes have moved, until a step takes them.
     pub(crate) statistics: Mutex<Vec<Statistic>>,
 }
 
-/// The same gradients as products that are yet to be taken. Norms and updates multiply as they read, so unscaling
+/// Gradients as products that are yet to be taken. Norms and updates multiply as they read, so unscaling
 /// and clipping cost no pass over memory.
 #[derive(Clone, Debug)]
-pub struct Factored {
-    pub raw: ByLeaf,
+struct Factored {
+    raw: ByLeaf,
     /// An f32 scalar.
-    pub factor: Tensor,
+    factor: Tensor,
 }
 
 impl Gradients {
     pub(super) fn new(by_leaf: ByLeaf, loss: Tensor, statistics: Vec<Statistic>) -> Self {
-        Self { by_leaf, losses: vec![loss], statistics: Mutex::new(statistics), ..Self::default() }
+        Self { by_leaf: by_leaf.into(), losses: vec![loss], statistics: Mutex::new(statistics), ..Self::default() }
     }
 
     /// The gradient of a parameter, if the loss depends on it.
     pub fn get(&self, param: &Param) -> Option<&Tensor> {
-        self.hand_out(param.id())
+        self.by_leaf().get(&param.id())
     }
 
     /// The gradient of a tensor from [`with_grad`](Tensor::with_grad), if the loss depends on it.
     pub fn wrt(&self, leaf: &Tensor) -> Option<&Tensor> {
-        self.hand_out(leaf.step()?.id)
+        self.by_leaf().get(&leaf.step()?.id)
     }
 
     /// Replaces the gradient of a parameter. It must have the parameter's shape, dtype and device.
@@ -70,25 +72,42 @@ impl Gradients {
 
     /// The gradients, for a change that outdates what was worked out from them.
     pub(crate) fn changed(&mut self) -> &mut ByLeaf {
-        (*self.factored.get_mut(), *self.norm.get_mut()) = (None, None);
-        &mut self.by_leaf
+        self.by_leaf();
+        *self.norm.get_mut() = None;
+        self.by_leaf.get_mut().expect("it has just been filled")
     }
 
-    fn hand_out(&self, id: u64) -> Option<&Tensor> {
-        *self.factored.lock() = None;
-        self.by_leaf.get(&id)
+    pub(crate) fn by_leaf(&self) -> &ByLeaf {
+        let multiply_out =
+            |Factored { raw, factor }| raw.into_iter().map(|(id, raw)| (id, raw.times(&factor))).collect();
+        self.by_leaf.get_or_init(|| self.factored.lock().take().map(multiply_out).unwrap_or_default())
+    }
+
+    /// The gradients, and what they are still to be multiplied by.
+    pub(crate) fn raw_and_factor(&self) -> (ByLeaf, Option<Tensor>) {
+        let factored = self.factored.lock().clone();
+        factored.map_or_else(|| (self.by_leaf().clone(), None), |Factored { raw, factor }| (raw, Some(factor)))
+    }
+
+    pub(crate) fn set_raw_and_factor(&mut self, raw: ByLeaf, factor: Option<Tensor>) {
+        (self.by_leaf, *self.factored.get_mut()) = match factor {
+            Some(factor) => (OnceLock::new(), Some(Factored { raw, factor })),
+            None => (raw.into(), None),
+        };
     }
 }
 
 impl Clone for Gradients {
     fn clone(&self) -> Self {
-        Self {
-            by_leaf: self.by_leaf.clone(),
+        let (raw, factor) = self.raw_and_factor();
+        let mut clone = Self {
             losses: self.losses.clone(),
             overflowed: self.overflowed.clone(),
-            factored: Mutex::new(self.factored.lock().clone()),
             norm: Mutex::new(self.norm.lock().clone()),
             statistics: Mutex::new(self.statistics.lock().clone()),
-        }
+            ..Self::default()
+        };
+        clone.set_raw_and_factor(raw, factor);
+        clone
     }
 }

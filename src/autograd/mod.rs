@@ -16,7 +16,6 @@ mod walk;
 pub use check::gradcheck;
 pub use extend::{checkpoint, custom_gradient};
 pub use gradients::Gradients;
-pub(crate) use gradients::{ByLeaf, Factored};
 pub use param::Param;
 pub(crate) use param::{Statistic, eval_with_state, undo_updates};
 pub(crate) use rollback::Rollback;

@@ -6,8 +6,12 @@ use crate::graph::View;
 use crate::kernel::Reduction;
 use crate::layout::{Layout, broadcast_axes, broadcast_shapes, count};
 use crate::tensor::call::{check_anomaly, is_detecting};
+use crate::tensor::products::{Factors, sum_of_products};
 use crate::tensor::tape::{Contribution, Record, Rule, Step};
 use crate::{Result, Tensor};
+
+/// The most products that one pass adds up. Each keeps its factors alive until then.
+const MOST_PRODUCTS: usize = 6;
 
 /// Gradients for regions of a tensor's row-major elements.
 type Parts = Vec<(Layout, Tensor)>;
@@ -19,6 +23,8 @@ pub struct Sum {
     parts: Parts,
     /// The elements of all the parts.
     waiting: usize,
+    /// They wait for others to share a pass with.
+    products: Vec<Factors>,
 }
 
 impl Sum {
@@ -35,6 +41,13 @@ impl Sum {
                     None => gradient,
                 });
             }
+            Contribution::Products(pairs) => {
+                let other_type = self.products.first().is_some_and(|first| first[0].dtype() != pairs[0][0].dtype());
+                if other_type || self.products.len() + pairs.len() > MOST_PRODUCTS {
+                    self.multiply(step)?;
+                }
+                self.products.extend(pairs);
+            }
             Contribution::Part(region, gradient) => {
                 self.waiting += gradient.len();
                 self.parts.push((region, gradient));
@@ -50,6 +63,15 @@ impl Sum {
         Ok(())
     }
 
+    /// Adds the products that are waiting to the whole.
+    fn multiply(&mut self, step: &Step) -> Result<()> {
+        if self.products.is_empty() {
+            return Ok(());
+        }
+        let sum = sum_of_products(&std::mem::take(&mut self.products), step.dtype)?;
+        self.add(step, Contribution::Whole(sum.reshaped(&step.shape)?))
+    }
+
     /// [`add`](Self::add) for a contribution that a rule made of `dy`. Under anomaly detection it must be no worse.
     pub fn add_checked(&mut self, step: &Step, contribution: Contribution, dy: &Tensor) -> Result<()> {
         if !is_detecting() {
@@ -58,12 +80,13 @@ impl Sum {
         let earlier = std::mem::take(self).total(step)?;
         *self = Self::of(earlier.clone());
         self.add(step, contribution)?;
+        self.multiply(step)?;
         self.whole.iter().try_for_each(|sum| check_anomaly("the gradient of ", &[dy, &earlier], sum))
     }
 
     /// If this is the gradient of a view and has only parts: the view's input, and the same parts as regions of that.
     pub fn parts_of_input<'a>(&self, record: &'a Record) -> Option<(&'a Step, Parts)> {
-        if self.whole.is_some() {
+        if self.whole.is_some() || !self.products.is_empty() {
             return None;
         }
         let input = record.inputs.first()?.step.as_deref()?;
@@ -77,7 +100,8 @@ impl Sum {
         Some((input, moved.collect::<Option<_>>()?))
     }
 
-    pub fn total(self, step: &Step) -> Result<Tensor> {
+    pub fn total(mut self, step: &Step) -> Result<Tensor> {
+        self.multiply(step)?;
         let Self { whole, parts, .. } = self;
         let tiled = whole.is_none() && tile(parts.iter().map(|(region, _)| region), count(&step.shape));
         if tiled && let Some(whole) = already_joined(&parts, step) {

@@ -59,7 +59,7 @@ impl Task {
             Body::Matmul(_) if dots::suits(kernel) => Work::Dots(Box::new(dots::Dots::new(kernel))),
             Body::Matmul(_) => Work::Matmul(Box::new(matmul::Matmul::new(kernel))),
             Body::Gather(_) | Body::Scatter(_) | Body::Shader(_) => Work::Indexed,
-            Body::Launch(launch) => Work::Launch(launch.clone()),
+            Body::Launch(launch, _) => Work::Launch(launch.clone()),
         };
         Self { kernel: kernel.clone(), summary: kernel.summary(), work }
     }
@@ -112,11 +112,20 @@ impl Cpu {
     }
 
     pub fn fusion_limits(&self) -> FusionLimits {
-        FusionLimits { buffers: 16, ops: 48, tiny_ops: 48, epilogue_ops: 48, row_len: MAX_TERMS, row_span: i64::MAX }
+        FusionLimits {
+            buffers: 16,
+            ops: 48,
+            tiny_ops: 48,
+            epilogue_ops: 48,
+            row_len: MAX_TERMS,
+            row_span: i64::MAX,
+            small_product: 0,
+        }
     }
 
     pub fn fit(&self, kernel: Kernel, slots: &mut Vec<Slot>) -> Vec<Kernel> {
         let stages = match &kernel.body {
+            Body::Matmul(_) if !kernel.addends.is_empty() => kernel.addends_then_product(slots),
             Body::Matmul(_) if dots::suits(&kernel) && matmul::is_bare(&kernel) => return vec![kernel],
             Body::Matmul(_) if dots::suits(&kernel) => kernel.product_then_epilogue(slots),
             Body::Matmul(_) if !matmul::suits(&kernel) => vec![kernel.without_tiles()],

@@ -3,9 +3,11 @@
 //!
 //! A convolution, its transpose and its filters' gradient are each other's gradients, so all derivatives are here.
 
-use super::{Family, Launcher, hardware, proven_tensor_cores};
+use super::{Family, Launcher, hardware, is_proved};
 use crate::gpu::{Hardware, Tile};
+use crate::graph::View;
 use crate::kernel::Reduction::Sum;
+use crate::layout::Layout;
 use crate::tensor::tape::{Reads, Rule};
 use crate::{ConvOptions, DType, Device, Error, Result, Tensor, no_grad};
 
@@ -18,6 +20,7 @@ static ON_TILES: Family = Family {
 static DEPTHWISE: Family =
     Family { name: "depthwise", shader: include_str!("../../shaders/depthwise.wgsl"), is_tiled: true, on_cpu: None };
 
+const QUAD: usize = 4;
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 const CHANNELS_FIRST: [usize; 4] = [0, 3, 1, 2];
 
@@ -31,7 +34,7 @@ pub struct Convolution {
 }
 
 /// Which of the three is made from the other two, which are given in the order of input, filters and output.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wanted {
     Input,
     Filters,
@@ -41,11 +44,12 @@ pub enum Wanted {
 impl Convolution {
     /// Whether these kernels can run it. lavapipe and the CPU are faster on a padded copy.
     pub fn suits(&self, dtype: DType, device: &Device) -> bool {
+        hardware(device).is_some_and(|hardware| !hardware.policy.is_lavapipe() && self.fits(dtype, hardware))
+    }
+
+    fn fits(&self, dtype: DType, hardware: &Hardware) -> bool {
         /// The shaders' quotients, and the places in a padded image, stay below this.
         const LARGEST: usize = 1 << 20;
-        /// One dispatch cannot be cut, so a far longer one is left to the composed form.
-        const MOST_DISPATCHES: f64 = 8.0;
-        let Some(hardware) = hardware(device).filter(|hardware| !hardware.policy.is_lavapipe()) else { return false };
         let Self { input, filters, output, options } = *self;
         let fits = |shape: [usize; 4], dtype: DType| {
             let bytes = shape.iter().fold(dtype.bytes(), |bytes, &size| bytes.saturating_mul(size as u64));
@@ -59,7 +63,6 @@ impl Convolution {
             && steps.as_flattened().iter().all(|&step| step < LARGEST / 32)
             && filters[2] * filters[3] * filters[1].max(filters[0] / options.groups) <= hardware.can.loop_steps
             && self.windows().div_ceil(hardware.can.loop_steps) <= self.most_parts(hardware)
-            && self.flops() <= MOST_DISPATCHES * hardware.dispatch_cost
     }
 
     /// The filters' gradient is f32, and the others have the dtype of what is given.
@@ -68,12 +71,17 @@ impl Convolution {
         let dtype = given[0].dtype().promote(given[1].dtype());
         let [first, second] = [given[0].cast(dtype)?, given[1].cast(dtype)?];
         let (source, other) = if wanted == Wanted::Input { (second, first) } else { (first, second) };
-        // A few channels are gathered from wherever they lie.
-        let is_thin = !source.shape()[1].is_multiple_of(4) && source.layout().covers(source.view().node.len);
-        let source =
-            if is_thin { source.in_buffer()?.with_step(source.step().cloned()) } else { channels_last(&source)? };
-        let other = channels_last(&other)?;
-        let result = no_grad(|| self.launch(wanted, &source, &other, hardware))?;
+        let (source, other, result) = if self.widens_channels(wanted, dtype, hardware) {
+            no_grad(|| self.launch_widened(wanted, source, other, hardware))?
+        } else {
+            // A few channels are gathered from wherever they lie.
+            let is_thin = !source.shape()[1].is_multiple_of(4) && source.layout().covers(source.view().node.len);
+            let source =
+                if is_thin { source.in_buffer()?.with_step(source.step().cloned()) } else { channels_last(&source)? };
+            let other = channels_last(&other)?;
+            let result = no_grad(|| self.launch(wanted, &source, &other, hardware))?;
+            (source, other, result)
+        };
 
         let rule = Rule::own(Reads::Inputs, move |context| {
             let (first, second, dy) = (context.input(0)?, context.input(1)?, context.dy);
@@ -87,6 +95,44 @@ impl Convolution {
             })
         });
         Ok(result.made_by(rule, &if wanted == Wanted::Input { [&other, &source] } else { [&source, &other] }))
+    }
+
+    /// Whether to give a picture's three channels a fourth. Tensor cores would wait for halves that come one by one.
+    fn widens_channels(&self, wanted: Wanted, dtype: DType, hardware: &Hardware) -> bool {
+        let is_picture = (2..QUAD).contains(&self.input[1]) && self.options.groups == 1 && wanted != Wanted::Input;
+        is_picture && dtype == DType::F16 && hardware.tensor_cores.is_some() && self.widened().fits(dtype, hardware)
+    }
+
+    fn widened(mut self) -> Self {
+        (self.input[1], self.filters[1]) = (QUAD, QUAD);
+        self
+    }
+
+    /// The source and the other tensor as the gradients should have them, and the result.
+    fn launch_widened(
+        &self,
+        wanted: Wanted,
+        source: Tensor,
+        other: Tensor,
+        hardware: &Hardware,
+    ) -> Result<(Tensor, Tensor, Tensor)> {
+        let (channels, wide) = (self.input[1], self.widened());
+        if wanted == Wanted::Output {
+            let padded = with_four_channels(&source)?;
+            let result = wide.launch(wanted, &padded, &with_four_channels(&other)?, hardware)?;
+            return Ok((padded.narrow(1, 0, channels).with_step(source.step().cloned()), other, result));
+        }
+        // The forward pass left room for a fourth channel. What lies there only reaches gradients that are dropped.
+        let in_place = Layout { shape: wide.input[..].into(), ..source.layout().clone() };
+        let has_room = in_place.permute(&CHANNELS_LAST).is_whole(source.view().node.len);
+        let padded = match has_room {
+            true => Tensor::from_parts(View { layout: in_place, ..source.view().clone() }, source.device(), None)
+                .in_buffer()?,
+            false => with_four_channels(&source)?,
+        };
+        let other = channels_last(&other)?;
+        let result = wide.launch(wanted, &padded, &other, hardware)?.narrow(1, 0, channels);
+        Ok((source, other, result))
     }
 
     fn windows(&self) -> usize {
@@ -116,9 +162,14 @@ impl Convolution {
             true => [groups, outputs, window_len, all_windows],
             false => [groups * phases[0] * phases[1], all_windows, outputs, window_len],
         };
-        let on_tensor_cores = source.dtype() == DType::F16 && !is_depthwise;
-        let cores = on_tensor_cores.then(|| proven_tensor_cores("convolution", source.device(), gives_known_answer));
-        let tile = Tile::candidates(sizes, cores.flatten(), hardware)[0];
+        let cores = hardware.tensor_cores.filter(|_| source.dtype() == DType::F16 && !is_depthwise);
+        let is_right = |tile: &Tile| {
+            let prove = |device: &Device| gives_known_answer(wanted, device);
+            tile.tensor_cores.is_none()
+                || is_proved(format!("convolution's {wanted:?} in {tile}"), Some(*tile), source.device(), prove)
+        };
+        let tile = Some(Tile::candidates(sizes, cores, hardware)[0]).filter(is_right);
+        let tile = tile.unwrap_or_else(|| Tile::candidates(sizes, None, hardware)[0]);
         let parts = match is_depthwise {
             true => (hardware.policy.busy_invocations / (out * window_len)).min(all_windows / 16),
             false => tile.parts(sizes, hardware),
@@ -132,15 +183,14 @@ impl Convolution {
             true => (vec![parts, out, down, across, channels], DType::F32),
             false => (vec![images, height, width, groups * outputs], source.dtype()),
         };
-        let pack_if = |whole: bool, pack: usize| if whole && !is_depthwise { pack } else { 1 };
-        let source_pack = pack_if(channels.is_multiple_of(tile.pack()) && is_channels_last(source), tile.pack());
-        let other_line = if wanted == Wanted::Output { window_len } else { outputs };
-        let other_pack = pack_if(other_line.is_multiple_of(tile.pack()), tile.pack());
-        let result_pack = pack_if(sizes[2].is_multiple_of(4), 4);
+        let widest = |len: usize, most: usize| [most, 4].into_iter().find(|&x| len.is_multiple_of(x) && !is_depthwise);
+        let source_pack = widest(channels, tile.pack()).filter(|_| is_channels_last(source)).unwrap_or(1);
+        let other_pack = widest(if wanted == Wanted::Output { window_len } else { outputs }, tile.pack()).unwrap_or(1);
+        let result_pack = widest(sizes[2], 4).unwrap_or(1);
 
         let mut launcher = Launcher::new(if is_depthwise { &DEPTHWISE } else { &ON_TILES }, source.device());
         launcher.read("source", source, source_pack).read("other", other, other_pack);
-        launcher.write("result", &shape, dtype, result_pack)?.set("Result", dtype);
+        launcher.write("result", &shape, dtype, result_pack)?;
         launcher.set("TRANSPOSED", is_transposed).set("BY_FILTERS", by_filters);
         launcher
             .word("images", images)
@@ -204,11 +254,10 @@ fn unsuited() -> Error {
 
 fn item_type(dtype: DType, pack: usize) -> &'static str {
     match (dtype, pack) {
+        (_, 1) => "f32",
         (_, 8) => "vec4<u32>",
-        (DType::F16, 4) => "vec4<f16>",
-        (DType::F16, _) => "f16",
-        (_, 4) => "vec4<f32>",
-        _ => "f32",
+        (DType::F16, _) => "vec2<u32>",
+        _ => "vec4<f32>",
     }
 }
 
@@ -223,17 +272,31 @@ fn channels_last(x: &Tensor) -> Result<Tensor> {
     Ok(arranged.permuted(&CHANNELS_FIRST).with_step(x.step().cloned()))
 }
 
-/// A strided convolution of small whole numbers and both its gradients, which must equal the CPU's exactly.
-fn gives_known_answer(device: &Device) -> Result<bool> {
-    let answers = |device: &Device| -> Result<Vec<Vec<f32>>> {
+/// `x` with zeros up to four channels, which are last in memory. One kernel makes it, where padding would take two.
+fn with_four_channels(x: &Tensor) -> Result<Tensor> {
+    let ([images, channels, height, width], device) = (x.dims()?, x.device());
+    let spread =
+        x.detach().permuted(&CHANNELS_LAST).unsqueeze(3)?.broadcast_to([images, height, width, QUAD, channels])?;
+    let is_own =
+        Tensor::iota(&[QUAD, 1], device)?.broadcast_to(spread.shape())?.eq(Tensor::iota(&[channels], device)?)?;
+    Ok(is_own.where_cond(spread, 0)?.reduce(Sum, &[4])?.squeeze(4)?.permuted(&CHANNELS_FIRST))
+}
+
+/// A strided convolution of small whole numbers, or one of its gradients, which must equal the CPU's exactly.
+fn gives_known_answer(wanted: Wanted, device: &Device) -> Result<bool> {
+    let answer = |device: &Device| -> Result<Vec<f32>> {
         let input = |shape: [usize; 4]| {
             let values: Vec<f32> =
                 (0..shape.iter().product()).map(|at: usize| (at * at / 3 % 3) as f32 - 1.0).collect();
             Tensor::from_slice(&values, shape, &Device::cpu())?.cast(DType::F16)?.to_device(device)?.with_grad()
         };
-        let (x, filters, dy) = (input([2, 8, 7, 7])?, input([16, 8, 3, 3])?, input([2, 16, 4, 4])?.detach());
+        let (x, filters, dy) = (input([5, 8, 7, 7])?, input([24, 8, 3, 3])?, input([5, 24, 4, 4])?.detach());
         let y = crate::tensor::tape::tracking(true, || x.conv2d(&filters, ConvOptions::new().stride(2).padding(1)))?;
-        y.vjp(&dy, &[&x, &filters])?.iter().chain([&y]).map(Tensor::to_vec).collect()
+        match wanted {
+            Wanted::Output => y.to_vec(),
+            Wanted::Input => y.vjp(&dy, &[&x])?[0].to_vec(),
+            Wanted::Filters => y.vjp(&dy, &[&filters])?[0].to_vec(),
+        }
     };
-    Ok(answers(device)? == answers(&Device::cpu())?)
+    Ok(answer(device)? == answer(&Device::cpu())?)
 }

@@ -45,7 +45,7 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
     let hardware = hardware(device);
     let operands = Operands::new(problem, if hardware.is_some() { 4 } else { 1 })?;
     let (layout, mut launcher) = (operands.result_layout(), Launcher::new(&DECODE, device));
-    operands.describe(&mut launcher, Pass::Forward);
+    operands.describe(&mut launcher, Pass::Forward, operands.piece);
     RESULT.place(&mut launcher, &layout);
     launcher.products(2.0 * (width + out) as f64 * problem.scores(), false);
 
@@ -63,7 +63,7 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
         launcher.set("WIDTH", width).set("THREADS", threads).set("SPLITS", shares > 1).word("shares", shares);
     }
     let (stored, rows) = (if shares > 1 { DType::F32 } else { dtype }, layout.len() / layout.shape[3]);
-    launcher.set("Stored", stored).write("output", &[layout.len() * shares], stored, operands.piece)?;
+    launcher.write("output", &[layout.len() * shares], stored, operands.piece)?;
     if shares > 1 {
         launcher.write("statistics", &[rows * shares * 2], DType::F32, 2)?;
     }
@@ -77,7 +77,7 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
             4,
         )?;
         launcher.word("rows", rows).word("quads", layout.shape[3] / 4).word("shares", shares);
-        launcher.set("Stored", dtype).set("THREADS", MERGE_THREADS);
+        launcher.set("THREADS", MERGE_THREADS);
         written = launcher.run((layout.len() / 4).div_ceil(MERGE_THREADS))?;
     }
     written.map(|written| unpadded(&written[0], &layout, out)).transpose()

@@ -69,7 +69,7 @@ pub fn gradient(dy: &Tensor, places: &Tensor, axes: [Axis; 2]) -> Result<Option<
 fn launcher(x: &Tensor, axes: [Axis; 2], gradient: bool) -> Result<(Launcher, [usize; 4])> {
     let (x, [outer, _, _, inner]) = (x.in_buffer()?, x.dims()?);
     let mut launcher = Launcher::new(&MAX_POOL, x.device());
-    launcher.set("THREADS", THREADS).set("GRADIENT", gradient).set("HALF", x.dtype() == DType::F16);
+    launcher.set("THREADS", THREADS).set("GRADIENT", gradient);
     launcher.word("outer", outer).word("inner", inner);
     for (names, Axis { image, windows, size, stride, padding }) in WORDS.into_iter().zip(axes) {
         for (name, value) in names.into_iter().zip([image, windows, size, stride, padding]) {

@@ -7,8 +7,9 @@
 //! The shader is an entry point with its helpers. `shaders/launch.wgsl` declares the rest:
 //! - each setting, as a `const` or an `alias`, and as a variable of the template for what WGSL cannot say;
 //! - each tensor `x`, as an array, and `params.x_start`, the place there of its first element, counted in elements;
+//! - `read_x(at)` and `write_x(at, item)`, which move an item of that array, with any halves in it as f32;
 //! - each word, in `params`. Words are data, so changing one builds no plan and no pipeline;
-//! - `group_index(workgroup_id)`, which is `params.groups` or more for a spare workgroup, and `shaders/math.wgsl`.
+//! - `group_index(workgroup_id)`, which is `params.groups` for a spare workgroup, and `shaders/math.wgsl`.
 //!
 //! Workgroup memory and fresh outputs hold rubbish at first.
 
@@ -27,7 +28,7 @@ pub mod update;
 use std::sync::Arc;
 
 pub use crate::kernel::{Family, Host, Setting};
-pub use proof::{prove_tensor_tiles, proven_tensor_cores};
+pub use proof::is_proved;
 
 use crate::gpu::Hardware;
 use crate::graph::{Inputs, Node, State, View};
@@ -55,9 +56,11 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn new(family: &'static Family, device: &Device) -> Self {
-        let interface =
-            Interface { family, settings: Vec::new(), bindings: Vec::new(), words: Vec::new(), on_tensor_cores: false };
-        let (inputs, words, outputs) = Default::default();
+        const USUAL: usize = 64;
+        let (settings, bindings, words) = (Vec::with_capacity(USUAL / 2), Vec::new(), Vec::with_capacity(USUAL));
+        let has_f16 = hardware(device).is_some_and(|hardware| hardware.can.f16);
+        let interface = Interface { family, settings, bindings, words, on_tensor_cores: false, has_f16 };
+        let (inputs, words, outputs) = (Inputs::new(), Vec::with_capacity(USUAL), Vec::new());
         Self { device: device.clone(), interface, inputs, words, outputs, flops: 0, widest: 0 }
     }
 
@@ -77,8 +80,8 @@ impl Launcher {
         self.push_word(name.into(), "f32", (value as f32).to_bits())
     }
 
-    /// Binds a tensor where it lies, with whatever strides, as items of `pack` elements: a scalar, a `vec2`, a
-    /// `vec4`, or 8 halves as a `vec4<u32>`. A constant has no buffer, so it must go through [`Tensor::in_buffer`].
+    /// Binds a tensor where it lies, with whatever strides, as items of `pack` elements: a scalar, a `vec2` or a
+    /// `vec4`, with halves two to a `u32`. A constant has no buffer, so it must go through [`Tensor::in_buffer`].
     pub fn read(&mut self, name: impl Into<Name>, tensor: &Tensor, pack: usize) -> &mut Self {
         let (low, high) = tensor.layout().bounds();
         self.inputs.push(tensor.view().clone());
@@ -199,9 +202,9 @@ impl From<&'static str> for Setting {
     }
 }
 
-/// The type that its elements are stored as.
+/// The type that a shader computes its elements in.
 impl From<DType> for Setting {
     fn from(dtype: DType) -> Self {
-        Self::Type(crate::gpu::type_name(dtype))
+        Self::Type(crate::gpu::type_name(dtype.computed()))
     }
 }

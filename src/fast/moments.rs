@@ -131,13 +131,7 @@ impl Moments {
         };
         let Some(parts) = walk.sum_parts(launcher(false))? else { return Ok(None) };
 
-        let (mut second, halves) = (launcher(true), x.dtype() == DType::F16);
-        let stored = match (halves, pack) {
-            (true, 4) => "vec4<f16>",
-            (true, _) => "f16",
-            (false, _) => "Item",
-        };
-        second.set("HALVES", halves).set("Stored", stored);
+        let mut second = launcher(true);
         second.read("parts", &parts, pack).read("weight", &weight.cast(DType::F32)?.whole()?, pack);
         second.write("by_x", x.shape(), x.dtype(), pack)?.write("by_weight", &[walk.channels], DType::F32, pack)?;
         second.write("by_bias", &[walk.channels], DType::F32, pack)?;

@@ -1,55 +1,18 @@
-//! Shaders on tensor cores rest on an experimental feature, so each family gives a known answer before it is trusted.
+//! Trying a family's shader on tensor cores before it is trusted: see `gpu/proof.rs`.
 
-use crate::gpu::TensorCores;
-use crate::{DType, Device, Result, Tensor, no_grad};
+use crate::gpu::Tile;
+use crate::{Device, Result, no_grad};
 
-/// The tensor cores that a family may use. At its first use on a device, `gives_known_answer` runs it on a sibling
-/// device, which trusts them.
-pub fn proven_tensor_cores(
-    family: &'static str,
+/// Whether `variant` is right on this device. At its first use, `gives_known_answer` runs it on a sibling device,
+/// which trusts it, and gives every product `tile`.
+pub fn is_proved(
+    variant: String,
+    tile: Option<Tile>,
     device: &Device,
     gives_known_answer: impl FnOnce(&Device) -> Result<bool>,
-) -> Option<TensorCores> {
-    let gpu = device.backend().gpu().ok()?;
-    let cores = gpu.hardware().tensor_cores?;
-    if gpu.is_dry_run() {
-        return Some(cores);
-    }
-    let prove = || {
-        let outcome = device.sibling().and_then(|sibling| no_grad(|| gives_known_answer(&sibling)));
-        let problem = match outcome {
-            Ok(true) => return true,
-            Ok(false) => "gave a wrong answer".to_owned(),
-            Err(error) => format!("failed ({error})"),
-        };
-        log::warn!("{family} on the tensor cores of {device} {problem}, so plain tiles are used; please report this");
-        false
-    };
-    device.proof(family, prove).then_some(cores)
-}
-
-/// Lets the planner put f16 products on tensor cores, unless they turn out to be wrong.
-pub fn prove_tensor_tiles(device: &Device) {
-    if let Some(hardware) = super::hardware(device).filter(|x| x.tensor_tiles_proved.get().is_none()) {
-        let proved = proven_tensor_cores("matmul", device, products_are_exact).is_some();
-        hardware.tensor_tiles_proved.get_or_init(|| proved);
-    }
-}
-
-/// Small whole numbers, whose products f16 holds exactly, over ragged tiles with each operand in both layouts.
-fn products_are_exact(device: &Device) -> Result<bool> {
-    const SIDE: usize = 72;
-    let element = |place: usize| (place * place / 3 % 7) as f32 - 3.0;
-    let x = Tensor::from_slice(&(0..SIDE * SIDE).map(element).collect::<Vec<_>>(), [SIDE, SIDE], &Device::cpu())?;
-    let x = x.cast(DType::F16)?.to_device(device)?;
-    let plain = |row: usize, column: usize| -> f32 {
-        (0..SIDE).map(|term| element(row * SIDE + term) * element(term * SIDE + column)).sum()
-    };
-    let (product, turned) = (x.matmul(&x)?.to_vec::<f32>()?, x.matmul_transposed(&x, true, true)?.to_vec::<f32>()?);
-    let places = (0..SIDE).flat_map(|row| (0..SIDE).map(move |column| (row, column)));
-    Ok(places
-        .into_iter()
-        .all(|(row, column)| [product[row * SIDE + column], turned[column * SIDE + row]] == [plain(row, column); 2]))
+) -> bool {
+    let prove = || device.sibling(tile).and_then(|sibling| no_grad(|| gives_known_answer(&sibling)));
+    device.backend().gpu().is_ok_and(|gpu| gpu.is_proved(variant, prove))
 }
 
 #[cfg(test)]

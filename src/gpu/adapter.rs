@@ -14,6 +14,10 @@ const HOW_TO_GET_ONE: &str = "Install your GPU's Vulkan, Metal or DX12 driver, o
     `apt-get install mesa-vulkan-drivers`; `scripts/test` in the repository sets one up. \
     Or use the CPU: `--device cpu`, or `Device::cpu()`";
 
+/// Smaller buffers share blocks of this size, and larger ones have memory of their own. One live buffer keeps a whole
+/// block from the driver, so the blocks are small; the pool is what makes allocations rare.
+const BLOCK_BYTES: u64 = 8 << 20;
+
 /// A GPU, or software that acts as one.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -106,7 +110,7 @@ fn compiler(info: &wgpu::AdapterInfo, features: Features) -> &'static str {
     let needs_dxc = Features::SHADER_F16 | Features::SHADER_INT64 | Features::SUBGROUP;
     match info.backend {
         wgpu::Backend::Dx12 if features.intersects(needs_dxc) => ", with DXC",
-        wgpu::Backend::Dx12 => ", with FXC: no f16 and no subgroups; the static-dxc feature builds DXC in",
+        wgpu::Backend::Dx12 => ", with FXC: no subgroups; the static-dxc feature builds DXC in",
         _ => "",
     }
 }
@@ -119,8 +123,9 @@ static INSTANCE: LazyLock<Mutex<wgpu::Instance>> = LazyLock::new(|| {
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     };
     let mut descriptor = plain.with_env();
-    // Past its budget a driver may lose the device rather than refuse a buffer. `with_env` would reset this.
-    descriptor.memory_budget_thresholds.for_resource_creation = Some(97);
+    // Past its budget a driver may lose the device rather than refuse a buffer. The last hundredth is for its own
+    // objects, and for the rest of a block. `with_env` would reset this.
+    descriptor.memory_budget_thresholds.for_resource_creation = Some(99);
     Mutex::new(wgpu::Instance::new(descriptor), true)
 });
 
@@ -190,8 +195,12 @@ pub async fn open(
     let adapters = ranked(&instance).await;
     let adapter = choose(&adapters, &options.adapter)?;
     let mut features = FEATURES.iter().fold(Features::empty(), |all, (flag, _)| all | *flag) & adapter.features();
-    let mut descriptor =
-        wgpu::DeviceDescriptor { label: Some("tilegrad"), required_limits: adapter.limits(), ..Default::default() };
+    let mut descriptor = wgpu::DeviceDescriptor {
+        label: Some("tilegrad"),
+        required_limits: adapter.limits(),
+        memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES },
+        ..Default::default()
+    };
     let policy = options.policy.map_or_else(|| Policy::for_adapter(&adapter.get_info()), Policy::of);
     if options.cooperative_matrices.unwrap_or(policy.tensor_gain.is_some()) {
         // SAFETY: the only experimental feature asked for is cooperative matrices, which our shaders load from and

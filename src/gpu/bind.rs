@@ -3,7 +3,6 @@
 use std::num::NonZero;
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::capabilities::WINDOW_ALIGNMENT;
 use super::launch::Dispatch;
@@ -16,13 +15,15 @@ const MAX_BIND_GROUPS: usize = 16_384;
 /// A buffer's id, an offset and a size.
 type Window = (u64, u64, u64);
 /// A dispatch's id and the windows that it binds.
-type Key = (u64, SmallVec<[Window; 6]>);
+type Key = (u64, Vec<Window>);
 
 #[derive(Default)]
 pub(super) struct BindGroups {
     /// Each with the count of uses at its last one.
     cached: FxHashMap<Key, (wgpu::BindGroup, u64)>,
     uses: u64,
+    /// The key that is being looked up, kept for its memory.
+    wanted: Key,
     /// The pool's count of discards when the cache was last known to hold no discarded buffer.
     discards: u64,
 }
@@ -32,11 +33,15 @@ impl BindGroups {
         self.cached.clear();
     }
 
-    /// Lets go of those that would keep a discarded buffer alive, and of the older half if there are too many.
-    fn tidy(&mut self, discards: u64) {
+    /// Lets go of those that would keep a discarded buffer alive.
+    pub fn tidy(&mut self, discards: u64) {
         if std::mem::replace(&mut self.discards, discards) != discards {
             self.clear();
         }
+    }
+
+    /// Lets go of the older half, if there are too many.
+    fn make_room(&mut self) {
         if self.cached.len() >= MAX_BIND_GROUPS {
             let mut times: Vec<u64> = self.cached.values().map(|&(_, used_at)| used_at).collect();
             let median = *times.select_nth_unstable(MAX_BIND_GROUPS / 2).1;
@@ -57,7 +62,9 @@ impl Gpu {
         words: &mut [u32],
     ) -> Result<wgpu::BindGroup> {
         let (is_users, binding_bytes) = (dispatch.params.is_empty(), self.hardware.can.binding_bytes);
-        let mut windows: SmallVec<[Window; 6]> = SmallVec::new();
+        let (id, windows) = &mut cache.wanted;
+        *id = dispatch.id;
+        windows.clear();
         for (place, operand) in dispatch.operands.iter().enumerate() {
             let shift = operand.shift.map_or(0, |argument| i64::from(arguments[argument]));
             let mut window_start = 0;
@@ -82,16 +89,17 @@ impl Gpu {
             words[dispatch.first_base + dispatch.operands.len() + place] = arguments[argument];
         }
 
-        cache.tidy(self.pool.discards());
         cache.uses += 1;
-        let entry = cache.cached.entry((dispatch.id, windows));
-        let (bind_group, used_at) = entry.or_insert_with_key(|(_, windows)| {
-            let bound = dispatch.operands.iter().filter(|operand| operand.binds);
-            let buffers = bound.filter_map(|operand| Some(&slots[operand.slot?].buffer));
-            (self.new_bind_group(dispatch, params, buffers.zip(windows)), 0)
-        });
-        *used_at = cache.uses;
-        Ok(bind_group.clone())
+        if let Some((bind_group, used_at)) = cache.cached.get_mut(&cache.wanted) {
+            *used_at = cache.uses;
+            return Ok(bind_group.clone());
+        }
+        cache.make_room();
+        let bound = dispatch.operands.iter().filter(|operand| operand.binds);
+        let buffers = bound.filter_map(|operand| Some(&slots[operand.slot?].buffer));
+        let bind_group = self.new_bind_group(dispatch, params, buffers.zip(&cache.wanted.1));
+        cache.cached.insert(cache.wanted.clone(), (bind_group.clone(), cache.uses));
+        Ok(bind_group)
     }
 
     fn new_bind_group<'a>(

@@ -9,6 +9,7 @@ pub const WINDOW_ALIGNMENT: u64 = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
+    /// Shaders may name the type. Without it, halves are packed in words.
     pub f16: bool,
     pub int64: bool,
     /// The fewest and the most lanes that a subgroup may have.
@@ -19,6 +20,10 @@ pub struct Capabilities {
     pub scalar_fragments: bool,
     /// Work that fails is not reported, as on Metal.
     pub silent_failures: bool,
+    /// A barrier must be in control flow that the compiler can prove uniform, as in a browser.
+    pub checks_uniformity: bool,
+    /// Its compiler can unroll long loops in good time. lavapipe's would take minutes.
+    pub unrolls: bool,
     /// The most invocations in a workgroup: a power of two, and at most 256.
     pub threads: usize,
     pub workgroup_bytes: usize,
@@ -37,12 +42,15 @@ const PLAIN: Capabilities = Capabilities {
     fragment: None,
     scalar_fragments: false,
     silent_failures: false,
+    checks_uniformity: false,
+    unrolls: true,
     threads: 256,
     workgroup_bytes: 32 << 10,
     grid_side: 65_535,
     storage_buffers: 64,
     binding_bytes: (1 << 31) - WINDOW_ALIGNMENT,
-    buffer_bytes: 1 << 32,
+    // wgpu's limit on DirectX 12, and on Mesa's drivers for every vendor.
+    buffer_bytes: (1 << 31) - WINDOW_ALIGNMENT,
     loop_steps: 1 << 16,
 };
 
@@ -51,19 +59,23 @@ impl Capabilities {
     pub fn typical(class: AdapterClass) -> Self {
         let card = |lanes, fragment| Self { int64: true, lanes: Some(lanes), fragment, ..PLAIN };
         match class {
-            AdapterClass::Nvidia => {
-                Self { workgroup_bytes: 48 << 10, buffer_bytes: 1 << 36, ..card([32; 2], Some(16)) }
-            }
+            AdapterClass::Nvidia => Self { workgroup_bytes: 48 << 10, ..card([32; 2], Some(16)) },
             AdapterClass::Amd => card([32, 64], Some(16)),
             AdapterClass::Intel => card([8, 32], None),
             AdapterClass::Apple => {
                 Self { scalar_fragments: true, silent_failures: true, storage_buffers: 28, ..card([32; 2], Some(8)) }
             }
-            AdapterClass::Browser => Self { workgroup_bytes: 16 << 10, storage_buffers: 8, ..PLAIN },
-            AdapterClass::Other => card([16, 128], None),
-            AdapterClass::Lavapipe => {
-                Self { storage_buffers: 32, binding_bytes: 128 << 20, loop_steps: 16_384, ..card([8; 2], Some(8)) }
+            AdapterClass::Browser => {
+                Self { checks_uniformity: true, workgroup_bytes: 16 << 10, storage_buffers: 8, ..PLAIN }
             }
+            AdapterClass::Other => Self { f16: false, ..card([16, 128], None) },
+            AdapterClass::Lavapipe => Self {
+                storage_buffers: 32,
+                binding_bytes: 128 << 20,
+                loop_steps: 16_384,
+                unrolls: false,
+                ..card([8; 2], Some(8))
+            },
         }
     }
 
@@ -98,6 +110,8 @@ impl Capabilities {
             fragment: fragment.filter(|_| features.contains(cooperative)),
             scalar_fragments: on_metal,
             silent_failures: on_metal,
+            checks_uniformity: usual.checks_uniformity,
+            unrolls: usual.unrolls,
             threads: 1 << threads.clamp(1, 256).ilog2(),
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             grid_side: limits.max_compute_workgroups_per_dimension as usize,
@@ -112,11 +126,13 @@ impl Capabilities {
     pub(super) fn within(self, class: AdapterClass) -> Self {
         let theirs = Self::typical(class);
         Self {
+            f16: self.f16 && theirs.f16,
             int64: self.int64 && theirs.int64,
             lanes: theirs.lanes.and(self.lanes),
             fragment: theirs.fragment.and(self.fragment),
             scalar_fragments: self.scalar_fragments || theirs.scalar_fragments,
             silent_failures: self.silent_failures || theirs.silent_failures,
+            checks_uniformity: self.checks_uniformity || theirs.checks_uniformity,
             workgroup_bytes: self.workgroup_bytes.min(theirs.workgroup_bytes),
             storage_buffers: self.storage_buffers.min(theirs.storage_buffers),
             ..self

@@ -18,8 +18,12 @@ impl Gpu {
         let answers = [memory.pop(), validation.pop(), internal.pop()];
         let verdict = Verdict::of(async move {
             for answer in answers {
-                if let Some(error) = answer.await {
-                    return Err(Error::Device { message: error.to_string().trim().into() });
+                match answer.await {
+                    Some(wgpu::Error::OutOfMemory { .. }) => {
+                        return Err(Error::OutOfMemory { requested: 0, live: 0, budget: None });
+                    }
+                    Some(error) => return Err(Error::Device { message: error.to_string().trim().into() }),
+                    None => {}
                 }
             }
             Ok(())

@@ -18,7 +18,7 @@ pub fn cost(kernel: &Kernel, hardware: &Hardware) -> f64 {
         Body::Matmul(_) => {
             kernel.flops() / gain(hardware.tensor_tiles().is_some() && kernel.operands[0].dtype == DType::F16)
         }
-        Body::Launch(launch) => moving().max(kernel.flops() / gain(launch.interface.on_tensor_cores)),
+        Body::Launch(launch, _) => moving().max(kernel.flops() / gain(launch.interface.on_tensor_cores)),
         _ => ELEMENT_COST * kernel.operands.len() as f64 * kernel.rows() as f64 * kernel.columns() as f64,
     }
 }
@@ -26,7 +26,24 @@ pub fn cost(kernel: &Kernel, hardware: &Hardware) -> f64 {
 /// Kernels that do the same work in the same order. There may be new slots between them.
 pub fn fit(kernel: Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Vec<Kernel> {
     let parts = match &kernel.body {
-        Body::Shader(_) | Body::Launch(_) => None,
+        Body::Shader(_) => None,
+        Body::Launch(launch, groups) => {
+            let parts = (cost(&kernel, hardware) / hardware.dispatch_cost) as usize + 1;
+            let at_once = groups.len().div_ceil(parts);
+            let part = |first: usize| Body::Launch(launch.clone(), first..groups.end.min(first + at_once));
+            return groups
+                .clone()
+                .step_by(at_once)
+                .map(|first| Kernel { body: part(first), ..kernel.clone() })
+                .collect();
+        }
+        Body::Matmul(_) if !kernel.addends.is_empty() => {
+            let is_spread = |product: &Kernel| too_spread(product, hardware, slots).is_some();
+            match matmul::takes_addends(&kernel, hardware) && !kernel.with_addends().any(is_spread) {
+                true => into_short_dispatches(&kernel, hardware),
+                false => Some(kernel.addends_then_product(slots)),
+            }
+        }
         Body::Matmul(_) if !matmul::suits(&kernel, hardware) => Some(vec![kernel.clone().without_tiles()]),
         _ => into_windows(&kernel, hardware, slots)
             .or_else(|| into_short_loops(&kernel, hardware, slots))
@@ -45,13 +62,18 @@ fn longest_row_axis(kernel: &Kernel) -> Option<usize> {
     (0..kernel.row_rank).rev().filter(|&axis| kernel.shape[axis] > 1).max_by_key(|&axis| kernel.shape[axis])
 }
 
-/// Halves whatever spreads an operand over more than one binding.
-fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
-    let (place, operand) = kernel.operands.iter().enumerate().find(|(place, operand)| {
+/// An operand that is spread over more than one binding, and its place.
+fn too_spread<'a>(kernel: &'a Kernel, hardware: &Hardware, slots: &[Slot]) -> Option<(usize, &'a Operand)> {
+    kernel.operands.iter().enumerate().find(|(place, operand)| {
         let (size, (low, high)) = (operand.dtype.bytes(), kernel.bounds(*place));
         let large = operand.slot.is_some_and(|slot| slots[slot].len as u64 * size > hardware.can.binding_bytes);
         large && (high - low + 1) as u64 * size > hardware.can.window_bytes()
-    })?;
+    })
+}
+
+/// Halves whatever spreads an operand over more than one binding.
+fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
+    let (place, operand) = too_spread(kernel, hardware, slots)?;
     let reach = |axis: &usize| operand.layout.strides[*axis].abs() * (kernel.shape[*axis] as i64 - 1);
     let widest = (0..kernel.shape.len()).max_by_key(reach);
     let widest_row = (0..kernel.row_rank).max_by_key(reach);

@@ -1,9 +1,10 @@
 //! All that kernels may know about a device. They never ask which adapter it is.
 
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::capabilities::Capabilities;
 use super::policy::Policy;
+use super::tile::Tile;
 use super::tuning::Tuning;
 use crate::kernel::FusionLimits;
 use crate::{AdapterClass, DeviceOptions, Tiling};
@@ -18,8 +19,10 @@ pub struct Hardware {
     pub tuning: Tuning,
     /// Where the adapter has them and the policy or the user wants them.
     pub tensor_cores: Option<TensorCores>,
-    /// Whether the products on tensor cores gave a known answer, once they have been tried.
-    pub tensor_tiles_proved: OnceLock<bool>,
+    /// A product on tensor cores has given a wrong answer.
+    pub wrong_tiles: AtomicBool,
+    /// The tile of every product, on a device that is trying it out.
+    pub only_tile: Option<Tile>,
     /// The most work in one dispatch, in floating-point operations. It is fixed, so that results do not vary.
     pub dispatch_cost: f64,
 }
@@ -32,6 +35,8 @@ pub struct TensorCores {
     pub lanes: usize,
     /// Tiles in workgroup memory must be arrays of scalars.
     pub scalar_fragments: bool,
+    /// See [`Policy::turns_factors`].
+    pub turns_factors: bool,
 }
 
 impl Hardware {
@@ -77,8 +82,10 @@ impl Hardware {
                 side,
                 lanes,
                 scalar_fragments: can.scalar_fragments,
+                turns_factors: policy.turns_factors && !can.scalar_fragments,
             }),
-            tensor_tiles_proved: OnceLock::new(),
+            wrong_tiles: AtomicBool::new(false),
+            only_tile: None,
             dispatch_cost: policy.rate * SUBMIT_SECONDS,
             tuning: Tuning::default(),
             can,
@@ -88,7 +95,7 @@ impl Hardware {
 
     /// The tensor cores that products use: none, once they have given a wrong answer.
     pub fn tensor_tiles(&self) -> Option<TensorCores> {
-        self.tensor_cores.filter(|_| self.tensor_tiles_proved.get() != Some(&false))
+        self.tensor_cores.filter(|_| !self.wrong_tiles.load(Relaxed))
     }
 
     /// The lanes that a subgroup is sure to have.
@@ -103,6 +110,7 @@ impl Hardware {
             tiny_ops: 160,
             epilogue_ops: 24,
             row_len: 4 * self.can.loop_steps.min(16_384),
+            small_product: self.policy.small_product,
             row_span: self.can.window_bytes() as i64 / 8,
         }
     }

@@ -12,11 +12,18 @@ use super::pipelines::Pipeline;
 use super::submit::Stream;
 use super::{Buffer, Gpu, Timings, fit};
 use crate::Result;
-use crate::backend::Ending;
-use crate::kernel::{Kernel, Summary};
+use crate::kernel::{Bundle, Kernel, Summary};
 use crate::verdict::Verdict;
 
 const MAX_SUBMIT_DISPATCHES: usize = 512;
+
+/// What becomes of a plan's last batch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Submit,
+    /// It waits for the read that follows, so that one submit serves both.
+    HoldForRead,
+}
 
 /// A plan's kernels with their pipelines, waiting only for buffers and arguments.
 pub struct Dispatches {
@@ -69,38 +76,41 @@ impl Bound<'_> {
 }
 
 impl Gpu {
-    pub fn compile(&self, kernels: &[Kernel]) -> Result<Dispatches> {
-        let lowered: Vec<Lowered> = kernels.iter().map(|kernel| kernels::lower(kernel, &self.hardware)).collect();
+    pub fn compile(&self, bundles: &[Bundle]) -> Result<Dispatches> {
+        let lowered: Vec<Lowered> = bundles.iter().map(|bundle| kernels::lower(bundle, &self.hardware)).collect();
         let pipelines = self.pipelines(&lowered.iter().map(|lowered| &lowered.shader).collect::<Vec<_>>())?;
         let (mut all, mut words) = (Vec::new(), Vec::new());
-        for ((kernel, lowered), pipeline) in kernels.iter().zip(lowered).zip(pipelines) {
+        for ((bundle, lowered), pipeline) in bundles.iter().zip(lowered).zip(pipelines) {
             static NEXT_ID: AtomicU64 = AtomicU64::new(0);
             let Lowered { shader, grid, params, first_base, bindings } = lowered;
             let start = words.len();
             words.extend(&params);
             words.resize(words.len().next_multiple_of(WINDOW_ALIGNMENT as usize / 4), 0);
-            let place = |(place, operand): (usize, &crate::kernel::Operand)| Placed {
+            let kernels = bundle.iter().flat_map(Kernel::with_addends);
+            let operands = kernels.clone().flat_map(|x| x.operands.iter().enumerate().map(|(at, y)| (y, x.bounds(at))));
+            let place = |(place, (operand, bounds)): (usize, (&crate::kernel::Operand, _))| Placed {
                 slot: operand.slot,
                 binds: bindings[place].is_some() && !bindings[..place].contains(&bindings[place]),
                 element_bytes: operand.dtype.bytes() as i64,
                 offset: operand.layout.offset,
-                bounds: kernel.bounds(place),
+                bounds,
                 shift: operand.shift,
             };
             let summary = Summary {
                 on_tensor_cores: shader.uses_tensor_cores(),
                 pipeline: Some(FxBuildHasher.hash_one(&shader)),
-                ..kernel.summary()
+                ..summary_of(bundle)
             };
             all.push(Dispatch {
                 id: NEXT_ID.fetch_add(1, Relaxed),
                 pipeline,
-                grid,
+                // A stand-in is far too small for the work.
+                grid: if self.is_dry_run() { [0; 3] } else { grid },
                 params: start..start + params.len(),
                 first_base: start + first_base,
-                operands: kernel.operands.iter().enumerate().map(place).collect(),
-                scalars: kernel.scalars.clone(),
-                cost: fit::cost(kernel, &self.hardware),
+                operands: operands.enumerate().map(place).collect(),
+                scalars: kernels.flat_map(|kernel| kernel.scalars.clone()).collect(),
+                cost: bundle.iter().map(|kernel| fit::cost(kernel, &self.hardware)).sum(),
                 summary,
             });
         }
@@ -119,29 +129,42 @@ impl Gpu {
         timings: Option<&mut Vec<Timings>>,
     ) -> Result<Option<Verdict>> {
         self.check_alive()?;
-        self.pool.counters(|counters| dispatches.all.iter().for_each(|dispatch| counters.count(&dispatch.summary)));
         let stream = &mut *self.stream.lock();
         let (outcome, verdict) = self.watch(|| {
             self.submit_held(stream);
-            let mut words = dispatches.words.clone();
-            let bind = |dispatch| {
-                let bind_group =
-                    self.bind(&mut stream.bind_groups, dispatch, slots, arguments, &dispatches.params, &mut words)?;
-                Ok(Bound { dispatch, bind_group })
-            };
-            let bound = dispatches.all.iter().map(bind).collect::<Result<Vec<_>>>()?;
-            let written = &mut *dispatches.written.lock();
-            if *written != words {
-                self.queue.write_buffer(&dispatches.params, 0, bytemuck::cast_slice(&words));
-                *written = words;
-            }
-            self.run_batches(stream, &bound, timings)?;
+            let bound = self.prepare(stream, dispatches, slots, arguments)?;
+            self.pool.counters(|counters| dispatches.all.iter().for_each(|dispatch| counters.count(&dispatch.summary)));
+            let started = self.run_batches(stream, &bound, timings);
             if ending == Ending::Submit {
                 self.submit_held(stream);
             }
-            Ok(())
+            Ok(started)
         });
-        Ok(if outcome.is_err() { Verdict::of(std::future::ready(outcome)) } else { verdict })
+        outcome.map(|started| if started.is_err() { Verdict::of(std::future::ready(started)) } else { verdict })
+    }
+
+    /// Binds every dispatch, and sends the parameters. Nothing has been overwritten if this fails.
+    fn prepare<'a>(
+        &self,
+        stream: &mut Stream,
+        dispatches: &'a Dispatches,
+        slots: &[&Buffer],
+        arguments: &[u32],
+    ) -> Result<Vec<Bound<'a>>> {
+        stream.bind_groups.tidy(self.pool.discards());
+        let mut words = dispatches.words.clone();
+        let bind = |dispatch| {
+            let bind_group =
+                self.bind(&mut stream.bind_groups, dispatch, slots, arguments, &dispatches.params, &mut words)?;
+            Ok(Bound { dispatch, bind_group })
+        };
+        let bound = dispatches.all.iter().map(bind).collect::<Result<Vec<_>>>()?;
+        let written = &mut *dispatches.written.lock();
+        if *written != words {
+            self.stage(stream, &dispatches.params, 0, bytemuck::cast_slice(&words))?;
+            *written = words;
+        }
+        Ok(bound)
     }
 
     /// The last batch is left held.
@@ -177,4 +200,20 @@ impl Gpu {
         drop(pass);
         stream.held = Some(encoder.finish());
     }
+}
+
+fn summary_of(bundle: &[Kernel]) -> Summary {
+    let mut all: Vec<Summary> = bundle.iter().map(Kernel::summary).collect();
+    let shared = |siblings: &[Kernel]| {
+        let input = siblings[0].main_input().map_or(0, |x| x.distinct_elements() as u64 * x.dtype.bytes());
+        (siblings.len() as u64 - 1) * input
+    };
+    let flops = all.iter().map(|summary| summary.flops).sum();
+    let bytes = all.iter().map(|x| x.bytes).sum::<u64>().saturating_sub(kernels::siblings(bundle).map(shared).sum());
+    let counted = |alike: &[Summary]| match alike.len() {
+        1 => alike[0].name.clone(),
+        count => format!("{count} of {}", alike[0].name),
+    };
+    let name = all.chunk_by(|a, b| a.name == b.name).map(counted).collect::<Vec<_>>().join(", ");
+    Summary { name, flops, bytes, ..all.swap_remove(0) }
 }

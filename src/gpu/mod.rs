@@ -2,11 +2,13 @@
 
 mod adapter;
 mod bind;
+mod bundle;
 mod capabilities;
 mod dry_run;
 mod faults;
 mod fit;
 mod hardware;
+mod host_memory;
 mod kernels;
 mod launch;
 mod lavapipe;
@@ -15,6 +17,7 @@ mod pipelines;
 mod policy;
 #[cfg(test)]
 mod portability;
+mod proof;
 mod receipts;
 mod submit;
 mod tile;
@@ -24,6 +27,7 @@ pub mod tuning;
 mod user;
 mod wait;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -34,15 +38,16 @@ pub use wgpu::{Buffer as ForeignBuffer, Device as ForeignDevice, Queue as Foreig
 pub use adapter::{AdapterInfo, AdapterKind, adapters};
 pub use hardware::{Hardware, TensorCores};
 pub use kernels::type_name;
-pub use launch::Dispatches;
+pub use launch::{Dispatches, Ending};
 pub use policy::AdapterClass;
 pub use tile::Tile;
 pub use timing::Timings;
 pub use user::user_shader_bindings;
 pub use wait::block_on;
 
-use crate::kernel::{FusionLimits, Kernel, Slot};
+use crate::kernel::{Bundle, FusionLimits, Kernel, Slot};
 use crate::memory::{Lease, Pool};
+use crate::options::DryRun;
 use crate::{DeviceOptions, Error, Result};
 
 pub type Buffer = Lease<wgpu::Buffer>;
@@ -57,13 +62,15 @@ pub struct Gpu {
     pub pool: Arc<Pool<wgpu::Buffer>>,
     /// Why the device was lost, once it has been.
     lost: Arc<OnceLock<String>>,
+    /// Whether each shader that has been tried on tensor cores was right. `None` takes them on trust.
+    proofs: Option<Mutex<BTreeMap<String, bool>>>,
     pipelines: Mutex<pipelines::Pipelines>,
     stream: Mutex<submit::Stream>,
 }
 
 impl Gpu {
     pub async fn open(options: &DeviceOptions) -> Result<Self> {
-        if let Some(class) = options.dry_run {
+        if let Some(DryRun::Class(class)) = options.dry_run {
             let (device, queue) = dry_run::open(class).await?;
             return Self::new(device, queue, Hardware::typical(class, options), options);
         }
@@ -86,20 +93,19 @@ impl Gpu {
         Self::new(device, queue, hardware, options)
     }
 
-    /// The same adapter with plans, buffers and counters of its own, which trusts its tensor cores.
-    pub fn sibling(&self) -> Result<Self> {
-        let Hardware { can, mut policy, tensor_cores, dispatch_cost, .. } = self.hardware;
-        // Small inputs then try the tile that large ones use.
-        policy.tensor_tiles = &policy.tensor_tiles[..1];
-        let (tuning, tensor_tiles_proved) = (Default::default(), true.into());
-        let hardware = Hardware { can, policy, tuning, tensor_cores, tensor_tiles_proved, dispatch_cost };
+    /// The same adapter with plans, buffers and counters of its own, which trusts its tensor cores. Its products all
+    /// take `only_tile`, so that small inputs can try the tile of large ones.
+    pub fn sibling(&self, only_tile: Option<Tile>) -> Result<Self> {
+        let Hardware { can, policy, tensor_cores, dispatch_cost, .. } = self.hardware;
+        let (tuning, wrong_tiles) = Default::default();
+        let hardware = Hardware { can, policy, tuning, tensor_cores, wrong_tiles, only_tile, dispatch_cost };
         let options = DeviceOptions { memory_budget: None, print_plans: false, ..self.options.clone() };
-        Self::new(self.device.clone(), self.queue.clone(), hardware, &options)
+        Ok(Self { proofs: None, ..Self::new(self.device.clone(), self.queue.clone(), hardware, &options)? })
     }
 
     fn new(device: wgpu::Device, queue: wgpu::Queue, hardware: Hardware, options: &DeviceOptions) -> Result<Self> {
         let mut info = AdapterInfo::new(&device.adapter_info(), device.features(), &device.limits());
-        if let Some(class) = options.dry_run {
+        if let Some(DryRun::Class(class)) = options.dry_run {
             (info.name, info.kind, info.class) = (format!("dry run as {class}"), AdapterKind::Other, class);
         }
         let can = &hardware.can;
@@ -109,11 +115,15 @@ impl Gpu {
                 message: format!("{info} has limits {:?}, but the kernels need {needs}", info.limits),
             });
         }
+        // Such a driver reports success for memory that the system cannot back, and then crashes.
+        let takes_host_memory = info.kind == AdapterKind::Software && options.dry_run.is_none();
+        let memory_budget = options.memory_budget.or_else(|| takes_host_memory.then(host_memory::for_tensors)?);
         Ok(Self {
-            pool: Pool::new(options, can.buffer_bytes),
+            pool: Pool::new(&DeviceOptions { memory_budget, ..options.clone() }, can.buffer_bytes),
             poisons_buffers: options.is_constrained(),
             options: options.clone(),
             lost: Arc::default(),
+            proofs: options.dry_run.is_none().then(Mutex::default),
             pipelines: Mutex::default(),
             stream: Mutex::new(submit::Stream::new(&device, &hardware)),
             device,
@@ -143,8 +153,12 @@ impl Gpu {
         self.hardware.fusion_limits()
     }
 
-    pub fn fit(&self, kernel: Kernel, slots: &mut Vec<Slot>) -> Vec<Kernel> {
-        fit::fit(kernel, &self.hardware, slots)
+    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Vec<Bundle> {
+        let mut fitted = || -> Vec<Kernel> {
+            kernels.iter().flat_map(|kernel| fit::fit(kernel.clone(), &self.hardware, slots)).collect()
+        };
+        let first_choice = fitted();
+        bundle::bundle(if self.prove_tiles(&first_choice) { first_choice } else { fitted() }, &self.hardware)
     }
 
     pub fn trim(&self) {

@@ -3,6 +3,7 @@
 //! The rows for hardware follow the choices of llama.cpp's Vulkan backend and of MLX.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use wgpu::{Backend, DeviceType};
@@ -57,7 +58,21 @@ pub struct Policy {
     pub tensor_tiles: &'static [TileSize],
     /// How many times as fast as plain tiles its tensor cores are, if they are to be used unasked.
     pub tensor_gain: Option<f64>,
+    /// A fragment is slow to load unless its terms are neighbours in workgroup memory, so a factor that lies the other
+    /// way is turned as it is staged.
+    pub turns_factors: bool,
+    /// Each lane holds a whole line of a factor's fragment, as on RDNA 3, and not just its share.
+    pub repeats_fragments: bool,
+    /// The most registers that an invocation of attention gives to fragments, and to the sums of a plain tile.
+    pub fragment_registers: usize,
+    pub attention_sums: usize,
+    /// Past this much workgroup memory, too few workgroups stay resident.
+    pub roomy_bytes: usize,
     pub split: SplitRule,
+    /// The most small kernels that share a dispatch.
+    pub bundle: usize,
+    /// See [`FusionLimits::small_product`](crate::kernel::FusionLimits::small_product).
+    pub small_product: usize,
     /// The cores of a typical member, since wgpu does not tell.
     pub cores: usize,
     /// About how many invocations keep the whole device busy.
@@ -74,6 +89,8 @@ const fn tile(rows: usize, columns: usize, depth: usize, blocks: [usize; 2]) -> 
     TileSize { rows, columns, depth, blocks }
 }
 
+/// On tensor cores, for a product with few columns, such as an adapter's.
+pub const THIN: TileSize = tile(64, 16, 64, [4, 1]);
 const SMALL: TileSize = tile(32, 32, 16, [8, 8]);
 const MEDIUM: TileSize = tile(64, 64, 16, [8, 16]);
 const LARGE_TILES: &[TileSize] = &[tile(128, 128, 8, [16, 16]), tile(128, 64, 16, [16, 16]), MEDIUM, SMALL];
@@ -84,7 +101,14 @@ const OTHER: Policy = Policy {
     tiles: MEDIUM_TILES,
     tensor_tiles: &[tile(64, 64, 32, [2, 2])],
     tensor_gain: None,
+    turns_factors: false,
+    repeats_fragments: false,
+    fragment_registers: 160,
+    attention_sums: 64,
+    roomy_bytes: 32 << 10,
     split: SplitRule::FillCores,
+    bundle: 6,
+    small_product: 1 << 21,
     cores: 16,
     busy_invocations: 1 << 13,
     rate: 4e10,
@@ -98,6 +122,7 @@ const POLICIES: [Policy; 6] = [
         tiles: LARGE_TILES,
         tensor_tiles: &[tile(128, 128, 32, [2, 2]), tile(128, 64, 32, [2, 2]), tile(64, 64, 32, [2, 2])],
         tensor_gain: Some(4.0),
+        attention_sums: 128,
         cores: 64,
         busy_invocations: 1 << 16,
         rate: 2e12,
@@ -106,8 +131,12 @@ const POLICIES: [Policy; 6] = [
     Policy {
         class: AdapterClass::Amd,
         tiles: LARGE_TILES,
-        tensor_tiles: &[tile(128, 128, 32, [2, 2]), tile(128, 64, 32, [2, 2]), tile(64, 64, 32, [2, 2])],
+        // A subgroup has 64 × 64 sums in each. With fewer, loading its fragments would take most of a step.
+        tensor_tiles: &[tile(128, 128, 32, [2, 2]), tile(128, 64, 32, [2, 1]), tile(64, 64, 32, [1, 1])],
         tensor_gain: Some(2.0),
+        turns_factors: true,
+        repeats_fragments: true,
+        attention_sums: 128,
         cores: 48,
         busy_invocations: 1 << 15,
         rate: 6e11,
@@ -118,6 +147,8 @@ const POLICIES: [Policy; 6] = [
         class: AdapterClass::Apple,
         tensor_tiles: &[tile(64, 64, 16, [2, 2]), tile(32, 32, 32, [2, 2])],
         tensor_gain: Some(1.0),
+        fragment_registers: 96,
+        attention_sums: 32,
         split: SplitRule::SmallResults,
         cores: 20,
         busy_invocations: 1 << 15,
@@ -136,10 +167,12 @@ impl Policy {
     /// The policy of an adapter that is left to itself.
     pub(super) fn for_adapter(info: &wgpu::AdapterInfo) -> Self {
         let usual = Self::of(AdapterClass::of(info));
-        // AMD's own drivers offer cooperative matrices on cards before RDNA 3, which lack the hardware.
-        let has_hardware = info.driver.contains("radv") || ["RX 7", "RX 9"].iter().any(|x| info.name.contains(x));
         match usual.class {
-            AdapterClass::Amd if !has_hardware => Self { tensor_gain: None, ..usual },
+            // AMD's own drivers offer cooperative matrices on every card, with the hardware or not.
+            AdapterClass::Amd if !info.driver.contains("radv") && !is_rdna3_or_later(info.device, &info.name) => {
+                Self { tensor_gain: None, ..usual }
+            }
+            AdapterClass::Amd if NAVI_4.contains(&info.device) => Self { repeats_fragments: false, ..usual },
             // SwiftShader and WARP take seconds to compile a tile.
             AdapterClass::Other | AdapterClass::Browser if info.device_type == DeviceType::Cpu => {
                 Self { tiny_product: 1 << 21, ..usual }
@@ -152,6 +185,22 @@ impl Policy {
     pub fn is_lavapipe(&self) -> bool {
         self.class == AdapterClass::Lavapipe
     }
+}
+
+const NAVI_4: RangeInclusive<u32> = 0x7550..=0x759f;
+
+/// By its PCI id, since an integrated one is often named just "AMD Radeon Graphics", or else by its name.
+fn is_rdna3_or_later(device: u32, name: &str) -> bool {
+    const NAVI_3: RangeInclusive<u32> = 0x7440..=0x749f;
+    /// Phoenix, Hawk Point, Strix Point, Strix Halo and Krackan.
+    const INTEGRATED: [u32; 8] = [0x15bf, 0x15c8, 0x1900, 0x1901, 0x150e, 0x1586, 0x1114, 0x1902];
+    const NAMES: [&str; 14] = [
+        "RX 7", "RX 9", "PRO W7", "PRO V7", "PRO R9", "740M", "760M", "780M", "840M", "860M", "880M", "890M", "8050S",
+        "8060S",
+    ];
+    let name = name.to_uppercase();
+    let is_named = |part: &&str| name.contains(&format!(" {part}"));
+    NAVI_3.contains(&device) || NAVI_4.contains(&device) || INTEGRATED.contains(&device) || NAMES.iter().any(is_named)
 }
 
 impl AdapterClass {
@@ -195,5 +244,28 @@ impl FromStr for AdapterClass {
         known
             .map(|&(class, _)| class)
             .ok_or_else(|| Error::invalid("adapter class", format!("{text:?} is not one of {names}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_rdna3_or_later;
+
+    #[test]
+    fn radeons_with_tensor_cores_are_known_by_id_or_by_name() {
+        for (device, name, has_them) in [
+            (0x15bf, "AMD Radeon(TM) Graphics", true),
+            (0, "AMD Radeon 780M Graphics", true),
+            (0, "AMD Radeon(TM) 890M Graphics", true),
+            (0, "AMD Radeon Pro W7900", true),
+            (0, "AMD Radeon AI PRO R9700", true),
+            (0x744c, "AMD Radeon RX 7900 XTX", true),
+            (0x1681, "AMD Radeon(TM) 680M", false),
+            (0x73a3, "AMD Radeon PRO W6800", false),
+            (0x743f, "AMD Radeon RX 6500 XT", false),
+            (0x67c4, "Radeon Pro WX 7100", false),
+        ] {
+            assert_eq!(is_rdna3_or_later(device, name), has_them, "{name}");
+        }
     }
 }

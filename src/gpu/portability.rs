@@ -81,7 +81,7 @@ fn variants(results: &[Tensor], hardware: &Hardware) -> Vec<Variant> {
         let (kernels, mut slots) = crate::plan::unfitted_kernels(&result.view().node, hardware.fusion_limits());
         for kernel in kernels {
             let parts = super::fit::fit(kernel, hardware, &mut slots);
-            variants.extend(parts.iter().filter_map(|part| match lower(part, hardware).shader {
+            variants.extend(parts.iter().filter_map(|part| match lower(std::slice::from_ref(part), hardware).shader {
                 Shader::Generated(variant) => Some(variant),
                 _ => None,
             }));
@@ -146,7 +146,7 @@ fn every_variant_translates_to_spirv_msl_and_hlsl() -> Result<()> {
     let files: BTreeSet<&str> = all.iter().map(Variant::file).collect();
     assert_eq!(files.len(), 4, "a kernel family is not reached: {files:?}");
     let used: HashSet<&Instr> =
-        all.iter().flat_map(|variant| &variant.program.values).map(|value| &value.instr).collect();
+        all.iter().flat_map(|variant| &variant.parts[0].program.values).map(|value| &value.instr).collect();
     for op in Unary::ALL.iter().copied().map(Map::Unary).chain(Binary::ALL.iter().copied().map(Map::Binary)) {
         assert!(
             used.iter().any(|instr| matches!(instr, Instr::Map(other, _) if *other == op)),

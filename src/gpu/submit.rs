@@ -17,6 +17,8 @@ pub(super) struct Stream {
     /// A batch that waits to share a submit with the read of its result. It goes before any other work.
     pub held: Option<wgpu::CommandBuffer>,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
+    /// Copies from the host, which go at the start of the next submit.
+    pub uploads: Option<wgpu::CommandEncoder>,
     pub staged_bytes: usize,
 }
 
@@ -28,17 +30,19 @@ impl Stream {
             receipts: hardware.can.silent_failures.then(|| Receipts::new(device)),
             held: None,
             in_flight: VecDeque::new(),
+            uploads: None,
             staged_bytes: 0,
         }
     }
 }
 
 impl Gpu {
-    /// Submits the held batch and the uploads, with `commands` after them.
+    /// Submits the uploads and the held batch, with `commands` after them.
     pub(super) fn submit(&self, stream: &mut Stream, commands: Option<wgpu::CommandBuffer>) {
         self.pool.counters(|counters| counters.submits += 1);
         stream.staged_bytes = 0;
-        stream.in_flight.extend(self.queue.submit(stream.held.take().into_iter().chain(commands)));
+        let uploads = stream.uploads.take().map(wgpu::CommandEncoder::finish);
+        stream.in_flight.extend(self.queue.submit([uploads, stream.held.take(), commands].into_iter().flatten()));
     }
 
     pub(super) fn submit_held(&self, stream: &mut Stream) {
@@ -61,7 +65,7 @@ impl Gpu {
     }
 
     /// Lets the driver free the buffers that the pool has discarded, which bind groups and running work may hold.
-    pub fn release_dropped_buffers(&self) {
+    pub(super) fn release_dropped_buffers(&self) {
         self.watch(|| {
             let stream = &mut *self.stream.lock();
             stream.bind_groups.clear();

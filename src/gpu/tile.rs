@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use super::policy::{SplitRule, TileSize};
+use super::policy::{SplitRule, THIN, TileSize};
 use super::{Hardware, TensorCores};
 use crate::kernel::Setting;
 
-/// Past this much workgroup memory, a second copy of the factors costs more resident workgroups than it is worth.
-const ROOMY_BYTES: usize = 32 << 10;
+/// Up to this many, the thin tile is worth a try.
+pub const FEW_COLUMNS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
@@ -31,15 +31,22 @@ impl fmt::Display for Tile {
 impl Tile {
     /// The tiles that fit the device, the best for these sizes first.
     pub fn candidates(sizes: Sizes, tensor_cores: Option<TensorCores>, hardware: &Hardware) -> Vec<Self> {
+        if let Some(tile) = hardware.only_tile {
+            return vec![tile];
+        }
         let fitting = |size: TileSize, tensor_cores| {
-            let tiles = [2, 1].map(|copies| Self { size, tensor_cores, copies });
-            let room =
-                |tile: &Self| hardware.can.workgroup_bytes.min(if tile.copies > 1 { ROOMY_BYTES } else { usize::MAX });
+            // One subgroup has no other to wait for.
+            let tiles =
+                [if size.blocks == [1, 1] { 1 } else { 2 }, 1].map(|copies| Self { size, tensor_cores, copies });
+            let room = |tile: &Self| {
+                hardware.can.workgroup_bytes.min(if tile.copies > 1 { hardware.policy.roomy_bytes } else { usize::MAX })
+            };
             tiles.into_iter().find(|tile| tile.bytes() <= room(tile) && tile.threads() <= hardware.can.threads)
         };
         let mut tiles = Vec::new();
         if let Some(cores) = tensor_cores {
-            let sizes = hardware.policy.tensor_tiles.iter().map(|&size| scaled(size, cores));
+            let sizes = hardware.policy.tensor_tiles.iter().chain((sizes[2] <= FEW_COLUMNS).then_some(&THIN));
+            let sizes = sizes.map(|&size| scaled(size, cores));
             tiles.extend(sizes.filter_map(|size| fitting(size, tensor_cores)).filter(Self::divides_evenly));
         }
         if tiles.is_empty() {
@@ -98,6 +105,7 @@ impl Tile {
             ("SIDE", self.tensor_cores.map_or(0, |cores| cores.side).into()),
             ("STRIP", self.strip().into()),
             ("SCALAR_FRAGMENTS", self.tensor_cores.is_some_and(|cores| cores.scalar_fragments).into()),
+            ("TURNS", self.tensor_cores.is_some_and(|cores| cores.turns_factors).into()),
             ("A_ALONG_TERMS", along_terms[0].into()),
             ("B_ALONG_TERMS", along_terms[1].into()),
             ("Number", number.into()),
@@ -117,12 +125,14 @@ impl Tile {
         self.copies * (factor(rows) + factor(columns)) + 4 * down * across * cores.side * self.strip()
     }
 
-    /// Whether each invocation moves a whole number of packs, and each subgroup owns whole fragments.
+    /// Whether the invocations that move packs each move as many, and each subgroup owns whole fragments.
     fn divides_evenly(&self) -> bool {
         let TileSize { rows, columns, depth, blocks } = self.size;
         let side = self.tensor_cores.map_or(4, |cores| cores.side);
         [rows, columns].into_iter().zip(blocks).all(|(size, blocks)| {
-            (size * depth).is_multiple_of(self.pack() * self.threads()) && size.is_multiple_of(blocks * side)
+            let packs = size * depth / self.pack();
+            (packs.is_multiple_of(self.threads()) || self.threads().is_multiple_of(packs))
+                && size.is_multiple_of(blocks * side)
         })
     }
 
@@ -132,7 +142,10 @@ impl Tile {
         const PARTIAL_SUM: f64 = 64.0;
         let (rows, columns, parts) = (self.size.rows as f64, self.size.columns as f64, self.parts(sizes, hardware));
         let terms = sizes[3] as f64 / parts as f64 + if parts > 1 { PARTIAL_SUM } else { 0.0 };
-        let workgroups = (self.count(sizes) * parts).max(2 * hardware.policy.cores);
+        // A core is kept busy by two workgroups, or on tensor cores by eight subgroups.
+        let for_each_core =
+            if self.tensor_cores.is_some() { 8 / (self.size.blocks[0] * self.size.blocks[1]) } else { 2 };
+        let workgroups = (self.count(sizes) * parts).max(for_each_core * hardware.policy.cores);
         workgroups as f64 * rows * columns * terms * (0.5 + 20.0 / rows + 20.0 / columns)
     }
 }

@@ -8,14 +8,17 @@ use half::f16;
 use wgpu::BufferUsages;
 
 use super::dry_run::STAND_IN_BYTES;
+use super::submit::Stream;
 use super::{Buffer, Gpu};
 use crate::dtype::Word;
 use crate::error::ensure;
 use crate::verdict::Verdict;
 use crate::{DType, Error, Result};
 
-/// Transfers go in pieces of this size. Running out of staging memory would lose the device.
-const PIECE_BYTES: usize = 16 << 20;
+/// Transfers go in pieces of this size, which one block of the host's memory holds.
+const PIECE_BYTES: usize = 4 << 20;
+/// Uploads are submitted once this much is waiting.
+const STAGED_BYTES: usize = 16 << 20;
 
 impl Gpu {
     pub fn allocate(&self, bytes: u64) -> Result<Buffer> {
@@ -25,15 +28,24 @@ impl Gpu {
         let buffer = self.pool.take(bytes, create)?;
         if self.poisons_buffers {
             // All ones is a NaN in both float types.
-            self.watch(|| self.write(&buffer, 0, &vec![0xff; buffer.bytes as usize]));
+            self.watch(|| self.write(&buffer, 0, &vec![0xff; buffer.bytes as usize])).0?;
         }
         Ok(buffer)
     }
 
     pub(super) fn new_buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
+        let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
         self.create(|| {
-            self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+            self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation })
         })
+        .map_err(|error| match error {
+            Error::OutOfMemory { .. } => self.no_room_for(size),
+            other => other,
+        })
+    }
+
+    fn no_room_for(&self, requested: u64) -> Error {
+        Error::OutOfMemory { requested, live: self.pool.counters(|counters| counters.live_bytes), budget: None }
     }
 
     pub fn upload(&self, words: &[u32], dtype: DType) -> Result<(Buffer, Option<Verdict>)> {
@@ -45,36 +57,56 @@ impl Gpu {
             for (index, piece) in words.chunks(PIECE_BYTES / dtype.bytes() as usize).enumerate() {
                 let packed: Cow<[u32]> =
                     if dtype == DType::F16 { piece.chunks(2).map(half_pair).collect() } else { piece.into() };
-                self.write(&buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed));
+                self.write(&buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed))?;
                 self.throttle();
             }
+            Ok(())
         };
-        let ((), verdict) = self.watch(write_pieces);
-        Ok((buffer, verdict))
+        let (outcome, verdict) = self.watch(write_pieces);
+        outcome.map(|()| (buffer, verdict))
     }
 
     /// Every plan is submitted first, so a write never overtakes a reader of the buffer's last values.
-    fn write(&self, buffer: &Buffer, start: usize, bytes: &[u8]) {
+    fn write(&self, buffer: &Buffer, start: usize, bytes: &[u8]) -> Result<()> {
         let stream = &mut *self.stream.lock();
         self.submit_held(stream);
         if !self.is_dry_run() {
-            self.queue.write_buffer(&buffer.buffer, start as u64, bytes);
+            self.stage(stream, &buffer.buffer, start as u64, bytes)?;
         }
         // Each write takes a little memory even when it is small.
-        stream.staged_bytes += bytes.len().max(PIECE_BYTES / 1024);
-        if stream.staged_bytes >= PIECE_BYTES {
+        stream.staged_bytes += bytes.len().max(STAGED_BYTES / 1024);
+        if stream.staged_bytes >= STAGED_BYTES {
             self.submit(stream, None);
         }
+        Ok(())
+    }
+
+    /// Writes to a buffer at the start of the next submit. The queue's own write would lose the device if there were no
+    /// room for its staging buffer.
+    pub(super) fn stage(&self, stream: &mut Stream, target: &wgpu::Buffer, start: u64, bytes: &[u8]) -> Result<()> {
+        let len = bytes.len() as u64;
+        let staging = self.new_buffer(len, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
+        let lost = |_| Error::DeviceLost { message: "a buffer could not be written".into() };
+        staging.get_mapped_range_mut(..).map_err(lost)?.copy_from_slice(bytes);
+        staging.unmap();
+        let uploads = stream.uploads.get_or_insert_with(|| self.device.create_command_encoder(&Default::default()));
+        uploads.copy_buffer_to_buffer(&staging, 0, target, start, len);
+        Ok(())
     }
 
     pub async fn read(&self, buffer: &Buffer, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
         self.check_alive()?;
         let (mut words, piece) = (Vec::new(), PIECE_BYTES / 4);
-        let live = || self.pool.counters(|counters| counters.live_bytes);
-        let no_room = |_| Error::OutOfMemory { requested: 4 * range.len() as u64, live: live(), budget: None };
-        words.try_reserve_exact(range.len()).map_err(no_room)?;
+        words.try_reserve_exact(range.len()).map_err(|_| self.no_room_for(4 * range.len() as u64))?;
         for start in range.clone().step_by(piece) {
-            words.extend(self.drive(self.start_read(buffer, dtype, start..range.end.min(start + piece))).await?);
+            let read = || self.drive(self.start_read(buffer, dtype, start..range.end.min(start + piece)));
+            words.extend(match read().await {
+                Err(Error::OutOfMemory { .. }) => {
+                    self.trim();
+                    read().await?
+                }
+                outcome => outcome?,
+            });
         }
         Ok(words)
     }

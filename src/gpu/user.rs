@@ -64,6 +64,7 @@ impl Gpu {
         let grid_fits = workgroups.iter().all(|&count| (1..=side).contains(&(count as usize)));
         ensure!(grid_fits, "each count of the workgroups {workgroups:?} must be from 1 to {side}");
         for &(len, dtype) in buffers {
+            ensure!(dtype != DType::F16 || self.hardware.can.f16, "{} has no f16 in shaders; use f32", self.info);
             let (bytes, limit) = (len as u64 * dtype.bytes(), self.hardware.can.binding_bytes);
             ensure!(bytes <= limit, "a tensor of {bytes} bytes is past the device's limit of {limit} for one binding");
         }

@@ -169,7 +169,7 @@ impl<'a> Array<'a> {
 
     /// Uploads the array. `blame` makes the error for what is wrong with it, as opposed to with the device.
     pub fn to_tensor(&self, device: &Device, blame: impl Fn(String) -> Error) -> Result<Tensor> {
-        let dtype = Some(self.number.dtype()).filter(|&dtype| device.supports(dtype)).unwrap_or(DType::F32);
+        let dtype = self.number.dtype();
         let words = self.words().map_err(&blame)?;
         op("load", &[], || Tensor::from_words(&words, dtype, &self.shape, device)).map_err(|error| match error {
             Error::Invalid { message, .. } => blame(message),

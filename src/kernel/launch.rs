@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 
 use super::Slot;
 use crate::DType;
@@ -42,6 +43,8 @@ pub struct Interface {
     /// The name and the WGSL type of each word.
     pub words: Vec<(Name, &'static str)>,
     pub on_tensor_cores: bool,
+    /// Whether shaders may name that type.
+    pub has_f16: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
@@ -70,12 +73,26 @@ pub enum Role {
     Overwrite,
 }
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Launch {
     pub interface: Interface,
     pub outputs: Vec<Slot>,
     pub groups: usize,
     pub flops: u64,
+}
+
+// Every step hashes its launches, and these few fields tell nearly all of them apart.
+impl Hash for Launch {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.interface.family, self.groups, self.flops).hash(state);
+    }
+}
+
+impl Launch {
+    /// The part of its work that some of its workgroups do.
+    pub fn share(&self, groups: &Range<usize>) -> f64 {
+        groups.len() as f64 / self.groups as f64
+    }
 }
 
 /// What a family's CPU form is given. Every element is one word, since the launcher gives it f32 in place of f16.

@@ -10,6 +10,7 @@ mod program;
 mod scalar;
 mod split;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use contraction::{Contraction, PRODUCT};
@@ -32,7 +33,13 @@ pub struct Kernel {
     /// The plan's argument behind each [`Instr::Scalar`].
     pub scalars: Vec<usize>,
     pub body: Body,
+    /// For a matmul, further products over the same rows that are added to its sums. Each has terms of its own, and
+    /// stores nothing.
+    pub addends: Vec<Kernel>,
 }
+
+/// Kernels that do not wait for each other, and run as one dispatch.
+pub type Bundle = Vec<Kernel>;
 
 #[derive(Clone, Debug)]
 pub enum Body {
@@ -44,8 +51,9 @@ pub enum Body {
     /// Operands: the table, the indices, the values. Columns are added in order.
     Scatter(IndexedAxis),
     Shader(Arc<UserShader>),
-    /// Operands: one for each binding, with a layout of its own. The scalars are its words.
-    Launch(Arc<Launch>),
+    /// Operands: one for each binding, with a layout of its own. The scalars are its words. It runs a range of the
+    /// launch's workgroups.
+    Launch(Arc<Launch>, Range<usize>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -94,6 +102,9 @@ pub struct FusionLimits {
     /// The longest row, and the widest spread of one in memory, that a kernel may pass over more than once.
     pub row_len: usize,
     pub row_span: i64,
+    /// In a product with a vector of up to this many multiplications, each row may work that vector out for itself,
+    /// to save a dispatch. With 0, such products share a kernel with nothing that comes before them.
+    pub small_product: usize,
 }
 
 /// A kernel as a profile shows it.
@@ -142,6 +153,20 @@ impl Operand {
 }
 
 impl Kernel {
+    pub fn new(shape: Shape, row_rank: usize, operands: Vec<Operand>, body: Body) -> Self {
+        Self { shape, row_rank, operands, scalars: Vec::new(), body, addends: Vec::new() }
+    }
+
+    /// This kernel, and then its addends.
+    pub fn with_addends(&self) -> impl Iterator<Item = &Self> + Clone {
+        std::iter::once(self).chain(&self.addends)
+    }
+
+    /// The operands that have a buffer, those of its addends too, each with its slot.
+    pub fn stored_operands(&self) -> impl Iterator<Item = (usize, &Operand)> + Clone {
+        self.with_addends().flat_map(|kernel| &kernel.operands).filter_map(|operand| Some((operand.slot?, operand)))
+    }
+
     pub fn row_axes(&self) -> Shape {
         (0..self.row_rank).collect()
     }
@@ -179,6 +204,12 @@ impl Kernel {
         self.program().is_some_and(|program| self.passes(program).loops.len() <= 1)
     }
 
+    /// The largest of the operands that it reads from a buffer.
+    pub fn main_input(&self) -> Option<&Operand> {
+        let inputs = self.operands.iter().filter(|operand| operand.slot.is_some() && !operand.written);
+        inputs.max_by(|a, b| a.elements().total_cmp(&b.elements()))
+    }
+
     /// Whether neighbouring columns, rather than neighbouring rows, lie side by side in the largest operand.
     pub fn runs_across_columns(&self) -> bool {
         let stored = self.operands.iter().filter(|operand| operand.slot.is_some());
@@ -213,40 +244,32 @@ impl Kernel {
         let name = match &self.body {
             Body::Matmul(program) => {
                 let [batch, m, n, k] = Contraction::of(self).sizes(self);
-                format!("matmul {batch}x{m}x{k}x{n} {}", program.op_names(PRODUCT + 1))
+                let more: String = self.addends.iter().map(|addend| format!("+{}", addend.columns())).collect();
+                format!("matmul {batch}x{m}x{k}{more}x{n} {}", program.op_names(PRODUCT + 1))
             }
             Body::Fused(program) if columns == 1 => format!("map {rows} {}", program.op_names(0)),
             Body::Fused(program) => format!("reduce {rows}x{columns} {}", program.op_names(0)),
             Body::Gather(_) => format!("gather {rows}"),
             Body::Scatter(_) => format!("scatter {rows}x{columns}"),
             Body::Shader(_) => "custom shader".into(),
-            Body::Launch(launch) => format!("{} {rows}", launch.interface.family.name),
+            Body::Launch(launch, _) => format!("{} {rows}", launch.interface.family.name),
         };
-        let stored = self.operands.iter().enumerate().filter(|(_, operand)| operand.slot.is_some());
-        let bytes = stored.map(|(place, operand)| self.moved_elements(place) * operand.dtype.bytes() as f64);
-        let (flops, bytes) = (self.flops() as u64, bytes.sum::<f64>() as u64);
+        let (flops, bytes) = (self.flops() as u64, self.with_addends().map(Self::moved_bytes).sum::<f64>() as u64);
         Summary { name: name.trim_end().into(), flops, on_tensor_cores: false, pipeline: None, bytes }
+    }
+
+    fn moved_bytes(&self) -> f64 {
+        let stored = self.operands.iter().enumerate().filter(|(_, operand)| operand.slot.is_some());
+        stored.map(|(place, operand)| self.moved_elements(place) * operand.dtype.bytes() as f64).sum()
     }
 
     /// The arithmetic of its products, whether or not they are on tiles.
     pub fn flops(&self) -> f64 {
-        let sums_products = |program: &Program| {
-            let instrs = program.values.iter().map(|value| &value.instr).take(PRODUCT + 1).collect::<Vec<_>>();
-            matches!(
-                instrs[..],
-                [
-                    Instr::Load(_),
-                    Instr::Load(_),
-                    Instr::Map(Map::Binary(Binary::Mul), _),
-                    Instr::Reduce(Reduction::Sum, _)
-                ]
-            )
-        };
-        match &self.body {
-            Body::Launch(launch) => launch.flops as f64,
-            _ if self.program().is_some_and(sums_products) => 2.0 * self.rows() as f64 * self.columns() as f64,
-            _ => 0.0,
+        if let Body::Launch(launch, groups) = &self.body {
+            return launch.flops as f64 * launch.share(groups);
         }
+        let products = self.program().map_or(0, Program::products);
+        2.0 * (products * self.rows()) as f64 * self.with_addends().map(Self::columns).sum::<usize>() as f64
     }
 
     /// The elements of an operand that the kernel reads or writes.
@@ -255,6 +278,7 @@ impl Kernel {
         match &self.body {
             Body::Gather(_) if place == 0 => self.rows() as f64,
             Body::Scatter(_) if place == 0 => self.rows() as f64 * self.columns() as f64,
+            Body::Launch(launch, groups) => elements * launch.share(groups),
             _ => elements,
         }
     }

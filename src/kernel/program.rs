@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Map, Reduction};
+use super::{Binary, Map, PRODUCT, Reduction};
 use crate::DType;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -11,6 +11,8 @@ pub struct Program {
     pub values: Vec<Value>,
     /// An operand, and the value that is written to it.
     pub stores: Vec<(usize, usize)>,
+    /// How many sums of products it has, if it was put together from several programs.
+    pub joined_products: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +41,37 @@ impl Instr {
 }
 
 impl Program {
+    /// The sum of the products of operands 0 and 1, as value [`PRODUCT`].
+    pub fn of_product(factors: DType, sum: DType) -> Self {
+        let mut program = Self::default();
+        let loads = [0, 1].map(|operand| program.push(Instr::Load(operand), factors));
+        let term = program.push(Instr::Map(Map::Binary(Binary::Mul), loads.into_iter().collect()), sum.computed());
+        program.push(Instr::Reduce(Reduction::Sum, term), sum);
+        program
+    }
+
+    /// How many sums of products it has for each row.
+    pub fn products(&self) -> usize {
+        use Instr::{Load, Reduce};
+        let start: Vec<&Instr> = self.values.iter().map(|value| &value.instr).take(PRODUCT + 1).collect();
+        let is_one =
+            matches!(start[..], [Load(_), Load(_), Instr::Map(Map::Binary(Binary::Mul), _), Reduce(Reduction::Sum, _)]);
+        self.joined_products.max(usize::from(is_one))
+    }
+
+    /// The same program, for a kernel that has this many other operands and scalars before its own.
+    pub fn after(mut self, operands: usize, scalars: usize) -> Self {
+        for value in &mut self.values {
+            match &mut value.instr {
+                Instr::Load(operand) => *operand += operands,
+                Instr::Scalar(scalar) => *scalar += scalars,
+                Instr::Map(..) | Instr::Reduce(..) => {}
+            }
+        }
+        self.stores.iter_mut().for_each(|(operand, _)| *operand += operands);
+        self
+    }
+
     pub fn push(&mut self, instr: Instr, dtype: DType) -> usize {
         self.values.push(Value { instr, dtype });
         self.values.len() - 1

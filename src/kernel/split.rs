@@ -1,6 +1,6 @@
 //! Cutting a kernel into several that do the same work.
 
-use super::{ALIGNMENT, Body, IndexedAxis, Instr, Kernel, Map, Operand, PRODUCT, Program, Slot};
+use super::{ALIGNMENT, Binary, Body, IndexedAxis, Instr, Kernel, Map, Operand, PRODUCT, Program, Slot};
 use crate::DType;
 use crate::layout::{Layout, Shape};
 
@@ -10,6 +10,7 @@ impl Kernel {
         let mut part = self.clone();
         part.shape[axis] = len;
         part.operands.iter_mut().for_each(|operand| operand.layout = operand.layout.slice(axis, start, len, 1));
+        part.addends = self.addends.iter().map(|addend| addend.part(axis, start, len)).collect();
         part
     }
 
@@ -112,12 +113,8 @@ impl Kernel {
         let Some(program) = self.program() else { return vec![self.clone()] };
         let unread = |result: &&Operand| self.operands.iter().filter(|other| other.slot == result.slot).count() == 1;
         let sums = self.operands.iter().filter(|x| x.written && x.dtype == DType::F32).find(unread).cloned();
-        let sums = sums.unwrap_or_else(|| {
-            let rows = Layout::contiguous(&self.shape[..self.row_rank]);
-            let layout = Layout::from_dims(rows.dims().chain(Layout::repeated(&self.shape[self.row_rank..]).dims()), 0);
-            let slot = keep(slots, Slot { len: rows.len(), dtype: DType::F32 });
-            Operand { slot: Some(slot), dtype: DType::F32, layout, shift: None, written: true }
-        });
+        let sums = sums
+            .unwrap_or_else(|| self.one_for_each_row(keep(slots, Slot { len: self.rows(), dtype: DType::F32 }), true));
         let (mut product, mut epilogue, place) = (self.clone(), self.clone(), self.operands.len());
         product.operands.push(sums.clone());
         epilogue.operands.push(Operand { written: false, ..sums });
@@ -135,9 +132,35 @@ impl Kernel {
         ]
     }
 
+    /// A matmul that stores the sum of the addends, then this one, which adds that to its own sums.
+    pub fn addends_then_product(&self, slots: &mut Vec<Slot>) -> Vec<Self> {
+        let (Some(program), [first, rest @ ..]) = (self.program(), &self.addends[..]) else {
+            return vec![self.clone()];
+        };
+        let slot = keep(slots, Slot { len: self.rows(), dtype: DType::F32 });
+        let mut earlier = Self { addends: rest.to_vec(), ..first.clone() };
+        let mut stored = Program::of_product(first.operands[0].dtype, DType::F32);
+        stored.stores.push((keep(&mut earlier.operands, first.one_for_each_row(slot, true)), PRODUCT));
+        earlier.body = Body::Matmul(stored);
+
+        let mut later = Self { addends: Vec::new(), ..self.clone() };
+        let mut start = Program::of_product(self.operands[0].dtype, DType::F32);
+        let loaded = start.push(Instr::Load(keep(&mut later.operands, self.one_for_each_row(slot, false))), DType::F32);
+        let add = Instr::Map(Map::Binary(Binary::Add), [PRODUCT, loaded].into_iter().collect());
+        let total = start.push(add, program.values[PRODUCT].dtype);
+        vec![earlier, later.with_program(program, &[(PRODUCT, total)], start, true)]
+    }
+
+    /// An operand with an f32 for each row, in order.
+    fn one_for_each_row(&self, slot: usize, written: bool) -> Operand {
+        let (rows, columns) = self.shape.split_at(self.row_rank);
+        let layout = Layout::from_dims(Layout::contiguous(rows).dims().chain(Layout::repeated(columns).dims()), 0);
+        Operand { slot: Some(slot), dtype: DType::F32, layout, shift: None, written }
+    }
+
     /// This kernel with `onto` followed by what `program`'s stores need, where `given` names values of `onto` that
     /// stand in for its own. Unused operands and scalars go.
-    fn with_program(self, program: &Program, given: &[(usize, usize)], mut onto: Program, is_matmul: bool) -> Self {
+    pub fn with_program(self, program: &Program, given: &[(usize, usize)], mut onto: Program, is_matmul: bool) -> Self {
         let mut renamed = vec![None; program.values.len()];
         given.iter().for_each(|&(old, new)| renamed[old] = Some(new));
         for value in program.needed(program.stores.iter().map(|store| store.1), |value| renamed[value].is_some()) {
@@ -153,6 +176,8 @@ impl Kernel {
         }
         onto.stores =
             program.stores.iter().map(|&(operand, value)| (operand, renamed[value].unwrap_or_default())).collect();
+
+        onto.joined_products += if given.is_empty() { program.joined_products } else { 0 };
 
         let (mut operands, mut scalars) = (Vec::new(), Vec::new());
         for value in &mut onto.values {

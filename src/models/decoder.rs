@@ -139,10 +139,10 @@ impl dyn Decoder {
     }
 
     pub fn check_activations(&self, dtype: DType) -> Result<()> {
-        if dtype.is_float() && self.device().supports(dtype) {
+        if dtype.is_float() {
             return Ok(());
         }
-        Err(Error::invalid("with_activations", format!("activations cannot be {dtype} on {}", self.device())))
+        Err(Error::invalid("with_activations", format!("activations cannot be {dtype}")))
     }
 
     /// Takes published weights, and goes into evaluation mode.

@@ -61,9 +61,9 @@ impl Config {
     }
 
     fn build(self, start: Start) -> Result<LanguageModel> {
-        let Start { dtype, device, .. } = start;
-        if !dtype.is_float() || !device.supports(dtype) {
-            return Err(Error::invalid("LanguageModel", format!("weights cannot be {dtype} on {device}")));
+        let dtype = start.dtype;
+        if !dtype.is_float() {
+            return Err(Error::invalid("LanguageModel", format!("weights cannot be {dtype}")));
         }
         let (stop_tokens, decoder): (_, Box<dyn Decoder>) = match self {
             Self::Gpt2(config) => (config.stop_tokens(), Box::new(Gpt2::build(&config, start)?)),

@@ -67,15 +67,20 @@ impl Layer for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         op("Linear", &[x], || {
             let bias = self.bias.as_ref().map(|bias| value_for(bias, x)).transpose()?;
-            self.adapter.add_to(affine(x, &value_for(&self.weight, x)?, bias.as_ref())?, x)
+            self.adapter.affine(x, &value_for(&self.weight, x)?, bias.as_ref())
         })
     }
 }
 
-/// `x · weightᵀ + bias`, for `x` of any rank.
-pub fn affine(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+pub fn check_inputs(x: &Tensor, weight: &Tensor) -> Result<()> {
     let [_, inputs] = weight.dims()?;
     ensure!(x.shape().last() == Some(&inputs), "the last axis must have size {inputs}");
+    Ok(())
+}
+
+/// `x · weightᵀ + bias`, for `x` of any rank.
+pub fn affine(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    check_inputs(x, weight)?;
     let product = if x.rank() == 1 { weight.dot(x)? } else { x.matmul_transposed(weight, false, true)? };
     match bias {
         Some(bias) => product + bias,

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::linear::affine;
+use super::linear::{affine, check_inputs};
 use super::{Dropout, Layer, Module, Visitor, default_weights, value_for};
 use crate::error::ensure;
 use crate::tensor::call::named;
+use crate::tensor::products::LowRank;
 use crate::{DType, Error, Param, Result, Tensor, no_grad};
 
 /// What `peft` calls a language model's output layer, and leaves out of `all-linear`.
@@ -173,11 +174,14 @@ impl Slot {
         self.get().visit(visitor);
     }
 
-    /// The layer's output `y` for `x`, with the adapter's part if there is one.
-    pub fn add_to(&self, y: Tensor, x: &Tensor) -> Result<Tensor> {
-        let Some(adapter) = self.get() else { return Ok(y) };
-        let narrow = affine(&adapter.dropout.forward(x)?, &value_for(&adapter.down, x)?, None)?.mul(adapter.scale)?;
-        y + affine(&narrow, &value_for(&adapter.up, x)?, None)?
+    /// `x · weightᵀ + bias`, with the adapter's part if there is one.
+    pub fn affine(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let Some(adapter) = self.get() else { return affine(x, weight, bias) };
+        check_inputs(x, weight)?;
+        let input = (adapter.dropout.rate() > 0.0).then(|| adapter.dropout.forward(x)).transpose()?;
+        let (down, up) = (value_for(&adapter.down, x)?, value_for(&adapter.up, x)?);
+        let product = LowRank { input, down, up, scale: adapter.scale }.added_to(x, weight)?;
+        bias.map_or_else(|| Ok(product.clone()), |bias| product.add(bias))
     }
 
     fn get(&self) -> Option<Arc<Adapter>> {

@@ -75,9 +75,7 @@ impl Rotation {
         op("Rotation::apply", &[x], || {
             let [time, _, pairs] = self.cos.dims()?;
             ensure!(x.shape().ends_with(&[time, 2 * pairs]), "the last two axes must be [{time}, {}]", 2 * pairs);
-            let halves = x.reshape([&x.shape()[..x.rank() - 1], &[2, pairs]].concat())?;
-            let turned = halves.mul(&self.cos)?.add(halves.flip(-2)?.mul(&self.sin))?;
-            turned.cast(x.dtype().or_float())?.reshape(x.shape())
+            x.cast(x.dtype().or_float())?.turned_in_pairs(&self.cos, &self.sin, false)
         })
     }
 }

@@ -77,7 +77,7 @@ impl Gradients {
     /// Undoes what has been recorded of a step on these gradients that has failed.
     pub(super) fn undo_step(&self) {
         let statistics = self.take_statistics();
-        undo_updates(self.by_leaf.values().chain(&self.losses));
+        undo_updates(self.raw_and_factor().0.values().chain(&self.losses));
         roll_back(rollbacks(statistics));
     }
 

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashSet;
 
 use super::grouped;
-use crate::autograd::{ByLeaf, Factored, Rollback, eval_with_state};
+use crate::autograd::{Rollback, eval_with_state};
 use crate::error::ensure;
 use crate::fast::update;
 use crate::tensor::call::named;
@@ -43,11 +43,12 @@ impl Gradients {
     #[track_caller]
     pub fn scale(&mut self, factor: f64) -> Result<()> {
         named("Gradients::scale", &[], || {
-            let Some(device) = self.by_leaf.values().next().map(Tensor::device) else { return Ok(()) };
-            if self.by_leaf.values().all(|gradient| gradient.device() == device) {
+            let (raw, _) = self.raw_and_factor();
+            let Some(device) = raw.values().next().map(Tensor::device) else { return Ok(()) };
+            if raw.values().all(|gradient| gradient.device() == device) {
                 return self.multiply(Tensor::constant(factor, DType::F32, &[], device));
             }
-            let scaled = self.by_leaf.iter().map(|(&id, gradient)| Ok((id, gradient.mul(factor)?)));
+            let scaled = self.by_leaf().iter().map(|(&id, gradient)| Ok((id, gradient.mul(factor)?)));
             *self.changed() = scaled.collect::<Result<_>>()?;
             Ok(())
         })
@@ -70,22 +71,22 @@ impl Gradients {
     #[track_caller]
     pub fn accumulate(&mut self, other: Self) -> Result<()> {
         named("Gradients::accumulate", &[], || {
-            let Self { by_leaf: terms, losses, statistics, factored, norm, overflowed: _ } = other;
+            let mut other = other;
+            let (terms, losses) = (std::mem::take(other.changed()), other.losses);
             let add = |(id, more): (u64, Tensor)| {
-                Ok((id, self.by_leaf.get(&id).map_or_else(|| Ok(more.clone()), |sum| sum + &more)?))
+                Ok((id, self.by_leaf().get(&id).map_or_else(|| Ok(more.clone()), |sum| sum + &more)?))
             };
             // A handle on a term would have it stored beside the sum.
             let sums = terms.into_iter().map(add).collect::<Result<Vec<_>>>()?;
-            drop((factored, norm));
-            let statistics = statistics.into_inner();
+            let statistics = other.statistics.into_inner();
             let by_leaf = self.changed();
             let replace = |(id, sum)| (id, by_leaf.insert(id, sum).map(Rollback::new));
             let replaced: Vec<_> = sums.into_iter().map(replace).collect();
-            if let Err(error) = eval_with_state(self.by_leaf.values().chain(&self.losses).chain(&losses)) {
+            if let Err(error) = eval_with_state(self.by_leaf().values().chain(&self.losses).chain(&losses)) {
                 for (id, earlier) in replaced {
                     match earlier.and_then(Rollback::value) {
-                        Some(value) => self.by_leaf.insert(id, value),
-                        None => self.by_leaf.remove(&id),
+                        Some(value) => self.changed().insert(id, value),
+                        None => self.changed().remove(&id),
                     };
                 }
                 self.take_back(statistics);
@@ -100,8 +101,9 @@ impl Gradients {
     /// Drops every gradient but those of `params`, so that no other is computed or counts in the norm.
     pub fn retain(&mut self, params: &[Param]) {
         let wanted: FxHashSet<u64> = params.iter().map(Param::id).collect();
-        self.by_leaf.retain(|id, _| wanted.contains(id));
-        self.factored.get_mut().iter_mut().for_each(|factored| factored.raw.retain(|id, _| wanted.contains(id)));
+        let (mut raw, factor) = self.raw_and_factor();
+        raw.retain(|id, _| wanted.contains(id));
+        self.set_raw_and_factor(raw, factor);
         *self.norm.get_mut() = None;
     }
 
@@ -109,20 +111,10 @@ impl Gradients {
     pub(super) fn multiply(&mut self, by: Tensor) -> Result<()> {
         let (raw, earlier) = self.raw_and_factor();
         let factor = earlier.map_or_else(|| Ok(by.clone()), |earlier| earlier.mul(&by))?;
-        let products = raw.iter().map(|(&id, raw)| Ok((id, raw.mul(&factor)?.cast(raw.dtype())?)));
-        let products = products.collect::<Result<_>>()?;
-        let norm = self.norm.get_mut().as_ref().map(|norm| norm.mul(by.abs())).transpose()?;
-        (self.by_leaf, *self.norm.get_mut()) = (products, norm);
-        *self.factored.get_mut() = Some(Factored { raw, factor });
+        ensure!(raw.values().all(|raw| raw.device() == by.device()), "the gradients are on several devices");
+        *self.norm.get_mut() = self.norm.get_mut().as_ref().map(|norm| norm.mul(by.abs())).transpose()?;
+        self.set_raw_and_factor(raw, Some(factor));
         Ok(())
-    }
-
-    /// The gradients, and what they are still to be multiplied by.
-    pub(super) fn raw_and_factor(&self) -> (ByLeaf, Option<Tensor>) {
-        match self.factored.lock().clone() {
-            Some(Factored { raw, factor }) => (raw, Some(factor)),
-            None => (self.by_leaf.clone(), None),
-        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::trace::Trace;
-use crate::kernel::Kernel;
+use crate::kernel::{Bundle, Kernel};
 use crate::memory::size_class;
 
 /// Where a buffer of a plan comes from.
@@ -23,15 +23,15 @@ struct Shared {
 /// The buffers, and the one for each slot. The largest slots choose first, each the smallest buffer that is free.
 pub fn assign(
     trace: &Trace,
-    kernels: &[Kernel],
+    bundles: &[Bundle],
     sizes: &[u64],
     inputs: &[(usize, usize)],
     outputs: &[(usize, usize)],
 ) -> (Vec<BufferSource>, Vec<usize>) {
     const FOREVER: usize = usize::MAX;
     let (mut first, mut last) = (vec![FOREVER; sizes.len()], vec![0; sizes.len()]);
-    for (time, kernel) in kernels.iter().enumerate() {
-        for slot in kernel.operands.iter().filter_map(|operand| operand.slot) {
+    for (time, bundle) in bundles.iter().enumerate() {
+        for (slot, _) in bundle.iter().flat_map(Kernel::stored_operands) {
             (first[slot], last[slot]) = (first[slot].min(time), time);
         }
     }

@@ -41,6 +41,7 @@ struct Draft {
     /// The node behind each operand that is read.
     sources: Vec<Option<usize>>,
     scalars: Vec<usize>,
+    addends: Vec<Kernel>,
     /// The value of each member and constant.
     values: FxHashMap<usize, usize>,
 }
@@ -115,13 +116,7 @@ impl Emitter<'_> {
             }
             _ => return self.fused(group),
         };
-        self.schedule.kernels.push(Kernel {
-            shape: group.shape.clone(),
-            row_rank,
-            operands,
-            scalars: Vec::new(),
-            body,
-        });
+        self.schedule.kernels.push(Kernel::new(group.shape.clone(), row_rank, operands, body));
     }
 
     fn launch(&mut self, node: usize, launch: &Arc<Launch>) {
@@ -146,13 +141,9 @@ impl Emitter<'_> {
         }
         self.launched.insert(node, written);
         let largest = operands.iter().map(|operand| operand.layout.len()).max().unwrap_or(1);
-        self.schedule.kernels.push(Kernel {
-            shape: Shape::from_slice(&[largest]),
-            row_rank: 1,
-            operands,
-            scalars: (entry.argument.unwrap_or_default()..).take(launch.interface.words.len()).collect(),
-            body: Body::Launch(launch.clone()),
-        });
+        let scalars = (entry.argument.unwrap_or_default()..).take(launch.interface.words.len()).collect();
+        let body = Body::Launch(launch.clone(), 0..launch.groups);
+        self.schedule.kernels.push(Kernel { scalars, ..Kernel::new(Shape::from_slice(&[largest]), 1, operands, body) });
     }
 
     fn result(&mut self, node: usize, layout: Layout) -> Operand {
@@ -186,14 +177,9 @@ impl Emitter<'_> {
         let copied = draft.program.push(Instr::Map(Map::Cast, [value].into_iter().collect()), into.dtype);
         let (slot, layout) = (self.add_slot(into), Layout::contiguous(&read.layout.shape));
         draft.store(Operand { slot: Some(slot), dtype: into.dtype, layout, shift: None, written: true }, copied);
-        let (shape, Draft { program, operands, scalars, .. }) = (read.layout.shape.clone(), draft);
-        self.schedule.kernels.push(Kernel {
-            row_rank: shape.len(),
-            shape,
-            operands,
-            scalars,
-            body: Body::Fused(program),
-        });
+        let (shape, Draft { program, operands, scalars, .. }) = (&read.layout.shape, draft);
+        let kernel = Kernel::new(shape.clone(), shape.len(), operands, Body::Fused(program));
+        self.schedule.kernels.push(Kernel { scalars, ..kernel });
         slot
     }
 
@@ -250,6 +236,7 @@ impl Emitter<'_> {
                 Some(Op::Reduce { op, .. }) => Instr::Reduce(*op, input(self, 0)),
                 Some(Op::Contract { .. }) => {
                     let factors = [0, 1].map(|at| draft.load(self.operand(&entry.reads[at], &member.reads[at]), None));
+                    draft.addends = self.addends(group, member);
                     let product = Instr::Map(Map::Binary(Binary::Mul), factors.into_iter().collect());
                     Instr::Reduce(Reduction::Sum, draft.program.push(product, entry.dtype.computed()))
                 }
@@ -281,9 +268,8 @@ impl Emitter<'_> {
             draft.store(operand, value);
         }
 
-        let Draft { program, mut operands, scalars, .. } = draft;
-        let rows = (0..group.shape.len()).filter(|axis| !group.columns.contains(axis));
-        let order: Shape = rows.chain(group.columns.iter().copied()).collect();
+        let Draft { program, mut operands, scalars, addends, .. } = draft;
+        let order: Shape = group.row_axes().into_iter().chain(group.columns.iter().copied()).collect();
         operands.iter_mut().for_each(|operand| operand.layout = operand.layout.permute(&order));
         debug_assert!(!group.has_matmul || matches!(program.values[PRODUCT].instr, Instr::Reduce(..)));
         self.schedule.kernels.push(Kernel {
@@ -292,7 +278,23 @@ impl Emitter<'_> {
             operands,
             scalars,
             body: if group.has_matmul { Body::Matmul(program) } else { Body::Fused(program) },
+            addends,
         });
+    }
+
+    /// A product over the group's rows for each further pair of a contraction.
+    fn addends(&mut self, group: &Group, member: &Member) -> Vec<Kernel> {
+        let (entry, rows) = (&self.trace[member.node], group.row_axes());
+        let mut factor = |(read, in_group): (&Read, &Layout)| {
+            let (by_row, terms) = (in_group.permute(&rows), read.layout.dims().next_back());
+            self.operand(read, &Layout::from_dims(by_row.dims().chain(terms), in_group.offset))
+        };
+        let factors: Vec<Operand> = entry.addends().iter().zip(&member.reads[2..]).map(&mut factor).collect();
+        let product = |pair: &[Operand]| {
+            let body = Body::Matmul(Program::of_product(pair[0].dtype, entry.dtype));
+            Kernel::new(pair[0].layout.shape.clone(), rows.len(), pair.to_vec(), body)
+        };
+        factors.chunks(2).map(product).collect()
     }
 
     /// An input that `member` can be written over, element for element. First operands are tried first, so that
@@ -311,7 +313,7 @@ impl Emitter<'_> {
             if self.dies_now(source)
                 && alike(source) == alike(member.node)
                 && (&operand.layout, operand.shift) == (&member.access, None)
-                && draft.operands.iter().filter(|other| other.slot == operand.slot).count() == 1
+                && draft.all_operands().filter(|other| other.slot == operand.slot).count() == 1
             {
                 return Some(operand.clone());
             }
@@ -321,6 +323,10 @@ impl Emitter<'_> {
 }
 
 impl Draft {
+    fn all_operands(&self) -> impl Iterator<Item = &Operand> {
+        self.operands.iter().chain(self.addends.iter().flat_map(|addend| &addend.operands))
+    }
+
     fn load(&mut self, operand: Operand, source: Option<usize>) -> usize {
         let value = self.program.push(Instr::Load(self.operands.len()), operand.dtype);
         self.operands.push(operand);

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::group::{Group, Member};
-use super::trace::{Entry, Trace};
+use super::trace::{Entry, Read, Trace};
 use crate::graph::Op;
 use crate::kernel::{Binary, FusionLimits, Map, Reduction};
 use crate::layout::{Layout, count};
@@ -29,34 +29,149 @@ struct Use {
 /// The groups, in the order to run them.
 pub fn fuse(trace: &Trace, limits: FusionLimits) -> Vec<Group> {
     let (widths, searched) = (row_widths(trace), searched_for_extremes(trace));
-    let mut groups: Vec<Group> = Vec::new();
-    let mut uses: Vec<Vec<Use>> = vec![Vec::new(); trace.len()];
-    for (node, entry) in trace.iter().enumerate().rev().filter(|(_, entry)| entry.op.is_some() && !entry.is_implicit())
-    {
-        // Groups are made last first, so the earliest reader has the highest index.
-        let reader = uses[node].iter().map(|used| used.group).max();
-        let joined = reader.and_then(|reader| {
-            let (here, elsewhere): (Vec<Use>, Vec<Use>) = uses[node].iter().partition(|used| used.group == reader);
-            let stored = entry.kept || searched[node] || !elsewhere.is_empty();
-            let grown = join(&groups[reader], trace, node, &here, stored, widths[node], limits)?;
-            grown.fits(trace, limits).then_some((reader, grown))
-        });
-        let group = match joined {
-            Some((reader, grown)) => {
-                groups[reader] = grown;
-                reader
-            }
-            None => {
-                groups.push(begin(node, entry));
-                groups.len() - 1
-            }
-        };
-        let member = groups[group].members.len() - 1;
+    let mut fuser = Fuser { trace, limits, groups: Vec::new(), uses: vec![Vec::new(); trace.len()] };
+    for (node, entry) in trace.iter().enumerate().rev().filter(|(_, entry)| !entry.is_at_hand()) {
+        let newcomer = Newcomer { node, stored: entry.kept || searched[node], row_width: widths[node] };
+        let group = fuser.join_all_readers(newcomer).or_else(|| fuser.join_earliest_reader(newcomer));
+        let group = group.unwrap_or_else(|| fuser.push(begin(node, entry)));
+        let member = fuser.groups[group].members.len() - 1;
         for (input, read) in entry.reads.iter().enumerate() {
-            uses[read.node].push(Use { group, member, input });
+            fuser.uses[read.node].push(Use { group, member, input });
         }
     }
-    schedule(trace, groups)
+    schedule(trace, fuser.groups.into_iter().filter(|group| !group.members.is_empty()).collect())
+}
+
+struct Fuser<'a> {
+    trace: &'a Trace,
+    limits: FusionLimits,
+    /// Each reads only from those after it, and from nodes that have no group yet.
+    groups: Vec<Group>,
+    /// For each node, its readers so far.
+    uses: Vec<Vec<Use>>,
+}
+
+/// A node that is looking for a group.
+#[derive(Clone, Copy)]
+struct Newcomer {
+    node: usize,
+    /// Something outside the group needs its value.
+    stored: bool,
+    /// See [`row_widths`].
+    row_width: Option<usize>,
+}
+
+impl Fuser<'_> {
+    fn push(&mut self, group: Group) -> usize {
+        self.groups.push(group);
+        self.groups.len() - 1
+    }
+
+    fn join_earliest_reader(&mut self, newcomer: Newcomer) -> Option<usize> {
+        let uses = &self.uses[newcomer.node];
+        let reader = uses.iter().map(|used| used.group).max()?;
+        let (here, elsewhere): (Vec<Use>, Vec<Use>) = uses.iter().partition(|used| used.group == reader);
+        let newcomer = Newcomer { stored: newcomer.stored || !elsewhere.is_empty(), ..newcomer };
+        self.groups[reader] = self.join(&self.groups[reader], newcomer, &here)?;
+        Some(reader)
+    }
+
+    /// Makes one group of a node and the two that read it, so that it need not be stored. They must be elementwise,
+    /// and read nothing that was recorded after the node, which shows that neither waits for the other.
+    fn join_all_readers(&mut self, newcomer: Newcomer) -> Option<usize> {
+        let (trace, uses) = (self.trace, &self.uses[newcomer.node]);
+        let (first, second) = (uses.first()?.group, uses.last()?.group);
+        let (one, other) = (&self.groups[first], &self.groups[second]);
+        let can_run_now = |group: &Group| {
+            let is_inside = |node: usize| group.members.iter().any(|member| member.node == node);
+            let is_ready =
+                |read: &Read| read.node <= newcomer.node || trace[read.node].is_at_hand() || is_inside(read.node);
+            let mut entries = group.members.iter().map(|member| &trace[member.node]);
+            entries.all(|entry| matches!(entry.op, Some(Op::Map(_))) && entry.reads.iter().all(is_ready))
+        };
+        let are_two = first != second && uses.iter().all(|used| [first, second].contains(&used.group));
+        if newcomer.stored || !are_two || one.shape != other.shape || !can_run_now(one) || !can_run_now(other) {
+            return None;
+        }
+        let (both, before) = (self.groups.len(), one.members.len());
+        let moved = |used: Use| match used.group {
+            group if group == first => Use { group: both, ..used },
+            group if group == second => Use { group: both, member: before + used.member, ..used },
+            _ => used,
+        };
+        let together = Group { members: [&one.members[..], &other.members].concat(), ..one.clone() };
+        let grown = self.join(&together, newcomer, &uses.iter().copied().map(moved).collect::<Vec<_>>())?;
+        for read in together.members.iter().flat_map(|member| &trace[member.node].reads) {
+            self.uses[read.node].iter_mut().for_each(|used| *used = moved(*used));
+        }
+        [first, second].into_iter().for_each(|group| self.groups[group].members.clear());
+        Some(self.push(grown))
+    }
+
+    /// `group` with the newcomer in it, if its `uses` there allow.
+    fn join(&self, group: &Group, newcomer: Newcomer, uses: &[Use]) -> Option<Group> {
+        let (Newcomer { node, stored, row_width }, trace) = (newcomer, self.trace);
+        let entry = &trace[node];
+        let mut access = group.members[uses[0].member].reads[uses[0].input].clone();
+        let is_in_step =
+            |used: &Use| takes_a_value(trace, group, *used) && group.members[used.member].reads[used.input] == access;
+        if !uses.iter().all(is_in_step) {
+            return None;
+        }
+        // The axes of the domain along which the same element of the node is used again.
+        let still = group.still_axes(&access);
+        let (used_once, repeats, reduces) = (still.is_empty(), group.size_along(&still), !group.columns.is_empty());
+        let one_for_each_row = !used_once && if reduces { still == group.columns } else { row_width == Some(repeats) };
+        let is_cheap_to_repeat = !stored && !group.has_matmul && count(&group.shape) <= SMALL_DOMAIN;
+        // A value that is stored anyway is better left for a matmul's epilogue than put before a reduction. And one
+        // that follows reductions is better left with them, so that they share a kernel.
+        let is_better_elsewhere = reduces && (stored || row_width.is_some());
+
+        let mut grown = group.clone();
+        match entry.op.as_ref()? {
+            Op::Map(_) if used_once && is_better_elsewhere => return None,
+            Op::Map(_) if used_once => {}
+            op @ (Op::Map(_) | Op::Reduce { .. }) if one_for_each_row && !group.has_matmul => {
+                let reduces_other_rows = matches!(op, Op::Reduce { .. }) && terms(entry) != repeats;
+                let needs_second_pass = !reduces || uses.iter().any(|used| reads_in_each_column(trace, group, *used));
+                if reduces_other_rows || (needs_second_pass && !self.second_pass_pays(group, &still, entry.len)) {
+                    return None;
+                }
+                grown.multi_pass |= needs_second_pass;
+                grown.columns = still;
+            }
+            Op::Map(_) if one_for_each_row || is_cheap_to_repeat => {}
+            op @ (Op::Reduce { .. } | Op::Contract { .. }) if used_once && !reduces => {
+                grown.add_columns(terms(entry), &mut access);
+                grown.has_matmul = matches!(op, Op::Contract { .. });
+            }
+            _ => return None,
+        }
+        grown.admit(node, entry, access, stored)?;
+        grown.fits(trace, self.limits).then_some(grown)
+    }
+
+    /// Whether one kernel should walk each of these `rows` along `columns` more than once.
+    fn second_pass_pays(&self, group: &Group, columns: &[usize], rows: usize) -> bool {
+        let len = group.size_along(columns);
+        let is_innermost = count(&group.shape[columns[0]..]) == len;
+        len <= self.limits.row_len && (len <= SHORT_ROW || (is_innermost && rows >= MANY_ROWS))
+    }
+}
+
+/// Whether a use can take a value from the kernel's own program. A product's factor or a table must be in memory.
+fn takes_a_value(trace: &Trace, group: &Group, used: Use) -> bool {
+    let reader = &trace[group.members[used.member].node];
+    let is_scalar_input = matches!(
+        (&reader.op, used.input),
+        (Some(Op::Map(_) | Op::Reduce { .. } | Op::Guard { .. }), _) | (Some(Op::Update { .. }), 1)
+    );
+    is_scalar_input && reader.reads[used.input].shift.is_none()
+}
+
+fn reads_in_each_column(trace: &Trace, group: &Group, used: Use) -> bool {
+    let member = &group.members[used.member];
+    reduced_rank(&trace[member.node]) > 0 || group.still_axes(&member.access) != group.columns
 }
 
 /// For each node that is a reduction, or an elementwise op on one, the length of the rows that were reduced.
@@ -104,7 +219,7 @@ fn terms(entry: &Entry) -> usize {
 
 /// A group of one node, over the shape of its last input.
 fn begin(node: usize, entry: &Entry) -> Group {
-    let shape = entry.reads.last().map_or(&[][..], |read| &read.layout.shape);
+    let shape = &entry.layouts().last().map(|layout| layout.shape).unwrap_or_default();
     let row_rank = shape.len() - reduced_rank(entry);
     let mut group = Group::over(shape);
     group.columns = (row_rank..shape.len()).filter(|&axis| shape[axis] > 1).collect();
@@ -118,73 +233,13 @@ fn begin(node: usize, entry: &Entry) -> Group {
     let tidy = |layout: &Layout| {
         Layout::from_dims(layout.dims().map(|(size, x)| (size, x * i64::from(size > 1))), layout.offset)
     };
-    let mut reads: smallvec::SmallVec<[Layout; 3]> = entry.reads.iter().map(|read| tidy(&read.layout)).collect();
+    let mut reads: smallvec::SmallVec<[Layout; 3]> = entry.layouts().map(|layout| tidy(&layout)).collect();
     if matches!(entry.op, Some(Op::Update { .. })) {
         // The base is not read in this domain: the region is written into it.
         reads[0] = tidy(&access);
     }
     group.members.push(Member { node, access: tidy(&access), reads, stored: true });
     group
-}
-
-/// `group` with `node` in it, if its `uses` there allow.
-fn join(
-    group: &Group,
-    trace: &Trace,
-    node: usize,
-    uses: &[Use],
-    stored: bool,
-    width: Option<usize>,
-    limits: FusionLimits,
-) -> Option<Group> {
-    let entry = &trace[node];
-    let mut access = group.members[uses[0].member].reads[uses[0].input].clone();
-    let mut read_per_column = false;
-    for used in uses {
-        let member = &group.members[used.member];
-        let reader = &trace[member.node];
-        let open = matches!(
-            (reader.op.as_ref()?, used.input),
-            (Op::Map(_) | Op::Reduce { .. } | Op::Guard { .. }, _) | (Op::Update { .. }, 1)
-        );
-        if !open || reader.reads[used.input].shift.is_some() || member.reads[used.input] != access {
-            return None;
-        }
-        read_per_column |= reduced_rank(reader) > 0 || group.still_axes(&member.access) != group.columns;
-    }
-    let still = group.still_axes(&access);
-    let repeats = group.size_along(&still);
-    let per_row = !still.is_empty() && (still == group.columns || (group.columns.is_empty() && width == Some(repeats)));
-    let mut grown = group.clone();
-    match entry.op.as_ref()? {
-        // A value that is stored anyway is better left for a matmul's epilogue than put before a reduction. And one
-        // that follows reductions is better left with them, so that they share a kernel.
-        Op::Map(_) if still.is_empty() && !group.columns.is_empty() && (stored || width.is_some()) => return None,
-        Op::Map(_) if still.is_empty() => {}
-        Op::Map(_) | Op::Reduce { .. } if per_row && !group.has_matmul => {
-            if matches!(entry.op, Some(Op::Reduce { .. })) && terms(entry) != repeats {
-                return None;
-            }
-            if read_per_column || group.columns.is_empty() {
-                let innermost = group.shape[still[0]..].iter().product::<usize>() == repeats;
-                let worthwhile = repeats <= SHORT_ROW || (innermost && entry.len >= MANY_ROWS);
-                if !worthwhile || repeats > limits.row_len {
-                    return None;
-                }
-                grown.multi_pass = true;
-            }
-            grown.columns = still;
-        }
-        Op::Map(_) if per_row => {}
-        Op::Map(_) if !stored && !group.has_matmul && count(&group.shape) <= SMALL_DOMAIN => {}
-        op @ (Op::Reduce { .. } | Op::Contract { .. }) if still.is_empty() && group.columns.is_empty() => {
-            grown.add_columns(terms(entry), &mut access);
-            grown.has_matmul = matches!(op, Op::Contract { .. });
-        }
-        _ => return None,
-    }
-    grown.admit(node, entry, access, stored)?;
-    Some(grown)
 }
 
 /// Runs each group where its heaviest node was recorded, or as soon after as its inputs allow. A matmul that joined

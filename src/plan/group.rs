@@ -12,7 +12,7 @@ pub struct Group {
     pub shape: Shape,
     /// The axes of the domain that are reduced.
     pub columns: Shape,
-    /// The last node first.
+    /// Each comes before the members that it reads.
     pub members: Vec<Member>,
     pub has_matmul: bool,
     /// Some row's total is used across that row's columns.
@@ -46,6 +46,10 @@ impl Group {
         (0..self.shape.len()).filter(|&axis| self.shape[axis] > 1 && layout.strides[axis] == 0).collect()
     }
 
+    pub fn row_axes(&self) -> Shape {
+        (0..self.shape.len()).filter(|axis| !self.columns.contains(axis)).collect()
+    }
+
     pub fn size_along(&self, axes: &[usize]) -> usize {
         axes.iter().map(|&axis| self.shape[axis]).product()
     }
@@ -69,14 +73,13 @@ impl Group {
                 source.strides[axis] = terms;
                 terms *= self.shape[axis] as i64;
             }
-            let rows = (0..self.shape.len()).filter(|axis| !self.columns.contains(axis));
-            rows.for_each(|axis| source.strides[axis] *= terms);
+            self.row_axes().into_iter().for_each(|axis| source.strides[axis] *= terms);
         }
         // Until the reads are known, `source` stands in for them, so that it is split along with the rest.
         self.members.push(Member { node, access, reads: SmallVec::from_iter([source]), stored });
         let newest = self.members.len() - 1;
-        for read in &entry.reads {
-            for boundary in Layout::contiguous(&read.layout.merged().shape).strides {
+        for layout in entry.layouts() {
+            for boundary in Layout::contiguous(&layout.merged().shape).strides {
                 let straddles = |(size, step): (usize, i64)| step < boundary && boundary < step * size as i64;
                 let source = &self.members[newest].reads[0];
                 let straddling = source.dims().position(straddles);
@@ -90,8 +93,7 @@ impl Group {
             }
         }
         let source = self.members[newest].reads.remove(0);
-        self.members[newest].reads =
-            entry.reads.iter().map(|read| read.layout.through(&source)).collect::<Option<_>>()?;
+        self.members[newest].reads = entry.layouts().map(|layout| layout.through(&source)).collect::<Option<_>>()?;
         Some(())
     }
 

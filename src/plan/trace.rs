@@ -1,39 +1,48 @@
 //! The pending graph as plain data. Its structure is the plan's key; its scalars and offsets are the arguments.
 
-use std::collections::hash_map::Entry as MapEntry;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
-
 use crate::DType;
-use crate::graph::{Node, Op, State, Stored};
+use crate::graph::{Node, Op, State, Stored, View};
 use crate::kernel::ALIGNMENT;
 use crate::layout::Layout;
 
 /// Inputs come before their users, and ops in the order that they were recorded.
 pub type Trace = Vec<Entry>;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug)]
 pub struct Entry {
     /// `None` for a value that is already stored.
     pub op: Option<Op>,
     pub dtype: DType,
     pub len: usize,
-    pub reads: SmallVec<[Read; 2]>,
+    pub reads: Vec<Read>,
     /// Something outside the plan needs it: a result to store, or an input not to overwrite.
     pub kept: bool,
     /// The argument with a constant's word, the shift of an update's region, or a launch's first word.
     pub argument: Option<usize>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug)]
 pub struct Read {
     pub node: usize,
     pub layout: Layout,
     /// The argument that is added to the offset. Only a view of part of a node has one.
     pub shift: Option<usize>,
 }
+
+/// A trace, packed flat. Every step of a training loop makes one, and only the first has to [unpack](Self::unpack) it.
+#[derive(Default, PartialEq, Eq, Hash)]
+pub struct Key {
+    /// Those of the entries that have one.
+    ops: Vec<Op>,
+    /// All else, in the order that `unpack` reads it. `NONE` stands for an absent number.
+    numbers: Vec<i32>,
+}
+
+const NONE: i32 = -1;
+const DTYPES: [DType; 4] = [DType::Bool, DType::I32, DType::F16, DType::F32];
 
 /// What differs between two runs of one trace.
 #[derive(Default)]
@@ -44,8 +53,73 @@ pub struct Traced {
 }
 
 impl Entry {
+    /// The reads of a contraction's further pairs.
+    pub fn addends(&self) -> &[Read] {
+        if matches!(self.op, Some(Op::Contract { .. })) { &self.reads[2..] } else { &[] }
+    }
+
+    /// Each read over one domain. An addend has terms of its own, so there it stays at its first.
+    pub fn layouts(&self) -> impl Iterator<Item = Layout> {
+        let own = self.reads.len() - self.addends().len();
+        let at_first_term = |read: &Read| {
+            let first = read.layout.slice(read.layout.shape.len() - 1, 0, 1, 1);
+            let mut layout = first.broadcast(&self.reads[0].layout.shape);
+            layout.strides.last_mut().into_iter().for_each(|stride| *stride = 0);
+            layout
+        };
+        self.reads[..own].iter().map(|read| read.layout.clone()).chain(self.addends().iter().map(at_first_term))
+    }
+
+    /// Whether no kernel of the plan has to make it.
+    pub fn is_at_hand(&self) -> bool {
+        self.op.as_ref().is_none_or(Op::is_implicit)
+    }
+
     pub fn is_implicit(&self) -> bool {
         self.op.as_ref().is_some_and(Op::is_implicit)
+    }
+}
+
+impl Key {
+    fn push_entry(&mut self, op: Option<Op>, node: &Node, kept: bool, argument: Option<usize>, reads: usize) {
+        let dtype = DTYPES.iter().position(|&dtype| dtype == node.dtype);
+        let numbers =
+            [Some(usize::from(op.is_some())), dtype, Some(node.len), Some(kept.into()), argument, Some(reads)];
+        self.numbers.extend(numbers.map(|number| number.map_or(NONE, |number| number as i32)));
+        self.ops.extend(op);
+    }
+
+    fn push_read(&mut self, node: usize, layout: &Layout, offset: i64, shift: Option<usize>) {
+        self.numbers.extend([node as i32, shift.map_or(NONE, |x| x as i32), offset as i32, layout.shape.len() as i32]);
+        // Only an axis of one element can have a stride that is too long, and there it does not count.
+        layout.dims().for_each(|(size, stride)| self.numbers.extend([size as i32, stride.try_into().unwrap_or(0)]));
+    }
+
+    pub fn unpack(&self) -> Trace {
+        let (mut ops, mut numbers, mut trace) = (self.ops.iter().cloned(), &self.numbers[..], Trace::new());
+        let optional = |number: i32| usize::try_from(number).ok();
+        while let [has_op, dtype, len, kept, argument, reads, ref rest @ ..] = *numbers {
+            numbers = rest;
+            let read = |_| {
+                let [node, shift, offset, rank, ref rest @ ..] = *numbers else { return None };
+                let dims;
+                (dims, numbers) = rest.split_at(2 * rank as usize);
+                let layout =
+                    Layout::from_dims(dims.chunks(2).map(|dim| (dim[0] as usize, dim[1].into())), offset.into());
+                Some(Read { node: node as usize, layout, shift: optional(shift) })
+            };
+            let reads = (0..reads).filter_map(read).collect();
+            let (op, dtype) = (if has_op == 1 { ops.next() } else { None }, DTYPES[dtype as usize]);
+            trace.push(Entry { op, dtype, len: len as usize, reads, kept: kept == 1, argument: optional(argument) });
+        }
+        trace
+    }
+}
+
+impl Drop for Traced {
+    // Last first, each node is freed as it is met, where otherwise it would wait for its last reader.
+    fn drop(&mut self) {
+        self.nodes.drain(..).rev().for_each(drop);
     }
 }
 
@@ -59,96 +133,110 @@ impl Traced {
         Some(self.arguments.len() - 1)
     }
 
-    /// Moves all of a layout's offset but its alignment into an argument.
-    fn shift(&mut self, layout: &mut Layout) -> Option<usize> {
-        let offset = layout.offset;
-        layout.offset = offset.rem_euclid(ALIGNMENT);
-        self.argument((offset - layout.offset) as u32)
+    /// Moves all of an offset but its alignment into an argument.
+    fn shift(&mut self, offset: &mut i64) -> Option<usize> {
+        let whole = std::mem::replace(offset, offset.rem_euclid(ALIGNMENT));
+        self.argument((whole - *offset) as u32)
+    }
+}
+
+/// A node that a plan computes or reads.
+struct Found {
+    node: *const Node,
+    /// How many inputs within the plan refer to it.
+    uses: usize,
+    /// In the trace, once it is there.
+    place: Option<usize>,
+}
+
+/// The nodes behind some roots.
+struct Search {
+    found: Vec<Found>,
+    /// Those that are pending, with their ids.
+    work: Vec<(u64, Arc<Node>)>,
+}
+
+impl Search {
+    /// Finds a node's entry by the note on it. A note from an earlier search leads to another node's, or to none.
+    fn meet(&mut self, node: &Arc<Node>) -> &mut Found {
+        let mut at = node.found_at.load(Relaxed) as usize;
+        if self.found.get(at).is_none_or(|found| found.node != Arc::as_ptr(node)) {
+            at = self.found.len();
+            node.found_at.store(at as u32, Relaxed);
+            self.found.push(Found { node: Arc::as_ptr(node), uses: 0, place: None });
+            self.work.extend(node.is_work().then(|| (node.id, node.clone())));
+        }
+        &mut self.found[at]
     }
 }
 
 /// `None` if nothing is pending. The caller holds the device's lock, so no node changes state meanwhile.
-pub fn trace(roots: &[&Arc<Node>]) -> Option<(Trace, Traced)> {
-    // For each node: how many inputs within the plan refer to it, and its place in the trace.
-    let mut found: FxHashMap<u64, (usize, Option<usize>)> = FxHashMap::default();
-    let mut work: Vec<Arc<Node>> = Vec::new();
-    for &root in roots {
-        if root.is_work() && found.insert(root.id, (0, None)).is_none() {
-            work.push(root.clone());
-        }
-    }
+pub fn trace(roots: &[&Arc<Node>]) -> Option<(Key, Traced)> {
+    let mut search = Search { found: Vec::new(), work: Vec::new() };
+    roots.iter().for_each(|root| _ = search.meet(root));
     let mut visited = 0;
-    while let Some(node) = work.get(visited).cloned() {
+    while let Some((_, node)) = search.work.get(visited).cloned() {
         visited += 1;
-        for output in node.launch.get().into_iter().flat_map(|call| &call.outputs).filter_map(Weak::upgrade) {
-            if let (MapEntry::Vacant(unseen), true) = (found.entry(output.id), output.is_work()) {
-                unseen.insert((0, None));
-                work.push(output);
-            }
-        }
-        let State::Pending { inputs, .. } = &*node.state() else { continue };
-        for input in inputs {
-            match found.entry(input.node.id) {
-                MapEntry::Occupied(mut seen) => seen.get_mut().0 += 1,
-                MapEntry::Vacant(unseen) => {
-                    unseen.insert((1, None));
-                    work.extend(input.node.is_work().then(|| input.node.clone()));
-                }
-            }
-        }
-    }
-    if work.is_empty() {
-        return None;
-    }
-    work.sort_unstable_by_key(|node| node.id);
-
-    let (mut trace, mut traced) = (Trace::with_capacity(found.len()), Traced::default());
-    for node in work {
-        let mut reads = SmallVec::new();
+        let outputs = node.launch.get().into_iter().flat_map(|call| &call.outputs);
+        outputs.filter_map(Weak::upgrade).filter(|output| output.is_work()).for_each(|output| _ = search.meet(&output));
         if let State::Pending { inputs, .. } = &*node.state() {
-            for input in inputs {
-                let (uses, place) = found.get_mut(&input.node.id)?;
-                let place = *place
-                    .get_or_insert_with(|| push(&mut trace, &mut traced, input.node.clone(), *uses, SmallVec::new()));
-                let mut layout = input.layout.clone();
-                let shift =
-                    if input.node.len == 1 || layout.covers(input.node.len) { None } else { traced.shift(&mut layout) };
-                reads.push(Read { node: place, layout, shift });
+            inputs.iter().for_each(|input| search.meet(&input.node).uses += 1);
+        }
+    }
+    let mut work = Some(std::mem::take(&mut search.work)).filter(|work| !work.is_empty())?;
+    work.sort_unstable_by_key(|&(id, _)| id);
+
+    let (mut key, mut traced, mut places) = (Key::default(), Traced::default(), Vec::new());
+    key.ops.reserve(search.found.len());
+    key.numbers.reserve(24 * search.found.len());
+    traced.nodes.reserve(search.found.len());
+    traced.stored.reserve(search.found.len());
+    for (_, node) in work {
+        places.clear();
+        if let State::Pending { inputs, .. } = &*node.state() {
+            for View { node: input, .. } in inputs {
+                let Found { uses, place, .. } = search.meet(input);
+                places.push(*place.get_or_insert_with(|| push(&mut key, &mut traced, input.clone(), *uses, &[])));
             }
         }
-        let (uses, place) = found.get_mut(&node.id)?;
-        *place = Some(push(&mut trace, &mut traced, node, *uses, reads));
+        let Found { uses, place, .. } = search.meet(&node);
+        *place = Some(push(&mut key, &mut traced, node, *uses, &places));
     }
-    Some((trace, traced))
+    Some((key, traced))
 }
 
-fn push(trace: &mut Trace, traced: &mut Traced, node: Arc<Node>, uses: usize, reads: SmallVec<[Read; 2]>) -> usize {
+/// Adds a node whose inputs are at `places`, and gives its own.
+fn push(key: &mut Key, traced: &mut Traced, node: Arc<Node>, uses: usize, places: &[usize]) -> usize {
     // One reference is `node` itself.
-    let mut kept = Arc::strong_count(&node) > uses + 1;
-    let (mut op, stored) = match &*node.state() {
-        State::Pending { op, .. } => (Some(op.clone()), None),
+    let is_held = Arc::strong_count(&node) > uses + 1;
+    match &*node.state() {
         State::Ready(stored) => {
-            kept |= Arc::strong_count(&stored.storage) > 1 || stored.storage.is_shared();
-            (None, Some(stored.clone()))
+            let kept = is_held || Arc::strong_count(&stored.storage) > 1 || stored.storage.is_shared();
+            key.push_entry(None, &node, kept, None, 0);
+            traced.stored.push(Some(stored.clone()));
         }
-    };
-    let argument = match &mut op {
-        Some(Op::Constant(word)) => traced.argument(std::mem::take(word)),
-        Some(Op::Update { region, .. }) => traced.shift(region),
-        Some(Op::Launch(_)) => {
-            let first = traced.arguments.len();
-            traced.arguments.extend(node.launch.get().into_iter().flat_map(|call| &call.words));
-            Some(first)
+        State::Pending { op, inputs, .. } => {
+            let kept = matches!(op, Op::Guard { .. }) || (is_held && !op.is_implicit());
+            let mut op = op.clone();
+            let argument = match &mut op {
+                Op::Constant(word) => traced.argument(std::mem::take(word)),
+                Op::Update { region, .. } => traced.shift(&mut region.offset),
+                Op::Launch(_) => {
+                    let first = traced.arguments.len();
+                    traced.arguments.extend(node.launch.get().into_iter().flat_map(|call| &call.words));
+                    Some(first)
+                }
+                _ => None,
+            };
+            key.push_entry(Some(op), &node, kept, argument, places.len());
+            for (View { node: input, layout }, &place) in inputs.iter().zip(places) {
+                let mut offset = layout.offset;
+                let shift = if input.len == 1 || layout.covers(input.len) { None } else { traced.shift(&mut offset) };
+                key.push_read(place, layout, offset, shift);
+            }
+            traced.stored.push(None);
         }
-        _ => None,
-    };
-    let kept = match &op {
-        Some(Op::Guard { .. }) => true,
-        Some(op) if op.is_implicit() => false,
-        _ => kept,
-    };
-    trace.push(Entry { op, dtype: node.dtype, len: node.len, reads, kept, argument });
-    traced.stored.push(stored);
+    }
     traced.nodes.push(node);
-    trace.len() - 1
+    traced.nodes.len() - 1
 }

@@ -6,9 +6,9 @@ use super::call::op;
 use super::tape::Rule;
 use super::{Operand, Tensor};
 use crate::error::ensure;
-use crate::graph::{Op, State};
+use crate::graph::{Node, Op, State, View};
 use crate::kernel::{Binary, Map, Unary};
-use crate::layout::{Shape, broadcast_shapes, inverse};
+use crate::layout::{Layout, Shape, broadcast_shapes, inverse};
 use crate::{DType, Error, Result};
 
 macro_rules! unary_methods {
@@ -229,6 +229,16 @@ impl Tensor {
     }
 
     /// The value of a constant.
+    /// These floats times an f32 scalar on their device, in their own type. It starts no work, and so cannot fail.
+    pub(crate) fn times(&self, factor: &Self) -> Self {
+        if self.is_empty() {
+            return self.clone();
+        }
+        let inputs = smallvec![self.view().clone(), factor.view_as(factor.layout().broadcast(self.shape()))];
+        let (node, _) = Node::pending(Op::Map(Map::Binary(Binary::Mul)), inputs, self.dtype(), self.len());
+        Self::from_parts(View { node, layout: Layout::contiguous(self.shape()) }, self.device(), None)
+    }
+
     fn scalar(&self) -> Option<f64> {
         match &*self.view().node.state() {
             State::Pending { op: Op::Constant(word), .. } => Some(self.dtype().value(*word)),

@@ -96,9 +96,6 @@ impl Tensor {
             "each result would sum {terms} products, past the limit of {}",
             super::MAX_LEN
         );
-        if dtype == DType::F16 {
-            crate::fast::prove_tensor_tiles(self.device());
-        }
         let shape: Shape = order.iter().map(|axis| if axes.contains(axis) { 1 } else { domain[*axis] }).collect();
         let result = if terms == 0 {
             super::checked_len(&shape)?;

@@ -72,7 +72,7 @@ impl Device {
         tuning.save()?;
         tuning.table().winners.clear();
         let all = workloads(if gpu.info().kind == AdapterKind::Discrete { 2048 } else { 1024 });
-        for Workload { shapes, dtype, run } in all.into_iter().filter(|work| self.supports(work.dtype)) {
+        for Workload { shapes, dtype, run } in all {
             let [a, b] = shapes.map(|shape| Tensor::uniform(shape, -1.0, 1.0, &cpu)?.cast(dtype));
             let (a, b) = (a?, b?);
             let (inputs, expected) = ([a.to_device(self)?, b.to_device(self)?], run(&a, &b)?.to_vec::<f32>()?);

@@ -93,9 +93,9 @@ fn unchecked_bounds_change_no_result() {
 fn cooperative_matrices_are_used_where_the_adapter_has_them() {
     let device = open(DeviceOptions::new().cooperative_matrices(true));
     let (a, b, expected) = product([70, 45, 132], &device);
-    let dtype = if device.supports(DType::F16) { DType::F16 } else { DType::F32 };
+    let dtype = DType::F16;
     let run = || a.cast(dtype)?.matmul(&b.cast(dtype)?);
-    let rounded = expected.iter().map(|&x| if dtype == DType::F16 { crate::f16::from_f32(x).to_f32() } else { x });
+    let rounded = expected.iter().map(|&x| crate::f16::from_f32(x).to_f32());
     let trial = trial(&device, &run, rounded.collect());
     let used = trial.classes().unwrap().iter().any(|(_, candidates)| candidates[0].contains("cooperative"));
     let offered = device.backend().gpu().unwrap().hardware().tensor_cores.is_some();

@@ -51,7 +51,7 @@ fn check_reports_the_adapter_and_each_variant() {
 fn dry_runs_keep_within_a_cards_budgets() {
     const GIB: f64 = (1 << 30) as f64;
     type Limits = &'static [(&'static str, f64)];
-    let budgets: [(&str, &str, Limits); 12] = [
+    let budgets: [(&str, &str, Limits); 16] = [
         (
             "nvidia",
             "gpt2_step_f16",
@@ -72,7 +72,11 @@ fn dry_runs_keep_within_a_cards_budgets() {
         ("nvidia", "topk", &[("dispatches", 4.0)]),
         ("nvidia", "cumsum", &[("dispatches", 3.0)]),
         ("nvidia", "gpt2_decode", &[("dispatches", 64.0 * 110.0), ("submits", 64.0)]),
-        ("nvidia", "llama_decode", &[("dispatches", 64.0 * 30.0 * 14.0), ("submits", 64.0)]),
+        ("nvidia", "llama_decode", &[("dispatches", 64.0 * 250.0), ("submits", 64.0)]),
+        ("apple", "llama_decode", &[("dispatches", 64.0 * 250.0)]),
+        ("nvidia", "llama_step_f16", &[("dispatches", 1500.0), ("bytes", 11e9)]),
+        ("amd", "llama_step_f16", &[("dispatches", 1500.0), ("bytes", 11e9)]),
+        ("apple", "llama_step_f16", &[("dispatches", 1500.0), ("bytes", 11e9)]),
         ("browser", "conv", &[("dispatches", 12.0)]),
     ];
     for (class, case, limits) in budgets {
@@ -98,9 +102,24 @@ fn a_dry_run_counts_by_kernel_and_refuses_an_unknown_class() {
     assert_eq!(number(&line["kernels"][0], "tensor_core_flops"), f64::from(2 * 64 * 128 * 32));
     assert_eq!(number(&line, "bytes"), f64::from(2 * (64 * 128 + 128 * 32 + 64 * 32)));
     scratch.fails("bench --dry-run voodoo", &["voodoo", "nvidia, amd"]);
+    scratch.fails("bench --dry-run amd --device 0", &["--dry-run gpu"]);
+    scratch.fails("bench --dry-run gpu --device cpu", &["needs an adapter"]);
+    let on_adapter = scratch.json("bench matmul_64x128x32_f16 --dry-run gpu --device 0").remove(0);
+    assert_eq!(on_adapter["adapter"], tilegrad::Device::gpu().unwrap().to_string());
 }
 
 #[test]
 fn the_large_cases_that_are_quick_pass_their_checks() {
     assert_eq!(Scratch::new().json("bench --device cpu sort item mul_1k_f16 softmax_9_f16").len(), 4);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_software_adapter_keeps_within_the_memory_that_the_process_may_have() {
+    let script =
+        format!("ulimit -v 3000000; exec {} bench --device llvmpipe cross_entropy", env!("CARGO_BIN_EXE_tilegrad"));
+    let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    assert!(message.contains("out of memory") || message.contains("no adapter's name"), "{message}");
 }

@@ -8,5 +8,6 @@ mod pictures;
 mod program;
 mod released;
 mod resume;
+mod shaders;
 mod tables;
 mod train;

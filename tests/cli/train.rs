@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use tilegrad::{DType, Device, Tensor, io};
+use tilegrad::{Device, Tensor, io};
 
 use crate::program::{PROGRAM, Scratch, assert_failed, number};
 
@@ -73,11 +73,7 @@ fn accumulated_batches_take_the_step_of_one_large_batch() {
 #[test]
 fn mixed_precision_follows_f32_or_is_refused() {
     let scratch = Scratch::new();
-    let has_f16 = Device::gpu().unwrap().supports(DType::F16);
-    if !has_f16 {
-        scratch.fails("train --precision mixed", &["--precision mixed needs f16"]);
-    }
-    let device = if has_f16 { "gpu" } else { "cpu" };
+    let device = "gpu";
     let loss = |flags| number(scratch.json(&format!("train --device {device} {flags}")).last().unwrap(), "loss");
     let (full, mixed) = (loss("--epochs 3"), loss("--epochs 3 --precision mixed --out whole"));
     assert!(mixed != full && (mixed / full - 1.0).abs() < 0.03, "{mixed} {full}");

@@ -207,7 +207,7 @@ fn an_f16_gradient_that_fits_does_not_overflow_on_the_way() -> Result<()> {
         (|x| x.mul(Tensor::new([1024.0, -1023.0], x.device())?.cast(DType::F16)), 1.0, 128.0, 128.0),
         (|x| x.broadcast_to([70_000])?.amax(0), 1.0, 4096.0, 4096.0),
     ];
-    for device in both().into_iter().filter(|device| device.supports(DType::F16)) {
+    for device in both() {
         for (function, x, dy, dx) in cases {
             let x = Tensor::new(x as f32, &device)?.cast(DType::F16)?.with_grad()?;
             let y = function(&x)?;
@@ -219,7 +219,7 @@ fn an_f16_gradient_that_fits_does_not_overflow_on_the_way() -> Result<()> {
 
 #[test]
 fn a_weight_is_narrowed_once_a_step_and_its_gradient_never() -> Result<()> {
-    for device in open_both(&DeviceOptions::new()).into_iter().filter(|device| device.supports(DType::F16)) {
+    for device in open_both(&DeviceOptions::new()) {
         let weight = Param::new(&Array::random(1, &[8, 8]).on(&device));
         let copies = || [0; 3].map(|_| weight.value_as(DType::F16).unwrap());
         assert_eq!(growth(&device, |counters| counters.dispatches, || eval(&copies()).unwrap()), 1);

@@ -1,6 +1,6 @@
 //! Dry runs, and the budgets that they hold a card's work to.
 
-use tilegrad::AdapterClass::{Apple, Browser, Intel, Nvidia};
+use tilegrad::AdapterClass::{Amd, Apple, Browser, Intel, Nvidia};
 use tilegrad::models::{Gpt2, Gpt2Config};
 use tilegrad::nn::{Layer, Module};
 use tilegrad::optim::{AdamW, LossScaler};
@@ -48,12 +48,12 @@ fn it_tells_whether_a_job_fits_and_holds_none_of_it() -> Result<()> {
     let device = Device::gpu_with(&DeviceOptions::new().dry_run(Nvidia).memory_budget(200 << 30))?;
     let fill = |count: usize| {
         (0..count)
-            .map(|_| Tensor::rand([1 << 30], &device).and_then(|x| x.eval().map(|()| x)))
+            .map(|_| Tensor::rand([1 << 28], &device).and_then(|x| x.eval().map(|()| x)))
             .collect::<Result<Vec<_>>>()
     };
-    assert_eq!(fill(40)?[0].slice(0, ..2)?.to_vec::<f32>()?, [0.0; 2]);
+    assert_eq!(fill(160)?[0].slice(0, ..2)?.to_vec::<f32>()?, [0.0; 2]);
     assert!(device.counters().peak_bytes >= 160 << 30);
-    assert!(matches!(fill(60), Err(Error::OutOfMemory { .. })));
+    assert!(matches!(fill(240), Err(Error::OutOfMemory { .. })));
     Ok(())
 }
 
@@ -111,5 +111,43 @@ fn changing_shapes_build_few_shaders() -> Result<()> {
         let built = device.counters().pipelines_built;
         assert!(built <= 60, "{class} built {built}");
     }
+    Ok(())
+}
+
+#[test]
+fn on_an_adapter_it_builds_every_shader_and_counts_what_a_real_run_does() -> Result<()> {
+    let run = |options: DeviceOptions| -> Result<_> {
+        let device = Device::gpu_with(&options.policy(Nvidia))?;
+        let x = Tensor::arange(0.0, 4096.0, 1.0, &device)?.reshape([64, 64])?.add(1)?;
+        let total = x.matmul(&x)?.softmax(1)?.sum(..)?.item::<f32>()?;
+        let Counters { dispatches, pipelines_built, moved_bytes, peak_bytes, .. } = device.counters();
+        Ok((total.round(), device.to_string(), [dispatches, pipelines_built, moved_bytes, peak_bytes]))
+    };
+    let (real, dry) = (run(DeviceOptions::new())?, run(DeviceOptions::new().dry_run_on_adapter())?);
+    assert_eq!((real.0, dry.0), (64.0, 0.0));
+    assert_eq!((real.1, real.2), (dry.1, dry.2));
+    Ok(())
+}
+
+#[test]
+fn every_class_ends_a_buffer_where_real_drivers_do() {
+    for class in [Nvidia, Amd, Intel, Apple, Browser] {
+        let device = dry_run(class);
+        assert!(
+            Tensor::rand([(1 << 29) - 64], &device).is_ok() && Tensor::rand([1 << 29], &device).is_err(),
+            "{class}"
+        );
+    }
+}
+
+#[test]
+fn a_long_convolution_is_cut_clear_of_the_watchdog() -> Result<()> {
+    let device = dry_run(Browser);
+    let (x, filters) = (Tensor::randn([64, 56, 56, 256], &device)?, Tensor::randn([192, 3, 3, 256], &device)?);
+    tilegrad::eval([&x, &filters])?;
+    let y =
+        x.permute([0, 3, 1, 2])?.conv2d(&filters.permute([0, 3, 1, 2])?, tilegrad::ConvOptions::new().padding(1))?;
+    // 178 GFLOP, for a class whose slow members do 25 in a quarter of a second.
+    assert_eq!(growth(&device, |counters| counters.dispatches, || y.eval().unwrap()), 8);
     Ok(())
 }

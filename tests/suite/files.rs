@@ -45,9 +45,7 @@ fn assorted(device: &Device) -> Result<BTreeMap<String, Tensor>> {
         ("scalar", Tensor::new(7.0, device)?),
         ("empty", Tensor::zeros([2, 0], device)?),
     ];
-    if device.supports(DType::F16) {
-        tensors.push(("half", Tensor::new([f16::from_f32(0.1), f16::MAX, f16::NEG_ONE], device)?));
-    }
+    tensors.push(("half", Tensor::new([f16::from_f32(0.1), f16::MAX, f16::NEG_ONE], device)?));
     Ok(tensors.into_iter().map(|(name, tensor)| (name.to_owned(), tensor)).collect())
 }
 
@@ -68,7 +66,7 @@ fn every_type_and_layout_that_python_writes_has_its_values() -> Result<()> {
             assert_eq!((scalar.rank(), scalar.item::<f32>()?), (0, 2.5));
             for (name, tensor) in tensors {
                 let dtype = match name.contains('f') {
-                    true if name == "f2" && device.supports(DType::F16) => DType::F16,
+                    true if name == "f2" => DType::F16,
                     true => DType::F32,
                     false => DType::I32,
                 };

@@ -232,13 +232,6 @@ fn attention_memory_is_linear_in_the_length() -> Result<()> {
 }
 
 #[test]
-fn f16_activations_need_an_adapter_that_has_them() -> Result<()> {
-    let device = open(&DeviceOptions::new().constrained(true));
-    assert_fails(Gpt2::new(&small_config(), &device)?.with_activations(DType::F16), "cannot be f16");
-    Ok(())
-}
-
-#[test]
 #[ignore = "builds every shader of the tiny model in both precisions; .ci/gpt2 runs it"]
 fn f16_activations_take_at_most_65_percent_of_the_memory() -> Result<()> {
     let device = open(&DeviceOptions::new());

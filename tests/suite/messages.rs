@@ -1,10 +1,10 @@
 //! What a user reads: errors, and printed tensors.
 
 use tilegrad::{
-    AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, DeviceOptions, PoolOptions, Result, Tensor,
+    AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, PoolOptions, Result, Tensor,
 };
 
-use crate::devices::{gpu, open};
+use crate::devices::gpu;
 
 #[test]
 fn a_wrong_call_names_its_op_the_cause_and_the_callers_shapes() -> Result<()> {
@@ -66,15 +66,6 @@ fn a_wrong_call_names_its_op_the_cause_and_the_callers_shapes() -> Result<()> {
     assert!(
         a.with_grad()?.backward().unwrap_err().to_string().starts_with("backward: needs a tensor with one element")
     );
-    Ok(())
-}
-
-#[test]
-fn f16_on_a_device_without_it_is_refused_at_the_call() -> Result<()> {
-    let device = open(&DeviceOptions::new().constrained(true));
-    assert!(!device.supports(DType::F16));
-    let message = Tensor::ones([2], &device)?.cast(DType::F16).unwrap_err().to_string();
-    assert!(message.starts_with("cast: ") && message.contains("f16"), "{message}");
     Ok(())
 }
 

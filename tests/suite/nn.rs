@@ -297,7 +297,7 @@ fn norms_have_second_derivatives() -> Result<()> {
 
 #[test]
 fn f16_norms_do_not_overflow_on_the_way() -> Result<()> {
-    for device in both().into_iter().filter(|device| device.supports(DType::F16)) {
+    for device in both() {
         // The squares overflow, as do the gradient times the weight, and the sums for the parameters.
         let large = |seed| Array::random(seed, &[8, 4, 4]).map(|x| x * 6e4).on(&device).cast(DType::F16);
         let (x, dy) = (large(1)?, large(2)?);

@@ -108,9 +108,7 @@ fn an_f16_result_that_fits_is_right_whatever_lies_on_the_way() -> Result<()> {
             };
             let wanted = run(&cpu, DType::F32, false)?;
             let mut runs = vec![run(&cpu, DType::F16, false)?, run(&cpu, DType::F16, true)?];
-            if gpu.supports(DType::F16) {
-                runs.push(run(&gpu, DType::F16, false)?);
-            }
+            runs.push(run(&gpu, DType::F16, false)?);
             let fits = |want: &Array| largest(want) < 65_000.0;
             for (place, want) in wanted.iter().enumerate().filter(|(_, want)| fits(want) && fits(&wanted[0])) {
                 let allowed = 4e-3 * largest(want) + 1e-7;
@@ -236,7 +234,7 @@ fn a_sum_whose_parts_overflow_is_that_of_the_plain_order() -> Result<()> {
 
 #[test]
 fn overlapping_windows_are_added_in_f32() -> Result<()> {
-    for device in both().iter().filter(|device| device.supports(DType::F16)) {
+    for device in both().iter() {
         let row = |values: &[f32]| Tensor::new(values, device)?.cast(DType::F16)?.reshape([1, 1, 1, values.len()]);
         let (spread, filters) = (row(&[400.0, 400.0])?, row(&[256.0, 0.0, -255.0])?);
         let options = ConvOptions::new().stride([1, 2]);
@@ -261,7 +259,7 @@ fn second_derivatives_of_products_are_right_at_zeros() -> Result<()> {
 
 #[test]
 fn a_scalar_in_a_comparison_takes_the_tensors_type() -> Result<()> {
-    for device in both().iter().filter(|device| device.supports(DType::F16)) {
+    for device in both().iter() {
         let stored = Tensor::new([f16::from_f32(0.1)], device)?;
         let pending = Tensor::new([f16::ONE], device)?.mul(0.1)?;
         for x in [&pending, &stored, &stored.full_like(0.1)] {

@@ -136,7 +136,7 @@ fn an_overflowed_step_is_as_if_it_never_happened() -> Result<()> {
 
 #[test]
 fn scaling_rescues_small_f16_gradients_and_backs_off_from_large_ones() -> Result<()> {
-    for device in open_both(&DeviceOptions::new()).into_iter().filter(|device| device.supports(DType::F16)) {
+    for device in open_both(&DeviceOptions::new()) {
         let (weight, scaler) = (Param::new(&Tensor::new(1.0, &device)?), LossScaler::new(&device)?);
         let loss = |slope: f64| weight.value().cast(DType::F16)?.cast(DType::F32)?.mul(slope);
         assert_eq!(loss(1e-8)?.backward()?.get(&weight).unwrap().item::<f32>()?, 0.0);

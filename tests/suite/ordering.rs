@@ -51,10 +51,8 @@ fn sorts(device: &Device) -> Result<()> {
     }
     let x = Array::random(1, &[2, 300]).map(|x| (x * 2e9) as f32 as f64).map(f64::trunc);
     assert_first(&x, x.on(device).cast(DType::I32)?.sort(1)?, 300, false)?;
-    if device.supports(DType::F16) {
-        let x = awkward(2, &[2, 300]);
-        assert_first(&x, x.on(device).cast(DType::F16)?.sort(1)?, 300, false)?;
-    }
+    let x = awkward(2, &[2, 300]);
+    assert_first(&x, x.on(device).cast(DType::F16)?.sort(1)?, 300, false)?;
     assert_eq!(Tensor::ones([3], device)?.sort(0)?.1.to_vec::<i32>()?, [0, 1, 2]);
     Ok(())
 }
@@ -177,9 +175,7 @@ fn max_pools(device: &Device) -> Result<()> {
         let options = PoolOptions::new(size).stride(stride).padding(padding);
         let channels_last = x.transpose(1, 2).transpose(2, 3).on(device).permute([0, 3, 1, 2])?;
         let mut inputs = vec![x.on(device), channels_last, strided(&x, device)?];
-        if device.supports(DType::F16) {
-            inputs.push(x.on(device).cast(DType::F16)?);
-        }
+        inputs.push(x.on(device).cast(DType::F16)?);
         for input in inputs {
             maxima.assert_matches(&input.max_pool2d(options)?, 0.0, format!("{options:?}"));
             let input = input.with_grad()?;
@@ -209,9 +205,6 @@ fn cross_entropies(device: &Device) -> Result<()> {
             Array::from_fn(&x.shape, |at| if at[0] == 1 { 0.0 } else { term(probabilities.at(at), target(at)) })
         };
         let losses = counted(&|p, target| if target == 0.0 { 0.0 } else { -target * p.ln() }).sum(1);
-        if !device.supports(dtype) {
-            continue;
-        }
         let input = if smoothing > 0.0 { strided(&x, device)? } else { x.on(device) }.cast(dtype)?.with_grad()?;
         let options = CrossEntropyOptions::new().label_smoothing(smoothing).per_example(true);
         let got = input.cross_entropy_with(&Tensor::new(labels, device)?, options)?;

@@ -17,7 +17,7 @@ fn quarters(seed: u64, shape: &[usize]) -> Array {
 
 fn stored(x: &Array, dtype: DType, device: &Device) -> Result<Tensor> {
     // A constrained device has no f16.
-    let tensor = x.on(device).cast(if device.supports(dtype) { dtype } else { DType::F32 })?;
+    let tensor = x.on(device).cast(dtype)?;
     tensor.eval().map(|()| tensor)
 }
 

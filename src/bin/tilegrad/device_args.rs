@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tilegrad::{AdapterClass, Device, DeviceOptions};
 
 #[derive(clap::Args, Clone, Debug)]
@@ -57,7 +57,42 @@ impl FromStr for DeviceChoice {
     }
 }
 
+/// What `--dry-run` stands in for.
+#[derive(Clone, Copy, Debug)]
+pub enum DryRun {
+    Class(AdapterClass),
+    Adapter,
+}
+
+impl FromStr for DryRun {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("gpu") {
+            return Ok(Self::Adapter);
+        }
+        text.parse().map(Self::Class).map_err(|error| format!("{error}, nor gpu"))
+    }
+}
+
 impl DeviceArgs {
+    /// Opens a device that computes nothing.
+    pub fn open_dry(&self, target: DryRun) -> Result<Device> {
+        let choice = self.device.clone().unwrap_or_default();
+        let options = match target {
+            DryRun::Class(class) => {
+                let is_alone = self.device.is_none() && self.policy.is_none();
+                ensure!(is_alone, "--dry-run {class} cannot be used with --device or --policy; --dry-run gpu can");
+                self.options(&choice).dry_run(class)
+            }
+            DryRun::Adapter => {
+                ensure!(choice != DeviceChoice::Cpu, "--dry-run gpu needs an adapter, not --device cpu");
+                self.options(&choice).dry_run_on_adapter()
+            }
+        };
+        Ok(Device::gpu_with(&options)?)
+    }
+
     /// Opens the device that `--device` names, or the best adapter.
     pub fn open(&self) -> Result<Device> {
         self.open_choice(&self.device.clone().unwrap_or_default())

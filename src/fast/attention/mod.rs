@@ -5,12 +5,12 @@ mod passes;
 mod proof;
 mod tiles;
 
-use super::{hardware, proven_tensor_cores};
+use super::{hardware, is_proved};
 use crate::gpu::TensorCores;
 use crate::layout::{Layout, count};
 use crate::tensor::attention::Attended;
 use crate::tensor::attention::problem::{Problem, Sizes};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 use operands::{DK, DQ, DV, DY, Operands, Pass, RESULT, in_pieces, unpadded};
 use passes::{Output, Passes};
 use tiles::Tile;
@@ -33,9 +33,14 @@ impl Fused {
         if hardware.policy.is_lavapipe() || width > MAX_WIDTH || problem.is_empty() {
             return Ok(None);
         }
-        let has_tiles = |cores: &TensorCores| Tile::new(Pass::OfKeys, width, hardware, Some(*cores)).is_some();
-        let cores = (dtype == DType::F16).then(|| proven_tensor_cores("attention", device, proof::gives_known_answer));
-        let cores = cores.flatten().filter(has_tiles);
+        let is_right = |cores: &TensorCores| {
+            let tiles = [Pass::Forward, Pass::OfQueries, Pass::OfKeys]
+                .map(|pass| Tile::new(pass, sizes, hardware, Some(*cores)));
+            let prove = |device: &Device| proof::gives_known_answer(sizes, device);
+            tiles.iter().all(Option::is_some)
+                && is_proved(format!("attention of widths {} and {}", sizes.width, sizes.out), None, device, prove)
+        };
+        let cores = hardware.tensor_cores.filter(|cores| dtype == DType::F16 && is_right(cores));
         let operands = Operands::new(problem, if cores.is_some() { 8 } else { 4 })?;
         let (layout, bias_shape) = (operands.result_layout(), problem.bias.as_ref().map(Tensor::dims).transpose()?);
         let passes = Passes { operands, cores, sizes, bias_shape };
@@ -43,9 +48,9 @@ impl Fused {
         let shape = [sizes.batch, sizes.heads, sizes.queries, 2];
         let outputs =
             [Output::new("output", layout.len(), dtype, 4), Output::new("statistics", count(&shape), DType::F32, 2)];
-        let written = passes.run(Pass::Forward, outputs, |launcher| RESULT.place(launcher, &layout))?;
-        let Some([result, statistics]) = written else { return Ok(None) };
-        let (result, statistics) = (unpadded(&result, &layout, sizes.out)?, statistics.reshaped(&shape)?);
+        let written = passes.run(Pass::Forward, outputs, |launcher, _| RESULT.place(launcher, &layout))?;
+        let Some([result, statistics]) = written.as_deref() else { return Ok(None) };
+        let (result, statistics) = (unpadded(result, &layout, sizes.out)?, statistics.reshaped(&shape)?);
         let attended = Attended { result, top: statistics.narrow(3, 0, 1), log_total: statistics.narrow(3, 1, 1) };
         Ok(Some((Self { passes, statistics }, attended)))
     }
@@ -60,38 +65,40 @@ impl Fused {
         let all_three = || Output::new("output", layouts.iter().map(Layout::len).sum(), dy.dtype(), 4);
 
         let outputs = [all_three(), Output::new("summaries", batch * heads * queries * 4, DType::I32, 4)];
-        let written = passes.run(Pass::OfQueries, outputs, |launcher| {
+        let peaks = passes.cores.map(|_| Output::new("peaks", batch * heads * queries, DType::F32, 1));
+        let written = passes.run(Pass::OfQueries, outputs.into_iter().chain(peaks), |launcher, piece| {
             launcher.read("statistics", statistics, 2);
             DY.read(launcher, &dy, piece);
             RESULT.read(launcher, &result, piece);
             DQ.place(launcher, &layouts[0]);
         })?;
-        let Some([partly, summaries]) = written else { return Ok(None) };
-        let written = passes.run(Pass::OfKeys, [all_three().after(partly)], |launcher| {
-            launcher.read("summaries", &summaries, 4);
+        let Some([partly, summaries, peaks @ ..]) = written.as_deref() else { return Ok(None) };
+        let written = passes.run(Pass::OfKeys, [all_three().after(partly.clone())], |launcher, piece| {
+            launcher.read("summaries", summaries, 4);
+            peaks.iter().for_each(|peaks| _ = launcher.read("peaks", peaks, 1));
             DY.read(launcher, &dy, piece);
             DK.place(launcher, &layouts[1]);
             DV.place(launcher, &layouts[2]);
         })?;
-        let Some([gradients]) = written else { return Ok(None) };
+        let Some([gradients]) = written.as_deref() else { return Ok(None) };
 
-        let views = layouts.iter().zip([width, width, out]).map(|(layout, width)| unpadded(&gradients, layout, width));
+        let views = layouts.iter().zip([width, width, out]).map(|(layout, width)| unpadded(gradients, layout, width));
         let mut gradients = views.collect::<Result<Vec<_>>>()?;
         if let Some(shape) = passes.bias_shape.filter(|_| of_bias) {
-            let Some(gradient) = self.bias_gradient(shape, &dy, &summaries)? else { return Ok(None) };
+            let Some(gradient) = self.bias_gradient(shape, &dy, summaries)? else { return Ok(None) };
             gradients.push(gradient);
         }
         Ok(Some(gradients))
     }
 
     fn bias_gradient(&self, shape: [usize; 4], dy: &Tensor, summaries: &Tensor) -> Result<Option<Tensor>> {
-        let plain =
-            Passes { operands: Operands { piece: 4, ..self.passes.operands.clone() }, cores: None, ..self.passes };
-        let written = plain.run(Pass::OfBias, [Output::new("dbias", count(&shape), DType::F32, 1)], |launcher| {
-            launcher.read("summaries", summaries, 4);
-            DY.read(launcher, dy, 4);
-            launcher.word("bias_sequences", shape[0]).word("bias_heads", shape[1]).word("bias_queries", shape[2]);
-        })?;
-        written.map(|[gradient]| gradient.reshaped(&shape)).transpose()
+        let plain = Passes { operands: self.passes.operands.clone(), cores: None, ..self.passes };
+        let written =
+            plain.run(Pass::OfBias, [Output::new("dbias", count(&shape), DType::F32, 1)], |launcher, piece| {
+                launcher.read("summaries", summaries, 4);
+                DY.read(launcher, dy, piece);
+                launcher.word("bias_sequences", shape[0]).word("bias_heads", shape[1]).word("bias_queries", shape[2]);
+            })?;
+        written.map(|written| written[0].reshaped(&shape)).transpose()
     }
 }

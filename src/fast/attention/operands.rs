@@ -7,8 +7,6 @@ use crate::{DType, Result, Tensor};
 
 /// A window that hides nothing, and that no sum of places overflows.
 const ENDLESS: usize = 1 << 30;
-/// No adapter but lavapipe limits its loops to this many steps.
-const LAVAPIPE_LOOP_STEPS: usize = 16_384;
 const HEADS: usize = 1;
 const ROWS: usize = 2;
 const COLUMNS: usize = 3;
@@ -81,11 +79,11 @@ impl Operands {
         Ok(Self { problem, piece })
     }
 
-    /// Binds the inputs, and gives the settings and words that every pass has.
-    pub fn describe(&self, launcher: &mut Launcher, pass: Pass) {
-        let (Self { problem, piece }, sizes) = (self, self.problem.sizes());
+    /// Binds the inputs, and gives the settings and words that every pass has. `piece` must divide its own.
+    pub fn describe(&self, launcher: &mut Launcher, pass: Pass, piece: usize) {
+        let (problem, sizes) = (&self.problem, self.problem.sizes());
         for (names, tensor) in [(QUERIES, &problem.queries), (KEYS, &problem.keys), (VALUES, &problem.values)] {
-            names.read(launcher, tensor, *piece);
+            names.read(launcher, tensor, piece);
         }
         for (setting, names, tensor) in [
             ("HAS_MASK", MASK, &problem.visible),
@@ -97,12 +95,12 @@ impl Operands {
         }
         let piece_type = match (piece, problem.queries.dtype()) {
             (8, _) => "vec4<u32>",
-            (_, DType::F16) => "vec4<f16>",
+            (2, _) => "u32",
+            (_, DType::F16) => "vec2<u32>",
             _ => "vec4<f32>",
         };
-        launcher.set("PIECE", *piece).set("Piece", piece_type).set("DROPS", problem.dropout.is_some());
-        let can = hardware(problem.queries.device()).map(|hardware| hardware.can);
-        launcher.set("UNROLLS", can.is_some_and(|can| can.loop_steps > LAVAPIPE_LOOP_STEPS));
+        launcher.set("PIECE", piece).set("Piece", piece_type).set("DROPS", problem.dropout.is_some());
+        launcher.set("UNROLLS", hardware(problem.queries.device()).is_some_and(|hardware| hardware.can.unrolls));
         launcher.set("FORWARD", pass == Pass::Forward);
         launcher.set("OF_QUERIES", pass == Pass::OfQueries).set("OF_KEYS", pass == Pass::OfKeys);
 
@@ -154,7 +152,7 @@ fn are_thirds(inputs: [&Tensor; 3]) -> bool {
     inputs.iter().all(alike) && third.offset == second.offset + gap && whole.len() == node.len && whole.covers(node.len)
 }
 
-/// `x` where it lies if its rows are whole, aligned pieces, and otherwise a copy that is padded with zeros.
+/// `x` where it lies if its rows are whole, aligned pieces in rising order, and otherwise a copy that is padded with zeros.
 pub fn in_pieces(x: &Tensor, piece: usize) -> Result<Tensor> {
     let (layout, width) = (x.layout(), x.shape()[COLUMNS]);
     if !width.is_multiple_of(piece) {
@@ -162,7 +160,8 @@ pub fn in_pieces(x: &Tensor, piece: usize) -> Result<Tensor> {
     }
     let is_aligned = |(size, stride): (usize, i64)| size == 1 || stride % piece as i64 == 0;
     let rows_are_aligned = layout.dims().take(COLUMNS).chain([(2, layout.offset)]).all(is_aligned);
-    if rows_are_aligned && layout.strides[COLUMNS] == 1 { x.in_buffer() } else { x.detach().copy() }
+    let goes_forward = layout.strides[ROWS] >= 0;
+    if rows_are_aligned && goes_forward && layout.strides[COLUMNS] == 1 { x.in_buffer() } else { x.detach().copy() }
 }
 
 /// `x` in a buffer, without the repeats that broadcasting has made.

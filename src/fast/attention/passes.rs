@@ -37,42 +37,33 @@ impl Output {
 }
 
 impl Passes {
-    /// Records a pass, in as many launches as keep each clear of the watchdog.
-    pub fn run<const N: usize>(
+    /// Records a pass. `None` if it does not fit. `describe` is told how many numbers a load brings.
+    pub fn run(
         &self,
         pass: Pass,
-        mut outputs: [Output; N],
-        describe: impl Fn(&mut Launcher),
-    ) -> Result<Option<[Tensor; N]>> {
-        let (problem, width) = (&self.operands.problem, self.sizes.width.max(self.sizes.out));
-        let device = problem.queries.device();
+        outputs: impl IntoIterator<Item = Output>,
+        describe: impl Fn(&mut Launcher, usize),
+    ) -> Result<Option<Vec<Tensor>>> {
+        let device = self.operands.problem.queries.device();
         let Some(hardware) = hardware(device) else { return Ok(None) };
-        let Some(tile) = Tile::new(pass, width, hardware, self.cores) else { return Ok(None) };
+        let Some(tile) = Tile::new(pass, self.sizes, hardware, self.cores) else { return Ok(None) };
         let (groups, steps) = self.groups_and_steps(pass, &tile);
         if steps.saturating_mul(tile.turns) > hardware.can.loop_steps {
             return Ok(None);
         }
-        let flops = self.flops(pass);
-        let speed = hardware.policy.tensor_gain.filter(|_| self.cores.is_some()).unwrap_or(1.0);
-        let at_once = groups.div_ceil((flops / speed / hardware.dispatch_cost) as usize + 1);
-        for first in (0..groups).step_by(at_once) {
-            let (mut launcher, part) = (Launcher::new(tile.family, device), at_once.min(groups - first));
-            self.operands.describe(&mut launcher, pass);
-            tile.describe(&mut launcher);
-            describe(&mut launcher);
-            launcher.set("Stored", problem.queries.dtype()).word("first_group", first);
-            launcher.products(flops * part as f64 / groups as f64, self.cores.is_some());
-            for Output { name, len, dtype, pack, so_far } in &mut outputs {
-                match so_far.take() {
-                    Some(base) => launcher.overwrite(*name, &base, *pack)?,
-                    None if hardware.can.window_bytes() < *len as u64 * dtype.bytes() => return Ok(None),
-                    None => launcher.write(*name, &[*len], *dtype, *pack)?,
-                };
-            }
-            let Some(written) = launcher.run(part)? else { return Ok(None) };
-            outputs.iter_mut().zip(written).for_each(|(output, tensor)| output.so_far = Some(tensor));
+        let mut launcher = Launcher::new(tile.family, device);
+        self.operands.describe(&mut launcher, pass, tile.piece);
+        tile.describe(&mut launcher);
+        describe(&mut launcher, tile.piece);
+        launcher.products(self.flops(pass), self.cores.is_some());
+        for Output { name, len, dtype, pack, so_far } in outputs {
+            match so_far {
+                Some(base) => launcher.overwrite(name, &base, pack)?,
+                None if hardware.can.window_bytes() < len as u64 * dtype.bytes() => return Ok(None),
+                None => launcher.write(name, &[len], dtype, pack)?,
+            };
         }
-        Ok(outputs.into_iter().filter_map(|output| output.so_far).collect::<Vec<_>>().try_into().ok())
+        launcher.run(groups)
     }
 
     /// The workgroups of a pass, and the most steps that one takes.

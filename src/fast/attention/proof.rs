@@ -2,19 +2,20 @@
 
 use super::Fused;
 use crate::tensor::attention::blocks::Blocks;
-use crate::tensor::attention::problem::Problem;
+use crate::tensor::attention::problem::{Problem, Sizes};
 use crate::{AttentionOptions, DType, Device, Result, Tensor};
 
 /// Ragged for every tile, and long enough for a walk of several steps.
-const SHAPE: [usize; 4] = [1, 1, 72, 32];
+const TIME: usize = 72;
 
-/// Compares the result and the gradients with the composed form on the CPU.
-pub fn gives_known_answer(device: &Device) -> Result<bool> {
+/// Compares the result and the gradients with the composed form on the CPU, for heads of the widths in `sizes`.
+pub fn gives_known_answer(sizes: Sizes, device: &Device) -> Result<bool> {
     let cpu = Device::cpu();
-    let noise = |key: u64| Tensor::hashed_places(&SHAPE, key, &cpu)?.div(f64::from(i32::MAX));
+    let noise =
+        |key: u64, width| Tensor::hashed_places(&[1, 1, TIME, width], key << 32, &cpu)?.div(f64::from(i32::MAX));
     // Later keys are longer, so that the sums have to be rescaled on the way.
-    let keys = noise(1 << 32)?.mul(Tensor::iota(&[SHAPE[2], 1], &cpu)?.square()?.div(256))?;
-    let given = [noise(2 << 32)?, keys, noise(3 << 32)?, noise(4 << 32)?];
+    let keys = noise(1, sizes.width)?.mul(Tensor::iota(&[TIME, 1], &cpu)?.square()?.div(256))?;
+    let given = [noise(2, sizes.width)?, keys, noise(3, sizes.out)?, noise(4, sizes.out)?];
     let on = |device: &Device| -> Result<_> {
         let [queries, keys, values, dy] = given.each_ref().map(|x| x.cast(DType::F16)?.to_device(device));
         Ok((Problem::new([&queries?, &keys?, &values?], &AttentionOptions::new().causal(true))?.0, dy?))

@@ -129,7 +129,7 @@ impl Job {
         if let Some(hardware) = hardware(x.device()).filter(|_| *family == SELECT) {
             let most = if hardware.policy.is_lavapipe() { threads } else { hardware.can.threads };
             threads = most.min(room(hardware) / 2);
-            launcher.set("ROOM", room(hardware));
+            launcher.set("ROOM", room(hardware)).set("CHECKS_UNIFORMITY", hardware.can.checks_uniformity);
         }
         launcher.set("THREADS", threads).set("SHARE", SHARE);
         launcher.set("FIRST", items.is_none()).set("LAST", is_last);

@@ -110,7 +110,7 @@ pub fn apply(method: Method, step: Step, updates: &[Update]) -> Result<Option<Ve
         let mut launcher = Launcher::new(&UPDATE, value.device());
         launcher.set("THREADS", can.threads).set("TURNS", TURNS).set("TENSORS", updates.len());
         launcher.set("ADAM", adam).set("MOMENTS", moments.len());
-        launcher.set("HALVES", value.dtype() == DType::F16).set("COPIES", has_copy);
+        launcher.set("COPIES", has_copy);
         launcher.set("FACTORED", step.factor.is_some()).set("GUARDED", step.overflowed.is_some());
         launcher.set("COUNTS_SKIPS", adam && step.skipped.is_some());
         for (name, scalar) in &scalars {

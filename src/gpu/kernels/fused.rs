@@ -153,7 +153,7 @@ pub fn terms_at_once(kernel: &Kernel, program: &Program, hardware: &Hardware) ->
     (splits && kernel.is_single_pass()).then(|| kernel.columns() / steps.div_ceil(wanted))
 }
 
-pub(super) fn geometry(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Geometry {
+fn chosen(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Teams {
     let options = candidates(kernel, program, hardware);
     let kind = if kernel.columns() == 1 {
         "map"
@@ -163,8 +163,16 @@ pub(super) fn geometry(kernel: &Kernel, program: &Program, hardware: &Hardware) 
         "down"
     };
     let class = format!("{kind} {}x{}", size_bucket(kernel.rows()), size_bucket(kernel.columns()));
-    let teams = hardware.tuning.choose(class, &options);
+    hardware.tuning.choose(class, &options)
+}
 
+/// The invocations in a workgroup. Kernels that agree in this can share a shader.
+pub fn threads(kernel: &Kernel, program: &Program, hardware: &Hardware) -> usize {
+    chosen(kernel, program, hardware).threads
+}
+
+pub(super) fn geometry(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Geometry {
+    let teams = chosen(kernel, program, hardware);
     let groups = teams.packs(kernel).0.div_ceil(teams.threads / teams.team);
     let steps = if teams.team == 1 && hardware.policy.is_lavapipe() {
         let loop_steps = 1 + kernel.passes(program).loops.len() * teams.steps_in_row(kernel);

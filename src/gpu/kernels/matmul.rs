@@ -6,9 +6,9 @@ use super::{Family, Geometry, Packing};
 use crate::DType;
 use crate::gpu::hardware::Hardware;
 use crate::gpu::lavapipe::RegisterTile;
-use crate::gpu::tile::Tile;
+use crate::gpu::tile::{FEW_COLUMNS, Tile};
 use crate::gpu::tuning::size_bucket;
-use crate::kernel::{Contraction, Kernel, Operand};
+use crate::kernel::{Body, Contraction, Kernel, Operand};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum MatmulTile {
@@ -38,13 +38,25 @@ pub fn lies_along_terms(operand: &Operand, side: &[usize], terms: &[usize]) -> b
     step(terms) < step(side)
 }
 
+/// A product as workgroup tiles take it. Few rows become its columns, so that one thin tile serves both ways.
+fn oriented(kernel: &Kernel) -> Contraction {
+    let usual = Contraction::of(kernel);
+    let [_, m, n, _] = usual.sizes(kernel);
+    if m <= FEW_COLUMNS && n > FEW_COLUMNS { usual.swapped() } else { usual }
+}
+
+fn along_terms(kernel: &Kernel, axes: &Contraction) -> [bool; 2] {
+    [(axes.a, &axes.m), (axes.b, &axes.n)]
+        .map(|(factor, side)| lies_along_terms(&kernel.operands[factor], side, &axes.k))
+}
+
 /// The tiles that can run a kernel, the default first.
 fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<MatmulTile> {
     let tensor_cores = hardware.tensor_tiles().filter(|_| kernel.operands[0].dtype == DType::F16);
     if hardware.policy.is_lavapipe() && tensor_cores.is_none() {
         return RegisterTile::candidates(kernel, hardware).into_iter().map(MatmulTile::Register).collect();
     }
-    let sizes = Contraction::of(kernel).sizes(kernel);
+    let sizes = oriented(kernel).sizes(kernel);
     Tile::candidates(sizes, tensor_cores, hardware).into_iter().map(MatmulTile::Workgroup).collect()
 }
 
@@ -52,26 +64,56 @@ fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<MatmulTile> {
 pub fn terms_at_once(kernel: &Kernel, hardware: &Hardware) -> Option<usize> {
     let (terms, most) = (kernel.columns(), hardware.can.loop_steps);
     let wanted = match candidates(kernel, hardware)[0] {
-        MatmulTile::Workgroup(tile) => terms.div_ceil(tile.parts(Contraction::of(kernel).sizes(kernel), hardware)),
+        MatmulTile::Workgroup(tile) => terms.div_ceil(tile.parts(oriented(kernel).sizes(kernel), hardware)),
         MatmulTile::Register(tile) => tile.terms_at_once(kernel, hardware),
     };
     Some(wanted.min(most)).filter(|&wanted| wanted < terms)
 }
 
-pub(super) fn geometry(kernel: &Kernel, hardware: &Hardware) -> Geometry {
+fn chosen(kernel: &Kernel, hardware: &Hardware) -> MatmulTile {
     let usual = Contraction::of(kernel);
-    let along = |operand: usize, side: &[usize], name| {
-        if lies_along_terms(&kernel.operands[operand], side, &usual.k) { "k" } else { name }
-    };
-    let (a_along, b_along) = (along(usual.a, &usual.m, "m"), along(usual.b, &usual.n, "n"));
+    let [a_along, b_along] = packs_along(along_terms(kernel, &usual));
     let [batch, m, n, k] = usual.sizes(kernel).map(size_bucket);
     let class = format!("matmul {} {batch}x{m}x{k}x{n} along {a_along},{b_along}", kernel.operands[0].dtype);
+    hardware.tuning.choose(class, &candidates(kernel, hardware))
+}
 
-    let (family, axes, factors, pack, groups) = match hardware.tuning.choose(class, &candidates(kernel, hardware)) {
+fn packs_along([a, b]: [bool; 2]) -> [&'static str; 2] {
+    [if a { "k" } else { "m" }, if b { "k" } else { "n" }]
+}
+
+/// The tile of a matmul on `shaders/tile.wgsl`, and whether each factor lies along the terms. Products that agree in
+/// these can share a shader.
+pub fn workgroup_tile(kernel: &Kernel, hardware: &Hardware) -> Option<(Tile, [bool; 2])> {
+    match matches!(kernel.body, Body::Matmul(_)).then(|| chosen(kernel, hardware))? {
+        MatmulTile::Workgroup(tile) => Some((tile, along_terms(kernel, &oriented(kernel)))),
+        MatmulTile::Register(_) => None,
+    }
+}
+
+/// Whether one dispatch can walk the terms of a product and of all its addends.
+pub fn takes_addends(kernel: &Kernel, hardware: &Hardware) -> bool {
+    let form = |product: &Kernel| {
+        let axes = oriented(product);
+        (along_terms(product, &axes), axes.batch, axes.m, axes.n)
+    };
+    suits(kernel, hardware)
+        && workgroup_tile(kernel, hardware).is_some()
+        && terms_at_once(kernel, hardware).is_none()
+        && kernel.addends.iter().all(|addend| form(addend) == form(kernel))
+        && kernel.with_addends().map(Kernel::columns).sum::<usize>() <= hardware.can.loop_steps
+        && kernel.stored_operands().count() <= hardware.can.storage_buffers
+}
+
+/// The launch of `kernel`, which is `product` itself or one of its addends.
+pub(super) fn geometry(kernel: &Kernel, product: &Kernel, hardware: &Hardware) -> Geometry {
+    let (family, axes, factors, pack, groups) = match chosen(product, hardware) {
         MatmulTile::Workgroup(tile) => {
-            let factors =
-                [a_along, b_along].map(|along| Packing { may_straddle: true, ..Packing::new(along, tile.pack()) });
-            (Family::Workgroup { tile, a: usual.a }, usual.clone(), factors, 4, tile.count(usual.sizes(kernel)))
+            let axes = oriented(kernel);
+            let packing = |along| Packing { may_straddle: true, ..Packing::new(along, tile.pack()) };
+            let (factors, groups) =
+                (packs_along(along_terms(kernel, &axes)).map(packing), tile.count(axes.sizes(kernel)));
+            (Family::Workgroup { tile, a: axes.a }, axes, factors, 4, groups)
         }
         MatmulTile::Register(tile) => {
             let factors = tile.loads(kernel, hardware).map(|(along, width, _)| Packing::new(along, width));

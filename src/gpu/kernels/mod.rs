@@ -6,6 +6,7 @@ pub mod matmul;
 pub mod operand;
 mod source;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::lavapipe::RegisterTile;
@@ -21,13 +22,23 @@ const COMMON_PARAMS: usize = 4;
 /// All that a shader's text depends on, and so the key of its pipeline. It holds no sizes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
-    family: Family,
+    /// Each kernel of a bundle, followed by its addends.
+    pub(super) parts: Vec<Part>,
     size_names: Vec<String>,
     operands: Vec<OperandVariant>,
-    pub(super) program: Program,
     scalars: usize,
     /// Indices are divided by multiplying.
     int64: bool,
+    has_f16: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Part {
+    family: Family,
+    operands: Range<usize>,
+    /// It counts the operands and scalars of the whole shader.
+    pub(super) program: Program,
+    is_addend: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,7 +71,7 @@ pub enum Shader {
     User { source: Arc<str>, inputs: usize },
 }
 
-/// A kernel as the launcher needs it.
+/// A bundle as the launcher needs it. Its operands and scalars are those of each kernel and addend in turn.
 pub struct Lowered {
     pub shader: Shader,
     pub grid: [u32; 3],
@@ -85,7 +96,7 @@ impl Shader {
     /// Whether it indexes and divides by nothing that comes from data.
     pub fn is_tiled(&self) -> bool {
         match self {
-            Self::Generated(variant) => matches!(variant.family, Family::Workgroup { .. } | Family::Register(_)),
+            Self::Generated(variant) => matches!(variant.family(), Family::Workgroup { .. } | Family::Register(_)),
             Self::HandWritten(interface) => interface.family.is_tiled,
             Self::User { .. } => false,
         }
@@ -93,9 +104,7 @@ impl Shader {
 
     pub fn uses_tensor_cores(&self) -> bool {
         match self {
-            Self::Generated(variant) => {
-                matches!(variant.family, Family::Workgroup { tile, .. } if tile.tensor_cores.is_some())
-            }
+            Self::Generated(variant) => variant.uses_tensor_cores(),
             Self::HandWritten(interface) => interface.on_tensor_cores,
             Self::User { .. } => false,
         }
@@ -103,6 +112,15 @@ impl Shader {
 }
 
 impl Variant {
+    /// That of its first part. The others' differ only in their choices.
+    fn family(&self) -> Family {
+        self.parts[0].family
+    }
+
+    fn uses_tensor_cores(&self) -> bool {
+        matches!(self.family(), Family::Workgroup { tile, .. } if tile.tensor_cores.is_some())
+    }
+
     /// For each storage binding, whether it is written.
     pub fn writes(&self) -> Vec<bool> {
         let count = self.operands.iter().filter_map(|operand| operand.buffer).max().map_or(0, |last| last + 1);
@@ -110,55 +128,92 @@ impl Variant {
     }
 }
 
-pub fn lower(kernel: &Kernel, hardware: &Hardware) -> Lowered {
+pub fn lower(bundle: &[Kernel], hardware: &Hardware) -> Lowered {
+    let kernel = &bundle[0];
     let one_each = || (0..kernel.operands.len()).map(Some).collect();
-    let geometry = match &kernel.body {
-        Body::Fused(program) => fused::geometry(kernel, program, hardware),
-        Body::Matmul(_) => matmul::geometry(kernel, hardware),
-        Body::Gather(axis) | Body::Scatter(axis) => index::geometry(kernel, *axis, hardware),
-        Body::Launch(launch) => {
-            let (grid, params) = first_params(launch.groups, &[], kernel, hardware);
-            let shader = Shader::HandWritten(launch.interface.clone());
-            return Lowered { shader, grid, params, first_base: COMMON_PARAMS, bindings: one_each() };
+    match &kernel.body {
+        Body::Launch(launch, groups) => {
+            let sizes = [launch.groups, groups.start].map(|size| size as u32);
+            let (grid, params) =
+                first_params(groups.len(), &sizes, kernel.operands.len() + kernel.scalars.len(), hardware);
+            let (shader, first_base) = (Shader::HandWritten(launch.interface.clone()), COMMON_PARAMS + sizes.len());
+            Lowered { shader, grid, params, first_base, bindings: one_each() }
         }
         Body::Shader(user) => {
             let shader = Shader::User { source: user.source.clone(), inputs: kernel.operands.len() - 1 };
-            return Lowered { shader, grid: user.workgroups, params: Vec::new(), first_base: 0, bindings: one_each() };
+            Lowered { shader, grid: user.workgroups, params: Vec::new(), first_base: 0, bindings: one_each() }
         }
-    };
-    generated(kernel, geometry, hardware)
+        _ => generated(bundle, hardware),
+    }
 }
 
-/// The grid that a long list of workgroups is folded into, and the parameters up to the last scalar.
-fn first_params(groups: usize, sizes: &[u32], kernel: &Kernel, hardware: &Hardware) -> ([u32; 3], Vec<u32>) {
+/// The grid that a long list of workgroups is folded into, and the parameters up to the last scalar. The launcher fills
+/// in the `blanks` after the sizes.
+fn first_params(groups: usize, sizes: &[u32], blanks: usize, hardware: &Hardware) -> ([u32; 3], Vec<u32>) {
     let height = groups.div_ceil(hardware.can.grid_side);
     let grid = [groups.div_ceil(height) as u32, height as u32, 1];
     let common: [u32; COMMON_PARAMS] = [groups as u32, grid[0], f32::INFINITY.to_bits(), 0];
     let mut params = [&common, sizes].concat();
-    params.resize((params.len() + kernel.operands.len() + kernel.scalars.len()).next_multiple_of(4), 0);
+    params.resize((params.len() + blanks).next_multiple_of(4), 0);
     (grid, params)
 }
 
-fn generated(kernel: &Kernel, geometry: Geometry, hardware: &Hardware) -> Lowered {
-    let Geometry { family, ranges, packs, sizes, groups } = geometry;
-    let bindings = operand::bindings(kernel);
-    let describe =
-        |place: usize| OperandVariant::new(&kernel.operands[place], bindings[place], &ranges, packs[place], hardware);
-    let counts = ranges.iter().map(|(name, axes)| (format!("{name}_count"), kernel.size_along(axes) as u32));
-    let (size_names, sizes): (Vec<_>, Vec<_>) =
-        counts.chain(sizes.iter().map(|&(name, size)| (name.into(), size))).unzip();
-
-    let (grid, mut params) = first_params(groups, &sizes, kernel, hardware);
-    for operand in &kernel.operands {
-        params.extend(ranges.iter().flat_map(|(_, axes)| operand::axis_words(operand, axes)));
+/// The launch of `kernel`, which is `host` itself or one of its addends.
+fn geometry(kernel: &Kernel, host: &Kernel, hardware: &Hardware) -> Geometry {
+    match &kernel.body {
+        Body::Fused(program) => fused::geometry(kernel, program, hardware),
+        Body::Gather(axis) | Body::Scatter(axis) => index::geometry(kernel, *axis, hardware),
+        _ => matmul::geometry(kernel, host, hardware),
     }
-    let variant = Variant {
-        family,
-        size_names,
-        operands: (0..kernel.operands.len()).map(describe).collect(),
-        program: kernel.program().cloned().unwrap_or_default(),
-        scalars: kernel.scalars.len(),
-        int64: hardware.can.int64,
-    };
+}
+
+/// What follows a name in the shader, to tell one part's from another's.
+fn suffix(part: usize) -> String {
+    if part == 0 { String::new() } else { format!("_{part}") }
+}
+
+/// Runs of kernels of one shape that read the same main input. Their workgroups take turns, so that each piece of that
+/// input is read from memory once.
+pub fn siblings(bundle: &[Kernel]) -> impl Iterator<Item = &[Kernel]> {
+    bundle.chunk_by(|a, b| a.shape == b.shape && a.main_input() == b.main_input())
+}
+
+fn generated(bundle: &[Kernel], hardware: &Hardware) -> Lowered {
+    let (mut parts, mut operands, mut axis_words) = (Vec::<Part>::new(), Vec::<OperandVariant>::new(), Vec::new());
+    let (mut sizes, mut scalars, mut groups) = (Vec::new(), 0, 0);
+    for siblings in siblings(bundle) {
+        let mut most_groups = 0;
+        for (turn, host) in siblings.iter().enumerate() {
+            for (place, kernel) in host.with_addends().enumerate() {
+                let Geometry { family, ranges, packs, sizes: own, groups: own_groups } =
+                    geometry(kernel, host, hardware);
+                let suffix = suffix(parts.len());
+                let counts =
+                    ranges.iter().map(|(name, axes)| (format!("{name}_count"), kernel.size_along(axes) as u32));
+                let share =
+                    [("first_group", groups + turn), ("group_step", siblings.len()), ("own_groups", own_groups)];
+                let share = share.into_iter().filter(|_| bundle.len() > 1).map(|(name, size)| (name, size as u32));
+                let named = counts.chain(own.into_iter().chain(share).map(|(name, size)| (name.into(), size)));
+                sizes.extend(named.map(|(name, size): (String, u32)| (name + &suffix, size)));
+
+                let (first, buffers) = (operands.len(), operands.iter().filter_map(|x| Some(x.buffer? + 1)).max());
+                for ((operand, binding), pack) in kernel.operands.iter().zip(operand::bindings(kernel)).zip(packs) {
+                    let buffer = binding.map(|binding| buffers.unwrap_or(0) + binding);
+                    operands.push(OperandVariant::new(operand, buffer, &ranges, pack, &suffix, hardware));
+                    axis_words.extend(ranges.iter().flat_map(|(_, axes)| operand::axis_words(operand, axes)));
+                }
+                let program = kernel.program().cloned().unwrap_or_default().after(first, scalars);
+                parts.push(Part { family, operands: first..operands.len(), program, is_addend: place > 0 });
+                (scalars, most_groups) = (scalars + kernel.scalars.len(), most_groups.max(own_groups));
+            }
+        }
+        groups += siblings.len() * most_groups;
+    }
+    let (size_names, sizes): (Vec<_>, Vec<_>) = sizes.into_iter().unzip();
+    let (grid, mut params) = first_params(groups, &sizes, operands.len() + scalars, hardware);
+    params.extend(axis_words);
+    let bindings = operands.iter().map(|operand| operand.buffer).collect();
+    let variant =
+        Variant { parts, size_names, operands, scalars, int64: hardware.can.int64, has_f16: hardware.can.f16 };
     Lowered { shader: Shader::Generated(variant), grid, params, first_base: COMMON_PARAMS + sizes.len(), bindings }
 }

@@ -61,10 +61,14 @@ pub struct OperandVariant {
     /// `None` for an iota.
     pub buffer: Option<usize>,
     pub written: bool,
+    #[serde(skip)]
+    pub dtype: DType,
     pub stored: &'static str,
     pub computed: &'static str,
     pub ranges: Vec<Span>,
     pub along: &'static str,
+    /// The name in `params` of that range's size.
+    count: String,
     #[serde(flatten)]
     access: Access,
 }
@@ -81,6 +85,19 @@ pub fn type_name(dtype: DType) -> &'static str {
         DType::Bool | DType::I32 => "i32",
         DType::F16 => "f16",
         DType::F32 => "f32",
+    }
+}
+
+/// The type of a binding that is moved `unit` elements at a time.
+pub fn element_type(dtype: DType, unit: usize, written: bool, has_f16: bool) -> String {
+    match (dtype, unit) {
+        (DType::F16, 1) if !has_f16 && written => "atomic<u32>".into(),
+        (DType::F16, 1) if !has_f16 => "u32".into(),
+        (_, 1) => type_name(dtype).into(),
+        // As words on every adapter, since a software one has no 16-bit gather.
+        (DType::F16, 2) => "u32".into(),
+        (DType::F16, _) => format!("vec{}<u32>", unit / 2),
+        _ => format!("vec{unit}<{}>", type_name(dtype)),
     }
 }
 
@@ -146,6 +163,7 @@ impl OperandVariant {
         buffer: Option<usize>,
         ranges: &[(&'static str, Shape)],
         packing: Packing,
+        suffix: &str,
         hardware: &Hardware,
     ) -> Self {
         let rank = |axes: &Shape| if operand.moves_along(axes) { operand.along(axes).shape.len() } else { 0 };
@@ -153,24 +171,22 @@ impl OperandVariant {
         Self {
             buffer,
             written: operand.written,
+            dtype: operand.dtype,
             stored: type_name(operand.dtype),
             computed: type_name(operand.dtype.computed()),
             ranges: ranges.iter().map(|(name, axes)| Span { name, rank: rank(axes) }).collect(),
             along: packing.along,
+            count: format!("{}_count{suffix}", packing.along),
             access: Access::of(operand, packed_axes, packing, hardware),
         }
     }
 
-    /// The element type of the operand's binding.
-    pub fn element(&self) -> String {
+    /// The element type of the operand's binding, which another operand may write to.
+    pub fn element(&self, written: bool, has_f16: bool) -> String {
         match (self.access.paired, self.access.unit) {
             (true, 2) => "u64".into(),
             (true, unit) => format!("vec{}<u64>", unit / 2),
-            (false, 1) => self.stored.into(),
-            // As words, since a software adapter has no 16-bit gather.
-            (false, 2) if self.stored == "f16" => "u32".into(),
-            (false, unit) if self.stored == "f16" => format!("vec{}<u32>", unit / 2),
-            (false, unit) => format!("vec{unit}<{}>", self.stored),
+            (false, unit) => element_type(self.dtype, unit, written, has_f16),
         }
     }
 }

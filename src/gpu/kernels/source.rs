@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
 
-use super::operand::type_name;
-use super::{Family, Shader, Variant};
-use crate::kernel::{Binding, Instr, Interface, Map, PRODUCT, Pass, Passes, Reduction, Role, Setting, Value};
+use super::operand::{element_type, type_name};
+use super::{Family, Part, Shader, Variant, suffix};
+use crate::kernel::{Binding, Instr, Interface, Map, PRODUCT, Pass, Passes, Reduction, Role, Value};
 use crate::{DType, Error, Result};
 
 macro_rules! shader_files {
@@ -26,6 +26,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     templates.set_keep_trailing_newline(true);
     let files = shader_files!(
         "fused.wgsl",
+        "halves.wgsl",
         "index.wgsl",
         "launch.wgsl",
         "math.wgsl",
@@ -38,6 +39,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "tile.wgsl",
         "tile_plain.wgsl",
         "tile_tensor.wgsl",
+        "tile_walk.wgsl",
         "windows.wgsl"
     );
     for (name, text) in files {
@@ -72,20 +74,17 @@ impl Shader {
 }
 
 fn hand_written(interface: &Interface, templates: &Environment) -> Result<String, minijinja::Error> {
-    let Interface { family, settings, bindings, words, on_tensor_cores } = interface;
-    let buffer = |Binding { name, role, dtype, pack }: &Binding| {
-        let element = match pack {
-            1 => type_name(*dtype).into(),
-            8 => "vec4<u32>".into(),
-            _ => format!("vec{pack}<{}>", type_name(*dtype)),
-        };
-        context! { name, element, written => *role != Role::Read }
+    let Interface { family, settings, bindings, words, on_tensor_cores, has_f16 } = interface;
+    let element = |x: &Binding| element_type(x.dtype, x.pack, x.role != Role::Read, *has_f16);
+    let buffer = |x @ Binding { name, role, dtype, pack }: &Binding| {
+        let value = element_type(dtype.computed(), *pack, false, false);
+        context! { name, pack, value, element => element(x), written => *role != Role::Read, halves => *dtype == DType::F16 }
     };
     let variables: BTreeMap<_, _> = settings.iter().copied().collect();
-    let names_f16 = |setting: &Setting| matches!(setting, Setting::Type(name) if name.contains("f16"));
     templates.get_template("launch.wgsl")?.render(context! {
         body => templates.render_named_str(family.name, family.shader, &variables)?,
-        f16 => bindings.iter().any(|binding| binding.dtype == DType::F16) || variables.values().any(names_f16),
+        f16 => *on_tensor_cores || bindings.iter().any(|binding| element(binding) == "f16"),
+        halves => bindings.iter().any(|binding| binding.dtype == DType::F16),
         buffers => bindings.iter().map(buffer).collect::<Vec<_>>(),
         settings,
         words,
@@ -95,7 +94,7 @@ fn hand_written(interface: &Interface, templates: &Environment) -> Result<String
 
 impl Variant {
     pub fn file(&self) -> &'static str {
-        match self.family {
+        match self.family() {
             Family::Fused(_) => "fused.wgsl",
             Family::Workgroup { .. } => "matmul_workgroup.wgsl",
             Family::Register(_) => "lavapipe/matmul_register.wgsl",
@@ -104,43 +103,69 @@ impl Variant {
     }
 
     fn context(&self) -> Json {
-        let reduced = |span: &super::operand::Span| matches!(span.name, "column" | "k") && span.rank > 0;
-        let passes = Passes::of(&self.program, |operand| self.operands[operand].ranges.iter().any(reduced));
-        let buffers = self.writes().into_iter().enumerate().map(|(buffer, written)| {
+        let element = |(buffer, written): (usize, bool)| {
             let first = self.operands.iter().find(|operand| operand.buffer == Some(buffer));
-            context! { written, element => first.map(|operand| operand.element()) }
-        });
+            (written, first.map(|operand| operand.element(written, self.has_f16)).unwrap_or_default())
+        };
+        let buffers: Vec<(bool, String)> = self.writes().into_iter().enumerate().map(element).collect();
+        let settings = match self.family() {
+            Family::Workgroup { tile, a } => {
+                tile.settings([a, 1 - a].map(|factor| self.operands[factor].along == "k"), self.operands[0].computed)
+            }
+            _ => Vec::new(),
+        };
+        let numbered: Vec<(usize, &Part)> = self.parts.iter().enumerate().collect();
+        let parts =
+            numbered.chunk_by(|_, (_, next)| next.is_addend).map(|with_addends| self.part_context(with_addends));
+        let mut values = self.parts.iter().flat_map(|part| &part.program.values);
+        context! {
+            settings,
+            parts => parts.collect::<Vec<_>>(),
+            sizes => self.size_names,
+            operands => self.operands,
+            scalars => self.scalars,
+            int64 => self.int64,
+            f16 => self.uses_tensor_cores() || buffers.iter().any(|(_, element)| element == "f16"),
+            halves => self.operands.iter().any(|x| x.dtype == DType::F16) || values.any(|x| x.dtype == DType::F16),
+            buffers => buffers.iter().map(|(written, element)| context! { written, element }).collect::<Vec<_>>(),
+            product => PRODUCT,
+            ..Json::from_serialize(settings.iter().copied().collect::<BTreeMap<_, _>>())
+        }
+    }
+
+    /// What a template knows of one kernel, which is given with its addends, each by its number.
+    fn part_context(&self, with_addends: &[(usize, &Part)]) -> Json {
+        let (number, part) = with_addends[0];
+        let reduced = |span: &super::operand::Span| matches!(span.name, "column" | "k") && span.rank > 0;
+        let passes = Passes::of(&part.program, |operand| self.operands[operand].ranges.iter().any(reduced));
         let loops = passes
             .loops
             .iter()
             .map(|Pass { before, body, fresh, reduces, stores }| context! { before, body, fresh, reduces, stores });
-        let (choices, settings) = match self.family {
-            Family::Fused(teams) => (Json::from_serialize(teams), Vec::new()),
-            Family::Register(tile) => (Json::from_serialize(tile), Vec::new()),
-            Family::Index(indexing) => (Json::from_serialize(indexing), Vec::new()),
-            Family::Workgroup { tile, a } => {
-                let along_terms = [a, 1 - a].map(|factor| self.operands[factor].along == "k");
-                (context! { a, pack => 4 }, tile.settings(along_terms, self.operands[0].computed))
-            }
+        let choices = match part.family {
+            Family::Fused(teams) => Json::from_serialize(teams),
+            Family::Register(tile) => Json::from_serialize(tile),
+            Family::Index(indexing) => Json::from_serialize(indexing),
+            Family::Workgroup { .. } => context! { pack => 4 },
+        };
+        let pair = |&(number, part): &(usize, &Part)| {
+            let Family::Workgroup { a, .. } = part.family else { return None };
+            Some(context! { s => suffix(number), a => part.operands.start + a, b => part.operands.start + 1 - a })
         };
         context! {
-                    k => choices,
-                    settings,
-                    sizes => self.size_names,
-                    operands => self.operands,
-                    scalars => self.scalars,
-                    int64 => self.int64,
-                    f16 => self.operands.iter().any(|x| x.stored == "f16") || self.program.values.iter().any(|x| x.dtype == DType::F16),
-                    buffers => buffers.collect::<Vec<_>>(),
-                    values => (0..self.program.values.len()).map(|id| self.value(id, &passes)).collect::<Vec<_>>(),
-                    loops => loops.collect::<Vec<_>>(),
-                    after => passes.after,
-                    stores => passes.stores,
-                    product => PRODUCT,
-        ..Json::from_serialize(settings.iter().copied().collect::<BTreeMap<_, _>>())
-                }
+            s => suffix(number),
+            k => choices,
+            operands => part.operands.clone().collect::<Vec<_>>(),
+            pairs => with_addends.iter().filter_map(pair).collect::<Vec<_>>(),
+            values => (0..part.program.values.len()).map(|id| part.value(id, &passes)).collect::<Vec<_>>(),
+            loops => loops.collect::<Vec<_>>(),
+            after => passes.after,
+            stores => passes.stores,
+        }
     }
+}
 
+impl Part {
     /// A value as `shaders/program.wgsl` wants it. In its name and code, `@` stands for the element of the pack.
     fn value(&self, id: usize, passes: &Passes) -> Json {
         let across = matches!(self.family, Family::Fused(shape) if shape.across);

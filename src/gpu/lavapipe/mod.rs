@@ -18,7 +18,14 @@ pub const LANES: usize = 8;
 
 pub(super) fn policy(rest: Policy) -> Policy {
     let cores = std::thread::available_parallelism().map_or(4, usize::from);
-    Policy { class: AdapterClass::Lavapipe, cores, busy_invocations: 2 * LANES * cores, ..rest }
+    Policy {
+        class: AdapterClass::Lavapipe,
+        cores,
+        busy_invocations: 2 * LANES * cores,
+        bundle: 1,
+        small_product: 0,
+        ..rest
+    }
 }
 
 /// Whether to move two elements as one 64-bit word, which halves the gathers.

@@ -57,12 +57,5 @@ fn with_panels(kernel: &Kernel, factor: usize, axis: usize, slots: &mut Vec<Slot
     program.stores = vec![(1, program.push(Instr::Map(Map::Cast, [loaded].into_iter().collect()), source.dtype))];
     let (shape, target) =
         (panels.shape.clone(), Operand { layout: panels, written: true, ..product.operands[factor].clone() });
-    let copy = Kernel {
-        row_rank: shape.len(),
-        shape,
-        operands: vec![source, target],
-        scalars: Vec::new(),
-        body: Body::Fused(program),
-    };
-    [copy, product]
+    [Kernel::new(shape.clone(), shape.len(), vec![source, target], Body::Fused(program)), product]
 }

@@ -226,6 +226,6 @@ impl Module for Projection {
 
 impl Layer for Projection {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.adapter.add_to((x.matmul(&value_for(&self.weight, x)?)? + value_for(&self.bias, x))?, x)
+        self.adapter.affine(x, &value_for(&self.weight, x)?.t()?, Some(&value_for(&self.bias, x)?))
     }
 }

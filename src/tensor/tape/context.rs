@@ -22,6 +22,9 @@ pub struct Context<'a> {
 pub enum Contribution {
     /// A gradient for all of it, perhaps still broadcast, and of any float type.
     Whole(Tensor),
+    /// A gradient for all of it as a matrix, which is the sum of these pairs' products. Those from the layers that
+    /// read one input are added up in one pass.
+    Products(Vec<[Tensor; 2]>),
     /// A gradient for a region of it. Adding in place keeps many slices of one tensor cheap.
     Part(Layout, Tensor),
     /// Gradients for the positions along `axis` that `indices` name.

@@ -67,13 +67,30 @@ fn tensor_cores_neither_overflow_nor_spread_what_is_hidden() -> Result<()> {
 }
 
 #[test]
+fn turned_and_split_tiles_agree_with_f64() -> Result<()> {
+    let case = Case { batch: 1, key_heads: 1, group: 2, keys: 90, width: 120, out: 72, window: Some(70), ..HALF };
+    check_on_tensor_cores(Amd, |device| check_partly_hidden_junk(case, device, true))
+}
+
+/// The scale of a query's gradient is guessed from its result. Values that cancel make that far too small.
+#[test]
+fn gradients_on_tensor_cores_survive_a_result_that_cancels() -> Result<()> {
+    let mut data = Case { batch: 1, width: 32, out: 32, keys: 64, ..HALF }.data();
+    data.queries.values.fill(0.0);
+    let rows = data.values.values.clone();
+    for (place, x) in data.values.values.iter_mut().enumerate().filter(|(place, _)| place / 32 % 2 == 1) {
+        *x = -rows[place - 32];
+    }
+    data.check(&with_policy(Nvidia), true)
+}
+
+#[test]
 fn wide_heads_fit_small_workgroup_memory() -> Result<()> {
     let wide = Case { batch: 1, key_heads: 1, queries: 20, keys: 40, width: 136, out: 72, causal: true, ..PLAIN };
     wide.data().check(&with_policy(Browser), true)
 }
 
 #[test]
-#[ignore = "lavapipe takes minutes to compile these shaders"]
 fn wide_heads_on_scalar_fragments_agree_with_f64() -> Result<()> {
     let wide = Case { batch: 1, key_heads: 1, queries: 20, keys: 40, width: 256, out: 72, causal: true, ..HALF };
     check_on_tensor_cores(Apple, |device| wide.data().check(device, true))

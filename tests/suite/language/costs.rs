@@ -29,7 +29,7 @@ fn a_token_takes_few_dispatches_for_each_layer() -> Result<()> {
     };
     let mut each = Vec::new();
     // A long cache takes one more.
-    for (family, count, most) in [("gpt2", 64, 8), ("llama", 2000, 14), ("qwen2", 2000, 14), ("qwen3", 2000, 14)] {
+    for (family, count, most) in [("gpt2", 64, 8), ("llama", 2000, 8), ("qwen2", 2000, 8), ("qwen3", 2000, 8)] {
         each.push((family, dispatches(family, 3, count)? - dispatches(family, 2, count)?, most));
     }
     assert!(each.iter().all(|(_, count, most)| count <= most), "{each:?}");

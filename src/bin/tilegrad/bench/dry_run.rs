@@ -1,13 +1,14 @@
-//! `tilegrad bench --dry-run`: what one steady run of a case asks of a card, counted with no card.
+//! `tilegrad bench --dry-run`: what one steady run of a case asks of a card, counted and not computed.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tilegrad::{AdapterClass, Counters, Device, KernelCounts, Profile};
+use tilegrad::{Counters, Device, KernelCounts, Profile};
 
 use super::Args;
 use super::cases::Case;
+use crate::device_args::DryRun;
 
 const TIMED_RUNS: usize = 7;
 
@@ -18,7 +19,7 @@ struct Counts {
     host_ms: f64,
 }
 
-pub fn run(class: AdapterClass, args: &Args) -> Result<()> {
+pub fn run(target: DryRun, args: &Args) -> Result<()> {
     let width = args.cases.iter().map(|case| case.name.len()).max().unwrap_or(0).max(4);
     if !args.json {
         say!(
@@ -27,11 +28,11 @@ pub fn run(class: AdapterClass, args: &Args) -> Result<()> {
         );
     }
     for case in &args.cases {
-        let device = Device::gpu_with(&args.device.options(&Default::default()).dry_run(class))?;
+        let device = args.device.open_dry(target)?;
         let counts = Counts::of(case, &device)?;
         let by_kernel = args.device.profile.is_some();
         if args.json {
-            say!("{}", counts.json(case, class, by_kernel));
+            say!("{}", counts.json(case, &device, by_kernel));
         } else {
             say!("{:width$}{}", case.name, counts.row());
             for (name, kernel) in counts.profile.kernels().filter(|_| by_kernel) {
@@ -79,9 +80,10 @@ impl Counts {
         format!("{dispatches:12}{submits:9}{pipelines:11}{work}{peak:10.2}{:10.2}", self.host_ms)
     }
 
-    fn json(&self, case: &Case, class: AdapterClass, by_kernel: bool) -> Value {
+    fn json(&self, case: &Case, device: &Device, by_kernel: bool) -> Value {
         let mut line = json!({
-            "case": case.name, "class": class.to_string(),
+            "case": case.name, "adapter": device.to_string(),
+            "class": device.adapter().map(|adapter| adapter.class.to_string()),
             "dispatches": self.growth(|x| x.dispatches), "submits": self.growth(|x| x.submits),
             "pipelines": self.profile.pipelines(), "flops": self.growth(|x| x.flops),
             "tensor_core_flops": self.growth(|x| x.tensor_core_flops), "bytes": self.growth(|x| x.moved_bytes),

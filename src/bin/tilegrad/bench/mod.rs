@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tilegrad::{AdapterClass, Device};
+use tilegrad::Device;
 
-use crate::device_args::{DeviceArgs, DeviceChoice};
+use crate::device_args::{DeviceArgs, DeviceChoice, DryRun};
 use cases::{Case, DEFAULT_CASES, Ready, Work};
 
 /// A case runs at least `MIN_RUNS` times, and then until `ENOUGH_TIME` has passed or it has run `MAX_RUNS` times.
@@ -28,9 +28,10 @@ pub struct Args {
     /// Print one line of JSON for each case and device
     #[arg(long)]
     json: bool,
-    /// Compute nothing, and count what one steady run asks of a card of this class: nvidia, amd, intel, apple or browser
-    #[arg(long, value_name = "CLASS", conflicts_with_all = ["device", "policy"])]
-    dry_run: Option<AdapterClass>,
+    /// Compute nothing, and count what one steady run asks of a card of this class: nvidia, amd, intel, apple or
+    /// browser. With gpu, the adapter that --device picks builds every shader
+    #[arg(long, value_name = "CLASS|gpu")]
+    dry_run: Option<DryRun>,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -49,8 +50,8 @@ pub fn run(args: &Args) -> Result<()> {
         !traces || args.cases.len() == 1,
         "--profile FILE writes the trace of one case; name one, such as mlp_step"
     );
-    if let Some(class) = args.dry_run {
-        return dry_run::run(class, args);
+    if let Some(target) = args.dry_run {
+        return dry_run::run(target, args);
     }
     let mut devices = vec![args.device.open()?];
     if args.device.device.is_none() && !profiling {

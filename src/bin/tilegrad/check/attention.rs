@@ -12,14 +12,15 @@ pub const FAMILIES: &[Family] = &[
 
 fn fused(dtype: DType) -> Vec<Probe> {
     let packed = probe("causal, packed", [&[1, 100, 6, 64]], move |inputs| {
-        with_gradients(inputs, |[packed]| {
+        let results = with_gradients(inputs, |[packed]| {
             let [queries, keys, values] = packed.cast(dtype)?.transpose(1, 2)?.chunk(1)?;
-            // Tensor cores take the weights as f16. Those of a query that sees few keys are large, and so is their
-            // rounding beside a typical gradient.
-            let queries = if dtype == DType::F16 { queries.slice(2, 30..)? } else { queries };
             queries.attention(&keys, &values, AttentionOptions::new().causal(true))
-        })
+        })?;
+        Ok(results[0].chunk::<3>(2)?.into_iter().chain([results[1].clone()]).collect())
     });
+    // Tensor cores take the weights as f16, each off by up to 2⁻¹¹ of itself. A query that sees few keys has weights
+    // near 1, so its terms are as large as the largest element, even in a sum where they cancel.
+    let packed = packed.allowing(if dtype == DType::F16 { 2.0_f32.powi(-11) } else { 0.0 });
     let shapes: [&[usize]; 4] = [&[2, 2, 40, 20], &[2, 1, 70, 20], &[2, 1, 70, 12], &[2, 40, 70]];
     let every_option = probe("every option", shapes, move |inputs| {
         with_gradients(inputs, |[queries, keys, values, bias]| {

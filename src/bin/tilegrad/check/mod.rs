@@ -53,10 +53,6 @@ pub fn run(args: &Args) -> Result<()> {
         let answers = probes.iter().map(|probe| probe.results(&cpu)).collect::<Result<Vec<_>>>()?;
         let mut row = format!("{:20}", family.name);
         for (variant, device) in &variants {
-            if !device.supports(family.dtype) {
-                row += &format!("{:>13}", format!("no {}", family.dtype));
-                continue;
-            }
             let earlier = failures.len();
             for (probe, answers) in probes.iter().zip(&answers) {
                 if let Err(why) = agree(probe, device, answers, family.dtype) {
@@ -90,7 +86,12 @@ fn describe(device: &Device) -> Result<()> {
 fn agree(probe: &Probe, device: &Device, answers: &[Tensor], precision: DType) -> Result<()> {
     for (which, (got, want)) in probe.results(device)?.iter().zip(answers).enumerate() {
         let mismatch = if got.dtype().is_float() {
-            first_far(&got.to_vec()?, &want.to_vec()?, if precision == DType::F16 { 4e-3 } else { 1e-4 })
+            first_far(
+                &got.to_vec()?,
+                &want.to_vec()?,
+                if precision == DType::F16 { 4e-3 } else { 1e-4 },
+                probe.rounding,
+            )
         } else {
             let mut pairs = got.to_vec::<i32>()?.into_iter().zip(want.to_vec::<i32>()?).enumerate();
             pairs.find(|(_, (got, want))| got != want).map(|(place, (got, want))| (place, got.into(), want.into()))
@@ -102,12 +103,15 @@ fn agree(probe: &Probe, device: &Device, answers: &[Tensor], precision: DType) -
     Ok(())
 }
 
-/// The first element that is off by more than `tolerance` times its own size plus that of a typical element.
-fn first_far(got: &[f32], want: &[f32], tolerance: f32) -> Option<(usize, f64, f64)> {
+/// The first element that is off by more than `tolerance` times its own size plus that of a typical element, and
+/// `rounding` times the largest.
+fn first_far(got: &[f32], want: &[f32], tolerance: f32, rounding: f32) -> Option<(usize, f64, f64)> {
     let mut sizes: Vec<f32> = want.iter().map(|x| x.abs()).filter(|size| size.is_normal()).collect();
     sizes.sort_unstable_by(f32::total_cmp);
     let typical = sizes.get(sizes.len() / 2).copied().unwrap_or(0.0);
-    let near = |got: f32, want: f32| want.is_finite() && (got - want).abs() <= tolerance * (want.abs() + typical);
+    let floor = rounding * sizes.last().unwrap_or(&0.0);
+    let near =
+        |got: f32, want: f32| want.is_finite() && (got - want).abs() <= tolerance * (want.abs() + typical) + floor;
     let agree = |got: f32, want: f32| got == want || near(got, want) || (got.is_nan() && want.is_nan());
     let place = got.iter().zip(want).position(|(&got, &want)| !agree(got, want))?;
     Some((place, got[place].into(), want[place].into()))
@@ -120,12 +124,12 @@ mod tests {
     #[test]
     fn a_wrong_element_is_found_beside_huge_and_special_ones() {
         let want = [1e30, f32::NAN, f32::INFINITY, 1.0, 2.0, 0.5];
-        assert_eq!(first_far(&want.map(|x| x * 1.00001), &want, 1e-4), None);
+        assert_eq!(first_far(&want.map(|x| x * 1.00001), &want, 1e-4, 0.0), None);
         for place in 0..want.len() {
             for wrong in [0.0, f32::NEG_INFINITY] {
                 let mut got = want;
                 got[place] = wrong;
-                assert_eq!(first_far(&got, &want, 1e-4).map(|(place, ..)| place), Some(place));
+                assert_eq!(first_far(&got, &want, 1e-4, 0.0).map(|(place, ..)| place), Some(place));
             }
         }
     }

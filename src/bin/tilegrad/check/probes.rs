@@ -1,13 +1,14 @@
 //! Small programs that between them reach every kernel family and variant.
 
 use anyhow::Result;
-use tilegrad::{ConvOptions, DType, Device, KeepDims, PoolOptions, Tensor};
+use tilegrad::nn::{Layer, Linear, Lora, LoraOptions, Module, RmsNorm};
+use tilegrad::{ConvOptions, DType, Device, KeepDims, Param, PoolOptions, Tensor};
 
 use crate::bench::cases::noise;
 
 pub struct Family {
     pub name: &'static str,
-    /// The float type that the device must have.
+    /// The type that its results are rounded to.
     pub dtype: DType,
     pub probes: fn() -> Vec<Probe>,
 }
@@ -22,6 +23,7 @@ pub const FAMILIES: &[Family] = &[
     Family { name: "gather and scatter", dtype: DType::F32, probes: indexing },
     Family { name: "integers", dtype: DType::F32, probes: integers },
     Family { name: "random draws", dtype: DType::F32, probes: random_draws },
+    Family { name: "adapters", dtype: DType::F32, probes: adapters },
     Family { name: "f16", dtype: DType::F16, probes: half_precision },
 ];
 
@@ -33,9 +35,15 @@ pub struct Probe {
     pub name: String,
     shapes: Vec<Vec<usize>>,
     program: Program,
+    /// A further error that it may have, as a share of a result's largest element.
+    pub rounding: f32,
 }
 
 impl Probe {
+    pub fn allowing(self, rounding: f32) -> Self {
+        Self { rounding, ..self }
+    }
+
     pub fn results(&self, device: &Device) -> Result<Vec<Tensor>> {
         let input = |(seed, shape): (u32, &Vec<usize>)| Ok(Tensor::from_slice(&noise(seed, shape)?, shape, device)?);
         device.set_seed(0);
@@ -50,6 +58,7 @@ pub fn probe<const N: usize>(
 ) -> Probe {
     Probe {
         name: format!("{name} of {shapes:?}"),
+        rounding: 0.0,
         shapes: shapes.map(<[usize]>::to_vec).into(),
         program: Box::new(move |inputs| program(&std::array::from_fn(|place| inputs[place].clone()))),
     }
@@ -223,6 +232,28 @@ fn random_draws() -> Vec<Probe> {
     })]
 }
 
+/// Products that share a pass or a dispatch: two adapted layers on one input, and a norm before one token's.
+fn adapters() -> Vec<Probe> {
+    let adapted = probe("two layers", [&[70, 40], &[48, 40], &[48, 40]], |[x, gate, up]| {
+        let layers = vec![Linear::from_weights(gate, None)?, Linear::from_weights(up, None)?];
+        let params = Lora::attach(&layers, LoraOptions::new(8))?.parameters();
+        params.iter().try_for_each(|param| param.set(&Tensor::uniform(param.shape(), -0.3, 0.3, x.device())?))?;
+        let x = x.with_grad()?;
+        let y = (layers[0].forward(&x)?.silu()? * layers[1].forward(&x)?)?;
+        let values: Vec<Tensor> = params.iter().map(Param::value).chain([x]).collect();
+        together(tilegrad::no_grad(|| y.vjp(&y.cos()?, &Vec::from_iter(&values)))?.into_iter().map(Ok))
+    });
+    let token =
+        probe("one token", [&[1, 96], &[96], &[80, 96], &[80, 96], &[24, 96]], |[x, scale, gate, up, other]| {
+            let normal = RmsNorm::new(96, x.device())?.forward(x)?.mul(scale)?;
+            let times = |weight: &Tensor| normal.matmul_transposed(weight, false, true);
+            let results = [times(gate)?.silu()? * times(up)?, times(other)];
+            drop(normal);
+            together(results)
+        });
+    vec![adapted, token]
+}
+
 fn half_precision() -> Vec<Probe> {
     let half = |x: &Tensor| {
         let half = x.cast(DType::F16)?;
@@ -238,6 +269,9 @@ fn half_precision() -> Vec<Probe> {
         }),
         probe("conv2d", [&[2, 8, 9, 9], &[16, 8, 3, 3]], move |[x, w]| {
             with_gradients(&[half(x)?, half(w)?], |[x, w]| x.conv2d(w, ConvOptions::new().stride(2).padding(1)))
+        }),
+        probe("conv2d of a picture", [&[2, 3, 9, 9], &[16, 3, 3, 3]], move |[x, w]| {
+            with_gradients(&[half(x)?, half(w)?], |[x, w]| x.conv2d(w, ConvOptions::new().padding(1)))
         }),
         probe("take", [&[9, 7]], move |[x]| together([half(x)?.take(0, &Tensor::new([8, 0, 3], x.device())?)])),
     ]

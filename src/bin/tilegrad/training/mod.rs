@@ -16,7 +16,7 @@ mod trainer;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 use tilegrad::distributed::{self, World};
 use tilegrad::nn::Module;
@@ -137,10 +137,6 @@ fn run_rank<T: Task>(
         DeviceChoice::Gpu if world.size() > 1 => args.device.open_choice(&DeviceChoice::Index(world.adapter_index()?)),
         _ => args.device.open(),
     }?;
-    ensure!(
-        device.supports(settings.precision.dtype()),
-        "--precision mixed needs f16 in shaders, which {device} does not have; leave it out, or choose another --device"
-    );
     device.set_seed(settings.seed);
     let task = build(Setup {
         device: &device,

@@ -10,7 +10,8 @@ pub const VOCABULARY: usize = 50_257;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Large {
-    Attention,
+    /// The shape of the queries, and the heads of the keys.
+    Attention([usize; 4], usize),
     Conv,
     CrossEntropy,
     Embedding,
@@ -29,7 +30,9 @@ type Function = Box<dyn Fn(&[Tensor]) -> tilegrad::Result<Tensor>>;
 impl Large {
     pub fn named(name: &str) -> Option<Self> {
         Some(match name {
-            "attention" => Self::Attention,
+            "attention" => Self::Attention([8, 12, 1024, 64], 12),
+            "attention_128" => Self::Attention([1, 32, 2048, 128], 8),
+            "attention_256" => Self::Attention([1, 8, 2048, 256], 8),
             "conv" => Self::Conv,
             "cross_entropy" => Self::CrossEntropy,
             "embedding" => Self::Embedding,
@@ -49,8 +52,9 @@ impl Large {
         let draw = |shape: &[usize]| normal(shape, dtype, device);
         let slack = if dtype == DType::F16 { 1e-2 } else { 1e-4 };
         match self {
-            Self::Attention => {
-                let inputs = [(); 3].iter().map(|()| draw(&[8, 12, 1024, 64])).collect::<Result<Vec<_>>>()?;
+            Self::Attention(asking @ [batch, _, time, width], key_heads) => {
+                let held = [batch, key_heads, time, width];
+                let inputs = vec![draw(&asking)?, draw(&held)?, draw(&held)?];
                 let attend = |x: &[Tensor]| x[0].attention(&x[1], &x[2], AttentionOptions::new().causal(true));
                 both_ways(inputs, 3, Box::new(attend), Box::new(attend), slack)
             }

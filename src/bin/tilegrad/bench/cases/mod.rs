@@ -41,8 +41,8 @@ pub const DEFAULT_CASES: [&str; 18] = [
 const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt), \
     gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
     a size is 1 or more, and may end in k or m. These fill a card, and may end in _f16: gpt2_step, resnet18_step, \
-    gpt2_decode, llama_step, llama_decode, attention, conv, cross_entropy, embedding, lstm, cumsum, sort, topk, \
-    transpose, upload, readback and item";
+    gpt2_decode, llama_step, llama_decode, attention, attention_128, attention_256, conv, cross_entropy, embedding, \
+    lstm, cumsum, sort, topk, transpose, upload, readback and item";
 
 /// The runs before the timed ones. The last one's result is checked.
 const WARM_UP_RUNS: usize = 5;

@@ -1,0 +1,80 @@
+"""machine_code.py CARDS PROGRAM: what real drivers make of the shaders, held to budgets. It prints a Markdown table.
+
+CARDS is a folder with the scripts `card` and `loops`, which run a program on a vendor's driver with no card.
+"""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+Row = dict[str, float]
+
+CARDS, PROGRAM = Path(sys.argv[1]), sys.argv[2]
+IN_BOTH_TYPES = "gpt2_step resnet18_step llama_step gpt2_decode llama_decode attention attention_128 attention_256 conv"
+OTHERS = "cross_entropy embedding lstm cumsum sort topk transpose matmul_1023 matmul_1023_f16 softmax_2048 cnn_step"
+CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split()
+# Enough to show that the driver takes each family, where no budget applies.
+FEW_CASES = ["llama_step_f16", "conv_f16", "topk"]
+MOST_OVER_LLAMA = {"matmul": 1.4, "attention": 1.25}
+FEWEST_WAVES = 6
+
+
+def json_lines(*command: str | Path) -> list[Row]:
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def ours(*cases: str) -> list[str]:
+    return [PROGRAM, "bench", "--dry-run", "gpu", "--json", *cases]
+
+
+def tensor_loops(card: str, command: list[str]) -> list[Row]:
+    return [row for row in json_lines(CARDS / "loops", "--json", card, *command) if row.get("tensor")]
+
+
+def long_loops(card: str) -> list[str]:
+    """Prints a row for each loop on tensor cores, and names those that are past their budget."""
+    problems = []
+    products = {f"matmul_{n}_{form}_f16": f"matmul f16 {n} {n} {n}" for n in (512, 4096) for form in ("nn", "nt", "tn", "tt")}
+    attention = {"attention_f16": "attention 64 1024 12", "attention_128_f16": "attention 128 2048 32"}
+    for case, same_work in (products | attention).items():
+        theirs = tensor_loops(card, ["ggml", *same_work.split()])[0]["per_multiply"]
+        loops, family = tensor_loops(card, ours(case)), same_work.split()[0]
+        print(f"| `{card}` | `{case}` |", ", ".join(f"{row['per_multiply']:.1f}" for row in loops), f"| {theirs:.1f} |")
+        is_within = all(row["per_multiply"] <= MOST_OVER_LLAMA[family] * theirs and row["waves"] >= FEWEST_WAVES for row in loops)
+        if not is_within or len(loops) != (3 if family == "attention" else 1):
+            problems.append(f"{case} on {card} is past its budget: {loops}")
+    return problems
+
+
+def spills(card: str, core: int) -> list[str]:
+    rows = json_lines("taskset", "-c", str(core), CARDS / "loops", "--json", card, *ours(*CASES))
+    return [f"a shader spills on {card}: {row}" for row in rows if row["spilled"]] if rows else [f"{card} built nothing"]
+
+
+def unlike_its_class(card: str, named: str) -> list[str]:
+    real = json_lines(CARDS / "card", card, *ours(*FEW_CASES))
+    typical = json_lines(PROGRAM, "bench", "--dry-run", named, "--json", *FEW_CASES)
+    keys = ("dispatches", "bytes", "peak_bytes", "tensor_core_flops")
+    return [f"{key} differs between {card} and {named}: {a}, {b}" for a, b in zip(real, typical) for key in keys if a[key] != b[key]]
+
+
+def main() -> None:
+    print("| Card | Case | tilegrad | llama.cpp |\n|---|---|--:|--:|")
+    problems = long_loops("rdna3") + long_loops("rdna4")
+    problems += unlike_its_class("rdna3", "amd") + unlike_its_class("turing", "nvidia")
+    for card in ("polaris", "adreno"):
+        json_lines(CARDS / "card", card, *ours(*FEW_CASES))
+    cores = sorted(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(2) as pool:
+        cards = ("m1", "ampere", "rdna2", "rdna3", "rdna4")
+        problems += sum(pool.map(spills, cards, itertools.cycle(cores)), [])
+    sys.exit("\n".join(problems) or 0)
+
+
+if __name__ == "__main__":
+    main()

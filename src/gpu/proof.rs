@@ -1,0 +1,64 @@
+//! Shaders on tensor cores rest on an experimental feature, for which naga names Vulkan's memory model and then sets
+//! none of its flags. So each gives a known answer before it is trusted.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::kernels::matmul;
+use super::{Ending, Gpu, Tile, block_on};
+use crate::kernel::{Body, Kernel, Operand, PRODUCT, Program};
+use crate::layout::Layout;
+use crate::{DType, Result};
+
+impl Gpu {
+    /// Whether the shader that `variant` describes is right. `gives_known_answer` runs it, at its first use.
+    pub fn is_proved(&self, variant: String, gives_known_answer: impl FnOnce() -> Result<bool>) -> bool {
+        let Some(proofs) = &self.proofs else { return true };
+        if let Some(&known) = proofs.lock().get(&variant) {
+            return known;
+        }
+        let outcome = gives_known_answer();
+        if !matches!(outcome, Ok(true)) {
+            let problem = outcome.as_ref().map_or_else(|x| format!("failed ({x})"), |_| "gave a wrong answer".into());
+            log::warn!(
+                "{variant} on the tensor cores of {} {problem}, so plain tiles are used; please report this",
+                self.info
+            );
+        }
+        *proofs.lock().entry(variant).or_insert(outcome.unwrap_or(false))
+    }
+
+    /// Whether the products among `kernels` may have their tiles. If not, no product gets tensor cores again.
+    pub(super) fn prove_tiles(&self, kernels: &[Kernel]) -> bool {
+        let tiles = kernels.iter().filter_map(|kernel| matmul::workgroup_tile(kernel, &self.hardware));
+        let all_proved = tiles.filter(|(tile, _)| tile.tensor_cores.is_some()).all(|(tile, along_terms)| {
+            let variant = format!("matmul in {tile}, along the terms {along_terms:?},");
+            self.is_proved(variant, || self.sibling(Some(tile))?.product_is_exact(tile, along_terms))
+        });
+        self.hardware.wrong_tiles.fetch_or(!all_proved, Relaxed);
+        all_proved
+    }
+
+    /// A product of small whole numbers, over ragged tiles and several steps.
+    fn product_is_exact(&self, tile: Tile, along_terms: [bool; 2]) -> Result<bool> {
+        let side = tile.size.rows.max(2 * tile.size.depth) + 8;
+        let (shape, step) = ([side; 3], side as i64);
+        let operand = |slot: usize, dtype: DType, strides: [i64; 3]| {
+            let layout = Layout::from_dims(shape.into_iter().zip(strides), 0);
+            Operand { slot: Some(slot), dtype, layout, shift: None, written: slot == 1 }
+        };
+        let a = operand(0, DType::F16, if along_terms[0] { [step, 0, 1] } else { [1, 0, step] });
+        let b = operand(0, DType::F16, if along_terms[1] { [0, step, 1] } else { [0, 1, step] });
+        let element = |place: i64| (place * place / 3 % 7) as f32 - 3.0;
+        let term = |point: usize| element(a.layout.position(point)) * element(b.layout.position(point));
+        let known: Vec<f32> = (0..side * side).map(|at| (at * side..(at + 1) * side).map(term).sum()).collect();
+
+        let words: Vec<u32> = (0..step * step).map(|place| element(place).to_bits()).collect();
+        let (factors, sums) = (self.upload(&words, DType::F16)?.0, self.allocate(4 * known.len() as u64)?);
+        let program = Program { stores: vec![(2, PRODUCT)], ..Program::of_product(DType::F16, DType::F32) };
+        let operands = vec![a, b, operand(1, DType::F32, [step, 1, 0])];
+        let dispatches = self.compile(&[vec![Kernel::new(shape[..].into(), 2, operands, Body::Matmul(program))]])?;
+        self.run(&dispatches, &[&factors, &sums], &[], Ending::HoldForRead, None)?;
+        let found = block_on("matmul", self.read(&sums, DType::F32, 0..known.len()))?;
+        Ok(bytemuck::cast_slice::<u32, f32>(&found) == known)
+    }
+}

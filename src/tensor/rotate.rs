@@ -1,0 +1,34 @@
+//! The arithmetic of rotary positions.
+
+use smallvec::smallvec;
+
+use super::Tensor;
+use crate::graph::Op;
+use crate::kernel::{Binary, Map};
+use crate::layout::{Layout, inverse};
+use crate::{DType, Result};
+
+impl Tensor {
+    /// Turns feature `i` of `[…, time, width]` with feature `i + width / 2`, or turns them `back`, which is also the
+    /// gradient. `cos` and `sin` are f32 `[time, 2, width / 2]`. It is one kernel, and its result lies in memory as
+    /// this does, so that heads which were split from one projection join again with no copy.
+    pub(crate) fn turned_in_pairs(&self, cos: &Self, sin: &Self, back: bool) -> Result<Self> {
+        let (last, device) = (self.rank() - 1, self.device());
+        let mut halves = self.layout().clone();
+        halves.split_axis(last, self.shape()[last] / 2);
+        let mut order = Layout::from_dims(halves.dims().take(last), 0).axes_by_stride();
+        order.extend([last, last + 1]);
+        let shape = halves.permute(&order).shape;
+        let seen = |x: &Self, layout: &Layout| x.view_as(layout.broadcast(&halves.shape).permute(&order));
+        let times = |layout: &Layout, table: &Self| {
+            let inputs = smallvec![seen(self, layout), seen(table, table.layout())];
+            Self::record(Op::Map(Map::Binary(Binary::Mul)), inputs, DType::F32, &shape, device)
+        };
+        let terms = [times(&halves, cos)?, times(&halves.slice(last, 1, 2, -1), sin)?];
+        let op = Op::Map(Map::Binary(if back { Binary::Sub } else { Binary::Add }));
+        let sum = Self::record(op, terms.iter().map(|x| x.view().clone()).collect(), self.dtype(), &shape, device)?;
+        let (cos, sin) = (cos.clone(), sin.clone());
+        let turned = sum.permuted(&inverse(&order)).reshaped(self.shape())?;
+        Ok(turned.with_rule(&[self], move |_, dy| dy.turned_in_pairs(&cos, &sin, !back)))
+    }
+}
