@@ -1,6 +1,7 @@
-"""machine_code.py CARDS PROGRAM: what real drivers make of the shaders, held to budgets. It prints a Markdown table.
+"""machine_code.py CARDS PROGRAM [--full]: what real drivers make of the shaders, held to budgets.
 
 CARDS is a folder with the scripts `card` and `loops`, which run a program on a vendor's driver with no card.
+The output is a Markdown table.
 """
 
 import itertools
@@ -15,8 +16,10 @@ Row = dict[str, float]
 
 CARDS, PROGRAM = Path(sys.argv[1]), sys.argv[2]
 IN_BOTH_TYPES = "gpt2_step resnet18_step llama_step gpt2_decode llama_decode attention attention_128 attention_256 conv"
-OTHERS = "cross_entropy embedding lstm cumsum sort topk transpose matmul_1023 matmul_1023_f16 softmax_2048 cnn_step"
-CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split()
+OTHERS = "cross_entropy embedding lstm cumsum sort topk transpose matmul_1023 matmul_1023_f16 cnn_step gpt_step"
+ALL_CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split()
+# NVK takes a third of an hour to list all their code, so unless asked it gets those that need the most registers.
+HEAVY_CASES = "attention_256 attention_256_f16 attention_128_f16 conv_f16 matmul_4096 matmul_4096_f16".split()
 # Enough to show that the driver takes each family, where no budget applies.
 FEW_CASES = ["llama_step_f16", "conv_f16", "topk"]
 MOST_OVER_LLAMA = {"matmul": 1.4, "attention": 1.25}
@@ -52,8 +55,13 @@ def long_loops(card: str) -> list[str]:
 
 
 def spills(card: str, core: int) -> list[str]:
-    rows = json_lines("taskset", "-c", str(core), CARDS / "loops", "--json", card, *ours(*CASES))
+    cases = HEAVY_CASES if card == "ampere" and "--full" not in sys.argv else ALL_CASES
+    rows = json_lines("taskset", "-c", str(core), CARDS / "loops", "--json", card, *ours(*cases))
     return [f"a shader spills on {card}: {row}" for row in rows if row["spilled"]] if rows else [f"{card} built nothing"]
+
+
+def all_spills(cards: list[str], core: int) -> list[str]:
+    return [problem for card in cards for problem in spills(card, core)]
 
 
 def unlike_its_class(card: str, named: str) -> list[str]:
@@ -69,10 +77,10 @@ def main() -> None:
     problems += unlike_its_class("rdna3", "amd") + unlike_its_class("turing", "nvidia")
     for card in ("polaris", "adreno"):
         json_lines(CARDS / "card", card, *ours(*FEW_CASES))
-    cores = sorted(os.sched_getaffinity(0))
     with ThreadPoolExecutor(2) as pool:
-        cards = ("m1", "ampere", "rdna2", "rdna3", "rdna4")
-        problems += sum(pool.map(spills, cards, itertools.cycle(cores)), [])
+        # A listing is made on one core, so each half of the cards gets its own.
+        halves = pool.map(all_spills, (["ampere", "m1"], ["rdna2", "rdna3", "rdna4"]), itertools.cycle(os.sched_getaffinity(0)))
+        problems += itertools.chain(*halves)
     sys.exit("\n".join(problems) or 0)
 
 

@@ -62,6 +62,7 @@ fn add_rows(sums: ptr<function, Sums>, factors: Square, tensor: u32, tile: Tile)
         weights[(across + column * ACROSS) * (DOWN + 1u) + down] = factors[column];
     }
     for (var first = 0u; first < turns(BLOCK); first += RUN) {
+        if FEW_REGISTERS { next = fetch_rows(tensor, tile, first); }
         if first > 0u { workgroupBarrier(); }
         for (var i = 0u; i < RUN_MOVES; i++) {
             let x = widened(next[i]);
@@ -70,9 +71,9 @@ fn add_rows(sums: ptr<function, Sums>, factors: Square, tensor: u32, tile: Tile)
             if tile_is_edge(tile) && any(special) { atomicStore(&tainted, 1u); }
         }
         workgroupBarrier();
-        next = fetch_rows(tensor, tile, first + RUN);
+        if !FEW_REGISTERS { next = fetch_rows(tensor, tile, first + RUN); }
         if atomicLoad(&tainted) == 0u {
-            for (var row = 0u; row < turns(RUN); row++) { add_row(sums, first, row, false); }
+            for (var row = 0u; row < select(turns(RUN), RUN + params.zero, FEW_REGISTERS); row++) { add_row(sums, first, row, false); }
         } else {
             for (var row = 0u; row < RUN + params.zero; row++) { add_row(sums, first, row, true); }
         }

@@ -45,7 +45,8 @@ fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> u32 { return {{ o
 fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> Straddled {
     let at = side + k{{ i }}(first + within);
     let next = min(at / PACK + 1u, arrayLength(&{{ data }}) - 1u);
-    return Straddled(bitcast<Pack>({{ data }}[at / PACK]), bitcast<Pack>({{ data }}[next]), at % PACK * (16u / PACK));
+    let both = Straddled(bitcast<Pack>({{ data }}[at / PACK]), bitcast<Pack>({{ data }}[next]), at % PACK * (16u / PACK));
+    return {{ "Straddled(realigned(both), Pack(), 0u)" if FEW_REGISTERS else "both" }};
 }
 
 fn {{ x }}_pack{{ s }}(fetched: Straddled) -> Pack { return realigned(fetched); }

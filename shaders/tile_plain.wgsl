@@ -54,7 +54,8 @@ fn first_block(thread: u32) -> vec2<u32> { return vec2(thread / 8u % DOWN, threa
 
 fn multiply_step(copy: u32, thread: u32, subgroup: u32) {
     let first = first_block(thread);
-    for (var term = 0u; term < DEPTH; term += 4u) {
+    // A bound that is not constant keeps the compiler from loading a whole step at once.
+    for (var term = 0u; term < DEPTH + select(0u, params.zero, FEW_REGISTERS); term += 4u) {
         for (var c = 0u; c < COLUMN_BLOCKS; c++) {
             let b = b_block(copy * DEPTH + term, first.y + c * ACROSS);
             for (var r = 0u; r < ROW_BLOCKS; r++) {

@@ -101,10 +101,12 @@ impl Backend {
     }
 
     /// Cuts kernels into those that this device can run, perhaps with new slots between them, and bundles small ones.
-    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Vec<Bundle> {
+    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Result<Vec<Bundle>> {
         match self {
             Self::Gpu(gpu) => gpu.fit(kernels, slots),
-            Self::Cpu(cpu) => kernels.into_iter().flat_map(|kernel| cpu.fit(kernel, slots)).map(|x| vec![x]).collect(),
+            Self::Cpu(cpu) => {
+                Ok(kernels.into_iter().flat_map(|kernel| cpu.fit(kernel, slots)).map(|x| vec![x]).collect())
+            }
         }
     }
 
@@ -168,7 +170,7 @@ impl Backend {
         let judge = |words: Vec<u32>| if words[0] == 0 { Ok(()) } else { Err(error) };
         match self {
             Self::Gpu(gpu) => {
-                let words = gpu.start_read(storage.on_gpu(), DType::Bool, 0..1);
+                let words = gpu.start_read(storage.on_gpu(), DType::Bool, 0..1, None);
                 Verdict::of(async move { judge(words.await?) })
             }
             Self::Cpu(cpu) => {

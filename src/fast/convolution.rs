@@ -163,13 +163,12 @@ impl Convolution {
             false => [groups * phases[0] * phases[1], all_windows, outputs, window_len],
         };
         let cores = hardware.tensor_cores.filter(|_| source.dtype() == DType::F16 && !is_depthwise);
-        let is_right = |tile: &Tile| {
-            let prove = |device: &Device| gives_known_answer(wanted, device);
-            tile.tensor_cores.is_none()
-                || is_proved(format!("convolution's {wanted:?} in {tile}"), Some(*tile), source.device(), prove)
-        };
-        let tile = Some(Tile::candidates(sizes, cores, hardware)[0]).filter(is_right);
-        let tile = tile.unwrap_or_else(|| Tile::candidates(sizes, None, hardware)[0]);
+        let mut tile = Tile::candidates(sizes, cores, hardware)[0];
+        let (variant, prove) =
+            (format!("convolution's {wanted:?} in {tile}"), |device: &Device| gives_known_answer(wanted, device));
+        if tile.tensor_cores.is_some() && !is_proved(variant, Some(tile), source.device(), prove)? {
+            tile = Tile::candidates(sizes, None, hardware)[0];
+        }
         let parts = match is_depthwise {
             true => (hardware.policy.busy_invocations / (out * window_len)).min(all_windows / 16),
             false => tile.parts(sizes, hardware),

@@ -10,9 +10,9 @@ pub fn is_proved(
     tile: Option<Tile>,
     device: &Device,
     gives_known_answer: impl FnOnce(&Device) -> Result<bool>,
-) -> bool {
+) -> Result<bool> {
     let prove = || device.sibling(tile).and_then(|sibling| no_grad(|| gives_known_answer(&sibling)));
-    device.backend().gpu().is_ok_and(|gpu| gpu.is_proved(variant, prove))
+    device.backend().gpu()?.is_proved(variant, prove)
 }
 
 #[cfg(test)]

@@ -15,8 +15,8 @@ const HOW_TO_GET_ONE: &str = "Install your GPU's Vulkan, Metal or DX12 driver, o
     Or use the CPU: `--device cpu`, or `Device::cpu()`";
 
 /// Smaller buffers share blocks of this size, and larger ones have memory of their own. One live buffer keeps a whole
-/// block from the driver, so the blocks are small; the pool is what makes allocations rare.
-const BLOCK_BYTES: u64 = 8 << 20;
+/// block from the driver, so they are as small as can be; the pool is what makes allocations rare.
+const BLOCK_BYTES: u64 = 4 << 20;
 
 /// A GPU, or software that acts as one.
 #[derive(Clone, Debug)]

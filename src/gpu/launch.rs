@@ -161,7 +161,7 @@ impl Gpu {
         let bound = dispatches.all.iter().map(bind).collect::<Result<Vec<_>>>()?;
         let written = &mut *dispatches.written.lock();
         if *written != words {
-            self.stage(stream, &dispatches.params, 0, bytemuck::cast_slice(&words))?;
+            self.stage(stream, &dispatches.params, 0, bytemuck::cast_slice(&words), None)?;
             *written = words;
         }
         Ok(bound)

@@ -153,12 +153,12 @@ impl Gpu {
         self.hardware.fusion_limits()
     }
 
-    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Vec<Bundle> {
+    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Result<Vec<Bundle>> {
         let mut fitted = || -> Vec<Kernel> {
             kernels.iter().flat_map(|kernel| fit::fit(kernel.clone(), &self.hardware, slots)).collect()
         };
         let first_choice = fitted();
-        bundle::bundle(if self.prove_tiles(&first_choice) { first_choice } else { fitted() }, &self.hardware)
+        Ok(bundle::bundle(if self.prove_tiles(&first_choice)? { first_choice } else { fitted() }, &self.hardware))
     }
 
     pub fn trim(&self) {

@@ -66,6 +66,8 @@ pub struct Policy {
     /// The most registers that an invocation of attention gives to fragments, and to the sums of a plain tile.
     pub fragment_registers: usize,
     pub attention_sums: usize,
+    /// An invocation has only about 128, so plain tiles unroll less and fetch less far ahead.
+    pub few_registers: bool,
     /// Past this much workgroup memory, too few workgroups stay resident.
     pub roomy_bytes: usize,
     pub split: SplitRule,
@@ -105,6 +107,7 @@ const OTHER: Policy = Policy {
     repeats_fragments: false,
     fragment_registers: 160,
     attention_sums: 64,
+    few_registers: false,
     roomy_bytes: 32 << 10,
     split: SplitRule::FillCores,
     bundle: 6,
@@ -149,6 +152,7 @@ const POLICIES: [Policy; 6] = [
         tensor_gain: Some(1.0),
         fragment_registers: 96,
         attention_sums: 32,
+        few_registers: true,
         split: SplitRule::SmallResults,
         cores: 20,
         busy_invocations: 1 << 15,

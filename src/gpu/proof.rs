@@ -7,35 +7,41 @@ use super::kernels::matmul;
 use super::{Ending, Gpu, Tile, block_on};
 use crate::kernel::{Body, Kernel, Operand, PRODUCT, Program};
 use crate::layout::Layout;
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
 impl Gpu {
-    /// Whether the shader that `variant` describes is right. `gives_known_answer` runs it, at its first use.
-    pub fn is_proved(&self, variant: String, gives_known_answer: impl FnOnce() -> Result<bool>) -> bool {
-        let Some(proofs) = &self.proofs else { return true };
+    /// Whether the shader that `variant` describes is right. `gives_known_answer` runs it, at its first use. A lack of
+    /// memory says nothing about it, and is an error.
+    pub fn is_proved(&self, variant: String, gives_known_answer: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        let Some(proofs) = &self.proofs else { return Ok(true) };
         if let Some(&known) = proofs.lock().get(&variant) {
-            return known;
+            return Ok(known);
         }
-        let outcome = gives_known_answer();
-        if !matches!(outcome, Ok(true)) {
-            let problem = outcome.as_ref().map_or_else(|x| format!("failed ({x})"), |_| "gave a wrong answer".into());
+        let problem = match gives_known_answer() {
+            Ok(is_right) => (!is_right).then(|| "gave a wrong answer".to_owned()),
+            Err(error @ Error::OutOfMemory { .. }) => return Err(error),
+            Err(error) => Some(format!("failed ({error})")),
+        };
+        if let Some(problem) = &problem {
             log::warn!(
                 "{variant} on the tensor cores of {} {problem}, so plain tiles are used; please report this",
                 self.info
             );
         }
-        *proofs.lock().entry(variant).or_insert(outcome.unwrap_or(false))
+        Ok(*proofs.lock().entry(variant).or_insert(problem.is_none()))
     }
 
     /// Whether the products among `kernels` may have their tiles. If not, no product gets tensor cores again.
-    pub(super) fn prove_tiles(&self, kernels: &[Kernel]) -> bool {
+    pub(super) fn prove_tiles(&self, kernels: &[Kernel]) -> Result<bool> {
         let tiles = kernels.iter().filter_map(|kernel| matmul::workgroup_tile(kernel, &self.hardware));
-        let all_proved = tiles.filter(|(tile, _)| tile.tensor_cores.is_some()).all(|(tile, along_terms)| {
+        for (tile, along_terms) in tiles.filter(|(tile, _)| tile.tensor_cores.is_some()) {
             let variant = format!("matmul in {tile}, along the terms {along_terms:?},");
-            self.is_proved(variant, || self.sibling(Some(tile))?.product_is_exact(tile, along_terms))
-        });
-        self.hardware.wrong_tiles.fetch_or(!all_proved, Relaxed);
-        all_proved
+            if !self.is_proved(variant, || self.sibling(Some(tile))?.product_is_exact(tile, along_terms))? {
+                self.hardware.wrong_tiles.store(true, Relaxed);
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// A product of small whole numbers, over ragged tiles and several steps.

@@ -15,6 +15,7 @@ pub struct Tile {
     pub tensor_cores: Option<TensorCores>,
     /// With two copies of the factors in workgroup memory, a step needs one barrier.
     copies: usize,
+    few_registers: bool,
 }
 
 /// The sizes of a product: the batch, rows, columns and terms.
@@ -36,8 +37,12 @@ impl Tile {
         }
         let fitting = |size: TileSize, tensor_cores| {
             // One subgroup has no other to wait for.
-            let tiles =
-                [if size.blocks == [1, 1] { 1 } else { 2 }, 1].map(|copies| Self { size, tensor_cores, copies });
+            let tiles = [if size.blocks == [1, 1] { 1 } else { 2 }, 1].map(|copies| Self {
+                size,
+                tensor_cores,
+                copies,
+                few_registers: hardware.policy.few_registers,
+            });
             let room = |tile: &Self| {
                 hardware.can.workgroup_bytes.min(if tile.copies > 1 { hardware.policy.roomy_bytes } else { usize::MAX })
             };
@@ -101,6 +106,7 @@ impl Tile {
             ("ACROSS", across.into()),
             ("THREADS", self.threads().into()),
             ("COPIES", self.copies.into()),
+            ("FEW_REGISTERS", self.few_registers.into()),
             ("PACK", self.pack().into()),
             ("SIDE", self.tensor_cores.map_or(0, |cores| cores.side).into()),
             ("STRIP", self.strip().into()),

@@ -74,7 +74,7 @@ impl Gpu {
         let ticks: Vec<u64> = match timestamps {
             Some(buffer) => bytemuck::pod_collect_to_vec(&block_on(
                 "profile",
-                self.drive(self.start_copy(&buffer, 0..buffer.size())),
+                self.drive(self.start_copy(&buffer, 0..buffer.size(), None)),
             )?),
             None => vec![0; 2 * summaries.len()],
         };

@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
 use futures_intrusive::channel::shared::oneshot_channel;
 use half::f16;
+use parking_lot::Mutex;
 use wgpu::BufferUsages;
 
 use super::dry_run::STAND_IN_BYTES;
@@ -15,32 +17,37 @@ use crate::error::ensure;
 use crate::verdict::Verdict;
 use crate::{DType, Error, Result};
 
-/// Transfers go in pieces of this size, which one block of the host's memory holds.
+/// Transfers go in pieces of this size, and uploads are submitted once this much is waiting.
 const PIECE_BYTES: usize = 4 << 20;
-/// Uploads are submitted once this much is waiting.
-const STAGED_BYTES: usize = 16 << 20;
+
+/// The staging buffers of one transfer that are ready for its next piece. A new one costs more than the copy does.
+type Spares = Arc<Mutex<Vec<wgpu::Buffer>>>;
 
 impl Gpu {
     pub fn allocate(&self, bytes: u64) -> Result<Buffer> {
         self.check_alive()?;
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let create = |size| self.new_buffer(if self.is_dry_run() { STAND_IN_BYTES } else { size }, usage).ok();
+        let create = |size| self.create_buffer(if self.is_dry_run() { STAND_IN_BYTES } else { size }, usage).ok();
         let buffer = self.pool.take(bytes, create)?;
         if self.poisons_buffers {
             // All ones is a NaN in both float types.
-            self.watch(|| self.write(&buffer, 0, &vec![0xff; buffer.bytes as usize])).0?;
+            self.watch(|| self.write(&buffer, 0, &vec![0xff; buffer.bytes as usize], None)).0?;
         }
         Ok(buffer)
     }
 
+    /// One that is not for a tensor, and so not from the pool.
     pub(super) fn new_buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
+        self.create_buffer(size, usage).map_err(|error| match error {
+            Error::OutOfMemory { .. } => self.no_room_for(size),
+            other => other,
+        })
+    }
+
+    fn create_buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
         let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
         self.create(|| {
             self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation })
-        })
-        .map_err(|error| match error {
-            Error::OutOfMemory { .. } => self.no_room_for(size),
-            other => other,
         })
     }
 
@@ -53,11 +60,12 @@ impl Gpu {
             pair.iter().rev().fold(0, |bits, &word| bits << 16 | u32::from(f16::from_word(word).to_bits()))
         };
         let buffer = self.allocate((words.len() as u64 * dtype.bytes()).next_multiple_of(4))?;
+        let spares = (buffer.bytes > PIECE_BYTES as u64).then(Spares::default);
         let write_pieces = || {
             for (index, piece) in words.chunks(PIECE_BYTES / dtype.bytes() as usize).enumerate() {
                 let packed: Cow<[u32]> =
                     if dtype == DType::F16 { piece.chunks(2).map(half_pair).collect() } else { piece.into() };
-                self.write(&buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed))?;
+                self.write(&buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed), spares.as_ref())?;
                 self.throttle();
             }
             Ok(())
@@ -67,15 +75,15 @@ impl Gpu {
     }
 
     /// Every plan is submitted first, so a write never overtakes a reader of the buffer's last values.
-    fn write(&self, buffer: &Buffer, start: usize, bytes: &[u8]) -> Result<()> {
+    fn write(&self, buffer: &Buffer, start: usize, bytes: &[u8], spares: Option<&Spares>) -> Result<()> {
         let stream = &mut *self.stream.lock();
         self.submit_held(stream);
         if !self.is_dry_run() {
-            self.stage(stream, &buffer.buffer, start as u64, bytes)?;
+            self.stage(stream, &buffer.buffer, start as u64, bytes, spares)?;
         }
         // Each write takes a little memory even when it is small.
-        stream.staged_bytes += bytes.len().max(STAGED_BYTES / 1024);
-        if stream.staged_bytes >= STAGED_BYTES {
+        stream.staged_bytes += bytes.len().max(PIECE_BYTES / 1024);
+        if stream.staged_bytes >= PIECE_BYTES {
             self.submit(stream, None);
         }
         Ok(())
@@ -83,23 +91,41 @@ impl Gpu {
 
     /// Writes to a buffer at the start of the next submit. The queue's own write would lose the device if there were no
     /// room for its staging buffer.
-    pub(super) fn stage(&self, stream: &mut Stream, target: &wgpu::Buffer, start: u64, bytes: &[u8]) -> Result<()> {
+    pub(super) fn stage(
+        &self,
+        stream: &mut Stream,
+        target: &wgpu::Buffer,
+        start: u64,
+        bytes: &[u8],
+        spares: Option<&Spares>,
+    ) -> Result<()> {
         let len = bytes.len() as u64;
-        let staging = self.new_buffer(len, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
+        let staging = self.staging(len, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC, spares)?;
         let lost = |_| Error::DeviceLost { message: "a buffer could not be written".into() };
         staging.get_mapped_range_mut(..).map_err(lost)?.copy_from_slice(bytes);
         staging.unmap();
         let uploads = stream.uploads.get_or_insert_with(|| self.device.create_command_encoder(&Default::default()));
         uploads.copy_buffer_to_buffer(&staging, 0, target, start, len);
+        if let Some(spares) = spares.cloned() {
+            let returning = staging.clone();
+            let keep = move |outcome: Result<(), _>| spares.lock().extend(outcome.ok().map(|()| returning));
+            uploads.map_buffer_on_submit(&staging, wgpu::MapMode::Write, .., keep);
+        }
         Ok(())
+    }
+
+    fn staging(&self, size: u64, usage: BufferUsages, spares: Option<&Spares>) -> Result<wgpu::Buffer> {
+        let spare = spares.and_then(|spares| spares.lock().pop_if(|spare| spare.size() == size));
+        spare.map_or_else(|| self.new_buffer(size, usage), Ok)
     }
 
     pub async fn read(&self, buffer: &Buffer, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
         self.check_alive()?;
-        let (mut words, piece) = (Vec::new(), PIECE_BYTES / 4);
+        let (mut words, piece, spares) = (Vec::new(), PIECE_BYTES / 4, Spares::default());
         words.try_reserve_exact(range.len()).map_err(|_| self.no_room_for(4 * range.len() as u64))?;
         for start in range.clone().step_by(piece) {
-            let read = || self.drive(self.start_read(buffer, dtype, start..range.end.min(start + piece)));
+            let read =
+                || self.drive(self.start_read(buffer, dtype, start..range.end.min(start + piece), Some(&spares)));
             words.extend(match read().await {
                 Err(Error::OutOfMemory { .. }) => {
                     self.trim();
@@ -117,10 +143,11 @@ impl Gpu {
         buffer: &Buffer,
         dtype: DType,
         range: Range<usize>,
+        spares: Option<&Spares>,
     ) -> impl Future<Output = Result<Vec<u32>>> + use<> {
         let size = dtype.bytes();
         let bytes = range.start as u64 * size / 4 * 4..(range.end as u64 * size).next_multiple_of(4);
-        let words = self.start_copy(&buffer.buffer, bytes);
+        let words = self.start_copy(&buffer.buffer, bytes, spares);
         async move {
             let words = words.await?;
             if dtype != DType::F16 {
@@ -135,13 +162,16 @@ impl Gpu {
         &self,
         source: &wgpu::Buffer,
         bytes: Range<u64>,
+        spares: Option<&Spares>,
     ) -> impl Future<Output = Result<Vec<u32>>> + use<> {
         self.pool.counters(|counters| counters.readbacks += 1);
         let (sender, receiver) = oneshot_channel();
         let (len, is_dry_run) = (bytes.end - bytes.start, self.is_dry_run());
         let bytes = if is_dry_run { 0..4 } else { bytes };
         // The last word is for a receipt.
-        let staging = self.new_buffer(bytes.end - bytes.start + 4, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+        let staging =
+            self.staging(bytes.end - bytes.start + 4, BufferUsages::MAP_READ | BufferUsages::COPY_DST, spares);
+        let spares = spares.filter(|_| len >= PIECE_BYTES as u64 / 2).cloned();
         let (receipt, verdict) = self.watch(|| {
             let stream = &mut *self.stream.lock();
             let staging = staging.as_ref().ok()?;
@@ -164,6 +194,11 @@ impl Gpu {
                 return Ok(vec![0; len as usize / 4]);
             }
             let mut words: Vec<u32> = bytemuck::pod_collect_to_vec(&view);
+            drop(view);
+            if let Some(spares) = spares {
+                staging.unmap();
+                spares.lock().push(staging);
+            }
             let counted = words.pop();
             if receipt.is_some() && counted != receipt {
                 let message = "some work did not run to its end; the GPU may have run out of memory or time".into();

@@ -27,9 +27,8 @@ pub struct Rotary {
 /// The cosines and sines of a run of positions, from [`Rotary::at`].
 #[derive(Clone, Debug)]
 pub struct Rotation {
-    /// Both `[time, 2, width / 2]`.
-    cos: Tensor,
-    sin: Tensor,
+    /// The cosines, the sines and the sines negated, each `[time, 2, width / 2]`.
+    tables: [Tensor; 3],
 }
 
 impl Rotary {
@@ -63,7 +62,8 @@ impl Rotary {
         named("Rotary::at", &[], || {
             let positions = Tensor::arange(start, start.saturating_add(time), 1, self.frequencies.device())?;
             let angles = positions.reshape([time, 1, 1])?.mul(&self.frequencies)?;
-            Ok(Rotation { cos: angles.cos()?, sin: angles.sin()? })
+            let (cos, sin) = (angles.cos()?, angles.sin()?);
+            Ok(Rotation { tables: [cos, sin.clone(), sin.neg()?] })
         })
     }
 }
@@ -73,9 +73,9 @@ impl Rotation {
     #[track_caller]
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         op("Rotation::apply", &[x], || {
-            let [time, _, pairs] = self.cos.dims()?;
+            let [time, _, pairs] = self.tables[0].dims()?;
             ensure!(x.shape().ends_with(&[time, 2 * pairs]), "the last two axes must be [{time}, {}]", 2 * pairs);
-            x.cast(x.dtype().or_float())?.turned_in_pairs(&self.cos, &self.sin, false)
+            x.cast(x.dtype().or_float())?.turned_in_pairs(self.tables.each_ref())
         })
     }
 }

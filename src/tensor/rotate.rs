@@ -9,10 +9,10 @@ use crate::layout::{Layout, inverse};
 use crate::{DType, Result};
 
 impl Tensor {
-    /// Turns feature `i` of `[…, time, width]` with feature `i + width / 2`, or turns them `back`, which is also the
-    /// gradient. `cos` and `sin` are f32 `[time, 2, width / 2]`. It is one kernel, and its result lies in memory as
-    /// this does, so that heads which were split from one projection join again with no copy.
-    pub(crate) fn turned_in_pairs(&self, cos: &Self, sin: &Self, back: bool) -> Result<Self> {
+    /// Turns feature `i` of `[…, time, width]` with feature `i + width / 2`. The tables are f32 `[time, 2, width / 2]`:
+    /// cosines, sines, and the sines negated, which turn the gradient back. It is one kernel, and its result lies in
+    /// memory as this does, so that heads which were split from one projection join again with no copy.
+    pub(crate) fn turned_in_pairs(&self, [cos, sin, back]: [&Self; 3]) -> Result<Self> {
         let (last, device) = (self.rank() - 1, self.device());
         let mut halves = self.layout().clone();
         halves.split_axis(last, self.shape()[last] / 2);
@@ -25,10 +25,10 @@ impl Tensor {
             Self::record(Op::Map(Map::Binary(Binary::Mul)), inputs, DType::F32, &shape, device)
         };
         let terms = [times(&halves, cos)?, times(&halves.slice(last, 1, 2, -1), sin)?];
-        let op = Op::Map(Map::Binary(if back { Binary::Sub } else { Binary::Add }));
+        let op = Op::Map(Map::Binary(Binary::Add));
         let sum = Self::record(op, terms.iter().map(|x| x.view().clone()).collect(), self.dtype(), &shape, device)?;
-        let (cos, sin) = (cos.clone(), sin.clone());
+        let tables = [cos, back, sin].map(Self::clone);
         let turned = sum.permuted(&inverse(&order)).reshaped(self.shape())?;
-        Ok(turned.with_rule(&[self], move |_, dy| dy.turned_in_pairs(&cos, &sin, !back)))
+        Ok(turned.with_rule(&[self], move |_, dy| dy.turned_in_pairs(tables.each_ref())))
     }
 }

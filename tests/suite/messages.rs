@@ -1,8 +1,6 @@
 //! What a user reads: errors, and printed tensors.
 
-use tilegrad::{
-    AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, PoolOptions, Result, Tensor,
-};
+use tilegrad::{AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, PoolOptions, Result, Tensor};
 
 use crate::devices::gpu;
 

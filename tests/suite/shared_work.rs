@@ -129,7 +129,8 @@ fn a_token_takes_its_norm_and_its_projections_in_one_dispatch() -> Result<()> {
     let weights = [(3, 80), (4, 80), (5, 24)].map(|(seed, outputs)| Array::random(seed, &[outputs, 96]));
     let (stored, on_device) = ([&x, &scale].map(|x| x.on(&device)), weights.each_ref().map(|x| x.on(&device)));
     let results = {
-        let normal = RmsNorm::new(96, &device)?.epsilon(1e-12).forward(&stored[0])?.mul(&stored[1])?;
+        let norm = RmsNorm::new(96, &device)?.epsilon(1e-12);
+        let normal = no_grad(|| norm.forward(&stored[0]))?.mul(&stored[1])?;
         let [gate, up, other] = on_device.each_ref().map(|weight| normal.matmul_transposed(weight, false, true));
         [(gate?.relu()? * up?)?, other?]
     };

@@ -13,7 +13,7 @@ fn hold(total: usize, each: usize, device: &Device) -> Result<Vec<Tensor>> {
 #[ignore = "it needs a card with little memory"]
 fn what_fits_runs_and_a_shortage_leaves_the_device_usable() -> Result<()> {
     let device = Device::gpu()?;
-    for (total, each) in [(500, 16), (500, 24), (900, 1), (900, 100), (900, 36), (900, 3)] {
+    for (total, each) in [(500, 16), (500, 24), (900, 1), (900, 100), (900, 36), (900, 5), (700, 3)] {
         let held = hold(total, each, &device)?;
         assert_eq!(held[held.len() - 1].mean(..)?.item::<f32>()?, 1.0, "{total} MiB in tensors of {each}");
     }

@@ -10,7 +10,7 @@ use crate::gpu::TensorCores;
 use crate::layout::{Layout, count};
 use crate::tensor::attention::Attended;
 use crate::tensor::attention::problem::{Problem, Sizes};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Result, Tensor};
 use operands::{DK, DQ, DV, DY, Operands, Pass, RESULT, in_pieces, unpadded};
 use passes::{Output, Passes};
 use tiles::Tile;
@@ -33,14 +33,16 @@ impl Fused {
         if hardware.policy.is_lavapipe() || width > MAX_WIDTH || problem.is_empty() {
             return Ok(None);
         }
-        let is_right = |cores: &TensorCores| {
-            let tiles = [Pass::Forward, Pass::OfQueries, Pass::OfKeys]
-                .map(|pass| Tile::new(pass, sizes, hardware, Some(*cores)));
-            let prove = |device: &Device| proof::gives_known_answer(sizes, device);
-            tiles.iter().all(Option::is_some)
-                && is_proved(format!("attention of widths {} and {}", sizes.width, sizes.out), None, device, prove)
+        let has_tiles = |cores: &TensorCores| {
+            [Pass::Forward, Pass::OfQueries, Pass::OfKeys]
+                .iter()
+                .all(|&pass| Tile::new(pass, sizes, hardware, Some(*cores)).is_some())
         };
-        let cores = hardware.tensor_cores.filter(|cores| dtype == DType::F16 && is_right(cores));
+        let mut cores = hardware.tensor_cores.filter(|cores| dtype == DType::F16 && has_tiles(cores));
+        let variant = || format!("attention of widths {} and {}", sizes.width, sizes.out);
+        if cores.is_some() && !is_proved(variant(), None, device, |device| proof::gives_known_answer(sizes, device))? {
+            cores = None;
+        }
         let operands = Operands::new(problem, if cores.is_some() { 8 } else { 4 })?;
         let (layout, bias_shape) = (operands.result_layout(), problem.bias.as_ref().map(Tensor::dims).transpose()?);
         let passes = Passes { operands, cores, sizes, bias_shape };

@@ -60,8 +60,9 @@ impl Tile {
         let suits = |&[across, down]: &[usize; 2]| {
             let quads = 20 * (across + down) + 4 * across * (down + 1) + across * down + 1;
             let fits = 16 * quads <= hardware.can.workgroup_bytes && across * down <= hardware.can.threads;
-            // A row of invocations mixes four columns each, so a narrow head would leave half of 16 idle.
-            fits && (across == 8 || width > 32)
+            // A row of invocations mixes four columns each, so a narrow head would leave half of 16 idle. But a
+            // smaller workgroup has more for each invocation to move.
+            fits && (across == 8 || width > 32 || hardware.policy.few_registers)
         };
         let [across, down] = [[16, 16], [8, 8], [16, 4]].into_iter().find(suits)?;
         // For every `block` columns of its slice, an invocation has 16 sums, and about as much again in a gradient.
@@ -72,7 +73,7 @@ impl Tile {
         let family = if pass == Pass::OfBias { &OF_BIAS } else { &PLAIN };
         let settings = [("ACROSS", across), ("DOWN", down), ("WIDTH", slices * slice), ("SLICE", slice)];
         let settings = settings.into_iter().map(|(name, number)| (name, number.into()));
-        let settings = settings.chain([("FEW_REGISTERS", (sums < 64).into())]).collect();
+        let settings = settings.chain([("FEW_REGISTERS", hardware.policy.few_registers.into())]).collect();
         Some(Self { family, rows: 4 * down, block, slices, piece: 4, turns: width + 2 * block, settings })
     }
 

@@ -245,7 +245,7 @@ fn adapters() -> Vec<Probe> {
     });
     let token =
         probe("one token", [&[1, 96], &[96], &[80, 96], &[80, 96], &[24, 96]], |[x, scale, gate, up, other]| {
-            let normal = RmsNorm::new(96, x.device())?.forward(x)?.mul(scale)?;
+            let normal = tilegrad::no_grad(|| RmsNorm::new(96, x.device())?.forward(x))?.mul(scale)?;
             let times = |weight: &Tensor| normal.matmul_transposed(weight, false, true);
             let results = [times(gate)?.silu()? * times(up)?, times(other)];
             drop(normal);
