@@ -18,6 +18,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+TEXT = (
+    "A graphics card can train a small model in a few minutes, if its kernels keep the tensor cores busy. "
+    "Radeons read their fragments along the terms, so eleven quiet engineers turned every factor before breakfast."
+)
 SIZES = {
     "vocab_size": 97,
     "hidden_size": 32,
@@ -53,7 +57,7 @@ def record_case(case: Path, tokens: torch.Tensor) -> None:
     model = get_peft_model(model, settings).eval()
     model.save_pretrained(case / "first")
     optimizer, losses = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-3), []
-    for _ in range(5):
+    for _ in range(10):
         loss = model(tokens, labels=tokens).loss
         optimizer.zero_grad()
         loss.backward()
@@ -70,7 +74,7 @@ def record(cases: str, name: str | None = None) -> None:
         case = Path(cases, name.split("/")[-1])
         load(name).to(torch.bfloat16).save_pretrained(case / "base")
         tokenizer: Any = AutoTokenizer.from_pretrained(name)
-        record_case(case, tokenizer("A graphics card can train a small model in", return_tensors="pt").input_ids)
+        record_case(case, tokenizer(TEXT, return_tensors="pt").input_ids)
         return
     for family, (kind, sizes) in FAMILIES.items():
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, bos_token_id=1, eos_token_id=2))

@@ -1,16 +1,16 @@
 //! Models and adapters that `tests/pytorch/language.py` has recorded. `.ci/language` runs this between its two parts.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tilegrad::io::{load_safetensors, save_safetensors};
 use tilegrad::models::{LanguageModel, Sampling};
 use tilegrad::nn::{Layer, Lora, Module, StateDict};
-use tilegrad::optim::{AdamW, Optimizer};
-use tilegrad::{DType, Device, Result};
+use tilegrad::optim::{AdamW, LossScaler, Optimizer};
+use tilegrad::{AdapterClass, DType, Device, DeviceOptions, Result};
 
 use super::loss;
-use crate::devices::both;
+use crate::devices::{both, open};
 use crate::outcomes::assert_within;
 
 #[test]
@@ -20,6 +20,29 @@ fn logits_tokens_and_lora_steps_match() -> Result<()> {
     let cases: Vec<_> = fs::read_dir(cases).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!cases.is_empty());
     cases.iter().try_for_each(|case| both().iter().try_for_each(|device| check(case, device)))
+}
+
+#[test]
+#[ignore = "needs transformers and peft"]
+fn mixed_lora_steps_on_tensor_cores_match() -> Result<()> {
+    let case = PathBuf::from(std::env::var("MIXED_CASE").expect("MIXED_CASE names a case that language.py recorded"));
+    for class in [AdapterClass::Amd, AdapterClass::Nvidia] {
+        let device = open(&DeviceOptions::new().policy(class));
+        let expected = load_safetensors(case.join("expected.safetensors"), &device)?;
+        let model = LanguageModel::load(case.join("base"), DType::F16, &device)?;
+        let mut optimizer = AdamW::new(Lora::load(&model, case.join("first"))?.parameters(), 1e-3);
+        let (scaler, mut worst) = (LossScaler::new(&device)?, 0.0_f32);
+        for theirs in expected["losses"].to_vec::<f32>()? {
+            let loss = loss(&model, &expected["tokens"])?;
+            scaler.step(&mut optimizer, scaler.backward(&loss)?)?;
+            let ours = loss.item::<f32>()?;
+            assert!((ours / theirs - 1.0).abs() < 0.01, "{class}: a loss is {ours}, not {theirs}");
+            worst = worst.max((ours / theirs - 1.0).abs());
+        }
+        assert!(device.counters().tensor_core_flops > 0);
+        println!("{class}: the losses differ by a share of {worst:.1e}");
+    }
+    Ok(())
 }
 
 fn check(case: &Path, device: &Device) -> Result<()> {
