@@ -68,10 +68,26 @@ fn quotient(index: u32, axis: vec4<u32>) -> u32 {
 # include "math.wgsl"
 # from "halves.wgsl" import read_half, write_half
 
-// The index of the unit that holds element `e` of a located pack: where its run starts, and how far into the run it is.
+// A pack of `x.width` elements is divided in three ways. `e` is an element's place in it.
+//   - Chunks of `x.chunk` are neighbours in the domain, and begin `x.spread` apart.
+//   - Runs of `x.run` each lie along one axis of the buffer, so one address locates a run.
+//   - Units of `x.unit` are moved by one load or store.
+
+// How far along the range element `e` is from the pack's first.
+# macro distance(x, e)
+{%- set chunk, within = e // x.chunk, e % x.chunk -%}
+{{ chunk * x.spread + within }}{{ "u" -}}
+# endmacro
+
+// The index in the buffer of the unit that holds element `e`. `step` scales the distance within a strided run.
 # macro unit_at(x, e, step)
 {%- set run, within = e // x.run, e % x.run // x.unit -%}
 (origin + places[{{ run }}]) / {{ x.unit }}u + {{ within }}u{{ step -}}
+# endmacro
+
+// The word that holds element `e` of a loaded unit, where elements are two to a word.
+# macro word_of(x, unit, e)
+{{ unit }}{% if x.unit > 2 %}[{{ e // 2 }}]{% endif -%}
 # endmacro
 
 # for x in operands
@@ -108,7 +124,11 @@ fn {{ span.name }}{{ i }}(index: u32) -> u32 {
 // Past the end of the range it repeats the last run.
 fn locate{{ i }}(index: u32) -> {{ places }} {
     let last = params.{{ x.count }} - {{ x.run }}u;
-    return {{ places }}({% for run in range(runs) %}{{ along }}(min(index + {{ run * x.run // x.chunk * x.spread + run * x.run % x.chunk }}u, last)), {% endfor %});
+    return {{ places }}(
+        # for e in range(0, x.width, x.run)
+        {{ along }}(min(index + {{ distance(x, e) }}, last)),
+        # endfor
+    );
 }
 
 # set step = " * params." ~ along ~ "[0].y" if x.spacing == "strided" else ""
@@ -116,7 +136,7 @@ fn locate{{ i }}(index: u32) -> {{ places }} {
 fn store{{ i }}(origin: u32, places: {{ places }}, index: u32, pack: {{ pack }}) {
     # for e in range(0, x.width, x.unit)
     # if x.overhangs and e % x.run == 0
-    if index + {{ e // x.chunk * x.spread + e % x.chunk }}u >= params.{{ x.count }} { return; }
+    if index + {{ distance(x, e) }} >= params.{{ x.count }} { return; }
     # endif
     # if single_halves
     {{ write_half(data, element, unit_at(x, e, step), "pack[%d]" | format(e)) }}
@@ -137,6 +157,7 @@ fn store{{ i }}(origin: u32, places: {{ places }}, index: u32, pack: {{ pack }})
 }
 # else
 fn load{{ i }}(origin: u32, places: {{ places }}) -> {{ pack }} {
+    // One load serves a unit, or a whole run if that repeats one element.
     # set reach = x.run if x.spacing == "same" else x.unit
     # for e in range(0, x.width, reach)
     # if x.buffer is none
@@ -149,12 +170,13 @@ fn load{{ i }}(origin: u32, places: {{ places }}) -> {{ pack }} {
     # endfor
     return {{ pack }}(
         # for e in range(x.width)
+        # set unit, within = "unit" ~ (e // reach), e % reach
         # if word_halves
-        unpack2x16float(unit{{ e // reach }}{% if x.unit > 2 %}[{{ e % reach // 2 }}]{% endif %})[{{ e % 2 }}],
+        unpack2x16float({{ word_of(x, unit, within) }})[{{ e % 2 }}],
         # elif x.paired
-        bitcast<{{ x.computed }}>(u32(unit{{ e // reach }}{% if x.unit > 2 %}[{{ e % reach // 2 }}]{% endif %} >> {{ e % 2 * 32 }}u)),
+        bitcast<{{ x.computed }}>(u32({{ word_of(x, unit, within) }} >> {{ 32 if e is odd else 0 }}u)),
         # else
-        {{ x.computed }}(unit{{ e // reach }}{% if x.unit > 1 %}[{{ e % reach }}]{% endif %}),
+        {{ x.computed }}({{ unit }}{% if x.unit > 1 %}[{{ within }}]{% endif %}),
         # endif
         # endfor
     );

@@ -1,10 +1,13 @@
 //! The public handle on a GPU or the CPU.
 
+use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::thread::ThreadId;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::backend::{Backend, Ending, Storage};
 use crate::cpu::Cpu;
@@ -31,7 +34,11 @@ struct Inner {
     evaluator: Evaluator,
     /// The seed, and the number of draws since it was set.
     random: Mutex<[u64; 2]>,
+    changed: Mutex<Changed>,
 }
+
+/// By id, the parameters whose values have been set and not yet started, each with the thread that set it.
+type Changed = BTreeMap<u64, (ThreadId, Weak<dyn Any + Send + Sync>)>;
 
 impl Device {
     /// Opens the best adapter, or the one that wgpu's `WGPU_*` variables pick. A software adapter will do.
@@ -132,13 +139,17 @@ impl Device {
 
     fn on(backend: Backend, options: &DeviceOptions) -> Self {
         let evaluator = Evaluator::new(backend, options);
-        Self(Arc::new(Inner { evaluator, random: Mutex::default() }))
+        Self(Arc::new(Inner { evaluator, random: Mutex::default(), changed: Mutex::default() }))
     }
 
     pub(crate) fn next_random_key(&self) -> u64 {
         let [seed, draws] = &mut *self.0.random.lock();
         *draws = draws.wrapping_add(1);
         mix(mix(*seed).wrapping_add(*draws))
+    }
+
+    pub(crate) fn changed(&self) -> MutexGuard<'_, Changed> {
+        self.0.changed.lock()
     }
 
     pub(crate) fn backend(&self) -> &Backend {

@@ -26,6 +26,7 @@
 
 #![warn(missing_docs)]
 
+mod adapter_class;
 mod autograd;
 mod backend;
 mod counters;
@@ -35,7 +36,6 @@ mod device;
 pub mod distributed;
 mod dtype;
 mod error;
-mod fast;
 mod gpu;
 mod graph;
 pub mod io;
@@ -52,12 +52,13 @@ mod tensor;
 mod tune;
 mod verdict;
 
+pub use adapter_class::AdapterClass;
 pub use autograd::{Gradients, Param, checkpoint, custom_gradient, grad, gradcheck, value_and_grad};
 pub use counters::Counters;
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
-pub use gpu::{AdapterClass, AdapterInfo, AdapterKind, wgpu};
+pub use gpu::{AdapterInfo, AdapterKind, wgpu};
 pub use half::f16;
 pub use options::{DeviceOptions, Tiling};
 pub use profile::{KernelCounts, Profile};

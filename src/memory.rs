@@ -18,14 +18,14 @@ pub fn size_class(bytes: u64) -> u64 {
 }
 
 pub struct Pool<B> {
-    state: Mutex<State<B>>,
+    state: Mutex<Holdings<B>>,
     budget: Option<u64>,
     limit: Option<u64>,
     /// The largest buffer that the device can make.
     largest: u64,
 }
 
-struct State<B> {
+struct Holdings<B> {
     /// By size and id. Taking the lowest id makes a loop meet the same buffers, and so the same bind groups.
     free: BTreeMap<(u64, u64), Free<B>>,
     counters: Counters,
@@ -58,7 +58,7 @@ fn next_id() -> u64 {
 impl<B: Clone> Pool<B> {
     pub fn new(options: &DeviceOptions, largest: u64) -> Arc<Self> {
         let state =
-            State { free: BTreeMap::new(), counters: Counters::default(), high_water: 0, returns: 0, discards: 0 };
+            Holdings { free: BTreeMap::new(), counters: Counters::default(), high_water: 0, returns: 0, discards: 0 };
         Arc::new(Self { state: Mutex::new(state), budget: options.memory_budget, limit: options.pool_limit, largest })
     }
 
@@ -111,7 +111,7 @@ impl<B: Clone> Pool<B> {
     }
 }
 
-impl<B> State<B> {
+impl<B> Holdings<B> {
     fn add_live(&mut self, bytes: u64) {
         self.counters.live_bytes += bytes;
         self.counters.peak_bytes = self.counters.peak_bytes.max(self.counters.live_bytes);

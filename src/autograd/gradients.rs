@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use super::{Param, Statistic};
+use super::{Param, Transaction};
 use crate::{Result, Tensor};
 
 /// By the id of the leaf's step, and so oldest first, which fixes the order of sums.
@@ -27,16 +27,13 @@ pub type ByLeaf = BTreeMap<u64, Tensor>;
 pub struct Gradients {
     /// Empty while they are `factored`.
     by_leaf: OnceLock<ByLeaf>,
-    /// Evaluated with the update, so that reading a loss afterwards reruns nothing.
-    pub(crate) losses: Vec<Tensor>,
     /// Set by a loss scaler: whether the step must change nothing.
     pub(crate) overflowed: Option<Tensor>,
     /// Multiplied out once a gradient is handed out, or else each would be stored in both forms.
     factored: Mutex<Option<Factored>>,
     /// Of the parameters' gradients, once it has been asked for.
     pub(crate) norm: Mutex<Option<Tensor>>,
-    /// What the forward passes have moved, until a step takes them.
-    pub(crate) statistics: Mutex<Vec<Statistic>>,
+    pub(crate) transaction: Mutex<Transaction>,
 }
 
 /// Gradients as products that are yet to be taken. Norms and updates multiply as they read, so unscaling
@@ -49,8 +46,8 @@ struct Factored {
 }
 
 impl Gradients {
-    pub(super) fn new(by_leaf: ByLeaf, loss: Tensor, statistics: Vec<Statistic>) -> Self {
-        Self { by_leaf: by_leaf.into(), losses: vec![loss], statistics: Mutex::new(statistics), ..Self::default() }
+    pub(super) fn new(by_leaf: ByLeaf, transaction: Transaction) -> Self {
+        Self { by_leaf: by_leaf.into(), transaction: Mutex::new(transaction), ..Self::default() }
     }
 
     /// The gradient of a parameter, if the loss depends on it.
@@ -101,10 +98,9 @@ impl Clone for Gradients {
     fn clone(&self) -> Self {
         let (raw, factor) = self.raw_and_factor();
         let mut clone = Self {
-            losses: self.losses.clone(),
             overflowed: self.overflowed.clone(),
             norm: Mutex::new(self.norm.lock().clone()),
-            statistics: Mutex::new(self.statistics.lock().clone()),
+            transaction: Mutex::new(self.transaction.lock().clone()),
             ..Self::default()
         };
         clone.set_raw_and_factor(raw, factor);

@@ -8,17 +8,16 @@ mod gradients;
 mod param;
 mod regions;
 pub(crate) mod replay;
-mod rollback;
 mod rules;
 mod sum;
+mod transaction;
 mod walk;
 
 pub use check::gradcheck;
 pub use extend::{checkpoint, custom_gradient};
 pub use gradients::Gradients;
 pub use param::Param;
-pub(crate) use param::{Statistic, eval_with_state, undo_updates};
-pub(crate) use rollback::Rollback;
+pub(crate) use transaction::{Transaction, move_statistic};
 
 use crate::error::ensure;
 use crate::tensor::call::named;
@@ -42,8 +41,8 @@ impl Tensor {
             ensure!(self.len() == 1, "needs a tensor with one element; reduce it first, or use vjp");
             ensure!(self.requires_grad(), "this depends on no trainable parameter and no tensor from with_grad");
             let walk = || no_grad(|| walk::backpropagate(self, &self.ones_like(), Goal::Leaves));
-            let (by_leaf, statistics) = param::claim_statistics(self.device(), walk)?;
-            Ok(Gradients::new(by_leaf, self.detach(), statistics))
+            let (by_leaf, transaction) = Transaction::of_backward(self, walk)?;
+            Ok(Gradients::new(by_leaf, transaction))
         })
     }
 

@@ -9,7 +9,6 @@ use parking_lot::Mutex;
 use web_time::Instant;
 
 use super::link::{Link, Summable};
-use crate::autograd::eval_with_state;
 use crate::{DType, Device, Error, Gradients, Param, Result, Tensor};
 
 /// Gradients travel in buffers of up to this many floats, 32 MiB, unless one gradient alone is larger.
@@ -146,7 +145,7 @@ impl World {
             return Ok(());
         }
         let own = params.iter().filter_map(|param| gradients.get(param));
-        eval_with_state(own.chain(&gradients.losses))?;
+        gradients.transaction.lock().start(own)?;
         params.first().map_or(Ok(()), |param| param.value().device().synchronize())?;
 
         let ready = Instant::now();

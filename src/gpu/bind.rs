@@ -5,7 +5,7 @@ use std::num::NonZero;
 use rustc_hash::FxHashMap;
 
 use super::capabilities::WINDOW_ALIGNMENT;
-use super::launch::Dispatch;
+use super::dispatch::Dispatch;
 use super::{Buffer, Gpu};
 use crate::{Error, Result};
 

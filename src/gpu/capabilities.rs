@@ -2,7 +2,7 @@
 
 use wgpu::{Backend, CooperativeScalarType, Features};
 
-use super::AdapterClass;
+use crate::AdapterClass;
 
 /// A binding starts at a multiple of this, which every device's alignment divides.
 pub const WINDOW_ALIGNMENT: u64 = 256;

@@ -2,8 +2,8 @@
 
 use wgpu::Features;
 
-use super::AdapterClass;
 use super::capabilities::Capabilities;
+use crate::AdapterClass;
 use crate::{Error, Result};
 
 /// The size of every tensor's buffer, since wgpu's no-op backend takes host memory for each.

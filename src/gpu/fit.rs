@@ -125,7 +125,7 @@ fn into_short_dispatches(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Ker
 fn into_blocks(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
     const BLOCK: [usize; 2] = [32, 16];
     const LARGE: usize = 1 << 20;
-    if hardware.policy.is_lavapipe() || !matches!(kernel.body, Body::Fused(_)) || kernel.columns() > 1 {
+    if hardware.policy.vector_groups || !matches!(kernel.body, Body::Fused(_)) || kernel.columns() > 1 {
         return None;
     }
     let last = (0..kernel.row_rank).rfind(|&axis| kernel.shape[axis] > 1)?;

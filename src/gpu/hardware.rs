@@ -3,8 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::capabilities::Capabilities;
-use super::policy::Policy;
-use super::tile::Tile;
+use super::policy::{Policy, TileSize};
 use super::tuning::Tuning;
 use crate::kernel::FusionLimits;
 use crate::{AdapterClass, DeviceOptions, Tiling};
@@ -39,6 +38,16 @@ pub struct TensorCores {
     pub turns_factors: bool,
 }
 
+/// A workgroup's part of a product, as a device runs it. `tile.rs` chooses one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tile {
+    pub size: TileSize,
+    pub tensor_cores: Option<TensorCores>,
+    /// With two copies of the factors in workgroup memory, a step needs one barrier.
+    pub(super) copies: usize,
+    pub(super) few_registers: bool,
+}
+
 impl Hardware {
     pub fn new(
         device: &wgpu::Device,
@@ -64,7 +73,7 @@ impl Hardware {
         if let Some(tiling) = options.tiling {
             let class = match tiling {
                 Tiling::Register => AdapterClass::Lavapipe,
-                Tiling::Workgroup if policy.is_lavapipe() => AdapterClass::Other,
+                Tiling::Workgroup if policy.register_tiles => AdapterClass::Other,
                 Tiling::Workgroup => policy.class,
             };
             let policy_of_class = if class == policy.class { policy } else { Policy::of(class) };

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 
 use super::capabilities::WINDOW_ALIGNMENT;
+use super::dispatch::{Bound, Dispatch, Placed};
 use super::kernels::{self, Lowered};
-use super::pipelines::Pipeline;
 use super::submit::Stream;
 use super::{Buffer, Gpu, Timings, fit};
 use crate::Result;
@@ -34,45 +34,6 @@ pub struct Dispatches {
     params: wgpu::Buffer,
     /// What it holds. A write takes a staging buffer from the driver, which costs as much as a small plan does.
     written: Mutex<Vec<u32>>,
-}
-
-pub(super) struct Dispatch {
-    pub id: u64,
-    pub pipeline: Pipeline,
-    grid: [u32; 3],
-    /// Its parameters among the plan's words. A user's shader has none.
-    pub params: std::ops::Range<usize>,
-    /// Where its operands' bases begin among those words; the scalars follow them.
-    pub first_base: usize,
-    pub operands: Vec<Placed>,
-    pub scalars: Vec<usize>,
-    cost: f64,
-    pub summary: Summary,
-}
-
-pub(super) struct Placed {
-    pub slot: Option<usize>,
-    /// False if an earlier operand's binding serves this one too.
-    pub binds: bool,
-    pub element_bytes: i64,
-    pub offset: i64,
-    pub bounds: (i64, i64),
-    pub shift: Option<usize>,
-}
-
-/// A dispatch with its buffers.
-pub(super) struct Bound<'a> {
-    pub dispatch: &'a Dispatch,
-    bind_group: wgpu::BindGroup,
-}
-
-impl Bound<'_> {
-    pub fn encode(&self, pass: &mut wgpu::ComputePass) {
-        let [x, y, z] = self.dispatch.grid;
-        pass.set_pipeline(&self.dispatch.pipeline.compute);
-        pass.set_bind_group(0, &self.bind_group, &[]);
-        pass.dispatch_workgroups(x, y, z);
-    }
 }
 
 impl Gpu {

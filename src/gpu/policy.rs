@@ -2,34 +2,14 @@
 //!
 //! The rows for hardware follow the choices of llama.cpp's Vulkan backend and of MLX.
 
-use std::fmt;
 use std::ops::RangeInclusive;
-use std::str::FromStr;
 
 use wgpu::{Backend, DeviceType};
 
-use super::lavapipe;
-use crate::{Error, Result};
+use crate::AdapterClass;
 
-/// Adapters on which the same kernels are fast. See [`DeviceOptions::policy`](crate::DeviceOptions::policy).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum AdapterClass {
-    /// NVIDIA's cards.
-    Nvidia,
-    /// AMD's cards and integrated GPUs.
-    Amd,
-    /// Intel's cards and integrated GPUs.
-    Intel,
-    /// Apple's own GPUs.
-    Apple,
-    /// Whatever a browser offers.
-    Browser,
-    /// Any other adapter.
-    Other,
-    /// Mesa's driver that runs shaders on the CPU.
-    Lavapipe,
-}
+/// The invocations that lavapipe runs as one vector.
+pub const LANES: usize = 8;
 
 /// A workgroup's part of a product, and the blocks down and across that it is shared out in: one for each
 /// invocation of a plain tile, or for each subgroup on tensor cores.
@@ -85,6 +65,21 @@ pub struct Policy {
     pub tiny_product: usize,
     /// Nor is one with fewer results than this.
     pub few_results: usize,
+    /// A workgroup is one vector on one core, where a load is a slow gather. So fused kernels take wide packs and
+    /// several rows in each invocation, and move two elements as one word.
+    pub vector_groups: bool,
+    /// Each invocation keeps a product's tile in its own registers, and nothing is staged in workgroup memory.
+    pub register_tiles: bool,
+    /// Invocations can wait for each other cheaply, so they share a row that they scan or sort.
+    pub cheap_barriers: bool,
+    /// The most invocations in a workgroup that decodes or selects.
+    pub team_threads: usize,
+    /// Attention, convolution, batch norm and cross-entropy run as their families, which beat the composed forms.
+    pub layer_families: bool,
+    /// A dispatch costs more than a small kernel's work, so an optimiser updates many parameters in each.
+    pub costly_dispatches: bool,
+    /// Few invocations leave cores idle, so a recurrent layer's products and a small table's scatter are spread wider.
+    pub spreads_small_work: bool,
 }
 
 const fn tile(rows: usize, columns: usize, depth: usize, blocks: [usize; 2]) -> TileSize {
@@ -117,6 +112,13 @@ const OTHER: Policy = Policy {
     rate: 4e10,
     tiny_product: 4096,
     few_results: 32,
+    vector_groups: false,
+    register_tiles: false,
+    cheap_barriers: true,
+    team_threads: usize::MAX,
+    layer_families: true,
+    costly_dispatches: true,
+    spreads_small_work: true,
 };
 
 const POLICIES: [Policy; 6] = [
@@ -163,9 +165,29 @@ const POLICIES: [Policy; 6] = [
     OTHER,
 ];
 
+/// It runs on this machine's cores, where a barrier is a switch of coroutines, so it wants the opposite of a card.
+fn lavapipe() -> Policy {
+    let cores = std::thread::available_parallelism().map_or(4, usize::from);
+    Policy {
+        class: AdapterClass::Lavapipe,
+        cores,
+        busy_invocations: 2 * LANES * cores,
+        bundle: 1,
+        small_product: 0,
+        vector_groups: true,
+        register_tiles: true,
+        cheap_barriers: false,
+        team_threads: 64,
+        layer_families: false,
+        costly_dispatches: false,
+        spreads_small_work: false,
+        ..OTHER
+    }
+}
+
 impl Policy {
     pub fn of(class: AdapterClass) -> Self {
-        POLICIES.into_iter().find(|policy| policy.class == class).unwrap_or_else(|| lavapipe::policy(OTHER))
+        POLICIES.into_iter().find(|policy| policy.class == class).unwrap_or_else(lavapipe)
     }
 
     /// The policy of an adapter that is left to itself.
@@ -183,11 +205,6 @@ impl Policy {
             }
             _ => usual,
         }
-    }
-
-    /// Whether kernels take the forms in [`lavapipe`], and not those for hardware.
-    pub fn is_lavapipe(&self) -> bool {
-        self.class == AdapterClass::Lavapipe
     }
 }
 
@@ -208,16 +225,6 @@ fn is_rdna3_or_later(device: u32, name: &str) -> bool {
 }
 
 impl AdapterClass {
-    const NAMES: [(Self, &str); 7] = [
-        (Self::Nvidia, "nvidia"),
-        (Self::Amd, "amd"),
-        (Self::Intel, "intel"),
-        (Self::Apple, "apple"),
-        (Self::Browser, "browser"),
-        (Self::Other, "other"),
-        (Self::Lavapipe, "lavapipe"),
-    ];
-
     pub(super) fn of(info: &wgpu::AdapterInfo) -> Self {
         // Metal gives no vendor's number.
         match info.vendor {
@@ -229,25 +236,6 @@ impl AdapterClass {
             0x8086 => Self::Intel,
             _ => Self::Other,
         }
-    }
-}
-
-/// Its name in lower case.
-impl fmt::Display for AdapterClass {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Self::NAMES.iter().find(|(class, _)| class == self).map_or("", |(_, name)| name))
-    }
-}
-
-impl FromStr for AdapterClass {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let known = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
-        let names = Self::NAMES.map(|(_, name)| name).join(", ");
-        known
-            .map(|&(class, _)| class)
-            .ok_or_else(|| Error::invalid("adapter class", format!("{text:?} is not one of {names}")))
     }
 }
 

@@ -3,20 +3,11 @@
 use std::fmt;
 
 use super::policy::{SplitRule, THIN, TileSize};
-use super::{Hardware, TensorCores};
+use super::{Hardware, TensorCores, Tile};
 use crate::kernel::Setting;
 
 /// Up to this many, the thin tile is worth a try.
 pub const FEW_COLUMNS: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Tile {
-    pub size: TileSize,
-    pub tensor_cores: Option<TensorCores>,
-    /// With two copies of the factors in workgroup memory, a step needs one barrier.
-    copies: usize,
-    few_registers: bool,
-}
 
 /// The sizes of a product: the batch, rows, columns and terms.
 pub type Sizes = [usize; 4];

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use web_time::Instant;
 
-use super::launch::Bound;
+use super::dispatch::Bound;
 use super::submit::Stream;
 use super::{Gpu, block_on};
 use crate::kernel::Summary;

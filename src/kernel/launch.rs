@@ -1,4 +1,4 @@
-//! A call of a hand-written kernel, as plain data. [`fast`](crate::fast) records these.
+//! A call of a hand-written kernel, as plain data. [`fast`](crate::tensor::fast) records these.
 
 use std::borrow::Cow;
 use std::hash::{Hash, Hasher};

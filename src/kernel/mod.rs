@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub use contraction::{Contraction, PRODUCT};
 pub use launch::{Binding, Family, Host, Interface, Launch, Name, Role, Setting};
-pub use program::{Instr, Pass, Passes, Program, Value};
+pub use program::{ColumnLoop, Instr, Passes, Program, Value};
 pub use scalar::{Binary, Map, Reduction, Runner, Unary};
 
 use crate::DType;

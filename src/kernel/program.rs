@@ -113,7 +113,7 @@ impl Program {
 pub struct Passes {
     /// For each value, whether it differs from column to column.
     pub per_column: Vec<bool>,
-    pub loops: Vec<Pass>,
+    pub loops: Vec<ColumnLoop>,
     /// The row values that follow the last loop, and their stores.
     pub after: Vec<usize>,
     pub stores: Vec<(usize, usize)>,
@@ -121,7 +121,7 @@ pub struct Passes {
 
 /// One loop over the columns.
 #[derive(Clone, Debug)]
-pub struct Pass {
+pub struct ColumnLoop {
     /// Row values that are worked out first.
     pub before: Vec<usize>,
     /// Column values, which later loops work out again.
@@ -149,7 +149,7 @@ impl Passes {
         let count = column_stores.iter().map(|&(_, value)| level[value] + 1).chain(level.iter().copied()).max();
 
         let mut known = vec![false; level.len()];
-        let mut loops: Vec<Pass> = Vec::new();
+        let mut loops: Vec<ColumnLoop> = Vec::new();
         for pass in 1..=count.unwrap_or(0) {
             let is_reduce = |value: &usize| matches!(program.values[*value].instr, Instr::Reduce(..));
             let reduces: Vec<usize> =
@@ -163,7 +163,7 @@ impl Passes {
             before.iter().chain(&reduces).for_each(|&value| known[value] = true);
             let fresh =
                 body.iter().copied().filter(|value| !loops.iter().any(|pass| pass.body.contains(value))).collect();
-            loops.push(Pass { before, body, fresh, reduces, stores });
+            loops.push(ColumnLoop { before, body, fresh, reduces, stores });
         }
         let mut after = program.needed(stores.iter().map(|store| store.1), |value| known[value]);
         after.retain(|&value| !known[value]);

@@ -50,7 +50,7 @@ impl<'a> Generation<'a> {
         let unread = &self.context[self.cache.len()..];
         let tokens = Tensor::from_slice(unread, [1, unread.len()], &self.model.device())?;
         // The read starts the work, which includes the cache's: one plan, and four bytes back.
-        let token = self.cache.transact(unread.len(), |cache| {
+        let token = self.cache.extend_and_read(unread.len(), |cache| {
             let choice = self.sampling.choose(&self.model.last_logits(&tokens, self.style, cache)?)?;
             choice.item::<i32>()
         })?;

@@ -1,9 +1,9 @@
 //! The keys and values of the tokens that a model has read.
 
-use crate::autograd::Rollback;
+use crate::autograd::Transaction;
 use crate::error::ensure;
 use crate::tensor::call::op;
-use crate::{AttentionOptions, Error, Result, Tensor, eval, no_grad};
+use crate::{AttentionOptions, Error, Param, Result, Tensor, eval, no_grad};
 
 /// What a model's attention layers remember of earlier tokens.
 ///
@@ -24,7 +24,9 @@ use crate::{AttentionOptions, Error, Result, Tensor, eval, no_grad};
 #[derive(Debug)]
 pub struct KvCache {
     /// Keys and values for each layer, `[…, capacity, width]`. Packed ones are both in the first.
-    layers: Vec<[Option<Tensor>; 2]>,
+    layers: Vec<[Option<Param>; 2]>,
+    /// The writes of the pass that is running.
+    writes: Transaction,
     capacity: usize,
     len: usize,
 }
@@ -32,7 +34,7 @@ pub struct KvCache {
 impl KvCache {
     /// An empty cache for sequences of up to `capacity` tokens.
     pub fn new(capacity: usize) -> Self {
-        Self { layers: Vec::new(), capacity, len: 0 }
+        Self { layers: Vec::new(), writes: Transaction::default(), capacity, len: 0 }
     }
 
     /// How many tokens of each sequence have been read, which is the position of the next.
@@ -58,31 +60,27 @@ impl KvCache {
     /// Runs `pass`, in which each layer calls [`attend`](Self::attend) for `count` more tokens, and starts its work.
     /// It records no gradient. After an error the cache is as it was.
     pub fn extend(&mut self, count: usize, pass: impl FnOnce(&mut Self) -> Result<Tensor>) -> Result<Tensor> {
-        self.transact(count, |cache| {
+        self.extend_and_read(count, |cache| {
             let result = pass(cache)?;
-            eval(cache.layers.iter().flatten().flatten().chain([&result]))?;
+            let parts: Vec<Tensor> = cache.layers.iter().flatten().flatten().map(Param::value).collect();
+            eval(parts.iter().chain([&result]))?;
             Ok(result)
         })
     }
 
-    /// [`extend`](Self::extend), for a `pass` that starts the work itself.
-    pub(crate) fn transact<R>(&mut self, count: usize, pass: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+    /// [`extend`](Self::extend), for a `pass` that ends by reading its result, so that one submit does it all.
+    pub fn extend_and_read<R>(&mut self, count: usize, pass: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         if count > self.capacity - self.len {
             let message = format!("{} tokens are past the cache's capacity, {}", self.len + count, self.capacity);
             return Err(Error::invalid("KvCache", message));
         }
-        let earlier: Vec<_> = self.layers.iter().flatten().map(|part| part.clone().map(Rollback::new)).collect();
         let outcome = no_grad(|| pass(self));
+        let mut writes = std::mem::take(&mut self.writes);
         match outcome {
             Ok(_) => self.len += count,
             Err(_) if self.len == 0 => self.layers.clear(),
-            Err(_) => {
-                // An earlier value is gone if its replacement has been computed, which is harmless past `len`.
-                let values: Vec<_> = earlier.into_iter().map(|earlier| earlier?.value()).collect();
-                for (part, value) in self.layers.iter_mut().flatten().zip(values) {
-                    *part = value.or(part.take());
-                }
-            }
+            // A write that has already run stays, which is harmless past `len`.
+            Err(_) => writes.undo(),
         }
         outcome
     }
@@ -105,7 +103,8 @@ impl KvCache {
     }
 
     /// [`attend`](Self::attend) for the heads of the keys and then of the values in one tensor, which one dispatch stores.
-    pub(crate) fn attend_packed(
+    #[track_caller]
+    pub fn attend_packed(
         &mut self,
         layer: usize,
         queries: &Tensor,
@@ -127,13 +126,16 @@ impl KvCache {
         ensure!(layer < self.layers.len(), "the cache has not seen layer {layer}; it has {}", self.layers.len());
         let held = &mut self.layers[layer][part];
         let fits = |old: &Tensor| old.shape() == shape && old.dtype() == new.dtype() && old.device() == new.device();
-        let old = match held.clone().filter(fits) {
-            Some(old) => old,
+        let cell = match held.clone().filter(|cell| fits(&cell.value())) {
+            Some(cell) => cell,
             None => {
                 ensure!(self.len == 0, "the cache was not made for this model and a batch of {batch}");
-                Tensor::constant(0.0, new.dtype(), &[], new.device()).broadcast_to(shape)?
+                held.insert(Param::buffer(&Tensor::constant(0.0, new.dtype(), &[], new.device()).broadcast_to(shape)?))
+                    .clone()
             }
         };
-        Ok(held.insert(old.slice_update(2, self.len, new)?).clone())
+        let updated = cell.value().slice_update(2, self.len, new)?;
+        self.writes.set(&cell, &updated);
+        Ok(updated)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::stepper::{Stepper, optimizer};
 use crate::error::ensure;
-use crate::fast::update::Method;
+use crate::tensor::fast::update::Method;
 use crate::{Gradients, Param, Result};
 
 macro_rules! adams {

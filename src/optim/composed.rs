@@ -4,12 +4,11 @@
 
 use rustc_hash::FxHashMap;
 
-use super::gradients::product;
-use crate::fast::update::{Method, State, Step, Update};
+use crate::tensor::fast::update::{Method, ParamState, SharedTerms, Update};
 use crate::{DType, Device, Result, Tensor};
 
 /// The next state of each of `updates`, which are on one device. None has a copy.
-pub fn apply(method: Method, step: Step, updates: &[Update]) -> Result<Vec<State>> {
+pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Vec<ParamState>> {
     let mut corrections = FxHashMap::default();
     let next = |update: &Update| {
         let Update { state: old, rate, weight_decay, .. } = update;
@@ -40,7 +39,7 @@ pub fn apply(method: Method, step: Step, updates: &[Update]) -> Result<Vec<State
         };
         let kept = |old: &Tensor, new: Tensor| unless(step.overflowed, old, new.cast(old.dtype())?);
         let moments = old.moments.iter().zip(moments).map(|(old, new)| kept(old, new)).collect::<Result<_>>()?;
-        Ok(State { value: kept(&old.value, value.sub(change)?)?, moments, copy: None })
+        Ok(ParamState { value: kept(&old.value, value.sub(change)?)?, moments, copy: None })
     };
     updates.iter().map(next).collect()
 }
@@ -51,7 +50,7 @@ pub fn unless(overflowed: Option<&Tensor>, old: &Tensor, new: Tensor) -> Result<
 }
 
 /// Adam's rate and epsilon, corrected for both moments' bias after the steps that were really taken.
-fn corrected(rate: f64, epsilon: f64, betas: [f64; 2], step: Step, device: &Device) -> Result<[Tensor; 2]> {
+fn corrected(rate: f64, epsilon: f64, betas: [f64; 2], step: SharedTerms, device: &Device) -> Result<[Tensor; 2]> {
     let Some(skipped) = step.skipped else {
         let [first, second] = betas.map(|beta| 1.0 - libm::pow(beta, step.steps.into()));
         let factors = [rate * second.sqrt() / first, epsilon * second.sqrt()];
@@ -61,4 +60,9 @@ fn corrected(rate: f64, epsilon: f64, betas: [f64; 2], step: Step, device: &Devi
     let [first, second] = betas.map(|beta| steps.mul(libm::log(beta))?.expm1()?.neg());
     let root = second?.sqrt()?;
     Ok([root.mul(rate)?.div(first)?, root.mul(epsilon)?])
+}
+
+/// `raw * factor`, in f32.
+pub fn product(raw: &Tensor, factor: Option<&Tensor>) -> Result<Tensor> {
+    factor.map_or_else(|| raw.cast(DType::F32), |factor| raw.mul(factor))
 }

@@ -1,12 +1,14 @@
 //! What can be done to gradients between `backward` and a step.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashSet;
 
+use super::composed::{product, unless};
 use super::grouped;
-use crate::autograd::{Rollback, eval_with_state};
 use crate::error::ensure;
-use crate::fast::update;
 use crate::tensor::call::named;
+use crate::tensor::fast::update;
 use crate::tensor::tape::Step;
 use crate::{DType, Gradients, Param, Result, Tensor};
 
@@ -72,30 +74,53 @@ impl Gradients {
     pub fn accumulate(&mut self, other: Self) -> Result<()> {
         named("Gradients::accumulate", &[], || {
             let mut other = other;
-            let (terms, losses) = (std::mem::take(other.changed()), other.losses);
             let add = |(id, more): (u64, Tensor)| {
                 Ok((id, self.by_leaf().get(&id).map_or_else(|| Ok(more.clone()), |sum| sum + &more)?))
             };
             // A handle on a term would have it stored beside the sum.
-            let sums = terms.into_iter().map(add).collect::<Result<Vec<_>>>()?;
-            let statistics = other.statistics.into_inner();
-            let by_leaf = self.changed();
-            let replace = |(id, sum)| (id, by_leaf.insert(id, sum).map(Rollback::new));
-            let replaced: Vec<_> = sums.into_iter().map(replace).collect();
-            if let Err(error) = eval_with_state(self.by_leaf().values().chain(&self.losses).chain(&losses)) {
-                for (id, earlier) in replaced {
-                    match earlier.and_then(Rollback::value) {
-                        Some(value) => self.changed().insert(id, value),
-                        None => self.changed().remove(&id),
-                    };
-                }
-                self.take_back(statistics);
-                return Err(error);
+            let sums = std::mem::take(other.changed()).into_iter().map(add).collect::<Result<BTreeMap<_, _>>>()?;
+            // The sums so far are replaced as parameters are: in place, or not at all.
+            let so_far: Vec<_> =
+                std::mem::take(self.changed()).into_iter().map(|(id, x)| (id, Param::buffer(&x))).collect();
+            let mut batch = other.transaction.into_inner();
+            for (cell, sum) in so_far.iter().filter_map(|(id, cell)| Some((cell, sums.get(id)?))) {
+                batch.set(cell, sum);
             }
-            self.losses.clear();
-            self.take_in(statistics);
-            Ok(())
+            let outcome = self.transaction.get_mut().absorb(batch, sums.values());
+            self.changed().extend(so_far.iter().map(|(id, cell)| (*id, cell.value())));
+            outcome.map(|()| self.changed().extend(sums))
         })
+    }
+
+    /// In a [`LossScaler`](crate::optim::LossScaler)'s step, a bool scalar that is true if the step must change
+    /// nothing. [`apply`](Self::apply) sees to that for parameters.
+    pub fn overflowed(&self) -> Option<&Tensor> {
+        self.overflowed.as_ref()
+    }
+
+    /// Ends a step of an optimiser of your own. Each parameter takes its new value, and the work behind them
+    /// all starts as one plan, with the loss and any running statistics. After an error, or an
+    /// [overflow](Self::overflowed), none has changed.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, Param, Tensor};
+    /// let weight = Param::new(&Tensor::new(3.0, &Device::cpu())?);
+    /// let gradients = weight.value().square()?.backward()?;
+    /// let moved = (weight.value() - gradients.get(&weight).unwrap().sign()? * 0.5)?;
+    /// gradients.apply([(weight.clone(), moved)])?;
+    /// assert_eq!(weight.value().item::<f32>()?, 2.5);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    pub fn apply(&self, updates: impl IntoIterator<Item = (Param, Tensor)>) -> Result<()> {
+        let check = |(param, value): (Param, Tensor)| {
+            param.check_fits("Gradients::apply", &value)?;
+            let value = unless(self.overflowed(), &param.value(), value)?;
+            Ok((param, value))
+        };
+        let updates = updates.into_iter().map(check).collect::<Result<Vec<_>>>()?;
+        let mut transaction = self.transaction.lock();
+        updates.iter().for_each(|(param, value)| transaction.set(param, value));
+        transaction.commit(self.overflowed(), updates.iter().map(|(_, value)| value))
     }
 
     /// Drops every gradient but those of `params`, so that no other is computed or counts in the norm.
@@ -116,11 +141,6 @@ impl Gradients {
         self.set_raw_and_factor(raw, Some(factor));
         Ok(())
     }
-}
-
-/// `raw * factor`, in f32.
-pub fn product(raw: &Tensor, factor: Option<&Tensor>) -> Result<Tensor> {
-    factor.map_or_else(|| raw.cast(DType::F32), |factor| raw.mul(factor))
 }
 
 fn sum_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result<Tensor> {

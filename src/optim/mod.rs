@@ -12,7 +12,6 @@
 //! ```
 
 mod adam;
-mod commit;
 mod composed;
 mod gradients;
 mod scaler;

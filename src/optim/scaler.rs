@@ -58,7 +58,7 @@ impl LossScaler {
             let scale = self.scale();
             let mut gradients = loss.mul(&scale)?.backward()?;
             gradients.multiply(scale.reciprocal()?)?;
-            gradients.losses = vec![loss.detach()];
+            gradients.transaction.get_mut().losses = vec![loss.detach()];
             Ok(gradients)
         })
     }
@@ -72,12 +72,13 @@ impl LossScaler {
             let good_steps = overflowed.where_cond(0, self.good_steps.value() + 1)?;
             let grows = good_steps.ge(self.growth_interval)?;
             let factor = overflowed.where_cond(0.5, grows.where_cond(2.0, 1.0))?;
-            self.scale.update(&self.scale().mul(factor)?.clamp(SCALE_RANGE[0], SCALE_RANGE[1])?);
-            self.good_steps.update(&grows.where_cond(0, good_steps)?);
+            let transaction = gradients.transaction.get_mut();
+            transaction.set(&self.scale, &self.scale().mul(factor)?.clamp(SCALE_RANGE[0], SCALE_RANGE[1])?);
+            transaction.set(&self.good_steps, &grows.where_cond(0, good_steps)?);
             gradients.overflowed = Some(overflowed);
             Ok(())
         })
         .and_then(|()| optimizer.step(&gradients))
-        .inspect_err(|_| gradients.undo_step())
+        .inspect_err(|_| gradients.transaction.lock().undo())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::stepper::{Stepper, optimizer};
 use crate::error::ensure;
-use crate::fast::update::Method;
+use crate::tensor::fast::update::Method;
 use crate::{Gradients, Param, Result};
 
 /// Gradient descent, with momentum if asked for: `Sgd::new(params, 0.1).momentum(0.9)`.

@@ -4,10 +4,10 @@ use rustc_hash::FxHashSet;
 
 use super::{composed, grouped};
 use crate::error::ensure;
-use crate::fast::update::{self, Method, State, Step, Update};
 use crate::nn::StateDict;
 use crate::nn::state::conform;
 use crate::tensor::call::named;
+use crate::tensor::fast::update::{self, Method, ParamState, SharedTerms, Update};
 use crate::{DType, Device, Gradients, Param, Result, Tensor};
 
 /// Parameters with settings of their own.
@@ -93,9 +93,27 @@ impl Entry {
     }
 }
 
-/// What is the same for updates that can share a kernel.
-fn kind_of(Update { state, .. }: &Update) -> (Device, DType, bool, bool) {
-    (state.value.device().clone(), state.value.dtype(), state.copy.is_some(), update::serves(&state.value).is_some())
+/// An entry that has a gradient, and what its step reads.
+struct Due {
+    place: usize,
+    moments: Vec<Param>,
+    update: Update,
+}
+
+impl Due {
+    /// What is the same for updates that can share a kernel.
+    fn kind(&self) -> (Device, DType, bool, bool) {
+        let ParamState { value, copy, .. } = &self.update.state;
+        (value.device().clone(), value.dtype(), copy.is_some(), update::serves(value).is_some())
+    }
+}
+
+/// What an entry becomes if the step succeeds.
+struct Stepped {
+    place: usize,
+    moments: Vec<Param>,
+    state: ParamState,
+    skipped: Option<Tensor>,
 }
 
 #[derive(Debug)]
@@ -123,45 +141,53 @@ impl Stepper {
 
     /// Steps each parameter that has a gradient. An error in any of them changes none.
     pub fn step(&mut self, gradients: &Gradients, method: Method, moments: usize) -> Result<()> {
-        let (overflowed, (raw, factor)) = (gradients.overflowed(), gradients.raw_and_factor());
-        let mut waiting = Vec::new();
-        for (place, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.param.is_trainable()) {
-            let Some(gradient) = raw.get(&entry.param.id()).cloned() else { continue };
-            let ((rate, weight_decay), moments) = (self.settings_of(entry)?, entry.moments(moments));
-            let (value, copy) = (entry.param.value().detach(), entry.param.narrowed());
-            let state = State { value, moments: moments.iter().map(Param::value).collect(), copy };
-            waiting.push(((place, moments), Update { state, gradient, rate, weight_decay }));
+        let stepped = self.plan(gradients, method, moments)?;
+        let (mut transaction, mut results) = (gradients.transaction.lock(), Vec::new());
+        for Stepped { place, moments, state, skipped } in &stepped {
+            let param = &self.entries[*place].param;
+            transaction.set(param, &state.value);
+            state.copy.iter().for_each(|copy| param.set_narrowed(copy.clone()));
+            moments.iter().zip(&state.moments).for_each(|(moment, value)| transaction.set(moment, value));
+            results.extend([&state.value].into_iter().chain(skipped));
         }
-        ensure!(!waiting.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
-
-        let (mut values, mut copies, mut stepped, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for peers in grouped(waiting, |((place, _), _)| self.entries[*place].history()) {
-            let first = &self.entries[peers[0].0.0];
-            let skipped = first.skipped_after(overflowed)?;
-            let steps = first.steps.saturating_add(1);
-            let step = Step { factor: factor.as_ref(), overflowed, steps, skipped: skipped.as_ref() };
-            for alike in grouped(peers, |(_, update)| kind_of(update)) {
-                let (owners, updates): (Vec<_>, Vec<_>) = alike.into_iter().unzip();
-                let states = match update::apply(method, step, &updates)? {
-                    Some(states) => states,
-                    None => composed::apply(method, step, &updates)?,
-                };
-                for ((place, moments), state) in owners.into_iter().zip(states) {
-                    let param = &self.entries[place].param;
-                    values.push((param.clone(), state.value));
-                    values.extend(moments.iter().cloned().zip(state.moments));
-                    copies.extend(state.copy.map(|copy| (param.clone(), copy)));
-                    stepped.push((place, moments, skipped.clone()));
-                }
-            }
-            counts.extend(skipped);
-        }
-        gradients.commit(values, copies, &counts)?;
-        for (place, moments, skipped) in stepped {
+        transaction.commit(gradients.overflowed(), results)?;
+        for Stepped { place, moments, skipped, .. } in stepped {
             let entry = &mut self.entries[place];
             (entry.moments, entry.steps, entry.skipped) = (moments, entry.steps.saturating_add(1), skipped);
         }
         Ok(())
+    }
+
+    /// Records the work of a step, and changes nothing.
+    fn plan(&self, gradients: &Gradients, method: Method, moments: usize) -> Result<Vec<Stepped>> {
+        let (overflowed, (raw, factor)) = (gradients.overflowed(), gradients.raw_and_factor());
+        let mut due = Vec::new();
+        for (place, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.param.is_trainable()) {
+            let Some(gradient) = raw.get(&entry.param.id()).cloned() else { continue };
+            let ((rate, weight_decay), moments) = (self.settings_of(entry)?, entry.moments(moments));
+            let (value, copy) = (entry.param.value().detach(), entry.param.narrowed());
+            let state = ParamState { value, moments: moments.iter().map(Param::value).collect(), copy };
+            due.push(Due { place, moments, update: Update { state, gradient, rate, weight_decay } });
+        }
+        ensure!(!due.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
+
+        let mut stepped = Vec::new();
+        for peers in grouped(due, |due| self.entries[due.place].history()) {
+            let first = &self.entries[peers[0].place];
+            let (steps, skipped) = (first.steps.saturating_add(1), first.skipped_after(overflowed)?);
+            let shared = SharedTerms { factor: factor.as_ref(), overflowed, steps, skipped: skipped.as_ref() };
+            for alike in grouped(peers, Due::kind) {
+                let updates: Vec<Update> = alike.iter().map(|due| due.update.clone()).collect();
+                let states = match update::apply(method, shared, &updates)? {
+                    Some(states) => states,
+                    None => composed::apply(method, shared, &updates)?,
+                };
+                for (Due { place, moments, .. }, state) in alike.into_iter().zip(states) {
+                    stepped.push(Stepped { place, moments, state, skipped: skipped.clone() });
+                }
+            }
+        }
+        Ok(stepped)
     }
 
     fn settings_of(&self, entry: &Entry) -> Result<(f64, f64)> {
@@ -224,7 +250,7 @@ macro_rules! optimizer {
             fn step(&mut self, gradients: &$crate::Gradients) -> $crate::Result<()> {
                 let name = concat!(stringify!($name), "::step");
                 $crate::tensor::call::named(name, &[], || self.rule.step(&mut self.stepper, gradients))
-                    .inspect_err(|_| gradients.undo_step())
+                    .inspect_err(|_| gradients.transaction.lock().undo())
             }
 
             fn learning_rate(&self) -> f64 {

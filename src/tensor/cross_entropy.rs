@@ -2,10 +2,11 @@
 
 use super::Tensor;
 use super::call::op;
+use super::fast;
 use super::tape::is_tracking;
 use crate::error::ensure;
 use crate::kernel::Reduction::{Max, Sum};
-use crate::{DType, Result, fast};
+use crate::{DType, Result};
 
 /// The settings of [`Tensor::cross_entropy_with`].
 #[derive(Clone, Debug)]

@@ -8,13 +8,14 @@ use smallvec::smallvec;
 
 use super::Tensor;
 use super::call::{Call, op};
+use super::fast;
 use super::reduce::moved_last;
 use super::tape::Rule;
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::kernel::IndexedAxis;
 use crate::layout::{Layout, Shape};
-use crate::{DType, Result, fast};
+use crate::{DType, Result};
 
 impl Tensor {
     /// The slices along `axis` at `indices`, whose shape takes that axis's place. This is an embedding lookup.

@@ -1,14 +1,16 @@
 //! The public tensor API: it checks shapes and dtypes, and composes primitives.
 
 mod args;
-pub(crate) mod attention;
+mod attention;
 pub(crate) mod call;
 pub(crate) mod conv;
+mod conv_options;
 mod create;
 mod cross_entropy;
 mod display;
 mod einsum;
 mod elementwise;
+pub(crate) mod fast;
 mod index;
 mod interop;
 mod join;
@@ -31,11 +33,11 @@ mod wide;
 use std::sync::Arc;
 
 pub use args::{Axes, Int, Ints, KeepDims, Operand, SliceRange};
-pub use attention::AttentionOptions;
 pub use call::detect_anomalies;
-pub use conv::{ConvOptions, Pair};
+pub use conv_options::{ConvOptions, Pair};
 pub use create::Nested;
 pub use cross_entropy::CrossEntropyOptions;
+pub use fast::attention::AttentionOptions;
 pub use interop::WgslOp;
 pub use pool::PoolOptions;
 pub use read::eval;

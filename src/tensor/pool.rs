@@ -1,10 +1,10 @@
 //! Pooling: a reduction over a view of the input's windows.
 
 use super::call::op;
+use super::fast::max_pool::{self, Axis};
 use super::tape::will_track;
 use super::{ConvOptions, Pair, Tensor, checked_len};
 use crate::error::ensure;
-use crate::fast::max_pool::{self, Axis};
 use crate::kernel::Reduction;
 use crate::layout::{Shape, count, inverse};
 use crate::{DType, Result};

@@ -4,13 +4,14 @@ use smallvec::smallvec;
 
 use super::args::resolve_axes;
 use super::call::op;
+use super::fast;
 use super::tape::Rule;
 use super::{Axes, Tensor};
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::kernel::Reduction;
 use crate::layout::Shape;
-use crate::{DType, Result, fast};
+use crate::{DType, Result};
 
 macro_rules! reductions {
     ($($(#[$doc:meta])+ $name:ident = |$x:ident, $axes:ident| $body:expr;)+) => {$(

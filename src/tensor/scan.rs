@@ -2,12 +2,13 @@
 
 use super::Tensor;
 use super::call::op;
+use super::fast;
 use super::reduce::moved_last;
 use super::tape::{Rule, is_tracking, no_grad};
 use super::wide::Wide;
 use crate::kernel::Reduction;
 use crate::layout::{Layout, Shape, count};
-use crate::{DType, Result, fast};
+use crate::{DType, Result};
 
 /// Scaled down by this, no sum of a tensor's finite elements overflows.
 const HEADROOM: f64 = (1_u64 << 32) as f64;

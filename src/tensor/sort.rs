@@ -2,9 +2,10 @@
 
 use super::Tensor;
 use super::call::named;
+use super::fast;
 use super::tape::Rule;
+use crate::Result;
 use crate::error::ensure;
-use crate::{Result, fast};
 
 impl Tensor {
     /// The `k` largest elements along an axis, largest first, and their indices.

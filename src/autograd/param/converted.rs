@@ -47,7 +47,7 @@ impl Param {
 
     /// The f16 copy of an f32 value, if training has asked for it since the last update.
     pub(crate) fn narrowed(&self) -> Option<Tensor> {
-        match &self.state().converted {
+        match &self.contents().converted {
             Some(Converted::Held { value, used: true }) if value.dtype() == DType::F16 => Some(value.clone()),
             _ => None,
         }
@@ -55,16 +55,16 @@ impl Param {
 
     /// Takes the copy that an optimiser has made of the present value.
     pub(crate) fn set_narrowed(&self, value: Tensor) {
-        self.state().converted = Some(Converted::Held { value, used: false });
+        self.contents().converted = Some(Converted::Held { value, used: false });
     }
 
     fn converted(&self, value: &Tensor, dtype: DType) -> Result<Tensor> {
-        let mut state = self.state();
+        let mut contents = self.contents();
         // The second run of a checkpoint may see an earlier value.
-        if state.value.view().node.id != value.view().node.id || state.value.layout() != value.layout() {
+        if contents.current().view().node.id != value.view().node.id || contents.current().layout() != value.layout() {
             return value.detach().cast(dtype);
         }
-        let earlier = match &state.converted {
+        let earlier = match &contents.converted {
             Some(Converted::Held { value, .. }) => Some(value.clone()),
             // Once it is stored, a plan on another thread may be writing over it as its last reader.
             Some(Converted::Shared(node, layout)) => (node.upgrade().filter(|node| node.is_work()))
@@ -75,12 +75,12 @@ impl Param {
             Some(earlier) => earlier,
             None => value.detach().cast(dtype)?,
         };
-        let is_held = matches!(state.converted, Some(Converted::Held { .. }));
+        let is_held = matches!(contents.converted, Some(Converted::Held { .. }));
         if will_track(&[value]) {
-            state.converted = Some(Converted::Held { value: converted.clone(), used: true });
+            contents.converted = Some(Converted::Held { value: converted.clone(), used: true });
         } else if !is_held {
             let View { node, layout } = converted.view();
-            state.converted = Some(Converted::Shared(Arc::downgrade(node), layout.clone()));
+            contents.converted = Some(Converted::Shared(Arc::downgrade(node), layout.clone()));
         }
         Ok(converted)
     }

@@ -1,21 +1,17 @@
 //! Parameters: the only mutable state.
 
 mod converted;
-mod journal;
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 
-pub use journal::{Statistic, claim_statistics, eval_with_state, undo_updates};
-
 use super::replay;
 use crate::tensor::tape::Step;
-use crate::{Error, Result, Tensor};
+use crate::{Device, Error, Result, Tensor};
 use converted::Converted;
-use journal::Journal;
 
 /// A shared cell that holds a tensor, which an optimiser replaces at each step.
 ///
@@ -32,23 +28,57 @@ use journal::Journal;
 pub struct Param(Arc<Cell>);
 
 struct Cell {
-    state: Mutex<State>,
+    contents: Mutex<Contents>,
     leaf: Arc<Step>,
     is_buffer: bool,
     frozen: AtomicBool,
 }
 
-struct State {
+impl Drop for Cell {
+    fn drop(&mut self) {
+        self.leaf.device.changed().remove(&self.leaf.id);
+    }
+}
+
+pub(super) struct Contents {
     value: Tensor,
     /// The value in another type.
     converted: Option<Converted>,
-    journal: Journal,
+    /// This and `moves` are for a running statistic. See [`transaction`](super::transaction).
+    pub fallback: Option<Fallback>,
+    /// Those that no backward pass has claimed, oldest first.
+    pub moves: Vec<Move>,
 }
 
-impl State {
-    fn replace(&mut self, value: Tensor) -> Tensor {
-        self.converted = None;
-        std::mem::replace(&mut self.value, value)
+/// What a running statistic is, if a plan fails while its new value is pending: that may wait for work that cannot run.
+pub(super) struct Fallback {
+    pub value: Tensor,
+    /// How many plans had failed on the device before.
+    pub failures: u64,
+}
+
+/// A forward pass that has moved a running statistic.
+pub(super) struct Move {
+    pub before: Tensor,
+    /// The step of the layer's result, if it has one that lasts.
+    pub result: Option<Weak<Step>>,
+}
+
+impl Contents {
+    fn of(value: Tensor) -> Self {
+        Self { value, converted: None, fallback: None, moves: Vec::new() }
+    }
+
+    pub fn current(&self) -> &Tensor {
+        let applies = |fallback: &&Fallback| {
+            fallback.failures != self.value.device().failures() && self.value.view().node.is_work()
+        };
+        self.fallback.as_ref().filter(applies).map_or(&self.value, |fallback| &fallback.value)
+    }
+
+    /// Gives the value that it held.
+    pub fn replace(&mut self, value: Tensor) -> Tensor {
+        std::mem::replace(self, Self::of(value)).current().clone()
     }
 }
 
@@ -64,13 +94,13 @@ impl Param {
     }
 
     fn holding(value: &Tensor, is_buffer: bool) -> Self {
-        let state = Mutex::new(State { value: value.detach(), converted: None, journal: Journal::default() });
-        Self(Arc::new(Cell { state, leaf: Step::of_param(value), is_buffer, frozen: AtomicBool::new(false) }))
+        let contents = Mutex::new(Contents::of(value.detach()));
+        Self(Arc::new(Cell { contents, leaf: Step::of_param(value), is_buffer, frozen: AtomicBool::new(false) }))
     }
 
     /// The present value. Gradients flow back through it if the parameter is trainable.
     pub fn value(&self) -> Tensor {
-        let value = self.state().value.with_step(self.is_trainable().then(|| self.0.leaf.clone()));
+        let value = self.contents().current().with_step(self.is_trainable().then(|| self.0.leaf.clone()));
         replay::value(self.id(), value)
     }
 
@@ -78,23 +108,43 @@ impl Param {
     pub fn set(&self, value: &Tensor) -> Result<()> {
         self.check_fits("Param::set", value)?;
         if !replay::is_repeating_for(self.id()) {
-            let mut state = self.state();
-            state.journal = Journal::default();
-            drop(self.replace(&mut state, value));
+            drop(self.replace(&mut self.contents(), value));
         }
         Ok(())
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        let mut state = self.0.state.lock();
-        state.drop_failed_statistics();
-        state
+    pub(super) fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.0.contents.lock()
     }
 
-    fn replace(&self, state: &mut State, value: &Tensor) -> Tensor {
+    /// Gives the earlier value. The new one is started with this thread's next step, so that work never piles up.
+    pub(super) fn replace(&self, contents: &mut Contents, value: &Tensor) -> Tensor {
         self.0.leaf.version.fetch_add(1, Relaxed);
-        journal::defer(self);
-        state.replace(value.detach())
+        let cell: Weak<Cell> = Arc::downgrade(&self.0);
+        self.device().changed().insert(self.id(), (std::thread::current().id(), cell));
+        contents.replace(value.detach())
+    }
+
+    /// Those that this thread has given a value since its last step on `device`, oldest first.
+    pub(super) fn changed_on(device: &Device) -> Vec<Self> {
+        let (thread, changed) = (std::thread::current().id(), device.changed());
+        let own = changed.values().filter(|(setter, _)| *setter == thread);
+        own.filter_map(|(_, cell)| cell.upgrade()?.downcast().ok().map(Self)).collect()
+    }
+
+    pub(super) fn take_changed_on(device: &Device) -> Vec<Self> {
+        let (params, thread) = (Self::changed_on(device), std::thread::current().id());
+        device.changed().retain(|_, (setter, _)| *setter != thread);
+        params
+    }
+
+    /// How many times it has been set.
+    pub(super) fn version(&self) -> u64 {
+        self.0.leaf.version.load(Relaxed)
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.0.leaf.device
     }
 
     /// The shape of the value, which never changes.
@@ -111,7 +161,7 @@ impl Param {
     pub fn set_frozen(&self, frozen: bool) {
         self.0.frozen.store(frozen, Relaxed);
         if frozen {
-            self.state().converted = None;
+            self.contents().converted = None;
         }
     }
 
@@ -137,6 +187,6 @@ impl Param {
 
 impl fmt::Debug for Param {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Param({:?})", self.state().value)
+        write!(f, "Param({:?})", self.contents().current())
     }
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::{Family, Geometry, Packing, operand};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::lavapipe;
+use crate::gpu::policy::LANES;
 use crate::gpu::tuning::size_bucket;
 use crate::kernel::{Kernel, Program};
 
@@ -61,7 +62,7 @@ impl Teams {
 pub fn widest(kernel: &Kernel, hardware: &Hardware) -> usize {
     let ops = kernel.program().map_or(1, |program| program.values.len());
     let elements = kernel.rows().saturating_mul(kernel.columns());
-    let most = if hardware.policy.is_lavapipe() { lavapipe::rows::widest_pack(kernel) } else { 4 };
+    let most = if hardware.policy.vector_groups { lavapipe::rows::widest_pack(kernel) } else { 4 };
     if elements <= TRIVIAL { 1 } else { 1 << (MAX_UNROLLED_OPS / ops).clamp(1, most).ilog2() }
 }
 
@@ -73,7 +74,7 @@ fn few_sizes(most: usize) -> usize {
 /// Teams that read each row once, if one fits their registers.
 fn holding_rows(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Option<Teams> {
     let (columns, threads) = (kernel.columns(), hardware.can.threads);
-    if hardware.policy.is_lavapipe() || columns <= SHORT_ROW || !kernel.runs_across_columns() {
+    if hardware.policy.vector_groups || columns <= SHORT_ROW || !kernel.runs_across_columns() {
         return None;
     }
     let team = [8, 32, 64, threads].into_iter().find(|team| team * FEW_HELD >= columns).unwrap_or(threads);
@@ -89,7 +90,7 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Te
     let (rows, columns, passes) = (kernel.rows(), kernel.columns(), kernel.passes(program).loops.len());
     let short = (2..=SHORT_ROW).contains(&columns) && columns * program.values.len() <= 2 * MAX_UNROLLED_OPS;
     if short && rows * columns > TRIVIAL && (passes > 1 || kernel.runs_across_columns()) {
-        let threads = if hardware.policy.is_lavapipe() { lavapipe::LANES } else { 64 };
+        let threads = if hardware.policy.vector_groups { LANES } else { 64 };
         return vec![Teams {
             across: true,
             width: columns,
@@ -120,8 +121,8 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Te
     };
     let (row_packs, column_packs) = teams(widths[0], 1, 1).packs(kernel);
     let filling = hardware.policy.busy_invocations / row_packs;
-    let (team, threads) = match (hardware.policy.is_lavapipe(), across) {
-        (true, _) => (lavapipe::rows::team(kernel, across, hardware), lavapipe::LANES),
+    let (team, threads) = match (hardware.policy.vector_groups, across) {
+        (true, _) => (lavapipe::rows::team(kernel, across, hardware), LANES),
         (false, true) => (few_sizes((column_packs / 4).max(filling).min(column_packs)), hardware.can.threads),
         (false, false) => (few_sizes(filling.min(column_packs / 4).min(32)), hardware.can.threads),
     };
@@ -147,7 +148,7 @@ pub fn terms_at_once(kernel: &Kernel, program: &Program, hardware: &Hardware) ->
     let teams = candidates(kernel, program, hardware)[0];
     let (steps, invocations) = (teams.steps_in_row(kernel), teams.packs(kernel).0 * teams.team);
     let idle = hardware.policy.busy_invocations / invocations;
-    let least = if hardware.policy.is_lavapipe() { lavapipe::rows::LEAST_STEPS } else { FEW_STEPS };
+    let least = if hardware.policy.vector_groups { lavapipe::rows::LEAST_STEPS } else { FEW_STEPS };
     let wanted = (steps / idle.max(1)).max(least).min(hardware.can.loop_steps);
     let splits = steps > hardware.can.loop_steps || steps >= 2 * wanted;
     (splits && kernel.is_single_pass()).then(|| kernel.columns() / steps.div_ceil(wanted))
@@ -174,7 +175,7 @@ pub fn threads(kernel: &Kernel, program: &Program, hardware: &Hardware) -> usize
 pub(super) fn geometry(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Geometry {
     let teams = chosen(kernel, program, hardware);
     let groups = teams.packs(kernel).0.div_ceil(teams.threads / teams.team);
-    let steps = if teams.team == 1 && hardware.policy.is_lavapipe() {
+    let steps = if teams.team == 1 && hardware.policy.vector_groups {
         let loop_steps = 1 + kernel.passes(program).loops.len() * teams.steps_in_row(kernel);
         lavapipe::rows::turns(groups, teams.threads * teams.width * teams.steps_in_row(kernel), loop_steps, hardware)
     } else {

@@ -2,13 +2,15 @@
 
 use std::fmt;
 
+use super::operand::lies_along_terms;
+use super::register_tile::RegisterTile;
 use super::{Family, Geometry, Packing};
 use crate::DType;
+use crate::gpu::Tile;
 use crate::gpu::hardware::Hardware;
-use crate::gpu::lavapipe::RegisterTile;
-use crate::gpu::tile::{FEW_COLUMNS, Tile};
+use crate::gpu::tile::FEW_COLUMNS;
 use crate::gpu::tuning::size_bucket;
-use crate::kernel::{Body, Contraction, Kernel, Operand};
+use crate::kernel::{Body, Contraction, Kernel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum MatmulTile {
@@ -32,12 +34,6 @@ pub fn suits(kernel: &Kernel, hardware: &Hardware) -> bool {
     m.min(n) > 1 && kernel.rows().saturating_mul(k) > policy.tiny_product && m * n >= policy.few_results
 }
 
-/// Whether an operand's terms lie closer together than its rows or columns do.
-pub fn lies_along_terms(operand: &Operand, side: &[usize], terms: &[usize]) -> bool {
-    let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
-    step(terms) < step(side)
-}
-
 /// A product as workgroup tiles take it. Few rows become its columns, so that one thin tile serves both ways.
 fn oriented(kernel: &Kernel) -> Contraction {
     let usual = Contraction::of(kernel);
@@ -53,7 +49,7 @@ fn along_terms(kernel: &Kernel, axes: &Contraction) -> [bool; 2] {
 /// The tiles that can run a kernel, the default first.
 fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<MatmulTile> {
     let tensor_cores = hardware.tensor_tiles().filter(|_| kernel.operands[0].dtype == DType::F16);
-    if hardware.policy.is_lavapipe() && tensor_cores.is_none() {
+    if hardware.policy.register_tiles && tensor_cores.is_none() {
         return RegisterTile::candidates(kernel, hardware).into_iter().map(MatmulTile::Register).collect();
     }
     let sizes = oriented(kernel).sizes(kernel);

@@ -4,17 +4,18 @@ pub mod fused;
 mod index;
 pub mod matmul;
 pub mod operand;
+mod register_tile;
 mod source;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::lavapipe::RegisterTile;
 use super::{Hardware, Tile};
 use crate::kernel::{Body, Interface, Kernel, Program, Role};
 use crate::layout::Shape;
 pub use operand::type_name;
 use operand::{OperandVariant, Packing};
+use register_tile::RegisterTile;
 
 /// The words that every shader's `Params` begins with.
 const COMMON_PARAMS: usize = 4;

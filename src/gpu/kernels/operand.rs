@@ -4,7 +4,6 @@ use serde::Serialize;
 
 use crate::DType;
 use crate::gpu::hardware::Hardware;
-use crate::gpu::lavapipe;
 use crate::kernel::{Kernel, Operand};
 use crate::layout::Shape;
 
@@ -116,7 +115,8 @@ impl Access {
         };
         let others = (0..operand.layout.shape.len()).filter(|axis| !along.contains(axis)).collect::<Shape>();
         let outer = line.strides.iter().rev().skip(1).copied().chain(operand.along(&others).strides);
-        let may_pair = !may_straddle && lavapipe::pairs_loads(hardware) && operand.dtype != DType::F16;
+        let may_pair =
+            !may_straddle && hardware.policy.vector_groups && hardware.can.int64 && operand.dtype != DType::F16;
         // The lowest bit of any distance that the first element of a unit can move by.
         let alignment = outer.fold(
             operand.layout.offset | run as i64 | if may_pair || operand.dtype == DType::F16 { 8 } else { 4 },
@@ -212,4 +212,10 @@ pub fn axis_words(operand: &Operand, axes: &[usize]) -> Vec<u32> {
         [size as u32, stride as u32, (1_u64 << shift).div_ceil(size as u64) as u32, shift]
     };
     if operand.moves_along(axes) { operand.along(axes).dims().rev().flat_map(words).collect() } else { Vec::new() }
+}
+
+/// Whether an operand's terms lie closer together than its rows or columns do.
+pub fn lies_along_terms(operand: &Operand, side: &[usize], terms: &[usize]) -> bool {
+    let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
+    step(terms) < step(side)
 }

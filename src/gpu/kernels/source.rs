@@ -10,7 +10,7 @@ use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
 
 use super::operand::{element_type, type_name};
 use super::{Family, Part, Shader, Variant, suffix};
-use crate::kernel::{Binding, Instr, Interface, Map, PRODUCT, Pass, Passes, Reduction, Role, Value};
+use crate::kernel::{Binding, ColumnLoop, Instr, Interface, Map, PRODUCT, Passes, Reduction, Role, Value};
 use crate::{DType, Error, Result};
 
 macro_rules! shader_files {
@@ -138,10 +138,9 @@ impl Variant {
         let (number, part) = with_addends[0];
         let reduced = |span: &super::operand::Span| matches!(span.name, "column" | "k") && span.rank > 0;
         let passes = Passes::of(&part.program, |operand| self.operands[operand].ranges.iter().any(reduced));
-        let loops = passes
-            .loops
-            .iter()
-            .map(|Pass { before, body, fresh, reduces, stores }| context! { before, body, fresh, reduces, stores });
+        let loops = passes.loops.iter().map(
+            |ColumnLoop { before, body, fresh, reduces, stores }| context! { before, body, fresh, reduces, stores },
+        );
         let choices = match part.family {
             Family::Fused(teams) => Json::from_serialize(teams),
             Family::Register(tile) => Json::from_serialize(tile),

@@ -8,7 +8,7 @@ use crate::layout::{Layout, Shape};
 const WIDTH: usize = 64;
 
 pub fn into_panels(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
-    if !hardware.policy.is_lavapipe() || !matches!(kernel.body, Body::Matmul(_)) {
+    if !hardware.policy.register_tiles || !matches!(kernel.body, Body::Matmul(_)) {
         return None;
     }
     let (factor, axis) = scattered_factor(kernel)?;

@@ -1,7 +1,7 @@
 //! How fused kernels share out rows: wide packs, workgroups of one vector, and several rows for each invocation.
 
-use super::LANES;
 use crate::gpu::Hardware;
+use crate::gpu::policy::LANES;
 use crate::kernel::Kernel;
 
 /// A second stage of a reduction gains a core or two, which only a row of this many steps repays.

@@ -4,9 +4,9 @@
 //! place in a buffer for the whole sequence. The weights' gradients are then one product each.
 
 use super::stack::{Steps, Weights};
-use crate::fast::hardware;
 use crate::kernel::Reduction::Sum;
 use crate::nn::linear::affine;
+use crate::tensor::fast::hardware;
 use crate::tensor::tape::{Context, Contribution, Contributions, Reads, Rule, is_tracking, no_grad};
 use crate::{Result, Tensor};
 
@@ -70,7 +70,7 @@ fn gradients(context: &Context, steps: &Steps, kept: &[Kept]) -> Result<Contribu
     let ([_, batch, width], time) = (dy.dims()?, steps.time);
     // A card would split a step's product to fill its cores, and spend a dispatch on adding the parts. So there it is
     // taken gate by gate, and the gates' kernel adds the parts, keeping a copy of the running gradients for each gate.
-    let parts = if hardware(dy.device()).is_some_and(|hardware| !hardware.policy.is_lavapipe()) { 4 } else { 1 };
+    let parts = if hardware(dy.device()).is_some_and(|hardware| hardware.policy.spreads_small_work) { 4 } else { 1 };
     let (shape, depth) = ([batch, parts, width], 4 * width / parts);
     let (recurrent, spread) =
         (recurrent.reshaped(&[parts, depth, width])?, |x: &Tensor| x.unsqueeze(1)?.broadcast_to(shape));

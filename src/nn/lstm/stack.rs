@@ -81,7 +81,7 @@ impl Steps {
 
 /// From `[time, batch, inputs]` and a state of `N` parts, each `[batch, width]`, to the outputs and the last state.
 /// The outputs at padded steps may be anything finite.
-pub type Pass<const N: usize> = fn(&Weights, &Steps, &Tensor, [Tensor; N]) -> Result<(Tensor, [Tensor; N])>;
+pub type Recurrence<const N: usize> = fn(&Weights, &Steps, &Tensor, [Tensor; N]) -> Result<(Tensor, [Tensor; N])>;
 
 impl Stack {
     pub fn new(gates: usize, inputs: usize, width: usize, options: LstmOptions, device: &Device) -> Result<Self> {
@@ -107,7 +107,7 @@ impl Stack {
         x: &Tensor,
         lengths: Option<&Tensor>,
         start: Option<[&Tensor; N]>,
-        pass: Pass<N>,
+        pass: Recurrence<N>,
     ) -> Result<(Tensor, [Tensor; N])> {
         let states = || start.into_iter().flatten();
         let given: Vec<&Tensor> = [x].into_iter().chain(lengths).chain(states()).collect();

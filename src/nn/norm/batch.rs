@@ -1,12 +1,13 @@
 //! Batch normalisation, and its running statistics.
 
 use super::{EPSILON, check_channels, scale_and_shift};
+use crate::autograd::move_statistic;
 use crate::error::ensure;
-use crate::fast::moments::{Moments, Running};
 use crate::kernel::Reduction::Sum;
 use crate::layout::Shape;
 use crate::nn::{Layer, Mode, by_channel, module};
 use crate::tensor::call::op;
+use crate::tensor::fast::moments::{Moments, Running};
 use crate::tensor::tape::{Context, Contributions, Reads, Rule, is_tracking, no_grad};
 use crate::{DType, Device, Param, Result, Tensor};
 
@@ -95,7 +96,7 @@ impl BatchNorm {
         });
         let y = y.made_by(rule, &[x, weight, bias]);
         for ((buffer, before), after) in buffers.iter().zip(&before).zip(&after) {
-            buffer.update_statistic(after, before, &y);
+            move_statistic(buffer, before, after, &y);
         }
         Ok(y)
     }

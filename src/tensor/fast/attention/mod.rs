@@ -1,18 +1,24 @@
 //! Fused attention: one launch forward, two backward, and a third for a bias's gradient. No score is ever stored.
+//! [`Blocks`] is the composed form, which the kernels are proved against.
 
+mod blocks;
 pub(super) mod operands;
+mod options;
 mod passes;
+pub mod problem;
 mod proof;
 mod tiles;
+
+pub use blocks::Blocks;
+pub use options::AttentionOptions;
 
 use super::{hardware, is_proved};
 use crate::gpu::TensorCores;
 use crate::layout::{Layout, count};
-use crate::tensor::attention::Attended;
-use crate::tensor::attention::problem::{Problem, Sizes};
 use crate::{DType, Result, Tensor};
-use operands::{DK, DQ, DV, DY, Operands, Pass, RESULT, in_pieces, unpadded};
+use operands::{AttentionPass, DK, DQ, DV, DY, Operands, RESULT, in_pieces, unpadded};
 use passes::{Output, Passes};
+use problem::{Attended, Problem, Sizes};
 use tiles::Tile;
 
 pub const MAX_WIDTH: usize = 256;
@@ -30,11 +36,11 @@ impl Fused {
         let (sizes, device, dtype) = (problem.sizes(), problem.queries.device(), problem.queries.dtype());
         let width = sizes.width.max(sizes.out);
         let Some(hardware) = hardware(device) else { return Ok(None) };
-        if hardware.policy.is_lavapipe() || width > MAX_WIDTH || problem.is_empty() {
+        if !hardware.policy.layer_families || width > MAX_WIDTH || problem.is_empty() {
             return Ok(None);
         }
         let has_tiles = |cores: &TensorCores| {
-            [Pass::Forward, Pass::OfQueries, Pass::OfKeys]
+            [AttentionPass::Forward, AttentionPass::OfQueries, AttentionPass::OfKeys]
                 .iter()
                 .all(|&pass| Tile::new(pass, sizes, hardware, Some(*cores)).is_some())
         };
@@ -50,7 +56,7 @@ impl Fused {
         let shape = [sizes.batch, sizes.heads, sizes.queries, 2];
         let outputs =
             [Output::new("output", layout.len(), dtype, 4), Output::new("statistics", count(&shape), DType::F32, 2)];
-        let written = passes.run(Pass::Forward, outputs, |launcher, _| RESULT.place(launcher, &layout))?;
+        let written = passes.run(AttentionPass::Forward, outputs, |launcher, _| RESULT.place(launcher, &layout))?;
         let Some([result, statistics]) = written.as_deref() else { return Ok(None) };
         let (result, statistics) = (unpadded(result, &layout, sizes.out)?, statistics.reshaped(&shape)?);
         let attended = Attended { result, top: statistics.narrow(3, 0, 1), log_total: statistics.narrow(3, 1, 1) };
@@ -68,14 +74,14 @@ impl Fused {
 
         let outputs = [all_three(), Output::new("summaries", batch * heads * queries * 4, DType::I32, 4)];
         let peaks = passes.cores.map(|_| Output::new("peaks", batch * heads * queries, DType::F32, 1));
-        let written = passes.run(Pass::OfQueries, outputs.into_iter().chain(peaks), |launcher, piece| {
+        let written = passes.run(AttentionPass::OfQueries, outputs.into_iter().chain(peaks), |launcher, piece| {
             launcher.read("statistics", statistics, 2);
             DY.read(launcher, &dy, piece);
             RESULT.read(launcher, &result, piece);
             DQ.place(launcher, &layouts[0]);
         })?;
         let Some([partly, summaries, peaks @ ..]) = written.as_deref() else { return Ok(None) };
-        let written = passes.run(Pass::OfKeys, [all_three().after(partly.clone())], |launcher, piece| {
+        let written = passes.run(AttentionPass::OfKeys, [all_three().after(partly.clone())], |launcher, piece| {
             launcher.read("summaries", summaries, 4);
             peaks.iter().for_each(|peaks| _ = launcher.read("peaks", peaks, 1));
             DY.read(launcher, &dy, piece);
@@ -95,12 +101,15 @@ impl Fused {
 
     fn bias_gradient(&self, shape: [usize; 4], dy: &Tensor, summaries: &Tensor) -> Result<Option<Tensor>> {
         let plain = Passes { operands: self.passes.operands.clone(), cores: None, ..self.passes };
-        let written =
-            plain.run(Pass::OfBias, [Output::new("dbias", count(&shape), DType::F32, 1)], |launcher, piece| {
+        let written = plain.run(
+            AttentionPass::OfBias,
+            [Output::new("dbias", count(&shape), DType::F32, 1)],
+            |launcher, piece| {
                 launcher.read("summaries", summaries, 4);
                 DY.read(launcher, dy, piece);
                 launcher.word("bias_sequences", shape[0]).word("bias_heads", shape[1]).word("bias_queries", shape[2]);
-            })?;
+            },
+        )?;
         written.map(|written| written[0].reshaped(&shape)).transpose()
     }
 }

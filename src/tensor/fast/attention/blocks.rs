@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use super::Attended;
-use super::problem::{Problem, Sizes};
+use super::problem::{Attended, Problem, Sizes};
 use crate::kernel::{Binary, Reduction};
 use crate::layout::{Layout, broadcast_axes, inverse};
 use crate::tensor::random::STEPS;

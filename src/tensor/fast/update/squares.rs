@@ -1,13 +1,13 @@
 //! The sum of the squares of many gradients.
 
 use super::{NAMES, in_order, serves, share};
-use crate::fast::{Family, Launcher};
 use crate::gpu::Hardware;
+use crate::tensor::fast::{Family, Launcher};
 use crate::{DType, Result, Tensor};
 
 static SQUARES: Family = Family {
     name: "sums of squares",
-    shader: include_str!("../../../shaders/update_squares.wgsl"),
+    shader: include_str!("../../../../shaders/update_squares.wgsl"),
     is_tiled: false,
     on_cpu: None,
 };

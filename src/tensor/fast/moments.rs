@@ -6,7 +6,7 @@ use crate::layout::{Shape, inverse};
 use crate::{DType, Result, Tensor};
 
 static MOMENTS: Family =
-    Family { name: "batch norm", shader: include_str!("../../shaders/moments.wgsl"), is_tiled: false, on_cpu: None };
+    Family { name: "batch norm", shader: include_str!("../../../shaders/moments.wgsl"), is_tiled: false, on_cpu: None };
 
 /// The channels that a workgroup takes of each position, where they lie side by side.
 const BLOCK: usize = 64;
@@ -38,7 +38,7 @@ struct Walk {
 
 impl Walk {
     fn of(x: &Tensor) -> Option<Self> {
-        let hardware = hardware(x.device()).filter(|hardware| !hardware.policy.is_lavapipe() && !x.is_empty())?;
+        let hardware = hardware(x.device()).filter(|hardware| hardware.policy.layer_families && !x.is_empty())?;
         let (threads, channels) = (hardware.can.threads, x.shape()[1]);
         let channels_last: Shape = [0].into_iter().chain(2..x.rank()).chain([1]).collect();
         let (order, inner) = match x.layout().permute(&channels_last).is_contiguous() {

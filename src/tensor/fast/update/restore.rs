@@ -1,13 +1,13 @@
 //! Putting many running statistics back, after a step that has overflowed.
 
 use super::{NAMES, in_order, serves, share};
-use crate::fast::{Family, Launcher};
 use crate::gpu::Hardware;
+use crate::tensor::fast::{Family, Launcher};
 use crate::{Result, Tensor};
 
 static RESTORE: Family = Family {
     name: "restore",
-    shader: include_str!("../../../shaders/update_restore.wgsl"),
+    shader: include_str!("../../../../shaders/update_restore.wgsl"),
     is_tiled: false,
     on_cpu: None,
 };

@@ -13,12 +13,12 @@ use crate::{ConvOptions, DType, Device, Error, Result, Tensor, no_grad};
 
 static ON_TILES: Family = Family {
     name: "convolution",
-    shader: include_str!("../../shaders/convolution.wgsl"),
+    shader: include_str!("../../../shaders/convolution.wgsl"),
     is_tiled: true,
     on_cpu: None,
 };
 static DEPTHWISE: Family =
-    Family { name: "depthwise", shader: include_str!("../../shaders/depthwise.wgsl"), is_tiled: true, on_cpu: None };
+    Family { name: "depthwise", shader: include_str!("../../../shaders/depthwise.wgsl"), is_tiled: true, on_cpu: None };
 
 const QUAD: usize = 4;
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
@@ -44,7 +44,7 @@ pub enum Wanted {
 impl Convolution {
     /// Whether these kernels can run it. lavapipe and the CPU are faster on a padded copy.
     pub fn suits(&self, dtype: DType, device: &Device) -> bool {
-        hardware(device).is_some_and(|hardware| !hardware.policy.is_lavapipe() && self.fits(dtype, hardware))
+        hardware(device).is_some_and(|hardware| hardware.policy.layer_families && self.fits(dtype, hardware))
     }
 
     fn fits(&self, dtype: DType, hardware: &Hardware) -> bool {

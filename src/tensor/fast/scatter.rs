@@ -5,7 +5,7 @@ use crate::layout::{Layout, count};
 use crate::{Result, Tensor};
 
 static SCATTER: Family =
-    Family { name: "sum runs", shader: include_str!("../../shaders/scatter.wgsl"), is_tiled: false, on_cpu: None };
+    Family { name: "sum runs", shader: include_str!("../../../shaders/scatter.wgsl"), is_tiled: false, on_cpu: None };
 
 const THREADS: usize = 64;
 /// Up to this many indices, walking them all in each invocation is quicker than sorting them.
@@ -19,7 +19,7 @@ pub fn add(table: &Tensor, indices: &Tensor, values: &Tensor, axis: usize) -> Re
     let Some(hardware) = hardware(table.device()) else { return Ok(None) };
     let (shape, size) = (values.shape(), table.shape()[axis]);
     let [outer, len, inner] = [count(&shape[..axis]), shape[axis], count(&shape[axis + 1..])];
-    let is_busy = outer * inner >= hardware.policy.busy_invocations || hardware.policy.is_lavapipe();
+    let is_busy = outer * inner >= hardware.policy.busy_invocations || !hardware.policy.spreads_small_work;
     if len <= if is_busy { FEW_FOR_MANY_ROWS } else { FEW } {
         return Ok(None);
     }

@@ -1,10 +1,10 @@
 //! Turning one pass of attention into launches.
 
-use super::operands::{Operands, Pass};
+use super::operands::{AttentionPass, Operands};
+use super::problem::Sizes;
 use super::tiles::Tile;
-use crate::fast::{Launcher, hardware};
 use crate::gpu::TensorCores;
-use crate::tensor::attention::problem::Sizes;
+use crate::tensor::fast::{Launcher, hardware};
 use crate::{DType, Result, Tensor};
 
 /// What the passes over one problem have in common.
@@ -40,7 +40,7 @@ impl Passes {
     /// Records a pass. `None` if it does not fit. `describe` is told how many numbers a load brings.
     pub fn run(
         &self,
-        pass: Pass,
+        pass: AttentionPass,
         outputs: impl IntoIterator<Item = Output>,
         describe: impl Fn(&mut Launcher, usize),
     ) -> Result<Option<Vec<Tensor>>> {
@@ -67,14 +67,16 @@ impl Passes {
     }
 
     /// The workgroups of a pass, and the most steps that one takes.
-    fn groups_and_steps(&self, pass: Pass, tile: &Tile) -> (usize, usize) {
+    fn groups_and_steps(&self, pass: AttentionPass, tile: &Tile) -> (usize, usize) {
         let Sizes { batch, heads, key_heads, queries, keys, .. } = self.sizes;
         let window = self.operands.problem.window.map_or(usize::MAX, |window| window + tile.rows);
         let (tiles, blocks) =
             (|rows: usize| rows.div_ceil(tile.rows), |rows: usize| rows.min(window).div_ceil(tile.block));
         match (pass, self.bias_shape) {
-            (Pass::OfKeys, _) => (batch * key_heads * tiles(keys) * tile.slices, self.sizes.group() * blocks(queries)),
-            (Pass::OfBias, Some([sequences, own_heads, rows, _])) => {
+            (AttentionPass::OfKeys, _) => {
+                (batch * key_heads * tiles(keys) * tile.slices, self.sizes.group() * blocks(queries))
+            }
+            (AttentionPass::OfBias, Some([sequences, own_heads, rows, _])) => {
                 let owned = sequences * own_heads * tiles(rows);
                 (owned * keys.div_ceil(tile.block), batch * heads * tiles(queries) / owned)
             }
@@ -82,12 +84,12 @@ impl Passes {
         }
     }
 
-    fn flops(&self, pass: Pass) -> f64 {
+    fn flops(&self, pass: AttentionPass) -> f64 {
         let Sizes { width, out, .. } = self.sizes;
         let terms = match pass {
-            Pass::Forward | Pass::OfBias => width + out,
-            Pass::OfQueries => 2 * width + out,
-            Pass::OfKeys => 2 * (width + out),
+            AttentionPass::Forward | AttentionPass::OfBias => width + out,
+            AttentionPass::OfQueries => 2 * width + out,
+            AttentionPass::OfKeys => 2 * (width + out),
         };
         2.0 * terms as f64 * self.operands.problem.scores()
     }

@@ -1,7 +1,7 @@
 //! Sorting and selection on the CPU. An item is a key above its index in the row, so items sort as plain integers.
 
 use crate::cpu::threads::for_each_part;
-use crate::fast::Host;
+use crate::tensor::fast::Host;
 
 /// A shorter row is not worth the counters of a radix sort.
 const RADIX_LEN: usize = 512;

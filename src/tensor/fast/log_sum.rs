@@ -9,7 +9,7 @@ use crate::{DType, Result, Tensor};
 
 static LOG_SUM: Family = Family {
     name: "log sum",
-    shader: include_str!("../../shaders/log_sum.wgsl"),
+    shader: include_str!("../../../shaders/log_sum.wgsl"),
     is_tiled: false,
     on_cpu: Some(on_cpu),
 };
@@ -22,8 +22,7 @@ const SHARE: usize = 8;
 /// For each row of `logits`, in the shape of `labels`: its loss, its maximum, and the log of its sum under that.
 pub fn losses(logits: &Tensor, labels: &Tensor, ignored: i32, smoothing: f64) -> Result<Option<[Tensor; 3]>> {
     let (rows, classes, hardware) = (labels.len(), logits.size(-1)?, hardware(logits.device()));
-    // On lavapipe the fuser's wide loads gain more than one pass would.
-    if !CLASSES.contains(&classes) || hardware.is_some_and(|hardware| hardware.policy.is_lavapipe()) {
+    if !CLASSES.contains(&classes) || hardware.is_some_and(|hardware| !hardware.policy.layer_families) {
         return Ok(None);
     }
     let Some(layout) = logits.layout().reshape(&[rows, classes]) else { return Ok(None) };

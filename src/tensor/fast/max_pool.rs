@@ -9,7 +9,7 @@ use crate::{DType, Result, Tensor};
 
 static MAX_POOL: Family = Family {
     name: "max pool",
-    shader: include_str!("../../shaders/max_pool.wgsl"),
+    shader: include_str!("../../../shaders/max_pool.wgsl"),
     is_tiled: false,
     on_cpu: Some(on_cpu),
 };

@@ -10,16 +10,16 @@ macro_rules! stage {
     ($name:literal, $shader:literal, $on_cpu:expr) => {
         Family {
             name: $name,
-            shader: concat!(include_str!($shader), include_str!("../../../shaders/sort_items.wgsl")),
+            shader: concat!(include_str!($shader), include_str!("../../../../shaders/sort_items.wgsl")),
             is_tiled: false,
             on_cpu: $on_cpu,
         }
     };
 }
 
-static COUNT: Family = stage!("sort", "../../../shaders/sort_count.wgsl", Some(cpu::sort));
-static SELECT: Family = stage!("select", "../../../shaders/sort_select.wgsl", None);
-static MERGE: Family = stage!("merge", "../../../shaders/sort_merge.wgsl", None);
+static COUNT: Family = stage!("sort", "../../../../shaders/sort_count.wgsl", Some(cpu::sort));
+static SELECT: Family = stage!("select", "../../../../shaders/sort_select.wgsl", None);
+static MERGE: Family = stage!("merge", "../../../../shaders/sort_merge.wgsl", None);
 
 /// Counting takes a load for each pair of items, so it suits only runs this short.
 const SHORT_RUN: usize = 32;
@@ -76,7 +76,7 @@ impl Job {
         }
         let stages = match hardware(self.x.device()) {
             Some(hardware) if len > SHORT_RUN && self.keep <= room(hardware) / 4 => self.selection(hardware),
-            Some(hardware) if len > SHORT_RUN && !hardware.policy.is_lavapipe() => self.merges(&SELECT, room(hardware)),
+            Some(hardware) if len > SHORT_RUN && hardware.policy.cheap_barriers => self.merges(&SELECT, room(hardware)),
             Some(_) if len > SHORT_RUN => self.merges(&COUNT, SHORT_RUN / 2),
             _ => self.merges(&COUNT, len),
         };
@@ -127,8 +127,7 @@ impl Job {
         let (rows, strides) = (x.shape()[0], &x.layout().strides);
         let (mut launcher, mut threads) = (Launcher::new(family, x.device()), 64);
         if let Some(hardware) = hardware(x.device()).filter(|_| *family == SELECT) {
-            let most = if hardware.policy.is_lavapipe() { threads } else { hardware.can.threads };
-            threads = most.min(room(hardware) / 2);
+            threads = hardware.can.threads.min(hardware.policy.team_threads).min(room(hardware) / 2);
             launcher.set("ROOM", room(hardware)).set("CHECKS_UNIFORMITY", hardware.can.checks_uniformity);
         }
         launcher.set("THREADS", threads).set("SHARE", SHARE);

@@ -49,6 +49,14 @@ pub struct Sizes {
     pub out: usize,
 }
 
+/// A result, `[batch, heads, queries, out]`, and what its gradient needs. A weight is `exp(score - top - log_total)`.
+/// The two are f32 `[batch, heads, queries, 1]`, and are kept apart since a huge bias would swallow the second.
+pub struct Attended {
+    pub result: Tensor,
+    pub top: Tensor,
+    pub log_total: Tensor,
+}
+
 impl Sizes {
     /// The heads that share a key head.
     pub fn group(&self) -> usize {

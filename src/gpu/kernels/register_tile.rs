@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::LANES;
+use super::operand::{self, lies_along_terms};
 use crate::gpu::Hardware;
-use crate::gpu::kernels::{matmul::lies_along_terms, operand};
+use crate::gpu::policy::LANES;
 use crate::kernel::{Contraction, Kernel, PRODUCT};
 
 /// The most multiply-adds in a step, and scalar ops in the epilogue: larger tiles are no faster, and take over a

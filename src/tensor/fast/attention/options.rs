@@ -9,14 +9,14 @@ use crate::Tensor;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct AttentionOptions {
-    pub(super) causal: bool,
-    pub(super) window: Option<usize>,
-    pub(super) filled: Option<usize>,
-    pub(super) visible: Option<Tensor>,
-    pub(super) key_lengths: Option<Tensor>,
-    pub(super) bias: Option<Tensor>,
-    pub(super) scale: Option<f64>,
-    pub(super) dropout: f64,
+    pub(crate) causal: bool,
+    pub(crate) window: Option<usize>,
+    pub(crate) filled: Option<usize>,
+    pub(crate) visible: Option<Tensor>,
+    pub(crate) key_lengths: Option<Tensor>,
+    pub(crate) bias: Option<Tensor>,
+    pub(crate) scale: Option<f64>,
+    pub(crate) dropout: f64,
 }
 
 impl AttentionOptions {

@@ -1,27 +1,12 @@
 //! Scaled dot-product attention: the op, which chooses between the kernels and the composed form, and its gradient.
 
-pub(crate) mod blocks;
-mod options;
-pub(crate) mod problem;
-
-pub use options::AttentionOptions;
-
 use super::Tensor;
 use super::call::op;
+use super::fast::attention::problem::{Attended, Problem};
+use super::fast::attention::{AttentionOptions, Blocks, Fused};
+use super::fast::decode;
 use super::tape::{Context, Contributions, Reads, Rule, is_tracking, no_grad, will_track};
 use crate::Result;
-use crate::fast::attention::Fused;
-use crate::fast::decode;
-use blocks::Blocks;
-use problem::Problem;
-
-/// A result, `[batch, heads, queries, out]`, and what its gradient needs. A weight is `exp(score - top - log_total)`.
-/// The two are f32 `[batch, heads, queries, 1]`, and are kept apart since a huge bias would swallow the second.
-pub struct Attended {
-    pub result: Tensor,
-    pub top: Tensor,
-    pub log_total: Tensor,
-}
 
 impl Tensor {
     /// `softmax(self · keysᵀ / √width) · values`, for queries `[…, queries, width]`, keys `[…, keys, width]` and

@@ -169,7 +169,8 @@ impl Launcher {
 }
 
 impl Tensor {
-    /// Whether its buffer does, as a program's own may. A wide load would miss the last elements.
+    /// Whether its buffer's size is no multiple of 16 bytes, which happens to a buffer that a user has lent us.
+    /// A 16-byte load would then miss the last elements.
     pub(crate) fn ends_within_a_pack(&self) -> bool {
         matches!(&*self.view().node.state(), State::Ready(stored) if !stored.storage.bytes().is_multiple_of(16))
     }

@@ -13,7 +13,7 @@ use crate::gpu::Hardware;
 use crate::{DType, Result, Tensor};
 
 static UPDATE: Family =
-    Family { name: "update", shader: include_str!("../../../shaders/update.wgsl"), is_tiled: false, on_cpu: None };
+    Family { name: "update", shader: include_str!("../../../../shaders/update.wgsl"), is_tiled: false, on_cpu: None };
 
 /// The elements that an invocation updates.
 const TURNS: usize = 8;
@@ -27,7 +27,8 @@ pub enum Method {
 }
 
 /// A parameter's state. A step gives the next.
-pub struct State {
+#[derive(Clone)]
+pub struct ParamState {
     pub value: Tensor,
     pub moments: Vec<Tensor>,
     /// The value as f16, if the model asks for that at each step.
@@ -35,8 +36,9 @@ pub struct State {
 }
 
 /// One parameter's part of a step.
+#[derive(Clone)]
 pub struct Update {
-    pub state: State,
+    pub state: ParamState,
     /// Still to be multiplied by the step's factor.
     pub gradient: Tensor,
     pub rate: f64,
@@ -45,7 +47,7 @@ pub struct Update {
 
 /// What parameters with the same history share. The tensors are scalars.
 #[derive(Clone, Copy)]
-pub struct Step<'a> {
+pub struct SharedTerms<'a> {
     pub factor: Option<&'a Tensor>,
     pub overflowed: Option<&'a Tensor>,
     /// Counting this one, and those that were skipped.
@@ -75,11 +77,11 @@ static NAMES: LazyLock<[Names; MOST]> = LazyLock::new(|| {
     })
 });
 
-/// The adapter, if these kernels serve `tensor`. On lavapipe a dispatch is cheap, so the fuser's kernels stay.
+/// The adapter, if these kernels serve `tensor`. Where a dispatch is cheap, the fuser's kernels stay.
 pub fn serves(tensor: &Tensor) -> Option<&Hardware> {
     let bytes = tensor.len() as u64 * DType::F32.bytes();
     hardware(tensor.device())
-        .filter(|Hardware { can, policy, .. }| !policy.is_lavapipe() && (1..=can.window_bytes()).contains(&bytes))
+        .filter(|Hardware { can, policy, .. }| policy.costly_dispatches && (1..=can.window_bytes()).contains(&bytes))
 }
 
 /// How many of `count` tensors go in a launch, if there is room for `most`. Even shares often need one shader.
@@ -94,8 +96,8 @@ fn in_order(tensor: &Tensor) -> Result<Tensor> {
 
 /// The next state of each of `updates`, which are alike in device, dtype and whether they have a copy.
 /// `None` if the kernel does not serve them.
-pub fn apply(method: Method, step: Step, updates: &[Update]) -> Result<Option<Vec<State>>> {
-    let Some(State { value, moments, copy }) = updates.first().map(|first| &first.state) else { return Ok(None) };
+pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Option<Vec<ParamState>>> {
+    let Some(ParamState { value, moments, copy }) = updates.first().map(|first| &first.state) else { return Ok(None) };
     let Some(Hardware { can, .. }) = serves(value) else { return Ok(None) };
     let (adam, has_copy) = (matches!(method, Method::Adam { .. }), copy.is_some());
     let scalars =
@@ -123,7 +125,7 @@ pub fn apply(method: Method, step: Step, updates: &[Update]) -> Result<Option<Ve
             update.bind(launcher.word(&*names.end, groups), names)?;
         }
         let Some(outputs) = launcher.run(groups)? else { return Ok(None) };
-        states.extend(outputs.chunks(outputs.len() / updates.len()).map(|own| State {
+        states.extend(outputs.chunks(outputs.len() / updates.len()).map(|own| ParamState {
             value: own[0].clone(),
             moments: own[1..=moments.len()].to_vec(),
             copy: own.get(1 + moments.len()).cloned(),

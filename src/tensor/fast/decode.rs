@@ -3,26 +3,30 @@
 use parking_lot::Mutex;
 
 use super::attention::MAX_WIDTH;
-use super::attention::operands::{Operands, Pass, RESULT, unpadded};
+use super::attention::operands::{AttentionPass, Operands, RESULT, unpadded};
+use super::attention::problem::{FEW_QUERIES, Problem, Sizes};
 use super::{Family, Host, Launcher, hardware};
 use crate::cpu::threads::in_parallel;
 use crate::gpu::Hardware;
 use crate::kernel::math::{exp, hash};
 use crate::layout::Layout;
-use crate::tensor::attention::problem::{FEW_QUERIES, Problem, Sizes};
 use crate::tensor::random::STEPS;
 use crate::{DType, Result, Tensor};
 
 static DECODE: Family = Family {
     name: "decode",
-    shader: concat!(include_str!("../../shaders/decode.wgsl"), "\n", include_str!("../../shaders/attention.wgsl")),
+    shader: concat!(
+        include_str!("../../../shaders/decode.wgsl"),
+        "\n",
+        include_str!("../../../shaders/attention.wgsl")
+    ),
     // Lengths come from data, but only ever shorten a walk.
     is_tiled: true,
     on_cpu: Some(on_cpu),
 };
 static MERGE: Family = Family {
     name: "decode_merge",
-    shader: include_str!("../../shaders/decode_merge.wgsl"),
+    shader: include_str!("../../../shaders/decode_merge.wgsl"),
     is_tiled: true,
     on_cpu: None,
 };
@@ -45,7 +49,7 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
     let hardware = hardware(device);
     let operands = Operands::new(problem, if hardware.is_some() { 4 } else { 1 })?;
     let (layout, mut launcher) = (operands.result_layout(), Launcher::new(&DECODE, device));
-    operands.describe(&mut launcher, Pass::Forward, operands.piece);
+    operands.describe(&mut launcher, AttentionPass::Forward, operands.piece);
     RESULT.place(&mut launcher, &layout);
     launcher.products(2.0 * (width + out) as f64 * problem.scores(), false);
 
@@ -86,7 +90,7 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
 /// Each invocation takes five quads of workgroup memory, beside the queries.
 fn threads(Hardware { can, policy, .. }: &Hardware, width: usize) -> usize {
     let room = (can.workgroup_bytes.saturating_sub(16 * width) / 80).max(1);
-    can.threads.min(1 << room.ilog2()).min(if policy.is_lavapipe() { 64 } else { usize::MAX })
+    can.threads.min(1 << room.ilog2()).min(policy.team_threads)
 }
 
 /// An input with four axes, of which those of size 1 broadcast.

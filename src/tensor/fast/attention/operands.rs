@@ -1,8 +1,8 @@
 //! A problem's tensors and numbers, as `shaders/attention.wgsl` takes them.
 
-use crate::fast::{Launcher, hardware};
+use super::problem::{Problem, Sizes};
 use crate::layout::{Layout, inverse};
-use crate::tensor::attention::problem::{Problem, Sizes};
+use crate::tensor::fast::{Launcher, hardware};
 use crate::{DType, Result, Tensor};
 
 /// A window that hides nothing, and that no sum of places overflows.
@@ -50,7 +50,7 @@ impl Names {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pass {
+pub enum AttentionPass {
     Forward,
     OfQueries,
     OfKeys,
@@ -80,7 +80,7 @@ impl Operands {
     }
 
     /// Binds the inputs, and gives the settings and words that every pass has. `piece` must divide its own.
-    pub fn describe(&self, launcher: &mut Launcher, pass: Pass, piece: usize) {
+    pub fn describe(&self, launcher: &mut Launcher, pass: AttentionPass, piece: usize) {
         let (problem, sizes) = (&self.problem, self.problem.sizes());
         for (names, tensor) in [(QUERIES, &problem.queries), (KEYS, &problem.keys), (VALUES, &problem.values)] {
             names.read(launcher, tensor, piece);
@@ -101,8 +101,8 @@ impl Operands {
         };
         launcher.set("PIECE", piece).set("Piece", piece_type).set("DROPS", problem.dropout.is_some());
         launcher.set("UNROLLS", hardware(problem.queries.device()).is_some_and(|hardware| hardware.can.unrolls));
-        launcher.set("FORWARD", pass == Pass::Forward);
-        launcher.set("OF_QUERIES", pass == Pass::OfQueries).set("OF_KEYS", pass == Pass::OfKeys);
+        launcher.set("FORWARD", pass == AttentionPass::Forward);
+        launcher.set("OF_QUERIES", pass == AttentionPass::OfQueries).set("OF_KEYS", pass == AttentionPass::OfKeys);
 
         let Sizes { batch, heads, queries, keys, width, out, .. } = sizes;
         launcher.word("batch", batch).word("heads", heads).word("group", sizes.group());

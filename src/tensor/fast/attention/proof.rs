@@ -1,8 +1,8 @@
 //! The known answer that attention must give before it is trusted on tensor cores.
 
 use super::Fused;
-use crate::tensor::attention::blocks::Blocks;
-use crate::tensor::attention::problem::{Problem, Sizes};
+use super::blocks::Blocks;
+use super::problem::{Problem, Sizes};
 use crate::{AttentionOptions, DType, Device, Result, Tensor};
 
 /// Ragged for every tile, and long enough for a walk of several steps.

@@ -1,15 +1,15 @@
 //! The tile for each pass: the largest that fits an adapter's workgroup memory and registers.
 
-use super::operands::Pass;
-use crate::fast::{Family, Launcher, Setting};
+use super::operands::AttentionPass;
+use super::problem::Sizes;
 use crate::gpu::{Hardware, TensorCores};
-use crate::tensor::attention::problem::Sizes;
+use crate::tensor::fast::{Family, Launcher, Setting};
 
 macro_rules! family {
     ($name:literal, $($file:literal),+) => {
         Family {
             name: $name,
-            shader: concat!($(include_str!(concat!("../../../shaders/", $file, ".wgsl")), "\n"),+),
+            shader: concat!($(include_str!(concat!("../../../../shaders/", $file, ".wgsl")), "\n"),+),
             // Lengths come from data, but only ever shorten a walk.
             is_tiled: true,
             on_cpu: None,
@@ -38,12 +38,12 @@ pub struct Tile {
 }
 
 /// How many tensors' rows a pass multiplies with its own, and how many it sums.
-fn planes(pass: Pass) -> (usize, usize) {
-    (if pass == Pass::Forward { 1 } else { 2 }, if pass == Pass::OfKeys { 2 } else { 1 })
+fn planes(pass: AttentionPass) -> (usize, usize) {
+    (if pass == AttentionPass::Forward { 1 } else { 2 }, if pass == AttentionPass::OfKeys { 2 } else { 1 })
 }
 
 impl Tile {
-    pub fn new(pass: Pass, sizes: Sizes, hardware: &Hardware, cores: Option<TensorCores>) -> Option<Self> {
+    pub fn new(pass: AttentionPass, sizes: Sizes, hardware: &Hardware, cores: Option<TensorCores>) -> Option<Self> {
         match cores {
             Some(cores) => Self::cooperative(pass, sizes, hardware, cores),
             None => Self::plain(pass, sizes.width.max(sizes.out), hardware),
@@ -56,7 +56,7 @@ impl Tile {
         }
     }
 
-    fn plain(pass: Pass, width: usize, hardware: &Hardware) -> Option<Self> {
+    fn plain(pass: AttentionPass, width: usize, hardware: &Hardware) -> Option<Self> {
         let suits = |&[across, down]: &[usize; 2]| {
             let quads = 20 * (across + down) + 4 * across * (down + 1) + across * down + 1;
             let fits = 16 * quads <= hardware.can.workgroup_bytes && across * down <= hardware.can.threads;
@@ -68,16 +68,16 @@ impl Tile {
         // For every `block` columns of its slice, an invocation has 16 sums, and about as much again in a gradient.
         let (block, sums) = (4 * across, hardware.policy.attention_sums);
         let most_blocks = (sums / (16 * planes(pass).0)).clamp(1, 4);
-        let slices = if pass == Pass::OfBias { 1 } else { width.div_ceil(most_blocks * block) };
+        let slices = if pass == AttentionPass::OfBias { 1 } else { width.div_ceil(most_blocks * block) };
         let slice = width.div_ceil(slices).next_multiple_of(block);
-        let family = if pass == Pass::OfBias { &OF_BIAS } else { &PLAIN };
+        let family = if pass == AttentionPass::OfBias { &OF_BIAS } else { &PLAIN };
         let settings = [("ACROSS", across), ("DOWN", down), ("WIDTH", slices * slice), ("SLICE", slice)];
         let settings = settings.into_iter().map(|(name, number)| (name, number.into()));
         let settings = settings.chain([("FEW_REGISTERS", hardware.policy.few_registers.into())]).collect();
         Some(Self { family, rows: 4 * down, block, slices, piece: 4, turns: width + 2 * block, settings })
     }
 
-    fn cooperative(pass: Pass, sizes: Sizes, hardware: &Hardware, cores: TensorCores) -> Option<Self> {
+    fn cooperative(pass: AttentionPass, sizes: Sizes, hardware: &Hardware, cores: TensorCores) -> Option<Self> {
         /// The best first: the bands and their slices; a block and the padding of its products.
         const SUBGROUPS: [[usize; 2]; 4] = [[4, 1], [2, 2], [1, 4], [1, 2]];
         const BLOCKS: [(usize, usize); 4] = [(32, 4), (32, 0), (16, 4), (16, 0)];
@@ -116,7 +116,7 @@ impl Tile {
 /// The settings of `shaders/attention_cooperative.wgsl`.
 #[derive(Clone, Copy)]
 struct Cooperative {
-    pass: Pass,
+    pass: AttentionPass,
     cores: TensorCores,
     bands: usize,
     split: usize,
@@ -150,7 +150,8 @@ impl Cooperative {
     fn bytes(&self) -> usize {
         let (Self { block, width, .. }, (held, summed)) = (*self, planes(self.pass));
         let (rows, factor_line, scored) = (self.bands * self.cores.side, summed * block + 8, block * (width + 8));
-        let mixed = if self.turns { width * factor_line } else { usize::from(self.pass == Pass::Forward) * scored };
+        let mixed =
+            if self.turns { width * factor_line } else { usize::from(self.pass == AttentionPass::Forward) * scored };
         let products = rows * (self.split * held * block + self.pad);
         2 * ((held * scored + mixed).max(rows * (width + 8)) + rows * factor_line)
             + 4 * products

@@ -7,7 +7,7 @@ use crate::layout::Layout;
 use crate::{DType, Result, Tensor};
 
 static SCAN: Family =
-    Family { name: "scan", shader: include_str!("../../shaders/scan.wgsl"), is_tiled: false, on_cpu: Some(on_cpu) };
+    Family { name: "scan", shader: include_str!("../../../shaders/scan.wgsl"), is_tiled: false, on_cpu: Some(on_cpu) };
 
 /// The neighbours that an invocation takes at a time.
 const SHARE: usize = 8;
@@ -50,7 +50,7 @@ impl Scan<'_> {
     /// One, where the invocations' loads are neighbours without sharing a part, or where barriers are slow.
     fn lanes(&self) -> usize {
         let is_long = self.layout.shape[1] >= 2 * LANES && self.layout.shape[2] < 16;
-        let shared = hardware(self.x.device()).filter(|hardware| is_long && !hardware.policy.is_lavapipe());
+        let shared = hardware(self.x.device()).filter(|hardware| is_long && hardware.policy.cheap_barriers);
         shared.map_or(1, |hardware| LANES.min(hardware.can.threads))
     }
 

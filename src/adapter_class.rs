@@ -1,0 +1,57 @@
+//! The classes of adapter, by name.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{Error, Result};
+
+/// Adapters on which the same kernels are fast. See [`DeviceOptions::policy`](crate::DeviceOptions::policy).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum AdapterClass {
+    /// NVIDIA's cards.
+    Nvidia,
+    /// AMD's cards and integrated GPUs.
+    Amd,
+    /// Intel's cards and integrated GPUs.
+    Intel,
+    /// Apple's own GPUs.
+    Apple,
+    /// Whatever a browser offers.
+    Browser,
+    /// Any other adapter.
+    Other,
+    /// Mesa's driver that runs shaders on the CPU.
+    Lavapipe,
+}
+
+impl AdapterClass {
+    const NAMES: [(Self, &str); 7] = [
+        (Self::Nvidia, "nvidia"),
+        (Self::Amd, "amd"),
+        (Self::Intel, "intel"),
+        (Self::Apple, "apple"),
+        (Self::Browser, "browser"),
+        (Self::Other, "other"),
+        (Self::Lavapipe, "lavapipe"),
+    ];
+}
+
+/// Its name in lower case.
+impl fmt::Display for AdapterClass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::NAMES.iter().find(|(class, _)| class == self).map_or("", |(_, name)| name))
+    }
+}
+
+impl FromStr for AdapterClass {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let known = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
+        let names = Self::NAMES.map(|(_, name)| name).join(", ");
+        known
+            .map(|&(class, _)| class)
+            .ok_or_else(|| Error::invalid("adapter class", format!("{text:?} is not one of {names}")))
+    }
+}

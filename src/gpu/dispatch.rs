@@ -1,0 +1,43 @@
+//! One dispatch of a plan, without its buffers and with them.
+
+use super::pipelines::Pipeline;
+use crate::kernel::Summary;
+
+pub struct Dispatch {
+    pub id: u64,
+    pub pipeline: Pipeline,
+    pub grid: [u32; 3],
+    /// Its parameters among the plan's words. A user's shader has none.
+    pub params: std::ops::Range<usize>,
+    /// Where its operands' bases begin among those words; the scalars follow them.
+    pub first_base: usize,
+    pub operands: Vec<Placed>,
+    pub scalars: Vec<usize>,
+    pub cost: f64,
+    pub summary: Summary,
+}
+
+pub struct Placed {
+    pub slot: Option<usize>,
+    /// False if an earlier operand's binding serves this one too.
+    pub binds: bool,
+    pub element_bytes: i64,
+    pub offset: i64,
+    pub bounds: (i64, i64),
+    pub shift: Option<usize>,
+}
+
+/// A dispatch with its buffers.
+pub struct Bound<'a> {
+    pub dispatch: &'a Dispatch,
+    pub bind_group: wgpu::BindGroup,
+}
+
+impl Bound<'_> {
+    pub fn encode(&self, pass: &mut wgpu::ComputePass) {
+        let [x, y, z] = self.dispatch.grid;
+        pass.set_pipeline(&self.dispatch.pipeline.compute);
+        pass.set_bind_group(0, &self.bind_group, &[]);
+        pass.dispatch_workgroups(x, y, z);
+    }
+}
