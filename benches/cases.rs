@@ -1,32 +1,9 @@
-//! The cases of `tilegrad bench`, under criterion: `cargo bench --bench cases -- gpu/matmul`.
+//! `tilegrad bench`, from Cargo: `cargo bench --bench cases -- matmul_512 --device cpu`.
 
-#[path = "../src/bin/tilegrad/bench/cases/mod.rs"]
-#[expect(dead_code, reason = "criterion has its own measures of work and warm-up")]
-mod cases;
+use std::process::{Command, ExitCode};
 
-use std::time::Duration;
-
-use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
-use tilegrad::Device;
-
-use cases::{Case, DEFAULT_CASES};
-
-fn every_case(criterion: &mut Criterion) {
-    let gpu = Device::gpu().unwrap_or_else(|error| panic!("{error}"));
-    for (kind, device) in [("gpu", gpu), ("cpu", Device::cpu())] {
-        let mut group = criterion.benchmark_group(kind);
-        group.sampling_mode(SamplingMode::Flat).sample_size(10);
-        group.warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(2));
-        for case in DEFAULT_CASES.map(|name| name.parse::<Case>().unwrap()) {
-            // Set up on first use, so that a case that is filtered out costs nothing.
-            let mut ready = None;
-            group.bench_function(&case.name, |bencher| {
-                let ready = ready.get_or_insert_with(|| case.prepare(&device).unwrap());
-                bencher.iter(|| ready.run().unwrap());
-            });
-        }
-    }
+fn main() -> std::io::Result<ExitCode> {
+    let arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
+    let status = Command::new(env!("CARGO_BIN_EXE_tilegrad")).arg("bench").args(arguments).status()?;
+    Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
-
-criterion_group!(benches, every_case);
-criterion_main!(benches);

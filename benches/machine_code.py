@@ -19,7 +19,7 @@ IN_BOTH_TYPES = "gpt2_step resnet18_step llama_step gpt2_decode llama_decode att
 OTHERS = "cross_entropy embedding lstm cumsum sort topk transpose matmul_1023 matmul_1023_f16 cnn_step gpt_step"
 ALL_CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split()
 # NVK takes a third of an hour to list all their code, so unless asked it gets those that need the most registers.
-HEAVY_CASES = "attention_256 attention_256_f16 attention_128_f16 conv_f16 matmul_4096 matmul_4096_f16".split()
+HEAVY_CASES = ["attention_256", "attention_256_f16", "attention_128_f16", "conv_f16", "matmul_4096", "matmul_4096_f16"]
 # Enough to show that the driver takes each family, where no budget applies.
 FEW_CASES = ["llama_step_f16", "conv_f16", "topk"]
 MOST_OVER_LLAMA = {"matmul": 1.4, "attention": 1.25}

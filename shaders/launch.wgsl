@@ -1,4 +1,4 @@
-// What surrounds a hand-written kernel: its settings, its parameters and its buffers. See `src/fast/mod.rs`.
+// What surrounds a hand-written kernel: its settings, its parameters and its buffers. See `src/tensor/fast/mod.rs`.
 # if f16
 enable f16;
 # endif

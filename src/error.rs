@@ -39,6 +39,13 @@ pub enum Error {
         /// What was wrong.
         message: String,
     },
+    /// A job cannot begin or go on: its options do not fit its data or its folder, or its loss is not finite.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Job {
+        /// What was wrong. It names an option as the program's flag does.
+        message: String,
+    },
     /// A [`std::io::Error`] that `?` has converted. [`Error::file`] also says which file it is about.
     #[error("{message}")]
     #[non_exhaustive]
@@ -106,6 +113,11 @@ impl Error {
         Self::Invalid { op, message: message.to_string(), location: None }
     }
 
+    /// An error for a job that cannot begin or go on.
+    pub fn job(message: impl Display) -> Self {
+        Self::Job { message: message.to_string() }
+    }
+
     /// An error about the file at `path`.
     pub fn file(path: impl AsRef<Path>, message: impl Display) -> Self {
         Self::File { path: path.as_ref().to_owned(), message: message.to_string() }
@@ -150,3 +162,20 @@ macro_rules! ensure {
     };
 }
 pub(crate) use ensure;
+
+/// Returns [`Error::Job`] unless the condition holds, or with `in path` first, [`Error::File`].
+macro_rules! require {
+    (in $path:expr, $condition:expr, $($message:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::Error::file($path, format_args!($($message)+))),
+        }
+    };
+    ($condition:expr, $($message:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::Error::job(format_args!($($message)+))),
+        }
+    };
+}
+pub(crate) use require;

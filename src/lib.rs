@@ -49,6 +49,7 @@ mod options;
 mod plan;
 mod profile;
 mod tensor;
+pub mod train;
 mod tune;
 mod verdict;
 

@@ -6,12 +6,10 @@
 //! 3. [`commit`](Transaction::commit) starts all that work as one plan. A plan takes its buffers before it writes to
 //!    any, so if it fails, the earlier values are whole, and [`undo`](Transaction::undo) puts them back.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use super::param::{Fallback, Move, Param};
+use super::param::{Earlier, Fallback, Move, Param};
 use super::replay;
-use crate::graph::{Node, View};
-use crate::layout::Layout;
 use crate::tensor::fast::update::restore_if;
 use crate::tensor::tape::{Origin, Step, is_tracking};
 use crate::{DType, Device, Result, Tensor, eval};
@@ -22,7 +20,7 @@ pub struct Transaction {
     pub losses: Vec<Tensor>,
     statistics: Vec<Statistic>,
     /// Oldest first.
-    replaced: Vec<Replaced>,
+    replaced: Vec<(Param, Earlier)>,
 }
 
 /// A running statistic that this step's forward passes have moved.
@@ -34,27 +32,17 @@ struct Statistic {
     version: u64,
 }
 
-/// A parameter's earlier value. A handle would keep the planner from writing the new value over it, and so would
-/// double the weights' memory. The pending work that reads it keeps it alive for as long as it can be needed.
-#[derive(Clone, Debug)]
-struct Replaced {
-    param: Param,
-    node: Weak<Node>,
-    layout: Layout,
-    /// The node, if no work reads it.
-    _unread: Option<Tensor>,
-}
-
 /// Gives a running statistic the value `after`, as a forward pass does on its way from `before` to `result`.
 pub fn move_statistic(buffer: &Param, before: &Tensor, after: &Tensor, result: &Tensor) {
     if replay::is_repeating_for(buffer.id()) {
         return;
     }
     let mut contents = buffer.contents();
-    let (present, mut moves) = (contents.current().clone(), std::mem::take(&mut contents.moves));
-    let value = contents.fallback.take().filter(|_| is_pending(&present)).map_or(present, |older| older.value);
-    drop(buffer.replace(&mut contents, after));
-    contents.fallback = Some(Fallback { value, failures: after.device().failures() });
+    let mut moves = std::mem::take(&mut contents.moves);
+    let stored = is_pending(&contents.current()).then(|| contents.fallback.take()).flatten();
+    let replaced = buffer.replace(&mut contents, after);
+    let earlier = stored.map_or_else(|| Earlier::new(replaced), |fallback| fallback.earlier);
+    contents.fallback = Some(Fallback { earlier, failures: after.device().failures() });
 
     let result = result.step().filter(|_| !replay::is_checkpointing()).map(Arc::downgrade);
     // A pass that left no step counts as leading to the next backward pass, until one under `no_grad` replaces it.
@@ -93,7 +81,7 @@ impl Transaction {
     /// [`Param::set`] that can be undone. `value` must fit.
     pub fn set(&mut self, param: &Param, value: &Tensor) {
         let earlier = param.replace(&mut param.contents(), value);
-        self.remember(param.clone(), earlier);
+        self.replaced.push((param.clone(), Earlier::new(earlier)));
     }
 
     /// Starts `results`, the losses, and the value of each parameter that has been set on their devices, as one plan.
@@ -103,7 +91,7 @@ impl Transaction {
         let mut devices: Vec<Device> = results.iter().map(|result| result.device().clone()).collect();
         devices.dedup();
         let changed = devices.iter().flat_map(Param::take_changed_on);
-        let values: Vec<Tensor> = changed.map(|param| param.contents().current().clone()).collect();
+        let values: Vec<Tensor> = changed.map(|param| param.contents().current()).collect();
         eval(values.iter().chain(&results)).inspect_err(|_| self.undo())?;
         self.replaced.clear();
         Ok(())
@@ -142,8 +130,9 @@ impl Transaction {
     pub fn undo(&mut self) {
         self.remember_statistics();
         // All are fetched first, since one parameter's pending work may be what keeps another's earlier value alive.
-        let earlier: Vec<(Param, Tensor)> = self.replaced.drain(..).rev().filter_map(Replaced::fetch).collect();
-        earlier.into_iter().for_each(|(param, value)| drop(param.contents().replace(value)));
+        let fetch = |(param, earlier): (Param, Earlier)| Some((earlier.value(param.device())?, param));
+        let earlier: Vec<(Tensor, Param)> = self.replaced.drain(..).rev().filter_map(fetch).collect();
+        earlier.into_iter().for_each(|(value, param)| drop(param.contents().replace(value)));
     }
 
     fn statistics_unless(&self, skipped: Option<&Tensor>) -> Result<Vec<(Param, Tensor)>> {
@@ -166,29 +155,14 @@ impl Transaction {
         for Statistic { buffer, before, .. } in statistics.into_iter().filter(Statistic::is_untouched) {
             // A value that is pending itself may be waiting for the very work that fails.
             let stored = buffer.contents().fallback.take().filter(|_| is_pending(&before));
-            self.remember(buffer, stored.map_or(before, |fallback| fallback.value));
+            self.replaced.push((buffer, stored.map_or_else(|| Earlier::new(before), |fallback| fallback.earlier)));
         }
-    }
-
-    fn remember(&mut self, param: Param, earlier: Tensor) {
-        let View { node, layout } = earlier.view();
-        let (is_unread, node, layout) = (Arc::strong_count(node) == 1, Arc::downgrade(node), layout.clone());
-        self.replaced.push(Replaced { param, node, layout, _unread: is_unread.then_some(earlier) });
     }
 }
 
 impl Statistic {
     fn is_untouched(&self) -> bool {
         self.buffer.version() == self.version
-    }
-}
-
-impl Replaced {
-    /// `None` once the work that replaces it has run.
-    fn fetch(self) -> Option<(Param, Tensor)> {
-        let view = View { node: self.node.upgrade()?, layout: self.layout };
-        let value = Tensor::from_parts(view, self.param.device(), None);
-        Some((self.param, value))
     }
 }
 

@@ -1,7 +1,6 @@
 //! One pass over the examples.
 
-use super::Examples;
-use crate::kernel::math::mix;
+use super::{Examples, permutation};
 use crate::{Device, Error, Result, Tensor};
 
 /// The iterator of [`Examples::batches`]. Each batch is uploaded when it is asked for, while earlier work runs.
@@ -11,21 +10,25 @@ pub struct Batches {
     examples: Examples,
     device: Device,
     size: usize,
+    seed: Option<u64>,
     order: Vec<usize>,
     /// How many examples have been given out, and will be in all.
     done: usize,
     end: usize,
 }
 
-impl Batches {
-    pub(super) fn new(examples: &Examples, size: usize, device: &Device) -> Self {
-        let end = examples.len();
-        Self { examples: examples.clone(), device: device.clone(), size, order: (0..end).collect(), done: 0, end }
+impl Examples {
+    /// Every example once, in order, `size` at a time. The last batch may be short.
+    pub fn batches(&self, size: usize, device: &Device) -> Batches {
+        let (end, device) = (self.len(), device.clone());
+        Batches { examples: self.clone(), device, size, seed: None, order: (0..end).collect(), done: 0, end }
     }
+}
 
-    /// Takes the examples in the order of [`permutation`]. Give each epoch a seed of its own.
+impl Batches {
+    /// Takes the examples in the order of [`permutation`], and [varied](Examples::varied_batch). Give each epoch a seed of its own.
     pub fn shuffled(self, seed: u64) -> Self {
-        Self { order: permutation(self.examples.len(), seed), ..self }
+        Self { order: permutation(self.examples.len(), seed), seed: Some(seed), ..self }
     }
 
     /// Leaves out the last batch if it is short, so that every step has the same shapes.
@@ -45,7 +48,7 @@ impl Iterator for Batches {
             return Some(Err(Error::invalid("batches", "the size must be at least 1")));
         }
         self.done += indices.len();
-        Some(self.examples.batch(indices, &self.device))
+        Some(self.examples.varied_batch(indices, self.seed, &self.device))
     }
 
     // Skipped batches are not uploaded.
@@ -62,14 +65,3 @@ impl Iterator for Batches {
 }
 
 impl ExactSizeIterator for Batches {}
-
-/// The numbers below `len` in a random order, which depends on nothing but `len` and `seed`, on any platform.
-pub fn permutation(len: usize, seed: u64) -> Vec<usize> {
-    let mut order: Vec<usize> = (0..len).collect();
-    // The Fisher-Yates shuffle.
-    for last in (1..len).rev() {
-        let draw = mix(mix(seed).wrapping_add(last as u64));
-        order.swap(last, (draw % (last as u64 + 1)) as usize);
-    }
-    order
-}

@@ -1,16 +1,16 @@
-//! Inputs with their labels, on the host.
+//! Inputs with their targets, on the host.
 
 use std::fmt;
 use std::sync::Arc;
 
 use flate2::Crc;
 
-use super::Batches;
+use super::split::chosen;
 use crate::error::with_room;
 use crate::io::Parsed;
 use crate::{Device, Error, Result, Tensor};
 
-/// Inputs of one shape, each with a class number. A clone shares the data.
+/// Inputs from any source, each with its class, its value or its next tokens. A clone shares the data.
 ///
 /// ```
 /// # use tilegrad::{Device, data::Examples};
@@ -21,12 +21,36 @@ use crate::{Device, Error, Result, Tensor};
 /// ```
 #[derive(Clone)]
 pub struct Examples {
-    inputs: Arc<Inputs>,
+    source: Arc<dyn Source>,
+    targets: Arc<Targets>,
     shape: Vec<usize>,
-    labels: Arc<Vec<i32>>,
+    fingerprint: u32,
 }
 
-pub enum Inputs {
+/// Where one kind of example is kept until a batch is wanted.
+pub trait Source: Send + Sync {
+    fn len(&self) -> usize;
+
+    /// The inputs, and the targets if they follow from the inputs. With a `seed`, examples that can be varied are.
+    fn upload(&self, indices: &[usize], seed: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)>;
+
+    fn weight(&self, _index: usize) -> usize {
+        1
+    }
+}
+
+pub enum Targets {
+    Classes(Vec<i32>),
+    /// They have been centred, and divided by `unit`.
+    Values {
+        values: Vec<f32>,
+        unit: f64,
+    },
+    /// The source gives them, or nothing does.
+    None,
+}
+
+pub enum Numbers {
     /// Divided by `white` on their way to the device.
     Bytes {
         values: Vec<u8>,
@@ -38,20 +62,20 @@ pub enum Inputs {
 impl Examples {
     /// Examples of `shape`, one after another, whose bytes reach the device as floats from 0 to 1.
     pub fn from_bytes(values: Vec<u8>, shape: impl AsRef<[usize]>, labels: Vec<i32>) -> Result<Self> {
-        Self::new(Inputs::Bytes { values, white: 255.0 }, shape.as_ref(), labels)
+        Self::of_numbers(Numbers::Bytes { values, white: 255.0 }, shape.as_ref(), labels)
             .map_err(|cause| Error::invalid("Examples::from_bytes", cause))
     }
 
     /// Examples of `shape`, one after another. Every value must be finite.
     pub fn from_floats(values: Vec<f32>, shape: impl AsRef<[usize]>, labels: Vec<i32>) -> Result<Self> {
-        Self::new(Inputs::Floats(values), shape.as_ref(), labels)
+        Self::of_numbers(Numbers::Floats(values), shape.as_ref(), labels)
             .map_err(|cause| Error::invalid("Examples::from_floats", cause))
     }
 
-    pub(super) fn new(inputs: Inputs, shape: &[usize], labels: Vec<i32>) -> Parsed<Self> {
+    pub(super) fn of_numbers(inputs: Numbers, shape: &[usize], labels: Vec<i32>) -> Parsed<Self> {
         let (values, not_finite) = match &inputs {
-            Inputs::Bytes { values, .. } => (values.len(), None),
-            Inputs::Floats(values) => (values.len(), values.iter().position(|value| !value.is_finite())),
+            Numbers::Bytes { values, .. } => (values.len(), None),
+            Numbers::Floats(values) => (values.len(), values.iter().position(|value| !value.is_finite())),
         };
         let width = crate::layout::count(shape);
         if width == 0 {
@@ -66,17 +90,28 @@ impl Examples {
         if let Some(index) = labels.iter().position(|&label| label < 0) {
             return Err(format!("label {index} is {}, but classes count from 0", labels[index]));
         }
-        Ok(Self { inputs: Arc::new(inputs), shape: shape.to_vec(), labels: labels.into() })
+        let mut crc = Crc::new();
+        crc.update(match &inputs {
+            Numbers::Bytes { values, .. } => values,
+            Numbers::Floats(values) => bytemuck::cast_slice(values),
+        });
+        crc.update(bytemuck::cast_slice(&labels));
+        let source = Arrays { inputs, shape: shape.to_vec(), len: labels.len() };
+        Ok(Self::new(source, Targets::Classes(labels), shape, crc.sum()))
+    }
+
+    pub(super) fn new(source: impl Source + 'static, targets: Targets, shape: &[usize], fingerprint: u32) -> Self {
+        Self { source: Arc::new(source), targets: Arc::new(targets), shape: shape.to_vec(), fingerprint }
     }
 
     /// The number of examples.
     pub fn len(&self) -> usize {
-        self.labels.len()
+        self.source.len()
     }
 
     /// Whether there are no examples.
     pub fn is_empty(&self) -> bool {
-        self.labels.is_empty()
+        self.len() == 0
     }
 
     /// The shape of one input.
@@ -84,49 +119,86 @@ impl Examples {
         &self.shape
     }
 
-    /// Each example's class.
+    /// Each example's class, if they have classes.
     pub fn labels(&self) -> &[i32] {
-        &self.labels
+        if let Targets::Classes(labels) = &*self.targets { labels } else { &[] }
     }
 
     /// One more than the largest label.
     pub fn classes(&self) -> usize {
-        self.labels.iter().max().map_or(0, |&largest| largest as usize + 1)
+        self.labels().iter().max().map_or(0, |&largest| largest as usize + 1)
     }
 
     /// A checksum of the inputs and labels, by which a resumed run can tell that it has the same data.
     pub fn fingerprint(&self) -> u32 {
-        let mut crc = Crc::new();
-        crc.update(match &*self.inputs {
-            Inputs::Bytes { values, .. } => values,
-            Inputs::Floats(values) => bytemuck::cast_slice(values),
-        });
-        crc.update(bytemuck::cast_slice(&self.labels));
-        crc.sum()
+        self.fingerprint
     }
 
-    /// The f32 inputs, `[indices.len(), …shape]`, and the i32 labels of the chosen examples.
+    /// An example's share in a mean loss: its number of targets.
+    pub fn weight(&self, index: usize) -> usize {
+        self.source.weight(index)
+    }
+
+    /// What a difference of 1 stands for, if the targets are standardised values.
+    pub fn unit(&self) -> Option<f64> {
+        if let Targets::Values { unit, .. } = *self.targets { Some(unit) } else { None }
+    }
+
+    /// The inputs, `[indices.len(), …shape]`, and the targets of the chosen examples: i32 classes or tokens, or f32 values.
     pub fn batch(&self, indices: &[usize], device: &Device) -> Result<(Tensor, Tensor)> {
+        self.varied_batch(indices, None, device)
+    }
+
+    /// A [`batch`](Self::batch) to train on. With a `seed`, pictures get the random crops that it decides.
+    pub fn varied_batch(&self, indices: &[usize], seed: Option<u64>, device: &Device) -> Result<(Tensor, Tensor)> {
         if let Some(index) = indices.iter().find(|&&index| index >= self.len()) {
             return Err(Error::invalid("batch", format_args!("index {index} is past the {} examples", self.len())));
         }
+        let (inputs, own_targets) = self.source.upload(indices, seed, device)?;
+        let targets = match &*self.targets {
+            Targets::Classes(all) => Tensor::from_slice(&chosen(all, indices), [indices.len()], device)?,
+            Targets::Values { values, .. } => Tensor::from_slice(&chosen(values, indices), [indices.len(), 1], device)?,
+            Targets::None => own_targets.map_or_else(|| Tensor::zeros([indices.len(), 0], device), Ok)?,
+        };
+        Ok((inputs, targets))
+    }
+}
+
+struct Arrays {
+    inputs: Numbers,
+    shape: Vec<usize>,
+    len: usize,
+}
+
+impl Source for Arrays {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    fn upload(&self, indices: &[usize], _: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)> {
         let width: usize = self.shape.iter().product();
         let mut inputs = with_room(indices.len().saturating_mul(width))?;
         for row in indices.iter().map(|index| index * width..(index + 1) * width) {
-            match &*self.inputs {
-                Inputs::Bytes { values, white } => inputs.extend(values[row].iter().map(|&x| f32::from(x) / white)),
-                Inputs::Floats(values) => inputs.extend_from_slice(&values[row]),
+            match &self.inputs {
+                Numbers::Bytes { values, white } => inputs.extend(values[row].iter().map(|&x| f32::from(x) / white)),
+                Numbers::Floats(values) => inputs.extend_from_slice(&values[row]),
             }
         }
-        let labels: Vec<i32> = indices.iter().map(|&index| self.labels[index]).collect();
-        let inputs = Tensor::from_slice(&inputs, [&[indices.len()], self.shape()].concat(), device)?;
-        Ok((inputs, Tensor::from_slice(&labels, [indices.len()], device)?))
+        Ok((Tensor::from_slice(&inputs, [&[indices.len()], &self.shape[..]].concat(), device)?, None))
     }
+}
 
-    /// Every example once, in order, `size` at a time. The last batch may be short.
-    pub fn batches(&self, size: usize, device: &Device) -> Batches {
-        Batches::new(self, size, device)
-    }
+/// Room for a batch of `examples`, each of `width` values.
+pub fn zeros(examples: usize, width: usize) -> Result<Vec<f32>> {
+    let mut values = with_room(examples.saturating_mul(width))?;
+    values.resize(examples * width, 0.0);
+    Ok(values)
+}
+
+/// Fails unless there is so much memory. Most libraries end the process when they find none.
+pub fn check_room(bytes: u64) -> Result<()> {
+    // An allocation that nothing uses may be optimised away.
+    with_room::<u8>(bytes.try_into().unwrap_or(usize::MAX)).map(|room| drop(std::hint::black_box(room)))
 }
 
 impl fmt::Debug for Examples {

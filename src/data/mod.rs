@@ -1,4 +1,4 @@
-//! Labelled data sets, which stay on the host and reach the device a batch at a time.
+//! Data sets of arrays, pictures, tables, texts and chats, which stay on the host and reach the device a batch at a time.
 //!
 //! ```
 //! # use tilegrad::{Device, data::Dataset};
@@ -12,19 +12,36 @@
 //! # Ok::<(), tilegrad::Error>(())
 //! ```
 
+mod arrays;
 mod batches;
 mod examples;
-mod files;
-mod preparation;
+mod names;
+mod pictures;
+mod questions;
 mod sequences;
+mod split;
+mod table;
+mod text;
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
-pub use batches::{Batches, permutation};
+use serde::{Deserialize, Serialize};
+
+pub use arrays::ArrayPreparation;
+use arrays::{ArrayFiles, Split};
+pub use batches::Batches;
 pub use examples::Examples;
-use files::{Source, Split};
-pub use preparation::Preparation;
+pub(crate) use pictures::load as load_pictures;
+pub use pictures::{PictureOptions, PicturePreparation};
+pub use questions::{Answer, Questions};
 pub use sequences::{pad_sequences, pad_sequences_to};
+pub use split::permutation;
+pub(crate) use table::load as load_table;
+pub use table::{DateOrder, Decimal, Goal, Spelling, TableOptions, TablePreparation};
+#[cfg(feature = "hub")]
+pub use text::Corpus;
+pub use text::TextPreparation;
 
 use crate::{Error, Result};
 
@@ -45,9 +62,44 @@ pub struct Dataset {
     pub test: Examples,
     /// What was done to both.
     pub preparation: Preparation,
+    /// What was decided about the data, or passed over.
+    pub notes: Vec<String>,
+}
+
+/// How a [`Dataset`]'s files became examples. Its training examples decide this, and all others follow. Store it with
+/// a model, through `serde`, and give it to [`Dataset::load_test_with`] or [`Questions::load`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each is named for its kind of data")]
+pub enum Preparation {
+    Unknown,
+    Pictures(PicturePreparation),
+    Table(TablePreparation),
+    Text(TextPreparation),
+    #[serde(untagged)]
+    Arrays(ArrayPreparation),
+}
+
+impl Preparation {
+    /// The name that the files have for `class`.
+    pub fn class_name(&self, class: usize) -> String {
+        let name = match self {
+            Self::Pictures(pictures) => pictures.classes.get(class).cloned(),
+            Self::Table(table) => table.classes().get(class).cloned(),
+            Self::Arrays(arrays) => Some(arrays.label(class).to_string()),
+            _ => None,
+        };
+        name.unwrap_or_else(|| class.to_string())
+    }
 }
 
 impl Dataset {
+    /// Examples from any other source.
+    pub fn new(train: Examples, test: Examples) -> Self {
+        Self { train, test, preparation: Preparation::Unknown, notes: Vec::new() }
+    }
+
     /// 1,797 handwritten digits of shape `[1, 8, 8]`, built into the crate. Every fifth one is a test example.
     ///
     /// They are from "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI Machine Learning
@@ -61,10 +113,13 @@ impl Dataset {
             let rows = table.bytes.as_chunks::<65>().0.iter().enumerate().filter(|(index, _)| (index % 5 == 4) == test);
             let (pixels, labels): (Vec<_>, _) =
                 rows.map(|(_, [pixels @ .., label])| (*pixels, i32::from(*label))).unzip();
-            let inputs = examples::Inputs::Bytes { values: pixels.into_flattened(), white: FULL_INK };
-            Examples::new(inputs, &SHAPE, labels).expect("the built-in file is whole")
+            let inputs = examples::Numbers::Bytes { values: pixels.into_flattened(), white: FULL_INK };
+            Examples::of_numbers(inputs, &SHAPE, labels).expect("the built-in file is whole")
         };
-        Self { train: split(false), test: split(true), preparation: Preparation::of_bytes(FULL_INK) }
+        Self {
+            preparation: Preparation::Arrays(ArrayPreparation::of_bytes(FULL_INK)),
+            ..Self::new(split(false), split(true))
+        }
     }
 
     /// Reads a folder of IDX files named as MNIST's, gzipped or not, or an `.npz` file with names such as Keras's:
@@ -73,7 +128,7 @@ impl Dataset {
     /// Images become `[channels, height, width]`. If the training inputs are integers from 0 to 255, both sets are
     /// divided by 255; other numbers are kept as they are. Labels are whole numbers or one-hot rows.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let mut source = Source::open(path.as_ref())?;
+        let mut source = ArrayFiles::open(path.as_ref())?;
         let (train, preparation) = source.examples(Split::Train, None)?;
         let (test, _) = source.examples(Split::Test, Some(&preparation))?;
         let mismatch = if train.shape() != test.shape() {
@@ -81,24 +136,91 @@ impl Dataset {
         } else if test.classes() > train.classes() {
             format!("a test label is {}, but the training labels end at {}", test.classes() - 1, train.classes() - 1)
         } else {
-            return Ok(Self { train, test, preparation });
+            return Ok(Self { preparation: Preparation::Arrays(preparation), ..Self::new(train, test) });
         };
         Err(Error::file(path, mismatch))
     }
 
-    /// The test examples alone, prepared as a model's training examples were. Those need not be there.
-    pub fn load_test_with(path: impl AsRef<Path>, preparation: &Preparation) -> Result<Examples> {
-        Ok(Source::open(path.as_ref())?.examples(Split::Test, Some(preparation))?.0)
+    /// Reads a folder that holds a folder of pictures for each class. It needs the `pictures` feature.
+    pub fn pictures(root: impl AsRef<Path>, options: &PictureOptions) -> Result<Self> {
+        load_pictures(root.as_ref(), options, None)
     }
 
-    /// The test examples alone, prepared as if they were training examples. For a trained model, prefer
-    /// [`load_test_with`](Self::load_test_with): here one value past 255 changes the scale of them all.
-    pub fn load_test(path: impl AsRef<Path>) -> Result<Examples> {
-        Ok(Source::open(path.as_ref())?.examples(Split::Test, None)?.0)
+    /// Reads a CSV file. It needs the `tables` feature.
+    pub fn table(path: impl AsRef<Path>, options: &TableOptions) -> Result<Self> {
+        load_table(path.as_ref(), options, None)
+    }
+
+    /// The test examples of some arrays alone, prepared as a model's training examples were. Those need not be there.
+    pub fn load_test_with(path: impl AsRef<Path>, preparation: &Preparation) -> Result<Examples> {
+        let given = match preparation {
+            Preparation::Arrays(given) => Some(given),
+            Preparation::Unknown => None,
+            _ => return Err(Error::invalid("Dataset::load_test_with", "the preparation is not that of arrays")),
+        };
+        Ok(ArrayFiles::open(path.as_ref())?.examples(Split::Test, given)?.0)
     }
 
     /// One more than the largest label.
     pub fn classes(&self) -> usize {
         self.train.classes().max(self.test.classes())
     }
+}
+
+impl Questions {
+    /// Reads pictures and folders of them, one table, or the test arrays of one file or folder. With no `paths`, the
+    /// arrays are the built-in digits. `spelling` is for a table.
+    pub fn load(paths: &[impl AsRef<Path>], preparation: &Preparation, spelling: Spelling) -> Result<Self> {
+        let paths: Vec<PathBuf> = paths.iter().map(|path| path.as_ref().to_owned()).collect();
+        let forms = paths.iter().map(|path| Form::of(path)).collect::<Result<Vec<_>>>()?;
+        let refused = |advice| Err(Error::job(format_args!("this model was trained on {advice}")));
+        let examples = match (preparation, &paths[..]) {
+            (Preparation::Pictures(own), [_, ..]) if !forms.contains(&Form::Table) => {
+                return pictures::questions(&paths, own);
+            }
+            (Preparation::Table(own), [path]) if forms != [Form::Pictures] => {
+                return table::questions(path, own, spelling);
+            }
+            (Preparation::Pictures(_), _) => return refused("pictures; give some, or folders of them"),
+            (Preparation::Table(_), _) => return refused("a table; give one CSV file with its columns"),
+            (_, []) => Dataset::digits().test,
+            (_, [path]) if forms == [Form::Arrays] => Dataset::load_test_with(path, preparation)?,
+            _ => return refused("arrays; give one .npz file, or a folder that holds IDX files"),
+        };
+        let answer = |&class: &i32| Some(Answer::Class(preparation.class_name(class as usize)));
+        let source = paths.first().map_or("the built-in digits (no --data)".as_ref(), PathBuf::as_path);
+        Ok(Self::numbered(source, examples.labels().iter().map(answer).collect(), examples, Vec::new()))
+    }
+}
+
+/// What a path holds, going by its name, or a folder's by its files' names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    Arrays,
+    Pictures,
+    Table,
+}
+
+impl Form {
+    pub fn of(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            return Ok(if holds_idx(path) { Self::Arrays } else { Self::Pictures });
+        }
+        Ok(match &*names::extension(path) {
+            "csv" | "tsv" | "tab" | "txt" => Self::Table,
+            kind @ ("xlsx" | "xls" | "ods" | "numbers" | "parquet") => {
+                return Err(Error::file(path, format_args!(".{kind} files are not read; save the table as CSV")));
+            }
+            _ if pictures::has_picture_name(path) => Self::Pictures,
+            _ => Self::Arrays,
+        })
+    }
+}
+
+/// Whether there is an IDX file in any of the places that [`Dataset::load`] looks in.
+fn holds_idx(folder: &Path) -> bool {
+    let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
+    let nested = entries(folder.into()).map(|child| child.path().join("raw"));
+    let mut files = [folder.into(), folder.join("raw")].into_iter().chain(nested).flat_map(entries);
+    files.any(|file| file.file_name().to_string_lossy().to_lowercase().trim_end_matches(".gz").ends_with("ubyte"))
 }

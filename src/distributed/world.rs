@@ -55,7 +55,7 @@ pub struct Traffic {
 }
 
 impl World {
-    pub(super) fn alone() -> Self {
+    pub(crate) fn alone() -> Self {
         Self { rank: 0, size: 1, local_rank: 0, link: Arc::default(), traffic: Arc::default() }
     }
 

@@ -50,7 +50,7 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
     let is_wide_product = |draft: &Draft| draft.kind.is_none() && matches!(draft.kernels[0].body, Body::Matmul(_));
     let mut bundles: Vec<Bundle> =
         gathered(drafts, is_wide_product, hardware).into_iter().rev().map(|draft| draft.kernels).collect();
-    bundles.iter_mut().for_each(|bundle| put_siblings_together(bundle));
+    bundles.iter_mut().for_each(put_siblings_together);
     bundles
 }
 

@@ -16,8 +16,6 @@ mod lavapipe;
 mod pace;
 mod pipelines;
 mod policy;
-#[cfg(test)]
-mod portability;
 mod proof;
 mod receipts;
 mod submit;

@@ -9,7 +9,8 @@ use super::array::{Arrays, download, upload};
 use super::{Metadata, Parsed, Tensors, file, safetensors};
 use crate::{Device, Error, Result};
 
-const VERSION: &str = "1";
+/// The last is written. They differ only in a run's record, which `train` brings up to date.
+const VERSIONS: [&str; 2] = ["1", "2"];
 const VERSION_KEY: &str = "format_version";
 const CHECKSUM_KEY: &str = "crc32";
 
@@ -33,7 +34,7 @@ pub fn save_checkpoint(path: impl AsRef<Path>, tensors: &Tensors, metadata: &Met
     }
     let (arrays, mut metadata) = (download(tensors)?, metadata.clone());
     metadata.insert(CHECKSUM_KEY.to_owned(), checksum(&arrays, &metadata));
-    metadata.insert(VERSION_KEY.to_owned(), VERSION.to_owned());
+    metadata.insert(VERSION_KEY.to_owned(), VERSIONS[1].to_owned());
     safetensors::write(path.as_ref(), &arrays, &metadata)
 }
 
@@ -47,8 +48,8 @@ pub fn load_checkpoint(path: impl AsRef<Path>, device: &Device) -> Result<(Tenso
 fn parse(bytes: &[u8]) -> Parsed<(Arrays<'_>, Metadata)> {
     let (arrays, mut metadata) = safetensors::parse(bytes)?;
     let version = metadata.remove(VERSION_KEY).ok_or("not a checkpoint: the header has no format version")?;
-    if version != VERSION {
-        return Err(format!("the checkpoint has format version {version}, and this tilegrad reads version {VERSION}"));
+    if !VERSIONS.contains(&&*version) {
+        return Err(format!("the checkpoint has format version {version}, and this tilegrad reads versions 1 and 2"));
     }
     if metadata.remove(CHECKSUM_KEY) != Some(checksum(&arrays, &metadata)) {
         return Err("damaged: the contents do not match their checksum".to_owned());

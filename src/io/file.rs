@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::{Error, Result};
@@ -13,6 +13,54 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
         return Err(Error::file(path, "this is a Git LFS pointer; fetch the file itself with `git lfs pull`"));
     }
     if bytes.is_empty() { Err(Error::file(path, "the file is empty")) } else { Ok(bytes) }
+}
+
+/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark. Every line ends in `\n`.
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    let bytes = read(path.as_ref())?;
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let cause = if text.contains('\0') {
+        "the file has zero bytes: it is UTF-32, UTF-16 with no byte-order mark, or not text".into()
+    } else if is_malformed && encoding != encoding_rs::UTF_8 {
+        "the file is damaged UTF-16".into()
+    } else if is_malformed {
+        let line = 1 + text.chars().take_while(|&x| x != char::REPLACEMENT_CHARACTER).filter(|&x| x == '\n').count();
+        format!("line {line} is not UTF-8: it may be Windows-1252 or another code page, or cut short")
+    } else if text.trim().is_empty() {
+        return Err(Error::file(path, "the file is empty: it holds no text"));
+    } else {
+        return Ok(plain_text(&text));
+    };
+    Err(Error::file(path, format_args!("{cause}; save it as UTF-8")))
+}
+
+/// `text` without a byte-order mark, and with every line ending as `\n`.
+pub fn plain_text(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// The path of `name` in `folder`. The name may come from another file, so one that leads outside is an error.
+pub fn path_within(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
+    if name.is_empty() || !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(Error::file(folder, format_args!("{name:?} is not the name of a file within it")));
+    }
+    Ok(folder.as_ref().join(name))
+}
+
+/// Where to write `name` in `folder`, which is made if need be. A link of that name is removed: a model's folder
+/// often links to another's files, which must not be written through.
+pub fn path_to_write(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
+    let path = path_within(&folder, name)?;
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| Error::file(folder, error))?;
+    if path.is_symlink() { remove_file(&path).map(|()| path) } else { Ok(path) }
+}
+
+/// Removes a file, if there is one.
+pub fn remove_file(path: impl AsRef<Path>) -> Result<()> {
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::file(path, error)),
+        _ => Ok(()),
+    }
 }
 
 /// Why a file's contents could not be unpacked.

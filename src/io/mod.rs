@@ -1,6 +1,6 @@
 //! Tensors in files: safetensors, checkpoints, NumPy's `.npy` and `.npz`, and IDX.
 //!
-//! Floats load as f32, but f16 stays f16 on a device that has it. Integers load as i32. A value that does not fit
+//! Floats load as f32, but f16 stays f16. Integers load as i32. A value that does not fit
 //! is an error. Saving gives the same bytes for the same tensors, and replaces a file only once the new one is whole.
 //!
 //! ```
@@ -17,6 +17,7 @@
 
 pub(crate) mod array;
 mod checkpoint;
+mod config;
 pub(crate) mod file;
 pub(crate) mod idx;
 #[cfg(feature = "ndarray")]
@@ -26,7 +27,8 @@ pub(crate) mod pieces;
 mod safetensors;
 
 pub use checkpoint::{load_checkpoint, save_checkpoint};
-pub use file::write_atomically;
+pub use config::Config;
+pub use file::{path_to_write, path_within, plain_text, read_text, remove_file, write_atomically};
 pub use idx::load_idx;
 pub use numpy::{load_npy, load_npz, save_npy, save_npz};
 pub use safetensors::{

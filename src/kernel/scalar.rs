@@ -19,9 +19,6 @@ macro_rules! scalar_ops {
         }
 
         impl $name {
-            #[cfg(test)]
-            pub const ALL: &[Self] = &[$(Self::$op),+];
-
             /// The WGSL for operands of `dtype`, named `$x` and `$y`. `None` for integers if it needs floats.
             pub fn wgsl(self, dtype: DType) -> Option<&'static str> {
                 match (self, dtype.is_float()) {

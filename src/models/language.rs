@@ -5,14 +5,16 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::decoder::{Decoder, Outline, Start, Style};
-use super::llama::{self, Llama};
-use super::{CONFIG_FILE, GENERATION_FILE, Generation, Gpt2, Gpt2Config, Json, Sampling, Weights};
-use super::{config, read_json, remove_file, write_text};
-use crate::nn::{KvCache, Layer, Module, Visitor};
-use crate::{DType, Device, Error, Result, Tensor};
+use super::decoder::{Architecture, Blocks, Decoder, Outline, Start};
+use super::{CONFIG_FILE, GENERATION_FILE, built_in_decoder};
+use crate::io::{self, Config};
+use crate::nn::{KvCache, Layer, Lora, Module, Visitor, Weights};
+use crate::{DType, Device, Error, Param, Result, Tensor};
 
-/// GPT-2 or one of the Llama family, as its `config.json` says: Llama 2 and 3, SmolLM2, Mistral, Qwen2 or Qwen3.
+const HEAD: &str = "lm_head.weight";
+const END_KEY: &str = "eos_token_id";
+
+/// GPT-2 or one of the Llama family, as its `config.json` says, or a [`Decoder`] of your own.
 /// As a [`Layer`] it maps i32 tokens `[batch, time]` to logits `[batch, time, vocabulary]`.
 ///
 /// ```
@@ -29,121 +31,179 @@ use crate::{DType, Device, Error, Result, Tensor};
 #[derive(Debug)]
 pub struct LanguageModel {
     decoder: Box<dyn Decoder>,
-    style: Style,
+    activations: DType,
+    recompute: bool,
     stop_tokens: Vec<i32>,
-    /// `generation_config.json`, to be saved as it came.
-    generation: Option<Json>,
-}
-
-pub enum Config {
-    Gpt2(Gpt2Config),
-    Llama(llama::Config),
-}
-
-impl Config {
-    pub fn load(folder: &Path) -> Result<Self> {
-        let path = folder.join(CONFIG_FILE);
-        Self::parse(read_json(&path)?).map_err(|message| Error::file(&path, message))
-    }
-
-    fn parse(entries: Json) -> Result<Self, String> {
-        match config::architecture(&entries, &["gpt2", "llama", "mistral", "qwen2", "qwen3"])? {
-            "gpt2" => Gpt2Config::parse(entries).map(Self::Gpt2),
-            family => llama::Config::parse(family, entries).map(Self::Llama),
-        }
-    }
-
-    fn layers(&self) -> usize {
-        match self {
-            Self::Gpt2(config) => config.n_layer,
-            Self::Llama(config) => config.layers,
-        }
-    }
-
-    fn build(self, start: Start) -> Result<LanguageModel> {
-        let dtype = start.dtype;
-        if !dtype.is_float() {
-            return Err(Error::invalid("LanguageModel", format!("weights cannot be {dtype}")));
-        }
-        let (stop_tokens, decoder): (_, Box<dyn Decoder>) = match self {
-            Self::Gpt2(config) => (config.stop_tokens(), Box::new(Gpt2::build(&config, start)?)),
-            Self::Llama(config) => (config.stop_tokens.clone(), Box::new(Llama::build(config, start)?)),
-        };
-        Ok(LanguageModel { decoder, style: Style { dtype, recompute: false }, stop_tokens, generation: None })
-    }
+    /// `config.json` and `generation_config.json`, to be saved as they came.
+    config: Config,
+    generation: Option<Config>,
 }
 
 impl LanguageModel {
+    /// The files that [`save`](Self::save) may write.
+    pub const FILES: [&str; 3] = [Weights::FILE, CONFIG_FILE, GENERATION_FILE];
+
     /// A model with random weights of `dtype`, in training mode, from the text of a `config.json`.
     pub fn new(config: &str, dtype: DType, device: &Device) -> Result<Self> {
-        let config = serde_json::from_str(config).map_err(|error| error.to_string()).and_then(Config::parse);
-        let config = config.map_err(|message| Error::invalid("LanguageModel::new", message))?;
-        config.build(Start { random: true, dtype, device })
+        Self::new_as(built_in_decoder, config, dtype, device)
+    }
+
+    /// [`new`](Self::new), for an architecture of your own.
+    pub fn new_as(architecture: Architecture, config: &str, dtype: DType, device: &Device) -> Result<Self> {
+        Self::build(architecture, Config::parse(config)?, Start { random: true, dtype, device })
     }
 
     /// Reads a folder that `transformers` or [`save`](Self::save) wrote, in evaluation mode.
     ///
     /// The weights and the activations are `dtype`, but for the norms' few weights, which are f32. Weights in f16 are
-    /// for generating and for [`Lora`](crate::nn::Lora); to train them all, load f32.
+    /// for generating and for [`Lora`]; to train them all, load f32.
     pub fn load(folder: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
-        let (config, weights) = (Config::load(folder.as_ref())?, Weights::open(&folder)?);
-        weights.check_layers(config.layers())?;
-        let mut model = config.build(Start { random: false, dtype, device })?;
-        let path = folder.as_ref().join(GENERATION_FILE);
-        if path.exists() {
-            let entries = read_json(&path)?;
-            let stop_tokens = config::stop_tokens(&entries).map_err(|message| Error::file(&path, message))?;
-            (model.stop_tokens, model.generation) = (stop_tokens.unwrap_or(model.stop_tokens), Some(entries));
+        Self::load_as(built_in_decoder, folder, dtype, device)
+    }
+
+    /// [`load`](Self::load), for an architecture of your own.
+    pub fn load_as(
+        architecture: Architecture,
+        folder: impl AsRef<Path>,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        let [config, generation] = [CONFIG_FILE, GENERATION_FILE].map(|name| folder.as_ref().join(name));
+        let mut model = Self::build(architecture, Config::load(config)?, Start { random: false, dtype, device })?;
+        if generation.exists() {
+            let generation = Config::load(generation)?;
+            model.stop_tokens = stop_tokens(&generation)?.unwrap_or(model.stop_tokens);
+            model.generation = Some(generation);
         }
-        model.decoder.load_weights(weights)?;
+        model.load_weights(Weights::open(&folder)?)?;
+        model.set_training(false);
         Ok(model)
+    }
+
+    fn build(architecture: Architecture, config: Config, start: Start) -> Result<Self> {
+        if !start.dtype.is_float() {
+            return Err(Error::invalid("LanguageModel", format!("weights cannot be {}", start.dtype)));
+        }
+        let decoder = architecture(&config, start)?;
+        let usual = decoder.outline().usual_end.filter(|_| !config.entries.contains_key(END_KEY));
+        let stop_tokens = stop_tokens(&config)?.unwrap_or(Vec::from_iter(usual));
+        Ok(Self { decoder, activations: start.dtype, recompute: false, stop_tokens, config, generation: None })
+    }
+
+    fn load_weights(&self, weights: Weights) -> Result<()> {
+        // Some files hold buffers that follow from the config: causal masks and rotary frequencies.
+        const DERIVED: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
+        let is_table = |(_, param): &(String, Param)| param.id() == self.outline().embedding.weight.id();
+        let table = self.named_parameters().into_iter().find(is_table).map_or(String::new(), |(name, _)| name);
+        // A file of the model without its head lacks the first part of each name.
+        let prefix = table.split_inclusive('.').next().filter(|_| table.matches('.').count() > 1).unwrap_or_default();
+        let weights = weights.renamed(|name| match name {
+            _ if DERIVED.iter().any(|ending| name.ends_with(ending)) => None,
+            HEAD => Some(name.to_owned()),
+            _ => Some(format!("{prefix}{}", name.trim_start_matches(prefix))),
+        })?;
+        weights.load_into(&WithTiedHead(self))
     }
 
     /// Writes the model in `folder`, which is made if need be, for `transformers` or [`load`](Self::load).
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let folder = folder.as_ref();
-        self.decoder.save_files(folder)?;
-        match self.generation.clone().map(Value::Object) {
-            Some(entries) => write_text(folder, GENERATION_FILE, &format!("{entries:#}")),
-            None => remove_file(&folder.join(GENERATION_FILE)),
+        if Lora::is_attached_to(self) {
+            return Err(Error::file(folder, "the model has adapters; save them with Lora::save, or merge them first"));
         }
+        // The weights are what may fail, and an older model's must not be left beside a new config.
+        Weights::save(&folder, Weights::FILE, &self.state_dict())?;
+        let (mut config, Outline { class, embedding, .. }) = (self.config.clone(), self.outline());
+        config.set("architectures", vec![class]);
+        for name in ["dtype", "torch_dtype"].into_iter().filter(|name| self.config.entries.contains_key(*name)) {
+            config.set(name, if embedding.weight.value().dtype() == DType::F16 { "float16" } else { "float32" });
+        }
+        config.save(io::path_to_write(&folder, CONFIG_FILE)?)?;
+        let path = io::path_to_write(&folder, GENERATION_FILE)?;
+        self.generation.as_ref().map_or_else(|| io::remove_file(&path), |generation| generation.save(&path))
     }
 
     /// Sets the float type of the activations and logits, and leaves the weights as they are.
     /// Training in f16 needs a [`LossScaler`](crate::optim::LossScaler).
     pub fn with_activations(self, dtype: DType) -> Result<Self> {
-        self.decoder.check_activations(dtype)?;
-        Ok(Self { style: Style { dtype, ..self.style }, ..self })
+        if !dtype.is_float() {
+            return Err(Error::invalid("with_activations", format!("activations cannot be {dtype}")));
+        }
+        Ok(Self { activations: dtype, ..self })
     }
 
     /// Whether each block's activations are worked out again in the backward pass, to save their memory.
     #[must_use]
     pub fn recomputing(self, recompute: bool) -> Self {
-        Self { style: Style { recompute, ..self.style }, ..self }
+        Self { recompute, ..self }
+    }
+
+    /// The model's sizes, and its first and last layers.
+    pub fn outline(&self) -> Outline<'_> {
+        self.decoder.outline()
     }
 
     /// The most tokens that the model can read.
     pub fn context_length(&self) -> usize {
-        self.decoder.outline().context
+        self.outline().context
+    }
+
+    /// The tokens that end a text: those of `generation_config.json`, or else of `config.json`.
+    pub fn stop_tokens(&self) -> &[i32] {
+        &self.stop_tokens
     }
 
     /// Reads `tokens`, `[batch, time]`, after those that `cache` has seen, and gives the logits of the token to
     /// follow, `[batch, vocabulary]`. It records no gradient. If memory runs out, fewer tokens can follow.
     pub fn next_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        self.decoder.next_logits(tokens, self.style, cache)
+        cache.extend(self.check_tokens(tokens, cache.len())?, |cache| self.last_logits(tokens, cache))
     }
 
-    /// Goes on from `prompt` for `count` tokens, or until a stop token of `generation_config.json` or else of
-    /// `config.json`, which is then the last one given. When the context fills, its older half is forgotten.
-    pub fn generate(&self, prompt: &[i32], count: usize, sampling: Sampling) -> Result<Generation<'_>> {
-        Generation::new(&*self.decoder, self.style, self.stop_tokens.clone(), prompt, count, sampling)
+    pub(super) fn last_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        self.head(&self.features(tokens, Some(cache))?.select(1, -1)?)
+    }
+
+    fn features(&self, tokens: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor> {
+        self.decoder.features(tokens, Blocks { dtype: self.activations, recompute: self.recompute, cache })
+    }
+
+    fn head(&self, features: &Tensor) -> Result<Tensor> {
+        match self.outline() {
+            Outline { head: Some(head), .. } => head.forward(features),
+            Outline { embedding, .. } => features.matmul(&embedding.weight.value_for(features)?.t()?),
+        }
+    }
+
+    /// The number of tokens in each row, if they fit after `seen` others.
+    fn check_tokens(&self, tokens: &Tensor, seen: usize) -> Result<usize> {
+        let Outline { name, context, .. } = self.outline();
+        let message = match *tokens.shape() {
+            [_, time] if seen + time > context => {
+                format!("{} tokens are past the context length, {context}", seen + time)
+            }
+            [_, time] if time > 0 => return Ok(time),
+            _ => format!("the tokens must be [batch, time], with one or more in a row, not {tokens:?}"),
+        };
+        Err(Error::invalid(name, message))
     }
 }
 
-impl From<Gpt2> for LanguageModel {
-    fn from(model: Gpt2) -> Self {
-        let (style, stop_tokens) = (model.style(), model.config().stop_tokens());
-        Self { decoder: Box::new(model), style, stop_tokens, generation: None }
+/// One token or a list.
+fn stop_tokens(config: &Config) -> Result<Option<Vec<i32>>> {
+    match config.entries.get(END_KEY) {
+        Some(Value::Array(_)) => config.get(END_KEY),
+        _ => Ok(config.get(END_KEY)?.map(|token| vec![token])),
+    }
+}
+
+/// A model whose embedding also goes by the output layer's name, if they are tied. A file may have either or both.
+struct WithTiedHead<'a>(&'a LanguageModel);
+
+impl Module for WithTiedHead<'_> {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.0.visit(visitor);
+        if let Outline { head: None, embedding, .. } = self.0.outline() {
+            visitor.child(HEAD, &embedding.weight);
+        }
     }
 }
 
@@ -155,7 +215,8 @@ impl Module for LanguageModel {
 
 impl Layer for LanguageModel {
     fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
-        self.decoder.all_logits(tokens, self.style)
+        self.check_tokens(tokens, 0)?;
+        self.head(&self.features(tokens, None)?)
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use super::{CONFIG_FILE, WEIGHTS_FILE, Weights, read_json, write_text};
-use crate::nn::{BatchNorm, Conv2d, Layer, Linear, Module, Sequential, Visitor, module};
-use crate::{ConvOptions, Device, Error, PoolOptions, Result, Tensor, io};
+use super::CONFIG_FILE;
+use crate::io::{self, Config};
+use crate::nn::{BatchNorm, Conv2d, Layer, Linear, Module, Sequential, Visitor, Weights, module};
+use crate::{ConvOptions, Device, Error, PoolOptions, Result, Tensor};
 
 const STEM_CHANNELS: usize = 64;
 /// What `timm` notes of how a model was made and trained, which its weights have already taken in.
@@ -69,27 +69,6 @@ pub struct ResNetConfig {
     pub std: [f64; 3],
 }
 
-/// The part of `timm`'s `config.json` that bears on a model's results.
-#[derive(Deserialize)]
-struct ConfigFile {
-    architecture: String,
-    num_classes: usize,
-    #[serde(default)]
-    label_names: Vec<String>,
-    global_pool: Option<String>,
-    #[serde(default)]
-    model_args: Map<String, Value>,
-    pretrained_cfg: PicturesFile,
-}
-
-#[derive(Deserialize)]
-struct PicturesFile {
-    input_size: [usize; 3],
-    crop_pct: f64,
-    mean: [f64; 3],
-    std: [f64; 3],
-}
-
 impl ResNetConfig {
     /// An architecture with `classes` logits, for pictures that are prepared as ImageNet's usually are.
     pub fn new(architecture: &str, classes: usize) -> Self {
@@ -106,33 +85,32 @@ impl ResNetConfig {
 
     /// Reads the `config.json` that `timm` wrote in `folder`. A model that is not a plain ResNet is refused by name.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
-        let path = folder.as_ref().join(CONFIG_FILE);
-        Self::parse(read_json(&path)?).map_err(|cause| Error::file(&path, cause))
-    }
-
-    fn parse(json: Map<String, Value>) -> Result<Self, String> {
-        let file: ConfigFile = serde_json::from_value(json.into())
-            .map_err(|error| format!("not the configuration of a timm model such as timm/resnet18.a1_in1k: {error}"))?;
-        stages_of(&file.architecture)?;
-        let changes_results = |&(key, value): &(&String, &Value)| match key.as_str() {
-            "in_chans" => *value != 3,
-            "global_pool" => *value != "avg",
-            key => !HARMLESS_ARGUMENTS.contains(&key),
+        let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
+        let Some(architecture) = config.get::<String>("architecture")? else {
+            return Err(config.error("this is not the configuration of a timm model such as timm/resnet18.a1_in1k"));
         };
-        if let Some((key, value)) = file.model_args.iter().find(changes_results) {
-            return Err(format!("model_args sets {key} to {value}, which is not supported"));
+        stages_of(&architecture).map_err(|cause| config.error(cause))?;
+        let (arguments, pictures) = (config.section("model_args")?, config.section("pretrained_cfg")?);
+        for key in arguments.entries.keys().filter(|key| !HARMLESS_ARGUMENTS.contains(&key.as_str())) {
+            match key.as_str() {
+                "in_chans" => arguments.only(key, &[json!(3)]),
+                "global_pool" => arguments.only(key, &[json!("avg")]),
+                _ => arguments.only(key, &[]),
+            }?;
         }
-        if let Some(pool) = file.global_pool.filter(|pool| pool != "avg") {
-            return Err(format!("global_pool is {pool:?}, and only \"avg\" is supported"));
-        }
-        let PicturesFile { input_size, crop_pct: crop, mean, std } = file.pretrained_cfg;
+        config.only("global_pool", &[json!("avg")])?;
+        let (crop, mean, std): (f64, _, [f64; 3]) =
+            (pictures.need("crop_pct")?, pictures.need("mean")?, pictures.need("std")?);
+        let input_size: [usize; 3] = pictures.need("input_size")?;
         let [3, image_size @ (1..), _] = input_size else {
-            return Err(format!("input_size is {input_size:?}, which is not that of a colour picture"));
+            return Err(
+                config.error(format_args!("input_size is {input_size:?}, which is not that of a colour picture"))
+            );
         };
         if !(0.1..=1.0).contains(&crop) || std.iter().any(|&std| std <= 0.0) {
-            return Err(format!("crop_pct {crop} must be from 0.1 to 1, and std {std:?} above 0"));
+            return Err(config.error(format_args!("crop_pct {crop} must be from 0.1 to 1, and std {std:?} above 0")));
         }
-        let (architecture, classes, class_names) = (file.architecture, file.num_classes, file.label_names);
+        let (classes, class_names) = (config.need("num_classes")?, config.get("label_names")?.unwrap_or_default());
         Ok(Self { architecture, classes, class_names, image_size, crop, mean, std })
     }
 
@@ -149,7 +127,7 @@ impl ResNetConfig {
         if !self.class_names.is_empty() {
             file["label_names"] = json!(self.class_names);
         }
-        write_text(folder, CONFIG_FILE, &format!("{file:#}"))
+        Config::parse(&file.to_string())?.save(io::path_to_write(folder, CONFIG_FILE)?)
     }
 }
 
@@ -214,7 +192,7 @@ impl ResNet {
     /// Writes the files that [`load`](Self::load) and `timm` read.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         self.config.save(folder.as_ref())?;
-        io::save_safetensors(folder.as_ref().join(WEIGHTS_FILE), &self.state_dict())
+        Weights::save(folder, Weights::FILE, &self.state_dict())
     }
 
     /// The same network with a random head, for the classes and pictures of `config`, which must have its architecture.

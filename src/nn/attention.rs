@@ -1,7 +1,7 @@
 //! Multi-head attention.
 
-use super::linear::affine;
-use super::{Dropout, Layer, Linear, evaluated, module, value_for};
+use super::adapter::affine;
+use super::{Dropout, Layer, Linear, evaluated, module};
 use crate::error::ensure;
 use crate::tensor::call::{named, op};
 use crate::{AttentionOptions, Device, Param, Result, Tensor};
@@ -89,8 +89,8 @@ impl MultiHeadAttention {
 
     /// The queries, keys and values, each `[batch, heads, time, width / heads]`.
     fn project(&self, given: [&Tensor; 3]) -> Result<[Tensor; 3]> {
-        let weight = value_for(&self.in_proj_weight, given[0])?;
-        let bias = self.in_proj_bias.as_ref().map(|bias| value_for(bias, given[0])).transpose()?;
+        let weight = self.in_proj_weight.value_for(given[0])?;
+        let bias = self.in_proj_bias.as_ref().map(|bias| bias.value_for(given[0])).transpose()?;
         let by_head = |projected: Tensor, heads: usize| {
             let [batch, time, width] = projected.dims()?;
             projected.reshape([batch, time, heads, width / heads])?.transpose(1, 2)

@@ -1,6 +1,6 @@
 //! Convolution layers.
 
-use super::{Layer, by_channel, default_weights, module, value_for};
+use super::{Layer, by_channel, default_weights, module};
 use crate::error::ensure;
 use crate::layout::count;
 use crate::tensor::call::{named, op};
@@ -47,9 +47,9 @@ macro_rules! convolutions {
         impl Layer for $name {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
                 op(stringify!($name), &[x], || {
-                    let y = x.$method(&value_for(&self.weight, x)?, self.options)?;
+                    let y = x.$method(&self.weight.value_for(x)?, self.options)?;
                     match &self.bias {
-                        Some(bias) => y + by_channel(&value_for(bias, x)?, x.rank()),
+                        Some(bias) => y + by_channel(&bias.value_for(x)?, x.rank()),
                         None => Ok(y),
                     }
                 })

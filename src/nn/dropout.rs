@@ -36,7 +36,7 @@ impl Dropout {
     }
 
     /// The probability that applies in the present mode.
-    pub(crate) fn rate(&self) -> f64 {
+    pub fn rate(&self) -> f64 {
         if self.mode.is_training() { self.probability } else { 0.0 }
     }
 }
@@ -46,10 +46,6 @@ impl Layer for Dropout {
         if self.rate() == 0.0 {
             return Ok(x.clone());
         }
-        op("Dropout", &[x], || {
-            let kept = 1.0 - self.probability;
-            let scale = if kept == 0.0 { 0.0 } else { kept.recip() };
-            Tensor::bernoulli(x.shape(), kept, x.device())?.where_cond(x * scale, 0)
-        })
+        op("Dropout", &[x], || x.dropped_out(self.probability))
     }
 }

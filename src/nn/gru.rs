@@ -1,6 +1,6 @@
 //! Gated recurrent units.
 
-use super::linear::affine;
+use super::adapter::affine;
 use super::lstm::stack::{LstmOptions, Stack, Steps, Weights};
 use super::{Layer, Module, Visitor};
 use crate::tensor::call::named;

@@ -1,7 +1,6 @@
 //! Layers that are one matrix.
 
-use super::lora::Slot;
-use super::{Layer, Module, Visitor, default_weights, evaluated, module, value_for};
+use super::{AdapterSlot, Layer, Module, Visitor, default_weights, evaluated, module};
 use crate::error::ensure;
 use crate::tensor::call::{named, op};
 use crate::{Device, Param, Result, Tensor};
@@ -24,14 +23,14 @@ pub struct Linear {
     pub weight: Param,
     /// `[outputs]`.
     pub bias: Option<Param>,
-    adapter: Slot,
+    adapter: AdapterSlot,
 }
 
 impl Module for Linear {
     fn visit(&self, visitor: &mut Visitor) {
         visitor.child("weight", &self.weight);
         visitor.child("bias", &self.bias);
-        self.adapter.visit(&self.weight, false, visitor);
+        visitor.adapter_slot(&self.adapter, &self.weight, false);
     }
 }
 
@@ -41,7 +40,11 @@ impl Linear {
     pub fn new(inputs: usize, outputs: usize, device: &Device) -> Result<Self> {
         named("Linear::new", &[], || {
             let weight = default_weights(&[outputs, inputs], inputs, device)?;
-            Ok(Self { weight, bias: Some(default_weights(&[outputs], inputs, device)?), adapter: Slot::default() })
+            Ok(Self {
+                weight,
+                bias: Some(default_weights(&[outputs], inputs, device)?),
+                adapter: AdapterSlot::default(),
+            })
         })
     }
 
@@ -52,7 +55,7 @@ impl Linear {
             ensure!(weight.rank() == 2, "the weight must be [outputs, inputs]");
             ensure!(bias.is_none_or(|bias| bias.shape() == &weight.shape()[..1]), "the bias must be [outputs]");
             let bias = bias.map(|bias| evaluated(bias.as_float())).transpose()?;
-            Ok(Self { weight: evaluated(weight.as_float())?, bias, adapter: Slot::default() })
+            Ok(Self { weight: evaluated(weight.as_float())?, bias, adapter: AdapterSlot::default() })
         })
     }
 
@@ -66,25 +69,9 @@ impl Linear {
 impl Layer for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         op("Linear", &[x], || {
-            let bias = self.bias.as_ref().map(|bias| value_for(bias, x)).transpose()?;
-            self.adapter.affine(x, &value_for(&self.weight, x)?, bias.as_ref())
+            let bias = self.bias.as_ref().map(|bias| bias.value_for(x)).transpose()?;
+            self.adapter.affine(x, &self.weight.value_for(x)?, bias.as_ref())
         })
-    }
-}
-
-pub fn check_inputs(x: &Tensor, weight: &Tensor) -> Result<()> {
-    let [_, inputs] = weight.dims()?;
-    ensure!(x.shape().last() == Some(&inputs), "the last axis must have size {inputs}");
-    Ok(())
-}
-
-/// `x · weightᵀ + bias`, for `x` of any rank.
-pub fn affine(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    check_inputs(x, weight)?;
-    let product = if x.rank() == 1 { weight.dot(x)? } else { x.matmul_transposed(weight, false, true)? };
-    match bias {
-        Some(bias) => product + bias,
-        None => Ok(product),
     }
 }
 

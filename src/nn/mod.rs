@@ -15,21 +15,25 @@
 //! # Ok::<(), tilegrad::Error>(())
 //! ```
 
+mod adapter;
 mod attention;
 mod conv;
 mod dropout;
 mod gru;
 mod kv_cache;
 mod linear;
-pub(crate) mod lora;
+mod lora;
 mod loss;
 mod lstm;
+mod mode;
 mod module;
 mod norm;
 mod rotary;
 mod sequential;
 pub(crate) mod state;
+mod weights;
 
+pub use adapter::AdapterSlot;
 pub use attention::MultiHeadAttention;
 pub use conv::{Conv1d, Conv2d, ConvTranspose2d};
 pub use dropout::Dropout;
@@ -38,15 +42,17 @@ pub use kv_cache::KvCache;
 pub use linear::{Embedding, Linear};
 pub use lora::{Lora, LoraOptions};
 pub use lstm::{Lstm, LstmOptions, LstmState};
-pub use module::{Layer, Mode, Module, Visitor};
+pub use mode::Mode;
+pub use module::{Layer, Module, Visitor};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use rotary::{Rotary, Rotation};
 pub use sequential::Sequential;
 pub use state::StateDict;
+pub use weights::Weights;
 
 pub use crate::module;
 
-use crate::{DType, Device, Param, Result, Tensor};
+use crate::{Device, Param, Result, Tensor};
 
 /// A parameter whose value is worked out now, so that no step has to plan its initialisation.
 fn evaluated(value: Result<Tensor>) -> Result<Param> {
@@ -59,11 +65,6 @@ fn evaluated(value: Result<Tensor>) -> Result<Param> {
 fn default_weights(shape: &[usize], fan_in: usize, device: &Device) -> Result<Param> {
     let bound = if fan_in == 0 { 0.0 } else { (fan_in as f64).sqrt().recip() };
     evaluated(Tensor::uniform(shape, -bound, bound, device))
-}
-
-/// The parameter's value, narrowed if it is to meet an f16 input.
-pub(crate) fn value_for(param: &Param, input: &Tensor) -> Result<Tensor> {
-    if input.dtype() == DType::F16 { param.value_as(DType::F16) } else { Ok(param.value()) }
 }
 
 /// A vector with one value for each channel, shaped to broadcast along axis 1 of a tensor of `rank`.

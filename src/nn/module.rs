@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustc_hash::FxHashSet;
 
-use super::lora::Site;
+use super::Mode;
+use super::adapter::{Adapter, AdapterSlot, Site};
 use super::state::{self, StateDict};
 use crate::{Param, Result, Tensor};
 
@@ -58,7 +58,7 @@ pub trait Module: Send + Sync {
 
     /// Chooses between training, which is how a module starts, and evaluation: PyTorch's `train` and `eval`.
     fn set_training(&self, training: bool) {
-        Visitor::over(self).modes.iter().for_each(|mode| mode.0.store(training, Relaxed));
+        Visitor::over(self).modes.iter().for_each(|mode| mode.set(training));
     }
 
     /// Stops gradients to every parameter, so that optimisers leave them alone.
@@ -148,8 +148,8 @@ macro_rules! module {
 /// Collects the parts of a module, in [`Module::visit`].
 #[derive(Debug)]
 pub struct Visitor {
-    pub(super) path: String,
-    pub(crate) params: Vec<(String, Param)>,
+    path: String,
+    pub(super) params: Vec<(String, Param)>,
     modes: Vec<Mode>,
     /// The layers that can take an adapter.
     pub(super) sites: Vec<Site>,
@@ -165,7 +165,20 @@ impl Visitor {
         self.path.truncate(parent);
     }
 
-    pub(crate) fn over(module: &(impl Module + ?Sized)) -> Self {
+    /// Adds the slot of the layer that is being visited, and any adapter in it. The layer's `weight` is
+    /// `[outputs, inputs]`, or `[inputs, outputs]` if it is `transposed`.
+    pub fn adapter_slot(&mut self, slot: &AdapterSlot, weight: &Param, transposed: bool) {
+        self.sites.push(Site {
+            name: self.path.clone(),
+            transposed,
+            weight: weight.clone(),
+            is_tied: false,
+            slot: slot.clone(),
+        });
+        slot.get().visit(self);
+    }
+
+    pub(super) fn over(module: &(impl Module + ?Sized)) -> Self {
         let mut visitor = Self { path: String::new(), params: Vec::new(), modes: Vec::new(), sites: Vec::new() };
         module.visit(&mut visitor);
         visitor
@@ -178,27 +191,17 @@ impl Visitor {
     }
 }
 
-/// A field for a module that acts differently in training. [`Module::set_training`] switches it.
-#[derive(Clone, Debug)]
-pub struct Mode(Arc<AtomicBool>);
-
-impl Mode {
-    /// Whether the module is training.
-    pub fn is_training(&self) -> bool {
-        crate::autograd::replay::mode(self.0.load(Relaxed))
-    }
-}
-
-/// Training.
-impl Default for Mode {
-    fn default() -> Self {
-        Self(Arc::new(AtomicBool::new(true)))
-    }
-}
-
 impl Module for Mode {
     fn visit(&self, visitor: &mut Visitor) {
         visitor.modes.push(self.clone());
+    }
+}
+
+impl Module for Adapter {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.child("lora_A.weight", &self.down);
+        visitor.child("lora_B.weight", &self.up);
+        self.mode.visit(visitor);
     }
 }
 

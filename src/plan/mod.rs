@@ -101,16 +101,3 @@ impl Plan {
         verdicts
     }
 }
-
-/// The kernels behind a node, before any device has cut them to fit.
-#[cfg(test)]
-pub fn unfitted_kernels(
-    root: &Arc<crate::graph::Node>,
-    limits: crate::kernel::FusionLimits,
-) -> (Vec<crate::kernel::Kernel>, Vec<crate::kernel::Slot>) {
-    let schedule = trace::trace(&[root])
-        .map(|(key, _)| key.unpack())
-        .map(|trace| emit::emit(&trace, &fuse::fuse(&trace, limits)))
-        .unwrap_or_default();
-    (schedule.kernels, schedule.slots)
-}

@@ -141,3 +141,12 @@ impl Tensor {
             .binary(Binary::Hash, &word((key >> 32) as i32))
     }
 }
+
+impl Tensor {
+    /// With each element zeroed by this chance, and the rest scaled up to keep the mean.
+    pub(crate) fn dropped_out(&self, probability: f64) -> Result<Self> {
+        let kept = 1.0 - probability;
+        let scale = if kept == 0.0 { 0.0 } else { kept.recip() };
+        Self::bernoulli(self.shape(), kept, self.device())?.where_cond(self * scale, 0)
+    }
+}

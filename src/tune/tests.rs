@@ -71,25 +71,6 @@ fn every_team_size_is_right_through_subgroups_and_workgroup_memory() {
 }
 
 #[test]
-fn a_long_inner_size_is_split_and_gives_the_same_bits_again() {
-    let device = open(DeviceOptions::new().tiling(Tiling::Workgroup));
-    let (a, b, expected) = product([8, 5000, 12], &device);
-    for _ in 0..2 {
-        assert_eq!(a.matmul(&b).unwrap().to_vec::<f32>().unwrap(), expected);
-    }
-    assert!(device.counters().dispatches >= 4);
-}
-
-#[test]
-fn unchecked_bounds_change_no_result() {
-    for tiling in [Tiling::Workgroup, Tiling::Register] {
-        let device = open(DeviceOptions::new().tiling(tiling).unchecked_bounds(true));
-        let (a, b, expected) = product([33, 19, 35], &device);
-        assert_eq!(a.matmul(&b).unwrap().to_vec::<f32>().unwrap(), expected);
-    }
-}
-
-#[test]
 fn cooperative_matrices_are_used_where_the_adapter_has_them() {
     let device = open(DeviceOptions::new().cooperative_matrices(true));
     let (a, b, expected) = product([70, 45, 132], &device);

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use tilegrad::models::{Gpt2, Gpt2Config, LanguageModel, Tokenizer};
+use tilegrad::models::{LanguageModel, Tokenizer};
 use tilegrad::nn::Module;
 use tilegrad::{DType, Device};
 
@@ -15,9 +15,10 @@ const FINETUNE: &str = "finetune --model small --data text.txt --device cpu --js
 
 /// A folder that holds `text.txt`, and in `small` a model with dropout and a context of 16 bytes.
 fn workspace() -> Scratch {
-    let (folder, mut config) = (Scratch::new(), Gpt2Config::tiny());
-    (config.n_positions, config.n_embd, config.n_layer, config.n_head, config.resid_pdrop) = (16, 32, 1, 2, 0.1);
-    Gpt2::new(&config, &Device::cpu()).unwrap().save(folder.path("small")).unwrap();
+    let folder = Scratch::new();
+    let config = r#"{"model_type": "gpt2", "vocab_size": 256, "n_positions": 16, "n_embd": 32, "n_layer": 1,
+        "n_head": 2, "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0.1, "eos_token_id": null}"#;
+    LanguageModel::new(config, DType::F32, &Device::cpu()).unwrap().save(folder.path("small")).unwrap();
     Tokenizer::bytes().unwrap().save(folder.path("small")).unwrap();
     fs::write(folder.path("text.txt"), LINE.repeat(60)).unwrap();
     folder

@@ -1,4 +1,4 @@
-//! Checkpoints that version 0.1.0 wrote. The figures are those that it gave for the same commands.
+//! Checkpoints that the commits in `tests/files/runs` wrote. The figures are those that they gave for the same commands.
 
 use std::fs;
 use std::path::Path;
@@ -19,7 +19,9 @@ fn copy(from: &Path, to: &Path) {
 
 fn released() -> Scratch {
     let scratch = Scratch::new();
-    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/files/v0.1"), &scratch.path(""));
+    for commit in ["5a962ed", "78f8938"] {
+        copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/files/runs").join(commit), &scratch.path(""));
+    }
     scratch
 }
 
@@ -57,4 +59,25 @@ fn a_run_of_finetune_resumes_as_it_did() {
     assert_figures(&lines[1], &[("loss", 4.832962), ("validation_loss", 4.452771), ("validation_accuracy", 0.125)]);
     let generated = scratch.json("generate --model finetune --prompt The --tokens 4 --temperature 0 --device cpu");
     assert_eq!(generated[0]["text"], "Theeeee");
+}
+
+#[test]
+fn runs_of_each_kind_predict_and_resume_with_their_own_split_and_preparation() {
+    let scratch = released();
+    for (run, data, score, [before, loss, test_loss, after]) in [
+        ("arrays", "rows.npz", "accuracy", [0.916667, 0.569380, 0.500319, 1.0]),
+        ("prices", "sales.csv", "rmse", [128.438506, 0.028077, 0.003753, 39.494645]),
+        ("regions", "sales.csv", "accuracy", [0.875, 0.442618, 0.470014, 1.0]),
+        ("pictures", "arrows", "accuracy", [0.5, 0.734665, 0.852971, 0.0]),
+    ] {
+        let predict = || scratch.json(&format!("predict --checkpoint {run} {data} --device cpu")).remove(0);
+        assert_figures(&predict(), &[(score, before)]);
+        let lines = scratch.json(&format!("train --data {data} --resume --steps 12 --device cpu --out {run}"));
+        assert_figures(lines.last().unwrap(), &[("loss", loss), ("test_loss", test_loss)]);
+        assert_figures(&predict(), &[(score, after)]);
+    }
+    scratch.run("generate --model small --adapter adapters --prompt 1+1= --device cpu");
+    let lines =
+        scratch.json("finetune --model small --data pairs.jsonl --resume --steps 12 --device cpu --out adapters");
+    assert_figures(lines.last().unwrap(), &[("loss", 5.648592), ("validation_loss", 5.849766)]);
 }

@@ -1,11 +1,16 @@
-//! The benchmark's shaders at their real sizes, as Metal and DirectX 12 would take them.
+//! The shaders of the benchmark, of `check` and of the tuner, as Vulkan, Metal and DirectX 12 would take them.
+//!
+//! With `TILEGRAD_SPIRV_DIR` set, the SPIR-V is written there for `spirv-val`.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::Command;
+use std::sync::Mutex;
 
-use naga::back::{hlsl, msl};
+use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, FunctionInfo, ModuleInfo, ValidationFlags, Validator};
 use naga::{Block, Expression, Function, Handle, Module, Statement, TypeInner};
+use tilegrad::{AdapterClass, Device, DeviceOptions};
 
 const CASES: &str = "gpt2_step_f16 llama_step_f16 llama_decode resnet18_step_f16 conv attention attention_256_f16 \
     cross_entropy embedding matmul_1023 cumsum sort topk transpose";
@@ -59,9 +64,14 @@ fn hazards_in(block: &Block, function: &Function, info: &FunctionInfo, module: &
     block.iter().flat_map(of_statement).collect()
 }
 
-fn check(source: &str) {
+fn check(number: usize, source: &str) {
     let (module, info) = parse(source);
     assert_eq!(hazards(&module, &info), [], "{source}");
+    let spirv =
+        spv::write_vec(&module, &info, &spv::Options { lang_version: (1, 3), ..Default::default() }, None).unwrap();
+    if let Some(folder) = std::env::var_os("TILEGRAD_SPIRV_DIR") {
+        std::fs::write(Path::new(&folder).join(format!("{number}.spv")), bytemuck::cast_slice(&spirv)).unwrap();
+    }
     // Vulkan's fragments lie in vectors, which no other backend is given. DirectX 12 has no fragments at all.
     let has_fragments = source.contains("wgpu_cooperative_matrix");
     if !has_fragments || source.contains("coop_mat8x8") {
@@ -89,13 +99,42 @@ fn built_by(arguments: &str) -> BTreeSet<String> {
     sources
 }
 
+/// Keeps the shaders that this process builds.
+struct Shaders(Mutex<BTreeSet<String>>);
+
+impl log::Log for Shaders {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.target() == "tilegrad::shaders"
+    }
+
+    fn log(&self, record: &log::Record) {
+        self.0.lock().unwrap().extend(self.enabled(record.metadata()).then(|| record.args().to_string()));
+    }
+
+    fn flush(&self) {}
+}
+
+/// Those of every shape that the tuner can pick.
+fn tunable() -> BTreeSet<String> {
+    static SHADERS: Shaders = Shaders(Mutex::new(BTreeSet::new()));
+    log::set_logger(&SHADERS).map(|()| log::set_max_level(log::LevelFilter::Trace)).unwrap();
+    for class in [AdapterClass::Nvidia, AdapterClass::Lavapipe] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        Device::gpu_with(&DeviceOptions::new().dry_run(class).tuning_file(file.path())).unwrap().tune(|_| {}).unwrap();
+    }
+    SHADERS.0.lock().unwrap().clone()
+}
+
 #[test]
 fn they_translate_and_hold_no_pattern_that_a_driver_gets_wrong() {
-    let mut sources = built_by("check --policy nvidia decoding");
+    let mut sources = tunable();
+    assert!(sources.len() > 100, "{}", sources.len());
+    sources.extend(built_by("check elementwise special integers gather reductions"));
+    sources.extend(built_by("check --policy nvidia decoding"));
     for class in ["apple", "browser", "other"] {
         sources.extend(built_by(&format!("bench --dry-run {class} {CASES}")));
     }
-    sources.iter().for_each(|source| check(source));
+    sources.iter().enumerate().for_each(|(number, source)| check(number, source));
 }
 
 #[test]

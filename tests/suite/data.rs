@@ -195,7 +195,7 @@ fn negative_labels_become_the_classes_that_training_gave_them() -> Result<()> {
     let x = Tensor::new([0.5, 2.0], device)?;
     let data = from_arrays(&KERAS, &[&x, &Tensor::new([1, -1], device)?, &x, &Tensor::new([1.0, 1.0], device)?])?;
     assert_eq!((data.train.labels(), data.test.labels(), data.classes()), (&[1, 0][..], &[1, 1][..], 2));
-    assert_eq!([0, 1].map(|class| data.preparation.label(class)), [-1, 1]);
+    assert_eq!([0, 1].map(|class| data.preparation.class_name(class)), ["-1", "1"]);
     Ok(())
 }
 

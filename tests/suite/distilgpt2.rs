@@ -1,7 +1,7 @@
 //! The published distilgpt2 against PyTorch's answers. `.ci/gpt2` runs these, since they need a download.
 
 use serde_json::Value;
-use tilegrad::models::{Gpt2, Sampling, Tokenizer, gpt2_folder};
+use tilegrad::models::{LanguageModel, Repo, Sampling, Tokenizer};
 use tilegrad::nn::{Layer, Module};
 use tilegrad::optim::{AdamW, Optimizer};
 use tilegrad::{AdapterClass, DType, Device, DeviceOptions, Result, Tensor};
@@ -18,16 +18,16 @@ fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
     serde_json::from_value(value.clone()).unwrap()
 }
 
-fn load(device: &Device) -> Result<(Gpt2, Tokenizer)> {
-    let folder = gpt2_folder("distilbert/distilgpt2", |_, _| {})?;
-    Ok((Gpt2::load(&folder, device)?, Tokenizer::load(&folder)?))
+fn load(device: &Device) -> Result<(LanguageModel, Tokenizer)> {
+    let folder = Repo::open("distilbert/distilgpt2")?.language_model()?;
+    Ok((LanguageModel::load(&folder, DType::F32, device)?, Tokenizer::load(&folder)?))
 }
 
 fn row<T: tilegrad::Element>(values: &[T], device: &Device) -> Result<Tensor> {
     Tensor::from_slice(values, [1, values.len()], device)
 }
 
-fn next_token_loss(model: &Gpt2, tokens: &Tensor) -> Result<Tensor> {
+fn next_token_loss(model: &LanguageModel, tokens: &Tensor) -> Result<Tensor> {
     model.forward(&tokens.slice(1, ..-1)?)?.cross_entropy(&tokens.slice(1, 1..)?)
 }
 

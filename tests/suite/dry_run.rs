@@ -1,7 +1,6 @@
 //! Dry runs, and the budgets that they hold a card's work to.
 
 use tilegrad::AdapterClass::{Amd, Apple, Browser, Intel, Nvidia};
-use tilegrad::models::{Gpt2, Gpt2Config};
 use tilegrad::nn::{Layer, Module};
 use tilegrad::optim::{AdamW, LossScaler};
 use tilegrad::{Counters, DType, Device, DeviceOptions, Error, Result, Tensor};
@@ -16,9 +15,8 @@ fn stepper(
     dtype: DType,
     device: &Device,
 ) -> Result<impl FnMut() + use<>> {
-    let mut config = Gpt2Config::tiny();
-    (config.n_layer, config.n_embd, config.n_head, config.n_positions) = (layers, width, width / 16, time);
-    let model = Gpt2::new(&config, device)?.with_activations(dtype)?;
+    let model =
+        crate::gpt2::build(&crate::gpt2::config([layers, width, width / 16, time]), device)?.with_activations(dtype)?;
     let tokens = Tensor::from_slice(&(0..200).cycle().take(batch * time).collect::<Vec<i32>>(), [batch, time], device)?;
     let (mut optimizer, scaler) = (AdamW::new(model.parameters(), 1e-3), LossScaler::new(device)?);
     Ok(move || {

@@ -161,9 +161,9 @@ fn a_failed_write_leaves_the_old_file_and_nothing_else() -> Result<()> {
 #[test]
 fn a_checkpoint_of_a_later_version_is_refused() -> Result<()> {
     let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    let metadata = BTreeMap::from([("format_version".to_owned(), "2".to_owned())]);
+    let metadata = BTreeMap::from([("format_version".to_owned(), "3".to_owned())]);
     io::save_safetensors_with_metadata(&file, &BTreeMap::new(), &metadata)?;
-    assert_fails(io::load_checkpoint(&file, &Device::cpu()), &["format version 2", "reads version 1"]);
+    assert_fails(io::load_checkpoint(&file, &Device::cpu()), &["format version 3", "reads versions 1 and 2"]);
     Ok(())
 }
 

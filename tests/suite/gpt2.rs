@@ -2,23 +2,36 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
 use tilegrad::io::{load_safetensors, save_safetensors};
-use tilegrad::models::{Gpt2, Gpt2Cache, Gpt2Config, Sampling};
-use tilegrad::nn::{Layer, Module, StateDict};
+use tilegrad::models::{LanguageModel, Sampling};
+use tilegrad::nn::{KvCache, Layer, Module, StateDict};
 use tilegrad::{AttentionOptions, DType, Device, DeviceOptions, Result, Tensor, eval};
 
 use crate::devices::{open, open_both};
 use crate::outcomes::{assert_fails, assert_within};
 
-fn small_config() -> Gpt2Config {
-    let mut config = Gpt2Config::tiny();
-    (config.vocab_size, config.n_positions, config.n_embd, config.n_layer, config.n_head) = (11, 24, 8, 2, 2);
+/// A model of bytes with no dropout, from its layers, width, heads and context.
+pub fn config([layers, width, heads, context]: [usize; 4]) -> Value {
+    json!({
+        "model_type": "gpt2", "vocab_size": 256, "n_layer": layers, "n_embd": width, "n_head": heads,
+        "n_positions": context, "embd_pdrop": 0, "resid_pdrop": 0, "attn_pdrop": 0, "eos_token_id": null,
+    })
+}
+
+pub fn build(config: &Value, device: &Device) -> Result<LanguageModel> {
+    LanguageModel::new(&config.to_string(), DType::F32, device)
+}
+
+fn small_config() -> Value {
+    let mut config = config([2, 8, 2, 24]);
+    config["vocab_size"] = json!(11);
     config
 }
 
 /// Its weights are large enough for every token to sway the logits.
-fn small_model(config: &Gpt2Config, device: &Device) -> Result<Gpt2> {
-    let model = Gpt2::new(config, device)?;
+fn small_model(config: &Value, device: &Device) -> Result<LanguageModel> {
+    let model = build(config, device)?;
     device.set_seed(3);
     model.parameters().iter().try_for_each(|param| param.set(&param.value().randn_like()?.mul(0.5)?))?;
     eval(model.state_dict().values())?;
@@ -29,7 +42,7 @@ fn tokens(batch: usize, time: usize, device: &Device) -> Result<Tensor> {
     Tensor::from_slice(&(0..(batch * time) as i32).map(|at| at * at % 11).collect::<Vec<_>>(), [batch, time], device)
 }
 
-fn generate(model: &Gpt2, count: usize, sampling: Sampling) -> Result<Vec<i32>> {
+fn generate(model: &LanguageModel, count: usize, sampling: Sampling) -> Result<Vec<i32>> {
     model.generate(&[1, 2, 3], count, sampling)?.collect()
 }
 
@@ -37,13 +50,16 @@ fn generate(model: &Gpt2, count: usize, sampling: Sampling) -> Result<Vec<i32>> 
 fn the_cache_gives_the_logits_of_the_whole_sequence() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
         let (model, tokens) = (small_model(&small_config(), &device)?, tokens(2, 9, &device)?);
-        let (whole, mut cache) = (model.forward(&tokens)?, Gpt2Cache::new(&model, 2, 12)?);
+        let (whole, mut cache) = (model.forward(&tokens)?, KvCache::new(12));
         for part in [0..3, 3..4, 4..5, 5..9] {
             let logits = model.next_logits(&tokens.slice(1, part.clone())?, &mut cache)?;
             assert_within(&logits, &whole.select(1, part.end - 1)?, 1e-4, &format!("{part:?}"));
         }
         assert_fails(model.next_logits(&tokens, &mut cache), "18 tokens are past the cache's capacity, 12");
-        assert_fails(model.next_logits(&tokens.slice(0, ..1)?, &mut cache), "not made for this model and a batch of 1");
+        assert_fails(
+            model.next_logits(&tokens.slice(0, ..1)?.slice(1, ..1)?, &mut cache),
+            "not made for this model and a batch of 1",
+        );
     }
     Ok(())
 }
@@ -51,10 +67,10 @@ fn the_cache_gives_the_logits_of_the_whole_sequence() -> Result<()> {
 #[test]
 fn tokens_that_do_not_fit_in_memory_leave_the_cache_as_it_was() -> Result<()> {
     let mut config = small_config();
-    config.n_positions = 512;
+    config["n_positions"] = json!(512);
     for device in open_both(&DeviceOptions::new().memory_budget(512 << 10)) {
         let (model, tokens) = (small_model(&config, &device)?, tokens(1, 512, &device)?);
-        let mut cache = Gpt2Cache::new(&model, 1, 512)?;
+        let mut cache = KvCache::new(512);
         assert_fails(model.next_logits(&tokens, &mut cache), "out of memory");
         drop(model.next_logits(&tokens.slice(1, ..3)?, &mut cache)?);
         assert_fails(model.next_logits(&tokens.slice(1, 3..)?, &mut cache), "out of memory");
@@ -68,7 +84,7 @@ fn tokens_that_do_not_fit_in_memory_leave_the_cache_as_it_was() -> Result<()> {
 #[test]
 fn a_growing_cache_is_written_in_place_and_builds_nothing() -> Result<()> {
     let mut config = small_config();
-    config.n_positions = 512;
+    config["n_positions"] = json!(512);
     for device in open_both(&DeviceOptions::new()) {
         let model = small_model(&config, &device)?;
         let mut generation = model.generate(&[1, 2, 3], 500, Sampling::greedy())?;
@@ -99,7 +115,7 @@ fn greedy_generation_follows_the_logits_past_the_context_and_stops_at_the_end_to
         context.push(token);
     }
     assert_eq!(generate(&model, 40, Sampling::temperature(5.0).top_k(1))?, generated);
-    config.eos_token_id = Some(generated[0]);
+    config["eos_token_id"] = json!(generated[0]);
     assert_eq!(generate(&small_model(&config, &device)?, 40, Sampling::greedy())?, generated[..1]);
     Ok(())
 }
@@ -134,7 +150,7 @@ fn samples_follow_the_seed_and_the_softmax_of_the_top_k() -> Result<()> {
 fn a_saved_model_loads_in_either_published_layout() -> Result<()> {
     let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
     let (model, tokens) = (small_model(&small_config(), &device)?, tokens(1, 5, &device)?);
-    let loaded = || Gpt2::load(folder.path(), &device)?.forward(&tokens)?.to_vec::<f32>();
+    let loaded = || LanguageModel::load(folder.path(), DType::F32, &device)?.forward(&tokens)?.to_vec::<f32>();
     model.save(folder.path())?;
     assert_eq!(loaded()?, model.forward(&tokens)?.to_vec::<f32>()?);
 
@@ -155,13 +171,13 @@ fn a_failed_save_leaves_the_older_model_whole() -> Result<()> {
     older.save(folder.path())?;
 
     let mut config = small_config();
-    config.n_layer = 1;
+    config["n_layer"] = json!(1);
     let newer = small_model(&config, &device)?;
     let embedding = &newer.parameters()[0];
     // Indices made on the device are checked only when the weights are read.
     embedding.set(&embedding.value().take(0, &Tensor::arange(1, 12, 1, &device)?.add(1)?)?)?;
     assert_fails(newer.save(folder.path()), "out of range");
-    let loaded = Gpt2::load(folder.path(), &device)?;
+    let loaded = LanguageModel::load(folder.path(), DType::F32, &device)?;
     assert_eq!(loaded.forward(&tokens)?.to_vec::<f32>()?, older.forward(&tokens)?.to_vec::<f32>()?);
     Ok(())
 }
@@ -170,15 +186,15 @@ fn a_failed_save_leaves_the_older_model_whole() -> Result<()> {
 fn a_bad_folder_or_prompt_names_the_cause() -> Result<()> {
     let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
     let model = small_model(&small_config(), &device)?;
-    let load = || Gpt2::load(folder.path(), &device);
+    let load = || LanguageModel::load(folder.path(), DType::F32, &device);
     assert_fails(load(), "config.json");
     model.save(folder.path())?;
     let (config, weights) = (folder.path().join("config.json"), folder.path().join("model.safetensors"));
     let text = fs::read_to_string(&config).unwrap();
     for (from, to, cause) in [
-        ("\"gpt2\"", "\"llama\"", "the architecture is \"llama\""),
+        ("\"gpt2\"", "\"t5\"", "the architecture is \"t5\""),
         ("\"n_layer\": 2", "\"n_layer\": 3", "missing: transformer.h.2.attn.c_attn.bias"),
-        ("\"n_layer\": 2", "\"n_layer\": 4000000000", "too few for 4000000000 layers"),
+        ("\"n_layer\": 2", "\"n_layer\": 4000000000", "n_layer is 4000000000, and at most 4096"),
         ("\"n_head\": 2", "\"n_head\": 3", "width 8 does not divide into 3 heads"),
         ("{", "{\"activation_function\": \"relu\",", "activation_function is \"relu\""),
         ("}", "", "config.json: this is damaged or cut short"),
@@ -236,7 +252,7 @@ fn attention_memory_is_linear_in_the_length() -> Result<()> {
 fn f16_activations_take_at_most_65_percent_of_the_memory() -> Result<()> {
     let device = open(&DeviceOptions::new());
     let activations = |dtype: DType| -> Result<f64> {
-        let model = Gpt2::new(&Gpt2Config::tiny(), &device)?.with_activations(dtype)?;
+        let model = build(&config([4, 128, 4, 128]), &device)?.with_activations(dtype)?;
         let peak = |rows: usize| {
             let tokens = tokens(rows, 128, &device)?;
             peak_of(&device, || {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use tempfile::TempDir;
 use tilegrad::Device;
-use tilegrad::models::{Gpt2, Gpt2Config, Tokenizer};
+use tilegrad::models::Tokenizer;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -41,10 +41,9 @@ struct Hub {
 
 impl Hub {
     fn new(faults: &[Fault]) -> Self {
-        let (folder, mut config) = (tempfile::tempdir().unwrap(), Gpt2Config::tiny());
-        (config.n_positions, config.n_embd, config.n_layer) = (8, 8, 1);
+        let folder = tempfile::tempdir().unwrap();
         let files = folder.path().join("served");
-        Gpt2::new(&config, &Device::cpu()).unwrap().save(&files).unwrap();
+        crate::gpt2::build(&crate::gpt2::config([1, 8, 4, 8]), &Device::cpu()).unwrap().save(&files).unwrap();
         Tokenizer::bytes().unwrap().save(&files).unwrap();
         let state = Arc::new(Mutex::new(State { faults: faults.to_vec(), ..State::default() }));
         let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), state.clone());

@@ -14,13 +14,11 @@ fn exact(seed: u64, shape: &[usize]) -> Array {
     Array::random(seed, shape).map(|x| (x * 64.0).round() / 64.0)
 }
 
+/// Layers, their adapters' parameters, and each one's three matrices on the host.
+type Adapted = (Vec<Linear>, Vec<Param>, Vec<[Array; 3]>);
+
 /// Adapted layers of these widths, with each one's weight and its adapter's two matrices.
-fn adapted(
-    inputs: usize,
-    widths: &[usize],
-    rank: usize,
-    device: &Device,
-) -> Result<(Vec<Linear>, Vec<Param>, Vec<[Array; 3]>)> {
+fn adapted(inputs: usize, widths: &[usize], rank: usize, device: &Device) -> Result<Adapted> {
     let draw = |(seed, &outputs): (u64, &usize)| {
         [(0, [outputs, inputs]), (1, [rank, inputs]), (2, [outputs, rank])]
             .map(|(part, shape)| exact(3 * seed + part, &shape).map(|x| x / 4.0))

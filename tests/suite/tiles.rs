@@ -223,3 +223,19 @@ fn rows_held_in_registers_and_transposed_blocks_are_right() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_long_inner_size_is_split() -> Result<()> {
+    let device = open(&DeviceOptions::new().tiling(Tiling::Workgroup));
+    let (a, b) = (quarters(1, &[8, 5000]), quarters(2, &[5000, 12]));
+    a.matmul(&b).assert_matches(&a.on(&device).matmul(&b.on(&device))?, 0.0, "8x5000x12");
+    assert!(device.counters().dispatches >= 2);
+    Ok(())
+}
+
+#[test]
+fn unchecked_bounds_change_no_result() -> Result<()> {
+    let unchecked = |tiling| open(&DeviceOptions::new().tiling(tiling).unchecked_bounds(true));
+    let check = |tiling| check_product(&unchecked(tiling), DType::F32, [33, 19, 35], [false; 2]);
+    [Tiling::Workgroup, Tiling::Register].into_iter().try_for_each(check)
+}

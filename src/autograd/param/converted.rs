@@ -45,6 +45,12 @@ impl Param {
         })
     }
 
+    /// The value as a layer should apply it to `input`: in f16 if that is.
+    #[track_caller]
+    pub fn value_for(&self, input: &Tensor) -> Result<Tensor> {
+        if input.dtype() == DType::F16 { self.value_as(DType::F16) } else { Ok(self.value()) }
+    }
+
     /// The f16 copy of an f32 value, if training has asked for it since the last update.
     pub(crate) fn narrowed(&self) -> Option<Tensor> {
         match &self.contents().converted {

@@ -1,6 +1,7 @@
 //! Parameters: the only mutable state.
 
 mod converted;
+mod earlier;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,6 +13,7 @@ use super::replay;
 use crate::tensor::tape::Step;
 use crate::{Device, Error, Result, Tensor};
 use converted::Converted;
+pub(super) use earlier::Earlier;
 
 /// A shared cell that holds a tensor, which an optimiser replaces at each step.
 ///
@@ -52,7 +54,7 @@ pub(super) struct Contents {
 
 /// What a running statistic is, if a plan fails while its new value is pending: that may wait for work that cannot run.
 pub(super) struct Fallback {
-    pub value: Tensor,
+    pub earlier: Earlier,
     /// How many plans had failed on the device before.
     pub failures: u64,
 }
@@ -69,16 +71,16 @@ impl Contents {
         Self { value, converted: None, fallback: None, moves: Vec::new() }
     }
 
-    pub fn current(&self) -> &Tensor {
-        let applies = |fallback: &&Fallback| {
-            fallback.failures != self.value.device().failures() && self.value.view().node.is_work()
-        };
-        self.fallback.as_ref().filter(applies).map_or(&self.value, |fallback| &fallback.value)
+    pub fn current(&self) -> Tensor {
+        let device = self.value.device();
+        let applies = |fallback: &&Fallback| fallback.failures != device.failures() && self.value.view().node.is_work();
+        let earlier = self.fallback.as_ref().filter(applies).and_then(|fallback| fallback.earlier.value(device));
+        earlier.unwrap_or_else(|| self.value.clone())
     }
 
     /// Gives the value that it held.
     pub fn replace(&mut self, value: Tensor) -> Tensor {
-        std::mem::replace(self, Self::of(value)).current().clone()
+        std::mem::replace(self, Self::of(value)).current()
     }
 }
 

@@ -7,12 +7,14 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tilegrad::DType;
+use tilegrad::io::plain_text;
 use tilegrad::models::{LanguageModel, Message, Sampling, Tokenizer};
+use tilegrad::nn::Lora;
+use tilegrad::train::Finetune;
 
 use crate::device_args::DeviceArgs;
-use crate::pretrained::{self, TINY};
-use crate::text;
-use crate::training::at_least_one;
+use crate::downloads;
+use crate::values::at_least_one;
 
 /// Continue a text, or answer it, with a language model
 #[derive(clap::Args)]
@@ -65,18 +67,18 @@ enum Float {
 
 pub fn run(args: &Args) -> Result<()> {
     ensure!(
-        args.model != TINY || Path::new(TINY).is_dir(),
+        args.model != Finetune::TINY || Path::new(Finetune::TINY).is_dir(),
         "the tiny model has no weights until it is trained; run `tilegrad finetune --model tiny`, and give its --out here"
     );
-    let (device, folder) = (args.device.open()?, pretrained::language_model(&args.model)?);
+    let (device, folder) = (args.device.open()?, downloads::open(&args.model)?.language_model()?);
     let model = LanguageModel::load(&folder, if args.dtype == Float::F16 { DType::F16 } else { DType::F32 }, &device)?;
     if let Some(name) = &args.adapter {
-        pretrained::attach_adapters(&model, name)?.merge()?;
+        Lora::load(&model, downloads::open(name)?.adapters()?)?.merge()?;
     }
 
-    let (tokenizer, prompt) = (Tokenizer::load(&folder)?, text::clean(&args.prompt));
+    let (tokenizer, prompt) = (Tokenizer::load(&folder)?, plain_text(&args.prompt));
     let (prompt_ids, mut text) = if args.chat {
-        let system = args.system.as_deref().map(|text| Message::new("system", text::clean(text)));
+        let system = args.system.as_deref().map(|text| Message::new("system", plain_text(text)));
         let messages: Vec<_> = system.into_iter().chain([Message::new("user", prompt)]).collect();
         (tokenizer.chat_prompt(&messages)?, String::new())
     } else {

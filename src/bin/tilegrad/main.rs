@@ -16,18 +16,19 @@ macro_rules! note {
 
 mod bench;
 mod check;
-mod classifier;
 mod device_args;
 mod devices;
+mod downloads;
 mod finetune;
 mod generate;
-mod inputs;
+mod plot;
 mod predict;
-mod pretrained;
-mod text;
+mod report;
+mod signals;
 mod train;
 mod training;
 mod tune;
+mod values;
 
 use std::io;
 use std::process::ExitCode;
@@ -57,26 +58,27 @@ enum Command {
     Tune(tune::Args),
 }
 
-fn run(command: &Command) -> anyhow::Result<()> {
+fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Train(args) => train::run(args),
-        Command::Predict(args) => predict::run(args),
-        Command::Finetune(args) => finetune::run(args),
-        Command::Generate(args) => generate::run(args),
-        Command::Devices(args) => devices::run(args),
-        Command::Bench(args) => bench::run(args),
-        Command::Check(args) => check::run(args),
-        Command::Tune(args) => tune::run(args),
+        Command::Train(args) => train::run(*args),
+        Command::Predict(args) => predict::run(&args),
+        Command::Finetune(args) => finetune::run(*args),
+        Command::Generate(args) => generate::run(&args),
+        Command::Devices(args) => devices::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Tune(args) => tune::run(&args),
     }
 }
 
 fn main() -> ExitCode {
     env_logger::init_from_env(env_logger::Env::new().default_filter_or("tilegrad=warn"));
-    let Err(error) = run(&Cli::parse().command) else { return ExitCode::SUCCESS };
+    let Err(error) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
     if error.is::<training::Interrupted>() {
         return INTERRUPTED_STATUS.into();
     }
-    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+    let in_a_run = matches!(error.downcast_ref(), Some(tilegrad::Error::Io { kind: io::ErrorKind::BrokenPipe, .. }));
+    if !in_a_run && error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
         note!("error: {error:#}");
     }
     ExitCode::FAILURE

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use super::is_hash;
 use crate::io::write_atomically;
-use crate::models::create_folder;
 use crate::{Error, Result};
 
 const COMMIT_DIGITS: usize = 40;
@@ -109,7 +108,7 @@ impl Cache {
 }
 
 fn create_parent(path: &Path) -> Result<()> {
-    path.parent().map_or(Ok(()), create_folder)
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| Error::file(path, error))
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {

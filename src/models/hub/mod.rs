@@ -7,10 +7,10 @@ mod client;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::tokenizer::{SETTINGS_FILES, TOKENIZER_FILE};
-use super::weights::{INDEX_FILE, shard_names};
-use super::{CONFIG_FILE, GENERATION_FILE, Gpt2Config, WEIGHTS_FILE, is_inside, language};
-use crate::{Error, Result};
+use super::{Architecture, CONFIG_FILE, GENERATION_FILE, Start, Tokenizer, built_in_decoder};
+use crate::io::{self, Config};
+use crate::nn::{Lora, Weights};
+use crate::{DType, Device, Error, Result};
 use cache::Cache;
 use client::Client;
 
@@ -83,9 +83,7 @@ impl<'a> Repo<'a> {
 
     /// The path of a file, if the model has it. Offline, a file that is not in the cache counts as absent.
     pub fn optional_file(&mut self, file: &str) -> Result<Option<PathBuf>> {
-        if !is_inside(file) {
-            return Err(Error::file(&self.name, format_args!("{file:?} is not the name of a file within it")));
-        }
+        io::path_within(&self.name, file)?;
         if let Some(path) = self.on_disk(file) {
             return Ok(Some(path));
         }
@@ -104,35 +102,51 @@ impl<'a> Repo<'a> {
         })
     }
 
-    /// The folder, once it holds `model.safetensors` or all its shards: what [`Weights`](super::Weights) reads.
+    /// The folder, once it holds `model.safetensors` or all its shards: what [`Weights`] reads.
     pub fn weights(&mut self) -> Result<PathBuf> {
-        let sharded = self.on_disk(INDEX_FILE).is_some() && self.on_disk(WEIGHTS_FILE).is_none();
-        if !sharded && let Some(path) = self.optional_file(WEIGHTS_FILE)? {
+        let sharded = self.on_disk(Weights::INDEX_FILE).is_some() && self.on_disk(Weights::FILE).is_none();
+        if !sharded && let Some(path) = self.optional_file(Weights::FILE)? {
             return Ok(folder_of(path));
         }
-        let Some(index) = self.optional_file(INDEX_FILE)? else {
+        let Some(index) = self.optional_file(Weights::INDEX_FILE)? else {
             // `Weights` says more about a folder.
-            return if self.remote.is_none() { Ok(self.name.clone().into()) } else { Err(self.lacks(WEIGHTS_FILE)) };
+            return if self.remote.is_none() { Ok(self.name.clone().into()) } else { Err(self.lacks(Weights::FILE)) };
         };
-        shard_names(&index)?.iter().try_for_each(|shard| self.file(shard).map(drop))?;
+        Weights::shard_names(&index)?.iter().try_for_each(|shard| self.file(shard).map(drop))?;
         Ok(folder_of(index))
     }
 
-    /// The folder, once it holds what [`Tokenizer::load`](super::Tokenizer::load) reads.
+    /// The folder, once it holds what [`Tokenizer::load`] reads.
     pub fn tokenizer(&mut self) -> Result<PathBuf> {
-        self.file_with_extras(TOKENIZER_FILE, &SETTINGS_FILES)
+        self.file_with_extras(Tokenizer::FILES[0], &Tokenizer::FILES[1..])
     }
 
     /// The folder, once it holds a [`LanguageModel`](super::LanguageModel) and its tokenizer. A model that is not
     /// supported is refused before its weights are fetched.
     pub fn language_model(&mut self) -> Result<PathBuf> {
-        language::Config::load(&self.file_with_extras(CONFIG_FILE, &[GENERATION_FILE])?)?;
+        self.language_model_as(built_in_decoder)
+    }
+
+    /// [`language_model`](Self::language_model), for an architecture of your own.
+    pub fn language_model_as(&mut self, architecture: Architecture) -> Result<PathBuf> {
+        if self.on_disk(CONFIG_FILE).is_none() && self.on_disk(Lora::FILES[0]).is_some() {
+            let advice = "give it as --adapter, and the model that they adapt as --model";
+            return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
+        }
+        let config = Config::load(self.file_with_extras(CONFIG_FILE, &[GENERATION_FILE])?.join(CONFIG_FILE))?;
+        architecture(&config, Start { random: false, dtype: DType::F16, device: &Device::cpu() })?;
         self.tokenizer()?;
         self.weights()
     }
 
+    /// The folder, once it holds what [`Lora::load`] reads.
+    pub fn adapters(&mut self) -> Result<PathBuf> {
+        self.file(Lora::FILES[0])?;
+        self.file(Lora::FILES[1]).map(folder_of)
+    }
+
     fn file_with_extras(&mut self, file: &str, extras: &[&str]) -> Result<PathBuf> {
-        let was_usable = self.on_disk(file).is_some() && self.on_disk(WEIGHTS_FILE).is_some();
+        let was_usable = self.on_disk(file).is_some() && self.on_disk(Weights::FILE).is_some();
         let folder = folder_of(self.file(file)?);
         match extras.iter().try_for_each(|extra| self.optional_file(extra).map(drop)) {
             // Whatever filled the cache did without the extras, so a hub that is out of reach need not stop us.
@@ -165,24 +179,6 @@ impl fmt::Debug for Repo<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Repo({})", self.name)
     }
-}
-
-/// The folder of a GPT-2 model: [`Repo::language_model`], for that architecture alone.
-///
-/// `on_download` is told the name and size of each file that has to be downloaded.
-pub fn gpt2_folder(name: &str, mut on_download: impl FnMut(&str, Option<u64>)) -> Result<PathBuf> {
-    if Path::new(name).is_dir() {
-        return Ok(name.into());
-    }
-    let mut announced = String::new();
-    let mut repo = Repo::open(name)?.on_progress(move |Progress { file, total, .. }| {
-        if announced != file {
-            on_download(file, total);
-            file.clone_into(&mut announced);
-        }
-    });
-    Gpt2Config::load(folder_of(repo.file(CONFIG_FILE)?))?;
-    repo.language_model()
 }
 
 fn absent(name: &str, reason: impl fmt::Display) -> Error {

@@ -2,20 +2,70 @@
 
 use serde_json::json;
 
-use crate::models::Json;
-use crate::models::config::{only, setting, stop_tokens};
+use crate::Result;
+use crate::io::Config;
+use crate::models::decoder::layer_count;
 use crate::nn::Rotary;
 
 /// Far past any published model, and small enough for no product of sizes to overflow.
 const MAX_HEADS: usize = 1 << 15;
 
+const DEFAULTS: &str = r#"{"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "rms_norm_eps": 1e-6,
+    "sliding_window": 4096, "max_window_layers": 0}"#;
+
+/// What tells one family from another.
 #[derive(Debug)]
-pub struct Config {
+pub struct Family {
+    /// In lower case, this is its `model_type`.
     pub name: &'static str,
+    pub class: &'static str,
+    pub usual_end: Option<i32>,
+    defaults: &'static str,
+    /// Settings that its class does not read, with the values that it acts as if they had.
+    fixed: &'static str,
+}
+
+const FAMILIES: [Family; 4] = [
+    Family {
+        name: "Llama",
+        class: "LlamaForCausalLM",
+        usual_end: Some(2),
+        defaults: r#"{"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048}"#,
+        fixed: r#"{"use_sliding_window": false, "input_bias": false, "head_norms": false}"#,
+    },
+    Family {
+        name: "Mistral",
+        class: "MistralForCausalLM",
+        usual_end: Some(2),
+        defaults: r#"{"vocab_size": 32000, "intermediate_size": 14336, "max_position_embeddings": 131072,
+            "num_key_value_heads": 8}"#,
+        fixed: r#"{"use_sliding_window": true, "max_window_layers": 0, "attention_bias": false, "mlp_bias": false,
+            "input_bias": false, "head_norms": false}"#,
+    },
+    Family {
+        name: "Qwen2",
+        class: "Qwen2ForCausalLM",
+        usual_end: None,
+        defaults: r#"{"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768,
+            "num_key_value_heads": 32, "max_window_layers": 28}"#,
+        fixed: r#"{"attention_bias": false, "mlp_bias": false, "input_bias": true, "head_norms": false}"#,
+    },
+    Family {
+        name: "Qwen3",
+        class: "Qwen3ForCausalLM",
+        usual_end: None,
+        defaults: r#"{"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768,
+            "num_key_value_heads": 32, "max_window_layers": 28, "head_dim": 128}"#,
+        fixed: r#"{"mlp_bias": false, "input_bias": false, "head_norms": true}"#,
+    },
+];
+
+#[derive(Debug)]
+pub struct Settings {
+    pub family: &'static Family,
     pub vocabulary: usize,
     pub width: usize,
     pub inner: usize,
-    pub layers: usize,
     pub heads: usize,
     pub key_heads: usize,
     pub head_width: usize,
@@ -31,136 +81,104 @@ pub struct Config {
     pub tied: bool,
     /// Looking it up gives the embedding no gradient.
     pub pad_token: Option<i32>,
-    pub stop_tokens: Vec<i32>,
-    window: Option<usize>,
-    /// Which layers have the window: those listed, or else all from one on.
-    layer_types: Option<Vec<String>>,
-    first_windowed: usize,
-    /// The whole file, to be saved as it came.
-    pub entries: Json,
+    /// For each layer, how many keys a query sees, if not all before it.
+    pub windows: Vec<Option<usize>>,
 }
 
-impl Config {
-    pub fn parse(family: &str, entries: Json) -> Result<Self, String> {
-        let (name, mut all) = defaults(family);
-        all.extend(entries.clone());
-        only(&all, "hidden_act", &[json!("silu"), json!("swish")])?;
-        only(&all, "rope_interleaved", &[json!(false)])?;
-        let optional_size = |name: &str| match setting::<usize>(&all, name)? {
-            Some(0) => Err(format!("{name} must be 1 or more")),
-            size => Ok(size),
-        };
-        let size = |name: &str| optional_size(name)?.ok_or_else(|| format!("{name} is null"));
-        let flag = |name: &str| setting::<bool>(&all, name).map(Option::unwrap_or_default);
+impl Settings {
+    pub fn read(given: &Config) -> Result<Self> {
+        let model_type: String = given.need("model_type")?;
+        let family = FAMILIES.iter().find(|family| family.name.to_lowercase() == model_type).unwrap_or(&FAMILIES[0]);
+        let mut config = given.with_defaults(family.defaults)?.with_defaults(DEFAULTS)?;
+        config.entries.extend(Config::parse(family.fixed)?.entries);
+        config.only("hidden_act", &[json!("silu"), json!("swish")])?;
+        config.only("rope_interleaved", &[json!(false)])?;
 
-        let (width, heads) = (size("hidden_size")?, size("num_attention_heads")?);
-        let key_heads = optional_size("num_key_value_heads")?.unwrap_or(heads);
+        let (width, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let key_heads = config.optional_size("num_key_value_heads")?.unwrap_or(heads);
         if heads > MAX_HEADS || !heads.is_multiple_of(key_heads) {
-            return Err(format!("num_attention_heads {heads} cannot be shared among num_key_value_heads {key_heads}"));
+            return Err(config.error(format_args!(
+                "num_attention_heads {heads} cannot be shared among num_key_value_heads {key_heads}"
+            )));
         }
-        let head_width = optional_size("head_dim")?.unwrap_or(width / heads);
+        let head_width = config.optional_size("head_dim")?.unwrap_or(width / heads);
         if !(2..=MAX_HEADS).contains(&head_width) || !head_width.is_multiple_of(2) {
-            return Err(format!("head_dim is {head_width}, and must be even and from 2 to {MAX_HEADS}"));
+            return Err(
+                config.error(format_args!("head_dim is {head_width}, and must be even and from 2 to {MAX_HEADS}"))
+            );
         }
-        let (is_qwen, context) = (family.starts_with("qwen"), size("max_position_embeddings")?);
-        let has_window = family == "mistral" || (is_qwen && flag("use_sliding_window")?);
-        let output_bias = matches!(family, "llama" | "qwen3") && flag("attention_bias")?;
-        let config = Self {
-            vocabulary: size("vocab_size")?,
-            inner: size("intermediate_size")?,
-            layers: size("num_hidden_layers")?,
-            epsilon: setting(&all, "rms_norm_eps")?.unwrap_or(1e-6),
-            frequencies: frequencies(&all, head_width, context)?,
-            attention_dropout: setting(&all, "attention_dropout")?.unwrap_or(0.0),
-            input_bias: output_bias || family == "qwen2",
-            mlp_bias: family == "llama" && flag("mlp_bias")?,
-            head_norms: family == "qwen3",
-            tied: flag("tie_word_embeddings")?,
-            pad_token: setting(&all, "pad_token_id")?,
-            stop_tokens: stop_tokens(&all)?.unwrap_or_default(),
-            window: if has_window { optional_size("sliding_window")? } else { None },
-            layer_types: setting(&all, "layer_types")?,
-            first_windowed: if is_qwen { setting(&all, "max_window_layers")?.unwrap_or(28) } else { 0 },
-            name,
+        let (context, output_bias) = (config.size("max_position_embeddings")?, config.flag("attention_bias")?);
+        Ok(Self {
+            vocabulary: config.size("vocab_size")?,
+            inner: config.size("intermediate_size")?,
+            epsilon: config.need("rms_norm_eps")?,
+            frequencies: frequencies(&config, head_width, context)?,
+            attention_dropout: config.get("attention_dropout")?.unwrap_or(0.0),
+            input_bias: output_bias || config.flag("input_bias")?,
+            mlp_bias: config.flag("mlp_bias")?,
+            head_norms: config.flag("head_norms")?,
+            tied: config.flag("tie_word_embeddings")?,
+            pad_token: config.get("pad_token_id")?,
+            windows: windows(&config)?,
+            family,
             width,
             heads,
             key_heads,
             head_width,
             context,
             output_bias,
-            entries,
-        };
-        config.check_layer_types().map(|()| config)
-    }
-
-    fn check_layer_types(&self) -> Result<(), String> {
-        let Some(types) = &self.layer_types else { return Ok(()) };
-        let known = |kind: &String| kind == "full_attention" || (kind == "sliding_attention" && self.window.is_some());
-        match types.iter().find(|kind| !known(kind)) {
-            Some(kind) => Err(format!("layer_types has {kind}, which is not supported with these settings")),
-            None if types.len() != self.layers => Err(format!("layer_types does not list {} layers", self.layers)),
-            None => Ok(()),
-        }
-    }
-
-    /// How many keys a query of this layer sees, if not all before it.
-    pub fn window(&self, layer: usize) -> Option<usize> {
-        match &self.layer_types {
-            Some(types) => self.window.filter(|_| types[layer] == "sliding_attention"),
-            None => self.window.filter(|_| layer >= self.first_windowed),
-        }
+        })
     }
 }
 
-fn defaults(family: &str) -> (&'static str, Json) {
-    let (name, vocabulary, inner, context, key_heads, end) = match family {
-        "llama" => ("Llama", 32_000, 11_008, 2048, None, Some(2)),
-        "mistral" => ("Mistral", 32_000, 14_336, 131_072, Some(8), Some(2)),
-        "qwen2" => ("Qwen2", 151_936, 22_016, 32_768, Some(32), None),
-        _ => ("Qwen3", 151_936, 22_016, 32_768, Some(32), None),
+/// The layers with a window are those that are listed, or else all from one on.
+fn windows(config: &Config) -> Result<Vec<Option<usize>>> {
+    let (layers, first) = (layer_count(config, "num_hidden_layers")?, config.get("max_window_layers")?.unwrap_or(0));
+    let window = if config.flag("use_sliding_window")? { config.optional_size("sliding_window")? } else { None };
+    let Some(types) = config.get::<Vec<String>>("layer_types")? else {
+        return Ok((0..layers).map(|layer| window.filter(|_| layer >= first)).collect());
     };
-    let entries = [
-        ("vocab_size", Some(vocabulary)),
-        ("hidden_size", Some(4096)),
-        ("intermediate_size", Some(inner)),
-        ("num_hidden_layers", Some(32)),
-        ("num_attention_heads", Some(32)),
-        ("num_key_value_heads", key_heads),
-        ("head_dim", (family == "qwen3").then_some(128)),
-        ("max_position_embeddings", Some(context)),
-        ("sliding_window", Some(4096)),
-        ("eos_token_id", end),
-    ];
-    (name, entries.into_iter().map(|(key, value)| (key.to_owned(), json!(value))).collect())
+    let of_type = |kind: &String| match &**kind {
+        "full_attention" => Ok(None),
+        "sliding_attention" if window.is_some() => Ok(window),
+        _ => Err(config.error(format_args!("layer_types has {kind}, which is not supported with these settings"))),
+    };
+    let windows = types.iter().map(of_type).collect::<Result<Vec<_>>>()?;
+    if windows.len() == layers {
+        Ok(windows)
+    } else {
+        Err(config.error(format_args!("layer_types does not list {layers} layers")))
+    }
 }
 
 /// Older files have `rope_theta` and `rope_scaling`, and newer ones have it all in `rope_parameters`.
-fn frequencies(config: &Json, head_width: usize, context: usize) -> Result<Vec<f64>, String> {
-    let scaling = setting::<Json>(config, "rope_scaling")?.filter(|scaling| !scaling.is_empty());
-    let mut rope = scaling.or(setting(config, "rope_parameters")?).unwrap_or_default();
-    if let Some((kind, _)) = rope.iter().find(|(_, value)| value.is_object()) {
-        return Err(format!("rope_parameters has settings for {kind} alone, which is not supported"));
+fn frequencies(config: &Config, head_width: usize, context: usize) -> Result<Vec<f64>> {
+    let scaling = config.section("rope_scaling")?;
+    let mut rope = if scaling.entries.is_empty() { config.section("rope_parameters")? } else { scaling };
+    if let Some((kind, _)) = rope.entries.iter().find(|(_, value)| value.is_object()) {
+        return Err(config.error(format_args!("rope_parameters has settings for {kind} alone, which is not supported")));
     }
     for name in ["rope_theta", "partial_rotary_factor"] {
-        rope.entry(name).or_insert(json!(config.get(name)));
+        rope.entries.entry(name).or_insert(json!(config.entries.get(name)));
     }
-    only(&rope, "partial_rotary_factor", &[json!(1.0), json!(1)])?;
+    rope.only("partial_rotary_factor", &[json!(1.0), json!(1)])?;
     let positive = |name: &str, default: Option<f64>| {
-        setting(&rope, name)?
-            .or(default)
-            .filter(|&x| x > 0.0)
-            .ok_or_else(|| format!("the rotary {name} must be above 0"))
+        let value = rope.get(name)?.or(default).filter(|&x| x > 0.0);
+        value.ok_or_else(|| config.error(format_args!("the rotary {name} must be above 0")))
     };
     let plain = Rotary::frequencies(head_width, positive("rope_theta", Some(10_000.0))?).into_iter();
-    match setting::<String>(&rope, "rope_type")?.or(setting(&rope, "type")?).as_deref() {
+    match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() {
         None | Some("default") => Ok(plain.collect()),
         Some("linear") => positive("factor", None).map(|factor| plain.map(|x| x / factor).collect()),
         Some("llama3") => {
             const ORIGINAL: &str = "original_max_position_embeddings";
-            let original = setting(config, ORIGINAL)?.or(setting(&rope, ORIGINAL)?).unwrap_or(context);
+            let original = config.get(ORIGINAL)?.or(rope.get(ORIGINAL)?).unwrap_or(context);
             let turns = [positive("low_freq_factor", None)?, positive("high_freq_factor", None)?];
             positive("factor", None).map(|by| plain.map(|x| Rotary::llama3_scaled(x, by, turns, original)).collect())
         }
-        Some(other) => Err(format!("rope_type is \"{other}\", and only default, linear and llama3 are supported")),
+        Some(other) => {
+            Err(config
+                .error(format_args!("rope_type is \"{other}\", and only default, linear and llama3 are supported")))
+        }
     }
 }

@@ -2,21 +2,20 @@
 
 mod config;
 
-pub use config::Config;
-
 use std::sync::Arc;
 
-use super::Json;
-use super::decoder::{Decoder, Outline, Pass, SPREAD, Start};
+use super::decoder::{Blocks, Decoder, Outline, Start};
+use crate::io::Config;
 use crate::nn::{Dropout, Embedding, KvCache, Layer, Linear, RmsNorm, Rotary, Rotation, module};
-use crate::{AttentionOptions, DType, Result, Tensor};
+use crate::{AttentionOptions, DType, KeepDims, Result, Tensor};
+use config::{Family, Settings};
 
 #[derive(Debug)]
-pub struct Llama {
+struct Llama {
     model: Body,
     lm_head: Option<Linear>,
     rotary: Rotary,
-    config: Config,
+    config: Settings,
 }
 module!(Llama { model, lm_head, .. });
 
@@ -61,71 +60,59 @@ struct Mlp {
 }
 module!(Mlp { gate_proj, up_proj, down_proj });
 
-impl Llama {
-    pub fn build(config: Config, start: Start) -> Result<Self> {
-        let Config { vocabulary, width, inner, heads, key_heads, head_width, input_bias, mlp_bias, .. } = config;
-        let norm = |width| RmsNorm::new(width, start.device).map(|norm| norm.epsilon(config.epsilon));
-        let head_norm = || config.head_norms.then(|| norm(head_width)).transpose();
-        let block = |layer| {
-            let self_attn = Attention {
-                q_proj: start.linear(width, heads * head_width, input_bias)?,
-                k_proj: start.linear(width, key_heads * head_width, input_bias)?,
-                v_proj: start.linear(width, key_heads * head_width, input_bias)?,
-                o_proj: start.linear(heads * head_width, width, config.output_bias)?,
-                q_norm: head_norm()?,
-                k_norm: head_norm()?,
-                dropout: Dropout::new(config.attention_dropout)?,
-                window: config.window(layer),
-                epsilon: config.epsilon,
-                layer,
-                head_width,
-            };
-            let mlp = Mlp {
-                gate_proj: start.linear(width, inner, mlp_bias)?,
-                up_proj: start.linear(width, inner, mlp_bias)?,
-                down_proj: start.linear(inner, width, mlp_bias)?,
-            };
-            Ok(Arc::new(Block {
-                input_layernorm: norm(width)?,
-                self_attn,
-                post_attention_layernorm: norm(width)?,
-                mlp,
-            }))
+pub fn build(config: &Config, start: Start) -> Result<Box<dyn Decoder>> {
+    let config = Settings::read(config)?;
+    let Settings { vocabulary, width, inner, heads, key_heads, head_width, input_bias, mlp_bias, .. } = config;
+    let norm = |width| RmsNorm::new(width, start.device).map(|norm| norm.epsilon(config.epsilon));
+    let head_norm = || config.head_norms.then(|| norm(head_width)).transpose();
+    let block = |layer| {
+        let self_attn = Attention {
+            q_proj: start.linear(width, heads * head_width, input_bias)?,
+            k_proj: start.linear(width, key_heads * head_width, input_bias)?,
+            v_proj: start.linear(width, key_heads * head_width, input_bias)?,
+            o_proj: start.linear(heads * head_width, width, config.output_bias)?,
+            q_norm: head_norm()?,
+            k_norm: head_norm()?,
+            dropout: Dropout::new(config.attention_dropout)?,
+            window: config.windows[layer],
+            epsilon: config.epsilon,
+            layer,
+            head_width,
         };
-        let model = Body {
-            embed_tokens: Embedding::from_weight(&start.matrix([vocabulary, width], SPREAD)?)?,
-            layers: (0..config.layers).map(block).collect::<Result<_>>()?,
-            norm: norm(width)?,
+        let mlp = Mlp {
+            gate_proj: start.linear(width, inner, mlp_bias)?,
+            up_proj: start.linear(width, inner, mlp_bias)?,
+            down_proj: start.linear(inner, width, mlp_bias)?,
         };
-        let lm_head = (!config.tied).then(|| start.linear(width, vocabulary, false)).transpose()?;
-        Ok(Self { model, lm_head, rotary: Rotary::new(&config.frequencies, start.device)?, config })
-    }
+        Ok(Arc::new(Block { input_layernorm: norm(width)?, self_attn, post_attention_layernorm: norm(width)?, mlp }))
+    };
+    let model = Body {
+        embed_tokens: start.embedding(vocabulary, width)?,
+        layers: (0..config.windows.len()).map(block).collect::<Result<_>>()?,
+        norm: norm(width)?,
+    };
+    let lm_head = (!config.tied).then(|| start.linear(width, vocabulary, false)).transpose()?;
+    Ok(Box::new(Llama { model, lm_head, rotary: Rotary::new(&config.frequencies, start.device)?, config }))
 }
 
 impl Decoder for Llama {
     fn outline(&self) -> Outline<'_> {
-        let Config { name, layers, heads, context, .. } = self.config;
-        Outline { name, layers, heads, context, embedding: &self.model.embed_tokens, head: self.lm_head.as_ref() }
+        let Settings { family: &Family { name, class, usual_end, .. }, heads, context, .. } = self.config;
+        let (layers, embedding) = (self.model.layers.len(), &self.model.embed_tokens);
+        Outline { name, class, layers, heads, context, usual_end, embedding, head: self.lm_head.as_ref() }
     }
 
-    fn config_entries(&self) -> Json {
-        let mut entries = self.config.entries.clone();
-        entries.insert("architectures".into(), serde_json::json!([format!("{}ForCausalLM", self.config.name)]));
-        entries
-    }
-
-    fn features(&self, tokens: &Tensor, mut pass: Pass) -> Result<Tensor> {
+    fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
         let Body { embed_tokens, layers, norm } = &self.model;
-        let (rotation, dtype) = (self.rotary.at(pass.start(), tokens.size(1)?)?, pass.style.dtype);
+        let (rotation, dtype) = (self.rotary.at(blocks.start(), tokens.size(1)?)?, blocks.dtype);
         // The residual stream stays f32: these models were trained in bf16, and a few features outgrow f16.
         let mut x = embed_tokens.forward(tokens)?.cast(DType::F32)?;
-        if let Some(pad) = self.config.pad_token.filter(|_| pass.cache.is_none() && embed_tokens.weight.is_trainable())
-        {
+        if let Some(pad) = self.config.pad_token.filter(|_| x.requires_grad()) {
             x = tokens.eq(pad)?.unsqueeze(-1)?.where_cond(x.detach(), &x)?;
         }
         for block in layers {
             let (block, rotation) = (block.clone(), rotation.clone());
-            x = pass.block(&x, move |x, cache| block.forward(x, dtype, &rotation, cache))?;
+            x = blocks.run(&x, move |x, cache| block.forward(x, dtype, &rotation, cache))?;
         }
         norm.forward(&x)?.cast(dtype)
     }
@@ -151,7 +138,7 @@ impl Attention {
             // A row's scale can wait until after its rotation, and then one dispatch does both.
             Some(norm) => {
                 let wide = y.cast(DType::F32)?;
-                let scale = wide.square()?.average(&[3])?.add(self.epsilon)?.rsqrt()?;
+                let scale = wide.square()?.mean(KeepDims(-1))?.add(self.epsilon)?.rsqrt()?;
                 rotation.apply(&wide.mul(norm.weight.value())?)?.mul(scale)?.cast(y.dtype())
             }
         };

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
+use jiff::fmt::strtime::{self, BrokenDownTime, PosixCustom};
 use minijinja::{Environment, ErrorKind};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{TEMPLATE_FILE, Tokenizer, failed, special_text};
-use crate::models::Json;
 use crate::{Device, Error, Result, Tensor};
 
 const OP: &str = "Tokenizer::chat";
@@ -42,6 +42,16 @@ pub struct Example {
 }
 
 impl Example {
+    /// Tokens of which the first `given` are a prompt, and the rest its answer.
+    pub fn new(tokens: Vec<i32>, given: usize) -> Self {
+        Self { is_answer: (0..tokens.len()).map(|place| place >= given).collect(), tokens }
+    }
+
+    /// How many tokens count in the loss. The first never does, since nothing comes before it.
+    pub fn labels(&self) -> usize {
+        self.is_answer.iter().skip(1).filter(|&&counts| counts).count()
+    }
+
     /// The inputs and the labels of some examples, each i32 `[batch, time]`. A label is the next token, or -100
     /// where that is no part of an answer. `time` is 16, 32, 48, 64, 96, 128, 192…, so that batches share plans, but
     /// at most `context`, past which examples are cut.
@@ -99,12 +109,12 @@ impl Tokenizer {
         let mut tokens = self.encode_with_special_tokens(&format!("{prompt}{completion}"))?;
         tokens.extend(self.special_token("eos_token").filter(|end| tokens.last() != Some(end)));
         let given = common_start(&tokens, &self.encode_with_special_tokens(prompt)?);
-        Ok(Example { is_answer: (0..tokens.len()).map(|place| place >= given).collect(), tokens })
+        Ok(Example::new(tokens, given))
     }
 
     /// The template, set up as `transformers` sets up Jinja.
     fn template(&self) -> Result<Environment<'_>> {
-        let in_settings = || match self.settings.get("chat_template")? {
+        let in_settings = || match self.settings.entries.get("chat_template")? {
             Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
             text => text.as_str(),
         };
@@ -117,15 +127,15 @@ impl Tokenizer {
         jinja.add_function("raise_exception", |message: String| -> Result<String, minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
-        jinja.add_function("strftime_now", today);
+        jinja.add_function("strftime_now", now);
         // Jinja reads every kind of line ending as `\n`.
         jinja.add_template_owned("chat", source.replace("\r\n", "\n")).map_err(template_failed)?;
         Ok(jinja)
     }
 
     fn render(&self, jinja: &Environment, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        let special = self.settings.iter().filter(|(name, _)| name.ends_with("_token"));
-        let mut variables: Json =
+        let special = self.settings.entries.iter().filter(|(name, _)| name.ends_with("_token"));
+        let mut variables: Map<String, Value> =
             special.filter_map(|(name, entry)| Some((name.clone(), json!(special_text(entry)?)))).collect();
         variables.insert("messages".into(), json!(messages));
         variables.insert("add_generation_prompt".into(), json!(add_generation_prompt));
@@ -155,21 +165,11 @@ fn template_failed(error: minijinja::Error) -> Error {
     Error::invalid(OP, format_args!("the model's chat template failed: {error}"))
 }
 
-/// The date in UTC, for Llama 3's templates.
-fn today(format: &str) -> String {
-    const MONTHS: &str = "January February March April May June July August September October November December";
-    let length = |year: u64, month: usize| match month {
-        1 => 28 + u64::from(year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400))),
-        3 | 5 | 8 | 10 => 30,
-        _ => 31,
-    };
-    let mut days = web_time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / (24 * 3600);
-    let (mut year, mut month) = (1970, 0);
-    while days >= length(year, month) {
-        days -= length(year, month);
-        (year, month) = (year + u64::from(month == 11), (month + 1) % 12);
-    }
-    let name = MONTHS.split(' ').nth(month).unwrap_or_default();
-    let numbers = format.replace("%Y", &year.to_string()).replace("%m", &format!("{:02}", month + 1));
-    numbers.replace("%d", &format!("{:02}", days + 1)).replace("%B", name).replace("%b", &name[..3])
+/// The local time, in the codes of Python's `strftime`, which knows no zone here and counts microseconds.
+fn now(format: &str) -> Result<String, minijinja::Error> {
+    let in_our_codes = |part: &str| part.replace("%f", "%6f").replace("%z", "").replace("%Z", "");
+    let format = format.split("%%").map(in_our_codes).collect::<Vec<_>>().join("%%");
+    BrokenDownTime::from(&jiff::ZonedDateTime::now())
+        .to_string_with_config(&strtime::Config::new().custom(PosixCustom::new()).lenient(true), format)
+        .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }

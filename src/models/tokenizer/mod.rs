@@ -18,16 +18,13 @@ use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{Encoding, Token};
 
-use super::{Json, create_folder, read_json, read_text, remove_file};
-use crate::io::write_atomically;
+use crate::io::{self, Config, read_text};
 use crate::{Error, Result};
 
-pub const TOKENIZER_FILE: &str = "tokenizer.json";
+const TOKENIZER_FILE: &str = "tokenizer.json";
 const CONFIG_FILE: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
-/// What may stand beside `tokenizer.json`.
-pub const SETTINGS_FILES: [&str; 3] = [CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 /// A Hugging Face tokenizer.
@@ -42,12 +39,15 @@ const END_OF_TEXT: &str = "<|endoftext|>";
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// The entries of `tokenizer_config.json` and `special_tokens_map.json`.
-    settings: Json,
+    settings: Config,
     /// The text of each file, to be saved as it came.
     files: BTreeMap<&'static str, String>,
 }
 
 impl Tokenizer {
+    /// The files of a tokenizer in its folder. All but the first are optional.
+    pub const FILES: [&str; 4] = [TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
+
     /// Reads `tokenizer.json` in `folder`, and the special tokens and chat template beside it.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let (folder, path) = (folder.as_ref(), folder.as_ref().join(TOKENIZER_FILE));
@@ -55,11 +55,11 @@ impl Tokenizer {
         let damaged = |error| Error::file(&path, format_args!("this is damaged or cut short: {error}"));
         let mut inner = tokenizers::Tokenizer::from_bytes(&text).map_err(damaged)?;
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-        let (mut files, mut settings) = (BTreeMap::from([(TOKENIZER_FILE, text)]), Json::new());
-        for name in SETTINGS_FILES.into_iter().filter(|name| folder.join(name).exists()) {
-            files.insert(name, read_text(&folder.join(name))?);
+        let (mut files, mut settings) = (BTreeMap::from([(TOKENIZER_FILE, text)]), Config::default());
+        for name in Self::FILES.into_iter().skip(1).filter(|name| folder.join(name).exists()) {
+            files.insert(name, read_text(folder.join(name))?);
             if name != TEMPLATE_FILE {
-                settings.extend(read_json(&folder.join(name))?);
+                settings.entries.extend(Config::load(folder.join(name))?.entries);
             }
         }
         Ok(Self::with_default_settings(inner, settings, files))
@@ -78,18 +78,18 @@ impl Tokenizer {
         let byte_level = ByteLevel::new(false, false, false);
         inner.with_pre_tokenizer(Some(byte_level)).with_decoder(Some(byte_level));
         let text = inner.to_string(false).map_err(failed("Tokenizer::bytes"))?;
-        Ok(Self::with_default_settings(inner, Json::new(), BTreeMap::from([(TOKENIZER_FILE, text)])))
+        Ok(Self::with_default_settings(inner, Config::default(), BTreeMap::from([(TOKENIZER_FILE, text)])))
     }
 
     /// GPT-2's files leave its special token unsaid, and `transformers` needs a class for a bare `tokenizer.json`.
     fn with_default_settings(
         inner: tokenizers::Tokenizer,
-        mut settings: Json,
+        mut settings: Config,
         mut files: BTreeMap<&'static str, String>,
     ) -> Self {
         let end = inner.token_to_id(END_OF_TEXT).map(|_| END_OF_TEXT);
         for name in ["bos_token", "eos_token"] {
-            settings.entry(name).or_insert(json!(end));
+            settings.entries.entry(name).or_insert(json!(end));
         }
         let config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end });
         files.entry(CONFIG_FILE).or_insert(format!("{config:#}\n"));
@@ -98,12 +98,11 @@ impl Tokenizer {
 
     /// Writes the tokenizer, with its special tokens and chat template, in `folder`, which is made if need be.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        create_folder(folder.as_ref())?;
-        for name in [TOKENIZER_FILE].into_iter().chain(SETTINGS_FILES) {
-            let path = folder.as_ref().join(name);
+        for name in Self::FILES {
+            let path = io::path_to_write(&folder, name)?;
             match self.files.get(name) {
-                Some(text) => write_atomically(path, |file| std::io::Write::write_all(file, text.as_bytes()))?,
-                None => remove_file(&path)?,
+                Some(text) => io::write_atomically(path, |file| std::io::Write::write_all(file, text.as_bytes()))?,
+                None => io::remove_file(&path)?,
             }
         }
         Ok(())
@@ -139,7 +138,7 @@ impl Tokenizer {
 
     /// The number of the special token that has a role, such as `"eos_token"` or `"pad_token"`.
     pub fn special_token(&self, role: &str) -> Option<i32> {
-        self.token_id(special_text(self.settings.get(role)?)?)
+        self.token_id(special_text(self.settings.entries.get(role)?)?)
     }
 }
 

@@ -5,7 +5,7 @@
 
 use super::stack::{Steps, Weights};
 use crate::kernel::Reduction::Sum;
-use crate::nn::linear::affine;
+use crate::nn::adapter::affine;
 use crate::tensor::fast::hardware;
 use crate::tensor::tape::{Context, Contribution, Contributions, Reads, Rule, is_tracking, no_grad};
 use crate::{Result, Tensor};

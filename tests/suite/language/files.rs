@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use tilegrad::io::{safetensors_from_bytes, safetensors_to_bytes, save_safetensors};
-use tilegrad::models::{Gpt2, Gpt2Config, LanguageModel, Sampling, Weights};
+use tilegrad::models::{LanguageModel, Sampling, Weights};
 use tilegrad::nn::{Layer, Linear, Module, StateDict};
 use tilegrad::{DType, Device, DeviceOptions, Param, Result, Tensor};
 
@@ -39,7 +39,7 @@ fn shards_load_as_the_whole_file_does() -> Result<()> {
     assert_eq!(copy.generate(&TOKENS, 5, Sampling::greedy())?.count(), 1);
 
     write(folder, "model.safetensors.index.json", &json!({ "weight_map": { "a": "../one" } }));
-    assert_fails(load(), "\"../one\" is not the name of a file beside it");
+    assert_fails(load(), "\"../one\" is not the name of a file within it");
     Ok(())
 }
 
@@ -124,15 +124,12 @@ fn gpt2_takes_second_names_and_a_list_of_ends() -> Result<()> {
         "model_type": "gpt2", "vocab_size": 5, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1,
         "max_position_embeddings": 6, "eos_token_id": [4, 3, 2, 1, 0],
     });
-    write(folder.path(), "config.json", &given);
-    let config = Gpt2Config::load(&folder)?;
-    assert_eq!([config.n_embd, config.n_head, config.n_layer, config.n_positions], [8, 2, 1, 6]);
-    Gpt2::new(&config, &Device::cpu())?.save(&folder)?;
-    let saved = Gpt2::load(&folder, &Device::cpu())?;
+    crate::gpt2::build(&given, &Device::cpu())?.save(&folder)?;
+    let saved = LanguageModel::load(&folder, DType::F32, &Device::cpu())?;
+    assert_eq!((&*saved.to_string(), saved.context_length()), ("GPT-2 of 1 layers, width 8, 2 heads and 5 tokens", 6));
     assert_eq!(saved.generate(&[1], 4, Sampling::greedy())?.count(), 1);
     given["n_head"] = json!(4);
-    write(folder.path(), "config.json", &given);
-    assert_fails(Gpt2Config::load(&folder), "n_head is 4 and num_attention_heads is 2");
+    assert_fails(crate::gpt2::build(&given, &Device::cpu()), "n_head is 4 and num_attention_heads is 2");
     Ok(())
 }
 

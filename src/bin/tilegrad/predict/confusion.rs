@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde_json::json;
 use tilegrad::Device;
+use tilegrad::data::Answer;
+use tilegrad::train::Prediction;
 
 /// With more classes, the matrix is too wide to read, and its largest mistakes are listed in its place.
 const MAX_MATRIX_CLASSES: usize = 40;
@@ -17,16 +19,19 @@ type Confusion = BTreeMap<(usize, usize), usize>;
 
 /// Prints the accuracy and the confusion matrix, as JSON if there is a device to name in it.
 /// `labels` are what the files call each class.
-pub fn print(truth: &[i32], predictions: &[usize], labels: &[i32], json_for: Option<&Device>) -> Result<()> {
-    let (mut confusion, classes, examples) = (Confusion::new(), labels.len(), truth.len());
-    for (&class, &prediction) in truth.iter().zip(predictions) {
-        *confusion.entry((class as usize, prediction)).or_default() += 1;
+pub fn print(predictions: &[Prediction], labels: &[String], json_for: Option<&Device>) -> Result<()> {
+    let (mut confusion, classes, examples) = (Confusion::new(), labels.len(), predictions.len());
+    let places: BTreeMap<&String, usize> = labels.iter().zip(0..).collect();
+    let place = |answer: &Answer| if let Answer::Class(label) = answer { places[label] } else { 0 };
+    for Prediction { answer, truth, .. } in predictions {
+        *confusion.entry((truth.as_ref().map_or(0, place), place(answer))).or_default() += 1;
     }
     let right: usize = (0..classes).filter_map(|class| confusion.get(&(class, class))).sum();
     let accuracy = right as f64 / examples as f64;
     if let Some(device) = json_for {
         let matrix = (classes <= MAX_JSON_CLASSES).then(|| matrix(&confusion, classes));
-        let predictions: Vec<i32> = predictions.iter().map(|&class| labels[class]).collect();
+        let predictions: Vec<i32> =
+            predictions.iter().map(|x| labels[place(&x.answer)].parse()).collect::<Result<_, _>>()?;
         let line = json!({
             "accuracy": accuracy, "examples": examples, "confusion": matrix,
             "predictions": predictions, "adapter": device.to_string(),
@@ -46,7 +51,7 @@ fn matrix(confusion: &Confusion, classes: usize) -> Vec<Vec<usize>> {
     (0..classes).map(row).collect()
 }
 
-fn print_matrix(matrix: &[Vec<usize>], labels: &[i32]) -> Result<()> {
+fn print_matrix(matrix: &[Vec<usize>], labels: &[String]) -> Result<()> {
     let width = matrix.iter().flatten().fold(matrix.len(), |most, &count| most.max(count)).to_string().len() + 1;
     let cell = |number: &dyn std::fmt::Display| format!(" {number:>width$}");
     say!("confusion matrix: a row for each label, a column for each prediction");
@@ -57,7 +62,7 @@ fn print_matrix(matrix: &[Vec<usize>], labels: &[i32]) -> Result<()> {
     Ok(())
 }
 
-fn print_mistakes(confusion: &Confusion, labels: &[i32]) -> Result<()> {
+fn print_mistakes(confusion: &Confusion, labels: &[String]) -> Result<()> {
     let mut mistakes: Vec<_> = confusion.iter().filter(|((truth, prediction), _)| truth != prediction).collect();
     mistakes.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
     say!("the commonest mistakes (--json has every prediction)");

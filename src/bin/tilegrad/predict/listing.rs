@@ -3,25 +3,21 @@
 use anyhow::Result;
 use serde_json::json;
 use tilegrad::Device;
-
-use crate::inputs::Answer;
+use tilegrad::data::Answer;
+use tilegrad::train::Prediction;
 
 pub struct Listing {
-    /// What the `names` are: `file` or `row`.
+    /// What their names are: `file` or `row`.
     pub subject: &'static str,
-    pub names: Vec<String>,
-    /// A class has its probability.
-    pub predictions: Vec<(Answer, Option<f32>)>,
-    /// The right ones, where the data has them.
-    pub answers: Vec<Option<Answer>>,
+    pub predictions: Vec<Prediction>,
 }
 
 impl Listing {
     /// The header, then a row for each prediction. `text` makes a user's text safe to write.
     fn rows(&self, text: fn(&str) -> String) -> impl Iterator<Item = Vec<String>> {
-        let of_classes = matches!(self.predictions.first(), Some((Answer::Class(_), _)));
+        let of_classes = self.predictions.iter().any(|prediction| prediction.probability.is_some());
         let header = [&[self.subject][..], if of_classes { &["class", "probability"] } else { &["value"] }].concat();
-        let rows = self.names.iter().zip(&self.predictions).map(move |(name, (answer, probability))| {
+        let rows = self.predictions.iter().map(move |Prediction { name, answer, probability, .. }| {
             let answer = match answer {
                 Answer::Class(class) => text(class),
                 // The network has no more digits than an f32.
@@ -32,23 +28,8 @@ impl Listing {
         [header.into_iter().map(str::to_owned).collect()].into_iter().chain(rows)
     }
 
-    /// The name and value of the score on the examples that have an answer, and their number.
-    fn score(&self) -> Option<(&'static str, f64, usize)> {
-        let (mut name, mut sum, mut count) = (None, 0.0, 0);
-        for ((prediction, _), answer) in self.predictions.iter().zip(&self.answers) {
-            let (kind, term) = match (prediction, answer) {
-                (Answer::Value(given), Some(Answer::Value(right))) => ("rmse", (given - right).powi(2)),
-                (given, Some(right)) => ("accuracy", f64::from(given == right)),
-                (_, None) => continue,
-            };
-            (name, sum, count) = (Some(kind), sum + term, count + 1);
-        }
-        let mean = sum / count as f64;
-        name.map(|name| (name, if name == "rmse" { mean.sqrt() } else { mean }, count))
-    }
-
     fn note_score(&self) {
-        if let Some((name, score, count)) = self.score() {
+        if let Some((name, score, count)) = Prediction::score(&self.predictions) {
             note!("{name} {score:.4} on the {count} examples that have an answer");
         }
     }
@@ -76,16 +57,17 @@ impl Listing {
     }
 
     pub fn print_json(&self, device: &Device) -> Result<()> {
-        let (predictions, probabilities): (Vec<_>, Vec<_>) = self.predictions.iter().cloned().unzip();
+        let (predictions, probabilities): (Vec<_>, Vec<_>) =
+            self.predictions.iter().map(|x| (&x.answer, x.probability)).unzip();
         let mut line =
-            json!({ "examples": self.names.len(), "predictions": predictions, "adapter": device.to_string() });
+            json!({ "examples": predictions.len(), "predictions": predictions, "adapter": device.to_string() });
         if probabilities.iter().all(Option::is_some) {
             line["probabilities"] = json!(probabilities);
         }
         if self.subject == "file" {
-            line["files"] = json!(self.names);
+            line["files"] = self.predictions.iter().map(|prediction| &*prediction.name).collect();
         }
-        if let Some((name, score, _)) = self.score() {
+        if let Some((name, score, _)) = Prediction::score(&self.predictions) {
             line[name] = json!(score);
         }
         say!("{line}");

@@ -1,4 +1,4 @@
-//! The benchmark cases, shared by `tilegrad bench` and `cargo bench`.
+//! The benchmark cases.
 
 mod kernels;
 mod language;

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use tilegrad::models::{Gpt2, Gpt2Config, ResNet, ResNetConfig};
+use tilegrad::models::{LanguageModel, ResNet, ResNetConfig};
 use tilegrad::nn::{Layer, Module};
 use tilegrad::optim::{AdamW, LossScaler, Optimizer, Sgd};
 use tilegrad::{DType, Device, Tensor};
@@ -12,10 +12,9 @@ use tilegrad::{DType, Device, Tensor};
 use super::Setup;
 use super::large::{VOCABULARY, labels, normal};
 
-fn gpt2(dtype: DType, device: &Device) -> Result<Gpt2> {
-    let mut config = Gpt2Config::default();
-    (config.embd_pdrop, config.resid_pdrop, config.eos_token_id) = (0.0, 0.0, None);
-    Ok(Gpt2::new(&config, device)?.with_activations(dtype)?)
+fn gpt2(dtype: DType, device: &Device) -> Result<LanguageModel> {
+    let config = r#"{"model_type": "gpt2", "embd_pdrop": 0, "resid_pdrop": 0, "attn_pdrop": 0, "eos_token_id": null}"#;
+    Ok(LanguageModel::new(config, DType::F32, device)?.with_activations(dtype)?)
 }
 
 /// GPT-2 124M on 8 × 1,024 tokens, with AdamW.

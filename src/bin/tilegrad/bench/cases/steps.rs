@@ -1,10 +1,10 @@
 //! The cases that time a whole training step. Each is checked against PyTorch's loss from the same start.
 
 use anyhow::Result;
-use tilegrad::models::{Gpt2, Gpt2Config};
+use tilegrad::models::LanguageModel;
 use tilegrad::nn::{Conv2d, Layer, Linear, Module, Sequential};
 use tilegrad::optim::{Adam, AdamW, Optimizer};
-use tilegrad::{ConvOptions, Device, Tensor};
+use tilegrad::{ConvOptions, DType, Device, Tensor};
 
 use super::{Setup, compare, noise};
 
@@ -62,11 +62,10 @@ fn cnn(device: &Device) -> Result<Sequential> {
     Ok(model.with(|x: &Tensor| x.flatten(1)).with(Linear::new(1568, 10, device)?))
 }
 
-fn gpt(device: &Device) -> Result<Gpt2> {
-    let mut config = Gpt2Config::default();
-    (config.vocab_size, config.n_positions, config.n_embd, config.n_layer, config.n_head) = (256, 64, 128, 4, 4);
-    (config.embd_pdrop, config.resid_pdrop, config.eos_token_id) = (0.0, 0.0, None);
-    Ok(Gpt2::new(&config, device)?)
+fn gpt(device: &Device) -> Result<LanguageModel> {
+    let config = r#"{"model_type": "gpt2", "vocab_size": 256, "n_positions": 64, "n_embd": 128, "n_layer": 4,
+        "n_head": 4, "embd_pdrop": 0, "resid_pdrop": 0, "attn_pdrop": 0}"#;
+    Ok(LanguageModel::new(config, DType::F32, device)?)
 }
 
 fn images(batch: usize, device: &Device) -> Result<(Tensor, Tensor)> {

@@ -1,0 +1,162 @@
+//! Finding a data set's arrays in files, and making examples of them.
+
+mod preparation;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+pub use preparation::ArrayPreparation;
+use preparation::whole_labels;
+
+use super::Examples;
+use crate::io::array::Array;
+use crate::io::numpy::Npz;
+use crate::io::{Parsed, idx};
+use crate::{Error, Result};
+
+/// An image's last axis is its channels, as in Keras, if it is no longer than this.
+const MAX_CHANNELS: usize = 4;
+
+/// The words in the names of an archive's arrays. An earlier one is preferred.
+const INPUT_WORDS: [&str; 9] = ["x", "images", "image", "imgs", "inputs", "input", "features", "data", "samples"];
+const LABEL_WORDS: [&str; 6] = ["y", "labels", "label", "targets", "target", "classes"];
+
+#[derive(Clone, Copy)]
+pub enum Split {
+    Train,
+    Test,
+}
+
+impl Split {
+    /// What files and arrays call it. An earlier word is preferred.
+    fn words(self) -> &'static [&'static str] {
+        match self {
+            Self::Train => &["train", "training"],
+            Self::Test => &["t10k", "test", "testing", "val", "valid", "validation"],
+        }
+    }
+}
+
+pub enum ArrayFiles<'a> {
+    Idx(&'a Path),
+    Npz(&'a Path, Box<Npz>),
+}
+
+/// Where an array is from: a file, and its name if that is an archive.
+struct Origin(PathBuf, Option<String>);
+
+impl Origin {
+    fn error(&self, cause: String) -> Error {
+        Error::file(&self.0, self.1.as_ref().map_or(cause.clone(), |name| format!("{name}: {cause}")))
+    }
+}
+
+impl<'a> ArrayFiles<'a> {
+    pub fn open(path: &'a Path) -> Result<Self> {
+        if path.is_dir() {
+            return Ok(Self::Idx(path));
+        }
+        if path.is_file() && path.file_name().is_some_and(|name| name.to_string_lossy().contains("-ubyte")) {
+            return Err(Error::file(path, "this is one IDX file; give the folder that holds the images and labels"));
+        }
+        Ok(Self::Npz(path, Box::new(Npz::open(path)?)))
+    }
+
+    /// The examples, prepared as `given` says, or else as they themselves suggest.
+    pub fn examples(&mut self, split: Split, given: Option<&ArrayPreparation>) -> Result<(Examples, ArrayPreparation)> {
+        let (inputs, x) = self.array(split, "images-idx3-ubyte", &INPUT_WORDS)?;
+        let (labels, y) = self.array(split, "labels-idx1-ubyte", &LABEL_WORDS)?;
+        let labels = whole_labels(&labels).map_err(|cause| y.error(cause))?;
+        let labels_name = y.1.clone().unwrap_or_else(|| y.0.display().to_string());
+        let inputs = channels_first(inputs, labels.len(), &labels_name).map_err(|cause| x.error(cause))?;
+        let preparation = given.cloned().unwrap_or_else(|| ArrayPreparation::decide(&inputs, &labels));
+        let (classes, shape) = (preparation.classes(labels).map_err(|cause| y.error(cause))?, inputs.shape.clone());
+        let examples = preparation.inputs(inputs).and_then(|inputs| Examples::of_numbers(inputs, &shape[1..], classes));
+        Ok((examples.map_err(|cause| x.error(cause))?, preparation))
+    }
+
+    fn array(&mut self, split: Split, idx_ending: &str, words: &[&str]) -> Result<(Array<'static>, Origin)> {
+        match self {
+            Self::Idx(folder) => {
+                let path = find_idx(folder, split, idx_ending)?;
+                Ok((idx::read(&path)?, Origin(path, None)))
+            }
+            Self::Npz(path, archive) => {
+                let name = find_array(&archive.names, split, words).map_err(|cause| Error::file(&path, cause))?;
+                let array = archive.array(&name).map_err(|cause| Error::file(&path, cause))?;
+                Ok((array, Origin(path.to_path_buf(), Some(name))))
+            }
+        }
+    }
+}
+
+/// The array that is named by a word for the split and one of `words`, in either order, case and spelling.
+fn find_array(names: &[String], split: Split, words: &[&str]) -> Parsed<String> {
+    let plain = |name: &str| name.to_lowercase().replace(['_', '-', '.', ' '], "");
+    let usual = format!("{}_{}", words[0], if matches!(split, Split::Train) { "train" } else { "test" });
+    if names.contains(&usual) {
+        return Ok(usual);
+    }
+    for part in split.words() {
+        let fits = |name: &&String| {
+            let name = plain(name);
+            name.strip_prefix(part).or(name.strip_suffix(part)).is_some_and(|rest| words.contains(&rest))
+        };
+        match names.iter().filter(fits).collect::<Vec<_>>()[..] {
+            [] => {}
+            [name] => return Ok(name.clone()),
+            ref several => return Err(format!("any of {several:?} could be {usual}; give one of them that name")),
+        }
+    }
+    Err(format!("there is no array {usual}, nor one with a name like it, only {names:?}"))
+}
+
+/// The file whose name ends as MNIST's does, with any of the separators that copies of it use. It is in `folder`, or
+/// where torchvision puts it: in `raw`, under a folder that is named for the data set.
+fn find_idx(folder: &Path, split: Split, ending: &str) -> Result<PathBuf> {
+    let own = entries(folder).map_err(|error| Error::file(folder, error))?;
+    let raw_in = |folder: &Path| entries(&folder.join("raw")).unwrap_or_default();
+    let places = [own.clone(), raw_in(folder), own.iter().flat_map(|child| raw_in(child)).collect()];
+    for (paths, word) in places.iter().flat_map(|paths| split.words().iter().map(move |word| (paths, word))) {
+        // A file and its gzipped twin are one match, and the plain one sorts first.
+        let mut matches = BTreeMap::new();
+        for path in paths.iter().filter(|path| path.is_file()) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+            let stem = name.trim_end_matches(".gz").replace(['.', '_'], "-");
+            if !name.starts_with('.') && stem.ends_with(&format!("{word}-{ending}")) {
+                matches.entry((path.parent(), stem)).or_insert(path);
+            }
+        }
+        match matches.into_values().collect::<Vec<_>>()[..] {
+            [] => {}
+            [path] => return Ok(path.clone()),
+            [first, second, ..] => {
+                let (first, second) = (first.display(), second.display());
+                let cause = format!("both {first} and {second} fit; give a folder that holds one data set");
+                return Err(Error::file(folder, cause));
+            }
+        }
+    }
+    Err(Error::file(folder.join(format!("{}-{ending}", split.words()[0])), "no such file, nor with .gz"))
+}
+
+fn entries(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let mut paths: Vec<PathBuf> = fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    Ok(paths)
+}
+
+fn channels_first(mut inputs: Array<'static>, labels: usize, labels_name: &str) -> Parsed<Array<'static>> {
+    match inputs.shape[..] {
+        [] | [0, ..] => return Err("there are no examples".into()),
+        [count, ..] if count != labels => {
+            return Err(format!("there are {count} examples, but {labels_name} has {labels} labels"));
+        }
+        [_] => inputs.shape.push(1),
+        [_, _, _] => inputs.shape.insert(1, 1),
+        [_, _, _, 1..=MAX_CHANNELS] => return inputs.permuted(&[0, 3, 1, 2]),
+        _ => {}
+    }
+    Ok(inputs)
+}

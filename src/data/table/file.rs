@@ -1,0 +1,194 @@
+//! The cells of a CSV file, under its header, wherever that is and whatever separates them.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use super::date::DateOrder;
+use super::number::{Decimal, any_number};
+use super::values::{Spelling, is_date, is_gap, is_value, mostly};
+use crate::data::examples::check_room;
+use crate::data::names::{folded, some_of};
+use crate::{Error, Result};
+
+/// Where they fit a header equally, the later one is taken: a lone column may hold decimal commas.
+const SEPARATORS: [u8; 4] = [b',', b'|', b';', b'\t'];
+/// The header is among this many rows that are not empty.
+const HEADER_SEARCH: usize = 100;
+/// What a cell and a row cost beyond their text, until they have become inputs.
+const CELL_BYTES: u64 = 48;
+const ROW_BYTES: u64 = 400;
+
+pub struct Table {
+    pub path: PathBuf,
+    pub header: Vec<String>,
+    pub rows: Vec<Row>,
+    pub separator: u8,
+    pub spelling: Spelling,
+}
+
+pub struct Row {
+    pub line: u64,
+    /// All the cells' text, and where each one ends.
+    text: String,
+    ends: Vec<usize>,
+}
+
+impl Row {
+    /// Without the spaces around it, nor the quotes that a space before them has kept from the parser.
+    pub fn cell(&self, column: usize) -> &str {
+        let start = column.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before));
+        let cell = start.zip(self.ends.get(column)).map_or("", |(&start, &end)| self.text[start..end].trim());
+        cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell)
+    }
+
+    fn cells(&self) -> impl Iterator<Item = &str> {
+        (0..self.ends.len()).map(|column| self.cell(column))
+    }
+
+    fn words(&self) -> usize {
+        self.cells().filter(|cell| !cell.is_empty() && any_number(cell).is_none()).count()
+    }
+}
+
+/// What two spellings of a column's name have in common.
+pub fn name_key(name: &str) -> String {
+    folded(name).replace(|letter: char| letter.is_whitespace() || letter == '_', "")
+}
+
+/// The rows that are not empty, each with its own text.
+#[cfg(feature = "tables")]
+fn rows(text: &str, separator: u8) -> impl Iterator<Item = Result<(Row, &str), String>> {
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
+    let next = move || {
+        let (start, mut cells) = (reader.position().clone(), csv::StringRecord::new());
+        let found = reader.read_record(&mut cells).map_err(|error| error.to_string());
+        let own = text.get(start.byte() as usize..reader.position().byte() as usize).unwrap_or_default();
+        let line = start.line() + own.bytes().take_while(|&byte| byte == b'\n').count() as u64;
+        let ends = (0..cells.len()).filter_map(|column| Some(cells.range(column)?.end)).collect();
+        let row = Row { line, text: cells.as_slice().to_owned(), ends };
+        found.map(|found| found.then_some((row, own.trim_matches('\n')))).transpose()
+    };
+    std::iter::from_fn(next).filter(|row| !matches!(row, Ok((row, _)) if row.cells().all(str::is_empty)))
+}
+
+#[cfg(not(feature = "tables"))]
+fn rows(_: &str, _: u8) -> impl Iterator<Item = Result<(Row, &str), String>> {
+    std::iter::once(Err("reading a table needs tilegrad's `tables` feature".into()))
+}
+
+/// The header's place among the rows, and how well it fits: by the `wanted` names that it has, then by its words.
+fn find_header(text: &str, separator: u8, wanted: &HashSet<String>) -> Option<(usize, [usize; 2])> {
+    let top: Vec<Row> = rows(text, separator).take(HEADER_SEARCH).flatten().map(|(row, _)| row).collect();
+    let fit = |row: &Row| [row.cells().filter(|cell| wanted.contains(&name_key(cell))).count(), row.words()];
+    let (place, best) = top.iter().enumerate().rev().max_by_key(|(_, row)| fit(row))?;
+    // A row of data can hold a wanted name by chance. Then the header is above it, as wide and with more words.
+    let is_header = |row: &Row| row.ends.len() == best.ends.len() && row.words() > best.words();
+    Some((top[..place].iter().position(is_header).unwrap_or(place), fit(best)))
+}
+
+impl Table {
+    /// Reads the table whose header has the `wanted` names. What is above the header is passed over.
+    pub fn read(path: &Path, wanted: &[&str], spelling: Spelling) -> Result<Self> {
+        let reserve = |bytes| check_room(bytes).map_err(|cause| Error::file(path, cause));
+        // The file's bytes, and the copies that make them text.
+        reserve(4 * path.metadata().map_or(0, |file| file.len()))?;
+        let (text, wanted) = (crate::io::read_text(path)?, wanted.iter().copied().map(name_key).collect());
+        let headers =
+            SEPARATORS.iter().filter_map(|&separator| Some((separator, find_header(&text, separator, &wanted)?)));
+        let (separator, (place, _)) = headers.max_by_key(|(_, (_, fit))| *fit).unwrap_or((b',', (0, [0; 2])));
+        let count = |byte: u8| text.bytes().filter(|&other| other == byte).count() as u64;
+        reserve(2 * text.len() as u64 + CELL_BYTES * count(separator) + ROW_BYTES * count(b'\n'))?;
+        let mut table = Self { path: path.to_owned(), header: Vec::new(), rows: Vec::new(), separator, spelling };
+        for row in rows(&text, separator).skip(place) {
+            let (row, own) = row.map_err(|error| table.error(error))?;
+            // The parser reads an open quote on to the next one or the end, and the rows between would be lost.
+            if own.contains('\n') && own.matches('"').count() % 2 == 1 {
+                return Err(table.error(format_args!("line {} opens a quote that is not closed", row.line)));
+            }
+            table.add(row)?;
+        }
+        table.spelling = spelling.or(Spelling::agreed_by((0..table.header.len()).map(|column| table.cells(column))));
+        let mut names = HashSet::new();
+        if let Some(name) = table.header.iter().find(|name| !name.is_empty() && !names.insert(name_key(name))) {
+            return Err(
+                table.error(format_args!("two columns are named {name:?}; the first full row must name each one"))
+            );
+        }
+        Ok(table)
+    }
+
+    fn add(&mut self, row: Row) -> Result<()> {
+        if self.header.is_empty() {
+            self.header = row.cells().map(str::to_owned).collect();
+            // A separator at the end of a line makes no column.
+            while self.header.pop_if(|name| name.is_empty()).is_some() {}
+            return Ok(());
+        }
+        let (width, line) = (self.header.len(), row.line);
+        if row.ends.len() < width || row.cells().skip(width).any(|cell| !cell.is_empty()) {
+            return Err(self.error(format_args!(
+                "line {line} has {} cells, but the header has {width}: {}. Remove notes below the header, and put \
+                 quotes around a cell that holds a {:?}",
+                row.ends.len(),
+                some_of(&self.header),
+                char::from(self.separator)
+            )));
+        }
+        // Files that were joined repeat their header.
+        if !self.header.iter().zip(row.cells()).all(|(name, cell)| name == cell) {
+            self.rows.push(row);
+        }
+        Ok(())
+    }
+
+    pub fn error(&self, cause: impl Display) -> Error {
+        Error::file(&self.path, cause)
+    }
+
+    pub fn column(&self, name: &str) -> Result<usize> {
+        let key = name_key(name);
+        let found = self.header.iter().position(|other| !other.is_empty() && name_key(other) == key);
+        let absent = || self.error(format_args!("there is no column {name:?}, only {}", some_of(&self.header)));
+        found.ok_or_else(absent)
+    }
+
+    pub fn cells(&self, column: usize) -> impl Iterator<Item = &str> + Clone {
+        self.rows.iter().map(move |row| row.cell(column))
+    }
+
+    /// Whether most of what a column holds is numbers or dates. The rest of such a column is mistakes.
+    pub fn is_numeric(&self, column: usize) -> bool {
+        mostly(self.cells(column), is_value)
+    }
+
+    /// A column's numbers or days, where it has them. `advice` ends the error for a cell that is something else.
+    pub fn numbers(&self, column: usize, advice: &str) -> Result<Vec<Option<f64>>> {
+        let Spelling { decimal, dates } = Spelling::shown_by(self.cells(column)).or(self.spelling);
+        let (name, of_dates) = (&self.header[column], mostly(self.cells(column), is_date));
+        let value = |row: &Row| {
+            let cell = row.cell(column);
+            // Semicolons are the separator of those who write a thousand as 1.000.
+            let usual = (self.separator != b';' && cell.contains('.')).then_some(Decimal::Point);
+            let [first, second] = match (of_dates, dates, decimal.or(usual)) {
+                (true, Some(order), _) => [order.parse(cell); 2],
+                (true, None, _) => DateOrder::ALL.map(|order| order.parse(cell)),
+                (false, _, Some(decimal)) => [decimal.parse(cell); 2],
+                (false, _, None) => Decimal::ALL.map(|decimal| decimal.parse(cell)),
+            };
+            let kind = if of_dates { "dates" } else { "numbers" };
+            let fault = match first {
+                _ if first != second && of_dates => {
+                    "can be read two ways; pass --dates day-first or month-first".into()
+                }
+                _ if first != second => "may have a fraction or be in thousands; pass --decimal point or comma".into(),
+                None if is_value(cell) => format!("is not written as the column's other {kind} are; {advice}"),
+                None if !is_gap(cell) => format!("is in a column of {kind}, but is not one; {advice}"),
+                value => return Ok(value),
+            };
+            Err(self.error(format_args!("line {}: {cell:?} in {name:?} {fault}", row.line)))
+        };
+        self.rows.iter().map(value).collect()
+    }
+}

@@ -1,0 +1,35 @@
+//! The decoders that are built in, by the `model_type` of their `config.json`.
+
+use serde_json::json;
+
+use super::decoder::{Architecture, Decoder, Start};
+use super::{gpt2, llama};
+use crate::Result;
+use crate::io::Config;
+
+const FAMILIES: [(&str, Architecture); 5] = [
+    ("gpt2", gpt2::build),
+    ("llama", llama::build),
+    ("mistral", llama::build),
+    ("qwen2", llama::build),
+    ("qwen3", llama::build),
+];
+
+/// The [`Architecture`] of every family that [`LanguageModel::load`](super::LanguageModel::load) reads.
+pub fn built_in_decoder(config: &Config, start: Start) -> Result<Box<dyn Decoder>> {
+    let given: String = config.need("model_type")?;
+    let Some((_, build)) = FAMILIES.iter().find(|(name, _)| *name == given) else {
+        let names = FAMILIES.map(|(name, _)| name).join(", ");
+        return Err(config.error(format_args!("the architecture is {given:?}, which is not one of: {names}")));
+    };
+    // Others, such as `LlamaForSequenceClassification`, have another head.
+    let is_other_task = |name: &&String| name.contains("For") && !name.ends_with("ForCausalLM");
+    if let Some(name) = config.get::<Vec<String>>("architectures")?.unwrap_or_default().iter().find(is_other_task) {
+        return Err(config.error(format_args!("the architecture is {name}, which does not write text")));
+    }
+    config.only("quantization_config", &[])?;
+    config.only("pruned_heads", &[json!({})])?;
+    config.only("is_causal", &[json!(true)])?;
+    config.only("add_cross_attention", &[json!(false)])?;
+    build(config, start)
+}

@@ -1,0 +1,87 @@
+//! Adapters in the files of Hugging Face's `peft`.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::{Lora, LoraOptions};
+use crate::io::{self, Config};
+use crate::nn::{Module, Weights};
+use crate::{Error, Result};
+
+const PREFIX: &str = "base_model.model.";
+
+/// The settings that are read, or that cannot change what the adapters compute. The weights' names say which layers
+/// have one. `peft` keeps gaining variants, so any other setting must be off.
+const KNOWN: &str = "auto_mapping base_model_name_or_path bias eva_config exclude_modules fan_in_fan_out inference_mode \
+    init_lora_weights layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core peft_type peft_version \
+    qalora_group_size r revision runtime_config target_modules task_type use_rslora";
+
+impl Lora {
+    /// The files of adapters in their folder: the settings, and the weights.
+    pub const FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+
+    /// Attaches the adapters that `peft` or [`save`](Self::save) wrote in `folder`, in evaluation mode. After an error
+    /// the model is as it was.
+    pub fn load(model: &(impl Module + ?Sized), folder: impl AsRef<Path>) -> Result<Self> {
+        let [config, path] = Self::FILES.map(|name| folder.as_ref().join(name));
+        let options = options(&Config::load(config)?)?;
+        let weights = Weights::open(&path)?.renamed(|name| Some(name.trim_start_matches(PREFIX).to_owned()))?;
+        let firsts = weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
+        let (layers, shapes): (Vec<&str>, Vec<&[usize]>) = firsts.unzip();
+        if layers.is_empty() || shapes.iter().any(|shape| shape.first() != Some(&options.rank)) {
+            return Err(Error::file(&path, format_args!("these are not adapters of rank {}", options.rank)));
+        }
+        let layers: Vec<&str> = layers.iter().map(|name| name.trim_end_matches('.')).collect();
+        let mut lora = Self::new(model, options.targets(layers.iter().copied())).map_err(|error| match error {
+            Error::Invalid { message, .. } => Error::file(&path, message),
+            other => other,
+        })?;
+        // A whole name can also be the end of another.
+        lora.layers.retain(|(site, _)| layers.contains(&&*site.name));
+        weights.load_into(&lora)?;
+        lora.set_training(false);
+        lora.install(model);
+        Ok(lora)
+    }
+
+    /// Writes `adapter_config.json` and `adapter_model.safetensors` in `folder`, which is made if need be.
+    /// `base_model` is the hub name or folder of the language model that they adapt, if it is one.
+    pub fn save(&self, folder: impl AsRef<Path>, base_model: Option<&str>) -> Result<()> {
+        let weights = self.state_dict().into_iter().map(|(name, value)| (format!("{PREFIX}{name}"), value));
+        Weights::save(&folder, Self::FILES[1], &weights.collect())?;
+        let LoraOptions { rank, alpha, dropout, targets } = &self.options;
+        let config = json!({
+            "peft_type": "LORA",
+            "task_type": base_model.map(|_| "CAUSAL_LM"),
+            "base_model_name_or_path": base_model,
+            "r": rank,
+            "lora_alpha": alpha,
+            "lora_dropout": dropout,
+            "target_modules": targets,
+            "fan_in_fan_out": self.layers.iter().any(|(site, _)| site.transposed),
+            "bias": "none",
+            "inference_mode": true,
+        });
+        Config::parse(&config.to_string())?.save(io::path_to_write(folder, Self::FILES[0])?)
+    }
+}
+
+fn options(config: &Config) -> Result<LoraOptions> {
+    config.only("peft_type", &[json!("LORA")])?;
+    config.only("bias", &[json!("none")])?;
+    // The other ways to start change the base model's weights too.
+    config.only(
+        "init_lora_weights",
+        &[json!(true), json!(false), json!("gaussian"), json!("eva"), json!("orthogonal")],
+    )?;
+    let off = [Value::Null, json!(false), json!({}), json!([])];
+    let is_known = |name: &str| KNOWN.split(' ').any(|known| known == name);
+    if let Some((name, value)) = config.entries.iter().find(|(name, value)| !is_known(name) && !off.contains(value)) {
+        return Err(config.error(format_args!("{name} is {value}, which is not supported")));
+    }
+    let (rank, alpha): (usize, f64) = (config.get("r")?.unwrap_or(8), config.get("lora_alpha")?.unwrap_or(8.0));
+    // Rank-stabilised adapters are scaled by `alpha / √rank`.
+    let alpha = if config.flag("use_rslora")? { alpha * (rank as f64).sqrt() } else { alpha };
+    Ok(LoraOptions::new(rank).alpha(alpha).dropout(config.get("lora_dropout")?.unwrap_or(0.0)))
+}

@@ -1,0 +1,141 @@
+//! Low-rank adapters: training a small correction to each frozen matrix.
+
+mod files;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::adapter::{Adapter, Site};
+use super::{Mode, Module, Visitor, default_weights};
+use crate::error::ensure;
+use crate::tensor::call::named;
+use crate::{Error, Param, Result, Tensor, no_grad};
+
+/// What `peft` calls a language model's output layer, and leaves out of `all-linear`.
+const HEAD: &str = "lm_head";
+
+/// The settings of [`Lora::attach`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LoraOptions {
+    rank: usize,
+    alpha: f64,
+    dropout: f64,
+    targets: Vec<String>,
+}
+
+impl LoraOptions {
+    /// Adapters of `rank` on every linear layer but one named `lm_head`, with an alpha of twice the rank.
+    pub fn new(rank: usize) -> Self {
+        Self { rank, alpha: 2.0 * rank as f64, dropout: 0.0, targets: Vec::new() }
+    }
+
+    /// An adapter's output is multiplied by `alpha / rank`.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// The dropout on an adapter's input.
+    pub fn dropout(self, probability: f64) -> Self {
+        Self { dropout: probability, ..self }
+    }
+
+    /// Adapts only the layers whose dotted names end in one of these, such as `q_proj` or `mlp.c_proj`.
+    pub fn targets(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { targets: names.into_iter().map(Into::into).collect(), ..self }
+    }
+}
+
+/// The low-rank adapters of a model: a [`Module`] of them alone, under `peft`'s names.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, nn::{Layer, Linear, Lora, LoraOptions, Module, Sequential}};
+/// # use tilegrad::optim::{AdamW, Optimizer};
+/// # let device = Device::cpu();
+/// let model = Sequential::new().with(Linear::new(16, 16, &device)?).with(Tensor::relu);
+/// let lora = Lora::attach(&model, LoraOptions::new(2))?;
+/// assert!(lora.state_dict().keys().eq(["0.lora_A.weight", "0.lora_B.weight"]));
+/// let mut optimizer = AdamW::new(lora.parameters(), 1e-3);
+/// optimizer.step(&model.forward(&Tensor::ones([4, 16], &device)?)?.sum(..)?.backward()?)?;
+/// lora.merge()?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Lora {
+    options: LoraOptions,
+    layers: Vec<(Site, Arc<Adapter>)>,
+}
+
+impl Lora {
+    /// Freezes `model`, and gives its [`Linear`](super::Linear) layers adapters that start by adding nothing.
+    #[track_caller]
+    pub fn attach(model: &(impl Module + ?Sized), options: LoraOptions) -> Result<Self> {
+        let lora = named("Lora::attach", &[], || Self::new(model, options))?;
+        lora.install(model);
+        Ok(lora)
+    }
+
+    /// Whether any layer of `model` has an adapter.
+    pub fn is_attached_to(model: &(impl Module + ?Sized)) -> bool {
+        Visitor::over(model).sites.iter().any(|site| site.slot.get().is_some())
+    }
+
+    /// Adapters that the model does not use yet.
+    fn new(model: &(impl Module + ?Sized), mut options: LoraOptions) -> Result<Self> {
+        let LoraOptions { rank, alpha, dropout, .. } = options;
+        ensure!(rank > 0 && alpha.is_finite(), "the rank must be 1 or more and alpha finite, not {rank} and {alpha}");
+        ensure!((0.0..=1.0).contains(&dropout), "dropout {dropout} is not between 0 and 1");
+        ensure!(!Self::is_attached_to(model), "the model has adapters already; merge them first");
+        let Visitor { params, mut sites, .. } = Visitor::over(model);
+        ensure!(!sites.is_empty(), "the model has no linear layers");
+        let kinds: BTreeSet<String> =
+            sites.iter().filter_map(|site| Some(site.name.rsplit('.').next()?.into())).collect();
+        if options.targets.is_empty() {
+            options.targets = kinds.iter().filter(|kind| *kind != HEAD).cloned().collect();
+        }
+        for target in &options.targets {
+            let found = sites.iter().any(|site| site.is_named(target));
+            ensure!(found, "no linear layer is named {target}; the model has {}", Vec::from_iter(kinds).join(", "));
+        }
+        // A layer that is used in two places is listed twice.
+        let mut seen = BTreeSet::new();
+        sites.retain(|site| options.targets.iter().any(|target| site.is_named(target)));
+        sites.retain(|site| seen.insert(Arc::as_ptr(&site.slot.0)));
+        let adapt = |mut site: Site| {
+            let weight = site.weight.value();
+            let [outputs, inputs] = if site.transposed { weight.t()?.dims()? } else { weight.dims()? };
+            site.is_tied = params.iter().filter(|(_, param)| param.id() == site.weight.id()).count() > 1;
+            let down = default_weights(&[rank, inputs], inputs, weight.device())?;
+            let up = Param::new(&Tensor::zeros([outputs, rank], weight.device())?);
+            Ok((site, Arc::new(Adapter { down, up, scale: alpha / rank as f64, dropout, mode: Mode::default() })))
+        };
+        Ok(Self { layers: sites.into_iter().map(adapt).collect::<Result<_>>()?, options })
+    }
+
+    fn install(&self, model: &(impl Module + ?Sized)) {
+        model.freeze();
+        self.layers.iter().for_each(|(site, adapter)| *site.slot.0.lock() = Some(adapter.clone()));
+    }
+
+    /// Adds each adapter to its layer's weight and takes it off the model, which stays frozen.
+    pub fn merge(&self) -> Result<()> {
+        if let Some((site, _)) = self.layers.iter().find(|(site, _)| site.is_tied) {
+            return Err(Error::invalid("Lora::merge", format!("{}'s weight is tied to another layer's", site.name)));
+        }
+        for (site, adapter) in &self.layers {
+            if site.slot.get().is_some_and(|attached| Arc::ptr_eq(&attached, adapter)) {
+                let merged = no_grad(|| adapter.added_to(&site.weight.value(), site.transposed))?;
+                merged.eval()?;
+                site.weight.set(&merged)?;
+                *site.slot.0.lock() = None;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Module for Lora {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.layers.iter().for_each(|(site, adapter)| visitor.child(&site.name, adapter));
+    }
+}

@@ -1,0 +1,45 @@
+//! What a run saves, so that it can go on bit for bit.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::{Record, format1};
+use crate::nn::StateDict;
+use crate::{Device, Error, Result, io};
+
+pub const FILE_NAME: &str = "checkpoint.safetensors";
+const RECORD_KEY: &str = "run";
+
+pub struct Checkpoint {
+    pub path: PathBuf,
+    pub record: Record,
+    /// On the CPU, so that a GPU never holds the state twice.
+    tensors: StateDict,
+}
+
+impl Checkpoint {
+    /// Reads a checkpoint, given its file or its folder.
+    pub fn load(path: &Path) -> Result<Self> {
+        let path = if path.is_file() { path.to_owned() } else { path.join(FILE_NAME) };
+        let (tensors, metadata) = io::load_checkpoint(&path, &Device::cpu())?;
+        let record = metadata.get(RECORD_KEY).and_then(|text| format1::migrate(serde_json::from_str(text).ok()?));
+        let record = record.and_then(|record| serde_json::from_value(record).ok());
+        let record = record.ok_or_else(|| Error::file(&path, "not a checkpoint of `train` or `finetune`"))?;
+        Ok(Self { path, record, tensors })
+    }
+
+    /// Saves each part's tensors as `part.name`.
+    pub fn save(folder: &Path, record: &Record, parts: Vec<(&str, StateDict)>) -> Result<()> {
+        let mut tensors = StateDict::new();
+        for (part, state) in parts {
+            tensors.extend(state.into_iter().map(|(name, tensor)| (format!("{part}.{name}"), tensor)));
+        }
+        let metadata = BTreeMap::from([(RECORD_KEY.to_owned(), serde_json::to_string(record).map_err(Error::job)?)]);
+        io::save_checkpoint(io::path_to_write(folder, FILE_NAME)?, &tensors, &metadata)
+    }
+
+    pub fn part(&self, part: &str) -> StateDict {
+        let within = |name: &str| Some(name.strip_prefix(part)?.strip_prefix('.')?.to_owned());
+        self.tensors.iter().filter_map(|(name, tensor)| Some((within(name)?, tensor.clone()))).collect()
+    }
+}

@@ -1,0 +1,125 @@
+//! The networks that classify, or give a quantity.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::Preparation;
+use crate::models::{ResNet, ResNetConfig};
+use crate::nn::{Conv2d, Layer, Linear, Module, Sequential};
+use crate::{ConvOptions, Device, Error, Result, Tensor};
+
+const HIDDEN_UNITS: usize = 256;
+
+/// A kind of network.
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Network {
+    /// One hidden layer of ReLUs.
+    Mlp,
+    /// Two 3×3 convolutions of 16 and 32 channels, each with a ReLU and a 2×2 max pool, then a linear layer.
+    Cnn,
+    /// One of `timm`'s.
+    ResNet {
+        /// Such as `resnet18`.
+        architecture: String,
+        /// Whether only its head is trained.
+        frozen: bool,
+    },
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mlp => f.write_str("mlp"),
+            Self::Cnn => f.write_str("cnn"),
+            Self::ResNet { architecture, frozen } => {
+                write!(f, "{architecture}{}", if *frozen { " with --freeze" } else { "" })
+            }
+        }
+    }
+}
+
+/// All that it takes to build a network again.
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Classifier {
+    /// Its kind.
+    pub network: Network,
+    /// The shape of one example.
+    pub shape: Vec<usize>,
+    /// The number of classes, or 1 for a quantity.
+    pub outputs: usize,
+}
+
+pub enum Layers {
+    Small(Sequential),
+    ResNet(Box<ResNet>),
+}
+
+impl Layers {
+    pub fn all(&self) -> &dyn Layer {
+        match self {
+            Self::Small(layers) => layers,
+            Self::ResNet(model) => &**model,
+        }
+    }
+}
+
+impl Classifier {
+    /// A network that is ready to train, from `pretrained` if that is given.
+    ///
+    /// A small one's layers are numbered as in the same `torch.nn.Sequential`, so that the weights load there.
+    pub(super) fn build(
+        &self,
+        preparation: &Preparation,
+        pretrained: Option<ResNet>,
+        device: &Device,
+    ) -> Result<Layers> {
+        let flatten = |x: &Tensor| x.flatten(1);
+        let pool = |x: &Tensor| x.max_pool2d(2);
+        let conv = |inputs, outputs| Conv2d::new(inputs, outputs, 3, ConvOptions::new().padding(1), device);
+        Ok(match (&self.network, &self.shape[..]) {
+            (Network::Mlp, shape) => Layers::Small(
+                Sequential::new()
+                    .with(flatten)
+                    .with(Linear::new(shape.iter().product(), HIDDEN_UNITS, device)?)
+                    .with(Tensor::relu)
+                    .with(Linear::new(HIDDEN_UNITS, self.outputs, device)?),
+            ),
+            (Network::Cnn, &[channels, height @ (4..), width @ (4..)]) => Layers::Small(
+                Sequential::new()
+                    .with(conv(channels, 16)?)
+                    .with(Tensor::relu)
+                    .with(pool)
+                    .with(conv(16, 32)?)
+                    .with(Tensor::relu)
+                    .with(pool)
+                    .with(flatten)
+                    .with(Linear::new(32 * (height / 4) * (width / 4), self.outputs, device)?),
+            ),
+            (Network::Cnn, shape) => {
+                return Err(Error::job(format_args!(
+                    "--model cnn needs images of at least 4×4 pixels, but the examples have shape {shape:?}"
+                )));
+            }
+            (Network::ResNet { architecture, frozen }, _) => {
+                let mut config = ResNetConfig::new(architecture, self.outputs);
+                if let Preparation::Pictures(pictures) = preparation {
+                    pictures.describe(&mut config);
+                }
+                let model = match pretrained {
+                    Some(model) => model.with_new_head(&config)?,
+                    None => ResNet::new(&config, device)?,
+                };
+                model.set_training(!frozen);
+                if *frozen {
+                    model.freeze();
+                    model.head().unfreeze();
+                }
+                Layers::ResNet(Box::new(model))
+            }
+        })
+    }
+}

@@ -1,0 +1,51 @@
+//! Brings the record of a checkpoint of format 1 up to date. It described its run in strings.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{Adapters, Classifier, Network, Subject};
+
+/// `None` if the record is damaged. One of a later format is left as it is.
+pub fn migrate(mut record: Value) -> Option<Value> {
+    let Some(identity) = record.as_object_mut()?.remove("identity") else { return Some(record) };
+    let identity: BTreeMap<String, String> = serde_json::from_value(identity).ok()?;
+    let text = |key: &str| identity.get(key).map(String::as_str).filter(|text| !text.is_empty());
+    let count = |key: &str| text(key)?.parse::<usize>().ok();
+    let checksum = |key: &str| u32::from_str_radix(text(key)?.rsplit(' ').next()?, 16).ok();
+
+    let mut examples: usize = text("data")?.split(' ').next()?.parse().ok()?;
+    let (subject, preparation) = if let Some(context) = count("context") {
+        let adapters = checksum("frozen weights").map(|base| Adapters {
+            rank: count("--lora"),
+            alpha: text("--lora-alpha").and_then(|alpha| alpha.parse().ok()),
+            targets: text("--lora-targets").iter().flat_map(|names| names.split(',')).map(str::to_owned).collect(),
+            start: text("--adapter").map(str::to_owned),
+            base,
+        });
+        let all =
+            if text("data")?.contains("tokens") { examples.saturating_sub(1).checked_div(context)? } else { examples };
+        examples = all.checked_sub(count("validation")?)?;
+        let preparation = json!({ "text": { "context": context, "validation": count("validation")? } });
+        (Subject::LanguageModel(text("model")?.into(), adapters), preparation)
+    } else {
+        let network = match text("model")? {
+            "mlp" => Network::Mlp,
+            "cnn" => Network::Cnn,
+            name => {
+                Network::ResNet { architecture: name.split(' ').next()?.into(), frozen: name.ends_with("--freeze") }
+            }
+        };
+        let classifier =
+            Classifier { network, shape: serde_json::from_str(text("shape")?).ok()?, outputs: count("classes")? };
+        let recipe = record.get("recipe").map(|recipe| recipe.get("arrays").unwrap_or(recipe));
+        (Subject::Classifier(classifier), recipe.cloned().unwrap_or(json!("unknown")))
+    };
+    (record["subject"], record["preparation"], record["fingerprint"]) =
+        (json!(subject), preparation, json!(checksum("data")?));
+    record["examples"] = json!(examples);
+    for epoch in record["history"].as_array_mut()? {
+        epoch["score"] = epoch.as_object_mut()?.remove("held_out_accuracy")?;
+    }
+    Some(record)
+}
