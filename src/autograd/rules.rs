@@ -22,10 +22,8 @@ pub fn apply(context: &Context) -> Result<Contributions> {
             context.each(|_| dy.to_device(context.record.inputs[0].step.as_ref().map_or(dy.device(), |x| &x.device)))
         }
         Rule::Reduce(Reduction::Sum, _) => context.each(|_| dy.broadcast_to(context.shape(0))),
-        // Every tied element gets all of dy, and a NaN wins.
-        Rule::Reduce(Reduction::Max | Reduction::Min, _) => {
-            context.each(|_| input(0)?.eq(context.result())?.logical_or(input(0)?.is_nan())?.where_cond(dy, 0))
-        }
+        // Every tied element gets all of dy. A NaN equals nothing, so it gets none.
+        Rule::Reduce(Reduction::Max | Reduction::Min, _) => context.each(|_| dy * input(0)?.eq(context.result())),
         Rule::Reduce(Reduction::Product, axes) => context.each(|_| dy * input(0)?.product_of_others(axes)),
         Rule::SharedExtreme(axes) => context.each(|_| {
             let ties = input(0)?.eq(context.result())?.cast(DType::F32)?;

@@ -12,6 +12,7 @@
 //! # Ok::<(), tilegrad::Error>(())
 //! ```
 
+mod account;
 mod arrays;
 mod batches;
 mod examples;
@@ -28,6 +29,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use account::Account;
 pub use arrays::ArrayPreparation;
 use arrays::{ArrayFiles, Split};
 pub use batches::Batches;
@@ -41,7 +43,7 @@ pub(crate) use table::load as load_table;
 pub use table::{DateOrder, Decimal, Goal, Spelling, TableOptions, TablePreparation};
 #[cfg(feature = "hub")]
 pub use text::Corpus;
-pub use text::TextPreparation;
+pub use text::{TextPreparation, Validation};
 
 use crate::{Error, Result};
 
@@ -62,8 +64,8 @@ pub struct Dataset {
     pub test: Examples,
     /// What was done to both.
     pub preparation: Preparation,
-    /// What was decided about the data, or passed over.
-    pub notes: Vec<String>,
+    /// What was decided about the data, and what was left out.
+    pub account: Account,
 }
 
 /// How a [`Dataset`]'s files became examples. Its training examples decide this, and all others follow. Store it with
@@ -97,7 +99,7 @@ impl Preparation {
 impl Dataset {
     /// Examples from any other source.
     pub fn new(train: Examples, test: Examples) -> Self {
-        Self { train, test, preparation: Preparation::Unknown, notes: Vec::new() }
+        Self { train, test, preparation: Preparation::Unknown, account: Account::default() }
     }
 
     /// 1,797 handwritten digits of shape `[1, 8, 8]`, built into the crate. Every fifth one is a test example.
@@ -136,7 +138,9 @@ impl Dataset {
         } else if test.classes() > train.classes() {
             format!("a test label is {}, but the training labels end at {}", test.classes() - 1, train.classes() - 1)
         } else {
-            return Ok(Self { preparation: Preparation::Arrays(preparation), ..Self::new(train, test) });
+            let mut account = Account::default();
+            account.list("arrays that are not used", source.unused());
+            return Ok(Self { preparation: Preparation::Arrays(preparation), account, ..Self::new(train, test) });
         };
         Err(Error::file(path, mismatch))
     }
@@ -159,6 +163,17 @@ impl Dataset {
             _ => return Err(Error::invalid("Dataset::load_test_with", "the preparation is not that of arrays")),
         };
         Ok(ArrayFiles::open(path.as_ref())?.examples(Split::Test, given)?.0)
+    }
+
+    /// One line that accounts for every example: those read, used, held out, cut and passed over, with the reasons.
+    pub fn summary(&self) -> String {
+        let (Account { cut, passed_over, .. }, used, held_out) = (&self.account, self.train.len(), self.test.len());
+        let passed: usize = passed_over.iter().map(|(_, count)| count).sum();
+        let reasons: String = passed_over.iter().map(|(reason, count)| format!("; {count} {reason}")).collect();
+        format!(
+            "examples: {} read, {used} used, {held_out} held out, {cut} cut, {passed} passed over{reasons}",
+            used + held_out + passed
+        )
     }
 
     /// One more than the largest label.

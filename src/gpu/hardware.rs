@@ -63,7 +63,11 @@ impl Hardware {
 
     /// A recent member of a class, as a dry run sees it.
     pub fn typical(class: AdapterClass, options: &DeviceOptions) -> Self {
-        Self::with(Capabilities::typical(class), Policy::of(class), options)
+        let tuning = options.tuning_file.is_some().then(|| Tuning::load(&class.to_string(), options));
+        Self {
+            tuning: tuning.unwrap_or_default(),
+            ..Self::with(Capabilities::typical(class), Policy::of(class), options)
+        }
     }
 
     fn with(mut can: Capabilities, mut policy: Policy, options: &DeviceOptions) -> Self {

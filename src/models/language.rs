@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::decoder::{Architecture, Blocks, Decoder, Outline, Start};
 use super::{CONFIG_FILE, GENERATION_FILE, built_in_decoder};
 use crate::io::{self, Config};
-use crate::nn::{KvCache, Layer, Lora, Module, Visitor, Weights};
+use crate::nn::{AdapterSlot, KvCache, Layer, Lora, Module, Visitor, Weights};
 use crate::{DType, Device, Error, Param, Result, Tensor};
 
 const HEAD: &str = "lm_head.weight";
@@ -31,6 +31,8 @@ const END_KEY: &str = "eos_token_id";
 #[derive(Debug)]
 pub struct LanguageModel {
     decoder: Box<dyn Decoder>,
+    /// For an adapter on an output layer that is tied.
+    tied_head: AdapterSlot,
     activations: DType,
     recompute: bool,
     stop_tokens: Vec<i32>,
@@ -40,9 +42,6 @@ pub struct LanguageModel {
 }
 
 impl LanguageModel {
-    /// The files that [`save`](Self::save) may write.
-    pub const FILES: [&str; 3] = [Weights::FILE, CONFIG_FILE, GENERATION_FILE];
-
     /// A model with random weights of `dtype`, in training mode, from the text of a `config.json`.
     pub fn new(config: &str, dtype: DType, device: &Device) -> Result<Self> {
         Self::new_as(built_in_decoder, config, dtype, device)
@@ -87,7 +86,15 @@ impl LanguageModel {
         let decoder = architecture(&config, start)?;
         let usual = decoder.outline().usual_end.filter(|_| !config.entries.contains_key(END_KEY));
         let stop_tokens = stop_tokens(&config)?.unwrap_or(Vec::from_iter(usual));
-        Ok(Self { decoder, activations: start.dtype, recompute: false, stop_tokens, config, generation: None })
+        Ok(Self {
+            decoder,
+            tied_head: AdapterSlot::default(),
+            activations: start.dtype,
+            recompute: false,
+            stop_tokens,
+            config,
+            generation: None,
+        })
     }
 
     fn load_weights(&self, weights: Weights) -> Result<()> {
@@ -118,8 +125,30 @@ impl LanguageModel {
             config.set(name, if embedding.weight.value().dtype() == DType::F16 { "float16" } else { "float32" });
         }
         config.save(io::path_to_write(&folder, CONFIG_FILE)?)?;
+        self.save_generation_settings(folder)
+    }
+
+    /// The names of the files that [`save`](Self::save) writes.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        [Weights::FILE, CONFIG_FILE].into_iter().chain(self.generation.as_ref().map(|_| GENERATION_FILE))
+    }
+
+    /// Writes `generation_config.json` alone, as beside adapters, or removes it if the model has none.
+    pub fn save_generation_settings(&self, folder: impl AsRef<Path>) -> Result<()> {
         let path = io::path_to_write(&folder, GENERATION_FILE)?;
         self.generation.as_ref().map_or_else(|| io::remove_file(&path), |generation| generation.save(&path))
+    }
+
+    /// Makes `token` a stop token, in the files that are saved too.
+    pub fn add_stop_token(&mut self, token: i32) {
+        if !self.stop_tokens.contains(&token) {
+            self.stop_tokens.push(token);
+            self.generation.get_or_insert_default().set(END_KEY, self.stop_tokens.clone());
+        }
+    }
+
+    pub(super) fn start_token(&self) -> Option<i32> {
+        self.config.get("bos_token_id").ok().flatten()
     }
 
     /// Sets the float type of the activations and logits, and leaves the weights as they are.
@@ -169,7 +198,7 @@ impl LanguageModel {
     fn head(&self, features: &Tensor) -> Result<Tensor> {
         match self.outline() {
             Outline { head: Some(head), .. } => head.forward(features),
-            Outline { embedding, .. } => features.matmul(&embedding.weight.value_for(features)?.t()?),
+            Outline { embedding, .. } => self.tied_head.affine(features, &embedding.weight.value_for(features)?, None),
         }
     }
 
@@ -195,6 +224,15 @@ fn stop_tokens(config: &Config) -> Result<Option<Vec<i32>>> {
     }
 }
 
+/// An output layer with no weight of its own.
+struct TiedHead<'a>(&'a AdapterSlot, &'a Param);
+
+impl Module for TiedHead<'_> {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.adapter_slot(self.0, self.1, false);
+    }
+}
+
 /// A model whose embedding also goes by the output layer's name, if they are tied. A file may have either or both.
 struct WithTiedHead<'a>(&'a LanguageModel);
 
@@ -210,6 +248,9 @@ impl Module for WithTiedHead<'_> {
 impl Module for LanguageModel {
     fn visit(&self, visitor: &mut Visitor) {
         self.decoder.visit(visitor);
+        if let Outline { head: None, embedding, .. } = self.outline() {
+            visitor.child("lm_head", &TiedHead(&self.tied_head, &embedding.weight));
+        }
     }
 }
 

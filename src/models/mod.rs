@@ -19,10 +19,10 @@ pub use generate::Generation;
 #[cfg(feature = "hub")]
 pub use hub::{Progress, Repo};
 pub use language::LanguageModel;
-pub use resnet::{ResNet, ResNetConfig};
+pub use resnet::{Interpolation, ResNet, ResNetConfig};
 pub use sampling::Sampling;
 #[cfg(feature = "hub")]
-pub use tokenizer::{BatchOptions, Example, Message, TextStream, TokenBatch, Tokenizer};
+pub use tokenizer::{BatchOptions, Chat, Example, Message, TextStream, TokenBatch, Tokenizer};
 
 pub use crate::nn::Weights;
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::CONFIG_FILE;
@@ -67,6 +68,20 @@ pub struct ResNetConfig {
     pub mean: [f64; 3],
     /// What they are then divided by.
     pub std: [f64; 3],
+    /// How pictures are scaled.
+    pub interpolation: Interpolation,
+}
+
+/// A way to scale a picture, as Pillow names it.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Interpolation {
+    Nearest,
+    Bilinear,
+    #[default]
+    Bicubic,
+    Lanczos,
 }
 
 impl ResNetConfig {
@@ -80,6 +95,7 @@ impl ResNetConfig {
             crop: 0.875,
             mean: [0.485, 0.456, 0.406],
             std: [0.229, 0.224, 0.225],
+            interpolation: Interpolation::Bicubic,
         }
     }
 
@@ -111,7 +127,9 @@ impl ResNetConfig {
             return Err(config.error(format_args!("crop_pct {crop} must be from 0.1 to 1, and std {std:?} above 0")));
         }
         let (classes, class_names) = (config.need("num_classes")?, config.get("label_names")?.unwrap_or_default());
-        Ok(Self { architecture, classes, class_names, image_size, crop, mean, std })
+        pictures.only("crop_mode", &[json!("center")])?;
+        let interpolation = pictures.get("interpolation")?.unwrap_or_default();
+        Ok(Self { architecture, classes, class_names, image_size, crop, mean, std, interpolation })
     }
 
     fn save(&self, folder: &Path) -> Result<()> {
@@ -120,7 +138,7 @@ impl ResNetConfig {
             "num_classes": self.classes,
             "pretrained_cfg": {
                 "input_size": [3, self.image_size, self.image_size], "crop_pct": self.crop, "crop_mode": "center",
-                "interpolation": "bicubic", "mean": self.mean, "std": self.std,
+                "interpolation": self.interpolation, "mean": self.mean, "std": self.std,
                 "num_classes": self.classes, "first_conv": "conv1", "classifier": "fc",
             },
         });

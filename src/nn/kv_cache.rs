@@ -5,10 +5,13 @@ use crate::error::ensure;
 use crate::tensor::call::op;
 use crate::{AttentionOptions, Error, Param, Result, Tensor, eval, no_grad};
 
+/// The tokens that a cache has room for at first.
+const FIRST_ROOM: usize = 256;
+
 /// What a model's attention layers remember of earlier tokens.
 ///
-/// A layer's part has its full size from its first use, and is written in place. So every step of one token has the
-/// same shapes, and replays one plan.
+/// A layer's part is written in place, and doubles in length when it is full. Between those times every step of one
+/// token has the same shapes, and replays one plan.
 ///
 /// ```
 /// # use tilegrad::{AttentionOptions, Device, Tensor, nn::KvCache};
@@ -23,7 +26,7 @@ use crate::{AttentionOptions, Error, Param, Result, Tensor, eval, no_grad};
 /// ```
 #[derive(Debug)]
 pub struct KvCache {
-    /// Keys and values for each layer, `[…, capacity, width]`. Packed ones are both in the first.
+    /// Keys and values for each layer, `[…, room, width]`. Packed ones are both in the first.
     layers: Vec<[Option<Param>; 2]>,
     /// The writes of the pass that is running.
     writes: Transaction,
@@ -118,20 +121,26 @@ impl KvCache {
     }
 
     fn store(&mut self, layer: usize, part: usize, new: &Tensor) -> Result<Tensor> {
-        let [batch, heads, _, width] = new.dims()?;
-        let shape = [batch, heads, self.capacity, width];
+        let [batch, heads, time, width] = new.dims()?;
         if self.len == 0 && layer == self.layers.len() {
             self.layers.push([None, None]);
         }
         ensure!(layer < self.layers.len(), "the cache has not seen layer {layer}; it has {}", self.layers.len());
         let held = &mut self.layers[layer][part];
-        let fits = |old: &Tensor| old.shape() == shape && old.dtype() == new.dtype() && old.device() == new.device();
-        let cell = match held.clone().filter(|cell| fits(&cell.value())) {
-            Some(cell) => cell,
-            None => {
-                ensure!(self.len == 0, "the cache was not made for this model and a batch of {batch}");
-                held.insert(Param::buffer(&Tensor::constant(0.0, new.dtype(), &[], new.device()).broadcast_to(shape)?))
-                    .clone()
+        let fits = |old: &Tensor| {
+            let is_alike = matches!(*old.shape(), [rows, own_heads, _, own_width] if [rows, own_heads, own_width] == [batch, heads, width]);
+            is_alike && old.dtype() == new.dtype() && old.device() == new.device()
+        };
+        let old = held.clone().filter(|cell| fits(&cell.value()));
+        ensure!(old.is_some() || self.len == 0, "the cache was not made for this model and a batch of {batch}");
+        let cell = match old {
+            Some(cell) if cell.shape()[2] >= self.len + time => cell,
+            old => {
+                let room = (self.len + time).next_power_of_two().max(FIRST_ROOM).min(self.capacity);
+                let empty =
+                    Tensor::constant(0.0, new.dtype(), &[], new.device()).broadcast_to([batch, heads, room, width])?;
+                let start = old.map_or_else(|| Ok(empty.clone()), |old| empty.slice_update(2, 0, &old.value()))?;
+                held.insert(Param::buffer(&start)).clone()
             }
         };
         let updated = cell.value().slice_update(2, self.len, new)?;

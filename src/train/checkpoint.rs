@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use super::folder::CHECKPOINT;
 use super::{Record, format1};
 use crate::nn::StateDict;
 use crate::{Device, Error, Result, io};
 
-pub const FILE_NAME: &str = "checkpoint.safetensors";
 const RECORD_KEY: &str = "run";
 
 pub struct Checkpoint {
@@ -20,9 +20,10 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Reads a checkpoint, given its file or its folder.
     pub fn load(path: &Path) -> Result<Self> {
-        let path = if path.is_file() { path.to_owned() } else { path.join(FILE_NAME) };
+        let path = if path.is_file() { path.to_owned() } else { path.join(CHECKPOINT) };
         let (tensors, metadata) = io::load_checkpoint(&path, &Device::cpu())?;
-        let record = metadata.get(RECORD_KEY).and_then(|text| format1::migrate(serde_json::from_str(text).ok()?));
+        let record =
+            metadata.get(RECORD_KEY).and_then(|text| format1::migrate(serde_json::from_str(text).ok()?, &path));
         let record = record.and_then(|record| serde_json::from_value(record).ok());
         let record = record.ok_or_else(|| Error::file(&path, "not a checkpoint of `train` or `finetune`"))?;
         Ok(Self { path, record, tensors })
@@ -35,7 +36,12 @@ impl Checkpoint {
             tensors.extend(state.into_iter().map(|(name, tensor)| (format!("{part}.{name}"), tensor)));
         }
         let metadata = BTreeMap::from([(RECORD_KEY.to_owned(), serde_json::to_string(record).map_err(Error::job)?)]);
-        io::save_checkpoint(io::path_to_write(folder, FILE_NAME)?, &tensors, &metadata)
+        io::save_checkpoint(io::path_to_write(folder, CHECKPOINT)?, &tensors, &metadata)
+    }
+
+    /// The weights that the run would end with.
+    pub fn kept(&self) -> StateDict {
+        self.part(if self.record.kept.is_some_and(|kept| kept.step != self.record.step) { "best" } else { "model" })
     }
 
     pub fn part(&self, part: &str) -> StateDict {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::classifier::{Classifier, Layers, Network};
-use super::{Job, Settings, Setup, Subject, Task};
+use super::{Job, Keep, Settings, Setup, Subject, Task};
 use crate::data::{self, Dataset, Form, PictureOptions, Preparation, TableOptions};
 use crate::error::require;
 use crate::models::{ResNet, ResNetConfig};
@@ -79,7 +79,7 @@ impl Job for Classify {
         );
         require!(
             form == Form::Pictures || !(pretrained || self.pictures != PictureOptions::default()),
-            "a pretrained --model, --image-size and --no-augment are for a folder of pictures in --data"
+            "a pretrained --model, --image-size, --mirror and --no-augment are for a folder of pictures in --data"
         );
         let on_arrays = if self.data.is_some() { 3 } else { 30 };
         let (epochs, batch, lr) = match form {
@@ -89,7 +89,8 @@ impl Job for Classify {
             Form::Arrays if self.model.as_deref() == Some("cnn") => (on_arrays, 64, 2e-3),
             Form::Arrays => (on_arrays, 128, 1e-3),
         };
-        Ok(Settings { epochs: Some(epochs), batch, lr, ..Settings::default() })
+        let keep = if form == Form::Arrays { Keep::Last } else { Keep::Best };
+        Ok(Settings { epochs: Some(epochs), batch, lr, keep, ..Settings::default() })
     }
 
     fn task(&self, mut setup: Setup) -> Result<Box<dyn Task + '_>> {
@@ -169,6 +170,10 @@ impl Task for Supervised {
 
     fn outputs(&self, inputs: &Tensor, dtype: DType) -> Result<Tensor> {
         self.layers.all().forward(&inputs.cast(dtype)?)
+    }
+
+    fn files(&self) -> Vec<&str> {
+        if let Layers::Small(_) = self.layers { vec![Weights::FILE] } else { vec![Weights::FILE, "config.json"] }
     }
 
     fn export(&self, folder: &Path) -> Result<()> {

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::{Adapters, Decay, Job, Method, Settings, Setup, Subject, Task};
-use crate::data::{Corpus, Dataset, Preparation};
+use super::{Adapters, Decay, Job, Keep, Method, Settings, Setup, Subject, Task};
+use crate::data::{Corpus, Dataset, Preparation, Validation};
 use crate::error::require;
 use crate::models::{Architecture, LanguageModel, Tokenizer, built_in_decoder};
 use crate::nn::{Layer, Lora, LoraOptions, Module};
 use crate::{DType, Result, Tensor};
 
-/// Trains a language model, or LoRA adapters for one, on a text or on examples in JSON.
+/// Trains a language model, or LoRA adapters for one, on a text or on examples in JSON or CSV.
 #[derive(Clone, Debug, Default)]
 pub struct Finetune {
     /// A name on the hub, a folder, or [`TINY`](Self::TINY).
@@ -22,8 +22,8 @@ pub struct Finetune {
     pub data: PathBuf,
     /// The most tokens in an example: by default 128 of a text or 1,024 of an example, and no more than the model reads.
     pub context: Option<usize>,
-    /// How many examples to hold out: by default a tenth, up to 256.
-    pub validation: Option<usize>,
+    /// The examples to hold out: by default a tenth, up to 256, drawn by the seed.
+    pub validation: Option<Validation>,
     /// Work each block's activations out again in the backward pass.
     pub recompute: bool,
     /// Train new adapters of this rank, and leave the model's weights frozen.
@@ -44,6 +44,8 @@ struct NextToken<'a> {
     adapters: Option<(Lora, Adapters)>,
     source: Option<PathBuf>,
     tokenizer: Tokenizer,
+    /// Whether the model has had to be told to stop at the end of a turn.
+    has_new_stop: bool,
     data: Dataset,
 }
 
@@ -88,8 +90,14 @@ impl Finetune {
 
 impl Job for Finetune {
     fn defaults(&self) -> Result<Settings> {
-        let shared =
-            Settings { optimizer: Method::AdamW, schedule: Decay::Cosine, clip: 1.0, batch: 4, ..Settings::default() };
+        let shared = Settings {
+            optimizer: Method::AdamW,
+            schedule: Decay::Cosine,
+            clip: 1.0,
+            batch: 4,
+            keep: Keep::Best,
+            ..Settings::default()
+        };
         let lr = if self.lora.is_some() || self.adapter.is_some() { 5e-4 } else { 1e-4 };
         Ok(match &*self.model {
             Self::TINY => Settings { epochs: None, steps: Some(300), lr: 3e-3, warmup: 20, ..shared },
@@ -118,13 +126,40 @@ impl Job for Finetune {
                 (LanguageModel::new(&config, DType::F32, setup.device)?, Tokenizer::bytes()?)
             }
         };
-        let (most, model) = (model.context_length(), model.recomputing(self.recompute).with_activations(dtype)?);
+        let (most, mut model) = (model.context_length(), model.recomputing(self.recompute).with_activations(dtype)?);
         let context = context.unwrap_or(corpus.default_context().min(most));
         require!(context <= most, "--context {context} is past the model's context length, {most}");
-        let data = corpus.dataset(&tokenizer, context, self.validation.or(saved.map(|saved| saved.validation)))?;
+        let tokenizer = match saved.and_then(|saved| saved.date.clone()).or(tokenizer.template_date()) {
+            Some(date) => tokenizer.on_date(&date)?,
+            None => tokenizer,
+        };
+        let validation = match (self.validation.clone(), saved.map(|saved| saved.validation.clone())) {
+            (Some(Validation::Drawn(count)), Some(Validation::Last(saved))) if count == saved => {
+                Some(Validation::Last(count))
+            }
+            (given, saved) => given.or(saved),
+        };
+        let mut data = corpus.dataset(&tokenizer, context, validation, setup.settings.seed)?;
+        let end_of_turn = corpus.has_chats(&tokenizer).then(|| tokenizer.end_of_turn().ok()).flatten().flatten();
+        let new_stop = end_of_turn.filter(|token| !model.stop_tokens().contains(token));
+        new_stop.into_iter().for_each(|token| model.add_stop_token(token));
         let adapters = adapters.map(|adapters| attach(&model, adapters, &mut setup)).transpose()?;
+        if let Some((lora, _)) = &adapters {
+            data.account.notes.extend(lora.other_base(&self.model));
+            if self.merge {
+                lora.check_can_merge()?;
+            }
+        }
         model.set_training(true);
-        Ok(Box::new(NextToken { job: self, model, adapters, source, tokenizer, data }))
+        Ok(Box::new(NextToken {
+            job: self,
+            model,
+            adapters,
+            source,
+            tokenizer,
+            has_new_stop: new_stop.is_some(),
+            data,
+        }))
     }
 }
 
@@ -176,9 +211,19 @@ impl Task for NextToken<'_> {
         self.model.forward(inputs)
     }
 
+    fn files(&self) -> Vec<&str> {
+        match self.adapters.is_some() && !self.job.merge {
+            true => Lora::FILES.into_iter().chain(self.has_new_stop.then_some("generation_config.json")).collect(),
+            false => self.model.files().chain(self.tokenizer.files()).collect(),
+        }
+    }
+
     fn export(&self, folder: &Path) -> Result<()> {
         match &self.adapters {
-            Some((lora, _)) if !self.job.merge => return lora.save(folder, Some(&self.job.model)),
+            Some((lora, _)) if !self.job.merge => {
+                lora.save(folder, Some(&self.job.model))?;
+                return if self.has_new_stop { self.model.save_generation_settings(folder) } else { Ok(()) };
+            }
             Some((lora, _)) => lora.merge()?,
             None => {}
         }

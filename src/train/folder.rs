@@ -4,32 +4,31 @@ use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{Metrics, checkpoint};
+use super::Metrics;
 use crate::error::require;
+use crate::nn::{Lora, Weights};
 use crate::{Error, Result, io};
 
+pub const CHECKPOINT: &str = "checkpoint.safetensors";
 const METRICS: &str = "metrics.csv";
-/// What a run may write once it has finished.
-const EXPORTS: &[&str] = &[
-    "model.safetensors",
+const METRICS_START: &str = "epoch,step,loss,";
+/// The files that make a language model. Saving one replaces or removes them all.
+pub const WHOLE_MODEL: [&str; 7] = [
+    Weights::FILE,
     "config.json",
-    "generation_config.json",
     "tokenizer.json",
+    "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "adapter_config.json",
-    "adapter_model.safetensors",
 ];
-
-/// All that a run may write.
-fn outputs() -> impl Iterator<Item = &'static str> {
-    [checkpoint::FILE_NAME, METRICS].into_iter().chain(EXPORTS.iter().copied())
-}
 
 pub struct Folder {
     pub path: PathBuf,
     created: bool,
+    may_replace: bool,
+    /// What an earlier run exported, and is to go once this one has something in its place.
+    outdated: Vec<String>,
     /// The system releases it however the process ends. Windows cannot lock a folder, nor can some network drives.
     _lock: Option<File>,
 }
@@ -40,18 +39,18 @@ impl Folder {
         let (name, created) = (path.display(), !path.exists());
         require!(created || path.is_dir(), "--out {name} is a file; give a folder");
         require!(
-            !resume || path.join(checkpoint::FILE_NAME).exists(),
+            !resume || path.join(CHECKPOINT).exists(),
             "cannot resume: {name} holds no {}; leave out --resume to start a run",
-            checkpoint::FILE_NAME
+            CHECKPOINT
         );
         fs::create_dir_all(path).map_err(|error| Error::file(path, error))?;
         let lock = File::open(path).ok();
         if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
             return Err(Error::job(format_args!("another run is writing to {name} now; choose another --out")));
         }
-        let found = outputs().find(|file| path.join(file).exists());
+        let found = [CHECKPOINT, METRICS].into_iter().find(|file| path.join(file).exists());
         if let Some(file) = found.filter(|_| !resume && !overwrite) {
-            let resume = if file == checkpoint::FILE_NAME { "--resume to go on with that run, " } else { "" };
+            let resume = if file == CHECKPOINT { "--resume to go on with that run, " } else { "" };
             return Err(Error::job(format_args!(
                 "{name} already holds {file}; pass {resume}--overwrite to replace it, or another --out"
             )));
@@ -59,22 +58,65 @@ impl Folder {
         // What a killed run left half written.
         for entry in fs::read_dir(path).map_err(|error| Error::file(path, error))?.flatten() {
             let file = entry.file_name().to_string_lossy().into_owned();
-            if file.ends_with(".partial") && outputs().any(|output| file.starts_with(output)) {
+            if file.ends_with(".partial")
+                && [CHECKPOINT, METRICS]
+                    .iter()
+                    .chain(&WHOLE_MODEL)
+                    .chain(&Lora::FILES)
+                    .any(|output| file.starts_with(output))
+            {
                 let _ = fs::remove_file(entry.path());
             }
         }
         // A folder that cannot be written is better found now than after an epoch.
         let probe = path.join(format!("{METRICS}.partial"));
         File::create(&probe).and_then(|_| fs::remove_file(&probe)).map_err(|error| Error::file(path, error))?;
-        Ok(Self { path: path.to_owned(), created, _lock: lock })
+        Ok(Self { path: path.to_owned(), created, may_replace: resume || overwrite, outdated: Vec::new(), _lock: lock })
     }
 
-    /// Removes the model of the run that this one replaces, unless it is the `source` that resuming would load.
-    pub fn remove_exports(&self, source: Option<&Path>) -> Result<()> {
-        if source.is_some_and(|source| source.canonicalize().ok() == self.path.canonicalize().ok()) {
-            return Ok(());
+    /// Makes sure that exporting `files` will destroy nothing that no run wrote, and will leave one model here.
+    /// `earlier` are the files of the run that is here, if it can be read. With `keeps_earlier`, it is being resumed.
+    pub fn make_room(
+        &mut self,
+        files: &[String],
+        earlier: Option<&[String]>,
+        keeps_earlier: bool,
+        source: Option<&Path>,
+    ) -> Result<()> {
+        let has_our_table =
+            fs::read(self.path.join(METRICS)).is_ok_and(|table| table.starts_with(METRICS_START.as_bytes()));
+        let is_the_source = source.is_some_and(|source| source.canonicalize().ok() == self.path.canonicalize().ok());
+        let mut replaced: Vec<&str> = files.iter().map(String::as_str).chain([CHECKPOINT, METRICS]).collect();
+        replaced.extend(WHOLE_MODEL.into_iter().filter(|_| files.iter().any(|file| file == "tokenizer.json")));
+        let is_ours = |file: &str| match (file, earlier) {
+            (METRICS, _) => has_our_table,
+            (_, Some(earlier)) => file == CHECKPOINT || earlier.iter().any(|other| other == file),
+            (_, None) => has_our_table && replaced.contains(&file),
+        };
+        // Of a link, nothing is lost. A model that is tuned in its own folder is replaced by request.
+        let may_go = |file: &str| {
+            self.may_replace && replaced.contains(&file) && (is_the_source || self.path.join(file).is_symlink())
+        };
+        let other_weights =
+            [Weights::FILE, Weights::INDEX_FILE].into_iter().filter(|_| !is_the_source).chain(Lora::FILES);
+        let is_in_the_way = |file: &&str| self.path.join(file).exists() && !is_ours(file) && !may_go(file);
+        if let Some(file) = replaced.iter().copied().chain(other_weights).find(is_in_the_way) {
+            let overwrite = if is_the_source && !self.may_replace { "pass --overwrite, " } else { "" };
+            let cause = format!(
+                "already holds {file}, which is not a run's to replace; {overwrite}move it, or choose another --out"
+            );
+            return Err(Error::job(format_args!("{} {cause}", self.path.display())));
         }
-        EXPORTS.iter().try_for_each(|file| io::remove_file(self.path.join(file)))
+        let stays = |file: &String| (keeps_earlier || is_the_source) && replaced.contains(&file.as_str());
+        self.outdated = earlier.unwrap_or_default().iter().filter(|file| !stays(file)).cloned().collect();
+        Ok(())
+    }
+
+    /// Whether there was anything to remove.
+    pub fn remove_outdated(&mut self) -> Result<bool> {
+        let outdated = std::mem::take(&mut self.outdated);
+        outdated.iter().try_for_each(|file| io::remove_file(io::path_within(&self.path, file)?))?;
+        Ok(!outdated.is_empty())
     }
 
     /// Writes the whole table each time, so that a resumed run neither repeats a row nor loses one.
@@ -84,8 +126,9 @@ impl Folder {
         rows: impl IntoIterator<Item = &'a Metrics>,
     ) -> Result<()> {
         io::write_atomically(io::path_to_write(&self.path, METRICS)?, |file| {
-            writeln!(file, "epoch,step,loss,{held_out}_loss,{held_out}_{score}")?;
+            writeln!(file, "{METRICS_START}{held_out}_loss,{held_out}_{score}")?;
             for Metrics { epoch, step, loss, held_out_loss, score } in rows {
+                let [held_out_loss, score] = [held_out_loss, score].map(|x| x.map_or(String::new(), |x| x.to_string()));
                 writeln!(file, "{epoch},{step},{loss},{held_out_loss},{score}")?;
             }
             Ok(())

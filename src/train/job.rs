@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Metrics, Record, Settings, Subject};
 use crate::data::Dataset;
 use crate::distributed::Traffic;
-use crate::nn::Module;
+use crate::nn::{Module, Weights};
 use crate::{DType, Device, Result, Tensor};
 
 /// Something to train, before its files have been read.
@@ -69,9 +69,14 @@ pub trait Task {
     /// The forward pass, with activations of `dtype`.
     fn outputs(&self, inputs: &Tensor, dtype: DType) -> Result<Tensor>;
 
+    /// The names of the files that [`export`](Self::export) writes.
+    fn files(&self) -> Vec<&str> {
+        vec![Weights::FILE]
+    }
+
     /// Writes the finished model in the run's folder, for other programs to load.
     fn export(&self, folder: &Path) -> Result<()> {
-        crate::nn::Weights::save(folder, crate::nn::Weights::FILE, &self.saved().state_dict())
+        Weights::save(folder, Weights::FILE, &self.saved().state_dict())
     }
 }
 

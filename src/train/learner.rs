@@ -114,8 +114,11 @@ impl<'a> Learner<'a> {
         Ok(losses)
     }
 
-    /// The mean loss and the score on the held-out examples.
-    pub fn evaluate(&self) -> Result<[f64; 2]> {
+    /// The mean loss and the score on the held-out examples, if there are any.
+    pub fn evaluate(&self) -> Result<Option<[f64; 2]>> {
+        if self.task.data().test.is_empty() {
+            return Ok(None);
+        }
         self.task.model().set_training(false);
         let (objective, held_out) = (self.objective, &self.task.data().test);
         let indices: Vec<usize> = (0..held_out.len()).collect();
@@ -133,7 +136,7 @@ impl<'a> Learner<'a> {
         let mut sums = [loss.item::<f32>()?.into(), tally[0].into(), tally[1].into()];
         self.world.sum(&mut sums)?;
         let loss = sums[0] / weight_of(held_out, &indices);
-        Ok([loss, objective.score(loss, [sums[1], sums[2]])])
+        Ok(Some([loss, objective.score(loss, [sums[1], sums[2]])]))
     }
 
     pub fn parameters(&self) -> usize {
@@ -143,6 +146,11 @@ impl<'a> Learner<'a> {
     pub fn weights_are_finite(&self) -> Result<bool> {
         let each = self.params.iter().map(|param| param.value().is_finite()?.all(..));
         Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 0)?.all(..)?.item()
+    }
+
+    pub fn weights_on_the_host(&self) -> Result<StateDict> {
+        let host = Device::cpu();
+        self.task.saved().state_dict().into_iter().map(|(name, value)| Ok((name, value.to_device(&host)?))).collect()
     }
 
     pub fn state(&self) -> Vec<(&'static str, StateDict)> {

@@ -36,6 +36,6 @@ pub use finetune::Finetune;
 pub use job::{Cost, Event, Job, Setup, Task};
 pub use record::{Adapters, Metrics, Record, Subject};
 pub use run::{Outcome, Run};
-pub use settings::{Decay, Method, Precision, Settings};
+pub use settings::{Decay, Keep, Method, Precision, Settings};
 pub use trained::{Prediction, Trained};
 pub use trainer::Trainer;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Classifier, Curve, Settings};
+use super::{Classifier, Curve, Keep, Settings};
 use crate::Result;
 use crate::data::Preparation;
 use crate::error::require;
@@ -29,6 +29,10 @@ pub struct Record {
     pub history: Vec<Metrics>,
     /// The training loss.
     pub curve: Curve,
+    /// Those of the model that is exported and that predicts, if that is not simply the latest.
+    pub kept: Option<Metrics>,
+    /// What it exports. Nothing else in its folder is its own to replace or remove.
+    pub files: Vec<String>,
 }
 
 /// The model of a run.
@@ -70,10 +74,10 @@ pub struct Metrics {
     pub step: usize,
     /// The epoch's mean.
     pub loss: f64,
-    /// The mean on the held-out examples.
-    pub held_out_loss: f64,
+    /// The mean on the held-out examples, if there are any.
+    pub held_out_loss: Option<f64>,
     /// Their accuracy, or their root mean square error: see [`Record::metric_names`].
-    pub score: f64,
+    pub score: Option<f64>,
 }
 
 impl Record {
@@ -82,6 +86,16 @@ impl Record {
         let gives_values = matches!(&self.preparation, Preparation::Table(table) if table.classes().is_empty());
         let held_out = if let Subject::LanguageModel(..) = self.subject { "validation" } else { "test" };
         [held_out, if gives_values { "rmse" } else { "accuracy" }]
+    }
+
+    /// The best of the finished epochs and `unfinished`, if the run keeps that. Of equals, it is the last.
+    pub(super) fn best(&self, unfinished: Option<&Metrics>) -> Option<Metrics> {
+        let by_accuracy = self.metric_names() == ["test", "accuracy"];
+        let badness =
+            |metrics: &Metrics| Some((if by_accuracy { -metrics.score? } else { 0.0 }, metrics.held_out_loss?));
+        let measured =
+            self.history.iter().chain(unfinished).filter(|x| self.settings.keep == Keep::Best && badness(x).is_some());
+        measured.copied().reduce(|best, later| if badness(&later) <= badness(&best) { later } else { best })
     }
 
     /// Fails unless `self` can go on from where `saved` stopped.
@@ -117,7 +131,10 @@ impl Record {
             ]);
         }
         if let Preparation::Text(text) = &self.preparation {
-            facts.extend([("--context", text.context.to_string()), ("--validation", text.validation.to_string())]);
+            facts.extend([
+                ("--context", text.context.to_string()),
+                ("--validation", format!("{:?}", text.validation).to_lowercase()),
+            ]);
         }
         facts
     }

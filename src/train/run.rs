@@ -12,6 +12,7 @@ use super::{Cost, Curve, Decay, Event, Metrics, Record, Settings, Task};
 use crate::data::permutation;
 use crate::distributed::World;
 use crate::error::require;
+use crate::nn::StateDict;
 use crate::optim::Schedule;
 use crate::{Device, Error, Result};
 
@@ -25,7 +26,6 @@ pub struct Controls<'a> {
     pub device: Device,
     pub world: World,
     pub out: Option<PathBuf>,
-    pub overwrite: bool,
     pub save_every: usize,
     pub report: Box<dyn FnMut(Event) -> Result<()> + 'a>,
     pub should_stop: Box<dyn Fn() -> bool + 'a>,
@@ -39,6 +39,8 @@ pub struct Run<'a> {
     folder: Option<Folder>,
     learner: Learner<'a>,
     record: Record,
+    /// The best epoch's weights, on the host, once later steps have changed them.
+    best: StateDict,
     saved_step: Option<usize>,
     steps_per_epoch: usize,
     last_step: usize,
@@ -52,7 +54,7 @@ pub struct Outcome {
     pub record: Record,
     /// Whether it was stopped before its last step.
     pub stopped: bool,
-    /// Those of the finished model, unless the run had no step left to take.
+    /// Those of the model that is kept, unless the run had no step left to take.
     pub metrics: Option<Metrics>,
 }
 
@@ -64,7 +66,7 @@ impl<'a> Run<'a> {
         folder: Option<Folder>,
     ) -> Result<Self> {
         let (data, examples) = (task.data(), task.data().train.len());
-        require!(examples > 0 && !data.test.is_empty(), "there must be examples to train on, and others to hold out");
+        require!(examples > 0, "there are no examples to train on");
         let (steps_per_epoch, last_step) = (settings.steps_per_epoch(examples), settings.last_step(examples));
         let record = Record {
             subject: task.subject(),
@@ -76,16 +78,29 @@ impl<'a> Run<'a> {
             loss_sum: 0.0,
             history: Vec::new(),
             curve: Curve::default(),
+            kept: None,
+            files: task.files().into_iter().map(Into::into).collect(),
         };
         let learner = Learner::new(task, &record.settings, &controls.device, &controls.world)?;
-        Ok(Self { controls, folder, learner, record, saved_step: None, steps_per_epoch, last_step })
+        Ok(Self {
+            controls,
+            folder,
+            learner,
+            record,
+            best: StateDict::new(),
+            saved_step: None,
+            steps_per_epoch,
+            last_step,
+        })
     }
 
     pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         self.record.check_continues(&checkpoint.record)?;
         self.learner.restore(checkpoint)?;
-        let Record { step, loss_sum, history, curve, .. } = checkpoint.record.clone();
-        (self.record, self.saved_step) = (Record { step, loss_sum, history, curve, ..self.record.clone() }, Some(step));
+        self.best = checkpoint.part("best");
+        let Record { step, loss_sum, history, curve, kept, .. } = checkpoint.record.clone();
+        (self.record, self.saved_step) =
+            (Record { step, loss_sum, history, curve, kept, ..self.record.clone() }, Some(step));
         Ok(())
     }
 
@@ -116,14 +131,23 @@ impl<'a> Run<'a> {
                 return Ok(None);
             }
         }
-        if let Some(folder) = &self.folder {
-            self.learner.task.export(&folder.path)?;
-            // The last run may have been killed between its checkpoint and its table.
-            if last.is_none() && self.record.step.is_multiple_of(self.steps_per_epoch) {
+        // A finished run is resumed to export it in another form, or was killed between its checkpoint and its table.
+        if last.is_none()
+            && let Some(folder) = &mut self.folder
+        {
+            if folder.remove_outdated()? {
+                self.save_checkpoint()?;
+            } else if self.record.step.is_multiple_of(self.steps_per_epoch) {
                 folder.write_metrics(self.record.metric_names(), &self.record.history)?;
             }
         }
-        Ok(last)
+        if let Some(folder) = &self.folder {
+            if self.record.kept.is_some_and(|kept| kept.step != self.record.step) {
+                self.learner.task.saved().load_state_dict(&self.best)?;
+            }
+            self.learner.task.export(&folder.path)?;
+        }
+        Ok(last.map(|last| self.record.kept.unwrap_or(last)))
     }
 
     /// Ranks with other flags, data or checkpoints would hang or train nonsense.
@@ -147,14 +171,17 @@ impl<'a> Run<'a> {
         let epoch_start = epoch * self.steps_per_epoch;
         let steps = self.steps_per_epoch.min(self.last_step - epoch_start);
         (self.controls.report)(Event::EpochBegan { epoch: epoch + 1, epochs, done: first_step - epoch_start, steps })?;
+        if self.folder.is_some() && self.record.best(None).is_some_and(|best| best.step == first_step) {
+            self.best = self.learner.weights_on_the_host()?;
+        }
         let seed = self.seed_for(epoch);
         let order = permutation(self.record.examples, seed);
         let groups: Vec<&[usize]> = order.chunks(self.record.settings.examples_per_step()).take(steps).collect();
         let Some(examples_per_second) = self.steps(&groups[first_step - epoch_start..], seed)? else { return Ok(None) };
 
-        let [held_out_loss, score] = self.learner.evaluate()?;
-        let step = self.record.step;
-        check_finite(held_out_loss, step)?;
+        let (measured, step) = (self.learner.evaluate()?, self.record.step);
+        measured.map_or_else(|| self.check_weights(), |[loss, _]| check_finite(loss, step))?;
+        let [held_out_loss, score] = [0, 1].map(|place| Some(measured?[place]));
         let loss = self.record.loss_sum / groups.iter().map(|group| group.len()).sum::<usize>() as f64;
         let metrics = Metrics { epoch: epoch + 1, step, loss, held_out_loss, score };
         // An epoch that --steps cut short is not history: a longer run will finish it.
@@ -205,12 +232,7 @@ impl<'a> Run<'a> {
                 (unread, last_read) = (Vec::new(), Instant::now());
             }
             if stop || save {
-                // No loss has seen the last update yet, and a good checkpoint is about to be replaced.
-                let step = self.record.step;
-                require!(
-                    self.learner.weights_are_finite()?,
-                    "training diverged: step {step} overflowed a weight; {ADVICE}"
-                );
+                self.check_weights()?;
                 self.save(None)?;
             }
             if stop {
@@ -234,16 +256,33 @@ impl<'a> Run<'a> {
         Ok(sum / step_sizes.len() as f64)
     }
 
+    /// For when no loss has seen the last update, and a good checkpoint is about to be replaced.
+    fn check_weights(&self) -> Result<()> {
+        require!(
+            self.learner.weights_are_finite()?,
+            "training diverged: step {} overflowed a weight; {ADVICE}",
+            self.record.step
+        );
+        Ok(())
+    }
+
     fn save(&mut self, unfinished_epoch: Option<&Metrics>) -> Result<()> {
-        if let Some(folder) = &self.folder {
-            Checkpoint::save(&folder.path, &self.record, self.learner.state())?;
-            if self.controls.overwrite && self.saved_step.is_none() {
-                folder.remove_exports(self.learner.task.source())?;
-            }
+        self.record.kept = self.record.best(unfinished_epoch);
+        if self.record.best(None).is_some_and(|best| best.step == self.record.step) {
+            self.best.clear();
+        }
+        self.save_checkpoint()?;
+        if let Some(folder) = &mut self.folder {
+            folder.remove_outdated()?;
             folder.write_metrics(self.record.metric_names(), self.record.history.iter().chain(unfinished_epoch))?;
         }
         self.saved_step = self.controls.out.is_some().then_some(self.record.step);
         Ok(())
+    }
+
+    fn save_checkpoint(&self) -> Result<()> {
+        let parts = || self.learner.state().into_iter().chain([("best", self.best.clone())]).collect();
+        self.folder.iter().try_for_each(|folder| Checkpoint::save(&folder.path, &self.record, parts()))
     }
 
     /// A seed for the `index`th shuffle or step, far from those of neighbouring `--seed`s.

@@ -42,6 +42,16 @@ impl Precision {
     }
 }
 
+/// Which model a run ends with.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Keep {
+    /// That of the epoch that did best on the held-out examples: by a classifier's accuracy, and else by the loss.
+    Best,
+    /// That of the last step.
+    Last,
+}
+
 /// Everything that decides a run's weights, but for its job.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -72,6 +82,8 @@ pub struct Settings {
     pub precision: Precision,
     /// Decides the first weights, the order of the examples, dropout and crops.
     pub seed: u64,
+    /// Which model the run ends with.
+    pub keep: Keep,
 }
 
 impl Default for Settings {
@@ -90,6 +102,7 @@ impl Default for Settings {
             clip: 0.0,
             precision: Precision::F32,
             seed: 0,
+            keep: Keep::Last,
         }
     }
 }
@@ -129,6 +142,7 @@ impl Settings {
             [
                 ("--seed", settings.seed.to_string()),
                 ("--optimizer", format!("{:?}", settings.optimizer).to_lowercase()),
+                ("--keep", format!("{:?}", settings.keep).to_lowercase()),
                 ("--momentum", settings.momentum.to_string()),
                 ("--precision", format!("{:?}", settings.precision).to_lowercase()),
                 ("--batch times --accumulate", settings.examples_per_step().to_string()),

@@ -39,10 +39,7 @@ impl Trained {
             return Err(Error::file(&checkpoint.path, "the checkpoint is not from `tilegrad train`"));
         };
         let layers = classifier.build(&checkpoint.record.preparation, None, device)?;
-        layers
-            .all()
-            .load_state_dict(&checkpoint.part("model"))
-            .map_err(|error| Error::file(&checkpoint.path, error))?;
+        layers.all().load_state_dict(&checkpoint.kept()).map_err(|error| Error::file(&checkpoint.path, error))?;
         layers.all().set_training(false);
         Ok(Self { record: checkpoint.record, classifier, layers, device: device.clone() })
     }

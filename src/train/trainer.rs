@@ -15,6 +15,7 @@ use crate::{Device, Error, Result};
 pub struct Trainer<'a> {
     controls: Controls<'a>,
     resume: bool,
+    overwrite: bool,
     adjust: Box<dyn Fn(&mut Settings) + 'a>,
 }
 
@@ -25,12 +26,11 @@ impl<'a> Trainer<'a> {
             device: device.clone(),
             world: World::alone(),
             out: None,
-            overwrite: false,
             save_every: 0,
             report: Box::new(|_| Ok(())),
             should_stop: Box::new(|| false),
         };
-        Self { controls, resume: false, adjust: Box::new(|_| {}) }
+        Self { controls, resume: false, overwrite: false, adjust: Box::new(|_| {}) }
     }
 
     /// Changes the job's settings, or those of the resumed run.
@@ -50,9 +50,8 @@ impl<'a> Trainer<'a> {
     }
 
     /// Whether to replace the run in that folder.
-    pub fn overwrite(mut self, overwrite: bool) -> Self {
-        self.controls.overwrite = overwrite;
-        self
+    pub fn overwrite(self, overwrite: bool) -> Self {
+        Self { overwrite, ..self }
     }
 
     /// Also saves a checkpoint every so many steps, unless that is 0.
@@ -86,12 +85,12 @@ impl<'a> Trainer<'a> {
 
     /// Does all that comes before the first step.
     pub fn prepare(self, job: &'a dyn Job) -> Result<Run<'a>> {
-        let Self { mut controls, resume, adjust } = self;
-        let Controls { device, world, out, overwrite, report, .. } = &mut controls;
-        require!(!resume || (out.is_some() && !*overwrite), "--resume needs --out, and cannot go with --overwrite");
+        let Self { mut controls, resume, overwrite, adjust } = self;
+        let Controls { device, world, out, report, .. } = &mut controls;
+        require!(!resume || (out.is_some() && !overwrite), "--resume needs --out, and cannot go with --overwrite");
         let (defaults, out) = (job.defaults()?, out.as_deref());
-        let folder =
-            out.filter(|_| world.rank() == 0).map(|path| Folder::claim(path, resume, *overwrite)).transpose()?;
+        let mut folder =
+            out.filter(|_| world.rank() == 0).map(|path| Folder::claim(path, resume, overwrite)).transpose()?;
         let checkpoint = out.filter(|_| resume).map(Checkpoint::load).transpose()?;
         let resumed = checkpoint.as_ref().map(|checkpoint| &checkpoint.record);
         let mut settings = resumed.map_or(defaults, |record| record.settings.clone());
@@ -100,6 +99,16 @@ impl<'a> Trainer<'a> {
         settings.check()?;
         device.set_seed(settings.seed);
         let task = job.task(Setup { device, settings: &settings, resumed, out, report })?;
+        if let Some(folder) = &mut folder {
+            let replaced = overwrite.then(|| Checkpoint::load(&folder.path).ok()).flatten().map(|old| old.record);
+            let files: Vec<String> = task.files().into_iter().map(Into::into).collect();
+            folder.make_room(
+                &files,
+                resumed.or(replaced.as_ref()).map(|record| &*record.files),
+                resume,
+                task.source(),
+            )?;
+        }
         let mut run = Run::new(task, settings, controls, folder)?;
         if let Some(checkpoint) = checkpoint {
             let cannot = |error| Error::job(format_args!("cannot resume from {}: {error}", checkpoint.path.display()));

@@ -141,7 +141,7 @@ fn bad_text_and_bad_models_name_the_cause() {
 }
 
 /// A workspace with a small Llama that has a chat template, in `llama`.
-fn chat_workspace() -> Scratch {
+pub fn chat_workspace() -> Scratch {
     let folder = workspace();
     let config = r#"{"model_type": "llama", "vocab_size": 256, "hidden_size": 32, "intermediate_size": 32,
         "num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": 36}"#;
@@ -158,9 +158,9 @@ fn chat_workspace() -> Scratch {
     folder
 }
 
-const LORA: &str = "finetune --model llama --data chat.jsonl --device cpu --json";
+pub const LORA: &str = "finetune --model llama --data chat.jsonl --device cpu --json";
 
-fn chat_line(question: &str, answer: &str) -> String {
+pub fn chat_line(question: &str, answer: &str) -> String {
     let messages = json!([{ "role": "user", "content": question }, { "role": "assistant", "content": answer }]);
     format!("{}\n", json!({ "messages": messages }))
 }

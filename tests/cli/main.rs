@@ -1,6 +1,8 @@
 //! Tests that run the `tilegrad` program.
 
 mod bench;
+mod chats;
+mod folders;
 mod language;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -9,5 +11,6 @@ mod program;
 mod released;
 mod resume;
 mod shaders;
+mod table_traps;
 mod tables;
 mod train;

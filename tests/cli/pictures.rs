@@ -95,6 +95,37 @@ fn crops_and_flips_follow_the_seed_through_a_resumed_run() {
 }
 
 #[test]
+fn pictures_are_mirrored_only_when_asked() {
+    let scratch = Scratch::new();
+    for (class, index) in ["left", "right"].into_iter().flat_map(|class| (0..10).map(move |index| (class, index))) {
+        fs::create_dir_all(scratch.path("set").join(class)).unwrap();
+        image::imageops::rotate270(&picture(class == "left", index))
+            .save(scratch.path(format!("set/{class}/{index}.png")))
+            .unwrap();
+    }
+    let loss = |flags: &str| {
+        number(&scratch.json(&format!("train --data set --device cpu --image-size 8 --lr 0.01 {flags}"))[9], "loss")
+    };
+    assert!(loss("") < 0.05 && loss("--mirror") > 0.4);
+}
+
+#[test]
+fn folders_are_told_apart_as_splits_or_as_classes() {
+    let classes_of = |folders: &[&str]| {
+        let scratch = Scratch::new();
+        folders.iter().for_each(|folder| write_classes(&scratch, &format!("set/{folder}"), 0..3));
+        scratch.notes("train --data set --device cpu --steps 1")
+    };
+    for (folders, said) in [
+        (&["training_set", "test_set"][..], "6 used, 6 held out, 0 cut, 0 passed over\n2 classes: \"=top\""),
+        (&["seg_train/seg_train", "seg_test/seg_test", "seg_pred"], "6 passed over; 6 pictures in neither"),
+        (&["car", "ship", "train"], "3 classes: \"car\", \"ship\", \"train\""),
+    ] {
+        assert!(classes_of(folders).contains(said), "{}", classes_of(folders));
+    }
+}
+
+#[test]
 fn a_damaged_picture_or_folder_is_named_before_the_first_step() {
     let scratch = Scratch::new();
     write_classes(&scratch, "set/train", 0..4);
@@ -151,6 +182,9 @@ fn a_pretrained_model_gets_a_new_head_and_freezing_keeps_the_rest() -> Result<()
     assert_eq!(changed("all")?, [true, true]);
 
     let config = fs::read_to_string(scratch.path("base/config.json"))?;
+    scratch.write("base/config.json", config.replace("bicubic", "bilinear"));
+    scratch.run(&format!("{train} --model base --freeze --image-size 16 --epochs 1 --out run --overwrite"));
+    assert!(head()? != first_head && String::from_utf8_lossy(&scratch.bytes("run/config.json")).contains("bilinear"));
     for (changed, words) in [
         (config.replace("resnet18", "vit_small"), "vit_small"),
         (config.replacen('{', "{\"global_pool\": \"max\",", 1), "global_pool"),

@@ -46,6 +46,20 @@ impl Scratch {
         assert_failed(&self.command(PROGRAM, arguments).output().unwrap(), words);
     }
 
+    /// The standard error of a run that succeeds.
+    #[track_caller]
+    pub fn notes(&self, arguments: &str) -> String {
+        let output = self.command(PROGRAM, arguments).output().unwrap();
+        let notes = String::from_utf8_lossy(&output.stderr).into_owned();
+        succeeded(output);
+        notes
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
     pub fn bytes(&self, name: &str) -> Vec<u8> {
         std::fs::read(self.path(name)).unwrap()
     }

@@ -54,6 +54,9 @@ def record_case(case: Path, tokens: torch.Tensor) -> None:
     expected = {"tokens": tokens, "logits": model(tokens).logits, "new": new}
     settings = LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", task_type="CAUSAL_LM")
     settings.fan_in_fan_out, settings.use_rslora = case.name == "gpt2", case.name == "qwen2"
+    if case.name in ("mistral", "qwen3"):
+        # peft then saves the output layer's own weight too. Qwen3's is tied.
+        settings.target_modules = {"q_proj", "down_proj", "lm_head"}
     model = get_peft_model(model, settings).eval()
     model.save_pretrained(case / "first")
     optimizer, losses = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-3), []
@@ -88,7 +91,9 @@ def record(cases: str, name: str | None = None) -> None:
 def verify(cases: str) -> None:
     for case in Path(cases).iterdir():
         tokens, ours = load_file(case / "expected.safetensors")["tokens"], load_file(case / "ours.safetensors")
-        for model in [PeftModel.from_pretrained(load(case / "base"), case / "adapters"), load(case / "merged")]:
+        merged = [load(folder) for folder in case.glob("merged")]
+        assert merged or case.name == "qwen3"
+        for model in [PeftModel.from_pretrained(load(case / "base"), case / "adapters"), *merged]:
             torch.testing.assert_close(model(tokens).logits, ours["logits"], atol=1e-3, rtol=0)
         print(f"{case.name}: peft loads the adapters, and transformers the merged model")
 

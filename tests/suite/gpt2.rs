@@ -121,6 +121,32 @@ fn greedy_generation_follows_the_logits_past_the_context_and_stops_at_the_end_to
 }
 
 #[test]
+fn a_full_context_keeps_its_start_and_a_cache_grows_with_its_tokens() -> Result<()> {
+    let (device, mut config) = (Device::cpu(), small_config());
+    let model = small_model(&config, &device)?;
+    let (mut generation, mut context) = (model.generate(&[1, 2, 3], 30, Sampling::greedy())?.keeping(2), vec![1, 2, 3]);
+    for token in generation.by_ref() {
+        if context.len() > 24 {
+            context.drain(2..14);
+        }
+        let logits = model.forward(&Tensor::from_slice(&context, [1, context.len()], &device)?)?;
+        context.push(token?);
+        assert_eq!(Some(&logits.select(1, -1)?.argmax(-1)?.item::<i32>()?), context.last());
+    }
+    assert_eq!(generation.forgotten(), 12);
+
+    config["n_positions"] = json!(600);
+    let (model, tokens, mut cache) = (small_model(&config, &device)?, tokens(1, 600, &device)?, KvCache::new(1 << 24));
+    let before = device.counters().live_bytes;
+    for part in [0..250, 250..257, 257..600] {
+        let logits = model.next_logits(&tokens.slice(1, part.clone())?, &mut cache)?;
+        assert_within(&logits, &model.forward(&tokens)?.select(1, part.end - 1)?, 1e-4, &format!("{part:?}"));
+    }
+    assert!(device.counters().live_bytes - before < 1 << 20);
+    Ok(())
+}
+
+#[test]
 fn samples_follow_the_seed_and_the_softmax_of_the_top_k() -> Result<()> {
     const DRAWS: usize = 1000;
     let device = Device::cpu();

@@ -22,6 +22,11 @@ enum Fault {
     Cut,
     Stall,
     NoRanges,
+    /// The right number of bytes, some of them zeroed.
+    Spoilt,
+    Login,
+    /// A thousand bytes, with no length and no hash.
+    Unmeasured,
 }
 
 #[derive(Default)]
@@ -30,6 +35,10 @@ struct State {
     faults: Vec<Fault>,
     /// Each with its headers, in lower case.
     requests: Vec<String>,
+    /// Where `main` is, if it has moved.
+    pushed: Option<&'static str>,
+    /// The address that the weights are redirected to.
+    store: Option<String>,
 }
 
 /// A hub that has `owner/model`, once known as `old`.
@@ -92,16 +101,31 @@ fn answer(mut stream: TcpStream, files: &Path, state: &Mutex<State>) {
     let Some((_, file)) = path.strip_prefix("/owner/model/resolve/").and_then(|rest| rest.split_once('/')) else {
         return send(401, "", 0, &[]);
     };
-    let commit = format!("x-repo-commit: {COMMIT}\r\n");
-    let Ok(bytes) = fs::read(files.join(file)) else { return send(404, &commit, 0, &[]) };
+    let commit = format!("x-repo-commit: {}\r\n", state.pushed.unwrap_or(COMMIT));
+    let Ok(mut bytes) = fs::read(files.join(file)) else {
+        return send(404, &(commit + "x-error-code: EntryNotFound\r\n"), 0, &[]);
+    };
+    let hash: String =
+        ring::digest::digest(&ring::digest::SHA256, &bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    let commit = format!("{commit}x-linked-etag: \"{hash}\"\r\n");
+    if let Some(store) = state.store.as_ref().filter(|_| file == "model.safetensors") {
+        return send(302, &format!("{commit}location: {store}{path}\r\n"), 0, &[]);
+    }
     let fault = (file == "model.safetensors" && !state.faults.is_empty()).then(|| state.faults.remove(0));
+    if fault == Some(Fault::Spoilt) {
+        bytes[5000..6000].fill(0);
+    }
     let from = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
     let from = from.filter(|_| fault != Some(Fault::NoRanges)).unwrap_or(0);
     let range = format!("content-range: bytes {from}-{}/{}\r\n", bytes.len() - 1, bytes.len());
-    let ((status, headers), body) = (if from > 0 { (206, range) } else { (200, commit) }, &bytes[from..]);
+    let ((status, headers), body) = (if from > 0 { (206, commit + &range) } else { (200, commit) }, &bytes[from..]);
     match fault {
         Some(Fault::Status(status)) => send(status, "retry-after: 0\r\n", 0, &[]),
         Some(Fault::Cut | Fault::Stall) => send(status, &headers, body.len(), &body[..1000]),
+        Some(Fault::Login) => send(200, "content-type: text/html\r\n", 7, b"Sign in"),
+        Some(Fault::Unmeasured) => {
+            drop(stream.write_all(&[b"HTTP/1.1 200 X\r\nconnection: close\r\n\r\n", &body[..1000]].concat()))
+        }
         _ => send(status, &headers, body.len(), body),
     }
     if fault == Some(Fault::Stall) {
@@ -127,7 +151,7 @@ fn fails(command: &mut Command, cause: &str) {
 }
 
 #[test]
-fn a_download_is_retried_and_resumed_at_one_commit_and_then_needs_no_hub() {
+fn a_download_is_retried_and_resumed_at_one_commit_and_then_is_not_fetched_again() {
     let hub = Hub::new(&[Fault::Status(429), Fault::Cut, Fault::Status(503), Fault::Stall]);
     let (text, notes) = succeeds(&mut hub.generate("owner/model"));
     assert!(notes.contains("downloading model.safetensors of owner/model ("), "{notes}");
@@ -140,7 +164,9 @@ fn a_download_is_retried_and_resumed_at_one_commit_and_then_needs_no_hub() {
     for model in ["served", "owner/model", &format!("owner/model@{COMMIT}")] {
         assert_eq!(succeeds(&mut hub.generate(model)).0, text);
     }
-    assert_eq!(hub.requests(), [""; 0]);
+    assert!(matches!(&hub.requests()[..], [only] if only.starts_with("head /owner/model/resolve/main/")));
+    assert_eq!(succeeds(hub.generate("owner/model").env("HF_ENDPOINT", format!("{}/gone", hub.address))).0, text);
+    hub.requests();
     succeeds(&mut hub.generate("owner/model@refs/pr/1"));
     assert!(hub.requests()[0].starts_with("head /owner/model/resolve/refs%2fpr%2f1/"));
 }
@@ -185,4 +211,39 @@ fn the_token_is_found_and_what_cannot_be_used_is_refused_early() {
     fs::write(hub.folder.path().join("served/config.json"), r#"{"model_type": "t5"}"#).unwrap();
     fails(&mut hub.generate("old"), "the architecture is \"t5\"");
     assert!(hub.requests().iter().all(|request| !request.contains("safetensors")));
+}
+
+#[test]
+fn what_is_not_the_file_is_never_cached() {
+    for (fault, cause) in [
+        (Fault::Spoilt, "its checksum is not the one"),
+        (Fault::Login, "it is a web page"),
+        (Fault::Unmeasured, "it is cut short"),
+        (Fault::Status(404), "the hub has no model.safetensors"),
+    ] {
+        let hub = Hub::new(&[fault; 2][..if fault == Fault::Status(404) { 1 } else { 2 }]);
+        fails(&mut hub.generate("owner/model"), cause);
+        succeeds(&mut hub.generate("owner/model"));
+        hub.assert_whole();
+    }
+}
+
+#[test]
+fn a_branch_that_has_moved_is_followed_and_only_what_changed_is_fetched() {
+    let hub = Hub::new(&[]);
+    succeeds(&mut hub.generate("owner/model"));
+    hub.state.lock().unwrap().pushed = Some("89abcdef0123456789abcdef0123456789abcdef");
+    let config = hub.folder.path().join("served/config.json");
+    fs::write(&config, fs::read_to_string(&config).unwrap() + " ").unwrap();
+    let (_, notes) = succeeds(&mut hub.generate("owner/model"));
+    assert!(notes.contains("downloading config.json") && !notes.contains("model.safetensors"), "{notes}");
+}
+
+#[test]
+fn the_token_does_not_follow_a_redirect_to_another_port() {
+    let (hub, store) = (Hub::new(&[]), Hub::new(&[]));
+    hub.state.lock().unwrap().store = Some(store.address.clone());
+    succeeds(hub.generate("owner/model").env("HF_TOKEN", "secret"));
+    assert!(hub.requests().iter().all(|request| request.contains("bearer secret")));
+    assert!(matches!(&store.requests()[..], [only] if !only.contains("secret")));
 }

@@ -199,7 +199,8 @@ fn gradients_at_the_edge_of_a_domain() -> Result<()> {
     assert_at(&[1.0; 3], |x| x.std(0, 1), &[0.0], &[0.0; 3])?;
     assert_at(&[0.0; 3], |x| x.norm(KeepDims(0)), &[0.0], &[0.0; 3])?;
     assert_at(&[INF, 100.0, 0.0], |x| x.logsumexp(0), &[INF], &[NAN, 0.0, 0.0])?;
-    assert_at(&[1.0, NAN, 2.0], |x| x.max(0), &[NAN], &[0.0, 1.0, 0.0])?;
+    assert_at(&[1.0, NAN, 2.0], |x| x.max(0), &[NAN], &[0.0; 3])?;
+    assert_at(&[3.0, NAN, 2.0], |x| x.min(0), &[NAN], &[0.0; 3])?;
     let edges = [NAN, INF, -INF, 0.0];
     assert_at(&edges, Tensor::elu, &[NAN, INF, -1.0, 0.0], &[NAN, 1.0, 0.0, 1.0])?;
     assert_at(&edges, |x| x.leaky_relu(0.5), &edges, &[0.5, 1.0, 0.5, 0.5])?;

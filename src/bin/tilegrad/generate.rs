@@ -73,21 +73,26 @@ pub fn run(args: &Args) -> Result<()> {
     let (device, folder) = (args.device.open()?, downloads::open(&args.model)?.language_model()?);
     let model = LanguageModel::load(&folder, if args.dtype == Float::F16 { DType::F16 } else { DType::F32 }, &device)?;
     if let Some(name) = &args.adapter {
-        Lora::load(&model, downloads::open(name)?.adapters()?)?.merge()?;
+        let lora = Lora::load(&model, downloads::open(name)?.adapters()?)?;
+        lora.other_base(&args.model).into_iter().for_each(|warning| note!("{warning}"));
+        if lora.check_can_merge().is_ok() {
+            lora.merge()?;
+        }
     }
 
     let (tokenizer, prompt) = (Tokenizer::load(&folder)?, plain_text(&args.prompt));
-    let (prompt_ids, mut text) = if args.chat {
+    let (prompt_ids, preamble, mut text) = if args.chat {
         let system = args.system.as_deref().map(|text| Message::new("system", plain_text(text)));
         let messages: Vec<_> = system.into_iter().chain([Message::new("user", prompt)]).collect();
-        (tokenizer.chat_prompt(&messages)?, String::new())
+        (tokenizer.chat_prompt(&messages)?, tokenizer.chat_preamble(&messages)?, String::new())
     } else {
-        (tokenizer.encode_with_special_tokens(&prompt)?, prompt)
+        (tokenizer.encode_with_special_tokens(&prompt)?, 0, prompt)
     };
     let mut stream = tokenizer.stream(if args.chat { &[] } else { &prompt_ids });
     device.set_seed(args.seed);
     let sampling = Sampling::temperature(args.temperature).top_k(args.top_k).top_p(args.top_p);
-    let generation = model.generate(&prompt_ids, args.tokens, sampling)?;
+    let end_of_turn = args.chat.then(|| tokenizer.end_of_turn().ok()).flatten().flatten();
+    let mut generation = model.generate(&prompt_ids, args.tokens, sampling)?.keeping(preamble).stopping_at(end_of_turn);
 
     let show = |text: &str| if args.json { Ok(()) } else { write!(io::stdout(), "{text}").and(io::stdout().flush()) };
     show(&text)?;
@@ -97,7 +102,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let (mut new_ids, start) = (Vec::new(), Instant::now());
     let seconds = args.device.profiled(&device, || {
-        for token in generation {
+        for token in generation.by_ref() {
             let token = token?;
             new_ids.push(token);
             add(stream.push(token)?)?;
@@ -107,6 +112,12 @@ pub fn run(args: &Args) -> Result<()> {
         Ok(start.elapsed().as_secs_f64())
     })?;
 
+    if generation.forgotten() > 0 {
+        let (context, forgotten) = (model.context_length(), generation.forgotten());
+        note!(
+            "the context of {context} tokens filled, so {forgotten} older ones were forgotten; any start token and system text were kept"
+        );
+    }
     let rate = new_ids.len() as f64 / seconds;
     if args.json {
         say!("{}", json!({ "prompt_ids": prompt_ids, "new_ids": new_ids, "text": text, "tokens_per_second": rate }));

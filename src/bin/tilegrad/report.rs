@@ -54,7 +54,7 @@ impl Report {
 
     fn begin(&mut self, record: &Record, data: &Dataset, parameters: usize) -> Result<()> {
         (self.names, self.downloads) = (record.metric_names(), Downloads::default());
-        data.notes.iter().for_each(|note| note!("{note}"));
+        [data.summary()].iter().chain(&data.account.notes).for_each(|note| note!("{note}"));
         if self.json {
             return Ok(());
         }
@@ -91,9 +91,12 @@ impl Report {
             say!("{line}");
             return Ok(());
         }
+        let measured = held_out_loss
+            .zip(*score)
+            .map(|(loss, score)| format!("{name} loss {loss:.4}  {name} {score_name} {score:.4}  "));
         say!(
-            "epoch {epoch:>width$}/{epochs}  loss {loss:.4}  {name} loss {held_out_loss:.4}  \
-             {name} {score_name} {score:.4}  {seconds:.1} s  {} examples/s",
+            "epoch {epoch:>width$}/{epochs}  loss {loss:.4}  {}{seconds:.1} s  {} examples/s",
+            measured.unwrap_or_default(),
             rate(cost.examples_per_second),
             width = epochs.to_string().len(),
         );
@@ -108,6 +111,13 @@ impl Report {
     pub fn end(&self, Outcome { record, stopped, metrics, .. }: &Outcome, is_saved: bool) -> Result<()> {
         self.bar.finish_and_clear();
         let (step, epochs) = (record.step, record.history.len());
+        if let Some(kept) = record.kept.filter(|kept| kept.step != step && !stopped) {
+            note!(
+                "the model of epoch {} is kept, as the best on the {} examples; --keep last keeps the last",
+                kept.epoch,
+                self.names[0]
+            );
+        }
         match metrics {
             _ if *stopped => {
                 note!("stopped at step {step}{}", if is_saved { " and saved; --resume goes on from there" } else { "" })
@@ -120,7 +130,9 @@ impl Report {
                 if let Some(picture) = plot::draw(&record.curve.means(), step) {
                     say!("\n{picture}\n");
                 }
-                say!("{} {} {:.4}", self.names[0], self.names[1], metrics.score);
+                if let Some(score) = metrics.score {
+                    say!("{} {} {score:.4}", self.names[0], self.names[1]);
+                }
             }
         }
         Ok(())

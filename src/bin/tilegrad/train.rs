@@ -31,7 +31,10 @@ pub struct Args {
     /// The side of the square that pictures are scaled to [default: a pretrained model's own, or else at most 64]
     #[arg(long, value_name = "N", value_parser = at_least_one, help_heading = "Pictures")]
     image_size: Option<usize>,
-    /// Train without random crops and flips, as for digits or letters
+    /// Mirror half of the training pictures, where left and right make no difference
+    #[arg(long, help_heading = "Pictures")]
+    mirror: bool,
+    /// Train without random crops
     #[arg(long, help_heading = "Pictures")]
     no_augment: bool,
 
@@ -47,6 +50,9 @@ pub struct Args {
     /// A column whose numbers are names, such as postcodes; repeat it for more
     #[arg(long, value_name = "COLUMN", help_heading = "Tables")]
     categorical: Vec<String>,
+    /// A column whose numbers are a measure, though they look like row numbers or ids; repeat it for more
+    #[arg(long, value_name = "COLUMN", help_heading = "Tables")]
+    numeric: Vec<String>,
     #[command(flatten)]
     spelling: SpellingArgs,
 
@@ -72,8 +78,8 @@ impl From<SpellingArgs> for Spelling {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Args { data, model, freeze, image_size, no_augment, target, task, ignore, categorical, spelling, training } =
-        args;
-    let table = TableOptions { target, task, ignore, categorical, spelling: spelling.into() };
-    training.run(&Classify { data, model, freeze, pictures: PictureOptions { image_size, no_augment }, table })
+    let Args { target, task, ignore, categorical, numeric, image_size, no_augment, mirror, .. } = args;
+    let table = TableOptions { target, task, ignore, categorical, numeric, spelling: args.spelling.into() };
+    let pictures = PictureOptions { image_size, no_augment, mirror };
+    args.training.run(&Classify { data: args.data, model: args.model, freeze: args.freeze, pictures, table })
 }

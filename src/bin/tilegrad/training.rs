@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use tilegrad::distributed::{self, World};
-use tilegrad::train::{Decay, Job, Method, Precision, Settings, Trainer};
+use tilegrad::train::{Decay, Job, Keep, Method, Precision, Settings, Trainer};
 
 use crate::device_args::{DeviceArgs, DeviceChoice};
 use crate::report::Report;
@@ -54,6 +54,9 @@ pub struct TrainingArgs {
     /// Decides the first weights, the order of the examples and dropout
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// The model to end with: that of the best epoch on the held-out examples, or the last [default: best, but last for arrays]
+    #[arg(long, value_parser = one_of::<Keep>(&["best", "last"]))]
+    keep: Option<Keep>,
 
     /// Print one line of JSON for each epoch, and nothing else
     #[arg(long, help_heading = "Output")]
@@ -129,6 +132,7 @@ impl TrainingArgs {
         settings.weight_decay = self.weight_decay.or(settings.weight_decay);
         settings.clip = self.clip.unwrap_or(settings.clip);
         settings.precision = self.precision.unwrap_or(settings.precision);
+        settings.keep = self.keep.unwrap_or(settings.keep);
         settings.seed = self.seed.unwrap_or(settings.seed);
     }
 }

@@ -40,7 +40,7 @@ impl Split {
 
 pub enum ArrayFiles<'a> {
     Idx(&'a Path),
-    Npz(&'a Path, Box<Npz>),
+    Npz(&'a Path, Box<Npz>, Vec<String>),
 }
 
 /// Where an array is from: a file, and its name if that is an archive.
@@ -60,7 +60,9 @@ impl<'a> ArrayFiles<'a> {
         if path.is_file() && path.file_name().is_some_and(|name| name.to_string_lossy().contains("-ubyte")) {
             return Err(Error::file(path, "this is one IDX file; give the folder that holds the images and labels"));
         }
-        Ok(Self::Npz(path, Box::new(Npz::open(path)?)))
+        let archive = Npz::open(path)?;
+        let unused = archive.names.clone();
+        Ok(Self::Npz(path, Box::new(archive), unused))
     }
 
     /// The examples, prepared as `given` says, or else as they themselves suggest.
@@ -76,15 +78,21 @@ impl<'a> ArrayFiles<'a> {
         Ok((examples.map_err(|cause| x.error(cause))?, preparation))
     }
 
+    /// The arrays of an archive that have not been asked for.
+    pub fn unused(&self) -> &[String] {
+        if let Self::Npz(_, _, unused) = self { unused } else { &[] }
+    }
+
     fn array(&mut self, split: Split, idx_ending: &str, words: &[&str]) -> Result<(Array<'static>, Origin)> {
         match self {
             Self::Idx(folder) => {
                 let path = find_idx(folder, split, idx_ending)?;
                 Ok((idx::read(&path)?, Origin(path, None)))
             }
-            Self::Npz(path, archive) => {
+            Self::Npz(path, archive, unused) => {
                 let name = find_array(&archive.names, split, words).map_err(|cause| Error::file(&path, cause))?;
                 let array = archive.array(&name).map_err(|cause| Error::file(&path, cause))?;
+                unused.retain(|other| *other != name);
                 Ok((array, Origin(path.to_path_buf(), Some(name))))
             }
         }

@@ -9,6 +9,7 @@ use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 use super::PicturePreparation;
 use crate::data::examples::check_room;
 use crate::io::Parsed;
+use crate::models::Interpolation;
 use crate::{Error, Result};
 
 const MAX_PIXELS: u64 = 1 << 28;
@@ -48,11 +49,17 @@ pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>
     let scaled = if draws.is_some() { size } else { (f64::from(size) / recipe.crop) as u32 };
     let margin = (f64::from(scaled - size) / 2.0).round_ties_even() as u32;
     // Averaging blocks is far quicker than a wide filter, and as good for the first part of the way.
-    if side > 4 * scaled {
+    if side > 4 * scaled && recipe.interpolation != Interpolation::Nearest {
         square = square.thumbnail_exact(2 * scaled, 2 * scaled);
     }
-    let square = square.resize_exact(scaled, scaled, FilterType::CatmullRom).crop_imm(margin, margin, size, size);
-    let pixels = if flip < 0.5 { square } else { square.fliph() }.into_rgb8().into_raw();
+    let filter = match recipe.interpolation {
+        Interpolation::Nearest => FilterType::Nearest,
+        Interpolation::Bilinear => FilterType::Triangle,
+        Interpolation::Bicubic => FilterType::CatmullRom,
+        Interpolation::Lanczos => FilterType::Lanczos3,
+    };
+    let square = square.resize_exact(scaled, scaled, filter).crop_imm(margin, margin, size, size);
+    let pixels = if flip < 0.5 || !recipe.mirror { square } else { square.fliph() }.into_rgb8().into_raw();
     for (channel, plane) in planes.chunks_mut(recipe.size * recipe.size).enumerate() {
         let (mean, std) = (recipe.mean[channel] as f32, recipe.std[channel] as f32);
         for (value, pixel) in plane.iter_mut().zip(pixels.as_chunks::<3>().0) {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::data::Account;
 use crate::data::names::extension;
 use crate::{Error, Result};
 
@@ -14,7 +15,9 @@ const LITTER: [&str; 3] = ["__MACOSX", "@eaDir", "$RECYCLE.BIN"];
 
 const TRAIN_NAMES: [&str; 2] = ["train", "training"];
 /// An earlier one is preferred, which leaves `test` unseen if there is a `val`.
-const TEST_NAMES: [&str; 5] = ["val", "valid", "validation", "test", "testing"];
+const TEST_NAMES: [&str; 7] = ["val", "valid", "validation", "dev", "eval", "test", "testing"];
+/// What may stand beside those words in a folder's name.
+const FILLERS: [&str; 7] = ["set", "data", "dataset", "images", "imgs", "split", "seg"];
 
 pub fn has_picture_name(path: &Path) -> bool {
     EXTENSIONS.contains(&&*extension(path))
@@ -33,16 +36,25 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// The folder of the classes to train on, and that of the classes to hold out.
-pub fn splits(root: &Path) -> Result<(PathBuf, Option<PathBuf>)> {
-    let children = entries(root)?;
-    let named = |name: &&str| children.iter().find(|path| name_of(path).eq_ignore_ascii_case(name) && path.is_dir());
-    // `train` can be a class too, beside `car` and `ship`.
-    let holds_folders = |folder: &&PathBuf| entries(folder).is_ok_and(|paths| paths.iter().any(|path| path.is_dir()));
-    let test = TEST_NAMES.iter().find_map(named);
-    match (TRAIN_NAMES.iter().find_map(named), test) {
-        (Some(train), _) if test.is_some() || holds_folders(&train) => Ok((train.clone(), test.cloned())),
-        _ => Ok((root.to_owned(), None)),
+/// The first of `names` that one of `folders` has, as in `Train`, `training_set` or `testset`.
+fn named<'a>(folders: &'a [PathBuf], names: &[&str]) -> Option<&'a PathBuf> {
+    let is_filler = |rest: &str| rest.is_empty() || FILLERS.contains(&rest);
+    let has_name = |folder: &Path, name: &str| {
+        let letters = name_of(folder).to_lowercase().replace(['_', '-', ' ', '.'], "");
+        letters.strip_prefix(name).is_some_and(is_filler) || letters.strip_suffix(name).is_some_and(is_filler)
+    };
+    names.iter().find_map(|name| folders.iter().find(|folder| has_name(folder, name)))
+}
+
+fn folders_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    Ok(entries(folder)?.into_iter().filter(|path| path.is_dir()).collect())
+}
+
+/// An archive often unpacks into a folder within one of the same name.
+fn unwrapped(folder: &Path) -> Result<PathBuf> {
+    match &folders_in(folder)?[..] {
+        [only] if only.file_name() == folder.file_name() => Ok(only.clone()),
+        _ => Ok(folder.to_owned()),
     }
 }
 
@@ -59,10 +71,34 @@ pub struct Search {
     within: Vec<PathBuf>,
     unreadable: Vec<PathBuf>,
     classless: Vec<PathBuf>,
+    unused: Vec<PathBuf>,
     empty: Vec<PathBuf>,
 }
 
 impl Search {
+    /// The folder of the classes to train on, and that of the classes to hold out.
+    pub fn splits(&mut self, root: &Path) -> Result<(PathBuf, Option<PathBuf>)> {
+        let children = folders_in(root)?;
+        let Some(train) = named(&children, &TRAIN_NAMES) else { return Ok((root.to_owned(), None)) };
+        let (test, mut others) = (named(&children, &TEST_NAMES), Vec::new());
+        for child in children.iter().filter(|child| *child != train && Some(*child) != test) {
+            others.extend(Some(Self::default().pictures(child)?).filter(|pictures| !pictures.is_empty()));
+        }
+        // `train` can be a class too, beside `car` and `ship`, and may have folders of its own.
+        let (train, test) = (unwrapped(train)?, test.map(|test| unwrapped(test)).transpose()?);
+        let classes = |folder: &PathBuf| folders_in(folder).map(|folders| folders.len());
+        match (classes(&train)? > 1, test.as_ref().map(classes).transpose()?, others.len()) {
+            (_, _, 0) | (true, Some(_), _) => self.unused.extend(others.into_iter().flatten()),
+            (true, None, 1) => {
+                let cause = "this may be a class, or hold the classes to train on; give it as --data, or rename it";
+                return Err(Error::file(train, cause));
+            }
+            _ => return Ok((root.to_owned(), None)),
+        }
+        self.classless.extend(entries(root)?.into_iter().filter(|path| has_picture_name(path)));
+        Ok((train, test))
+    }
+
     /// The folders in `root` that hold pictures, in order of name.
     pub fn classes(&mut self, root: &Path) -> Result<Vec<Class>> {
         let mut classes = Vec::new();
@@ -107,15 +143,20 @@ impl Search {
         Ok(())
     }
 
-    pub fn notes(&self) -> Vec<String> {
-        let kinds = [
+    pub fn account(&self) -> Account {
+        let mut account = Account::default();
+        for (paths, kind) in [
             (&self.unreadable, "pictures that are not JPEG, PNG or WebP"),
             (&self.classless, "pictures that are in no class's folder"),
-            (&self.empty, "folders with no JPEG, PNG or WebP pictures"),
-        ];
-        let note = |(paths, kind): (&Vec<PathBuf>, _)| {
-            Some(format!("passed over {kind}: {}, such as {}", paths.len(), paths.first()?.display()))
-        };
-        kinds.into_iter().filter_map(note).collect()
+            (&self.unused, "pictures in neither the training nor the held-out folder"),
+        ] {
+            paths
+                .first()
+                .into_iter()
+                .for_each(|first| account.pass_over(paths.len(), format!("{kind}, such as {}", first.display())));
+        }
+        let empty: Vec<String> = self.empty.iter().map(|folder| folder.display().to_string()).collect();
+        account.list("folders with no JPEG, PNG or WebP pictures", &empty);
+        account
     }
 }

@@ -17,7 +17,7 @@ use super::names::{folded, some_of};
 use super::split::{chosen, hold_out};
 use super::{Answer, Dataset, Examples, Preparation, Questions};
 use crate::error::require;
-use crate::models::ResNetConfig;
+use crate::models::{Interpolation, ResNetConfig};
 use crate::{Device, Error, Result, Tensor};
 
 #[cfg(not(feature = "pictures"))]
@@ -44,8 +44,10 @@ const CHECKED_PIXELS: u64 = 1 << 27;
 pub struct PictureOptions {
     /// The side of the square that pictures are scaled to: by default a pretrained model's own, or else at most 64.
     pub image_size: Option<usize>,
-    /// Train without random crops and flips.
+    /// Train without random crops.
     pub no_augment: bool,
+    /// Mirror half of the training pictures, where left and right make no difference to the class.
+    pub mirror: bool,
 }
 
 /// How pictures become a network's inputs.
@@ -59,12 +61,25 @@ pub struct PicturePreparation {
     mean: [f64; 3],
     std: [f64; 3],
     augment: bool,
+    /// A record of format 1 has neither, and its fingerprint covers the rest.
+    #[serde(default = "always", skip_serializing_if = "Clone::clone")]
+    mirror: bool,
+    #[serde(default, skip_serializing_if = "is_bicubic")]
+    interpolation: Interpolation,
+}
+
+fn always() -> bool {
+    true
+}
+
+fn is_bicubic(interpolation: &Interpolation) -> bool {
+    *interpolation == Interpolation::Bicubic
 }
 
 impl From<&ResNetConfig> for PicturePreparation {
     fn from(config: &ResNetConfig) -> Self {
-        let ResNetConfig { image_size: size, crop, mean, std, .. } = *config;
-        Self { classes: Vec::new(), size, crop, mean, std, augment: true }
+        let ResNetConfig { image_size: size, crop, mean, std, interpolation, .. } = *config;
+        Self { classes: Vec::new(), size, crop, mean, std, augment: true, mirror: false, interpolation }
     }
 }
 
@@ -72,7 +87,7 @@ impl PicturePreparation {
     /// Notes all this in a model's own configuration, for the programs that will load it.
     pub(crate) fn describe(&self, config: &mut ResNetConfig) {
         (config.image_size, config.crop, config.mean, config.std) = (self.size, self.crop, self.mean, self.std);
-        config.class_names.clone_from(&self.classes);
+        (config.class_names, config.interpolation) = (self.classes.clone(), self.interpolation);
     }
 }
 
@@ -114,7 +129,7 @@ fn draws(seed: u64, index: usize) -> [f64; 4] {
 pub fn load(root: &Path, options: &PictureOptions, base: Option<PicturePreparation>) -> Result<Dataset> {
     require!(in root, root.is_dir(), "give a folder that holds a folder of pictures for each class");
     let mut search = Search::default();
-    let (train_root, test_root) = folders::splits(root)?;
+    let (train_root, test_root) = search.splits(root)?;
     let found = search.classes(&train_root)?;
     let classes: Vec<String> = found.iter().map(|class| class.name.clone()).collect();
     require!(
@@ -124,10 +139,10 @@ pub fn load(root: &Path, options: &PictureOptions, base: Option<PicturePreparati
     );
     let all = label(found, &classes)?;
     let given_test = label(test_root.map_or(Ok(Vec::new()), |folder| search.classes(&folder))?, &classes)?;
-    let mut notes = search.notes();
-    notes.push(format!("{} classes: {}", classes.len(), some_of(&classes)));
+    let mut account = search.account();
+    account.notes.push(format!("{} classes: {}", classes.len(), some_of(&classes)));
     let [train, test] = if given_test.is_empty() {
-        notes.push("there are no classes under val/ or test/, so a fifth of each class is held out".into());
+        account.notes.push("there are no classes under val/ or test/, so a fifth of each class is held out".into());
         hold_out(&all.iter().map(|(_, class)| *class).collect::<Vec<_>>(), root)?.map(|part| chosen(&all, &part))
     } else {
         [all, given_test]
@@ -139,11 +154,20 @@ pub fn load(root: &Path, options: &PictureOptions, base: Option<PicturePreparati
     let checks = &checks[..train.len()];
 
     let size = checks.iter().map(|&(shorter_side, _)| shorter_side).max().unwrap_or(1).min(SMALL_SIZE);
-    let plain =
-        || PicturePreparation { classes: Vec::new(), size, crop: 1.0, mean: [0.5; 3], std: [0.25; 3], augment: true };
+    let plain = || PicturePreparation {
+        classes: Vec::new(),
+        size,
+        crop: 1.0,
+        mean: [0.5; 3],
+        std: [0.25; 3],
+        augment: true,
+        mirror: false,
+        interpolation: Interpolation::Bicubic,
+    };
     let mut recipe = PicturePreparation { classes, ..base.unwrap_or_else(plain) };
     recipe.size = options.image_size.unwrap_or(recipe.size);
-    recipe.augment &= !options.no_augment;
+    (recipe.augment, recipe.mirror) = (recipe.augment && !options.no_augment, recipe.mirror || options.mirror);
+    require!(recipe.augment || !options.mirror, "--mirror cannot go with --no-augment");
     require!((1..=MAX_SIZE).contains(&recipe.size), "give an --image-size from 1 to {MAX_SIZE}, not {}", recipe.size);
 
     let mut checksum = flate2::Crc::new();
@@ -155,7 +179,7 @@ pub fn load(root: &Path, options: &PictureOptions, base: Option<PicturePreparati
         let (paths, classes) = part.into_iter().unzip();
         examples(paths, Targets::Classes(classes), &recipe, checksum.sum())
     });
-    Ok(Dataset { train, test, preparation: Preparation::Pictures(recipe), notes })
+    Ok(Dataset { train, test, preparation: Preparation::Pictures(recipe), account })
 }
 
 fn examples(paths: Vec<PathBuf>, targets: Targets, recipe: &PicturePreparation, checksum: u32) -> Examples {
@@ -190,7 +214,7 @@ pub fn questions(given: &[PathBuf], recipe: &PicturePreparation) -> Result<Quest
             answers.push(None);
             continue;
         }
-        let test_root = folders::splits(path)?.1;
+        let test_root = Search::default().splits(path).map_or(None, |(_, test)| test);
         notes.extend(test_root.iter().map(|folder| format!("the pictures are those of {}", folder.display())));
         let root = test_root.as_ref().unwrap_or(path);
         let found = search.pictures(root)?;
@@ -202,7 +226,7 @@ pub fn questions(given: &[PathBuf], recipe: &PicturePreparation) -> Result<Quest
             paths.push(picture);
         }
     }
-    notes.extend(search.notes());
+    notes.extend(search.account().into_notes());
     let names = paths.iter().map(|path| path.display().to_string()).collect();
     Ok(Questions {
         examples: examples(paths, Targets::None, recipe, 0),

@@ -1,36 +1,25 @@
-//! How a column's cells become a network's inputs or its targets.
+//! How a column's cells become a network's inputs.
 
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::file::Table;
-use super::number::any_number;
-use super::values::is_missing;
+use super::reading::Reading;
 use crate::Result;
-use crate::data::names::folded;
+use crate::data::names::some_of;
 
 /// A column's commonest words get an input each.
 const MAX_CATEGORIES: usize = 256;
-/// A target with more whole numbers than this is a quantity.
-const MAX_NUMBERED_CLASSES: usize = 20;
-/// Longer numbers are not exact as f64s.
-const MAX_DIGITS: usize = 15;
+/// Cells of this many words, on average, are prose.
+const PROSE_WORDS: usize = 5;
+/// Measures in several units may be names, such as `1 year` and `6 months`, while there are no more than this.
+const MAX_NAMED_MEASURES: usize = 20;
 
-/// What two spellings of a category have in common.
-pub fn category(cell: &str) -> String {
-    match any_number(cell) {
-        Some(number) if cell.len() <= MAX_DIGITS => number.to_string(),
-        _ if is_missing(cell) => String::new(),
-        _ => folded(cell).split_whitespace().collect::<Vec<_>>().join(" "),
-    }
-}
-
-/// Each category of some cells, with its first spelling and its count, in order of appearance.
-fn census<'a>(cells: impl Iterator<Item = &'a str>) -> Vec<(&'a str, usize)> {
+/// The first spelling and the count of each different `key` of some cells, in order of appearance.
+pub fn census<'a>(cells: impl Iterator<Item = &'a str>, key: impl Fn(&str) -> String) -> Vec<(&'a str, usize)> {
     let (mut places, mut counts) = (HashMap::new(), Vec::new());
     for cell in cells {
-        let place = *places.entry(category(cell)).or_insert(counts.len());
+        let place = *places.entry(key(cell)).or_insert(counts.len());
         if place == counts.len() {
             counts.push((cell, 0));
         }
@@ -39,10 +28,14 @@ fn census<'a>(cells: impl Iterator<Item = &'a str>) -> Vec<(&'a str, usize)> {
     counts
 }
 
-/// The place of each cell's category among `names`.
-pub fn places<'a>(names: &[String], cells: impl Iterator<Item = &'a str>) -> Vec<Option<usize>> {
-    let places: HashMap<String, usize> = names.iter().map(|name| category(name)).zip(0..).collect();
-    cells.map(|cell| places.get(&category(cell)).copied()).collect()
+/// The place among `names` of the one with each cell's `key`.
+pub fn places<'a>(
+    names: &[String],
+    cells: impl Iterator<Item = &'a str>,
+    key: impl Fn(&str) -> String,
+) -> Vec<Option<usize>> {
+    let places: HashMap<String, usize> = names.iter().map(|name| key(name)).zip(0..).collect();
+    cells.map(|cell| places.get(&key(cell)).copied()).collect()
 }
 
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -59,7 +52,8 @@ impl Scale {
         // Measured from one of them, equal values have no deviation at all, rather than a rounding error's.
         let mean = first + values().map(|x| x - first).sum::<f64>() / count;
         let deviation = (values().map(|x| (x - mean).powi(2)).sum::<f64>() / count).sqrt();
-        Self { mean, deviation: if deviation > 0.0 { deviation } else { 1.0 } }
+        // Nor do values that differ only by the rounding of whatever worked them out.
+        Self { mean, deviation: if deviation > 1e-12 * mean.abs() { deviation } else { 1.0 } }
     }
 
     pub fn standardise(self, value: f64) -> f32 {
@@ -75,7 +69,14 @@ impl Scale {
 #[serde(rename_all = "lowercase")]
 pub enum Encoding {
     /// A missing number counts as the mean. If training had `gaps`, a second input marks them.
-    Number { scale: Scale, gaps: bool },
+    Number {
+        scale: Scale,
+        gaps: bool,
+        /// What follows each number, such as `kg`.
+        unit: Option<String>,
+        /// Beyond these, a network's answers mean nothing, so a number is held to them.
+        bounds: Option<[f64; 2]>,
+    },
     /// An input for each category, which is 1 in its rows. Any other word leaves them all 0.
     Categories(Vec<String>),
 }
@@ -84,17 +85,41 @@ pub enum Encoding {
 pub type Input = Option<(u16, f32)>;
 
 impl Encoding {
-    /// Decides from the training `rows` alone. There is nothing to learn from words that never repeat.
-    pub fn decide(table: &Table, column: usize, rows: &[usize], categorical: bool) -> Result<Option<Self>> {
-        if !categorical && table.is_numeric(column) {
-            let numbers = table.numbers(column, "correct it, or name the column in --categorical or --ignore")?;
-            let gaps = rows.iter().any(|&row| numbers[row].is_none());
-            return Ok(Some(Self::Number { scale: Scale::of(&numbers, rows), gaps }));
+    /// Decides from the training `rows`. There is nothing to learn from words that hardly repeat.
+    pub fn decide(reading: &Reading, column: usize, rows: &[usize], categorical: bool) -> Result<Option<Self>> {
+        let (table, units) = (&reading.table, reading.units(column));
+        if !categorical && (units.len() == 1 || reading.is_numeric(column)) {
+            let unit = units.into_iter().next();
+            let numbers = reading.numbers(
+                column,
+                unit.as_deref(),
+                "correct it, or name the column in --categorical or --ignore",
+            )?;
+            let (scale, gaps) = (Scale::of(&numbers, rows), rows.iter().any(|&row| numbers[row].is_none()));
+            let [low, high] = [f64::min, f64::max].map(|pick| numbers.iter().flatten().copied().fold(scale.mean, pick));
+            let margin = (high - low) / 2.0 + 1e-9 * high.abs();
+            return Ok(Some(Self::Number { scale, gaps, unit, bounds: Some([low - margin, high + margin]) }));
         }
-        let mut counts = census(rows.iter().map(|&row| table.rows[row].cell(column)));
-        counts.retain(|&(_, count)| count > 1);
+        let mut counts = census(rows.iter().map(|&row| table.rows[row].cell(column)), |cell| reading.category(cell));
+        let said: Vec<_> = counts.iter().filter(|(cell, _)| !reading.category(cell).is_empty()).collect();
+        let (filled, words) = said.iter().fold((0, 0), |(filled, words), (cell, count)| {
+            (filled + count, words + count * cell.split_whitespace().count())
+        });
+        let hardly_repeats = 2 * said.iter().filter(|(_, count)| *count == 1).count() > filled;
+        let refuse = |what: String| Err(table.error(format_args!("{:?} {what}", table.header[column])));
+        if !categorical && units.len() > 1 && said.len() > MAX_NAMED_MEASURES {
+            return refuse(format!(
+                "has several units, {}; give it one, or name it in --categorical or --ignore",
+                some_of(&units)
+            ));
+        }
+        if !categorical && hardly_repeats && words >= PROSE_WORDS * filled {
+            return refuse("is free text, which a table's model cannot read; name it in --ignore".into());
+        }
+        counts.retain(|&(_, count)| count > 1 && (categorical || !hardly_repeats));
         counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-        let names: Vec<String> = counts.into_iter().take(MAX_CATEGORIES).map(|(name, _)| category(name)).collect();
+        let names: Vec<String> =
+            counts.into_iter().take(MAX_CATEGORIES).map(|(name, _)| reading.category(name)).collect();
         Ok(names.iter().any(|name| !name.is_empty()).then_some(Self::Categories(names)))
     }
 
@@ -105,59 +130,34 @@ impl Encoding {
         }
     }
 
-    pub fn encode(&self, table: &Table, column: usize) -> Result<Vec<Input>> {
-        Ok(match self {
-            Self::Number { scale, gaps } => {
-                let input = |number: Option<f64>| match number {
-                    Some(number) => Some((0, scale.standardise(number))),
-                    None => gaps.then_some((1, 1.0)),
-                };
-                table.numbers(column, "correct it, or leave the cell empty")?.into_iter().map(input).collect()
+    /// The column's inputs. `notes` are told of the cells that the model cannot take as they are.
+    pub fn encode(&self, reading: &Reading, column: usize, notes: &mut Vec<String>) -> Result<Vec<Input>> {
+        let table = &reading.table;
+        let mut note = |what: &str, is_so: &dyn Fn(usize) -> bool| {
+            let mut rows = (0..table.rows.len()).filter(|&row| is_so(row));
+            if let Some(first) = rows.next().map(|row| &table.rows[row]) {
+                let (name, count, cell) = (&table.header[column], 1 + rows.count(), first.cell(column));
+                notes.push(format!("rows whose {name:?} {what}: {count}, such as {cell:?} at line {}", first.line));
+            }
+        };
+        let inputs: Vec<Input> = match self {
+            Self::Number { scale, gaps, unit, bounds } => {
+                let numbers = reading.numbers(column, unit.as_deref(), "correct it, or leave the cell empty")?;
+                let held = |number: f64| bounds.map_or(number, |[low, high]| number.max(low).min(high));
+                note("is far outside the training range, and is held to its edge", &|row| {
+                    numbers[row].is_some_and(|x| held(x) != x)
+                });
+                numbers
+                    .iter()
+                    .map(|number| number.map_or(gaps.then_some((1, 1.0)), |x| Some((0, scale.standardise(held(x))))))
+                    .collect()
             }
             Self::Categories(names) => {
-                places(names, table.cells(column)).into_iter().map(|place| Some((place? as u16, 1.0))).collect()
+                let found = places(names, table.cells(column), |cell| reading.category(cell));
+                found.into_iter().map(|place| Some((place? as u16, 1.0))).collect()
             }
-        })
-    }
-}
-
-/// What a table's target is.
-#[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
-#[serde(rename_all = "lowercase")]
-pub enum Goal {
-    /// One of some classes.
-    Classify,
-    /// A quantity.
-    Regress,
-}
-
-/// A target column's contents.
-pub enum Target {
-    /// Their names, in order.
-    Classes(Vec<String>),
-    Values(Vec<Option<f64>>),
-}
-
-impl Target {
-    /// Words are classes, and so are a few whole numbers, unless the `goal` is given.
-    pub fn read(table: &Table, column: usize, goal: Option<Goal>) -> Result<Self> {
-        let (counts, name) = (census(table.cells(column)), &table.header[column]);
-        if goal == Some(Goal::Regress) || (goal.is_none() && table.is_numeric(column)) {
-            let values = table.numbers(column, "correct it, or pass --task classify")?;
-            let whole = values.iter().all(|value| value.is_some_and(|value| value.fract() == 0.0));
-            if goal.is_some() || !whole || counts.len() > MAX_NUMBERED_CLASSES.min(values.len() / 2) {
-                return Ok(Self::Values(values));
-            }
-        }
-        let mut names: Vec<String> = counts.iter().map(|(name, _)| (*name).to_owned()).collect();
-        if names.len() < 2 || names.len() > (table.rows.len() / 2).max(2) {
-            return Err(table.error(format_args!(
-                "{name:?} has {} different values in {} rows; classes must be two or more, and must repeat",
-                names.len(),
-                table.rows.len()
-            )));
-        }
-        names.sort_by_cached_key(|name| (any_number(name).map(|number| number as i64), category(name)));
-        Ok(Self::Classes(names))
+        };
+        note("the model does not know and does without", &|row| inputs[row].is_none());
+        Ok(inputs)
     }
 }

@@ -1,12 +1,10 @@
 //! The cells of a CSV file, under its header, wherever that is and whatever separates them.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use super::date::DateOrder;
-use super::number::{Decimal, any_number};
-use super::values::{Spelling, is_date, is_gap, is_value, mostly};
+use super::number::any_number;
 use crate::data::examples::check_room;
 use crate::data::names::{folded, some_of};
 use crate::{Error, Result};
@@ -24,7 +22,10 @@ pub struct Table {
     pub header: Vec<String>,
     pub rows: Vec<Row>,
     pub separator: u8,
-    pub spelling: Spelling,
+    /// The rows that are not empty above the header.
+    pub title_rows: usize,
+    /// Each column, by its name's key.
+    places: HashMap<String, usize>,
 }
 
 pub struct Row {
@@ -35,14 +36,19 @@ pub struct Row {
 }
 
 impl Row {
+    /// Just as it is in the file.
+    pub fn exact_cell(&self, column: usize) -> &str {
+        let start = column.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before));
+        start.zip(self.ends.get(column)).map_or("", |(&start, &end)| &self.text[start..end])
+    }
+
     /// Without the spaces around it, nor the quotes that a space before them has kept from the parser.
     pub fn cell(&self, column: usize) -> &str {
-        let start = column.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before));
-        let cell = start.zip(self.ends.get(column)).map_or("", |(&start, &end)| self.text[start..end].trim());
+        let cell = self.exact_cell(column).trim();
         cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell)
     }
 
-    fn cells(&self) -> impl Iterator<Item = &str> {
+    pub fn cells(&self) -> impl Iterator<Item = &str> {
         (0..self.ends.len()).map(|column| self.cell(column))
     }
 
@@ -88,9 +94,28 @@ fn find_header(text: &str, separator: u8, wanted: &HashSet<String>) -> Option<(u
     Some((top[..place].iter().position(is_header).unwrap_or(place), fit(best)))
 }
 
+/// The parser reads an open quote on to the next one, and the rows between become one cell. A cell that really has
+/// several lines ends with its quote, and its lines do not each look like a row of `width` cells.
+fn has_stray_quote(record: &str, separator: u8, width: usize) -> bool {
+    let (bytes, mut is_quoted, mut at) = (record.as_bytes(), false, 0);
+    while let Some(distance) = bytes[at..].iter().position(|&byte| byte == b'"') {
+        let (before, after) = ((at + distance).checked_sub(1).map(|before| bytes[before]), &bytes[at + distance + 1..]);
+        at += distance + 1;
+        match after.iter().find(|&&byte| byte != b' ') {
+            _ if !is_quoted => is_quoted = before.is_none_or(|before| before == separator),
+            _ if after.starts_with(b"\"") => at += 1,
+            Some(&next) if next != separator => return true,
+            _ => is_quoted = false,
+        }
+    }
+    let is_a_row = |line: &str| line.is_empty() || line.bytes().filter(|&byte| byte == separator).count() + 1 == width;
+    let lines_that_tell = if width > 2 { 2 } else { 6 };
+    is_quoted || (width > 1 && record.lines().count() >= lines_that_tell && record.lines().all(is_a_row))
+}
+
 impl Table {
     /// Reads the table whose header has the `wanted` names. What is above the header is passed over.
-    pub fn read(path: &Path, wanted: &[&str], spelling: Spelling) -> Result<Self> {
+    pub fn read(path: &Path, wanted: &[&str]) -> Result<Self> {
         let reserve = |bytes| check_room(bytes).map_err(|cause| Error::file(path, cause));
         // The file's bytes, and the copies that make them text.
         reserve(4 * path.metadata().map_or(0, |file| file.len()))?;
@@ -100,21 +125,30 @@ impl Table {
         let (separator, (place, _)) = headers.max_by_key(|(_, (_, fit))| *fit).unwrap_or((b',', (0, [0; 2])));
         let count = |byte: u8| text.bytes().filter(|&other| other == byte).count() as u64;
         reserve(2 * text.len() as u64 + CELL_BYTES * count(separator) + ROW_BYTES * count(b'\n'))?;
-        let mut table = Self { path: path.to_owned(), header: Vec::new(), rows: Vec::new(), separator, spelling };
+        let mut table = Self {
+            path: path.to_owned(),
+            header: Vec::new(),
+            rows: Vec::new(),
+            separator,
+            title_rows: place,
+            places: HashMap::new(),
+        };
         for row in rows(&text, separator).skip(place) {
             let (row, own) = row.map_err(|error| table.error(error))?;
-            // The parser reads an open quote on to the next one or the end, and the rows between would be lost.
-            if own.contains('\n') && own.matches('"').count() % 2 == 1 {
-                return Err(table.error(format_args!("line {} opens a quote that is not closed", row.line)));
+            if own.contains('\n') && has_stray_quote(own, separator, table.header.len()) {
+                let (first, last) = (row.line, row.line + own.matches('\n').count() as u64);
+                return Err(table.error(format_args!(
+                    "line {first} opens a quote that runs on over other rows, to line {last}; close or remove it"
+                )));
             }
             table.add(row)?;
         }
-        table.spelling = spelling.or(Spelling::agreed_by((0..table.header.len()).map(|column| table.cells(column))));
-        let mut names = HashSet::new();
-        if let Some(name) = table.header.iter().find(|name| !name.is_empty() && !names.insert(name_key(name))) {
-            return Err(
-                table.error(format_args!("two columns are named {name:?}; the first full row must name each one"))
-            );
+        for (column, name) in table.header.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            if table.places.insert(name_key(name), column).is_some() {
+                return Err(
+                    table.error(format_args!("two columns are named {name:?}; the first full row must name each one"))
+                );
+            }
         }
         Ok(table)
     }
@@ -148,47 +182,12 @@ impl Table {
     }
 
     pub fn column(&self, name: &str) -> Result<usize> {
-        let key = name_key(name);
-        let found = self.header.iter().position(|other| !other.is_empty() && name_key(other) == key);
+        let found = self.places.get(&name_key(name)).copied();
         let absent = || self.error(format_args!("there is no column {name:?}, only {}", some_of(&self.header)));
         found.ok_or_else(absent)
     }
 
     pub fn cells(&self, column: usize) -> impl Iterator<Item = &str> + Clone {
         self.rows.iter().map(move |row| row.cell(column))
-    }
-
-    /// Whether most of what a column holds is numbers or dates. The rest of such a column is mistakes.
-    pub fn is_numeric(&self, column: usize) -> bool {
-        mostly(self.cells(column), is_value)
-    }
-
-    /// A column's numbers or days, where it has them. `advice` ends the error for a cell that is something else.
-    pub fn numbers(&self, column: usize, advice: &str) -> Result<Vec<Option<f64>>> {
-        let Spelling { decimal, dates } = Spelling::shown_by(self.cells(column)).or(self.spelling);
-        let (name, of_dates) = (&self.header[column], mostly(self.cells(column), is_date));
-        let value = |row: &Row| {
-            let cell = row.cell(column);
-            // Semicolons are the separator of those who write a thousand as 1.000.
-            let usual = (self.separator != b';' && cell.contains('.')).then_some(Decimal::Point);
-            let [first, second] = match (of_dates, dates, decimal.or(usual)) {
-                (true, Some(order), _) => [order.parse(cell); 2],
-                (true, None, _) => DateOrder::ALL.map(|order| order.parse(cell)),
-                (false, _, Some(decimal)) => [decimal.parse(cell); 2],
-                (false, _, None) => Decimal::ALL.map(|decimal| decimal.parse(cell)),
-            };
-            let kind = if of_dates { "dates" } else { "numbers" };
-            let fault = match first {
-                _ if first != second && of_dates => {
-                    "can be read two ways; pass --dates day-first or month-first".into()
-                }
-                _ if first != second => "may have a fraction or be in thousands; pass --decimal point or comma".into(),
-                None if is_value(cell) => format!("is not written as the column's other {kind} are; {advice}"),
-                None if !is_gap(cell) => format!("is in a column of {kind}, but is not one; {advice}"),
-                value => return Ok(value),
-            };
-            Err(self.error(format_args!("line {}: {cell:?} in {name:?} {fault}", row.line)))
-        };
-        self.rows.iter().map(value).collect()
     }
 }

@@ -1,27 +1,33 @@
 //! A table with a column to predict from the others.
 
+mod choice;
 mod columns;
 mod date;
-mod file;
+pub(super) mod file;
 mod number;
+mod reading;
+mod summaries;
+mod target;
 mod values;
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-pub use columns::Goal;
-use columns::{Encoding, Input, Scale, Target, places};
+use columns::{Encoding, Input, Scale, places};
 pub use date::DateOrder;
 use file::{Table, name_key};
 pub use number::Decimal;
+use reading::Reading;
+pub use target::Goal;
+use target::Target;
 pub use values::Spelling;
 use values::is_missing;
 
 use super::examples::{Source, Targets, zeros};
 use super::names::some_of;
 use super::split::{chosen, hold_out};
-use super::{Answer, Dataset, Examples, Preparation, Questions};
+use super::{Account, Answer, Dataset, Examples, Preparation, Questions};
 use crate::error::require;
 use crate::{Device, Error, Result, Tensor};
 
@@ -36,6 +42,9 @@ pub struct TableOptions {
     pub ignore: Vec<String>,
     /// Columns whose numbers are names.
     pub categorical: Vec<String>,
+    /// Columns whose numbers are measures, though they look like row numbers or ids.
+    #[serde(default)]
+    pub numeric: Vec<String>,
     /// How numbers and dates are written, where the table does not show it.
     pub spelling: Spelling,
 }
@@ -49,6 +58,7 @@ impl TableOptions {
             task: self.task.or(saved.task),
             ignore: list(&self.ignore, saved.ignore),
             categorical: list(&self.categorical, saved.categorical),
+            numeric: list(&self.numeric, saved.numeric),
             spelling: self.spelling.or(saved.spelling),
         }
     }
@@ -61,6 +71,8 @@ pub struct TablePreparation {
     /// In the order of the network's inputs.
     columns: Vec<(String, Encoding)>,
     output: Output,
+    /// The training table's separator, and the spelling that it showed. A run of checkpoint format 1 has none.
+    style: Option<(char, Spelling)>,
 }
 
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -89,9 +101,9 @@ struct Rows {
 }
 
 impl Rows {
-    fn encode(table: &Table, columns: &[(String, Encoding)]) -> Result<Self> {
+    fn encode(reading: &Reading, columns: &[(String, Encoding)], notes: &mut Vec<String>) -> Result<Self> {
         let encode = |(name, encoding): &(String, Encoding)| {
-            Ok((encoding.width(), encoding.encode(table, table.column(name)?)?))
+            Ok((encoding.width(), encoding.encode(reading, reading.table.column(name)?, notes)?))
         };
         Ok(Self { columns: columns.iter().map(encode).collect::<Result<_>>()? })
     }
@@ -124,45 +136,60 @@ impl Source for Rows {
     }
 }
 
-pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparation>) -> Result<Dataset> {
-    let mut options = options.over(resumed.map(|recipe| recipe.options).unwrap_or_default());
-    let mut table = Table::read(path, options.target.as_deref().as_slice(), options.spelling)?;
-    let Some(target_name) = &options.target else {
-        return Err(
-            table.error(format_args!("give --target, the column to predict: one of {}", some_of(&table.header)))
-        );
-    };
-    let (target, mut notes) = (table.column(target_name)?, Vec::new());
-    let (all_rows, target_name) = (table.rows.len(), table.header[target].clone());
-    table.rows.retain(|row| !is_missing(row.cell(target)));
-    require!(in &table.path, !table.rows.is_empty(), "no row under the header has a {target_name:?}");
-    if table.rows.len() < all_rows {
-        notes.push(format!("passed over rows with no {target_name:?}: {}", all_rows - table.rows.len()));
-    }
+/// The table without its title and its totals.
+fn read(path: &Path, wanted: &[&str], spelling: Spelling, is_format1: bool, account: &mut Account) -> Result<Reading> {
+    let mut table = Table::read(path, wanted)?;
+    account.notes.extend((table.title_rows > 0).then(|| format!("rows above the header: {}", table.title_rows)));
+    let lines = if is_format1 { Vec::new() } else { summaries::remove(&mut table) };
+    account.pass_over(lines.len(), format!("rows of totals, at lines {lines:?}"));
+    Ok(Reading::new(table, spelling, is_format1))
+}
 
-    let (output, parts, targets) = match Target::read(&table, target, options.task)? {
-        Target::Classes(names) => {
-            notes.push(format!("{target_name:?} has {} classes: {}", names.len(), some_of(&names)));
-            let classes: Vec<i32> = places(&names, table.cells(target)).iter().flatten().map(|&x| x as i32).collect();
-            let parts = hold_out(&classes, path)?;
-            let targets = parts.each_ref().map(|rows| Targets::Classes(chosen(&classes, rows)));
-            (Output::Classes(names), parts, targets)
-        }
-        Target::Values(values) => {
-            notes.push(format!("{target_name:?} is a quantity"));
-            let known: Vec<usize> = (0..values.len()).filter(|&row| values[row].is_some()).collect();
-            let parts = hold_out(&vec![0; known.len()], path)?.map(|part| chosen(&known, &part));
-            let scale = Scale::of(&values, &parts[0]);
-            let standardised = |row: &usize| values[*row].map(|value| scale.standardise(value));
-            let targets = parts.each_ref().map(|rows| Targets::Values {
-                values: rows.iter().filter_map(standardised).collect(),
-                unit: scale.deviation,
-            });
-            (Output::Value(scale), parts, targets)
-        }
+pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparation>) -> Result<Dataset> {
+    let (mut account, is_format1) = (Account::default(), resumed.as_ref().is_some_and(|saved| saved.style.is_none()));
+    let mut options = options.over(resumed.as_ref().map(|saved| saved.options.clone()).unwrap_or_default());
+    let mut reading = read(path, options.target.as_deref().as_slice(), options.spelling, is_format1, &mut account)?;
+    let Some(given_name) = &options.target else {
+        return Err(reading
+            .table
+            .error(format_args!("give --target, the column to predict: one of {}", some_of(&reading.table.header))));
     };
-    let columns = choose_columns(&table, target, &parts[0], &options, &mut notes)?;
-    let rows = Rows::encode(&table, &columns)?;
+    let target = reading.table.column(given_name)?;
+    let (name, all_are_names) = (
+        reading.table.header[target].clone(),
+        options.categorical.iter().any(|other| name_key(other) == name_key(given_name)),
+    );
+    let (output, parts, targets, sorted) =
+        match Target::read(&mut reading, target, options.task, all_are_names, &mut account)? {
+            Target::Classes(names) => {
+                account.list(&format!("{name:?} has {} classes", names.len()), &names);
+                let found = places(&names, reading.table.cells(target), |cell| reading.word(cell));
+                let classes: Vec<i32> = found.into_iter().flatten().map(|class| class as i32).collect();
+                let (parts, runs) = (hold_out(&classes, path)?, classes.chunk_by(|a, b| a == b).count());
+                let (targets, sorted) =
+                    (parts.each_ref().map(|rows| Targets::Classes(chosen(&classes, rows))), runs == names.len());
+                (Output::Classes(names), parts, targets, sorted)
+            }
+            Target::Values(values) => {
+                account.notes.push(format!("{name:?} is a quantity"));
+                let known: Vec<usize> = (0..values.len()).filter(|&row| values[row].is_some()).collect();
+                let parts = hold_out(&vec![0; known.len()], path)?.map(|part| chosen(&known, &part));
+                let scale = Scale::of(&values, &parts[0]);
+                let standardised = |row: &usize| values[*row].map(|value| scale.standardise(value));
+                let of = |rows: &Vec<usize>| Targets::Values {
+                    values: rows.iter().filter_map(standardised).collect(),
+                    unit: scale.deviation,
+                };
+                let targets = parts.each_ref().map(of);
+                (Output::Value(scale), parts, targets, values.is_sorted() || values.iter().rev().is_sorted())
+            }
+        };
+    options.target = Some(name);
+    let columns = match resumed {
+        Some(saved) if saved.options == options => saved.columns,
+        _ => choice::choose(&reading, target, (&parts[0], sorted), &options, &mut account)?,
+    };
+    let rows = Rows::encode(&reading, &columns, &mut account.notes)?;
     let ([train, test], [train_targets, test_targets]) = (parts.map(|part| rows.only(&part)), targets);
 
     let mut checksum = flate2::Crc::new();
@@ -176,77 +203,37 @@ pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparatio
     };
     checksum.update(&of_targets.map_err(Error::job)?);
     let examples = |part, targets| Examples::new(part, targets, &[rows.width()], checksum.sum());
-    options.target = Some(target_name);
-    let preparation = Preparation::Table(TablePreparation { options, columns, output });
-    Ok(Dataset { train: examples(train, train_targets), test: examples(test, test_targets), preparation, notes })
-}
-
-/// The columns to learn from, in order of name, so that their order in the file does not matter.
-fn choose_columns(
-    table: &Table,
-    target: usize,
-    training_rows: &[usize],
-    options: &TableOptions,
-    notes: &mut Vec<String>,
-) -> Result<Vec<(String, Encoding)>> {
-    let find = |names: &[String]| names.iter().map(|name| table.column(name)).collect::<Result<Vec<_>>>();
-    let (ignored, categorical) = (find(&options.ignore)?, find(&options.categorical)?);
-    let (mut columns, mut numbers, mut words, mut useless) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for (column, name) in table.header.iter().enumerate() {
-        if column == target || ignored.contains(&column) {
-            continue;
-        }
-        // A column with no name is the row numbers that pandas and R write.
-        let encoding = match name.is_empty() {
-            true => None,
-            false => Encoding::decide(table, column, training_rows, categorical.contains(&column))?,
-        };
-        match encoding {
-            Some(Encoding::Number { .. }) => numbers.push(name),
-            Some(Encoding::Categories(_)) => words.push(name),
-            None => useless.push(name),
-        }
-        columns.extend(encoding.map(|encoding| (name.clone(), encoding)));
-    }
-    let kinds =
-        [("numbers or dates", numbers), ("categories", words), ("left out, with no name or no word twice", useless)];
-    let listed = kinds.into_iter().filter(|(_, names)| !names.is_empty());
-    notes.extend(listed.map(|(kind, names)| format!("{kind}: {}", some_of(names))));
-    require!(in &table.path, !columns.is_empty(), "there is no column to learn from: none has numbers, or words that repeat");
-    columns.sort_by_cached_key(|(name, _)| name_key(name));
-    Ok(columns)
+    let style = (!is_format1).then_some((reading.table.separator.into(), reading.spelling));
+    let preparation = Preparation::Table(TablePreparation { options, columns, output, style });
+    Ok(Dataset { train: examples(train, train_targets), test: examples(test, test_targets), preparation, account })
 }
 
 /// The rows of a table with the training table's columns, in any order. The target may be among them.
-pub fn questions(path: &Path, recipe: &TablePreparation, spelling: Spelling) -> Result<Questions> {
-    let wanted: Vec<&str> = recipe.columns.iter().map(|(name, _)| name.as_str()).collect();
-    let table = Table::read(path, &wanted, spelling)?;
-    let rows = Rows::encode(&table, &recipe.columns)?;
-    require!(in &table.path, !table.rows.is_empty(), "there are no rows under the header");
-    let mut notes = Vec::new();
-    for ((name, _), (_, inputs)) in recipe.columns.iter().zip(&rows.columns) {
-        let mut unknown = table.cells(table.column(name)?).zip(inputs).filter(|(_, input)| input.is_none());
-        if let Some((cell, _)) = unknown.next() {
-            let count = 1 + unknown.count();
-            notes.push(format!(
-                "rows whose {name:?} the model does not know and does without: {count}, such as {cell:?}"
-            ));
-        }
-    }
-    let target = recipe.options.target.as_ref().and_then(|name| table.column(name).ok());
-    let answers = match (target, &recipe.output) {
+pub fn questions(path: &Path, own: &TablePreparation, spelling: Spelling) -> Result<Questions> {
+    let (wanted, mut account) =
+        (own.columns.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>(), Account::default());
+    let mut reading = read(path, &wanted, spelling, own.style.is_none(), &mut account)?;
+    // What this table does not show is as in training, unless another separator says that it is from elsewhere.
+    let (separator, shown) = own.style.unwrap_or_default();
+    let alike = if separator == char::from(reading.table.separator) { shown } else { Spelling::default() };
+    reading.spelling = reading.spelling.or(own.options.spelling).or(alike);
+    reading.points_are_usual &= shown.decimal != Some(Decimal::Comma);
+
+    let (rows, table) = (Rows::encode(&reading, &own.columns, &mut account.notes)?, &reading.table);
+    require!(in path, !table.rows.is_empty(), "there are no rows under the header");
+    let answers = match (own.options.target.as_ref().and_then(|name| table.column(name).ok()), &own.output) {
         (None, _) => vec![None; table.rows.len()],
         (Some(target), Output::Value(_)) => {
-            let values = table.numbers(target, "correct it, or leave the cell empty")?;
-            values.into_iter().map(|value| value.map(Answer::Value)).collect()
+            target::values(&reading, target)?.into_iter().map(|value| value.map(Answer::Value)).collect()
         }
         (Some(target), Output::Classes(names)) => {
-            let answer = |(cell, place): (&str, Option<usize>)| {
-                (!is_missing(cell)).then(|| Answer::Class(place.map_or(cell, |place| &names[place]).to_owned()))
+            let answer = |(cell, place): (&str, Option<usize>)| match place {
+                Some(place) => Some(Answer::Class(names[place].clone())),
+                None => (!is_missing(cell)).then(|| Answer::Class(cell.to_owned())),
             };
-            table.cells(target).zip(places(names, table.cells(target))).map(answer).collect()
+            table.cells(target).zip(places(names, table.cells(target), |cell| reading.word(cell))).map(answer).collect()
         }
     };
     let shape = [rows.width()];
-    Ok(Questions::numbered(path, answers, Examples::new(rows, Targets::None, &shape, 0), notes))
+    Ok(Questions::numbered(path, answers, Examples::new(rows, Targets::None, &shape, 0), account.into_notes()))
 }

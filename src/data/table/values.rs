@@ -71,3 +71,12 @@ pub fn is_value(cell: &str) -> bool {
 pub fn mostly<'a>(cells: impl Iterator<Item = &'a str>, test: fn(&str) -> bool) -> bool {
     cells.filter(|cell| !is_gap(cell)).map(|cell| if test(cell) { 1 } else { -1 }).sum::<i64>() > 0
 }
+
+/// The number and the unit of a cell such as `12 kg`. The unit is in lower case, and is not plural.
+pub fn with_unit(cell: &str) -> Option<(&str, String)> {
+    let (number, unit) = cell.split_at(cell.find(|letter: char| letter.is_alphabetic() || letter == '°')?);
+    let is_a_measure =
+        any_number(number).is_some() && unit.len() <= 12 && !unit.contains(char::is_whitespace) && !is_value(cell);
+    is_a_measure
+        .then(|| (number.trim(), unit.strip_suffix('s').filter(|one| one.len() > 1).unwrap_or(unit).to_lowercase()))
+}

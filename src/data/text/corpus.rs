@@ -1,11 +1,12 @@
 //! A file of text or of examples, and the tokens that it becomes.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::TextPreparation;
-use super::records::{self, Record};
+use super::records::Record;
+use super::{TextPreparation, Validation, layout};
 use crate::data::examples::{Source, Targets};
-use crate::data::{Dataset, Examples, Preparation};
+use crate::data::{Account, Dataset, Examples, Preparation, permutation};
 use crate::error::require;
 use crate::models::{Example, Tokenizer};
 use crate::{Device, Error, Result, Tensor, io};
@@ -13,7 +14,7 @@ use crate::{Device, Error, Result, Tensor, io};
 /// More would make each evaluation slower, and hardly more exact.
 const MOST_HELD_OUT: usize = 256;
 
-/// A text, or examples in JSON, that has been read and is yet to be tokenized.
+/// A text, or examples in JSON or CSV, that has been read and is yet to be tokenized.
 #[derive(Debug)]
 pub struct Corpus {
     path: PathBuf,
@@ -23,8 +24,8 @@ pub struct Corpus {
 #[derive(Debug)]
 enum Contents {
     Text(String),
-    /// Each with the number of its line.
-    Records(Vec<(usize, Record)>),
+    /// Each with its place in the file.
+    Records(Vec<(String, Record)>),
 }
 
 struct Tokens {
@@ -36,9 +37,13 @@ impl Corpus {
     /// Reads a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let (text, path) = (io::read_text(&path)?, path.as_ref().to_owned());
-        let contents = match records::is_json(&path, &text) {
-            true => Contents::Records(records::parse(&text).map_err(|cause| Error::file(&path, cause))?),
-            false => Contents::Text(text),
+        let read = |(place, object): (String, _)| match Record::read(&object) {
+            Ok(record) => Ok((place, record)),
+            Err(cause) => Err(Error::file(&path, format_args!("{place}: {cause}"))),
+        };
+        let contents = match layout::objects(&path, &text)? {
+            Some(objects) => Contents::Records(objects.into_iter().map(read).collect::<Result<_>>()?),
+            None => Contents::Text(text),
         };
         Ok(Self { path, contents })
     }
@@ -48,59 +53,110 @@ impl Corpus {
         if let Contents::Text(_) = self.contents { 128 } else { 1024 }
     }
 
-    /// Examples of up to `context` tokens, of which `validation` are held out: by default a tenth, up to 256.
-    pub fn dataset(&self, tokenizer: &Tokenizer, context: usize, validation: Option<usize>) -> Result<Dataset> {
+    /// Whether any example is written by the tokenizer's chat template.
+    pub fn has_chats(&self, tokenizer: &Tokenizer) -> bool {
+        matches!(&self.contents, Contents::Records(records) if records.iter().any(|(_, record)| record.is_a_chat(tokenizer)))
+    }
+
+    /// Examples of up to `context` tokens. By default a tenth, up to 256, are drawn by `seed` and held out.
+    pub fn dataset(
+        &self,
+        tokenizer: &Tokenizer,
+        context: usize,
+        validation: Option<Validation>,
+        seed: u64,
+    ) -> Result<Dataset> {
         require!(context > 0, "--context must be 1 or more");
-        let (mut checksum, mut notes) = (flate2::Crc::new(), Vec::new());
-        let (mut examples, amount) = match &self.contents {
+        let (mut checksum, mut account) = (flate2::Crc::new(), Account::default());
+        let (groups, amount) = self.tokenize(tokenizer, context, &mut checksum, &mut account)?;
+        let count = groups.len();
+        let validation = validation.unwrap_or(Validation::Drawn((count / 10).clamp(1, MOST_HELD_OUT)));
+        let taken = if let Validation::Drawn(taken) | Validation::Last(taken) = validation { taken } else { 0 };
+        require!(
+            count > taken,
+            "{} is too short: it has {amount}, and needs an example of up to --context {context} to train on, and \
+             {taken} to validate on",
+            self.path.display()
+        );
+        let (places, mut held_out): (BTreeSet<usize>, Vec<Example>) = match &validation {
+            // Far from the seeds of the epochs' orders.
+            Validation::Drawn(_) => (permutation(count, !seed).into_iter().take(taken).collect(), Vec::new()),
+            Validation::Last(_) => ((count - taken..count).collect(), Vec::new()),
+            Validation::File(path) => {
+                let (groups, amount) = Self::read(path)?.tokenize(tokenizer, context, &mut checksum, &mut account)?;
+                require!(in path, !groups.is_empty(), "it is too short to validate on: it has {amount}");
+                (BTreeSet::new(), groups.into_iter().flatten().collect())
+            }
+        };
+        let mut train = Vec::new();
+        for (place, group) in groups.into_iter().enumerate() {
+            if places.contains(&place) { &mut held_out } else { &mut train }.extend(group);
+        }
+        let of = |examples| Examples::new(Tokens { examples, context }, Targets::None, &[context], checksum.sum());
+        let date = tokenizer.template_date().filter(|_| self.has_chats(tokenizer));
+        let preparation = Preparation::Text(TextPreparation { context, validation, date });
+        Ok(Dataset { train: of(train), test: of(held_out), preparation, account })
+    }
+
+    /// The examples, with those that come from one conversation together, and how much that is, in words.
+    fn tokenize(
+        &self,
+        tokenizer: &Tokenizer,
+        context: usize,
+        checksum: &mut flate2::Crc,
+        account: &mut Account,
+    ) -> Result<(Vec<Vec<Example>>, String)> {
+        // An example's last label is the token after its inputs.
+        let longest = context.saturating_add(1);
+        let records = match &self.contents {
+            Contents::Records(records) => records,
             Contents::Text(text) => {
                 let tokens = tokenizer.encode(text)?;
                 checksum.update(bytemuck::cast_slice(&tokens));
-                // An example's last label is the token after its inputs.
-                let pieces = tokens.windows(context + 1).step_by(context);
-                (pieces.map(|piece| Example::new(piece.to_vec(), 0)).collect(), format!("{} tokens", tokens.len()))
-            }
-            Contents::Records(records) => {
-                let examples = self.examples(records, tokenizer, context, &mut notes)?;
-                let all = examples.iter().flat_map(|example| example.tokens.iter().zip(&example.is_answer));
-                all.for_each(|(&token, &counts)| checksum.update(&if counts { token } else { !token }.to_le_bytes()));
-                let amount = format!("{} examples with an answer in their first {context} tokens", examples.len());
-                (examples, amount)
+                let rest = tokens.len().saturating_sub(1) % context;
+                account.pass_over(rest.min(1), format!("of only {rest} tokens, at the end of {}", self.path.display()));
+                let pieces =
+                    tokens.windows(longest).step_by(context).map(|piece| vec![Example::new(piece.to_vec(), 0)]);
+                return Ok((pieces.collect(), format!("{} tokens", tokens.len())));
             }
         };
-        let validation = validation.unwrap_or((examples.len() / 10).clamp(1, MOST_HELD_OUT));
-        require!(
-            examples.len() > validation,
-            "{} is too short: it has {amount}, and needs an example of up to --context {context} to train on, and \
-             {validation} to validate on",
-            self.path.display()
-        );
-        let held_out = examples.split_off(examples.len() - validation);
-        let of = |examples| Examples::new(Tokens { examples, context }, Targets::None, &[context], checksum.sum());
-        let preparation = Preparation::Text(TextPreparation { context, validation });
-        Ok(Dataset { train: of(examples), test: of(held_out), preparation, notes })
-    }
-
-    fn examples(
-        &self,
-        records: &[(usize, Record)],
-        tokenizer: &Tokenizer,
-        context: usize,
-        notes: &mut Vec<String>,
-    ) -> Result<Vec<Example>> {
-        let (mut examples, mut cut, count) = (Vec::new(), 0, records.len());
-        for (line, record) in records {
-            let blame = |error| Error::file(&self.path, format_args!("line {line}: {error}"));
-            let mut example = record.example(tokenizer).map_err(blame)?;
-            cut += usize::from(example.tokens.len() > context + 1);
-            example.tokens.truncate(context + 1);
-            example.is_answer.truncate(context + 1);
-            examples.extend((example.labels() > 0).then_some(example));
+        let (mut groups, mut unanswered, mut split) = (Vec::new(), Vec::new(), 0);
+        for (place, record) in records {
+            let mut group = record
+                .examples(tokenizer, longest)
+                .map_err(|error| Error::file(&self.path, format_args!("{place}: {error}")))?;
+            split += usize::from(group.len() > 1);
+            unanswered.extend(group.is_empty().then_some(place));
+            group.retain_mut(|example| {
+                let is_cut = example.tokens.len() > longest;
+                example.tokens.truncate(longest);
+                example.is_answer.truncate(longest);
+                if example.labels() > 0 {
+                    account.cut += usize::from(is_cut)
+                } else {
+                    unanswered.push(place)
+                }
+                example.labels() > 0
+            });
+            let all = group.iter().flat_map(|example| example.tokens.iter().zip(&example.is_answer));
+            all.for_each(|(&token, &counts)| checksum.update(&if counts { token } else { !token }.to_le_bytes()));
+            groups.extend((!group.is_empty()).then_some(group));
         }
-        notes.extend((cut > 0).then(|| format!("{cut} of the {count} examples are cut to --context {context}")));
-        let left_out = count - examples.len();
-        notes.extend((left_out > 0).then(|| format!("{left_out} examples are left out, with no answer in --context")));
-        Ok(examples)
+        if let Some(first) = unanswered.first() {
+            account.pass_over(
+                unanswered.len(),
+                format!("with no answer to learn within --context {context}, such as at {first}"),
+            );
+        }
+        account.notes.extend((split > 0).then(|| {
+            format!("chats with an example for each answer, since the template rewrites earlier turns: {split}")
+        }));
+        account.list(
+            "fields that are not used",
+            records.iter().flat_map(|(_, record)| &record.unused).collect::<BTreeSet<_>>(),
+        );
+        let amount = format!("{} examples with an answer in their first {context} tokens", groups.len());
+        Ok((groups, amount))
     }
 }
 

@@ -15,6 +15,10 @@ pub fn variable(names: &[&str]) -> Option<String> {
     names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.trim().is_empty()))
 }
 
+pub fn is_commit(revision: &str) -> bool {
+    revision.len() == COMMIT_DIGITS && is_hash(revision)
+}
+
 pub fn is_offline() -> bool {
     let value = variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]);
     value.is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
@@ -61,7 +65,7 @@ impl Cache {
 
     /// The commit that `revision` is, or was last found at.
     pub fn commit(&self, revision: &str) -> Option<String> {
-        if revision.len() == COMMIT_DIGITS && is_hash(revision) {
+        if is_commit(revision) {
             return Some(revision.to_owned());
         }
         let commit = fs::read_to_string(self.0.join("refs").join(revision)).ok()?;
@@ -76,35 +80,67 @@ impl Cache {
         self.0.join("snapshots").join(commit).join(file)
     }
 
-    /// Has `download` add to what earlier tries left of a file, or give false if the hub lacks it, which is remembered.
+    /// Has `download` add to what earlier tries left of a file. It is told of a way to ask whether some contents, by
+    /// their hash, are here already.
     pub fn fetch(
         &self,
         commit: &str,
         file: &str,
-        download: impl FnOnce(&mut File) -> Result<bool>,
+        download: impl FnOnce(&mut File, &dyn Fn(&str) -> bool) -> Result<Download>,
     ) -> Result<Option<PathBuf>> {
         let (path, absence) = (self.path(commit, file), self.0.join(".no_exist").join(commit).join(file));
         if absence.exists() {
             return Ok(None);
         }
-        let partial_path = self.0.join("blobs").join(format!("{commit}-{}.incomplete", file.replace('/', "--")));
+        let (blobs, own_name) = (self.0.join("blobs"), format!("{commit}-{}", file.replace('/', "--")));
+        let partial_path = blobs.join(format!("{own_name}.incomplete"));
         let blame = |error| Error::file(&partial_path, error);
         create_parent(&partial_path)?;
         let mut partial =
-            File::options().write(true).create(true).truncate(false).open(&partial_path).map_err(blame)?;
+            File::options().read(true).write(true).create(true).truncate(false).open(&partial_path).map_err(blame)?;
         // The ranks of one job all ask at once. Some network drives have no locks.
         let _ = partial.lock();
         if !path.exists() && !absence.exists() {
-            if download(&mut partial)? {
-                create_parent(&path)?;
-                partial.sync_all().and_then(|()| fs::rename(&partial_path, &path)).map_err(blame)?;
-                return Ok(Some(path));
+            match download(&mut partial, &|hash| blobs.join(hash).exists())? {
+                Download::Whole(hash) => {
+                    let blob = blobs.join(hash.unwrap_or(own_name));
+                    if !blob.exists() {
+                        partial.sync_all().and_then(|()| fs::rename(&partial_path, &blob)).map_err(blame)?;
+                    }
+                    create_parent(&path)?;
+                    link(&blob, &path, file).map_err(|error| Error::file(&path, error))?;
+                }
+                Download::Absent { for_good: true } => write(&absence, "")?,
+                Download::Absent { for_good: false } => {}
             }
-            write(&absence, "")?;
         }
         let _ = fs::remove_file(&partial_path);
         Ok(Some(path).filter(|path| path.exists()))
     }
+}
+
+/// How a request for a file has ended.
+pub enum Download {
+    /// With the hash of its contents, if the hub told it.
+    Whole(Option<String>),
+    /// It is `for_good` if the hub itself said that the commit lacks it, and not some proxy.
+    Absent { for_good: bool },
+}
+
+/// Commits share the contents that they have in common.
+#[cfg_attr(not(unix), expect(unused_variables))]
+fn link(blob: &Path, path: &Path, file: &str) -> std::io::Result<()> {
+    let _ = fs::remove_file(path);
+    #[cfg(unix)]
+    {
+        let up = "../".repeat(2 + file.matches('/').count());
+        if std::os::unix::fs::symlink(Path::new(&up).join("blobs").join(blob.file_name().unwrap_or_default()), path)
+            .is_ok()
+        {
+            return Ok(());
+        }
+    }
+    fs::hard_link(blob, path).or_else(|_| fs::rename(blob, path))
 }
 
 fn create_parent(path: &Path) -> Result<()> {

@@ -5,13 +5,12 @@ use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Response, StatusCode};
+use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::{Agent, Body};
 
-use super::cache::variable;
-use super::is_hash;
+use super::cache::{Download, variable};
+use super::{is_hash, verify};
 
 /// The longest silence in one try. `HF_HUB_DOWNLOAD_TIMEOUT` can shorten it.
 const SILENCE: Duration = Duration::from_secs(25);
@@ -27,6 +26,14 @@ pub struct Client {
     repository: String,
     token: Option<String>,
     silence: Duration,
+}
+
+/// The answer at the end of any redirects, and what the hub itself said on the way.
+struct Reply {
+    response: Response<Body>,
+    commit: Option<String>,
+    hash: Option<String>,
+    size: Option<u64>,
 }
 
 enum Failure {
@@ -46,7 +53,7 @@ impl Client {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .max_redirects(0)
             .timeout_resolve(Some(silence))
             .timeout_connect(Some(silence))
             .timeout_per_read(Some(silence))
@@ -57,45 +64,41 @@ impl Client {
     }
 
     /// The commit that `revision` is at. The hub tells it in its answer about any file, even one that it lacks.
-    pub fn commit(&self, revision: &str, file: &str) -> Result<String, String> {
-        let mut url = self.url(revision, file);
-        for _ in 0..REDIRECTS {
-            // A large file's redirect names the commit, and the store that it leads to does not.
-            let request = || self.agent.head(&url).config().max_redirects(0).build();
-            let response = self.retrying(|_| self.send(request(), &url))?;
-            if let Some(commit) = header(&response, "x-repo-commit").filter(|commit| is_hash(commit)) {
-                return Ok(commit.to_owned());
-            }
-            url = match header(&response, "location") {
-                Some(path) if path.starts_with('/') => url.split('/').take(3).collect::<Vec<_>>().join("/") + path,
-                Some(other) => other.to_owned(),
-                None if response.status().is_success() => break,
-                None => return Err(refusal(file, response.status())),
-            };
-        }
-        Err(format!("{} did not answer as a model hub does", self.endpoint))
+    /// Unless it is `patient`, it asks only once.
+    pub fn commit(&self, revision: &str, file: &str, patient: bool) -> Result<String, String> {
+        let ask = || self.follow(Method::HEAD, self.url(revision, file), 0);
+        let reply = if patient {
+            self.retrying(|_| ask())
+        } else {
+            ask().map_err(|(Failure::Lasting(cause) | Failure::Passing(cause, _))| cause)
+        }?;
+        reply.commit.ok_or_else(|| match reply.response.status() {
+            status if status.is_success() => format!("{} did not answer as a model hub does", self.endpoint),
+            status => refusal(file, status),
+        })
     }
 
-    /// Completes `partial`, or gives false if the commit has no such file. `report` gets the bytes done and in all.
+    /// Completes `partial`, unless the contents are `cached` already. `report` gets the bytes done and in all.
     pub fn download(
         &self,
-        commit: &str,
-        file: &str,
+        [commit, file]: [&str; 2],
         partial: &mut File,
+        cached: &dyn Fn(&str) -> bool,
         mut report: impl FnMut(u64, Option<u64>),
-    ) -> Result<bool, String> {
-        let url = self.url(commit, file);
+    ) -> Result<Download, String> {
         let unwritable = |error| Failure::Lasting(format!("{file} cannot be written to the cache: {error}"));
+        let mut was_spoilt = false;
         self.retrying(|reached| {
             let mut done = partial.seek(SeekFrom::End(0)).map_err(unwritable)?;
-            let (request, range) = (self.agent.get(&url), format!("bytes={done}-"));
-            let mut response = self.send(if done > 0 { request.header("Range", range) } else { request }, &url)?;
+            let Reply { mut response, commit: said_commit, hash, size } =
+                self.follow(Method::GET, self.url(commit, file), done)?;
             let status = response.status();
             let range = header(&response, "content-range").unwrap_or_default();
             let resumes = status == StatusCode::PARTIAL_CONTENT && range.starts_with(&format!("bytes {done}-"));
             let whole = range.rsplit('/').next().and_then(|size| size.parse().ok());
-            let total = if resumes { whole } else { response.body().content_length() };
+            let total = size.or(if resumes { whole } else { response.body().content_length() });
             match status {
+                _ if status.is_success() && hash.as_deref().is_some_and(cached) => return Ok(Download::Whole(hash)),
                 _ if resumes => {}
                 StatusCode::OK | StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE => {
                     done = partial.set_len(0).and_then(|()| partial.seek(SeekFrom::Start(0))).map_err(unwritable)?;
@@ -103,24 +106,67 @@ impl Client {
                         return Err(Failure::Passing(format!("the download of {file} cannot be resumed"), None));
                     }
                 }
-                StatusCode::NOT_FOUND => return Ok(false),
+                // A store that lacks what the hub has sent us to is no sign that the model lacks it.
+                StatusCode::NOT_FOUND if hash.is_none() => {
+                    let for_good = said_commit.is_some() && header(&response, "x-error-code") == Some("EntryNotFound");
+                    return Ok(Download::Absent { for_good });
+                }
                 _ => return Err(Failure::Lasting(refusal(file, status))),
             }
             let stopped = |cause: String| Failure::Passing(format!("the download stopped in {file}: {cause}"), None);
+            let is_a_page = response.body().mime_type() == Some("text/html") && hash.is_none();
             let (mut body, mut buffer) = (response.body_mut().as_reader(), vec![0; 1 << 16]);
-            loop {
+            report(done, total);
+            while let count @ 1.. = body.read(&mut buffer).map_err(|error| stopped(error.to_string()))? {
+                partial.write_all(&buffer[..count]).map_err(unwritable)?;
+                done += count as u64;
+                reached(done);
                 report(done, total);
-                match body.read(&mut buffer).map_err(|error| stopped(error.to_string()))? {
-                    0 if total.is_none_or(|total| total == done) => return Ok(true),
-                    0 => return Err(stopped(format!("it ended after {done} bytes"))),
-                    count => {
-                        partial.write_all(&buffer[..count]).map_err(unwritable)?;
-                        done += count as u64;
-                        reached(done);
-                    }
-                }
             }
+            if total.is_some_and(|total| done < total) && !is_a_page {
+                return Err(stopped(format!("it ended after {done} bytes")));
+            }
+            let found = verify::fault(file, partial, hash.as_deref()).map_err(unwritable)?;
+            let Some(fault) = is_a_page.then_some("it is a web page").or(found) else {
+                return Ok(Download::Whole(hash));
+            };
+            partial.set_len(0).map_err(unwritable)?;
+            let message = format!("the download of {file} is not kept: {fault}");
+            Err(if std::mem::replace(&mut was_spoilt, true) {
+                Failure::Lasting(message)
+            } else {
+                Failure::Passing(message, None)
+            })
         })
+    }
+
+    /// Follows redirects, from byte `from` on. A HEAD goes no further than the first answer that names a commit.
+    fn follow(&self, method: Method, mut url: String, from: u64) -> Result<Reply, Failure> {
+        let (mut commit, mut hash, mut size) = (None, None, None);
+        for _ in 0..=REDIRECTS {
+            let response = self.send(&method, &url, from)?;
+            let hex = |name| {
+                header(&response, name)
+                    .map(|text| text.trim_start_matches("W/").trim_matches('"').to_owned())
+                    .filter(|text| is_hash(text))
+            };
+            commit = commit.or(hex("x-repo-commit"));
+            // A store's own tags are of other kinds, and a redirect's is that of its message.
+            let own_tag =
+                hex("etag").filter(|_| origin(&url) == origin(&self.endpoint) && response.status().is_success());
+            hash = hash.or(hex("x-linked-etag").or(own_tag).filter(|hash| [40, 64].contains(&hash.len())));
+            size = size.or(header(&response, "x-linked-size").and_then(|size| size.parse().ok()));
+            url = match header(&response, "location").filter(|_| response.status().is_redirection()) {
+                Some(_) if method == Method::HEAD && commit.is_some() => {
+                    return Ok(Reply { response, commit, hash, size });
+                }
+                Some(path) if path.starts_with("//") => format!("{}:{path}", url.split(':').next().unwrap_or_default()),
+                Some(path) if path.starts_with('/') => origin(&url) + path,
+                Some(other) => other.to_owned(),
+                None => return Ok(Reply { response, commit, hash, size }),
+            };
+        }
+        Err(Failure::Lasting(format!("{} redirects too often", self.endpoint)))
     }
 
     fn url(&self, revision: &str, file: &str) -> String {
@@ -132,27 +178,28 @@ impl Client {
         format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.repository)
     }
 
-    fn send(
-        &self,
-        mut request: RequestBuilder<ureq::typestate::WithoutBody>,
-        url: &str,
-    ) -> Result<Response<Body>, Failure> {
-        if let Some(token) = self.token.as_ref().filter(|_| url.starts_with(&format!("{}/", self.endpoint))) {
+    fn send(&self, method: &Method, url: &str, from: u64) -> Result<Response<Body>, Failure> {
+        let mut request = Request::builder().method(method).uri(url).header("Accept-Encoding", "identity");
+        if let Some(token) = self.token.as_ref().filter(|_| origin(url) == origin(&self.endpoint)) {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        let response = request.call().map_err(|error| {
-            use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
-            let message = format!("{url} cannot be fetched: {error}");
-            match error {
-                ureq::Error::Timeout(_) => Failure::Passing(message, None),
-                ureq::Error::Io(error)
-                    if matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof) =>
-                {
-                    Failure::Passing(message, None)
+        if from > 0 {
+            request = request.header("Range", format!("bytes={from}-"));
+        }
+        let response =
+            request.body(()).map_err(Into::into).and_then(|request| self.agent.run(request)).map_err(|error| {
+                use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+                let message = format!("{url} cannot be fetched: {error}");
+                match error {
+                    ureq::Error::Timeout(_) => Failure::Passing(message, None),
+                    ureq::Error::Io(error)
+                        if matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof) =>
+                    {
+                        Failure::Passing(message, None)
+                    }
+                    _ => Failure::Lasting(message),
                 }
-                _ => Failure::Lasting(message),
-            }
-        })?;
+            })?;
         let status = response.status();
         if status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() {
             let pause = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
@@ -183,6 +230,11 @@ impl Client {
             std::thread::sleep(pause);
         }
     }
+}
+
+/// The scheme, the host and the port. The token goes only where all three are the hub's.
+fn origin(url: &str) -> String {
+    url.split('/').take(3).collect::<Vec<_>>().join("/")
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {

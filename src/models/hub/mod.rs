@@ -3,6 +3,7 @@
 
 mod cache;
 mod client;
+mod verify;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -28,8 +29,8 @@ pub struct Progress<'a> {
 
 /// The files of one model: a folder, or one commit of a repository on the hub.
 ///
-/// A file is downloaded when it is first asked for, and one that is in the cache costs no request. The cache, the
-/// token and the hub's address are found as `huggingface_hub` finds them.
+/// A file is downloaded when it is first asked for, and checked against its hash. A branch is looked up once, and
+/// if the hub is out of reach, the cache serves. The cache, the token and the hub's address are found as `huggingface_hub` finds them.
 ///
 /// ```no_run
 /// let mut repo = tilegrad::models::Repo::open("timm/resnet18.a1_in1k")?;
@@ -49,6 +50,8 @@ struct Remote {
     client: Option<Client>,
     revision: String,
     commit: Option<String>,
+    /// Whether the revision is a branch or a tag that the hub has yet to be asked about.
+    may_have_moved: bool,
 }
 
 impl<'a> Repo<'a> {
@@ -67,7 +70,14 @@ impl<'a> Repo<'a> {
         }
         let cache = Cache::of(repository)?;
         let client = if cache::is_offline() { None } else { Some(Client::new(repository, cache::token()?)) };
-        Ok(with(Some(Remote { commit: cache.commit(revision), revision: revision.to_owned(), cache, client })))
+        let may_have_moved = !cache::is_commit(revision);
+        Ok(with(Some(Remote {
+            may_have_moved,
+            commit: cache.commit(revision),
+            revision: revision.to_owned(),
+            cache,
+            client,
+        })))
     }
 
     /// Has `report` called as each download begins, and as it goes on.
@@ -84,26 +94,49 @@ impl<'a> Repo<'a> {
     /// The path of a file, if the model has it. Offline, a file that is not in the cache counts as absent.
     pub fn optional_file(&mut self, file: &str) -> Result<Option<PathBuf>> {
         io::path_within(&self.name, file)?;
+        self.find_commit(file)?;
         if let Some(path) = self.on_disk(file) {
             return Ok(Some(path));
         }
-        let Some(Remote { cache, client: Some(client), revision, commit }) = &mut self.remote else { return Ok(None) };
-        let commit = match commit {
-            Some(commit) => commit,
-            None => {
-                let found = client.commit(revision, file).map_err(|cause| absent(&self.name, cause))?;
-                cache.set_commit(revision, &found)?;
-                commit.insert(found)
-            }
+        let Some(Remote { cache, client: Some(client), commit: Some(commit), .. }) = &self.remote else {
+            return Ok(None);
         };
-        cache.fetch(commit, file, |partial| {
+        cache.fetch(commit, file, |partial, cached| {
             let report = |done, total| (self.on_progress)(Progress { file, done, total });
-            client.download(commit, file, partial, report).map_err(|cause| Error::file(&self.name, cause))
+            client.download([commit, file], partial, cached, report).map_err(|cause| Error::file(&self.name, cause))
         })
+    }
+
+    /// Asks where the revision is now, by way of `file`.
+    fn find_commit(&mut self, file: &str) -> Result<()> {
+        let is_cached = self.on_disk(file).is_some();
+        let Some(remote @ Remote { client: Some(_), may_have_moved: true, .. }) = &mut self.remote else {
+            return Ok(());
+        };
+        match remote.client.as_ref().map(|client| client.commit(&remote.revision, file, !is_cached)) {
+            Some(Ok(commit)) => {
+                if remote.commit.as_ref() != Some(&commit) {
+                    remote.cache.set_commit(&remote.revision, &commit)?;
+                }
+                remote.commit = Some(commit);
+            }
+            Some(Err(cause)) if !is_cached => return Err(absent(&self.name, cause)),
+            outcome => {
+                log::warn!(
+                    "using the files of {} in the cache: {}",
+                    self.name,
+                    outcome.and_then(Result::err).unwrap_or_default()
+                );
+                remote.client = None;
+            }
+        }
+        remote.may_have_moved = false;
+        Ok(())
     }
 
     /// The folder, once it holds `model.safetensors` or all its shards: what [`Weights`] reads.
     pub fn weights(&mut self) -> Result<PathBuf> {
+        self.find_commit(if self.on_disk(CONFIG_FILE).is_some() { CONFIG_FILE } else { Weights::FILE })?;
         let sharded = self.on_disk(Weights::INDEX_FILE).is_some() && self.on_disk(Weights::FILE).is_none();
         if !sharded && let Some(path) = self.optional_file(Weights::FILE)? {
             return Ok(folder_of(path));
@@ -168,9 +201,12 @@ impl<'a> Repo<'a> {
         match &self.remote {
             None => Error::file(Path::new(&self.name).join(file), "this is missing"),
             Some(Remote { client: Some(_), .. }) => Error::file(&self.name, client::not_found(file, 404)),
-            Some(_) => {
-                absent(&self.name, format!("the cache has no whole copy (no {file}), and HF_HUB_OFFLINE is set"))
-            }
+            Some(_) => absent(
+                &self.name,
+                format!(
+                    "the cache has no whole copy (no {file}), and HF_HUB_OFFLINE is set or the hub is out of reach"
+                ),
+            ),
         }
     }
 }

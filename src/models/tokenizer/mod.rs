@@ -2,11 +2,19 @@
 
 mod batch;
 mod chat;
+mod conversation;
+mod example;
 mod long;
+mod marks;
+mod message;
+mod python;
+mod settings;
 mod stream;
+mod template;
 
 pub use batch::{BatchOptions, TokenBatch};
-pub use chat::{Example, Message};
+pub use example::Example;
+pub use message::{Chat, Message};
 pub use stream::TextStream;
 
 use std::collections::BTreeMap;
@@ -20,6 +28,7 @@ use tokenizers::{Encoding, Token};
 
 use crate::io::{self, Config, read_text};
 use crate::{Error, Result};
+use settings::special_text;
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
 const CONFIG_FILE: &str = "tokenizer_config.json";
@@ -42,6 +51,10 @@ pub struct Tokenizer {
     settings: Config,
     /// The text of each file, to be saved as it came.
     files: BTreeMap<&'static str, String>,
+    /// The chat templates, by name.
+    templates: BTreeMap<String, String>,
+    /// The time that they are told, if not the present.
+    clock: Option<jiff::ZonedDateTime>,
 }
 
 impl Tokenizer {
@@ -58,10 +71,14 @@ impl Tokenizer {
         let (mut files, mut settings) = (BTreeMap::from([(TOKENIZER_FILE, text)]), Config::default());
         for name in Self::FILES.into_iter().skip(1).filter(|name| folder.join(name).exists()) {
             files.insert(name, read_text(folder.join(name))?);
-            if name != TEMPLATE_FILE {
+            // With that list, the settings are of a kind that has outgrown the map, which may have been left stale.
+            if name == CONFIG_FILE
+                || (name == SPECIAL_TOKENS_FILE && !settings.entries.contains_key(settings::ADDED_TOKENS))
+            {
                 settings.entries.extend(Config::load(folder.join(name))?.entries);
             }
         }
+        settings::apply(&settings, &mut inner).map_err(|cause| Error::file(folder.join(CONFIG_FILE), cause))?;
         Ok(Self::with_default_settings(inner, settings, files))
     }
 
@@ -93,7 +110,15 @@ impl Tokenizer {
         }
         let config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end });
         files.entry(CONFIG_FILE).or_insert(format!("{config:#}\n"));
-        Self { inner, settings, files }
+        let named = |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
+        let mut templates: BTreeMap<String, String> = match settings.entries.get("chat_template") {
+            Some(Value::Array(entries)) => entries.iter().filter_map(named).collect(),
+            Some(Value::String(source)) => [("default".into(), source.clone())].into(),
+            _ => BTreeMap::new(),
+        };
+        templates.extend(files.get(TEMPLATE_FILE).map(|source| ("default".into(), source.clone())));
+        templates.values_mut().for_each(|source| *source = template::with_generation_filters(&io::plain_text(source)));
+        Self { inner, settings, files, templates, clock: None }
     }
 
     /// Writes the tokenizer, with its special tokens and chat template, in `folder`, which is made if need be.
@@ -108,21 +133,28 @@ impl Tokenizer {
         Ok(())
     }
 
+    /// The names of the files that [`save`](Self::save) writes.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().copied()
+    }
+
     /// The tokens of `text`, with no special ones added.
     pub fn encode(&self, text: &str) -> Result<Vec<i32>> {
         long::encode(&self.inner, text).map_err(failed("Tokenizer::encode"))
     }
 
     /// The tokens of `text` between the special ones that the model expects, such as `<s>`, or `[CLS]` and `[SEP]`.
+    /// Those that the text has already are not added again.
     pub fn encode_with_special_tokens(&self, text: &str) -> Result<Vec<i32>> {
         // They go around a stand-in, since a whole text's encoding is a hundred times its size.
         let stand_in = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
         let frame = self.inner.post_process(stand_in, None, true).map_err(failed("Tokenizer::encode"))?;
-        let mut tokens = Vec::new();
-        for &id in frame.get_ids() {
-            if id == u32::MAX { tokens.extend(self.encode(text)?) } else { tokens.push(id as i32) }
-        }
-        Ok(tokens)
+        let (frame, tokens): (Vec<i32>, _) =
+            (frame.get_ids().iter().map(|&id| id as i32).collect(), self.encode(text)?);
+        let mut sides = frame.split(|&id| id == u32::MAX as i32);
+        let before = sides.next().filter(|before| !tokens.starts_with(before)).unwrap_or_default();
+        let after = sides.next().filter(|after| !tokens.ends_with(after)).unwrap_or_default();
+        Ok([before, &tokens, after].concat())
     }
 
     /// The text of `tokens`, without the special ones. Part of a character becomes U+FFFD.
@@ -140,11 +172,6 @@ impl Tokenizer {
     pub fn special_token(&self, role: &str) -> Option<i32> {
         self.token_id(special_text(self.settings.entries.get(role)?)?)
     }
-}
-
-/// A special token is given as its text, or as an object that holds it.
-fn special_text(entry: &Value) -> Option<&str> {
-    entry.get("content").unwrap_or(entry).as_str()
 }
 
 impl fmt::Debug for Tokenizer {

@@ -1,5 +1,6 @@
 //! Adapters in the files of Hugging Face's `peft`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 use super::{Lora, LoraOptions};
 use crate::io::{self, Config};
 use crate::nn::{Module, Weights};
-use crate::{Error, Result};
+use crate::{Error, Param, Result};
 
 const PREFIX: &str = "base_model.model.";
 
@@ -22,10 +23,11 @@ impl Lora {
     pub const FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 
     /// Attaches the adapters that `peft` or [`save`](Self::save) wrote in `folder`, in evaluation mode. After an error
-    /// the model is as it was.
+    /// the model has none.
     pub fn load(model: &(impl Module + ?Sized), folder: impl AsRef<Path>) -> Result<Self> {
         let [config, path] = Self::FILES.map(|name| folder.as_ref().join(name));
-        let options = options(&Config::load(config)?)?;
+        let config = Config::load(config)?;
+        let options = options(&config)?;
         let weights = Weights::open(&path)?.renamed(|name| Some(name.trim_start_matches(PREFIX).to_owned()))?;
         let firsts = weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
         let (layers, shapes): (Vec<&str>, Vec<&[usize]>) = firsts.unzip();
@@ -39,10 +41,28 @@ impl Lora {
         })?;
         // A whole name can also be the end of another.
         lora.layers.retain(|(site, _)| layers.contains(&&*site.name));
+        let mut own: BTreeMap<String, Param> = model.named_parameters().into_iter().collect();
+        own.extend(lora.layers.iter().map(|(site, _)| (format!("{}.weight", site.name), site.weight.clone())));
+        let carried =
+            |(name, _): (&str, _)| Some((name.to_owned(), own.get(&name.replace(".base_layer", ""))?.clone()));
+        (lora.carried, lora.base_model) =
+            (weights.shapes().filter_map(carried).collect(), config.get("base_model_name_or_path")?);
         weights.load_into(&lora)?;
         lora.set_training(false);
         lora.install(model);
         Ok(lora)
+    }
+
+    /// A warning, if these were loaded from files that name another base than `model`, a hub name or a folder.
+    pub fn other_base(&self, model: &str) -> Option<String> {
+        let base = self.base_model.as_deref().filter(|base| !base.is_empty())?;
+        // A model keeps the last part of its name when it is copied or fetched.
+        let last = |name: &str| {
+            let path = Path::new(name).canonicalize().unwrap_or_else(|_| name.split('@').take(1).collect());
+            path.file_name().map(|part| part.to_ascii_lowercase())
+        };
+        (last(base) != last(model))
+            .then(|| format!("warning: the adapters were made for another base model, {base}, not {model}"))
     }
 
     /// Writes `adapter_config.json` and `adapter_model.safetensors` in `folder`, which is made if need be.

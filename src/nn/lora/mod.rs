@@ -64,6 +64,9 @@ impl LoraOptions {
 pub struct Lora {
     options: LoraOptions,
     layers: Vec<(Site, Arc<Adapter>)>,
+    /// The model's own weights that came in the adapters' file, as `peft` saves those of an adapted output layer.
+    carried: Vec<(String, Param)>,
+    base_model: Option<String>,
 }
 
 impl Lora {
@@ -104,12 +107,18 @@ impl Lora {
         let adapt = |mut site: Site| {
             let weight = site.weight.value();
             let [outputs, inputs] = if site.transposed { weight.t()?.dims()? } else { weight.dims()? };
-            site.is_tied = params.iter().filter(|(_, param)| param.id() == site.weight.id()).count() > 1;
+            site.is_tied =
+                params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));
             let down = default_weights(&[rank, inputs], inputs, weight.device())?;
             let up = Param::new(&Tensor::zeros([outputs, rank], weight.device())?);
             Ok((site, Arc::new(Adapter { down, up, scale: alpha / rank as f64, dropout, mode: Mode::default() })))
         };
-        Ok(Self { layers: sites.into_iter().map(adapt).collect::<Result<_>>()?, options })
+        Ok(Self {
+            layers: sites.into_iter().map(adapt).collect::<Result<_>>()?,
+            options,
+            carried: Vec::new(),
+            base_model: None,
+        })
     }
 
     fn install(&self, model: &(impl Module + ?Sized)) {
@@ -117,11 +126,19 @@ impl Lora {
         self.layers.iter().for_each(|(site, adapter)| *site.slot.0.lock() = Some(adapter.clone()));
     }
 
+    /// Fails if an adapted layer shares its weight with another, which merging would change too.
+    pub fn check_can_merge(&self) -> Result<()> {
+        match self.layers.iter().find(|(site, _)| site.is_tied) {
+            Some((site, _)) => {
+                Err(Error::invalid("Lora::merge", format!("{}'s weight is tied to another layer's", site.name)))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Adds each adapter to its layer's weight and takes it off the model, which stays frozen.
     pub fn merge(&self) -> Result<()> {
-        if let Some((site, _)) = self.layers.iter().find(|(site, _)| site.is_tied) {
-            return Err(Error::invalid("Lora::merge", format!("{}'s weight is tied to another layer's", site.name)));
-        }
+        self.check_can_merge()?;
         for (site, adapter) in &self.layers {
             if site.slot.get().is_some_and(|attached| Arc::ptr_eq(&attached, adapter)) {
                 let merged = no_grad(|| adapter.added_to(&site.weight.value(), site.transposed))?;
@@ -137,5 +154,6 @@ impl Lora {
 impl Module for Lora {
     fn visit(&self, visitor: &mut Visitor) {
         self.layers.iter().for_each(|(site, adapter)| visitor.child(&site.name, adapter));
+        self.carried.iter().for_each(|(name, weight)| visitor.child(name, weight));
     }
 }

@@ -138,6 +138,26 @@ fn second_derivatives_match_finite_differences() -> Result<()> {
 }
 
 #[test]
+fn a_hidden_nan_has_no_say_in_second_derivatives() -> Result<()> {
+    let cpu = Device::cpu();
+    let curvature = |hidden: f32| -> Result<Vec<f32>> {
+        let (queries, held) = (
+            Tensor::new([[0.5, -1.0], [1.0, 0.25]], &cpu)?,
+            Tensor::new([[1.0, 2.0], [-0.5, 0.5], [hidden; 2]], &cpu)?,
+        );
+        let options = AttentionOptions::new().visible(&Tensor::new([true, true, false], &cpu)?);
+        let first = |x: &[Tensor]| {
+            tilegrad::grad(&[&x[0], &x[1], &x[2]], |x| x[0].attention(&x[1], &x[2], options.clone())?.square()?.sum(..))
+        };
+        let second = tilegrad::grad(&[&queries, &held, &held], |x| Tensor::concat(&first(x)?, 0)?.square()?.sum(..))?;
+        Tensor::concat(&second, 0)?.to_vec()
+    };
+    assert_eq!(curvature(f32::NAN)?, curvature(0.0)?);
+    assert!(curvature(0.0)?.iter().any(|&x| x != 0.0));
+    Ok(())
+}
+
+#[test]
 fn dropout_keeps_its_share_and_draws_afresh() -> Result<()> {
     let cpu = Device::cpu();
     let (flat, columns) = (Tensor::zeros([100, 1], &cpu)?, Tensor::eye(100, &cpu)?);

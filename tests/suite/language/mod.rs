@@ -1,9 +1,13 @@
 //! The Llama family at a small size: its arithmetic, its cache and its sampling.
 
+#[cfg(feature = "hub")]
+mod chats;
 mod costs;
 mod files;
 mod lora;
 mod reference;
+#[cfg(feature = "hub")]
+mod templates;
 #[cfg(feature = "hub")]
 mod tokenizer;
 mod transformers;

@@ -41,7 +41,7 @@ fn metaspace() -> Value {
     json!({ "model": model, "pre_tokenizer": spaces, "decoder": spaces })
 }
 
-fn bytes_with(config: Value) -> Result<(Tokenizer, TempDir)> {
+pub fn bytes_with(config: Value) -> Result<(Tokenizer, TempDir)> {
     let folder = tempfile::tempdir().unwrap();
     Tokenizer::bytes()?.save(&folder)?;
     load(serde_json::from_slice(&fs::read(folder.path().join("tokenizer.json")).unwrap()).unwrap(), config)
@@ -75,8 +75,9 @@ fn a_long_text_has_the_tokens_that_it_would_in_one_piece() -> Result<()> {
 
 #[test]
 fn pairs_get_special_tokens_truncation_and_padding() -> Result<()> {
-    let (tokenizer, _) = load(word_piece(), json!({ "pad_token": { "content": "[PAD]" } }))?;
+    let (tokenizer, _) = load(word_piece(), json!({ "pad_token": { "content": "[PAD]" }, "cls_token": "[CLS]" }))?;
     assert_eq!(tokenizer.encode_with_special_tokens("ab")?, [1, 4, 6, 2]);
+    assert_eq!(tokenizer.encode_with_special_tokens("[CLS] ab")?, [1, 4, 6, 2]);
     let (pairs, options) = ([("a", "b"), ("a a a a a", "b b")], BatchOptions::new().truncate(7).pad_to_multiple_of(4));
     let batch = tokenizer.batch_pairs(&pairs, options, &Device::cpu())?;
     assert_eq!(batch.ids.to_vec::<i32>()?, [[1, 4, 2, 5, 2, 3, 3, 3], [1, 4, 4, 2, 5, 5, 2, 3]].concat());
@@ -87,7 +88,7 @@ fn pairs_get_special_tokens_truncation_and_padding() -> Result<()> {
 }
 
 /// The example's text, with a dot for each token that the loss leaves out.
-fn answers(example: &Example) -> String {
+pub fn answers(example: &Example) -> String {
     let shown = |(&token, &counts): (&i32, &bool)| if counts { token as u8 as char } else { '.' };
     example.tokens.iter().zip(&example.is_answer).map(shown).collect()
 }
@@ -105,7 +106,9 @@ fn a_chat_follows_its_template_through_saving_and_learns_only_answers() -> Resul
     let turns = turns.map(|(role, content)| Message::new(role, content));
     assert_eq!(tokenizer.decode(&tokenizer.chat_prompt(&turns[..3])?)?, "U:no$A:no$U:hi$A:");
     assert_eq!(answers(&tokenizer.chat_example(&turns)?), ".......no$.......*yes$");
-    assert_eq!(answers(&tokenizer.chat_completion_example(&turns[..3], &turns[3..])?), ".................*yes$");
+    let mut only_the_last = turns.clone();
+    only_the_last[1].is_learnt = false;
+    assert_eq!(answers(&tokenizer.chat_example(&only_the_last)?), ".................*yes$");
 
     let example = tokenizer.completion_example("ab", "c")?;
     let (inputs, labels) = Example::batch([&example], 100, &Device::cpu())?;

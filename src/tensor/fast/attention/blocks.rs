@@ -9,6 +9,7 @@ use super::problem::{Attended, Problem, Sizes};
 use crate::kernel::{Binary, Reduction};
 use crate::layout::{Layout, broadcast_axes, inverse};
 use crate::tensor::random::STEPS;
+use crate::tensor::tape::will_track;
 use crate::{DType, Result, Tensor};
 
 /// The keys in a block, unless there are so few queries that a block of `MIN_BLOCK_SCORES` holds more.
@@ -129,7 +130,7 @@ impl<'a> Blocks<'a> {
             let rows = gather(&self.dropped(&block, weights.clone())?, &block.of_queries(&finite_dy))?;
             by_values = put(&by_values, &block.keys, &rows, false)?;
 
-            let by_weights = block.of_queries(&dy).matmul_transposed(&block.of_keys(&self.values), false, true)?;
+            let by_weights = self.products(&block.of_queries(&dy), &block.of_keys(&self.values))?;
             let by_scores = self.dropped(&block, by_weights)?.sub(block.of_queries(&expected))?.mul(&weights)?;
             let by_scores = if self.hides() { weights.ne(0)?.where_cond(by_scores, 0)? } else { by_scores };
             if let Some(sum) = &mut by_bias {
@@ -170,10 +171,21 @@ impl<'a> Blocks<'a> {
         if self.hides() { x.is_finite()?.where_cond(x, 0) } else { Ok(x.clone()) }
     }
 
+    /// Each query's row times each key's. A second derivative multiplies a hidden pair's zero by those rows, so there
+    /// it must go through finite ones.
+    fn products(&self, of_queries: &Tensor, of_keys: &Tensor) -> Result<Tensor> {
+        let product = |first: &Tensor, second: &Tensor| first.matmul_transposed(second, false, true);
+        if !self.hides() || !will_track(&[of_queries, of_keys]) {
+            return product(of_queries, of_keys);
+        }
+        let plain = product(&of_queries.detach(), &of_keys.detach())?;
+        plain.is_finite()?.where_cond(product(&self.finite(of_queries)?, &self.finite(of_keys)?)?, &plain)
+    }
+
     /// The scaled and biased scores: -∞ where hidden. `lost` is added for each key: 0, unless its value is not finite.
     fn scores(&self, block: &Block, lost: Option<&Tensor>) -> Result<Tensor> {
         let Problem { bias, visible, lengths, window, filled, scale, .. } = self.problem;
-        let products = block.of_queries(&self.queries).matmul_transposed(&block.of_keys(&self.keys), false, true)?;
+        let products = self.products(&block.of_queries(&self.queries), &block.of_keys(&self.keys))?;
         let mut scores = products.mul(*scale)?;
         if let Some(lost) = lost {
             scores = scores.add(block.of_keys(lost).t())?;

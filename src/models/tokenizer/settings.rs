@@ -1,0 +1,55 @@
+//! What `tokenizer_config.json` changes in `tokenizer.json`, as `transformers` reads the two.
+
+use serde_json::Value;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{AddedToken, NormalizerWrapper, Result, Tokenizer};
+
+use crate::io::Config;
+
+pub const ADDED_TOKENS: &str = "added_tokens_decoder";
+
+pub fn apply(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
+    // Llama 2's file puts a `▁` after every special token, and its class decides that anew.
+    let is_llama = settings.get::<String>("tokenizer_class")?.is_some_and(|class| class.starts_with("LlamaTokenizer"));
+    if is_llama && serde_json::to_string(&(tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer()))?.contains('▁')
+    {
+        let scheme = match (settings.get("add_prefix_space")?.unwrap_or(true), settings.flag("legacy")?) {
+            (false, _) => PrependScheme::Never,
+            (true, true) => PrependScheme::Always,
+            (true, false) => PrependScheme::First,
+        };
+        tokenizer
+            .with_normalizer(None::<NormalizerWrapper>)
+            .with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+        // The added tokens that are normalised have to be matched afresh.
+        tokenizer.add_tokens(&[]);
+    }
+    let listed = settings.section(ADDED_TOKENS)?.entries.into_iter().map(|(id, entry)| Ok((id.parse::<u32>()?, entry)));
+    for (id, entry) in listed.collect::<Result<std::collections::BTreeMap<_, _>>>()? {
+        let (text, flag) =
+            (special_text(&entry).ok_or("an added token has no content")?, |name: &str| entry[name].as_bool());
+        let special = flag("special").unwrap_or(false);
+        let token = AddedToken::from(text, special)
+            .single_word(flag("single_word").unwrap_or(false))
+            .lstrip(flag("lstrip").unwrap_or(false))
+            .rstrip(flag("rstrip").unwrap_or(false))
+            .normalized(flag("normalized").unwrap_or(!special));
+        if tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&id) != Some(&token) {
+            tokenizer.add_tokens(&[token]);
+        }
+    }
+    let named = settings.entries.iter().filter(|(name, _)| name.ends_with("_token")).map(|(_, entry)| entry);
+    let lists =
+        ["additional_special_tokens", "extra_special_tokens"].map(|name| settings.entries.get(name)?.as_array());
+    for text in named.chain(lists.into_iter().flatten().flatten()).filter_map(special_text) {
+        if tokenizer.encode_fast(text, false)?.len() > 1 || tokenizer.token_to_id(text).is_none() {
+            tokenizer.add_special_tokens(&[AddedToken::from(text, true)]);
+        }
+    }
+    Ok(())
+}
+
+/// A special token is given as its text, or as an object that holds it.
+pub fn special_text(entry: &Value) -> Option<&str> {
+    entry.get("content").unwrap_or(entry).as_str()
+}

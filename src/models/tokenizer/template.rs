@@ -1,0 +1,112 @@
+//! Running a chat template as `transformers` does. It is a program from a stranger, so its time and memory are bounded.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use jiff::ZonedDateTime;
+use minijinja::machinery::{self, Instruction, Instructions, Vm};
+use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+
+use super::python::{self, failure};
+use crate::{Error, Result};
+
+pub const OP: &str = "Tokenizer::chat";
+/// What stands before and after the text of a `{% generation %}` block. No text holds these non-characters.
+pub const GENERATION_MARKS: [char; 2] = ['\u{fdd1}', '\u{fdd2}'];
+
+/// The instructions that a template may take, and more for each byte that it is given.
+const FUEL: [u64; 2] = [2_000_000, 2_000];
+/// Likewise, the bytes of one value.
+const LONGEST: [usize; 2] = [1 << 20, 16];
+
+pub struct Template<'a> {
+    jinja: Environment<'a>,
+    program: Instructions<'a>,
+    /// The bytes that this run has made, and those that it has written.
+    spent: Arc<[AtomicUsize; 2]>,
+}
+
+/// `source` with each `{% generation %}` as a filter's block, which MiniJinja has.
+pub fn with_generation_filters(source: &str) -> String {
+    let rewritten = |after_opening: &str| match after_opening.split_once("%}") {
+        Some((tag, rest)) => match tag.trim_matches(|letter: char| letter.is_whitespace() || "+-".contains(letter)) {
+            "generation" => format!("{}%}}{rest}", tag.replace("generation", "filter generation")),
+            "endgeneration" => format!("{}%}}{rest}", tag.replace("generation", "filter")),
+            _ => after_opening.to_owned(),
+        },
+        None => after_opening.to_owned(),
+    };
+    source.split("{%").map(rewritten).collect::<Vec<_>>().join("{%")
+}
+
+impl<'a> Template<'a> {
+    /// A template for conversations of up to so many `bytes`.
+    pub fn new(source: &'a str, bytes: usize, now: ZonedDateTime) -> Result<Self> {
+        let (mut jinja, spent) = (Environment::new(), Arc::<[AtomicUsize; 2]>::default());
+        python::imitate(&mut jinja, now);
+        jinja.set_fuel(Some(FUEL[0] + FUEL[1] * bytes as u64));
+        let (longest, [made, written]) = (LONGEST[0] + LONGEST[1] * bytes, [spent.clone(), spent.clone()]);
+        jinja.add_filter("bounded", move |value: Value| {
+            let size = value.as_str().map(str::len).or(value.len()).unwrap_or(0);
+            let fits = size <= longest && made[0].fetch_add(size, Relaxed) / longest < 256;
+            if fits { Ok(value) } else { Err(failure("it builds too much text")) }
+        });
+        jinja.set_formatter(move |out, _, value| {
+            let text = python::text_of(value);
+            let fits = written[1].fetch_add(text.len(), Relaxed) / longest < 8;
+            if fits { Ok(out.write_str(&text)?) } else { Err(failure("it writes too much text")) }
+        });
+        jinja.add_filter("generation", |state: &minijinja::State, text: String| {
+            match state.lookup("marks_generation") {
+                Some(wanted) if wanted.is_true() => format!("{}{text}{}", GENERATION_MARKS[0], GENERATION_MARKS[1]),
+                _ => text,
+            }
+        });
+        let settings = machinery::TemplateConfig {
+            syntax_config: Default::default(),
+            ws_config: machinery::WhitespaceConfig {
+                trim_blocks: true,
+                lstrip_blocks: true,
+                keep_trailing_newline: false,
+            },
+            default_auto_escape: Arc::new(|_| AutoEscape::None),
+        };
+        let compiled = machinery::CompiledTemplate::new("chat", source, &settings).map_err(failed)?;
+        Ok(Self { jinja, program: bounded(compiled.instructions), spent })
+    }
+
+    pub fn render(&self, variables: Value) -> Result<String> {
+        self.spent.iter().for_each(|bytes| bytes.store(0, Relaxed));
+        let (mut text, blocks) = (String::new(), BTreeMap::new());
+        let out = &mut machinery::make_string_output(&mut text);
+        Vm::new(&self.jinja).eval(&self.program, variables, &blocks, out, AutoEscape::None).map_err(failed)?;
+        Ok(text)
+    }
+}
+
+/// Fuel counts instructions, and forty of them can double a string past any memory. So each one that makes a value
+/// becomes a jump to a copy of itself at the end, where the value's size is checked.
+fn bounded(mut program: Instructions) -> Instructions {
+    use Instruction::{Add, ApplyFilter, CallFunction, CallMethod, Emit, EmitRaw, Jump, LoadConst, Mul, StringConcat};
+    let end = program.add(Jump(u32::MAX));
+    for place in 0..end {
+        let steps = match program.get(place).cloned() {
+            Some(EmitRaw(text)) => [LoadConst(text.into()), Emit],
+            Some(maker @ (Add | Mul | StringConcat | ApplyFilter(..) | CallMethod(..) | CallFunction(..))) => {
+                [maker, ApplyFilter("bounded", Some(1), !0)]
+            }
+            _ => continue,
+        };
+        let line = program.get_line(place).unwrap_or(0) as u16;
+        let [copy, _] = steps.map(|step| program.add_with_line(step, line));
+        program.add(Jump(place + 1));
+        program.get_mut(place).into_iter().for_each(|original| *original = Jump(copy));
+    }
+    program
+}
+
+fn failed(error: minijinja::Error) -> Error {
+    let cause = if error.kind() == ErrorKind::OutOfFuel { "it runs too long".into() } else { error.to_string() };
+    Error::invalid(OP, format_args!("the model's chat template failed: {cause}"))
+}
