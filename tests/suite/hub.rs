@@ -5,7 +5,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use tempfile::TempDir;
@@ -187,8 +187,11 @@ fn a_broken_download_is_not_used_and_a_later_run_goes_on_from_it() {
 #[test]
 fn programs_that_start_together_share_one_download() {
     let hub = Hub::new(&[Fault::Cut]);
-    let start = |_| hub.generate("owner/model").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    assert!([0, 1, 2].map(start).iter_mut().all(|child| child.wait().unwrap().success()));
+    std::thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| succeeds(&mut hub.generate("owner/model")));
+        }
+    });
     hub.assert_whole();
     assert_eq!(hub.requests().iter().filter(|request| request.contains("model.safetensors")).count(), 2);
 }

@@ -24,6 +24,8 @@ pub struct Table {
     pub separator: u8,
     /// The rows that are not empty above the header.
     pub title_rows: usize,
+    /// Whether a space follows each separator, as the header shows.
+    pub is_spaced: bool,
     /// Each column, by its name's key.
     places: HashMap<String, usize>,
 }
@@ -131,6 +133,7 @@ impl Table {
             rows: Vec::new(),
             separator,
             title_rows: place,
+            is_spaced: false,
             places: HashMap::new(),
         };
         for row in rows(&text, separator).skip(place) {
@@ -156,6 +159,7 @@ impl Table {
     fn add(&mut self, row: Row) -> Result<()> {
         if self.header.is_empty() {
             self.header = row.cells().map(str::to_owned).collect();
+            self.is_spaced = row.exact_cell(1).starts_with(' ');
             // A separator at the end of a line makes no column.
             while self.header.pop_if(|name| name.is_empty()).is_some() {}
             return Ok(());

@@ -36,11 +36,7 @@ fn is_a_header(line: &str) -> bool {
 fn rows(path: &Path) -> Result<Objects> {
     let table = Table::read(path, FIELDS)?;
     let object = |row: &Row| {
-        let cell = |column| match row.exact_cell(column) {
-            // A space after the separator keeps the quotes from the parser.
-            cell if cell.starts_with(" \"") => row.cell(column),
-            cell => cell,
-        };
+        let cell = |column| if table.is_spaced { row.cell(column) } else { row.exact_cell(column) };
         (
             format!("line {}", row.line),
             table.header.iter().enumerate().map(|(column, name)| (name.clone(), cell(column))).collect(),

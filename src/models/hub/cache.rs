@@ -93,19 +93,19 @@ impl Cache {
             return Ok(None);
         }
         let (blobs, own_name) = (self.0.join("blobs"), format!("{commit}-{}", file.replace('/', "--")));
-        let partial_path = blobs.join(format!("{own_name}.incomplete"));
-        let blame = |error| Error::file(&partial_path, error);
-        create_parent(&partial_path)?;
-        let mut partial =
-            File::options().read(true).write(true).create(true).truncate(false).open(&partial_path).map_err(blame)?;
-        // The ranks of one job all ask at once. Some network drives have no locks.
-        let _ = partial.lock();
+        // The ranks of one job all ask at once. The lock is a file of its own, since the download is renamed.
+        let lock = open(&self.0.join(".locks").join(&own_name))?;
+        // Some network drives have no locks.
+        let _ = lock.lock();
         if !path.exists() && !absence.exists() {
+            let partial_path = blobs.join(format!("{own_name}.incomplete"));
+            let mut partial = open(&partial_path)?;
             match download(&mut partial, &|hash| blobs.join(hash).exists())? {
                 Download::Whole(hash) => {
                     let blob = blobs.join(hash.unwrap_or(own_name));
                     if !blob.exists() {
-                        partial.sync_all().and_then(|()| fs::rename(&partial_path, &blob)).map_err(blame)?;
+                        let renamed = partial.sync_all().and_then(|()| fs::rename(&partial_path, &blob));
+                        renamed.map_err(|error| Error::file(&partial_path, error))?;
                     }
                     create_parent(&path)?;
                     link(&blob, &path, file).map_err(|error| Error::file(&path, error))?;
@@ -113,8 +113,8 @@ impl Cache {
                 Download::Absent { for_good: true } => write(&absence, "")?,
                 Download::Absent { for_good: false } => {}
             }
+            let _ = fs::remove_file(&partial_path);
         }
-        let _ = fs::remove_file(&partial_path);
         Ok(Some(path).filter(|path| path.exists()))
     }
 }
@@ -141,6 +141,17 @@ fn link(blob: &Path, path: &Path, file: &str) -> std::io::Result<()> {
         }
     }
     fs::hard_link(blob, path).or_else(|_| fs::rename(blob, path))
+}
+
+fn open(path: &Path) -> Result<File> {
+    create_parent(path)?;
+    File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path)
+        .map_err(|error| Error::file(path, error))
 }
 
 fn create_parent(path: &Path) -> Result<()> {
