@@ -36,7 +36,7 @@ impl Tokenizer {
         let closing: Vec<i32> =
             learnt.rev().map(|(&token, _)| token).take_while(|&token| !text.contains(&token)).collect();
         let is_special = |token: &i32| added.contains_key(&(*token as u32)) || Some(*token) == end;
-        Ok(closing.into_iter().take(4).filter(is_special).last())
+        Ok(closing.into_iter().take(4).rfind(is_special))
     }
 
     /// A conversation whose answers are the assistant's turns, each with the tokens that end it.
