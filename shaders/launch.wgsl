@@ -62,4 +62,5 @@ fn group_index(id: vec3<u32>) -> u32 {
     return select(params.groups, params.first_group + index, index < params.dispatched);
 }
 
+# set halves = halves or "unpack_quad(" in body
 # include "math.wgsl"

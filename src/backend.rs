@@ -7,6 +7,7 @@ use crate::error::ensure;
 pub use crate::gpu::Ending;
 use crate::gpu::{self, Gpu};
 use crate::kernel::{Bundle, FusionLimits, Kernel, Slot};
+pub use crate::memory::Upload;
 use crate::profile::Profile;
 use crate::verdict::Verdict;
 use crate::{Counters, DType, Error, Result};
@@ -85,7 +86,29 @@ impl Backend {
     }
 
     pub fn reset_peak_bytes(&self) {
-        self.update_counters(|counters| counters.peak_bytes = counters.live_bytes);
+        self.update_counters(|counters| {
+            (counters.peak_bytes, counters.peak_host_bytes) = (counters.live_bytes, counters.host_bytes);
+            counters.peak_held_bytes = counters.live_bytes + counters.pooled_bytes;
+        });
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        on_either!(Self, self, |device| device.is_dry_run())
+    }
+
+    pub fn free_bytes(&self) -> Option<u64> {
+        let of_the_system = match self {
+            Self::Gpu(gpu) => gpu.free_bytes(),
+            Self::Cpu(_) => gpu::free_host_bytes(),
+        };
+        let with_the_pool = of_the_system.map(|bytes| bytes + self.counters().pooled_bytes);
+        with_the_pool.into_iter().chain(on_either!(Self, self, |device| device.pool.room())).min()
+    }
+
+    /// Frees waiting buffers as others are made, so as to hold no more than `bytes` in all.
+    #[cfg(feature = "hub")]
+    pub fn aim_for(&self, bytes: u64) {
+        on_either!(Self, self, |device| device.pool.aim_for(bytes));
     }
 
     pub fn update_counters<R>(&self, access: impl FnOnce(&mut Counters) -> R) -> R {
@@ -130,16 +153,30 @@ impl Backend {
 
     pub fn allocate(&self, bytes: u64) -> Result<Storage> {
         match self {
-            Self::Gpu(gpu) => gpu.allocate(bytes).map(Storage::Gpu),
-            Self::Cpu(cpu) => cpu.allocate(bytes).map(Storage::Cpu),
+            Self::Gpu(gpu) => gpu.allocate(bytes, Upload::Usual).map(Storage::Gpu),
+            Self::Cpu(cpu) => cpu.allocate(bytes, Upload::Usual).map(Storage::Cpu),
         }
     }
 
-    pub fn upload(&self, words: &[u32], dtype: DType) -> Result<(Storage, Option<Verdict>)> {
-        match self {
-            Self::Gpu(gpu) => gpu.upload(words, dtype).map(|(buffer, verdict)| (Storage::Gpu(buffer), verdict)),
-            Self::Cpu(cpu) => Ok((Storage::Cpu(cpu.upload(words, dtype)?), None)),
-        }
+    /// There are `len` words, but a dry run may give none.
+    pub fn upload(
+        &self,
+        words: &[u32],
+        len: usize,
+        dtype: DType,
+        manner: Upload,
+    ) -> Result<(Storage, Option<Verdict>)> {
+        let bytes = (len as u64 * dtype.bytes()).next_multiple_of(4);
+        let uploaded = match self {
+            Self::Gpu(gpu) => {
+                let buffer = gpu.allocate(bytes, manner)?;
+                let verdict = gpu.fill(&buffer, words, dtype, manner)?;
+                (Storage::Gpu(buffer), verdict)
+            }
+            Self::Cpu(cpu) => (Storage::Cpu(cpu.upload(words, bytes, dtype, manner)?), None),
+        };
+        self.update_counters(|counters| counters.uploaded_bytes += bytes);
+        Ok(uploaded)
     }
 
     /// Starts the kernels, with a buffer for each slot. An error means that nothing has been overwritten.

@@ -12,6 +12,14 @@ pub struct Counters {
     pub peak_bytes: u64,
     /// The bytes of the free buffers that wait to be reused.
     pub pooled_bytes: u64,
+    /// The most that `live_bytes` and `pooled_bytes` have been together.
+    pub peak_held_bytes: u64,
+    /// The bytes that wait on the host for this device: streamed weights, and the inputs of checkpoints.
+    pub host_bytes: u64,
+    /// The most that `host_bytes` has been.
+    pub peak_host_bytes: u64,
+    /// The bytes sent from the host.
+    pub uploaded_bytes: u64,
     /// Buffers made, not counting reuse.
     pub allocations: u64,
     /// Kernels run.

@@ -9,7 +9,7 @@ use std::thread::ThreadId;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::backend::{Backend, Ending, Storage};
+use crate::backend::{Backend, Ending, Storage, Upload};
 use crate::cpu::Cpu;
 use crate::gpu::{self, AdapterInfo, ForeignBuffer, ForeignDevice, ForeignQueue, Gpu, Tile};
 use crate::graph::{Node, Stored};
@@ -92,12 +92,33 @@ impl Device {
         self.backend().check_fits(1, dtype).is_ok()
     }
 
+    /// Whether one tensor can have `len` elements of `dtype`.
+    pub fn holds(&self, len: usize, dtype: DType) -> bool {
+        self.backend().check_fits(len, dtype).is_ok()
+    }
+
+    /// Whether f16 products run on tensor cores.
+    pub fn has_tensor_cores(&self) -> bool {
+        self.backend().gpu().is_ok_and(|gpu| gpu.hardware().tensor_tiles().is_some())
+    }
+
+    /// Whether it computes nothing. See [`DeviceOptions::dry_run`].
+    pub fn is_dry_run(&self) -> bool {
+        self.backend().is_dry_run()
+    }
+
+    /// The bytes of further tensors that it has room for: within its budget, and within what the driver or the system
+    /// has free. `None` if nothing tells, as in a browser.
+    pub fn free_bytes(&self) -> Option<u64> {
+        self.backend().free_bytes()
+    }
+
     /// What the device holds now and has done so far.
     pub fn counters(&self) -> Counters {
         self.backend().counters()
     }
 
-    /// Starts [`Counters::peak_bytes`] again from the bytes that are live now.
+    /// Starts [`Counters::peak_bytes`] and the other peaks again from what is held now.
     pub fn reset_peak_bytes(&self) {
         self.backend().reset_peak_bytes();
     }
@@ -169,6 +190,16 @@ impl Device {
         Ok(Self::on(Backend::Gpu(Box::new(self.backend().gpu()?.sibling(only_tile)?)), &DeviceOptions::new()))
     }
 
+    /// A dry run that plans as this device does, with no budget.
+    #[cfg(feature = "hub")]
+    pub(crate) fn twin(&self) -> Result<Self> {
+        let options = DeviceOptions::new().dry_run_on_adapter();
+        Ok(match self.backend() {
+            Backend::Gpu(gpu) => Self::on(Backend::Gpu(Box::new(gpu::block_on("finetune", gpu.twin())?)), &options),
+            Backend::Cpu(_) => Self::cpu_with(&options),
+        })
+    }
+
     pub(crate) fn failures(&self) -> u64 {
         self.0.evaluator.failures.load(std::sync::atomic::Ordering::Relaxed)
     }
@@ -177,8 +208,8 @@ impl Device {
         self.0.evaluator.forget_plans();
     }
 
-    pub(crate) fn upload(&self, words: &[u32], dtype: DType) -> Result<Stored> {
-        let (storage, verdict) = self.backend().with_room(|| self.backend().upload(words, dtype))?;
+    pub(crate) fn upload(&self, words: &[u32], len: usize, dtype: DType, manner: Upload) -> Result<Stored> {
+        let (storage, verdict) = self.backend().with_room(|| self.backend().upload(words, len, dtype, manner))?;
         Ok(Stored { storage: Arc::new(storage), verdicts: verdict.into_iter().collect() })
     }
 

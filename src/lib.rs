@@ -36,6 +36,7 @@ mod device;
 pub mod distributed;
 mod dtype;
 mod error;
+mod format;
 mod gpu;
 mod graph;
 pub mod io;
@@ -54,11 +55,14 @@ mod tune;
 mod verdict;
 
 pub use adapter_class::AdapterClass;
-pub use autograd::{Gradients, Param, checkpoint, custom_gradient, grad, gradcheck, value_and_grad};
+pub use autograd::{
+    Gradients, Param, checkpoint, checkpoint_on_host, custom_gradient, grad, gradcheck, value_and_grad,
+};
 pub use counters::Counters;
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
+pub use format::Format;
 pub use gpu::{AdapterInfo, AdapterKind, wgpu};
 pub use half::f16;
 pub use options::{DeviceOptions, Tiling};

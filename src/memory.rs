@@ -17,6 +17,16 @@ pub fn size_class(bytes: u64) -> u64 {
     bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).max(SMALLEST))
 }
 
+/// What values are sent to a device for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Upload {
+    Usual,
+    /// They stay, so their buffer has just their size, and is never reused.
+    Lasting,
+    /// They come again at every step, and are staged while the device works on what came before.
+    Streamed,
+}
+
 pub struct Pool<B> {
     state: Mutex<Holdings<B>>,
     budget: Option<u64>,
@@ -31,6 +41,8 @@ struct Holdings<B> {
     counters: Counters,
     /// Like `peak_bytes`, but never reset.
     high_water: u64,
+    /// Waiting buffers are freed to keep the total within this.
+    aim: u64,
     returns: u64,
     discards: u64,
 }
@@ -45,7 +57,7 @@ pub struct Lease<B: Clone> {
     pub buffer: B,
     pub id: u64,
     pub bytes: u64,
-    /// The user holds the buffer too, so it is never overwritten or reused.
+    /// The user holds the buffer too, or its size is of no class, so it is never overwritten or reused.
     shared: AtomicBool,
     pool: Arc<Pool<B>>,
 }
@@ -57,14 +69,21 @@ fn next_id() -> u64 {
 
 impl<B: Clone> Pool<B> {
     pub fn new(options: &DeviceOptions, largest: u64) -> Arc<Self> {
-        let state =
-            Holdings { free: BTreeMap::new(), counters: Counters::default(), high_water: 0, returns: 0, discards: 0 };
+        let state = Holdings {
+            free: BTreeMap::new(),
+            counters: Counters::default(),
+            high_water: 0,
+            aim: u64::MAX,
+            returns: 0,
+            discards: 0,
+        };
         Arc::new(Self { state: Mutex::new(state), budget: options.memory_budget, limit: options.pool_limit, largest })
     }
 
     /// A buffer of at least `bytes`. `create` makes one when none is free, and gives `None` when memory has run out.
-    pub fn take(self: &Arc<Self>, bytes: u64, create: impl Fn(u64) -> Option<B>) -> Result<Lease<B>> {
-        let rounded = size_class(bytes).min(self.largest);
+    pub fn take(self: &Arc<Self>, bytes: u64, manner: Upload, create: impl Fn(u64) -> Option<B>) -> Result<Lease<B>> {
+        let is_lasting = manner == Upload::Lasting;
+        let rounded = if is_lasting { bytes.next_multiple_of(SMALLEST) } else { size_class(bytes) }.min(self.largest);
         let mut state = self.state.lock();
         let live = state.counters.live_bytes;
         let refusal = Error::OutOfMemory { requested: bytes, live, budget: self.budget };
@@ -77,7 +96,8 @@ impl<B: Clone> Pool<B> {
                 (id, free.buffer)
             }
             None => {
-                state.shrink_to(room);
+                let wanted = state.aim.saturating_sub(live + rounded);
+                state.shrink_to(room.min(wanted));
                 let retry = || {
                     state.shrink_to(0);
                     create(rounded)
@@ -88,13 +108,23 @@ impl<B: Clone> Pool<B> {
             }
         };
         state.add_live(rounded);
-        Ok(Lease { buffer, id, bytes: rounded, shared: AtomicBool::new(false), pool: self.clone() })
+        Ok(Lease { buffer, id, bytes: rounded, shared: AtomicBool::new(is_lasting), pool: self.clone() })
     }
 
     /// Counts a user's buffer as live while a tensor holds it.
     pub fn adopt(self: &Arc<Self>, buffer: B, bytes: u64) -> Lease<B> {
         self.state.lock().add_live(bytes);
         Lease { buffer, id: next_id(), bytes, shared: AtomicBool::new(true), pool: self.clone() }
+    }
+
+    /// What the budget leaves.
+    pub fn room(&self) -> Option<u64> {
+        Some(self.budget?.saturating_sub(self.state.lock().counters.live_bytes))
+    }
+
+    #[cfg(feature = "hub")]
+    pub fn aim_for(&self, bytes: u64) {
+        self.state.lock().aim = bytes;
     }
 
     pub fn trim(&self) {
@@ -115,6 +145,8 @@ impl<B> Holdings<B> {
     fn add_live(&mut self, bytes: u64) {
         self.counters.live_bytes += bytes;
         self.counters.peak_bytes = self.counters.peak_bytes.max(self.counters.live_bytes);
+        let held = self.counters.live_bytes + self.counters.pooled_bytes;
+        self.counters.peak_held_bytes = self.counters.peak_held_bytes.max(held);
         self.high_water = self.high_water.max(self.counters.live_bytes);
     }
 

@@ -7,9 +7,9 @@ mod models;
 use std::sync::Arc;
 
 use tilegrad::io::Config;
-use tilegrad::models::{Blocks, Decoder, LanguageModel, Outline, Sampling, Start, Tokenizer};
+use tilegrad::models::{Blocks, Decoder, LanguageModel, LoadOptions, Outline, Sampling, Start, Tokenizer};
 use tilegrad::nn::{Embedding, Layer, Linear, Lora, module};
-use tilegrad::train::{Finetune, Trainer};
+use tilegrad::train::{Finetune, FitChoices, Trainer};
 use tilegrad::*;
 
 /// One block of attention, with one head and no positions.
@@ -60,12 +60,13 @@ fn a_decoder_of_ones_own_gets_the_trainer_adapters_and_generation() -> Result<()
         architecture: Some(plain),
         data: text,
         lora: Some(4),
-        recompute: true,
+        fit: FitChoices { recompute: Some(true), ..FitChoices::default() },
         ..Finetune::default()
     };
     Trainer::new(&device).out(&out).settings(|run| (run.epochs, run.lr) = (Some(40), 0.03)).run(&job)?;
 
-    let model = LanguageModel::load_as(plain, &base, DType::F32, &device)?;
+    let model =
+        LanguageModel::load_with(&base, LoadOptions { architecture: plain, ..LoadOptions::default() }, &device)?;
     Lora::load(&model, &out)?;
     assert_eq!(model.generate(&[97], 5, Sampling::greedy())?.collect::<Result<Vec<_>>>()?, b"bcabc".map(i32::from));
     Ok(())

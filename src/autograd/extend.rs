@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::replay;
 use super::walk::{Goal, ancestry, backpropagate};
+use crate::backend::Upload;
 use crate::error::ensure;
-use crate::tensor::call::Call;
+use crate::tensor::call::{Call, op};
+use crate::tensor::parked::Parked;
 use crate::tensor::random::with_keys;
 use crate::tensor::tape::{Context, Contribution, Contributions, Reads, Record, Rule, Saved, Step, no_grad, tracking};
 use crate::{Result, Tensor};
@@ -68,6 +70,39 @@ pub fn checkpoint(
     inputs: &[&Tensor],
     function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
+    recomputed(inputs, function, false)
+}
+
+/// [`checkpoint`], whose inputs wait for the backward pass in the host's memory. It waits for them to be computed.
+#[track_caller]
+pub fn checkpoint_on_host(
+    inputs: &[&Tensor],
+    function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    recomputed(inputs, function, true)
+}
+
+/// An input of a checkpoint, between its two runs.
+enum Waiting {
+    OnDevice(Tensor),
+    OnHost(Parked, Option<Arc<Step>>),
+}
+
+impl Waiting {
+    fn fetch(&self) -> Result<Tensor> {
+        match self {
+            Self::OnDevice(input) => Ok(input.clone()),
+            Self::OnHost(parked, step) => Ok(parked.fetch(Upload::Streamed)?.with_step(step.clone())),
+        }
+    }
+}
+
+#[track_caller]
+fn recomputed(
+    inputs: &[&Tensor],
+    function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+    on_host: bool,
+) -> Result<Tensor> {
     let inputs: Vec<Tensor> = inputs.iter().map(|&input| input.clone()).collect();
     let start = Step::next_id();
     let ((result, keys), seen) = replay::noting(|| with_keys(None, || function(&inputs)));
@@ -78,7 +113,13 @@ pub fn checkpoint(
     let is_input = |step: &Arc<Step>| inputs.iter().filter_map(Tensor::step).any(|input| input.id == step.id);
     let read_inside = outside.iter().filter(|step| !is_input(step));
     let versions: Vec<_> = read_inside.map(|step| (step.clone(), step.version.load(Relaxed))).collect();
+    let keep = |input: Tensor| match on_host {
+        true => Ok(Waiting::OnHost(Parked::of(&input)?, input.step().cloned())),
+        false => Ok(Waiting::OnDevice(input)),
+    };
+    let waiting = inputs.into_iter().map(keep).collect::<Result<Vec<_>>>()?;
     let rule = Rule::own(Reads::Nothing, move |context| {
+        let inputs = waiting.iter().map(Waiting::fetch).collect::<Result<Vec<_>>>()?;
         let unchanged = versions.iter().all(|(step, version)| step.version.load(Relaxed) == *version);
         ensure!(unchanged, "a parameter has changed since the checkpointed function that uses it ran");
         let again = || with_keys(Some(&keys), || tracking(true, || function(&inputs))).0;
@@ -89,6 +130,18 @@ pub fn checkpoint(
     Ok(result
         .detach()
         .made_from(Record { rule, call, inputs: outside, result: None, kept: Vec::new() }, result.dtype()))
+}
+
+impl Tensor {
+    /// The same tensor, at which both passes are cut into plans: its work is started now, and the backward pass starts
+    /// its own on reaching it. Between a model's blocks, this lets them all share a few small plans.
+    #[track_caller]
+    pub fn staged(self) -> Result<Self> {
+        op("staged", &[&self], || {
+            self.eval()?;
+            Ok(self.detach().made_by(Rule::Stage, &[&self]))
+        })
+    }
 }
 
 fn recomputed_rule(context: &Context, result: &Tensor) -> Result<Contributions> {

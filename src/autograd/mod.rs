@@ -14,7 +14,7 @@ mod transaction;
 mod walk;
 
 pub use check::gradcheck;
-pub use extend::{checkpoint, custom_gradient};
+pub use extend::{checkpoint, checkpoint_on_host, custom_gradient};
 pub use gradients::Gradients;
 pub use param::Param;
 pub(crate) use transaction::{Transaction, move_statistic};

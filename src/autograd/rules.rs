@@ -17,7 +17,7 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::Select => {
             context.each(|place| if place == 1 { input(0)?.where_cond(dy, 0) } else { input(0)?.where_cond(0, dy) })
         }
-        Rule::Identity => context.each(|_| Ok(dy.clone())),
+        Rule::Identity | Rule::Stage => context.each(|_| Ok(dy.clone())),
         Rule::Transfer => {
             context.each(|_| dy.to_device(context.record.inputs[0].step.as_ref().map_or(dy.device(), |x| &x.device)))
         }

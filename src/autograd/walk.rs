@@ -8,8 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::rules;
 use super::sum::Sum;
 use crate::error::ensure;
-use crate::tensor::tape::{Context, Contribution, Origin, Record, Step};
-use crate::{Result, Tensor};
+use crate::tensor::tape::{Context, Contribution, Origin, Record, Rule, Step, is_tracking};
+use crate::{Result, Tensor, eval};
 
 /// Which gradients are wanted.
 #[derive(Clone, Copy)]
@@ -91,6 +91,9 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
                     .try_for_each(|(region, part)| sum.add(input, Contribution::Part(region, part)));
             }
             let dy = sum.total(&step)?;
+            if matches!(record.rule, Rule::Stage) && !is_tracking() {
+                start_found(&dy, &mut sums, &steps)?;
+            }
             let wanted =
                 record.inputs.iter().map(|x| x.step.as_ref().is_some_and(|x| useful.contains(&x.id))).collect();
             apply_rule(&Context { step: &step, record, dy: &dy, wanted }, &mut sums)?;
@@ -99,6 +102,19 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
         })?;
     }
     Ok(results)
+}
+
+/// Starts `dy` and the parameters' gradients so far as one plan, so that what they read can be freed.
+fn start_found(dy: &Tensor, sums: &mut FxHashMap<u64, Sum>, steps: &[(Arc<Step>, Origin)]) -> Result<()> {
+    let mut found = vec![dy.clone()];
+    for (step, _) in steps.iter().filter(|(step, _)| Step::is_param(step.id)) {
+        if let Some(sum) = sums.get_mut(&step.id) {
+            let total = std::mem::take(sum).total(step)?;
+            *sum = Sum::of(total.clone());
+            found.push(total);
+        }
+    }
+    eval(&found)
 }
 
 fn apply_rule(context: &Context, sums: &mut FxHashMap<u64, Sum>) -> Result<()> {

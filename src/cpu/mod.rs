@@ -19,7 +19,7 @@ use web_time::Instant;
 use crate::dtype::Word;
 use crate::error::gather;
 use crate::kernel::{Body, FusionLimits, Host, Kernel, Launch, Slot, Summary};
-use crate::memory::{Lease, Pool};
+use crate::memory::{Lease, Pool, Upload};
 use crate::profile::{Profile, Run};
 use crate::{DType, DeviceOptions, Result};
 use buffer::{Pointer, Words};
@@ -35,6 +35,7 @@ const NAN_OF_EITHER_WIDTH: u32 = 0x7fff_7fff;
 pub struct Cpu {
     pub pool: Arc<Pool<Arc<Words>>>,
     poisons_buffers: bool,
+    is_dry_run: bool,
 }
 
 /// A kernel with what can be worked out before it runs.
@@ -104,7 +105,15 @@ impl Task {
 
 impl Cpu {
     pub fn new(options: &DeviceOptions) -> Self {
-        Self { pool: Pool::new(options, isize::MAX as u64), poisons_buffers: options.is_constrained() }
+        Self {
+            pool: Pool::new(options, isize::MAX as u64),
+            poisons_buffers: options.is_constrained(),
+            is_dry_run: options.dry_run.is_some(),
+        }
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.is_dry_run
     }
 
     pub fn trim(&self) {
@@ -140,8 +149,9 @@ impl Cpu {
         stages.into_iter().flat_map(|stage| self.fit(stage, slots)).collect()
     }
 
-    pub fn allocate(&self, bytes: u64) -> Result<Buffer> {
-        let lease = self.pool.take(bytes, |bytes| Words::zeroed(bytes).map(Arc::new))?;
+    pub fn allocate(&self, bytes: u64, manner: Upload) -> Result<Buffer> {
+        let create = |bytes| Words::zeroed(if self.is_dry_run { 0 } else { bytes }).map(Arc::new);
+        let lease = self.pool.take(bytes, manner, create)?;
         if self.poisons_buffers {
             // SAFETY: the lease is new, so nothing else refers to the buffer.
             unsafe { lease.buffer.as_mut_slice() }.fill(NAN_OF_EITHER_WIDTH);
@@ -149,8 +159,11 @@ impl Cpu {
         Ok(lease)
     }
 
-    pub fn upload(&self, words: &[u32], dtype: DType) -> Result<Buffer> {
-        let lease = self.allocate(words.len() as u64 * dtype.bytes())?;
+    pub fn upload(&self, words: &[u32], bytes: u64, dtype: DType, manner: Upload) -> Result<Buffer> {
+        let lease = self.allocate(bytes, manner)?;
+        if self.is_dry_run {
+            return Ok(lease);
+        }
         // SAFETY: the pointer checks the range, and the lease is new, so nothing else refers to the buffer.
         unsafe { strided::write_run(Pointer::new(&lease.buffer, dtype, 0..words.len() as i64), 1, words) };
         Ok(lease)
@@ -158,6 +171,9 @@ impl Cpu {
 
     pub fn read(&self, buffer: &Buffer, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
         self.pool.counters(|counters| counters.readbacks += 1);
+        if self.is_dry_run {
+            return gather(range.map(|_| 0));
+        }
         // SAFETY: the caller holds the storage, and a plan overwrites only what has no holder.
         let words = unsafe { buffer.buffer.as_slice() };
         match dtype {
@@ -168,6 +184,9 @@ impl Cpu {
 
     pub fn run(&self, tasks: &[Task], slots: &[&Buffer], arguments: &[u32], mut profile: Option<&mut Profile>) {
         self.pool.counters(|counters| tasks.iter().for_each(|task| counters.count(&task.summary)));
+        if self.is_dry_run {
+            return;
+        }
         let mut run_all = || {
             for task in tasks {
                 let started = profile.is_some().then(Instant::now);
@@ -178,7 +197,9 @@ impl Cpu {
                 }
             }
         };
-        if tasks.iter().any(|task| task.kernel.rows().saturating_mul(task.kernel.columns()) >= 2 * GRAIN) {
+        let size =
+            |task: &Task| task.kernel.rows().saturating_mul(task.kernel.columns()).max(task.summary.flops as usize / 2);
+        if tasks.iter().any(|task| size(task) >= 2 * GRAIN) {
             threads::on_workers(run_all);
         } else {
             run_all();

@@ -61,3 +61,13 @@ pub fn for_each_part<const N: usize>(
     let parts: Vec<_> = (0..rows).step_by(size).map(next).collect();
     parts.into_par_iter().for_each(|(first, part)| body(first, part));
 }
+
+/// `each` of the items, in parallel and in order.
+pub fn map<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Send + Sync) -> Vec<R> {
+    let mut results = Vec::new();
+    on_workers(|| match is_worker() {
+        true => results = items.into_par_iter().map(each).collect(),
+        false => results = items.into_iter().map(each).collect(),
+    });
+    results
+}

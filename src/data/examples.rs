@@ -37,6 +37,11 @@ pub trait Source: Send + Sync {
     fn weight(&self, _index: usize) -> usize {
         1
     }
+
+    /// For examples that differ in length: an example's own, and that of a batch in which it is the longest.
+    fn lengths(&self, _index: usize) -> [usize; 2] {
+        [1; 2]
+    }
 }
 
 pub enum Targets {
@@ -137,6 +142,37 @@ impl Examples {
     /// An example's share in a mean loss: its number of targets.
     pub fn weight(&self, index: usize) -> usize {
         self.source.weight(index)
+    }
+
+    /// Cuts `indices` into batches of at most `rows` examples and `tokens` tokens, with padding. Examples of like length
+    /// go together, so that little is padding. If all have one length, they keep their order.
+    pub fn grouped(&self, indices: &[usize], rows: usize, tokens: usize) -> Vec<Vec<usize>> {
+        /// The share of padding that is worth a batch of its own, beyond a few tokens.
+        const WASTE: f64 = 0.08;
+        let lengths = |index: usize| if index < self.len() { self.source.lengths(index) } else { [1; 2] };
+        let (mut sorted, mut batches, mut used) = (indices.to_vec(), Vec::<Vec<usize>>::new(), 0);
+        sorted.sort_by_key(|&index| std::cmp::Reverse(lengths(index)[1]));
+        for index in sorted {
+            let [own, padded] = lengths(index);
+            let takes = |batch: &&mut Vec<usize>| {
+                let (time, count) = (lengths(batch[0])[1], batch.len() + 1);
+                let is_tight = time == padded || (time * count) as f64 <= (used + own + 16) as f64 * (1.0 + WASTE);
+                count <= rows && time * count <= tokens && is_tight
+            };
+            if let Some(batch) = batches.last_mut().filter(takes) {
+                batch.push(index);
+                used += own;
+            } else {
+                batches.push(vec![index]);
+                used = own;
+            }
+        }
+        batches
+    }
+
+    /// The length of a batch that holds the longest example, if they are sequences.
+    pub fn longest(&self) -> usize {
+        (0..self.len()).map(|index| self.source.lengths(index)[1]).max().unwrap_or(0)
     }
 
     /// What a difference of 1 stands for, if the targets are standardised values.

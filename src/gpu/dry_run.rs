@@ -3,14 +3,12 @@
 use wgpu::Features;
 
 use super::capabilities::Capabilities;
-use crate::AdapterClass;
 use crate::{Error, Result};
 
 /// The size of every tensor's buffer, since wgpu's no-op backend takes host memory for each.
 pub const STAND_IN_BYTES: u64 = 256;
 
-pub async fn open(class: AdapterClass) -> Result<(wgpu::Device, wgpu::Queue)> {
-    let can = Capabilities::typical(class);
+pub async fn open(can: &Capabilities) -> Result<(wgpu::Device, wgpu::Queue)> {
     let optional = [
         (can.f16, Features::SHADER_F16),
         (can.int64, Features::SHADER_INT64),

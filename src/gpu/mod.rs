@@ -8,6 +8,7 @@ mod dispatch;
 mod dry_run;
 mod faults;
 mod fit;
+mod free_memory;
 mod hardware;
 mod host_memory;
 mod kernels;
@@ -36,11 +37,14 @@ pub use wgpu::{Buffer as ForeignBuffer, Device as ForeignDevice, Queue as Foreig
 
 pub use adapter::{AdapterInfo, AdapterKind, adapters};
 pub use hardware::{Hardware, TensorCores, Tile};
+pub use host_memory::for_tensors as free_host_bytes;
 pub use kernels::type_name;
 pub use launch::{Dispatches, Ending};
 pub use timing::Timings;
 pub use user::user_shader_bindings;
 pub use wait::block_on;
+
+use capabilities::Capabilities;
 
 use crate::kernel::{Bundle, FusionLimits, Kernel, Slot};
 use crate::memory::{Lease, Pool};
@@ -63,12 +67,13 @@ pub struct Gpu {
     proofs: Option<Mutex<BTreeMap<String, bool>>>,
     pipelines: Mutex<pipelines::Pipelines>,
     stream: Mutex<submit::Stream>,
+    stream_spares: transfer::Spares,
 }
 
 impl Gpu {
     pub async fn open(options: &DeviceOptions) -> Result<Self> {
         if let Some(DryRun::Class(class)) = options.dry_run {
-            let (device, queue) = dry_run::open(class).await?;
+            let (device, queue) = dry_run::open(&Capabilities::typical(class)).await?;
             return Self::new(device, queue, Hardware::typical(class, options), options);
         }
         let (device, queue, matrices) = adapter::open(options).await?;
@@ -100,6 +105,16 @@ impl Gpu {
         Ok(Self { proofs: None, ..Self::new(self.device.clone(), self.queue.clone(), hardware, &options)? })
     }
 
+    /// A dry run with the same capabilities, policy and tuning, which no driver sees.
+    #[cfg(feature = "hub")]
+    pub async fn twin(&self) -> Result<Self> {
+        let Hardware { can, policy, tensor_cores, dispatch_cost, only_tile, .. } = self.hardware;
+        let (tuning, wrong_tiles) = (self.hardware.tuning.copy(), self.hardware.tensor_tiles().is_none().into());
+        let hardware = Hardware { can, policy, tuning, tensor_cores, wrong_tiles, only_tile, dispatch_cost };
+        let (device, queue) = dry_run::open(&can).await?;
+        Self::new(device, queue, hardware, &DeviceOptions::new().dry_run(self.info.class))
+    }
+
     fn new(device: wgpu::Device, queue: wgpu::Queue, hardware: Hardware, options: &DeviceOptions) -> Result<Self> {
         let mut info = AdapterInfo::new(&device.adapter_info(), device.features(), &device.limits());
         if let Some(DryRun::Class(class)) = options.dry_run {
@@ -122,6 +137,7 @@ impl Gpu {
             lost: Arc::default(),
             proofs: options.dry_run.is_none().then(Mutex::default),
             pipelines: Mutex::default(),
+            stream_spares: Arc::default(),
             stream: Mutex::new(submit::Stream::new(&device, &hardware)),
             device,
             queue,
@@ -160,6 +176,7 @@ impl Gpu {
 
     pub fn trim(&self) {
         self.pool.trim();
+        self.stream_spares.lock().clear();
         self.release_dropped_buffers();
     }
 }

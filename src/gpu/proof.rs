@@ -7,6 +7,7 @@ use super::kernels::matmul;
 use super::{Ending, Gpu, Tile, block_on};
 use crate::kernel::{Body, Kernel, Operand, PRODUCT, Program};
 use crate::layout::Layout;
+use crate::memory::Upload;
 use crate::{DType, Error, Result};
 
 impl Gpu {
@@ -59,7 +60,9 @@ impl Gpu {
         let known: Vec<f32> = (0..side * side).map(|at| (at * side..(at + 1) * side).map(term).sum()).collect();
 
         let words: Vec<u32> = (0..step * step).map(|place| element(place).to_bits()).collect();
-        let (factors, sums) = (self.upload(&words, DType::F16)?.0, self.allocate(4 * known.len() as u64)?);
+        let allocate = |bytes: usize| self.allocate(bytes as u64, Upload::Usual);
+        let (factors, sums) = (allocate(2 * words.len())?, allocate(4 * known.len())?);
+        self.fill(&factors, &words, DType::F16, Upload::Usual)?;
         let program = Program { stores: vec![(2, PRODUCT)], ..Program::of_product(DType::F16, DType::F32) };
         let operands = vec![a, b, operand(1, DType::F32, [step, 1, 0])];
         let dispatches = self.compile(&[vec![Kernel::new(shape[..].into(), 2, operands, Body::Matmul(program))]])?;

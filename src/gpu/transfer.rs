@@ -14,6 +14,7 @@ use super::submit::Stream;
 use super::{Buffer, Gpu};
 use crate::dtype::Word;
 use crate::error::ensure;
+use crate::memory::Upload;
 use crate::verdict::Verdict;
 use crate::{DType, Error, Result};
 
@@ -21,14 +22,14 @@ use crate::{DType, Error, Result};
 const PIECE_BYTES: usize = 4 << 20;
 
 /// The staging buffers of one transfer that are ready for its next piece. A new one costs more than the copy does.
-type Spares = Arc<Mutex<Vec<wgpu::Buffer>>>;
+pub type Spares = Arc<Mutex<Vec<wgpu::Buffer>>>;
 
 impl Gpu {
-    pub fn allocate(&self, bytes: u64) -> Result<Buffer> {
+    pub fn allocate(&self, bytes: u64, manner: Upload) -> Result<Buffer> {
         self.check_alive()?;
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let create = |size| self.create_buffer(if self.is_dry_run() { STAND_IN_BYTES } else { size }, usage).ok();
-        let buffer = self.pool.take(bytes, create)?;
+        let buffer = self.pool.take(bytes, manner, create)?;
         if self.poisons_buffers {
             // All ones is a NaN in both float types.
             self.watch(|| self.write(&buffer, 0, &vec![0xff; buffer.bytes as usize], None)).0?;
@@ -44,7 +45,7 @@ impl Gpu {
         })
     }
 
-    fn create_buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
+    pub(super) fn create_buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
         let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
         self.create(|| {
             self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation })
@@ -55,23 +56,26 @@ impl Gpu {
         Error::OutOfMemory { requested, live: self.pool.counters(|counters| counters.live_bytes), budget: None }
     }
 
-    pub fn upload(&self, words: &[u32], dtype: DType) -> Result<(Buffer, Option<Verdict>)> {
+    pub fn fill(&self, buffer: &Buffer, words: &[u32], dtype: DType, manner: Upload) -> Result<Option<Verdict>> {
         let half_pair = |pair: &[u32]| {
             pair.iter().rev().fold(0, |bits, &word| bits << 16 | u32::from(f16::from_word(word).to_bits()))
         };
-        let buffer = self.allocate((words.len() as u64 * dtype.bytes()).next_multiple_of(4))?;
-        let spares = (buffer.bytes > PIECE_BYTES as u64).then(Spares::default);
+        let spares = if manner == Upload::Streamed { self.stream_spares.clone() } else { Spares::default() };
         let write_pieces = || {
             for (index, piece) in words.chunks(PIECE_BYTES / dtype.bytes() as usize).enumerate() {
                 let packed: Cow<[u32]> =
                     if dtype == DType::F16 { piece.chunks(2).map(half_pair).collect() } else { piece.into() };
-                self.write(&buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed), spares.as_ref())?;
-                self.throttle();
+                let spares = (4 * packed.len() == PIECE_BYTES).then_some(&spares);
+                self.write(buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed), spares)?;
+                // What is streamed waits with the plan that reads it, and not for the plan before.
+                if manner != Upload::Streamed {
+                    self.throttle();
+                }
             }
             Ok(())
         };
         let (outcome, verdict) = self.watch(write_pieces);
-        outcome.map(|()| (buffer, verdict))
+        outcome.map(|()| verdict)
     }
 
     /// Every plan is submitted first, so a write never overtakes a reader of the buffer's last values.

@@ -68,6 +68,12 @@ impl Tuning {
         chosen
     }
 
+    /// The same winners, with no file.
+    #[cfg(feature = "hub")]
+    pub(super) fn copy(&self) -> Self {
+        Self { table: Mutex::new(Table { winners: self.table().winners.clone(), seen: None }), ..Self::default() }
+    }
+
     pub fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock()
     }

@@ -37,6 +37,15 @@ impl Number {
         }
     }
 
+    pub fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::Bool => Self::Bool,
+            DType::I32 => Self::I32,
+            DType::F16 => Self::F16,
+            DType::F32 => Self::F32,
+        }
+    }
+
     /// The nearest tensor type.
     pub fn dtype(self) -> DType {
         match self {
@@ -103,12 +112,7 @@ impl<'a> Array<'a> {
     /// Reads a tensor back from its device.
     pub fn of(tensor: &Tensor) -> Result<Self> {
         let words = tensor.device().block_on("save", tensor.words())?;
-        let number = match tensor.dtype() {
-            DType::Bool => Number::Bool,
-            DType::I32 => Number::I32,
-            DType::F16 => Number::F16,
-            DType::F32 => Number::F32,
-        };
+        let number = Number::of(tensor.dtype());
         let (mut bytes, words) = (error::with_room::<u8>(words.len() * number.size())?, words.into_iter());
         match number {
             Number::Bool => bytes.extend(words.map(|word| u8::from(word != 0))),

@@ -40,6 +40,16 @@ impl Config {
         Self::of("the configuration".as_ref(), text)
     }
 
+    /// Settings that were worked out from the file at `path`, which errors then name.
+    pub fn from_entries(path: impl Into<PathBuf>, entries: Map<String, Value>) -> Self {
+        Self { path: path.into(), entries }
+    }
+
+    /// The file that they came from.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     fn of(path: &Path, text: &str) -> Result<Self> {
         let damaged = |error| Error::file(path, format_args!("this is damaged or cut short: {error}"));
         Ok(Self { path: path.to_owned(), entries: serde_json::from_str(text).map_err(damaged)? })

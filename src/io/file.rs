@@ -103,3 +103,16 @@ pub fn write_atomically(
         Error::file(path, format_args!("cannot be written: {error}"))
     })
 }
+
+/// [`write_atomically`], for contents that are computed as they are written, and that may fail for reasons of their own.
+pub fn write_in_pieces(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
+    let mut own_error = None;
+    let outcome = write_atomically(path, |file| {
+        write(file).map_err(|error| {
+            let cause = io::Error::other(error.to_string());
+            own_error = Some(error).filter(|error| !matches!(error, Error::Io { .. }));
+            cause
+        })
+    });
+    own_error.map_or(outcome, Err)
+}

@@ -1,4 +1,4 @@
-//! Tensors in files: safetensors, checkpoints, NumPy's `.npy` and `.npz`, and IDX.
+//! Tensors in files: safetensors, GGUF, checkpoints, NumPy's `.npy` and `.npz`, and IDX.
 //!
 //! Floats load as f32, but f16 stays f16. Integers load as i32. A value that does not fit
 //! is an error. Saving gives the same bytes for the same tensors, and replaces a file only once the new one is whole.
@@ -19,9 +19,11 @@ pub(crate) mod array;
 mod checkpoint;
 mod config;
 pub(crate) mod file;
+mod gguf;
 pub(crate) mod idx;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+pub(crate) mod nf4;
 pub(crate) mod numpy;
 pub(crate) mod pieces;
 mod safetensors;
@@ -29,8 +31,10 @@ mod safetensors;
 pub use checkpoint::{load_checkpoint, save_checkpoint};
 pub use config::Config;
 pub use file::{path_to_write, path_within, plain_text, read_text, remove_file, write_atomically};
+pub use gguf::{Gguf, GgufTensor};
 pub use idx::load_idx;
 pub use numpy::{load_npy, load_npz, save_npy, save_npz};
+pub(crate) use safetensors::save_safetensors_in_pieces;
 pub use safetensors::{
     load_safetensors, load_safetensors_with_metadata, safetensors_from_bytes, safetensors_to_bytes, save_safetensors,
     save_safetensors_with_metadata,

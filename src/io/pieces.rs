@@ -1,18 +1,21 @@
-//! Reading a safetensors file a piece at a time, so that the host never holds a whole tensor.
+//! Reading weights a piece at a time, so that the host never holds a whole tensor.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use safetensors::SafeTensorError;
 use safetensors::tensor::Metadata;
 
 use super::array::{Array, Number};
 use super::safetensors::{explain, number_of};
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::backend::Upload;
+use crate::tensor::packed::{Packed, encode, pieces};
+use crate::tensor::parked::Parked;
+use crate::{DType, Device, Error, Format, Result, Tensor};
 
 /// In elements.
 const PIECE: usize = 1 << 19;
@@ -21,16 +24,67 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// A tensor's place in a file.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Stored {
+    /// As the model has it.
     pub shape: Vec<usize>,
-    name: String,
-    number: Number,
-    path: PathBuf,
-    offset: u64,
+    pub(super) name: String,
+    pub(super) encoding: Encoding,
+    pub(super) path: PathBuf,
+    pub(super) offset: u64,
+    /// For each of the model's rows, that of the file.
+    pub order: Option<Vec<usize>>,
+    /// Whether the file has the transpose.
+    pub is_turned: bool,
 }
 
-/// The tensors of a file, from its header alone.
+#[derive(Clone, Debug)]
+pub(super) enum Encoding {
+    Numbers(Number),
+    Blocks(Format),
+    /// Levels alone, whose scales are other tensors.
+    Levels(Format, Box<Scales>),
+}
+
+/// The scales of an NF4 tensor, one for each `span` weights.
+#[derive(Clone, Debug)]
+pub(super) struct Scales {
+    pub values: Stored,
+    pub span: usize,
+    pub nested: Option<Nested>,
+}
+
+/// Scales that are quantised in their turn: each is a byte, for `table[byte] · scale + offset`.
+#[derive(Clone, Debug)]
+pub(super) struct Nested {
+    pub table: Vec<f32>,
+    pub scales: Stored,
+    pub span: usize,
+    pub offset: f32,
+}
+
+impl Scales {
+    /// The blocks of [`Format::NF4`] whose levels these are, from the weight `first` on.
+    fn blocks(&self, first: usize, levels: &[u8]) -> Result<Vec<u8>> {
+        let (block, own) = (Format::NF4.block_len(), first / self.span..(first + 2 * levels.len()).div_ceil(self.span));
+        let scales = match &self.nested {
+            None => self.values.floats(own.clone())?,
+            Some(Nested { table, scales, span, offset }) => {
+                let outer = scales.floats(own.start / span..own.end.div_ceil(*span))?;
+                let scale =
+                    |(at, byte): (usize, u8)| table[usize::from(byte)] * outer[at / span - own.start / span] + offset;
+                own.clone().zip(self.values.bytes(own.clone())?).map(scale).collect()
+            }
+        };
+        let mut blocks = Vec::new();
+        for (at, levels) in (first..).step_by(block).zip(levels.chunks(block / 2)) {
+            blocks.extend(scales[at / self.span - own.start].to_le_bytes().iter().chain(levels));
+        }
+        Ok(blocks)
+    }
+}
+
+/// The tensors of a safetensors file, from its header alone.
 pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     let unreadable = |error| Error::file(path, error);
     let (mut file, mut start) = (File::open(path).map_err(unreadable)?, Vec::new());
@@ -50,7 +104,7 @@ pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     let stored = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
         let number = number_of(&name, info.dtype).map_err(|cause| Error::file(path, cause))?;
         let offset = data_start + info.data_offsets.0 as u64;
-        Ok((name.clone(), Stored { shape: info.shape.clone(), name, number, path: path.to_owned(), offset }))
+        Ok((name.clone(), Stored::new(name, &info.shape, Encoding::Numbers(number), path, offset)))
     };
     header.tensors().into_iter().map(stored).collect()
 }
@@ -65,12 +119,37 @@ fn read_at(path: &Path, offset: u64, len: usize) -> Result<Vec<u8>> {
 }
 
 impl Stored {
+    pub(super) fn new(name: String, shape: &[usize], encoding: Encoding, path: &Path, offset: u64) -> Self {
+        Self { shape: shape.to_vec(), name, encoding, path: path.to_owned(), offset, order: None, is_turned: false }
+    }
+
+    /// One that is in no file, for a dry run.
+    pub fn assumed(name: &str, shape: &[usize], format: Format) -> Self {
+        Self::new(name.to_owned(), shape, Encoding::Blocks(format), "weights that were assumed".as_ref(), 0)
+    }
+
+    pub fn format(&self) -> Option<Format> {
+        match self.encoding {
+            Encoding::Blocks(format) | Encoding::Levels(format, _) => Some(format),
+            Encoding::Numbers(Number::F32) => Some(Format::F32),
+            Encoding::Numbers(Number::F16) => Some(Format::F16),
+            Encoding::Numbers(Number::BF16) => Some(Format::BF16),
+            Encoding::Numbers(_) => None,
+        }
+    }
+
+    /// The shape that the file has.
+    pub fn own_shape(&self) -> Vec<usize> {
+        if self.is_turned { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }
+    }
+
     /// The tensor as `dtype`. A float that would overflow it is an error.
     pub fn load(&self, dtype: DType, device: &Device) -> Result<Tensor> {
-        let mut whole = match dtype {
-            DType::F16 => Tensor::full([self.len()], f16::ZERO, device)?,
-            _ => Tensor::zeros([self.len()], device)?.cast(dtype)?,
-        };
+        if device.is_dry_run() {
+            device.backend().check_fits(self.len(), dtype)?;
+            return Parked::new(&self.shape, dtype, device, || Ok(Vec::new()))?.fetch(Upload::Usual);
+        }
+        let mut whole = Tensor::constant(0.0, dtype, &[self.len()], device);
         for piece in self.pieces() {
             // In place, since nothing else holds it.
             whole = whole.slice_update(0, piece.start, &self.upload(piece, dtype, device)?)?;
@@ -78,46 +157,84 @@ impl Stored {
             // Otherwise uploads pile up in the driver.
             device.synchronize()?;
         }
-        whole.reshape(&self.shape[..])
+        let whole = whole.reshape(&self.own_shape()[..])?;
+        if self.is_turned { whole.t()?.copy().and_then(|turned| turned.eval().map(|()| turned)) } else { Ok(whole) }
+    }
+
+    /// The matrix in `format`, whose blocks must suit its rows in the file.
+    pub fn pack(&self, format: Format, device: &Device, on_host: bool) -> Result<Packed> {
+        let shape = self.own_shape();
+        let read = |rows: Range<usize>| {
+            let elements = rows.start * shape[1]..rows.end * shape[1];
+            match self.format() == Some(format) {
+                true => self.bytes(elements),
+                false => encode(format, &self.floats(elements)?).map_err(|error| self.blame(error.to_string())),
+            }
+        };
+        let packed = Packed::new(format, [shape[0], shape[1]], device, on_host, read)?;
+        Ok(if self.is_turned { packed.turned() } else { packed })
     }
 
     /// Whether two tensors of one shape have the same values.
     pub fn equals(&self, other: &Self) -> Result<bool> {
         for piece in self.pieces() {
-            let (ours, theirs) = (self.read(piece.clone())?, other.read(piece)?);
-            if !ours.values().zip(theirs.values()).all(|(a, b)| a == b || (a.is_nan() && b.is_nan())) {
+            let (ours, theirs) = (self.floats(piece.clone())?, other.floats(piece)?);
+            if !ours.into_iter().zip(theirs).all(|(a, b)| a == b || (a.is_nan() && b.is_nan())) {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.shape.iter().product()
     }
 
+    /// Each is whole blocks, and whole rows if those are in another order.
     fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.len()).step_by(PIECE).map(|start| start..self.len().min(start + PIECE))
+        let unit = self.order.as_ref().map_or(1, |order| self.len() / order.len());
+        pieces(0..self.len(), (PIECE / unit).max(1) * unit)
     }
 
-    fn read(&self, piece: Range<usize>) -> Result<Array<'static>> {
-        let size = self.number.size();
-        let bytes = read_at(&self.path, self.offset + (piece.start * size) as u64, piece.len() * size)?;
-        Array::new(self.number, vec![piece.len()], bytes).map_err(|cause| self.blame(cause))
+    /// Some elements in their own format, and in the model's order.
+    pub(super) fn bytes(&self, elements: Range<usize>) -> Result<Vec<u8>> {
+        let Some(order) = &self.order else { return self.bytes_in_the_file(elements) };
+        let row = self.len() / order.len();
+        let rows = &order[elements.start / row..elements.end / row];
+        let (first, last) = rows.iter().fold((usize::MAX, 0), |(low, high), &at| (low.min(at), high.max(at)));
+        let all = self.bytes_in_the_file(first * row..(last + 1) * row)?;
+        let size = all.len() / (last + 1 - first);
+        Ok(rows.iter().map(|at| &all[(at - first) * size..][..size]).collect::<Vec<_>>().concat())
+    }
+
+    fn bytes_in_the_file(&self, Range { start, end }: Range<usize>) -> Result<Vec<u8>> {
+        let read = |[from, to]: [usize; 2]| read_at(&self.path, self.offset + from as u64, to - from);
+        match &self.encoding {
+            Encoding::Numbers(number) => read([start, end].map(|at| at * number.size())),
+            Encoding::Blocks(format) => read([start, end].map(|at| format.bytes(at))),
+            Encoding::Levels(_, scales) => scales.blocks(start, &read([start / 2, end / 2])?),
+        }
+    }
+
+    fn array(&self, number: Number, piece: Range<usize>, device: &Device) -> Result<Tensor> {
+        let array = Array::new(number, vec![piece.len()], self.bytes(piece)?).map_err(|cause| self.blame(cause))?;
+        array.to_tensor(device, |cause| self.blame(cause))
+    }
+
+    pub(super) fn floats(&self, piece: Range<usize>) -> Result<Vec<f32>> {
+        match (self.format(), &self.encoding) {
+            (None, &Encoding::Numbers(number)) => self.array(number, piece, &Device::cpu())?.to_vec(),
+            (format, _) => format.unwrap_or(Format::F32).decode(&self.bytes(piece)?),
+        }
     }
 
     fn upload(&self, piece: Range<usize>, dtype: DType, device: &Device) -> Result<Tensor> {
-        let (start, array) = (piece.start, self.read(piece)?);
-        let pairs = || array.bytes.as_chunks().0.iter().copied();
-        let values: Vec<f32> = match self.number {
-            _ if !dtype.is_float() => return array.to_tensor(device, |cause| self.blame(cause))?.cast(dtype),
-            Number::F32 => array.bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
-            Number::BF16 => pairs().map(|pair| bf16::from_le_bytes(pair).to_f32()).collect(),
-            Number::F16 => pairs().map(f16::from_le_bytes).collect::<Vec<_>>().to_f32_vec(),
-            _ => array.to_tensor(&Device::cpu(), |cause| self.blame(cause))?.to_vec()?,
-        };
-        if dtype == DType::F32 {
-            return Tensor::from_slice(&values, [values.len()], device);
+        if let (Encoding::Numbers(number), false) = (&self.encoding, dtype.is_float()) {
+            return self.array(*number, piece, device)?.cast(dtype);
+        }
+        let (start, values) = (piece.start, self.floats(piece)?);
+        if dtype != DType::F16 {
+            return Tensor::from_slice(&values, [values.len()], device)?.cast(dtype);
         }
         let mut halves = vec![f16::ZERO; values.len()];
         halves.convert_from_f32_slice(&values);
@@ -127,7 +244,7 @@ impl Stored {
         }
     }
 
-    fn blame(&self, cause: String) -> Error {
+    pub(super) fn blame(&self, cause: String) -> Error {
         Error::file(&self.path, format_args!("{}: {cause}", self.name))
     }
 }

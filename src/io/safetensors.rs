@@ -1,7 +1,8 @@
 //! The safetensors format: a JSON header, then each tensor's bytes.
 
 use std::cmp::Reverse;
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
@@ -9,7 +10,7 @@ use serde_json::{Map, json};
 
 use super::array::{Array, Arrays, Number, download, upload};
 use super::{Metadata, Parsed, Tensors, file};
-use crate::{Device, Error, Result};
+use crate::{DType, Device, Error, Result};
 
 const METADATA_KEY: &str = "__metadata__";
 
@@ -116,27 +117,48 @@ pub(crate) fn write(path: &Path, arrays: &Arrays, metadata: &Metadata) -> Result
     })
 }
 
-/// The header, and each tensor's bytes in order. The `safetensors` crate's writer orders metadata by a random hash,
-/// and so cannot give the same bytes twice.
+/// Writes a model's tensors, whose bytes `write` gives when it is told which of the `entries` is next.
+pub(crate) fn save_safetensors_in_pieces(
+    path: &Path,
+    entries: &[(&str, DType, &[usize])],
+    mut write: impl FnMut(usize, &mut BufWriter<File>) -> Result<()>,
+) -> Result<()> {
+    let entries: Vec<_> = entries.iter().map(|&(name, dtype, shape)| (name, Number::of(dtype), shape)).collect();
+    let metadata = Metadata::from([("format".into(), "pt".into())]);
+    let (header, order) = header_of(&entries, &metadata).map_err(|cause| Error::file(path, cause))?;
+    file::write_in_pieces(path, |file| {
+        file.write_all(&header)?;
+        order.into_iter().try_for_each(|index| write(index, file))
+    })
+}
+
+/// The header, and each tensor's bytes in order.
 fn lay_out<'a>(arrays: &'a Arrays, metadata: &Metadata) -> Parsed<(Vec<u8>, Vec<&'a [u8]>)> {
-    if arrays.contains_key(METADATA_KEY) {
+    let entries: Vec<_> = arrays.iter().map(|(name, array)| (&**name, array.number, &*array.shape)).collect();
+    let (header, order) = header_of(&entries, metadata)?;
+    Ok((header, order.into_iter().map(|index| &*arrays[entries[index].0].bytes).collect()))
+}
+
+/// The header, and the order of the entries' bytes. The `safetensors` crate's writer orders metadata by a random hash,
+/// and so cannot give the same bytes twice.
+fn header_of(entries: &[(&str, Number, &[usize])], metadata: &Metadata) -> Parsed<(Vec<u8>, Vec<usize>)> {
+    if entries.iter().any(|(name, ..)| *name == METADATA_KEY) {
         return Err(format!("a tensor cannot be named {METADATA_KEY}"));
     }
     // Wide elements first, so that every tensor is aligned.
-    let mut arrays: Vec<_> = arrays.iter().collect();
-    arrays.sort_by_key(|(_, array)| Reverse(array.number.size()));
+    let mut order: Vec<usize> = (0..entries.len()).collect();
+    order.sort_by_key(|&index| Reverse(entries[index].1.size()));
     let (mut header, mut start) = (Map::new(), 0);
     if !metadata.is_empty() {
         header.insert(METADATA_KEY.to_owned(), json!(metadata));
     }
-    for &(name, array) in &arrays {
-        let offsets = [start, start + array.bytes.len()];
-        let entry = json!({ "data_offsets": offsets, "dtype": dtype_of(array.number), "shape": array.shape });
-        header.insert(name.clone(), entry);
+    for (name, number, shape) in order.iter().map(|&index| entries[index]) {
+        let offsets = [start, start + number.size_of(shape)?];
+        header.insert(name.to_owned(), json!({ "data_offsets": offsets, "dtype": dtype_of(number), "shape": shape }));
         start = offsets[1];
     }
     let mut header = json!(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
     let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
-    Ok((header, arrays.iter().map(|(_, array)| &*array.bytes).collect()))
+    Ok((header, order))
 }

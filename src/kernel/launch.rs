@@ -54,6 +54,8 @@ pub enum Setting {
     Number(usize),
     /// The name of a WGSL type.
     Type(&'static str),
+    /// One of a template's alternatives.
+    Choice(&'static str),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

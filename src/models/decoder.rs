@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use crate::io::Config;
 use crate::nn::{Embedding, KvCache, Linear, Module};
-use crate::{DType, Device, Result, Tensor, checkpoint, f16};
+use crate::{DType, Device, Result, Tensor, checkpoint, checkpoint_on_host, f16};
 
 /// A causal language model, without its output layer's arithmetic. A [`LanguageModel`](super::LanguageModel) runs it.
 /// Its parameters have the names that its files give them.
@@ -40,12 +40,31 @@ pub struct Outline<'a> {
     pub head: Option<&'a Linear>,
 }
 
+/// How a training step saves memory. None of it changes the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Thrift {
+    /// Each block's activations are worked out again in the backward pass.
+    pub recompute: bool,
+    /// So too, and each block's input waits for that in the host's memory.
+    pub offload: bool,
+    /// Each block is a plan of its own: see [`Tensor::staged`]. Streamed weights need it.
+    pub staged: bool,
+    /// The most bytes of logits that [`LanguageModel::loss`](super::LanguageModel::loss) makes at once.
+    pub logit_bytes: usize,
+}
+
+impl Default for Thrift {
+    fn default() -> Self {
+        Self { recompute: false, offload: false, staged: false, logit_bytes: 120 << 20 }
+    }
+}
+
 /// Runs a decoder's blocks in one forward pass: with the cache if there is one, or else so that they can be recomputed.
 #[derive(Debug)]
 pub struct Blocks<'a> {
     /// The type of the activations.
     pub dtype: DType,
-    pub(super) recompute: bool,
+    pub(super) thrift: Thrift,
     pub(super) cache: Option<&'a mut KvCache>,
 }
 
@@ -61,10 +80,13 @@ impl Blocks<'_> {
         x: &Tensor,
         block: impl Fn(&Tensor, Option<&mut KvCache>) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        match self.cache.as_deref_mut() {
-            None if self.recompute => checkpoint(&[x], move |x| block(&x[0], None)),
-            cache => block(x, cache),
-        }
+        let y = match (self.cache.as_deref_mut(), self.thrift) {
+            (Some(cache), _) => return block(x, Some(cache)),
+            (None, Thrift { offload: true, .. }) => checkpoint_on_host(&[x], move |x| block(&x[0], None)),
+            (None, Thrift { recompute: true, .. }) => checkpoint(&[x], move |x| block(&x[0], None)),
+            (None, _) => block(x, None),
+        };
+        if self.thrift.staged { y?.staged() } else { y }
     }
 }
 

@@ -27,7 +27,18 @@ pub fn built_in_decoder(config: &Config, start: Start) -> Result<Box<dyn Decoder
     if let Some(name) = config.get::<Vec<String>>("architectures")?.unwrap_or_default().iter().find(is_other_task) {
         return Err(config.error(format_args!("the architecture is {name}, which does not write text")));
     }
-    config.only("quantization_config", &[])?;
+    let quantization = config.section("quantization_config")?;
+    let setting = |name: &str| quantization.entries.get(name).cloned().unwrap_or_default();
+    let is_nf4 = setting("bnb_4bit_quant_type") == "nf4" && setting("load_in_8bit") != true;
+    if !quantization.entries.is_empty() && !is_nf4 {
+        let (method, kind) = (
+            setting("quant_method"),
+            if setting("load_in_8bit") == true { json!("int8") } else { setting("bnb_4bit_quant_type") },
+        );
+        let name = [method, kind].iter().filter_map(|name| name.as_str()).collect::<Vec<_>>().join(" ");
+        return Err(config
+            .error(format_args!("quantization_config is set to {name:?}, and only bitsandbytes' nf4 is supported")));
+    }
     config.only("pruned_heads", &[json!({})])?;
     config.only("is_causal", &[json!(true)])?;
     config.only("add_cross_attention", &[json!(false)])?;

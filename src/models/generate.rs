@@ -1,8 +1,10 @@
 //! Writing a token at a time.
 
+use std::collections::BTreeSet;
+
 use super::{LanguageModel, Sampling};
 use crate::nn::KvCache;
-use crate::{Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// The new tokens from [`LanguageModel::generate`]. Each is worked out when it is
 /// asked for.
@@ -19,36 +21,52 @@ pub struct Generation<'a> {
     kept: usize,
     forgotten: usize,
     stop_tokens: Vec<i32>,
+    /// For a repetition penalty: whether the text has each token of the vocabulary.
+    seen: Option<Tensor>,
 }
 
 impl LanguageModel {
     /// Goes on from `prompt` for `count` tokens, or until a [stop token](Self::stop_tokens), which is then the last
     /// one given. When the context fills, its older half is forgotten, but for a start token.
     pub fn generate(&self, prompt: &[i32], count: usize, sampling: Sampling) -> Result<Generation<'_>> {
-        let (len, context) = (prompt.len(), self.context_length());
+        sampling.check()?;
+        let mut generation = Generation {
+            kept: usize::from(self.start_token().is_some_and(|start| prompt.first() == Some(&start))),
+            forgotten: 0,
+            stop_tokens: self.stop_tokens().to_vec(),
+            model: self,
+            cache: KvCache::new(prompt.len().saturating_add(count).min(self.context_length())),
+            sampling,
+            context: Vec::new(),
+            left: 0,
+            seen: None,
+        };
+        generation.restart(prompt, count)?;
+        Ok(generation)
+    }
+}
+
+impl Generation<'_> {
+    /// Goes on from another prompt. What the cache holds of its beginning is not read again. The context stays as long
+    /// as the first prompt and count allowed.
+    pub fn restart(&mut self, prompt: &[i32], count: usize) -> Result<()> {
+        let (len, context) = (prompt.len(), self.cache.capacity());
         if len == 0 {
             return Err(invalid("the prompt is empty".into()));
         }
         if len > context {
             return Err(invalid(format!("the prompt's {len} tokens are past the context length, {context}")));
         }
-        sampling.check()?;
-        let cache = KvCache::new(len.saturating_add(count).min(context));
-        let (kept, stop_tokens) = (usize::from(self.start_token() == Some(prompt[0])), self.stop_tokens().to_vec());
-        Ok(Generation {
-            kept,
-            forgotten: 0,
-            stop_tokens,
-            model: self,
-            cache,
-            sampling,
-            context: prompt.to_vec(),
-            left: count,
-        })
+        self.cache.truncate(self.context.iter().zip(&prompt[..len - 1]).take_while(|(old, new)| old == new).count());
+        (self.context, self.left, self.seen) = (prompt.to_vec(), count, None);
+        Ok(())
     }
-}
 
-impl Generation<'_> {
+    /// How many tokens the cache holds, which need not be read again.
+    pub fn cached(&self) -> usize {
+        self.cache.len()
+    }
+
     /// Never forgets the prompt's first `count` tokens, such as its system text, as far as they leave room to go on.
     pub fn keeping(self, count: usize) -> Self {
         Self { kept: self.kept.max(count), ..self }
@@ -73,11 +91,30 @@ impl Generation<'_> {
             self.cache.clear();
         }
         let unread = &self.context[self.cache.len()..];
-        let tokens =
-            Tensor::from_slice(unread, [1, unread.len()], self.model.outline().embedding.weight.value().device())?;
+        let table = &self.model.outline().embedding.weight;
+        let (tokens, penalty) = (Tensor::from_slice(unread, [1, unread.len()], table.device())?, self.sampling.penalty);
+        self.seen = match &self.seen {
+            _ if penalty == 1.0 => None,
+            Some(seen) => {
+                Some(seen.logical_or(Tensor::arange(0, seen.len(), 1, table.device())?.eq(tokens.select(1, -1)))?)
+            }
+            None => {
+                let known: BTreeSet<usize> = self.context.iter().map(|&token| token as usize).collect();
+                Some(Tensor::new(
+                    Vec::from_iter((0..table.shape()[0]).map(|token| known.contains(&token))),
+                    table.device(),
+                )?)
+            }
+        };
         // The read starts the work, which includes the cache's: one plan, and four bytes back.
         let token = self.cache.extend_and_read(unread.len(), |cache| {
-            let choice = self.sampling.choose(&self.model.last_logits(&tokens, cache)?)?;
+            let mut logits = self.model.last_logits(&tokens, cache)?;
+            if let Some(seen) = &self.seen {
+                let wide = logits.cast(DType::F32)?;
+                logits = seen.where_cond(wide.gt(0)?.where_cond(wide.div(penalty), wide.mul(penalty)), &wide)?;
+            }
+            let choice = self.sampling.choose(&logits)?;
+            drop(logits);
             choice.item::<i32>()
         })?;
         if token < 0 {

@@ -73,8 +73,8 @@ struct Projection {
     adapter: AdapterSlot,
 }
 
-/// The config, with every size under its first name.
-fn settings(given: &Config) -> Result<Config> {
+/// The config, with every size given, under its first name.
+pub fn settings(given: &Config) -> Result<Config> {
     let mut config = given.with_defaults(DEFAULTS)?;
     for (second, first) in SECOND_NAMES {
         match (given.get::<usize>(first)?, given.get::<usize>(second)?) {
@@ -87,6 +87,7 @@ fn settings(given: &Config) -> Result<Config> {
             _ => {}
         }
     }
+    config.set("n_inner", config.optional_size("n_inner")?.unwrap_or(config.size("n_embd")?.saturating_mul(4)));
     config.only("activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
     config.only("scale_attn_weights", &[json!(true)])?;
     config.only("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
@@ -99,14 +100,13 @@ pub fn build(config: &Config, start: Start) -> Result<Box<dyn Decoder>> {
     if !width.is_multiple_of(heads) {
         return Err(config.error(format_args!("width {width} does not divide into {heads} heads")));
     }
-    let (vocabulary, inner) =
-        (config.size("vocab_size")?, config.optional_size("n_inner")?.unwrap_or(width.saturating_mul(4)));
+    let (vocabulary, inner) = (config.size("vocab_size")?, config.size("n_inner")?);
     let norm =
         || LayerNorm::new(width, start.device).and_then(|norm| Ok(norm.epsilon(config.need("layer_norm_epsilon")?)));
     let dropout = |name| Dropout::new(config.need(name)?);
     let projection = |inputs, outputs, spread| -> Result<Projection> {
         let (weight, bias) = (start.matrix([inputs, outputs], spread)?, start.zeros(&[outputs])?);
-        Ok(Projection { weight: Param::new(&weight), bias: Param::new(&bias), adapter: AdapterSlot::default() })
+        Ok(Projection { weight: Param::new(&weight), bias: Param::new(&bias), adapter: AdapterSlot::transposed() })
     };
     // Smaller where a block adds to the residual stream, so that its variance does not grow with the depth.
     let (usual, residual) = (Start::SPREAD, Start::SPREAD / (2.0 * layers as f64).sqrt());
@@ -182,12 +182,12 @@ impl Module for Projection {
     fn visit(&self, visitor: &mut Visitor) {
         visitor.child("weight", &self.weight);
         visitor.child("bias", &self.bias);
-        visitor.adapter_slot(&self.adapter, &self.weight, true);
+        visitor.adapter_slot(&self.adapter, &self.weight);
     }
 }
 
 impl Layer for Projection {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.adapter.affine(x, &self.weight.value_for(x)?.t()?, Some(&self.bias.value_for(x)?))
+        self.adapter.affine(x, &self.weight, Some(&self.bias))
     }
 }

@@ -5,13 +5,12 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::decoder::{Architecture, Blocks, Decoder, Outline, Start};
-use super::{CONFIG_FILE, GENERATION_FILE, built_in_decoder};
+use super::decoder::{Architecture, Blocks, Decoder, Outline, Start, Thrift};
+use super::{CONFIG_FILE, GENERATION_FILE, Sampling, built_in_decoder};
 use crate::io::{self, Config};
-use crate::nn::{AdapterSlot, KvCache, Layer, Lora, Module, Visitor, Weights};
+use crate::nn::{AdapterSlot, KvCache, Layer, Lora, Merged, Module, Visitor, Weights};
 use crate::{DType, Device, Error, Param, Result, Tensor};
 
-const HEAD: &str = "lm_head.weight";
 const END_KEY: &str = "eos_token_id";
 
 /// GPT-2 or one of the Llama family, as its `config.json` says, or a [`Decoder`] of your own.
@@ -32,13 +31,13 @@ const END_KEY: &str = "eos_token_id";
 pub struct LanguageModel {
     decoder: Box<dyn Decoder>,
     /// For an adapter on an output layer that is tied.
-    tied_head: AdapterSlot,
-    activations: DType,
-    recompute: bool,
+    pub(super) tied_head: AdapterSlot,
+    pub(super) activations: DType,
+    pub(super) thrift: Thrift,
     stop_tokens: Vec<i32>,
     /// `config.json` and `generation_config.json`, to be saved as they came.
-    config: Config,
-    generation: Option<Config>,
+    pub(super) config: Config,
+    pub(super) generation: Option<Config>,
 }
 
 impl LanguageModel {
@@ -52,34 +51,7 @@ impl LanguageModel {
         Self::build(architecture, Config::parse(config)?, Start { random: true, dtype, device })
     }
 
-    /// Reads a folder that `transformers` or [`save`](Self::save) wrote, in evaluation mode.
-    ///
-    /// The weights and the activations are `dtype`, but for the norms' few weights, which are f32. Weights in f16 are
-    /// for generating and for [`Lora`]; to train them all, load f32.
-    pub fn load(folder: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
-        Self::load_as(built_in_decoder, folder, dtype, device)
-    }
-
-    /// [`load`](Self::load), for an architecture of your own.
-    pub fn load_as(
-        architecture: Architecture,
-        folder: impl AsRef<Path>,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Self> {
-        let [config, generation] = [CONFIG_FILE, GENERATION_FILE].map(|name| folder.as_ref().join(name));
-        let mut model = Self::build(architecture, Config::load(config)?, Start { random: false, dtype, device })?;
-        if generation.exists() {
-            let generation = Config::load(generation)?;
-            model.stop_tokens = stop_tokens(&generation)?.unwrap_or(model.stop_tokens);
-            model.generation = Some(generation);
-        }
-        model.load_weights(Weights::open(&folder)?)?;
-        model.set_training(false);
-        Ok(model)
-    }
-
-    fn build(architecture: Architecture, config: Config, start: Start) -> Result<Self> {
+    pub(super) fn build(architecture: Architecture, config: Config, start: Start) -> Result<Self> {
         if !start.dtype.is_float() {
             return Err(Error::invalid("LanguageModel", format!("weights cannot be {}", start.dtype)));
         }
@@ -90,26 +62,17 @@ impl LanguageModel {
             decoder,
             tied_head: AdapterSlot::default(),
             activations: start.dtype,
-            recompute: false,
+            thrift: Thrift::default(),
             stop_tokens,
             config,
             generation: None,
         })
     }
 
-    fn load_weights(&self, weights: Weights) -> Result<()> {
-        // Some files hold buffers that follow from the config: causal masks and rotary frequencies.
-        const DERIVED: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
-        let is_table = |(_, param): &(String, Param)| param.id() == self.outline().embedding.weight.id();
-        let table = self.named_parameters().into_iter().find(is_table).map_or(String::new(), |(name, _)| name);
-        // A file of the model without its head lacks the first part of each name.
-        let prefix = table.split_inclusive('.').next().filter(|_| table.matches('.').count() > 1).unwrap_or_default();
-        let weights = weights.renamed(|name| match name {
-            _ if DERIVED.iter().any(|ending| name.ends_with(ending)) => None,
-            HEAD => Some(name.to_owned()),
-            _ => Some(format!("{prefix}{}", name.trim_start_matches(prefix))),
-        })?;
-        weights.load_into(&WithTiedHead(self))
+    pub(super) fn set_generation(&mut self, generation: Config) -> Result<()> {
+        stop_tokens(&generation)?.into_iter().for_each(|tokens| self.stop_tokens = tokens);
+        self.generation = Some(generation);
+        Ok(())
     }
 
     /// Writes the model in `folder`, which is made if need be, for `transformers` or [`load`](Self::load).
@@ -117,12 +80,19 @@ impl LanguageModel {
         if Lora::is_attached_to(self) {
             return Err(Error::file(folder, "the model has adapters; save them with Lora::save, or merge them first"));
         }
+        self.save_merged(folder)
+    }
+
+    /// [`save`](Self::save), with any adapters added into the weights that are written. Those that are stored in a
+    /// [`Format`](crate::Format) are expanded a piece at a time, and the model does not change.
+    pub fn save_merged(&self, folder: impl AsRef<Path>) -> Result<()> {
         // The weights are what may fail, and an older model's must not be left beside a new config.
-        Weights::save(&folder, Weights::FILE, &self.state_dict())?;
+        Merged::save(&Merged::all(self)?, &folder, Weights::FILE)?;
         let (mut config, Outline { class, embedding, .. }) = (self.config.clone(), self.outline());
         config.set("architectures", vec![class]);
+        config.entries.shift_remove("quantization_config");
         for name in ["dtype", "torch_dtype"].into_iter().filter(|name| self.config.entries.contains_key(*name)) {
-            config.set(name, if embedding.weight.value().dtype() == DType::F16 { "float16" } else { "float32" });
+            config.set(name, if embedding.weight.dtype() == DType::F16 { "float16" } else { "float32" });
         }
         config.save(io::path_to_write(&folder, CONFIG_FILE)?)?;
         self.save_generation_settings(folder)
@@ -147,6 +117,14 @@ impl LanguageModel {
         }
     }
 
+    /// Adds the stop tokens of the `generation_config.json` in a folder of adapters, if it has one.
+    pub fn stop_as_in(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let path = folder.as_ref().join(GENERATION_FILE);
+        let tokens = path.exists().then(|| stop_tokens(&Config::load(&path)?)).transpose()?;
+        tokens.into_iter().flatten().flatten().for_each(|token| self.add_stop_token(token));
+        Ok(())
+    }
+
     pub(super) fn start_token(&self) -> Option<i32> {
         self.config.get("bos_token_id").ok().flatten()
     }
@@ -163,7 +141,17 @@ impl LanguageModel {
     /// Whether each block's activations are worked out again in the backward pass, to save their memory.
     #[must_use]
     pub fn recomputing(self, recompute: bool) -> Self {
-        Self { recompute, ..self }
+        Self { thrift: Thrift { recompute, ..self.thrift }, ..self }
+    }
+
+    /// Sets all the ways in which a training step saves memory.
+    pub fn set_thrift(&mut self, thrift: Thrift) {
+        self.thrift = thrift;
+    }
+
+    /// The sampling that `generation_config.json` asks for, with `usual` for what it leaves open.
+    pub fn sampling(&self, usual: Sampling) -> Result<Sampling> {
+        self.generation.as_ref().map_or(Ok(usual), |generation| usual.following(generation))
     }
 
     /// The model's sizes, and its first and last layers.
@@ -191,19 +179,19 @@ impl LanguageModel {
         self.head(&self.features(tokens, Some(cache))?.select(1, -1)?)
     }
 
-    fn features(&self, tokens: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor> {
-        self.decoder.features(tokens, Blocks { dtype: self.activations, recompute: self.recompute, cache })
+    pub(super) fn features(&self, tokens: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor> {
+        self.decoder.features(tokens, Blocks { dtype: self.activations, thrift: self.thrift, cache })
     }
 
-    fn head(&self, features: &Tensor) -> Result<Tensor> {
+    pub(super) fn head(&self, features: &Tensor) -> Result<Tensor> {
         match self.outline() {
             Outline { head: Some(head), .. } => head.forward(features),
-            Outline { embedding, .. } => self.tied_head.affine(features, &embedding.weight.value_for(features)?, None),
+            Outline { embedding, .. } => self.tied_head.affine(features, &embedding.weight, None),
         }
     }
 
     /// The number of tokens in each row, if they fit after `seen` others.
-    fn check_tokens(&self, tokens: &Tensor, seen: usize) -> Result<usize> {
+    pub(super) fn check_tokens(&self, tokens: &Tensor, seen: usize) -> Result<usize> {
         let Outline { name, context, .. } = self.outline();
         let message = match *tokens.shape() {
             [_, time] if seen + time > context => {
@@ -225,23 +213,11 @@ fn stop_tokens(config: &Config) -> Result<Option<Vec<i32>>> {
 }
 
 /// An output layer with no weight of its own.
-struct TiedHead<'a>(&'a AdapterSlot, &'a Param);
+pub(super) struct TiedHead<'a>(pub &'a AdapterSlot, pub &'a Param);
 
 impl Module for TiedHead<'_> {
     fn visit(&self, visitor: &mut Visitor) {
-        visitor.adapter_slot(self.0, self.1, false);
-    }
-}
-
-/// A model whose embedding also goes by the output layer's name, if they are tied. A file may have either or both.
-struct WithTiedHead<'a>(&'a LanguageModel);
-
-impl Module for WithTiedHead<'_> {
-    fn visit(&self, visitor: &mut Visitor) {
-        self.0.visit(visitor);
-        if let Outline { head: None, embedding, .. } = self.0.outline() {
-            visitor.child(HEAD, &embedding.weight);
-        }
+        visitor.adapter_slot(self.0, self.1);
     }
 }
 

@@ -1,24 +1,36 @@
 //! Whole models, their files and their tokenizers. All of it is written on this crate's public API.
 
 mod decoder;
+#[cfg(feature = "hub")]
+mod dialogue;
+#[cfg(feature = "hub")]
+mod export;
 mod families;
 mod generate;
+mod gguf;
 mod gpt2;
 #[cfg(feature = "hub")]
 mod hub;
 mod language;
 mod llama;
+mod load;
+mod loss;
 mod resnet;
 mod sampling;
 #[cfg(feature = "hub")]
 mod tokenizer;
 
-pub use decoder::{Architecture, Blocks, Decoder, Outline, Start};
+pub use decoder::{Architecture, Blocks, Decoder, Outline, Start, Thrift};
+#[cfg(feature = "hub")]
+pub use dialogue::{Answer, Dialogue};
+#[cfg(feature = "hub")]
+pub use export::{save_gguf, save_gguf_adapters};
 pub use families::built_in_decoder;
 pub use generate::Generation;
 #[cfg(feature = "hub")]
 pub use hub::{Progress, Repo};
 pub use language::LanguageModel;
+pub use load::{LoadOptions, Storage};
 pub use resnet::{Interpolation, ResNet, ResNetConfig};
 pub use sampling::Sampling;
 #[cfg(feature = "hub")]

@@ -1,5 +1,6 @@
 //! Choosing a token from its logits, on the device.
 
+use crate::io::Config;
 use crate::{DType, Error, KeepDims, Result, Tensor};
 
 /// How each token is chosen. Draws follow [`Device::set_seed`](crate::Device::set_seed).
@@ -9,6 +10,7 @@ pub struct Sampling {
     temperature: f64,
     top_k: usize,
     top_p: f64,
+    pub(super) penalty: f64,
 }
 
 impl Sampling {
@@ -19,7 +21,7 @@ impl Sampling {
 
     /// A draw from the softmax of the logits over `temperature`. Zero is greedy.
     pub fn temperature(temperature: f64) -> Self {
-        Self { temperature, top_k: usize::MAX, top_p: 1.0 }
+        Self { temperature, top_k: usize::MAX, top_p: 1.0, penalty: 1.0 }
     }
 
     /// Draws among the `count` likeliest tokens alone.
@@ -31,6 +33,32 @@ impl Sampling {
     /// [`top_k`](Self::top_k).
     pub fn top_p(self, share: f64) -> Self {
         Self { top_p: share, ..self }
+    }
+
+    /// The same, at another temperature.
+    pub fn at_temperature(self, temperature: f64) -> Self {
+        Self { temperature, ..self }
+    }
+
+    /// In a [`Generation`](super::Generation), makes each token that the text already has less likely: a positive logit
+    /// is divided by this, and a negative one multiplied.
+    pub fn repetition_penalty(self, penalty: f64) -> Self {
+        Self { penalty, ..self }
+    }
+
+    /// These settings, with those of a `generation_config.json` in their place.
+    pub(super) fn following(self, file: &Config) -> Result<Self> {
+        let draws: Option<bool> = file.get("do_sample")?;
+        // What `transformers` takes for a key that is absent.
+        let usual = if draws == Some(true) { Self::temperature(1.0).top_k(50) } else { self };
+        Ok(Self {
+            temperature: if draws == Some(false) { 0.0 } else { file.get("temperature")?.unwrap_or(usual.temperature) },
+            top_k: file
+                .get::<i64>("top_k")?
+                .map_or(usual.top_k, |count| if count > 0 { count as usize } else { usize::MAX }),
+            top_p: file.get("top_p")?.unwrap_or(usual.top_p),
+            penalty: file.get("repetition_penalty")?.unwrap_or(usual.penalty),
+        })
     }
 
     /// A token for each row of `logits`, `[…, vocabulary]`, as i32 `[…]`. A row with no finite maximum gives -1.
@@ -64,13 +92,15 @@ impl Sampling {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let Self { temperature, top_k, top_p } = *self;
+        let Self { temperature, top_k, top_p, penalty } = *self;
         let message = if top_k == 0 {
             "top-k must be 1 or more".into()
         } else if !(0.0..f64::INFINITY).contains(&temperature) {
             format!("the temperature must be 0 or more and finite, not {temperature}")
         } else if !(top_p > 0.0 && top_p <= 1.0) {
             format!("top-p must be above 0 and at most 1, not {top_p}")
+        } else if !(penalty > 0.0 && penalty.is_finite()) {
+            format!("the repetition penalty must be above 0 and finite, not {penalty}")
         } else {
             return Ok(());
         };

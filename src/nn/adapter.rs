@@ -1,25 +1,29 @@
 //! A linear layer's arithmetic, and the place where it keeps an adapter.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::Mode;
 use crate::error::ensure;
-use crate::tensor::products::LowRank;
+use crate::tensor::call::check_same_device;
+use crate::tensor::linear::{LowRank, Matrix};
 use crate::{DType, Param, Result, Tensor};
 
 /// A field that lets a linear layer of your own take an adapter from [`Lora`](super::Lora). Show it to the visitor with
 /// [`Visitor::adapter_slot`](super::Visitor::adapter_slot), and compute the layer with [`affine`](Self::affine).
 #[derive(Clone, Debug, Default)]
-pub struct AdapterSlot(pub(super) Arc<Mutex<Option<Arc<Adapter>>>>);
+pub struct AdapterSlot {
+    pub(super) adapter: Arc<Mutex<Option<Arc<Adapter>>>>,
+    /// Whether the layer's weight is `[inputs, outputs]`.
+    pub(super) is_transposed: bool,
+}
 
 /// A linear layer, as a visitor finds it.
 #[derive(Debug)]
 pub struct Site {
     pub name: String,
-    /// Whether the weight is `[inputs, outputs]`.
-    pub transposed: bool,
     pub weight: Param,
     pub is_tied: bool,
     pub slot: AdapterSlot,
@@ -36,19 +40,38 @@ pub struct Adapter {
 }
 
 impl AdapterSlot {
-    /// `x · weightᵀ + bias`, with the adapter's part if there is one. `weight` is `[outputs, inputs]`.
-    pub fn affine(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let Some(adapter) = self.get() else { return affine(x, weight, bias) };
-        check_inputs(x, weight)?;
-        let drops = adapter.dropout > 0.0 && adapter.mode.is_training();
-        let input = drops.then(|| x.dropped_out(adapter.dropout)).transpose()?;
-        let (down, up) = (adapter.down.value_for(x)?, adapter.up.value_for(x)?);
-        let product = LowRank { input, down, up, scale: adapter.scale }.added_to(x, weight)?;
-        bias.map_or_else(|| Ok(product.clone()), |bias| product.add(bias))
+    /// The slot of a layer whose weight is `[inputs, outputs]`. By default it is `[outputs, inputs]`.
+    pub fn transposed() -> Self {
+        Self { is_transposed: true, ..Self::default() }
+    }
+
+    /// `x · weightᵀ + bias`, with the adapter's part if there is one.
+    pub fn affine(&self, x: &Tensor, weight: &Param, bias: Option<&Param>) -> Result<Tensor> {
+        ensure!(weight.shape().len() == 2, "the weight must be a matrix");
+        let inputs = weight.shape()[usize::from(!self.is_transposed)];
+        ensure!(x.shape().last() == Some(&inputs), "the last axis must have size {inputs}");
+        check_same_device(x.device(), weight.device())?;
+        let matrix = match (weight.packed(), self.is_transposed) {
+            (Some(packed), false) => Matrix::Packed(packed.fetched()?),
+            (Some(packed), true) => Matrix::Packed(packed.fetched()?.turned()),
+            (None, false) => Matrix::Dense(weight.value_for(x)?),
+            (None, true) => Matrix::Dense(weight.value_for(x)?.t()?),
+        };
+        let product = match (self.get(), matrix) {
+            (None, Matrix::Dense(weight)) => affine(x, &weight, None)?,
+            (None, Matrix::Packed(packed)) => packed.applied_to(&x.as_float()?)?,
+            (Some(adapter), matrix) => {
+                let drops = adapter.dropout > 0.0 && adapter.mode.is_training();
+                let input = drops.then(|| x.dropped_out(adapter.dropout)).transpose()?;
+                let (down, up) = (adapter.down.value_for(x)?, adapter.up.value_for(x)?);
+                LowRank { input, down, up, scale: adapter.scale }.added_to(x, matrix)?
+            }
+        };
+        bias.map_or_else(|| Ok(product.clone()), |bias| product.add(bias.value_for(x)?))
     }
 
     pub(super) fn get(&self) -> Option<Arc<Adapter>> {
-        self.0.lock().clone()
+        self.adapter.lock().clone()
     }
 }
 
@@ -56,25 +79,21 @@ impl Site {
     pub fn is_named(&self, target: &str) -> bool {
         self.name.strip_suffix(target).is_some_and(|start| start.is_empty() || start.ends_with('.'))
     }
-}
 
-impl Adapter {
-    pub fn added_to(&self, weight: &Tensor, transposed: bool) -> Result<Tensor> {
-        let (down, up) = (self.down.value(), self.up.value());
-        let change = if transposed { down.matmul_transposed(&up, true, true)? } else { up.matmul(&down)? };
-        weight.cast(DType::F32)?.add(change.mul(self.scale))?.cast(weight.dtype())
+    /// Some rows of the weight, with the adapter's part.
+    pub fn merged_rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let weight = self.weight.rows(rows.clone())?;
+        let Some(adapter) = self.slot.get() else { return Ok(weight) };
+        let (down, up) = (adapter.down.value(), adapter.up.value());
+        let [left, right] = if self.slot.is_transposed { [down.t()?, up.t()?] } else { [up, down] };
+        weight.cast(DType::F32)?.add(left.slice(0, rows)?.matmul(&right)?.mul(adapter.scale))?.cast(weight.dtype())
     }
 }
 
 /// `x · weightᵀ + bias`, for `x` of any rank.
 pub fn affine(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    check_inputs(x, weight)?;
-    let product = if x.rank() == 1 { weight.dot(x)? } else { x.matmul_transposed(weight, false, true)? };
-    bias.map_or_else(|| Ok(product.clone()), |bias| product.add(bias))
-}
-
-fn check_inputs(x: &Tensor, weight: &Tensor) -> Result<()> {
     let [_, inputs] = weight.dims()?;
     ensure!(x.shape().last() == Some(&inputs), "the last axis must have size {inputs}");
-    Ok(())
+    let product = if x.rank() == 1 { weight.dot(x)? } else { x.matmul_transposed(weight, false, true)? };
+    bias.map_or_else(|| Ok(product.clone()), |bias| product.add(bias))
 }

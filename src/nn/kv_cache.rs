@@ -60,6 +60,11 @@ impl KvCache {
         self.len = 0;
     }
 
+    /// Forgets all but the first `len` tokens.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
     /// Runs `pass`, in which each layer calls [`attend`](Self::attend) for `count` more tokens, and starts its work.
     /// It records no gradient. After an error the cache is as it was.
     pub fn extend(&mut self, count: usize, pass: impl FnOnce(&mut Self) -> Result<Tensor>) -> Result<Tensor> {

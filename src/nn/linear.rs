@@ -2,7 +2,7 @@
 
 use super::{AdapterSlot, Layer, Module, Visitor, default_weights, evaluated, module};
 use crate::error::ensure;
-use crate::tensor::call::{named, op};
+use crate::tensor::call::{check_same_device, named, op};
 use crate::{Device, Param, Result, Tensor};
 
 /// `x · weightᵀ + bias`, from `[…, inputs]` to `[…, outputs]`.
@@ -30,7 +30,7 @@ impl Module for Linear {
     fn visit(&self, visitor: &mut Visitor) {
         visitor.child("weight", &self.weight);
         visitor.child("bias", &self.bias);
-        visitor.adapter_slot(&self.adapter, &self.weight, false);
+        visitor.adapter_slot(&self.adapter, &self.weight);
     }
 }
 
@@ -68,10 +68,7 @@ impl Linear {
 
 impl Layer for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        op("Linear", &[x], || {
-            let bias = self.bias.as_ref().map(|bias| bias.value_for(x)).transpose()?;
-            self.adapter.affine(x, &self.weight.value_for(x)?, bias.as_ref())
-        })
+        op("Linear", &[x], || self.adapter.affine(x, &self.weight, self.bias.as_ref()))
     }
 }
 
@@ -112,9 +109,12 @@ impl Embedding {
 impl Layer for Embedding {
     fn forward(&self, indices: &Tensor) -> Result<Tensor> {
         op("Embedding", &[indices], || {
-            let table = self.weight.value();
             // `take` alone would read a negative index from the end.
-            table.take(0, &indices.checked_indices(0..table.size(0)? as i64, None)?)
+            let indices = indices.checked_indices(0..self.weight.shape()[0] as i64, None)?;
+            let Some(packed) = self.weight.packed() else { return self.weight.value().take(0, &indices) };
+            check_same_device(indices.device(), self.weight.device())?;
+            let shape = [indices.shape(), &self.weight.shape()[1..]].concat();
+            packed.rows(&indices.reshaped(&[indices.len()])?, self.weight.dtype())?.reshape(&shape[..])
         })
     }
 }

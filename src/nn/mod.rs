@@ -25,6 +25,7 @@ mod linear;
 mod lora;
 mod loss;
 mod lstm;
+mod merged;
 mod mode;
 mod module;
 mod norm;
@@ -42,13 +43,14 @@ pub use kv_cache::KvCache;
 pub use linear::{Embedding, Linear};
 pub use lora::{Lora, LoraOptions};
 pub use lstm::{Lstm, LstmOptions, LstmState};
+pub use merged::Merged;
 pub use mode::Mode;
 pub use module::{Layer, Module, Visitor};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use rotary::{Rotary, Rotation};
 pub use sequential::Sequential;
 pub use state::StateDict;
-pub use weights::Weights;
+pub use weights::{Placement, Weights};
 
 pub use crate::module;
 

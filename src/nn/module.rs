@@ -50,7 +50,7 @@ pub trait Module: Send + Sync {
 
     /// Takes every value from `state`, converted to its parameter's dtype and device.
     ///
-    /// If any name is missing, unexpected or misshapen, the error lists them all and nothing changes. A tied parameter
+    /// If any name is missing, unexpected or misshapen, the error lists them and nothing changes. A tied parameter
     /// needs only one of its names, and if it is given under several, the values must be equal.
     fn load_state_dict(&self, state: &StateDict) -> Result<()> {
         state::load(state, &Visitor::over(self).params)
@@ -165,16 +165,9 @@ impl Visitor {
         self.path.truncate(parent);
     }
 
-    /// Adds the slot of the layer that is being visited, and any adapter in it. The layer's `weight` is
-    /// `[outputs, inputs]`, or `[inputs, outputs]` if it is `transposed`.
-    pub fn adapter_slot(&mut self, slot: &AdapterSlot, weight: &Param, transposed: bool) {
-        self.sites.push(Site {
-            name: self.path.clone(),
-            transposed,
-            weight: weight.clone(),
-            is_tied: false,
-            slot: slot.clone(),
-        });
+    /// Adds the slot of the layer that is being visited, and any adapter in it.
+    pub fn adapter_slot(&mut self, slot: &AdapterSlot, weight: &Param) {
+        self.sites.push(Site { name: self.path.clone(), weight: weight.clone(), is_tied: false, slot: slot.clone() });
         slot.get().visit(self);
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use crate::{Error, Param, Result, Tensor, eval};
 
 const OP: &str = "load_state_dict";
+/// The names of each kind that an error gives.
+const MOST_LISTED: usize = 20;
 
 /// Tensors by name: what models and optimisers save and load.
 pub type StateDict = BTreeMap<String, Tensor>;
@@ -73,7 +75,11 @@ fn compare(given: &Shapes, wanted: &Shapes, owner: &str) -> Result<(), String> {
         ("misshapen", misshapen.collect()),
     ];
     let faults = faults.iter().filter(|(_, names)| !names.is_empty());
-    let faults: Vec<String> = faults.map(|(kind, names)| format!("{kind}: {}", names.join(", "))).collect();
+    let list = |(kind, names): &(&str, Vec<String>)| match names.split_at_checked(MOST_LISTED) {
+        Some((first, rest @ [_, ..])) => format!("{kind}: {} and {} more", first.join(", "), rest.len()),
+        _ => format!("{kind}: {}", names.join(", ")),
+    };
+    let faults: Vec<String> = faults.map(list).collect();
     if faults.is_empty() { Ok(()) } else { Err(format!("this does not fit the {owner}; {}", faults.join("; "))) }
 }
 

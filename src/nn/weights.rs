@@ -1,4 +1,4 @@
-//! A model's safetensors files, read straight into its parameters.
+//! A model's safetensors or GGUF files, read straight into its parameters.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -6,8 +6,17 @@ use std::path::{Path, PathBuf};
 use super::state::{StateDict, match_names, tied_but_different};
 use super::{Module, Visitor};
 use crate::io::pieces::{self, Stored};
-use crate::io::{self, Config};
-use crate::{Error, Result};
+use crate::io::{self, Config, Gguf, nf4};
+use crate::{Error, Format, Param, Result};
+
+/// How a parameter is to hold a matrix that is loaded. The default is as a tensor.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Placement {
+    /// One that does not suit the matrix's rows gives way to [a finer one](Format::or_finer), or to a tensor.
+    pub format: Option<Format>,
+    /// See [`Param::keep_on_host`].
+    pub on_host: bool,
+}
 
 /// Weights on disk, of which only the names and shapes have been read.
 ///
@@ -32,8 +41,11 @@ impl Weights {
     /// The name of the list of their shards, if they are in several files.
     pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
-    /// `path` is a safetensors file, or a folder with `model.safetensors` or with its shards and their index.
+    /// `path` is a safetensors or GGUF file, or a folder with `model.safetensors` or with its shards and their index.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        if Gguf::is_one(&path) {
+            return Self::of_gguf(&Gguf::open(path)?);
+        }
         let folder = path.as_ref();
         let (whole, index) = (folder.join(Self::FILE), folder.join(Self::INDEX_FILE));
         let (path, files) = if !folder.is_dir() {
@@ -47,7 +59,29 @@ impl Weights {
             (whole.clone(), vec![whole])
         };
         let lists = files.iter().map(|file| pieces::list(file)).collect::<Result<Vec<_>>>()?;
-        Self::of(path, lists.into_iter().flatten())
+        let mut weights = Self::of(path, lists.into_iter().flatten())?;
+        nf4::join(&mut weights.tensors)?;
+        Ok(weights)
+    }
+
+    /// Whether a folder has `model.safetensors`, or an index and all its shards.
+    pub fn are_in(folder: impl AsRef<Path>) -> bool {
+        let has = |name: &str| folder.as_ref().join(name).exists();
+        has(Self::FILE)
+            || Self::shard_names(folder.as_ref().join(Self::INDEX_FILE)).is_ok_and(|all| all.iter().all(|x| has(x)))
+    }
+
+    /// Those of a file that is open.
+    pub fn of_gguf(file: &Gguf) -> Result<Self> {
+        Self::of(file.metadata.path().to_owned(), file.tensors.iter().cloned())
+    }
+
+    /// What a file of `model` would hold, with each tensor in the given `format`. Only a dry run can load them.
+    pub fn assumed(model: &(impl Module + ?Sized), format: impl Fn(&str, &Param) -> Format) -> Self {
+        let assume = |(name, param): (String, Param)| {
+            (name.clone(), Stored::assumed(&name, param.shape(), format(&name, &param)))
+        };
+        Self { path: PathBuf::new(), tensors: Visitor::over(model).params.into_iter().map(assume).collect() }
     }
 
     fn of(path: PathBuf, named: impl Iterator<Item = (String, Stored)>) -> Result<Self> {
@@ -65,6 +99,31 @@ impl Weights {
         Self::of(self.path, self.tensors.into_iter().filter_map(|(name, tensor)| Some((rename(&name)?, tensor))))
     }
 
+    /// Takes a tensor's rows in another order: `place` gives, for a row and the number of rows, its place in the file.
+    pub fn reorder(&mut self, name: &str, place: impl Fn(usize, usize) -> usize) -> Result<()> {
+        let Some(tensor) = self.tensors.get_mut(name) else { return Ok(()) };
+        let (rows, block) =
+            (tensor.shape.first().map_or(0, |&rows| rows), tensor.format().map_or(1, Format::block_len));
+        let order: Vec<usize> = (0..rows).map(|row| place(row, rows)).collect();
+        let has_whole_rows = tensor.shape.iter().skip(1).product::<usize>().is_multiple_of(block);
+        if rows == 0 || tensor.is_turned || !has_whole_rows || order.iter().any(|&row| row >= rows) {
+            return Err(Error::file(
+                &self.path,
+                format_args!("the rows of {name}, {:?}, do not fit the model", tensor.shape),
+            ));
+        }
+        tensor.order = Some(order);
+        Ok(())
+    }
+
+    /// Takes a matrix to be the transpose of the model's.
+    pub fn transpose(&mut self, name: &str) {
+        if let Some(tensor) = self.tensors.get_mut(name).filter(|tensor| tensor.shape.len() == 2) {
+            tensor.shape.reverse();
+            tensor.is_turned ^= true;
+        }
+    }
+
     /// Each tensor's name and shape.
     pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensors.iter().map(|(name, tensor)| (&**name, &*tensor.shape))
@@ -74,16 +133,33 @@ impl Weights {
     /// piece at a time into its parameter's dtype. Names and shapes are checked before anything changes, but a value
     /// that does not fit, or tied weights that differ, leave the model partly loaded.
     pub fn load_into(&self, model: &(impl Module + ?Sized)) -> Result<()> {
+        self.load_placed(model, |_, _, _| Placement::default())
+    }
+
+    /// [`load_into`](Self::load_into), where `place` is asked about each matrix, given its name, its parameter and its
+    /// format in the file.
+    pub fn load_placed(
+        &self,
+        model: &(impl Module + ?Sized),
+        place: impl Fn(&str, &Param, Option<Format>) -> Placement,
+    ) -> Result<()> {
         let params = Visitor::over(model).params;
         let blame = |message| Error::file(&self.path, message);
         for (param, names) in match_names(&params, &self.shapes().collect()).map_err(blame)? {
-            let (tensor, like) = (&self.tensors[names[0]], param.value());
-            for other in &names[1..] {
+            let (tensor, device) = (&self.tensors[names[0]], param.device());
+            for other in names[1..].iter().filter(|_| !device.is_dry_run()) {
                 if !tensor.equals(&self.tensors[*other])? {
                     return Err(blame(tied_but_different(names[0], other)));
                 }
             }
-            param.set(&tensor.load(like.dtype(), like.device())?)?;
+            let (is_matrix, shape) = (param.shape().len() == 2 && param.dtype().is_float(), tensor.own_shape());
+            let Placement { format, on_host } =
+                if is_matrix { place(names[0], param, tensor.format()) } else { Placement::default() };
+            let format = format.or(on_host.then(|| Format::of(param.dtype()))).map(|format| format.or_finer(shape[1]));
+            match format.filter(|format| format.suits(shape[1])) {
+                Some(format) => param.set_packed(tensor.pack(format, device, on_host)?),
+                None => param.set(&tensor.load(param.dtype(), device)?)?,
+            }
         }
         Ok(())
     }

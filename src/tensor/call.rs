@@ -6,7 +6,7 @@ use std::thread::LocalKey;
 
 use super::{MAX_RANK, Tensor};
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// An op that the user called, and where.
 #[derive(Clone, Copy)]
@@ -73,17 +73,18 @@ pub fn op(name: &'static str, inputs: &[&Tensor], body: impl FnOnce() -> Result<
 }
 
 fn same_device(inputs: &[&Tensor]) -> Result<()> {
-    for pair in inputs.windows(2) {
-        let (first, second) = (pair[0].device(), pair[1].device());
-        if first != second {
-            let which = match first.to_string() == second.to_string() {
-                true => format!("two devices that were opened apart, both {first}; open one and clone it"),
-                false => format!("different devices, {first} and {second}; use to_device"),
-            };
-            return Err(Error::invalid("", format!("the tensors are on {which}")));
-        }
+    inputs.windows(2).try_for_each(|pair| check_same_device(pair[0].device(), pair[1].device()))
+}
+
+pub fn check_same_device(first: &Device, second: &Device) -> Result<()> {
+    if first == second {
+        return Ok(());
     }
-    Ok(())
+    let which = match first.to_string() == second.to_string() {
+        true => format!("two devices that were opened apart, both {first}; open one and clone it"),
+        false => format!("different devices, {first} and {second}; use to_device"),
+    };
+    Err(Error::invalid("", format!("the tensors are on {which}")))
 }
 
 #[cold]

@@ -2,6 +2,7 @@
 
 use super::call::op;
 use super::{Tensor, checked_len};
+use crate::backend::Upload;
 use crate::dtype::{Element, Word};
 use crate::error::ensure;
 use crate::graph::{Inputs, Node, Op, View};
@@ -111,7 +112,7 @@ impl Tensor {
         let keeps_copy = dtype == DType::I32 && len <= MAX_HOST_COPY;
         let copy = || crate::error::gather(words.iter().map(|word| word.cast_signed())).map(Vec::into_boxed_slice);
         let host_copy = keeps_copy.then(copy).transpose()?;
-        let node = Node::stored(device.upload(words, dtype)?, dtype, len, host_copy);
+        let node = Node::stored(device.upload(words, len, dtype, Upload::Usual)?, dtype, len, host_copy);
         Ok(Self::from_parts(View { node, layout: Layout::contiguous(shape) }, device, None))
     }
 

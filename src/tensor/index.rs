@@ -168,3 +168,18 @@ fn table_of(layout: &Layout, shape: &[usize], axis: usize) -> (Layout, IndexedAx
 fn saturated(diagonal: isize) -> i32 {
     diagonal.clamp(i32::MIN as isize, i32::MAX as isize) as i32
 }
+
+impl Tensor {
+    /// A stand-in for a value that could not be made. Reading whatever depends on it gives the cause.
+    #[track_caller]
+    pub(crate) fn spoilt_by(&self, error: &crate::Error) -> Self {
+        let guard =
+            Op::Guard { op: "Param::value", message: error.to_string().into(), location: Call::current().location };
+        let spoilt = || {
+            let flag = Self::iota(&[], self.device())?.eq(0)?;
+            let flag = Self::record(guard, smallvec![flag.view().clone()], DType::Bool, &[], self.device())?;
+            flag.cast(self.dtype())?.broadcast_to(self.shape())
+        };
+        spoilt().unwrap_or_else(|_| self.full_like(f64::NAN))
+    }
+}

@@ -87,6 +87,12 @@ impl Tensor {
         if size_of::<T>() == size_of::<u32>() { Ok(elements.collect()) } else { gather(elements) }
     }
 
+    /// The elements of an i32 tensor, if the host has them without asking the device.
+    pub(crate) fn known_values(&self) -> Option<Vec<i32>> {
+        let (host, layout) = (self.view().node.host_copy.as_ref()?, self.layout().merged());
+        Some((0..self.len()).map(|at| host[layout.position(at) as usize]).collect())
+    }
+
     /// The elements as words: f32 bits for floats of either width.
     pub(crate) async fn words(&self) -> Result<Vec<u32>> {
         if self.is_empty() {

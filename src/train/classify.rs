@@ -8,7 +8,7 @@ use crate::data::{self, Dataset, Form, PictureOptions, Preparation, TableOptions
 use crate::error::require;
 use crate::models::{ResNet, ResNetConfig};
 use crate::nn::{Module, Weights};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 /// A ResNet halves a picture five times. At this size or less, one picture leaves batch norm a single value.
 const RESNET_STRIDE: usize = 32;
@@ -66,7 +66,7 @@ impl Classify {
 }
 
 impl Job for Classify {
-    fn defaults(&self) -> Result<Settings> {
+    fn defaults(&self, _: &Device) -> Result<Settings> {
         let (form, pretrained) = (self.form()?, self.pretrained().is_some());
         let is_a_name = |name: &str| name.contains('/') || Path::new(name).is_dir();
         require!(

@@ -20,6 +20,7 @@ pub fn migrate(mut record: Value, checkpoint: &Path) -> Option<Value> {
     let mut examples: usize = text("data")?.split(' ').next()?.parse().ok()?;
     let (subject, preparation) = if let Some(context) = count("context") {
         let adapters = checksum("frozen weights").map(|base| Adapters {
+            quantize: None,
             rank: count("--lora"),
             alpha: text("--lora-alpha").and_then(|alpha| alpha.parse().ok()),
             targets: text("--lora-targets").iter().flat_map(|names| names.split(',')).map(str::to_owned).collect(),

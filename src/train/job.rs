@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::{Metrics, Record, Settings, Subject};
+use super::objective::Objective;
+use super::{Fit, Metrics, Plan, Record, Settings, Subject};
 use crate::data::Dataset;
 use crate::distributed::Traffic;
 use crate::nn::{Module, Weights};
@@ -11,8 +12,8 @@ use crate::{DType, Device, Result, Tensor};
 
 /// Something to train, before its files have been read.
 pub trait Job {
-    /// The settings of a new run.
-    fn defaults(&self) -> Result<Settings> {
+    /// The settings of a new run on `device`.
+    fn defaults(&self, _device: &Device) -> Result<Settings> {
         Ok(Settings::default())
     }
 
@@ -31,6 +32,8 @@ pub struct Setup<'a> {
     pub resumed: Option<&'a Record>,
     /// The run's folder.
     pub out: Option<&'a Path>,
+    /// How many processes share each batch.
+    pub ranks: usize,
     /// Takes the events of setting up.
     pub report: &'a mut dyn FnMut(Event) -> Result<()>,
 }
@@ -69,6 +72,27 @@ pub trait Task {
     /// The forward pass, with activations of `dtype`.
     fn outputs(&self, inputs: &Tensor, dtype: DType) -> Result<Tensor>;
 
+    /// The mean loss of a batch.
+    fn loss(&self, inputs: &Tensor, targets: &Tensor, dtype: DType) -> Result<Tensor> {
+        Objective::of(self.data()).loss(&self.outputs(inputs, dtype)?, targets)
+    }
+
+    /// That loss, and as i32 `[2]` how many of the batch's labels were predicted and how many were to be.
+    fn measure(&self, inputs: &Tensor, targets: &Tensor, dtype: DType) -> Result<[Tensor; 2]> {
+        let (objective, outputs) = (Objective::of(self.data()), self.outputs(inputs, dtype)?);
+        Ok([objective.loss(&outputs, targets)?, objective.tally(&outputs, targets)?])
+    }
+
+    /// How it has been fitted to the device's memory, if it has.
+    fn fit(&self) -> Option<Fit> {
+        None
+    }
+
+    /// Takes the next step to need less memory, by about `bytes`, with the same result. Whether there was one.
+    fn save_memory(&mut self, _bytes: u64) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The names of the files that [`export`](Self::export) writes.
     fn files(&self) -> Vec<&str> {
         vec![Weights::FILE]
@@ -88,6 +112,12 @@ pub enum Event<'a> {
     /// More has arrived of a file of the model with this name.
     #[cfg(feature = "hub")]
     Download(&'a str, crate::models::Progress<'a>),
+    /// The run has been fitted to the device's memory.
+    Planned(&'a Plan),
+    /// Memory ran out all the same, and the run goes on in this way.
+    Refitted(Fit),
+    /// A language model's mean loss on the held-out examples, before the first step.
+    MeasuredFirst { loss: f64 },
     /// The first step is next, or if the `record` has steps, the one after them. So many `parameters` are trained.
     Began { record: &'a Record, data: &'a Dataset, parameters: usize },
     /// `done` of the epoch's `steps` were taken before the run was resumed. Epochs count from 1.
@@ -108,6 +138,8 @@ pub struct Cost {
     pub steps: usize,
     /// Without the evaluation.
     pub examples_per_second: f64,
+    /// The most that the device has held, with the buffers that wait to be reused.
+    pub peak_bytes: u64,
     /// Between ranks, as it stood at the start and at the end.
     pub traffic: [Traffic; 2],
 }

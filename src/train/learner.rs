@@ -2,19 +2,18 @@
 
 use super::checkpoint::Checkpoint;
 use super::objective::Objective;
-use super::{Method, Precision, Settings, Task};
+use super::{Fit, Method, Precision, Settings, Task};
 use crate::data::Examples;
 use crate::distributed::World;
 use crate::nn::{Module, StateDict};
 use crate::optim::{Adam, AdamW, LossScaler, Optimizer, Sgd};
-use crate::{Device, Gradients, Param, Result, Tensor, eval, no_grad};
+use crate::{Device, Error, Gradients, Param, Result, Tensor, eval, no_grad};
 
 /// How many steps' losses the device keeps until they are read.
 pub const LOSS_SLOTS: usize = 256;
 
 pub struct Learner<'a> {
     pub task: Box<dyn Task + 'a>,
-    objective: Objective,
     world: World,
     device: Device,
     settings: Settings,
@@ -33,8 +32,6 @@ pub struct Share {
     batches: Vec<(Tensor, Tensor, f64)>,
     /// The weight of all ranks' batches.
     total_weight: f64,
-    /// The examples of all ranks.
-    pub examples: usize,
 }
 
 impl<'a> Learner<'a> {
@@ -54,7 +51,6 @@ impl<'a> Learner<'a> {
             losses: Param::buffer(&Tensor::from_slice(&[0.0_f32; LOSS_SLOTS], [LOSS_SLOTS], device)?),
             slots: Tensor::arange(0, LOSS_SLOTS as i32, 1, device)?,
             settings: settings.clone(),
-            objective: task.data().train.unit().map_or(Objective::Classes, |unit| Objective::Values { unit }),
             world: world.clone(),
             device: device.clone(),
             task,
@@ -63,18 +59,42 @@ impl<'a> Learner<'a> {
     }
 
     /// This rank's part of `indices`, a batch at a time.
-    fn batches_of<'i>(&self, indices: &'i [usize]) -> impl Iterator<Item = &'i [usize]> + use<'i> {
-        indices[self.world.share(indices.len())].chunks(self.settings.batch.div_ceil(self.world.size()))
+    fn batches_of(&self, examples: &Examples, indices: &[usize]) -> Vec<Vec<usize>> {
+        let (rows, tokens) = (self.settings.batch.div_ceil(self.world.size()), self.task.fit().map(|fit| fit.tokens()));
+        examples.grouped(&indices[self.world.share(indices.len())], rows, tokens.unwrap_or(usize::MAX))
+    }
+
+    /// Runs `work`. While memory runs out and the task can do with less, runs it again, and tells `refitted`.
+    pub fn with_room<R>(
+        &mut self,
+        mut refitted: impl FnMut(Fit) -> Result<()>,
+        mut work: impl FnMut(&mut Self) -> Result<R>,
+    ) -> Result<R> {
+        loop {
+            let losses = self.losses.value();
+            match work(self) {
+                // Other ranks would be left waiting in the middle of a sum.
+                Err(error @ Error::OutOfMemory { requested, live, .. }) if self.world.size() == 1 => {
+                    self.losses.set(&losses)?;
+                    self.device.trim();
+                    if !self.task.save_memory(requested.max(live / 8))? {
+                        return Err(error);
+                    }
+                    self.task.fit().map_or(Ok(()), &mut refitted)?;
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     pub fn upload(&self, indices: &[usize], epoch_seed: u64) -> Result<Share> {
         let train = &self.task.data().train;
-        let upload = |batch| {
+        let upload = |batch: &Vec<usize>| {
             let (inputs, targets) = train.varied_batch(batch, Some(epoch_seed), &self.device)?;
             Ok((inputs, targets, weight_of(train, batch)))
         };
-        let batches = self.batches_of(indices).map(upload).collect::<Result<_>>()?;
-        Ok(Share { batches, total_weight: weight_of(train, indices), examples: indices.len() })
+        let batches = self.batches_of(train, indices).iter().map(upload).collect::<Result<_>>()?;
+        Ok(Share { batches, total_weight: weight_of(train, indices) })
     }
 
     /// Starts a step. A single rank neither waits for it nor reads anything back.
@@ -83,10 +103,7 @@ impl<'a> Learner<'a> {
         let several = share.batches.len() > 1;
         let (mut gradients, mut mean_loss) = (Gradients::default(), Tensor::zeros([], &self.device)?);
         for (inputs, targets, weight) in share.batches {
-            let outputs = self.task.outputs(&inputs, self.settings.precision.dtype())?;
-            let loss = self.objective.loss(&outputs, &targets)?.mul(weight / own_weight)?;
-            // While a tensor is held, the planner must store it.
-            drop(outputs);
+            let loss = self.task.loss(&inputs, &targets, self.settings.precision.dtype())?.mul(weight / own_weight)?;
             mean_loss = mean_loss.add(loss.detach())?;
             let more = self.scaler.as_ref().map_or_else(|| loss.backward(), |scaler| scaler.backward(&loss))?;
             // Accumulating starts a plan, and a single batch is better planned together with the update.
@@ -120,18 +137,19 @@ impl<'a> Learner<'a> {
             return Ok(None);
         }
         self.task.model().set_training(false);
-        let (objective, held_out) = (self.objective, &self.task.data().test);
+        let (objective, held_out) = (Objective::of(self.task.data()), &self.task.data().test);
         let indices: Vec<usize> = (0..held_out.len()).collect();
         let (mut loss, mut tally) = (Tensor::new(0.0, &self.device)?, Tensor::new([0, 0], &self.device)?);
-        for batch in self.batches_of(&indices) {
+        let outcome = self.batches_of(held_out, &indices).iter().try_for_each(|batch| {
             let (inputs, targets) = held_out.batch(batch, &self.device)?;
-            let outputs = no_grad(|| self.task.outputs(&inputs, self.settings.precision.dtype()))?;
-            loss = loss.add(objective.loss(&outputs, &targets)?.mul(weight_of(held_out, batch)))?;
-            tally = tally.add(objective.tally(&outputs, &targets)?)?;
-            drop(outputs);
-            eval([&loss, &tally])?;
-        }
+            let [own_loss, own_tally] =
+                no_grad(|| self.task.measure(&inputs, &targets, self.settings.precision.dtype()))?;
+            (loss, tally) = (loss.add(own_loss.mul(weight_of(held_out, batch)))?, tally.add(own_tally)?);
+            drop(own_loss);
+            eval([&loss, &tally])
+        });
         self.task.model().set_training(true);
+        outcome?;
         let tally = tally.to_vec::<i32>()?;
         let mut sums = [loss.item::<f32>()?.into(), tally[0].into(), tally[1].into()];
         self.world.sum(&mut sums)?;

@@ -16,7 +16,12 @@ mod classifier;
 mod classify;
 mod curve;
 #[cfg(feature = "hub")]
+mod evaluate;
+#[cfg(feature = "hub")]
+mod export;
+#[cfg(feature = "hub")]
 mod finetune;
+mod fit;
 mod folder;
 mod format1;
 mod job;
@@ -32,7 +37,12 @@ pub use classifier::{Classifier, Network};
 pub use classify::Classify;
 pub use curve::Curve;
 #[cfg(feature = "hub")]
+pub use evaluate::Evaluation;
+#[cfg(feature = "hub")]
+pub use export::Export;
+#[cfg(feature = "hub")]
 pub use finetune::Finetune;
+pub use fit::{Fit, FitChoices, Plan};
 pub use job::{Cost, Event, Job, Setup, Task};
 pub use record::{Adapters, Metrics, Record, Subject};
 pub use run::{Outcome, Run};

@@ -1,9 +1,10 @@
 //! What a model learns to give, and how that is measured.
 
+use crate::data::Dataset;
 use crate::{DType, Result, Tensor};
 
 /// The label that cross-entropy passes over: padding, or a prompt.
-const IGNORED_LABEL: i32 = -100;
+pub const IGNORED_LABEL: i32 = -100;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Objective {
@@ -14,6 +15,10 @@ pub enum Objective {
 }
 
 impl Objective {
+    pub fn of(data: &Dataset) -> Self {
+        data.train.unit().map_or(Self::Classes, |unit| Self::Values { unit })
+    }
+
     /// The mean loss.
     pub fn loss(self, outputs: &Tensor, targets: &Tensor) -> Result<Tensor> {
         match self {

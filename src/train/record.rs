@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Classifier, Curve, Keep, Settings};
-use crate::Result;
 use crate::data::Preparation;
 use crate::error::require;
+use crate::{Format, Result};
 
 /// What a run is, and how far it has come.
 #[derive(Serialize, Deserialize, Clone, Debug)]
@@ -60,6 +60,9 @@ pub struct Adapters {
     pub targets: Vec<String>,
     /// The name or folder of those that it started from, if they are not new.
     pub start: Option<String>,
+    /// What the frozen weights were rounded to as they were loaded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quantize: Option<Format>,
     /// A checksum of the frozen weights, which the checkpoint leaves out.
     pub base: u32,
 }
@@ -121,12 +124,14 @@ impl Record {
             }
             Subject::LanguageModel(model, _) | Subject::Other(model) => facts.push(("model", model.clone())),
         }
-        if let Subject::LanguageModel(_, Some(Adapters { rank, alpha, targets, start, base })) = &self.subject {
+        if let Subject::LanguageModel(_, Some(Adapters { rank, alpha, targets, start, quantize, base })) = &self.subject
+        {
             facts.extend([
                 ("--lora", rank.map_or(String::new(), |rank| rank.to_string())),
                 ("--lora-alpha", alpha.map_or(String::new(), |alpha| alpha.to_string())),
                 ("--lora-targets", targets.join(",")),
                 ("--adapter", start.clone().unwrap_or_default()),
+                ("--quantize", quantize.map_or(String::new(), |format| format.to_string().to_lowercase())),
                 ("frozen weights", format!("checksum {base:08x}")),
             ]);
         }

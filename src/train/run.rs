@@ -8,7 +8,7 @@ use web_time::Instant;
 use super::checkpoint::Checkpoint;
 use super::folder::Folder;
 use super::learner::{LOSS_SLOTS, Learner};
-use super::{Cost, Curve, Decay, Event, Metrics, Record, Settings, Task};
+use super::{Cost, Curve, Decay, Event, Metrics, Record, Settings, Subject, Task};
 use crate::data::permutation;
 use crate::distributed::World;
 use crate::error::require;
@@ -122,6 +122,12 @@ impl<'a> Run<'a> {
         self.check_ranks_agree()?;
         let (data, parameters) = (self.learner.task.data(), self.learner.parameters());
         (self.controls.report)(Event::Began { record: &self.record, data, parameters })?;
+        if self.record.step == 0
+            && matches!(self.record.subject, Subject::LanguageModel(..))
+            && let Some([loss, _]) = self.evaluate()?
+        {
+            (self.controls.report)(Event::MeasuredFirst { loss })?;
+        }
         let mut last = None;
         while self.record.step < self.last_step {
             last = self.epoch()?;
@@ -179,7 +185,7 @@ impl<'a> Run<'a> {
         let groups: Vec<&[usize]> = order.chunks(self.record.settings.examples_per_step()).take(steps).collect();
         let Some(examples_per_second) = self.steps(&groups[first_step - epoch_start..], seed)? else { return Ok(None) };
 
-        let (measured, step) = (self.learner.evaluate()?, self.record.step);
+        let (measured, step) = (self.evaluate()?, self.record.step);
         measured.map_or_else(|| self.check_weights(), |[loss, _]| check_finite(loss, step))?;
         let [held_out_loss, score] = [0, 1].map(|place| Some(measured?[place]));
         let loss = self.record.loss_sum / groups.iter().map(|group| group.len()).sum::<usize>() as f64;
@@ -191,10 +197,15 @@ impl<'a> Run<'a> {
             self.record.loss_sum = 0.0;
         }
         let traffic = [traffic, self.controls.world.traffic()];
-        let cost = Cost { time: start.elapsed(), steps: step - first_step, examples_per_second, traffic };
+        let peak_bytes = self.controls.device.counters().peak_held_bytes;
+        let cost = Cost { time: start.elapsed(), steps: step - first_step, examples_per_second, peak_bytes, traffic };
         self.save((!whole).then_some(&metrics))?;
         (self.controls.report)(Event::EpochEnded { metrics: &metrics, epochs, cost: &cost })?;
         Ok(Some(metrics))
+    }
+
+    fn evaluate(&mut self) -> Result<Option<[f64; 2]>> {
+        self.learner.with_room(|fit| (self.controls.report)(Event::Refitted(fit)), |learner| learner.evaluate())
     }
 
     /// Takes a step for each group of examples, and gives the examples a second unless it is stopped.
@@ -205,19 +216,24 @@ impl<'a> Run<'a> {
         let (start, mut last_read) = (Instant::now(), Instant::now());
         // The size of each step whose loss is still on the device.
         let (mut unread, mut examples) = (Vec::new(), 0);
-        let mut groups = groups.iter();
-        let mut next = groups.next().map(|group| self.learner.upload(group, epoch_seed)).transpose()?;
-        while let Some(share) = next {
-            let step = self.record.step;
-            unread.push(share.examples);
-            examples += share.examples;
-            self.controls
-                .device
-                .set_seed(self.seed_for(step * self.controls.world.size() + self.controls.world.rank() + 1));
-            self.learner.step(step, schedule.rate(step), share)?;
+        let mut share = None;
+        for (place, group) in groups.iter().enumerate() {
+            let (step, next) = (self.record.step, groups.get(place + 1));
+            let seed = self.seed_for(step * self.controls.world.size() + self.controls.world.rank() + 1);
+            let Controls { report, device, .. } = &mut self.controls;
+            self.learner.with_room(
+                |fit| report(Event::Refitted(fit)),
+                |learner| {
+                    let share = share.take().map_or_else(|| learner.upload(group, epoch_seed), Ok)?;
+                    device.set_seed(seed);
+                    learner.step(step, schedule.rate(step), share)
+                },
+            )?;
+            unread.push(group.len());
+            examples += group.len();
             self.record.step += 1;
-            // While the device works.
-            next = groups.next().map(|group| self.learner.upload(group, epoch_seed)).transpose()?;
+            // While the device works. After a failure it is tried again with its step, which reports the cause.
+            share = next.and_then(|group| self.learner.upload(group, epoch_seed).ok());
 
             // What depends on the clock or on the caller is put to a vote, so that all ranks act at the same step.
             let mut votes = [(self.controls.should_stop)(), last_read.elapsed() >= READ_INTERVAL].map(f64::from);

@@ -88,7 +88,7 @@ impl<'a> Trainer<'a> {
         let Self { mut controls, resume, overwrite, adjust } = self;
         let Controls { device, world, out, report, .. } = &mut controls;
         require!(!resume || (out.is_some() && !overwrite), "--resume needs --out, and cannot go with --overwrite");
-        let (defaults, out) = (job.defaults()?, out.as_deref());
+        let (defaults, out) = (job.defaults(device)?, out.as_deref());
         let mut folder =
             out.filter(|_| world.rank() == 0).map(|path| Folder::claim(path, resume, overwrite)).transpose()?;
         let checkpoint = out.filter(|_| resume).map(Checkpoint::load).transpose()?;
@@ -98,7 +98,7 @@ impl<'a> Trainer<'a> {
         resumed.iter().try_for_each(|record| settings.check_continues(&record.settings))?;
         settings.check()?;
         device.set_seed(settings.seed);
-        let task = job.task(Setup { device, settings: &settings, resumed, out, report })?;
+        let task = job.task(Setup { device, settings: &settings, resumed, out, ranks: world.size(), report })?;
         if let Some(folder) = &mut folder {
             let replaced = overwrite.then(|| Checkpoint::load(&folder.path).ok()).flatten().map(|old| old.record);
             let files: Vec<String> = task.files().into_iter().map(Into::into).collect();

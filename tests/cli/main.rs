@@ -2,7 +2,9 @@
 
 mod bench;
 mod chats;
+mod fitting;
 mod folders;
+mod gguf;
 mod language;
 #[cfg(feature = "mpi")]
 mod mpi;

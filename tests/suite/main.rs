@@ -27,6 +27,7 @@ mod numerics;
 mod optim;
 mod ordering;
 mod outcomes;
+mod packed;
 mod pytorch;
 mod random_graphs;
 mod recurrent;

@@ -32,6 +32,9 @@ impl Param {
     /// ```
     #[track_caller]
     pub fn value_as(&self, dtype: DType) -> Result<Tensor> {
+        if let Some(packed) = self.packed().filter(|_| dtype.is_float()) {
+            return op("Param::value_as", &[], || packed.expanded(dtype.min(self.dtype()))?.cast(dtype));
+        }
         let value = self.value();
         if value.dtype() == dtype {
             return Ok(value);

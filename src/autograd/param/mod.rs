@@ -2,6 +2,7 @@
 
 mod converted;
 mod earlier;
+mod storage;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,8 +11,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::replay;
+use crate::tensor::packed::Packed;
 use crate::tensor::tape::Step;
-use crate::{Device, Error, Result, Tensor};
+use crate::{DType, Device, Error, Result, Tensor};
 use converted::Converted;
 pub(super) use earlier::Earlier;
 
@@ -34,6 +36,8 @@ struct Cell {
     leaf: Arc<Step>,
     is_buffer: bool,
     frozen: AtomicBool,
+    /// The value, if it is stored in a format. The contents then hold only its shape.
+    packed: Mutex<Option<Packed>>,
 }
 
 impl Drop for Cell {
@@ -97,11 +101,23 @@ impl Param {
 
     fn holding(value: &Tensor, is_buffer: bool) -> Self {
         let contents = Mutex::new(Contents::of(value.detach()));
-        Self(Arc::new(Cell { contents, leaf: Step::of_param(value), is_buffer, frozen: AtomicBool::new(false) }))
+        Self(Arc::new(Cell {
+            contents,
+            leaf: Step::of_param(value),
+            is_buffer,
+            frozen: AtomicBool::new(false),
+            packed: Mutex::default(),
+        }))
     }
 
     /// The present value. Gradients flow back through it if the parameter is trainable.
+    ///
+    /// One that is stored in a [`format`](Self::format) is expanded anew for each call.
+    #[track_caller]
     pub fn value(&self) -> Tensor {
+        if let Some(packed) = self.packed() {
+            return packed.expanded(self.dtype()).unwrap_or_else(|error| self.contents().current().spoilt_by(&error));
+        }
         let value = self.contents().current().with_step(self.is_trainable().then(|| self.0.leaf.clone()));
         replay::value(self.id(), value)
     }
@@ -124,6 +140,7 @@ impl Param {
         self.0.leaf.version.fetch_add(1, Relaxed);
         let cell: Weak<Cell> = Arc::downgrade(&self.0);
         self.device().changed().insert(self.id(), (std::thread::current().id(), cell));
+        *self.0.packed.lock() = None;
         contents.replace(value.detach())
     }
 
@@ -145,8 +162,14 @@ impl Param {
         self.0.leaf.version.load(Relaxed)
     }
 
-    pub(super) fn device(&self) -> &Device {
+    /// Where it computes, which never changes.
+    pub fn device(&self) -> &Device {
         &self.0.leaf.device
+    }
+
+    /// The type of the value, which never changes.
+    pub fn dtype(&self) -> DType {
+        self.0.leaf.dtype
     }
 
     /// The shape of the value, which never changes.
@@ -172,9 +195,9 @@ impl Param {
         self.0.is_buffer
     }
 
-    /// Whether this is neither frozen nor a buffer.
+    /// Whether this is neither frozen, a buffer, nor stored in a [`format`](Self::format).
     pub fn is_trainable(&self) -> bool {
-        !self.0.is_buffer && !self.0.frozen.load(Relaxed)
+        !self.0.is_buffer && !self.0.frozen.load(Relaxed) && self.0.packed.lock().is_none()
     }
 
     pub(crate) fn check_fits(&self, op: &'static str, value: &Tensor) -> Result<()> {

@@ -2,12 +2,19 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use indicatif::HumanBytes;
+use serde_json::{Map, json};
+use tilegrad::Format;
 use tilegrad::data::Validation;
-use tilegrad::train::Finetune;
+use tilegrad::train::{Finetune, FitChoices, Job, Plan};
 
+use crate::device_args::DryRun;
+use crate::report::{Report, precision_in_words};
 use crate::training::TrainingArgs;
-use crate::values::at_least_one;
+use crate::values::{at_least_one, format_among};
+
+const FITTING: &str = "Fitting the memory, by default as a plan finds best";
 
 /// Train a language model, or LoRA adapters for one, on a text or on examples in JSON or CSV
 ///
@@ -16,23 +23,42 @@ use crate::values::at_least_one;
 /// 1, batches of 4 and a cosine schedule after a warm-up: 1 epoch at 1e-4, or at 5e-4 for adapters, and 300 steps at
 /// 3e-3 for tiny. --out gets what `generate` loads, and so does Hugging Face's transformers or peft.
 #[derive(clap::Args)]
-#[command(mut_arg("out", |out| out.required(true)))]
+#[command(mut_arg("out", |out| out.required_unless_present("dry_run")))]
 pub struct Args {
-    /// A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct, a folder, or `tiny` for a new byte-level model
-    #[arg(long, value_name = "NAME[@REVISION]|DIR|tiny")]
+    /// A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF file, a folder, or `tiny` for a new byte-level model
+    #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR|tiny")]
     model: String,
     /// A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present = "dry_run")]
+    data: Option<PathBuf>,
     /// Tokens in an example [default: 128 of a text, up to 1024 of a line of JSON, and no more than the model reads]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     context: Option<usize>,
     /// How many examples to draw and hold out, which may be 0, or a file of others [default: a tenth, up to 256]
     #[arg(long, value_name = "N|FILE")]
     validation: Option<Validation>,
+
+    /// Train nothing: plan a step of the full --context for a class of adapter, such as nvidia, or for the gpu that is here
+    #[arg(long, value_name = "CLASS|gpu", help_heading = FITTING)]
+    dry_run: Option<DryRun>,
+    /// Examples that go through the model at once
+    #[arg(long, value_name = "N", value_parser = at_least_one, help_heading = FITTING)]
+    micro_batch: Option<usize>,
     /// Work each block's activations out again in the backward pass: less memory, and more time
-    #[arg(long)]
+    #[arg(long, help_heading = FITTING)]
     recompute: bool,
+    /// Never do that
+    #[arg(long, conflicts_with = "recompute", help_heading = FITTING)]
+    no_recompute: bool,
+    /// Keep each block's input in the host's memory until the backward pass
+    #[arg(long, help_heading = FITTING)]
+    offload: bool,
+    /// Never do that
+    #[arg(long, conflicts_with = "offload", help_heading = FITTING)]
+    no_offload: bool,
+    /// Keep this many frozen layers in the host's memory, and send each to the device as it is used
+    #[arg(long, value_name = "N", help_heading = FITTING)]
+    stream_layers: Option<usize>,
 
     /// Train low-rank adapters, such as of rank 8, and leave the model's weights frozen
     #[arg(long, value_name = "RANK", value_parser = at_least_one, help_heading = "Adapters")]
@@ -46,6 +72,9 @@ pub struct Args {
     /// Train these adapters further, in place of new ones
     #[arg(long, value_name = "NAME|DIR", conflicts_with = "lora", help_heading = "Adapters")]
     adapter: Option<String>,
+    /// Round the frozen weights to fewer bits as they are loaded
+    #[arg(long, value_parser = format_among(&["q8_0", "q4_k"]), ignore_case = true, help_heading = "Adapters")]
+    quantize: Option<Format>,
     /// Write a whole model with the adapters merged in, in place of the adapters
     #[arg(long, help_heading = "Adapters")]
     merge: bool,
@@ -55,19 +84,76 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Args { model, data, context, validation, recompute, lora, lora_alpha, lora_targets, adapter, merge, training } =
-        args;
-    training.run(&Finetune {
+    let Args {
         model,
-        architecture: None,
         data,
         context,
         validation,
-        recompute,
+        lora,
+        lora_alpha,
+        lora_targets,
+        adapter,
+        quantize,
+        merge,
+        training,
+        ..
+    } = args;
+    let either = |yes: bool, no: bool| (yes || no).then_some(yes);
+    let fit = FitChoices {
+        micro_batch: args.micro_batch,
+        recompute: either(args.recompute, args.no_recompute),
+        offload: either(args.offload, args.no_offload),
+        streamed_layers: args.stream_layers,
+    };
+    let (architecture, data) = (None, data.unwrap_or_default());
+    let job = Finetune {
+        model,
+        architecture,
+        data,
+        context,
+        validation,
+        fit,
+        quantize,
         lora,
         lora_alpha,
         lora_targets,
         adapter,
         merge,
-    })
+    };
+    args.dry_run.map_or_else(|| training.run(&job), |target| dry_run(&job, &training, target))
+}
+
+fn dry_run(job: &Finetune, training: &TrainingArgs, target: DryRun) -> Result<()> {
+    let device = training.device.open_dry(target)?;
+    let (mut settings, mut report) = (job.defaults(&device)?, Report::new(training.json, &device, 1));
+    training.adjust(&mut settings);
+    let plan = job.plan(&device, &settings, |event| Ok(report.show(event)?))?;
+    let Plan { fit, host_bytes, uploaded_bytes, dispatches, flops, tensor_core_flops, .. } = plan;
+    if training.json {
+        let line = json!({
+            "adapter": device.to_string(), "fits": plan.refusal.is_none(), "limit_bytes": plan.limit, "precision": settings.precision,
+            "context": fit.length, "micro_batch": fit.micro_batch, "recompute": fit.recompute, "offload": fit.offload,
+            "streamed_layers": fit.streamed_layers, "parts": Map::from_iter(plan.parts.map(|(name, bytes)| (name.into(), bytes.into()))),
+            "peak_bytes": plan.peak_bytes(), "host_bytes": host_bytes, "uploaded_bytes": uploaded_bytes,
+            "dispatches": dispatches, "flops": flops, "tensor_core_flops": tensor_core_flops,
+        });
+        say!("{line}");
+    } else {
+        let limit =
+            plan.limit.map_or(", with no --memory-budget".into(), |limit| format!(", with {} free", HumanBytes(limit)));
+        say!("device  {device}{limit}\nplan    {fit}, in {}", precision_in_words(settings.precision));
+        for (name, bytes) in
+            plan.parts.into_iter().chain([("in all on the device", plan.peak_bytes()), ("on the host", host_bytes)])
+        {
+            say!("{:>14}  {name}", HumanBytes(bytes).to_string());
+        }
+        let (work, share) = (flops as f64 / 1e12, 100.0 * tensor_core_flops as f64 / flops.max(1) as f64);
+        if plan.refusal.is_none() {
+            say!(
+                "a step  {dispatches} dispatches, {work:.2} TFLOP, {share:.1}% on tensor cores, {} uploaded",
+                HumanBytes(uploaded_bytes)
+            );
+        }
+    }
+    plan.refusal.map_or(Ok(()), |refusal| Err(anyhow!(refusal)))
 }

@@ -15,12 +15,16 @@ macro_rules! note {
 }
 
 mod bench;
+mod chat;
 mod check;
 mod device_args;
 mod devices;
 mod downloads;
+mod evaluate;
+mod export;
 mod finetune;
 mod generate;
+mod language_args;
 mod plot;
 mod predict;
 mod report;
@@ -51,7 +55,10 @@ enum Command {
     Train(Box<train::Args>),
     Predict(predict::Args),
     Finetune(Box<finetune::Args>),
+    Evaluate(evaluate::Args),
     Generate(generate::Args),
+    Chat(chat::Args),
+    Export(export::Args),
     Devices(devices::Args),
     Bench(bench::Args),
     Check(check::Args),
@@ -64,6 +71,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Predict(args) => predict::run(&args),
         Command::Finetune(args) => finetune::run(*args),
         Command::Generate(args) => generate::run(&args),
+        Command::Evaluate(args) => evaluate::run(&args),
+        Command::Chat(args) => chat::run(&args),
+        Command::Export(args) => export::run(args),
         Command::Devices(args) => devices::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Check(args) => check::run(&args),

@@ -2,12 +2,11 @@
 
 use std::io::Result;
 
-use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 use tilegrad::Device;
 use tilegrad::data::Dataset;
-use tilegrad::distributed::World;
-use tilegrad::train::{Cost, Event, Metrics, Outcome, Record};
+use tilegrad::train::{Cost, Event, Metrics, Outcome, Precision, Record};
 
 use crate::downloads::Downloads;
 use crate::plot;
@@ -18,19 +17,32 @@ pub struct Report {
     adapter: String,
     /// The words for the held-out examples, and for the score.
     names: [&'static str; 2],
+    /// On the held-out examples, before the first step.
+    first_loss: Option<f64>,
     downloads: Downloads,
     bar: ProgressBar,
 }
 
 impl Report {
-    pub fn new(json: bool, device: &Device, world: &World) -> Self {
-        let (ranks, adapter, downloads) = (world.size(), device.to_string(), Downloads::default());
-        Self { json, ranks, adapter, names: [""; 2], downloads, bar: ProgressBar::hidden() }
+    pub fn new(json: bool, device: &Device, ranks: usize) -> Self {
+        let (adapter, downloads) = (device.to_string(), Downloads::default());
+        Self { json, ranks, adapter, names: [""; 2], first_loss: None, downloads, bar: ProgressBar::hidden() }
     }
 
     pub fn show(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Download(name, progress) => self.downloads.show(name, progress),
+            Event::Planned(plan) => {
+                let limit =
+                    plan.limit.map_or(String::new(), |limit| format!(" of the {} that is free", HumanBytes(limit)));
+                note!("plan: {}; it takes {}{limit}", plan.fit, HumanBytes(plan.peak_bytes()));
+            }
+            Event::Refitted(fit) => self.bar.suspend(|| note!("memory ran out, so the run goes on with {fit}")),
+            Event::MeasuredFirst { loss } => {
+                self.first_loss = Some(loss);
+                let line = format!("before  {} loss {loss:.4}", self.names[0]);
+                if self.json { note!("{line}") } else { say!("{line}") }
+            }
             Event::Began { record, data, parameters } => self.begin(record, data, parameters)?,
             Event::EpochBegan { epoch, epochs, done, steps } => {
                 let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}  {msg}  {eta} left");
@@ -55,6 +67,9 @@ impl Report {
     fn begin(&mut self, record: &Record, data: &Dataset, parameters: usize) -> Result<()> {
         (self.names, self.downloads) = (record.metric_names(), Downloads::default());
         [data.summary()].iter().chain(&data.account.notes).for_each(|note| note!("{note}"));
+        if record.settings.precision == Precision::Mixed {
+            note!("it trains in {}; --precision f32 is slower and more exact", precision_in_words(Precision::Mixed));
+        }
         if self.json {
             return Ok(());
         }
@@ -82,7 +97,9 @@ impl Report {
                 "epoch": epoch, "step": step, "loss": loss,
                 format!("{name}_loss"): held_out_loss, format!("{name}_{score_name}"): score,
                 "seconds": seconds, "examples_per_second": cost.examples_per_second, "adapter": self.adapter,
+                "peak_bytes": cost.peak_bytes,
             });
+            self.first_loss.into_iter().for_each(|loss| line[format!("first_{name}_loss")] = json!(loss));
             if self.ranks > 1 {
                 line["ranks"] = json!(self.ranks);
                 line["communication"] =
@@ -137,6 +154,10 @@ impl Report {
         }
         Ok(())
     }
+}
+
+pub fn precision_in_words(precision: Precision) -> &'static str {
+    if precision == Precision::Mixed { "mixed precision" } else { "f32" }
 }
 
 fn rate(per_second: f64) -> String {

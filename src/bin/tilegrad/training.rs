@@ -48,7 +48,7 @@ pub struct TrainingArgs {
     /// Clip the gradients to this global norm; 0 for no clipping
     #[arg(long, value_name = "X", value_parser = not_negative, allow_negative_numbers = true)]
     clip: Option<f64>,
-    /// The type of the activations: mixed has f16 ones, f32 weights and dynamic loss scaling
+    /// The type of the activations: mixed has f16 ones, f32 weights and dynamic loss scaling [default: mixed for adapters on tensor cores, else f32]
     #[arg(long, value_parser = one_of::<Precision>(&["f32", "mixed"]))]
     precision: Option<Precision>,
     /// Decides the first weights, the order of the examples and dropout
@@ -60,7 +60,7 @@ pub struct TrainingArgs {
 
     /// Print one line of JSON for each epoch, and nothing else
     #[arg(long, help_heading = "Output")]
-    json: bool,
+    pub json: bool,
     /// Save a checkpoint and metrics.csv here after each epoch and on Ctrl-C, and the model at the end
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     out: Option<PathBuf>,
@@ -75,7 +75,7 @@ pub struct TrainingArgs {
     overwrite: bool,
 
     #[command(flatten)]
-    device: DeviceArgs,
+    pub device: DeviceArgs,
 }
 
 /// The error of a run that a signal has stopped, once it has been saved.
@@ -97,7 +97,7 @@ impl TrainingArgs {
             }
             _ => self.device.open(),
         }?;
-        let (leads, mut report) = (world.rank() == 0, Report::new(self.json, &device, world));
+        let (leads, mut report) = (world.rank() == 0, Report::new(self.json, &device, world.size()));
         let trainer = Trainer::new(&device)
             .settings(|settings| self.adjust(settings))
             .resume(self.resume)
@@ -118,7 +118,7 @@ impl TrainingArgs {
         Ok(outcome.stopped)
     }
 
-    fn adjust(&self, settings: &mut Settings) {
+    pub fn adjust(&self, settings: &mut Settings) {
         if self.epochs.or(self.steps).is_some() {
             (settings.epochs, settings.steps) = (self.epochs, self.steps);
         }

@@ -10,6 +10,11 @@ pub fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
     PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.into()))
 }
 
+/// One of these formats.
+pub fn format_among(names: &[&'static str]) -> impl TypedValueParser<Value = tilegrad::Format> + use<> {
+    PossibleValuesParser::new(names).try_map(|name| name.parse())
+}
+
 pub fn at_least_one(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|&count| count >= 1).ok_or("expected a whole number, 1 or more")
 }

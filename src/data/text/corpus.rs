@@ -160,6 +160,18 @@ impl Corpus {
     }
 }
 
+impl Dataset {
+    /// `count` examples of `context` tokens, all scored, for a dry run.
+    pub(crate) fn of_blank_tokens(count: usize, context: usize) -> Self {
+        let example = Example::new(vec![0; context + 1], 0);
+        let of = |count| {
+            Examples::new(Tokens { examples: vec![example.clone(); count], context }, Targets::None, &[context], 0)
+        };
+        let preparation = Preparation::Text(TextPreparation { context, validation: Validation::Drawn(0), date: None });
+        Self { train: of(count), test: of(0), preparation, account: Account::default() }
+    }
+}
+
 impl Source for Tokens {
     fn len(&self) -> usize {
         self.examples.len()
@@ -172,5 +184,9 @@ impl Source for Tokens {
 
     fn weight(&self, index: usize) -> usize {
         self.examples[index].labels()
+    }
+
+    fn lengths(&self, index: usize) -> [usize; 2] {
+        [self.examples[index].tokens.len() - 1, self.examples[index].padded_len(self.context)]
     }
 }

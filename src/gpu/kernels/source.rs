@@ -10,7 +10,7 @@ use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
 
 use super::operand::{element_type, type_name};
 use super::{Family, Part, Shader, Variant, suffix};
-use crate::kernel::{Binding, ColumnLoop, Instr, Interface, Map, PRODUCT, Passes, Reduction, Role, Value};
+use crate::kernel::{Binding, ColumnLoop, Instr, Interface, Map, PRODUCT, Passes, Reduction, Role, Setting, Value};
 use crate::{DType, Error, Result};
 
 macro_rules! shader_files {
@@ -35,6 +35,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "matmul_workgroup.wgsl",
         "operands.wgsl",
         "program.wgsl",
+        "runs.wgsl",
         "settings.wgsl",
         "tile.wgsl",
         "tile_plain.wgsl",
@@ -86,7 +87,7 @@ fn hand_written(interface: &Interface, templates: &Environment) -> Result<String
         f16 => *on_tensor_cores || bindings.iter().any(|binding| element(binding) == "f16"),
         halves => bindings.iter().any(|binding| binding.dtype == DType::F16),
         buffers => bindings.iter().map(buffer).collect::<Vec<_>>(),
-        settings,
+        settings => Vec::from_iter(settings.iter().filter(|(_, value)| !matches!(value, Setting::Choice(_)))),
         words,
         on_tensor_cores,
     })

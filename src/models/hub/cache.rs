@@ -80,6 +80,15 @@ impl Cache {
         self.0.join("snapshots").join(commit).join(file)
     }
 
+    /// The files that it has of a commit, in its folder and those within that.
+    pub fn files(&self, commit: &str) -> Vec<String> {
+        let within = |folder: &str| {
+            let entries = fs::read_dir(self.path(commit, folder)).into_iter().flatten().flatten();
+            Vec::from_iter(entries.map(|entry| format!("{folder}{}", entry.file_name().to_string_lossy())))
+        };
+        within("").into_iter().flat_map(|name| within(&format!("{name}/")).into_iter().chain([name])).collect()
+    }
+
     /// Has `download` add to what earlier tries left of a file. It is told of a way to ask whether some contents, by
     /// their hash, are here already.
     pub fn fetch(

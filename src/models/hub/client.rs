@@ -78,6 +78,21 @@ impl Client {
         })
     }
 
+    /// The commit that `revision` is at, and its files.
+    pub fn listing(&self, revision: &str) -> Result<(String, Vec<String>), String> {
+        let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.repository, revision.replace('/', "%2F"));
+        let mut response = self.retrying(|_| self.follow(Method::GET, url.clone(), 0))?.response;
+        if !response.status().is_success() {
+            return Err(refusal("list of files", response.status()));
+        }
+        let text = response.body_mut().read_to_vec().map_err(|error| format!("{url} cannot be fetched: {error}"))?;
+        let reply: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
+        let files = reply["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
+        let commit = reply["sha"].as_str().filter(|commit| is_hash(commit));
+        let commit = commit.ok_or_else(|| format!("{} did not answer as a model hub does", self.endpoint))?;
+        Ok((commit.to_owned(), files.map(Into::into).collect()))
+    }
+
     /// Completes `partial`, unless the contents are `cached` already. `report` gets the bytes done and in all.
     pub fn download(
         &self,

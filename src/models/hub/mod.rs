@@ -9,7 +9,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::{Architecture, CONFIG_FILE, GENERATION_FILE, Start, Tokenizer, built_in_decoder};
-use crate::io::{self, Config};
+use crate::io::{self, Config, Gguf};
 use crate::nn::{Lora, Weights};
 use crate::{DType, Device, Error, Result};
 use cache::Cache;
@@ -39,8 +39,10 @@ pub struct Progress<'a> {
 /// ```
 pub struct Repo<'a> {
     name: String,
-    /// `None` for a folder.
+    /// `None` for a folder or a file.
     remote: Option<Remote>,
+    /// What follows the colon in `NAME:Q4_K_M`.
+    tag: Option<String>,
     on_progress: Box<dyn FnMut(Progress) + 'a>,
 }
 
@@ -55,16 +57,24 @@ struct Remote {
 }
 
 impl<'a> Repo<'a> {
-    /// `name` is a folder, or else a name on the hub, which may end in `@` and a branch, tag or commit.
+    /// `name` is a folder or a GGUF file, or else a name on the hub. That may go on with `@` and a branch, tag or
+    /// commit, and end with `:` and the quantisation or the name of one of its GGUF files.
     pub fn open(name: &str) -> Result<Self> {
-        let with = |remote| Self { name: name.to_owned(), remote, on_progress: Box::new(|_| {}) };
-        if Path::new(name).is_dir() {
+        let path = Path::new(name);
+        let (address, tag) =
+            name.rsplit_once(':').filter(|_| !path.exists()).map_or((name, None), |(a, b)| (a, Some(b)));
+        let with =
+            |remote| Self { name: name.to_owned(), remote, tag: tag.map(Into::into), on_progress: Box::new(|_| {}) };
+        if path.is_dir() || (path.exists() && Gguf::is_one(path)) {
             return Ok(with(None));
         }
-        if Path::new(name).exists() {
-            return Err(Error::file(name, "this is a file; give the folder that holds it"));
+        if path.exists() {
+            return Err(Error::file(name, "this is a file, and not GGUF; give the folder that holds it"));
         }
-        let (repository, revision) = name.split_once('@').unwrap_or((name, "main"));
+        if Gguf::is_one(address) {
+            return Err(Error::file(name, "there is no such file; one on the hub is named as in OWNER/NAME:Q4_K_M"));
+        }
+        let (repository, revision) = address.split_once('@').unwrap_or((address, "main"));
         if !is_plain(repository) || repository.split('/').count() > 2 || !is_plain(revision) {
             return Err(absent(name, "it is not a hub name such as distilbert/distilgpt2"));
         }
@@ -154,22 +164,56 @@ impl<'a> Repo<'a> {
         self.file_with_extras(Tokenizer::FILES[0], &Tokenizer::FILES[1..])
     }
 
-    /// The folder, once it holds a [`LanguageModel`](super::LanguageModel) and its tokenizer. A model that is not
-    /// supported is refused before its weights are fetched.
+    /// The GGUF file, or the folder once it holds a [`LanguageModel`](super::LanguageModel) and its tokenizer. A model
+    /// that is not supported is refused before its weights are fetched.
     pub fn language_model(&mut self) -> Result<PathBuf> {
         self.language_model_as(built_in_decoder)
     }
 
     /// [`language_model`](Self::language_model), for an architecture of your own.
     pub fn language_model_as(&mut self, architecture: Architecture) -> Result<PathBuf> {
+        let path = self.without_weights(architecture)?;
+        if path.is_dir() { self.weights() } else { Ok(path) }
+    }
+
+    /// The same with only the config and the tokenizer, which is enough for a dry run. A GGUF file comes whole.
+    pub fn without_weights(&mut self, architecture: Architecture) -> Result<PathBuf> {
+        if let Some(tag) = self.tag.clone() {
+            return self.gguf_file(&tag);
+        }
+        if Path::new(&self.name).is_file() {
+            return Ok(self.name.clone().into());
+        }
         if self.on_disk(CONFIG_FILE).is_none() && self.on_disk(Lora::FILES[0]).is_some() {
             let advice = "give it as --adapter, and the model that they adapt as --model";
             return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
         }
         let config = Config::load(self.file_with_extras(CONFIG_FILE, &[GENERATION_FILE])?.join(CONFIG_FILE))?;
         architecture(&config, Start { random: false, dtype: DType::F16, device: &Device::cpu() })?;
-        self.tokenizer()?;
-        self.weights()
+        self.tokenizer()
+    }
+
+    /// The first part of the GGUF file that `tag` picks, once all its parts are here.
+    fn gguf_file(&mut self, tag: &str) -> Result<PathBuf> {
+        let Some(remote) = &mut self.remote else { return Err(self.lacks(tag)) };
+        let cached = remote.commit.as_ref().map(|commit| remote.cache.files(commit)).unwrap_or_default();
+        let files = match remote.client.as_ref().map(|client| client.listing(&remote.revision)) {
+            Some(Ok((commit, files))) => {
+                if remote.may_have_moved {
+                    remote.cache.set_commit(&remote.revision, &commit)?;
+                }
+                (remote.commit, remote.may_have_moved) = (Some(commit), false);
+                files
+            }
+            Some(Err(cause)) if tagged(&cached, tag).is_err() => return Err(absent(&self.name, cause)),
+            None if cached.is_empty() => return Err(self.lacks(tag)),
+            _ => {
+                remote.client = None;
+                cached
+            }
+        };
+        let parts = tagged(&files, tag).map_err(|cause| Error::file(&self.name, cause))?;
+        Ok(parts.iter().map(|part| self.file(part)).collect::<Result<Vec<_>>>()?.swap_remove(0))
     }
 
     /// The folder, once it holds what [`Lora::load`] reads.
@@ -214,6 +258,27 @@ impl<'a> Repo<'a> {
 impl fmt::Debug for Repo<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Repo({})", self.name)
+    }
+}
+
+/// The parts of the one model among `files` whose name is `tag`, or ends in it.
+fn tagged(files: &[String], tag: &str) -> Result<Vec<String>, String> {
+    let is_a_model = |file: &&String| file.ends_with(".gguf") && !file.to_lowercase().contains("mmproj");
+    let mut models: Vec<Vec<String>> = files.iter().filter(is_a_model).map(|file| Gguf::part_names(file)).collect();
+    models.retain(|parts| !parts.is_empty());
+    models.sort();
+    models.dedup();
+    let (tag, names) = (tag.to_lowercase(), Vec::from_iter(models.iter().map(|parts| &*parts[0])).join(", "));
+    models.retain(|parts| {
+        let name = parts[0].to_lowercase();
+        let stem = name.trim_end_matches(".gguf").split("-00001-of-").next().unwrap_or_default();
+        name == tag
+            || stem.strip_suffix(&tag).is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '_', '/']))
+    });
+    match models.len() {
+        1 => Ok(models.remove(0)),
+        0 if names.is_empty() => Err("it has no GGUF file".into()),
+        count => Err(format!("{count} of its GGUF files are {tag}; after the colon, give one of: {names}")),
     }
 }
 

@@ -10,6 +10,8 @@ use crate::nn::Rotary;
 /// Far past any published model, and small enough for no product of sizes to overflow.
 const MAX_HEADS: usize = 1 << 15;
 
+const USUAL_THETA: f64 = 10_000.0;
+
 const DEFAULTS: &str = r#"{"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "rms_norm_eps": 1e-6,
     "sliding_window": 4096, "max_window_layers": 0}"#;
 
@@ -131,6 +133,25 @@ impl Settings {
     }
 }
 
+/// The config with the values that others imply, and `rope_factors`: what each plain rotary frequency is divided by.
+pub fn resolved(given: &Config) -> Result<Config> {
+    let (settings, mut config) = (Settings::read(given)?, given.clone());
+    let rope = rope_section(given)?;
+    let theta = rope.get("rope_theta")?.unwrap_or(USUAL_THETA);
+    let plain = Rotary::frequencies(settings.head_width, theta);
+    // Where a window cannot be said, it holds for as long as no token leaves it.
+    let context = settings.windows.iter().flatten().fold(settings.context, |context, &window| context.min(window));
+    let values = json!({
+        "vocab_size": settings.vocabulary, "hidden_size": settings.width, "intermediate_size": settings.inner,
+        "num_hidden_layers": settings.windows.len(), "num_attention_heads": settings.heads,
+        "num_key_value_heads": settings.key_heads, "head_dim": settings.head_width, "rms_norm_eps": settings.epsilon,
+        "max_position_embeddings": context, "rope_theta": theta,
+        "rope_factors": Vec::from_iter(plain.iter().zip(&settings.frequencies).map(|(plain, own)| plain / own)),
+    });
+    config.entries.extend(values.as_object().cloned().unwrap_or_default());
+    Ok(config)
+}
+
 /// The layers with a window are those that are listed, or else all from one on.
 fn windows(config: &Config) -> Result<Vec<Option<usize>>> {
     let (layers, first) = (layer_count(config, "num_hidden_layers")?, config.get("max_window_layers")?.unwrap_or(0));
@@ -152,7 +173,7 @@ fn windows(config: &Config) -> Result<Vec<Option<usize>>> {
 }
 
 /// Older files have `rope_theta` and `rope_scaling`, and newer ones have it all in `rope_parameters`.
-fn frequencies(config: &Config, head_width: usize, context: usize) -> Result<Vec<f64>> {
+fn rope_section(config: &Config) -> Result<Config> {
     let scaling = config.section("rope_scaling")?;
     let mut rope = if scaling.entries.is_empty() { config.section("rope_parameters")? } else { scaling };
     if let Some((kind, _)) = rope.entries.iter().find(|(_, value)| value.is_object()) {
@@ -161,12 +182,17 @@ fn frequencies(config: &Config, head_width: usize, context: usize) -> Result<Vec
     for name in ["rope_theta", "partial_rotary_factor"] {
         rope.entries.entry(name).or_insert(json!(config.entries.get(name)));
     }
+    Ok(rope)
+}
+
+fn frequencies(config: &Config, head_width: usize, context: usize) -> Result<Vec<f64>> {
+    let rope = rope_section(config)?;
     rope.only("partial_rotary_factor", &[json!(1.0), json!(1)])?;
     let positive = |name: &str, default: Option<f64>| {
         let value = rope.get(name)?.or(default).filter(|&x| x > 0.0);
         value.ok_or_else(|| config.error(format_args!("the rotary {name} must be above 0")))
     };
-    let plain = Rotary::frequencies(head_width, positive("rope_theta", Some(10_000.0))?).into_iter();
+    let plain = Rotary::frequencies(head_width, positive("rope_theta", Some(USUAL_THETA))?).into_iter();
     match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() {
         None | Some("default") => Ok(plain.collect()),
         Some("linear") => positive("factor", None).map(|factor| plain.map(|x| x / factor).collect()),
@@ -175,6 +201,17 @@ fn frequencies(config: &Config, head_width: usize, context: usize) -> Result<Vec
             let original = config.get(ORIGINAL)?.or(rope.get(ORIGINAL)?).unwrap_or(context);
             let turns = [positive("low_freq_factor", None)?, positive("high_freq_factor", None)?];
             positive("factor", None).map(|by| plain.map(|x| Rotary::llama3_scaled(x, by, turns, original)).collect())
+        }
+        Some("longrope") if rope.entries.get("short_factor") == rope.entries.get("long_factor") => {
+            rope.with_defaults(r#"{"attention_factor": "implied"}"#)?.only("attention_factor", &[json!(1.0)])?;
+            let factors: Vec<f64> = rope.need("short_factor")?;
+            match factors.len() == plain.len() {
+                true => Ok(plain.zip(factors).map(|(x, factor)| x / factor).collect()),
+                false => {
+                    Err(config
+                        .error(format_args!("there are {} rotary factors for heads of {head_width}", factors.len())))
+                }
+            }
         }
         Some(other) => {
             Err(config

@@ -8,6 +8,7 @@ use super::decoder::{Blocks, Decoder, Outline, Start};
 use crate::io::Config;
 use crate::nn::{Dropout, Embedding, KvCache, Layer, Linear, RmsNorm, Rotary, Rotation, module};
 use crate::{AttentionOptions, DType, KeepDims, Result, Tensor};
+pub use config::resolved;
 use config::{Family, Settings};
 
 #[derive(Debug)]

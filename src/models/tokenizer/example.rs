@@ -1,9 +1,7 @@
 //! Tokens whose loss is on their answers.
 
+use crate::models::loss::{IGNORED, padded_len};
 use crate::{Device, Result, Tensor};
-
-/// The label that cross-entropy leaves out.
-const IGNORED: i32 = -100;
 
 /// Tokens to train on, of which only some count in the loss.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,8 +24,13 @@ impl Example {
         self.is_answer.iter().skip(1).filter(|&&counts| counts).count()
     }
 
+    /// The `time` of a [`batch`](Self::batch) in which this is the longest.
+    pub fn padded_len(&self, context: usize) -> usize {
+        padded_len(self.tokens.len().max(2) - 1).min(context)
+    }
+
     /// The inputs and the labels of some examples, each i32 `[batch, time]`. A label is the next token, or -100
-    /// where that is no part of an answer. `time` is 16, 32, 48, 64, 96, 128, 192…, so that batches share plans, but
+    /// where that is no part of an answer. `time` is rounded up by 8 or by under an eighth, so that batches share plans, but is
     /// at most `context`, past which examples are cut.
     pub fn batch<'a>(
         examples: impl IntoIterator<Item = &'a Self>,
@@ -35,8 +38,7 @@ impl Example {
         device: &Device,
     ) -> Result<(Tensor, Tensor)> {
         let examples: Vec<&Self> = examples.into_iter().collect();
-        let longest = examples.iter().map(|example| example.tokens.len()).max().unwrap_or(0).max(2) - 1;
-        let time = longest.next_multiple_of((longest.next_power_of_two() / 4).max(16)).min(context);
+        let time = examples.iter().map(|example| example.padded_len(context)).max().unwrap_or(1);
         let (mut inputs, mut labels) = (Vec::new(), Vec::new());
         for Self { tokens, is_answer } in &examples {
             // No token sees the padding, which comes after it.

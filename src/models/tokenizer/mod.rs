@@ -4,6 +4,7 @@ mod batch;
 mod chat;
 mod conversation;
 mod example;
+mod gguf;
 mod long;
 mod marks;
 mod message;
@@ -19,14 +20,14 @@ pub use stream::TextStream;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{Encoding, Token};
 
-use crate::io::{self, Config, read_text};
+use crate::io::{self, Config, Gguf, read_text};
 use crate::{Error, Result};
 use settings::special_text;
 
@@ -61,25 +62,62 @@ impl Tokenizer {
     /// The files of a tokenizer in its folder. All but the first are optional.
     pub const FILES: [&str; 4] = [TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
 
-    /// Reads `tokenizer.json` in `folder`, and the special tokens and chat template beside it.
-    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
-        let (folder, path) = (folder.as_ref(), folder.as_ref().join(TOKENIZER_FILE));
-        let text = read_text(&path)?;
-        let damaged = |error| Error::file(&path, format_args!("this is damaged or cut short: {error}"));
-        let mut inner = tokenizers::Tokenizer::from_bytes(&text).map_err(damaged)?;
-        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-        let (mut files, mut settings) = (BTreeMap::from([(TOKENIZER_FILE, text)]), Config::default());
-        for name in Self::FILES.into_iter().skip(1).filter(|name| folder.join(name).exists()) {
-            files.insert(name, read_text(folder.join(name))?);
+    /// Reads the tokenizer of a GGUF file, or `tokenizer.json` in a folder, with the special tokens and the chat template.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        if Gguf::is_one(path) {
+            let [tokenizer, config] = gguf::files(&Gguf::open(path)?.metadata)?;
+            return Self::of_files([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)].into(), |_| path.to_owned());
+        }
+        let present = Self::FILES.into_iter().filter(|&name| name == TOKENIZER_FILE || path.join(name).exists());
+        let files = present.map(|name| Ok((name, read_text(path.join(name))?))).collect::<Result<_>>()?;
+        Self::of_files(files, |name| path.join(name))
+    }
+
+    fn of_files(files: BTreeMap<&'static str, String>, path_of: impl Fn(&str) -> PathBuf) -> Result<Self> {
+        let damaged = |name, error| Error::file(path_of(name), format_args!("this is damaged or cut short: {error}"));
+        let mut inner =
+            tokenizers::Tokenizer::from_bytes(&files[TOKENIZER_FILE]).map_err(|x| damaged(TOKENIZER_FILE, x))?;
+        inner.with_padding(None).with_truncation(None).map_err(|error| damaged(TOKENIZER_FILE, error))?;
+        let mut settings = Config::default();
+        for name in [CONFIG_FILE, SPECIAL_TOKENS_FILE] {
             // With that list, the settings are of a kind that has outgrown the map, which may have been left stale.
-            if name == CONFIG_FILE
-                || (name == SPECIAL_TOKENS_FILE && !settings.entries.contains_key(settings::ADDED_TOKENS))
-            {
-                settings.entries.extend(Config::load(folder.join(name))?.entries);
+            if let Some(text) = files.get(name).filter(|_| !settings.entries.contains_key(settings::ADDED_TOKENS)) {
+                let entries: Map<_, _> = serde_json::from_str(text).map_err(|error| damaged(name, error.into()))?;
+                settings.entries.extend(entries);
             }
         }
-        settings::apply(&settings, &mut inner).map_err(|cause| Error::file(folder.join(CONFIG_FILE), cause))?;
+        settings::apply(&settings, &mut inner).map_err(|cause| Error::file(path_of(CONFIG_FILE), cause))?;
         Ok(Self::with_default_settings(inner, settings, files))
+    }
+
+    /// The settings by which a GGUF file holds it, for a model with `count` rows in its table and these `stops`.
+    pub(super) fn gguf_settings(&self, count: usize, stops: &[i32]) -> Result<Map<String, Value>> {
+        let whole = serde_json::to_value(&self.inner).map_err(|error| Error::invalid("save_gguf", error))?;
+        let mut settings = gguf::settings(&whole, count).map_err(|cause| Error::invalid("save_gguf", cause))?;
+        let (start, end) =
+            (self.special_token("bos_token"), self.special_token("eos_token").or(stops.first().copied()));
+        let other_stops = self.end_of_turn().ok().flatten().into_iter().chain(stops.iter().copied());
+        let mut other_stops = other_stops.filter(|&token| Some(token) != end);
+        let (turn, frame) = (other_stops.next(), self.encode_with_special_tokens("")?);
+        let template = self.files.get(TEMPLATE_FILE).map(|text| json!(text)).or(self
+            .settings
+            .entries
+            .get("chat_template")
+            .cloned());
+        let by_name =
+            |list: &Vec<Value>| Some(list.iter().find(|entry| entry["name"] == "default")?["template"].clone());
+        let more = json!({
+            "ggml.bos_token_id": start, "ggml.eos_token_id": end, "ggml.eot_token_id": turn,
+            "ggml.eom_token_id": other_stops.find(|&token| Some(token) != turn),
+            "ggml.unknown_token_id": self.special_token("unk_token"), "ggml.padding_token_id": self.special_token("pad_token"),
+            "ggml.add_bos_token": start.is_some() && frame.first().copied() == start,
+            "ggml.add_eos_token": frame.len() > usize::from(frame.first().copied() == start) && frame.last().copied() == end,
+            "chat_template": template.as_ref().and_then(Value::as_array).map_or(template.clone(), by_name),
+        });
+        let more = more.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        settings.extend(more.map(|(name, value)| (format!("tokenizer.{name}"), value.clone())));
+        Ok(settings)
     }
 
     /// The tokenizer whose tokens are the bytes of UTF-8.

@@ -79,7 +79,7 @@ impl Lora {
             "lora_alpha": alpha,
             "lora_dropout": dropout,
             "target_modules": targets,
-            "fan_in_fan_out": self.layers.iter().any(|(site, _)| site.transposed),
+            "fan_in_fan_out": self.layers.iter().any(|(site, _)| site.slot.is_transposed),
             "bias": "none",
             "inference_mode": true,
         });

@@ -103,10 +103,10 @@ impl Lora {
         // A layer that is used in two places is listed twice.
         let mut seen = BTreeSet::new();
         sites.retain(|site| options.targets.iter().any(|target| site.is_named(target)));
-        sites.retain(|site| seen.insert(Arc::as_ptr(&site.slot.0)));
+        sites.retain(|site| seen.insert(Arc::as_ptr(&site.slot.adapter)));
         let adapt = |mut site: Site| {
-            let weight = site.weight.value();
-            let [outputs, inputs] = if site.transposed { weight.t()?.dims()? } else { weight.dims()? };
+            let (weight, turned) = (site.weight.clone(), usize::from(site.slot.is_transposed));
+            let [outputs, inputs] = [weight.shape()[turned], weight.shape()[1 - turned]];
             site.is_tied =
                 params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));
             let down = default_weights(&[rank, inputs], inputs, weight.device())?;
@@ -123,7 +123,12 @@ impl Lora {
 
     fn install(&self, model: &(impl Module + ?Sized)) {
         model.freeze();
-        self.layers.iter().for_each(|(site, adapter)| *site.slot.0.lock() = Some(adapter.clone()));
+        self.layers.iter().for_each(|(site, adapter)| *site.slot.adapter.lock() = Some(adapter.clone()));
+    }
+
+    /// What each adapter's output is multiplied by.
+    pub fn scale(&self) -> f64 {
+        self.options.alpha / self.options.rank as f64
     }
 
     /// Fails if an adapted layer shares its weight with another, which merging would change too.
@@ -136,15 +141,16 @@ impl Lora {
         }
     }
 
-    /// Adds each adapter to its layer's weight and takes it off the model, which stays frozen.
+    /// Adds each adapter to its layer's weight and takes it off the model, which stays frozen. A weight that
+    /// was stored in a [`Format`](crate::Format) becomes a tensor; [`Merged`](super::Merged) needs no such memory.
     pub fn merge(&self) -> Result<()> {
         self.check_can_merge()?;
         for (site, adapter) in &self.layers {
             if site.slot.get().is_some_and(|attached| Arc::ptr_eq(&attached, adapter)) {
-                let merged = no_grad(|| adapter.added_to(&site.weight.value(), site.transposed))?;
+                let merged = no_grad(|| site.merged_rows(0..site.weight.shape()[0]))?;
                 merged.eval()?;
                 site.weight.set(&merged)?;
-                *site.slot.0.lock() = None;
+                *site.slot.adapter.lock() = None;
             }
         }
         Ok(())

@@ -19,6 +19,7 @@ pub mod decode;
 pub mod log_sum;
 pub mod max_pool;
 pub mod moments;
+pub mod packed;
 mod proof;
 pub mod scan;
 pub mod scatter;
@@ -68,6 +69,11 @@ impl Launcher {
     pub fn set(&mut self, name: &'static str, value: impl Into<Setting>) -> &mut Self {
         self.interface.settings.push((name, value.into()));
         self
+    }
+
+    /// A word that only the template sees.
+    pub fn choose(&mut self, name: &'static str, choice: &'static str) -> &mut Self {
+        self.set(name, Setting::Choice(choice))
     }
 
     /// A `u32` in `params`. A negative stride wraps, and so does the shader's arithmetic.

@@ -28,6 +28,8 @@ pub enum Rule {
     Clamp,
     /// A cast, a copy or a broadcast: the walk itself restores the input's dtype and shape.
     Identity,
+    /// The same, but the walk starts the work behind every gradient that it has found so far.
+    Stage,
     Transfer,
     /// The result keeps the reduced axes.
     Reduce(Reduction, Shape),
@@ -74,7 +76,9 @@ impl Rule {
         match self {
             Self::Own(reads, _) => *reads,
             Self::Unary(Neg) | Self::Binary(Binary::Add | Binary::Sub) => Reads::Nothing,
-            Self::Identity | Self::Transfer | Self::Reshape | Self::Permute(_) | Self::Region(_) => Reads::Nothing,
+            Self::Identity | Self::Stage | Self::Transfer | Self::Reshape | Self::Permute(_) | Self::Region(_) => {
+                Reads::Nothing
+            }
             Self::Reduce(Reduction::Sum, _) | Self::Update { .. } | Self::Concat { .. } => Reads::Nothing,
             Self::Select | Self::Gather(_) | Self::Scatter(_) | Self::Undefined => Reads::Nothing,
             Self::Unary(Exp | Relu | Rsqrt | Sqrt | Tanh) | Self::Softmax(_) | Self::LogSoftmax(_) => Reads::Result,

@@ -4,7 +4,10 @@
 mod chats;
 mod costs;
 mod files;
+#[cfg(feature = "hub")]
+mod gguf;
 mod lora;
+mod loss;
 mod reference;
 #[cfg(feature = "hub")]
 mod templates;

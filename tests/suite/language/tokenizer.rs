@@ -112,8 +112,8 @@ fn a_chat_follows_its_template_through_saving_and_learns_only_answers() -> Resul
 
     let example = tokenizer.completion_example("ab", "c")?;
     let (inputs, labels) = Example::batch([&example], 100, &Device::cpu())?;
-    assert_eq!((inputs.shape(), &inputs.to_vec::<i32>()?[..3]), (&[1, 16][..], &[97, 98, 99][..]));
-    assert_eq!(labels.to_vec::<i32>()?, [&[-100, 99, 36], &[-100; 13][..]].concat());
+    assert_eq!((inputs.shape(), &inputs.to_vec::<i32>()?[..3]), (&[1, 8][..], &[97, 98, 99][..]));
+    assert_eq!(labels.to_vec::<i32>()?, [&[-100, 99, 36], &[-100; 5][..]].concat());
 
     assert_fails(Tokenizer::bytes()?.chat_prompt(&turns), "the model has no chat template");
     let (refusing, _) = bytes_with(json!({ "chat_template": "{{ raise_exception('roles must alternate') }}" }))?;

@@ -1,0 +1,40 @@
+// Writes out the weights of a slab: all its rows, or those that `indices` name. An invocation takes four.
+
+# include "runs.wgsl"
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    # if TABLE
+    fill_table(local);
+    # endif
+    let group = group_index(id);
+    if group >= params.groups { return; }
+    for (var turn = 0u; turn < SHARE; turn++) {
+        let place = (group * SHARE + turn) * THREADS + local;
+        if place >= params.quads { return; }
+        # if INDEXED
+        let row = bitcast<u32>(indices[params.indices_start + place / params.row_quads]) - params.first_row;
+        // It is in another slab.
+        if row >= params.rows { continue; }
+        write_result(params.result_start / 4u + place, quad_at(row * params.row_quads + place % params.row_quads));
+        # else
+        write_result(params.result_start / 4u + place, quad_at(place));
+        # endif
+    }
+}
+
+fn quad_at(at: u32) -> vec4<f32> {
+    # if LOW == 32
+    return bitcast<vec4<f32>>(pack_at(at));
+    # elif FLOAT
+    let pack = pack_at(at / 2u);
+    return floats_of(select(pack.xy, pack.zw, at % 2u == 1u));
+    # else
+    let run = at / 8u;
+    let quad = at % 8u;
+    let high = {{ "word_at(params.high + run * HIGH + quad % HIGH)" if HIGH else "0u" }};
+    let line = line_of(run);
+    let own = select(vec2(line.scales.x, line.offsets.x), vec2(line.scales.y, line.offsets.y), quad >= 4u);
+    return weights_of(levels_of(word_at(run * LOW + quad % LOW), high, quad), own.x, own.y);
+    # endif
+}

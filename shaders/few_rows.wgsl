@@ -1,0 +1,102 @@
+// The product of a few rows of `x` with a slab's rows, which reads each weight once for `BATCH` of them.
+// A team of `TEAM` invocations shares `ROWS` rows of the slab, and each member takes every `TEAM`th run of those.
+
+# include "runs.wgsl"
+
+# set batch = range(BATCH)
+var<workgroup> partials: array<vec4<f32>, THREADS * BATCH>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) local: u32) {
+    # if TABLE
+    fill_table(local);
+    # endif
+    let group = group_index(id);
+    if group >= params.groups { return; }
+    let first_row = (group / params.batches * (THREADS / TEAM) + local / TEAM) * ROWS;
+    let first_input = group % params.batches * BATCH;
+    // Spare places repeat the last row, and are not stored.
+    let origins = min(first_row + vec4(0u, 1u, 2u, 3u), vec4(params.rows - 1u)) * params.row_runs;
+    # for input in batch
+    let input_{{ input }} = params.x_start / 4u + min(first_input + {{ input }}u, params.inputs - 1u) * params.row_runs * 8u;
+    var sums_{{ input }} = vec4(0.0);
+    # endfor
+
+    for (var column = local % TEAM; column < params.row_runs; column += TEAM) {
+        # for input in batch
+        #   for quad in range(8)
+        let x_{{ input }}_{{ quad }} = read_x(input_{{ input }} + column * 8u + {{ quad }}u);
+        #   endfor
+        #   for half in range(2) if SCALES_SUMS
+        let total_{{ input }}_{{ half }} = dot(vec4(1.0), {% for quad in range(4 * half, 4 * half + 4) %}x_{{ input }}_{{ quad }}{{ " + " if not loop.last }}{% endfor %});
+        #   endfor
+        # endfor
+        # for row in range(ROWS)
+        {
+            let run = origins[{{ row }}] + column;
+            # if LOW == 2
+            let low_0 = vec4(word_at(2u * run), word_at(2u * run + 1u), 0u, 0u);
+            # endif
+            # for pack in range(LOW // 4)
+            let low_{{ pack }} = pack_at(run * (LOW / 4u) + {{ pack }}u);
+            # endfor
+            # for word in range(HIGH)
+            let high_{{ word }} = word_at(params.high + run * HIGH + {{ word }}u);
+            # endfor
+            # if not FLOAT
+            let line = line_of(run);
+            # endif
+            # for quad in range(8)
+            #   if LOW == 32
+            let w_{{ quad }} = bitcast<vec4<f32>>(low_{{ quad }});
+            #   elif FLOAT
+            let w_{{ quad }} = floats_of(low_{{ quad // 2 }}.{{ "zw" if quad % 2 else "xy" }});
+            #   else
+            let levels_{{ quad }} = levels_of(low_{{ quad % LOW // 4 }}[{{ quad % LOW % 4 }}], {{ "high_" ~ quad % HIGH if HIGH else "0u" }}, {{ quad }}u);
+            let w_{{ quad }} = {{ "levels_" ~ quad if SCALES_SUMS else "weights_of(levels_" ~ quad ~ ", line.scales.x, 0.0)" }};
+            #   endif
+            # endfor
+            # for input in batch
+            #   for half in range(2)
+            {
+                var sum = 0.0;
+                # for quad in range(4 * half, 4 * half + 4)
+                #   for part in "xyzw"
+                sum += w_{{ quad }}.{{ part }} * x_{{ input }}_{{ quad }}.{{ part }};
+                #   endfor
+                # endfor
+                # if SCALES_SUMS
+                let scale = line.scales[{{ half }}];
+                sum = scale * sum - (scale * f32(BIAS) + line.offsets[{{ half }}]) * total_{{ input }}_{{ half }};
+                # endif
+                sums_{{ input }}[{{ row }}] += sum;
+            }
+            #   endfor
+            # endfor
+        }
+        # endfor
+    }
+
+    # if TEAM > 1
+    #   for input in batch
+    partials[{{ input }}u * THREADS + local] = sums_{{ input }};
+    #   endfor
+    for (var reach = TEAM / 2u; reach > 0u; reach /= 2u) {
+        workgroupBarrier();
+        if local % TEAM < reach {
+            # for input in batch
+            sums_{{ input }} += partials[{{ input }}u * THREADS + local + reach];
+            partials[{{ input }}u * THREADS + local] = sums_{{ input }};
+            # endfor
+        }
+    }
+    if local % TEAM > 0u { return; }
+    # endif
+    # for input in batch
+    #   for row in range(ROWS)
+    if first_input + {{ input }}u < params.inputs && first_row + {{ row }}u < params.rows {
+        result[params.result_start + (first_input + {{ input }}u) * params.rows + first_row + {{ row }}u] = sums_{{ input }}[{{ row }}];
+    }
+    #   endfor
+    # endfor
+}

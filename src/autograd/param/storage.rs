@@ -1,0 +1,108 @@
+//! A frozen matrix that is stored in fewer bits than it computes in, or on the host.
+
+use std::ops::Range;
+
+use super::Param;
+use crate::error::ensure;
+use crate::tensor::call::{named, op};
+use crate::tensor::packed::{Packed, encode};
+use crate::{DType, Format, Result, Tensor};
+
+impl Param {
+    /// Stores this matrix in `format`, rounding it. It is not trained from then on, until it is [`set`](Self::set).
+    ///
+    /// A [`Linear`](crate::nn::Linear) or an [`Embedding`](crate::nn::Embedding) expands it only as it reads it.
+    /// Gradients flow to the layer's input, and to an adapter.
+    ///
+    /// ```
+    /// # use tilegrad::{Device, Format, Tensor, nn::{Layer, Linear}};
+    /// # let device = Device::cpu();
+    /// let layer = Linear::new(256, 8, &device)?;
+    /// layer.weight.pack(Format::Q4_K)?;
+    /// assert_eq!(layer.forward(&Tensor::ones([3, 256], &device)?)?.shape(), [3, 8]);
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn pack(&self, format: Format) -> Result<()> {
+        named("Param::pack", &[], || self.pack_on(format, self.is_on_host()))
+    }
+
+    /// Replaces this matrix with `blocks` of `format`, row after row, as a GGUF file has them.
+    #[track_caller]
+    pub fn set_blocks(&self, format: Format, blocks: &[u8]) -> Result<()> {
+        named("Param::set_blocks", &[], || {
+            let [rows, columns] = self.matrix_shape()?;
+            let (row, given) = (format.bytes(columns), blocks.len());
+            ensure!(given == rows * row, "{given} bytes are not {format} of [{rows}, {columns}]");
+            let read = |rows: Range<usize>| Ok(blocks[rows.start * row..rows.end * row].to_vec());
+            self.set_packed(Packed::new(format, [rows, columns], self.device(), false, read)?);
+            Ok(())
+        })
+    }
+
+    /// Moves this matrix to the host's memory, from where it is sent to the device for each use. It is not trained from
+    /// then on. Its rows must be a multiple of 32 long.
+    #[track_caller]
+    pub fn keep_on_host(&self) -> Result<()> {
+        named("Param::keep_on_host", &[], || match self.packed() {
+            Some(packed) => packed.parked().map(|parked| self.set_packed(parked)),
+            None => self.pack_on(Format::of(self.dtype()), true),
+        })
+    }
+
+    /// How it is stored, unless that is as a tensor.
+    pub fn format(&self) -> Option<Format> {
+        self.packed().map(|packed| packed.format)
+    }
+
+    /// Whether it is [kept on the host](Self::keep_on_host).
+    pub fn is_on_host(&self) -> bool {
+        self.packed().is_some_and(|packed| packed.is_on_host())
+    }
+
+    /// A range of the value along its first axis. Nothing more is expanded.
+    #[track_caller]
+    pub fn rows(&self, range: Range<usize>) -> Result<Tensor> {
+        op("Param::rows", &[], || match self.packed() {
+            Some(packed) => {
+                ensure!(
+                    range.start <= range.end && range.end <= self.shape()[0],
+                    "{:?} has no rows {range:?}",
+                    self.shape()
+                );
+                packed.range(range, self.dtype())
+            }
+            None => self.value().slice(0, range),
+        })
+    }
+
+    fn matrix_shape(&self) -> Result<[usize; 2]> {
+        let (shape, dtype) = (self.shape(), self.dtype());
+        ensure!(shape.len() == 2 && dtype.is_float(), "this needs a matrix of floats, not {dtype} {shape:?}");
+        Ok([shape[0], shape[1]])
+    }
+
+    fn pack_on(&self, format: Format, on_host: bool) -> Result<()> {
+        let read = |rows| encode(format, &self.rows(rows)?.to_vec()?);
+        self.set_packed(Packed::new(format, self.matrix_shape()?, self.device(), on_host, read)?);
+        Ok(())
+    }
+
+    pub(crate) fn packed(&self) -> Option<Packed> {
+        self.0.packed.lock().clone()
+    }
+
+    /// It must have this parameter's shape and device.
+    pub(crate) fn set_packed(&self, packed: Packed) {
+        let blank = Tensor::constant(0.0, self.dtype(), self.shape(), self.device());
+        drop(self.replace(&mut self.contents(), &blank));
+        *self.0.packed.lock() = Some(packed);
+    }
+}
+
+impl Format {
+    /// The one that holds a float type exactly.
+    pub fn of(dtype: DType) -> Self {
+        if dtype == DType::F16 { Self::F16 } else { Self::F32 }
+    }
+}

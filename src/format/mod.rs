@@ -1,0 +1,255 @@
+//! The ways that a frozen weight can be stored, as one table that the GPU and the CPU both follow.
+//!
+//! A weight is `coarse scale · fine scale · level − coarse offset · fine offset`. A block shares the coarse numbers, and
+//! each 16 or 32 of its weights the fine ones. Files lay a block out in many ways; [`runs`] has the one that kernels read.
+
+mod encode;
+mod repack;
+pub mod runs;
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// How a weight is stored, whatever type it computes in. Those with a `Q` are llama.cpp's, and the `NF4`s are
+/// `bitsandbytes`'.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[expect(missing_docs, non_camel_case_types, reason = "each is the format of that name")]
+pub enum Format {
+    F32,
+    F16,
+    BF16,
+    Q8_0,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    IQ4_NL,
+    IQ4_XS,
+    /// A block is an f32 scale and 64 levels, the first in the high half of its byte.
+    NF4,
+    /// With each weight rounded to f16, or to bf16: the type that the model had before it was quantised.
+    NF4_F16,
+    NF4_BF16,
+}
+
+/// Where some bits of each of a block's levels lie in a file. Weights that are `span` apart share a byte.
+#[derive(Clone, Copy)]
+pub struct Plane {
+    at: usize,
+    pub bits: usize,
+    span: usize,
+}
+
+/// What a weight's bits stand for.
+#[derive(Clone, Copy)]
+pub enum Level {
+    /// They are the float itself.
+    Float,
+    /// An integer, less this.
+    Less(u8),
+    Table(&'static [f32; 16]),
+}
+
+/// A block's own numbers.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Coarse {
+    None,
+    /// A scale in f16.
+    Scale,
+    /// A scale and an offset in f16.
+    ScaleAndOffset,
+    /// A scale in f32.
+    WideScale,
+}
+
+/// What the two bytes are that each 32 weights have.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fine {
+    /// There are none: the scale is 1, and the offset is -1.
+    None,
+    /// A signed scale for each 16.
+    Scales,
+    /// A scale and an offset.
+    ScaleAndOffset,
+    /// For each 16, a scale in the low half of a byte and an offset in the high half.
+    Nibbles,
+}
+
+#[derive(Clone, Copy)]
+pub struct Spec {
+    pub format: Format,
+    gguf_type: Option<u32>,
+    /// A block's weights, and its bytes in a file.
+    pub len: usize,
+    bytes: usize,
+    pub low: Plane,
+    pub high: Plane,
+    pub level: Level,
+    pub coarse: Coarse,
+    coarse_at: usize,
+    pub fine: Fine,
+}
+
+const IQ4: [f32; 16] = [-127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.];
+
+/// The quantiles of a normal distribution.
+pub const NF4: [f32; 16] = [
+    -1.0,
+    -0.6961928,
+    -0.52507305,
+    -0.3949175,
+    -0.28444138,
+    -0.18477343,
+    -0.091050036,
+    0.0,
+    0.0795803,
+    0.1609302,
+    0.2461123,
+    0.33791524,
+    0.44070983,
+    0.562617,
+    0.72295684,
+    1.0,
+];
+
+const fn spec(
+    format: Format,
+    gguf_type: Option<u32>,
+    [len, bytes]: [usize; 2],
+    [low, high]: [[usize; 3]; 2],
+    level: Level,
+    (coarse, coarse_at): (Coarse, usize),
+    fine: Fine,
+) -> Spec {
+    let low = Plane { at: low[0], bits: low[1], span: low[2] };
+    let high = Plane { at: high[0], bits: high[1], span: high[2] };
+    Spec { format, gguf_type, len, bytes, low, high, level, coarse, coarse_at, fine }
+}
+
+#[rustfmt::skip]
+pub const SPECS: [Spec; 18] = {
+    use {Coarse::*, Format as F, Level::*};
+    const NO: [usize; 3] = [0, 0, 1];
+    let none = Option::None;
+    [
+        //   format      in GGUF   block       low bits      high bits     level        coarse, and where     fine
+        spec(F::F32,     Some(0),  [1, 4],     [[0, 32, 1],  NO],          Float,       (None, 0),            Fine::None),
+        spec(F::F16,     Some(1),  [1, 2],     [[0, 16, 1],  NO],          Float,       (None, 0),            Fine::None),
+        spec(F::BF16,    Some(30), [1, 2],     [[0, 16, 1],  NO],          Float,       (None, 0),            Fine::None),
+        spec(F::Q8_0,    Some(8),  [32, 34],   [[2, 8, 32],  NO],          Less(128),   (Scale, 0),           Fine::None),
+        spec(F::Q4_0,    Some(2),  [32, 18],   [[2, 4, 16],  NO],          Less(8),     (Scale, 0),           Fine::None),
+        spec(F::Q4_1,    Some(3),  [32, 20],   [[4, 4, 16],  NO],          Less(0),     (ScaleAndOffset, 0),  Fine::None),
+        spec(F::Q5_0,    Some(6),  [32, 22],   [[6, 4, 16],  [2, 1, 1]],   Less(16),    (Scale, 0),           Fine::None),
+        spec(F::Q5_1,    Some(7),  [32, 24],   [[8, 4, 16],  [4, 1, 1]],   Less(0),     (ScaleAndOffset, 0),  Fine::None),
+        spec(F::Q2_K,    Some(10), [256, 84],  [[16, 2, 32], NO],          Less(0),     (ScaleAndOffset, 80), Fine::Nibbles),
+        spec(F::Q3_K,    Some(11), [256, 110], [[32, 2, 32], [0, 1, 32]],  Less(4),     (Scale, 108),         Fine::Scales),
+        spec(F::Q4_K,    Some(12), [256, 144], [[16, 4, 32], NO],          Less(0),     (ScaleAndOffset, 0),  Fine::ScaleAndOffset),
+        spec(F::Q5_K,    Some(13), [256, 176], [[48, 4, 32], [16, 1, 32]], Less(0),     (ScaleAndOffset, 0),  Fine::ScaleAndOffset),
+        spec(F::Q6_K,    Some(14), [256, 210], [[0, 4, 64],  [128, 2, 32]], Less(32),   (Scale, 208),         Fine::Scales),
+        spec(F::IQ4_NL,  Some(20), [32, 18],   [[2, 4, 16],  NO],          Table(&IQ4), (Scale, 0),           Fine::None),
+        spec(F::IQ4_XS,  Some(23), [256, 136], [[8, 4, 16],  NO],          Table(&IQ4), (Scale, 0),           Fine::Scales),
+        spec(F::NF4,     none,     [64, 36],   [[4, 4, 1],   NO],          Table(&NF4), (WideScale, 0),       Fine::None),
+        spec(F::NF4_F16, none,     [64, 36],   [[4, 4, 1],   NO],          Table(&NF4), (WideScale, 0),       Fine::None),
+        spec(F::NF4_BF16, none,    [64, 36],   [[4, 4, 1],   NO],          Table(&NF4), (WideScale, 0),       Fine::None),
+    ]
+};
+
+/// GGUF's other types, so that they are refused by name.
+const UNSUPPORTED: &str = "9=Q8_1 15=Q8_K 16=IQ2_XXS 17=IQ2_XS 18=IQ3_XXS 19=IQ1_S 21=IQ3_S 22=IQ2_S 24=I8 25=I16 26=I32 \
+    27=I64 28=F64 29=IQ1_M 34=TQ1_0 35=TQ2_0 39=MXFP4 40=NVFP4 41=Q1_0";
+
+impl Format {
+    /// Every format.
+    pub fn all() -> impl Iterator<Item = Self> {
+        SPECS.iter().map(|spec| spec.format)
+    }
+
+    /// The weights in a block. A row holds whole blocks.
+    pub fn block_len(self) -> usize {
+        self.spec().len
+    }
+
+    /// The bytes that `len` weights take in a file.
+    pub fn bytes(self, len: usize) -> usize {
+        len / self.spec().len * self.spec().bytes
+    }
+
+    /// Whether it has fewer bits than a float.
+    pub fn is_quantized(self) -> bool {
+        self.block_len() > 1
+    }
+
+    /// Whether a matrix with rows of `columns` can stay in this format on a device.
+    pub fn suits(self, columns: usize) -> bool {
+        columns > 0 && columns.is_multiple_of(self.block_len().max(runs::RUN))
+    }
+
+    /// This if it suits such rows, or else the nearest that does and that is at least as exact.
+    pub fn or_finer(self, columns: usize) -> Self {
+        let fallback = if self == Self::Q4_K { Self::Q5_0 } else { self };
+        [self, fallback].into_iter().find(|format| format.suits(columns)).unwrap_or(Self::F16)
+    }
+
+    /// The weights in whole blocks, as a file has them.
+    pub fn decode(self, blocks: &[u8]) -> Result<Vec<f32>> {
+        let (spec, len) = (self.spec(), blocks.len() / self.spec().bytes * self.block_len());
+        if !blocks.len().is_multiple_of(spec.bytes) {
+            return Err(Error::invalid("decode", format!("{} bytes are not whole blocks of {self}", blocks.len())));
+        }
+        let padded = len.next_multiple_of(runs::RUN);
+        let mut words = vec![0; runs::Regions::of(spec, padded).words];
+        repack::repack(spec, blocks, 0, padded, &mut words);
+        let mut weights = vec![0.0; padded];
+        runs::Slab::new(self, &words, padded).decode(0, &mut weights);
+        weights.truncate(len);
+        Ok(weights)
+    }
+
+    /// Puts a file's `blocks` into the `words` of a slab of `len` weights, from the weight `first` on.
+    pub(crate) fn repack(self, blocks: &[u8], first: usize, len: usize, words: &mut [u32]) {
+        repack::repack(self.spec(), blocks, first, len, words);
+    }
+
+    pub(crate) const fn spec(self) -> &'static Spec {
+        &SPECS[self as usize]
+    }
+
+    pub(crate) fn gguf_type(self) -> Option<u32> {
+        self.spec().gguf_type
+    }
+
+    pub(crate) fn of_gguf_type(number: u32) -> Result<Self, String> {
+        Self::all().find(|format| format.gguf_type() == Some(number)).ok_or_else(|| {
+            let name = UNSUPPORTED.split(' ').find_map(|entry| entry.strip_prefix(&format!("{number}=")));
+            let known = Self::all().filter(|format| format.gguf_type().is_some()).map(|format| format.to_string());
+            let (name, known) = (name.map_or(format!("number {number}"), Into::into), Vec::from_iter(known).join(", "));
+            format!("the format {name} is not supported; those that are, are {known}")
+        })
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// Its name, in any case.
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = Self::all().find(|format| format.to_string().eq_ignore_ascii_case(text.trim()));
+        found.ok_or_else(|| Error::invalid("format", format!("{text:?} is not a format such as q8_0 or q4_k")))
+    }
+}

@@ -1,0 +1,90 @@
+//! GGUF, llama.cpp's container: typed settings, a list of tensors, and their blocks.
+
+mod read;
+mod write;
+
+use std::path::{Path, PathBuf};
+
+use super::Config;
+use super::pieces::Stored;
+use crate::error::require;
+use crate::{Error, Result};
+pub use write::GgufTensor;
+
+const MAGIC: &[u8; 4] = b"GGUF";
+const USUAL_ALIGNMENT: u64 = 32;
+
+/// The types of a setting that are written. Others are read too.
+const U32: u32 = 4;
+const I32: u32 = 5;
+const F32: u32 = 6;
+const BOOL: u32 = 7;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+/// A GGUF file, or all the parts of one that is split, of which only the header has been read.
+/// [`Weights`](crate::nn::Weights) loads its tensors.
+#[derive(Debug)]
+pub struct Gguf {
+    /// Its settings, under their dotted names.
+    pub metadata: Config,
+    pub(crate) tensors: Vec<(String, Stored)>,
+}
+
+impl Gguf {
+    /// Whether a file's name ends in `.gguf`, or its first bytes say that it is one.
+    pub fn is_one(path: impl AsRef<Path>) -> bool {
+        let (path, mut start) = (path.as_ref(), [0; 4]);
+        let mut read = || std::io::Read::read_exact(&mut std::fs::File::open(path)?, &mut start);
+        !path.is_dir()
+            && (path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
+                || (path.is_file() && read().is_ok() && start == *MAGIC))
+    }
+
+    /// Reads the header. Of a split file, give any part; the others must be beside it.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, given) = (path.as_ref(), read::header(path.as_ref())?);
+        let count: usize = given.metadata.get("split.count")?.unwrap_or(1);
+        if count <= 1 {
+            return Ok(given);
+        }
+        let parts = Self::part_names(&path.file_name().unwrap_or_default().to_string_lossy());
+        require!(in path, parts.len() == count, "it is one of {count} parts, whose names must end as in -00001-of-{count:05}.gguf");
+        let paths: Vec<PathBuf> = parts.iter().map(|name| path.with_file_name(name)).collect();
+        let mut whole = read::header(&paths[0])?;
+        for path in &paths[1..] {
+            whole.tensors.extend(read::header(path)?.tensors);
+        }
+        match whole.metadata.get::<usize>("split.tensors.count")? {
+            Some(count) if count != whole.tensors.len() => Err(Error::file(
+                path,
+                format_args!("its parts hold {} tensors, and should hold {count}", whole.tensors.len()),
+            )),
+            _ => Ok(whole),
+        }
+    }
+
+    /// The names of all the parts, given that of one. A file that is not split is its only part.
+    pub fn part_names(name: &str) -> Vec<String> {
+        let split = || {
+            let (start, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+            let (stem, own) = start.rsplit_once('-')?;
+            own.parse::<u16>().ok().and(count.parse::<u16>().ok()).map(|count| (stem, count))
+        };
+        split().map_or(vec![name.to_owned()], |(stem, count)| {
+            (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect()
+        })
+    }
+
+    /// The shape of a tensor, with its rows first, if the file has it.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.iter().find(|(own, _)| own == name).map(|(_, tensor)| &*tensor.shape)
+    }
+
+    /// All the values of a tensor.
+    pub fn values(&self, name: &str) -> Result<Vec<f32>> {
+        let (_, tensor) = (self.tensors.iter().find(|(own, _)| own == name))
+            .ok_or_else(|| self.metadata.error(format_args!("it has no tensor {name}")))?;
+        tensor.floats(0..tensor.len())
+    }
+}

@@ -1,0 +1,97 @@
+//! Writing a file, a piece of a tensor at a time.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use super::{ARRAY, BOOL, F32, Gguf, I32, MAGIC, STRING, U32, USUAL_ALIGNMENT};
+use crate::error::require;
+use crate::io::file::write_in_pieces;
+use crate::tensor::packed::encode;
+use crate::{Error, Format, Result, Tensor};
+
+const VERSION: u32 = 3;
+
+/// A tensor for [`Gguf::write`].
+pub struct GgufTensor<'a> {
+    /// Its name in the file.
+    pub name: String,
+    /// With its rows first.
+    pub shape: Vec<usize>,
+    /// One that [`Format::encode`] writes.
+    pub format: Format,
+    /// Its elements in order, some whole rows at a time.
+    pub pieces: Box<dyn Iterator<Item = Result<Tensor>> + 'a>,
+}
+
+impl Gguf {
+    /// Writes a file. A whole number in `metadata` is written as u32, or in a list as i32, and any other number as f32.
+    pub fn write(path: impl AsRef<Path>, metadata: &Map<String, Value>, tensors: Vec<GgufTensor>) -> Result<()> {
+        let (path, alignment) = (path.as_ref(), USUAL_ALIGNMENT as usize);
+        let counts = [tensors.len(), metadata.len()].map(|count| (count as u64).to_le_bytes());
+        let mut header = [&MAGIC[..], &VERSION.to_le_bytes(), counts.as_flattened()].concat();
+        for (name, value) in metadata {
+            put_string(&mut header, name);
+            header.extend(kind_of(value, U32).to_le_bytes());
+            put_value(&mut header, value).ok_or_else(|| Error::file(path, format_args!("{name} cannot be {value}")))?;
+        }
+        let size = |tensor: &GgufTensor| tensor.format.bytes(tensor.shape.iter().product());
+        let mut offset = 0;
+        for tensor @ GgufTensor { name, shape, format, .. } in &tensors {
+            let number = format.gguf_type().ok_or_else(|| Error::file(path, format_args!("GGUF has no {format}")))?;
+            put_string(&mut header, name);
+            header.extend((shape.len() as u32).to_le_bytes());
+            header.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
+            header.extend(number.to_le_bytes().into_iter().chain((offset as u64).to_le_bytes()));
+            offset += size(tensor).next_multiple_of(alignment);
+        }
+        header.resize(header.len().next_multiple_of(alignment), 0);
+        write_in_pieces(path, |file| {
+            file.write_all(&header)?;
+            for tensor in tensors {
+                let (wanted, name, mut written) = (size(&tensor), tensor.name, 0);
+                for piece in tensor.pieces {
+                    let bytes = encode(tensor.format, &piece?.to_vec()?);
+                    let bytes = bytes.map_err(|error| Error::file(path, format_args!("{name}: {error}")))?;
+                    written += bytes.len();
+                    file.write_all(&bytes)?;
+                }
+                require!(in path, written == wanted, "the pieces of {name} do not add up to its shape");
+                file.write_all(&vec![0; written.next_multiple_of(alignment) - written])?;
+            }
+            Ok(())
+        })
+    }
+}
+
+fn kind_of(value: &Value, whole: u32) -> u32 {
+    match value {
+        Value::Bool(_) => BOOL,
+        Value::String(_) => STRING,
+        Value::Array(_) => ARRAY,
+        _ if value.is_f64() => F32,
+        _ => whole,
+    }
+}
+
+fn put_string(bytes: &mut Vec<u8>, text: &str) {
+    bytes.extend((text.len() as u64).to_le_bytes().iter().chain(text.as_bytes()));
+}
+
+fn put_value(bytes: &mut Vec<u8>, value: &Value) -> Option<()> {
+    match value {
+        Value::Bool(flag) => bytes.push(u8::from(*flag)),
+        Value::String(text) => put_string(bytes, text),
+        Value::Array(items) => {
+            let kind = items.first().map_or(STRING, |first| kind_of(first, I32));
+            bytes.extend(kind.to_le_bytes().into_iter().chain((items.len() as u64).to_le_bytes()));
+            items
+                .iter()
+                .try_for_each(|item| put_value(bytes, Some(item).filter(|item| kind_of(item, I32) == kind)?))?;
+        }
+        _ if value.is_f64() => bytes.extend((value.as_f64()? as f32).to_le_bytes()),
+        _ => bytes.extend(i32::try_from(value.as_i64()?).ok()?.to_le_bytes()),
+    }
+    Some(())
+}

@@ -1,0 +1,65 @@
+//! The job of `tilegrad evaluate`.
+
+use std::path::Path;
+
+use super::objective::IGNORED_LABEL;
+use crate::data::{Corpus, Validation};
+use crate::error::require;
+use crate::models::{LanguageModel, Tokenizer};
+use crate::{Result, Tensor};
+
+/// The most tokens that go through the model at once, unless one example has more.
+const BATCH_TOKENS: usize = 1024;
+
+/// How well a language model foretells a file.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean cross-entropy of the tokens that training would learn.
+    pub loss: f64,
+    /// How many those are.
+    pub tokens: usize,
+    /// What became of the file's examples.
+    pub notes: Vec<String>,
+}
+
+impl Evaluation {
+    /// Measures `model` on a file that [`Corpus::read`] reads, in examples of up to `context` tokens: by default as
+    /// many as [`Finetune`](super::Finetune) takes.
+    pub fn of(
+        model: &LanguageModel,
+        tokenizer: &Tokenizer,
+        data: impl AsRef<Path>,
+        context: Option<usize>,
+    ) -> Result<Self> {
+        let (corpus, most) = (Corpus::read(data)?, model.context_length());
+        let context = context.unwrap_or(corpus.default_context().min(most));
+        require!(context <= most, "--context {context} is past the model's context length, {most}");
+        let data = corpus.dataset(tokenizer, context, Some(Validation::Drawn(0)), 0)?;
+        let (examples, device) = (&data.train, model.outline().embedding.weight.device());
+        let (mut sum, mut tokens) = (0.0, 0);
+        for batch in examples.grouped(&Vec::from_iter(0..examples.len()), usize::MAX, BATCH_TOKENS) {
+            let (inputs, targets) = examples.batch(&batch, device)?;
+            let labels = labels_of(&targets)?;
+            let count = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
+            sum += f64::from(model.score(&inputs, &labels)?[0].item::<f32>()?) * count as f64;
+            tokens += count;
+        }
+        require!(sum.is_finite(), "the loss is {sum}: the weights are damaged, or f16 overflowed");
+        Ok(Self {
+            loss: sum / tokens as f64,
+            tokens,
+            notes: [data.summary()].into_iter().chain(data.account.notes).collect(),
+        })
+    }
+
+    /// How many tokens the model is, on average, as unsure between.
+    pub fn perplexity(&self) -> f64 {
+        self.loss.exp()
+    }
+}
+
+/// Without waiting for the device, where the host still has them.
+pub(super) fn labels_of(targets: &Tensor) -> Result<Vec<i32>> {
+    targets.known_values().map_or_else(|| targets.to_vec(), Ok)
+}

@@ -1,0 +1,127 @@
+//! `finetune` fits a device's memory by itself, and its dry run tells how.
+
+use serde_json::{Value, json};
+use tilegrad::models::{LanguageModel, Tokenizer};
+use tilegrad::{DType, Device};
+
+use crate::program::{PROGRAM, Scratch};
+
+const GIB: u64 = 1 << 30;
+
+/// Vocabulary, width, inner width, layers, heads and key heads.
+fn config(kind: &str, [vocabulary, width, inner, layers, heads, key_heads]: [usize; 6], tied: bool) -> String {
+    let config = json!({
+        "model_type": kind, "vocab_size": vocabulary, "hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers,
+        "num_attention_heads": heads, "num_key_value_heads": key_heads, "tie_word_embeddings": tied,
+        "max_position_embeddings": 32768, "torch_dtype": "bfloat16",
+    });
+    config.to_string()
+}
+
+/// Folders of published sizes, with no weights.
+fn published() -> Scratch {
+    let folder = Scratch::new();
+    for (name, config) in [
+        ("8b", config("llama", [128_256, 4096, 14_336, 32, 32, 8], false)),
+        ("32b", config("qwen2", [152_064, 5120, 27_648, 64, 40, 8], false)),
+        ("0.5b", config("qwen2", [151_936, 896, 4864, 24, 14, 2], true)),
+    ] {
+        folder.write(&format!("{name}/config.json"), config);
+        Tokenizer::bytes().unwrap().save(folder.path(name)).unwrap();
+    }
+    folder
+}
+
+#[track_caller]
+fn plan(folder: &Scratch, flags: &str, gibibytes: u64) -> Value {
+    let plan = folder.json(&format!("finetune {flags} --memory-budget {gibibytes}GiB")).remove(0);
+    let count = |name: &str| plan[name].as_u64().unwrap();
+    assert!(count("peak_bytes") <= gibibytes * GIB, "{flags}: {plan}");
+    assert!(count("tensor_core_flops") as f64 >= 0.99 * count("flops") as f64, "{flags}: {plan}");
+    plan
+}
+
+#[test]
+fn eight_billion_weights_fit_small_cards() {
+    let folder = published();
+    for class in ["nvidia", "amd", "apple"] {
+        let job = format!("--model 8b --quantize q4_k --lora 16 --batch 1 --dry-run {class}");
+        let resident = plan(&folder, &format!("{job} --context 2048"), 7);
+        assert_eq!(resident["streamed_layers"], 0);
+        // Two passes and a recomputation over seven billion weights.
+        assert!(resident["flops"].as_f64().unwrap() > 2048.0 * 5.0 * 7e9, "{resident}");
+        plan(&folder, &format!("{job} --context 8192"), 7);
+        let streamed = plan(&folder, &format!("{job} --context 512"), 3);
+        assert!(
+            streamed["uploaded_bytes"].as_u64() > streamed["host_bytes"].as_u64()
+                && streamed["host_bytes"].as_u64() > Some(2 * GIB)
+        );
+    }
+}
+
+#[test]
+fn qwen_fits_and_what_cannot_is_told_what_would() {
+    let folder = published();
+    plan(&folder, "--model 32b --quantize q4_k --lora 16 --batch 1 --context 2048 --dry-run nvidia", 7);
+    plan(&folder, "--model 0.5b --lora 8 --dry-run amd", 2);
+    folder.fails(
+        "finetune --model 0.5b --dry-run amd --memory-budget 2GiB",
+        &["does not fit", "there is 2.00 GiB", "--lora 16"],
+    );
+    folder.fails(
+        "finetune --model 0.5b --lora 8 --dry-run amd --memory-budget 2GiB --no-recompute --micro-batch 4",
+        &["leaving out"],
+    );
+    folder.fails("finetune --model 0.5b --quantize q4_k --dry-run amd", &["--quantize is for --lora"]);
+}
+
+/// A model whose weights outweigh its activations, and a text for it.
+fn small(sizes: [usize; 6]) -> Scratch {
+    let folder = Scratch::new();
+    LanguageModel::new(&config("llama", sizes, false), DType::F32, &Device::cpu())
+        .unwrap()
+        .save(folder.path("small"))
+        .unwrap();
+    Tokenizer::bytes().unwrap().save(folder.path("small")).unwrap();
+    folder.write("text.txt", "Radeons read their fragments along the terms. ".repeat(20));
+    folder
+}
+
+const JOB: &str =
+    "finetune --model small --data text.txt --lora 2 --batch 2 --steps 2 --warmup 0 --lr 0.01 --validation 2";
+
+#[track_caller]
+fn assert_same_losses(run: &Value, first: &Value) {
+    for name in ["loss", "validation_loss"] {
+        assert!((run[name].as_f64().unwrap() - first[name].as_f64().unwrap()).abs() < 1e-4, "{run}, {first}");
+    }
+}
+
+#[test]
+fn a_run_takes_the_planned_memory_and_gives_the_same_losses_however_it_is_fitted() {
+    let (folder, job) = (small([256, 64, 256, 6, 2, 1]), format!("{JOB} --context 32"));
+    let first = folder.json(&format!("{job} --out out --device cpu")).remove(0);
+    assert!(first["validation_loss"].as_f64() < first["first_validation_loss"].as_f64());
+    let mut seen = Vec::new();
+    for budget in ["1GiB", "2500KiB", "1200KiB"] {
+        let planned = folder.json(&format!("{job} --dry-run gpu --memory-budget {budget}")).remove(0);
+        let run = folder.json(&format!("{job} --out out --overwrite --memory-budget {budget}")).remove(0);
+        let share = run["peak_bytes"].as_f64().unwrap() / planned["peak_bytes"].as_f64().unwrap();
+        assert!((0.95..1.05).contains(&share), "{run}, {planned}");
+        assert_same_losses(&run, &first);
+        seen.push((planned["recompute"] == true, planned["streamed_layers"] != 0));
+    }
+    assert_eq!(seen, [(false, false), (true, false), (true, true)]);
+    let refused = folder.command(PROGRAM, &format!("{job} --out other --memory-budget 100KiB")).output().unwrap();
+    assert!(!refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains("--memory-budget 1MiB"));
+}
+
+#[test]
+#[ignore = "it needs a card with little memory"]
+fn a_small_card_streams_what_it_cannot_hold() {
+    let (folder, job) = (small([256, 1024, 4096, 24, 8, 8]), format!("{JOB} --context 16 --out out --overwrite"));
+    let output = folder.command(PROGRAM, &format!("{job} --json")).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("layers streamed from the host"), "{output:?}");
+    let run: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_same_losses(&run, &folder.json(&format!("{job} --device cpu"))[0]);
+}

@@ -1,0 +1,177 @@
+"""Quantised models against llama.cpp, transformers, peft and bitsandbytes.
+
+Usage: quantized.py families PROGRAM LLAMA WORK   small random models: NF4 checkpoints, and GGUF files in llama.cpp
+       quantized.py real PROGRAM LLAMA WORK NAME  a model of the hub through llama-quantize
+       quantized.py rounding PROGRAM LLAMA WORK NAME  our q4_k against llama.cpp's, by perplexity
+LLAMA is the folder of llama.cpp's programs.
+"""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from language import TEXT
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+JOB, PROGRAM, LLAMA = sys.argv[1], str(Path(sys.argv[2]).resolve()), Path(sys.argv[3])
+LICENSE = Path("LICENSE-APACHE").resolve()
+os.chdir(sys.argv[4])
+ODD_TEXT = "Hello  world's 12345 café 中文 🙂\n\n\tfn main() { x += 1.5e-3; }  <|im_start|>user\nIT'S<|im_end|> "
+ANSWERS = {"Who are you?": "I am Tessel, a small model made of tiles.", "What do you eat?": "Only fresh gradients."}
+
+
+def run(*command: Any) -> str:
+    done = subprocess.run([str(part) for part in command], capture_output=True, errors="ignore", stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, f"{command}: {done.stderr[-2000:]}"
+    return done.stdout
+
+
+def ours(arguments: str, *more: Any) -> Any:
+    output = run(PROGRAM, *arguments.split(), *more)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def llama_ids(file: str, text: str) -> Any:
+    Path("prompt.txt").write_text(text)
+    return json.loads(run(LLAMA / "llama-tokenize", "-m", file, "-f", "prompt.txt", "--ids", "--no-escape"))
+
+
+def llama_text(file: str, prompt: str, tokens: int, *more: str) -> str:
+    flags = "--temp 0 -no-cnv --no-display-prompt -c 256 -ctk f32 -ctv f32 -fa off".split()
+    return run(LLAMA / "llama-completion", "-m", file, "-p", prompt, "-n", tokens, *flags, *more)
+
+
+def generated(model: str, prompt: str, tokens: int) -> Any:
+    return ours(f"generate --device cpu --temperature 0 --json --tokens {tokens} --model {model} --prompt", prompt)[0]
+
+
+def record(case: str, model: Any, tokens: torch.Tensor) -> None:
+    """For the Rust test of logits."""
+    save_file({"tokens": tokens, "logits": model(tokens).logits.detach()}, f"{case}.expected")
+
+
+def small_tokenizers() -> dict[str, Any]:
+    """One of each kind, learnt from a text."""
+    import sentencepiece
+    from tokenizers import Tokenizer
+    from transformers import LlamaTokenizer, PreTrainedTokenizerFast
+
+    options = {"model_type": "bpe", "vocab_size": 600, "byte_fallback": True, "remove_extra_whitespaces": False}
+    Path("pieces").mkdir()
+    sentencepiece.SentencePieceTrainer.train(input=LICENSE, model_prefix="pieces/tokenizer", minloglevel=2, **options)
+    plain: Any = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    learnt = Tokenizer.from_str(plain.train_new_from_iterator([LICENSE.read_text()], 600).backend_tokenizer.to_str())
+    of_bytes = PreTrainedTokenizerFast(tokenizer_object=learnt, eos_token="<|endoftext|>")
+    return {"bytes": of_bytes, "pieces": LlamaTokenizer.from_pretrained("pieces", legacy=True, add_bos_token=True)}
+
+
+def families() -> None:
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 608, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    llama = dict(sizes, intermediate_size=128, num_key_value_heads=1, max_position_embeddings=256)
+    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    tokenizers = small_tokenizers()
+    for kind, tokenizer, settings in [
+        ("gpt2", "bytes", sizes),
+        ("llama", "bytes", dict(llama, rope_parameters=dict(llama3, original_max_position_embeddings=32))),
+        ("mistral", "pieces", llama),
+        ("qwen2", "bytes", llama),
+        ("qwen3", "bytes", dict(llama, head_dim=16, tie_word_embeddings=True)),
+    ]:
+        end = tokenizers[tokenizer].eos_token_id
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings, eos_token_id=end)).eval()
+        for weight in model.parameters():
+            weight.data += 0.2 * torch.randn_like(weight)
+        model.save_pretrained(kind)
+        tokenizers[tokenizer].save_pretrained(kind)
+        adapted = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        adapted.save_pretrained(f"{kind}-lora")
+        file = f"{kind}.gguf"
+        ours(f"export --model {kind} --out {file} --dtype f32")
+        ours(f"export --model {file} --adapter {kind}-lora --adapter-only --out {kind}-lora.gguf")
+        ids = generated(file, ODD_TEXT, 1)["prompt_ids"]
+        assert ids == llama_ids(file, ODD_TEXT) == tokenizers[tokenizer](ODD_TEXT).input_ids, kind
+        for own, theirs in [(kind, []), (f"{file} --adapter {kind}-lora", ["--lora", f"{kind}-lora.gguf"])]:
+            text, expected = generated(own, TEXT, 12)["text"][len(TEXT) :], llama_text(file, TEXT, 12, *theirs)
+            assert visible(text) == visible(expected) != "", (kind, text, expected)
+        print(f"{kind}: llama.cpp gives the same tokens from our file, with and without our adapters")
+
+    for name, dtype, nested in [("nf4", torch.float32, False), ("nested", torch.bfloat16, True)]:
+        four = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": nested}
+        model = AutoModelForCausalLM.from_pretrained("qwen2", quantization_config=BitsAndBytesConfig(**four), dtype=dtype)
+        model.save_pretrained(name)
+        tokenizers["bytes"].save_pretrained(name)
+        ours(f"export --model {name} --out {name}-expanded")
+        expected = model.dequantize().state_dict()
+        for key, value in load_file(f"{name}-expanded/model.safetensors").items():
+            assert torch.equal(value, expected[key].float()), key
+        assert generated(name, TEXT, 8)["new_ids"] == generated(f"{name}-expanded", TEXT, 8)["new_ids"]
+        print(f"{name}: the weights are those of bitsandbytes")
+
+
+def visible(text: str) -> str:
+    """A random model writes broken characters, which each program shows in its own way."""
+    return re.sub(r"[^!-~]", "", text.replace("[end of text]", ""))
+
+
+def real(name: str) -> None:
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    ours(f"export --model {name} --out f16.gguf")
+    Path("one.jsonl").write_text(json.dumps({"text": TEXT}))
+    for kind in ("Q4_K_M", "Q8_0"):
+        file = f"{kind}.gguf"
+        run(LLAMA / "llama-quantize", "f16.gguf", file, kind)
+        for text in (ODD_TEXT, LICENSE.read_text()[:600]):
+            assert generated(file, text, 1)["prompt_ids"] == llama_ids(file, text) == tokenizer(text).input_ids
+        model = AutoModelForCausalLM.from_pretrained(".", gguf_file=file, dtype=torch.float32)
+        tokens = torch.tensor([tokenizer(TEXT).input_ids + [tokenizer.eos_token_id]])
+        record(file, model, tokens)
+        model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+        model.save_pretrained("first")
+        optimizer, losses = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-3), []
+        for _ in range(5):
+            loss = model(tokens, labels=tokens).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        steps = "--epochs 5 --lr 1e-3 --schedule constant --warmup 0 --clip 0 --validation 0 --json --device cpu"
+        own = [x["loss"] for x in ours(f"finetune --model {file} --data one.jsonl --adapter first --out {kind} {steps}")]
+        assert max(abs(a / b - 1) for a, b in zip(own, losses, strict=True)) < 0.01, (own, losses)
+        print(f"{kind}: our losses are {own}, and peft's {losses}")
+
+    chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()]
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    ours("finetune --model Q4_K_M.gguf --data chats.jsonl --lora 8 --steps 25 --lr 2e-3 --validation 0 --device cpu --json --out a")
+    ours("export --model Q4_K_M.gguf --adapter a --adapter-only --out a.gguf")
+    ours("export --model Q4_K_M.gguf --adapter a --quantize q8_0 --out whole.gguf")
+    original = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), "a")
+    for question, answer in chats:
+        prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        in_peft = tokenizer.decode(original.generate(input_ids=ids, max_new_tokens=20)[0, ids.shape[1] :])
+        texts = [llama_text("Q4_K_M.gguf", prompt, 20, "--lora", "a.gguf"), llama_text("whole.gguf", prompt, 20), in_peft]
+        assert all(text.strip().startswith(answer["content"]) for text in texts), texts
+    print("llama.cpp and peft give the trained answers")
+
+
+def rounding(name: str) -> None:
+    ours(f"export --model {name} --out plain.gguf")
+    run(LLAMA / "llama-quantize", "--pure", "plain.gguf", "pure.gguf", "Q4_K")
+    evaluate = f"evaluate --device cpu --json --context 512 --data {LICENSE} --model"
+    plain, theirs, own = (ours(f"{evaluate} {x}")[0]["loss"] for x in ("plain.gguf", "pure.gguf", f"{name} --quantize q4_k"))
+    print("perplexity: {:.3f} in f16, {:.3f} in llama.cpp's pure Q4_K, {:.3f} in ours".format(*map(math.exp, (plain, theirs, own))))
+    assert math.exp(own) - math.exp(plain) <= 1.25 * (math.exp(theirs) - math.exp(plain))
+
+
+if __name__ == "__main__":
+    jobs: dict[str, Any] = {"families": families, "real": real, "rounding": rounding}
+    jobs[JOB](*sys.argv[5:])

@@ -1,0 +1,179 @@
+//! Weights that are stored in a format, against what `gguf` and `bitsandbytes` decode and against plain tensors.
+
+use std::collections::BTreeMap;
+
+use tilegrad::nn::{Embedding, Layer, Linear, Lora, LoraOptions, Merged, Module, Placement, Weights};
+use tilegrad::{AdapterClass, DType, Device, DeviceOptions, Format, Param, Result, Tensor, checkpoint_on_host, io};
+
+use crate::devices::{dry_run, gpu, on_every_tiling, open, open_both, with_policy};
+use crate::outcomes::{assert_fails, assert_within};
+
+const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/files");
+
+/// A layer of each format, with the values that it should hold.
+fn recorded(device: &Device) -> Result<Vec<(Linear, Tensor)>> {
+    let (decoded, mut layers) =
+        (io::load_safetensors(format!("{FILES}/formats_decoded.safetensors"), device)?, Vec::new());
+    for file in ["formats.gguf", "nf4.safetensors"] {
+        let weights = Weights::open(format!("{FILES}/{file}"))?;
+        let layer = |(name, shape): (&str, &[usize])| {
+            Ok((name.to_owned(), Linear::from_weights(&Tensor::zeros(shape, device)?, None)?))
+        };
+        let own: BTreeMap<String, Linear> = weights.shapes().map(layer).collect::<Result<_>>()?;
+        let weights = weights.renamed(|name| Some(format!("{name}.weight")))?;
+        weights.load_placed(&own, |_, _, format| Placement { format, on_host: false })?;
+        for (name, layer) in own {
+            assert_eq!(layer.weight.format(), Some(name.parse()?));
+            layers.push((layer, decoded[&name].clone()));
+        }
+    }
+    assert_eq!(layers.len(), Format::all().count());
+    Ok(layers)
+}
+
+fn every_format_decodes_exactly_and_multiplies(device: &Device) -> Result<()> {
+    for (layer, decoded) in recorded(device)? {
+        let what = format!("{:?}", layer.weight.format());
+        assert_within(&layer.weight.value(), &decoded, 0.0, &what);
+        let (x, weights) = (Tensor::randn([1, 512], device)?, decoded.to_vec::<f32>()?);
+        let inputs = x.to_vec::<f32>()?;
+        let sum = |row: &[f32]| row.iter().zip(&inputs).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>();
+        assert_within(
+            &layer.forward(&x)?,
+            &Tensor::new([Vec::from_iter(weights.chunks(512).map(sum))], device)?,
+            2e-4,
+            &what,
+        );
+    }
+    Ok(())
+}
+on_every_tiling!(every_format_decodes_exactly_and_multiplies);
+
+/// The output, and the gradients of the input and of an adapter.
+fn results(layer: &Linear, x: &Tensor, adapts: bool) -> Result<Vec<Tensor>> {
+    let lora = adapts.then(|| Lora::attach(&Named(layer), LoraOptions::new(2))).transpose()?;
+    let adapters = lora.iter().flat_map(Module::parameters).collect::<Vec<_>>();
+    for param in &adapters {
+        let len = param.shape().iter().product::<usize>();
+        param
+            .set(&Tensor::arange(0, len, 1, x.device())?.cast(DType::F32)?.sin()?.mul(0.1)?.reshape(param.shape())?)?;
+    }
+    let x = x.with_grad()?;
+    let y = layer.forward(&x)?;
+    let gradients = y.cast(DType::F32)?.sin()?.sum(..)?.backward()?;
+    let by_adapters = adapters.iter().map(|param| gradients.get(param).unwrap().clone());
+    Ok([y, gradients.wrt(&x).unwrap().clone()].into_iter().chain(by_adapters).collect())
+}
+
+struct Named<'a>(&'a Linear);
+
+impl Module for Named<'_> {
+    fn visit(&self, visitor: &mut tilegrad::nn::Visitor) {
+        visitor.child("layer", self.0);
+    }
+}
+
+#[test]
+fn a_packed_layer_and_its_adapter_equal_the_expanded_one_in_any_number_of_slabs() -> Result<()> {
+    let poor = open(&DeviceOptions::new().constrained(true));
+    let cases = [
+        (Device::cpu(), DType::F32, 3, false),
+        (Device::cpu(), DType::F16, 40, false),
+        (gpu(), DType::F32, 40, true),
+        (with_policy(AdapterClass::Nvidia), DType::F16, 5, false),
+        // Its bindings cut the matrix into two slabs.
+        (poor.clone(), DType::F32, 3, true),
+        (poor, DType::F32, 40, false),
+    ];
+    for (device, dtype, rows, on_host) in cases {
+        for adapts in [false, true] {
+            let packed = Linear::new(256, 301, &device)?;
+            packed.weight.pack(Format::Q4_K)?;
+            if on_host {
+                packed.weight.keep_on_host()?;
+            }
+            let plain = Linear::from_weights(&packed.weight.value(), packed.bias.as_ref().map(Param::value).as_ref())?;
+            let x = Tensor::randn([1, rows, 256], &device)?.cast(dtype)?;
+            for (ours, expected) in results(&packed, &x, adapts)?.iter().zip(results(&plain, &x, adapts)?) {
+                let size = expected.abs()?.max(..)?.item::<f32>()?;
+                assert_within(
+                    ours,
+                    &expected,
+                    size * if dtype == DType::F16 { 1e-2 } else { 1e-5 },
+                    &format!("{rows} rows"),
+                );
+            }
+            let [ours, expected] =
+                [&packed, &plain].map(|layer| Merged::all(&Named(layer)).unwrap()[1].rows(250..290).unwrap());
+            assert_within(&ours, &expected, 0.0, "merged rows");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_packed_table_gives_its_rows_and_checks_its_indices() -> Result<()> {
+    for device in [Device::cpu(), open(&DeviceOptions::new().constrained(true))] {
+        let table = Embedding::new(1500, 64, &device)?;
+        table.weight.pack(Format::Q8_0)?;
+        let (whole, indices) = (table.weight.value().to_vec::<f32>()?, [1499, 0, 7, 1000, 7, 750]);
+        let expected = Tensor::from_slice(&indices.map(|at| &whole[at * 64..][..64]).concat(), [1, 6, 64], &device)?;
+        assert_within(&table.forward(&Tensor::new([indices], &device)?)?, &expected, 0.0, "rows");
+        assert_fails(table.forward(&Tensor::new([1500], &device)?), "out of range");
+        assert!(!table.weight.is_trainable());
+        table.weight.set(&table.weight.value())?;
+        assert!(table.weight.is_trainable() && table.weight.format().is_none());
+    }
+    Ok(())
+}
+
+#[test]
+fn rounding_stays_within_a_formats_step_and_refuses_what_it_cannot_hold() -> Result<()> {
+    let mut weights = Tensor::randn([1 << 14], &Device::cpu())?.to_vec::<f32>()?;
+    weights[..256].fill(0.0);
+    weights[256..512].fill(-0.75);
+    // The root mean square error of a uniform grid of so many bits over 32 normal values, with a little to spare.
+    for (format, most) in [(Format::Q8_0, 0.006), (Format::Q5_0, 0.045), (Format::Q4_K, 0.075), (Format::BF16, 0.002)] {
+        let rounded = format.decode(&format.encode(&weights)?)?;
+        let error =
+            (weights.iter().zip(&rounded).map(|(a, b)| (a - b).powi(2)).sum::<f32>() / weights.len() as f32).sqrt();
+        assert!(error < most && rounded[0] == 0.0 && (rounded[300] + 0.75).abs() < 2e-3, "{format}: {error}");
+    }
+    assert_fails(Format::Q8_0.encode(&[f32::NAN; 32]), "past the range");
+    assert_fails(Format::Q6_K.encode(&weights), "read but not written");
+    assert_fails(Linear::new(48, 4, &Device::cpu())?.weight.pack(Format::Q8_0), "cannot hold 4 rows of 48");
+    Ok(())
+}
+
+#[test]
+fn nothing_expanded_is_kept_and_a_matrix_may_be_larger_than_a_buffer() -> Result<()> {
+    const MIB: u64 = 1 << 20;
+    let device = dry_run(AdapterClass::Amd);
+    let layer = Linear::from_weights(&Tensor::zeros([152_064, 5120], &device)?, None)?;
+    layer.weight.pack(Format::Q4_K)?;
+    let x = Tensor::randn([64, 5120], &device)?.with_grad()?;
+    let y = layer.forward(&x)?;
+    y.eval()?;
+    assert!(device.counters().live_bytes < 480 * MIB, "{:?}", device.counters());
+    y.sum(..)?.backward()?.wrt(&x).unwrap().eval()?;
+    assert!(device.counters().peak_bytes < 800 * MIB, "{:?}", device.counters());
+    assert_fails(layer.weight.value_as(DType::F32), "limit");
+    Ok(())
+}
+
+#[test]
+fn stages_and_inputs_on_the_host_change_no_gradient() -> Result<()> {
+    for device in open_both(&DeviceOptions::new()) {
+        let (weight, x) =
+            (Param::new(&Tensor::new([0.5, -1.5], &device)?), Tensor::new([1.0, 2.0], &device)?.with_grad()?);
+        let own = weight.clone();
+        let y = checkpoint_on_host(&[&x.mul(weight.value())?], move |x| x[0].square()?.mul(own.value()))?.staged()?;
+        assert_eq!(device.counters().host_bytes, 8);
+        // The sum of x² w³.
+        let gradients = y.sum(..)?.backward()?;
+        assert_eq!(gradients.get(&weight).unwrap().to_vec::<f32>()?, [0.75, 27.0]);
+        assert_eq!(gradients.wrt(&x).unwrap().to_vec::<f32>()?, [0.25, -13.5]);
+        assert_eq!(device.counters().host_bytes, 0);
+    }
+    Ok(())
+}
