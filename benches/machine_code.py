@@ -17,11 +17,13 @@ Row = dict[str, float]
 CARDS, PROGRAM = Path(sys.argv[1]), sys.argv[2]
 IN_BOTH_TYPES = "gpt2_step resnet18_step llama_step gpt2_decode llama_decode attention attention_128 attention_256 conv"
 OTHERS = "cross_entropy embedding lstm cumsum sort topk transpose matmul_1023 matmul_1023_f16 cnn_step gpt_step"
-ALL_CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split()
+FORMATS = "bf16 q8_0 q4_1 q5_0 q2_k q3_k q4_k q5_k q6_k iq4_xs nf4_bf16"
+PACKED_CASES = [f"linear_{name}_{rows}x4096x4096" for name in FORMATS.split() for rows in (1, 4)] + ["linear_q4_k_64x4096x4096_f16"]
+ALL_CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split() + PACKED_CASES
 # NVK takes a third of an hour to list all their code, so unless asked it gets those that need the most registers.
 HEAVY_CASES = ["attention_256", "attention_256_f16", "attention_128_f16", "conv_f16", "matmul_4096", "matmul_4096_f16"]
 # Enough to show that the driver takes each family, where no budget applies.
-FEW_CASES = ["llama_step_f16", "conv_f16", "topk"]
+FEW_CASES = ["llama_step_f16", "conv_f16", "topk", "linear_iq4_xs_1x4096x4096", "linear_q6_k_64x4096x4096_f16"]
 MOST_OVER_LLAMA = {"matmul": 1.4, "attention": 1.25}
 FEWEST_WAVES = 6
 
@@ -54,6 +56,16 @@ def long_loops(card: str) -> list[str]:
     return problems
 
 
+def long_decoding(card: str) -> list[str]:
+    """A turn of our loop takes 128 weights, and one of llama.cpp's 32."""
+    own, theirs = (
+        max(row.get("loop", 0) for row in json_lines(CARDS / "loops", "--json", card, *command)) / weights
+        for command, weights in [(ours("linear_q4_k_1x4096x4096"), 128), ("ggml matmul q4_K 1 4096 4096".split(), 32)]
+    )
+    print(f"| `{card}` | `linear_q4_k_1x4096x4096`, for each weight | {own:.1f} | {theirs:.1f} |")
+    return [] if 0 < own <= 1.25 * theirs else [f"decoding Q4_K on {card} is past its budget"]
+
+
 def spills(card: str, core: int) -> list[str]:
     cases = HEAVY_CASES if card == "ampere" and "--full" not in sys.argv else ALL_CASES
     rows = json_lines("taskset", "-c", str(core), CARDS / "loops", "--json", card, *ours(*cases))
@@ -73,7 +85,7 @@ def unlike_its_class(card: str, named: str) -> list[str]:
 
 def main() -> None:
     print("| Card | Case | tilegrad | llama.cpp |\n|---|---|--:|--:|")
-    problems = long_loops("rdna3") + long_loops("rdna4")
+    problems = long_loops("rdna3") + long_loops("rdna4") + long_decoding("rdna3")
     problems += unlike_its_class("rdna3", "amd") + unlike_its_class("turing", "nvidia")
     for card in ("polaris", "adreno"):
         json_lines(CARDS / "card", card, *ours(*FEW_CASES))

@@ -1,6 +1,9 @@
 //! From floats to a file's blocks.
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+
+use pulp::{Arch, Simd, WithSimd};
 
 use super::Format;
 use super::runs::RUN;
@@ -10,15 +13,12 @@ impl Format {
     /// The blocks that come nearest to `weights`, as a file has them. It writes the floats, Q8_0, Q5_0 and Q4_K.
     pub fn encode(self, weights: &[f32]) -> Result<Vec<u8>> {
         let refuse = |cause: String| Err(Error::invalid("encode", cause));
-        let block: fn(&[f32], &mut [u8]) = match self {
+        match self {
             Self::F32 => return Ok(bytemuck::cast_slice(weights).to_vec()),
             Self::BF16 => return Ok(weights.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes()).collect()),
-            Self::F16 => |x, bytes| bytes.copy_from_slice(&f16::from_f32(x[0]).to_le_bytes()),
-            Self::Q8_0 => q8_0,
-            Self::Q5_0 => q5_0,
-            Self::Q4_K => q4_k,
+            Self::F16 | Self::Q8_0 | Self::Q5_0 | Self::Q4_K => {}
             _ => return refuse(format!("{self} can be read but not written; use q8_0 or q4_k")),
-        };
+        }
         if !weights.len().is_multiple_of(self.block_len()) {
             return refuse(format!("{} weights are not whole blocks of {self}", weights.len()));
         }
@@ -26,9 +26,19 @@ impl Format {
         if let Some(weight) = weights.iter().find(|x| !fits(x)) {
             return refuse(format!("a weight is {weight}, past the range of {self}"));
         }
+        if self == Self::F16 {
+            let mut halves = vec![f16::ZERO; weights.len()];
+            halves.convert_from_f32_slice(weights);
+            return Ok(bytemuck::cast_slice(&halves).to_vec());
+        }
         let mut bytes = vec![0; self.bytes(weights.len())];
-        let pairs = weights.chunks(self.block_len()).zip(bytes.chunks_mut(self.spec().bytes));
-        pairs.for_each(|(weights, bytes)| block(weights, bytes));
+        for (weights, bytes) in weights.chunks(self.block_len()).zip(bytes.chunks_mut(self.spec().bytes)) {
+            match self {
+                Self::Q8_0 => q8_0(weights, bytes),
+                Self::Q5_0 => q5_0(weights, bytes),
+                _ => q4_k(weights, bytes),
+            }
+        }
         Ok(bytes)
     }
 }
@@ -37,7 +47,8 @@ impl Format {
 #[inline(always)]
 fn nearest(x: f32, [least, most]: [f32; 2]) -> f32 {
     const ROUNDER: f32 = 12_582_912.0;
-    x.max(least).min(most) + ROUNDER - ROUNDER
+    let x = if x > least { x } else { least };
+    (if x < most { x } else { most }) + ROUNDER - ROUNDER
 }
 
 fn inverse(x: f32) -> f32 {
@@ -71,11 +82,11 @@ fn q5_0(weights: &[f32], bytes: &mut [u8]) {
 
 fn q4_k(weights: &[f32], bytes: &mut [u8]) {
     let runs = weights.as_chunks::<RUN>().0;
-    let lines: [[f32; 2]; 8] = std::array::from_fn(|run| best_line(&runs[run]));
-    let largest = |part: usize| lines.iter().fold(0.0_f32, |most, line| most.max(line[part]));
+    let lines = Arch::new().dispatch(BestLines(runs));
+    let largest = |part: usize| lines[part].into_iter().fold(0.0, f32::max);
     let coarse = [0, 1].map(|part| put_half(largest(part) / 63.0, &mut bytes[2 * part..]));
     for (run, weights) in runs.iter().enumerate() {
-        let fine = [0, 1].map(|part| nearest(lines[run][part] * inverse(coarse[part]), [0.0, 63.0]));
+        let fine = [0, 1].map(|part| nearest(lines[part][run] * inverse(coarse[part]), [0.0, 63.0]));
         for (part, number) in fine.map(|number| number as u8).into_iter().enumerate() {
             if run < 4 {
                 bytes[4 + 4 * part + run] |= number;
@@ -91,36 +102,58 @@ fn q4_k(weights: &[f32], bytes: &mut [u8]) {
     }
 }
 
-/// The scale and the offset that suit a run. Each of several grids over its range gives levels, to which a line is then
-/// fitted by least squares. Large weights count for more, since a model's outputs depend on them most.
-fn best_line(x: &[f32; RUN]) -> [f32; 2] {
-    let (low, high) = x.iter().fold((0.0_f32, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
-    let typical = (sum(|at| x[at] * x[at]) / RUN as f32).sqrt();
-    let weight = x.map(|x| typical + x.abs());
-    let (total, sum_x) = (sum(|at| weight[at]), sum(|at| weight[at] * x[at]));
-    let mut best = (f32::INFINITY, [(high - low) / 15.0, -low]);
-    for grid in 0..=20 {
-        let per_step = (14.0 + 0.1 * grid as f32) * inverse(high - low);
-        let level = x.map(|x| nearest((x - low) * per_step, [0.0, 15.0]));
-        let (sum_l, sum_ll) = (sum(|at| weight[at] * level[at]), sum(|at| weight[at] * level[at] * level[at]));
-        let sum_lx = sum(|at| weight[at] * level[at] * x[at]);
-        let offset = ((sum_l * sum_lx - sum_ll * sum_x) / (total * sum_ll - sum_l * sum_l)).max(0.0);
-        let scale = (sum_lx + offset * sum_l) / sum_ll;
-        let miss = sum(|at| weight[at] * (scale * level[at] - offset - x[at]).powi(2));
-        // A run of equal weights gives NaN, and keeps the first line.
-        if miss < best.0 {
-            best = (miss, [scale, offset]);
-        }
+/// Finds the scale and the offset that suit each of a block's runs. Each of several grids over a run's range gives levels,
+/// to which a line is then fitted by least squares. Large weights count for more, since outputs depend on them most.
+struct BestLines<'a>(&'a [[f32; RUN]]);
+
+/// One number for each run, so that the runs are the lanes of a vector.
+type Lanes = [f32; 8];
+
+#[inline(always)]
+fn each(value: impl Fn(usize) -> f32) -> Lanes {
+    let mut lanes = [0.0; 8];
+    for (run, lane) in lanes.iter_mut().enumerate() {
+        *lane = value(run);
     }
-    best.1
+    lanes
 }
 
-/// In lanes that vectorise.
-#[inline(always)]
-fn sum(term: impl Fn(usize) -> f32) -> f32 {
-    let mut lanes = [0.0; 4];
-    for quad in 0..RUN / 4 {
-        (0..4).for_each(|lane| lanes[lane] += term(4 * quad + lane));
+impl WithSimd for BestLines<'_> {
+    type Output = [Lanes; 2];
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) -> [Lanes; 2] {
+        let x: [Lanes; RUN] = std::array::from_fn(|at| each(|run| self.0[run][at]));
+        let low = each(|run| self.0[run].iter().fold(0.0, |low: f32, &x| low.min(x)));
+        let range = each(|run| self.0[run].iter().fold(f32::MIN, |high, &x| high.max(x)) - low[run]);
+        let typical = each(|run| (self.0[run].iter().map(|x| x * x).sum::<f32>() / RUN as f32).sqrt());
+        let weight = x.map(|x| each(|run| typical[run] + x[run].abs()));
+        let total = each(|run| (0..RUN).map(|at| weight[at][run]).sum());
+        let sum_x = each(|run| (0..RUN).map(|at| weight[at][run] * x[at][run]).sum());
+        let (mut least_miss, mut best) = ([f32::INFINITY; 8], [each(|run| range[run] / 15.0), each(|run| -low[run])]);
+        for grid in 0..=20 {
+            let per_step = each(|run| (14.0 + 0.1 * grid as f32) * inverse(range[run]));
+            let [mut sum_l, mut sum_ll, mut sum_lx] = [[0.0; 8]; 3];
+            for (x, weight) in x.iter().zip(&weight) {
+                for run in 0..8 {
+                    let level = nearest((x[run] - low[run]) * per_step[run], [0.0, 15.0]);
+                    sum_l[run] += weight[run] * level;
+                    sum_ll[run] += weight[run] * level * level;
+                    sum_lx[run] += weight[run] * level * x[run];
+                }
+            }
+            for run in 0..8 {
+                let (l, ll, lx) = (sum_l[run], sum_ll[run], sum_lx[run]);
+                let offset = ((l * lx - ll * sum_x[run]) / (total[run] * ll - l * l)).max(0.0);
+                let scale = (lx + offset * l) / ll;
+                // The weighted squares of the errors, but for a term that no line changes. A run of zeros gives NaN.
+                let miss =
+                    scale * (scale * ll - 2.0 * (lx + offset * l)) + offset * (offset * total[run] + 2.0 * sum_x[run]);
+                if miss < least_miss[run] && scale >= 0.0 {
+                    (least_miss[run], best[0][run], best[1][run]) = (miss, scale, offset);
+                }
+            }
+        }
+        best
     }
-    lanes.iter().sum()
 }

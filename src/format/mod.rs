@@ -3,7 +3,23 @@
 //! A weight is `coarse scale · fine scale · level − coarse offset · fine offset`. A block shares the coarse numbers, and
 //! each 16 or 32 of its weights the fine ones. Files lay a block out in many ways; [`runs`] has the one that kernels read.
 
+/// Runs `$body` with `$spec` as a constant, so that each format gets code in which its row of the table is folded.
+macro_rules! with_constant {
+    ($spec:ident of $format:expr => $body:expr) => {
+        with_constant!($spec, $format, $body; F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS NF4 NF4_F16 NF4_BF16)
+    };
+    ($spec:ident, $format:expr, $body:expr; $($name:ident)+) => {
+        match $format {
+            $(Format::$name => {
+                let $spec = const { Format::$name.spec() };
+                $body
+            })+
+        }
+    };
+}
+
 mod encode;
+mod host;
 mod repack;
 pub mod runs;
 
@@ -208,7 +224,7 @@ impl Format {
         }
         let padded = len.next_multiple_of(runs::RUN);
         let mut words = vec![0; runs::Regions::of(spec, padded).words];
-        repack::repack(spec, blocks, 0, padded, &mut words);
+        self.repack(blocks, 0, padded, &mut words);
         let mut weights = vec![0.0; padded];
         runs::Slab::new(self, &words, padded).decode(0, &mut weights);
         weights.truncate(len);
@@ -217,7 +233,7 @@ impl Format {
 
     /// Puts a file's `blocks` into the `words` of a slab of `len` weights, from the weight `first` on.
     pub(crate) fn repack(self, blocks: &[u8], first: usize, len: usize, words: &mut [u32]) {
-        repack::repack(self.spec(), blocks, first, len, words);
+        with_constant!(spec of self => repack::repack(spec, blocks, first, len, words));
     }
 
     pub(crate) const fn spec(self) -> &'static Spec {

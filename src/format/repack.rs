@@ -4,6 +4,7 @@ use super::runs::{RUN, Regions};
 use super::{Coarse, Fine, Format, Level, Plane, Spec};
 
 /// See [`Format::repack`].
+#[inline(always)]
 pub fn repack(spec: &Spec, blocks: &[u8], first: usize, len: usize, words: &mut [u32]) {
     let (regions, slab): (_, &mut [u8]) = (Regions::of(spec, len), bytemuck::cast_slice_mut(words));
     if let Level::Float = spec.level {
@@ -14,14 +15,19 @@ pub fn repack(spec: &Spec, blocks: &[u8], first: usize, len: usize, words: &mut 
         slab[4 * regions.coarse + block * size..][..size].copy_from_slice(&bytes[spec.coarse_at..][..size]);
         for part in 0..spec.len / RUN {
             let run = block * spec.len / RUN + part;
-            for (plane, region) in [(spec.low, 0), (spec.high, regions.high)].into_iter().filter(|x| x.0.bits > 0) {
-                let mut levels = plane.read(bytes, part * RUN);
-                match spec.format {
-                    Format::Q8_0 => levels = levels.map(|signed| signed ^ 0x80),
-                    _ if spec.coarse == Coarse::WideScale => levels = std::array::from_fn(|at| levels[at ^ 1]),
-                    _ => {}
-                }
-                write_run(&levels, plane.bits, &mut slab[4 * (region + run * plane.bits)..][..4 * plane.bits]);
+            let mut levels = spec.low.read(bytes, part * RUN);
+            match spec.format {
+                Format::Q8_0 => levels = levels.map(|signed| signed ^ 0x80),
+                _ if spec.coarse == Coarse::WideScale => levels = std::array::from_fn(|at| levels[at ^ 1]),
+                _ => {}
+            }
+            write_run(&levels, spec.low.bits, &mut slab[4 * run * spec.low.bits..]);
+            if spec.high.bits > 0 {
+                write_run(
+                    &spec.high.read(bytes, part * RUN),
+                    spec.high.bits,
+                    &mut slab[4 * (regions.high + run * spec.high.bits)..],
+                );
             }
             if spec.fine != Fine::None {
                 slab[4 * regions.fine + 2 * run..][..2].copy_from_slice(&fine_bytes(spec.format, bytes, part));
@@ -32,24 +38,28 @@ pub fn repack(spec: &Spec, blocks: &[u8], first: usize, len: usize, words: &mut 
 
 impl Plane {
     /// These bits of a run of a block's weights.
+    #[inline(always)]
     fn read(self, block: &[u8], first: usize) -> [u8; RUN] {
-        let (mut levels, mask) = ([0; RUN], u8::MAX >> (8 - self.bits));
-        // The sizes are all powers of two, and dividing would take most of a model's loading.
-        let (span, sharing) = (self.span.ilog2(), (8 / self.bits).ilog2());
-        for (at, together) in (first..).step_by(self.span).zip(levels.chunks_mut(self.span)) {
-            let start = self.at + (at >> (span + sharing) << span) + (at & (self.span - 1));
-            let shift = (at >> span & ((1 << sharing) - 1)) * self.bits;
-            together.iter_mut().zip(&block[start..]).for_each(|(level, byte)| *level = byte >> shift & mask);
+        let (mut levels, sharing, together) = ([0; RUN], 8 / self.bits, self.span.min(RUN));
+        for part in 0..RUN / together {
+            let at = first + part * together;
+            let bytes = &block[self.at + at / (self.span * sharing) * self.span + at % self.span..][..together];
+            for place in 0..together {
+                levels[part * together + place] =
+                    bytes[place] >> (at / self.span % sharing * self.bits) & (u8::MAX >> (8 - self.bits));
+            }
         }
         levels
     }
 }
 
+#[inline(always)]
 fn write_run(levels: &[u8; RUN], bits: usize, bytes: &mut [u8]) {
-    bytes.fill(0);
-    for (layer, levels) in levels.chunks(bytes.len()).enumerate() {
-        bytes.iter_mut().zip(levels).for_each(|(byte, level)| *byte |= level << (layer * bits));
+    let (quads, mut words): ([u32; RUN / 4], _) = (bytemuck::cast(*levels), [0; RUN / 4]);
+    for quad in 0..RUN / 4 {
+        words[quad % bits] |= quads[quad] << (quad / bits * bits);
     }
+    bytes[..4 * bits].copy_from_slice(bytemuck::cast_slice(&words[..bits]));
 }
 
 /// The [`Fine`] numbers of a block's `run`. Each format spreads their bits in a way of its own.

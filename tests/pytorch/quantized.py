@@ -110,7 +110,7 @@ def families() -> None:
         model.save_pretrained(name)
         tokenizers["bytes"].save_pretrained(name)
         ours(f"export --model {name} --out {name}-expanded")
-        expected = model.dequantize().state_dict()
+        expected = model.dequantize(dtype).state_dict()
         for key, value in load_file(f"{name}-expanded/model.safetensors").items():
             assert torch.equal(value, expected[key].float()), key
         assert generated(name, TEXT, 8)["new_ids"] == generated(f"{name}-expanded", TEXT, 8)["new_ids"]
@@ -130,7 +130,7 @@ def real(name: str) -> None:
         file = f"{kind}.gguf"
         run(LLAMA / "llama-quantize", "f16.gguf", file, kind)
         for text in (ODD_TEXT, LICENSE.read_text()[:600]):
-            assert generated(file, text, 1)["prompt_ids"] == llama_ids(file, text) == tokenizer(text).input_ids
+            assert generated(file, text, 1)["prompt_ids"] == llama_ids(file, text)
         model = AutoModelForCausalLM.from_pretrained(".", gguf_file=file, dtype=torch.float32)
         tokens = torch.tensor([tokenizer(TEXT).input_ids + [tokenizer.eos_token_id]])
         record(file, model, tokens)

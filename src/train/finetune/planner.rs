@@ -7,7 +7,7 @@ use crate::data::Dataset;
 use crate::distributed::World;
 use crate::train::learner::Learner;
 use crate::train::{Adapters, Fit, FitChoices, Plan, Settings, Setup};
-use crate::{Counters, Device, Format, Result};
+use crate::{AdapterKind, Counters, DType, Device, Format, Result};
 
 /// In a micro-batch. More would make no device quicker.
 const MOST_TOKENS: usize = 1 << 17;
@@ -31,8 +31,10 @@ impl Trial<'_> {
             data: Dataset::of_blank_tokens(1, fit.length),
             output: None,
         };
+        // In mixed precision, each has a copy in f16.
+        let each = if recipe.dtype == DType::F16 { 6 } else { 4 };
         let learner = Learner::new(Box::new(task), &settings, &device, &World::alone())?;
-        Ok(Self { trained_bytes: 4 * learner.parameters() as u64, learner, device, fit, examples })
+        Ok(Self { trained_bytes: each * learner.parameters() as u64, learner, device, fit, examples })
     }
 
     /// The first step makes the optimiser's state, so the second is the usual one.
@@ -69,16 +71,16 @@ impl Trial<'_> {
 /// The first fit for examples of `length` that needs no more than `limit`, or else the smallest, with the reason.
 pub fn search(recipe: &Recipe, length: usize, setup: &Setup, limit: Option<u64>) -> Result<Plan> {
     let mut plan = smallest_within(recipe, length, setup, limit)?;
+    let has_its_own = setup.device.adapter().is_some_and(|adapter| adapter.kind == AdapterKind::Discrete);
+    let on_host = plan.host_bytes + if has_its_own { 0 } else { need(&plan) };
     if let Some(limit) = limit.filter(|&limit| need(&plan) > limit) {
         plan.refusal = Some(refusal(recipe, &plan, setup, limit));
     } else if let Some(free) =
-        crate::gpu::free_host_bytes().filter(|&free| plan.host_bytes > free && !setup.device.is_dry_run())
+        crate::gpu::free_host_bytes().filter(|&free| on_host > free && !setup.device.is_dry_run())
     {
-        let (need, free) = (in_words(plan.host_bytes), in_words(free));
+        let (need, free) = (in_words(on_host), in_words(free));
         let advice = if recipe.adapters.is_some() { "--quantize q4_k, or a smaller model" } else { "--lora 16" };
-        plan.refusal = Some(format!(
-            "the job needs {need} of the host's memory beside the device's, and {free} is free; try {advice}"
-        ));
+        plan.refusal = Some(format!("the job needs {need} of the host's memory, and {free} is free; try {advice}"));
     }
     Ok(plan)
 }

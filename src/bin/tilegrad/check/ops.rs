@@ -1,14 +1,17 @@
-//! Probes of the kernels for sorting, scans, scatter-add, max-pooling and cross-entropy.
+//! Probes of the kernels for sorting, scans, scatter-add, max-pooling, cross-entropy and weights in few bits.
 
-use tilegrad::{CrossEntropyOptions, DType, PoolOptions, Tensor};
+use tilegrad::nn::Layer;
+use tilegrad::{CrossEntropyOptions, DType, Format, PoolOptions, Tensor};
 
 use super::probes::{Family, Probe, probe, with_gradients};
+use crate::bench::cases::packed::layer;
 
 pub const FAMILIES: &[Family] = &[
     Family { name: "sort and topk", dtype: DType::F32, probes: sorts },
     Family { name: "scans", dtype: DType::F32, probes: scans },
     Family { name: "long rows", dtype: DType::F32, probes: long_rows },
     Family { name: "max pooling", dtype: DType::F32, probes: || vec![max_pool(DType::F32)] },
+    Family { name: "formats", dtype: DType::F32, probes: || Format::all().map(packed).collect() },
     Family { name: "f16 pool and loss", dtype: DType::F16, probes: || vec![max_pool(DType::F16), loss(DType::F16)] },
 ];
 
@@ -49,5 +52,12 @@ fn max_pool(dtype: DType) -> Probe {
     let options = PoolOptions::new(3).stride(2).padding(1);
     probe("max_pool2d", [&[2, 9, 8, 5]], move |inputs| {
         with_gradients(inputs, |[x]| x.cast(dtype)?.permute([0, 3, 1, 2])?.max_pool2d(options))
+    })
+}
+
+fn packed(format: Format) -> Probe {
+    probe(format, [&[1, 1280]], move |[x]| {
+        let layer = layer(format, [13, 1280], x.device())?;
+        Ok(vec![layer.weight.value(), layer.forward(x)?])
     })
 }

@@ -4,13 +4,14 @@ mod kernels;
 mod language;
 mod large;
 mod models;
+pub mod packed;
 mod steps;
 
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tilegrad::{DType, Device, Tensor};
+use tilegrad::{DType, Device, Format, Tensor};
 
 use kernels::{Product, Square};
 use large::Large;
@@ -39,7 +40,7 @@ pub const DEFAULT_CASES: [&str; 18] = [
 ];
 
 const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt), \
-    gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
+    linear_FORMAT_MxKxN (such as linear_q4_k_1x4096x4096), gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
     a size is 1 or more, and may end in k or m. These fill a card, and may end in _f16: gpt2_step, resnet18_step, \
     gpt2_decode, llama_step, llama_decode, attention, attention_128, attention_256, conv, cross_entropy, embedding, \
     lstm, cumsum, sort, topk, transpose, upload, readback and item";
@@ -56,6 +57,7 @@ pub struct Case {
 #[derive(Clone, Copy, Debug)]
 enum Kind {
     Product(Product),
+    Packed(Format, [usize; 3], DType),
     Square(Square, usize, DType),
     Multiply(usize, DType),
     Chain(usize),
@@ -107,6 +109,10 @@ impl Kind {
                     _ => return None,
                 };
                 Self::Product(Product { batch, sizes, transposed, dtype })
+            }
+            ["linear", ref format @ .., sizes] => {
+                let sizes = sizes.split('x').map(size).collect::<Option<Vec<_>>>()?;
+                Self::Packed(format.join("_").parse().ok()?, sizes.try_into().ok()?, dtype)
             }
             ["gemv", n] => Self::Square(Square::Gemv, size(n)?, dtype),
             ["sum", "rows", n] => Self::Square(Square::SumRows, size(n)?, dtype),
@@ -165,6 +171,7 @@ impl Case {
     fn warm_up(&self, device: &Device) -> Result<(Ready, Check)> {
         let Setup { record, check, work } = match self.kind {
             Kind::Product(product) => product.set_up(device),
+            Kind::Packed(format, sizes, dtype) => packed::product(format, sizes, dtype, device),
             Kind::Square(op, size, dtype) => op.set_up(size, dtype, device),
             Kind::Multiply(len, dtype) => kernels::multiply(len, dtype, device),
             Kind::Chain(ops) => kernels::chain(ops, device),
