@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +19,9 @@ CARDS, PROGRAM = Path(sys.argv[1]), sys.argv[2]
 IN_BOTH_TYPES = "gpt2_step resnet18_step llama_step gpt2_decode llama_decode attention attention_128 attention_256 conv"
 OTHERS = "cross_entropy embedding lstm cumsum sort topk transpose matmul_1023 matmul_1023_f16 cnn_step gpt_step"
 FORMATS = "bf16 q8_0 q4_1 q5_0 q2_k q3_k q4_k q5_k q6_k iq4_xs nf4_bf16"
-PACKED_CASES = [f"linear_{name}_{rows}x4096x4096" for name in FORMATS.split() for rows in (1, 4)] + ["linear_q4_k_64x4096x4096_f16"]
+PACKED_CASES = [f"linear_{name}_{rows}x4096x4096" for name in FORMATS.split() for rows in (1, 4)] + [
+    "linear_q4_k_64x4096x4096_f16"
+]
 ALL_CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split() + PACKED_CASES
 # NVK takes a third of an hour to list all their code, so unless asked it gets those that need the most registers.
 HEAVY_CASES = ["attention_256", "attention_256_f16", "attention_128_f16", "conv_f16", "matmul_4096", "matmul_4096_f16"]
@@ -26,6 +29,7 @@ HEAVY_CASES = ["attention_256", "attention_256_f16", "attention_128_f16", "conv_
 FEW_CASES = ["llama_step_f16", "conv_f16", "topk", "linear_iq4_xs_1x4096x4096", "linear_q6_k_64x4096x4096_f16"]
 MOST_OVER_LLAMA = {"matmul": 1.4, "attention": 1.25}
 FEWEST_WAVES = 6
+PUBLISHED = Path(__file__).parent.parent / "tests/cli/published.json"
 
 
 def json_lines(*command: str | Path) -> list[Row]:
@@ -44,13 +48,17 @@ def tensor_loops(card: str, command: list[str]) -> list[Row]:
 def long_loops(card: str) -> list[str]:
     """Prints a row for each loop on tensor cores, and names those that are past their budget."""
     problems = []
-    products = {f"matmul_{n}_{form}_f16": f"matmul f16 {n} {n} {n}" for n in (512, 4096) for form in ("nn", "nt", "tn", "tt")}
+    products = {
+        f"matmul_{n}_{form}_f16": f"matmul f16 {n} {n} {n}" for n in (512, 4096) for form in ("nn", "nt", "tn", "tt")
+    }
     attention = {"attention_f16": "attention 64 1024 12", "attention_128_f16": "attention 128 2048 32"}
     for case, same_work in (products | attention).items():
         theirs = tensor_loops(card, ["ggml", *same_work.split()])[0]["per_multiply"]
         loops, family = tensor_loops(card, ours(case)), same_work.split()[0]
         print(f"| `{card}` | `{case}` |", ", ".join(f"{row['per_multiply']:.1f}" for row in loops), f"| {theirs:.1f} |")
-        is_within = all(row["per_multiply"] <= MOST_OVER_LLAMA[family] * theirs and row["waves"] >= FEWEST_WAVES for row in loops)
+        is_within = all(
+            row["per_multiply"] <= MOST_OVER_LLAMA[family] * theirs and row["waves"] >= FEWEST_WAVES for row in loops
+        )
         if not is_within or len(loops) != (3 if family == "attention" else 1):
             problems.append(f"{case} on {card} is past its budget: {loops}")
     return problems
@@ -69,29 +77,52 @@ def long_decoding(card: str) -> list[str]:
 def spills(card: str, core: int) -> list[str]:
     cases = HEAVY_CASES if card == "ampere" and "--full" not in sys.argv else ALL_CASES
     rows = json_lines("taskset", "-c", str(core), CARDS / "loops", "--json", card, *ours(*cases))
-    return [f"a shader spills on {card}: {row}" for row in rows if row["spilled"]] if rows else [f"{card} built nothing"]
+    return (
+        [f"a shader spills on {card}: {row}" for row in rows if row["spilled"]] if rows else [f"{card} built nothing"]
+    )
 
 
 def all_spills(cards: list[str], core: int) -> list[str]:
     return [problem for card in cards for problem in spills(card, core)]
 
 
+def family_spills(card: str) -> list[str]:
+    """Builds a fine-tuning step of each newer decoder, at a published size."""
+    problems = []
+    for name, config in json.loads(PUBLISHED.read_text()).items():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            Path(folder, "tokenizer.json").write_text(json.dumps({"model": {"type": "BPE", "vocab": {}, "merges": []}}))
+            flags = "--dry-run gpu --quantize q4_k --lora 16 --batch 1 --memory-budget 7GiB".split()
+            rows = json_lines(CARDS / "loops", "--json", card, PROGRAM, "finetune", "--model", folder, *flags)
+        problems += [f"{name} spills on {card}: {row}" for row in rows if row["spilled"]]
+        problems += [] if rows else [f"{card} built nothing for {name}"]
+    return problems
+
+
 def unlike_its_class(card: str, named: str) -> list[str]:
     real = json_lines(CARDS / "card", card, *ours(*FEW_CASES))
     typical = json_lines(PROGRAM, "bench", "--dry-run", named, "--json", *FEW_CASES)
     keys = ("dispatches", "bytes", "peak_bytes", "tensor_core_flops")
-    return [f"{key} differs between {card} and {named}: {a}, {b}" for a, b in zip(real, typical) for key in keys if a[key] != b[key]]
+    return [
+        f"{key} differs between {card} and {named}: {a}, {b}"
+        for a, b in zip(real, typical)
+        for key in keys
+        if a[key] != b[key]
+    ]
 
 
 def main() -> None:
     print("| Card | Case | tilegrad | llama.cpp |\n|---|---|--:|--:|")
-    problems = long_loops("rdna3") + long_loops("rdna4") + long_decoding("rdna3")
+    problems = long_loops("rdna3") + long_loops("rdna4") + long_decoding("rdna3") + family_spills("rdna3")
     problems += unlike_its_class("rdna3", "amd") + unlike_its_class("turing", "nvidia")
     for card in ("polaris", "adreno"):
         json_lines(CARDS / "card", card, *ours(*FEW_CASES))
     with ThreadPoolExecutor(2) as pool:
         # A listing is made on one core, so each half of the cards gets its own.
-        halves = pool.map(all_spills, (["ampere", "m1"], ["rdna2", "rdna3", "rdna4"]), itertools.cycle(os.sched_getaffinity(0)))
+        halves = pool.map(
+            all_spills, (["ampere", "m1"], ["rdna2", "rdna3", "rdna4"]), itertools.cycle(os.sched_getaffinity(0))
+        )
         problems += itertools.chain(*halves)
     sys.exit("\n".join(problems) or 0)
 

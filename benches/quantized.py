@@ -12,17 +12,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-
 PROGRAM, LLAMA, NAME = Path(sys.argv[1]).resolve(), Path(sys.argv[2]), sys.argv[3]
 TEXT, CONTEXT, STEPS = Path("LICENSE-APACHE").resolve(), 256, 3
 
 
 def run(program: Path, arguments: str) -> tuple[str, int]:
     """Its output, and the most memory that it had."""
-    child = subprocess.Popen([program, *arguments.split()], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    child = subprocess.Popen(
+        [program, *arguments.split()], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    )
     output = child.stdout.read() if child.stdout else ""
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, arguments
@@ -37,6 +35,11 @@ def our_step(model: str, device: str) -> float:
 
 
 def peft_step() -> float:
+    # Imported last, since a child's peak memory starts from that of its parent.
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
     four = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model: Any = AutoModelForCausalLM.from_pretrained(NAME, quantization_config=four, dtype=torch.float32)
     model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).train()
@@ -60,14 +63,20 @@ def main() -> None:
     run(PROGRAM, f"export --model {NAME} --out f16.gguf")
     run(LLAMA / "llama-quantize", "f16.gguf q4.gguf Q4_K_M")
     print("| What | Q4_K_M | Beside | Ratio |\n|---|--:|--:|--:|")
+    output, memory = run(
+        PROGRAM, "generate --model q4.gguf --device cpu --prompt Once --tokens 64 --temperature 0 --json"
+    )
+    theirs, _ = run(LLAMA / "llama-bench", "-m q4.gguf -p 0 -n 64 -r 2 -ngl 0 -o json")
+    row(
+        "Decoding on the CPU, beside `llama-bench`: tokens/s",
+        json.loads(output)["tokens_per_second"],
+        json.loads(theirs)[0]["avg_ts"],
+    )
+    row("The host's memory for that, beside the file: MiB", memory / 2**20, Path("q4.gguf").stat().st_size / 2**20)
     on_cpu = our_step("q4.gguf", "cpu")
     row("A step on the CPU, beside f16: tokens/s", on_cpu, our_step("f16.gguf", "cpu"))
     row("The same, beside `peft` with `bitsandbytes`' NF4", on_cpu, peft_step())
     row("A step on the GPU, beside f16: tokens/s", our_step("q4.gguf", "gpu"), our_step("f16.gguf", "gpu"))
-    output, memory = run(PROGRAM, "generate --model q4.gguf --device cpu --prompt Once --tokens 64 --temperature 0 --json")
-    theirs, _ = run(LLAMA / "llama-bench", "-m q4.gguf -p 0 -n 64 -r 2 -ngl 0 -o json")
-    row("Decoding on the CPU, beside `llama-bench`: tokens/s", json.loads(output)["tokens_per_second"], json.loads(theirs)[0]["avg_ts"])
-    row("The host's memory for that, beside the file: MiB", memory / 2**20, Path("q4.gguf").stat().st_size / 2**20)
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ impl Device {
 
     /// Whether one tensor can have `len` elements of `dtype`.
     pub fn holds(&self, len: usize, dtype: DType) -> bool {
-        self.backend().check_fits(len, dtype).is_ok()
+        i32::try_from(len).is_ok() && self.backend().check_fits(len, dtype).is_ok()
     }
 
     /// Whether f16 products run on tensor cores.

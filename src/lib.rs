@@ -21,7 +21,7 @@
 //! optimiser's step or an [`eval`]. Weights live in [`Param`]s, and [`Tensor::backward`] gives their [`Gradients`].
 //! Whatever can fail gives a [`Result`], whose error names the op, its shapes and the cause.
 //!
-//! The package's `README.md` lists the cargo features and the pages of the manual, which is in its `docs` folder.
+//! The manual is in the package's `docs` folder, and its guide lists the cargo features.
 //! Begin there with `guide.md`; `ops.md` gives each op's name in PyTorch and TensorFlow.js.
 
 #![warn(missing_docs)]
@@ -29,6 +29,8 @@
 mod adapter_class;
 mod autograd;
 mod backend;
+#[cfg(feature = "cli")]
+pub mod cli;
 mod counters;
 mod cpu;
 pub mod data;

@@ -104,10 +104,10 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
     Ok(results)
 }
 
-/// Starts `dy` and the parameters' gradients so far as one plan, so that what they read can be freed.
+/// Starts `dy` and every other gradient so far as one plan, so that what they read can be freed.
 fn start_found(dy: &Tensor, sums: &mut FxHashMap<u64, Sum>, steps: &[(Arc<Step>, Origin)]) -> Result<()> {
     let mut found = vec![dy.clone()];
-    for (step, _) in steps.iter().filter(|(step, _)| Step::is_param(step.id)) {
+    for (step, _) in steps {
         if let Some(sum) = sums.get_mut(&step.id) {
             let total = std::mem::take(sum).total(step)?;
             *sum = Sum::of(total.clone());

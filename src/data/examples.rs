@@ -42,6 +42,11 @@ pub trait Source: Send + Sync {
     fn lengths(&self, _index: usize) -> [usize; 2] {
         [1; 2]
     }
+
+    /// About how many tokens of padding cost as much as one more batch does.
+    fn batch_cost(&self) -> usize {
+        16
+    }
 }
 
 pub enum Targets {
@@ -53,6 +58,17 @@ pub enum Targets {
     },
     /// The source gives them, or nothing does.
     None,
+}
+
+impl Targets {
+    /// For a checksum.
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        match self {
+            Self::Values { values, .. } => serde_json::to_vec(values).map_err(Error::job),
+            Self::Classes(classes) => serde_json::to_vec(classes).map_err(Error::job),
+            Self::None => Ok(Vec::new()),
+        }
+    }
 }
 
 pub enum Numbers {
@@ -156,7 +172,8 @@ impl Examples {
             let [own, padded] = lengths(index);
             let takes = |batch: &&mut Vec<usize>| {
                 let (time, count) = (lengths(batch[0])[1], batch.len() + 1);
-                let is_tight = time == padded || (time * count) as f64 <= (used + own + 16) as f64 * (1.0 + WASTE);
+                let is_tight = time == padded
+                    || (time * count) as f64 <= (used + own + self.source.batch_cost()) as f64 * (1.0 + WASTE);
                 count <= rows && time * count <= tokens && is_tight
             };
             if let Some(batch) = batches.last_mut().filter(takes) {

@@ -40,9 +40,13 @@ pub use questions::{Answer, Questions};
 pub use sequences::{pad_sequences, pad_sequences_to};
 pub use split::permutation;
 pub(crate) use table::load as load_table;
+#[cfg(feature = "hub")]
+pub(crate) use table::texts::{load as load_texts, questions as text_questions};
 pub use table::{DateOrder, Decimal, Goal, Spelling, TableOptions, TablePreparation};
 #[cfg(feature = "hub")]
 pub use text::Corpus;
+#[cfg(feature = "cli")]
+pub(crate) use text::messages;
 pub use text::{TextPreparation, Validation};
 
 use crate::{Error, Result};

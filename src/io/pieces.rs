@@ -34,6 +34,10 @@ pub struct Stored {
     pub(super) offset: u64,
     /// For each of the model's rows, that of the file.
     pub order: Option<Vec<usize>>,
+    /// The same for a matrix's columns.
+    pub column_order: Option<Vec<usize>>,
+    /// What each of the file's numbers stands for.
+    pub meaning: Option<fn(f32) -> f32>,
     /// Whether the file has the transpose.
     pub is_turned: bool,
 }
@@ -120,7 +124,17 @@ fn read_at(path: &Path, offset: u64, len: usize) -> Result<Vec<u8>> {
 
 impl Stored {
     pub(super) fn new(name: String, shape: &[usize], encoding: Encoding, path: &Path, offset: u64) -> Self {
-        Self { shape: shape.to_vec(), name, encoding, path: path.to_owned(), offset, order: None, is_turned: false }
+        Self {
+            shape: shape.to_vec(),
+            name,
+            encoding,
+            path: path.to_owned(),
+            offset,
+            order: None,
+            column_order: None,
+            meaning: None,
+            is_turned: false,
+        }
     }
 
     /// One that is in no file, for a dry run.
@@ -158,7 +172,12 @@ impl Stored {
             device.synchronize()?;
         }
         let whole = whole.reshape(&self.own_shape()[..])?;
-        if self.is_turned { whole.t()?.copy().and_then(|turned| turned.eval().map(|()| turned)) } else { Ok(whole) }
+        let whole = match &self.column_order {
+            Some(order) => whole.take(1, &Tensor::new(order, device)?)?,
+            None if self.is_turned => whole.t()?.copy()?,
+            None => whole,
+        };
+        whole.eval().map(|()| whole)
     }
 
     /// The matrix in `format`, whose blocks must suit its rows in the file.
@@ -166,12 +185,13 @@ impl Stored {
         let shape = self.own_shape();
         let read = |rows: Range<usize>| {
             let elements = rows.start * shape[1]..rows.end * shape[1];
-            match self.format() == Some(format) {
+            match self.format() == Some(format) && self.meaning.is_none() {
                 true => self.bytes(elements),
                 false => encode(format, &self.floats(elements)?).map_err(|error| self.blame(error.to_string())),
             }
         };
         let packed = Packed::new(format, [shape[0], shape[1]], device, on_host, read)?;
+        let packed = self.column_order.iter().try_fold(packed, |packed, order| packed.with_columns(order))?;
         Ok(if self.is_turned { packed.turned() } else { packed })
     }
 
@@ -222,10 +242,14 @@ impl Stored {
     }
 
     pub(super) fn floats(&self, piece: Range<usize>) -> Result<Vec<f32>> {
-        match (self.format(), &self.encoding) {
-            (None, &Encoding::Numbers(number)) => self.array(number, piece, &Device::cpu())?.to_vec(),
-            (format, _) => format.unwrap_or(Format::F32).decode(&self.bytes(piece)?),
+        let mut values = match (self.format(), &self.encoding) {
+            (None, &Encoding::Numbers(number)) => self.array(number, piece, &Device::cpu())?.to_vec()?,
+            (format, _) => format.unwrap_or(Format::F32).decode(&self.bytes(piece)?)?,
+        };
+        if let Some(meaning) = self.meaning {
+            values.iter_mut().for_each(|value| *value = meaning(*value));
         }
+        Ok(values)
     }
 
     fn upload(&self, piece: Range<usize>, dtype: DType, device: &Device) -> Result<Tensor> {

@@ -14,6 +14,21 @@ pub trait Decoder: Module + Debug {
 
     /// From tokens, `[batch, time]`, to what the output layer reads, `[batch, time, width]`.
     fn features(&self, tokens: &Tensor, blocks: Blocks) -> Result<Tensor>;
+
+    /// What is done to the output layer's result, such as capping it.
+    fn finish_logits(&self, logits: Tensor) -> Result<Tensor> {
+        Ok(logits)
+    }
+
+    /// The length past which a text has other positions from its start, so that what the cache holds is read again.
+    fn longest_short_text(&self) -> Option<usize> {
+        None
+    }
+
+    /// Whether a tensor of its files has no use in it.
+    fn ignores(&self, _name: &str) -> bool {
+        false
+    }
 }
 
 /// Builds a decoder from its `config.json`.
@@ -74,6 +89,11 @@ impl Blocks<'_> {
         self.cache.as_ref().map_or(0, |cache| cache.len())
     }
 
+    /// Whether the pass has a cache, and so no gradient.
+    pub fn has_cache(&self) -> bool {
+        self.cache.is_some()
+    }
+
     /// Runs a block, which may be run again for its gradient.
     pub fn run(
         &mut self,
@@ -103,6 +123,12 @@ impl Start<'_> {
     /// The usual standard deviation of new weights.
     pub const SPREAD: f64 = 0.02;
 
+    /// For weights that are f32 whatever the model's are.
+    #[must_use]
+    pub fn in_f32(self) -> Self {
+        Self { dtype: DType::F32, ..self }
+    }
+
     /// A matrix whose random values have the deviation `spread`.
     pub fn matrix(&self, shape: [usize; 2], spread: f64) -> Result<Tensor> {
         if !self.random {
@@ -129,6 +155,9 @@ impl Start<'_> {
 
     /// A table of `count` vectors.
     pub fn embedding(&self, count: usize, width: usize) -> Result<Embedding> {
+        if !self.random {
+            return Embedding::unloaded(count, width, self.dtype, self.device);
+        }
         Embedding::from_weight(&self.matrix([count, width], Self::SPREAD)?)
     }
 }

@@ -3,24 +3,26 @@
 use serde_json::json;
 
 use super::decoder::{Architecture, Decoder, Start};
+use super::supported::{SUPPORTED, refusal};
 use super::{gpt2, llama};
 use crate::Result;
 use crate::io::Config;
 
-const FAMILIES: [(&str, Architecture); 5] = [
-    ("gpt2", gpt2::build),
-    ("llama", llama::build),
-    ("mistral", llama::build),
-    ("qwen2", llama::build),
-    ("qwen3", llama::build),
-];
-
 /// The [`Architecture`] of every family that [`LanguageModel::load`](super::LanguageModel::load) reads.
 pub fn built_in_decoder(config: &Config, start: Start) -> Result<Box<dyn Decoder>> {
     let given: String = config.need("model_type")?;
-    let Some((_, build)) = FAMILIES.iter().find(|(name, _)| *name == given) else {
-        let names = FAMILIES.map(|(name, _)| name).join(", ");
-        return Err(config.error(format_args!("the architecture is {given:?}, which is not one of: {names}")));
+    let has_experts = ["num_experts", "num_local_experts", "n_routed_experts"]
+        .iter()
+        .any(|key| config.get::<u64>(key).is_ok_and(|count| count > Some(1)));
+    if given.contains("moe") || config.get("enable_moe_block")?.unwrap_or(has_experts) {
+        return Err(
+            config.error(format_args!("this {given} is a mixture of experts, which is not supported; {SUPPORTED}"))
+        );
+    }
+    let build: Architecture = match &*given {
+        "gpt2" => gpt2::build,
+        _ if llama::families::FAMILIES.iter().any(|family| family.model_type == given) => llama::build,
+        _ => return Err(refusal(config, "a language model that writes text")),
     };
     // Others, such as `LlamaForSequenceClassification`, have another head.
     let is_other_task = |name: &&String| name.contains("For") && !name.ends_with("ForCausalLM");

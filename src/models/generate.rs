@@ -90,6 +90,14 @@ impl Generation<'_> {
             self.forgotten += self.context.drain(kept..self.context.len() - (capacity - kept).div_ceil(2)).len();
             self.cache.clear();
         }
+        if self
+            .model
+            .decoder
+            .longest_short_text()
+            .is_some_and(|most| (self.cache.len() > most) != (self.context.len() > most))
+        {
+            self.cache.clear();
+        }
         let unread = &self.context[self.cache.len()..];
         let table = &self.model.outline().embedding.weight;
         let (tokens, penalty) = (Tensor::from_slice(unread, [1, unread.len()], table.device())?, self.sampling.penalty);

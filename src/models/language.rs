@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::decoder::{Architecture, Blocks, Decoder, Outline, Start, Thrift};
+use super::multimodal::{text_name, text_part};
 use super::{CONFIG_FILE, GENERATION_FILE, Sampling, built_in_decoder};
 use crate::io::{self, Config};
 use crate::nn::{AdapterSlot, KvCache, Layer, Lora, Merged, Module, Visitor, Weights};
@@ -13,7 +14,7 @@ use crate::{DType, Device, Error, Param, Result, Tensor};
 
 const END_KEY: &str = "eos_token_id";
 
-/// GPT-2 or one of the Llama family, as its `config.json` says, or a [`Decoder`] of your own.
+/// One of the families that are built in, as its `config.json` says, or a [`Decoder`] of your own.
 /// As a [`Layer`] it maps i32 tokens `[batch, time]` to logits `[batch, time, vocabulary]`.
 ///
 /// ```
@@ -29,7 +30,9 @@ const END_KEY: &str = "eos_token_id";
 /// ```
 #[derive(Debug)]
 pub struct LanguageModel {
-    decoder: Box<dyn Decoder>,
+    pub(super) decoder: Box<dyn Decoder>,
+    /// Whether `peft` knows its layers as those of `model.language_model`, as in a multimodal Gemma.
+    pub(super) is_nested: bool,
     /// For an adapter on an output layer that is tied.
     pub(super) tied_head: AdapterSlot,
     pub(super) activations: DType,
@@ -55,11 +58,13 @@ impl LanguageModel {
         if !start.dtype.is_float() {
             return Err(Error::invalid("LanguageModel", format!("weights cannot be {}", start.dtype)));
         }
+        let (config, is_nested) = text_part(config)?;
         let decoder = architecture(&config, start)?;
         let usual = decoder.outline().usual_end.filter(|_| !config.entries.contains_key(END_KEY));
         let stop_tokens = stop_tokens(&config)?.unwrap_or(Vec::from_iter(usual));
         Ok(Self {
             decoder,
+            is_nested,
             tied_head: AdapterSlot::default(),
             activations: start.dtype,
             thrift: Thrift::default(),
@@ -117,8 +122,22 @@ impl LanguageModel {
         }
     }
 
+    /// Attaches the adapters in a folder, as [`Lora::load`] does, and takes the stop tokens of any
+    /// `generation_config.json` there. They may have been made for the multimodal model that this is the text part of.
+    pub fn load_adapters(&mut self, folder: impl AsRef<Path>) -> Result<Lora> {
+        self.stop_as_in(&folder)?;
+        Lora::load_renamed(self, folder, |name| {
+            text_name(name).filter(|name| !self.decoder.ignores(&name.replace(".lora_A", "").replace(".lora_B", "")))
+        })
+    }
+
+    /// Writes adapters under the names by which `peft` applies them to `base_model`, this model's name or folder.
+    pub fn save_adapters(&self, lora: &Lora, folder: impl AsRef<Path>, base_model: &str) -> Result<()> {
+        lora.save_within(folder, Some(base_model), self.is_nested.then_some(["model.", "model.language_model."]))
+    }
+
     /// Adds the stop tokens of the `generation_config.json` in a folder of adapters, if it has one.
-    pub fn stop_as_in(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+    fn stop_as_in(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let path = folder.as_ref().join(GENERATION_FILE);
         let tokens = path.exists().then(|| stop_tokens(&Config::load(&path)?)).transpose()?;
         tokens.into_iter().flatten().flatten().for_each(|token| self.add_stop_token(token));
@@ -184,10 +203,11 @@ impl LanguageModel {
     }
 
     pub(super) fn head(&self, features: &Tensor) -> Result<Tensor> {
-        match self.outline() {
+        let logits = match self.outline() {
             Outline { head: Some(head), .. } => head.forward(features),
             Outline { embedding, .. } => self.tied_head.affine(features, &embedding.weight, None),
-        }
+        };
+        self.decoder.finish_logits(logits?)
     }
 
     /// The number of tokens in each row, if they fit after `seen` others.

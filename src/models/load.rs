@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::decoder::{Architecture, Outline, Start};
+use super::multimodal::text_name;
 use super::{CONFIG_FILE, GENERATION_FILE, LanguageModel, built_in_decoder, gguf};
 use crate::io::{Config, Gguf};
 use crate::nn::{Module, Placement, Visitor, Weights};
@@ -90,7 +91,9 @@ impl LanguageModel {
     /// The block that a large matrix belongs to. The embedding and the output layer come after the last.
     fn layer_of(&self, name: &str, param: &Param) -> Option<usize> {
         let Outline { layers, embedding, head, .. } = self.outline();
-        let is_an_end = param.id() == embedding.weight.id() || head.is_some_and(|head| head.weight.id() == param.id());
+        let is_an_end = param.id() == embedding.weight.id()
+            || head.is_some_and(|head| head.weight.id() == param.id())
+            || name.contains("embed_tokens");
         let is_large = param.shape().len() == 2 && !name.contains(".lora_");
         name.split('.').find_map(|part| part.parse().ok()).or(is_an_end.then_some(layers)).filter(|_| is_large)
     }
@@ -136,10 +139,13 @@ impl LanguageModel {
         let table = self.named_parameters().into_iter().find(is_table).map_or(String::new(), |(name, _)| name);
         // A file of the model without its head lacks the first part of each name.
         let prefix = table.split_inclusive('.').next().filter(|_| table.matches('.').count() > 1).unwrap_or_default();
-        weights.renamed(|name| match name {
-            _ if DERIVED.iter().any(|ending| name.ends_with(ending)) => None,
-            _ if name.starts_with("lm_head.") => Some(name.to_owned()),
-            _ => Some(format!("{prefix}{}", name.trim_start_matches(prefix))),
+        weights.renamed(|name| {
+            let name = match text_name(name)? {
+                name if name.starts_with("lm_head.") => name,
+                name => format!("{prefix}{}", name.trim_start_matches(prefix)),
+            };
+            Some(name)
+                .filter(|name| !DERIVED.iter().any(|ending| name.ends_with(ending)) && !self.decoder.ignores(name))
         })
     }
 }

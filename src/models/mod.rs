@@ -4,6 +4,9 @@ mod decoder;
 #[cfg(feature = "hub")]
 mod dialogue;
 #[cfg(feature = "hub")]
+mod embedder;
+mod encoder;
+#[cfg(feature = "hub")]
 mod export;
 mod families;
 mod generate;
@@ -15,14 +18,19 @@ mod language;
 mod llama;
 mod load;
 mod loss;
+mod multimodal;
 mod resnet;
 mod sampling;
+mod supported;
 #[cfg(feature = "hub")]
 mod tokenizer;
 
 pub use decoder::{Architecture, Blocks, Decoder, Outline, Start, Thrift};
 #[cfg(feature = "hub")]
 pub use dialogue::{Answer, Dialogue};
+#[cfg(feature = "hub")]
+pub use embedder::{Embedder, Vectors};
+pub use encoder::{Encoder, Outputs};
 #[cfg(feature = "hub")]
 pub use export::{save_gguf, save_gguf_adapters};
 pub use families::built_in_decoder;
@@ -31,6 +39,7 @@ pub use generate::Generation;
 pub use hub::{Progress, Repo};
 pub use language::LanguageModel;
 pub use load::{LoadOptions, Storage};
+pub use loss::padded_len;
 pub use resnet::{Interpolation, ResNet, ResNetConfig};
 pub use sampling::Sampling;
 #[cfg(feature = "hub")]

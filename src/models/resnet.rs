@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::CONFIG_FILE;
+use super::supported::refusal;
 use crate::io::{self, Config};
 use crate::nn::{BatchNorm, Conv2d, Layer, Linear, Module, Sequential, Visitor, Weights, module};
 use crate::{ConvOptions, Device, Error, PoolOptions, Result, Tensor};
@@ -103,7 +104,7 @@ impl ResNetConfig {
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
         let Some(architecture) = config.get::<String>("architecture")? else {
-            return Err(config.error("this is not the configuration of a timm model such as timm/resnet18.a1_in1k"));
+            return Err(refusal(&config, "a timm model such as timm/resnet18.a1_in1k"));
         };
         stages_of(&architecture).map_err(|cause| config.error(cause))?;
         let (arguments, pictures) = (config.section("model_args")?, config.section("pretrained_cfg")?);

@@ -47,6 +47,12 @@ impl AdapterSlot {
 
     /// `x · weightᵀ + bias`, with the adapter's part if there is one.
     pub fn affine(&self, x: &Tensor, weight: &Param, bias: Option<&Param>) -> Result<Tensor> {
+        let product = self.product(x, weight, DType::F16)?;
+        bias.map_or_else(|| Ok(product.clone()), |bias| product.add(bias.value_for(x)?))
+    }
+
+    /// The result has the factors' type, or `least` if that is wider.
+    pub(super) fn product(&self, x: &Tensor, weight: &Param, least: DType) -> Result<Tensor> {
         ensure!(weight.shape().len() == 2, "the weight must be a matrix");
         let inputs = weight.shape()[usize::from(!self.is_transposed)];
         ensure!(x.shape().last() == Some(&inputs), "the last axis must have size {inputs}");
@@ -57,17 +63,16 @@ impl AdapterSlot {
             (None, false) => Matrix::Dense(weight.value_for(x)?),
             (None, true) => Matrix::Dense(weight.value_for(x)?.t()?),
         };
-        let product = match (self.get(), matrix) {
-            (None, Matrix::Dense(weight)) => affine(x, &weight, None)?,
-            (None, Matrix::Packed(packed)) => packed.applied_to(&x.as_float()?)?,
+        match (self.get(), matrix) {
+            (None, Matrix::Dense(weight)) if least == DType::F16 => affine(x, &weight, None),
+            (None, matrix) => matrix.applied_to(&x.as_float()?, least),
             (Some(adapter), matrix) => {
                 let drops = adapter.dropout > 0.0 && adapter.mode.is_training();
                 let input = drops.then(|| x.dropped_out(adapter.dropout)).transpose()?;
                 let (down, up) = (adapter.down.value_for(x)?, adapter.up.value_for(x)?);
-                LowRank { input, down, up, scale: adapter.scale }.added_to(x, matrix)?
+                LowRank { input, down, up, scale: adapter.scale }.added_to(x, matrix, least)
             }
-        };
-        bias.map_or_else(|| Ok(product.clone()), |bias| product.add(bias.value_for(x)?))
+        }
     }
 
     pub(super) fn get(&self) -> Option<Arc<Adapter>> {

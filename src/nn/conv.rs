@@ -75,6 +75,10 @@ convolutions! {
     Conv2d(impl Pair) = conv2d, "`[outputs, inputs / groups, height, width]`.",
         |inputs, outputs, groups, size| filters(outputs, inputs / groups, size);
 
+    /// A transposed convolution over `[batch, channels, length]`, which lengthens by its stride.
+    ConvTranspose1d(usize) = conv_transpose1d, "`[inputs, outputs / groups, size]`.",
+        |inputs, outputs, groups, size| vec![inputs, outputs / groups, size];
+
     /// A transposed convolution over `[batch, channels, height, width]`, which enlarges by its stride.
     ConvTranspose2d(impl Pair) = conv_transpose2d, "`[inputs, outputs / groups, height, width]`.",
         |inputs, outputs, groups, size| filters(inputs, outputs / groups, size);

@@ -1,5 +1,7 @@
 //! The keys and values of the tokens that a model has read.
 
+use std::collections::BTreeMap;
+
 use crate::autograd::Transaction;
 use crate::error::ensure;
 use crate::tensor::call::op;
@@ -7,6 +9,7 @@ use crate::{AttentionOptions, Error, Param, Result, Tensor, eval, no_grad};
 
 /// The tokens that a cache has room for at first.
 const FIRST_ROOM: usize = 256;
+const MOST_LAYERS: usize = 1 << 16;
 
 /// What a model's attention layers remember of earlier tokens.
 ///
@@ -28,6 +31,8 @@ const FIRST_ROOM: usize = 256;
 pub struct KvCache {
     /// Keys and values for each layer, `[…, room, width]`. Packed ones are both in the first.
     layers: Vec<[Option<Param>; 2]>,
+    /// What each recurrent layer has made of all `len` tokens.
+    states: BTreeMap<usize, Vec<Tensor>>,
     /// The writes of the pass that is running.
     writes: Transaction,
     capacity: usize,
@@ -37,7 +42,7 @@ pub struct KvCache {
 impl KvCache {
     /// An empty cache for sequences of up to `capacity` tokens.
     pub fn new(capacity: usize) -> Self {
-        Self { layers: Vec::new(), writes: Transaction::default(), capacity, len: 0 }
+        Self { layers: Vec::new(), states: BTreeMap::new(), writes: Transaction::default(), capacity, len: 0 }
     }
 
     /// How many tokens of each sequence have been read, which is the position of the next.
@@ -57,12 +62,24 @@ impl KvCache {
 
     /// Forgets every token, and keeps the memory.
     pub fn clear(&mut self) {
-        self.len = 0;
+        self.truncate(0);
     }
 
-    /// Forgets all but the first `len` tokens.
+    /// Forgets all but the first `len` tokens. A [`state`](Self::state) cannot forget some alone, so then all are.
     pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        if len < self.len {
+            self.len = if std::mem::take(&mut self.states).is_empty() { len } else { 0 };
+        }
+    }
+
+    /// What a recurrent layer has kept of the earlier tokens, if there are any.
+    pub fn state(&self, layer: usize) -> Option<&[Tensor]> {
+        self.states.get(&layer).map(Vec::as_slice)
+    }
+
+    /// Replaces that, during a pass.
+    pub fn set_state(&mut self, layer: usize, state: Vec<Tensor>) {
+        self.states.insert(layer, state);
     }
 
     /// Runs `pass`, in which each layer calls [`attend`](Self::attend) for `count` more tokens, and starts its work.
@@ -71,7 +88,7 @@ impl KvCache {
         self.extend_and_read(count, |cache| {
             let result = pass(cache)?;
             let parts: Vec<Tensor> = cache.layers.iter().flatten().flatten().map(Param::value).collect();
-            eval(parts.iter().chain([&result]))?;
+            eval(parts.iter().chain(cache.states.values().flatten()).chain([&result]))?;
             Ok(result)
         })
     }
@@ -82,7 +99,12 @@ impl KvCache {
             let message = format!("{} tokens are past the cache's capacity, {}", self.len + count, self.capacity);
             return Err(Error::invalid("KvCache", message));
         }
-        let outcome = no_grad(|| pass(self));
+        let states = self.states.clone();
+        // A state that the result does not read would otherwise keep the pass's activations.
+        let outcome = no_grad(|| pass(self)).and_then(|result| eval(self.states.values().flatten()).map(|()| result));
+        if outcome.is_err() {
+            self.states = states;
+        }
         let mut writes = std::mem::take(&mut self.writes);
         match outcome {
             Ok(_) => self.len += count,
@@ -94,7 +116,7 @@ impl KvCache {
     }
 
     /// Stores the new `keys` and `values` of a layer, and attends causally to all that it has. All three tensors are
-    /// `[batch, heads, time, width]`, and the queries may have more heads. Layers are numbered in order, from 0.
+    /// `[batch, heads, time, width]`, and the queries may have more heads. Layers are numbered from 0.
     #[track_caller]
     pub fn attend(
         &mut self,
@@ -125,10 +147,21 @@ impl KvCache {
         })
     }
 
+    /// Attends to what an earlier `layer` has stored in this pass and before, for a layer that shares its keys and values.
+    #[track_caller]
+    pub fn attend_again(&self, layer: usize, queries: &Tensor, options: AttentionOptions) -> Result<Tensor> {
+        op("KvCache::attend", &[queries], || {
+            let Some([Some(keys), Some(values)]) = self.layers.get(layer) else {
+                return Err(Error::invalid("", format!("layer {layer} has stored no keys and values")));
+            };
+            queries.attention(&keys.value(), &values.value(), options.causal(true).filled(self.len + queries.size(-2)?))
+        })
+    }
+
     fn store(&mut self, layer: usize, part: usize, new: &Tensor) -> Result<Tensor> {
         let [batch, heads, time, width] = new.dims()?;
-        if self.len == 0 && layer == self.layers.len() {
-            self.layers.push([None, None]);
+        if self.len == 0 && (self.layers.len()..MOST_LAYERS).contains(&layer) {
+            self.layers.resize(layer + 1, [None, None]);
         }
         ensure!(layer < self.layers.len(), "the cache has not seen layer {layer}; it has {}", self.layers.len());
         let held = &mut self.layers[layer][part];

@@ -3,7 +3,7 @@
 use super::{AdapterSlot, Layer, Module, Visitor, default_weights, evaluated, module};
 use crate::error::ensure;
 use crate::tensor::call::{check_same_device, named, op};
-use crate::{Device, Param, Result, Tensor};
+use crate::{DType, Device, Param, Result, Tensor};
 
 /// `x · weightᵀ + bias`, from `[…, inputs]` to `[…, outputs]`.
 ///
@@ -59,6 +59,16 @@ impl Linear {
         })
     }
 
+    /// The layer on `x · scale`, in f32, where `x` is f16 and the f32 `scale` has a number for each of its rows. The
+    /// product runs in f16, though the input and the result may be past its range.
+    #[track_caller]
+    pub fn forward_scaled(&self, x: &Tensor, scale: &Tensor) -> Result<Tensor> {
+        op("Linear", &[x, scale], || {
+            let y = self.adapter.product(x, &self.weight, DType::F32)?.mul(scale)?;
+            self.bias.as_ref().map_or(Ok(y.clone()), |bias| y.add(bias.value()))
+        })
+    }
+
     /// Removes the bias.
     #[must_use]
     pub fn without_bias(self) -> Self {
@@ -94,6 +104,17 @@ impl Embedding {
     #[track_caller]
     pub fn new(count: usize, width: usize, device: &Device) -> Result<Self> {
         named("Embedding::new", &[], || Ok(Self { weight: evaluated(Tensor::randn([count, width], device))? }))
+    }
+
+    /// A table of zeros that take no memory, to be loaded. If it is then stored in a [`Format`](crate::Format), it may
+    /// have more elements than a tensor can.
+    #[track_caller]
+    pub fn unloaded(count: usize, width: usize, dtype: DType, device: &Device) -> Result<Self> {
+        named("Embedding::unloaded", &[], || {
+            let fits = count <= i32::MAX as usize && count.checked_mul(width).is_some_and(|len| len as u64 <= 1 << 36);
+            ensure!(fits && dtype.is_float(), "a table cannot be {dtype} [{count}, {width}]: that is past the limit");
+            Ok(Self { weight: Param::new(&Tensor::constant(0.0, dtype, &[count, width], device)) })
+        })
     }
 
     /// A table that starts as `weight`, `[count, width]`.

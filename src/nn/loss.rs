@@ -67,6 +67,16 @@ impl Tensor {
         })
     }
 
+    /// The Kullback-Leibler divergence of these log-probabilities from the probabilities `targets`: summed over the last
+    /// axis, which has the classes, and averaged over the others. For `[batch, classes]` it is PyTorch's `batchmean`.
+    #[track_caller]
+    pub fn kl_div(&self, targets: &Self) -> Result<Self> {
+        self.mean_loss("kl_div", targets, |x, targets| {
+            let own = targets.ne(0)?.where_cond(targets, 1)?.log()?;
+            weighted(&own.sub(x)?, targets)?.sum(-1)
+        })
+    }
+
     #[track_caller]
     fn mean_loss(
         &self,

@@ -36,7 +36,7 @@ mod weights;
 
 pub use adapter::AdapterSlot;
 pub use attention::MultiHeadAttention;
-pub use conv::{Conv1d, Conv2d, ConvTranspose2d};
+pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 pub use dropout::Dropout;
 pub use gru::{Gru, GruOptions};
 pub use kv_cache::KvCache;

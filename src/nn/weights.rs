@@ -99,21 +99,30 @@ impl Weights {
         Self::of(self.path, self.tensors.into_iter().filter_map(|(name, tensor)| Some((rename(&name)?, tensor))))
     }
 
-    /// Takes a tensor's rows in another order: `place` gives, for a row and the number of rows, its place in the file.
-    pub fn reorder(&mut self, name: &str, place: impl Fn(usize, usize) -> usize) -> Result<()> {
+    /// Takes a tensor's rows in another order, or on `axis` 1 a matrix's columns: `order` has each one's place in the file.
+    pub fn reorder(&mut self, name: &str, axis: usize, order: Vec<usize>) -> Result<()> {
         let Some(tensor) = self.tensors.get_mut(name) else { return Ok(()) };
-        let (rows, block) =
-            (tensor.shape.first().map_or(0, |&rows| rows), tensor.format().map_or(1, Format::block_len));
-        let order: Vec<usize> = (0..rows).map(|row| place(row, rows)).collect();
-        let has_whole_rows = tensor.shape.iter().skip(1).product::<usize>().is_multiple_of(block);
-        if rows == 0 || tensor.is_turned || !has_whole_rows || order.iter().any(|&row| row >= rows) {
-            return Err(Error::file(
-                &self.path,
-                format_args!("the rows of {name}, {:?}, do not fit the model", tensor.shape),
-            ));
+        let (row, block) =
+            (tensor.shape.iter().skip(1).product::<usize>(), tensor.format().map_or(1, Format::block_len));
+        let is_an_order = BTreeSet::from_iter(order.iter().copied()).into_iter().eq(0..order.len());
+        match axis {
+            _ if !is_an_order || tensor.is_turned || tensor.shape.get(axis) != Some(&order.len()) => None,
+            0 if row.is_multiple_of(block) && !order.is_empty() => Some(&mut tensor.order),
+            1 if tensor.shape.len() == 2 => Some(&mut tensor.column_order),
+            _ => None,
         }
-        tensor.order = Some(order);
-        Ok(())
+        .map(|own| *own = Some(order))
+        .ok_or_else(|| Error::file(&self.path, format_args!("the shape of {name} does not fit the model's heads")))
+    }
+
+    /// Takes each number of a tensor to stand for a function of it.
+    pub fn convert(&mut self, name: &str, meaning: fn(f32) -> f32) {
+        self.tensors.get_mut(name).into_iter().for_each(|tensor| tensor.meaning = Some(meaning));
+    }
+
+    /// Gives a tensor an axis of size 1 before its last.
+    pub fn unsqueeze(&mut self, name: &str) {
+        self.tensors.get_mut(name).into_iter().for_each(|tensor| tensor.shape.insert(tensor.shape.len().max(1) - 1, 1));
     }
 
     /// Takes a matrix to be the transpose of the model's.

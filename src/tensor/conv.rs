@@ -62,6 +62,17 @@ impl Tensor {
         })
     }
 
+    /// The transpose of [`conv1d`](Self::conv1d), with filters `[channels, out / groups, length]`.
+    #[track_caller]
+    pub fn conv_transpose1d(&self, filters: &Self, options: ConvOptions) -> Result<Self> {
+        op("conv_transpose1d", &[self, filters], || {
+            ensure!(self.rank() == 3 && filters.rank() == 3, "the input and the filters must have rank 3");
+            let flat = options.stride([1, options.stride[1]]).uneven_padding([[0, 0], options.padding[1]]);
+            let flat = flat.output_padding([0, options.output_padding[1]]);
+            self.unsqueeze(2)?.conv_transpose2d(&filters.unsqueeze(2)?, flat)?.squeeze(2)
+        })
+    }
+
     /// The transpose of [`conv2d`](Self::conv2d), with filters `[channels, out / groups, height, width]`.
     #[track_caller]
     pub fn conv_transpose2d(&self, filters: &Self, options: ConvOptions) -> Result<Self> {

@@ -15,11 +15,12 @@ pub struct CrossEntropyOptions {
     ignored: i32,
     smoothing: f64,
     per_example: bool,
+    class_weights: Option<Tensor>,
 }
 
 impl Default for CrossEntropyOptions {
     fn default() -> Self {
-        Self { ignored: -100, smoothing: 0.0, per_example: false }
+        Self { ignored: -100, smoothing: 0.0, per_example: false, class_weights: None }
     }
 }
 
@@ -37,6 +38,11 @@ impl CrossEntropyOptions {
     /// Spreads this share of each label's probability evenly over all classes.
     pub fn label_smoothing(self, share: f64) -> Self {
         Self { smoothing: share, ..self }
+    }
+
+    /// Multiplies each class's loss by its weight, `[classes]`. The mean is then over the labels' weights, as in PyTorch.
+    pub fn class_weights(self, weights: &Tensor) -> Self {
+        Self { class_weights: Some(weights.detach()), ..self }
     }
 
     /// Whether to give each example's loss in place of their mean. One that is left out has 0.
@@ -65,8 +71,11 @@ impl Tensor {
     #[track_caller]
     pub fn cross_entropy_with(&self, labels: &Self, options: CrossEntropyOptions) -> Result<Self> {
         op("cross_entropy", &[self, labels], || {
-            let CrossEntropyOptions { ignored, smoothing, per_example } = options;
+            let CrossEntropyOptions { ignored, smoothing, per_example, .. } = options;
             ensure!((0.0..=1.0).contains(&smoothing), "label smoothing {smoothing} is not between 0 and 1");
+            if let Some(weights) = &options.class_weights {
+                return self.weighted_cross_entropy(labels, weights, &options);
+            }
             let (classes, last) = (self.size(-1)?, [self.rank().saturating_sub(1)]);
             let examples = &self.shape()[..last[0]];
             ensure!(labels.shape() == examples, "the labels must have shape {examples:?}");
@@ -87,6 +96,25 @@ impl Tensor {
             });
             if per_example { losses.squeeze(-1) } else { losses.sum_of_positives()?.div(counted.sum(..)) }
         })
+    }
+
+    fn weighted_cross_entropy(&self, labels: &Self, weights: &Self, options: &CrossEntropyOptions) -> Result<Self> {
+        let (classes, ignored, smoothing) = (self.size(-1)?, options.ignored, options.smoothing);
+        ensure!(
+            weights.shape() == [classes],
+            "the class weights must have shape [{classes}], not {:?}",
+            weights.shape()
+        );
+        let plain = self.cross_entropy_with(labels, CrossEntropyOptions::new().ignore(ignored).per_example(true))?;
+        let (counted, weights) = (labels.ne(ignored)?, weights.cast(DType::F32)?);
+        let own = counted.where_cond(weights.take(0, &counted.where_cond(labels, 0)?), 0)?;
+        let mut losses = plain.mul(&own)?;
+        if smoothing > 0.0 {
+            let all =
+                counted.unsqueeze(-1)?.where_cond(self.cast(DType::F32), 0)?.log_softmax(-1)?.mul(weights)?.mean(-1)?;
+            losses = losses.mul(1.0 - smoothing)?.sub(counted.where_cond(all, 0)?.mul(smoothing))?;
+        }
+        if options.per_example { Ok(losses) } else { losses.sum(..)?.div(own.sum(..)) }
     }
 
     /// For each row of these logits: its loss, its maximum, and the log of its sum once that is taken away.

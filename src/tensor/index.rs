@@ -67,6 +67,38 @@ impl Tensor {
         })
     }
 
+    /// A copy in which each element of `values` takes the place along `axis` that the same element of `indices` names:
+    /// the inverse of [`take_along_axis`](Self::take_along_axis). Of several with one place, the last stays.
+    #[track_caller]
+    #[doc(alias = "put_along_axis")]
+    pub fn scatter(&self, axis: isize, indices: &Self, values: &Self) -> Result<Self> {
+        op("scatter", &[self, indices, values], || {
+            let (along, axis, dtype) = (axis, self.axis(axis)?, self.dtype().promote(values.dtype()));
+            ensure!(
+                indices.rank() == self.rank() && values.shape() == indices.shape(),
+                "the indices must have this rank, and the values their shape"
+            );
+            let inside = (0..self.rank()).all(|other| other == axis || indices.shape()[other] <= self.shape()[other]);
+            ensure!(inside, "the indices are larger than the tensor on an axis other than {axis}");
+            if indices.is_empty() {
+                return self.cast(dtype);
+            }
+            // Sorting is stable, so the last of each run of equal indices is the one that stays.
+            let size = self.shape()[axis];
+            let (sorted, sources) = indices.as_positions(size)?.remainder(size as i32)?.sort(along)?;
+            let len = indices.shape()[axis];
+            let next =
+                Self::concat(&[sorted.narrow(axis, 1, len - 1), sorted.narrow(axis, 0, 1).full_like(-1.0)], along)?;
+            let marks = sorted.ne(next)?.where_cond(sources.add(1), 0)?;
+            let source = Self::constant(0.0, DType::I32, self.shape(), self.device())
+                .scatter_add(&sorted, &marks, axis)?
+                .sub(1)?;
+            let room = |other: usize| [0, if other == axis { 0 } else { self.shape()[other] - indices.shape()[other] }];
+            let values = values.pad(&Vec::from_iter((0..self.rank()).map(room)), 0.0)?;
+            source.ge(0)?.where_cond(values.gather(&source.maximum(0)?, axis), self)
+        })
+    }
+
     /// For each index, an f32 vector of length `depth` that is 1 there and 0 elsewhere.
     #[track_caller]
     pub fn one_hot(&self, depth: usize) -> Result<Self> {
@@ -178,7 +210,7 @@ impl Tensor {
         let spoilt = || {
             let flag = Self::iota(&[], self.device())?.eq(0)?;
             let flag = Self::record(guard, smallvec![flag.view().clone()], DType::Bool, &[], self.device())?;
-            flag.cast(self.dtype())?.broadcast_to(self.shape())
+            Ok::<_, crate::Error>(flag.cast(self.dtype())?.with_layout(Layout::repeated(self.shape())))
         };
         spoilt().unwrap_or_else(|_| self.full_like(f64::NAN))
     }

@@ -29,22 +29,46 @@ const DOWN: usize = 2;
 const UP: usize = 3;
 const OWN_INPUT: usize = 4;
 
-impl Packed {
-    /// `x · selfᵀ`, for floats `x` of `[…, inputs]`.
-    pub fn applied_to(self, x: &Tensor) -> Result<Tensor> {
-        let shape = [&x.shape()[..x.rank() - 1], &self.shape()[..1]].concat();
-        let (result, dtype) = (no_grad(|| self.times(&as_rows(x)?, None)?.reshaped(&shape))?, x.dtype());
-        let rule = Rule::own(Reads::Nothing, move |context| {
-            let gradient = self.gradient(&as_rows(&context.dy.cast(dtype)?)?, None, context.shape(X))?;
-            Ok([Some(gradient)].into_iter().collect())
-        });
-        Ok(result.made_by(rule, &[x]))
+impl Matrix {
+    /// `x · selfᵀ`, for floats `x` of `[…, inputs]` and a matrix of their type. The result is at least as wide as `least`,
+    /// and the gradients' products run in the factors' type all the same.
+    pub fn applied_to(self, x: &Tensor, least: DType) -> Result<Tensor> {
+        let (dtype, rows) = (x.dtype(), as_rows(&x.detach())?);
+        let shaped = |y: Tensor| y.reshaped(&[&x.shape()[..x.rank() - 1], &y.shape()[1..]].concat());
+        let dy = move |context: &Context| as_rows(&context.dy.cast(dtype)?);
+        match self {
+            Self::Packed(packed) => {
+                let result = shaped(packed.times(&rows, None, dtype.max(least))?)?;
+                let rule = move |context: &Context| {
+                    Ok([Some(packed.gradient(&dy(context)?, None, context.shape(X))?)].into_iter().collect())
+                };
+                Ok(result.made_by(Rule::own(Reads::Nothing, rule), &[x]))
+            }
+            Self::Dense(weight) => {
+                let result = shaped(sum_of_products(&[[rows, weight.detach()]], dtype.max(least))?)?;
+                let gradient = move |context: &Context, place: usize| match place {
+                    X => Ok(Contribution::Products(vec![[dy(context)?, turned(&context.input(WEIGHT)?)]])),
+                    _ => sum_of_products(
+                        &[[turned(&dy(context)?), turned(&as_rows(&context.input(X)?)?)]],
+                        context.dtype(place),
+                    )
+                    .map(Contribution::Whole),
+                };
+                let rule = move |context: &Context| {
+                    [X, WEIGHT]
+                        .map(|place| context.wanted[place].then(|| gradient(context, place)).transpose())
+                        .into_iter()
+                        .collect()
+                };
+                Ok(result.made_by(Rule::own(Reads::Inputs, rule), &[x, &weight]))
+            }
+        }
     }
 }
 
 impl LowRank {
     /// `x · weightᵀ` and the adapter's part, for `x` of `[…, inputs]`.
-    pub fn added_to(self, x: &Tensor, weight: Matrix) -> Result<Tensor> {
+    pub fn added_to(self, x: &Tensor, weight: Matrix, least: DType) -> Result<Tensor> {
         // A packed weight has no gradient, so a constant takes its place among the inputs.
         let (weight, packed) = match weight {
             Matrix::Dense(weight) => (weight, None),
@@ -59,8 +83,8 @@ impl LowRank {
                 scaled_product([as_rows(inputs.get(OWN_INPUT).unwrap_or(&inputs[X]))?, inputs[DOWN].clone()], &scale)?;
             let (rows, adapter) = (as_rows(&inputs[X])?, [narrow.clone(), inputs[UP].clone()]);
             let sum = match &packed {
-                Some(packed) => packed.times(&rows, Some(adapter))?,
-                None => sum_of_products(&[[rows, inputs[WEIGHT].clone()], adapter], dtype)?,
+                Some(packed) => packed.times(&rows, Some(adapter), dtype.max(least))?,
+                None => sum_of_products(&[[rows, inputs[WEIGHT].clone()], adapter], dtype.max(least))?,
             };
             Ok((narrow, sum.reshaped(&[&x.shape()[..x.rank() - 1], &self.up.shape()[..1]].concat())?))
         })?;

@@ -26,6 +26,7 @@ pub(crate) mod random;
 mod read;
 mod rearrange;
 mod reduce;
+mod resize;
 mod rotate;
 mod scan;
 mod sort;

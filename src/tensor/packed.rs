@@ -29,6 +29,8 @@ pub struct Packed {
     shape: [usize; 2],
     /// Whether it stands for the transpose of that.
     is_turned: bool,
+    /// If its columns are stored in another order: the place of each in the slabs, and the inverse of that.
+    column_order: Option<[Tensor; 2]>,
     slabs: Arc<[(Range<usize>, Place)]>,
     device: Device,
 }
@@ -68,7 +70,7 @@ impl Packed {
             Ok((own, if on_host { Place::Host(parked) } else { Place::Device(parked.fetch(Upload::Lasting)?) }))
         };
         let slabs = pieces(0..rows, even).map(&mut slab).collect::<Result<_>>()?;
-        Ok(Self { format, shape, is_turned: false, slabs, device: device.clone() })
+        Ok(Self { format, shape, is_turned: false, column_order: None, slabs, device: device.clone() })
     }
 
     pub fn shape(&self) -> [usize; 2] {
@@ -77,6 +79,21 @@ impl Packed {
 
     pub fn turned(&self) -> Self {
         Self { is_turned: !self.is_turned, ..self.clone() }
+    }
+
+    /// The matrix whose column `i` is this one's `order[i]`. A block is never split, so it stays as it is stored.
+    pub fn with_columns(self, order: &[usize]) -> Result<Self> {
+        let mut inverse = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(column, &place)| inverse[place] = column);
+        Ok(Self {
+            column_order: Some([Tensor::new(order, &self.device)?, Tensor::new(inverse, &self.device)?]),
+            ..self
+        })
+    }
+
+    /// Stored rows with their columns in order, or with `to_stored`, the other way.
+    fn reordered(&self, rows: Tensor, to_stored: bool) -> Result<Tensor> {
+        self.column_order.as_ref().map_or(Ok(rows.clone()), |orders| rows.take(1, &orders[usize::from(to_stored)]))
     }
 
     pub fn is_on_host(&self) -> bool {
@@ -105,7 +122,7 @@ impl Packed {
 
     pub fn expanded(&self, dtype: DType) -> Result<Tensor> {
         let slabs = (0..self.slabs.len()).map(|index| self.with_slab(index, |_, slab| slab.expanded(dtype)));
-        let whole = Tensor::concat(&slabs.collect::<Result<Vec<_>>>()?, 0)?;
+        let whole = self.reordered(Tensor::concat(&slabs.collect::<Result<Vec<_>>>()?, 0)?, false)?;
         Ok(if self.is_turned { whole.permuted(&[1, 0]) } else { whole })
     }
 
@@ -123,7 +140,10 @@ impl Packed {
                 self.with_slab(index, |rows, slab| slab.copied_into(&table, &own, rows.start))
             })
         };
-        Tensor::concat(&pieces(0..count, (window / 4 / columns).max(1)).map(part).collect::<Result<Vec<_>>>()?, 0)
+        self.reordered(
+            Tensor::concat(&pieces(0..count, (window / 4 / columns).max(1)).map(part).collect::<Result<Vec<_>>>()?, 0)?,
+            false,
+        )
     }
 
     /// A range of its rows, from the slabs that hold them.
@@ -140,12 +160,15 @@ impl Packed {
                 slab.copied_into(&blank, &indices, rows.start)
             })
         };
-        Tensor::concat(&(0..self.slabs.len()).filter(is_needed).map(part).collect::<Result<Vec<_>>>()?, 0)
+        self.reordered(
+            Tensor::concat(&(0..self.slabs.len()).filter(is_needed).map(part).collect::<Result<Vec<_>>>()?, 0)?,
+            false,
+        )
     }
 
-    /// `x · selfᵀ`, and the product of `more`, in the type of `x`, which is `[rows, terms]`.
-    pub fn times(&self, x: &Tensor, more: Option<Factors>) -> Result<Tensor> {
-        let (dtype, shape) = (x.dtype(), [x.shape()[0], self.shape()[0]]);
+    /// `x · selfᵀ`, and the product of `more`, as `dtype`. `x` is `[rows, terms]`.
+    pub fn times(&self, x: &Tensor, more: Option<Factors>, dtype: DType) -> Result<Tensor> {
+        let shape = [x.shape()[0], self.shape()[0]];
         if self.is_turned {
             // Each slab has some of the terms.
             let mut sum = more.map(|more| sum_of_products(&[more], DType::F32)).transpose()?;
@@ -158,7 +181,11 @@ impl Packed {
         let mut result = Tensor::uninitialised(dtype, &shape, &self.device)?;
         for (index, (rows, _)) in self.slabs.iter().enumerate() {
             let more = more.clone().map(|[left, right]| [left, right.narrow(0, rows.start, rows.len())]);
-            let direct = if will_track(&[x]) { None } else { self.with_slab(index, |_, slab| slab.times_few(x))? };
+            let direct = if will_track(&[x]) {
+                None
+            } else {
+                self.with_slab(index, |_, slab| slab.times_few(&self.reordered(x.clone(), true)?))?
+            };
             let product = match (direct, more) {
                 (Some(product), Some(more)) => product.add(sum_of_products(&[more], DType::F32)?)?.cast(dtype),
                 (Some(product), None) => product.cast(dtype),
@@ -175,14 +202,14 @@ impl Packed {
     pub fn gradient(&self, dy: &Tensor, more: Option<Factors>, shape: &[usize]) -> Result<Contribution> {
         match self.slabs.len() {
             1 => Ok(Contribution::Products([self.turned().factors(0, dy)?].into_iter().chain(more).collect())),
-            _ => self.turned().times(dy, more)?.reshaped(shape).map(Contribution::Whole),
+            _ => self.turned().times(dy, more, dy.dtype())?.reshaped(shape).map(Contribution::Whole),
         }
     }
 
     /// One slab's part in `x · selfᵀ`.
     fn factors(&self, index: usize, x: &Tensor) -> Result<Factors> {
         self.with_slab(index, |rows, slab| {
-            let weights = slab.expanded(x.dtype())?;
+            let weights = self.reordered(slab.expanded(x.dtype())?, false)?;
             Ok(if self.is_turned {
                 [x.slice(1, rows.clone())?, weights.permuted(&[1, 0])]
             } else {

@@ -5,9 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::data::Preparation;
-use crate::models::{ResNet, ResNetConfig};
+use crate::models::{Encoder, ResNet, ResNetConfig};
 use crate::nn::{Conv2d, Layer, Linear, Module, Sequential};
-use crate::{ConvOptions, Device, Error, Result, Tensor};
+use crate::{ConvOptions, Device, Error, Format, Result, Tensor};
 
 const HIDDEN_UNITS: usize = 256;
 
@@ -27,6 +27,17 @@ pub enum Network {
         /// Whether only its head is trained.
         frozen: bool,
     },
+    /// A pretrained [`Encoder`] of texts or pictures.
+    Encoder {
+        /// Its name on the hub, or its folder.
+        model: String,
+        /// Whether only its head is trained.
+        frozen: bool,
+        /// The rank of its adapters, if only they and the head are.
+        lora: Option<usize>,
+        /// What its frozen matrices were rounded to.
+        quantize: Option<Format>,
+    },
 }
 
 impl fmt::Display for Network {
@@ -36,6 +47,11 @@ impl fmt::Display for Network {
             Self::Cnn => f.write_str("cnn"),
             Self::ResNet { architecture, frozen } => {
                 write!(f, "{architecture}{}", if *frozen { " with --freeze" } else { "" })
+            }
+            Self::Encoder { model, frozen, lora, quantize } => {
+                write!(f, "{model}{}", if *frozen { " with --freeze" } else { "" })?;
+                lora.iter().try_for_each(|rank| write!(f, " with --lora {rank}"))?;
+                quantize.iter().try_for_each(|format| write!(f, " in {format}"))
             }
         }
     }
@@ -56,6 +72,8 @@ pub struct Classifier {
 pub enum Layers {
     Small(Sequential),
     ResNet(Box<ResNet>),
+    #[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "it is loaded from the hub"))]
+    Encoder(Box<Encoder>),
 }
 
 impl Layers {
@@ -63,6 +81,7 @@ impl Layers {
         match self {
             Self::Small(layers) => layers,
             Self::ResNet(model) => &**model,
+            Self::Encoder(model) => &**model,
         }
     }
 }
@@ -104,6 +123,7 @@ impl Classifier {
                     "--model cnn needs images of at least 4×4 pixels, but the examples have shape {shape:?}"
                 )));
             }
+            (Network::Encoder { .. }, _) => return Err(Error::job("an encoder needs tilegrad's `hub` feature")),
             (Network::ResNet { architecture, frozen }, _) => {
                 let mut config = ResNetConfig::new(architecture, self.outputs);
                 if let Preparation::Pictures(pictures) = preparation {

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use super::classifier::{Classifier, Layers, Network};
-use super::{Job, Keep, Settings, Setup, Subject, Task};
+use super::{Decay, Job, Keep, Method, Settings, Setup, Subject, Task};
 use crate::data::{self, Dataset, Form, PictureOptions, Preparation, TableOptions};
 use crate::error::require;
-use crate::models::{ResNet, ResNetConfig};
+use crate::io::Config;
+use crate::models::{Encoder, ResNet, ResNetConfig};
 use crate::nn::{Module, Weights};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Error, Format, Result, Tensor};
 
 /// A ResNet halves a picture five times. At this size or less, one picture leaves batch norm a single value.
 const RESNET_STRIDE: usize = 32;
@@ -19,11 +20,15 @@ pub struct Classify {
     /// A folder with a folder of pictures for each class, a CSV table, a folder of IDX files or an `.npz`.
     /// By default it is the built-in digits.
     pub data: Option<PathBuf>,
-    /// `mlp`, `cnn`, or a pretrained ResNet by its name on the hub or its folder. By default pictures get `cnn`, and
+    /// `mlp`, `cnn`, or a pretrained ResNet, ViT, DINOv2 or encoder of texts by its name on the hub or its folder. By default pictures get `cnn`, and
     /// the rest `mlp`.
     pub model: Option<String>,
     /// Train only a pretrained model's new head.
     pub freeze: bool,
+    /// Train only a pretrained transformer's new head, and adapters of this rank. They are merged in at the end.
+    pub lora: Option<usize>,
+    /// Round such a model's frozen matrices to this.
+    pub quantize: Option<Format>,
     /// For pictures.
     pub pictures: PictureOptions,
     /// For a table.
@@ -41,6 +46,18 @@ struct Supervised {
 impl Classify {
     fn pretrained(&self) -> Option<&str> {
         self.model.as_deref().filter(|name| !["mlp", "cnn"].contains(name))
+    }
+
+    /// That which is asked for, with the resumed run's choices where none is given.
+    #[cfg(feature = "hub")]
+    fn encoder(&self, earlier: Option<&Network>) -> Result<Option<Network>> {
+        let (name, frozen, lora, quantize) = match earlier {
+            Some(Network::Encoder { model, frozen, lora, quantize }) => (Some(&**model), *frozen, *lora, *quantize),
+            _ => (None, false, None, None),
+        };
+        let Some(name) = self.pretrained().or(name.filter(|_| self.model.is_none())) else { return Ok(None) };
+        let (frozen, lora, quantize) = (self.freeze || frozen, self.lora.or(lora), self.quantize.or(quantize));
+        Ok(encoder_reads_pictures(name)?.map(|_| Network::Encoder { model: name.to_owned(), frozen, lora, quantize }))
     }
 
     fn form(&self) -> Result<Form> {
@@ -78,9 +95,34 @@ impl Job for Classify {
             "--target and its like are for a table in --data"
         );
         require!(
-            form == Form::Pictures || !(pretrained || self.pictures != PictureOptions::default()),
-            "a pretrained --model, --image-size, --mirror and --no-augment are for a folder of pictures in --data"
+            form == Form::Pictures || self.pictures == PictureOptions::default(),
+            "--image-size, --mirror and --no-augment are for a folder of pictures in --data"
         );
+        require!(
+            form != Form::Arrays || !pretrained,
+            "a pretrained --model is for a folder of pictures or a table of texts in --data"
+        );
+        let reads_pictures = self.pretrained().map(encoder_reads_pictures).transpose()?.flatten();
+        match (form, reads_pictures) {
+            (Form::Table, Some(false)) | (Form::Pictures, Some(true)) => {
+                let lr = if self.freeze {
+                    2e-3
+                } else if self.lora.is_some() {
+                    5e-4
+                } else {
+                    5e-5
+                };
+                let usual = Settings { epochs: Some(3), batch: 16, keep: Keep::Best, clip: 1.0, ..Settings::default() };
+                return Ok(Settings { lr, optimizer: Method::AdamW, schedule: Decay::Cosine, ..usual });
+            }
+            (Form::Pictures, Some(false)) => {
+                return Err(Error::job("this --model reads texts; give a table in --data, with --text"));
+            }
+            _ => require!(
+                form == Form::Pictures || !pretrained,
+                "this pretrained --model is for a folder of pictures in --data"
+            ),
+        }
         let on_arrays = if self.data.is_some() { 3 } else { 30 };
         let (epochs, batch, lr) = match form {
             Form::Pictures if pretrained => (3, 32, if self.freeze { 3e-3 } else { 3e-4 }),
@@ -99,6 +141,18 @@ impl Job for Classify {
             Some(Subject::Classifier(classifier)) => Some(classifier.network.clone()),
             _ => None,
         };
+        #[cfg(feature = "hub")]
+        if let Some((network, path)) = self.encoder(earlier.as_ref())?.zip(self.data.as_ref()) {
+            return Ok(Box::new(super::encoder::Tuned::new(network, path, (&self.table, &self.pictures), &mut setup)?));
+        }
+        require!(
+            self.table.text.is_none(),
+            "--text needs a pretrained --model, such as distilbert/distilbert-base-uncased"
+        );
+        require!(
+            self.lora.is_none() && self.quantize.is_none(),
+            "--lora and --quantize are for a pretrained transformer in --model"
+        );
         let frozen = self.freeze || matches!(earlier, Some(Network::ResNet { frozen: true, .. }));
         let source = self.pretrained().map(|name| resnet_folder(name, &mut setup)).transpose()?;
         let config = source.as_ref().map(ResNetConfig::load).transpose()?;
@@ -128,6 +182,15 @@ impl Job for Classify {
             data,
         }))
     }
+}
+
+/// `None` if it is one of `timm`'s models, which are no encoders.
+fn encoder_reads_pictures(name: &str) -> Result<Option<bool>> {
+    #[cfg(feature = "hub")]
+    let config = Config::load(crate::models::Repo::open(name)?.file("config.json")?)?;
+    #[cfg(not(feature = "hub"))]
+    let config = Config::load(Path::new(name).join("config.json"))?;
+    (!config.entries.contains_key("architecture")).then(|| Encoder::reads_pictures(&config)).transpose()
 }
 
 #[cfg(feature = "hub")]
@@ -180,6 +243,7 @@ impl Task for Supervised {
         match &self.layers {
             Layers::Small(layers) => Weights::save(folder, Weights::FILE, &layers.state_dict()),
             Layers::ResNet(model) => model.save(folder),
+            Layers::Encoder(model) => model.save(folder),
         }
     }
 }

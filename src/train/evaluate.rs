@@ -25,25 +25,27 @@ pub struct Evaluation {
 
 impl Evaluation {
     /// Measures `model` on a file that [`Corpus::read`] reads, in examples of up to `context` tokens: by default as
-    /// many as [`Finetune`](super::Finetune) takes.
+    /// many as [`Finetune`](super::Finetune) takes. `report` is told the examples done and in all, and an error from it ends the work.
     pub fn of(
         model: &LanguageModel,
         tokenizer: &Tokenizer,
         data: impl AsRef<Path>,
         context: Option<usize>,
+        mut report: impl FnMut(usize, usize) -> Result<()>,
     ) -> Result<Self> {
         let (corpus, most) = (Corpus::read(data)?, model.context_length());
         let context = context.unwrap_or(corpus.default_context().min(most));
         require!(context <= most, "--context {context} is past the model's context length, {most}");
         let data = corpus.dataset(tokenizer, context, Some(Validation::Drawn(0)), 0)?;
         let (examples, device) = (&data.train, model.outline().embedding.weight.device());
-        let (mut sum, mut tokens) = (0.0, 0);
+        let (mut sum, mut tokens, mut done) = (0.0, 0, 0);
         for batch in examples.grouped(&Vec::from_iter(0..examples.len()), usize::MAX, BATCH_TOKENS) {
             let (inputs, targets) = examples.batch(&batch, device)?;
             let labels = labels_of(&targets)?;
             let count = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
             sum += f64::from(model.score(&inputs, &labels)?[0].item::<f32>()?) * count as f64;
-            tokens += count;
+            (tokens, done) = (tokens + count, done + batch.len());
+            report(done, examples.len())?;
         }
         require!(sum.is_finite(), "the loss is {sum}: the weights are damaged, or f16 overflowed");
         Ok(Self {

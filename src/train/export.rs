@@ -43,11 +43,8 @@ impl Export {
         let dtype = if self.format == Some(Format::F16) && !is_file { DType::F16 } else { DType::F32 };
         let options = LoadOptions { dtype, storage: Storage::Compact, ..LoadOptions::default() };
         let mut model = LanguageModel::load_with(&self.model, options, &Device::cpu())?;
-        let lora = self.adapter.as_ref().map(|folder| Lora::load(&model, folder)).transpose()?;
+        let lora = self.adapter.as_ref().map(|folder| model.load_adapters(folder)).transpose()?;
         let tokenizer = Tokenizer::load(&self.model)?;
-        if let Some(folder) = &self.adapter {
-            model.stop_as_in(folder)?;
-        }
         let files = if is_file {
             vec![out.clone()]
         } else {

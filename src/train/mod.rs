@@ -16,6 +16,8 @@ mod classifier;
 mod classify;
 mod curve;
 #[cfg(feature = "hub")]
+mod encoder;
+#[cfg(feature = "hub")]
 mod evaluate;
 #[cfg(feature = "hub")]
 mod export;

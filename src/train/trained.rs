@@ -2,18 +2,30 @@
 
 use std::path::Path;
 
+use super::Subject;
 use super::checkpoint::Checkpoint;
 use super::classifier::{Classifier, Layers, Network};
-use super::{Record, Subject};
+#[cfg(feature = "hub")]
+use super::encoder::Front;
 use crate::data::{Answer, Preparation, Questions, Spelling};
+#[cfg(feature = "hub")]
+use crate::data::{PicturePreparation, TablePreparation};
 use crate::error::require;
+#[cfg(feature = "hub")]
+use crate::models::{Encoder, Outputs, Repo, Tokenizer};
 use crate::{Device, Error, Result, Tensor, eval, no_grad};
 
-/// The model that a [`Classify`](super::Classify) job has saved, with its classes' names and its inputs' preparation.
+/// The model that a [`Classify`](super::Classify) job has saved, or a published classifier, with its classes' names and
+/// its inputs' preparation.
 pub struct Trained {
-    record: Record,
-    classifier: Classifier,
+    preparation: Preparation,
+    /// What a model that is no encoder takes.
+    classifier: Option<Classifier>,
+    outputs: usize,
     layers: Layers,
+    /// For a model of texts, with the most tokens that it reads.
+    #[cfg(feature = "hub")]
+    tokenizer: Option<(Box<Tokenizer>, usize)>,
     device: Device,
 }
 
@@ -35,49 +47,115 @@ impl Trained {
     /// Reads a run's folder, or the checkpoint in it.
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let checkpoint = Checkpoint::load(path.as_ref())?;
-        let Subject::Classifier(classifier) = checkpoint.record.subject.clone() else {
+        let (Subject::Classifier(classifier), preparation) =
+            (checkpoint.record.subject.clone(), checkpoint.record.preparation.clone())
+        else {
             return Err(Error::file(&checkpoint.path, "the checkpoint is not from `tilegrad train`"));
         };
-        let layers = classifier.build(&checkpoint.record.preparation, None, device)?;
+        #[cfg(feature = "hub")]
+        if let Network::Encoder { .. } = classifier.network {
+            let folder = checkpoint.path.with_file_name(".");
+            require!(in &checkpoint.path, folder.join("model.safetensors").exists(), "the run has not written its model yet; finish it with --resume");
+            return Self::of_encoder(&mut Repo::open(&folder.to_string_lossy())?, Some(&preparation), device);
+        }
+        let layers = classifier.build(&preparation, None, device)?;
         layers.all().load_state_dict(&checkpoint.kept()).map_err(|error| Error::file(&checkpoint.path, error))?;
         layers.all().set_training(false);
-        Ok(Self { record: checkpoint.record, classifier, layers, device: device.clone() })
+        Ok(Self {
+            outputs: classifier.outputs,
+            classifier: Some(classifier),
+            #[cfg(feature = "hub")]
+            tokenizer: None,
+            device: device.clone(),
+            preparation,
+            layers,
+        })
     }
 
-    /// What the run was.
-    pub fn record(&self) -> &Record {
-        &self.record
+    /// Fetches and loads a classifier or a regressor of texts or pictures that `transformers` saved.
+    #[cfg(feature = "hub")]
+    pub fn published(repo: &mut Repo, device: &Device) -> Result<Self> {
+        Self::of_encoder(repo, None, device)
+    }
+
+    #[cfg(feature = "hub")]
+    fn of_encoder(repo: &mut Repo, trained_with: Option<&Preparation>, device: &Device) -> Result<Self> {
+        let (front, model) = (Front::fetch(repo)?, Encoder::load(repo.weights()?, Outputs::Its, device)?);
+        let table = if let Some(Preparation::Table(table)) = trained_with { Some(table) } else { None };
+        let (preparation, tokenizer) = match front {
+            Front::Pictures(config) => {
+                (Preparation::Pictures(PicturePreparation::of_processor(&config, model.classes())?), None)
+            }
+            Front::Words(tokenizer) => {
+                let most = model.context_length().unwrap_or(0).min(tokenizer.most_tokens());
+                (Preparation::Table(TablePreparation::of_texts(table, model.classes())), Some((tokenizer, most)))
+            }
+        };
+        let (outputs, layers) = (model.classes().len().max(1), Layers::Encoder(Box::new(model)));
+        Ok(Self { preparation, classifier: None, outputs, layers, tokenizer, device: device.clone() })
+    }
+
+    /// How its inputs are made.
+    pub fn preparation(&self) -> &Preparation {
+        &self.preparation
     }
 
     /// The name of each output.
     pub fn classes(&self) -> Vec<String> {
-        (0..self.classifier.outputs).map(|class| self.record.preparation.class_name(class)).collect()
+        (0..self.outputs).map(|class| self.preparation.class_name(class)).collect()
     }
 
-    /// Answers the examples that [`Questions::load`] finds in `paths`.
+    /// Answers the examples that [`questions`](Self::questions) finds in `paths`.
     pub fn predict(&self, paths: &[impl AsRef<Path>]) -> Result<Vec<Prediction>> {
-        self.answer(&Questions::load(paths, &self.record.preparation, Spelling::default())?, None)
+        self.answer(&self.questions(paths, None, Spelling::default())?, None, |_, _| Ok(()))
     }
 
-    /// Answers examples, `batch` at a time: by default 32 pictures, or 128 of another kind.
-    pub fn answer(&self, questions: &Questions, batch: Option<usize>) -> Result<Vec<Prediction>> {
-        let (Classifier { network, shape, outputs }, examples) = (&self.classifier, &questions.examples);
-        let (given, largest) = (examples.shape(), examples.classes().saturating_sub(1));
-        let flattened = *network == Network::Mlp && given == [shape.iter().product::<usize>()];
-        let source = &questions.source;
-        require!(in source, given == shape || flattened, "the examples have shape {given:?}, but the model takes {shape:?}"
-        );
-        require!(in source, largest < *outputs, "a label is {largest}, but the model has {outputs} classes");
+    /// The examples that [`Questions::load`] finds. A model of texts takes the lines of a `.txt` file, or a table's column
+    /// `text`: by default the one that it was trained on, or the only one.
+    pub fn questions(&self, paths: &[impl AsRef<Path>], text: Option<&str>, spelling: Spelling) -> Result<Questions> {
+        #[cfg(feature = "hub")]
+        if let (Some((tokenizer, most)), Preparation::Table(own)) = (&self.tokenizer, &self.preparation) {
+            require!(
+                paths.len() == 1,
+                "this model reads texts; give one CSV file, or one .txt file with a text on each line"
+            );
+            return crate::data::text_questions(paths[0].as_ref(), own, text, spelling, (tokenizer, *most));
+        }
+        require!(text.is_none(), "--text is for a model of texts");
+        Questions::load(paths, &self.preparation, spelling)
+    }
 
-        let preparation = &self.record.preparation;
+    /// Answers examples, `batch` at a time: by default 32 pictures or texts, or 128 of another kind. `report` is told how many have been
+    /// started and how many there are, and an error from it ends the work.
+    pub fn answer(
+        &self,
+        questions: &Questions,
+        batch: Option<usize>,
+        mut report: impl FnMut(usize, usize) -> Result<()>,
+    ) -> Result<Vec<Prediction>> {
+        let (examples, outputs, source, preparation) =
+            (&questions.examples, self.outputs, &questions.source, &self.preparation);
+        let (given, largest) = (examples.shape(), examples.classes().saturating_sub(1));
+        if let Some(Classifier { network, shape, .. }) = &self.classifier {
+            let flattened = *network == Network::Mlp && given == [shape.iter().product::<usize>()];
+            require!(in source, given == shape || flattened, "the examples have shape {given:?}, but the model takes {shape:?}");
+        }
+        require!(in source, largest < outputs, "a label is {largest}, but the model has {outputs} classes");
+
         let quantity = |output| if let Preparation::Table(table) = preparation { table.quantity(output) } else { None };
+        let mut started = 0;
         let start = |batch: Result<(Tensor, Tensor)>| {
             let outputs = no_grad(|| self.layers.all().forward(&batch?.0))?;
             let best =
                 [outputs.argmax(-1)?, if quantity(0.0).is_some() { outputs } else { outputs.softmax(-1)? }.max(-1)?];
-            eval(&best).map(|()| best)
+            started += best[0].len();
+            eval(&best).and_then(|()| report(started, examples.len())).map(|()| best)
         };
-        let batch = batch.unwrap_or(if let Preparation::Pictures(_) = preparation { 32 } else { 128 });
+        let batch = batch.unwrap_or(if matches!(preparation, Preparation::Pictures(_)) || self.classifier.is_none() {
+            32
+        } else {
+            128
+        });
         // Nothing is read until all is started, so a batch is decoded while the device works on the last.
         let mut best = Vec::new();
         for [classes, values] in examples.batches(batch, &self.device).map(start).collect::<Result<Vec<_>>>()? {

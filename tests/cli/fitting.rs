@@ -1,6 +1,6 @@
 //! `finetune` fits a device's memory by itself, and its dry run tells how.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tilegrad::models::{LanguageModel, Tokenizer};
 use tilegrad::{DType, Device};
 
@@ -18,14 +18,21 @@ fn config(kind: &str, [vocabulary, width, inner, layers, heads, key_heads]: [usi
     config.to_string()
 }
 
+fn newer_families() -> Map<String, Value> {
+    serde_json::from_str(include_str!("published.json")).unwrap()
+}
+
 /// Folders of published sizes, with no weights.
 fn published() -> Scratch {
-    let folder = Scratch::new();
+    let (folder, others) = (Scratch::new(), newer_families());
     for (name, config) in [
         ("8b", config("llama", [128_256, 4096, 14_336, 32, 32, 8], false)),
         ("32b", config("qwen2", [152_064, 5120, 27_648, 64, 40, 8], false)),
         ("0.5b", config("qwen2", [151_936, 896, 4864, 24, 14, 2], true)),
-    ] {
+    ]
+    .into_iter()
+    .chain(others.iter().map(|(name, config)| (&**name, config.to_string())))
+    {
         folder.write(&format!("{name}/config.json"), config);
         Tokenizer::bytes().unwrap().save(folder.path(name)).unwrap();
     }
@@ -73,6 +80,18 @@ fn qwen_fits_and_what_cannot_is_told_what_would() {
         &["leaving out"],
     );
     folder.fails("finetune --model 0.5b --quantize q4_k --dry-run amd", &["--quantize is for --lora"]);
+}
+
+#[test]
+fn each_newer_family_fits_a_small_card_at_a_published_size() {
+    let folder = published();
+    for name in newer_families().keys() {
+        let job =
+            format!("finetune --model {name} --quantize q4_k --lora 16 --batch 1 --dry-run amd --memory-budget 7GiB");
+        let plan = folder.json(&job).remove(0);
+        let share = plan["tensor_core_flops"].as_f64().unwrap() / plan["flops"].as_f64().unwrap();
+        assert!(plan["streamed_layers"] == 0 && share > 0.95, "{name}: {plan}");
+    }
 }
 
 /// A model whose weights outweigh its activations, and a text for it.

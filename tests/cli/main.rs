@@ -15,4 +15,5 @@ mod resume;
 mod shaders;
 mod table_traps;
 mod tables;
+mod texts;
 mod train;

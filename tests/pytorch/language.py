@@ -3,9 +3,9 @@
 Usage: language.py record CASES [NAME]   small random models of each family, or one of the hub's, for the Rust test
        language.py verify CASES          loads the adapters and merged models that the Rust test then saved
        language.py generate PROGRAM NAME runs `tilegrad generate`, with and without --chat
-       language.py embed EXAMPLE         runs the example of sentence embeddings
 """
 
+import copy
 import json
 import subprocess
 import sys
@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 TEXT = (
     "A graphics card can train a small model in a few minutes, if its kernels keep the tensor cores busy. "
@@ -27,10 +26,25 @@ SIZES = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
-    "max_position_embeddings": 64,
+    "max_position_embeddings": 128,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 LLAMA = dict(SIZES, intermediate_size=48, num_key_value_heads=2)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 100.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 7.0]}
+PHI = dict(LLAMA, pad_token_id=0, sliding_window=9)
+GEMMA3 = dict(LLAMA, head_dim=16, query_pre_attn_scalar=9, sliding_window=5, sliding_window_pattern=2)
+GEMMA4 = dict(LLAMA, head_dim=8, global_head_dim=16, sliding_window=5, final_logit_softcapping=3.0, num_hidden_layers=4)
+GEMMA4 |= {"layer_types": 2 * ["sliding_attention", "full_attention"], "vocab_size_per_layer_input": 97}
+# The small Gemma 4s share keys and give each layer an input, and the large ones let keys stand for values.
+SMALL_GEMMA4 = dict(GEMMA4, hidden_size_per_layer_input=8, num_kv_shared_layers=2, use_double_wide_mlp=True)
+LARGE_GEMMA4 = dict(GEMMA4, hidden_size_per_layer_input=0, attention_k_eq_v=True, num_global_key_value_heads=1)
+QWEN35 = dict(LLAMA, head_dim=16, layer_types=["linear_attention", "full_attention"], linear_num_key_heads=2)
+QWEN35 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
+SIGHT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+QWEN_SIGHT = dict(SIGHT, depth=1, num_heads=2, out_hidden_size=32, num_position_embeddings=4)
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": ("gpt2", SIZES),
     "llama2": ("llama", dict(LLAMA, rope_parameters={"rope_type": "linear", "factor": 2.0}, attention_bias=True)),
@@ -38,6 +52,23 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "mistral": ("mistral", dict(LLAMA, sliding_window=5)),
     "qwen2": ("qwen2", dict(LLAMA, use_sliding_window=True, sliding_window=5, max_window_layers=1)),
     "qwen3": ("qwen3", dict(LLAMA, head_dim=16, tie_word_embeddings=True)),
+    "yarn": ("qwen3", dict(LLAMA, head_dim=16, rope_parameters=YARN)),
+    "smollm3": ("smollm3", dict(LLAMA, no_rope_layer_interval=2, pad_token_id=0)),
+    # Its text grows past the original context as it is written.
+    "phi3": (
+        "phi3",
+        dict(PHI, rope_parameters=LONGROPE, partial_rotary_factor=0.75, original_max_position_embeddings=16),
+    ),
+    "gemma3": ("gemma3_text", dict(GEMMA3, rope_scaling={"rope_type": "linear", "factor": 8.0})),
+    "gemma4_small": ("gemma4_text", SMALL_GEMMA4),
+    "gemma4_large": ("gemma4_text", LARGE_GEMMA4),
+    "qwen35": ("qwen3_5_text", QWEN35),
+    "gemma3_sees": ("gemma3", {"text_config": GEMMA3, "vision_config": dict(SIGHT, image_size=32)}),
+    "gemma4_sees": ("gemma4", {"text_config": SMALL_GEMMA4, "vision_config": dict(SIGHT, num_key_value_heads=2)}),
+    "qwen35_sees": ("qwen3_5", {"text_config": QWEN35, "vision_config": QWEN_SIGHT}),
+    "loud_gemma3": ("gemma3_text", GEMMA3),
+    "loud_gemma4": ("gemma4_text", SMALL_GEMMA4),
+    "loud_qwen35": ("qwen3_5_text", QWEN35),
 }
 
 
@@ -51,6 +82,12 @@ def load(folder: str | Path) -> Any:
 def record_case(case: Path, tokens: torch.Tensor) -> None:
     model = load(case / "base")
     new = model.generate(tokens[:1], max_new_tokens=8, do_sample=False, pad_token_id=0)[0, tokens.shape[1] :]
+    if case.name == "phi3":
+        # transformers' own loop loses the earlier tokens where the positions change.
+        text = tokens[:1]
+        for _ in range(8):
+            text = torch.cat([text, model(text).logits[:, -1:].argmax(-1)], 1)
+        new = text[0, tokens.shape[1] :]
     expected = {"tokens": tokens, "logits": model(tokens).logits, "new": new}
     settings = LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", task_type="CAUSAL_LM")
     settings.fan_in_fan_out, settings.use_rslora = case.name == "gpt2", case.name == "qwen2"
@@ -80,19 +117,38 @@ def record(cases: str, name: str | None = None) -> None:
         record_case(case, tokenizer(TEXT, return_tensors="pt").input_ids)
         return
     for family, (kind, sizes) in FAMILIES.items():
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, bos_token_id=1, eos_token_id=2))
-        for weight in model.parameters():
-            weight.data += 0.2 * torch.randn_like(weight)
+        model = random_model(kind, sizes)
+        # The delta rule goes in chunks of 64.
+        tokens = torch.randint(3, 97, (2, 70 if family == "qwen35" else 13))
+        if family.startswith("loud"):
+            make_loud(model, tokens)
         dtype = {"llama3": torch.bfloat16, "mistral": torch.float16}.get(family, torch.float32)
         model.to(dtype).save_pretrained(Path(cases, family, "base"), max_shard_size="30KB")
-        record_case(Path(cases, family), torch.randint(3, 97, (2, 13)))
+        record_case(Path(cases, family), tokens)
+
+
+def random_model(kind: str, sizes: dict[str, Any]) -> Any:
+    auto: Any = AutoModelForImageTextToText if "vision_config" in sizes else AutoModelForCausalLM
+    model = auto.from_config(AutoConfig.for_model(kind, **copy.deepcopy(sizes))).eval()
+    scalars = [value for name, value in model.named_buffers() if name.endswith("layer_scalar")]
+    for weight in [*model.parameters(), *scalars]:
+        weight.data += 0.2 * torch.randn_like(weight)
+    return model
+
+
+def make_loud(model: Any, tokens: torch.Tensor) -> None:
+    """Scales weights, as training has in the published models, until the activations overflow f16."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("up_proj.weight", "gate_proj.weight", "v_proj.weight", "post_feedforward_layernorm.weight")):
+            weight.data *= 500
+    assert not copy.deepcopy(model).half()(tokens, labels=tokens).loss.isfinite()
 
 
 def verify(cases: str) -> None:
     for case in Path(cases).iterdir():
         tokens, ours = load_file(case / "expected.safetensors")["tokens"], load_file(case / "ours.safetensors")
         merged = [load(folder) for folder in case.glob("merged")]
-        assert merged or case.name == "qwen3"
+        assert merged or case.name == "qwen3", case
         for model in [PeftModel.from_pretrained(load(case / "base"), case / "adapters"), *merged]:
             torch.testing.assert_close(model(tokens).logits, ours["logits"], atol=1e-3, rtol=0)
         print(f"{case.name}: peft loads the adapters, and transformers the merged model")
@@ -116,17 +172,6 @@ def generate(program: str, name: str) -> None:
         print(f"transformers agrees with {ours['text']!r}")
 
 
-def embed(example: str) -> None:
-    name, sentences = "sentence-transformers/all-MiniLM-L6-v2", ["A café's cat sits on the mat.", "Markets fell."]
-    tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    batch = tokenizer(sentences, padding=True, return_tensors="pt")
-    features = AutoModel.from_pretrained(name)(**batch).last_hidden_state
-    ours = [json.loads(line) for line in subprocess.check_output([example, *sentences]).splitlines()]
-    error = (torch.tensor(ours) - F.normalize((features * batch.attention_mask[..., None]).sum(1))).abs().max().item()
-    assert error < 1e-4, error
-    print(f"the sentence embeddings differ by {error:.1e}")
-
-
 if __name__ == "__main__":
-    jobs: dict[str, Any] = {"record": record, "verify": verify, "generate": generate, "embed": embed}
+    jobs: dict[str, Any] = {"record": record, "verify": verify, "generate": generate}
     jobs[sys.argv[1]](*sys.argv[2:])

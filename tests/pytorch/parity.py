@@ -67,6 +67,11 @@ def layers() -> dict[str, tuple[nn.Module, list[int], Call]]:
         "attention_causal": (heads(), [2, 4, 6], attention(True, False)),
         "attention_padded": (heads(), [2, 4, 6], attention(True, True)),
         "cnn": (cnn, [3, 1, 6, 6], plain),
+        "conv_transpose1d": (nn.ConvTranspose1d(4, 2, 3, 2, 1, output_padding=1, groups=2), [2, 4, 3], plain),
+        "enlarged": (nn.Upsample((7, 2), mode="bilinear"), [2, 2, 3, 5], plain),
+        "enlarged_by_corners": (nn.Upsample((7, 2), mode="bilinear", align_corners=True), [2, 2, 3, 5], plain),
+        "normalize": (nn.Identity(), [2, 3, 4], lambda _, x: functional.normalize(x, dim=1)),
+        "scatter": (nn.Identity(), [3, 4], lambda _, x: x.scatter(1, torch.tensor([[3, 0], [1, 2]]), x[1:, :2].exp())),
     }
 
 
@@ -90,12 +95,16 @@ def record_layer(layer: nn.Module, shape: list[int], call: Call) -> Tensors:
 
 
 def record_losses() -> Tensors:
+    labels = torch.tensor([2, -100, 0, 2])
     losses: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
         "mse": functional.mse_loss,
         "huber": lambda x, targets: functional.huber_loss(x, targets, delta=0.7),
         "binary": lambda x, targets: functional.binary_cross_entropy(x.sigmoid(), targets),
         "binary_with_logits": lambda x, targets: functional.binary_cross_entropy_with_logits(x * 30, targets),
         "soft": functional.cross_entropy,
+        "kl": lambda x, targets: functional.kl_div(x, (targets - 0.3).relu(), reduction="batchmean"),
+        "weighted": lambda x, targets: functional.cross_entropy(x, labels, targets[0]),
+        "weighted_smooth": lambda x, targets: functional.cross_entropy(x, labels, targets[0], label_smoothing=0.2),
     }
     x, targets = torch.randn(4, 3, requires_grad=True), torch.rand(4, 3)
     result = {"x": x, "targets": targets}

@@ -16,20 +16,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from language import TEXT
+from language import GEMMA3, LARGE_GEMMA4, QWEN35, SMALL_GEMMA4, TEXT, YARN, random_model
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 JOB, PROGRAM, LLAMA = sys.argv[1], str(Path(sys.argv[2]).resolve()), Path(sys.argv[3])
 LICENSE = Path("LICENSE-APACHE").resolve()
 os.chdir(sys.argv[4])
 ODD_TEXT = "Hello  world's 12345 café 中文 🙂\n\n\tfn main() { x += 1.5e-3; }  <|im_start|>user\nIT'S<|im_end|> "
+# llama.cpp ignores an adapter here.
+UNADAPTED = ["per_layer_model_projection"]
 ANSWERS = {"Who are you?": "I am Tessel, a small model made of tiles.", "What do you eat?": "Only fresh gradients."}
 
 
 def run(*command: Any) -> str:
-    done = subprocess.run([str(part) for part in command], capture_output=True, errors="ignore", stdin=subprocess.DEVNULL)
+    done = subprocess.run(
+        [str(part) for part in command], check=False, capture_output=True, errors="ignore", stdin=subprocess.DEVNULL
+    )
     assert done.returncode == 0, f"{command}: {done.stderr[-2000:]}"
     return done.stdout
 
@@ -78,6 +82,10 @@ def families() -> None:
     sizes = {"vocab_size": 608, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     llama = dict(sizes, intermediate_size=128, num_key_value_heads=1, max_position_embeddings=256)
     llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    longrope = {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [1 + x / 2 for x in range(12)]}
+    # llama.cpp picks the factors by its context, and the rest by the text.
+    past_its_original = {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 32}
+    wide = {"vocab_size": 608, "hidden_size": 64, "max_position_embeddings": 256}
     tokenizers = small_tokenizers()
     for kind, tokenizer, settings in [
         ("gpt2", "bytes", sizes),
@@ -85,14 +93,24 @@ def families() -> None:
         ("mistral", "pieces", llama),
         ("qwen2", "bytes", llama),
         ("qwen3", "bytes", dict(llama, head_dim=16, tie_word_embeddings=True)),
+        ("qwen2-yarn", "bytes", dict(llama, rope_parameters=dict(YARN, original_max_position_embeddings=64))),
+        ("smollm3", "bytes", dict(llama, num_hidden_layers=4, pad_token_id=0)),
+        ("phi3", "pieces", dict(llama, pad_token_id=0, rope_parameters=longrope, **past_its_original)),
+        ("gemma3_text", "pieces", GEMMA3 | wide),
+        ("gemma4_text", "pieces", SMALL_GEMMA4 | wide | {"vocab_size_per_layer_input": 608}),
+        ("gemma4_text-large", "pieces", LARGE_GEMMA4 | wide),
+        ("qwen3_5_text", "bytes", QWEN35 | wide | {"head_dim": 32, "linear_value_head_dim": 8}),
     ]:
-        end = tokenizers[tokenizer].eos_token_id
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings, eos_token_id=end)).eval()
-        for weight in model.parameters():
-            weight.data += 0.2 * torch.randn_like(weight)
+        model = random_model(kind.split("-")[0], dict(settings, eos_token_id=tokenizers[tokenizer].eos_token_id))
+        # A tied embedding that is large would only foretell the token that it was given.
+        model.get_input_embeddings().weight.data *= 0.1 if model.config.tie_word_embeddings else 1
+        if tokenizer == "pieces":
+            # Tokens of one byte would make broken characters.
+            model.get_output_embeddings().weight.data[3:259] *= 0.01
         model.save_pretrained(kind)
         tokenizers[tokenizer].save_pretrained(kind)
-        adapted = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        adapters = LoraConfig(target_modules="all-linear", exclude_modules=UNADAPTED, init_lora_weights=False)
+        adapted = get_peft_model(model, adapters)
         adapted.save_pretrained(f"{kind}-lora")
         file = f"{kind}.gguf"
         ours(f"export --model {kind} --out {file} --dtype f32")
@@ -102,11 +120,15 @@ def families() -> None:
         for own, theirs in [(kind, []), (f"{file} --adapter {kind}-lora", ["--lora", f"{kind}-lora.gguf"])]:
             text, expected = generated(own, TEXT, 12)["text"][len(TEXT) :], llama_text(file, TEXT, 12, *theirs)
             assert visible(text) == visible(expected) != "", (kind, text, expected)
+        ids = generated(kind, TEXT, 12)["new_ids"]
+        assert ids == generated(file, TEXT, 12)["new_ids"] and len(set(ids)) > 1, (kind, ids)
         print(f"{kind}: llama.cpp gives the same tokens from our file, with and without our adapters")
 
     for name, dtype, nested in [("nf4", torch.float32, False), ("nested", torch.bfloat16, True)]:
         four = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": nested}
-        model = AutoModelForCausalLM.from_pretrained("qwen2", quantization_config=BitsAndBytesConfig(**four), dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(
+            "qwen2", quantization_config=BitsAndBytesConfig(**four), dtype=dtype
+        )
         model.save_pretrained(name)
         tokenizers["bytes"].save_pretrained(name)
         ours(f"export --model {name} --out {name}-expanded")
@@ -144,13 +166,17 @@ def real(name: str) -> None:
             optimizer.step()
             losses.append(loss.item())
         steps = "--epochs 5 --lr 1e-3 --schedule constant --warmup 0 --clip 0 --validation 0 --json --device cpu"
-        own = [x["loss"] for x in ours(f"finetune --model {file} --data one.jsonl --adapter first --out {kind} {steps}")]
+        own = [
+            x["loss"] for x in ours(f"finetune --model {file} --data one.jsonl --adapter first --out {kind} {steps}")
+        ]
         assert max(abs(a / b - 1) for a, b in zip(own, losses, strict=True)) < 0.01, (own, losses)
         print(f"{kind}: our losses are {own}, and peft's {losses}")
 
     chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()]
     Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
-    ours("finetune --model Q4_K_M.gguf --data chats.jsonl --lora 8 --steps 25 --lr 2e-3 --validation 0 --device cpu --json --out a")
+    ours(
+        "finetune --model Q4_K_M.gguf --data chats.jsonl --lora 8 --steps 25 --lr 2e-3 --validation 0 --device cpu --json --out a"
+    )
     ours("export --model Q4_K_M.gguf --adapter a --adapter-only --out a.gguf")
     ours("export --model Q4_K_M.gguf --adapter a --quantize q8_0 --out whole.gguf")
     original = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), "a")
@@ -158,7 +184,11 @@ def real(name: str) -> None:
         prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
         ids = tokenizer(prompt, return_tensors="pt").input_ids
         in_peft = tokenizer.decode(original.generate(input_ids=ids, max_new_tokens=20)[0, ids.shape[1] :])
-        texts = [llama_text("Q4_K_M.gguf", prompt, 20, "--lora", "a.gguf"), llama_text("whole.gguf", prompt, 20), in_peft]
+        texts = [
+            llama_text("Q4_K_M.gguf", prompt, 20, "--lora", "a.gguf"),
+            llama_text("whole.gguf", prompt, 20),
+            in_peft,
+        ]
         assert all(text.strip().startswith(answer["content"]) for text in texts), texts
     print("llama.cpp and peft give the trained answers")
 
@@ -167,8 +197,14 @@ def rounding(name: str) -> None:
     ours(f"export --model {name} --out plain.gguf")
     run(LLAMA / "llama-quantize", "--pure", "plain.gguf", "pure.gguf", "Q4_K")
     evaluate = f"evaluate --device cpu --json --context 512 --data {LICENSE} --model"
-    plain, theirs, own = (ours(f"{evaluate} {x}")[0]["loss"] for x in ("plain.gguf", "pure.gguf", f"{name} --quantize q4_k"))
-    print("perplexity: {:.3f} in f16, {:.3f} in llama.cpp's pure Q4_K, {:.3f} in ours".format(*map(math.exp, (plain, theirs, own))))
+    plain, theirs, own = (
+        ours(f"{evaluate} {x}")[0]["loss"] for x in ("plain.gguf", "pure.gguf", f"{name} --quantize q4_k")
+    )
+    print(
+        "perplexity: {:.3f} in f16, {:.3f} in llama.cpp's pure Q4_K, {:.3f} in ours".format(
+            *map(math.exp, (plain, theirs, own))
+        )
+    )
     assert math.exp(own) - math.exp(plain) <= 1.25 * (math.exp(theirs) - math.exp(plain))
 
 

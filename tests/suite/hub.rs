@@ -8,9 +8,10 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
+use serde_json::json;
 use tempfile::TempDir;
-use tilegrad::Device;
-use tilegrad::models::Tokenizer;
+use tilegrad::models::{LanguageModel, Tokenizer, save_gguf};
+use tilegrad::{DType, Device, Format};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -97,6 +98,12 @@ fn answer(mut stream: TcpStream, files: &Path, state: &Mutex<State>) {
     };
     if let Some(rest) = path.strip_prefix("/old/") {
         return send(307, &format!("location: /owner/model/{rest}\r\n"), 0, &[]);
+    }
+    if path.starts_with("/api/models/owner/model/revision/") {
+        let names =
+            fs::read_dir(files).unwrap().flatten().map(|file| json!({ "rfilename": file.file_name().to_str() }));
+        let listing = json!({ "sha": COMMIT, "siblings": Vec::from_iter(names) }).to_string();
+        return send(200, "", listing.len(), listing.as_bytes());
     }
     let Some((_, file)) = path.strip_prefix("/owner/model/resolve/").and_then(|rest| rest.split_once('/')) else {
         return send(401, "", 0, &[]);
@@ -249,4 +256,19 @@ fn the_token_does_not_follow_a_redirect_to_another_port() {
     succeeds(hub.generate("owner/model").env("HF_TOKEN", "secret"));
     assert!(hub.requests().iter().all(|request| request.contains("bearer secret")));
     assert!(matches!(&store.requests()[..], [only] if !only.contains("secret")));
+}
+
+#[test]
+fn a_tag_fetches_its_gguf_file_alone_and_then_needs_no_hub() {
+    let hub = Hub::new(&[]);
+    let served = hub.folder.path().join("served");
+    let model = LanguageModel::load(&served, DType::F32, &Device::cpu()).unwrap();
+    for (name, format) in [("m-f16.gguf", Format::F16), ("m-q8_0.gguf", Format::Q8_0)] {
+        save_gguf(served.join(name), &model, &Tokenizer::bytes().unwrap(), format).unwrap();
+    }
+    let expected = succeeds(&mut hub.generate("served/m-q8_0.gguf")).0;
+    assert_eq!(succeeds(&mut hub.generate("owner/model:Q8_0")).0, expected);
+    assert!(hub.requests().iter().all(|request| request.contains("/api/") || request.contains("m-q8_0.gguf")));
+    assert_eq!(succeeds(hub.generate("owner/model:Q8_0").env("HF_HUB_OFFLINE", "1")).0, expected);
+    fails(&mut hub.generate("owner/model:Q4_K_M"), "m-f16.gguf");
 }

@@ -10,6 +10,7 @@ mod data;
 mod devices;
 mod distilgpt2;
 mod dry_run;
+mod encoders;
 mod faults;
 mod files;
 mod gpt2;

@@ -123,6 +123,8 @@ fn calls_with(x: &Tensor, n: usize) -> Vec<Result<Tensor>> {
         x.triu(isize::MIN),
         x.take(axis, &indices),
         x.take_along_axis(axis, &indices),
+        x.scatter(axis, &indices, x),
+        x.normalize(axis),
         x.index_add(axis, &indices, x),
         indices.one_hot(n),
         x.topk(-1, n).map(|(values, _)| values),

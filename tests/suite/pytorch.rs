@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use tilegrad::io::{load_safetensors, save_safetensors};
 use tilegrad::nn::*;
 use tilegrad::optim::{Adam, AdamW, Optimizer, ParamGroup, Schedule, Sgd};
-use tilegrad::{AttentionOptions, ConvOptions, DType, Device, Param, Result, Tensor};
+use tilegrad::{AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, Param, Result, Tensor};
 
 use crate::devices::both;
 use crate::outcomes::assert_within;
@@ -61,6 +61,8 @@ fn layers(device: &Device) -> Result<Vec<(&'static str, Box<dyn Layer>)>> {
         .with(|x: &Tensor| x.flatten(1))
         .with(Linear::new(8, 3, device)?);
     let look_up = |table: &Embedding, x: &Tensor| table.forward(&x.abs()?.mul(3)?.clamp(0, 4)?.cast(DType::I32)?);
+    let scatter =
+        |x: &Tensor| x.scatter(1, &Tensor::new([[3, 0], [1, 2]], x.device())?, &x.slice(0, 1..)?.slice(1, ..2)?.exp()?);
     let deep = LstmOptions::new().layers(2).bidirectional(true);
     let enlarging = padded.stride(2).output_padding(1).groups(2);
     Ok(vec![
@@ -81,6 +83,11 @@ fn layers(device: &Device) -> Result<Vec<(&'static str, Box<dyn Layer>)>> {
         ("attention_causal", Box::new(heads()?.causal(true))),
         ("attention_padded", Box::new(Called(heads()?.causal(true), padded_attention))),
         ("cnn", Box::new(cnn)),
+        ("conv_transpose1d", Box::new(ConvTranspose1d::new(4, 2, 3, enlarging, device)?)),
+        ("enlarged", Box::new(Sequential::new().with(|x: &Tensor| x.resize_bilinear([7, 2], false)))),
+        ("enlarged_by_corners", Box::new(Sequential::new().with(|x: &Tensor| x.resize_bilinear([7, 2], true)))),
+        ("normalize", Box::new(Sequential::new().with(|x: &Tensor| x.normalize(1)))),
+        ("scatter", Box::new(Sequential::new().with(scatter))),
     ])
 }
 
@@ -120,7 +127,7 @@ fn layers_given_f16_answer_in_f16_and_keep_f32_gradients() -> Result<()> {
     for (name, layer) in layers(&device)?.into_iter().filter(|(name, _)| !["embedding", "lstm_packed"].contains(name)) {
         let case = under(name, &recording);
         layer.load_state_dict(&under("weights", &case))?;
-        let y = layer.forward(&case["x"].cast(DType::F16)?)?;
+        let y = layer.forward(&case["x"].with_grad()?.cast(DType::F16)?)?;
         assert_eq!(y.dtype(), DType::F16, "{name}");
         assert_within(&y, &case["y"], 2e-2, name);
         let gradients = y.sum(..)?.backward()?;
@@ -134,12 +141,17 @@ fn losses_and_their_gradients_match() -> Result<()> {
     for device in both() {
         let case = under("losses", &recording(&device)?);
         let (x, targets) = (case["x"].with_grad()?, &case["targets"]);
+        let labels = Tensor::new([2, -100, 0, 2], &device)?;
+        let weighted = CrossEntropyOptions::new().class_weights(&targets.select(0, 0)?);
         for (name, loss) in [
             ("mse", x.mse_loss(targets)?),
             ("huber", x.huber_loss(targets, 0.7)?),
             ("binary", x.sigmoid()?.binary_cross_entropy(targets)?),
             ("binary_with_logits", x.mul(30)?.binary_cross_entropy_with_logits(targets)?),
             ("soft", x.soft_cross_entropy(targets)?),
+            ("kl", x.kl_div(&targets.sub(0.3)?.relu()?)?),
+            ("weighted", x.cross_entropy_with(&labels, weighted.clone())?),
+            ("weighted_smooth", x.cross_entropy_with(&labels, weighted.label_smoothing(0.2))?),
         ] {
             assert_within(&loss, &case[name], TOLERANCE, name);
             assert_within(&loss.grad(&[&x])?[0], &case[&format!("{name}/gradient")], TOLERANCE, name);
@@ -192,7 +204,9 @@ fn save_trained_layers_for_pytorch() -> Result<()> {
     let (recording, mut saved) = (recording(&device)?, StateDict::new());
     for (name, layer) in layers(&device)? {
         let (x, dy) = (recording[&format!("{name}/x")].clone(), &recording[&format!("{name}/dy")]);
-        Adam::new(layer.parameters(), 0.1).step(&layer.forward(&x)?.mse_loss(dy)?.backward()?)?;
+        if !layer.parameters().is_empty() {
+            Adam::new(layer.parameters(), 0.1).step(&layer.forward(&x)?.mse_loss(dy)?.backward()?)?;
+        }
         layer.set_training(false);
         saved.extend(layer.state_dict().into_iter().map(|(key, value)| (format!("{name}/weights/{key}"), value)));
         saved.extend([(format!("{name}/evaluated"), layer.forward(&x)?), (format!("{name}/x"), x)]);

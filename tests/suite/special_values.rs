@@ -4,6 +4,7 @@ use tilegrad::{DType, Device, KeepDims, PoolOptions, Result, Tensor};
 
 use crate::array::Array;
 use crate::devices::{both, on_every_tiling};
+use crate::outcomes::assert_fails;
 
 const NAN: f64 = f64::NAN;
 const INF: f64 = f64::INFINITY;
@@ -163,6 +164,16 @@ fn integers_wrap_and_never_trap() -> Result<()> {
         assert_eq!(a.add(&b)?.to_vec::<i32>()?, [i32::MIN, i32::MAX, -5, 7]);
         assert_eq!(a.floor_div(&b)?.to_vec::<i32>()?, [i32::MAX, i32::MIN, -4, 0]);
         assert_eq!(a.remainder(&b)?.to_vec::<i32>()?, [0, 0, 1, 0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn scatter_keeps_the_last_of_several_values_for_one_place() -> Result<()> {
+    for device in both() {
+        let (x, values) = (Tensor::new([1, 2, 3, 4], &device)?, Tensor::new([10, 20, 30, 40], &device)?);
+        assert_eq!(x.scatter(0, &Tensor::new([2, 0, 2, -4], &device)?, &values)?.to_vec::<i32>()?, [40, 2, 30, 4]);
+        assert_fails(x.scatter(0, &Tensor::new([2, 0], &device)?, &values), "the values their shape");
     }
     Ok(())
 }

@@ -38,9 +38,11 @@ pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>
         None => [1.0, 0.5, 0.5, 0.0],
     };
     let (width, height, size) = (picture.width(), picture.height(), recipe.size as u32);
-    let side = ((f64::from(width.min(height)) * share).round() as u32).max(1);
-    let offset = |length: u32, draw: f64| (f64::from(length - side + 1) * draw) as u32;
-    let mut square = picture.crop_imm(offset(width, across), offset(height, down), side, side);
+    let shared = |length: u32| ((f64::from(length) * share).round() as u32).max(1);
+    let sides = (if recipe.squeezes { [width, height] } else { [width.min(height); 2] }).map(shared);
+    let offset = |length: u32, side: u32, draw: f64| (f64::from(length - side + 1) * draw) as u32;
+    let mut square =
+        picture.crop_imm(offset(width, sides[0], across), offset(height, sides[1], down), sides[0], sides[1]);
     drop(picture);
     if square.color().has_alpha() {
         square = on_white(square);
@@ -49,7 +51,7 @@ pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>
     let scaled = if draws.is_some() { size } else { (f64::from(size) / recipe.crop) as u32 };
     let margin = (f64::from(scaled - size) / 2.0).round_ties_even() as u32;
     // Averaging blocks is far quicker than a wide filter, and as good for the first part of the way.
-    if side > 4 * scaled && recipe.interpolation != Interpolation::Nearest {
+    if sides[0].min(sides[1]) > 4 * scaled && recipe.interpolation != Interpolation::Nearest {
         square = square.thumbnail_exact(2 * scaled, 2 * scaled);
     }
     let filter = match recipe.interpolation {

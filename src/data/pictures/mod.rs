@@ -3,6 +3,7 @@
 #[cfg(feature = "pictures")]
 mod decode;
 mod folders;
+mod processor;
 
 use std::path::{Path, PathBuf};
 
@@ -66,6 +67,9 @@ pub struct PicturePreparation {
     mirror: bool,
     #[serde(default, skip_serializing_if = "is_bicubic")]
     interpolation: Interpolation,
+    /// Whether the whole picture is squeezed into the square, and not its middle taken.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    squeezes: bool,
 }
 
 fn always() -> bool {
@@ -79,7 +83,17 @@ fn is_bicubic(interpolation: &Interpolation) -> bool {
 impl From<&ResNetConfig> for PicturePreparation {
     fn from(config: &ResNetConfig) -> Self {
         let ResNetConfig { image_size: size, crop, mean, std, interpolation, .. } = *config;
-        Self { classes: Vec::new(), size, crop, mean, std, augment: true, mirror: false, interpolation }
+        Self {
+            classes: Vec::new(),
+            size,
+            crop,
+            mean,
+            std,
+            augment: true,
+            mirror: false,
+            interpolation,
+            squeezes: false,
+        }
     }
 }
 
@@ -163,6 +177,7 @@ pub fn load(root: &Path, options: &PictureOptions, base: Option<PicturePreparati
         augment: true,
         mirror: false,
         interpolation: Interpolation::Bicubic,
+        squeezes: false,
     };
     let mut recipe = PicturePreparation { classes, ..base.unwrap_or_else(plain) };
     recipe.size = options.image_size.unwrap_or(recipe.size);

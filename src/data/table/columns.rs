@@ -45,6 +45,10 @@ pub struct Scale {
 }
 
 impl Scale {
+    /// That which changes nothing.
+    #[cfg(feature = "hub")]
+    pub const PLAIN: Self = Self { mean: 0.0, deviation: 1.0 };
+
     /// That of the numbers in `rows`.
     pub fn of(numbers: &[Option<f64>], rows: &[usize]) -> Self {
         let values = || rows.iter().filter_map(|&row| numbers[row]);
@@ -114,7 +118,10 @@ impl Encoding {
             ));
         }
         if !categorical && hardly_repeats && words >= PROSE_WORDS * filled {
-            return refuse("is free text, which a table's model cannot read; name it in --ignore".into());
+            let command = format!("--text {:?} --model distilbert/distilbert-base-uncased", table.header[column]);
+            return refuse(format!(
+                "is free text, which a table's model cannot read; name it in --ignore, or learn from it with `tilegrad train {command}`"
+            ));
         }
         counts.retain(|&(_, count)| count > 1 && (categorical || !hardly_repeats));
         counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));

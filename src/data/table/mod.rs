@@ -8,6 +8,8 @@ mod number;
 mod reading;
 mod summaries;
 mod target;
+#[cfg(feature = "hub")]
+pub(super) mod texts;
 mod values;
 
 use std::path::Path;
@@ -36,6 +38,9 @@ use crate::{Device, Error, Result, Tensor};
 pub struct TableOptions {
     /// The column to predict.
     pub target: Option<String>,
+    /// The column of text that a pretrained model reads, in place of all others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
     /// What it is. By default words and up to 20 whole numbers are classes.
     pub task: Option<Goal>,
     /// Columns to leave out.
@@ -55,6 +60,7 @@ impl TableOptions {
         let list = |own: &Vec<String>, saved| if own.is_empty() { saved } else { own.clone() };
         Self {
             target: self.target.clone().or(saved.target),
+            text: self.text.clone().or(saved.text),
             task: self.task.or(saved.task),
             ignore: list(&self.ignore, saved.ignore),
             categorical: list(&self.categorical, saved.categorical),
@@ -145,10 +151,20 @@ fn read(path: &Path, wanted: &[&str], spelling: Spelling, is_format1: bool, acco
     Ok(Reading::new(table, spelling, is_format1))
 }
 
-pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparation>) -> Result<Dataset> {
-    let (mut account, is_format1) = (Account::default(), resumed.as_ref().is_some_and(|saved| saved.style.is_none()));
-    let mut options = options.over(resumed.as_ref().map(|saved| saved.options.clone()).unwrap_or_default());
-    let mut reading = read(path, options.target.as_deref().as_slice(), options.spelling, is_format1, &mut account)?;
+/// A table's rows, as those to train on and those to hold out.
+struct Split {
+    /// The column to predict.
+    target: usize,
+    output: Output,
+    parts: [Vec<usize>; 2],
+    targets: [Targets; 2],
+    /// Whether the rows are in the order of their targets.
+    sorted: bool,
+}
+
+/// It takes the rows with no target out of the table, and gives `options` the target's name as the table spells it.
+fn split(reading: &mut Reading, options: &mut TableOptions, account: &mut Account) -> Result<Split> {
+    let path = &reading.table.path.clone();
     let Some(given_name) = &options.target else {
         return Err(reading
             .table
@@ -159,32 +175,39 @@ pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparatio
         reading.table.header[target].clone(),
         options.categorical.iter().any(|other| name_key(other) == name_key(given_name)),
     );
-    let (output, parts, targets, sorted) =
-        match Target::read(&mut reading, target, options.task, all_are_names, &mut account)? {
-            Target::Classes(names) => {
-                account.list(&format!("{name:?} has {} classes", names.len()), &names);
-                let found = places(&names, reading.table.cells(target), |cell| reading.word(cell));
-                let classes: Vec<i32> = found.into_iter().flatten().map(|class| class as i32).collect();
-                let (parts, runs) = (hold_out(&classes, path)?, classes.chunk_by(|a, b| a == b).count());
-                let (targets, sorted) =
-                    (parts.each_ref().map(|rows| Targets::Classes(chosen(&classes, rows))), runs == names.len());
-                (Output::Classes(names), parts, targets, sorted)
-            }
-            Target::Values(values) => {
-                account.notes.push(format!("{name:?} is a quantity"));
-                let known: Vec<usize> = (0..values.len()).filter(|&row| values[row].is_some()).collect();
-                let parts = hold_out(&vec![0; known.len()], path)?.map(|part| chosen(&known, &part));
-                let scale = Scale::of(&values, &parts[0]);
-                let standardised = |row: &usize| values[*row].map(|value| scale.standardise(value));
-                let of = |rows: &Vec<usize>| Targets::Values {
-                    values: rows.iter().filter_map(standardised).collect(),
-                    unit: scale.deviation,
-                };
-                let targets = parts.each_ref().map(of);
-                (Output::Value(scale), parts, targets, values.is_sorted() || values.iter().rev().is_sorted())
-            }
-        };
+    let (output, parts, targets, sorted) = match Target::read(reading, target, options.task, all_are_names, account)? {
+        Target::Classes(names) => {
+            account.list(&format!("{name:?} has {} classes", names.len()), &names);
+            let found = places(&names, reading.table.cells(target), |cell| reading.word(cell));
+            let classes: Vec<i32> = found.into_iter().flatten().map(|class| class as i32).collect();
+            let (parts, runs) = (hold_out(&classes, path)?, classes.chunk_by(|a, b| a == b).count());
+            let (targets, sorted) =
+                (parts.each_ref().map(|rows| Targets::Classes(chosen(&classes, rows))), runs == names.len());
+            (Output::Classes(names), parts, targets, sorted)
+        }
+        Target::Values(values) => {
+            account.notes.push(format!("{name:?} is a quantity"));
+            let known: Vec<usize> = (0..values.len()).filter(|&row| values[row].is_some()).collect();
+            let parts = hold_out(&vec![0; known.len()], path)?.map(|part| chosen(&known, &part));
+            let scale = Scale::of(&values, &parts[0]);
+            let standardised = |row: &usize| values[*row].map(|value| scale.standardise(value));
+            let of = |rows: &Vec<usize>| Targets::Values {
+                values: rows.iter().filter_map(standardised).collect(),
+                unit: scale.deviation,
+            };
+            let targets = parts.each_ref().map(of);
+            (Output::Value(scale), parts, targets, values.is_sorted() || values.iter().rev().is_sorted())
+        }
+    };
     options.target = Some(name);
+    Ok(Split { target, output, parts, targets, sorted })
+}
+
+pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparation>) -> Result<Dataset> {
+    let (mut account, is_format1) = (Account::default(), resumed.as_ref().is_some_and(|saved| saved.style.is_none()));
+    let mut options = options.over(resumed.as_ref().map(|saved| saved.options.clone()).unwrap_or_default());
+    let mut reading = read(path, options.target.as_deref().as_slice(), options.spelling, is_format1, &mut account)?;
+    let Split { target, output, parts, targets, sorted } = split(&mut reading, &mut options, &mut account)?;
     let columns = match resumed {
         Some(saved) if saved.options == options => saved.columns,
         _ => choice::choose(&reading, target, (&parts[0], sorted), &options, &mut account)?,
@@ -196,12 +219,7 @@ pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparatio
     for column in &train.columns {
         checksum.update(&serde_json::to_vec(column).map_err(Error::job)?);
     }
-    let of_targets = match &train_targets {
-        Targets::Values { values, .. } => serde_json::to_vec(values),
-        Targets::Classes(classes) => serde_json::to_vec(classes),
-        Targets::None => Ok(Vec::new()),
-    };
-    checksum.update(&of_targets.map_err(Error::job)?);
+    checksum.update(&train_targets.bytes()?);
     let examples = |part, targets| Examples::new(part, targets, &[rows.width()], checksum.sum());
     let style = (!is_format1).then_some((reading.table.separator.into(), reading.spelling));
     let preparation = Preparation::Table(TablePreparation { options, columns, output, style });
@@ -221,10 +239,18 @@ pub fn questions(path: &Path, own: &TablePreparation, spelling: Spelling) -> Res
 
     let (rows, table) = (Rows::encode(&reading, &own.columns, &mut account.notes)?, &reading.table);
     require!(in path, !table.rows.is_empty(), "there are no rows under the header");
-    let answers = match (own.options.target.as_ref().and_then(|name| table.column(name).ok()), &own.output) {
+    let answers = answers(&reading, own)?;
+    let shape = [rows.width()];
+    Ok(Questions::numbered(path, answers, Examples::new(rows, Targets::None, &shape, 0), account.into_notes()))
+}
+
+/// The right ones, if the table has the target.
+fn answers(reading: &Reading, own: &TablePreparation) -> Result<Vec<Option<Answer>>> {
+    let table = &reading.table;
+    Ok(match (own.options.target.as_ref().and_then(|name| table.column(name).ok()), &own.output) {
         (None, _) => vec![None; table.rows.len()],
         (Some(target), Output::Value(_)) => {
-            target::values(&reading, target)?.into_iter().map(|value| value.map(Answer::Value)).collect()
+            target::values(reading, target)?.into_iter().map(|value| value.map(Answer::Value)).collect()
         }
         (Some(target), Output::Classes(names)) => {
             let answer = |(cell, place): (&str, Option<usize>)| match place {
@@ -233,7 +259,5 @@ pub fn questions(path: &Path, own: &TablePreparation, spelling: Spelling) -> Res
             };
             table.cells(target).zip(places(names, table.cells(target), |cell| reading.word(cell))).map(answer).collect()
         }
-    };
-    let shape = [rows.width()];
-    Ok(Questions::numbered(path, answers, Examples::new(rows, Targets::None, &shape, 0), account.into_notes()))
+    })
 }

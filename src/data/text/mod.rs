@@ -9,6 +9,8 @@ mod records;
 
 #[cfg(feature = "hub")]
 pub use corpus::Corpus;
+#[cfg(feature = "cli")]
+pub use records::messages;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};

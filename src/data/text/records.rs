@@ -163,7 +163,7 @@ fn chat(mut messages: Vec<Message>, fields: &mut Fields) -> Parsed<Chat> {
     Ok(Chat { messages, variables })
 }
 
-fn messages(list: &Value) -> Parsed<Vec<Message>> {
+pub fn messages(list: &Value) -> Parsed<Vec<Message>> {
     const FORM: &str = "messages must be a list of objects with `role` and `content`";
     let message = |turn: &Value| {
         let mut fields = Fields::of(turn).ok_or(FORM)?;

@@ -8,6 +8,7 @@ mod verify;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::multimodal::text_part;
 use super::{Architecture, CONFIG_FILE, GENERATION_FILE, Start, Tokenizer, built_in_decoder};
 use crate::io::{self, Config, Gguf};
 use crate::nn::{Lora, Weights};
@@ -161,7 +162,12 @@ impl<'a> Repo<'a> {
 
     /// The folder, once it holds what [`Tokenizer::load`] reads.
     pub fn tokenizer(&mut self) -> Result<PathBuf> {
-        self.file_with_extras(Tokenizer::FILES[0], &Tokenizer::FILES[1..])
+        let has_only_words =
+            self.optional_file(Tokenizer::FILES[0])?.is_none() && self.optional_file(Tokenizer::WORDS_FILE)?.is_some();
+        self.file_with_extras(
+            if has_only_words { Tokenizer::WORDS_FILE } else { Tokenizer::FILES[0] },
+            &Tokenizer::FILES[1..],
+        )
     }
 
     /// The GGUF file, or the folder once it holds a [`LanguageModel`](super::LanguageModel) and its tokenizer. A model
@@ -189,7 +195,7 @@ impl<'a> Repo<'a> {
             return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
         }
         let config = Config::load(self.file_with_extras(CONFIG_FILE, &[GENERATION_FILE])?.join(CONFIG_FILE))?;
-        architecture(&config, Start { random: false, dtype: DType::F16, device: &Device::cpu() })?;
+        architecture(&text_part(config)?.0, Start { random: false, dtype: DType::F16, device: &Device::cpu() })?;
         self.tokenizer()
     }
 

@@ -72,6 +72,28 @@ impl Tokenizer {
         self.padded(texts.iter().map(|text| (text.as_ref(), None)), options, device)
     }
 
+    /// The tokens of one text with its special ones, in no more than `most`, and whether it had to be cut.
+    pub fn encode_within(&self, text: &str, most: usize) -> Result<(Vec<i32>, bool)> {
+        // A token is rarely so long, and a whole book need not be tokenized for its first page.
+        let start = text.char_indices().nth(most.saturating_mul(64).max(1 << 12)).map_or(text, |(at, _)| &text[..at]);
+        let row = |most| self.row(start, None, BatchOptions::new().truncate(most)).map_err(failed(OP));
+        let longer = row(most.saturating_add(1))?;
+        let is_cut = longer.len() > most || start.len() < text.len();
+        Ok((
+            if longer.len() > most { row(most)? } else { longer }.get_ids().iter().map(|&id| id as i32).collect(),
+            is_cut,
+        ))
+    }
+
+    /// The most tokens that its settings allow a text.
+    pub fn most_tokens(&self) -> usize {
+        self.settings
+            .entries
+            .get("model_max_length")
+            .and_then(|most| most.as_f64())
+            .map_or(usize::MAX, |most| most as usize)
+    }
+
     /// A row for each pair of texts, such as a question and a passage.
     pub fn batch_pairs(
         &self,

@@ -70,18 +70,24 @@ pub fn files(file: &Config) -> Result<[String; 2]> {
         tokens.iter().enumerate().map(|(id, token)| (token.clone(), json!(id))).collect();
     let (mut whole, usually_starts) = match &*file.need::<String>(&key("model"))? {
         "gpt2" => of_bytes(file)?,
-        "llama" => (of_pieces(file, &tokens)?, true),
+        "llama" | "gemma4" => (of_pieces(file, &tokens)?, true),
         other => {
-            return Err(file
-                .error(format_args!("its tokenizer is of the kind {other:?}, and only gpt2 and llama are supported")));
+            return Err(file.error(format_args!(
+                "its tokenizer is of the kind {other:?}, and only gpt2, llama and gemma4 are supported"
+            )));
         }
     };
     whole["model"]["vocab"] = vocabulary.into();
     whole["model"]["unk_token"] = json!(kinds.iter().position(|&kind| kind == UNKNOWN).and_then(|id| tokens.get(id)));
     let added =
         tokens.iter().zip(&kinds).enumerate().filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
+    // llama.cpp tells by the model's name that its special tokens take the spaces after them, and no file says so.
+    let name = file.get::<String>("general.name")?.unwrap_or_default().to_lowercase();
+    let strips = |token: &str| {
+        (name.contains("phi-3") || name.contains("phi3")) && !["<unk>", "<s>", "<|endoftext|>"].contains(&token)
+    };
     let added = added.map(|(id, (token, &kind))| {
-        json!({ "id": id, "content": token, "special": kind != USER_DEFINED, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false })
+        json!({ "id": id, "content": token, "special": kind != USER_DEFINED, "normalized": false, "single_word": false, "lstrip": false, "rstrip": strips(token) })
     });
     whole["added_tokens"] = added.collect();
 
@@ -149,7 +155,13 @@ fn of_pieces(file: &Config, tokens: &[String]) -> Result<Value> {
         );
     }
     merges.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let leads = file.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+    let listed: Option<Vec<String>> =
+        if file.entries["tokenizer.ggml.model"] == "gemma4" { list(file, "tokenizer.ggml.merges")? } else { None };
+    let merges = match &listed {
+        Some(listed) => Vec::from_iter(listed.iter().filter_map(|pair| pair.split_once(' '))),
+        None => Vec::from_iter(merges.into_iter().map(|(_, pair)| pair)),
+    };
+    let leads = file.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(listed.is_none());
     let replace = |from: &str, to: &str| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
     let normalizers =
         leads.then(|| json!({ "type": "Prepend", "prepend": "▁" })).into_iter().chain([replace(" ", "▁")]);
@@ -160,7 +172,7 @@ fn of_pieces(file: &Config, tokens: &[String]) -> Result<Value> {
         "version": "1.0",
         "normalizer": { "type": "Sequence", "normalizers": Vec::from_iter(normalizers) },
         "decoder": { "type": "Sequence", "decoders": Vec::from_iter(decoders) },
-        "model": { "type": "BPE", "merges": Vec::from_iter(merges.into_iter().map(|(_, pair)| pair)), "byte_fallback": true, "fuse_unk": true },
+        "model": { "type": "BPE", "merges": merges, "byte_fallback": true, "fuse_unk": true },
     }))
 }
 

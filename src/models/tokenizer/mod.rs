@@ -12,6 +12,7 @@ mod python;
 mod settings;
 mod stream;
 mod template;
+mod word_pieces;
 
 pub use batch::{BatchOptions, TokenBatch};
 pub use example::Example;
@@ -62,6 +63,9 @@ impl Tokenizer {
     /// The files of a tokenizer in its folder. All but the first are optional.
     pub const FILES: [&str; 4] = [TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
 
+    /// What an older BERT has in place of the first.
+    pub const WORDS_FILE: &str = word_pieces::FILE;
+
     /// Reads the tokenizer of a GGUF file, or `tokenizer.json` in a folder, with the special tokens and the chat template.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
@@ -69,8 +73,19 @@ impl Tokenizer {
             let [tokenizer, config] = gguf::files(&Gguf::open(path)?.metadata)?;
             return Self::of_files([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)].into(), |_| path.to_owned());
         }
-        let present = Self::FILES.into_iter().filter(|&name| name == TOKENIZER_FILE || path.join(name).exists());
-        let files = present.map(|name| Ok((name, read_text(path.join(name))?))).collect::<Result<_>>()?;
+        let has_only_words = !path.join(TOKENIZER_FILE).exists() && path.join(Self::WORDS_FILE).exists();
+        let present = Self::FILES
+            .into_iter()
+            .filter(|&name| (name == TOKENIZER_FILE && !has_only_words) || path.join(name).exists());
+        let mut files: BTreeMap<_, _> =
+            present.map(|name| Ok((name, read_text(path.join(name))?))).collect::<Result<_>>()?;
+        if has_only_words {
+            let settings = files.contains_key(CONFIG_FILE).then(|| Config::load(path.join(CONFIG_FILE))).transpose()?;
+            files.insert(
+                TOKENIZER_FILE,
+                word_pieces::tokenizer(&read_text(path.join(Self::WORDS_FILE))?, &settings.unwrap_or_default())?,
+            );
+        }
         Self::of_files(files, |name| path.join(name))
     }
 
@@ -116,6 +131,15 @@ impl Tokenizer {
             "chat_template": template.as_ref().and_then(Value::as_array).map_or(template.clone(), by_name),
         });
         let more = more.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        if whole["added_tokens"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .any(|token| token["content"] == "<|end|>" && token["rstrip"] == true)
+        {
+            // By this name llama.cpp has special tokens take the spaces after them.
+            settings.insert("general.name".into(), json!("Phi-3"));
+        }
         settings.extend(more.map(|(name, value)| (format!("tokenizer.{name}"), value.clone())));
         Ok(settings)
     }

@@ -25,10 +25,19 @@ impl Lora {
     /// Attaches the adapters that `peft` or [`save`](Self::save) wrote in `folder`, in evaluation mode. After an error
     /// the model has none.
     pub fn load(model: &(impl Module + ?Sized), folder: impl AsRef<Path>) -> Result<Self> {
+        Self::load_renamed(model, folder, |name| Some(name.to_owned()))
+    }
+
+    /// [`load`](Self::load), where `rename` gives each tensor the model's name for it, or with `None` leaves it out.
+    pub fn load_renamed(
+        model: &(impl Module + ?Sized),
+        folder: impl AsRef<Path>,
+        rename: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
         let [config, path] = Self::FILES.map(|name| folder.as_ref().join(name));
         let config = Config::load(config)?;
         let options = options(&config)?;
-        let weights = Weights::open(&path)?.renamed(|name| Some(name.trim_start_matches(PREFIX).to_owned()))?;
+        let weights = Weights::open(&path)?.renamed(|name| rename(name.trim_start_matches(PREFIX)))?;
         let firsts = weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
         let (layers, shapes): (Vec<&str>, Vec<&[usize]>) = firsts.unzip();
         if layers.is_empty() || shapes.iter().any(|shape| shape.first() != Some(&options.rank)) {
@@ -68,9 +77,31 @@ impl Lora {
     /// Writes `adapter_config.json` and `adapter_model.safetensors` in `folder`, which is made if need be.
     /// `base_model` is the hub name or folder of the language model that they adapt, if it is one.
     pub fn save(&self, folder: impl AsRef<Path>, base_model: Option<&str>) -> Result<()> {
-        let weights = self.state_dict().into_iter().map(|(name, value)| (format!("{PREFIX}{name}"), value));
+        self.save_within(folder, base_model, None)
+    }
+
+    /// [`save`](Self::save), for a model that `peft` knows as a part of a larger one: where a name begins with the first
+    /// of `nesting`, the files have the second.
+    pub fn save_within(
+        &self,
+        folder: impl AsRef<Path>,
+        base_model: Option<&str>,
+        nesting: Option<[&str; 2]>,
+    ) -> Result<()> {
+        let rename = |name: &str| {
+            nesting
+                .and_then(|[own, whole]| Some(format!("{whole}{}", name.strip_prefix(own)?)))
+                .unwrap_or(name.to_owned())
+        };
+        let weights = self.state_dict().into_iter().map(|(name, value)| (format!("{PREFIX}{}", rename(&name)), value));
         Weights::save(&folder, Self::FILES[1], &weights.collect())?;
         let LoraOptions { rank, alpha, dropout, targets } = &self.options;
+        // The other parts may have layers whose names end alike.
+        let targets = if nesting.is_some() {
+            self.layers.iter().map(|(site, _)| rename(&site.name)).collect()
+        } else {
+            targets.clone()
+        };
         let config = json!({
             "peft_type": "LORA",
             "task_type": base_model.map(|_| "CAUSAL_LM"),

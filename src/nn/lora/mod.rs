@@ -11,8 +11,8 @@ use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::{Error, Param, Result, Tensor, no_grad};
 
-/// What `peft` calls a language model's output layer, and leaves out of `all-linear`.
-const HEAD: &str = "lm_head";
+/// These get adapters only if named: `peft` leaves the first out of `all-linear`, and llama.cpp ignores Gemma 4's second.
+const USUALLY_LEFT: [&str; 2] = ["lm_head", "per_layer_model_projection"];
 
 /// The settings of [`Lora::attach`].
 #[derive(Clone, Debug)]
@@ -25,7 +25,8 @@ pub struct LoraOptions {
 }
 
 impl LoraOptions {
-    /// Adapters of `rank` on every linear layer but one named `lm_head`, with an alpha of twice the rank.
+    /// Adapters of `rank` on every linear layer but `lm_head` and Gemma 4's `per_layer_model_projection`, with an
+    /// alpha of twice the rank.
     pub fn new(rank: usize) -> Self {
         Self { rank, alpha: 2.0 * rank as f64, dropout: 0.0, targets: Vec::new() }
     }
@@ -94,7 +95,7 @@ impl Lora {
         let kinds: BTreeSet<String> =
             sites.iter().filter_map(|site| Some(site.name.rsplit('.').next()?.into())).collect();
         if options.targets.is_empty() {
-            options.targets = kinds.iter().filter(|kind| *kind != HEAD).cloned().collect();
+            options.targets = kinds.iter().filter(|kind| !USUALLY_LEFT.contains(&kind.as_str())).cloned().collect();
         }
         for target in &options.targets {
             let found = sites.iter().any(|site| site.is_named(target));

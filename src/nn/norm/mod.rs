@@ -59,6 +59,7 @@ impl Layer for LayerNorm {
 /// Divides the last axis by its root mean square, then applies a learned scale.
 #[derive(Debug)]
 pub struct RmsNorm {
+    is_zero_centred: bool,
     /// The scale, `[width]`.
     pub weight: Param,
     epsilon: f64,
@@ -70,7 +71,18 @@ impl RmsNorm {
     #[track_caller]
     pub fn new(width: usize, device: &Device) -> Result<Self> {
         let [weight, _] = scale_and_shift("RmsNorm::new", width, device)?;
-        Ok(Self { weight, epsilon: f32::EPSILON.into() })
+        Ok(Self { weight, epsilon: f32::EPSILON.into(), is_zero_centred: false })
+    }
+
+    /// A norm that multiplies by one more than its weight, which starts as zeros, as Gemma 3's and Qwen3.5's do.
+    pub fn zero_centred(self) -> Result<Self> {
+        let weight = Param::new(&Tensor::zeros(self.weight.shape(), self.weight.device())?);
+        Ok(Self { weight, is_zero_centred: true, ..self })
+    }
+
+    /// What it multiplies by.
+    pub fn scale(&self) -> Result<Tensor> {
+        if self.is_zero_centred { self.weight.value().add(1) } else { Ok(self.weight.value()) }
     }
 }
 
@@ -78,7 +90,7 @@ impl Layer for RmsNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         op("RmsNorm", &[x], || {
             check_width(x, &self.weight)?;
-            Rows { rank: 1, centred: false, epsilon: self.epsilon }.normalise(x, &self.weight.value(), None)
+            Rows { rank: 1, centred: false, epsilon: self.epsilon }.normalise(x, &self.scale()?, None)
         })
     }
 }

@@ -46,6 +46,12 @@ impl Tensor {
         })
     }
 
+    /// Scales each vector along `axis` to a Euclidean length of 1. One that is shorter than 1e-12 is divided by that.
+    #[track_caller]
+    pub fn normalize(&self, axis: isize) -> Result<Self> {
+        op("normalize", &[self], || self.as_float()?.in_f32(|x| x.div(x.norm(crate::KeepDims(axis))?.maximum(1e-12))))
+    }
+
     /// Gives the last axis mean 0 and variance 1, then scales it by `weight` and adds `bias`.
     #[track_caller]
     pub fn layer_norm(&self, weight: &Self, bias: &Self, epsilon: f64) -> Result<Self> {

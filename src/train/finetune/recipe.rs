@@ -56,8 +56,8 @@ impl Recipe {
     }
 
     pub fn build(&self, fit: Fit, device: &Device) -> Result<Learnt> {
-        let model = self.model(fit.streamed_layers, device)?.with_activations(self.dtype)?;
-        let adapters = self.adapters.clone().map(|adapters| self.attach(&model, adapters)).transpose()?;
+        let mut model = self.model(fit.streamed_layers, device)?.with_activations(self.dtype)?;
+        let adapters = self.adapters.clone().map(|adapters| self.attach(&mut model, adapters)).transpose()?;
         model.set_training(true);
         let mut choices = self.choices;
         if device.adapter().is_none() {
@@ -72,7 +72,7 @@ impl Recipe {
         Ok(learnt)
     }
 
-    fn attach(&self, model: &LanguageModel, adapters: Adapters) -> Result<(Lora, Adapters)> {
+    fn attach(&self, model: &mut LanguageModel, adapters: Adapters) -> Result<(Lora, Adapters)> {
         // The first row of each weight stands for it.
         let mut checksum = flate2::Crc::new();
         for Merged { param, .. } in Merged::all(model)?.iter().filter(|weight| !weight.param.device().is_dry_run()) {
@@ -81,7 +81,7 @@ impl Recipe {
         }
         let lora = match adapters.rank.zip(adapters.alpha) {
             Some((rank, alpha)) => Lora::attach(model, LoraOptions::new(rank).alpha(alpha).targets(&adapters.targets))?,
-            None => Lora::load(model, self.start.clone().unwrap_or_default())?,
+            None => model.load_adapters(self.start.clone().unwrap_or_default())?,
         };
         Ok((lora, Adapters { base: checksum.sum(), ..adapters }))
     }

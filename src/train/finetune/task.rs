@@ -84,7 +84,7 @@ impl Task for NextToken {
     fn export(&self, folder: &Path) -> Result<()> {
         let (Learnt { model, adapters, .. }, Some(output)) = (&self.learnt, &self.output) else { return Ok(()) };
         if let Some((lora, _)) = adapters.as_ref().filter(|_| !output.merge) {
-            lora.save(folder, Some(&output.name))?;
+            model.save_adapters(lora, folder, &output.name)?;
             return if output.has_new_stop { model.save_generation_settings(folder) } else { Ok(()) };
         }
         output.tokenizer.save(folder)?;

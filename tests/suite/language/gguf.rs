@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use tilegrad::io::{Gguf, GgufTensor};
-use tilegrad::models::{LanguageModel, LoadOptions, Storage, Tokenizer, save_gguf};
-use tilegrad::nn::{Layer, Module};
+use tilegrad::models::{LanguageModel, LoadOptions, Storage, Tokenizer, save_gguf, save_gguf_adapters};
+use tilegrad::nn::{Layer, Lora, LoraOptions, Module};
 use tilegrad::{DType, Device, Format, Result, Tensor};
 
 use super::{config, model, scramble, tokens};
@@ -36,7 +36,10 @@ fn each_family_comes_back_with_its_logits_and_its_tokenizer() -> Result<()> {
         json!({ "model_type": "qwen2", "rope_scaling": { "type": "linear", "factor": 2.0 } }),
         json!({ "model_type": "qwen3" }),
         json!({ "model_type": "gpt2", "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0 }),
-    ] {
+    ]
+    .into_iter()
+    .chain(super::families::newer_families())
+    {
         let expected = written(&path, changes.clone(), Format::F32, &device)?.forward(&tokens(&device)?)?;
         let logits = |storage| {
             let options = LoadOptions { storage, streamed_layers: 1, ..LoadOptions::default() };
@@ -55,6 +58,17 @@ fn each_family_comes_back_with_its_logits_and_its_tokenizer() -> Result<()> {
     }
     assert_eq!(Tokenizer::load(&path)?.encode("né x")?, Vec::from_iter("né x".bytes().map(i32::from)));
     Ok(())
+}
+
+#[test]
+fn an_adapter_that_llama_cpp_would_ignore_is_not_made_unasked_or_written() -> Result<()> {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let save = |options: LoraOptions| {
+        let model = model(super::families::newer_families()[3].clone(), &device)?;
+        save_gguf_adapters(folder.path().join("a.gguf"), &model, &Lora::attach(&model, options)?)
+    };
+    assert_fails(save(LoraOptions::new(2).targets(["per_layer_model_projection"])), "llama.cpp would ignore");
+    save(LoraOptions::new(2))
 }
 
 #[test]
@@ -107,7 +121,7 @@ fn a_split_file_loads_from_any_part_and_what_is_unsupported_is_named() -> Result
         (json!({ "llama.expert_count": 8 }), "mixture of experts"),
         (json!({ "general.architecture": "mamba" }), "\"mamba\", which is not one of: gpt2, llama"),
         (json!({ "llama.attention.clamp_kqv": 8.0 }), "llama.attention.clamp_kqv is 8"),
-        (json!({ "llama.rope.dimension_count": 4 }), "rope.dimension_count is 4"),
+        (json!({ "llama.rope.dimension_count": 4 }), "partial_rotary_factor is 0.5"),
         (json!({ "llama.block_count": 3 }), "missing: model.layers.2"),
     ] {
         assert_fails(load(&copy("changed.gguf", changes, 1, 0)?), cause);

@@ -3,7 +3,10 @@
 #[cfg(feature = "hub")]
 mod chats;
 mod costs;
+mod families;
 mod files;
+#[cfg(feature = "hub")]
+mod fitting;
 #[cfg(feature = "hub")]
 mod gguf;
 mod lora;

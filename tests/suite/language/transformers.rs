@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use tilegrad::io::{load_safetensors, save_safetensors};
 use tilegrad::models::{LanguageModel, Sampling};
-use tilegrad::nn::{Layer, Lora, Module, StateDict};
+use tilegrad::nn::{Layer, Module, StateDict};
 use tilegrad::optim::{AdamW, LossScaler, Optimizer};
 use tilegrad::{AdapterClass, DType, Device, DeviceOptions, Result};
 
@@ -24,24 +24,39 @@ fn logits_tokens_and_lora_steps_match() -> Result<()> {
 
 #[test]
 #[ignore = "needs transformers and peft"]
-fn mixed_lora_steps_on_tensor_cores_match() -> Result<()> {
-    let case = PathBuf::from(std::env::var("MIXED_CASE").expect("MIXED_CASE names a case that language.py recorded"));
+fn mixed_lora_steps_match_where_f16_overflows() -> Result<()> {
+    let cases = PathBuf::from(std::env::var("LANGUAGE_CASES").expect("LANGUAGE_CASES names the recorded folder"));
+    for name in ["loud_gemma3", "loud_gemma4", "loud_qwen35"] {
+        both().iter().try_for_each(|device| check_mixed(&cases.join(name), device))?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs transformers and peft"]
+fn tensor_cores_give_the_same_mixed_lora_steps() -> Result<()> {
+    let cases = std::env::var("MIXED_CASES").expect("MIXED_CASES lists cases that language.py recorded");
     for class in [AdapterClass::Amd, AdapterClass::Nvidia] {
         let device = open(&DeviceOptions::new().policy(class));
-        let expected = load_safetensors(case.join("expected.safetensors"), &device)?;
-        let model = LanguageModel::load(case.join("base"), DType::F16, &device)?;
-        let mut optimizer = AdamW::new(Lora::load(&model, case.join("first"))?.parameters(), 1e-3);
-        let (scaler, mut worst) = (LossScaler::new(&device)?, 0.0_f32);
-        for theirs in expected["losses"].to_vec::<f32>()? {
-            let loss = loss(&model, &expected["tokens"])?;
-            scaler.step(&mut optimizer, scaler.backward(&loss)?)?;
-            let ours = loss.item::<f32>()?;
-            assert!((ours / theirs - 1.0).abs() < 0.01, "{class}: a loss is {ours}, not {theirs}");
-            worst = worst.max((ours / theirs - 1.0).abs());
-        }
+        std::env::split_paths(&cases).try_for_each(|case| check_mixed(&case, &device))?;
         assert!(device.counters().tensor_core_flops > 0);
-        println!("{class}: the losses differ by a share of {worst:.1e}");
     }
+    Ok(())
+}
+
+fn check_mixed(case: &Path, device: &Device) -> Result<()> {
+    let expected = load_safetensors(case.join("expected.safetensors"), device)?;
+    let mut model = LanguageModel::load(case.join("base"), DType::F16, device)?;
+    let mut optimizer = AdamW::new(model.load_adapters(case.join("first"))?.parameters(), 1e-3);
+    let (scaler, mut worst) = (LossScaler::new(device)?, 0.0_f32);
+    for theirs in expected["losses"].to_vec::<f32>()? {
+        let loss = loss(&model, &expected["tokens"])?;
+        scaler.step(&mut optimizer, scaler.backward(&loss)?)?;
+        let ours = loss.item::<f32>()?;
+        assert!((ours / theirs - 1.0).abs() < 0.01, "{case:?} on {device}: a loss is {ours}, not {theirs}");
+        worst = worst.max((ours / theirs - 1.0).abs());
+    }
+    println!("{case:?} on {device}: in mixed precision the losses differ by a share of {worst:.1e}");
     Ok(())
 }
 
@@ -49,18 +64,18 @@ fn check(case: &Path, device: &Device) -> Result<()> {
     let expected = load_safetensors(case.join("expected.safetensors"), device)?;
     let (tokens, name) = (&expected["tokens"], case.file_name().unwrap().to_string_lossy());
     let load = || LanguageModel::load(case.join("base"), DType::F32, device);
-    let model = load()?;
+    let mut model = load()?;
     let logits = model.forward(tokens)?.detach();
     assert_within(&logits, &expected["logits"], 1e-3, &name);
     let worst_logit = logits.sub(&expected["logits"])?.abs()?.max(..)?.item::<f32>()?;
     let new = model.generate(&tokens.select(0, 0)?.to_vec()?, expected["new"].len(), Sampling::greedy())?;
     assert_eq!(new.collect::<Result<Vec<_>>>()?, expected["new"].to_vec::<i32>()?, "{name}");
-    Lora::load(&model, case.join("trained"))?;
+    model.load_adapters(case.join("trained"))?;
     assert_within(&model.forward(tokens)?, &expected["trained_logits"], 1e-3, &name);
     drop(model);
 
-    let model = load()?;
-    let lora = Lora::load(&model, case.join("first"))?;
+    let mut model = load()?;
+    let lora = model.load_adapters(case.join("first"))?;
     let (mut optimizer, mut worst_loss) = (AdamW::new(lora.parameters(), 1e-3), 0.0_f32);
     for theirs in expected["losses"].to_vec::<f32>()? {
         let loss = loss(&model, tokens)?;
@@ -71,6 +86,6 @@ fn check(case: &Path, device: &Device) -> Result<()> {
     }
     println!("{name} on {device}: logits differ by {worst_logit:.1e}, and losses by a share of {worst_loss:.1e}");
     save_safetensors(case.join("ours.safetensors"), &StateDict::from([("logits".into(), model.forward(tokens)?)]))?;
-    lora.save(case.join("adapters"), Some(&name))?;
+    model.save_adapters(&lora, case.join("adapters"), &name)?;
     lora.merge().map_or(Ok(()), |()| model.save(case.join("merged")))
 }

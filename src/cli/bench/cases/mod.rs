@@ -1,0 +1,223 @@
+//! The benchmark cases.
+
+mod kernels;
+mod language;
+mod large;
+mod models;
+pub mod packed;
+mod steps;
+
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{DType, Device, Format, Tensor};
+use kernels::{Product, Square};
+use large::Large;
+use steps::Model;
+
+/// The cases that run when none is named.
+pub const DEFAULT_CASES: [&str; 18] = [
+    "matmul_256",
+    "matmul_512",
+    "matmul_1024",
+    "matmul_512_nt",
+    "matmul_512_tn",
+    "matmul_512_tt",
+    "matmul_513x511x515",
+    "bmm_64x128x64x128",
+    "gemv_4096",
+    "sum_rows_2048",
+    "max_rows_2048",
+    "sum_cols_2048",
+    "mul_4m",
+    "softmax_2048",
+    "chain_1000",
+    "mlp_step",
+    "cnn_step",
+    "gpt_step",
+];
+
+const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt), \
+    linear_FORMAT_MxKxN (such as linear_q4_k_1x4096x4096), gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
+    a size is 1 or more, and may end in k or m. These fill a card, and may end in _f16: gpt2_step, resnet18_step, \
+    gpt2_decode, llama_step, llama_decode, attention, attention_128, attention_256, conv, cross_entropy, embedding, \
+    lstm, cumsum, sort, topk, transpose, upload, readback and item";
+
+/// The runs before the timed ones. The last one's result is checked.
+const WARM_UP_RUNS: usize = 5;
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub name: String,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Product(Product),
+    Packed(Format, [usize; 3], DType),
+    Square(Square, usize, DType),
+    Multiply(usize, DType),
+    Chain(usize),
+    Step(Model),
+    Large(Large, DType),
+    Whole(fn(DType, &Device) -> Result<Setup>, DType),
+}
+
+/// What a run does, in the unit that bounds its speed.
+#[derive(Clone, Copy)]
+pub enum Work {
+    Flops(f64),
+    Bytes(f64),
+}
+
+impl FromStr for Case {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let kind = Kind::parse(name).ok_or_else(|| format!("the cases are {FORMS}"))?;
+        Ok(Self { name: name.to_owned(), kind })
+    }
+}
+
+impl Kind {
+    fn parse(name: &str) -> Option<Self> {
+        let (name, dtype) = name.strip_suffix("_f16").map_or((name, DType::F32), |rest| (rest, DType::F16));
+        if let Some(large) = Large::named(name) {
+            return Some(Self::Large(large, dtype));
+        }
+        Some(match name.split('_').collect::<Vec<_>>()[..] {
+            ["gpt2", "step"] => Self::Whole(models::gpt2_step, dtype),
+            ["gpt2", "decode"] => Self::Whole(language::gpt2_decode, dtype),
+            ["llama", "step"] => Self::Whole(language::llama_step, dtype),
+            ["llama", "decode"] => Self::Whole(language::llama_decode, dtype),
+            ["resnet18", "step"] => Self::Whole(models::resnet18_step, dtype),
+            [family @ ("matmul" | "bmm"), sizes, ref suffixes @ ..] => {
+                let (batch, sizes) = match (family, &sizes.split('x').map(size).collect::<Option<Vec<_>>>()?[..]) {
+                    ("matmul", &[n]) => (1, [n; 3]),
+                    ("matmul", &[m, k, n]) => (1, [m, k, n]),
+                    ("bmm", &[batch, m, k, n]) => (batch, [m, k, n]),
+                    _ => return None,
+                };
+                let transposed = match suffixes {
+                    [] | ["nn"] => [false, false],
+                    ["nt"] => [false, true],
+                    ["tn"] => [true, false],
+                    ["tt"] => [true, true],
+                    _ => return None,
+                };
+                Self::Product(Product { batch, sizes, transposed, dtype })
+            }
+            ["linear", ref format @ .., sizes] => {
+                let sizes = sizes.split('x').map(size).collect::<Option<Vec<_>>>()?;
+                Self::Packed(format.join("_").parse().ok()?, sizes.try_into().ok()?, dtype)
+            }
+            ["gemv", n] => Self::Square(Square::Gemv, size(n)?, dtype),
+            ["sum", "rows", n] => Self::Square(Square::SumRows, size(n)?, dtype),
+            ["max", "rows", n] => Self::Square(Square::MaxRows, size(n)?, dtype),
+            ["sum", "cols", n] => Self::Square(Square::SumColumns, size(n)?, dtype),
+            ["softmax", n] => Self::Square(Square::Softmax, size(n)?, dtype),
+            ["mul", n] => Self::Multiply(size(n)?, dtype),
+            _ if dtype == DType::F16 => return None,
+            ["chain", n] => Self::Chain(size(n)?),
+            ["mlp", "step"] => Self::Step(Model::Mlp),
+            ["cnn", "step"] => Self::Step(Model::Cnn),
+            ["gpt", "step"] => Self::Step(Model::Gpt),
+            _ => return None,
+        })
+    }
+}
+
+fn size(text: &str) -> Option<usize> {
+    let with_unit = |(suffix, unit)| text.strip_suffix(suffix)?.parse::<usize>().ok()?.checked_mul(unit);
+    [("", 1), ("k", 1 << 10), ("m", 1 << 20)].into_iter().find_map(with_unit).filter(|&size| size > 0)
+}
+
+/// Fails unless these are the elements of the right result.
+type Check = Box<dyn FnOnce(&[f32]) -> Result<()>>;
+
+/// A case with its inputs on a device.
+pub struct Setup {
+    record: Box<dyn FnMut() -> crate::Result<Tensor>>,
+    check: Check,
+    work: Option<Work>,
+}
+
+/// A case that is warm, and has given the right answer.
+pub struct Ready {
+    record: Box<dyn FnMut() -> crate::Result<Tensor>>,
+    device: Device,
+    pub work: Option<Work>,
+    /// The time of the first run, which plans and compiles.
+    pub first: Duration,
+}
+
+impl Case {
+    pub fn prepare(&self, device: &Device) -> Result<Ready> {
+        let checked = |(mut ready, check): (Ready, Check)| {
+            check(&ready.run()?.to_vec()?).context("the result is wrong")?;
+            Ok(ready)
+        };
+        self.warm_up(device).and_then(checked).with_context(|| format!("{} on {device}", self.name))
+    }
+
+    /// For a dry run, which has no results.
+    pub fn prepare_unchecked(&self, device: &Device) -> Result<Ready> {
+        Ok(self.warm_up(device).with_context(|| format!("{} on {device}", self.name))?.0)
+    }
+
+    fn warm_up(&self, device: &Device) -> Result<(Ready, Check)> {
+        let Setup { record, check, work } = match self.kind {
+            Kind::Product(product) => product.set_up(device),
+            Kind::Packed(format, sizes, dtype) => packed::product(format, sizes, dtype, device),
+            Kind::Square(op, size, dtype) => op.set_up(size, dtype, device),
+            Kind::Multiply(len, dtype) => kernels::multiply(len, dtype, device),
+            Kind::Chain(ops) => kernels::chain(ops, device),
+            Kind::Step(model) => model.set_up(device),
+            Kind::Large(large, dtype) => large.set_up(dtype, device),
+            Kind::Whole(set_up, dtype) => set_up(dtype, device),
+        }?;
+        let mut ready = Ready { record, device: device.clone(), work, first: Duration::ZERO };
+        device.synchronize()?;
+        let start = Instant::now();
+        drop(ready.run()?);
+        ready.first = start.elapsed();
+        (2..WARM_UP_RUNS).try_for_each(|_| ready.run().map(drop))?;
+        Ok((ready, check))
+    }
+}
+
+impl Ready {
+    /// What is timed: it records the ops, runs them and waits for the device. It reads nothing back.
+    pub fn run(&mut self) -> crate::Result<Tensor> {
+        let result = (self.record)()?;
+        result.eval()?;
+        self.device.synchronize()?;
+        Ok(result)
+    }
+}
+
+/// Values spread evenly over [-1, 1), from MurmurHash3's finaliser.
+pub fn noise(seed: u32, shape: &[usize]) -> Result<Vec<f32>> {
+    let len =
+        shape.iter().try_fold(1_usize, |len, &size| len.checked_mul(size)).and_then(|len| i32::try_from(len).ok());
+    let len = len.with_context(|| format!("shape {shape:?} is past the limit of {} elements", i32::MAX))?;
+    let element = |place: u32| {
+        let mix = |bits: u32, shift: u32, factor| (bits ^ (bits >> shift)).wrapping_mul(factor);
+        let bits = place.wrapping_add(seed.wrapping_mul(0x9e37_79b9));
+        let bits = mix(mix(mix(bits, 16, 0x85eb_ca6b), 13, 0xc2b2_ae35), 16, 1);
+        (bits >> 8) as f32 / (1 << 23) as f32 - 1.0
+    };
+    Ok((0..len as u32).map(element).collect())
+}
+
+fn compare(got: impl IntoIterator<Item = impl Into<f64>>, want: &[f64], allowed: f64) -> Result<()> {
+    let got: Vec<f64> = got.into_iter().map(Into::into).collect();
+    ensure!(got.len() == want.len(), "there are {} values, not {}", got.len(), want.len());
+    for (place, (got, want)) in got.iter().zip(want).enumerate() {
+        ensure!((got - want).abs() <= allowed, "value {place} is {got}, not {want}");
+    }
+    Ok(())
+}

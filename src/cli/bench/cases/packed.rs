@@ -1,0 +1,43 @@
+//! A linear layer whose weight is stored in a format.
+
+use anyhow::{Result, ensure};
+
+use super::{Setup, Work, compare, noise};
+use crate::nn::{Layer, Linear};
+use crate::{DType, Device, Format, Tensor};
+
+/// A layer of random blocks, with weights below 4.
+pub fn layer(format: Format, [outputs, inputs]: [usize; 2], device: &Device) -> crate::Result<Linear> {
+    /// So many are drawn, and repeated. It is prime, so that rows differ.
+    const DISTINCT: usize = 509;
+    let (size, mut blocks, mut state) = (format.bytes(format.block_len()), Vec::new(), 1_u32);
+    while blocks.len() < DISTINCT * size {
+        let byte = |_| {
+            state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            (state >> 24) as u8
+        };
+        let block: Vec<u8> = (0..size).map(byte).collect();
+        let weights = format.decode(&block)?;
+        if weights.iter().all(|x| x.abs() < 4.0) && weights.iter().any(|x| x.abs() > 0.1) {
+            blocks.extend(block);
+        }
+    }
+    let layer = Linear::from_weights(&Tensor::zeros([outputs, inputs], device)?, None)?;
+    layer
+        .weight
+        .set_blocks(format, &Vec::from_iter(blocks.into_iter().cycle().take(outputs * format.bytes(inputs))))?;
+    Ok(layer)
+}
+
+pub fn product(format: Format, [rows, inputs, outputs]: [usize; 3], dtype: DType, device: &Device) -> Result<Setup> {
+    ensure!(format.suits(inputs), "{format} cannot hold rows of {inputs}");
+    let layer = layer(format, [outputs, inputs], device)?;
+    let x = Tensor::from_slice(&noise(1, &[rows, inputs])?, [rows, inputs], device)?.cast(dtype)?;
+    let (last, weights) =
+        (x.select(0, -1)?.to_vec::<f32>()?, layer.weight.rows(outputs - 1..outputs)?.to_vec::<f32>()?);
+    let expected = last.iter().zip(weights).map(|(&x, weight)| f64::from(x) * f64::from(weight)).sum();
+    let allowed = (inputs as f64).sqrt() * if dtype == DType::F16 { 1e-2 } else { 1e-4 };
+    let check = move |result: &[f32]| compare(result.last().copied(), &[expected], allowed);
+    let work = Work::Flops(2.0 * rows as f64 * inputs as f64 * outputs as f64);
+    Ok(Setup { record: Box::new(move || layer.forward(&x)), check: Box::new(check), work: Some(work) })
+}

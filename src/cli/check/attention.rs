@@ -1,0 +1,42 @@
+//! Probes of the attention kernels.
+
+use super::probes::{Family, Probe, probe, with_gradients};
+use crate::{AttentionOptions, DType, Tensor};
+
+pub const FAMILIES: &[Family] = &[
+    Family { name: "attention", dtype: DType::F32, probes: || fused(DType::F32) },
+    Family { name: "attention in f16", dtype: DType::F16, probes: || fused(DType::F16) },
+    Family { name: "decoding", dtype: DType::F32, probes: decoding },
+];
+
+fn fused(dtype: DType) -> Vec<Probe> {
+    let packed = probe("causal, packed", [&[1, 100, 6, 64]], move |inputs| {
+        let results = with_gradients(inputs, |[packed]| {
+            let [queries, keys, values] = packed.cast(dtype)?.transpose(1, 2)?.chunk(1)?;
+            queries.attention(&keys, &values, AttentionOptions::new().causal(true))
+        })?;
+        Ok(results[0].chunk::<3>(2)?.into_iter().chain([results[1].clone()]).collect())
+    });
+    // Tensor cores take the weights as f16, each off by up to 2⁻¹¹ of itself. A query that sees few keys has weights
+    // near 1, so its terms are as large as the largest element, even in a sum where they cancel.
+    let packed = packed.allowing(if dtype == DType::F16 { 2.0_f32.powi(-11) } else { 0.0 });
+    let shapes: [&[usize]; 4] = [&[2, 2, 40, 20], &[2, 1, 70, 20], &[2, 1, 70, 12], &[2, 40, 70]];
+    let every_option = probe("every option", shapes, move |inputs| {
+        with_gradients(inputs, |[queries, keys, values, bias]| {
+            let options = AttentionOptions::new().window(50).dropout(0.2).bias(bias).visible(&bias.gt(-0.8)?);
+            let options = options.key_lengths(&Tensor::new([70, 55], bias.device())?);
+            queries.cast(dtype)?.attention(&keys.cast(dtype)?, &values.cast(dtype)?, options)
+        })
+    });
+    vec![packed, every_option]
+}
+
+fn decoding() -> Vec<Probe> {
+    let cache = |capacity: usize| {
+        probe("a cache", [&[2, 6, 1, 64], &[2, 2, capacity, 64]], move |[queries, held]| {
+            let options = AttentionOptions::new().causal(true).filled(capacity - 30).scale(1.0);
+            Ok(vec![queries.attention(held, held, options)?])
+        })
+    };
+    vec![cache(300), cache(1500)]
+}

@@ -1,0 +1,136 @@
+//! `tilegrad check`.
+
+mod attention;
+mod ops;
+mod probes;
+mod step;
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use crate::cli::device_args::{DeviceArgs, DeviceChoice};
+use crate::{AdapterClass, DType, Device, Tensor, Tiling};
+use probes::{Family, Probe};
+
+/// Run every kind of kernel on an adapter, compare with the CPU, and print a report to paste into a bug
+#[derive(clap::Args)]
+#[command(mut_arg("profile", |profile| profile.hide(true)))]
+pub struct Args {
+    /// Check only the families whose name holds one of these words, such as matmul
+    #[arg(value_name = "FAMILY")]
+    only: Vec<String>,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let choice = args.device.device.clone().unwrap_or_default();
+    ensure!(choice != DeviceChoice::Cpu, "check compares an adapter with the CPU, so --device cannot be cpu");
+    ensure!(args.device.profile.is_none(), "check times nothing, so it takes no --profile");
+    let is_chosen = |family: &&Family| args.only.is_empty() || args.only.iter().any(|word| family.name.contains(word));
+    let all = || [probes::FAMILIES, attention::FAMILIES, ops::FAMILIES, step::FAMILIES].into_iter().flatten();
+    let families: Vec<&Family> = all().filter(is_chosen).collect();
+    ensure!(!families.is_empty(), "the families are {}", all().map(|x| x.name).collect::<Vec<_>>().join(", "));
+
+    let (start, options) = (Instant::now(), args.device.options(&choice));
+    let usual = Device::gpu_with(&options)?;
+    // lavapipe stands in for a card, so that the shaders for tensor cores are checked too.
+    let stands_in = args.device.policy.is_none() && usual.adapter().is_some_and(|x| x.class == AdapterClass::Lavapipe);
+    let for_cards = if stands_in { options.clone().policy(AdapterClass::Nvidia) } else { options.clone() };
+    let variants = [
+        ("default", usual),
+        ("workgroup", Device::gpu_with(&for_cards.tiling(Tiling::Workgroup))?),
+        ("register", Device::gpu_with(&options.clone().tiling(Tiling::Register))?),
+        ("constrained", Device::gpu_with(&options.constrained(true))?),
+    ];
+    describe(&variants[0].1)?;
+    say!("\n{:20}{}", "", variants.iter().map(|(name, _)| format!("{name:>13}")).collect::<String>());
+
+    let (cpu, mut failures, mut total) = (Device::cpu(), Vec::new(), 0);
+    for family in families {
+        let probes = (family.probes)();
+        let answers = probes.iter().map(|probe| probe.results(&cpu)).collect::<Result<Vec<_>>>()?;
+        let mut row = format!("{:20}", family.name);
+        for (variant, device) in &variants {
+            let earlier = failures.len();
+            for (probe, answers) in probes.iter().zip(&answers) {
+                if let Err(why) = agree(probe, device, answers, family.dtype) {
+                    failures.push(format!("FAIL {}, {} ({variant}): {why:#}", family.name, probe.name));
+                }
+            }
+            row += &format!("{:>13}", format!("{}/{}", probes.len() + earlier - failures.len(), probes.len()));
+            total += probes.len();
+        }
+        say!("{row}");
+    }
+    say!("");
+    for failure in &failures {
+        say!("{failure}");
+    }
+    say!("passed {} of {total} in {:.0} s", total - failures.len(), start.elapsed().as_secs_f64());
+    ensure!(failures.is_empty(), "this adapter does not agree with the CPU; please report the text above");
+    Ok(())
+}
+
+fn describe(device: &Device) -> Result<()> {
+    say!("tilegrad {} on {} {}", env!("CARGO_PKG_VERSION"), std::env::consts::OS, std::env::consts::ARCH);
+    if let Some(adapter) = device.adapter() {
+        let limits: Vec<String> = adapter.limits.iter().map(|(name, value)| format!("{name} {value}")).collect();
+        say!("adapter   {adapter}\ndriver    {}", adapter.driver);
+        say!("features  {}\nlimits    {}", adapter.features.join(", "), limits.join("\n          "));
+    }
+    Ok(())
+}
+
+fn agree(probe: &Probe, device: &Device, answers: &[Tensor], precision: DType) -> Result<()> {
+    for (which, (got, want)) in probe.results(device)?.iter().zip(answers).enumerate() {
+        let mismatch = if got.dtype().is_float() {
+            first_far(
+                &got.to_vec()?,
+                &want.to_vec()?,
+                if precision == DType::F16 { 4e-3 } else { 1e-4 },
+                probe.rounding,
+            )
+        } else {
+            let mut pairs = got.to_vec::<i32>()?.into_iter().zip(want.to_vec::<i32>()?).enumerate();
+            pairs.find(|(_, (got, want))| got != want).map(|(place, (got, want))| (place, got.into(), want.into()))
+        };
+        if let Some((place, value, wanted)) = mismatch {
+            anyhow::bail!("element {place} of result {which}, {got:?}, is {value}, and {wanted} on the CPU");
+        }
+    }
+    Ok(())
+}
+
+/// The first element that is off by more than `tolerance` times its own size plus that of a typical element, and
+/// `rounding` times the largest.
+fn first_far(got: &[f32], want: &[f32], tolerance: f32, rounding: f32) -> Option<(usize, f64, f64)> {
+    let mut sizes: Vec<f32> = want.iter().map(|x| x.abs()).filter(|size| size.is_normal()).collect();
+    sizes.sort_unstable_by(f32::total_cmp);
+    let typical = sizes.get(sizes.len() / 2).copied().unwrap_or(0.0);
+    let floor = rounding * sizes.last().unwrap_or(&0.0);
+    let near =
+        |got: f32, want: f32| want.is_finite() && (got - want).abs() <= tolerance * (want.abs() + typical) + floor;
+    let agree = |got: f32, want: f32| got == want || near(got, want) || (got.is_nan() && want.is_nan());
+    let place = got.iter().zip(want).position(|(&got, &want)| !agree(got, want))?;
+    Some((place, got[place].into(), want[place].into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::first_far;
+
+    #[test]
+    fn a_wrong_element_is_found_beside_huge_and_special_ones() {
+        let want = [1e30, f32::NAN, f32::INFINITY, 1.0, 2.0, 0.5];
+        assert_eq!(first_far(&want.map(|x| x * 1.00001), &want, 1e-4, 0.0), None);
+        for place in 0..want.len() {
+            for wrong in [0.0, f32::NEG_INFINITY] {
+                let mut got = want;
+                got[place] = wrong;
+                assert_eq!(first_far(&got, &want, 1e-4, 0.0).map(|(place, ..)| place), Some(place));
+            }
+        }
+    }
+}

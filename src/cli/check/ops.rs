@@ -1,0 +1,62 @@
+//! Probes of the kernels for sorting, scans, scatter-add, max-pooling, cross-entropy and weights in few bits.
+
+use super::probes::{Family, Probe, probe, with_gradients};
+use crate::cli::bench::cases::packed::layer;
+use crate::nn::Layer;
+use crate::{CrossEntropyOptions, DType, Format, PoolOptions, Tensor};
+
+pub const FAMILIES: &[Family] = &[
+    Family { name: "sort and topk", dtype: DType::F32, probes: sorts },
+    Family { name: "scans", dtype: DType::F32, probes: scans },
+    Family { name: "long rows", dtype: DType::F32, probes: long_rows },
+    Family { name: "max pooling", dtype: DType::F32, probes: || vec![max_pool(DType::F32)] },
+    Family { name: "formats", dtype: DType::F32, probes: || Format::all().map(packed).collect() },
+    Family { name: "f16 pool and loss", dtype: DType::F16, probes: || vec![max_pool(DType::F16), loss(DType::F16)] },
+];
+
+/// Whole numbers from `-size` to `size`, the same on every device.
+fn whole(x: &Tensor, size: i32) -> crate::Result<Tensor> {
+    x.mul(size)?.floor()
+}
+
+fn sorts() -> Vec<Probe> {
+    let both = |(values, indices)| vec![values, indices];
+    let sort = |shape| probe("sort", [shape], move |[x]| whole(x, 256)?.sort(-1).map(both));
+    let topk = probe("topk", [&[3, 9001]], move |[x]| whole(x, 256)?.topk(-1, 40).map(both));
+    vec![sort(&[50, 9]), sort(&[2, 3001]), topk]
+}
+
+fn scans() -> Vec<Probe> {
+    let sums = |shape, axis| probe("cumsum", [shape], move |[x]| Ok(vec![whole(x, 8)?.cumsum(axis)?]));
+    let products = probe("cumprod", [&[2, 3001]], |[x]| Ok(vec![x.div(64)?.add(1)?.cumprod(1)?]));
+    vec![sums(&[20_001], 0), sums(&[300, 20], 0), products]
+}
+
+fn long_rows() -> Vec<Probe> {
+    let sum_runs = probe("index_add", [&[16, 3], &[5000], &[5000, 3]], |[table, indices, values]| {
+        Ok(vec![table.index_add(0, &whole(indices, 16)?.cast(DType::I32)?, &whole(values, 8)?)?])
+    });
+    vec![sum_runs, loss(DType::F32)]
+}
+
+fn loss(dtype: DType) -> Probe {
+    probe("cross_entropy", [&[3, 5003]], move |inputs| {
+        let labels = Tensor::new([5002, -100, 7], inputs[0].device())?;
+        let options = CrossEntropyOptions::new().label_smoothing(0.1).per_example(true);
+        with_gradients(inputs, |[x]| x.mul(8)?.cast(dtype)?.cross_entropy_with(&labels, options.clone()))
+    })
+}
+
+fn max_pool(dtype: DType) -> Probe {
+    let options = PoolOptions::new(3).stride(2).padding(1);
+    probe("max_pool2d", [&[2, 9, 8, 5]], move |inputs| {
+        with_gradients(inputs, |[x]| x.cast(dtype)?.permute([0, 3, 1, 2])?.max_pool2d(options))
+    })
+}
+
+fn packed(format: Format) -> Probe {
+    probe(format, [&[1, 1280]], move |[x]| {
+        let layer = layer(format, [13, 1280], x.device())?;
+        Ok(vec![layer.weight.value(), layer.forward(x)?])
+    })
+}

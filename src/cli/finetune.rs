@@ -1,0 +1,185 @@
+//! `tilegrad finetune`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use indicatif::HumanBytes;
+use serde_json::{Map, Value, json};
+
+use crate::cli::device_args::DryRun;
+use crate::cli::listener::Listener;
+use crate::cli::report::{Report, precision_in_words};
+use crate::cli::training::TrainingArgs;
+use crate::cli::values::{at_least_one, format_among};
+use crate::data::Validation;
+use crate::train::{Finetune, FitChoices, Job, Plan, Precision};
+use crate::{Device, Format};
+
+const FITTING: &str = "Fitting the memory, by default as a plan finds best";
+
+/// Train a language model, or LoRA adapters for one, on a text or on examples in JSON or CSV
+///
+/// A text is cut into examples of --context tokens. An example has `text`, `prompt` and `completion`, `instruction` and
+/// `output`, `messages` or `conversations`, and the loss is on its answers only. The defaults are AdamW, clipping at
+/// 1, batches of 4 and a cosine schedule after a warm-up: 1 epoch at 1e-4, or at 5e-4 for adapters, and 300 steps at
+/// 3e-3 for tiny. --out gets what `generate` loads, and so does Hugging Face's transformers or peft.
+#[derive(clap::Args)]
+#[command(mut_arg("out", |out| out.required_unless_present("dry_run")))]
+pub struct Args {
+    /// A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF file, a folder, or `tiny` for a new byte-level model
+    #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR|tiny")]
+    model: String,
+    /// A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
+    #[arg(long, value_name = "FILE", required_unless_present = "dry_run")]
+    data: Option<PathBuf>,
+    /// Tokens in an example [default: 128 of a text, up to 1024 of a line of JSON, and no more than the model reads]
+    #[arg(long, value_name = "N", value_parser = at_least_one)]
+    context: Option<usize>,
+    /// How many examples to draw and hold out, which may be 0, or a file of others [default: a tenth, up to 256]
+    #[arg(long, value_name = "N|FILE")]
+    validation: Option<Validation>,
+
+    /// Train nothing: plan a step of the full --context for a class of adapter, such as nvidia, or for the gpu that is here
+    #[arg(long, value_name = "CLASS|gpu", help_heading = FITTING)]
+    dry_run: Option<DryRun>,
+    /// Examples that go through the model at once
+    #[arg(long, value_name = "N", value_parser = at_least_one, help_heading = FITTING)]
+    micro_batch: Option<usize>,
+    /// Work each block's activations out again in the backward pass: less memory, and more time
+    #[arg(long, help_heading = FITTING)]
+    recompute: bool,
+    /// Never do that
+    #[arg(long, conflicts_with = "recompute", help_heading = FITTING)]
+    no_recompute: bool,
+    /// Keep each block's input in the host's memory until the backward pass
+    #[arg(long, help_heading = FITTING)]
+    offload: bool,
+    /// Never do that
+    #[arg(long, conflicts_with = "offload", help_heading = FITTING)]
+    no_offload: bool,
+    /// Keep this many frozen layers in the host's memory, and send each to the device as it is used
+    #[arg(long, value_name = "N", help_heading = FITTING)]
+    stream_layers: Option<usize>,
+
+    /// Train low-rank adapters, such as of rank 8, and leave the model's weights frozen
+    #[arg(long, value_name = "RANK", value_parser = at_least_one, help_heading = "Adapters")]
+    lora: Option<usize>,
+    /// Scale the adapters by this over their rank [default: twice the rank]
+    #[arg(long, value_name = "X", requires = "lora", help_heading = "Adapters")]
+    lora_alpha: Option<f64>,
+    /// The layers to adapt, such as q_proj,v_proj [default: the blocks' linear layers]
+    #[arg(long, value_name = "NAMES", requires = "lora", value_delimiter = ',', num_args = 1.., help_heading = "Adapters")]
+    lora_targets: Vec<String>,
+    /// Train these adapters further, in place of new ones
+    #[arg(long, value_name = "NAME|DIR", conflicts_with = "lora", help_heading = "Adapters")]
+    adapter: Option<String>,
+    /// Round the frozen weights to fewer bits as they are loaded
+    #[arg(long, value_parser = format_among(&["q8_0", "q4_k"]), ignore_case = true, help_heading = "Adapters")]
+    quantize: Option<Format>,
+    /// Write a whole model with the adapters merged in, in place of the adapters
+    #[arg(long, help_heading = "Adapters")]
+    merge: bool,
+
+    #[command(flatten)]
+    training: TrainingArgs,
+}
+
+fn job(args: Args) -> (Finetune, TrainingArgs, Option<DryRun>) {
+    let Args {
+        model,
+        data,
+        context,
+        validation,
+        lora,
+        lora_alpha,
+        lora_targets,
+        adapter,
+        quantize,
+        merge,
+        training,
+        ..
+    } = args;
+    let either = |yes: bool, no: bool| (yes || no).then_some(yes);
+    let fit = FitChoices {
+        micro_batch: args.micro_batch,
+        recompute: either(args.recompute, args.no_recompute),
+        offload: either(args.offload, args.no_offload),
+        streamed_layers: args.stream_layers,
+    };
+    let (architecture, data) = (None, data.unwrap_or_default());
+    let job = Finetune {
+        model,
+        architecture,
+        data,
+        context,
+        validation,
+        fit,
+        quantize,
+        lora,
+        lora_alpha,
+        lora_targets,
+        adapter,
+        merge,
+    };
+    (job, training, args.dry_run)
+}
+
+pub fn run(args: Args) -> Result<()> {
+    match job(args) {
+        (job, training, None) => training.run(&job),
+        (job, training, Some(target)) => dry_run(&job, &training, target),
+    }
+}
+
+pub fn call(args: Args, listener: &dyn Listener) -> Result<Value> {
+    match job(args) {
+        (job, training, None) => training.call(&job, listener),
+        (job, training, Some(target)) => {
+            let device = training.device.open_dry(target)?;
+            plan(&job, &training, &device).map(|(plan, precision)| json_of(&plan, precision, &device))
+        }
+    }
+}
+
+fn plan(job: &Finetune, training: &TrainingArgs, device: &Device) -> Result<(Plan, Precision)> {
+    let (mut settings, mut report) = (job.defaults(device)?, Report::new(training.json, device, 1));
+    training.adjust(&mut settings);
+    Ok((job.plan(device, &settings, |event| Ok(report.show(event)?))?, settings.precision))
+}
+
+fn json_of(plan: &Plan, precision: Precision, device: &Device) -> Value {
+    let (fit, parts) = (plan.fit, Map::from_iter(plan.parts.map(|(name, bytes)| (name.into(), bytes.into()))));
+    json!({
+        "adapter": device.to_string(), "fits": plan.refusal.is_none(), "limit_bytes": plan.limit, "precision": precision,
+        "context": fit.length, "micro_batch": fit.micro_batch, "recompute": fit.recompute, "offload": fit.offload,
+        "streamed_layers": fit.streamed_layers, "parts": parts,
+        "peak_bytes": plan.peak_bytes(), "host_bytes": plan.host_bytes, "uploaded_bytes": plan.uploaded_bytes,
+        "dispatches": plan.dispatches, "flops": plan.flops, "tensor_core_flops": plan.tensor_core_flops,
+    })
+}
+
+fn dry_run(job: &Finetune, training: &TrainingArgs, target: DryRun) -> Result<()> {
+    let device = training.device.open_dry(target)?;
+    let (plan, precision) = plan(job, training, &device)?;
+    let Plan { fit, host_bytes, uploaded_bytes, dispatches, flops, tensor_core_flops, .. } = plan;
+    if training.json {
+        say!("{}", json_of(&plan, precision, &device));
+    } else {
+        let limit =
+            plan.limit.map_or(", with no --memory-budget".into(), |limit| format!(", with {} free", HumanBytes(limit)));
+        say!("device  {device}{limit}\nplan    {fit}, in {}", precision_in_words(precision));
+        for (name, bytes) in
+            plan.parts.into_iter().chain([("in all on the device", plan.peak_bytes()), ("on the host", host_bytes)])
+        {
+            say!("{:>14}  {name}", HumanBytes(bytes).to_string());
+        }
+        let (work, share) = (flops as f64 / 1e12, 100.0 * tensor_core_flops as f64 / flops.max(1) as f64);
+        if plan.refusal.is_none() {
+            say!(
+                "a step  {dispatches} dispatches, {work:.2} TFLOP, {share:.1}% on tensor cores, {} uploaded",
+                HumanBytes(uploaded_bytes)
+            );
+        }
+    }
+    plan.refusal.map_or(Ok(()), |refusal| Err(anyhow!(refusal)))
+}

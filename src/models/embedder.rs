@@ -1,0 +1,183 @@
+//! Vectors for texts, from the files of `sentence-transformers`.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::loss::padded_len;
+use super::{Encoder, Outputs, Repo, Tokenizer};
+use crate::io::{self, Config};
+use crate::{DType, Device, Error, Result, Tensor, no_grad};
+
+const MODULES_FILE: &str = "modules.json";
+const LENGTH_FILE: &str = "sentence_bert_config.json";
+const PROMPTS_FILE: &str = "config_sentence_transformers.json";
+/// The most tokens that go through the model at once, unless one text has more.
+const BATCH_TOKENS: usize = 4096;
+
+/// An encoder with its own way to pool, normalise and cut. One that is no sentence model gives the mean of its features.
+#[derive(Debug)]
+pub struct Embedder {
+    encoder: Encoder,
+    tokenizer: Tokenizer,
+    device: Device,
+    /// Their results are joined.
+    poolings: Vec<Pooling>,
+    normalises: bool,
+    lowers_case: bool,
+    /// What comes before each text.
+    prompt: String,
+    length: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Pooling {
+    First,
+    Largest,
+    Mean,
+    /// The sum, over the root of the length.
+    RootMean,
+}
+
+/// Each one's name, and its flag in older files, in the order that they are joined.
+const POOLINGS: [(Pooling, &str, &str); 4] = [
+    (Pooling::First, "cls", "cls_token"),
+    (Pooling::Largest, "max", "max_tokens"),
+    (Pooling::Mean, "mean", "mean_tokens"),
+    (Pooling::RootMean, "mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
+];
+
+/// A step of a sentence model.
+#[derive(Deserialize)]
+struct Step {
+    path: String,
+    #[serde(rename = "type")]
+    class: String,
+}
+
+/// The vectors of some texts.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Vectors {
+    /// f32 `[texts, width]`, on the CPU.
+    pub values: Tensor,
+    /// How many of the texts were longer than the model reads, and were cut.
+    pub cut: usize,
+}
+
+impl Embedder {
+    /// Fetches and loads a model. One that is not supported is refused before its weights are fetched.
+    pub fn load(repo: &mut Repo, device: &Device) -> Result<Self> {
+        let config = Config::load(repo.file(super::CONFIG_FILE)?)?;
+        if Encoder::reads_pictures(&config)? {
+            return Err(config.error("this model reads pictures, and not texts"));
+        }
+        let (mut poolings, mut normalises) = (vec![Pooling::Mean], false);
+        let listed = repo.optional_file(MODULES_FILE)?;
+        for Step { path, class } in listed.as_deref().map(steps).transpose()?.unwrap_or_default() {
+            match class.rsplit('.').next().unwrap_or_default() {
+                "Transformer" if path.is_empty() => {}
+                "Pooling" => poolings = poolings_of(&Config::load(repo.file(&format!("{path}/config.json"))?)?)?,
+                "Normalize" => normalises = true,
+                other => {
+                    return Err(Error::file(
+                        listed.unwrap_or_default(),
+                        format_args!("its step {other} at {path:?} is not supported"),
+                    ));
+                }
+            }
+        }
+        let mut optional = |name| repo.optional_file(name)?.map_or(Ok(Config::default()), Config::load);
+        let (settings, prompts) = (optional(LENGTH_FILE)?, optional(PROMPTS_FILE)?);
+        let prompt = prompts.get::<String>("default_prompt_name")?.map(|name| prompts.section("prompts")?.need(&name));
+        let tokenizer = Tokenizer::load(repo.tokenizer()?)?;
+        let encoder = Encoder::load(repo.weights()?, Outputs::None, device)?;
+        let length = settings
+            .optional_size("max_seq_length")?
+            .unwrap_or(tokenizer.most_tokens())
+            .min(encoder.context_length().unwrap_or(0));
+        let (lowers_case, prompt) = (settings.flag("do_lower_case")?, prompt.transpose()?.unwrap_or_default());
+        Ok(Self { encoder, tokenizer, device: device.clone(), poolings, normalises, lowers_case, prompt, length })
+    }
+
+    /// The most tokens of a text that are read.
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// A vector for each text, in order. `report` is told how many are done, and an error from it ends the work.
+    pub fn embed(&self, texts: &[impl AsRef<str>], mut report: impl FnMut(usize) -> Result<()>) -> Result<Vectors> {
+        let (mut rows, mut cut) = (Vec::new(), 0);
+        for (place, text) in texts.iter().enumerate() {
+            let text = format!("{}{}", self.prompt, text.as_ref());
+            let (tokens, is_cut) = self.tokenizer.encode_within(
+                &if self.lowers_case { text.trim().to_lowercase() } else { text.trim().into() },
+                self.length,
+            )?;
+            cut += usize::from(is_cut);
+            rows.push((place, tokens));
+        }
+        // Texts of like length go together, so that little is padding.
+        rows.sort_by_key(|(_, tokens)| std::cmp::Reverse(tokens.len()));
+        let (width, mut rest) = (self.poolings.len() * self.encoder.width(), &rows[..]);
+        let mut values = vec![0.0; texts.len() * width];
+        while let Some((_, longest)) = rest.first() {
+            let time = padded_len(longest.len().max(1)).min(self.length);
+            let batch;
+            (batch, rest) = rest.split_at((BATCH_TOKENS / time).clamp(1, rest.len()));
+            let padded =
+                batch.iter().flat_map(|(_, tokens)| tokens.iter().copied().chain(std::iter::repeat(-1)).take(time));
+            let vectors = no_grad(|| {
+                self.pooled(&Tensor::from_slice(&Vec::from_iter(padded), [batch.len(), time], &self.device)?)
+            })?;
+            for ((place, _), vector) in batch.iter().zip(vectors.to_vec::<f32>()?.chunks(width)) {
+                values[place * width..][..width].copy_from_slice(vector);
+            }
+            report(texts.len() - rest.len())?;
+        }
+        Ok(Vectors { values: Tensor::from_slice(&values, [texts.len(), width], &Device::cpu())?, cut })
+    }
+
+    fn pooled(&self, tokens: &Tensor) -> Result<Tensor> {
+        let (features, is_there) =
+            (self.encoder.features(tokens, None)?.cast(DType::F32)?, tokens.ne(-1)?.unsqueeze(-1)?);
+        let (sum, count) = (is_there.where_cond(&features, 0)?.sum(1)?, is_there.sum(1)?.maximum(1)?.cast(DType::F32)?);
+        let pool = |pooling: &Pooling| match pooling {
+            Pooling::First => features.select(1, 0),
+            Pooling::Largest => is_there.where_cond(&features, f64::NEG_INFINITY)?.max(1),
+            Pooling::Mean => sum.div(&count),
+            Pooling::RootMean => sum.div(count.sqrt()),
+        };
+        let joined = Tensor::concat(&self.poolings.iter().map(pool).collect::<Result<Vec<_>>>()?, 1)?;
+        if self.normalises { joined.normalize(1) } else { Ok(joined) }
+    }
+}
+
+fn steps(path: &Path) -> Result<Vec<Step>> {
+    serde_json::from_str(&io::read_text(path)?)
+        .map_err(|error| Error::file(path, format_args!("this is damaged: {error}")))
+}
+
+fn poolings_of(config: &Config) -> Result<Vec<Pooling>> {
+    config.only("include_prompt", &[true.into()])?;
+    let flags = config
+        .entries
+        .iter()
+        .filter(|(_, value)| **value == true)
+        .filter_map(|(key, _)| key.strip_prefix("pooling_mode_"));
+    let mut names: Vec<String> = flags.map(Into::into).collect();
+    names.sort_by_key(|name| POOLINGS.iter().position(|(.., flag)| flag == name));
+    match config.entries.get("pooling_mode") {
+        Some(serde_json::Value::String(name)) => names = vec![name.clone()],
+        Some(_) => names = config.need("pooling_mode")?,
+        None if names.is_empty() => return Err(config.error("it names no way to pool")),
+        None => {}
+    }
+    let find = |given: &String| {
+        POOLINGS.iter().find(|(_, name, flag)| given == name || given == flag).map(|(pooling, ..)| *pooling)
+    };
+    names
+        .iter()
+        .map(|name| find(name).ok_or_else(|| config.error(format_args!("pooling by {name} is not supported"))))
+        .collect()
+}

@@ -1,0 +1,88 @@
+//! `train`, `predict` and `embed` with an encoder of texts. `.ci/encoders` holds their arithmetic to that of `transformers`.
+
+use serde_json::json;
+use tilegrad::nn::StateDict;
+use tilegrad::{Device, Tensor, io};
+
+use crate::program::Scratch;
+
+const TRAIN: &str = "train --data reviews.csv --target label --model bert --device cpu --lr 0.01";
+
+/// A random BERT of one block, and reviews whose first word tells their label.
+fn workspace() -> Scratch {
+    let (folder, device, mut weights) = (Scratch::new(), Device::cpu(), StateDict::new());
+    let config = json!({
+        "model_type": "bert", "vocab_size": 9, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1,
+        "num_attention_heads": 2, "max_position_embeddings": 12,
+    });
+    folder.write("bert/config.json", config.to_string());
+    folder.write("bert/vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\ngood\nbad\nfilm\nand\n,\n");
+    let mut add = |name: String, shape: &[usize], mean: f64| {
+        weights.insert(name, Tensor::randn(shape, &device).unwrap().mul(0.2).unwrap().add(mean).unwrap());
+    };
+    for (table, rows) in [("word", 9), ("position", 12), ("token_type", 2)] {
+        add(format!("embeddings.{table}_embeddings.weight"), &[rows, 16], 0.0);
+    }
+    let layers = "attention.self.query attention.self.key attention.self.value attention.output.dense intermediate.dense \
+        output.dense attention.output.LayerNorm output.LayerNorm";
+    let layers = layers.split_whitespace().map(|layer| format!("encoder.layer.0.{layer}"));
+    for layer in layers.chain(["embeddings.LayerNorm".into()]) {
+        let (shape, mean) = if layer.ends_with("Norm") { (&[16][..], 1.0) } else { (&[16, 16][..], 0.0) };
+        add(format!("{layer}.weight"), shape, mean);
+        add(format!("{layer}.bias"), &[16], 0.0);
+    }
+    io::save_safetensors(folder.path("bert/model.safetensors"), &weights).unwrap();
+    let row = |at: usize| {
+        format!("\"{} film, {}{at}\",{}\n", ["Good", "Bad"][at % 2], "and ".repeat(at % 11), ["up", "down"][at % 2])
+    };
+    folder.write("reviews.csv", format!("review,label\n{}", (0..80).map(row).collect::<String>()));
+    folder
+}
+
+#[test]
+fn a_classifier_learns_whole_or_by_adapters_and_predicts_rows_and_lines() {
+    let folder = workspace();
+    folder.write("new.txt", "bad film\r\ngood and good\r\n");
+    for flags in ["", "--lora 2"] {
+        let notes = folder.notes(&format!("{TRAIN} --epochs 10 --keep last --out run --overwrite {flags}"));
+        assert!(notes.contains("cut at the model's 12 tokens"), "{notes}");
+        assert_eq!(folder.json("predict --checkpoint run --data reviews.csv --device cpu")[0]["accuracy"], 1.0);
+        assert_eq!(folder.json("predict --checkpoint run --data new.txt")[0]["predictions"], json!(["down", "up"]));
+    }
+}
+
+#[test]
+fn a_resumed_run_ends_where_an_unbroken_one_does() {
+    let folder = workspace();
+    for flags in ["", "--lora 2", "--freeze"] {
+        let job = format!("{TRAIN} --schedule constant --warmup 0 --keep last {flags}");
+        folder.run(&format!("{job} --epochs 2 --out whole --overwrite"));
+        folder.run(&format!("{job} --epochs 1 --out parts --overwrite"));
+        folder.run(&format!("{job} --epochs 2 --out parts --resume"));
+        assert!(folder.weights_differ_by("whole", "parts") < 1e-6, "{flags}");
+    }
+}
+
+#[test]
+fn each_line_gets_the_vector_that_it_would_alone() {
+    let folder = workspace();
+    let embed = |lines: &str| {
+        folder.write("lines.txt", lines);
+        folder.run("embed --model bert --data lines.txt --out vectors.npy --device cpu");
+        io::load_npy(folder.path("vectors.npy"), &Device::cpu()).unwrap().to_vec::<f32>().unwrap()
+    };
+    let (together, alone) =
+        (embed("good\n\nbad film and bad\n"), ["good", "\n", "bad film and bad"].map(embed).concat());
+    assert!(together.len() == 48 && together.iter().zip(alone).all(|(a, b)| (a - b).abs() < 1e-5));
+}
+
+#[test]
+fn what_cannot_be_done_is_told_what_can() {
+    let folder = workspace();
+    folder.fails("train --data reviews.csv --target label --device cpu", &["--text \"review\" --model distilbert"]);
+    folder.fails(&format!("{TRAIN} --text body"), &["body", "review"]);
+    folder.fails("predict --model bert --data reviews.csv --text review --device cpu", &["classifier"]);
+    folder.write("other/config.json", r#"{"model_type": "swin"}"#);
+    folder.fails("train --data reviews.csv --target label --model other --device cpu", &["swin", "those that run"]);
+    folder.fails("embed --model other --data reviews.csv --out x.npy --device cpu", &["swin", "those that run"]);
+}

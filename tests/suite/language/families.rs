@@ -1,0 +1,71 @@
+//! The families that depart from Llama. `.ci/language` holds their arithmetic to that of `transformers`.
+
+use serde_json::{Value, json};
+use tilegrad::models::LanguageModel;
+use tilegrad::nn::{KvCache, Layer};
+use tilegrad::{DType, Device, Result, Tensor, no_grad};
+
+use super::{config, model};
+use crate::outcomes::{assert_fails, assert_within};
+
+pub fn newer_families() -> [Value; 6] {
+    [
+        json!({ "model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": 0 }),
+        json!({ "model_type": "phi3", "partial_rotary_factor": 0.5, "sliding_window": 9, "pad_token_id": 0 }),
+        json!({ "model_type": "gemma3_text", "sliding_window": 5, "sliding_window_pattern": 2 }),
+        json!({
+            "model_type": "gemma4_text", "num_hidden_layers": 4, "global_head_dim": 16, "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+            "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 256,
+        }),
+        json!({ "model_type": "qwen3", "rope_scaling": { "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8 } }),
+        json!({
+            "model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+            "linear_key_head_dim": 8, "linear_value_head_dim": 8,
+        }),
+    ]
+}
+
+#[test]
+fn a_text_in_parts_gives_the_logits_of_the_whole() -> Result<()> {
+    let device = Device::cpu();
+    let tokens = Tensor::new([Vec::from_iter((0..150).map(|at| at * at % 19))], &device)?;
+    for mut changes in newer_families() {
+        changes["max_position_embeddings"] = json!(150);
+        let (model, mut cache) = (model(changes.clone(), &device)?, KvCache::new(150));
+        let expected = model.forward(&tokens)?;
+        for part in [0..3, 3..4, 4..5, 5..149, 149..150] {
+            let logits = model.next_logits(&tokens.slice(1, part.clone())?, &mut cache)?;
+            assert_within(&logits, &expected.select(1, part.end - 1)?, 1e-3, &changes.to_string());
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_delta_rule_takes_memory_in_proportion_to_the_text_and_decodes_in_a_constant_state() -> Result<()> {
+    let [.., mut changes] = newer_families();
+    changes["layer_types"] = json!(["linear_attention", "linear_attention"]);
+    changes["max_position_embeddings"] = json!(4096);
+    let bytes = |time: usize| {
+        let device = Device::cpu();
+        let (model, mut cache) = (model(changes.clone(), &device)?, KvCache::new(4096));
+        no_grad(|| model.next_logits(&Tensor::new([vec![1; time]], &device)?, &mut cache))?.to_vec::<f32>()?;
+        Ok::<_, tilegrad::Error>([device.counters().peak_bytes, device.counters().live_bytes])
+    };
+    let ([short_peak, short_kept], [long_peak, long_kept]) = (bytes(512)?, bytes(4096)?);
+    assert!(long_peak < 9 * short_peak && long_kept == short_kept, "{short_peak} {long_peak} {short_kept} {long_kept}");
+    Ok(())
+}
+
+#[test]
+fn what_does_not_run_is_refused_with_what_does() {
+    for (changes, cause) in [
+        (json!({ "model_type": "qwen3_moe" }), "this qwen3_moe is a mixture of experts"),
+        (json!({ "model_type": "mixtral", "num_local_experts": 8 }), "this mixtral is a mixture of experts"),
+        (json!({ "model_type": "gemma4_text", "enable_moe_block": true }), "mixture of experts"),
+        (json!({ "model_type": "mamba" }), "those that run are the language models gpt2, llama"),
+    ] {
+        assert_fails(LanguageModel::new(&config(changes).to_string(), DType::F32, &Device::cpu()), cause);
+    }
+}
