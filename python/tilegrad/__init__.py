@@ -108,7 +108,7 @@ def embed(model: Path, texts: Iterable[str], **flags: Flag) -> NDArray[np.float3
 class LanguageModel:
     """A model that stays loaded. It takes the flags of `tilegrad chat` that choose a model and a device.
 
-    Its methods take those for sampling, and `tokens`, and give the new text a piece at a time.
+    Its methods take those for sampling, `tokens` and `system`, and give the new text a piece at a time.
     """
 
     def __init__(self, model: Path, **flags: Flag) -> None:

@@ -3,12 +3,12 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 Path: TypeAlias = str | os.PathLike[str]
-Flag: TypeAlias = Path | bool | int | float | Sequence[Path] | None
+Flag: TypeAlias = Path | bool | int | float | Iterable[Path] | None
 Examples: TypeAlias = Path | Iterable[Mapping[str, Any]]
 
 
@@ -20,7 +20,7 @@ def flags_of(**keywords: Flag) -> list[str]:
         if value is True:
             flags.append(flag)
         elif value is not None and value is not False:
-            values = value if isinstance(value, list | tuple) else [value]
+            values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
             flags += [f"{flag}={os.fspath(each) if isinstance(each, os.PathLike) else each}" for each in values]
     return flags
 

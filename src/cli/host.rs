@@ -1,6 +1,6 @@
 //! The subcommands for another language to call. They take the program's flags, and give what it prints with `--json`.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Args, FromArgMatches, Parser};
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ use super::values::at_least_one;
 use super::{Cli, Command, devices, evaluate, export, finetune, predict, show_warnings, train};
 use crate::Tensor;
 use crate::data::messages;
-use crate::models::{Dialogue, LanguageModel, Tokenizer};
+use crate::models::{Dialogue, LanguageModel, Message, Tokenizer};
 
 /// Its first paragraph, without the usage of a command that was never typed.
 fn plainly(error: clap::Error) -> anyhow::Error {
@@ -57,6 +57,8 @@ struct Loading {
 
 #[derive(clap::Args)]
 struct Writing {
+    #[arg(long, allow_hyphen_values = true)]
+    system: Option<String>,
     #[arg(long, default_value_t = 1024, value_parser = at_least_one)]
     tokens: usize,
     #[command(flatten)]
@@ -76,17 +78,20 @@ impl Talker {
     /// Goes on from `prompt`, which is a text or a list of messages, with `chat`'s `flags` for sampling and `--tokens`.
     /// `take` gets each piece of the new text, until it says no more.
     pub fn write(&self, prompt: &Value, flags: &[String], mut take: impl FnMut(String) -> bool) -> Result<()> {
-        let (Self(model, tokenizer), Writing { tokens, sampling }) = (self, parse(flags)?);
+        let (Self(model, tokenizer), Writing { system, tokens, sampling }) = (self, parse(flags)?);
         model.outline().embedding.weight.device().set_seed(sampling.seed);
         let Value::String(text) = prompt else {
             let mut dialogue = Dialogue::new(model, tokenizer, sampling.of(model)?);
-            for piece in dialogue.answer(&messages(prompt).map_err(|cause| anyhow!(cause))?, tokens)? {
+            let mut all = Vec::from_iter(system.map(|text| Message::new("system", text)));
+            all.extend(messages(prompt).map_err(|cause| anyhow!(cause))?);
+            for piece in dialogue.answer(&all, tokens)? {
                 if !take(piece?) {
                     break;
                 }
             }
             return Ok(());
         };
+        ensure!(system.is_none(), "--system is for a chat");
         let prompt = tokenizer.encode_with_special_tokens(text)?;
         let mut stream = tokenizer.stream(&prompt);
         for token in model.generate(&prompt, tokens, sampling.of(model)?)? {

@@ -122,4 +122,9 @@ impl Config {
     pub fn error(&self, message: impl Display) -> Error {
         Error::file(&self.path, message)
     }
+
+    /// An op's refusal of one of its sizes, as an error that names its file. Other errors stay as they are.
+    pub fn blamed_for(&self, error: Error) -> Error {
+        if let Error::Invalid { op, message, .. } = error { self.error(format_args!("{op}: {message}")) } else { error }
+    }
 }

@@ -1,6 +1,6 @@
 //! Scalar functions for the CPU. The common ones have no branches or calls, so that loops over them vectorise.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 /// GELU's tanh form is `x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x³)`.
 pub const GELU_LINEAR: f32 = 1.595_769;
@@ -47,8 +47,36 @@ pub fn softplus(x: f32) -> f32 {
     maximum(x, 0.0) + libm::log1pf(exp(-x.abs()))
 }
 
+/// `1 - erf(z)` for `z >= 0`, by the same fit as the shaders'.
+#[inline(always)]
+fn erfc_positive(z: f32) -> f32 {
+    const FIT: [f32; 10] = [
+        0.170_872_77,
+        -0.822_152_2,
+        1.488_515_9,
+        -1.135_204,
+        0.278_868_07,
+        -0.186_288_06,
+        0.096_784_18,
+        0.374_091_96,
+        1.000_023_7,
+        -1.265_512_2,
+    ];
+    let t = 1.0 / (1.0 + 0.5 * z);
+    t * exp(polynomial(t, FIT) - z * z)
+}
+
+#[inline(always)]
+pub fn erf(x: f32) -> f32 {
+    let series = polynomial(x * x, [-1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0]);
+    let far = (1.0 - erfc_positive(x.abs())).copysign(x);
+    if x.abs() < 0.5 { FRAC_2_SQRT_PI * x * series } else { far }
+}
+
+#[inline(always)]
 pub fn gelu(x: f32) -> f32 {
-    0.5 * x * libm::erfcf(-x * FRAC_1_SQRT_2)
+    let tail = 0.5 * erfc_positive(x.abs() * FRAC_1_SQRT_2);
+    x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
 #[inline(always)]

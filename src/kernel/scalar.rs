@@ -66,7 +66,7 @@ scalar_ops! { Unary, 1, [x]:
     Sigmoid: "sigmoid($x)" => math::sigmoid(x);
     Softplus: "softplus($x)" => math::softplus(x);
     Silu: "$x * sigmoid($x)" => x * math::sigmoid(x);
-    Erf: "erf($x)" => libm::erff(x);
+    Erf: "erf($x)" => math::erf(x);
     Gelu: "gelu($x)" => math::gelu(x);
     GeluTanh: "gelu_tanh($x)" => math::gelu_tanh(x);
     IsNan: "i32(is_nan($x))" => x.is_nan(), "0i" => false;

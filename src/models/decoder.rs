@@ -25,6 +25,11 @@ pub trait Decoder: Module + Debug {
         None
     }
 
+    /// Whether its activations may outgrow f16, so that other programs must not be told to run it in that.
+    fn outgrows_f16(&self) -> bool {
+        false
+    }
+
     /// Whether a tensor of its files has no use in it.
     fn ignores(&self, _name: &str) -> bool {
         false

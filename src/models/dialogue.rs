@@ -3,6 +3,9 @@
 use super::{Generation, LanguageModel, Message, Sampling, TextStream, Tokenizer};
 use crate::{Error, Result};
 
+/// No template opens an answer with more. Some write that opening otherwise once the answer is history.
+const OPENING_TOKENS: usize = 16;
+
 /// Answers the turns of a conversation. Only what is new in each is read.
 #[derive(Debug)]
 pub struct Dialogue<'a> {
@@ -57,6 +60,7 @@ impl<'a> Dialogue<'a> {
         generation.restart(&prompt, count)?;
         let (cached, forgotten, stream) =
             (generation.cached(), messages.len() - kept.len(), Some(self.tokenizer.stream(&[])));
+        generation.mark_before(OPENING_TOKENS)?;
         Ok(Answer { generation, stream, prompt_len: prompt.len(), cached, forgotten })
     }
 }

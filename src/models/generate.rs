@@ -83,6 +83,18 @@ impl Generation<'_> {
         self.forgotten
     }
 
+    /// Reads all but the prompt's last `count` tokens, so that a recurrent model can restart from there.
+    #[cfg(feature = "hub")]
+    pub(super) fn mark_before(&mut self, count: usize) -> Result<()> {
+        let unread = self.context.get(self.cache.len()..self.context.len().saturating_sub(count)).unwrap_or_default();
+        if !unread.is_empty() && (self.cache.is_empty() || self.cache.has_states()) {
+            let tokens = Tensor::from_slice(unread, [1, unread.len()], self.model.outline().embedding.weight.device())?;
+            drop(self.model.next_logits(&tokens, &mut self.cache)?);
+            self.cache.mark();
+        }
+        Ok(())
+    }
+
     fn choose_next(&mut self) -> Result<i32> {
         let capacity = self.cache.capacity();
         if self.context.len() > capacity {

@@ -59,7 +59,7 @@ impl LanguageModel {
             return Err(Error::invalid("LanguageModel", format!("weights cannot be {}", start.dtype)));
         }
         let (config, is_nested) = text_part(config)?;
-        let decoder = architecture(&config, start)?;
+        let decoder = architecture(&config, start).map_err(|error| config.blamed_for(error))?;
         let usual = decoder.outline().usual_end.filter(|_| !config.entries.contains_key(END_KEY));
         let stop_tokens = stop_tokens(&config)?.unwrap_or(Vec::from_iter(usual));
         Ok(Self {
@@ -96,9 +96,13 @@ impl LanguageModel {
         let (mut config, Outline { class, embedding, .. }) = (self.config.clone(), self.outline());
         config.set("architectures", vec![class]);
         config.entries.shift_remove("quantization_config");
-        for name in ["dtype", "torch_dtype"].into_iter().filter(|name| self.config.entries.contains_key(*name)) {
-            config.set(name, if embedding.weight.dtype() == DType::F16 { "float16" } else { "float32" });
+        let dtype =
+            if embedding.weight.dtype() == DType::F16 && !self.decoder.outgrows_f16() { "float16" } else { "float32" };
+        // Where the config names no type, `transformers` takes that of the weights.
+        if config.entries.contains_key("torch_dtype") {
+            config.set("torch_dtype", dtype);
         }
+        config.set("dtype", dtype);
         config.save(io::path_to_write(&folder, CONFIG_FILE)?)?;
         self.save_generation_settings(folder)
     }

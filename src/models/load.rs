@@ -60,6 +60,7 @@ impl LanguageModel {
             let file = Gguf::open(path)?;
             let mut model = Self::build(options.architecture, gguf::config(&file)?, start)?;
             model.set_generation(gguf::generation(&file.metadata)?)?;
+            model.is_nested = gguf::is_nested(&file)?;
             (model, gguf::weights(&file)?)
         } else {
             let mut model = Self::build(options.architecture, Config::load(path.join(CONFIG_FILE))?, start)?;

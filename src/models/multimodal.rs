@@ -6,11 +6,19 @@ use crate::Result;
 use crate::io::Config;
 
 /// Each `model_type` that has one, and whether `transformers` loads the whole of it as a causal language model.
-const WHOLES: [(&str, bool); 3] = [("gemma3", true), ("gemma4", true), ("qwen3_5", false)];
+const WHOLES: [(&str, bool); 4] = [("gemma3", true), ("gemma4", true), ("gemma4_unified", true), ("qwen3_5", false)];
 
 /// How the names of the other parts begin, perhaps after `model.`. The last foretells several tokens at once.
-const OTHER_PARTS: [&str; 7] =
-    ["vision_tower.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio.", "visual.", "mtp."];
+const OTHER_PARTS: [&str; 8] = [
+    "vision_tower.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "vision_embedder.",
+    "audio_tower.",
+    "embed_audio.",
+    "visual.",
+    "mtp.",
+];
 
 /// The config of the text part, or else `config` itself, and whether `peft` knows that part as one within a whole.
 pub fn text_part(config: Config) -> Result<(Config, bool)> {

@@ -33,6 +33,8 @@ pub struct KvCache {
     layers: Vec<[Option<Param>; 2]>,
     /// What each recurrent layer has made of all `len` tokens.
     states: BTreeMap<usize, Vec<Tensor>>,
+    /// A length, and the states as they were then.
+    mark: (usize, BTreeMap<usize, Vec<Tensor>>),
     /// The writes of the pass that is running.
     writes: Transaction,
     capacity: usize,
@@ -42,7 +44,14 @@ pub struct KvCache {
 impl KvCache {
     /// An empty cache for sequences of up to `capacity` tokens.
     pub fn new(capacity: usize) -> Self {
-        Self { layers: Vec::new(), states: BTreeMap::new(), writes: Transaction::default(), capacity, len: 0 }
+        Self {
+            layers: Vec::new(),
+            states: BTreeMap::new(),
+            mark: Default::default(),
+            writes: Transaction::default(),
+            capacity,
+            len: 0,
+        }
     }
 
     /// How many tokens of each sequence have been read, which is the position of the next.
@@ -65,11 +74,26 @@ impl KvCache {
         self.truncate(0);
     }
 
-    /// Forgets all but the first `len` tokens. A [`state`](Self::state) cannot forget some alone, so then all are.
+    /// Forgets all but the first `len` tokens. A [`state`](Self::state) cannot forget some alone, so then it goes back to
+    /// the [`mark`](Self::mark), or to the start.
     pub fn truncate(&mut self, len: usize) {
-        if len < self.len {
-            self.len = if std::mem::take(&mut self.states).is_empty() { len } else { 0 };
+        if len < self.mark.0 {
+            self.mark = Default::default();
         }
+        if len < self.len && self.has_states() {
+            (self.len, self.states) = self.mark.clone();
+        }
+        self.len = self.len.min(len);
+    }
+
+    /// Keeps the recurrent layers' states as they are now, to go back to.
+    pub fn mark(&mut self) {
+        self.mark = (self.len, self.states.clone());
+    }
+
+    /// Whether a recurrent layer has kept anything.
+    pub fn has_states(&self) -> bool {
+        !self.states.is_empty()
     }
 
     /// What a recurrent layer has kept of the earlier tokens, if there are any.

@@ -88,7 +88,7 @@ impl Tensor {
     }
 
     /// The elements of an i32 tensor, if the host has them without asking the device.
-    pub(crate) fn known_values(&self) -> Option<Vec<i32>> {
+    pub fn known_values(&self) -> Option<Vec<i32>> {
         let (host, layout) = (self.view().node.host_copy.as_ref()?, self.layout().merged());
         Some((0..self.len()).map(|at| host[layout.position(at) as usize]).collect())
     }

@@ -37,6 +37,8 @@ pub enum Network {
         lora: Option<usize>,
         /// What its frozen matrices were rounded to.
         quantize: Option<Format>,
+        /// A checksum of its frozen weights, which the checkpoint leaves out.
+        base: u32,
     },
 }
 
@@ -48,8 +50,12 @@ impl fmt::Display for Network {
             Self::ResNet { architecture, frozen } => {
                 write!(f, "{architecture}{}", if *frozen { " with --freeze" } else { "" })
             }
-            Self::Encoder { model, frozen, lora, quantize } => {
-                write!(f, "{model}{}", if *frozen { " with --freeze" } else { "" })?;
+            Self::Encoder { frozen, lora, quantize, base, .. } => {
+                write!(
+                    f,
+                    "an encoder whose frozen weights have checksum {base:08x}{}",
+                    if *frozen { " with --freeze" } else { "" }
+                )?;
                 lora.iter().try_for_each(|rank| write!(f, " with --lora {rank}"))?;
                 quantize.iter().try_for_each(|format| write!(f, " in {format}"))
             }

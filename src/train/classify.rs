@@ -52,12 +52,14 @@ impl Classify {
     #[cfg(feature = "hub")]
     fn encoder(&self, earlier: Option<&Network>) -> Result<Option<Network>> {
         let (name, frozen, lora, quantize) = match earlier {
-            Some(Network::Encoder { model, frozen, lora, quantize }) => (Some(&**model), *frozen, *lora, *quantize),
+            Some(Network::Encoder { model, frozen, lora, quantize, .. }) => (Some(&**model), *frozen, *lora, *quantize),
             _ => (None, false, None, None),
         };
         let Some(name) = self.pretrained().or(name.filter(|_| self.model.is_none())) else { return Ok(None) };
         let (frozen, lora, quantize) = (self.freeze || frozen, self.lora.or(lora), self.quantize.or(quantize));
-        Ok(encoder_reads_pictures(name)?.map(|_| Network::Encoder { model: name.to_owned(), frozen, lora, quantize }))
+        // The run may be resumed from another folder.
+        let model = Path::new(name).canonicalize().map_or(name.to_owned(), |path| path.to_string_lossy().into_owned());
+        Ok(encoder_reads_pictures(name)?.map(|_| Network::Encoder { model, frozen, lora, quantize, base: 0 }))
     }
 
     fn form(&self) -> Result<Form> {
@@ -142,7 +144,8 @@ impl Job for Classify {
             _ => None,
         };
         #[cfg(feature = "hub")]
-        if let Some((network, path)) = self.encoder(earlier.as_ref())?.zip(self.data.as_ref()) {
+        if let Some(network) = self.encoder(earlier.as_ref())? {
+            let path = self.data.as_ref().ok_or_else(|| Error::job("give the run's own --data"))?;
             return Ok(Box::new(super::encoder::Tuned::new(network, path, (&self.table, &self.pictures), &mut setup)?));
         }
         require!(

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use super::checkpoint::Checkpoint;
 use super::classifier::{Classifier, Network};
+use super::record::checksum;
 use super::{Fit, Setup, Subject, Task};
 use crate::data::{self, Dataset, PictureOptions, PicturePreparation, Preparation, TableOptions};
 use crate::error::require;
@@ -29,6 +31,24 @@ impl Front {
     }
 }
 
+/// What an output of 0 stands for, and a difference of 1. A head learns a standardised quantity, and is exported in its own units.
+fn scale_of(preparation: &Preparation) -> [f64; 2] {
+    let quantity = |output| if let Preparation::Table(table) = preparation { table.quantity(output) } else { None };
+    quantity(0.0).zip(quantity(1.0)).map_or([0.0, 1.0], |(zero, one)| [zero, one - zero])
+}
+
+/// Whether `model` has the head that `checkpoint` keeps. A run that was stopped may have an older model beside it.
+pub fn is_export_of(model: &Encoder, checkpoint: &Checkpoint) -> Result<bool> {
+    let (kept, [_, unit]) = (checkpoint.kept(), scale_of(&checkpoint.record.preparation));
+    let output = model.head().last().map(|layer| layer.weight.id());
+    let own = model.named_parameters().into_iter().find(|(_, param)| Some(param.id()) == output);
+    let Some((own, kept)) = own.and_then(|(name, param)| Some((param.value(), kept.get(&name)?))) else {
+        return Ok(false);
+    };
+    let is_same = |(own, kept): (f32, f32)| (own - kept).abs() <= 1e-6 * own.abs();
+    Ok(own.shape() == kept.shape() && own.to_vec()?.into_iter().zip(kept.mul(unit)?.to_vec()?).all(is_same))
+}
+
 pub struct Tuned {
     model: Encoder,
     /// What a checkpoint holds. A resumed run loads the rest again.
@@ -42,15 +62,15 @@ pub struct Tuned {
 
 impl Tuned {
     pub fn new(
-        network: Network,
+        mut network: Network,
         path: &Path,
         (table, pictures): (&TableOptions, &PictureOptions),
         setup: &mut Setup,
     ) -> Result<Self> {
-        let Network::Encoder { model: name, frozen, lora, quantize } = &network else {
+        let Network::Encoder { model: name, frozen, lora, quantize, base } = &mut network else {
             return Err(crate::Error::job("this is no encoder"));
         };
-        require!(!frozen || lora.is_none(), "give --freeze or --lora, not both");
+        require!(!*frozen || lora.is_none(), "give --freeze or --lora, not both");
         require!(
             quantize.is_none() || *frozen || lora.is_some(),
             "--quantize is for --freeze or --lora: only frozen weights can be quantised"
@@ -61,7 +81,8 @@ impl Tuned {
             setup.settings.batch,
             setup.resumed.map(|record| &record.preparation),
         );
-        let mut repo = setup.open(name)?;
+        let name = name.clone();
+        let mut repo = setup.open(&name)?;
         let (front, folder) = (Front::fetch(&mut repo)?, repo.file("config.json")?.with_file_name(""));
         let data = match (&front, saved) {
             (Front::Pictures(_), Some(Preparation::Pictures(saved))) => {
@@ -91,7 +112,8 @@ impl Tuned {
         }
         model.head().for_each(Module::unfreeze);
         // A frozen model's features are better without dropout.
-        model.set_training(!frozen);
+        model.set_training(!*frozen);
+        *base = checksum(model.parameters().iter().filter(|param| !param.is_trainable()))?;
         let (length, trained) = (
             data.train.longest().max(data.test.longest()),
             model.named_parameters().into_iter().filter(|(_, x)| x.is_trainable()).collect(),
@@ -105,8 +127,7 @@ impl Tuned {
             streamed_layers: 0,
             layers: 0,
         };
-        let classifier =
-            Classifier { shape: data.train.shape().to_vec(), outputs: classes.len().max(1), network: network.clone() };
+        let classifier = Classifier { shape: data.train.shape().to_vec(), outputs: classes.len().max(1), network };
         Ok(Self { model, trained, classifier, front, source, data, fit })
     }
 }
@@ -158,12 +179,10 @@ impl Task for Tuned {
     }
 
     fn export(&self, folder: &Path) -> Result<()> {
-        // The head has learnt a standardised quantity, and other programs expect its own units.
-        if let (Preparation::Table(table), Some(output)) = (&self.data.preparation, self.model.head().last())
-            && let Some((zero, one)) = table.quantity(0.0).zip(table.quantity(1.0))
-        {
-            output.weight.set(&output.weight.value().mul(one - zero)?)?;
-            output.bias.iter().try_for_each(|bias| bias.set(&bias.value().mul(one - zero)?.add(zero)?))?;
+        if let Some(output) = self.model.head().last() {
+            let [zero, unit] = scale_of(&self.data.preparation);
+            output.weight.set(&output.weight.value().mul(unit)?)?;
+            output.bias.iter().try_for_each(|bias| bias.set(&bias.value().mul(unit)?.add(zero)?))?;
         }
         self.model.save(folder)?;
         match (&self.front, &self.data.preparation) {

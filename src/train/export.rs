@@ -45,6 +45,10 @@ impl Export {
         let mut model = LanguageModel::load_with(&self.model, options, &Device::cpu())?;
         let lora = self.adapter.as_ref().map(|folder| model.load_adapters(folder)).transpose()?;
         let tokenizer = Tokenizer::load(&self.model)?;
+        if Gguf::is_one(&self.model) {
+            // llama.cpp knows the end of a turn by its text, so its files need not name it.
+            tokenizer.end_of_turn().ok().flatten().into_iter().for_each(|token| model.add_stop_token(token));
+        }
         let files = if is_file {
             vec![out.clone()]
         } else {

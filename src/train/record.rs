@@ -67,6 +67,17 @@ pub struct Adapters {
     pub base: u32,
 }
 
+/// The first row of each weight stands for it.
+#[cfg(feature = "hub")]
+pub(super) fn checksum<'a>(weights: impl Iterator<Item = &'a crate::Param>) -> Result<u32> {
+    let mut checksum = flate2::Crc::new();
+    for weight in weights.filter(|weight| !weight.device().is_dry_run()) {
+        let row = crate::no_grad(|| if weight.shape().len() > 1 { weight.rows(0..1) } else { Ok(weight.value()) })?;
+        checksum.update(bytemuck::cast_slice(&row.to_vec::<f32>()?));
+    }
+    Ok(checksum.sum())
+}
+
 /// How a model stood at the end of an epoch, or of a run.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]

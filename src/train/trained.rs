@@ -6,7 +6,7 @@ use super::Subject;
 use super::checkpoint::Checkpoint;
 use super::classifier::{Classifier, Layers, Network};
 #[cfg(feature = "hub")]
-use super::encoder::Front;
+use super::encoder::{Front, is_export_of};
 use crate::data::{Answer, Preparation, Questions, Spelling};
 #[cfg(feature = "hub")]
 use crate::data::{PicturePreparation, TablePreparation};
@@ -55,8 +55,22 @@ impl Trained {
         #[cfg(feature = "hub")]
         if let Network::Encoder { .. } = classifier.network {
             let folder = checkpoint.path.with_file_name(".");
-            require!(in &checkpoint.path, folder.join("model.safetensors").exists(), "the run has not written its model yet; finish it with --resume");
-            return Self::of_encoder(&mut Repo::open(&folder.to_string_lossy())?, Some(&preparation), device);
+            let load = || Self::of_encoder(&mut Repo::open(&folder.to_string_lossy())?, Some(&preparation), device);
+            return match folder.join("model.safetensors").exists().then(load).transpose()? {
+                Some(own) if matches!(&own.layers, Layers::Encoder(model) if is_export_of(model, &checkpoint)?) => {
+                    Ok(own)
+                }
+                _ => {
+                    let advice = format!(
+                        "finish it with --resume, or end it here with --resume --steps {}",
+                        checkpoint.record.step
+                    );
+                    Err(Error::file(
+                        &checkpoint.path,
+                        format_args!("the run was stopped before it wrote its model; {advice}"),
+                    ))
+                }
+            };
         }
         let layers = classifier.build(&preparation, None, device)?;
         layers.all().load_state_dict(&checkpoint.kept()).map_err(|error| Error::file(&checkpoint.path, error))?;

@@ -1,7 +1,8 @@
 //! `train`, `predict` and `embed` with an encoder of texts. `.ci/encoders` holds their arithmetic to that of `transformers`.
 
 use serde_json::json;
-use tilegrad::nn::StateDict;
+use tilegrad::models::{Encoder, Outputs};
+use tilegrad::nn::{Layer, Module, StateDict};
 use tilegrad::{Device, Tensor, io};
 
 use crate::program::Scratch;
@@ -64,6 +65,78 @@ fn a_resumed_run_ends_where_an_unbroken_one_does() {
 }
 
 #[test]
+fn a_run_is_never_joined_to_other_frozen_weights_nor_predicted_by_an_older_model() {
+    let folder = workspace();
+    folder.run(&format!("{TRAIN} --epochs 1 --out run --keep last"));
+    let older = folder.bytes("run/model.safetensors");
+    folder.fails("train --out run --resume", &["--data"]);
+    folder.run("train --data reviews.csv --model ./bert --out run --resume --epochs 2 --device cpu");
+    folder.write("run/model.safetensors", older);
+    folder.fails("predict --checkpoint run --data reviews.csv --device cpu", &["--resume --steps 8"]);
+    folder.run("train --data reviews.csv --out run --resume --steps 8 --device cpu");
+    folder.run("predict --checkpoint run --data reviews.csv --device cpu");
+
+    folder.run("train --data reviews.csv --target label --model run --lora 2 --out run --overwrite --device cpu");
+    folder.fails("train --data reviews.csv --out run --resume --device cpu", &["frozen weights"]);
+}
+
+#[test]
+fn texts_are_read_alike_however_their_table_is_saved() {
+    let folder = workspace();
+    folder.run(&format!("{TRAIN} --epochs 1 --out run"));
+    let texts = [
+        "Average",
+        "good; film",
+        "bad, film\n\ngood, film",
+        "good",
+        "bad",
+        "film",
+        "and",
+        "bad bad",
+        "good good",
+        "Total",
+    ];
+    let answers = |name: &str, header: &str, row: fn(usize, &str) -> String, flag: &str| {
+        folder.write(
+            name,
+            texts.iter().enumerate().fold(format!("{header}\n"), |all, (at, text)| all + &row(at, text) + "\n"),
+        );
+        folder.json(&format!("predict {flag} --data {name} --device cpu")).remove(0)["probabilities"].clone()
+    };
+    ["config.json", "model.safetensors", "tokenizer.json"]
+        .iter()
+        .for_each(|file| folder.write(&format!("published/{file}"), folder.bytes(&format!("run/{file}"))));
+    let expected = answers("a.csv", "id,review,n", |at, text| format!("{at},\"{text}\",1"), "--checkpoint run");
+    assert_eq!(expected.as_array().unwrap().len(), texts.len());
+    assert_eq!(answers("b.txt", "review\tn", |_, text| format!("\"{text}\"\t1"), "--checkpoint run"), expected);
+    assert_eq!(answers("c.csv", ",body", |at, text| format!("{at},\"{text}\""), "--model published"), expected);
+    assert_eq!(answers("d.csv", "body", |_, text| text.replace('\n', " "), "--model published"), expected);
+}
+
+#[test]
+fn leaving_the_padding_out_changes_no_gradient() -> tilegrad::Result<()> {
+    let folder = workspace();
+    for device in [Device::cpu(), Device::gpu()?] {
+        let model = Encoder::load(folder.path("bert"), Outputs::New(&[]), &device)?;
+        let known = Tensor::new(
+            [1, 12, 2, 5].map(|len| Vec::from_iter((0..12).map(|at| if at < len { at % 9 } else { -1 }))),
+            &device,
+        )?;
+        let gradients = |tokens: &Tensor| {
+            let (before, gradients) = (device.counters().flops, model.forward(tokens)?.square()?.sum(..)?.backward()?);
+            let each = model.parameters().into_iter().map(|param| gradients.get(&param).unwrap().to_vec::<f32>());
+            Ok::<_, tilegrad::Error>((
+                each.collect::<tilegrad::Result<Vec<_>>>()?.concat(),
+                device.counters().flops - before,
+            ))
+        };
+        let (packed, padded) = (gradients(&known)?, gradients(&known.mul(2)?.sub(&known)?)?);
+        assert!(packed.1 < padded.1 && packed.0.iter().zip(padded.0).all(|(a, b)| (a - b).abs() < 1e-6), "{device}");
+    }
+    Ok(())
+}
+
+#[test]
 fn each_line_gets_the_vector_that_it_would_alone() {
     let folder = workspace();
     let embed = |lines: &str| {
@@ -72,7 +145,7 @@ fn each_line_gets_the_vector_that_it_would_alone() {
         io::load_npy(folder.path("vectors.npy"), &Device::cpu()).unwrap().to_vec::<f32>().unwrap()
     };
     let (together, alone) =
-        (embed("good\n\nbad film and bad\n"), ["good", "\n", "bad film and bad"].map(embed).concat());
+        (embed("good\n\nbad film and bad\n"), ["good", "\u{200b}", "bad film and bad"].map(embed).concat());
     assert!(together.len() == 48 && together.iter().zip(alone).all(|(a, b)| (a - b).abs() < 1e-5));
 }
 
@@ -80,6 +153,9 @@ fn each_line_gets_the_vector_that_it_would_alone() {
 fn what_cannot_be_done_is_told_what_can() {
     let folder = workspace();
     folder.fails("train --data reviews.csv --target label --device cpu", &["--text \"review\" --model distilbert"]);
+    let rows: String = (0..20).map(|at| format!("这部电影的第{at}段真的非常好看,{},{}\n", at % 3, at % 2)).collect();
+    folder.write("chinese.csv", format!("review,year,label\n{rows}"));
+    folder.fails("train --data chinese.csv --target label --device cpu", &["free text", "--model distilbert"]);
     folder.fails(&format!("{TRAIN} --text body"), &["body", "review"]);
     folder.fails("predict --model bert --data reviews.csv --text review --device cpu", &["classifier"]);
     folder.write("other/config.json", r#"{"model_type": "swin"}"#);

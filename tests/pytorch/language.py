@@ -65,6 +65,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen35": ("qwen3_5_text", QWEN35),
     "gemma3_sees": ("gemma3", {"text_config": GEMMA3, "vision_config": dict(SIGHT, image_size=32)}),
     "gemma4_sees": ("gemma4", {"text_config": SMALL_GEMMA4, "vision_config": dict(SIGHT, num_key_value_heads=2)}),
+    "gemma4_unified": ("gemma4_unified", {"text_config": LARGE_GEMMA4, "vision_config": {"mm_embed_dim": 8}}),
     "qwen35_sees": ("qwen3_5", {"text_config": QWEN35, "vision_config": QWEN_SIGHT}),
     "loud_gemma3": ("gemma3_text", GEMMA3),
     "loud_gemma4": ("gemma4_text", SMALL_GEMMA4),

@@ -272,3 +272,17 @@ fn a_scalar_in_a_comparison_takes_the_tensors_type() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn erf_and_gelu_keep_their_digits_into_the_tails() -> Result<()> {
+    for device in both() {
+        let x = Tensor::linspace(-8.0, 8.0, 4001, &device)?;
+        let (erf, gelu) = (x.erf()?.to_vec::<f32>()?, x.gelu()?.to_vec::<f32>()?);
+        for (at, x) in x.to_vec::<f32>()?.into_iter().map(f64::from).enumerate() {
+            let is_near = |ours: f32, exact: f64, share: f64| (f64::from(ours) - exact).abs() <= share * exact.abs();
+            let exact = 0.5 * x * libm::erfc(-x / 2_f64.sqrt());
+            assert!(is_near(erf[at], libm::erf(x), 1e-6) && is_near(gelu[at], exact, 2e-5), "{x} on {device}");
+        }
+    }
+    Ok(())
+}

@@ -106,9 +106,8 @@ impl Encoding {
         }
         let mut counts = census(rows.iter().map(|&row| table.rows[row].cell(column)), |cell| reading.category(cell));
         let said: Vec<_> = counts.iter().filter(|(cell, _)| !reading.category(cell).is_empty()).collect();
-        let (filled, words) = said.iter().fold((0, 0), |(filled, words), (cell, count)| {
-            (filled + count, words + count * cell.split_whitespace().count())
-        });
+        let (filled, words) =
+            said.iter().fold((0, 0), |(filled, words), (cell, count)| (filled + count, words + count * words_in(cell)));
         let hardly_repeats = 2 * said.iter().filter(|(_, count)| *count == 1).count() > filled;
         let refuse = |what: String| Err(table.error(format_args!("{:?} {what}", table.header[column])));
         if !categorical && units.len() > 1 && said.len() > MAX_NAMED_MEASURES {
@@ -167,4 +166,10 @@ impl Encoding {
         note("the model does not know and does without", &|row| inputs[row].is_none());
         Ok(inputs)
     }
+}
+
+/// Thai, Chinese and Japanese put no spaces between words, which have about two letters.
+fn words_in(text: &str) -> usize {
+    let is_unspaced = |letter: &char| matches!(letter, '\u{e00}'..='\u{eff}' | '\u{3040}'..='\u{9fff}');
+    text.split_whitespace().count().max(text.chars().filter(is_unspaced).count() / 2)
 }

@@ -23,7 +23,7 @@ pub struct Table {
     pub rows: Vec<Row>,
     pub separator: u8,
     /// The rows that are not empty above the header.
-    pub title_rows: usize,
+    title_rows: usize,
     /// Whether a space follows each separator, as the header shows.
     pub is_spaced: bool,
     /// Each column, by its name's key.
@@ -96,9 +96,23 @@ fn find_header(text: &str, separator: u8, wanted: &HashSet<String>) -> Option<(u
     Some((top[..place].iter().position(is_header).unwrap_or(place), fit(best)))
 }
 
+/// For texts under a header whose names are unknown: the separator that gives all rows the same width, and the greatest.
+fn even_separator(text: &str) -> Option<u8> {
+    let width = |separator| {
+        let widths: HashSet<usize> =
+            rows(text, separator).take(HEADER_SEARCH).flatten().map(|(row, _)| row.ends.len()).collect();
+        widths.iter().copied().next().filter(|_| widths.len() == 1)
+    };
+    SEPARATORS
+        .into_iter()
+        .filter_map(|separator| Some((separator, width(separator)?)))
+        .max_by_key(|(_, width)| *width)
+        .map(|(separator, _)| separator)
+}
+
 /// The parser reads an open quote on to the next one, and the rows between become one cell. A cell that really has
 /// several lines ends with its quote, and its lines do not each look like a row of `width` cells.
-fn has_stray_quote(record: &str, separator: u8, width: usize) -> bool {
+fn has_stray_quote(record: &str, separator: u8, width: usize, has_prose: bool) -> bool {
     let (bytes, mut is_quoted, mut at) = (record.as_bytes(), false, 0);
     while let Some(distance) = bytes[at..].iter().position(|&byte| byte == b'"') {
         let (before, after) = ((at + distance).checked_sub(1).map(|before| bytes[before]), &bytes[at + distance + 1..]);
@@ -111,20 +125,25 @@ fn has_stray_quote(record: &str, separator: u8, width: usize) -> bool {
         }
     }
     let is_a_row = |line: &str| line.is_empty() || line.bytes().filter(|&byte| byte == separator).count() + 1 == width;
-    let lines_that_tell = if width > 2 { 2 } else { 6 };
-    is_quoted || (width > 1 && record.lines().count() >= lines_that_tell && record.lines().all(is_a_row))
+    // A few sentences may have so many commas by chance.
+    let (lines, lines_that_tell) =
+        (record.lines().filter(|line| !line.is_empty()), if width > 2 && !has_prose { 2 } else { 6 });
+    is_quoted || (width > 1 && lines.count() >= lines_that_tell && record.lines().all(is_a_row))
 }
 
 impl Table {
     /// Reads the table whose header has the `wanted` names. What is above the header is passed over.
-    pub fn read(path: &Path, wanted: &[&str]) -> Result<Self> {
+    pub fn read(path: &Path, wanted: &[&str], has_prose: bool) -> Result<Self> {
         let reserve = |bytes| check_room(bytes).map_err(|cause| Error::file(path, cause));
         // The file's bytes, and the copies that make them text.
         reserve(4 * path.metadata().map_or(0, |file| file.len()))?;
-        let (text, wanted) = (crate::io::read_text(path)?, wanted.iter().copied().map(name_key).collect());
+        let (text, wanted) =
+            (crate::io::read_text(path)?, wanted.iter().copied().map(name_key).collect::<HashSet<_>>());
         let headers =
             SEPARATORS.iter().filter_map(|&separator| Some((separator, find_header(&text, separator, &wanted)?)));
         let (separator, (place, _)) = headers.max_by_key(|(_, (_, fit))| *fit).unwrap_or((b',', (0, [0; 2])));
+        let even = (has_prose && wanted.is_empty()).then(|| even_separator(&text)).flatten();
+        let (separator, place) = even.map_or((separator, place), |even| (even, 0));
         let count = |byte: u8| text.bytes().filter(|&other| other == byte).count() as u64;
         reserve(2 * text.len() as u64 + CELL_BYTES * count(separator) + ROW_BYTES * count(b'\n'))?;
         let mut table = Self {
@@ -138,7 +157,7 @@ impl Table {
         };
         for row in rows(&text, separator).skip(place) {
             let (row, own) = row.map_err(|error| table.error(error))?;
-            if own.contains('\n') && has_stray_quote(own, separator, table.header.len()) {
+            if own.contains('\n') && has_stray_quote(own, separator, table.header.len(), has_prose) {
                 let (first, last) = (row.line, row.line + own.matches('\n').count() as u64);
                 return Err(table.error(format_args!(
                     "line {first} opens a quote that runs on over other rows, to line {last}; close or remove it"
@@ -179,6 +198,10 @@ impl Table {
             self.rows.push(row);
         }
         Ok(())
+    }
+
+    pub fn note(&self) -> Option<String> {
+        (self.title_rows > 0).then(|| format!("rows above the header: {}", self.title_rows))
     }
 
     pub fn error(&self, cause: impl Display) -> Error {

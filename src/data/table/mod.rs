@@ -144,8 +144,8 @@ impl Source for Rows {
 
 /// The table without its title and its totals.
 fn read(path: &Path, wanted: &[&str], spelling: Spelling, is_format1: bool, account: &mut Account) -> Result<Reading> {
-    let mut table = Table::read(path, wanted)?;
-    account.notes.extend((table.title_rows > 0).then(|| format!("rows above the header: {}", table.title_rows)));
+    let mut table = Table::read(path, wanted, false)?;
+    account.notes.extend(table.note());
     let lines = if is_format1 { Vec::new() } else { summaries::remove(&mut table) };
     account.pass_over(lines.len(), format!("rows of totals, at lines {lines:?}"));
     Ok(Reading::new(table, spelling, is_format1))

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use super::columns::Scale;
+use super::file::{Table, name_key};
 use super::reading::Reading;
-use super::{Output, Spelling, Split, TableOptions, TablePreparation, answers, read, split};
+use super::{Output, Spelling, Split, TableOptions, TablePreparation, answers, split};
 use crate::data::examples::{Source, Targets};
 use crate::data::names::{extension, some_of};
 use crate::data::split::chosen;
@@ -46,10 +47,17 @@ impl Source for Texts {
         [self.rows[index].len(), padded_len(self.rows[index].len().max(1)).min(self.most)]
     }
 
-    /// Each batch gives a gradient for every weight.
+    /// Each batch gives a gradient for every weight, and only attention works on the padding.
     fn batch_cost(&self) -> usize {
-        256
+        2048
     }
+}
+
+/// Texts have no totals, and one may well be "Average".
+fn read(path: &Path, wanted: &[&str], spelling: Spelling, account: &mut Account) -> Result<Reading> {
+    let table = Table::read(path, wanted, true)?;
+    account.notes.extend(table.note());
+    Ok(Reading::new(table, spelling, false))
 }
 
 /// The column that is named, or else the only one but for the target.
@@ -59,7 +67,10 @@ fn text_column(reading: &Reading, options: &TableOptions) -> Result<usize> {
         return table.column(name);
     }
     let target = options.target.as_ref().and_then(|name| table.column(name).ok());
-    match (0..table.header.len()).filter(|&column| Some(column) != target).collect::<Vec<_>>()[..] {
+    match (0..table.header.len())
+        .filter(|&column| Some(column) != target && !table.header[column].is_empty())
+        .collect::<Vec<_>>()[..]
+    {
         [only] => Ok(only),
         _ => Err(table.error(format_args!(
             "give --text, the column that the model is to read: one of {}",
@@ -77,7 +88,7 @@ pub fn load(
     let (mut options, mut account) =
         (options.over(resumed.map(|saved| saved.options.clone()).unwrap_or_default()), Account::default());
     let wanted = Vec::from_iter(options.target.iter().chain(&options.text).map(String::as_str));
-    let mut reading = read(path, &wanted, options.spelling, false, &mut account)?;
+    let mut reading = read(path, &wanted, options.spelling, &mut account)?;
     let (column, rows) = (text_column(&reading, &options)?, reading.table.rows.len());
     reading.table.rows.retain(|row| !row.cell(column).is_empty());
     let name = reading.table.header[column].clone();
@@ -118,7 +129,7 @@ impl TablePreparation {
     }
 }
 
-/// The rows of a table, or the lines of a `.txt` file if no column is named by `text`.
+/// The rows of a table, or the lines of a `.txt` file if neither `text` nor its first line names a column.
 pub fn questions(
     path: &Path,
     own: &TablePreparation,
@@ -127,13 +138,16 @@ pub fn questions(
     reader: Reader,
 ) -> Result<Questions> {
     let mut account = Account::default();
-    let (texts, answers) = if text.is_none() && extension(path) == "txt" {
-        let all = io::read_text(path)?;
+    let names_the_column = |line: &str| {
+        line.split(['\t', ',', ';', '|'])
+            .any(|cell| own.options.text.as_deref().map(name_key) == Some(name_key(cell.trim_matches('"'))))
+    };
+    let lines = (text.is_none() && extension(path) == "txt").then(|| io::read_text(path)).transpose()?;
+    let (texts, answers) = if let Some(all) = lines.filter(|all| !all.lines().take(1).any(names_the_column)) {
         (Texts::of(all.lines(), reader, &mut account)?, vec![None; all.lines().count()])
     } else {
         let options = TableOptions { text: text.map(Into::into).or(own.options.text.clone()), ..own.options.clone() };
-        let reading =
-            read(path, options.text.as_deref().as_slice(), spelling.or(options.spelling), false, &mut account)?;
+        let reading = read(path, options.text.as_deref().as_slice(), spelling.or(options.spelling), &mut account)?;
         require!(in path, !reading.table.rows.is_empty(), "there are no rows under the header");
         (
             Texts::of(reading.table.cells(text_column(&reading, &options)?), reader, &mut account)?,

@@ -1,6 +1,7 @@
 //! One block of an encoder.
 
 use super::families::Family;
+use super::rows::Rows;
 use crate::io::Config;
 use crate::models::Start;
 use crate::nn::{Dropout, Layer, LayerNorm, Linear, Module, Visitor};
@@ -68,20 +69,18 @@ impl Block {
         })
     }
 
-    /// `lengths` are those of the rows before their padding.
-    pub fn forward(&self, x: &Tensor, lengths: Option<&Tensor>) -> Result<Tensor> {
+    pub fn forward(&self, x: &Tensor, rows: &Rows) -> Result<Tensor> {
         let [query, key, value, output, widen, narrow] = &self.layers;
         let x = self.with_residual(0, x, |x| {
-            let [batch, time, width] = x.dims()?;
             let by_head = |layer: &Linear| {
-                layer.forward(x)?.reshape([batch, time, self.heads, width / self.heads])?.transpose(1, 2)
+                let y = rows.unpack(&layer.forward(x)?)?;
+                let [batch, time, width] = y.dims()?;
+                y.reshape([batch, time, self.heads, width / self.heads])?.transpose(1, 2)
             };
-            let options = lengths
-                .into_iter()
-                .fold(AttentionOptions::new().dropout(self.attention_dropout.rate()), AttentionOptions::key_lengths);
-            output.forward(
-                &by_head(query)?.attention(&by_head(key)?, &by_head(value)?, options)?.transpose(1, 2)?.flatten(2)?,
-            )
+            let options = AttentionOptions::new().dropout(self.attention_dropout.rate());
+            let options = rows.lengths.iter().fold(options, AttentionOptions::key_lengths);
+            let mixed = by_head(query)?.attention(&by_head(key)?, &by_head(value)?, options)?;
+            output.forward(&rows.pack(&mixed.transpose(1, 2)?.flatten(2)?)?)
         })?;
         self.with_residual(1, &x, |x| {
             narrow.forward(&widen.forward(x).and_then(|x| if self.has_exact_gelu { x.gelu() } else { x.gelu_tanh() })?)

@@ -2,6 +2,7 @@
 
 mod block;
 mod families;
+mod rows;
 mod stem;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,6 +18,7 @@ use crate::nn::{Dropout, Layer, LayerNorm, Linear, Merged, Module, Placement, Vi
 use crate::{DType, Device, Error, Format, Param, Result, Tensor};
 use block::Block;
 use families::{DEFAULTS, FAMILIES, Family};
+use rows::Rows;
 use stem::{Patches, Words};
 
 /// How the names begin of what a file may hold for other tasks: the heads of pretraining, and tables of indices.
@@ -81,7 +83,10 @@ impl Encoder {
 
     /// The most tokens that the model of a `config.json` reads.
     pub fn context_length_in(config: &Config) -> Result<usize> {
-        Ok(Self::build(config.clone(), Outputs::None, &Device::cpu())?.context_length().unwrap_or(0))
+        Ok(Self::build(config.clone(), Outputs::None, &Device::cpu())
+            .map_err(|error| config.blamed_for(error))?
+            .context_length()
+            .unwrap_or(0))
     }
 
     /// Reads a folder that `transformers` or [`save`](Self::save) wrote, in evaluation mode.
@@ -97,7 +102,8 @@ impl Encoder {
         format: Option<Format>,
         device: &Device,
     ) -> Result<Self> {
-        let model = Self::build(Config::load(folder.as_ref().join(CONFIG_FILE))?, outputs, device)?;
+        let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
+        let model = Self::build(config.clone(), outputs, device).map_err(|error| config.blamed_for(error))?;
         let (family, keeps_output) = (model.family, matches!(outputs, Outputs::Its));
         let own: BTreeSet<String> = model.state_dict().into_keys().collect();
         let is_of_a_head =
@@ -221,15 +227,14 @@ impl Encoder {
     /// What the last block makes of each token or patch, `[batch, time, width]`. The first stands for the whole.
     /// `types` tell the two texts of a pair apart.
     pub fn features(&self, inputs: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
-        let (x, lengths) = match &self.stem {
-            Stem::Words(words) => {
-                (words.forward(&inputs.eq(-1)?.where_cond(0, inputs)?, types)?, Some(inputs.ne(-1)?.sum(-1)?))
-            }
-            Stem::Patches(patches) => (patches.forward(&inputs.cast(self.activations)?)?, None),
+        let x = match &self.stem {
+            Stem::Words(words) => words.forward(&inputs.eq(-1)?.where_cond(0, inputs)?, types)?,
+            Stem::Patches(patches) => patches.forward(&inputs.cast(self.activations)?)?,
         };
-        let x = self.dropout.forward(&x.cast(self.activations)?)?;
-        let x = self.blocks.iter().try_fold(x, |x, block| block.forward(&x, lengths.as_ref()))?;
-        self.last_norm.as_ref().map_or(Ok(x.clone()), |norm| norm.forward(&x))
+        let rows = if self.family.sees { Rows::whole([x.size(0)?, x.size(1)?]) } else { Rows::of_tokens(inputs)? };
+        let x = self.dropout.forward(&rows.pack(&x)?.cast(self.activations)?)?;
+        let x = self.blocks.iter().try_fold(x, |x, block| block.forward(&x, &rows))?;
+        rows.unpack(&self.last_norm.as_ref().map_or(Ok(x.clone()), |norm| norm.forward(&x))?)
     }
 }
 

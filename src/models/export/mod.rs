@@ -6,8 +6,8 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::gguf::SAMPLING;
 use super::gguf::families::{Difference, FAMILIES, Family, pairs};
+use super::gguf::{NESTED, SAMPLING};
 use super::{LanguageModel, Outline, Tokenizer};
 use crate::io::{Config, Gguf, GgufTensor};
 use crate::nn::{Lora, Merged, Module};
@@ -22,6 +22,7 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
     let mut metadata = header(family, "model");
     metadata.insert("general.file_type".into(), json!(file_type(format)?));
     metadata.insert("general.quantization_version".into(), json!(2));
+    metadata.insert(NESTED.into(), json!(model.is_nested));
     for (name, key) in family.settings() {
         let value = config.entries.get(key).filter(|value| !value.is_null());
         let value = value.map(|value| if name.ends_with("epsilon") { json!(value.as_f64()) } else { value.clone() });

@@ -96,7 +96,8 @@ pub const FAMILIES: &[Family] = &[
             SETTINGS,
             "full_attention_interval=full_attention_interval rope.dimension_sections=_sections \
             ssm.conv_kernel=linear_conv_kernel_dim ssm.state_size=linear_key_head_dim ssm.group_count=linear_num_key_heads \
-            ssm.time_step_rank=linear_num_value_heads ssm.inner_size=_values_width nextn_predict_layers=_extra_layers",
+            ssm.time_step_rank=linear_num_value_heads ssm.inner_size=_values_width nextn_predict_layers=_extra_layers \
+            attention.recurrent_layers=_is_recurrent",
         ],
         blocks: &[
             BLOCKS,
@@ -117,7 +118,7 @@ pub const FAMILIES: &[Family] = &[
     },
     Family {
         name: "gemma4",
-        model_types: &["gemma4_text"],
+        model_types: &["gemma4_text", "gemma4_unified_text"],
         settings: &[
             SETTINGS,
             GEMMA_SETTINGS,

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::Result;
 use crate::io::{Config, Gguf};
-use crate::models::llama::config::{FULL, SLIDING};
+use crate::models::llama::config::{FULL, LINEAR, SLIDING};
 use crate::nn::Rotary;
 
 /// The tensors of what each rotary frequency is divided by: always, in short texts, and in long ones.
@@ -39,6 +39,10 @@ pub fn complete(file: &Gguf, own: &Config, config: &mut Config) -> Result<()> {
             "num_hidden_layers",
             config.size("num_hidden_layers")?.saturating_sub(config.get("_extra_layers")?.unwrap_or(0)),
         );
+    }
+    if let Some(flags) = config.get::<Vec<Value>>("_is_recurrent")? {
+        let kinds = flags.iter().map(|flag| if *flag == true || *flag == 1 { LINEAR } else { FULL });
+        config.set("layer_types", Vec::from_iter(kinds.take(config.size("num_hidden_layers")?)));
     }
     if config.entries["model_type"] == "gemma3_text" {
         config.set("query_pre_attn_scalar", gemma3_query_scalar(config)?);

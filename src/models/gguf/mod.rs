@@ -17,6 +17,25 @@ pub const SAMPLING: &str = "temp=temperature top_k=top_k top_p=top_p penalty_rep
 const IMPLIED: [&str; 4] =
     ["vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length", "attention.causal"];
 
+/// How the settings and the tensors begin of what some files hold for pictures and sound.
+const OTHER_PARTS: [&str; 5] = ["vision.", "audio.", "mm.", "v.", "a."];
+
+/// Our own setting for [`is_nested`].
+pub const NESTED: &str = "tilegrad.nested";
+
+/// Whether it was made from the text part of a Gemma that also sees. Others' files do not say, but the published sizes tell.
+pub fn is_nested(file: &Gguf) -> Result<bool> {
+    let sees = match family(file)?.name {
+        "gemma3" => matches!(file.metadata.get("gemma3.block_count")?, Some(34 | 48 | 62)),
+        name => name == "gemma4",
+    };
+    Ok(file.metadata.get(NESTED)?.unwrap_or(sees))
+}
+
+fn is_of_another_part(name: &str) -> bool {
+    OTHER_PARTS.iter().any(|start| name.starts_with(start))
+}
+
 fn family(file: &Gguf) -> Result<&'static Family> {
     let (settings, name) = (&file.metadata, file.metadata.need::<String>("general.architecture")?);
     if settings.get::<String>("general.type")?.is_some_and(|kind| kind == "adapter") {
@@ -60,7 +79,9 @@ pub fn config(file: &Gguf) -> Result<Config> {
         table.iter().any(|(known, _)| *known == name) || IMPLIED.contains(&name) || name.starts_with("rope.scal")
     };
     let is_off = |value: &Value| [json!(0), json!(0.0), json!(false)].contains(value);
-    if let Some((name, value)) = own.entries.iter().find(|(name, value)| !is_known(name) && !is_off(value)) {
+    if let Some((name, value)) =
+        own.entries.iter().find(|(name, value)| !is_known(name) && !is_off(value) && !is_of_another_part(name))
+    {
         return Err(own.error(format_args!("{}.{name} is {value:.40}, which is not supported", family.name)));
     }
     let table = file.shape("token_embd.weight").ok_or_else(|| own.error("it has no tensor token_embd.weight"))?;
@@ -118,7 +139,7 @@ pub fn weights(file: &Gguf) -> Result<Weights> {
     let is_extra =
         |name: &str| extra > 0 && name.split('.').nth(1).and_then(|at| at.parse::<usize>().ok()) >= Some(layers);
     weights.renamed(|name| {
-        (!name.starts_with("rope_f") && !is_extra(name))
+        (!name.starts_with("rope_f") && !is_extra(name) && !is_of_another_part(name))
             .then(|| family.name_in_transformers(name).unwrap_or(name.to_owned()))
     })
 }

@@ -195,7 +195,9 @@ impl<'a> Repo<'a> {
             return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
         }
         let config = Config::load(self.file_with_extras(CONFIG_FILE, &[GENERATION_FILE])?.join(CONFIG_FILE))?;
-        architecture(&text_part(config)?.0, Start { random: false, dtype: DType::F16, device: &Device::cpu() })?;
+        let (config, start) =
+            (text_part(config)?.0, Start { random: false, dtype: DType::F16, device: &Device::cpu() });
+        architecture(&config, start).map_err(|error| config.blamed_for(error))?;
         self.tokenizer()
     }
 

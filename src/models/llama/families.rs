@@ -22,7 +22,7 @@ pub const FIXED: &str = r#"{
     "turns_part": false, "activation_key": "hidden_act", "pattern_key": null, "pattern_of": null
 }"#;
 
-pub const FAMILIES: [Family; 9] = [
+pub const FAMILIES: [Family; 10] = [
     Family {
         model_type: "llama",
         name: "Llama",
@@ -105,20 +105,32 @@ pub const FAMILIES: [Family; 9] = [
             "sandwich_norms": true, "scaled_embedding": true, "outgrows_f16": true, "activation_key": "hidden_activation",
             "pattern_key": "sliding_window_pattern", "pattern_of": "sliding_attention"}"#,
     },
+    GEMMA4,
     Family {
-        model_type: "gemma4_text",
-        name: "Gemma 4",
-        class: "Gemma4ForCausalLM",
-        usual_end: Some(1),
+        model_type: "gemma4_unified_text",
+        class: "Gemma4UnifiedForCausalLM",
         defaults: r#"{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
-            "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,
-            "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "sliding_window": 512,
-            "global_head_dim": 512, "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256,
-            "pad_token_id": 0, "rope_parameters": {"sliding_attention": {"rope_theta": 10000.0},
+            "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 262144,
+            "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "sliding_window": 1024,
+            "global_head_dim": 512, "pad_token_id": 0, "rope_parameters": {"sliding_attention": {"rope_theta": 10000.0},
                 "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
-        fixed: r#"{"use_sliding_window": true, "mlp_bias": false, "head_norms": true, "value_norm": true,
-            "sandwich_norms": true, "scaled_embedding": true, "layer_scalar": true, "outgrows_f16": true,
-            "query_pre_attn_scalar": 1, "turns_part": true, "activation_key": "hidden_activation", "sliding_window_pattern": 6,
-            "pattern_key": "sliding_window_pattern", "pattern_of": "sliding_attention", "ends_with_full_attention": true}"#,
+        ..GEMMA4
     },
 ];
+
+const GEMMA4: Family = Family {
+    model_type: "gemma4_text",
+    name: "Gemma 4",
+    class: "Gemma4ForCausalLM",
+    usual_end: Some(1),
+    defaults: r#"{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,
+        "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "sliding_window": 512,
+        "global_head_dim": 512, "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256,
+        "pad_token_id": 0, "rope_parameters": {"sliding_attention": {"rope_theta": 10000.0},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
+    fixed: r#"{"use_sliding_window": true, "mlp_bias": false, "head_norms": true, "value_norm": true,
+        "sandwich_norms": true, "scaled_embedding": true, "layer_scalar": true, "outgrows_f16": true,
+        "query_pre_attn_scalar": 1, "turns_part": true, "activation_key": "hidden_activation", "sliding_window_pattern": 6,
+        "pattern_key": "sliding_window_pattern", "pattern_of": "sliding_attention", "ends_with_full_attention": true}"#,
+};

@@ -149,11 +149,8 @@ impl Decoder for Llama {
 
     fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
         let (settings, dtype) = (&self.settings, blocks.dtype);
-        let precision = if dtype == DType::F16 && settings.has("outgrows_f16") {
-            Precision::Guarded
-        } else {
-            Precision::Plain(dtype)
-        };
+        let precision =
+            if dtype == DType::F16 && self.outgrows_f16() { Precision::Guarded } else { Precision::Plain(dtype) };
         let turns =
             self.turners.iter().map(|turner| turner.at(blocks.start(), tokens.size(1)?)).collect::<Result<Vec<_>>>()?;
         // The residual stream stays f32: these models were trained in bf16, and a few features outgrow f16.
@@ -178,6 +175,10 @@ impl Decoder for Llama {
 
     fn longest_short_text(&self) -> Option<usize> {
         self.turners.iter().find_map(|turner| Some(turner.long.as_ref()?.0))
+    }
+
+    fn outgrows_f16(&self) -> bool {
+        self.settings.has("outgrows_f16")
     }
 
     /// Files keep the keys and values of the layers that borrow theirs.

@@ -92,7 +92,9 @@ pub fn files(file: &Config) -> Result<[String; 2]> {
     whole["added_tokens"] = added.collect();
 
     let (start, end) = (text_of("bos")?, text_of("eos")?);
-    let before = start.filter(|_| file.get(&key("add_bos_token")).is_ok_and(|given| given.unwrap_or(usually_starts)));
+    // Some files of Gemma 4 say that it has no start token, and llama.cpp overrules them.
+    let starts = file.get(&key("add_bos_token"))?.unwrap_or(usually_starts) || file.entries[&key("model")] == "gemma4";
+    let before = start.filter(|_| starts);
     let after = end.filter(|_| file.flag(&key("add_eos_token")).unwrap_or(false));
     let special = |token: Option<(usize, &String)>| {
         token.map(|(_, text)| json!({ "SpecialToken": { "id": text, "type_id": 0 } }))
@@ -186,7 +188,9 @@ pub fn settings(whole: &Value, count: usize) -> Result<Map<String, Value>, Strin
     let plain = vocabulary.iter().map(|(token, id)| (id, token.clone(), if is_byte(token) { BYTE } else { NORMAL }));
     let added = whole["added_tokens"].as_array().into_iter().flatten().map(|token| {
         let kind = if token["special"] == true { CONTROL } else { USER_DEFINED };
-        (&token["id"], text(&token["content"]), if token["content"] == model["unk_token"] { UNKNOWN } else { kind })
+        // llama.cpp reads and writes such a token just as it stands.
+        let content = text(&token["content"]).replace('▁', if has_pieces && kind == USER_DEFINED { " " } else { "▁" });
+        (&token["id"], content, if token["content"] == model["unk_token"] { UNKNOWN } else { kind })
     });
     let mut tokens: Vec<(String, i32)> = (0..count).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
     for (id, token, kind) in plain.chain(added) {

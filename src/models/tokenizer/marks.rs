@@ -22,6 +22,9 @@ pub fn marked(text: &str, number: usize) -> Option<String> {
 }
 
 fn without_last_tag(text: &str) -> Option<&str> {
+    if let Some(before) = ["/think", "/no_think"].iter().find_map(|switch| text.strip_suffix(switch)) {
+        return Some(before);
+    }
     let (before, name) = text.strip_suffix('>')?.rsplit_once('<')?;
     (!name.contains(char::is_whitespace)).then_some(before)
 }

@@ -71,7 +71,9 @@ impl Tokenizer {
         let path = path.as_ref();
         if Gguf::is_one(path) {
             let [tokenizer, config] = gguf::files(&Gguf::open(path)?.metadata)?;
-            return Self::of_files([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)].into(), |_| path.to_owned());
+            return Self::of_files([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)].into(), false, |_| {
+                path.to_owned()
+            });
         }
         let has_only_words = !path.join(TOKENIZER_FILE).exists() && path.join(Self::WORDS_FILE).exists();
         let present = Self::FILES
@@ -86,10 +88,17 @@ impl Tokenizer {
                 word_pieces::tokenizer(&read_text(path.join(Self::WORDS_FILE))?, &settings.unwrap_or_default())?,
             );
         }
-        Self::of_files(files, |name| path.join(name))
+        // Phi-3's files name Llama's class, and `transformers` knows better than to believe them.
+        let is_misnamed = Config::load(path.join(super::CONFIG_FILE))
+            .is_ok_and(|model| model.entries.get("model_type") == Some(&json!("phi3")));
+        Self::of_files(files, is_misnamed, |name| path.join(name))
     }
 
-    fn of_files(files: BTreeMap<&'static str, String>, path_of: impl Fn(&str) -> PathBuf) -> Result<Self> {
+    fn of_files(
+        files: BTreeMap<&'static str, String>,
+        is_misnamed: bool,
+        path_of: impl Fn(&str) -> PathBuf,
+    ) -> Result<Self> {
         let damaged = |name, error| Error::file(path_of(name), format_args!("this is damaged or cut short: {error}"));
         let mut inner =
             tokenizers::Tokenizer::from_bytes(&files[TOKENIZER_FILE]).map_err(|x| damaged(TOKENIZER_FILE, x))?;
@@ -101,6 +110,9 @@ impl Tokenizer {
                 let entries: Map<_, _> = serde_json::from_str(text).map_err(|error| damaged(name, error.into()))?;
                 settings.entries.extend(entries);
             }
+        }
+        if is_misnamed {
+            settings.entries.shift_remove("tokenizer_class");
         }
         settings::apply(&settings, &mut inner).map_err(|cause| Error::file(path_of(CONFIG_FILE), cause))?;
         Ok(Self::with_default_settings(inner, settings, files))
@@ -131,13 +143,11 @@ impl Tokenizer {
             "chat_template": template.as_ref().and_then(Value::as_array).map_or(template.clone(), by_name),
         });
         let more = more.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-        if whole["added_tokens"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .any(|token| token["content"] == "<|end|>" && token["rstrip"] == true)
+        let mut added = whole["added_tokens"].as_array().into_iter().flatten();
+        if added.any(|token| token["content"] == "<|end|>" && token["rstrip"] == true)
+            && ["<unk>", "<s>", "</s>", END_OF_TEXT].iter().all(|token| self.inner.token_to_id(token).is_some())
         {
-            // By this name llama.cpp has special tokens take the spaces after them.
+            // By this name llama.cpp has special tokens take the spaces after them, and it then needs those four.
             settings.insert("general.name".into(), json!("Phi-3"));
         }
         settings.extend(more.map(|(name, value)| (format!("tokenizer.{name}"), value.clone())));

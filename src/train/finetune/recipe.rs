@@ -6,8 +6,9 @@ use serde_json::json;
 
 use crate::models::{Architecture, LanguageModel, LoadOptions, Storage, Thrift};
 use crate::nn::{Lora, LoraOptions, Merged, Module};
+use crate::train::record::checksum;
 use crate::train::{Adapters, Fit, FitChoices};
-use crate::{DType, Device, DeviceOptions, Result, no_grad};
+use crate::{DType, Device, DeviceOptions, Result};
 
 #[derive(Clone)]
 pub struct Recipe {
@@ -73,17 +74,12 @@ impl Recipe {
     }
 
     fn attach(&self, model: &mut LanguageModel, adapters: Adapters) -> Result<(Lora, Adapters)> {
-        // The first row of each weight stands for it.
-        let mut checksum = flate2::Crc::new();
-        for Merged { param, .. } in Merged::all(model)?.iter().filter(|weight| !weight.param.device().is_dry_run()) {
-            let row = no_grad(|| if param.shape().len() > 1 { param.rows(0..1) } else { Ok(param.value()) })?;
-            checksum.update(bytemuck::cast_slice(&row.to_vec::<f32>()?));
-        }
+        let base = checksum(Merged::all(model)?.iter().map(|weight| &weight.param))?;
         let lora = match adapters.rank.zip(adapters.alpha) {
             Some((rank, alpha)) => Lora::attach(model, LoraOptions::new(rank).alpha(alpha).targets(&adapters.targets))?,
             None => model.load_adapters(self.start.clone().unwrap_or_default())?,
         };
-        Ok((lora, Adapters { base: checksum.sum(), ..adapters }))
+        Ok((lora, Adapters { base, ..adapters }))
     }
 }
 

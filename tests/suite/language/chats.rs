@@ -122,3 +122,12 @@ fn a_long_chat_has_every_answer_found() -> Result<()> {
     assert!(answers(&example) == "......a$".repeat(2000));
     Ok(())
 }
+
+#[test]
+fn a_switch_that_the_template_takes_out_of_the_system_text_is_no_lost_text() -> Result<()> {
+    let tokenizer =
+        with_template(&PLAIN.replace("m.content", "m.content.replace('/no_think', '').rstrip() or 'usual'"));
+    assert_eq!(lessons(&tokenizer, &chat("s:be /no_think|u:1|a:y"))?, ["s:be$u:1$a:y$ ...........y$"]);
+    assert_eq!(lessons(&tokenizer, &chat("s:/no_think|u:1|a:y"))?, ["s:usual$u:1$a:y$ ..............y$"]);
+    Ok(())
+}

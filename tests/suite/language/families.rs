@@ -21,7 +21,7 @@ pub fn newer_families() -> [Value; 6] {
         json!({ "model_type": "qwen3", "rope_scaling": { "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8 } }),
         json!({
             "model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-            "linear_key_head_dim": 8, "linear_value_head_dim": 8,
+            "linear_key_head_dim": 16, "linear_value_head_dim": 8,
         }),
     ]
 }
@@ -68,4 +68,38 @@ fn what_does_not_run_is_refused_with_what_does() {
     ] {
         assert_fails(LanguageModel::new(&config(changes).to_string(), DType::F32, &Device::cpu()), cause);
     }
+}
+
+#[test]
+#[cfg(feature = "hub")]
+fn a_recurrent_model_keeps_its_cache_though_the_opening_of_its_answer_is_not_history() -> Result<()> {
+    use tilegrad::models::{Dialogue, Message, Sampling};
+
+    let [.., mut changes] = newer_families();
+    (changes["vocab_size"], changes["max_position_embeddings"]) = (json!(256), json!(200));
+    let template =
+        "{% for m in messages %}{{ m.content }}${% endfor %}{% if add_generation_prompt %}<think>{% endif %}";
+    let (model, (tokenizer, _)) =
+        (model(changes, &Device::cpu())?, super::tokenizer::bytes_with(json!({ "chat_template": template }))?);
+    let turns = [("user", "x".repeat(40)), ("assistant", "y".into()), ("user", "z".repeat(20))]
+        .map(|(role, text)| Message::new(role, text));
+    let answer = |dialogue: &mut Dialogue, count: usize| {
+        let answer = dialogue.answer(&turns[..count], 5)?;
+        Ok::<_, tilegrad::Error>((answer.cached, answer.collect::<Result<String>>()?))
+    };
+    let [mut going_on, mut fresh] = [(); 2].map(|()| Dialogue::new(&model, &tokenizer, Sampling::greedy()));
+    answer(&mut going_on, 1)?;
+    assert_eq!(answer(&mut going_on, 3)?, (32, answer(&mut fresh, 3)?.1));
+    Ok(())
+}
+
+#[test]
+fn a_model_that_outgrows_f16_is_never_saved_as_one_to_run_in_it() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    for (kind, dtype) in [("llama", "float16"), ("gemma3_text", "float32")] {
+        LanguageModel::new(&config(json!({ "model_type": kind })).to_string(), DType::F16, &Device::cpu())?
+            .save(&folder)?;
+        assert_eq!(tilegrad::io::Config::load(folder.path().join("config.json"))?.need::<String>("dtype")?, dtype);
+    }
+    Ok(())
 }

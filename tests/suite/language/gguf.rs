@@ -71,6 +71,48 @@ fn an_adapter_that_llama_cpp_would_ignore_is_not_made_unasked_or_written() -> Re
     save(LoraOptions::new(2))
 }
 
+/// Writes the file again, with `changes` to its settings. A null takes one out.
+fn rewrite(path: &Path, changes: Value) -> Result<()> {
+    let (file, weights) = (Gguf::open(path)?, tilegrad::nn::Weights::open(path)?);
+    let tensor = |(name, shape): (&str, &[usize])| {
+        let pieces = Box::new([Tensor::new(file.values(name).unwrap(), &Device::cpu())].into_iter());
+        GgufTensor { name: name.into(), shape: shape.into(), format: Format::F32, pieces }
+    };
+    let mut metadata = file.metadata.entries.clone();
+    metadata.extend(changes.as_object().unwrap().clone());
+    metadata.retain(|_, value| !value.is_null());
+    Gguf::write(path, &metadata, weights.shapes().map(tensor).collect())
+}
+
+#[test]
+fn the_settings_of_other_converters_are_honoured() -> Result<()> {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let (path, [.., gemma4, _, qwen35]) = (folder.path().join("model.gguf"), super::families::newer_families());
+    let expected = written(&path, qwen35, Format::F32, &device)?.forward(&tokens(&device)?)?;
+    let listed =
+        json!({ "qwen35.full_attention_interval": null, "qwen35.attention.recurrent_layers": [true, false, false] });
+    rewrite(&path, listed).and_then(|()| rewrite(&path, json!({ "qwen35.vision.block_count": 27 })))?;
+    assert_within(
+        &LanguageModel::load(&path, DType::F32, &device)?.forward(&tokens(&device)?)?,
+        &expected,
+        1e-4,
+        "a list",
+    );
+
+    let adapts_a_whole = || {
+        let model = LanguageModel::load(&path, DType::F32, &device)?;
+        model.save_adapters(&Lora::attach(&model, LoraOptions::new(1))?, &folder, "base")?;
+        Ok::<_, tilegrad::Error>(
+            fs::read_to_string(folder.path().join("adapter_config.json"))?.contains("language_model"),
+        )
+    };
+    written(&path, gemma4, Format::F32, &device)?;
+    assert!(!adapts_a_whole()?);
+    rewrite(&path, json!({ "tilegrad.nested": null }))?;
+    assert!(adapts_a_whole()?);
+    Ok(())
+}
+
 #[test]
 fn quantising_as_it_loads_equals_packing_afterwards() -> Result<()> {
     let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());

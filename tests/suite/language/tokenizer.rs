@@ -120,3 +120,14 @@ fn a_chat_follows_its_template_through_saving_and_learns_only_answers() -> Resul
     assert_fails(refusing.chat_prompt(&turns), "roles must alternate");
     Ok(())
 }
+
+#[test]
+fn phi_3_keeps_the_space_that_its_file_puts_after_a_special_token() -> Result<()> {
+    let spaces = json!([{ "type": "Prepend", "prepend": "▁" }, { "type": "Replace", "pattern": { "String": " " }, "content": "▁" }]);
+    let file = json!({ "model": metaspace()["model"], "normalizer": { "type": "Sequence", "normalizers": spaces } });
+    let (as_llama, folder) = load(file, json!({ "tokenizer_class": "LlamaTokenizer", "eos_token": "<|end|>" }))?;
+    assert_eq!(as_llama.encode("<|end|>да")?, [10, 1, 2]);
+    fs::write(folder.path().join("config.json"), r#"{"model_type": "phi3"}"#).unwrap();
+    assert_eq!(Tokenizer::load(&folder)?.encode("<|end|>да")?, [10, 9]);
+    Ok(())
+}
