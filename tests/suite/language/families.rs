@@ -16,7 +16,7 @@ pub fn newer_families() -> [Value; 6] {
         json!({
             "model_type": "gemma4_text", "num_hidden_layers": 4, "global_head_dim": 16, "sliding_window": 5,
             "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
-            "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 256,
+            "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 256,
         }),
         json!({ "model_type": "qwen3", "rope_scaling": { "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8 } }),
         json!({

@@ -9,6 +9,7 @@ use tilegrad::models::{LanguageModel, LoadOptions, Storage, Tokenizer, save_gguf
 use tilegrad::nn::{Layer, Lora, LoraOptions, Module};
 use tilegrad::{DType, Device, Format, Result, Tensor};
 
+use super::families::newer_families;
 use super::{config, model, scramble, tokens};
 use crate::devices::gpu;
 use crate::outcomes::{assert_fails, assert_within};
@@ -36,10 +37,7 @@ fn each_family_comes_back_with_its_logits_and_its_tokenizer() -> Result<()> {
         json!({ "model_type": "qwen2", "rope_scaling": { "type": "linear", "factor": 2.0 } }),
         json!({ "model_type": "qwen3" }),
         json!({ "model_type": "gpt2", "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0 }),
-    ]
-    .into_iter()
-    .chain(super::families::newer_families())
-    {
+    ] {
         let expected = written(&path, changes.clone(), Format::F32, &device)?.forward(&tokens(&device)?)?;
         let logits = |storage| {
             let options = LoadOptions { storage, streamed_layers: 1, ..LoadOptions::default() };
@@ -61,10 +59,27 @@ fn each_family_comes_back_with_its_logits_and_its_tokenizer() -> Result<()> {
 }
 
 #[test]
+fn each_newer_family_comes_back_as_it_was_or_as_rounding_its_matrices_makes_it() -> Result<()> {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let (path, tokens) = (folder.path().join("model.gguf"), tokens(&device)?);
+    for (changes, format) in
+        [Format::F32, Format::Q8_0].into_iter().flat_map(|format| newer_families().map(|x| (x, format)))
+    {
+        let (original, loaded) =
+            (written(&path, changes.clone(), format, &device)?, LanguageModel::load(&path, DType::F32, &device)?);
+        for param in original.parameters().iter().filter(|param| param.shape().len() == 2 && format != Format::F32) {
+            param.pack(format)?;
+        }
+        assert_within(&loaded.forward(&tokens)?, &original.forward(&tokens)?, 1e-4, &changes.to_string());
+    }
+    Ok(())
+}
+
+#[test]
 fn an_adapter_that_llama_cpp_would_ignore_is_not_made_unasked_or_written() -> Result<()> {
     let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
     let save = |options: LoraOptions| {
-        let model = model(super::families::newer_families()[3].clone(), &device)?;
+        let model = model(newer_families()[3].clone(), &device)?;
         save_gguf_adapters(folder.path().join("a.gguf"), &model, &Lora::attach(&model, options)?)
     };
     assert_fails(save(LoraOptions::new(2).targets(["per_layer_model_projection"])), "llama.cpp would ignore");
@@ -87,7 +102,7 @@ fn rewrite(path: &Path, changes: Value) -> Result<()> {
 #[test]
 fn the_settings_of_other_converters_are_honoured() -> Result<()> {
     let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
-    let (path, [.., gemma4, _, qwen35]) = (folder.path().join("model.gguf"), super::families::newer_families());
+    let (path, [.., gemma4, _, qwen35]) = (folder.path().join("model.gguf"), newer_families());
     let expected = written(&path, qwen35, Format::F32, &device)?.forward(&tokens(&device)?)?;
     let listed =
         json!({ "qwen35.full_attention_interval": null, "qwen35.attention.recurrent_layers": [true, false, false] });
