@@ -108,6 +108,9 @@ fn texts_are_read_alike_however_their_table_is_saved() {
         .for_each(|file| folder.write(&format!("published/{file}"), folder.bytes(&format!("run/{file}"))));
     let expected = answers("a.csv", "id,review,n", |at, text| format!("{at},\"{text}\",1"), "--checkpoint run");
     assert_eq!(expected.as_array().unwrap().len(), texts.len());
+    let rows = folder.bytes("a.csv").into_iter().skip("id,review,n\n".len()).map(char::from).collect::<String>();
+    folder.write("sum.csv", format!("id,review,n\n{rows},Sum,10\n"));
+    assert_eq!(folder.json("predict --checkpoint run --data sum.csv --device cpu")[0]["probabilities"], expected);
     assert_eq!(answers("b.txt", "review\tn", |_, text| format!("\"{text}\"\t1"), "--checkpoint run"), expected);
     assert_eq!(answers("c.csv", ",body", |at, text| format!("{at},\"{text}\""), "--model published"), expected);
     assert_eq!(answers("d.csv", "body", |_, text| text.replace('\n', " "), "--model published"), expected);

@@ -64,6 +64,7 @@ impl PicturePreparation {
     }
 
     /// Notes its size in such a file, for the programs that will load the model.
+    #[cfg(feature = "hub")]
     pub(crate) fn describe_in(&self, config: &mut Config) {
         let (square, scaled) =
             (|side: usize| json!({ "height": side, "width": side }), (self.size as f64 / self.crop) as usize);

@@ -23,7 +23,7 @@ pub struct Table {
     pub rows: Vec<Row>,
     pub separator: u8,
     /// The rows that are not empty above the header.
-    title_rows: usize,
+    pub title_rows: usize,
     /// Whether a space follows each separator, as the header shows.
     pub is_spaced: bool,
     /// Each column, by its name's key.
@@ -198,10 +198,6 @@ impl Table {
             self.rows.push(row);
         }
         Ok(())
-    }
-
-    pub fn note(&self) -> Option<String> {
-        (self.title_rows > 0).then(|| format!("rows above the header: {}", self.title_rows))
     }
 
     pub fn error(&self, cause: impl Display) -> Error {

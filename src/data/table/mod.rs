@@ -142,11 +142,20 @@ impl Source for Rows {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Plain,
+    /// That of a run in checkpoint format 1, which trained on any totals.
+    Format1,
+    Prose,
+}
+
 /// The table without its title and its totals.
-fn read(path: &Path, wanted: &[&str], spelling: Spelling, is_format1: bool, account: &mut Account) -> Result<Reading> {
-    let mut table = Table::read(path, wanted, false)?;
-    account.notes.extend(table.note());
-    let lines = if is_format1 { Vec::new() } else { summaries::remove(&mut table) };
+fn read(path: &Path, wanted: &[&str], spelling: Spelling, kind: Kind, account: &mut Account) -> Result<Reading> {
+    let (has_prose, is_format1) = (kind == Kind::Prose, kind == Kind::Format1);
+    let mut table = Table::read(path, wanted, has_prose)?;
+    account.notes.extend((table.title_rows > 0).then(|| format!("rows above the header: {}", table.title_rows)));
+    let lines = if is_format1 { Vec::new() } else { summaries::remove(&mut table, has_prose) };
     account.pass_over(lines.len(), format!("rows of totals, at lines {lines:?}"));
     Ok(Reading::new(table, spelling, is_format1))
 }
@@ -206,7 +215,8 @@ fn split(reading: &mut Reading, options: &mut TableOptions, account: &mut Accoun
 pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparation>) -> Result<Dataset> {
     let (mut account, is_format1) = (Account::default(), resumed.as_ref().is_some_and(|saved| saved.style.is_none()));
     let mut options = options.over(resumed.as_ref().map(|saved| saved.options.clone()).unwrap_or_default());
-    let mut reading = read(path, options.target.as_deref().as_slice(), options.spelling, is_format1, &mut account)?;
+    let kind = if is_format1 { Kind::Format1 } else { Kind::Plain };
+    let mut reading = read(path, options.target.as_deref().as_slice(), options.spelling, kind, &mut account)?;
     let Split { target, output, parts, targets, sorted } = split(&mut reading, &mut options, &mut account)?;
     let columns = match resumed {
         Some(saved) if saved.options == options => saved.columns,
@@ -230,7 +240,8 @@ pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparatio
 pub fn questions(path: &Path, own: &TablePreparation, spelling: Spelling) -> Result<Questions> {
     let (wanted, mut account) =
         (own.columns.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>(), Account::default());
-    let mut reading = read(path, &wanted, spelling, own.style.is_none(), &mut account)?;
+    let kind = if own.style.is_none() { Kind::Format1 } else { Kind::Plain };
+    let mut reading = read(path, &wanted, spelling, kind, &mut account)?;
     // What this table does not show is as in training, unless another separator says that it is from elsewhere.
     let (separator, shown) = own.style.unwrap_or_default();
     let alike = if separator == char::from(reading.table.separator) { shown } else { Spelling::default() };

@@ -8,14 +8,14 @@ const LABELS: &str = "total totals subtotal sum average mean summe gesamt totale
 /// Among fewer rows, a number may well be the sum of the others by chance.
 const FEWEST_ROWS: usize = 8;
 
-/// Takes away the rows at either end that sum the others up, and gives their lines.
-pub fn remove(table: &mut Table) -> Vec<u64> {
+/// Takes away the rows at either end that sum the others up, and gives their lines. A text may well be "Average", so
+/// a table that `has_prose` must show both the word and the sums.
+pub fn remove(table: &mut Table, has_prose: bool) -> Vec<u64> {
     const MOST: usize = 4;
     let mut lines = Vec::new();
     while lines.len() < MOST && table.rows.len() > FEWEST_ROWS {
-        let Some(row) =
-            [table.rows.len() - 1, 0].into_iter().find(|&row| is_labelled(table, row) || adds_up(table, row))
-        else {
+        let signs = |row| usize::from(is_labelled(table, row)) + usize::from(adds_up(table, row));
+        let Some(row) = [table.rows.len() - 1, 0].into_iter().find(|&row| signs(row) > usize::from(has_prose)) else {
             break;
         };
         lines.push(table.rows.remove(row).line);

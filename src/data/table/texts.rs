@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use super::columns::Scale;
-use super::file::{Table, name_key};
+use super::file::name_key;
 use super::reading::Reading;
-use super::{Output, Spelling, Split, TableOptions, TablePreparation, answers, split};
+use super::{Kind, Output, Spelling, Split, TableOptions, TablePreparation, answers, read, split};
 use crate::data::examples::{Source, Targets};
 use crate::data::names::{extension, some_of};
 use crate::data::split::chosen;
@@ -53,13 +53,6 @@ impl Source for Texts {
     }
 }
 
-/// Texts have no totals, and one may well be "Average".
-fn read(path: &Path, wanted: &[&str], spelling: Spelling, account: &mut Account) -> Result<Reading> {
-    let table = Table::read(path, wanted, true)?;
-    account.notes.extend(table.note());
-    Ok(Reading::new(table, spelling, false))
-}
-
 /// The column that is named, or else the only one but for the target.
 fn text_column(reading: &Reading, options: &TableOptions) -> Result<usize> {
     let table = &reading.table;
@@ -88,7 +81,7 @@ pub fn load(
     let (mut options, mut account) =
         (options.over(resumed.map(|saved| saved.options.clone()).unwrap_or_default()), Account::default());
     let wanted = Vec::from_iter(options.target.iter().chain(&options.text).map(String::as_str));
-    let mut reading = read(path, &wanted, options.spelling, &mut account)?;
+    let mut reading = read(path, &wanted, options.spelling, Kind::Prose, &mut account)?;
     let (column, rows) = (text_column(&reading, &options)?, reading.table.rows.len());
     reading.table.rows.retain(|row| !row.cell(column).is_empty());
     let name = reading.table.header[column].clone();
@@ -147,7 +140,8 @@ pub fn questions(
         (Texts::of(all.lines(), reader, &mut account)?, vec![None; all.lines().count()])
     } else {
         let options = TableOptions { text: text.map(Into::into).or(own.options.text.clone()), ..own.options.clone() };
-        let reading = read(path, options.text.as_deref().as_slice(), spelling.or(options.spelling), &mut account)?;
+        let reading =
+            read(path, options.text.as_deref().as_slice(), spelling.or(options.spelling), Kind::Prose, &mut account)?;
         require!(in path, !reading.table.rows.is_empty(), "there are no rows under the header");
         (
             Texts::of(reading.table.cells(text_column(&reading, &options)?), reader, &mut account)?,
