@@ -68,11 +68,13 @@ impl Rows<'_> {
         let (batch, mut launcher) = (inputs.min(2), self.launcher(&FEW_ROWS));
         // Where each weight is rounded, a run's scale cannot wait for its sum.
         let scales_sums = self.format.is_quantized() && rounding(self.format) == "none";
-        launcher.set("TEAM", team).set("ROWS", ROWS).set("BATCH", batch).set("SCALES_SUMS", scales_sums);
+        // More rows beside two inputs would not fit an Apple card's registers.
+        let team_rows = if shares_rows { ROWS / batch } else { ROWS };
+        launcher.set("TEAM", team).set("ROWS", team_rows).set("BATCH", batch).set("SCALES_SUMS", scales_sums);
         launcher.word("inputs", inputs).word("batches", inputs.div_ceil(batch)).word("row_runs", columns / RUN);
         launcher.read("x", &x.whole()?.in_buffer()?, 4).write("result", &[inputs, rows], DType::F32, 1)?;
         launcher.products(2.0 * (inputs * rows) as f64 * columns as f64, false);
-        let groups = rows.div_ceil(THREADS / team * ROWS) * inputs.div_ceil(batch);
+        let groups = rows.div_ceil(THREADS / team * team_rows) * inputs.div_ceil(batch);
         Ok(launcher.run(groups)?.map(|mut results| results.remove(0)))
     }
 
