@@ -84,67 +84,45 @@ pub struct Args {
     training: TrainingArgs,
 }
 
-fn job(args: Args) -> (Finetune, TrainingArgs, Option<DryRun>) {
-    let Args {
-        model,
-        data,
-        context,
-        validation,
-        lora,
-        lora_alpha,
-        lora_targets,
-        adapter,
-        quantize,
-        merge,
-        training,
-        ..
-    } = args;
-    let either = |yes: bool, no: bool| (yes || no).then_some(yes);
-    let fit = FitChoices {
-        micro_batch: args.micro_batch,
-        recompute: either(args.recompute, args.no_recompute),
-        offload: either(args.offload, args.no_offload),
-        streamed_layers: args.stream_layers,
-    };
-    let (architecture, data) = (None, data.unwrap_or_default());
-    let job = Finetune {
-        model,
-        architecture,
-        data,
-        context,
-        validation,
-        fit,
-        quantize,
-        lora,
-        lora_alpha,
-        lora_targets,
-        adapter,
-        merge,
-    };
-    (job, training, args.dry_run)
-}
-
-pub fn run(args: Args) -> Result<()> {
-    match job(args) {
-        (job, training, None) => training.run(&job),
-        (job, training, Some(target)) => dry_run(&job, &training, target),
-    }
-}
-
-pub fn call(args: Args, listener: &dyn Listener) -> Result<Value> {
-    match job(args) {
-        (job, training, None) => training.call(&job, listener),
-        (job, training, Some(target)) => {
-            let device = training.device.open_dry(target)?;
-            plan(&job, &training, &device).map(|(plan, precision)| json_of(&plan, precision, &device))
+impl Args {
+    fn job(&self) -> Finetune {
+        let either = |yes: bool, no: bool| (yes || no).then_some(yes);
+        Finetune {
+            model: self.model.clone(),
+            architecture: None,
+            data: self.data.clone().unwrap_or_default(),
+            context: self.context,
+            validation: self.validation.clone(),
+            fit: FitChoices {
+                micro_batch: self.micro_batch,
+                recompute: either(self.recompute, self.no_recompute),
+                offload: either(self.offload, self.no_offload),
+                streamed_layers: self.stream_layers,
+            },
+            quantize: self.quantize,
+            lora: self.lora,
+            lora_alpha: self.lora_alpha,
+            lora_targets: self.lora_targets.clone(),
+            adapter: self.adapter.clone(),
+            merge: self.merge,
         }
     }
+
+    fn plan(&self, target: DryRun) -> Result<(Plan, Precision, Device)> {
+        let (job, device) = (self.job(), self.training.device.open_dry(target)?);
+        let (mut settings, mut report) = (job.defaults(&device)?, Report::new(self.training.json, &device, 1));
+        self.training.adjust(&mut settings);
+        Ok((job.plan(&device, &settings, |event| Ok(report.show(event)?))?, settings.precision, device))
+    }
 }
 
-fn plan(job: &Finetune, training: &TrainingArgs, device: &Device) -> Result<(Plan, Precision)> {
-    let (mut settings, mut report) = (job.defaults(device)?, Report::new(training.json, device, 1));
-    training.adjust(&mut settings);
-    Ok((job.plan(device, &settings, |event| Ok(report.show(event)?))?, settings.precision))
+pub fn run(args: &Args) -> Result<()> {
+    args.dry_run.map_or_else(|| args.training.run(&args.job()), |target| dry_run(args, target))
+}
+
+pub fn call(args: &Args, listener: &dyn Listener) -> Result<Value> {
+    let Some(target) = args.dry_run else { return args.training.call(&args.job(), listener) };
+    args.plan(target).map(|(plan, precision, device)| json_of(&plan, precision, &device))
 }
 
 fn json_of(plan: &Plan, precision: Precision, device: &Device) -> Value {
@@ -158,28 +136,14 @@ fn json_of(plan: &Plan, precision: Precision, device: &Device) -> Value {
     })
 }
 
-fn dry_run(job: &Finetune, training: &TrainingArgs, target: DryRun) -> Result<()> {
-    let device = training.device.open_dry(target)?;
-    let (plan, precision) = plan(job, training, &device)?;
-    let Plan { fit, host_bytes, uploaded_bytes, dispatches, flops, tensor_core_flops, .. } = plan;
-    if training.json {
+fn dry_run(args: &Args, target: DryRun) -> Result<()> {
+    let (plan, precision, device) = args.plan(target)?;
+    if args.training.json {
         say!("{}", json_of(&plan, precision, &device));
     } else {
         let limit =
             plan.limit.map_or(", with no --memory-budget".into(), |limit| format!(", with {} free", HumanBytes(limit)));
-        say!("device  {device}{limit}\nplan    {fit}, in {}", precision_in_words(precision));
-        for (name, bytes) in
-            plan.parts.into_iter().chain([("in all on the device", plan.peak_bytes()), ("on the host", host_bytes)])
-        {
-            say!("{:>14}  {name}", HumanBytes(bytes).to_string());
-        }
-        let (work, share) = (flops as f64 / 1e12, 100.0 * tensor_core_flops as f64 / flops.max(1) as f64);
-        if plan.refusal.is_none() {
-            say!(
-                "a step  {dispatches} dispatches, {work:.2} TFLOP, {share:.1}% on tensor cores, {} uploaded",
-                HumanBytes(uploaded_bytes)
-            );
-        }
+        say!("device  {device}{limit}\nplan    {}, in {}\n{plan}", plan.fit, precision_in_words(precision));
     }
     plan.refusal.map_or(Ok(()), |refusal| Err(anyhow!(refusal)))
 }

@@ -33,7 +33,7 @@ pub fn call(arguments: &[String], listener: &dyn Listener) -> Result<Value> {
         .command
     {
         Command::Train(args) => train::call(*args, listener),
-        Command::Finetune(args) => finetune::call(*args, listener),
+        Command::Finetune(args) => finetune::call(&args, listener),
         Command::Predict(args) => predict::call(&args, listener),
         Command::Evaluate(args) => evaluate::call(&args, listener),
         Command::Export(args) => export::run(args).map(|()| Value::Null),

@@ -29,7 +29,6 @@ mod generate;
 mod host;
 mod language_args;
 mod listener;
-mod plot;
 mod predict;
 mod report;
 mod signals;
@@ -77,7 +76,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Train(args) => train::run(*args),
         Command::Predict(args) => predict::run(&args),
-        Command::Finetune(args) => finetune::run(*args),
+        Command::Finetune(args) => finetune::run(&args),
         Command::Generate(args) => generate::run(&args),
         Command::Evaluate(args) => evaluate::run(&args),
         Command::Chat(args) => chat::run(&args),

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 
 use crate::Device;
 use crate::cli::downloads::Downloads;
-use crate::cli::plot;
 use crate::data::Dataset;
 use crate::train::{Cost, Event, Metrics, Outcome, Precision, Record};
 
@@ -161,7 +160,7 @@ impl Report {
             ),
             Some(_) if self.json => {}
             Some(metrics) => {
-                if let Some(picture) = plot::draw(&record.curve.means(), step) {
+                if let Some(picture) = record.curve.picture() {
                     say!("\n{picture}\n");
                 }
                 if let Some(score) = metrics.score {

@@ -29,6 +29,11 @@ impl Curve {
         let span = 1 << self.halvings;
         self.sums.iter().enumerate().map(|(point, sum)| sum / (self.steps - point * span).min(span) as f64).collect()
     }
+
+    /// A plot in a dozen lines of text, if there are enough steps for one.
+    pub fn picture(&self) -> Option<String> {
+        super::plot::draw(&self.means(), self.steps)
+    }
 }
 
 #[cfg(test)]

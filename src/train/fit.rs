@@ -64,6 +64,33 @@ impl Plan {
     }
 }
 
+/// The memory by part, and the work of a step if it fits.
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, bytes) in self.parts.into_iter().chain([("in all on the device", self.peak_bytes())]) {
+            writeln!(f, "{:>14}  {name}", in_words(bytes))?;
+        }
+        write!(f, "{:>14}  on the host", in_words(self.host_bytes))?;
+        if self.refusal.is_some() {
+            return Ok(());
+        }
+        let (work, share) =
+            (self.flops as f64 / 1e12, 100.0 * self.tensor_core_flops as f64 / self.flops.max(1) as f64);
+        let (dispatches, uploaded) = (self.dispatches, in_words(self.uploaded_bytes));
+        write!(
+            f,
+            "\na step  {dispatches} dispatches, {work:.2} TFLOP, {share:.1}% on tensor cores, {uploaded} uploaded"
+        )
+    }
+}
+
+pub(super) fn in_words(bytes: u64) -> String {
+    match bytes as f64 / f64::from(1 << 20) {
+        mebibytes @ ..1024.0 => format!("{mebibytes:.1} MiB"),
+        mebibytes => format!("{:.2} GiB", mebibytes / 1024.0),
+    }
+}
+
 impl Fit {
     pub(super) fn tokens(&self) -> usize {
         self.micro_batch.saturating_mul(self.length)

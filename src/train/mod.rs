@@ -14,6 +14,7 @@
 mod checkpoint;
 mod classifier;
 mod classify;
+mod confusion;
 mod curve;
 #[cfg(feature = "hub")]
 mod encoder;
@@ -29,6 +30,7 @@ mod format1;
 mod job;
 mod learner;
 mod objective;
+mod plot;
 mod record;
 mod run;
 mod settings;
@@ -37,6 +39,7 @@ mod trainer;
 
 pub use classifier::{Classifier, Network};
 pub use classify::Classify;
+pub use confusion::Confusion;
 pub use curve::Curve;
 #[cfg(feature = "hub")]
 pub use evaluate::Evaluation;

@@ -92,6 +92,15 @@ impl Trained {
         Self::of_encoder(repo, None, device)
     }
 
+    /// Whether `path` is for [`published`](Self::published): a model's folder with no run in it, or `OWNER/NAME`.
+    #[cfg(feature = "hub")]
+    pub fn is_published(path: &Path) -> bool {
+        match path.exists() {
+            true => path.join("config.json").exists() && !path.join("checkpoint.safetensors").exists(),
+            false => path.iter().count() == 2 && !path.parent().is_some_and(Path::exists),
+        }
+    }
+
     #[cfg(feature = "hub")]
     fn of_encoder(repo: &mut Repo, trained_with: Option<&Preparation>, device: &Device) -> Result<Self> {
         let (front, model) = (Front::fetch(repo)?, Encoder::load(repo.weights()?, Outputs::Its, device)?);

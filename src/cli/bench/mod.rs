@@ -23,7 +23,7 @@ const ENOUGH_TIME: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 pub struct Args {
     /// The cases, at any size: matmul_768, matmul_100x200x300_nt, matmul_4k_f16, softmax_1000, mul_16m
-    #[arg(value_name = "CASE", default_values = DEFAULT_CASES)]
+    #[arg(value_name = "CASE", default_values = DEFAULT_CASES.split(' '))]
     cases: Vec<Case>,
     /// Print one line of JSON for each case and device
     #[arg(long)]

@@ -1,12 +1,11 @@
 //! `tilegrad predict`.
 
-mod confusion;
 mod listing;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::Device;
 use crate::cli::device_args::DeviceArgs;
@@ -14,9 +13,12 @@ use crate::cli::downloads;
 use crate::cli::listener::{Listener, Nobody, progress};
 use crate::cli::train::SpellingArgs;
 use crate::cli::values::at_least_one;
-use crate::data::Preparation;
-use crate::train::Trained;
+use crate::data::{Answer, Preparation};
+use crate::train::{Confusion, Prediction, Trained};
 use listing::Listing;
+
+/// With more classes, the confusion matrix is left out of the JSON, whose predictions say the same.
+const MAX_JSON_CLASSES: usize = 2000;
 
 /// Run a trained model on pictures, a table, texts or test arrays
 ///
@@ -58,15 +60,10 @@ pub struct Args {
 /// Either flag takes a run, and either a published model.
 fn load(args: &Args, device: &Device) -> Result<Trained> {
     let path = args.checkpoint.clone().or(args.model.clone().map(Into::into)).unwrap_or_default();
-    let is_published = match path.exists() {
-        true => path.join("config.json").exists() && !path.join("checkpoint.safetensors").exists(),
-        false => args.model.is_some() || (path.iter().count() == 2 && !path.parent().is_some_and(Path::exists)),
-    };
-    Ok(if is_published {
-        Trained::published(&mut downloads::open(&path.to_string_lossy())?, device)
-    } else {
-        Trained::load(path, device)
-    }?)
+    if Trained::is_published(&path) || (args.model.is_some() && !path.exists()) {
+        return Ok(Trained::published(&mut downloads::open(&path.to_string_lossy())?, device)?);
+    }
+    Ok(Trained::load(path, device)?)
 }
 
 fn listing(args: &Args, trained: &Trained, device: &Device, listener: &dyn Listener) -> Result<Listing> {
@@ -94,7 +91,25 @@ pub fn run(args: &Args) -> Result<()> {
         _ if args.csv => listing.print_csv()?,
         Preparation::Pictures(_) | Preparation::Table(_) if args.json => say!("{}", listing.json(&device)),
         Preparation::Pictures(_) | Preparation::Table(_) => listing.print_table()?,
-        _ => confusion::print(&listing.predictions, &trained.classes(), args.json.then_some(&device))?,
+        _ => print_confusion(&listing.predictions, trained.classes(), args.json.then_some(&device))?,
     }
+    Ok(())
+}
+
+/// For arrays, whose classes are numbers. It prints JSON if there is a device to name in it.
+fn print_confusion(predictions: &[Prediction], classes: Vec<String>, json_for: Option<&Device>) -> Result<()> {
+    let (has_matrix, confusion) = (classes.len() <= MAX_JSON_CLASSES, Confusion::new(predictions, classes));
+    let (right, examples) = (confusion.right(), predictions.len());
+    let accuracy = right as f64 / examples as f64;
+    let Some(device) = json_for else {
+        say!("accuracy {accuracy:.4} ({right} of {examples})\n\n{confusion}");
+        return Ok(());
+    };
+    let number = |x: &Prediction| if let Answer::Class(name) = &x.answer { name.parse::<i32>().ok() } else { None };
+    let line = json!({
+        "accuracy": accuracy, "examples": examples, "confusion": has_matrix.then(|| confusion.matrix()),
+        "predictions": Vec::from_iter(predictions.iter().map(number)), "adapter": device.to_string(),
+    });
+    say!("{line}");
     Ok(())
 }

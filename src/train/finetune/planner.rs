@@ -5,6 +5,7 @@ use super::recipe::Recipe;
 use super::task::NextToken;
 use crate::data::Dataset;
 use crate::distributed::World;
+use crate::train::fit::in_words;
 use crate::train::learner::Learner;
 use crate::train::{Adapters, Fit, FitChoices, Plan, Settings, Setup};
 use crate::{AdapterKind, Counters, DType, Device, Format, Result};
@@ -155,11 +156,4 @@ fn refusal(recipe: &Recipe, plan: &Plan, setup: &Setup, limit: u64) -> String {
         "the job does not fit: it needs {need} even with {fit}, and there is {limit}. It would fit with {}",
         ways.join(", or with ")
     )
-}
-
-fn in_words(bytes: u64) -> String {
-    match bytes as f64 / f64::from(1 << 20) {
-        mebibytes @ ..1024.0 => format!("{mebibytes:.1} MiB"),
-        mebibytes => format!("{:.2} GiB", mebibytes / 1024.0),
-    }
 }

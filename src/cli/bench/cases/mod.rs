@@ -18,26 +18,9 @@ use large::Large;
 use steps::Model;
 
 /// The cases that run when none is named.
-pub const DEFAULT_CASES: [&str; 18] = [
-    "matmul_256",
-    "matmul_512",
-    "matmul_1024",
-    "matmul_512_nt",
-    "matmul_512_tn",
-    "matmul_512_tt",
-    "matmul_513x511x515",
-    "bmm_64x128x64x128",
-    "gemv_4096",
-    "sum_rows_2048",
-    "max_rows_2048",
-    "sum_cols_2048",
-    "mul_4m",
-    "softmax_2048",
-    "chain_1000",
-    "mlp_step",
-    "cnn_step",
-    "gpt_step",
-];
+pub const DEFAULT_CASES: &str = "matmul_256 matmul_512 matmul_1024 matmul_512_nt matmul_512_tn matmul_512_tt matmul_513x511x515 \
+    bmm_64x128x64x128 gemv_4096 sum_rows_2048 max_rows_2048 sum_cols_2048 mul_4m softmax_2048 chain_1000 \
+    mlp_step cnn_step gpt_step";
 
 const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt), \
     linear_FORMAT_MxKxN (such as linear_q4_k_1x4096x4096), gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \

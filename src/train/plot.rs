@@ -1,4 +1,4 @@
-//! The loss curve, drawn in the terminal.
+//! The loss curve, drawn in characters.
 
 const COLUMNS: usize = 60;
 const ROWS: usize = 10;
