@@ -5,8 +5,9 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::loss::padded_len;
-use super::{Encoder, Outputs, Repo, Tokenizer};
+use super::{Encoder, Outputs, Repo, Start, Tokenizer};
 use crate::io::{self, Config};
+use crate::nn::{Layer, Linear, Weights};
 use crate::{DType, Device, Error, Result, Tensor, no_grad};
 
 const MODULES_FILE: &str = "modules.json";
@@ -23,7 +24,9 @@ pub struct Embedder {
     device: Device,
     /// Their results are joined.
     poolings: Vec<Pooling>,
-    normalises: bool,
+    finishes: Vec<Finish>,
+    /// The most of a vector's elements that are kept.
+    most_width: usize,
     lowers_case: bool,
     /// What comes before each text.
     prompt: String,
@@ -37,6 +40,13 @@ enum Pooling {
     Mean,
     /// The sum, over the root of the length.
     RootMean,
+}
+
+/// What is done to a pooled vector.
+#[derive(Debug)]
+enum Finish {
+    Normalise,
+    Dense { layer: Linear, has_tanh: bool },
 }
 
 /// Each one's name, and its flag in older files, in the order that they are joined.
@@ -72,32 +82,47 @@ impl Embedder {
         if Encoder::reads_pictures(&config)? {
             return Err(config.error("this model reads pictures, and not texts"));
         }
-        let (mut poolings, mut normalises) = (vec![Pooling::Mean], false);
-        let listed = repo.optional_file(MODULES_FILE)?;
-        for Step { path, class } in listed.as_deref().map(steps).transpose()?.unwrap_or_default() {
-            match class.rsplit('.').next().unwrap_or_default() {
-                "Transformer" if path.is_empty() => {}
-                "Pooling" => poolings = poolings_of(&Config::load(repo.file(&format!("{path}/config.json"))?)?)?,
-                "Normalize" => normalises = true,
-                other => {
-                    return Err(Error::file(
-                        listed.unwrap_or_default(),
-                        format_args!("its step {other} at {path:?} is not supported"),
-                    ));
-                }
-            }
-        }
+        let (context, listed) = (Encoder::check(&config, Outputs::None)?, repo.deciding_file(MODULES_FILE)?);
         let mut optional = |name| repo.optional_file(name)?.map_or(Ok(Config::default()), Config::load);
         let (settings, prompts) = (optional(LENGTH_FILE)?, optional(PROMPTS_FILE)?);
         let prompt = prompts.get::<String>("default_prompt_name")?.map(|name| prompts.section("prompts")?.need(&name));
+        let prompt: String = prompt.transpose()?.unwrap_or_default();
+        let (mut poolings, mut finishes) = (vec![Pooling::Mean], Vec::new());
+        for Step { path, class } in listed.as_deref().map(steps).transpose()?.unwrap_or_default() {
+            match class.rsplit('.').next().unwrap_or_default() {
+                "Transformer" if path.is_empty() => {}
+                "Pooling" if finishes.is_empty() => {
+                    poolings = poolings_of(&Config::load(repo.file(&format!("{path}/config.json"))?)?, &prompt)?;
+                }
+                "Dense" => finishes.push(dense(repo, &path, device)?),
+                "Normalize" => finishes.push(Finish::Normalise),
+                other => {
+                    let cause = format_args!("its step {other} at {path:?} is not supported");
+                    return Err(Error::file(listed.unwrap_or_default(), cause));
+                }
+            }
+        }
         let tokenizer = Tokenizer::load(repo.tokenizer()?)?;
-        let encoder = Encoder::load(repo.weights()?, Outputs::None, device)?;
-        let length = settings
-            .optional_size("max_seq_length")?
-            .unwrap_or(tokenizer.most_tokens())
-            .min(encoder.context_length().unwrap_or(0));
-        let (lowers_case, prompt) = (settings.flag("do_lower_case")?, prompt.transpose()?.unwrap_or_default());
-        Ok(Self { encoder, tokenizer, device: device.clone(), poolings, normalises, lowers_case, prompt, length })
+        Ok(Self {
+            length: settings.optional_size("max_seq_length")?.unwrap_or(tokenizer.most_tokens()).min(context),
+            lowers_case: settings.flag("do_lower_case")?,
+            most_width: prompts.optional_size("truncate_dim")?.unwrap_or(usize::MAX),
+            encoder: Encoder::load(repo.weights()?, Outputs::None, device)?,
+            device: device.clone(),
+            tokenizer,
+            poolings,
+            finishes,
+            prompt,
+        })
+    }
+
+    /// The length of a vector.
+    pub fn width(&self) -> usize {
+        let after = |width, finish: &Finish| match finish {
+            Finish::Normalise => width,
+            Finish::Dense { layer, .. } => layer.weight.shape()[0],
+        };
+        self.finishes.iter().fold(self.poolings.len() * self.encoder.width(), after).min(self.most_width)
     }
 
     /// The most tokens of a text that are read.
@@ -110,16 +135,14 @@ impl Embedder {
         let (mut rows, mut cut) = (Vec::new(), 0);
         for (place, text) in texts.iter().enumerate() {
             let text = format!("{}{}", self.prompt, text.as_ref());
-            let (tokens, is_cut) = self.tokenizer.encode_within(
-                &if self.lowers_case { text.trim().to_lowercase() } else { text.trim().into() },
-                self.length,
-            )?;
+            let text = if self.lowers_case { text.to_lowercase() } else { text };
+            let (tokens, is_cut) = self.tokenizer.encode_within(&text, self.length)?;
             cut += usize::from(is_cut);
             rows.push((place, tokens));
         }
         // Texts of like length go together, so that little is padding.
         rows.sort_by_key(|(_, tokens)| std::cmp::Reverse(tokens.len()));
-        let (width, mut rest) = (self.poolings.len() * self.encoder.width(), &rows[..]);
+        let (width, mut rest) = (self.width(), &rows[..]);
         let mut values = vec![0.0; texts.len() * width];
         while let Some((_, longest)) = rest.first() {
             let time = padded_len(longest.len().max(1)).min(self.length);
@@ -149,8 +172,29 @@ impl Embedder {
             Pooling::RootMean => sum.div(count.sqrt()),
         };
         let joined = Tensor::concat(&self.poolings.iter().map(pool).collect::<Result<Vec<_>>>()?, 1)?;
-        if self.normalises { joined.normalize(1) } else { Ok(joined) }
+        let finish = |x: Tensor, finish: &Finish| match finish {
+            Finish::Normalise => x.normalize(1),
+            Finish::Dense { layer, has_tanh: true } => layer.forward(&x)?.tanh(),
+            Finish::Dense { layer, .. } => layer.forward(&x),
+        };
+        self.finishes.iter().try_fold(joined, finish)?.slice(1, ..self.width())
     }
+}
+
+fn dense(repo: &mut Repo, folder: &str, device: &Device) -> Result<Finish> {
+    const ACTIVATIONS: [&str; 2] = ["torch.nn.modules.activation.Tanh", "torch.nn.modules.linear.Identity"];
+    let config = Config::load(repo.file(&format!("{folder}/config.json"))?)?;
+    config.only("activation_function", &ACTIVATIONS.map(Into::into))?;
+    config.only("use_residual", &[false.into()])?;
+    let start = Start { random: false, dtype: DType::F32, device };
+    let layer =
+        start.linear(config.size("in_features")?, config.size("out_features")?, config.get("bias")?.unwrap_or(true))?;
+    let path = repo.file(&format!("{folder}/{}", Weights::FILE))?;
+    Weights::open(path.with_file_name(""))?
+        .renamed(|name| Some(name.trim_start_matches("linear.").into()))?
+        .load_into(&layer)?;
+    let has_tanh = config.get::<String>("activation_function")?.is_none_or(|name| name == ACTIVATIONS[0]);
+    Ok(Finish::Dense { layer, has_tanh })
 }
 
 fn steps(path: &Path) -> Result<Vec<Step>> {
@@ -158,8 +202,10 @@ fn steps(path: &Path) -> Result<Vec<Step>> {
         .map_err(|error| Error::file(path, format_args!("this is damaged: {error}")))
 }
 
-fn poolings_of(config: &Config) -> Result<Vec<Pooling>> {
-    config.only("include_prompt", &[true.into()])?;
+fn poolings_of(config: &Config, prompt: &str) -> Result<Vec<Pooling>> {
+    if !prompt.is_empty() {
+        config.only("include_prompt", &[true.into()])?;
+    }
     let flags = config
         .entries
         .iter()

@@ -16,18 +16,26 @@ use crate::{DType, Param, Result, Tensor};
 
 /// How a model's inputs are made.
 pub enum Front {
-    Words(Box<Tokenizer>),
+    /// With the most tokens that are read.
+    Words(Box<Tokenizer>, usize),
     /// Its `preprocessor_config.json`.
     Pictures(Config),
 }
 
 impl Front {
     /// Fetches it, once the model is known to run.
-    pub fn fetch(repo: &mut crate::models::Repo) -> Result<Self> {
-        Ok(match Encoder::reads_pictures(&Config::load(repo.file("config.json")?)?)? {
-            true => Self::Pictures(Config::load(repo.file(PicturePreparation::FILE)?)?),
-            false => Self::Words(Box::new(Tokenizer::load(repo.tokenizer()?)?)),
-        })
+    pub fn fetch(repo: &mut crate::models::Repo, outputs: Outputs) -> Result<Self> {
+        let config = Config::load(repo.file("config.json")?)?;
+        if config.entries.contains_key("pretrained_cfg") {
+            return Err(config.error("timm's models only start a run of `tilegrad train`, whose --out then predicts"));
+        }
+        let most = Encoder::check(&config, outputs)?;
+        if Encoder::reads_pictures(&config)? {
+            return Ok(Self::Pictures(Config::load(repo.file(PicturePreparation::FILE)?)?));
+        }
+        let tokenizer = Box::new(Tokenizer::load(repo.tokenizer()?)?);
+        let most = most.min(tokenizer.most_tokens());
+        Ok(Self::Words(tokenizer, most))
     }
 }
 
@@ -83,7 +91,7 @@ impl Tuned {
         );
         let name = name.clone();
         let mut repo = setup.open(&name)?;
-        let (front, folder) = (Front::fetch(&mut repo)?, repo.file("config.json")?.with_file_name(""));
+        let front = Front::fetch(&mut repo, Outputs::None)?;
         let data = match (&front, saved) {
             (Front::Pictures(_), Some(Preparation::Pictures(saved))) => {
                 data::load_pictures(path, pictures, Some(saved.clone()))?
@@ -91,16 +99,12 @@ impl Tuned {
             (Front::Pictures(own), _) => {
                 data::load_pictures(path, pictures, Some(PicturePreparation::of_processor(own, &[])?))?
             }
-            (Front::Words(tokenizer), _) => {
-                let most = Encoder::context_length_in(&Config::load(folder.join("config.json"))?)?
-                    .min(tokenizer.most_tokens());
-                data::load_texts(
-                    path,
-                    table,
-                    if let Some(Preparation::Table(saved)) = saved { Some(saved) } else { None },
-                    (tokenizer, most),
-                )?
-            }
+            (Front::Words(tokenizer, most), _) => data::load_texts(
+                path,
+                table,
+                if let Some(Preparation::Table(saved)) = saved { Some(saved) } else { None },
+                (tokenizer, *most),
+            )?,
         };
         let classes = Vec::from_iter((0..data.classes()).map(|class| data.preparation.class_name(class)));
         let source = repo.weights()?;
@@ -170,7 +174,7 @@ impl Task for Tuned {
     }
 
     fn files(&self) -> Vec<&str> {
-        let own: Vec<&str> = if let Front::Words(tokenizer) = &self.front {
+        let own: Vec<&str> = if let Front::Words(tokenizer, _) = &self.front {
             tokenizer.files().collect()
         } else {
             vec![PicturePreparation::FILE]
@@ -191,7 +195,7 @@ impl Task for Tuned {
                 own.describe_in(&mut config);
                 config.save(io::path_to_write(folder, PicturePreparation::FILE)?)
             }
-            (Front::Words(tokenizer), _) => tokenizer.save(folder),
+            (Front::Words(tokenizer, _), _) => tokenizer.save(folder),
             _ => Ok(()),
         }
     }

@@ -103,14 +103,13 @@ impl Trained {
 
     #[cfg(feature = "hub")]
     fn of_encoder(repo: &mut Repo, trained_with: Option<&Preparation>, device: &Device) -> Result<Self> {
-        let (front, model) = (Front::fetch(repo)?, Encoder::load(repo.weights()?, Outputs::Its, device)?);
+        let (front, model) = (Front::fetch(repo, Outputs::Its)?, Encoder::load(repo.weights()?, Outputs::Its, device)?);
         let table = if let Some(Preparation::Table(table)) = trained_with { Some(table) } else { None };
         let (preparation, tokenizer) = match front {
             Front::Pictures(config) => {
                 (Preparation::Pictures(PicturePreparation::of_processor(&config, model.classes())?), None)
             }
-            Front::Words(tokenizer) => {
-                let most = model.context_length().unwrap_or(0).min(tokenizer.most_tokens());
+            Front::Words(tokenizer, most) => {
                 (Preparation::Table(TablePreparation::of_texts(table, model.classes())), Some((tokenizer, most)))
             }
         };

@@ -1,7 +1,7 @@
 //! `train`, `predict` and `embed` with an encoder of texts. `.ci/encoders` holds their arithmetic to that of `transformers`.
 
 use serde_json::json;
-use tilegrad::models::{Encoder, Outputs};
+use tilegrad::models::{Encoder, Outputs, Tokenizer};
 use tilegrad::nn::{Layer, Module, StateDict};
 use tilegrad::{Device, Tensor, io};
 
@@ -153,6 +153,77 @@ fn each_line_gets_the_vector_that_it_would_alone() {
 }
 
 #[test]
+fn no_line_is_taken_for_a_header_unless_it_is_one() {
+    let folder = workspace();
+    folder.run(&format!("{TRAIN} --epochs 1 --out run"));
+    for file in ["config.json", "model.safetensors", "tokenizer.json"] {
+        folder.write(&format!("published/{file}"), folder.bytes(&format!("run/{file}")));
+    }
+    for (flag, name) in [("--checkpoint run", "a.txt"), ("--model published", "a.md"), ("--model published", "a")] {
+        folder.write(name, "Good film, review, and good\nbad, and, bad\n");
+        assert_eq!(folder.json(&format!("predict {flag} --data {name} --device cpu"))[0]["examples"], 2, "{name}");
+    }
+    folder.write("b.txt", "Review\ngood\n");
+    assert!(folder.notes("predict --checkpoint run --data b.txt --device cpu").contains("under the header"));
+    folder.write("c.jsonl", "{\"text\": \"good\"}\n");
+    folder.fails("predict --model published --data c.jsonl --device cpu", &["c.jsonl", "JSON"]);
+}
+
+#[test]
+fn an_older_vocabulary_keeps_its_added_words_and_its_padding_token() -> tilegrad::Result<()> {
+    let folder = workspace();
+    folder.write("bert/added_tokens.json", r#"{"plot": 10, "cast": 9}"#);
+    let tokenizer = Tokenizer::load(folder.path("bert"))?;
+    assert_eq!(tokenizer.encode("Good plot and cast")?, [4, 10, 7, 9]);
+    tokenizer.save(folder.path("saved"))?;
+    assert_eq!(Tokenizer::load(folder.path("saved"))?.special_token("pad_token"), Some(0));
+    folder.write("bert/tokenizer_config.json", r#"{"tokenizer_class": "BertJapaneseTokenizer"}"#);
+    folder.fails(TRAIN, &["BertJapaneseTokenizer"]);
+    Ok(())
+}
+
+#[test]
+fn a_sentence_models_later_steps_are_followed() -> tilegrad::Result<()> {
+    let (folder, cpu) = (workspace(), Device::cpu());
+    folder.write("lines.txt", "good film\n");
+    let embed = || {
+        folder.run("embed --model bert --data lines.txt --out vectors.npy --device cpu");
+        io::load_npy(folder.path("vectors.npy"), &cpu)?.to_vec::<f32>()
+    };
+    let (mean, weight) = (embed()?, Tensor::randn([3, 16], &cpu)?.mul(0.2)?);
+    let steps = [("", "Transformer"), ("1", "Pooling"), ("2", "Dense"), ("3", "Normalize")];
+    let steps =
+        steps.map(|(path, class)| json!({ "path": path, "type": format!("sentence_transformers.models.{class}") }));
+    folder.write("bert/modules.json", json!(steps).to_string());
+    folder.write("bert/config_sentence_transformers.json", r#"{"truncate_dim": 2}"#);
+    folder.write("bert/1/config.json", r#"{"pooling_mode_mean_tokens": true, "include_prompt": false}"#);
+    folder.write("bert/2/config.json", r#"{"in_features": 16, "out_features": 3, "bias": false}"#);
+    io::save_safetensors(folder.path("bert/2/model.safetensors"), &[("linear.weight".into(), weight.clone())].into())?;
+    let dense = |row: &[f32]| row.iter().zip(&mean).map(|(a, b)| f64::from(a * b)).sum::<f64>().tanh();
+    let expected = Vec::from_iter(weight.to_vec::<f32>()?.chunks(16).map(dense));
+    let (length, vector) = (expected.iter().map(|x| x * x).sum::<f64>().sqrt(), embed()?);
+    assert!(vector.len() == 2 && vector.iter().zip(expected).all(|(&a, b)| (f64::from(a) - b / length).abs() < 1e-5));
+    Ok(())
+}
+
+#[test]
+fn a_cache_that_may_lack_a_sentence_models_files_is_not_guessed_at() {
+    let folder = workspace();
+    let (repository, commit) = ("cache/models--owner--model", "0".repeat(40));
+    for file in ["config.json", "model.safetensors", "vocab.txt"] {
+        folder.write(&format!("{repository}/snapshots/{commit}/{file}"), folder.bytes(&format!("bert/{file}")));
+    }
+    let mut embed = folder.command(
+        env!("CARGO_BIN_EXE_tilegrad"),
+        &format!("embed --model owner/model@{commit} --data reviews.csv --out x.npy --device cpu"),
+    );
+    embed.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", folder.path("cache"));
+    assert!(String::from_utf8_lossy(&embed.output().unwrap().stderr).contains("no modules.json"));
+    folder.write(&format!("{repository}/.no_exist/{commit}/modules.json"), "");
+    assert!(embed.output().unwrap().status.success());
+}
+
+#[test]
 fn what_cannot_be_done_is_told_what_can() {
     let folder = workspace();
     folder.fails("train --data reviews.csv --target label --device cpu", &["--text \"review\" --model distilbert"]);
@@ -164,4 +235,9 @@ fn what_cannot_be_done_is_told_what_can() {
     folder.write("other/config.json", r#"{"model_type": "swin"}"#);
     folder.fails("train --data reviews.csv --target label --model other --device cpu", &["swin", "those that run"]);
     folder.fails("embed --model other --data reviews.csv --out x.npy --device cpu", &["swin", "those that run"]);
+    // With no weights there, these are refused before any would be fetched.
+    folder.write("other/config.json", r#"{"model_type": "bert", "problem_type": "regression", "num_labels": 3}"#);
+    folder.fails("predict --model other --data reviews.csv --device cpu", &["3 quantities"]);
+    folder.write("other/config.json", r#"{"model_type": "bert", "hidden_act": "relu"}"#);
+    folder.fails("embed --model other --data reviews.csv --out x.npy --device cpu", &["hidden_act"]);
 }

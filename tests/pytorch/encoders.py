@@ -7,6 +7,7 @@ Usage: encoders.py small PROGRAM WORK         trains a small random model of eac
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -75,9 +76,10 @@ def assert_predicts_alike(name: str, predicted: Any, texts: list[str]) -> None:
         return
     shares, classes = logits.softmax(-1).max(-1)
     assert [model.config.id2label[int(x)] for x in classes] == predicted["predictions"], name
-    # The two resample a picture with different rounding.
+    # The two round a scaled picture's bytes differently.
+    allowed = 5e-3 if sees(name) else 1e-3
     torch.testing.assert_close(
-        shares, torch.tensor(predicted["probabilities"]), atol=0.02 if sees(name) else 1e-3, rtol=0
+        shares, torch.tensor(predicted["probabilities"]), atol=allowed, rtol=0, msg=lambda x: name + x
     )
 
 
@@ -117,6 +119,44 @@ def small() -> None:
         assert predicted.get("accuracy", 1) > 0.9 and predicted.get("rmse", 0) < 10, (kind, predicted)
         assert_predicts_alike(f"{kind}-run", predicted, texts)
         print(f"{kind} {flags}: it learns, and transformers gives the same answers from the run")
+    settings()
+
+
+def settings() -> None:
+    """Each of these changes what transformers makes of a text or a picture."""
+    texts = [
+        "Éa Licénse WORK 市场",
+        '"Work" is, "work"',
+        "  a <pad> work ",
+        LICENSE[:9000].replace("\n", " "),
+        "extraword",
+    ]
+    with open("odd.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["review"], *([text] for text in texts)])
+    grain = np.random.default_rng(0).integers(0, 256, (60, 70, 3), dtype="u1")
+    Image.fromarray(grain.repeat(19, 0).repeat(23, 1)).save("large.png")
+    words, sight = "tokenizer_config.json", "preprocessor_config.json"
+    for number, (kind, name, changes) in enumerate(
+        [
+            ("bert", words, {"do_lower_case": False}),
+            ("bert", words, {"strip_accents": False, "tokenize_chinese_chars": False, "truncation_side": "left"}),
+            ("roberta", words, {"add_prefix_space": True}),
+            ("vit", sight, {"size": 256, "do_center_crop": True, "crop_size": 224}),
+            ("dinov2", sight, {"size": 101, "crop_size": 84, "image_mean": "unsaid", "resample": "unsaid"}),
+        ]
+    ):
+        folder = Path(f"changed{number}")
+        # A trained head is too sure of itself to show a difference.
+        config = tf.AutoConfig.from_pretrained(kind, num_labels=3, initializer_range=0.3)
+        config.max_position_embeddings = 514
+        auto: Any = tf.AutoModelForImageClassification if sees(kind) else tf.AutoModelForSequenceClassification
+        shutil.copytree(kind, folder)
+        auto.from_config(config).save_pretrained(folder)
+        entries = json.loads((folder / name).read_text()) | changes
+        (folder / name).write_text(json.dumps({key: value for key, value in entries.items() if value != "unsaid"}))
+        data = "large.png pictures/0/0.png" if sees(kind) else "odd.csv"
+        assert_predicts_alike(str(folder), ours(f"predict --model {folder} --data {data} --json --device cpu"), texts)
+    print("the settings of tokenizers and of pictures are followed")
 
 
 def real(*names: str) -> None:

@@ -13,6 +13,8 @@ use crate::models::Interpolation;
 use crate::{Error, Result};
 
 const MAX_PIXELS: u64 = 1 << 28;
+/// A picture whose sides are in a greater ratio would be too large once scaled whole.
+const LONGEST_SHAPE: u32 = 16;
 /// A random crop takes at least this share of the shorter side.
 const LEAST_CROP: f64 = 0.85;
 
@@ -33,6 +35,31 @@ pub fn check(path: &Path, most_pixels: u64) -> Result<(usize, u32)> {
 /// Fills `planes`, red then green then blue, from a square of the picture: the central one, or that which `draws` choose.
 pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>, planes: &mut [f32]) -> Result<()> {
     let picture = with_file(path, |bytes| upright(open(bytes)?))?;
+    let is_a_strip = picture.width().max(picture.height()) / picture.width().min(picture.height()) > LONGEST_SHAPE;
+    let pixels = match draws {
+        None if recipe.scales_whole && (recipe.squeezes || !is_a_strip) => scaled_then_cropped(picture, recipe),
+        _ => cropped_then_scaled(picture, recipe, draws),
+    };
+    let pixels = pixels.into_rgb8().into_raw();
+    for (channel, plane) in planes.chunks_mut(recipe.size * recipe.size).enumerate() {
+        let (mean, std) = (recipe.mean[channel] as f32, recipe.std[channel] as f32);
+        for (value, pixel) in plane.iter_mut().zip(pixels.as_chunks::<3>().0) {
+            *value = (f32::from(pixel[channel]) / 255.0 - mean) / std;
+        }
+    }
+    Ok(())
+}
+
+fn scaled_then_cropped(picture: DynamicImage, recipe: &PicturePreparation) -> DynamicImage {
+    let (size, sides) = (recipe.size as u32, [picture.width(), picture.height()]);
+    let (scaled, shorter) = ((f64::from(size) / recipe.crop) as u64, sides[0].min(sides[1]));
+    let [width, height] =
+        sides.map(|side| if recipe.squeezes { scaled } else { scaled * u64::from(side) / u64::from(shorter) } as u32);
+    let whole = on_white(picture).resize_exact(width, height, filter(recipe.interpolation));
+    whole.crop_imm((width - size) / 2, (height - size) / 2, size, size)
+}
+
+fn cropped_then_scaled(picture: DynamicImage, recipe: &PicturePreparation, draws: Option<[f64; 4]>) -> DynamicImage {
     let [share, across, down, flip] = match draws {
         Some([share, across, down, flip]) => [LEAST_CROP + (1.0 - LEAST_CROP) * share, across, down, flip],
         None => [1.0, 0.5, 0.5, 0.0],
@@ -44,9 +71,7 @@ pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>
     let mut square =
         picture.crop_imm(offset(width, sides[0], across), offset(height, sides[1], down), sides[0], sides[1]);
     drop(picture);
-    if square.color().has_alpha() {
-        square = on_white(square);
-    }
+    square = on_white(square);
     // The central crop is taken after scaling, as timm takes it: a small picture's own pixels are too coarse.
     let scaled = if draws.is_some() { size } else { (f64::from(size) / recipe.crop) as u32 };
     let margin = (f64::from(scaled - size) / 2.0).round_ties_even() as u32;
@@ -54,21 +79,17 @@ pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>
     if sides[0].min(sides[1]) > 4 * scaled && recipe.interpolation != Interpolation::Nearest {
         square = square.thumbnail_exact(2 * scaled, 2 * scaled);
     }
-    let filter = match recipe.interpolation {
+    let square = square.resize_exact(scaled, scaled, filter(recipe.interpolation)).crop_imm(margin, margin, size, size);
+    if flip < 0.5 || !recipe.mirror { square } else { square.fliph() }
+}
+
+fn filter(interpolation: Interpolation) -> FilterType {
+    match interpolation {
         Interpolation::Nearest => FilterType::Nearest,
         Interpolation::Bilinear => FilterType::Triangle,
         Interpolation::Bicubic => FilterType::CatmullRom,
         Interpolation::Lanczos => FilterType::Lanczos3,
-    };
-    let square = square.resize_exact(scaled, scaled, filter).crop_imm(margin, margin, size, size);
-    let pixels = if flip < 0.5 || !recipe.mirror { square } else { square.fliph() }.into_rgb8().into_raw();
-    for (channel, plane) in planes.chunks_mut(recipe.size * recipe.size).enumerate() {
-        let (mean, std) = (recipe.mean[channel] as f32, recipe.std[channel] as f32);
-        for (value, pixel) in plane.iter_mut().zip(pixels.as_chunks::<3>().0) {
-            *value = (f32::from(pixel[channel]) / 255.0 - mean) / std;
-        }
     }
-    Ok(())
 }
 
 fn with_file<R>(path: &Path, read: impl FnOnce(&[u8]) -> Parsed<R>) -> Result<R> {
@@ -131,6 +152,9 @@ fn damaged(error: image::ImageError) -> String {
 
 /// As a viewer shows it. What lies under a transparent pixel is often the colour of the drawing itself.
 fn on_white(picture: DynamicImage) -> DynamicImage {
+    if !picture.color().has_alpha() {
+        return picture;
+    }
     let mut pixels = picture.into_rgba8();
     for [colours @ .., alpha] in pixels.as_chunks_mut::<4>().0 {
         for colour in colours {

@@ -70,6 +70,9 @@ pub struct PicturePreparation {
     /// Whether the whole picture is squeezed into the square, and not its middle taken.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     squeezes: bool,
+    /// Whether a picture that is not augmented is scaled whole and in one step, as `transformers` does it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    scales_whole: bool,
 }
 
 fn always() -> bool {
@@ -93,6 +96,7 @@ impl From<&ResNetConfig> for PicturePreparation {
             mirror: false,
             interpolation,
             squeezes: false,
+            scales_whole: false,
         }
     }
 }
@@ -178,6 +182,7 @@ pub fn load(root: &Path, options: &PictureOptions, base: Option<PicturePreparati
         mirror: false,
         interpolation: Interpolation::Bicubic,
         squeezes: false,
+        scales_whole: false,
     };
     let mut recipe = PicturePreparation { classes, ..base.unwrap_or_else(plain) };
     recipe.size = options.image_size.unwrap_or(recipe.size);

@@ -11,12 +11,32 @@ use crate::models::Interpolation;
 const FILTERS: [Interpolation; 4] =
     [Interpolation::Nearest, Interpolation::Lanczos, Interpolation::Bilinear, Interpolation::Bicubic];
 
+/// Each class by the start of its name, with its defaults. `square` says whether a bare `size` is both sides, or the shorter.
+const CLASSES: [(&str, &str); 4] = [
+    ("ViT", r#"{"square": true, "resample": 2}"#),
+    ("DeiT", r#"{"square": true, "resample": 3, "size": 256, "do_center_crop": true}"#),
+    ("Bit", AS_CLIP),
+    ("CLIP", AS_CLIP),
+];
+const AS_CLIP: &str = r#"{"resample": 3, "do_center_crop": true, "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711]}"#;
+
+fn with_defaults(config: &Config) -> Result<Config> {
+    let class = config.get::<String>("image_processor_type")?.or(config.get("feature_extractor_type")?);
+    let class = class.unwrap_or(CLASSES[0].0.into());
+    let is_it =
+        |name: &str| class.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(['I', 'F']));
+    let found = CLASSES.iter().find(|(name, _)| is_it(name));
+    config.with_defaults(found.ok_or_else(|| config.error(format_args!("{class} is not supported")))?.1)
+}
+
 impl PicturePreparation {
     /// The name of that file.
     pub const FILE: &str = "preprocessor_config.json";
 
     /// As such a file says, for these `classes`.
     pub fn of_processor(config: &Config, classes: &[String]) -> Result<Self> {
+        let config = &with_defaults(config)?;
         ["do_resize", "do_rescale"].iter().try_for_each(|key| config.only(key, &[json!(true)]))?;
         if config.get::<f64>("rescale_factor")?.is_some_and(|factor| (factor * 255.0 - 1.0).abs() > 1e-6) {
             return Err(config.error("rescale_factor is not 1/255, which alone is supported"));
@@ -31,11 +51,12 @@ impl PicturePreparation {
             })
         };
         let (scaled, crops) = (side("size")?, config.flag("do_center_crop")?);
-        let (size, by_edge) = (
-            if crops { side("crop_size")? } else { scaled },
-            config.entries.get("size").and_then(|size| size.get("shortest_edge")),
-        );
-        if size > scaled || (by_edge.is_some() && !crops) {
+        let size = if crops { side("crop_size")? } else { scaled };
+        let squeezes = match config.entries.get("size") {
+            Some(Value::Object(sides)) => !sides.contains_key("shortest_edge"),
+            _ => config.flag("square")?,
+        };
+        if size > scaled || !(squeezes || crops) {
             return Err(config
                 .error("its size and crop_size do not give a square from within the picture, which is not supported"));
         }
@@ -44,8 +65,7 @@ impl PicturePreparation {
             _ => config.get(key).map(|given| given.unwrap_or([0.5; 3])),
         };
         let (mean, std) = (colours("image_mean", 0.0)?, colours("image_std", 1.0)?);
-        let interpolation =
-            FILTERS.get(config.get("resample")?.unwrap_or(2)).filter(|_| std.iter().all(|&std| std > 0.0));
+        let interpolation = FILTERS.get(config.need::<usize>("resample")?).filter(|_| std.iter().all(|&std| std > 0.0));
         let interpolation =
             *interpolation.ok_or_else(|| config.error("resample must be from 0 to 3, and image_std above 0"))?;
         // The extra quarter keeps the quotient from rounding down.
@@ -59,7 +79,8 @@ impl PicturePreparation {
             augment: true,
             mirror: false,
             interpolation,
-            squeezes: by_edge.is_none(),
+            squeezes,
+            scales_whole: true,
         })
     }
 
@@ -69,7 +90,7 @@ impl PicturePreparation {
         let (square, scaled) =
             (|side: usize| json!({ "height": side, "width": side }), (self.size as f64 / self.crop) as usize);
         config.set("size", if self.squeezes { square(scaled) } else { json!({ "shortest_edge": scaled }) });
-        if config.entries.contains_key("crop_size") {
+        if config.entries.contains_key("crop_size") || scaled > self.size || !self.squeezes {
             config.set("crop_size", square(self.size));
         }
     }

@@ -25,7 +25,7 @@ pub struct Table {
     /// The rows that are not empty above the header.
     pub title_rows: usize,
     /// Whether a space follows each separator, as the header shows.
-    pub is_spaced: bool,
+    is_spaced: bool,
     /// Each column, by its name's key.
     places: HashMap<String, usize>,
 }
@@ -39,7 +39,7 @@ pub struct Row {
 
 impl Row {
     /// Just as it is in the file.
-    pub fn exact_cell(&self, column: usize) -> &str {
+    fn exact_cell(&self, column: usize) -> &str {
         let start = column.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before));
         start.zip(self.ends.get(column)).map_or("", |(&start, &end)| &self.text[start..end])
     }
@@ -208,6 +208,15 @@ impl Table {
         let found = self.places.get(&name_key(name)).copied();
         let absent = || self.error(format_args!("there is no column {name:?}, only {}", some_of(&self.header)));
         found.ok_or_else(absent)
+    }
+
+    /// A cell of prose, whose spaces and quotes are its own, unless a space follows every separator.
+    pub fn text<'a>(&self, row: &'a Row, column: usize) -> &'a str {
+        if self.is_spaced { row.cell(column) } else { row.exact_cell(column) }
+    }
+
+    pub fn texts(&self, column: usize) -> impl Iterator<Item = &str> {
+        self.rows.iter().map(move |row| self.text(row, column))
     }
 
     pub fn cells(&self, column: usize) -> impl Iterator<Item = &str> + Clone {

@@ -92,7 +92,7 @@ pub fn load(
     let others = reading.table.header.iter().enumerate().filter(|(place, _)| ![target, column].contains(place));
     account.list("columns that are not used", others.map(|(_, name)| name));
 
-    let (all, mut checksum) = (Texts::of(reading.table.cells(column), reader, &mut account)?, flate2::Crc::new());
+    let (all, mut checksum) = (Texts::of(reading.table.texts(column), reader, &mut account)?, flate2::Crc::new());
     parts[0].iter().for_each(|&row| checksum.update(bytemuck::cast_slice(&all.rows[row])));
     checksum.update(&train_targets.bytes()?);
     let of = |part: &[usize], targets| {
@@ -122,7 +122,17 @@ impl TablePreparation {
     }
 }
 
-/// The rows of a table, or the lines of a `.txt` file if neither `text` nor its first line names a column.
+/// Whether `line` is a header with the column that was trained on, and not a text that has that word between commas.
+fn is_header(line: &str, options: &TableOptions) -> bool {
+    let cells = Vec::from_iter(line.split(['\t', ',', ';', '|']).map(|cell| cell.trim().trim_matches('"')));
+    let names = |column: &Option<String>| {
+        column.as_ref().is_some_and(|x| cells.iter().any(|cell| name_key(cell) == name_key(x)))
+    };
+    let has_only_words = cells.iter().all(|cell| !cell.contains(' ') || options.text.as_deref() == Some(cell));
+    names(&options.text) && (has_only_words || line.contains('\t') || names(&options.target))
+}
+
+/// The rows of a table, or the lines of a file that neither its name, its first line nor `text` shows to be one.
 pub fn questions(
     path: &Path,
     own: &TablePreparation,
@@ -131,22 +141,25 @@ pub fn questions(
     reader: Reader,
 ) -> Result<Questions> {
     let mut account = Account::default();
-    let names_the_column = |line: &str| {
-        line.split(['\t', ',', ';', '|'])
-            .any(|cell| own.options.text.as_deref().map(name_key) == Some(name_key(cell.trim_matches('"'))))
-    };
-    let lines = (text.is_none() && extension(path) == "txt").then(|| io::read_text(path)).transpose()?;
-    let (texts, answers) = if let Some(all) = lines.filter(|all| !all.lines().take(1).any(names_the_column)) {
+    let ending = extension(path);
+    require!(in path, !ending.starts_with("json"), "texts are not read from JSON; give a CSV file, or a text on each line");
+    let may_be_lines =
+        ending == "txt" || (own.options.text.is_none() && !["csv", "tsv", "tab", "psv"].contains(&&*ending));
+    let lines = (text.is_none() && may_be_lines).then(|| io::read_text(path)).transpose()?;
+    let (texts, answers) = if let Some(all) =
+        lines.filter(|all| !all.lines().take(1).any(|x| is_header(x, &own.options)))
+    {
         (Texts::of(all.lines(), reader, &mut account)?, vec![None; all.lines().count()])
     } else {
         let options = TableOptions { text: text.map(Into::into).or(own.options.text.clone()), ..own.options.clone() };
         let reading =
             read(path, options.text.as_deref().as_slice(), spelling.or(options.spelling), Kind::Prose, &mut account)?;
         require!(in path, !reading.table.rows.is_empty(), "there are no rows under the header");
-        (
-            Texts::of(reading.table.cells(text_column(&reading, &options)?), reader, &mut account)?,
-            answers(&reading, own)?,
-        )
+        let column = text_column(&reading, &options)?;
+        if text.is_none() && (may_be_lines || own.options.text.is_none()) {
+            account.notes.push(format!("the texts are those under the header {:?}", reading.table.header[column]));
+        }
+        (Texts::of(reading.table.texts(column), reader, &mut account)?, answers(&reading, own)?)
     };
     Ok(Questions::numbered(path, answers, Examples::new(texts, Targets::None, &[reader.1], 0), account.into_notes()))
 }

@@ -36,7 +36,7 @@ fn is_a_header(line: &str) -> bool {
 fn rows(path: &Path) -> Result<Objects> {
     let table = Table::read(path, FIELDS, true)?;
     let object = |row: &Row| {
-        let cell = |column| if table.is_spaced { row.cell(column) } else { row.exact_cell(column) };
+        let cell = |column| table.text(row, column);
         (
             format!("line {}", row.line),
             table.header.iter().enumerate().map(|(column, name)| (name.clone(), cell(column))).collect(),

@@ -81,12 +81,10 @@ impl Encoder {
         family_of(config).map(|family| family.sees)
     }
 
-    /// The most tokens that the model of a `config.json` reads.
-    pub fn context_length_in(config: &Config) -> Result<usize> {
-        Ok(Self::build(config.clone(), Outputs::None, &Device::cpu())
-            .map_err(|error| config.blamed_for(error))?
-            .context_length()
-            .unwrap_or(0))
+    /// Refuses a `config.json` that [`load`](Self::load) would, and gives the most tokens that its model reads.
+    pub fn check(config: &Config, outputs: Outputs) -> Result<usize> {
+        let model = Self::build(config.clone(), outputs, &Device::cpu()).map_err(|error| config.blamed_for(error))?;
+        Ok(model.context_length().unwrap_or(0))
     }
 
     /// Reads a folder that `transformers` or [`save`](Self::save) wrote, in evaluation mode.
@@ -254,10 +252,18 @@ impl Head {
                     );
                     return Err(config.error(cause));
                 }
+                let names: Vec<String> = match config.get::<BTreeMap<usize, String>>("id2label")? {
+                    Some(named) => named.into_values().collect(),
+                    None => {
+                        (0..config.get::<u16>("num_labels")?.unwrap_or(2)).map(|id| format!("LABEL_{id}")).collect()
+                    }
+                };
                 config.only("problem_type", &[json!("single_label_classification"), json!("regression")])?;
-                let named: Option<BTreeMap<usize, String>> = config.get("id2label")?;
-                let names =
-                    named.map_or(vec!["LABEL_0".into(), "LABEL_1".into()], |named| named.into_values().collect());
+                if names.len() != 1 && config.entries.get("problem_type") == Some(&json!("regression")) {
+                    return Err(
+                        config.error(format_args!("it gives {} quantities, and only one is supported", names.len()))
+                    );
+                }
                 if names.len() == 1 { Vec::new() } else { names }
             }
         };

@@ -54,10 +54,15 @@ impl Words {
                 format!("a row has {time} tokens, and may have from 1 to {}", self.context()),
             ));
         }
-        let sum = self
-            .words
-            .forward(tokens)?
-            .add(self.positions.weight.rows(self.first_position..self.first_position + time))?;
+        let positions = match self.first_position.checked_sub(1) {
+            // A text may hold the padding token too, which is not counted.
+            Some(padding) => {
+                let counts = tokens.ne(padding)?.cast(DType::I32)?;
+                self.positions.forward(&counts.cumsum(1)?.mul(&counts)?.add(padding)?)?
+            }
+            None => self.positions.weight.rows(0..time)?,
+        };
+        let sum = self.words.forward(tokens)?.add(positions)?;
         let of_type = self
             .types
             .as_ref()
@@ -112,7 +117,9 @@ impl Patches {
             let size = if self.takes_any_size { format!("at least {side}") } else { (grid * side).to_string() };
             return Err(Error::invalid(
                 "Encoder",
-                format!("the pictures must be in colour, with sides of {size} pixels, not {pictures:?}"),
+                format!(
+                    "the pictures must be in colour, with sides of {size} pixels, not {pictures:?}; check --image-size"
+                ),
             ));
         }
         // Patches do not overlap, so their convolution is one product.

@@ -43,6 +43,14 @@ pub fn written(family: &Family, given: &Config) -> Result<Written> {
     if !is_periodic && (names("sliding_window_pattern") || names("full_attention_interval")) {
         return cannot("layer_types that follow no pattern");
     }
+    if settings.has_gelu != family.name.starts_with("gemma") {
+        return cannot("another activation than the usual one");
+    }
+    if let Some(bias) =
+        ["attention_bias", "mlp_bias"].into_iter().find(|key| settings.has(key) && family.name != "llama")
+    {
+        return cannot(bias);
+    }
     if settings.has("skips_rope")
         && layers.iter().zip(1..).any(|(layer, number)| layer.positions.is_none() != (number % 4 == 0))
     {
@@ -50,9 +58,16 @@ pub fn written(family: &Family, given: &Config) -> Result<Written> {
     }
     let (window, pairs) = (layers.iter().find_map(|layer| layer.window), positions.factors.len());
     let each = |size: fn(&LayerSettings) -> usize| Vec::from_iter(layers.iter().map(size));
+    let unsaid_window =
+        window.filter(|&window| window < settings.context && !names("sliding_window") && !names("_window"));
+    if let Some(window) = unsaid_window {
+        log::warn!(
+            "a {} in GGUF has no sliding window, so its context is that of the window: {window} tokens",
+            family.name
+        );
+    }
     let values = json!({
-        // Where a window cannot be said, it holds for as long as no token leaves it.
-        "max_position_embeddings": window.filter(|_| !names("sliding_window")).unwrap_or(usize::MAX).min(settings.context),
+        "max_position_embeddings": unsaid_window.unwrap_or(settings.context),
         "num_key_value_heads": layers[0].key_heads, "head_dim": first(SLIDING).head_width, "global_head_dim": first(FULL).head_width,
         "rope_theta": positions.theta, "rope_local_base_freq": positions_of(first(SLIDING)).map(|local| local.theta),
         "sliding_window_pattern": every, "full_attention_interval": every, "original_max_position_embeddings": positions.original,
@@ -83,16 +98,17 @@ type Factors = Vec<(&'static str, Vec<f64>)>;
 
 fn scaling(family: &str, positions: &Positions, config: &Config) -> Option<(Value, Factors)> {
     let Positions { kind, factors, long_factors, original, gain, .. } = positions;
-    let given = |key: &str| {
-        ["rope_scaling", "rope_parameters"].iter().find_map(|section| config.entries.get(*section)?.get(key)?.as_f64())
+    let value = |key: &str| {
+        ["rope_scaling", "rope_parameters"].iter().find_map(|section| config.entries.get(*section)?.get(key))
     };
+    let given = |key: &str| value(key)?.as_f64();
     Some(match (family, &**kind) {
         ("gemma4", "default" | "proportional") => {
             (json!({}), vec![(FACTORS[0], factors.iter().map(|x| x.min(UNTURNED)).collect())])
         }
         (_, "default") => (json!({}), Vec::new()),
         (_, "linear") => (json!({ "type": "linear", "factor": factors[0] }), Vec::new()),
-        (_, "yarn") => {
+        (_, "yarn") if value("truncate") != Some(&json!(false)) => {
             let is_usual = given("beta_fast").unwrap_or(32.0) == 32.0 && given("beta_slow").unwrap_or(1.0) == 1.0;
             let factor = given("factor").filter(|factor| is_usual && (1.0 + 0.1 * factor.ln() - gain).abs() < 1e-6)?;
             (json!({ "type": "yarn", "factor": factor, "original_context_length": original }), Vec::new())

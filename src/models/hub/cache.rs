@@ -80,6 +80,15 @@ impl Cache {
         self.0.join("snapshots").join(commit).join(file)
     }
 
+    /// Whether the hub has said that a commit lacks a file.
+    pub fn knows_absent(&self, commit: &str, file: &str) -> bool {
+        self.absence(commit, file).exists()
+    }
+
+    fn absence(&self, commit: &str, file: &str) -> PathBuf {
+        self.0.join(".no_exist").join(commit).join(file)
+    }
+
     /// The files that it has of a commit, in its folder and those within that.
     pub fn files(&self, commit: &str) -> Vec<String> {
         let within = |folder: &str| {
@@ -97,7 +106,7 @@ impl Cache {
         file: &str,
         download: impl FnOnce(&mut File, &dyn Fn(&str) -> bool) -> Result<Download>,
     ) -> Result<Option<PathBuf>> {
-        let (path, absence) = (self.path(commit, file), self.0.join(".no_exist").join(commit).join(file));
+        let (path, absence) = (self.path(commit, file), self.absence(commit, file));
         if absence.exists() {
             return Ok(None);
         }

@@ -118,6 +118,18 @@ impl<'a> Repo<'a> {
         })
     }
 
+    /// [`optional_file`](Self::optional_file), for one whose absence changes a result. Offline, that must be known.
+    pub fn deciding_file(&mut self, file: &str) -> Result<Option<PathBuf>> {
+        match (self.optional_file(file)?, &self.remote) {
+            (None, Some(Remote { cache, client: None, commit: Some(commit), .. }))
+                if !cache.knows_absent(commit, file) =>
+            {
+                Err(self.lacks(file))
+            }
+            (found, _) => Ok(found),
+        }
+    }
+
     /// Asks where the revision is now, by way of `file`.
     fn find_commit(&mut self, file: &str) -> Result<()> {
         let is_cached = self.on_disk(file).is_some();
@@ -162,12 +174,12 @@ impl<'a> Repo<'a> {
 
     /// The folder, once it holds what [`Tokenizer::load`] reads.
     pub fn tokenizer(&mut self) -> Result<PathBuf> {
-        let has_only_words =
-            self.optional_file(Tokenizer::FILES[0])?.is_none() && self.optional_file(Tokenizer::WORDS_FILE)?.is_some();
-        self.file_with_extras(
-            if has_only_words { Tokenizer::WORDS_FILE } else { Tokenizer::FILES[0] },
-            &Tokenizer::FILES[1..],
-        )
+        let [words, added] = Tokenizer::WORD_FILES;
+        let has_only_words = self.optional_file(Tokenizer::FILES[0])?.is_none() && self.optional_file(words)?.is_some();
+        if has_only_words {
+            return self.file_with_extras(words, &[&Tokenizer::FILES[1..], &[added]].concat());
+        }
+        self.file_with_extras(Tokenizer::FILES[0], &Tokenizer::FILES[1..])
     }
 
     /// The GGUF file, or the folder once it holds a [`LanguageModel`](super::LanguageModel) and its tokenizer. A model
@@ -251,6 +263,10 @@ impl<'a> Repo<'a> {
 
     fn lacks(&self, file: &str) -> Error {
         match &self.remote {
+            None if Path::new(&self.name).is_file() => Error::file(
+                &self.name,
+                "a GGUF file serves only as a language model; give a folder or a name on the hub",
+            ),
             None => Error::file(Path::new(&self.name).join(file), "this is missing"),
             Some(Remote { client: Some(_), .. }) => Error::file(&self.name, client::not_found(file, 404)),
             Some(_) => absent(

@@ -69,6 +69,10 @@ impl Settings {
         let is_turned = settings.turned_layers()?;
         let kinds = settings.kinds(&is_turned)?;
         (0..kinds.len()).try_for_each(|layer| settings.add_layer(&kinds, is_turned[layer]))?;
+        if kinds.contains(&LINEAR) {
+            settings.config.only(&activation, &[json!("silu"), json!("swish")])?;
+        }
+        settings.context = settings.positions.iter().fold(settings.context, |most, own| most.max(own.context));
         Ok(settings)
     }
 

@@ -131,6 +131,6 @@ const GEMMA4: Family = Family {
             "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
     fixed: r#"{"use_sliding_window": true, "mlp_bias": false, "head_norms": true, "value_norm": true,
         "sandwich_norms": true, "scaled_embedding": true, "layer_scalar": true, "outgrows_f16": true,
-        "query_pre_attn_scalar": 1, "turns_part": true, "activation_key": "hidden_activation", "sliding_window_pattern": 6,
+        "query_pre_attn_scalar": 1, "activation_key": "hidden_activation", "sliding_window_pattern": 6,
         "pattern_key": "sliding_window_pattern", "pattern_of": "sliding_attention", "ends_with_full_attention": true}"#,
 };

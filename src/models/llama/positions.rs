@@ -21,6 +21,8 @@ pub struct Positions {
     pub long_factors: Option<Vec<f64>>,
     /// The context that it was first trained with.
     pub original: usize,
+    /// The context that it is stretched to.
+    pub context: usize,
     /// What the turned features are multiplied by.
     pub gain: f64,
 }
@@ -35,17 +37,19 @@ impl Positions {
         };
         let (theta, share) = (positive("rope_theta", None)?, positive("partial_rotary_factor", Some(1.0))?);
         let pairs = (width as f64 * share + 1e-9) as usize / 2;
-        if share > 1.0 || pairs == 0 || (share < 1.0 && !config.flag("turns_part")?) {
-            let cause =
-                format_args!("partial_rotary_factor is {share}, which does not suit this family's heads of {width}");
-            return Err(config.error(cause));
-        }
         let original = config.optional_size(ORIGINAL)?.or(rope.optional_size(ORIGINAL)?).unwrap_or(context);
         let stretch = || positive("factor", Some(context as f64 / original as f64));
         let kind = match rope.get::<String>("rope_type")?.or(rope.get("type")?).unwrap_or("default".into()) {
             kind if kind == "su" || (kind == "yarn" && config.flag("yarn_is_longrope")?) => "longrope".into(),
             kind => kind,
         };
+        if share > 1.0 || pairs == 0 || (share < 1.0 && kind != "proportional" && !config.flag("turns_part")?) {
+            let cause =
+                format_args!("partial_rotary_factor is {share}, which does not suit this family's heads of {width}");
+            return Err(config.error(cause));
+        }
+        // Qwen's models are given yarn with no change to max_position_embeddings.
+        let stretched = if kind == "yarn" { (original as f64 * stretch()?).min(i32::MAX.into()) as usize } else { 0 };
         let (plain, mut long_factors, mut gain) = (Rotary::frequencies(2 * pairs, theta).into_iter(), None, 1.0);
         let factors = match &*kind {
             "default" => vec![1.0; pairs],
@@ -95,7 +99,7 @@ impl Positions {
                 return Err(config.error(format_args!("rope_type is \"{other}\", and only {known} are supported")));
             }
         };
-        Ok(Self { kind, theta, factors, long_factors, original, gain })
+        Ok(Self { kind, theta, factors, long_factors, original, context: context.max(stretched), gain })
     }
 }
 

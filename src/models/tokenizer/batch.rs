@@ -1,6 +1,6 @@
 //! Several texts, or pairs of texts, as padded tensors.
 
-use tokenizers::{Encoding, PostProcessor, TruncationParams, truncate_encodings};
+use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings};
 
 use super::{Tokenizer, failed};
 use crate::{Device, Error, Result, Tensor};
@@ -14,11 +14,12 @@ pub struct BatchOptions {
     special_tokens: bool,
     max_length: usize,
     multiple: usize,
+    cut_side: TruncationDirection,
 }
 
 impl Default for BatchOptions {
     fn default() -> Self {
-        Self { special_tokens: true, max_length: usize::MAX, multiple: 1 }
+        Self { special_tokens: true, max_length: usize::MAX, multiple: 1, cut_side: TruncationDirection::Right }
     }
 }
 
@@ -74,11 +75,16 @@ impl Tokenizer {
 
     /// The tokens of one text with its special ones, in no more than `most`, and whether it had to be cut.
     pub fn encode_within(&self, text: &str, most: usize) -> Result<(Vec<i32>, bool)> {
-        // A token is rarely so long, and a whole book need not be tokenized for its first page.
-        let start = text.char_indices().nth(most.saturating_mul(64).max(1 << 12)).map_or(text, |(at, _)| &text[..at]);
-        let row = |most| self.row(start, None, BatchOptions::new().truncate(most)).map_err(failed(OP));
+        // A token is rarely so long, and a whole book need not be tokenized for one page.
+        let (letters, mut places) = (most.saturating_mul(64).max(1 << 12), text.char_indices().map(|(at, _)| at));
+        let (part, cut_side) = match self.settings.entries.get("truncation_side").is_some_and(|side| side == "left") {
+            true => (&text[places.nth_back(letters).unwrap_or(0)..], TruncationDirection::Left),
+            false => (&text[..places.nth(letters).unwrap_or(text.len())], TruncationDirection::Right),
+        };
+        let options = BatchOptions { cut_side, ..BatchOptions::new() };
+        let row = |most| self.row(part, None, options.truncate(most)).map_err(failed(OP));
         let longer = row(most.saturating_add(1))?;
-        let is_cut = longer.len() > most || start.len() < text.len();
+        let is_cut = longer.len() > most || part.len() < text.len();
         Ok((
             if longer.len() > most { row(most)? } else { longer }.get_ids().iter().map(|&id| id as i32).collect(),
             is_cut,
@@ -132,14 +138,14 @@ impl Tokenizer {
 
     /// The crate's own steps, taken here since it keeps its limit of length in the tokenizer.
     fn row(&self, first: &str, second: Option<&str>, options: BatchOptions) -> tokenizers::Result<Encoding> {
-        let BatchOptions { special_tokens, max_length, .. } = options;
+        let BatchOptions { special_tokens, max_length, cut_side, .. } = options;
         let processor = self.inner.get_post_processor().filter(|_| special_tokens);
         let added = processor.map_or(0, |processor| processor.added_tokens(second.is_some()));
         let room = max_length.checked_sub(added);
         let max_length =
             room.ok_or_else(|| format!("{added} special tokens do not fit in a length of {max_length}"))?;
         let encode = |text: &str| self.inner.encode_fast(text, false);
-        let limit = TruncationParams { max_length, ..TruncationParams::default() };
+        let limit = TruncationParams { max_length, direction: cut_side, ..TruncationParams::default() };
         let (mut first, mut second) = truncate_encodings(encode(first)?, second.map(encode).transpose()?, &limit)?;
         first.take_overflowing();
         if let Some(second) = &mut second {

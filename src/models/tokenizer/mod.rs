@@ -63,8 +63,8 @@ impl Tokenizer {
     /// The files of a tokenizer in its folder. All but the first are optional.
     pub const FILES: [&str; 4] = [TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
 
-    /// What an older BERT has in place of the first.
-    pub const WORDS_FILE: &str = word_pieces::FILE;
+    /// What an older BERT has in place of the first: its words, and perhaps some added ones.
+    pub const WORD_FILES: [&str; 2] = ["vocab.txt", "added_tokens.json"];
 
     /// Reads the tokenizer of a GGUF file, or `tokenizer.json` in a folder, with the special tokens and the chat template.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
@@ -75,18 +75,17 @@ impl Tokenizer {
                 path.to_owned()
             });
         }
-        let has_only_words = !path.join(TOKENIZER_FILE).exists() && path.join(Self::WORDS_FILE).exists();
+        let has_only_words = !path.join(TOKENIZER_FILE).exists() && path.join(Self::WORD_FILES[0]).exists();
         let present = Self::FILES
             .into_iter()
             .filter(|&name| (name == TOKENIZER_FILE && !has_only_words) || path.join(name).exists());
         let mut files: BTreeMap<_, _> =
             present.map(|name| Ok((name, read_text(path.join(name))?))).collect::<Result<_>>()?;
         if has_only_words {
-            let settings = files.contains_key(CONFIG_FILE).then(|| Config::load(path.join(CONFIG_FILE))).transpose()?;
-            files.insert(
-                TOKENIZER_FILE,
-                word_pieces::tokenizer(&read_text(path.join(Self::WORDS_FILE))?, &settings.unwrap_or_default())?,
-            );
+            let [words, added] = Self::WORD_FILES.map(|name| path.join(name));
+            let optional = |path: PathBuf| if path.exists() { Config::load(path) } else { Ok(Config::default()) };
+            let (settings, added) = (optional(path.join(CONFIG_FILE))?, optional(added)?);
+            files.insert(TOKENIZER_FILE, word_pieces::tokenizer(&read_text(words)?, &added, &settings)?);
         }
         // Phi-3's files name Llama's class, and `transformers` knows better than to believe them.
         let is_misnamed = Config::load(path.join(super::CONFIG_FILE))
@@ -180,7 +179,10 @@ impl Tokenizer {
         for name in ["bos_token", "eos_token"] {
             settings.entries.entry(name).or_insert(json!(end));
         }
-        let config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end });
+        let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end });
+        if let Some(padding) = ["[PAD]", "<pad>"].into_iter().find(|token| inner.token_to_id(token).is_some()) {
+            config["pad_token"] = json!(padding);
+        }
         files.entry(CONFIG_FILE).or_insert(format!("{config:#}\n"));
         let named = |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
         let mut templates: BTreeMap<String, String> = match settings.entries.get("chat_template") {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{AddedToken, NormalizerWrapper, Result, Tokenizer};
+use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer};
 
 use crate::io::Config;
 
@@ -24,6 +24,7 @@ pub fn apply(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
         // The added tokens that are normalised have to be matched afresh.
         tokenizer.add_tokens(&[]);
     }
+    follow_switches(settings, tokenizer)?;
     let listed = settings.section(ADDED_TOKENS)?.entries.into_iter().map(|(id, entry)| Ok((id.parse::<u32>()?, entry)));
     for (id, entry) in listed.collect::<Result<std::collections::BTreeMap<_, _>>>()? {
         let (text, flag) =
@@ -45,6 +46,27 @@ pub fn apply(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
         if tokenizer.encode_fast(text, false)?.len() > 1 || tokenizer.token_to_id(text).is_none() {
             tokenizer.add_special_tokens(&[AddedToken::from(text, true)]);
         }
+    }
+    Ok(())
+}
+
+/// BERT's, RoBERTa's and GPT-2's classes set these from the settings, whatever `tokenizer.json` says.
+fn follow_switches(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
+    let class = settings.get::<String>("tokenizer_class")?;
+    let is_of = |names: [&str; 2]| class.as_ref().is_none_or(|class| names.iter().any(|name| class.starts_with(name)));
+    if let Some(&NormalizerWrapper::BertNormalizer(mut own)) = tokenizer.get_normalizer()
+        && is_of(["Bert", "DistilBert"])
+    {
+        own.lowercase = settings.get("do_lower_case")?.unwrap_or(own.lowercase);
+        own.strip_accents = settings.get("strip_accents")?.or(own.strip_accents);
+        own.handle_chinese_chars = settings.get("tokenize_chinese_chars")?.unwrap_or(own.handle_chinese_chars);
+        tokenizer.with_normalizer(Some(own)).add_tokens(&[]);
+    }
+    if let Some(&PreTokenizerWrapper::ByteLevel(mut own)) = tokenizer.get_pre_tokenizer()
+        && is_of(["Roberta", "GPT2"])
+    {
+        own.add_prefix_space = settings.get("add_prefix_space")?.unwrap_or(own.add_prefix_space);
+        tokenizer.with_pre_tokenizer(Some(own));
     }
     Ok(())
 }

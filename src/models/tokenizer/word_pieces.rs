@@ -1,14 +1,14 @@
 //! The `vocab.txt` of an older BERT, as a `tokenizer.json`.
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
 use crate::Result;
 use crate::io::Config;
 
-pub const FILE: &str = "vocab.txt";
-
-/// `settings` are those of `tokenizer_config.json`.
-pub fn tokenizer(words: &str, settings: &Config) -> Result<String> {
+/// `added` is `added_tokens.json`, and `settings` are those of `tokenizer_config.json`.
+pub fn tokenizer(words: &str, added: &Config, settings: &Config) -> Result<String> {
+    let classes = ["BertTokenizer", "BertTokenizerFast", "DistilBertTokenizer", "DistilBertTokenizerFast"];
+    settings.only("tokenizer_class", &classes.map(Into::into))?;
     let ids: Map<_, _> = words
         .strip_suffix('\n')
         .unwrap_or(words)
@@ -16,13 +16,19 @@ pub fn tokenizer(words: &str, settings: &Config) -> Result<String> {
         .zip(0..)
         .map(|(word, id)| (word.into(), json!(id)))
         .collect();
-    let special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"].into_iter().filter_map(|token| {
-        let id = ids.get(token)?;
-        Some(json!({ "id": id, "content": token, "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false }))
-    });
+    let token = |content: &str, id: &Value, special: bool| {
+        json!({
+            "id": id, "content": content, "special": special, "normalized": !special,
+            "single_word": false, "lstrip": false, "rstrip": false,
+        })
+    };
+    let special =
+        ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"].into_iter().filter_map(|x| Some(token(x, ids.get(x)?, true)));
+    let mut others = Vec::from_iter(added.entries.iter().filter(|(word, _)| !ids.contains_key(*word)));
+    others.sort_by_key(|(_, id)| id.as_u64());
     let whole = json!({
         "version": "1.0",
-        "added_tokens": Vec::from_iter(special),
+        "added_tokens": Vec::from_iter(special.chain(others.into_iter().map(|(word, id)| token(word, id, false)))),
         "normalizer": {
             "type": "BertNormalizer", "clean_text": true, "strip_accents": settings.get::<bool>("strip_accents")?,
             "handle_chinese_chars": settings.get("tokenize_chinese_chars")?.unwrap_or(true),

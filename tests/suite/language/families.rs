@@ -64,6 +64,11 @@ fn what_does_not_run_is_refused_with_what_does() {
         (json!({ "model_type": "qwen3_moe" }), "this qwen3_moe is a mixture of experts"),
         (json!({ "model_type": "mixtral", "num_local_experts": 8 }), "this mixtral is a mixture of experts"),
         (json!({ "model_type": "gemma4_text", "enable_moe_block": true }), "mixture of experts"),
+        (json!({ "model_type": "qwen3_5_text", "hidden_act": "gelu_pytorch_tanh" }), "hidden_act"),
+        (
+            json!({ "model_type": "gemma4_text", "rope_parameters": { "partial_rotary_factor": 0.5 } }),
+            "partial_rotary_factor",
+        ),
         (json!({ "model_type": "mamba" }), "those that run are the language models gpt2, llama"),
     ] {
         assert_fails(LanguageModel::new(&config(changes).to_string(), DType::F32, &Device::cpu()), cause);
@@ -101,5 +106,36 @@ fn a_model_that_outgrows_f16_is_never_saved_as_one_to_run_in_it() -> Result<()> 
             .save(&folder)?;
         assert_eq!(tilegrad::io::Config::load(folder.path().join("config.json"))?.need::<String>("dtype")?, dtype);
     }
+    Ok(())
+}
+
+#[test]
+fn yarn_lengthens_a_context_that_the_config_leaves_as_it_was() -> Result<()> {
+    let yarn = json!({ "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32 });
+    let changes = json!({ "model_type": "qwen2", "max_position_embeddings": 32, "rope_scaling": yarn });
+    assert_eq!(model(changes, &Device::cpu())?.context_length(), 128);
+    Ok(())
+}
+
+#[test]
+#[cfg(feature = "hub")]
+fn a_gguf_file_holds_the_same_model_or_is_refused() -> Result<()> {
+    use tilegrad::models::{Tokenizer, save_gguf};
+
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let path = folder.path().join("model.gguf");
+    let save = |mut changes: Value| {
+        (changes["vocab_size"], changes["max_position_embeddings"]) = (json!(256), json!(64));
+        save_gguf(&path, &model(changes, &device)?, &Tokenizer::bytes()?, tilegrad::Format::F32)
+    };
+    assert_fails(save(json!({ "hidden_act": "gelu_pytorch_tanh" })), "another activation");
+    assert_fails(save(json!({ "model_type": "gemma3_text", "attention_bias": true })), "attention_bias");
+    assert_fails(
+        save(json!({ "rope_scaling": { "type": "yarn", "factor": 2.0, "truncate": false } })),
+        "rotary positions",
+    );
+    let [_, phi3, ..] = newer_families();
+    save(phi3)?;
+    assert_eq!(LanguageModel::load(&path, DType::F32, &device)?.context_length(), 64);
     Ok(())
 }
