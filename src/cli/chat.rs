@@ -36,7 +36,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let device = args.device.open()?;
-    let (model, tokenizer) = args.model.load(&device)?;
+    let (model, tokenizer) = args.model.load(&device, "", Dialogue::USUAL_TOKENS)?;
     // A model with no template is better refused before anything has been typed.
     tokenizer.chat_prompt(&[Message::new("user", "Hello")])?;
     device.set_seed(args.sampling.seed);
@@ -51,8 +51,15 @@ pub fn run(args: &Args) -> Result<()> {
                 "/clear" => messages = start.clone(),
                 _ => {
                     messages.push(Message::new("user", text));
-                    let answer = answer(&mut dialogue, &messages, args)?;
-                    messages.push(Message::new("assistant", answer));
+                    match answer(&mut dialogue, &messages, args) {
+                        Ok(answer) => messages.push(Message::new("assistant", answer)),
+                        // Someone who is typing keeps the conversation, and can try a shorter message.
+                        Err(error) if io::stdin().is_terminal() && error.is::<crate::Error>() => {
+                            note!("error: {error:#}");
+                            messages.pop();
+                        }
+                        Err(error) => return Err(error),
+                    }
                 }
             }
         }

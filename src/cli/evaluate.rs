@@ -33,8 +33,8 @@ pub struct Args {
 }
 
 pub fn call(args: &Args, listener: &dyn Listener) -> Result<Value> {
-    let device = args.device.open()?;
-    let (mut model, tokenizer) = args.model.load(&device)?;
+    let (device, tokens) = (args.device.open()?, args.context.unwrap_or(0).max(Evaluation::BATCH_TOKENS));
+    let (mut model, tokenizer) = args.model.load(&device, "", tokens)?;
     model.set_thrift(Thrift { staged: true, ..Thrift::default() });
     let measure = || Ok(Evaluation::of(&model, &tokenizer, &args.data, args.context, progress(listener))?);
     let measured = args.device.profiled(&device, measure)?;

@@ -41,9 +41,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let Args { model, adapter, out, quantize, dtype, adapter_only, overwrite, .. } = args;
-    let model = downloads::open(&model)?.language_model()?;
+    let (name, model) = (Some(model.clone()), downloads::open(&model)?.language_model()?);
     let adapter = adapter.map(|name| downloads::open(&name)?.adapters()).transpose()?;
-    Export { model, adapter, out: out.clone(), format: quantize.or(dtype), adapter_only, overwrite }.run()?;
+    Export { model, name, adapter, out: out.clone(), format: quantize.or(dtype), adapter_only, overwrite }.run()?;
     note!("wrote {}", out.display());
     Ok(())
 }

@@ -40,7 +40,7 @@ pub struct Args {
     validation: Option<Validation>,
 
     /// Train nothing: plan a step of the full --context for a class of adapter, such as nvidia, or for the gpu that is here
-    #[arg(long, value_name = "CLASS|gpu", help_heading = FITTING)]
+    #[arg(long, value_name = "CLASS|gpu", conflicts_with = "resume", help_heading = FITTING)]
     dry_run: Option<DryRun>,
     /// Examples that go through the model at once
     #[arg(long, value_name = "N", value_parser = at_least_one, help_heading = FITTING)]

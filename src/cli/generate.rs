@@ -40,7 +40,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let device = args.device.open()?;
-    let ((model, tokenizer), prompt) = (args.model.load(&device)?, plain_text(&args.prompt));
+    let ((model, tokenizer), prompt) = (args.model.load(&device, &args.prompt, args.tokens)?, plain_text(&args.prompt));
     let (prompt_ids, preamble, mut text) = if args.chat {
         let system = args.system.as_deref().map(|text| Message::new("system", plain_text(text)));
         let messages: Vec<_> = system.into_iter().chain([Message::new("user", prompt)]).collect();

@@ -71,8 +71,9 @@ pub struct Talker(LanguageModel, Tokenizer);
 impl Talker {
     /// Given the `flags` of `chat` that choose a model and a device.
     pub fn load(flags: &[String]) -> Result<Self> {
+        show_warnings();
         let Loading { model, device } = parse(flags)?;
-        model.load(&device.open()?).map(|(model, tokenizer)| Self(model, tokenizer))
+        model.load(&device.open()?, "", Dialogue::USUAL_TOKENS).map(|(model, tokenizer)| Self(model, tokenizer))
     }
 
     /// Goes on from `prompt`, which is a text or a list of messages, with `chat`'s `flags` for sampling and `--tokens`.

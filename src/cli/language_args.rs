@@ -7,8 +7,7 @@ use anyhow::{Result, ensure};
 use crate::cli::downloads;
 use crate::cli::values::{at_least_one, format_among};
 use crate::models::{LanguageModel, LoadOptions, Sampling, Storage, Tokenizer};
-use crate::nn::Module;
-use crate::train::Finetune;
+use crate::train::{Finetune, Inference};
 use crate::{DType, Device, Format};
 
 #[derive(clap::Args)]
@@ -28,7 +27,8 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    pub fn load(&self, device: &Device) -> Result<(LanguageModel, Tokenizer)> {
+    /// With room to read `text`, and `more` tokens.
+    pub fn load(&self, device: &Device, text: &str, more: usize) -> Result<(LanguageModel, Tokenizer)> {
         ensure!(
             self.model != Finetune::TINY || Path::new(Finetune::TINY).is_dir(),
             "the tiny model has no weights until it is trained; run `tilegrad finetune --model tiny`, and give its --out here"
@@ -36,17 +36,12 @@ impl ModelArgs {
         let path = downloads::open(&self.model)?.language_model()?;
         let dtype = if self.dtype == Format::F16 { DType::F16 } else { DType::F32 };
         let storage = self.quantize.map_or(Storage::Compact, Storage::Rounded);
-        let mut model =
-            LanguageModel::load_with(&path, LoadOptions { dtype, storage, ..LoadOptions::default() }, device)?;
-        if let Some(name) = &self.adapter {
-            let lora = model.load_adapters(downloads::open(name)?.adapters()?)?;
-            lora.other_base(&self.model).into_iter().for_each(|warning| note!("{warning}"));
-            // Merging is quicker, but would expand weights that are stored in fewer bits.
-            if lora.check_can_merge().is_ok() && model.parameters().iter().all(|param| param.format().is_none()) {
-                lora.merge()?;
-            }
-        }
-        Ok((model, Tokenizer::load(&path)?))
+        let adapter = self.adapter.as_ref().map(|name| downloads::open(name)?.adapters()).transpose()?;
+        let (tokenizer, options) = (Tokenizer::load(&path), LoadOptions { dtype, storage, ..LoadOptions::default() });
+        // A fault of the model itself says more than one of its tokenizer, so that waits.
+        let tokens = tokenizer.iter().flat_map(|words| words.encode(text)).flatten().count().saturating_add(more);
+        let job = Inference { model: path, name: Some(self.model.clone()), adapter, options, tokens };
+        Ok((job.load(device)?, tokenizer?))
     }
 }
 

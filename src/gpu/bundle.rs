@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 
 use super::kernels::{fused, matmul};
 use super::{Hardware, Tile, fit};
-use crate::kernel::{Body, Bundle, Contraction, Kernel, Operand};
+use crate::kernel::{Body, Bundle, Contraction, Family, Kernel, Operand};
 
 /// How many dispatches a kernel may move by. Moving further would keep its buffers alive for long.
 const REACH: usize = 24;
@@ -45,13 +45,22 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
     };
     // Kernels move earlier, as the layers that read one input can.
     let mut drafts = gathered(kernels.into_iter().map(alone).collect(), |_| false, hardware);
-    // Then they move later, as gradients of weights can. A wide product stops them, so every layer gets the same bundles.
+    // Then they move later, as gradients of weights can.
     drafts.reverse();
-    let is_wide_product = |draft: &Draft| draft.kind.is_none() && matches!(draft.kernels[0].body, Body::Matmul(_));
     let mut bundles: Vec<Bundle> =
-        gathered(drafts, is_wide_product, hardware).into_iter().rev().map(|draft| draft.kernels).collect();
+        gathered(drafts, stops_later_moves, hardware).into_iter().rev().map(|draft| draft.kernels).collect();
     bundles.iter_mut().for_each(put_siblings_together);
     bundles
+}
+
+fn stops_later_moves(draft: &Draft) -> bool {
+    match &draft.kernels[0].body {
+        // A wide product does, so that every layer gets the same bundles.
+        Body::Matmul(_) => draft.kind.is_none(),
+        // Past this, two expanded weights would be alive at once.
+        Body::Launch(launch, _) => launch.interface.family.name == Family::EXPAND,
+        _ => false,
+    }
 }
 
 fn kind_of(kernel: &Kernel, from_products: &FxHashSet<usize>, hardware: &Hardware) -> Option<Kind> {

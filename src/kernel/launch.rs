@@ -20,6 +20,11 @@ pub struct Family {
     pub on_cpu: Option<fn(Host)>,
 }
 
+impl Family {
+    /// The name of the one that writes out a weight that is stored in few bits.
+    pub const EXPAND: &str = "expand";
+}
+
 impl PartialEq for Family {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name

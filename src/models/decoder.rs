@@ -106,7 +106,7 @@ impl Blocks<'_> {
         block: impl Fn(&Tensor, Option<&mut KvCache>) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
         let y = match (self.cache.as_deref_mut(), self.thrift) {
-            (Some(cache), _) => return block(x, Some(cache)),
+            (Some(cache), _) => block(x, Some(cache)),
             (None, Thrift { offload: true, .. }) => checkpoint_on_host(&[x], move |x| block(&x[0], None)),
             (None, Thrift { recompute: true, .. }) => checkpoint(&[x], move |x| block(&x[0], None)),
             (None, _) => block(x, None),

@@ -32,8 +32,9 @@ impl LanguageModel {
         if scored.labels.len() <= scored.chunk_rows {
             return self.head(&scored.features)?.cross_entropy(&Tensor::new(&scored.labels, tokens.device())?);
         }
-        let weights: Vec<Tensor> =
-            self.head_parameters().iter().map(Param::value).filter(Tensor::requires_grad).collect();
+        // The value of a frozen one would be a whole expanded matrix.
+        let trained = self.head_parameters().into_iter().filter(Param::is_trainable);
+        let weights: Vec<Tensor> = trained.map(|param| param.value()).filter(Tensor::requires_grad).collect();
         let (mut sum, mut by_rows) = (Tensor::zeros([], tokens.device())?, Vec::new());
         let mut by_weights: Vec<Tensor> = weights.iter().map(Tensor::zeros_like).collect();
         for chunk in scored.chunks() {

@@ -8,9 +8,6 @@ use crate::error::require;
 use crate::models::{LanguageModel, Tokenizer};
 use crate::{Result, Tensor};
 
-/// The most tokens that go through the model at once, unless one example has more.
-const BATCH_TOKENS: usize = 1024;
-
 /// How well a language model foretells a file.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -24,6 +21,9 @@ pub struct Evaluation {
 }
 
 impl Evaluation {
+    /// The most tokens that go through the model at once, unless one example has more.
+    pub const BATCH_TOKENS: usize = 1024;
+
     /// Measures `model` on a file that [`Corpus::read`] reads, in examples of up to `context` tokens: by default as
     /// many as [`Finetune`](super::Finetune) takes. `report` is told the examples done and in all, and an error from it ends the work.
     pub fn of(
@@ -33,13 +33,13 @@ impl Evaluation {
         context: Option<usize>,
         mut report: impl FnMut(usize, usize) -> Result<()>,
     ) -> Result<Self> {
-        let (corpus, most) = (Corpus::read(data)?, model.context_length());
+        let (corpus, most) = (Corpus::read(data)?.with_tail(), model.context_length());
         let context = context.unwrap_or(corpus.default_context().min(most));
         require!(context <= most, "--context {context} is past the model's context length, {most}");
         let data = corpus.dataset(tokenizer, context, Some(Validation::Drawn(0)), 0)?;
         let (examples, device) = (&data.train, model.outline().embedding.weight.device());
         let (mut sum, mut tokens, mut done) = (0.0, 0, 0);
-        for batch in examples.grouped(&Vec::from_iter(0..examples.len()), usize::MAX, BATCH_TOKENS) {
+        for batch in examples.grouped(&Vec::from_iter(0..examples.len()), usize::MAX, Self::BATCH_TOKENS) {
             let (inputs, targets) = examples.batch(&batch, device)?;
             let labels = labels_of(&targets)?;
             let count = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();

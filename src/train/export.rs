@@ -13,6 +13,8 @@ use crate::{DType, Device, Format, Result};
 pub struct Export {
     /// A model's folder or GGUF file, as from [`Repo::language_model`](crate::models::Repo::language_model).
     pub model: PathBuf,
+    /// The model as the user named it, for a warning if the adapters name another.
+    pub name: Option<String>,
     /// The folder of adapters to merge in.
     pub adapter: Option<PathBuf>,
     /// A file that ends in `.gguf`, for llama.cpp, or else a folder, for `transformers`.
@@ -44,6 +46,7 @@ impl Export {
         let options = LoadOptions { dtype, storage: Storage::Compact, ..LoadOptions::default() };
         let mut model = LanguageModel::load_with(&self.model, options, &Device::cpu())?;
         let lora = self.adapter.as_ref().map(|folder| model.load_adapters(folder)).transpose()?;
+        lora.iter().zip(&self.name).for_each(|(lora, name)| lora.warn_of_other_base(name));
         let tokenizer = Tokenizer::load(&self.model)?;
         if Gguf::is_one(&self.model) {
             // llama.cpp knows the end of a turn by its text, so its files need not name it.
@@ -52,7 +55,8 @@ impl Export {
         let files = if is_file {
             vec![out.clone()]
         } else {
-            model.files().chain(Tokenizer::FILES).map(|name| out.join(name)).collect()
+            // One that the model lacks would be removed.
+            model.files().chain(Tokenizer::FILES).chain(["generation_config.json"]).map(|name| out.join(name)).collect()
         };
         if let Some(taken) = files.iter().find(|file| file.exists() && !self.overwrite) {
             return Err(crate::Error::file(taken, "this exists; give --overwrite to replace it"));

@@ -27,6 +27,8 @@ mod finetune;
 mod fit;
 mod folder;
 mod format1;
+#[cfg(feature = "hub")]
+mod inference;
 mod job;
 mod learner;
 mod objective;
@@ -48,6 +50,8 @@ pub use export::Export;
 #[cfg(feature = "hub")]
 pub use finetune::Finetune;
 pub use fit::{Fit, FitChoices, Plan};
+#[cfg(feature = "hub")]
+pub use inference::Inference;
 pub use job::{Cost, Event, Job, Setup, Task};
 pub use record::{Adapters, Metrics, Record, Subject};
 pub use run::{Outcome, Run};

@@ -264,6 +264,10 @@ impl<'a> Run<'a> {
         let (losses, mut sum) = (self.learner.read_losses()?, 0.0);
         for (step, &size) in (self.record.step - step_sizes.len()..).zip(step_sizes) {
             let loss = losses[step % LOSS_SLOTS];
+            require!(
+                step > 0 || loss.is_finite(),
+                "the loss is {loss} before any update: the weights are damaged, or the data or the activations overflow"
+            );
             check_finite(loss, step + 1)?;
             self.record.loss_sum += loss * size as f64;
             self.record.curve.push(loss);

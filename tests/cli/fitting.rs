@@ -144,3 +144,42 @@ fn a_small_card_streams_what_it_cannot_hold() {
     let run: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_same_losses(&run, &folder.json(&format!("{job} --device cpu"))[0]);
 }
+
+#[test]
+fn a_model_that_was_tuned_by_streaming_runs_in_the_same_memory() {
+    let folder = small([256, 64, 256, 6, 2, 1]);
+    folder.run(&format!("{JOB} --context 32 --out out --device cpu"));
+    let mut config: Value = serde_json::from_slice(&std::fs::read(folder.path("small/config.json")).unwrap()).unwrap();
+    config["max_position_embeddings"] = json!(32);
+    folder.write("small/config.json", config.to_string());
+    folder.write("short.txt", "Radeons read their fragments along the terms.");
+    let run = |job: &str, place: &str| {
+        let flags = format!("{job} --model small --adapter out {place} --json");
+        let output = folder.command(PROGRAM, &flags).output().unwrap();
+        let streams = String::from_utf8_lossy(&output.stderr).contains("streamed from the host");
+        assert!(output.status.success() && streams == place.contains("budget"), "{output:?}");
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()
+    };
+    let both = |job: &str| ["--device cpu", "--memory-budget 1200KiB"].map(|place| run(job, place));
+    let [whole, streamed] = both("evaluate --data short.txt");
+    assert_eq!(whole["tokens"], 44, "every token but the first is scored");
+    assert!((whole["loss"].as_f64().unwrap() - streamed["loss"].as_f64().unwrap()).abs() < 1e-4);
+    let [whole, streamed] = both("generate --prompt Radeons --tokens 8 --temperature 0");
+    assert_eq!(whole["new_ids"], streamed["new_ids"]);
+}
+
+#[test]
+fn streaming_more_takes_less_and_a_refusal_names_a_budget_that_is_enough() {
+    let (folder, job) = (published(), "--model 8b --quantize q4_k --lora 16 --batch 1 --context 512 --dry-run nvidia");
+    let working = |layers: usize| {
+        let plan = plan(&folder, &format!("{job} --offload --stream-layers {layers}"), 3);
+        plan["parts"]["activations, gradients and scratch"].as_u64().unwrap()
+    };
+    assert!(working(33) < GIB.min(2 * working(32)));
+    let refused = folder.command(PROGRAM, &format!("finetune {job} --memory-budget 1GiB")).output().unwrap();
+    let message = String::from_utf8_lossy(&refused.stderr);
+    let needed = message.split_once("--memory-budget ").unwrap().1.split_once("MiB").unwrap().0;
+    assert!(needed.parse::<u64>().unwrap() < 2048, "{message}");
+    folder.run(&format!("finetune {job} --memory-budget {needed}MiB"));
+    folder.fails(&format!("finetune {job} --resume --out run"), &["--dry-run", "--resume"]);
+}

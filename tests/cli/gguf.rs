@@ -84,8 +84,39 @@ fn sampling_follows_the_models_file_unless_flags_say_otherwise() {
     folder.write("base/generation_config.json", r#"{"do_sample": false, "repetition_penalty": 3}"#);
     assert_eq!(
         [tokens(""), tokens("--temperature 0"), tokens("--repetition-penalty 1")],
-        [penalised, greedy.clone(), greedy]
+        [penalised, greedy.clone(), greedy.clone()]
     );
     folder.write("base/generation_config.json", r#"{"do_sample": true, "temperature": 0.3, "top_p": 0.5}"#);
     assert_eq!(tokens(""), drawn);
+    folder.write("base/generation_config.json", r#"{"do_sample": true, "min_p": 1}"#);
+    assert_eq!(tokens(""), greedy);
+}
+
+#[test]
+fn an_export_keeps_the_models_settings_and_the_users_files() {
+    let folder = workspace();
+    folder.write("mine/generation_config.json", "{}");
+    folder.fails("export --model base --out mine", &["generation_config.json", "--overwrite"]);
+    let settings = json!({ "do_sample": false, "eos_token_id": [256, 1, 2, 3, 4] });
+    folder.write("base/generation_config.json", settings.to_string());
+    folder.run("export --model base --out greedy.gguf");
+    folder.run("export --model greedy.gguf --out back");
+    let saved = std::fs::read(folder.path("back/generation_config.json")).unwrap();
+    assert_eq!(serde_json::from_slice::<serde_json::Value>(&saved).unwrap(), settings);
+    folder.fails("generate --model . --prompt a --device cpu", &["holds GGUF files", "base.gguf"]);
+    folder.fails("generate --model base --adapter base.gguf --prompt a --device cpu", &["from a folder"]);
+}
+
+#[test]
+fn weights_that_a_file_cannot_hold_are_named() {
+    let folder = workspace();
+    let model = LanguageModel::load(folder.path("base"), DType::F32, &Device::cpu()).unwrap();
+    for (value, cause) in [(1e6, "too large for F16"), (f64::NAN, "damaged")] {
+        let table = &model.outline().embedding.weight;
+        table.set(&table.value().full_like(value)).unwrap();
+        model.save(folder.path("base")).unwrap();
+        folder.fails("export --model base --out bad.gguf", &["embed_tokens", cause]);
+        assert!(!folder.path("bad.gguf").exists());
+    }
+    folder.fails("finetune --model base --data chats.jsonl --lora 2 --out run --device cpu", &["before any update"]);
 }

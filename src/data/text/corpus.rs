@@ -19,6 +19,7 @@ const MOST_HELD_OUT: usize = 256;
 pub struct Corpus {
     path: PathBuf,
     contents: Contents,
+    keeps_tail: bool,
 }
 
 #[derive(Debug)]
@@ -45,7 +46,13 @@ impl Corpus {
             Some(objects) => Contents::Records(objects.into_iter().map(read).collect::<Result<_>>()?),
             None => Contents::Text(text),
         };
-        Ok(Self { path, contents })
+        Ok(Self { path, contents, keeps_tail: false })
+    }
+
+    /// Makes the end of a text an example too, though it is shorter than the others.
+    #[must_use]
+    pub fn with_tail(self) -> Self {
+        Self { keeps_tail: true, ..self }
     }
 
     /// The usual number of tokens in an example of this kind.
@@ -72,6 +79,7 @@ impl Corpus {
         let count = groups.len();
         let validation = validation.unwrap_or(Validation::Drawn((count / 10).clamp(1, MOST_HELD_OUT)));
         let taken = if let Validation::Drawn(taken) | Validation::Last(taken) = validation { taken } else { 0 };
+        require!(in &self.path, count > 0 || !self.keeps_tail, "it has nothing to score: only {amount}");
         require!(
             count > taken,
             "{} is too short: it has {amount}, and needs an example of up to --context {context} to train on, and \
@@ -114,9 +122,11 @@ impl Corpus {
                 let tokens = tokenizer.encode(text)?;
                 checksum.update(bytemuck::cast_slice(&tokens));
                 let rest = tokens.len().saturating_sub(1) % context;
-                account.pass_over(rest.min(1), format!("of only {rest} tokens, at the end of {}", self.path.display()));
-                let pieces =
-                    tokens.windows(longest).step_by(context).map(|piece| vec![Example::new(piece.to_vec(), 0)]);
+                let tail = (self.keeps_tail && rest > 0).then(|| &tokens[tokens.len() - rest - 1..]);
+                let left = usize::from(rest > 0 && tail.is_none());
+                account.pass_over(left, format!("of only {rest} tokens, at the end of {}", self.path.display()));
+                let pieces = tokens.windows(longest).step_by(context).chain(tail);
+                let pieces = pieces.map(|piece| vec![Example::new(piece.to_vec(), 0)]);
                 return Ok((pieces.collect(), format!("{} tokens", tokens.len())));
             }
         };

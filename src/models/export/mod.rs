@@ -7,11 +7,11 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::gguf::families::{Difference, FAMILIES, Family, pairs};
-use super::gguf::{NESTED, SAMPLING};
+use super::gguf::{NESTED, SAMPLING, STOP_TOKENS};
 use super::{LanguageModel, Outline, Tokenizer};
 use crate::io::{Config, Gguf, GgufTensor};
 use crate::nn::{Lora, Merged, Module};
-use crate::{Device, Error, Format, Result, Tensor};
+use crate::{DType, Device, Error, Format, Result, Tensor, f16};
 use settings::Written;
 
 /// Writes a model, with any adapters merged in. Its matrices get `format`: F32, F16, Q8_0 or Q4_K. That of the output
@@ -36,6 +36,10 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
                 (format!("general.sampling.{name}"), if key == "top_k" { json!(x as i32) } else { json!(x) })
             }));
     }
+    if model.generation.as_ref().map(|file| file.get("do_sample")).transpose()?.flatten() == Some(false) {
+        metadata.insert("general.sampling.temp".into(), json!(0.0));
+    }
+    metadata.extend((model.stop_tokens().len() > 1).then(|| (STOP_TOKENS.into(), json!(model.stop_tokens()))));
     metadata.extend(tokenizer.gguf_settings(embedding.weight.shape()[0], model.stop_tokens())?);
 
     let (weights, mut tensors) = (Merged::all(model)?, Vec::new());
@@ -71,6 +75,7 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
             Format::Q4_K if is_output => Format::Q8_0.or_finer(shape[1]),
             _ => format.or_finer(shape[1]),
         };
+        let pieces = Box::new(pieces.map(move |piece| within_range(piece?, &weight.name, format)));
         tensors.push(GgufTensor { name, shape, format, pieces });
     }
     Gguf::write(path, &metadata, tensors)
@@ -103,6 +108,19 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
     metadata.insert("adapter.type".into(), json!("lora"));
     metadata.insert("adapter.lora.alpha".into(), json!(lora.scale() * rank as f64));
     Gguf::write(path, &metadata, tensors)
+}
+
+/// Rounding would hide what is not finite, or make it.
+fn within_range(values: Tensor, name: &str, format: Format) -> Result<Tensor> {
+    let largest = values.cast(DType::F32)?.abs()?.max(..)?.item::<f32>()?;
+    let cause = match largest {
+        _ if !largest.is_finite() => format!("{name} holds {largest}: the weights are damaged"),
+        _ if format != Format::F32 && largest > f16::MAX.to_f32() => {
+            format!("{name} holds {largest}, which is too large for {format}; F32 can hold it")
+        }
+        _ => return Ok(values),
+    };
+    Err(Error::invalid("save_gguf", cause))
 }
 
 fn family_of(model: &LanguageModel) -> Result<(&'static Family, Written)> {

@@ -11,7 +11,7 @@ use crate::nn::Weights;
 use families::{Difference, FAMILIES, Family, pairs};
 
 /// The settings of `generation_config.json`, under their names after `general.sampling.`.
-pub const SAMPLING: &str = "temp=temperature top_k=top_k top_p=top_p penalty_repeat=repetition_penalty";
+pub const SAMPLING: &str = "temp=temperature top_k=top_k top_p=top_p min_p=min_p penalty_repeat=repetition_penalty";
 
 /// A family's settings that say nothing more than its tensors' shapes and the others do.
 const IMPLIED: [&str; 4] =
@@ -22,6 +22,8 @@ const OTHER_PARTS: [&str; 5] = ["vision.", "audio.", "mm.", "v.", "a."];
 
 /// Our own setting for [`is_nested`].
 pub const NESTED: &str = "tilegrad.nested";
+/// And for all the stop tokens, since llama.cpp's settings hold three.
+pub const STOP_TOKENS: &str = "tilegrad.stop_tokens";
 
 /// Whether it was made from the text part of a Gemma that also sees. Others' files do not say, but the published sizes tell.
 pub fn is_nested(file: &Gguf) -> Result<bool> {
@@ -107,10 +109,14 @@ pub fn generation(settings: &Config) -> Result<Config> {
     for (name, key) in pairs(SAMPLING) {
         sampling.entries.get(name).into_iter().for_each(|value| generation.set(key, value.clone()));
     }
-    if generation.entries.keys().any(|key| key != "repetition_penalty") {
+    if generation.get("temperature")? == Some(0.0) {
+        // `transformers` refuses to draw at that temperature.
+        generation.entries.retain(|key, _| key == "repetition_penalty");
+        generation.set("do_sample", false);
+    } else if generation.entries.keys().any(|key| key != "repetition_penalty") {
         generation.set("do_sample", true);
     }
-    let mut stops = Vec::new();
+    let mut stops: Vec<i32> = settings.get(STOP_TOKENS)?.unwrap_or_default();
     for role in ["eos", "eot", "eom"] {
         let token = settings.get::<i32>(&format!("tokenizer.ggml.{role}_token_id"))?;
         stops.extend(token.filter(|token| !stops.contains(token)));

@@ -206,6 +206,14 @@ impl<'a> Repo<'a> {
             let advice = "give it as --adapter, and the model that they adapt as --model";
             return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
         }
+        if self.on_disk(CONFIG_FILE).is_none()
+            && let Some(file) = first_gguf_in(&self.name)
+        {
+            return Err(Error::file(
+                &self.name,
+                format_args!("this holds GGUF files; name one, such as {}", file.display()),
+            ));
+        }
         let config = Config::load(self.file_with_extras(CONFIG_FILE, &[GENERATION_FILE])?.join(CONFIG_FILE))?;
         let (config, start) =
             (text_part(config)?.0, Start { random: false, dtype: DType::F16, device: &Device::cpu() });
@@ -238,6 +246,9 @@ impl<'a> Repo<'a> {
 
     /// The folder, once it holds what [`Lora::load`] reads.
     pub fn adapters(&mut self) -> Result<PathBuf> {
+        if Path::new(&self.name).is_file() {
+            return Err(Error::file(&self.name, "adapters are read from a folder, as `finetune` and peft write it"));
+        }
         self.file(Lora::FILES[0])?;
         self.file(Lora::FILES[1]).map(folder_of)
     }
@@ -323,4 +334,9 @@ fn is_plain(name: &str) -> bool {
 
 fn is_hash(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+fn first_gguf_in(folder: &str) -> Option<PathBuf> {
+    let files = Path::new(folder).read_dir().ok()?.filter_map(|entry| Some(entry.ok()?.path()));
+    files.filter(|file| file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))).min()
 }

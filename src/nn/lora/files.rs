@@ -74,6 +74,13 @@ impl Lora {
             .then(|| format!("warning: the adapters were made for another base model, {base}, not {model}"))
     }
 
+    /// Logs [`other_base`](Self::other_base).
+    pub fn warn_of_other_base(&self, model: &str) {
+        self.other_base(model)
+            .into_iter()
+            .for_each(|warning| log::warn!("{}", warning.trim_start_matches("warning: ")));
+    }
+
     /// Writes `adapter_config.json` and `adapter_model.safetensors` in `folder`, which is made if need be.
     /// `base_model` is the hub name or folder of the language model that they adapt, if it is one.
     pub fn save(&self, folder: impl AsRef<Path>, base_model: Option<&str>) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::format::{Coarse, Fine, Level, SPECS};
 use crate::{DType, Error, Format, Result, Tensor};
 
 static EXPAND: Family = Family {
-    name: "expand",
+    name: Family::EXPAND,
     shader: include_str!("../../../shaders/expand.wgsl"),
     is_tiled: false,
     on_cpu: Some(expand_on_cpu),

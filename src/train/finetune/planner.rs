@@ -8,7 +8,7 @@ use crate::distributed::World;
 use crate::train::fit::in_words;
 use crate::train::learner::Learner;
 use crate::train::{Adapters, Fit, FitChoices, Plan, Settings, Setup};
-use crate::{AdapterKind, Counters, DType, Device, Format, Result};
+use crate::{AdapterKind, Counters, DType, Device, Error, Format, Result};
 
 /// In a micro-batch. More would make no device quicker.
 const MOST_TOKENS: usize = 1 << 17;
@@ -71,7 +71,8 @@ impl Trial<'_> {
 
 /// The first fit for examples of `length` that needs no more than `limit`, or else the smallest, with the reason.
 pub fn search(recipe: &Recipe, length: usize, setup: &Setup, limit: Option<u64>) -> Result<Plan> {
-    let mut plan = smallest_within(recipe, length, setup, limit)?;
+    let mut plan = smallest_within(recipe, length, setup, limit)
+        .map_err(|error| with_a_shorter_context(error, recipe, length, setup))?;
     let has_its_own = setup.device.adapter().is_some_and(|adapter| adapter.kind == AdapterKind::Discrete);
     let on_host = plan.host_bytes + if has_its_own { 0 } else { need(&plan) };
     if let Some(limit) = limit.filter(|&limit| need(&plan) > limit) {
@@ -104,6 +105,7 @@ fn smallest_within(recipe: &Recipe, length: usize, setup: &Setup, limit: Option<
         recipe.layers,
     );
     let mut trial = Trial::new(recipe, first, setup, setup.device.twin()?, limit)?;
+    let mut smallest: Option<Plan> = None;
     loop {
         let outcome = trial.run(trial.examples.min(2 * trial.fit.micro_batch), limit);
         let excess = match &outcome {
@@ -112,11 +114,32 @@ fn smallest_within(recipe: &Recipe, length: usize, setup: &Setup, limit: Option<
             Err(_) if trial.fit.micro_batch > 1 => 1,
             Err(_) => 0,
         };
+        // A saving may cost more than it saves.
+        let outcome = outcome.map(|plan| smallest.take().filter(|old| need(old) <= need(&plan)).unwrap_or(plan));
         if excess == 0 || !trial.learner.task.save_memory(excess)? {
             return outcome;
         }
+        smallest = outcome.ok().or(smallest);
         trial.fit = trial.learner.task.fit().unwrap_or(trial.fit);
     }
+}
+
+/// Adds the `--context` that would end the error, if one would.
+fn with_a_shorter_context(error: Error, recipe: &Recipe, length: usize, setup: &Setup) -> Error {
+    match longest_shorter(length, |length| smallest_within(recipe, length, setup, None).is_ok()) {
+        Some(shorter) => Error::job(format_args!(
+            "examples of {length} tokens are too long for this device; try --context {shorter}: {error}"
+        )),
+        None => error,
+    }
+}
+
+/// The longest of a few lengths below `length` that `works`.
+fn longest_shorter(length: usize, works: impl Fn(usize) -> bool) -> Option<usize> {
+    let mut shorter = (1..7).map(|halvings| length.next_power_of_two() >> halvings).filter(|&shorter| shorter >= 16);
+    // If the shortest does not, none does.
+    let shortest = shorter.next_back().filter(|&shortest| works(shortest))?;
+    shorter.find(|&length| works(length)).or(Some(shortest))
 }
 
 /// Each flag that it names has been tried.
@@ -145,11 +168,7 @@ fn refusal(recipe: &Recipe, plan: &Plan, setup: &Setup, limit: u64) -> String {
             .filter(|(applies, other, _)| *applies && fits(other, length))
             .map(|(.., words)| words.to_string()),
     );
-    let mut shorter = (1..5).map(|halvings| length.next_power_of_two() >> halvings).filter(|&shorter| shorter >= 16);
-    // If the shortest does not fit, none does.
-    if shorter.clone().next_back().is_some_and(|shortest| fits(recipe, shortest)) {
-        ways.extend(shorter.find(|&length| fits(recipe, length)).map(|length| format!("--context {length}")));
-    }
+    ways.extend(longest_shorter(length, |length| fits(recipe, length)).map(|length| format!("--context {length}")));
     ways.push(format!("--memory-budget {}MiB, on a device that has so much", need(plan).div_ceil(1 << 20)));
     let (need, limit, fit) = (in_words(need(plan)), in_words(limit), plan.fit);
     format!(
