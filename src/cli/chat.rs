@@ -10,6 +10,7 @@ use crate::cli::language_args::{ModelArgs, SamplingArgs};
 use crate::cli::values::at_least_one;
 use crate::io::plain_text;
 use crate::models::{Dialogue, Message};
+use crate::train::Work;
 
 /// Talk with a language model
 ///
@@ -36,7 +37,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let device = args.device.open()?;
-    let (model, tokenizer) = args.model.load(&device, "", Dialogue::USUAL_TOKENS)?;
+    let (model, tokenizer) = args.model.load(&device, Work::CHAT)?;
     // A model with no template is better refused before anything has been typed.
     tokenizer.chat_prompt(&[Message::new("user", "Hello")])?;
     device.set_seed(args.sampling.seed);

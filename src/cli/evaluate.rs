@@ -9,8 +9,7 @@ use crate::cli::device_args::DeviceArgs;
 use crate::cli::language_args::ModelArgs;
 use crate::cli::listener::{Listener, Nobody, progress};
 use crate::cli::values::at_least_one;
-use crate::models::Thrift;
-use crate::train::Evaluation;
+use crate::train::{Evaluation, Work};
 
 /// Measure a language model's loss and perplexity on a file
 ///
@@ -33,9 +32,8 @@ pub struct Args {
 }
 
 pub fn call(args: &Args, listener: &dyn Listener) -> Result<Value> {
-    let (device, tokens) = (args.device.open()?, args.context.unwrap_or(0).max(Evaluation::BATCH_TOKENS));
-    let (mut model, tokenizer) = args.model.load(&device, "", tokens)?;
-    model.set_thrift(Thrift { staged: true, ..Thrift::default() });
+    let device = args.device.open()?;
+    let (model, tokenizer) = args.model.load(&device, Work::Evaluate(args.context))?;
     let measure = || Ok(Evaluation::of(&model, &tokenizer, &args.data, args.context, progress(listener))?);
     let measured = args.device.profiled(&device, measure)?;
     measured.notes.iter().for_each(|note| note!("{note}"));

@@ -11,6 +11,7 @@ use crate::cli::language_args::{ModelArgs, SamplingArgs};
 use crate::cli::values::at_least_one;
 use crate::io::plain_text;
 use crate::models::Message;
+use crate::train::Work;
 
 /// Continue a text, or answer it, with a language model
 #[derive(clap::Args)]
@@ -40,7 +41,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let device = args.device.open()?;
-    let ((model, tokenizer), prompt) = (args.model.load(&device, &args.prompt, args.tokens)?, plain_text(&args.prompt));
+    let work = Work::Generate(args.system.clone().unwrap_or_default() + &args.prompt, args.tokens);
+    let ((model, tokenizer), prompt) = (args.model.load(&device, work)?, plain_text(&args.prompt));
     let (prompt_ids, preamble, mut text) = if args.chat {
         let system = args.system.as_deref().map(|text| Message::new("system", plain_text(text)));
         let messages: Vec<_> = system.into_iter().chain([Message::new("user", prompt)]).collect();

@@ -13,6 +13,7 @@ use super::{Cli, Command, devices, evaluate, export, finetune, predict, show_war
 use crate::Tensor;
 use crate::data::messages;
 use crate::models::{Dialogue, LanguageModel, Message, Tokenizer};
+use crate::train::Work;
 
 /// Its first paragraph, without the usage of a command that was never typed.
 fn plainly(error: clap::Error) -> anyhow::Error {
@@ -73,7 +74,7 @@ impl Talker {
     pub fn load(flags: &[String]) -> Result<Self> {
         show_warnings();
         let Loading { model, device } = parse(flags)?;
-        model.load(&device.open()?, "", Dialogue::USUAL_TOKENS).map(|(model, tokenizer)| Self(model, tokenizer))
+        model.load(&device.open()?, Work::CHAT).map(|(model, tokenizer)| Self(model, tokenizer))
     }
 
     /// Goes on from `prompt`, which is a text or a list of messages, with `chat`'s `flags` for sampling and `--tokens`.

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::cli::downloads;
 use crate::cli::values::{at_least_one, format_among};
 use crate::models::{LanguageModel, LoadOptions, Sampling, Storage, Tokenizer};
-use crate::train::{Finetune, Inference};
+use crate::train::{Finetune, Inference, Work};
 use crate::{DType, Device, Format};
 
 #[derive(clap::Args)]
@@ -27,8 +27,7 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    /// With room to read `text`, and `more` tokens.
-    pub fn load(&self, device: &Device, text: &str, more: usize) -> Result<(LanguageModel, Tokenizer)> {
+    pub fn load(&self, device: &Device, work: Work) -> Result<(LanguageModel, Tokenizer)> {
         ensure!(
             self.model != Finetune::TINY || Path::new(Finetune::TINY).is_dir(),
             "the tiny model has no weights until it is trained; run `tilegrad finetune --model tiny`, and give its --out here"
@@ -37,11 +36,8 @@ impl ModelArgs {
         let dtype = if self.dtype == Format::F16 { DType::F16 } else { DType::F32 };
         let storage = self.quantize.map_or(Storage::Compact, Storage::Rounded);
         let adapter = self.adapter.as_ref().map(|name| downloads::open(name)?.adapters()).transpose()?;
-        let (tokenizer, options) = (Tokenizer::load(&path), LoadOptions { dtype, storage, ..LoadOptions::default() });
-        // A fault of the model itself says more than one of its tokenizer, so that waits.
-        let tokens = tokenizer.iter().flat_map(|words| words.encode(text)).flatten().count().saturating_add(more);
-        let job = Inference { model: path, name: Some(self.model.clone()), adapter, options, tokens };
-        Ok((job.load(device)?, tokenizer?))
+        let options = LoadOptions { dtype, storage, ..LoadOptions::default() };
+        Ok(Inference { model: path, name: Some(self.model.clone()), adapter, options, work }.load(device)?)
     }
 }
 

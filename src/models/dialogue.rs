@@ -30,9 +30,6 @@ pub struct Answer<'a, 'b> {
 }
 
 impl<'a> Dialogue<'a> {
-    /// The length of conversation that is worth leaving room for, when a model is loaded.
-    pub const USUAL_TOKENS: usize = 2048;
-
     /// One that has read nothing.
     pub fn new(model: &'a LanguageModel, tokenizer: &'a Tokenizer, sampling: Sampling) -> Self {
         Self { model, tokenizer, sampling, generation: None }

@@ -22,7 +22,7 @@ pub struct Evaluation {
 
 impl Evaluation {
     /// The most tokens that go through the model at once, unless one example has more.
-    pub const BATCH_TOKENS: usize = 1024;
+    pub(super) const BATCH_TOKENS: usize = 1024;
 
     /// Measures `model` on a file that [`Corpus::read`] reads, in examples of up to `context` tokens: by default as
     /// many as [`Finetune`](super::Finetune) takes. `report` is told the examples done and in all, and an error from it ends the work.

@@ -51,7 +51,7 @@ pub use export::Export;
 pub use finetune::Finetune;
 pub use fit::{Fit, FitChoices, Plan};
 #[cfg(feature = "hub")]
-pub use inference::Inference;
+pub use inference::{Inference, Work};
 pub use job::{Cost, Event, Job, Setup, Task};
 pub use record::{Adapters, Metrics, Record, Subject};
 pub use run::{Outcome, Run};

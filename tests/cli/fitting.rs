@@ -146,12 +146,9 @@ fn a_small_card_streams_what_it_cannot_hold() {
 }
 
 #[test]
-fn a_model_that_was_tuned_by_streaming_runs_in_the_same_memory() {
-    let folder = small([256, 64, 256, 6, 2, 1]);
+fn a_model_that_the_device_cannot_hold_is_evaluated_and_generates_the_same() {
+    let folder = small([256, 128, 512, 12, 2, 1]);
     folder.run(&format!("{JOB} --context 32 --out out --device cpu"));
-    let mut config: Value = serde_json::from_slice(&std::fs::read(folder.path("small/config.json")).unwrap()).unwrap();
-    config["max_position_embeddings"] = json!(32);
-    folder.write("small/config.json", config.to_string());
     folder.write("short.txt", "Radeons read their fragments along the terms.");
     let run = |job: &str, place: &str| {
         let flags = format!("{job} --model small --adapter out {place} --json");
@@ -160,7 +157,7 @@ fn a_model_that_was_tuned_by_streaming_runs_in_the_same_memory() {
         assert!(output.status.success() && streams == place.contains("budget"), "{output:?}");
         serde_json::from_slice::<Value>(&output.stdout).unwrap()
     };
-    let both = |job: &str| ["--device cpu", "--memory-budget 1200KiB"].map(|place| run(job, place));
+    let both = |job: &str| ["--device cpu", "--memory-budget 9MiB"].map(|place| run(job, place));
     let [whole, streamed] = both("evaluate --data short.txt");
     assert_eq!(whole["tokens"], 44, "every token but the first is scored");
     assert!((whole["loss"].as_f64().unwrap() - streamed["loss"].as_f64().unwrap()).abs() < 1e-4);
