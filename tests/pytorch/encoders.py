@@ -76,15 +76,11 @@ def assert_predicts_alike(name: str, predicted: Any, texts: list[str]) -> None:
         return
     shares, classes = logits.softmax(-1).max(-1)
     assert [model.config.id2label[int(x)] for x in classes] == predicted["predictions"], name
-    # The two round a scaled picture's bytes differently.
-    allowed = 5e-3 if sees(name) else 1e-3
-    torch.testing.assert_close(
-        shares, torch.tensor(predicted["probabilities"]), atol=allowed, rtol=0, msg=lambda x: name + x
-    )
+    given = torch.tensor(predicted["probabilities"])
+    torch.testing.assert_close(shares, given, atol=1e-3, rtol=0, msg=lambda x: name + x)
 
 
 def small() -> None:
-    torch.manual_seed(0)
     words = LICENSE.split()
     texts = [" ".join(words[5 * row :][: 2 + row % 7] + ["no" if row % 2 else "yes"] * 3) for row in range(60)]
     with open("texts.csv", "w", newline="") as file:
@@ -111,6 +107,7 @@ def small() -> None:
             own, data = {"vocab_size": len(tokenizer), "hidden_dim": 48}, "--data texts.csv --text review"
             tokenizer.save_pretrained(kind)
         config = tf.AutoConfig.for_model(kind, **sizes, **own, initializer_range=0.1)
+        torch.manual_seed(0)
         tf.AutoModel.from_config(config).save_pretrained(kind)
         ours(
             f"train {data} {flags} --model {kind} --out {kind}-run --epochs 15 --lr 5e-3 --device cpu --keep last --json"
@@ -151,6 +148,7 @@ def settings() -> None:
         config.max_position_embeddings = 514
         auto: Any = tf.AutoModelForImageClassification if sees(kind) else tf.AutoModelForSequenceClassification
         shutil.copytree(kind, folder)
+        torch.manual_seed(0)
         auto.from_config(config).save_pretrained(folder)
         entries = json.loads((folder / name).read_text()) | changes
         (folder / name).write_text(json.dumps({key: value for key, value in entries.items() if value != "unsaid"}))

@@ -55,7 +55,10 @@ fn scaled_then_cropped(picture: DynamicImage, recipe: &PicturePreparation) -> Dy
     let (scaled, shorter) = ((f64::from(size) / recipe.crop) as u64, sides[0].min(sides[1]));
     let [width, height] =
         sides.map(|side| if recipe.squeezes { scaled } else { scaled * u64::from(side) / u64::from(shorter) } as u32);
-    let whole = on_white(picture).resize_exact(width, height, filter(recipe.interpolation));
+    // Pillow scales across and then down, and rounds each time. `image` is quick at scaling down alone, hence the turn.
+    let to_height =
+        |picture: DynamicImage, height| picture.resize_exact(picture.width(), height, filter(recipe.interpolation));
+    let whole = to_height(to_height(on_white(picture).rotate90(), width).rotate270(), height);
     whole.crop_imm((width - size) / 2, (height - size) / 2, size, size)
 }
 

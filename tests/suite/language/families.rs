@@ -1,7 +1,7 @@
 //! The families that depart from Llama. `.ci/language` holds their arithmetic to that of `transformers`.
 
 use serde_json::{Value, json};
-use tilegrad::models::LanguageModel;
+use tilegrad::models::{LanguageModel, Sampling, Thrift};
 use tilegrad::nn::{KvCache, Layer};
 use tilegrad::{DType, Device, Result, Tensor, no_grad};
 
@@ -43,6 +43,23 @@ fn a_text_in_parts_gives_the_logits_of_the_whole() -> Result<()> {
 }
 
 #[test]
+fn streamed_layers_write_the_same_tokens() -> Result<()> {
+    for mut changes in newer_families() {
+        (changes["hidden_size"], changes["intermediate_size"]) = (json!(32), json!(64));
+        let mut model = model(changes.clone(), &Device::cpu())?;
+        let written = |model: &LanguageModel| -> Result<Vec<i32>> {
+            model.generate(&[3, 1, 4, 1, 5, 9], 8, Sampling::greedy())?.collect()
+        };
+        let expected = written(&model)?;
+        model.stream_layers(usize::MAX)?;
+        model.set_thrift(Thrift { staged: true, ..Thrift::default() });
+        assert!(model.outline().embedding.weight.is_on_host());
+        assert_eq!(written(&model)?, expected, "{changes}");
+    }
+    Ok(())
+}
+
+#[test]
 fn the_delta_rule_takes_memory_in_proportion_to_the_text_and_decodes_in_a_constant_state() -> Result<()> {
     let [.., mut changes] = newer_families();
     changes["layer_types"] = json!(["linear_attention", "linear_attention"]);
@@ -78,7 +95,7 @@ fn what_does_not_run_is_refused_with_what_does() {
 #[test]
 #[cfg(feature = "hub")]
 fn a_recurrent_model_keeps_its_cache_though_the_opening_of_its_answer_is_not_history() -> Result<()> {
-    use tilegrad::models::{Dialogue, Message, Sampling};
+    use tilegrad::models::{Dialogue, Message};
 
     let [.., mut changes] = newer_families();
     (changes["vocab_size"], changes["max_position_embeddings"]) = (json!(256), json!(200));
