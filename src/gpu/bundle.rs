@@ -32,9 +32,11 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
     if hardware.policy.bundle == 1 {
         return kernels.into_iter().map(|kernel| vec![kernel]).collect();
     }
-    let mut from_products = FxHashSet::default();
+    let (mut from_products, expanded) = (FxHashSet::default(), expanded_weights(&kernels));
     let alone = |kernel: Kernel| {
-        let kind = kind_of(&kernel, &from_products, hardware);
+        // Together, such kernels would keep all their weights expanded at once.
+        let uses_expanded = kernel.stored_operands().any(|(slot, _)| expanded.contains(&slot));
+        let kind = kind_of(&kernel, &from_products, hardware).filter(|_| !uses_expanded);
         for (slot, _) in kernel.stored_operands().filter(|(_, operand)| operand.written) {
             match kind {
                 Some(Kind::NarrowProduct(..) | Kind::VectorProduct(_)) => from_products.insert(slot),
@@ -45,22 +47,25 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
     };
     // Kernels move earlier, as the layers that read one input can.
     let mut drafts = gathered(kernels.into_iter().map(alone).collect(), |_| false, hardware);
-    // Then they move later, as gradients of weights can.
+    // Then they move later, as gradients of weights can. A wide product stops them, so every layer gets the same bundles.
     drafts.reverse();
+    let is_wide_product = |draft: &Draft| draft.kind.is_none() && matches!(draft.kernels[0].body, Body::Matmul(_));
     let mut bundles: Vec<Bundle> =
-        gathered(drafts, stops_later_moves, hardware).into_iter().rev().map(|draft| draft.kernels).collect();
+        gathered(drafts, is_wide_product, hardware).into_iter().rev().map(|draft| draft.kernels).collect();
     bundles.iter_mut().for_each(put_siblings_together);
     bundles
 }
 
-fn stops_later_moves(draft: &Draft) -> bool {
-    match &draft.kernels[0].body {
-        // A wide product does, so that every layer gets the same bundles.
-        Body::Matmul(_) => draft.kind.is_none(),
-        // Past this, two expanded weights would be alive at once.
-        Body::Launch(launch, _) => launch.interface.family.name == Family::EXPAND,
-        _ => false,
-    }
+/// The slots that weights in few bits are written out to.
+fn expanded_weights(kernels: &[Kernel]) -> FxHashSet<usize> {
+    let expands = |kernel: &&Kernel| matches!(&kernel.body, Body::Launch(launch, _) if launch.interface.family.name == Family::EXPAND);
+    kernels
+        .iter()
+        .filter(expands)
+        .flat_map(Kernel::stored_operands)
+        .filter(|(_, x)| x.written)
+        .map(|(slot, _)| slot)
+        .collect()
 }
 
 fn kind_of(kernel: &Kernel, from_products: &FxHashSet<usize>, hardware: &Hardware) -> Option<Kind> {

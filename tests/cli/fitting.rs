@@ -173,6 +173,9 @@ fn streaming_more_takes_less_and_a_refusal_names_a_budget_that_is_enough() {
         plan["parts"]["activations, gradients and scratch"].as_u64().unwrap()
     };
     assert!(working(33) < GIB.min(2 * working(32)));
+    let peak = |context: &str| plan(&folder, &job.replace("512", context), 7)["parts"].clone();
+    let [short, long] = ["64", "128"].map(|context| peak(context)["activations, gradients and scratch"].as_u64());
+    assert!(short < long, "{short:?}, {long:?}");
     let refused = folder.command(PROGRAM, &format!("finetune {job} --memory-budget 1GiB")).output().unwrap();
     let message = String::from_utf8_lossy(&refused.stderr);
     let needed = message.split_once("--memory-budget ").unwrap().1.split_once("MiB").unwrap().0;
