@@ -5,15 +5,21 @@ use std::ops::Range;
 use std::ptr::NonNull;
 
 use half::f16;
+use memmap2::MmapMut;
 
 use crate::DType;
 use crate::dtype::Word;
 
 const CACHE_LINE: usize = 64;
+/// From this size, a buffer has pages of its own. The allocator would keep freed ones, and a run whose shapes vary would
+/// then hold twice what was planned.
+const OWN_PAGES: usize = 256 << 10;
 
 pub struct Words {
     start: NonNull<u32>,
     layout: Layout,
+    /// `None` for memory from the allocator, which is all that a browser has.
+    pages: Option<MmapMut>,
 }
 
 // SAFETY: it owns plain memory, and all access to that is through unsafe functions.
@@ -25,8 +31,13 @@ impl Words {
     /// `None` if memory has run out.
     pub fn zeroed(bytes: u64) -> Option<Self> {
         let layout = Layout::from_size_align(usize::try_from(bytes).ok()?.max(CACHE_LINE), CACHE_LINE).ok()?;
-        // SAFETY: the size is not zero.
-        Some(Self { start: NonNull::new(unsafe { alloc::alloc_zeroed(layout) }.cast())?, layout })
+        let mut pages = (layout.size() >= OWN_PAGES).then(|| MmapMut::map_anon(layout.size()).ok()).flatten();
+        let start = match &mut pages {
+            Some(pages) => pages.as_mut_ptr(),
+            // SAFETY: the size is not zero.
+            None => unsafe { alloc::alloc_zeroed(layout) },
+        };
+        Some(Self { start: NonNull::new(start.cast())?, layout, pages })
     }
 
     fn len(&self) -> usize {
@@ -51,8 +62,10 @@ impl Words {
 
 impl Drop for Words {
     fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { alloc::dealloc(self.start.as_ptr().cast(), self.layout) }
+        if self.pages.is_none() {
+            // SAFETY: it was allocated with this layout.
+            unsafe { alloc::dealloc(self.start.as_ptr().cast(), self.layout) }
+        }
     }
 }
 
