@@ -55,7 +55,7 @@ fn piece_at(tensor: u32, at: u32) -> Piece {
     # for x in loaded
     if tensor == {{ x | upper }} { return {{ x }}[at]; }
     # endfor
-    return Piece();
+    return Piece(0);
 }
 
 // A piece of a row, or zeros past the end.
@@ -63,7 +63,7 @@ fn load(tensor: u32, head: u32, row: u32, piece: u32) -> Piece {
     if row < select(params.queries, key_count, is_per_key(tensor)) && piece * PIECE < width_of(tensor) {
         return piece_at(tensor, start_of(tensor, head, row) / PIECE + piece);
     }
-    return Piece();
+    return Piece(0);
 }
 # if PIECE == 4
 
@@ -109,7 +109,7 @@ fn places_in(offset: u32, strides: vec4u, pairs: Pairs) -> vec4u {
     return offset + batch * strides.x + pairs.head * strides.y + query * strides.z + key * strides.w;
 }
 
-fn is_hidden(scores: vec4f) -> vec4<bool> { return bitcast<vec4u>(scores) == vec4(0xff800000u); }
+fn is_hidden(scores: vec4f) -> vec4<bool> { return bitcast<vec4u>(scores) == vec4(bitcast<u32>(minus_infinity())); }
 
 fn scores_of(products: vec4f, pairs: Pairs, edge: bool) -> vec4f {
     if !edge { return products * params.scale; }
@@ -185,7 +185,7 @@ fn slopes_of(scores: vec4f, by_weights: vec4f, key: vec4u, asking: array<vec4u, 
     let log_total = bitcast<vec4f>(vec4(asking[0].y, asking[1].y, asking[2].y, asking[3].y));
     let expected = bitcast<vec4f>(vec4(asking[0].z, asking[1].z, asking[2].z, asking[3].z));
     let seeds = vec4(asking[0].w, asking[1].w, asking[2].w, asking[3].w);
-    let weights = exp2(fma(scores - top, vec4(1.4426950408889634), log_total * -1.4426950408889634));
+    let weights = exp2(fma(differences(scores, top), vec4(1.4426950408889634), log_total * -1.4426950408889634));
     let slopes = weights * fma(dropped(by_weights, seeds, key), vec4(params.gain), -expected);
     let hidden = is_hidden(scores);
     return Slopes(select(dropped(weights, seeds, key), vec4f(), hidden), select(slopes, vec4f(), hidden));

@@ -15,7 +15,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index
     let first_key = group % blocks * BLOCK;
     let place = group / blocks / vec3(owned.y * owned.z, owned.z, 1u) % owned;
 
-    var sums = Square();
+    var sums: Square;
     for (var step = 0u; step < sharing.x * sharing.y * sharing.z; step++) {
         let at = place + step / vec3(sharing.y * sharing.z, sharing.z, 1u) % sharing;
         let tile = Tile(at.y, at.z * ROWS, first_key);

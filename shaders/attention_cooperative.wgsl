@@ -17,7 +17,6 @@ diagnostic(off, derivative_uniformity);
 
 // Enough for subgroups of the largest size. With smaller ones, the extra subgroups hold no fragments.
 const THREADS = BANDS * SPLIT * LANES;
-const ROWS = BANDS * SIDE;
 const SLICE = WIDTH / SPLIT;
 // The neighbouring invocations that share a row, and the quads of a tile that each takes.
 const PARTS = min(THREADS / ROWS, BLOCK / 4u);
@@ -30,21 +29,6 @@ alias Left = coop_mat{{ SIDE }}x{{ SIDE }}<f16, A>;
 alias Right = coop_mat{{ SIDE }}x{{ SIDE }}<f16, B>;
 alias Sum = coop_mat{{ SIDE }}x{{ SIDE }}<f32, C>;
 
-// A plane is one tensor's part of an array: 0 for the scores' side, and 1 for the values' side if the pass needs it.
-const OWN_PLANES = select(2u, 1u, FORWARD);
-const SUM_PLANES = select(1u, 2u, OF_KEYS);
-// The columns of `products` that are one subgroup's.
-const CHUNK = OWN_PLANES * BLOCK;
-const SUM_UNIT = select(4u, 1u, UNIT == 1u);
-const PRODUCT_PITCH = (SPLIT * CHUNK + PRODUCT_PAD) / SUM_UNIT;
-const FACTOR_PITCH = (SUM_PLANES * BLOCK + 8u) / UNIT;
-
-var<workgroup> products: array<{{ "f32" if UNIT == 1 else "vec4f" }}, ROWS * PRODUCT_PITCH>;
-var<workgroup> factors: array<Unit, ROWS * FACTOR_PITCH>;
-var<workgroup> staged_summaries: array<vec4u, BLOCK>;
-// What invocations tell each other: a step in which a level moved, an overflow, or a peak. Fragments need arrays that
-// are aligned to 16 bytes wherever a driver puts this, so it has four places and uses them all.
-var<workgroup> notices: array<atomic<u32>, 4>;
 const NEVER = 0xffffffffu;
 
 fn in_products(row: u32, column: u32) -> u32 { return row * PRODUCT_PITCH + column / SUM_UNIT; }
@@ -68,6 +52,17 @@ fn put_products(at: u32, x: vec4f) {
 
 fn get_products(at: u32) -> vec4f {
     return {{ "vec4(products[at], products[at + 1u], products[at + 2u], products[at + 3u])" if UNIT == 1 else "products[at]" }};
+}
+
+// Nothing says that a new fragment holds zeros on Metal, so there it is loaded from some.
+fn zero_fragment() -> Sum {
+    # if UNIT == 1
+    for (var at = thread; at < SIDE * SIDE; at += THREADS) { products[at] = 0.0; }
+    workgroupBarrier();
+    return coopLoadT<Sum>(&products[0], SIDE);
+    # else
+    return Sum();
+    # endif
 }
 
 var<private> own_row: u32;
@@ -141,9 +136,9 @@ var<private> peak = 0.0;
 fn put_slopes(tile: Tile, own_summary: vec4u) {
     for (var quad = 0u; quad < turns(QUADS); quad++) {
         var asking = array(own_summary, own_summary, own_summary, own_summary);
-        if OF_KEYS {
-            for (var i = 0u; i < 4u; i++) { asking[i] = staged_summaries[quad_column(quad) + i]; }
-        }
+        # if OF_KEYS
+        for (var i = 0u; i < 4u; i++) { asking[i] = staged_summaries[quad_column(quad) + i]; }
+        # endif
         let slopes = slopes_of(quad_scores(tile, quad), quad_products(1u, quad), quad_pairs(tile, quad).key, asking);
         put_factors(0u, quad, slopes.scores * gain);
         if OF_KEYS { put_factors(1u, quad, slopes.weights * LIFT); } else { peak = max(peak, largest_of(abs(slopes.scores))); }
@@ -167,8 +162,10 @@ fn store_sums(tensor: u32, walk: Walk, first: u32, factor: f32) {
     for (var quad = 0u; quad < turns(SPLIT * OWN_PLANES * QUADS); quad++) {
         let column = quad_column(quad);
         let in_slice = first + column % CHUNK;
-        let x = get_products(in_products(own_row, column)) * factor;
-        if in_slice < SLICE { store(tensor, walk.head, walk.first + own_row, (column / CHUNK * SLICE + in_slice) / 4u, x); }
+        if in_slice < SLICE {
+            let x = get_products(in_products(own_row, column)) * factor;
+            store(tensor, walk.head, walk.first + own_row, (column / CHUNK * SLICE + in_slice) / 4u, x);
+        }
     }
 }
 # if OF_QUERIES
@@ -267,6 +264,7 @@ fn main(
     let own_summary = vec4(seed_of(walk.head, walk.first + own_row));
     # endif
 
+    let zeros = zero_fragment();
     # for plane in own_planes
     stage_own({{ "OWN_SECOND" if plane else "OWN" }}, walk);
     workgroupBarrier();
@@ -277,7 +275,7 @@ fn main(
     # endfor
 
     # for plane in sum_planes
-    {% for column in columns %}var sum{{ plane }}_{{ column }} = Sum(); {% endfor %}
+    {% for column in columns %}var sum{{ plane }}_{{ column }} = zeros; {% endfor %}
     # endfor
     {{ "find_gain(walk);" if OF_KEYS }}
     # if OF_QUERIES
@@ -308,7 +306,7 @@ fn main(
         if holds {
             # for plane in own_planes
             for (var row = 0u; row < turns(BLOCK); row += SIDE) {
-                var x = Sum();
+                var x = zeros;
                 let start = in_scored({{ plane }}u, row, slice);
                 # for column in columns
                 x = coopMultiplyAdd(own{{ plane }}_{{ column }}, coopLoad<Right>(&staged[start + {{ column }}u / UNIT], SCORED_PITCH), x);
@@ -364,7 +362,7 @@ fn main(
     }
     # if OF_QUERIES
     if attempt == 1u || !must_walk_again() { break; }
-    {% for column in columns %}sum0_{{ column }} = Sum(); {% endfor %}
+    {% for column in columns %}sum0_{{ column }} = zeros; {% endfor %}
     }
     peak = row_peak();
     if keeps && walk.first + own_row < params.queries { peaks[params.peaks_start + index_of(walk.head, walk.first + own_row)] = peak; }

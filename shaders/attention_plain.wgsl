@@ -12,10 +12,6 @@ const RUN_MOVES = (RUN * QUADS + THREADS - 1u) / THREADS;
 
 alias Sums = array<Square, COLUMNS>;
 
-var<workgroup> weights: array<vec4f, BLOCK * (DOWN + 1u)>;
-// Whether an edge has staged a number that is not finite, which a weight of 0 must then skip.
-var<workgroup> tainted: atomic<u32>;
-
 var<private> first_quad: u32;
 
 // Whether this invocation stores what its rows have one of.
@@ -67,7 +63,7 @@ fn add_rows(sums: ptr<function, Sums>, factors: Square, tensor: u32, tile: Tile)
         for (var i = 0u; i < RUN_MOVES; i++) {
             let x = widened(next[i]);
             if thread + i * THREADS < RUN * QUADS { stage[thread + i * THREADS] = x; }
-            let special = (bitcast<vec4u>(x) & vec4(0x7f800000u)) == vec4(0x7f800000u);
+            let special = (bitcast<vec4u>(x) & vec4(params.infinity)) == vec4(params.infinity);
             if tile_is_edge(tile) && any(special) { atomicStore(&tainted, 1u); }
         }
         workgroupBarrier();
@@ -139,7 +135,9 @@ fn dy_by_result(walk: Walk, row: u32, quad: u32) -> f32 {
 fn attend(walk: Walk) {
     let rows = walk.first + own_rows();
     var expected = vec4f();
-    for (var quad = across; 4u * quad < params.out; quad += ACROSS) {
+    // Quads past the end load zeros. FXC allows the later barriers only if every invocation loops as often.
+    for (var start = 0u; 4u * start < params.out; start += ACROSS) {
+        let quad = start + across;
         expected += vec4(dy_by_result(walk, rows.x, quad), dy_by_result(walk, rows.y, quad), dy_by_result(walk, rows.z, quad), dy_by_result(walk, rows.w, quad));
     }
     expected = over_rows(expected, true);

@@ -1,19 +1,8 @@
 // A tile of products of rows, in plain arithmetic. Each invocation keeps 4 × 4 of them: four neighbouring own rows by
 // four of the other side's, ACROSS apart. The rows pass through workgroup memory 16 numbers at a time.
 
-const THREADS = ACROSS * DOWN;
-const ROWS = 4u * DOWN;
-const BLOCK = 4u * ACROSS;
-
-// In quads. The pitch is odd, so that neighbouring rows lie in different banks.
-const DEPTH = 4u;
-const PITCH = DEPTH + 1u;
-const STAGE = (ROWS + BLOCK) * PITCH;
 const OWN_MOVES = ROWS * DEPTH / THREADS;
 const MOVES = (ROWS + BLOCK) * DEPTH / THREADS;
-
-var<workgroup> stage: array<vec4f, STAGE>;
-var<workgroup> exchange: array<vec4f, THREADS>;
 
 var<private> thread: u32;
 var<private> across: u32;
@@ -44,7 +33,7 @@ fn fetch_terms(own: u32, other: u32, tile: Tile, first: u32) -> array<Piece, MOV
 
 // For each of this invocation's columns, the products with its own rows.
 fn products_of(own: u32, other: u32, tile: Tile) -> Square {
-    var sums = Square();
+    var sums: Square;
     // With FEW_REGISTERS there is room neither to fetch ahead nor to unroll.
     var next = fetch_terms(own, other, tile, 0u);
     for (var first = 0u; 4u * first < width_of(own); first += DEPTH) {

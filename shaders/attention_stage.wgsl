@@ -1,20 +1,8 @@
 // How `attention_cooperative.wgsl` brings a block of the other side's rows into workgroup memory. They are `scored`,
 // along their width, and `mixed`, along the rows. Where the tile TURNS, the mixed ones get a copy that lies that way.
 
-// Metal's fragments take only pointers to scalars, and turning moves pairs.
-alias Unit = {{ "f16" if UNIT == 1 else "vec%d<f16>" | format(UNIT) }};
-
-// What is scored and what is mixed lie apart, so that one can be replaced while the other is in use.
-const APART = FORWARD || TURNS;
-// Lines are padded by 16 bytes, so that neighbours lie in different banks.
-const SCORED_PITCH = (WIDTH + 8u) / UNIT;
-const SCORED_LEN = OWN_PLANES * BLOCK * SCORED_PITCH;
-const MIXED_PITCH = select(SCORED_PITCH, FACTOR_PITCH, TURNS);
-const MIXED_LEN = select(0u, select(BLOCK, WIDTH, TURNS) * MIXED_PITCH, APART);
 // The numbers from one mixed column to the next.
 const MIXED_STEP = select(1u, MIXED_PITCH * UNIT, TURNS);
-
-var<workgroup> staged: array<Unit, max(SCORED_LEN + MIXED_LEN, ROWS * SCORED_PITCH)>;
 
 fn in_scored(plane: u32, row: u32, column: u32) -> u32 { return (plane * BLOCK + row) * SCORED_PITCH + column / UNIT; }
 
@@ -81,7 +69,7 @@ fn fetch(tile: Tile) {
         let block = row_distance(plane, tile.other) / PIECE;
         for (var i = 0u; i < turns(MOVES * TALL); i++) {
             let at = start + min(block + sources[i][plane].x, sources[i][plane].y);
-            fetched[i][plane] = select(piece_at(other_tensor(plane), at), Piece(), is_padding(plane, i));
+            fetched[i][plane] = select(piece_at(other_tensor(plane), at), Piece(0), is_padding(plane, i));
         }
     }
 }
@@ -123,7 +111,7 @@ fn stage_scored(edge: bool) {
                 // The top bit of the exponent of each half that is NaN or infinite.
                 let special = (((waiting[i][plane] & Piece(0x7c007c00u)) + Piece(0x04000400u)) >> Piece(1u)) & Piece(0x40004000u);
                 waiting[i][plane] ^= special;
-                if FORWARD && any(special != Piece()) { scored[i][0]{{ ".x" if PIECE > 2 }} = 0xffffffffu; }
+                if FORWARD && any(special != Piece(0)) { scored[i][0]{{ ".x" if PIECE > 2 }} = 0xffffffffu; }
                 if !APART { scored[i][plane] = waiting[i][plane]; }
             }
         }

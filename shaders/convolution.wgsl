@@ -39,7 +39,7 @@ fn tap_reach(tile: Tile, index: u32) -> Reach {
 }
 
 fn source_item(tile: Tile, window: Reach, tap: Reach) -> SourceItem {
-    if tile.terms == 0u || !in_source(window.place + tap.place) { return SourceItem(); }
+    if tile.terms == 0u || !in_source(window.place + tap.place) { return SourceItem(0); }
     let at = (window.offset + tap.offset) / SOURCE_PACK;
     return {{ "source[at]" if SOURCE_PACK > 1 else "read_source(at)" }};
 }
@@ -80,7 +80,7 @@ fn b_place(tile: Tile, column: u32) -> u32 {
 
 fn b_item(tile: Tile, place: u32, term: u32) -> OtherItem {
     if !TRANSPOSED { return other_item(place + term); }
-    if tile.terms == 0u { return OtherItem(); }
+    if tile.terms == 0u { return OtherItem(0); }
     let tap = tap_at(tile, term);
     let line = tap.z * params.taps_down * params.taps_across + tap_number(tile.phase, tap.xy);
     return other_item(place + line * params.outputs);
@@ -95,20 +95,21 @@ alias {{ X }}Side = array<{{ X }}Place, {{ 1 if along_terms else starts | length
 alias {{ X }}Fetched = array<{{ Item }}, {{ starts | length }}>;
 
 fn {{ x }}_side(tile: Tile, index: u32, within: u32) -> {{ X }}Side {
-    return {{ X }}Side({% for e in ([0] if along_terms else starts) %}{{ x }}_place(tile, index + {{ e }}u), {% endfor %});
+    var places: {{ X }}Side;
+    # for e in ([0] if along_terms else starts)
+    places[{{ loop.index0 }}] = {{ x }}_place(tile, index + {{ e }}u);
+    # endfor
+    return places;
 }
 
 fn {{ x }}_fetch(tile: Tile, side: {{ X }}Side, first: u32, within: u32) -> {{ X }}Fetched {
     let term = first + within;
-    return {{ X }}Fetched(
-        # for e in starts
-        # if along_terms and e > 0
-        {{ x }}_item(tile, side[0], or_first(term + {{ e }}u, tile.terms)),
-        # else
-        {{ x }}_item(tile, side[{{ loop.index0 }}], term),
-        # endif
-        # endfor
-    );
+    var fetched: {{ X }}Fetched;
+    # for e in starts
+    # set later_term = "or_first(term + %du, tile.terms)" | format(e)
+    fetched[{{ loop.index0 }}] = {{ x }}_item(tile, side[{{ 0 if along_terms else loop.index0 }}], {{ later_term if along_terms and e > 0 else "term" }});
+    # endfor
+    return fetched;
 }
 
 fn {{ x }}_pack(x: {{ X }}Fetched) -> Pack {
@@ -168,7 +169,7 @@ fn main(
     let phase = phase_at(vec2(part / params.stride_across, part % params.stride_across));
     let terms = select(window_len(phase), min(params.part_len, all_windows() - part * params.part_len), BY_FILTERS);
     let tile = Tile(corner.x, corner.y, terms, index == group_index(id), group, part, phase);
-    {{ "let subgroup = 0u;" if not SIDE }}
+    {{ "clear_sums(thread);" if SIDE else "let subgroup = 0u;" }}
     add_products(tile, thread, subgroup);
     finish_tile(tile, thread, subgroup);
 }

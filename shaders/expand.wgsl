@@ -27,8 +27,7 @@ fn quad_at(at: u32) -> vec4<f32> {
     # if LOW == 32
     return bitcast<vec4<f32>>(pack_at(at));
     # elif FLOAT
-    let pack = pack_at(at / 2u);
-    return floats_of(select(pack.xy, pack.zw, at % 2u == 1u));
+    return floats_of(pair_at(at));
     # else
     let run = at / 8u;
     let quad = at % 8u;

@@ -35,7 +35,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         {
             let run = origins[{{ row }}] + column;
             # if LOW == 2
-            let low_0 = vec4(word_at(2u * run), word_at(2u * run + 1u), 0u, 0u);
+            let low_0 = vec4(pair_at(run), 0u, 0u);
             # endif
             # for pack in range(LOW // 4)
             let low_{{ pack }} = pack_at(run * (LOW / 4u) + {{ pack }}u);

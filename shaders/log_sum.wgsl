@@ -52,10 +52,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let whole = partials[0];
     let log_sum = log_of(whole.sum);
     let label = bitcast<u32>(labels[params.labels_start + row * params.label_stride]);
-    var expected = read_x(origin + min(label, params.classes - 1u) * params.stride) - whole.top;
+    var expected = difference(read_x(origin + min(label, params.classes - 1u) * params.stride), whole.top);
     if SMOOTHED {
         expected = pick(0.0, expected * (1.0 - params.smoothing), params.smoothing < 1.0);
-        expected += (whole.mean - whole.top) * params.smoothing;
+        expected += difference(whole.mean, whole.top) * params.smoothing;
     }
     losses[params.losses_start + row] = pick(log_sum - expected, 0.0, label == params.ignored);
     tops[params.tops_start + row] = whole.top;

@@ -13,6 +13,11 @@ fn infinity() -> f32 { return bitcast<f32>(params.infinity); }
 fn minus_infinity() -> f32 { return bitcast<f32>(params.infinity | 0x80000000u); }
 fn not_a_number() -> f32 { return bitcast<f32>(params.infinity | 0x400000u); }
 
+// x - y, rounded before anything else is done with it. Fast math would turn (x - top) - log_sum into
+// x - (top + log_sum), which loses what the centring kept. It cannot see through the bits.
+fn difference(x: f32, y: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x - y) | params.zero); }
+fn differences(x: vec4f, y: vec4f) -> vec4f { return bitcast<vec4f>(bitcast<vec4u>(x - y) | vec4(params.zero)); }
+
 // A choice between floats that is made on their bits, so that it cannot become a native min or max.
 fn pick(if_false: f32, if_true: f32, condition: bool) -> f32 {
     return bitcast<f32>(select(bitcast<u32>(if_false), bitcast<u32>(if_true), condition));

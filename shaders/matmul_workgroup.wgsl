@@ -46,7 +46,7 @@ fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> Strad
     let at = side + k{{ i }}(first + within);
     let next = min(at / PACK + 1u, arrayLength(&{{ data }}) - 1u);
     let both = Straddled(bitcast<Pack>({{ data }}[at / PACK]), bitcast<Pack>({{ data }}[next]), at % PACK * (16u / PACK));
-    return {{ "Straddled(realigned(both), Pack(), 0u)" if FEW_REGISTERS else "both" }};
+    return {{ "Straddled(realigned(both), Pack(0), 0u)" if FEW_REGISTERS else "both" }};
 }
 
 fn {{ x }}_pack{{ s }}(fetched: Straddled) -> Pack { return realigned(fetched); }
@@ -131,7 +131,7 @@ fn main(
     @builtin(local_invocation_index) thread: u32,
     {{ "@builtin(subgroup_id) subgroup: u32," if SIDE }}
 ) {
-    {{ "let subgroup = 0u;" if not SIDE }}
+    {{ "clear_sums(thread);" if SIDE else "let subgroup = 0u;" }}
     // A spare workgroup repeats a tile and stores nothing: an early return has upset NVIDIA's tensor cores.
     let share = share_of(id);
     var tile: Tile;

@@ -89,7 +89,7 @@ fn own_sums(place: Place) -> Sums {
 fn own_sums(place: Place) -> Sums {
     var sums = Sums();
     for (var position = place.start; position < place.end; position += place.walkers) {
-        sums = joined(sums, Sums(1.0, input(index_of(position, place.item)), Item()));
+        sums = joined(sums, Sums(1.0, input(index_of(position, place.item)), Item(0)));
     }
     return sums;
 }

@@ -44,14 +44,17 @@ struct Share { part: u32, group: u32, exists: bool }
 
 fn share_of(id: vec3<u32>) -> Share {
     # if parts | length > 1
+    // Barriers depend on the result, so FXC allows no early return.
+    var share = Share(0u, 0u, false);
     # for part in parts
     {
         let distance = group_index(id) - params.first_group{{ part.s }};
         let group = distance / params.group_step{{ part.s }};
-        if distance == group * params.group_step{{ part.s }} && group < params.own_groups{{ part.s }} { return Share({{ loop.index0 }}u, group, true); }
+        let is_its_turn = distance == group * params.group_step{{ part.s }};
+        if is_its_turn && group < params.own_groups{{ part.s }} && !share.exists { share = Share({{ loop.index0 }}u, group, true); }
     }
     # endfor
-    return Share(0u, 0u, false);
+    return share;
     # else
     return Share(0u, min(group_index(id), params.groups - 1u), group_index(id) < params.groups);
     # endif

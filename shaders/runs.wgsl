@@ -14,6 +14,12 @@ fn pack_at(at: u32) -> vec4<u32> {
     return bitcast<vec4<u32>>(slab[params.slab_start / 4u + at]);
 }
 
+// Words `2 * at` and `2 * at + 1`. FXC would miscompile `word_at` of the second.
+fn pair_at(at: u32) -> vec2<u32> {
+    let pack = pack_at(at / 2u);
+    return select(pack.xy, pack.zw, at % 2u == 1u);
+}
+
 fn half_word_at(region: u32, at: u32) -> u32 {
     return (word_at(region + at / 2u) >> (at % 2u * 16u)) & 0xffffu;
 }

@@ -17,7 +17,7 @@ fn value_of(state: State) -> i32 { return state.x; }
 const EMPTY = State(0x3f800000, 0);
 const FAR = 1 << 29;
 
-fn exponent_field(bits: i32) -> i32 { return (bits >> 23u) & 0xff; }
+fn exponent_field(bits: i32) -> i32 { return (bits & i32(params.infinity)) >> 23u; }
 fn is_plain(bits: i32) -> bool { return (exponent_field(bits) != 0) & (exponent_field(bits) != 0xff); }
 
 fn state_of(value: f32) -> State {

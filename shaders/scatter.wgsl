@@ -14,7 +14,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     if outer >= params.outer { return; }
     let row = params.items_start / 2u + outer * params.items_outer + inner * params.items_inner;
     let origin = params.values_start + outer * params.outer_stride + inner * params.inner_stride;
-    var sum = Element();
+    var sum = Element(0);
 
     # if CHUNKS
     let first = row + invocation / params.inner % count * params.chunk;

@@ -22,9 +22,9 @@ fn load(row: u32, at: u32) -> Item {
     return items[params.items_start / 2u + row * params.len + at];
     # elif FLOATS
     // Integers in the floats' order, with one zero, and one NaN above infinity.
-    let bits = bitcast<i32>(element(row, at));
-    let size = bits & 0x7fffffff;
-    let key = select(select(size, -size, bits < 0), 0x7fffffff, size > 0x7f800000);
+    let value = element(row, at);
+    let size = i32(magnitude_bits(value));
+    let key = select(select(size, -size, bitcast<i32>(value) < 0), 0x7fffffff, is_nan(value));
     return Item(key ^ bitcast<i32>(params.flip), i32(at));
     # else
     let value = element(row, at);

@@ -2,7 +2,8 @@
 // and fetches the next step's terms into registers while it multiplies this step's. Each factor moves in packs of 16
 // bytes, along the terms or along its own side, whichever way it lies in memory.
 //
-// The kernel calls `add_products`, from `tile_walk.wgsl`, for each pair of factors, and then `finish_tile`.
+// The kernel calls `add_products`, from `tile_walk.wgsl`, for each pair of factors, and then `finish_tile`. On tensor
+// cores it first calls `clear_sums`.
 // It defines `Tile`, with its first `row` and `column` and its count of `terms`; `finish(tile, row, column,
 // sums)`, for four neighbours in a row; and for the factor A, as for B,
 //   - `a_side(tile, row, within) -> ASide`, all that does not change from step to step. The row may be past the end;
@@ -43,8 +44,8 @@ fn pack_place(thread: u32, pack: u32, side: u32, along_terms: bool) -> vec2<u32>
 fn before_end(pack: Pack, term: u32, end: u32, along_terms: bool) -> Pack {
     let first = term + select(vec4(0u), vec4(0u, 1u, 2u, 3u) * (PACK / 4u), along_terms);
     let second = first + select(0u, PACK / 4u - 1u, along_terms);
-    let low = select(Pack(), Pack(0xffffu), first < vec4(end));
-    return pack & (low | select(Pack(), Pack(0xffff0000u), second < vec4(end)));
+    let low = select(Pack(0), Pack(0xffffu), first < vec4(end));
+    return pack & (low | select(Pack(0), Pack(0xffff0000u), second < vec4(end)));
 }
 
 # for X, SIZE in [("A", "TILE_ROWS"), ("B", "TILE_COLUMNS")]

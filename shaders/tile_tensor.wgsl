@@ -77,6 +77,18 @@ fn {{ x }}_fragment(copy: u32, place: vec2<u32>) -> {{ X }}Fragment {
 {% for c in columns %}var<private> sum{{ r }}_{{ c }}: Sum; {% endfor %}
 # endfor
 
+// Nothing says that a new fragment holds zeros on Metal, so there the sums are loaded from some.
+fn clear_sums(thread: u32) {
+    # if SCALAR_FRAGMENTS
+    for (var at = thread; at < SIDE * SIDE; at += THREADS) { strips[at] = 0.0; }
+    workgroupBarrier();
+    let zeros = coopLoadT<Sum>(&strips[0], SIDE);
+    # for r in rows
+    {% for c in columns %}sum{{ r }}_{{ c }} = zeros; {% endfor %}
+    # endfor
+    # endif
+}
+
 fn block_corner(subgroup: u32) -> vec2<u32> { return vec2(subgroup / ACROSS, subgroup % ACROSS) * BLOCK; }
 
 fn multiply_step(copy: u32, thread: u32, subgroup: u32) {

@@ -22,7 +22,7 @@ fn fetch_{{ x }}{{ s }}(tile: Tile, thread: u32, first: u32, ragged: bool) {
 
 fn stage_{{ x }}{{ s }}(thread: u32, copy: u32, terms: u32, ragged: bool) {
     if {{ X }}_MOVERS < THREADS && thread >= {{ X }}_MOVERS { return; }
-    var earlier = Pack();
+    var earlier = Pack(0);
     for (var i = 0u; i < {{ X }}_PACKS; i++) {
         let place = pack_place(thread, i, {{ SIZE }}, {{ X }}_ALONG_TERMS);
         var pack = {{ x }}_pack{{ s }}({{ x }}_next{{ s }}[i]);

@@ -6,13 +6,26 @@ use std::sync::LazyLock;
 use futures_intrusive::sync::Mutex;
 use wgpu::{DeviceType, Features};
 
+use super::directx::{self, Compiler};
 use super::policy::Policy;
 use crate::options::AdapterChoice;
 use crate::{AdapterClass, DeviceOptions, Error, Result};
 
-const HOW_TO_GET_ONE: &str = "Install your GPU's Vulkan, Metal or DX12 driver, or a software one: on Debian and Ubuntu, \
-    `apt-get install mesa-vulkan-drivers`; `scripts/test` in the repository sets one up. \
-    Or use the CPU: `--device cpu`, or `Device::cpu()`";
+const HOW_TO_GET_ONE: &str = if cfg!(windows) {
+    "Install the latest driver from your GPU's maker: NVIDIA, AMD or Intel. DirectX 12 needs Windows 10 or later"
+} else if cfg!(target_vendor = "apple") {
+    "Metal comes with macOS, but a virtual machine may lack it"
+} else if cfg!(target_family = "wasm") {
+    "Use a browser with WebGPU turned on, and serve the page over HTTPS or from localhost"
+} else {
+    "Install your GPU's Vulkan driver, or a software one: on Debian and Ubuntu, `apt-get install mesa-vulkan-drivers`; \
+    `scripts/test` in the repository sets one up"
+};
+
+fn no_adapter(problem: impl fmt::Display) -> Error {
+    let message = format!("{problem}. {HOW_TO_GET_ONE}. Or use the CPU: `--device cpu`, or `Device::cpu()`");
+    Error::NoAdapter { message }
+}
 
 /// Smaller buffers share blocks of this size, and larger ones have memory of their own. One live buffer keeps a whole
 /// block from the driver, so they are as small as can be; the pool is what makes allocations rare.
@@ -79,12 +92,16 @@ impl AdapterInfo {
             ("workgroup invocations", limits.max_compute_invocations_per_workgroup.into()),
             ("workgroups per dimension", limits.max_compute_workgroups_per_dimension.into()),
         ];
+        let driver = format!("{} {}", info.driver, info.driver_info).trim().to_owned();
         Self {
             name: if info.name.is_empty() { "unnamed adapter".into() } else { info.name.clone() },
             backend: info.backend.to_string(),
             kind: kind(info),
             class: AdapterClass::of(info),
-            driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned() + compiler(info, features),
+            driver: match Compiler::of(info, features) {
+                Some(compiler) => format!("{driver}, with {compiler}"),
+                None => driver,
+            },
             features: FEATURES
                 .iter()
                 .filter(|(flag, _)| features.contains(*flag))
@@ -102,16 +119,6 @@ fn kind(info: &wgpu::AdapterInfo) -> AdapterKind {
         DeviceType::VirtualGpu => AdapterKind::Virtual,
         DeviceType::Other => AdapterKind::Other,
         DeviceType::Cpu => AdapterKind::Software,
-    }
-}
-
-/// wgpu does not say which compiler it found, but only DXC reaches the shader model that these features need.
-fn compiler(info: &wgpu::AdapterInfo, features: Features) -> &'static str {
-    let needs_dxc = Features::SHADER_F16 | Features::SHADER_INT64 | Features::SUBGROUP;
-    match info.backend {
-        wgpu::Backend::Dx12 if features.intersects(needs_dxc) => ", with DXC",
-        wgpu::Backend::Dx12 => ", with FXC: no subgroups; the static-dxc feature builds DXC in",
-        _ => "",
     }
 }
 
@@ -161,9 +168,7 @@ fn choose<'a>(adapters: &'a [wgpu::Adapter], choice: &AdapterChoice) -> Result<&
         (found, format!("no adapter's name holds {name:?}"))
     };
     let (found, problem) = match (choice, std::env::var("WGPU_ADAPTER_NAME")) {
-        _ if adapters.is_empty() => {
-            return Err(Error::NoAdapter { message: format!("no GPU adapter was found. {HOW_TO_GET_ONE}") });
-        }
+        _ if adapters.is_empty() => return Err(no_adapter("no GPU adapter was found")),
         (AdapterChoice::Index(index), _) => (adapters.get(*index), format!("there is no adapter {index}")),
         (AdapterChoice::Name(name), _) => named(name),
         (AdapterChoice::Best, Ok(name)) => named(&name),
@@ -214,9 +219,7 @@ pub async fn open(
         (features, descriptor.required_limits) = (features & Features::TIMESTAMP_QUERY, constrained_limits());
     }
     descriptor.required_features = features;
-    let refused = |error| Error::NoAdapter {
-        message: format!("{} could not be opened: {error}. {HOW_TO_GET_ONE}", describe(adapter)),
-    };
+    let refused = |error| no_adapter(format_args!("{} could not be opened: {error}", describe(adapter)));
     let request = || adapter.request_device(&descriptor);
     #[cfg(target_os = "linux")]
     let request = || {
@@ -224,6 +227,7 @@ pub async fn open(
         if spreads { super::lavapipe::threads::spread_during(request) } else { request() }
     };
     let (device, queue) = request().await.map_err(refused)?;
+    directx::warn_once(&adapter.get_info(), adapter.features());
     log::info!("opened {}", describe(adapter));
     Ok((device, queue, adapter.cooperative_matrix_properties()))
 }

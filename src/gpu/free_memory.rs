@@ -9,11 +9,11 @@ impl Gpu {
             return None;
         }
         let is_discrete = self.info.kind == AdapterKind::Discrete;
-        let own =
-            vulkan_budget(&self.device).or_else(|| (is_discrete && self.info.backend == "dx12").then(|| self.probe()));
+        let probed = || (is_discrete && self.info.backend == "dx12").then(|| self.probe());
+        let own = vulkan_budget(&self.device).or_else(|| metal_budget(&self.device)).or_else(probed);
         // For pipelines, parameters and staging, and for blocks that are partly used.
         let for_tensors = own.map(|bytes| bytes.saturating_sub((64 << 20) + bytes / 32));
-        for_tensors.into_iter().chain(host_memory::for_tensors().filter(|_| !is_discrete)).min()
+        for_tensors.into_iter().chain(host_memory::free().filter(|_| !is_discrete)).min()
     }
 
     /// Makes buffers until one is refused, which wgpu does at the driver's budget. They are never touched.
@@ -54,5 +54,20 @@ fn vulkan_budget(device: &wgpu::Device) -> Option<u64> {
 
 #[cfg(not(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd")))]
 fn vulkan_budget(_: &wgpu::Device) -> Option<u64> {
+    None
+}
+
+/// What is left of the memory that Metal can use without paging.
+#[cfg(target_vendor = "apple")]
+fn metal_budget(device: &wgpu::Device) -> Option<u64> {
+    use objc2_metal::MTLDevice;
+    // SAFETY: the handle is only asked about its memory, while the guard keeps it alive.
+    let device = unsafe { device.as_hal::<wgpu::hal::api::Metal>() }?;
+    let device = device.raw_device();
+    Some(device.recommendedMaxWorkingSetSize().saturating_sub(device.currentAllocatedSize() as u64))
+}
+
+#[cfg(not(target_vendor = "apple"))]
+fn metal_budget(_: &wgpu::Device) -> Option<u64> {
     None
 }

@@ -1,12 +1,32 @@
-//! How much of the host's memory a software adapter may fill.
+//! How much of the host's memory tensors may fill.
 
-/// The bytes that this process may still take, less a share for the driver's compiler, its threads and the program.
+/// The bytes that tensors can take without swapping, which is what a plan may count on.
+pub fn free() -> Option<u64> {
+    room(Swap::LeftOut)
+}
+
+/// The bytes past which the system would refuse or end the process.
+pub fn limit() -> Option<u64> {
+    room(Swap::Counted)
+}
+
+enum Swap {
+    Counted,
+    LeftOut,
+}
+
+/// It leaves a share for the driver's compiler, its threads and the program.
 #[cfg(not(target_family = "wasm"))]
-pub fn for_tensors() -> Option<u64> {
+fn room(swap: Swap) -> Option<u64> {
     const MOST_SPARED: u64 = 1 << 30;
     let mut system = sysinfo::System::new();
     system.refresh_memory();
-    let unused = system.available_memory().checked_add(system.free_swap()).filter(|&bytes| bytes > 0);
+    let unused = match swap {
+        Swap::Counted => system.available_memory().saturating_add(system.free_swap()),
+        // On macOS, `available_memory` includes the pages that other programs are using.
+        Swap::LeftOut => system.total_memory().saturating_sub(system.used_memory()),
+    };
+    let unused = Some(unused).filter(|&bytes| bytes > 0);
     // A container's own count of free memory leaves out the page cache, which gives way.
     let in_container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
     let room = [unused, in_container, address_space(&mut system)].into_iter().flatten().min()?;
@@ -15,7 +35,7 @@ pub fn for_tensors() -> Option<u64> {
 
 /// A browser looks after its own.
 #[cfg(target_family = "wasm")]
-pub fn for_tensors() -> Option<u64> {
+fn room(_: Swap) -> Option<u64> {
     None
 }
 

@@ -4,6 +4,7 @@ mod adapter;
 mod bind;
 mod bundle;
 mod capabilities;
+mod directx;
 mod dispatch;
 mod dry_run;
 mod faults;
@@ -37,8 +38,10 @@ pub use wgpu::{Buffer as ForeignBuffer, Device as ForeignDevice, Queue as Foreig
 
 pub use adapter::{AdapterInfo, AdapterKind, adapters};
 pub use hardware::{Hardware, TensorCores, Tile};
-pub use host_memory::for_tensors as free_host_bytes;
-pub use kernels::type_name;
+pub use host_memory::free as free_host_bytes;
+#[cfg(feature = "hub")]
+pub use host_memory::limit as host_bytes_limit;
+pub use kernels::{type_name, workgroup_bytes};
 pub use launch::{Dispatches, Ending};
 pub use timing::Timings;
 pub use user::user_shader_bindings;
@@ -63,8 +66,8 @@ pub struct Gpu {
     pub pool: Arc<Pool<wgpu::Buffer>>,
     /// Why the device was lost, once it has been.
     lost: Arc<OnceLock<String>>,
-    /// Whether each shader that has been tried on tensor cores was right. `None` takes them on trust.
-    proofs: Option<Mutex<BTreeMap<String, bool>>>,
+    /// What went wrong, if anything, with each shader that has been tried on tensor cores. `None` takes them on trust.
+    proofs: Option<Mutex<BTreeMap<String, Option<String>>>>,
     pipelines: Mutex<pipelines::Pipelines>,
     stream: Mutex<submit::Stream>,
     stream_spares: transfer::Spares,
@@ -129,7 +132,7 @@ impl Gpu {
         }
         // Such a driver reports success for memory that the system cannot back, and then crashes.
         let takes_host_memory = info.kind == AdapterKind::Software && options.dry_run.is_none();
-        let memory_budget = options.memory_budget.or_else(|| takes_host_memory.then(host_memory::for_tensors)?);
+        let memory_budget = options.memory_budget.or_else(|| takes_host_memory.then(host_memory::limit)?);
         Ok(Self {
             pool: Pool::new(&DeviceOptions { memory_budget, ..options.clone() }, can.buffer_bytes),
             poisons_buffers: options.is_constrained(),

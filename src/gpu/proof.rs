@@ -15,8 +15,8 @@ impl Gpu {
     /// memory says nothing about it, and is an error.
     pub fn is_proved(&self, variant: String, gives_known_answer: impl FnOnce() -> Result<bool>) -> Result<bool> {
         let Some(proofs) = &self.proofs else { return Ok(true) };
-        if let Some(&known) = proofs.lock().get(&variant) {
-            return Ok(known);
+        if let Some(problem) = proofs.lock().get(&variant) {
+            return Ok(problem.is_none());
         }
         let problem = match gives_known_answer() {
             Ok(is_right) => (!is_right).then(|| "gave a wrong answer".to_owned()),
@@ -29,7 +29,15 @@ impl Gpu {
                 self.info
             );
         }
-        Ok(*proofs.lock().entry(variant).or_insert(problem.is_none()))
+        Ok(proofs.lock().entry(variant).or_insert(problem).is_none())
+    }
+
+    /// A line for each shader that plain tiles have had to stand in for.
+    #[cfg(feature = "cli")]
+    pub fn failed_proofs(&self) -> Vec<String> {
+        let Some(proofs) = &self.proofs else { return Vec::new() };
+        let line = |(variant, problem): (&String, &Option<String>)| Some(format!("{variant} {}", problem.as_ref()?));
+        proofs.lock().iter().filter_map(line).collect()
     }
 
     /// Whether the products among `kernels` may have their tiles. If not, no product gets tensor cores again.

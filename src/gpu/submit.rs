@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::bind::BindGroups;
 use super::pace::Pace;
 use super::receipts::Receipts;
+use super::timing::Queries;
 use super::{Gpu, Hardware};
 
 /// Between plans and uploads, the host is at most this many submits ahead of the device.
@@ -14,6 +15,8 @@ pub(super) struct Stream {
     pub bind_groups: BindGroups,
     pub pace: Pace,
     pub receipts: Option<Receipts>,
+    /// Made by the first batch that is profiled.
+    pub queries: Option<Queries>,
     /// A batch that waits to share a submit with the read of its result. It goes before any other work.
     pub held: Option<wgpu::CommandBuffer>,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
@@ -28,6 +31,7 @@ impl Stream {
             bind_groups: BindGroups::default(),
             pace: Pace::new(hardware.policy.rate),
             receipts: hardware.can.silent_failures.then(|| Receipts::new(device)),
+            queries: None,
             held: None,
             in_flight: VecDeque::new(),
             uploads: None,

@@ -1,5 +1,6 @@
 //! Timing each dispatch with timestamp queries, for a profile.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use web_time::Instant;
@@ -19,6 +20,28 @@ pub struct Timings {
     encoded: Instant,
     /// What it took to encode one dispatch.
     host: Duration,
+}
+
+/// A device's one set of timestamp queries, since Metal allows a process only 32. Batches take its places in turn, and
+/// each copies its own out as it ends.
+pub(super) struct Queries {
+    set: wgpu::QuerySet,
+    next: u32,
+}
+
+impl Queries {
+    const COUNT: u32 = wgpu::QUERY_SET_MAX_QUERIES;
+
+    fn new(device: &wgpu::Device) -> Self {
+        let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: Self::COUNT };
+        Self { set: device.create_query_set(&descriptor), next: 0 }
+    }
+
+    fn take(&mut self, count: u32) -> Range<u32> {
+        let first = if self.next + count > Self::COUNT { 0 } else { self.next };
+        self.next = first + count;
+        first..self.next
+    }
 }
 
 impl Gpu {
@@ -45,25 +68,22 @@ impl Gpu {
     /// Puts each dispatch in a pass of its own, and gives the buffer that their timestamps will be in.
     fn encode_apart(&self, stream: &mut Stream, batch: &[Bound]) -> Result<wgpu::Buffer> {
         let count = 2 * batch.len() as u32;
-        let queries = self.device.create_query_set(&wgpu::QuerySetDescriptor {
-            label: None,
-            ty: wgpu::QueryType::Timestamp,
-            count,
-        });
+        let queries = stream.queries.get_or_insert_with(|| Queries::new(&self.device));
+        let places = queries.take(count);
         let resolved =
             self.new_buffer(8 * u64::from(count), wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC)?;
         let mut encoder = self.device.create_command_encoder(&Default::default());
-        for (index, bound) in (0..).zip(batch) {
+        for (place, bound) in places.clone().step_by(2).zip(batch) {
             let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
-                query_set: &queries,
-                beginning_of_pass_write_index: Some(2 * index),
-                end_of_pass_write_index: Some(2 * index + 1),
+                query_set: &queries.set,
+                beginning_of_pass_write_index: Some(place),
+                end_of_pass_write_index: Some(place + 1),
             });
             let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
             bound.encode(&mut pass);
             stream.receipts.iter_mut().for_each(|receipts| receipts.sign(&mut pass));
         }
-        encoder.resolve_query_set(&queries, 0..count, &resolved, 0);
+        encoder.resolve_query_set(&queries.set, places, &resolved, 0);
         stream.held = Some(encoder.finish());
         Ok(resolved)
     }

@@ -76,7 +76,7 @@ scalar_ops! { Unary, 1, [x]:
 
 scalar_ops! { Binary, 2, [x, y]:
     Add: "$x + $y" => x + y, "$x + $y" => x.wrapping_add(y);
-    Sub: "$x - $y" => x - y, "$x - $y" => x.wrapping_sub(y);
+    Sub: "difference($x, $y)" => x - y, "$x - $y" => x.wrapping_sub(y);
     Mul: "$x * $y" => x * y, "$x * $y" => x.wrapping_mul(y);
     Div: "$x / $y" => x / y;
     FloorDiv: "floor_div($x, $y)" => math::floor_div(x, y), "int_floor_div($x, $y)" => math::int_floor_div(x, y);

@@ -29,8 +29,8 @@ pub struct Folder {
     may_replace: bool,
     /// What an earlier run exported, and is to go once this one has something in its place.
     outdated: Vec<String>,
-    /// The system releases it however the process ends. Windows cannot lock a folder, nor can some network drives.
-    _lock: Option<File>,
+    /// The system releases it however the process ends. Some network drives have no locks.
+    lock: Option<File>,
 }
 
 impl Folder {
@@ -44,10 +44,12 @@ impl Folder {
             CHECKPOINT
         );
         fs::create_dir_all(path).map_err(|error| Error::file(path, error))?;
-        let lock = File::open(path).ok();
-        if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
-            return Err(Error::job(format_args!("another run is writing to {name} now; choose another --out")));
-        }
+        let lock = match lock(path) {
+            Err(TryLockError::WouldBlock) => {
+                return Err(Error::job(format_args!("another run is writing to {name} now; choose another --out")));
+            }
+            outcome => outcome.ok(),
+        };
         let found = [CHECKPOINT, METRICS].into_iter().find(|file| path.join(file).exists());
         if let Some(file) = found.filter(|_| !resume && !overwrite) {
             let resume = if file == CHECKPOINT { "--resume to go on with that run, " } else { "" };
@@ -71,7 +73,7 @@ impl Folder {
         // A folder that cannot be written is better found now than after an epoch.
         let probe = path.join(format!("{METRICS}.partial"));
         File::create(&probe).and_then(|_| fs::remove_file(&probe)).map_err(|error| Error::file(path, error))?;
-        Ok(Self { path: path.to_owned(), created, may_replace: resume || overwrite, outdated: Vec::new(), _lock: lock })
+        Ok(Self { path: path.to_owned(), created, may_replace: resume || overwrite, outdated: Vec::new(), lock })
     }
 
     /// Makes sure that exporting `files` will destroy nothing that no run wrote, and will leave one model here.
@@ -138,9 +140,31 @@ impl Folder {
 
 impl Drop for Folder {
     fn drop(&mut self) {
+        self.lock = None;
         if self.created {
             // This removes only an empty folder: that of a run that never began.
             let _ = fs::remove_dir(&self.path);
         }
     }
+}
+
+#[cfg(not(windows))]
+fn lock(folder: &Path) -> Result<File, TryLockError> {
+    let handle = File::open(folder).map_err(TryLockError::Error)?;
+    handle.try_lock()?;
+    Ok(handle)
+}
+
+/// Windows cannot lock a folder. This holds a file in it that nobody else can open, and that goes when it is closed.
+#[cfg(windows)]
+fn lock(folder: &Path) -> Result<File, TryLockError> {
+    use std::os::windows::fs::OpenOptionsExt;
+    const FILE_FLAG_DELETE_ON_CLOSE: u32 = 0x0400_0000;
+    const ERROR_SHARING_VIOLATION: i32 = 32;
+    let mut options = File::options();
+    options.write(true).create(true).truncate(false).share_mode(0).custom_flags(FILE_FLAG_DELETE_ON_CLOSE);
+    options.open(folder.join("tilegrad.lock")).map_err(|error| match error.raw_os_error() {
+        Some(ERROR_SHARING_VIOLATION) => TryLockError::WouldBlock,
+        _ => TryLockError::Error(error),
+    })
 }

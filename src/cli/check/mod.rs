@@ -10,7 +10,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::cli::device_args::{DeviceArgs, DeviceChoice};
-use crate::{AdapterClass, DType, Device, Tensor, Tiling};
+use crate::{AdapterClass, DType, Device, DeviceOptions, Tensor, Tiling};
 use probes::{Family, Probe};
 
 /// Run every kind of kernel on an adapter, compare with the CPU, and print a report to paste into a bug
@@ -33,10 +33,14 @@ pub fn run(args: &Args) -> Result<()> {
     let families: Vec<&Family> = all().filter(is_chosen).collect();
     ensure!(!families.is_empty(), "the families are {}", all().map(|x| x.name).collect::<Vec<_>>().join(", "));
 
-    let (start, options) = (Instant::now(), args.device.options(&choice));
+    compare(&families, args.device.options(&choice))
+}
+
+fn compare(families: &[&Family], options: DeviceOptions) -> Result<()> {
+    let start = Instant::now();
     let usual = Device::gpu_with(&options)?;
     // lavapipe stands in for a card, so that the shaders for tensor cores are checked too.
-    let stands_in = args.device.policy.is_none() && usual.adapter().is_some_and(|x| x.class == AdapterClass::Lavapipe);
+    let stands_in = options.policy.is_none() && usual.adapter().is_some_and(|x| x.class == AdapterClass::Lavapipe);
     let for_cards = if stands_in { options.clone().policy(AdapterClass::Nvidia) } else { options.clone() };
     let variants = [
         ("default", usual),
@@ -63,6 +67,13 @@ pub fn run(args: &Args) -> Result<()> {
             total += probes.len();
         }
         say!("{row}");
+    }
+    // Plain tiles answer for a shader that has failed its proof, so no probe can show that.
+    for (variant, device) in &variants {
+        for proof in device.backend().gpu()?.failed_proofs() {
+            failures.push(format!("FAIL tensor cores ({variant}): {proof}"));
+            total += 1;
+        }
     }
     say!("");
     for failure in &failures {
@@ -119,7 +130,22 @@ fn first_far(got: &[f32], want: &[f32], tolerance: f32, rounding: f32) -> Option
 
 #[cfg(test)]
 mod tests {
-    use super::first_far;
+    use super::*;
+
+    #[test]
+    fn wrong_tensor_cores_fail_though_plain_tiles_give_the_right_product() -> Result<()> {
+        let probes = || {
+            let product = |[a]: &[Tensor; 1]| Ok(vec![a.cast(DType::F16)?.matmul(&a.cast(DType::F16)?.t()?)?]);
+            vec![probes::probe("matmul", [&[32, 64]], product)]
+        };
+        let family = Family { name: "f16", dtype: DType::F16, probes };
+        let sound = DeviceOptions::new().policy(AdapterClass::Nvidia);
+        let has_them = Device::gpu_with(&sound)?.has_tensor_cores();
+        let faulty = DeviceOptions { spoils_tensor_cores: true, ..sound.clone() };
+        compare(&[&family], sound)?;
+        assert_eq!(compare(&[&family], faulty).is_err(), has_them);
+        Ok(())
+    }
 
     #[test]
     fn a_wrong_element_is_found_beside_huge_and_special_ones() {

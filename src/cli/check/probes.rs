@@ -155,6 +155,11 @@ fn fused_rows() -> Vec<Probe> {
         probe("softmax", [&[65, 10]], |x| with_gradients(x, |[x]| x.softmax(1))),
         probe("softmax", [&[3, 50_257]], |[x]| together([x.softmax(1)])),
         probe("log_softmax down", [&[100, 33]], |[x]| together([x.log_softmax(0)])),
+        // An f32 this large has steps of 1/16, so a sum that fast math has regrouped is far off.
+        probe("log_softmax, far from zero", [&[9, 33]], |[x]| together([x.add(1e6)?.log_softmax(1)])),
+        probe("cross_entropy, far from zero", [&[9, 300]], |[x]| {
+            with_gradients(&[x.add(1e6)?], |[x]| x.cross_entropy(&Tensor::arange(0, 9, 1, x.device())?))
+        }),
         probe("layer_norm", [&[40, 128], &[128], &[128]], |x| with_gradients(x, |[x, w, b]| x.layer_norm(w, b, 1e-5))),
         probe("cross_entropy", [&[50, 257]], |x| {
             with_gradients(x, |[x]| x.cross_entropy(&Tensor::arange(0, 250, 5, x.device())?))

@@ -1,6 +1,7 @@
 //! `tilegrad predict`.
 
 mod listing;
+mod wildcards;
 
 use std::path::PathBuf;
 
@@ -67,8 +68,8 @@ fn load(args: &Args, device: &Device) -> Result<Trained> {
 }
 
 fn listing(args: &Args, trained: &Trained, device: &Device, listener: &dyn Listener) -> Result<Listing> {
-    let questions =
-        trained.questions(&[&args.data[..], &args.paths].concat(), args.text.as_deref(), args.spelling.into())?;
+    let paths = wildcards::expand(args.data.iter().chain(&args.paths))?;
+    let questions = trained.questions(&paths, args.text.as_deref(), args.spelling.into())?;
     questions.notes.iter().for_each(|note| note!("{note}"));
     let predictions =
         args.device.profiled(device, || Ok(trained.answer(&questions, args.batch, progress(listener))?))?;

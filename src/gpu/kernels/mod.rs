@@ -3,6 +3,7 @@
 pub mod fused;
 mod index;
 pub mod matmul;
+mod memory;
 pub mod operand;
 mod register_tile;
 mod source;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use super::{Hardware, Tile};
 use crate::kernel::{Body, Interface, Kernel, Program, Role};
 use crate::layout::Shape;
+pub use memory::workgroup_bytes;
 pub use operand::type_name;
 use operand::{OperandVariant, Packing};
 use register_tile::RegisterTile;

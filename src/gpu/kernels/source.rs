@@ -59,19 +59,27 @@ impl Shader {
     }
 
     pub fn source(&self) -> Result<String> {
-        let failed = |error: &minijinja::Error| Error::Device {
-            message: format!("the template of {} is wrong: {error:#}", self.name()),
-        };
-        let templates = TEMPLATES.as_ref().map_err(failed)?;
-        let text = match self {
-            Self::Generated(variant) => {
-                templates.get_template(variant.file()).and_then(|x| x.render(variant.context()))
-            }
+        render(self.name(), |templates| match self {
+            Self::Generated(variant) => templates.get_template(variant.file())?.render(variant.context()),
             Self::HandWritten(interface) => hand_written(interface, templates),
             Self::User { source, .. } => Ok(source.to_string()),
-        };
-        text.map_err(|error| failed(&error))
+        })
     }
+}
+
+fn render(name: &str, fill: impl FnOnce(&Environment) -> Result<String, minijinja::Error>) -> Result<String> {
+    let failed =
+        |error: &minijinja::Error| Error::Device { message: format!("the template of {name} is wrong: {error:#}") };
+    fill(TEMPLATES.as_ref().map_err(failed)?).map_err(|error| failed(&error))
+}
+
+/// A part of a hand-written shader that names nothing but `settings`, as a module of its own.
+pub(super) fn with_settings(part: &str, settings: &[(&'static str, Setting)]) -> Result<String> {
+    render("a shader's declarations", |templates| {
+        let variables: BTreeMap<_, _> = settings.iter().copied().collect();
+        let constants = templates.get_template("settings.wgsl")?.render(context! { settings })?;
+        Ok(format!("enable f16;\n{constants}{}", templates.render_str(part, &variables)?))
+    })
 }
 
 fn hand_written(interface: &Interface, templates: &Environment) -> Result<String, minijinja::Error> {

@@ -62,8 +62,10 @@ impl<'a> Repo<'a> {
     /// commit, and end with `:` and the quantisation or the name of one of its GGUF files.
     pub fn open(name: &str) -> Result<Self> {
         let path = Path::new(name);
-        let (address, tag) =
-            name.rsplit_once(':').filter(|_| !path.exists()).map_or((name, None), |(a, b)| (a, Some(b)));
+        let (address, tag) = match name.rsplit_once(':') {
+            Some((address, tag)) if !path.exists() && !is_windows_path(name) => (address, Some(tag)),
+            _ => (name, None),
+        };
         let with =
             |remote| Self { name: name.to_owned(), remote, tag: tag.map(Into::into), on_progress: Box::new(|_| {}) };
         if path.is_dir() || (path.exists() && Gguf::is_one(path)) {
@@ -324,6 +326,11 @@ fn absent(name: &str, reason: impl fmt::Display) -> Error {
 fn folder_of(mut path: PathBuf) -> PathBuf {
     path.pop();
     path
+}
+
+/// Whether it has a backslash or begins with a drive, whose colon starts no tag.
+fn is_windows_path(name: &str) -> bool {
+    name.contains('\\') || matches!(name.as_bytes(), [drive, b':', ..] if drive.is_ascii_alphabetic())
 }
 
 /// Whether this is safe as a part of both a path and an address.

@@ -78,7 +78,7 @@ pub fn search(recipe: &Recipe, length: usize, setup: &Setup, limit: Option<u64>)
     if let Some(limit) = limit.filter(|&limit| need(&plan) > limit) {
         plan.refusal = Some(refusal(recipe, &plan, setup, limit));
     } else if let Some(free) =
-        crate::gpu::free_host_bytes().filter(|&free| on_host > free && !setup.device.is_dry_run())
+        crate::gpu::host_bytes_limit().filter(|&free| on_host > free && !setup.device.is_dry_run())
     {
         let (need, free) = (in_words(on_host), in_words(free));
         let advice = if recipe.adapters.is_some() { "--quantize q4_k, or a smaller model" } else { "--lora 16" };

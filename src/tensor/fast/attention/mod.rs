@@ -13,7 +13,6 @@ pub use blocks::Blocks;
 pub use options::AttentionOptions;
 
 use super::{hardware, is_proved};
-use crate::gpu::TensorCores;
 use crate::layout::{Layout, count};
 use crate::{DType, Result, Tensor};
 use operands::{AttentionPass, DK, DQ, DV, DY, Operands, RESULT, in_pieces, unpadded};
@@ -39,12 +38,12 @@ impl Fused {
         if !hardware.policy.layer_families || width > MAX_WIDTH || problem.is_empty() {
             return Ok(None);
         }
-        let has_tiles = |cores: &TensorCores| {
-            [AttentionPass::Forward, AttentionPass::OfQueries, AttentionPass::OfKeys]
-                .iter()
-                .all(|&pass| Tile::new(pass, sizes, hardware, Some(*cores)).is_some())
-        };
-        let mut cores = hardware.tensor_cores.filter(|cores| dtype == DType::F16 && has_tiles(cores));
+        let mut cores = hardware.tensor_cores.filter(|_| dtype == DType::F16);
+        for pass in [AttentionPass::Forward, AttentionPass::OfQueries, AttentionPass::OfKeys] {
+            if cores.is_some() && Tile::new(pass, sizes, hardware, cores)?.is_none() {
+                cores = None;
+            }
+        }
         let variant = || format!("attention of widths {} and {}", sizes.width, sizes.out);
         if cores.is_some() && !is_proved(variant(), None, device, |device| proof::gives_known_answer(sizes, device))? {
             cores = None;

@@ -2,7 +2,7 @@
 
 use super::problem::{Problem, Sizes};
 use crate::layout::{Layout, inverse};
-use crate::tensor::fast::{Launcher, hardware};
+use crate::tensor::fast::{Launcher, Setting, hardware};
 use crate::{DType, Result, Tensor};
 
 /// A window that hides nothing, and that no sum of places overflows.
@@ -57,6 +57,14 @@ pub enum AttentionPass {
     OfBias,
 }
 
+impl AttentionPass {
+    /// How a shader is told which pass it is.
+    pub fn settings(self) -> [(&'static str, Setting); 3] {
+        [("FORWARD", Self::Forward), ("OF_QUERIES", Self::OfQueries), ("OF_KEYS", Self::OfKeys)]
+            .map(|(name, pass)| (name, (self == pass).into()))
+    }
+}
+
 /// A problem whose rows can be loaded `piece` numbers at a time.
 #[derive(Clone)]
 pub struct Operands {
@@ -101,8 +109,9 @@ impl Operands {
         };
         launcher.set("PIECE", piece).set("Piece", piece_type).set("DROPS", problem.dropout.is_some());
         launcher.set("UNROLLS", hardware(problem.queries.device()).is_some_and(|hardware| hardware.can.unrolls));
-        launcher.set("FORWARD", pass == AttentionPass::Forward);
-        launcher.set("OF_QUERIES", pass == AttentionPass::OfQueries).set("OF_KEYS", pass == AttentionPass::OfKeys);
+        for (name, value) in pass.settings() {
+            launcher.set(name, value);
+        }
 
         let Sizes { batch, heads, queries, keys, width, out, .. } = sizes;
         launcher.word("batch", batch).word("heads", heads).word("group", sizes.group());

@@ -46,7 +46,7 @@ impl Passes {
     ) -> Result<Option<Vec<Tensor>>> {
         let device = self.operands.problem.queries.device();
         let Some(hardware) = hardware(device) else { return Ok(None) };
-        let Some(tile) = Tile::new(pass, self.sizes, hardware, self.cores) else { return Ok(None) };
+        let Some(tile) = Tile::new(pass, self.sizes, hardware, self.cores)? else { return Ok(None) };
         let (groups, steps) = self.groups_and_steps(pass, &tile);
         if steps.saturating_mul(tile.turns) > hardware.can.loop_steps {
             return Ok(None);

@@ -2,26 +2,27 @@
 
 use super::operands::AttentionPass;
 use super::problem::Sizes;
-use crate::gpu::{Hardware, TensorCores};
+use crate::Result;
+use crate::gpu::{Hardware, TensorCores, workgroup_bytes};
 use crate::tensor::fast::{Family, Launcher, Setting};
 
-macro_rules! family {
-    ($name:literal, $($file:literal),+) => {
-        Family {
-            name: $name,
-            shader: concat!($(include_str!(concat!("../../../../shaders/", $file, ".wgsl")), "\n"),+),
-            // Lengths come from data, but only ever shorten a walk.
-            is_tiled: true,
-            on_cpu: None,
-        }
+macro_rules! shader {
+    ($($file:literal),+) => {
+        concat!($(include_str!(concat!("../../../../shaders/attention", $file, ".wgsl")), "\n"),+)
     };
 }
 
-static PLAIN: Family = family!("attention", "attention_plain", "attention_products", "attention_walk", "attention");
-static OF_BIAS: Family =
-    family!("attention_bias", "attention_bias", "attention_products", "attention_walk", "attention");
+const fn family(name: &'static str, shader: &'static str) -> Family {
+    // Lengths come from data, but only ever shorten a walk.
+    Family { name, shader, is_tiled: true, on_cpu: None }
+}
+
+static PLAIN: Family = family("attention", shader!("_plain", "_plain_memory", "_products", "_walk", ""));
+static OF_BIAS: Family = family("attention_bias", shader!("_bias", "_plain_memory", "_products", "_walk", ""));
 static COOPERATIVE: Family =
-    family!("attention_cooperative", "attention_cooperative", "attention_stage", "attention_walk", "attention");
+    family("attention_cooperative", shader!("_cooperative", "_cooperative_memory", "_stage", "_walk", ""));
+
+type Settings = Vec<(&'static str, Setting)>;
 
 pub struct Tile {
     pub family: &'static Family,
@@ -34,7 +35,7 @@ pub struct Tile {
     pub piece: usize,
     /// About how many turns an invocation's loops take in one step.
     pub turns: usize,
-    settings: Vec<(&'static str, Setting)>,
+    settings: Settings,
 }
 
 /// How many tensors' rows a pass multiplies with its own, and how many it sums.
@@ -43,7 +44,13 @@ fn planes(pass: AttentionPass) -> (usize, usize) {
 }
 
 impl Tile {
-    pub fn new(pass: AttentionPass, sizes: Sizes, hardware: &Hardware, cores: Option<TensorCores>) -> Option<Self> {
+    /// `None` if no tile fits.
+    pub fn new(
+        pass: AttentionPass,
+        sizes: Sizes,
+        hardware: &Hardware,
+        cores: Option<TensorCores>,
+    ) -> Result<Option<Self>> {
         match cores {
             Some(cores) => Self::cooperative(pass, sizes, hardware, cores),
             None => Self::plain(pass, sizes.width.max(sizes.out), hardware),
@@ -56,15 +63,8 @@ impl Tile {
         }
     }
 
-    fn plain(pass: AttentionPass, width: usize, hardware: &Hardware) -> Option<Self> {
-        let suits = |&[across, down]: &[usize; 2]| {
-            let quads = 20 * (across + down) + 4 * across * (down + 1) + across * down + 1;
-            let fits = 16 * quads <= hardware.can.workgroup_bytes && across * down <= hardware.can.threads;
-            // A row of invocations mixes four columns each, so a narrow head would leave half of 16 idle. But a
-            // smaller workgroup has more for each invocation to move.
-            fits && (across == 8 || width > 32 || hardware.policy.few_registers)
-        };
-        let [across, down] = [[16, 16], [8, 8], [16, 4]].into_iter().find(suits)?;
+    fn plain(pass: AttentionPass, width: usize, hardware: &Hardware) -> Result<Option<Self>> {
+        let Some([across, down]) = plain_workgroup(width, hardware)? else { return Ok(None) };
         // For every `block` columns of its slice, an invocation has 16 sums, and about as much again in a gradient.
         let (block, sums) = (4 * across, hardware.policy.attention_sums);
         let most_blocks = (sums / (16 * planes(pass).0)).clamp(1, 4);
@@ -74,10 +74,10 @@ impl Tile {
         let settings = [("ACROSS", across), ("DOWN", down), ("WIDTH", slices * slice), ("SLICE", slice)];
         let settings = settings.into_iter().map(|(name, number)| (name, number.into()));
         let settings = settings.chain([("FEW_REGISTERS", hardware.policy.few_registers.into())]).collect();
-        Some(Self { family, rows: 4 * down, block, slices, piece: 4, turns: width + 2 * block, settings })
+        Ok(Some(Self { family, rows: 4 * down, block, slices, piece: 4, turns: width + 2 * block, settings }))
     }
 
-    fn cooperative(pass: AttentionPass, sizes: Sizes, hardware: &Hardware, cores: TensorCores) -> Option<Self> {
+    fn cooperative(pass: AttentionPass, sizes: Sizes, hardware: &Hardware, cores: TensorCores) -> Result<Option<Self>> {
         /// The best first: the bands and their slices; a block and the padding of its products.
         const SUBGROUPS: [[usize; 2]; 4] = [[4, 1], [2, 2], [1, 4], [1, 2]];
         const BLOCKS: [(usize, usize); 4] = [(32, 4), (32, 0), (16, 4), (16, 0)];
@@ -89,28 +89,42 @@ impl Tile {
             };
             [cores.turns_factors, false].into_iter().flat_map(blocks)
         };
-        let fits = |tile: &Cooperative, bytes: usize| {
-            tile.registers(hardware.policy.repeats_fragments) <= hardware.policy.fragment_registers
-                && tile.bytes() <= bytes.min(hardware.can.workgroup_bytes)
-        };
-        let first_within = |bytes: usize| SUBGROUPS.into_iter().flat_map(in_bands).find(|tile| fits(tile, bytes));
-        let tile = first_within(hardware.policy.roomy_bytes).or_else(|| first_within(usize::MAX))?;
-        let Cooperative { bands, split, block, width, turns, pad, .. } = tile;
-        let unit = if cores.scalar_fragments {
-            1
-        } else if turns {
-            2
-        } else {
-            4
-        };
-        let mut numbers = vec![("SIDE", cores.side), ("LANES", cores.lanes), ("UNIT", unit), ("PRODUCT_PAD", pad)];
-        numbers.extend([("BANDS", bands), ("SPLIT", split), ("BLOCK", block), ("WIDTH", width)]);
-        let flags = [("TURNS", turns), ("PADDED", [sizes.width, sizes.out] != [width; 2])];
-        let numbers = numbers.into_iter().map(|(name, number)| (name, number.into()));
-        let settings = numbers.chain(flags.map(|(name, flag)| (name, flag.into()))).collect();
-        let (rows, piece) = (bands * cores.side, tile.piece());
-        Some(Self { family: &COOPERATIVE, rows, block, slices: 1, piece, turns: 2 * block, settings })
+        let policy = &hardware.policy;
+        let fits_registers = |tile: &Cooperative| tile.registers(policy.repeats_fragments) <= policy.fragment_registers;
+        for room in [policy.roomy_bytes.min(hardware.can.workgroup_bytes), hardware.can.workgroup_bytes] {
+            for tile in SUBGROUPS.into_iter().flat_map(in_bands).filter(fits_registers) {
+                if tile.bytes()? > room {
+                    continue;
+                }
+                let mut settings = tile.settings();
+                settings.push(("PADDED", ([sizes.width, sizes.out] != [tile.width; 2]).into()));
+                return Ok(Some(Self {
+                    family: &COOPERATIVE,
+                    rows: tile.bands * cores.side,
+                    block: tile.block,
+                    slices: 1,
+                    piece: tile.piece(),
+                    turns: 2 * tile.block,
+                    settings,
+                }));
+            }
+        }
+        Ok(None)
     }
+}
+
+/// The invocations across and down of the largest plain workgroup that fits.
+fn plain_workgroup(width: usize, hardware: &Hardware) -> Result<Option<[usize; 2]>> {
+    for [across, down] in [[16, 16], [8, 8], [16, 4]] {
+        // A row of invocations mixes four columns each, so a narrow head would leave half of 16 idle. But a smaller
+        // workgroup has more for each invocation to move.
+        let suits = across == 8 || width > 32 || hardware.policy.few_registers;
+        let bytes = workgroup_bytes(shader!("_plain_memory"), vec![("ACROSS", across.into()), ("DOWN", down.into())])?;
+        if suits && bytes <= hardware.can.workgroup_bytes && across * down <= hardware.can.threads {
+            return Ok(Some([across, down]));
+        }
+    }
+    Ok(None)
 }
 
 /// The settings of `shaders/attention_cooperative.wgsl`.
@@ -147,14 +161,29 @@ impl Cooperative {
             + self.block * self.width / self.threads().max(128)
     }
 
-    fn bytes(&self) -> usize {
-        let (Self { block, width, .. }, (held, summed)) = (*self, planes(self.pass));
-        let (rows, factor_line, scored) = (self.bands * self.cores.side, summed * block + 8, block * (width + 8));
-        let mixed =
-            if self.turns { width * factor_line } else { usize::from(self.pass == AttentionPass::Forward) * scored };
-        let products = rows * (self.split * held * block + self.pad);
-        2 * ((held * scored + mixed).max(rows * (width + 8)) + rows * factor_line)
-            + 4 * products
-            + 16 * (block * (summed - 1) + 1)
+    fn settings(&self) -> Settings {
+        let unit: usize = match (self.cores.scalar_fragments, self.turns) {
+            (true, _) => 1,
+            (false, true) => 2,
+            (false, false) => 4,
+        };
+        vec![
+            ("SIDE", self.cores.side.into()),
+            ("LANES", self.cores.lanes.into()),
+            ("UNIT", unit.into()),
+            ("PRODUCT_PAD", self.pad.into()),
+            ("BANDS", self.bands.into()),
+            ("SPLIT", self.split.into()),
+            ("BLOCK", self.block.into()),
+            ("WIDTH", self.width.into()),
+            ("TURNS", self.turns.into()),
+        ]
+    }
+
+    /// Of workgroup memory.
+    fn bytes(&self) -> Result<usize> {
+        let mut settings = self.settings();
+        settings.extend(self.pass.settings());
+        workgroup_bytes(shader!("_cooperative_memory"), settings)
     }
 }

@@ -1,0 +1,35 @@
+//! The workgroup memory that a shader declares, as naga lays it out.
+
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::source;
+use crate::kernel::Setting;
+use crate::{Error, Result};
+
+type Settings = Vec<(&'static str, Setting)>;
+
+/// The bytes of the `var<workgroup>`s in `declarations`: a part of a shader that names nothing but `settings`.
+pub fn workgroup_bytes(declarations: &'static str, settings: Settings) -> Result<usize> {
+    /// By the text's address. Tiles come from short tables, so this stays small.
+    static KNOWN: LazyLock<Mutex<FxHashMap<(usize, Settings), usize>>> = LazyLock::new(Mutex::default);
+    let key = (declarations.as_ptr().addr(), settings);
+    if let Some(&bytes) = KNOWN.lock().get(&key) {
+        return Ok(bytes);
+    }
+    let bytes = measure(&source::with_settings(declarations, &key.1)?)?;
+    KNOWN.lock().insert(key, bytes);
+    Ok(bytes)
+}
+
+fn measure(wgsl: &str) -> Result<usize> {
+    /// WebGPU rounds each variable up to this.
+    const ALIGNMENT: u32 = 16;
+    let module =
+        naga::front::wgsl::parse_str(wgsl).map_err(|error| Error::Shader { message: error.emit_to_string(wgsl) })?;
+    let variables = module.global_variables.iter().filter(|(_, x)| x.space == naga::AddressSpace::WorkGroup);
+    let sizes = variables.map(|(_, x)| module.types[x.ty].inner.size(module.to_ctx()).next_multiple_of(ALIGNMENT));
+    Ok(sizes.sum::<u32>() as usize)
+}
