@@ -43,7 +43,7 @@ fn work{{ s }}(row: u32, member: u32, local: u32, live: bool) {
     # endfor
     # if not k.whole_rows
     column = member * {{ column_width }}u + (local & params.zero);
-    loop {
+    if live { loop {
         # for i in part.operands
         # if operands[i].along == "column"
         let places{{ i }} = locate{{ i }}(column);
@@ -81,7 +81,7 @@ fn work{{ s }}(row: u32, member: u32, local: u32, live: bool) {
     # if not k.whole_rows
         column += TEAM * {{ column_width }}u;
         continuing { break if column >= params.column_count{{ s }}; }
-    }
+    } }
     # endif
     # for id in pass.reduces
     # set value = values[id]
@@ -100,8 +100,8 @@ fn work{{ s }}(row: u32, member: u32, local: u32, live: bool) {
     # endfor
     # endfor
 
-{{ compute(values, part.after, row_width) }}
     if live && member == 0u {
+{{ compute(values, part.after, row_width) | indent(4, true) }}
 {{ write(values, part.stores, row_width, "row") | indent(4, true) }}
     }
 }
@@ -120,7 +120,8 @@ fn run{{ s }}(group: u32, local: u32) {
         continuing { break if pack >= end; }
     }
     # else
-    // Neighbouring invocations read neighbouring elements. Those past the last row stay for the barriers.
+    // Neighbouring invocations read neighbouring elements. Those past the last row stay for the barriers. Where a row
+    // is held in registers, spare places load what others may be overwriting: that saves a branch, and is never used.
     let pack = group * TEAMS + {{ "local / TEAM" if k.across else "local % TEAMS" }};
     work{{ s }}(min(pack, packs - 1u) * {{ row_width }}u, {{ "local % TEAM" if k.across else "local / TEAMS" }}, local, pack < packs);
     # endif

@@ -8,7 +8,7 @@ var<workgroup> held: array<Item, ROOM>;
 var<workgroup> filled: atomic<u32>;
 
 // Metal has dropped the barrier between one invocation's plain write and the others' reads. So the count is atomic,
-// every invocation stores it, and only a compiler that insists is told that it is uniform.
+// every invocation stores it, and only a compiler that insists, a browser's or FXC, is told that it is uniform.
 fn agreed_count() -> u32 {
     # if CHECKS_UNIFORMITY
     return workgroupUniformLoad(&filled);

@@ -38,10 +38,20 @@ jobs:
       - uses: PyO3/maturin-action@v1
         with:
           manylinux: "2_28"
-          args: --release --out dist ${{ matrix.features }}
+          args: --release --out dist
       - name: Try the wheel
         shell: bash
         run: pip install dist/*.whl && tilegrad train --device cpu --epochs 1
+      - name: Both come with DXC
+        if: runner.os == 'Windows'
+        shell: bash
+        env:
+          WGPU_BACKEND: dx12
+          # This fails where DXC is not built in, even if the machine has a dxcompiler.dll.
+          WGPU_DX12_COMPILER: staticdxc
+        run: |
+          target/release/tilegrad.exe devices | grep 'with DXC'
+          tilegrad devices | grep 'with DXC'
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.name }}

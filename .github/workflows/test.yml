@@ -38,9 +38,7 @@ jobs:
       - run: cargo test --locked
       - name: Test on a constrained device
         if: runner.os == 'Linux'
-        run: cargo test --locked --test suite
-        env:
-          TILEGRAD_CONSTRAINED: "1"
+        run: .ci/constrained
 
   lint:
     runs-on: ubuntu-latest

@@ -2,6 +2,7 @@
 
 use wgpu::{Backend, CooperativeScalarType, Features};
 
+use super::directx::Compiler;
 use crate::AdapterClass;
 
 /// A binding starts at a multiple of this, which every device's alignment divides.
@@ -20,10 +21,12 @@ pub struct Capabilities {
     pub scalar_fragments: bool,
     /// Work that fails is not reported, as on Metal.
     pub silent_failures: bool,
-    /// A barrier must be in control flow that the compiler can prove uniform, as in a browser.
+    /// A barrier must be in control flow that the compiler can prove uniform, as in a browser and with FXC.
     pub checks_uniformity: bool,
     /// Its compiler can unroll long loops in good time. lavapipe's would take minutes.
     pub unrolls: bool,
+    /// Its compiler takes seconds over a large shader, at every start, as FXC does.
+    pub slow_compiler: bool,
     /// The most invocations in a workgroup: a power of two, and at most 256.
     pub threads: usize,
     pub workgroup_bytes: usize,
@@ -44,6 +47,7 @@ const PLAIN: Capabilities = Capabilities {
     silent_failures: false,
     checks_uniformity: false,
     unrolls: true,
+    slow_compiler: false,
     threads: 256,
     workgroup_bytes: 32 << 10,
     grid_side: 65_535,
@@ -84,6 +88,7 @@ impl Capabilities {
         let (info, limits, features) = (device.adapter_info(), device.limits(), device.features());
         let (class, on_metal) = (AdapterClass::of(&info), info.backend == Backend::Metal);
         let usual = Self::typical(class);
+        let has_fxc = Compiler::of(&info, features) == Some(Compiler::Fxc);
         let usable = |matrix: &&wgpu::CooperativeMatrixProperties| {
             (matrix.ab_type, matrix.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
                 && matches!((matrix.m_size, matrix.n_size, matrix.k_size), (8, 8, 8) | (16, 16, 16))
@@ -110,8 +115,9 @@ impl Capabilities {
             fragment: fragment.filter(|_| features.contains(cooperative)),
             scalar_fragments: on_metal,
             silent_failures: on_metal,
-            checks_uniformity: usual.checks_uniformity,
+            checks_uniformity: usual.checks_uniformity || has_fxc,
             unrolls: usual.unrolls,
+            slow_compiler: has_fxc,
             threads: 1 << threads.clamp(1, 256).ilog2(),
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             grid_side: limits.max_compute_workgroups_per_dimension as usize,

@@ -83,6 +83,9 @@ impl Hardware {
             let policy_of_class = if class == policy.class { policy } else { Policy::of(class) };
             policy = Policy { tiny_product: 0, few_results: 0, ..policy_of_class };
         }
+        if can.slow_compiler {
+            policy = policy.for_slow_compiler();
+        }
         if options.is_constrained() {
             (can, policy.rate) = (can.constrained(), 2e8 / SUBMIT_SECONDS);
         }

@@ -53,6 +53,8 @@ pub struct Policy {
     pub split: SplitRule,
     /// The most small kernels that share a dispatch.
     pub bundle: usize,
+    /// Products that are added up share a shader, which has a loop for each.
+    pub joins_products: bool,
     /// See [`FusionLimits::small_product`](crate::kernel::FusionLimits::small_product).
     pub small_product: usize,
     /// The cores of a typical member, since wgpu does not tell.
@@ -106,6 +108,7 @@ const OTHER: Policy = Policy {
     roomy_bytes: 32 << 10,
     split: SplitRule::FillCores,
     bundle: 6,
+    joins_products: true,
     small_product: 1 << 21,
     cores: 16,
     busy_invocations: 1 << 13,
@@ -188,6 +191,12 @@ fn lavapipe() -> Policy {
 impl Policy {
     pub fn of(class: AdapterClass) -> Self {
         POLICIES.into_iter().find(|policy| policy.class == class).unwrap_or_else(lavapipe)
+    }
+
+    /// The same with fewer and shorter shaders. FXC's time goes into the loops of tiles, about a second for each.
+    pub(super) fn for_slow_compiler(self) -> Self {
+        const SHALLOW_TILES: &[TileSize] = &[TileSize { depth: 8, ..MEDIUM }, TileSize { depth: 8, ..SMALL }];
+        Self { tiles: SHALLOW_TILES, bundle: 1, joins_products: false, attention_sums: OTHER.attention_sums, ..self }
     }
 
     /// The policy of an adapter that is left to itself.

@@ -71,6 +71,24 @@ fn classes_are_learnt_from_folders_and_named_for_new_pictures() {
 }
 
 #[test]
+fn wildcards_that_no_shell_has_expanded_name_pictures() {
+    let scratch = Scratch::new();
+    write_classes(&scratch, "data", 0..4);
+    scratch.run("train --data data --image-size 16 --steps 1 --validation 0 --device cpu --out run");
+    let png = scratch.path("data/bottom/0.png");
+    for name in ["b.png", "a.png", "long.png", "c.jpg", ".hidden.png"] {
+        scratch.write(&format!("new[1]/{name}"), fs::read(&png).unwrap());
+    }
+    let names = |paths: &str| -> Vec<String> {
+        let files = scratch.json(&format!("{PREDICT} {paths}"))[0]["files"].as_array().unwrap().clone();
+        files.iter().map(|file| file.as_str().unwrap()["new[1]/".len()..].to_owned()).collect()
+    };
+    assert_eq!(names("new[1]/*.png"), ["a.png", "b.png", "long.png"]);
+    assert_eq!(names("--data new[1]/c.jpg new[1]/?.png"), ["c.jpg", "a.png", "b.png"]);
+    scratch.fails(&format!("{PREDICT} new[1]/*.webp"), &["new[1]/*.webp: no file matches"]);
+}
+
+#[test]
 fn crops_and_flips_follow_the_seed_through_a_resumed_run() {
     let scratch = Scratch::new();
     write_classes(&scratch, "set", 0..10);

@@ -143,7 +143,6 @@ fn an_overwriting_run_leaves_no_model_of_the_old_one_beside_its_checkpoint() {
 }
 
 #[test]
-#[cfg(unix)]
 fn two_runs_cannot_share_a_folder() {
     let scratch = Scratch::new();
     let mut child = running(&scratch, "--device cpu --out run");

@@ -2,6 +2,7 @@
 
 Usage: quantized.py families PROGRAM LLAMA WORK   small random models: NF4 checkpoints, and GGUF files in llama.cpp
        quantized.py real PROGRAM LLAMA WORK NAME  a model of the hub through llama-quantize
+       quantized.py platforms PROGRAM LLAMA WORK NAME SHARED EXE  its LoRA steps on simulated cards and on DirectX 12
        quantized.py rounding PROGRAM LLAMA WORK NAME  our q4_k against llama.cpp's, by perplexity
 LLAMA is the folder of llama.cpp's programs.
 """
@@ -144,32 +145,64 @@ def visible(text: str) -> str:
     return re.sub(r"[^!-~]", "", text.replace("[end of text]", ""))
 
 
+def peft_losses(name: str, file: str, steps: int) -> list[float]:
+    """Trains on one text. It leaves that in one.jsonl, and the adapters that it began with in `first`."""
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    Path("one.jsonl").write_text(json.dumps({"text": TEXT}))
+    model: Any = AutoModelForCausalLM.from_pretrained(".", gguf_file=file, dtype=torch.float32)
+    tokens = torch.tensor([tokenizer(TEXT).input_ids + [tokenizer.eos_token_id]])
+    record(file, model, tokens)
+    model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    model.save_pretrained("first")
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-3)
+    losses = []
+    for _ in range(steps):
+        loss = model(tokens, labels=tokens).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def same_steps(file: str, expected: list[float], tolerance: float, program: list[Any], flags: str) -> list[float]:
+    """Our losses on the steps that `peft_losses` took."""
+    job = f"finetune --model {file} --data one.jsonl --adapter first --epochs {len(expected)} --lr 1e-3 --json"
+    job += f" --schedule constant --warmup 0 --clip 0 --validation 0 {flags}"
+    own = [json.loads(line)["loss"] for line in run(*program, *job.split()).splitlines()]
+    assert max(abs(a / b - 1) for a, b in zip(own, expected, strict=True)) < tolerance, (program, own, expected)
+    return own
+
+
+def platforms(name: str, shared: str, for_windows: str) -> None:
+    ours(f"export --model {name} --out f16.gguf")
+    run(LLAMA / "llama-quantize", "f16.gguf", "model.gguf", "Q4_K_M")
+    expected = peft_losses(name, "model.gguf", 3)
+    print(f"peft: {expected}", flush=True)
+    for card in ("nvidia", "amd-windows"):
+        program = [Path(shared, "cards/simcard"), card, PROGRAM]
+        os.environ["SIMCARD_TRACE"] = str(Path(f"{card}.trace").resolve())
+        print(f"{card}: {same_steps('model.gguf', expected, 0.01, program, f'--precision mixed --out {card}')}", flush=True)
+        assert fragment_products(Path(f"{card}.trace")) > 1e6, f"{card} ran on plain tiles"
+    program = [Path(shared, "windows/wine"), "fxc", for_windows]
+    print(f"DirectX 12: {same_steps('model.gguf', expected, 0.001, program, '--precision f32 --out directx')}")
+
+
+def fragment_products(trace: Path) -> int:
+    dispatches = (line.split() for line in trace.read_text().splitlines() if line.startswith("dispatch"))
+    return sum(int(products) for _, _pipeline, _workgroups, _ran, _barriers, products, *_ in dispatches)
+
+
 def real(name: str) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     ours(f"export --model {name} --out f16.gguf")
-    Path("one.jsonl").write_text(json.dumps({"text": TEXT}))
     for kind in ("Q4_K_M", "Q8_0"):
         file = f"{kind}.gguf"
         run(LLAMA / "llama-quantize", "f16.gguf", file, kind)
         for text in (ODD_TEXT, LICENSE.read_text()[:600]):
             assert generated(file, text, 1)["prompt_ids"] == llama_ids(file, text)
-        model = AutoModelForCausalLM.from_pretrained(".", gguf_file=file, dtype=torch.float32)
-        tokens = torch.tensor([tokenizer(TEXT).input_ids + [tokenizer.eos_token_id]])
-        record(file, model, tokens)
-        model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-        model.save_pretrained("first")
-        optimizer, losses = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-3), []
-        for _ in range(5):
-            loss = model(tokens, labels=tokens).loss
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-        steps = "--epochs 5 --lr 1e-3 --schedule constant --warmup 0 --clip 0 --validation 0 --json --device cpu"
-        own = [
-            x["loss"] for x in ours(f"finetune --model {file} --data one.jsonl --adapter first --out {kind} {steps}")
-        ]
-        assert max(abs(a / b - 1) for a, b in zip(own, losses, strict=True)) < 0.01, (own, losses)
+        losses = peft_losses(name, file, 5)
+        own = same_steps(file, losses, 0.01, [PROGRAM], f"--device cpu --out {kind}")
         print(f"{kind}: our losses are {own}, and peft's {losses}")
 
     chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()]
@@ -209,5 +242,5 @@ def rounding(name: str) -> None:
 
 
 if __name__ == "__main__":
-    jobs: dict[str, Any] = {"families": families, "real": real, "rounding": rounding}
+    jobs: dict[str, Any] = {"families": families, "real": real, "platforms": platforms, "rounding": rounding}
     jobs[JOB](*sys.argv[5:])

@@ -3,7 +3,7 @@
 use tilegrad::{DType, Device, DeviceOptions, Result, Tensor};
 
 use crate::array::Array;
-use crate::devices::{both, open_both};
+use crate::devices::{both, open, open_both};
 
 const DRAWS: usize = 100_000;
 
@@ -27,7 +27,7 @@ fn ranges_and_constants() -> Result<()> {
 
 #[test]
 fn a_seed_gives_the_same_bits_on_both_devices_in_any_order_of_reading() -> Result<()> {
-    let [cpu, gpu] = open_both(&DeviceOptions::new());
+    let [cpu, gpu] = [Device::cpu(), open(&DeviceOptions::new())];
     let draw = |device: &Device, seed| {
         device.set_seed(seed);
         [(); 2].map(|()| Tensor::rand([3, 100], device).unwrap())

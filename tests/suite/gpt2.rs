@@ -68,6 +68,8 @@ fn the_cache_gives_the_logits_of_the_whole_sequence() -> Result<()> {
 fn tokens_that_do_not_fit_in_memory_leave_the_cache_as_it_was() -> Result<()> {
     let mut config = small_config();
     config["n_positions"] = json!(512);
+    // The MLP's activations alone then fill the budget, whether or not attention stores its scores.
+    config["n_inner"] = json!(256);
     for device in open_both(&DeviceOptions::new().memory_budget(512 << 10)) {
         let (model, tokens) = (small_model(&config, &device)?, tokens(1, 512, &device)?);
         let mut cache = KvCache::new(512);

@@ -272,3 +272,13 @@ fn a_tag_fetches_its_gguf_file_alone_and_then_needs_no_hub() {
     assert_eq!(succeeds(hub.generate("owner/model:Q8_0").env("HF_HUB_OFFLINE", "1")).0, expected);
     fails(&mut hub.generate("owner/model:Q4_K_M"), "m-f16.gguf");
 }
+
+#[test]
+fn a_missing_windows_path_is_not_sent_to_the_hub() {
+    let hub = Hub::new(&[]);
+    for path in [r"C:\nope\model", "C:/nope/model", "d:model", r"\\?\C:\nope", r"models\nope"] {
+        fails(&mut hub.generate(path), "there is no such folder, and it is not a hub name");
+    }
+    fails(&mut hub.generate(r"C:\nope\model.gguf"), "there is no such file");
+    assert_eq!(hub.requests(), Vec::<String>::new());
+}

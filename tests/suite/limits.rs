@@ -147,3 +147,23 @@ fn rank_eight_works_though_ops_add_axes_on_the_way() -> Result<()> {
     }
     Ok(())
 }
+
+/// Metal allows 32 sets of 4,096 timestamps, so one set has to serve any number of batches.
+#[test]
+fn a_profile_times_more_batches_than_there_are_timestamps_for() -> Result<()> {
+    let device = open(&DeviceOptions::new().fusion(false));
+    let x = Tensor::new([1.0, 2.0], &device)?;
+    let (outcome, profile) = device.profile(|| {
+        (0..40).try_for_each(|_| x.sum(..)?.eval())?;
+        (0..2500).try_fold(x.clone(), |x, _| x.add(1))?.exp()?.eval()
+    })?;
+    outcome?;
+    assert_eq!(profile.kernels().map(|(_, counts)| counts.dispatches).sum::<u64>(), 40 + 2500 + 1);
+    let folder = tempfile::tempdir()?;
+    profile.write_trace(folder.path().join("trace.json"))?;
+    let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(folder.path().join("trace.json"))?).unwrap();
+    let on_device = trace["traceEvents"].as_array().unwrap().iter().filter(|x| x["ph"] == "X" && x["tid"] == 2);
+    let last: Vec<f64> = on_device.skip(40 + 2048).map(|event| event["ts"].as_f64().unwrap()).take(400).collect();
+    assert!(last.is_sorted() && last[0] < last[399], "reused places hold new times");
+    Ok(())
+}

@@ -133,7 +133,8 @@ fn the_four_transposes_are_four_pipelines_built_once() -> Result<()> {
 
 #[test]
 fn the_gradient_is_two_dispatches_and_no_transposed_copy() -> Result<()> {
-    let device = open(&DeviceOptions::new());
+    // A card's policy may put both products in one dispatch, which would hide a copy.
+    let device = open(&DeviceOptions::new().policy(tilegrad::AdapterClass::Lavapipe));
     let [a, b, dy] = [1, 2, 3].map(|seed| Array::random(seed, &[32, 32]).on(&device).with_grad().unwrap());
     for (ta, tb) in TRANSPOSES {
         let gradients = a.matmul_transposed(&b, ta, tb)?.vjp(&dy, &[&a, &b])?;

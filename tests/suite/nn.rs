@@ -67,7 +67,7 @@ fn a_state_that_does_not_fit_lists_every_fault_and_changes_nothing() -> Result<(
 
 #[test]
 fn a_state_moves_between_devices() -> Result<()> {
-    let [first, second] = both();
+    let [first, second] = [Device::cpu(), crate::devices::gpu()];
     let (from, to) = (Linear::new(3, 2, &first)?, Linear::new(3, 2, &second)?.without_bias());
     to.weight.set(&to.weight.value().zeros_like())?;
     to.load_state_dict(&[("weight".to_owned(), from.weight.value())].into())?;

@@ -3,7 +3,7 @@
 use tilegrad::{ConvOptions, CrossEntropyOptions, DType, Device, KeepDims, PoolOptions, Result, Tensor, f16, no_grad};
 
 use crate::array::Array;
-use crate::devices::both;
+use crate::devices::{both, gpu};
 
 const NAN: f64 = f64::NAN;
 const INF: f64 = f64::INFINITY;
@@ -97,7 +97,7 @@ fn an_f16_result_that_fits_is_right_whatever_lies_on_the_way() -> Result<()> {
         // Away from zero, so that every reciprocal fits.
         Array::random(seed, shape).map(|x| f16::from_f64((0.3 * x.signum() + 0.7 * x) * scale).to_f64())
     };
-    let [cpu, gpu] = both();
+    let [cpu, gpu] = [Device::cpu(), gpu()];
     for case in COMPOSED {
         let mut compared = 0;
         for (seed, scale, dy_scale) in [(0, 2e-4, 1e-3), (9, 9.0, 3e4), (18, 900.0, 900.0), (27, 6e4, 0.1)] {
@@ -283,6 +283,18 @@ fn erf_and_gelu_keep_their_digits_into_the_tails() -> Result<()> {
             let exact = 0.5 * x * libm::erfc(-x / 2_f64.sqrt());
             assert!(is_near(erf[at], libm::erf(x), 1e-6) && is_near(gelu[at], exact, 2e-5), "{x} on {device}");
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_difference_is_rounded_before_it_is_used() -> Result<()> {
+    for device in both() {
+        let (x, large) = (Tensor::new([1.0, 3.0], &device)?, Tensor::new([1e10, -1e10], &device)?);
+        // A compiler that regroups this gives x back.
+        assert_eq!(x.sub(&large)?.add(&large)?.to_vec::<f32>()?, [0.0, 0.0], "{device}");
+        let logs = Tensor::new([1e7, 1e7], &device)?.log_softmax(0)?.to_vec::<f32>()?;
+        assert!(logs.iter().all(|log| (log + 2.0_f32.ln()).abs() < 1e-6), "{logs:?} on {device}");
     }
     Ok(())
 }

@@ -216,8 +216,9 @@ fn a_step_that_runs_out_of_memory_changes_nothing_and_a_smaller_one_follows() ->
 
 #[test]
 fn a_failed_step_can_be_repeated_and_keeps_what_the_user_set() -> Result<()> {
-    for device in open_both(&DeviceOptions::new().memory_budget(256 << 10)) {
-        let hog = Tensor::from_slice(&vec![0.0; 30_000], [30_000], &device)?;
+    // Without the hog there is room for the gradient too, which a card's update reads from a buffer.
+    for device in open_both(&DeviceOptions::new().memory_budget(512 << 10)) {
+        let hog = Tensor::from_slice(&vec![0.0; 100_000], [100_000], &device)?;
         let weight = Param::new(&Tensor::ones([40_000], &device)?);
         weight.set(&weight.value().mul(3)?)?;
         let (mut sgd, gradients) = (Sgd::new([weight.clone()], 1.0), weight.value().sum(..)?.backward()?);

@@ -93,7 +93,8 @@ pub fn takes_addends(kernel: &Kernel, hardware: &Hardware) -> bool {
         let axes = oriented(product);
         (along_terms(product, &axes), axes.batch, axes.m, axes.n)
     };
-    suits(kernel, hardware)
+    hardware.policy.joins_products
+        && suits(kernel, hardware)
         && workgroup_tile(kernel, hardware).is_some()
         && terms_at_once(kernel, hardware).is_none()
         && kernel.addends.iter().all(|addend| form(addend) == form(kernel))

@@ -1,7 +1,7 @@
 //! The fused and the decoding kernels, under the policies of real adapters. A shader depends on the dtype, the class of
 //! the width and which options are given, so each test varies the rest.
 
-use tilegrad::AdapterClass::{Amd, Apple, Browser, Nvidia};
+use tilegrad::AdapterClass::{Amd, Apple, Browser, Lavapipe, Nvidia};
 use tilegrad::{AdapterClass, AttentionOptions, DType, Device, DeviceOptions, Result, Tensor, eval, no_grad};
 
 use super::case::{Case, PLAIN};
@@ -41,9 +41,29 @@ fn plain_tiles_agree_with_f64() -> Result<()> {
 /// A wrong answer at first use would leave the work to plain tiles, which pass the same checks.
 fn check_on_tensor_cores(class: AdapterClass, check: impl Fn(&Device) -> Result<()>) -> Result<()> {
     let device = own(class);
+    let (adapter, has_them) = (device.adapter().unwrap(), device.has_tensor_cores());
+    // A card may list only shapes of fragment that WGSL lacks.
+    if adapter.class == Lavapipe {
+        assert_eq!(has_them, adapter.features.iter().any(|name| name.contains("cooperative")));
+    }
     check(&device)?;
-    let features = &device.adapter().unwrap().features;
-    assert_eq!(device.counters().tensor_core_flops > 0, features.iter().any(|name| name.contains("cooperative")));
+    assert_eq!(device.counters().tensor_core_flops > 0, has_them);
+    Ok(())
+}
+
+#[test]
+fn every_width_fits_the_workgroup_memory_of_tensor_cores() -> Result<()> {
+    // AMD's own driver and Metal have 32 KiB. A dry run refuses a shader that declares more, as they do.
+    for class in [Amd, Apple, Nvidia] {
+        let device = dry_run(class);
+        for width in (16..=256).step_by(16).chain([40]) {
+            let x = Tensor::rand([1, 1, 64, width], &device)?.cast(DType::F16)?.with_grad()?;
+            let y = x.attention(&x, &x, AttentionOptions::new())?;
+            eval(&no_grad(|| y.vjp(&y, &[&x]))?)?;
+            let counters = device.counters();
+            assert_eq!(counters.tensor_core_flops, counters.flops, "width {width} on {class}");
+        }
+    }
     Ok(())
 }
 
@@ -92,7 +112,10 @@ fn wide_heads_fit_small_workgroup_memory() -> Result<()> {
 
 #[test]
 fn wide_heads_on_scalar_fragments_agree_with_f64() -> Result<()> {
-    let wide = Case { batch: 1, key_heads: 1, queries: 20, keys: 40, width: 256, out: 72, causal: true, ..HALF };
+    // Apple's registers hold the widest head in fragments of 8 × 8, but not in the 16 × 16 of other cards.
+    let has_small_fragments = matches!(own(Apple).adapter().unwrap().class, Apple | Lavapipe);
+    let width = if has_small_fragments { 256 } else { 128 };
+    let wide = Case { batch: 1, key_heads: 1, queries: 20, keys: 40, width, out: 72, causal: true, ..HALF };
     check_on_tensor_cores(Apple, |device| wide.data().check(device, true))
 }
 
