@@ -7,17 +7,17 @@ fn own_sum(group: u32, local: u32) -> f32 {
     // The factor comes first, so that a loss's scale cannot make a square overflow.
     let scale = {{ "factor[params.factor_start]" if FACTORED else "1.0" }};
     var sum = 0.0;
+    // With one return: FXC takes seconds over an early one for each tensor.
     var first = 0u;
     # for i in range(TENSORS)
 
-    if group < params.end{{ i }} {
+    if first <= group && group < params.end{{ i }} {
         for (var turn = 0u; turn < TURNS; turn++) {
             let at = ((group - first) * TURNS + turn) * THREADS + local;
             if at >= params.len{{ i }} { break; }
             let term = read_gradient{{ i }}(params.gradient{{ i }}_start + at) * scale;
             sum += term * term;
         }
-        return sum;
     }
     first = params.end{{ i }};
     # endfor

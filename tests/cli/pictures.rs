@@ -74,7 +74,7 @@ fn classes_are_learnt_from_folders_and_named_for_new_pictures() {
 fn wildcards_that_no_shell_has_expanded_name_pictures() {
     let scratch = Scratch::new();
     write_classes(&scratch, "data", 0..4);
-    scratch.run("train --data data --image-size 16 --steps 1 --validation 0 --device cpu --out run");
+    scratch.run("train --data data --image-size 16 --steps 1 --device cpu --out run");
     let png = scratch.path("data/bottom/0.png");
     for name in ["b.png", "a.png", "long.png", "c.jpg", ".hidden.png"] {
         scratch.write(&format!("new[1]/{name}"), fs::read(&png).unwrap());

@@ -14,7 +14,7 @@ use crate::outcomes::assert_within;
 fn features_and_logits_are_those_of_transformers() -> Result<()> {
     let cases = Vec::from_iter(std::fs::read_dir(std::env::var("ENCODER_CASES").unwrap()).unwrap().flatten());
     assert!(!cases.is_empty());
-    for (case, device) in cases.iter().flat_map(|case| both().map(|device| (case, device))) {
+    for (case, device) in cases.iter().flat_map(|case| both().into_iter().map(move |device| (case, device))) {
         let (name, expected) =
             (case.file_name().to_string_lossy().replace(' ', "/"), load_safetensors(case.path(), &device)?);
         let (inputs, logits) = (&expected["inputs"], expected.get("logits"));

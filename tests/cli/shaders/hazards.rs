@@ -33,7 +33,7 @@ pub fn find(module: &Module, info: &ModuleInfo) -> Vec<Hazard> {
 
 fn of_expression(expression: &Expression, function: &Function, info: &FunctionInfo, module: &Module) -> Option<Hazard> {
     let is_float_bits = |handle: Handle<Expression>| match function.expressions[handle] {
-        Expression::As { expr, convert: None, .. } => {
+        Expression::Bitcast { expr, .. } => {
             info[expr].ty.inner_with(&module.types).scalar_kind() == Some(ScalarKind::Float)
         }
         _ => false,
