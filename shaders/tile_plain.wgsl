@@ -21,7 +21,7 @@ fn put_b(copy: u32, place: vec2<u32>, pack: Pack) {
 }
 
 fn turned(x: Block) -> Block {
-    return array(
+    return Block(
         Quad(x[0].x, x[1].x, x[2].x, x[3].x),
         Quad(x[0].y, x[1].y, x[2].y, x[3].y),
         Quad(x[0].z, x[1].z, x[2].z, x[3].z),
@@ -31,14 +31,14 @@ fn turned(x: Block) -> Block {
 
 // By row, then term.
 fn a_block(line: u32, place: u32) -> Block {
-    let block = array(a_tile[line][place], a_tile[line + 1u][place], a_tile[line + 2u][place], a_tile[line + 3u][place]);
+    let block = Block(a_tile[line][place], a_tile[line + 1u][place], a_tile[line + 2u][place], a_tile[line + 3u][place]);
     if A_ALONG_TERMS { return block; }
     return turned(block);
 }
 
 // By term, then column.
 fn b_block(line: u32, place: u32) -> Block {
-    let block = array(b_tile[line][place], b_tile[line + 1u][place], b_tile[line + 2u][place], b_tile[line + 3u][place]);
+    let block = Block(b_tile[line][place], b_tile[line + 1u][place], b_tile[line + 2u][place], b_tile[line + 3u][place]);
     if B_ALONG_TERMS { return turned(block); }
     return block;
 }
@@ -46,7 +46,7 @@ fn b_block(line: u32, place: u32) -> Block {
 fn add_row(sum: Quad, a: Quad, b: Block) -> Quad { return sum + a.x * b[0] + a.y * b[1] + a.z * b[2] + a.w * b[3]; }
 
 fn add_product(sum: Block, a: Block, b: Block) -> Block {
-    return array(add_row(sum[0], a[0], b), add_row(sum[1], a[1], b), add_row(sum[2], a[2], b), add_row(sum[3], a[3], b));
+    return Block(add_row(sum[0], a[0], b), add_row(sum[1], a[1], b), add_row(sum[2], a[2], b), add_row(sum[3], a[3], b));
 }
 
 // An invocation's first block, down and across. 32 neighbours cover 4 × 8 blocks.
@@ -71,7 +71,7 @@ fn finish_block(tile: Tile, place: vec2<u32>, block: Block) {
     // The rows move up in turn, so that they stay in registers whether or not this is unrolled.
     for (var row = 0u; row < 4u; row++) {
         finish(tile, corner.x + row, corner.y, rest[0]);
-        rest = array(rest[1], rest[2], rest[3], rest[0]);
+        rest = Block(rest[1], rest[2], rest[3], rest[0]);
     }
 }
 
