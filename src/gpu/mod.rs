@@ -19,6 +19,7 @@ mod pace;
 mod pipelines;
 mod policy;
 mod proof;
+mod queries;
 mod receipts;
 mod submit;
 mod tile;

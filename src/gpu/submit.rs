@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::bind::BindGroups;
 use super::pace::Pace;
+use super::queries::Queries;
 use super::receipts::Receipts;
-use super::timing::Queries;
 use super::{Gpu, Hardware};
 
 /// Between plans and uploads, the host is at most this many submits ahead of the device.

@@ -1,11 +1,11 @@
 //! Timing each dispatch with timestamp queries, for a profile.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use web_time::Instant;
 
 use super::dispatch::Bound;
+use super::queries::Queries;
 use super::submit::Stream;
 use super::{Gpu, block_on};
 use crate::kernel::Summary;
@@ -20,28 +20,6 @@ pub struct Timings {
     encoded: Instant,
     /// What it took to encode one dispatch.
     host: Duration,
-}
-
-/// A device's one set of timestamp queries, since Metal allows a process only 32. Batches take its places in turn, and
-/// each copies its own out as it ends.
-pub(super) struct Queries {
-    set: wgpu::QuerySet,
-    next: u32,
-}
-
-impl Queries {
-    const COUNT: u32 = wgpu::QUERY_SET_MAX_QUERIES;
-
-    fn new(device: &wgpu::Device) -> Self {
-        let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: Self::COUNT };
-        Self { set: device.create_query_set(&descriptor), next: 0 }
-    }
-
-    fn take(&mut self, count: u32) -> Range<u32> {
-        let first = if self.next + count > Self::COUNT { 0 } else { self.next };
-        self.next = first + count;
-        first..self.next
-    }
 }
 
 impl Gpu {

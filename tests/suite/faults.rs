@@ -84,7 +84,7 @@ fn a_device_destroyed_with_work_queued_fails_every_read_and_can_be_replaced() ->
 
 #[test]
 fn an_adapter_that_does_not_exist_is_an_error_that_lists_those_that_do() -> Result<()> {
-    let present = Device::adapters()?.remove(0).name;
+    let present = Device::gpu()?.adapter().unwrap().name.clone();
     for options in [DeviceOptions::new().adapter_index(99), DeviceOptions::new().adapter_name("no such card")] {
         let error = Device::gpu_with(&options).unwrap_err();
         assert!(matches!(&error, Error::NoAdapter { message, .. } if message.contains(&present)), "{error}");

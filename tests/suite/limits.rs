@@ -1,7 +1,7 @@
 //! Tensors past one binding, grids past one dispatch and loops past what a driver runs, on a constrained device,
 //! where all of those are small.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use tilegrad::{ConvOptions, DType, Device, DeviceOptions, Result, Tensor, Tiling};
 
@@ -12,15 +12,17 @@ use crate::devices::{both, open};
 const LARGE: [usize; 2] = [1201, 257];
 const TOLERANCE: f64 = 1e-5;
 
-static DEVICES: LazyLock<[Device; 2]> = LazyLock::new(|| {
-    [Tiling::Register, Tiling::Workgroup].map(|tiling| open(&DeviceOptions::new().constrained(true).tiling(tiling)))
-});
+fn constrained() -> &'static [Device; 2] {
+    static DEVICES: OnceLock<[Device; 2]> = OnceLock::new();
+    let with_tiling = |tiling| open(&DeviceOptions::new().constrained(true).tiling(tiling));
+    DEVICES.get_or_init(|| [Tiling::Register, Tiling::Workgroup].map(with_tiling))
+}
 
 #[test]
 fn upload_readback_and_elementwise_ops_past_one_binding() -> Result<()> {
     let (a, b, row) = (Array::random(1, &LARGE), Array::random(2, &LARGE), Array::random(3, &LARGE[1..]));
     let (sum, square) = (a.zip(&b, |a, b| a * b).zip(&row, |x, y| x + y), a.t().map(|x| x * x));
-    for device in &*DEVICES {
+    for device in constrained() {
         let x = a.on(device);
         a.assert_matches(&x, 0.0, "a round trip");
         sum.assert_matches(&x.mul(b.on(device))?.add(row.on(device))?, TOLERANCE, "a fused sum");
@@ -37,7 +39,7 @@ fn reductions_past_one_binding() -> Result<()> {
     let a = Array::random(1, &LARGE);
     let (down, across, softmax) = (a.sum(0), a.fold(1, -1.0, f64::max), a.softmax(1));
     let lowest = (0..a.data.len()).min_by(|&first, &second| a.data[first].total_cmp(&a.data[second])).unwrap();
-    for device in &*DEVICES {
+    for device in constrained() {
         let x = a.on(device);
         down.assert_matches(&x.sum(0)?.unsqueeze(0)?, TOLERANCE, "sums down");
         across.assert_matches(&x.max(1)?.unsqueeze(1)?, 0.0, "maxima across");
@@ -52,7 +54,7 @@ fn reductions_past_one_binding() -> Result<()> {
 fn matmul_and_its_gradients_past_one_binding() -> Result<()> {
     let (x, table, dy) = (Array::random(1, &[6, 257]), Array::random(2, &LARGE), Array::random(3, &[6, 1201]));
     let (product, by_x, by_table) = (x.matmul(&table.t()), dy.matmul(&table), dy.t().matmul(&x));
-    for device in &*DEVICES {
+    for device in constrained() {
         let (x, table) = (x.on(device).with_grad()?, table.on(device).with_grad()?);
         let y = x.matmul(&table.t()?)?;
         let gradients = y.vjp(&dy.on(device), &[&x, &table])?;
@@ -70,7 +72,7 @@ fn convolution_past_one_binding() -> Result<()> {
         let tap = |[c, i, j]: [usize; 3]| x.at(&[at[0], c, at[2] + i, at[3] + j]) * filters.at(&[at[1], c, i, j]);
         (0..8).map(|bits| tap([bits >> 2, bits >> 1 & 1, bits & 1])).sum()
     });
-    for device in &*DEVICES {
+    for device in constrained() {
         want.assert_matches(&x.on(device).conv2d(&filters.on(device), ConvOptions::new())?, TOLERANCE, "conv2d");
     }
     Ok(())
@@ -85,7 +87,7 @@ fn take_and_its_gradient_past_one_binding() -> Result<()> {
     for (place, slope) in dy.data.iter().enumerate() {
         by_table.data[rows[place / 257] * 257 + place % 257] += slope;
     }
-    for device in &*DEVICES {
+    for device in constrained() {
         let x = table.on(device).with_grad()?;
         let y = x.take(0, &Tensor::new(rows.iter().map(|&row| row as i32).collect::<Vec<_>>(), device)?)?;
         table.take(0, &rows).assert_matches(&y, 0.0, "take");
@@ -96,7 +98,7 @@ fn take_and_its_gradient_past_one_binding() -> Result<()> {
 
 #[test]
 fn more_inputs_than_there_are_bindings() -> Result<()> {
-    for device in &*DEVICES {
+    for device in constrained() {
         let parts = (1..=40).map(|value| Tensor::new([value], device)).collect::<Result<Vec<_>>>()?;
         assert_eq!(parts.iter().try_fold(parts[0].zeros_like(), |sum, part| sum + part)?.item::<i32>()?, 820);
         assert_eq!(Tensor::concat(&parts, 0)?.to_vec::<i32>()?, (1..=40).collect::<Vec<_>>());
@@ -108,7 +110,7 @@ fn more_inputs_than_there_are_bindings() -> Result<()> {
 #[test]
 fn sums_longer_than_a_shader_may_loop() -> Result<()> {
     const LEN: usize = 70_000;
-    for device in DEVICES.iter().chain(&both()) {
+    for device in constrained().iter().chain(&both()) {
         let ones = Tensor::from_slice(&vec![1.0; 2 * LEN], [LEN, 2], device)?;
         assert_eq!(ones.sum(0)?.to_vec::<f32>()?, [LEN as f32; 2]);
         assert_eq!(ones.t()?.matmul(&ones)?.to_vec::<f32>()?, [LEN as f32; 4]);
@@ -123,7 +125,7 @@ fn sums_longer_than_a_shader_may_loop() -> Result<()> {
 
 #[test]
 fn empty_tensors_give_empty_results_and_identities() -> Result<()> {
-    for device in DEVICES.iter().chain(&both()) {
+    for device in constrained().iter().chain(&both()) {
         let x = Tensor::from_slice::<f32>(&[], [0, 3], device)?.with_grad()?;
         assert_eq!(x.exp()?.softmax(1)?.to_vec::<f32>()?.len(), 0);
         assert_eq!([x.sum(0)?.to_vec::<f32>()?, x.prod(0)?.to_vec()?], [[0.0; 3], [1.0; 3]]);
