@@ -30,6 +30,9 @@ pub struct Config {
 }
 
 impl Config {
+    /// The name of a model's own, in its folder.
+    pub const FILE: &str = "config.json";
+
     /// Reads a file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Self::of(path.as_ref(), &read_text(&path)?)
@@ -79,6 +82,11 @@ impl Config {
             .map_err(|error| self.error(format_args!("{name} is {value}, which is wrong: {error}")))
     }
 
+    /// [`get`](Self::get), with `default` for a key that is absent. A null is still `None`, as in `transformers`.
+    pub fn get_or<T: DeserializeOwned>(&self, name: &str, default: Option<T>) -> Result<Option<T>> {
+        if self.entries.contains_key(name) { self.get(name) } else { Ok(default) }
+    }
+
     /// The value of a key that must have one.
     pub fn need<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         self.get(name)?.ok_or_else(|| self.error(format_args!("{name} is missing or null")))
@@ -97,6 +105,16 @@ impl Config {
         }
     }
 
+    /// [`size`](Self::size), with `default` for a key that is absent.
+    pub fn size_or(&self, name: &str, default: usize) -> Result<usize> {
+        if self.entries.contains_key(name) { self.size(name) } else { Ok(default) }
+    }
+
+    /// [`optional_size`](Self::optional_size), with `default` for a key that is absent.
+    pub fn optional_size_or(&self, name: &str, default: Option<usize>) -> Result<Option<usize>> {
+        if self.entries.contains_key(name) { self.optional_size(name) } else { Ok(default) }
+    }
+
     /// Whether a key is true.
     pub fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.get(name)?.unwrap_or(false))
@@ -105,6 +123,12 @@ impl Config {
     /// The entries of an object within this one. There are none if the key is absent or null.
     pub fn section(&self, name: &str) -> Result<Self> {
         Ok(Self { path: self.path.clone(), entries: self.get(name)?.unwrap_or_default() })
+    }
+
+    /// The entries whose names begin with `prefix`, without it: a section of a GGUF file's metadata.
+    pub fn after_prefix(&self, prefix: &str) -> Self {
+        let own = |(name, value): (&String, &Value)| Some((name.strip_prefix(prefix)?.to_owned(), value.clone()));
+        Self { path: self.path.clone(), entries: self.entries.iter().filter_map(own).collect() }
     }
 
     /// Refuses a key that is neither absent, null nor one of `supported`.

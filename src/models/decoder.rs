@@ -118,15 +118,25 @@ impl Blocks<'_> {
 /// How the weights of a decoder start: at random, or as zeros that take no time or memory until they are loaded.
 #[derive(Clone, Copy, Debug)]
 pub struct Start<'a> {
-    pub(super) random: bool,
+    random: bool,
     pub(super) dtype: DType,
     /// Where the model lives.
     pub device: &'a Device,
 }
 
-impl Start<'_> {
+impl<'a> Start<'a> {
     /// The usual standard deviation of new weights.
     pub const SPREAD: f64 = 0.02;
+
+    /// For weights that are trained from scratch.
+    pub fn random(dtype: DType, device: &'a Device) -> Self {
+        Self { random: true, dtype, device }
+    }
+
+    /// For weights that a file will fill.
+    pub fn unloaded(dtype: DType, device: &'a Device) -> Self {
+        Self { random: false, dtype, device }
+    }
 
     /// For weights that are f32 whatever the model's are.
     #[must_use]
@@ -167,10 +177,11 @@ impl Start<'_> {
     }
 }
 
-/// The number of blocks under the key `name`. A wrong config must not have billions built.
-pub fn layer_count(config: &Config, name: &str) -> Result<usize> {
+/// The number of blocks under the key `name`, or else `default`. It is bounded, so that a wrong config cannot have
+/// billions built.
+pub fn layer_count(config: &Config, name: &str, default: usize) -> Result<usize> {
     const MOST: usize = 4096;
-    match config.size(name)? {
+    match config.size_or(name, default)? {
         count @ ..=MOST => Ok(count),
         count => Err(config.error(format_args!("{name} is {count}, and at most {MOST} layers are supported"))),
     }

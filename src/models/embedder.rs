@@ -78,7 +78,7 @@ pub struct Vectors {
 impl Embedder {
     /// Fetches and loads a model. One that is not supported is refused before its weights are fetched.
     pub fn load(repo: &mut Repo, device: &Device) -> Result<Self> {
-        let config = Config::load(repo.file(super::CONFIG_FILE)?)?;
+        let config = Config::load(repo.file(Config::FILE)?)?;
         if Encoder::reads_pictures(&config)? {
             return Err(config.error("this model reads pictures, and not texts"));
         }
@@ -186,7 +186,7 @@ fn dense(repo: &mut Repo, folder: &str, device: &Device) -> Result<Finish> {
     let config = Config::load(repo.file(&format!("{folder}/config.json"))?)?;
     config.only("activation_function", &ACTIVATIONS.map(Into::into))?;
     config.only("use_residual", &[false.into()])?;
-    let start = Start { random: false, dtype: DType::F32, device };
+    let start = Start::unloaded(DType::F32, device);
     let layer =
         start.linear(config.size("in_features")?, config.size("out_features")?, config.get("bias")?.unwrap_or(true))?;
     let path = repo.file(&format!("{folder}/{}", Weights::FILE))?;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::decoder::{Architecture, Blocks, Decoder, Outline, Start, Thrift};
 use super::multimodal::{text_name, text_part};
-use super::{CONFIG_FILE, GENERATION_FILE, Sampling, built_in_decoder};
+use super::{GENERATION_FILE, Sampling, built_in_decoder};
 use crate::io::{self, Config};
 use crate::nn::{AdapterSlot, KvCache, Layer, Lora, Merged, Module, Visitor, Weights};
 use crate::{DType, Device, Error, Param, Result, Tensor};
@@ -51,7 +51,7 @@ impl LanguageModel {
 
     /// [`new`](Self::new), for an architecture of your own.
     pub fn new_as(architecture: Architecture, config: &str, dtype: DType, device: &Device) -> Result<Self> {
-        Self::build(architecture, Config::parse(config)?, Start { random: true, dtype, device })
+        Self::build(architecture, Config::parse(config)?, Start::random(dtype, device))
     }
 
     pub(super) fn build(architecture: Architecture, config: Config, start: Start) -> Result<Self> {
@@ -103,13 +103,13 @@ impl LanguageModel {
             config.set("torch_dtype", dtype);
         }
         config.set("dtype", dtype);
-        config.save(io::path_to_write(&folder, CONFIG_FILE)?)?;
+        config.save(io::path_to_write(&folder, Config::FILE)?)?;
         self.save_generation_settings(folder)
     }
 
     /// The names of the files that [`save`](Self::save) writes.
     pub fn files(&self) -> impl Iterator<Item = &str> {
-        [Weights::FILE, CONFIG_FILE].into_iter().chain(self.generation.as_ref().map(|_| GENERATION_FILE))
+        [Weights::FILE, Config::FILE].into_iter().chain(self.generation.as_ref().map(|_| GENERATION_FILE))
     }
 
     /// Writes `generation_config.json` alone, as beside adapters, or removes it if the model has none.

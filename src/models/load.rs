@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::decoder::{Architecture, Outline, Start};
 use super::multimodal::text_name;
-use super::{CONFIG_FILE, GENERATION_FILE, LanguageModel, built_in_decoder, gguf};
+use super::{GENERATION_FILE, LanguageModel, built_in_decoder, gguf};
 use crate::io::{Config, Gguf};
 use crate::nn::{Module, Placement, Visitor, Weights};
 use crate::{DType, Device, Format, Param, Result};
@@ -55,15 +55,17 @@ impl LanguageModel {
 
     /// [`load`](Self::load), with more choices. For a dry run, a folder needs only its config.
     pub fn load_with(path: impl AsRef<Path>, options: LoadOptions, device: &Device) -> Result<Self> {
-        let (path, start) = (path.as_ref(), Start { random: false, dtype: options.dtype, device });
+        let path = path.as_ref();
+        let start = Start::unloaded(options.dtype, device);
         let (model, weights) = if Gguf::is_one(path) {
             let file = Gguf::open(path)?;
-            let mut model = Self::build(options.architecture, gguf::config(&file)?, start)?;
+            let config = gguf::config(&file)?;
+            let mut model = Self::build(options.architecture, config.clone(), start)?;
             model.set_generation(gguf::generation(&file.metadata)?)?;
-            model.is_nested = gguf::is_nested(&file)?;
-            (model, gguf::weights(&file)?)
+            model.is_nested = gguf::is_nested(&file, &config)?;
+            (model, gguf::weights(&file, &config)?)
         } else {
-            let mut model = Self::build(options.architecture, Config::load(path.join(CONFIG_FILE))?, start)?;
+            let mut model = Self::build(options.architecture, Config::load(path.join(Config::FILE))?, start)?;
             if path.join(GENERATION_FILE).exists() {
                 model.set_generation(Config::load(path.join(GENERATION_FILE))?)?;
             }

@@ -1,5 +1,6 @@
 //! Whole models, their files and their tokenizers. All of it is written on this crate's public API.
 
+mod built_in;
 mod decoder;
 #[cfg(feature = "hub")]
 mod dialogue;
@@ -11,11 +12,9 @@ mod export;
 mod families;
 mod generate;
 mod gguf;
-mod gpt2;
 #[cfg(feature = "hub")]
 mod hub;
 mod language;
-mod llama;
 mod load;
 mod loss;
 mod multimodal;
@@ -25,7 +24,8 @@ mod supported;
 #[cfg(feature = "hub")]
 mod tokenizer;
 
-pub use decoder::{Architecture, Blocks, Decoder, Outline, Start, Thrift};
+pub use built_in::built_in_decoder;
+pub use decoder::{Architecture, Blocks, Decoder, Outline, Start, Thrift, layer_count};
 #[cfg(feature = "hub")]
 pub use dialogue::{Answer, Dialogue};
 #[cfg(feature = "hub")]
@@ -33,7 +33,6 @@ pub use embedder::{Embedder, Vectors};
 pub use encoder::{Encoder, Outputs};
 #[cfg(feature = "hub")]
 pub use export::{save_gguf, save_gguf_adapters};
-pub use families::built_in_decoder;
 pub use generate::Generation;
 #[cfg(feature = "hub")]
 pub use hub::{Progress, Repo};
@@ -42,10 +41,10 @@ pub use load::{LoadOptions, Storage};
 pub use loss::padded_len;
 pub use resnet::{Interpolation, ResNet, ResNetConfig};
 pub use sampling::Sampling;
+pub use supported::unsupported_model;
 #[cfg(feature = "hub")]
 pub use tokenizer::{BatchOptions, Chat, Example, Message, TextStream, TokenBatch, Tokenizer};
 
 pub use crate::nn::Weights;
 
-const CONFIG_FILE: &str = "config.json";
 const GENERATION_FILE: &str = "generation_config.json";

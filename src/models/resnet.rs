@@ -5,9 +5,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::CONFIG_FILE;
-use super::supported::refusal;
 use crate::io::{self, Config};
+use crate::models::unsupported_model;
 use crate::nn::{BatchNorm, Conv2d, Layer, Linear, Module, Sequential, Visitor, Weights, module};
 use crate::{ConvOptions, Device, Error, PoolOptions, Result, Tensor};
 
@@ -102,9 +101,9 @@ impl ResNetConfig {
 
     /// Reads the `config.json` that `timm` wrote in `folder`. A model that is not a plain ResNet is refused by name.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
-        let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
+        let config = Config::load(folder.as_ref().join(Config::FILE))?;
         let Some(architecture) = config.get::<String>("architecture")? else {
-            return Err(refusal(&config, "a timm model such as timm/resnet18.a1_in1k"));
+            return Err(unsupported_model(&config, "a timm model such as timm/resnet18.a1_in1k"));
         };
         stages_of(&architecture).map_err(|cause| config.error(cause))?;
         let (arguments, pictures) = (config.section("model_args")?, config.section("pretrained_cfg")?);
@@ -146,7 +145,7 @@ impl ResNetConfig {
         if !self.class_names.is_empty() {
             file["label_names"] = json!(self.class_names);
         }
-        Config::parse(&file.to_string())?.save(io::path_to_write(folder, CONFIG_FILE)?)
+        Config::parse(&file.to_string())?.save(io::path_to_write(folder, Config::FILE)?)
     }
 }
 

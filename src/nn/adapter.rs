@@ -18,6 +18,8 @@ pub struct AdapterSlot {
     pub(super) adapter: Arc<Mutex<Option<Arc<Adapter>>>>,
     /// Whether the layer's weight is `[inputs, outputs]`.
     pub(super) is_transposed: bool,
+    /// Whether LoRA's default targets leave the layer out.
+    pub(super) only_if_named: bool,
 }
 
 /// A linear layer, as a visitor finds it.

@@ -48,6 +48,13 @@ impl Linear {
         })
     }
 
+    /// The same layer, which gets a LoRA adapter only if [`LoraOptions::targets`](super::LoraOptions::targets) names it.
+    #[must_use]
+    pub fn adapted_only_if_named(mut self) -> Self {
+        self.adapter.only_if_named = true;
+        self
+    }
+
     /// A layer that starts as `weight`, `[outputs, inputs]`, and `bias`, `[outputs]`, in their dtypes.
     #[track_caller]
     pub fn from_weights(weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {

@@ -10,10 +10,8 @@ use std::path::Path;
 
 use serde_json::{Map, json};
 
-use super::CONFIG_FILE;
-use super::decoder::{Start, layer_count};
-use super::supported::refusal;
 use crate::io::{self, Config};
+use crate::models::{Start, layer_count, unsupported_model};
 use crate::nn::{Dropout, Layer, LayerNorm, Linear, Merged, Module, Placement, Visitor, Weights};
 use crate::{DType, Device, Error, Format, Param, Result, Tensor};
 use block::Block;
@@ -72,7 +70,7 @@ pub enum Outputs<'a> {
 fn family_of(config: &Config) -> Result<&'static Family> {
     let given: Option<String> = config.get("model_type")?;
     let found = FAMILIES.iter().find(|family| given.as_deref() == Some(family.model_type));
-    found.ok_or_else(|| refusal(config, "an encoder of texts or pictures"))
+    found.ok_or_else(|| unsupported_model(config, "an encoder of texts or pictures"))
 }
 
 impl Encoder {
@@ -100,7 +98,7 @@ impl Encoder {
         format: Option<Format>,
         device: &Device,
     ) -> Result<Self> {
-        let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
+        let config = Config::load(folder.as_ref().join(Config::FILE))?;
         let model = Self::build(config.clone(), outputs, device).map_err(|error| config.blamed_for(error))?;
         let (family, keeps_output) = (model.family, matches!(outputs, Outputs::Its));
         let own: BTreeSet<String> = model.state_dict().into_keys().collect();
@@ -146,7 +144,7 @@ impl Encoder {
         ["is_decoder", "add_cross_attention", "use_swiglu_ffn"]
             .iter()
             .try_for_each(|key| config.only(key, &[json!(false)]))?;
-        let start = Start { random: false, dtype: DType::F32, device };
+        let start = Start::unloaded(DType::F32, device);
         let block = |_| Block::new(family, &config, start);
         Ok(Self {
             stem: if family.sees {
@@ -155,9 +153,9 @@ impl Encoder {
                 Stem::Words(Words::new(family, &config, start)?)
             },
             dropout: Dropout::new(config.need("hidden_dropout_prob")?)?,
-            blocks: (0..layer_count(&config, "num_hidden_layers")?).map(block).collect::<Result<_>>()?,
+            blocks: (0..layer_count(&config, "num_hidden_layers", 12)?).map(block).collect::<Result<_>>()?,
             last_norm: family.sees.then(|| block::norm(&config, start)).transpose()?,
-            head: Head::new(family, &config, outputs, Start { random: true, ..start })?,
+            head: Head::new(family, &config, outputs, Start::random(DType::F32, device))?,
             width: config.size("hidden_size")?,
             activations: DType::F32,
             config: given,
@@ -188,7 +186,7 @@ impl Encoder {
             config
                 .set("label2id", Map::from_iter(names.iter().enumerate().map(|(id, name)| (name.clone(), json!(id)))));
         }
-        config.save(io::path_to_write(folder, CONFIG_FILE)?)
+        config.save(io::path_to_write(folder, Config::FILE)?)
     }
 
     /// Sets the float type of the activations, and leaves the weights as they are.

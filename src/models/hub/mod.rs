@@ -9,7 +9,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::multimodal::text_part;
-use super::{Architecture, CONFIG_FILE, GENERATION_FILE, Start, Tokenizer, built_in_decoder};
+use super::{Architecture, GENERATION_FILE, Start, Tokenizer, built_in_decoder};
 use crate::io::{self, Config, Gguf};
 use crate::nn::{Lora, Weights};
 use crate::{DType, Device, Error, Result};
@@ -161,7 +161,7 @@ impl<'a> Repo<'a> {
 
     /// The folder, once it holds `model.safetensors` or all its shards: what [`Weights`] reads.
     pub fn weights(&mut self) -> Result<PathBuf> {
-        self.find_commit(if self.on_disk(CONFIG_FILE).is_some() { CONFIG_FILE } else { Weights::FILE })?;
+        self.find_commit(if self.on_disk(Config::FILE).is_some() { Config::FILE } else { Weights::FILE })?;
         let sharded = self.on_disk(Weights::INDEX_FILE).is_some() && self.on_disk(Weights::FILE).is_none();
         if !sharded && let Some(path) = self.optional_file(Weights::FILE)? {
             return Ok(folder_of(path));
@@ -204,11 +204,11 @@ impl<'a> Repo<'a> {
         if Path::new(&self.name).is_file() {
             return Ok(self.name.clone().into());
         }
-        if self.on_disk(CONFIG_FILE).is_none() && self.on_disk(Lora::FILES[0]).is_some() {
+        if self.on_disk(Config::FILE).is_none() && self.on_disk(Lora::FILES[0]).is_some() {
             let advice = "give it as --adapter, and the model that they adapt as --model";
             return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
         }
-        if self.on_disk(CONFIG_FILE).is_none()
+        if self.on_disk(Config::FILE).is_none()
             && let Some(file) = first_gguf_in(&self.name)
         {
             return Err(Error::file(
@@ -216,10 +216,9 @@ impl<'a> Repo<'a> {
                 format_args!("this holds GGUF files; name one, such as {}", file.display()),
             ));
         }
-        let config = Config::load(self.file_with_extras(CONFIG_FILE, &[GENERATION_FILE])?.join(CONFIG_FILE))?;
-        let (config, start) =
-            (text_part(config)?.0, Start { random: false, dtype: DType::F16, device: &Device::cpu() });
-        architecture(&config, start).map_err(|error| config.blamed_for(error))?;
+        let config = Config::load(self.file_with_extras(Config::FILE, &[GENERATION_FILE])?.join(Config::FILE))?;
+        let (config, _) = text_part(config)?;
+        architecture(&config, Start::unloaded(DType::F16, &Device::cpu())).map_err(|error| config.blamed_for(error))?;
         self.tokenizer()
     }
 

@@ -88,7 +88,7 @@ impl Tokenizer {
             files.insert(TOKENIZER_FILE, word_pieces::tokenizer(&read_text(words)?, &added, &settings)?);
         }
         // Phi-3's files name Llama's class, and `transformers` knows better than to believe them.
-        let is_misnamed = Config::load(path.join(super::CONFIG_FILE))
+        let is_misnamed = Config::load(path.join(Config::FILE))
             .is_ok_and(|model| model.entries.get("model_type") == Some(&json!("phi3")));
         Self::of_files(files, is_misnamed, |name| path.join(name))
     }

@@ -11,8 +11,8 @@ use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::{Error, Param, Result, Tensor, no_grad};
 
-/// These get adapters only if named: `peft` leaves the first out of `all-linear`, and llama.cpp ignores Gemma 4's second.
-const USUALLY_LEFT: [&str; 2] = ["lm_head", "per_layer_model_projection"];
+/// `peft` leaves it out of `all-linear`.
+const OUTPUT_LAYER: &str = "lm_head";
 
 /// The settings of [`Lora::attach`].
 #[derive(Clone, Debug)]
@@ -25,8 +25,8 @@ pub struct LoraOptions {
 }
 
 impl LoraOptions {
-    /// Adapters of `rank` on every linear layer but `lm_head` and Gemma 4's `per_layer_model_projection`, with an
-    /// alpha of twice the rank.
+    /// Adapters of `rank` on every linear layer but `lm_head` and those that are
+    /// [adapted only if named](super::Linear::adapted_only_if_named), with an alpha of twice the rank.
     pub fn new(rank: usize) -> Self {
         Self { rank, alpha: 2.0 * rank as f64, dropout: 0.0, targets: Vec::new() }
     }
@@ -92,10 +92,11 @@ impl Lora {
         ensure!(!Self::is_attached_to(model), "the model has adapters already; merge them first");
         let Visitor { params, mut sites, .. } = Visitor::over(model);
         ensure!(!sites.is_empty(), "the model has no linear layers");
-        let kinds: BTreeSet<String> =
-            sites.iter().filter_map(|site| Some(site.name.rsplit('.').next()?.into())).collect();
+        let kind = |site: &Site| site.name.rsplit('.').next().unwrap_or_default().to_owned();
+        let kinds: BTreeSet<String> = sites.iter().map(kind).collect();
         if options.targets.is_empty() {
-            options.targets = kinds.iter().filter(|kind| !USUALLY_LEFT.contains(&kind.as_str())).cloned().collect();
+            let usual = sites.iter().filter(|site| !site.slot.only_if_named && !site.is_named(OUTPUT_LAYER));
+            options.targets = usual.map(kind).collect::<BTreeSet<_>>().into_iter().collect();
         }
         for target in &options.targets {
             let found = sites.iter().any(|site| site.is_named(target));

@@ -43,6 +43,43 @@ fn a_text_in_parts_gives_the_logits_of_the_whole() -> Result<()> {
 }
 
 #[test]
+fn a_key_of_another_family_changes_nothing() -> Result<()> {
+    const GEMMAS: &[&str] = &["gemma3_text", "gemma4_text"];
+    // Each key, and the families whose class in `transformers` reads it.
+    let keys: [(&str, Value, &[&str]); 12] = [
+        ("final_logit_softcapping", json!(0.5), GEMMAS),
+        ("hidden_activation", json!("gelu_pytorch_tanh"), GEMMAS),
+        ("query_pre_attn_scalar", json!(1000), &["gemma3_text"]),
+        ("rope_local_base_freq", json!(3.0), &["gemma3_text"]),
+        ("attn_logit_softcapping", json!(0.5), &["gemma3_text"]),
+        ("global_head_dim", json!(4), &["gemma4_text"]),
+        ("attention_k_eq_v", json!(true), &["gemma4_text"]),
+        ("num_kv_shared_layers", json!(1), &["gemma4_text"]),
+        ("hidden_size_per_layer_input", json!(4), &["gemma4_text"]),
+        ("no_rope_layer_interval", json!(1), &["smollm3"]),
+        ("mlp_bias", json!(true), &["llama", "smollm3"]),
+        ("resid_pdrop", json!(1.0), &["phi3"]),
+    ];
+    let logits = |changes: Value| {
+        let device = Device::cpu();
+        let model = model(changes, &device)?;
+        tilegrad::nn::Module::set_training(&model, true);
+        model.forward(&Tensor::new([[3, 1, 4, 1, 5, 9, 2]], &device)?)?.to_vec::<f32>()
+    };
+    let older = ["llama", "mistral", "qwen2"].map(|name| json!({ "model_type": name }));
+    for family in older.into_iter().chain(newer_families()) {
+        let expected = logits(family.clone())?;
+        let name = family["model_type"].as_str().unwrap();
+        for (key, value, _) in keys.iter().filter(|(_, _, readers)| !readers.contains(&name)) {
+            let mut changed = family.clone();
+            changed[key] = value.clone();
+            assert_eq!(logits(changed)?, expected, "{key} in {name}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn streamed_layers_write_the_same_tokens() -> Result<()> {
     for mut changes in newer_families() {
         (changes["hidden_size"], changes["intermediate_size"]) = (json!(32), json!(64));

@@ -1,15 +1,32 @@
-//! Qwen3.5's linear attention: the gated delta rule.
+//! Gated DeltaNet, the linear attention of Qwen3.5.
 //!
 //! Each head remembers a matrix `S` from keys to values. A token lets it decay, moves what `S` gives for its key toward
 //! its value by the share `β`, and reads `S` with its query. Many tokens go in chunks, so memory grows with their number.
 
-use super::config::Settings;
-use super::input::{Input, Precision};
+use super::precision::{Input, Precision};
 use crate::models::Start;
 use crate::nn::{KvCache, Layer, Linear, RmsNorm, module};
 use crate::{DType, KeepDims, Param, Result, Tensor};
 
 const CHUNK: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaNetConfig {
+    pub key_heads: usize,
+    /// A multiple of `key_heads`.
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// The taps of the causal convolution.
+    pub conv_kernel: usize,
+}
+
+impl DeltaNetConfig {
+    /// Of all the value heads.
+    pub fn values_width(&self) -> usize {
+        self.value_heads * self.value_dim
+    }
+}
 
 #[derive(Debug)]
 #[expect(non_snake_case, reason = "the files call it A_log")]
@@ -24,9 +41,7 @@ pub struct DeltaNet {
     norm: RmsNorm,
     out_proj: Linear,
     layer: usize,
-    /// The heads of the keys and of the values, and their widths.
-    heads: [usize; 2],
-    widths: [usize; 2],
+    config: DeltaNetConfig,
 }
 module!(DeltaNet { in_proj_qkv, in_proj_z, in_proj_b, in_proj_a, conv1d, dt_bias, A_log, norm, out_proj, .. });
 
@@ -38,53 +53,45 @@ struct Taps {
 module!(Taps { weight });
 
 impl DeltaNet {
-    pub fn new(Settings { config, width, epsilon, .. }: &Settings, layer: usize, start: Start) -> Result<Self> {
-        let small = |name: &str| match config.size(name)? {
-            size @ ..=4096 => Ok(size),
-            size => Err(config.error(format_args!("{name} is {size}, and at most 4096 is supported"))),
-        };
-        let heads = [small("linear_num_key_heads")?, small("linear_num_value_heads")?];
-        let (widths, taps) =
-            ([small("linear_key_head_dim")?, small("linear_value_head_dim")?], small("linear_conv_kernel_dim")?);
-        if !heads[1].is_multiple_of(heads[0]) {
-            return Err(config.error(format_args!("{} value heads cannot share {} key heads", heads[1], heads[0])));
-        }
-        let (values, channels) = (heads[1] * widths[1], 2 * heads[0] * widths[0] + heads[1] * widths[1]);
-        let for_each_head = || Tensor::zeros([heads[1]], start.device).map(|zeros| Param::new(&zeros));
-        let filters = start.in_f32().matrix([channels, taps], Start::SPREAD)?.reshape([channels, 1, taps])?;
+    pub fn new(config: &DeltaNetConfig, layer: usize, hidden_size: usize, epsilon: f64, start: Start) -> Result<Self> {
+        let &DeltaNetConfig { key_heads, value_heads, key_dim, value_dim, conv_kernel } = config;
+        let channels = 2 * key_heads * key_dim + config.values_width();
+        let for_each_head = || Tensor::zeros([value_heads], start.device).map(|zeros| Param::new(&zeros));
+        let filters = start.in_f32().matrix([channels, conv_kernel], Start::SPREAD)?;
         Ok(Self {
-            in_proj_qkv: start.linear(*width, channels, false)?,
-            in_proj_z: start.linear(*width, values, false)?,
-            in_proj_b: start.linear(*width, heads[1], false)?,
-            in_proj_a: start.linear(*width, heads[1], false)?,
-            conv1d: Taps { weight: Param::new(&filters) },
+            in_proj_qkv: start.linear(hidden_size, channels, false)?,
+            in_proj_z: start.linear(hidden_size, config.values_width(), false)?,
+            in_proj_b: start.linear(hidden_size, value_heads, false)?,
+            in_proj_a: start.linear(hidden_size, value_heads, false)?,
+            conv1d: Taps { weight: Param::new(&filters.reshape([channels, 1, conv_kernel])?) },
             dt_bias: for_each_head()?,
             A_log: for_each_head()?,
-            norm: RmsNorm::new(widths[1], start.device)?.epsilon(*epsilon),
-            out_proj: start.linear(values, *width, false)?,
+            norm: RmsNorm::new(value_dim, start.device)?.epsilon(epsilon),
+            out_proj: start.linear(config.values_width(), hidden_size, false)?,
             layer,
-            heads,
-            widths,
+            config: *config,
         })
     }
 
     pub fn forward(&self, x: &Input, precision: Precision, cache: Option<&mut KvCache>) -> Result<Tensor> {
-        let ([key_heads, heads], [key_width, width]) = (self.heads, self.widths);
+        let DeltaNetConfig { key_heads, value_heads: heads, key_dim, value_dim, conv_kernel } = self.config;
         let project = |layer: &Linear| x.through(layer)?.cast(DType::F32);
-        let (signal, taps) = (project(&self.in_proj_qkv)?, self.conv1d.weight.value().squeeze(1)?);
-        let ([batch, time, channels], reach) = (signal.dims()?, taps.size(1)? - 1);
+        let signal = project(&self.in_proj_qkv)?;
+        let taps = self.conv1d.weight.value().squeeze(1)?;
+        let [batch, time, channels] = signal.dims()?;
+        let reach = conv_kernel - 1;
         let [recent, state] = match cache.as_ref().and_then(|cache| cache.state(self.layer)) {
             Some([recent, state]) => [recent.clone(), state.clone()],
             _ => [
                 Tensor::zeros([batch, reach, channels], signal.device())?,
-                Tensor::zeros([batch, heads, key_width, width], signal.device())?,
+                Tensor::zeros([batch, heads, key_dim, value_dim], signal.device())?,
             ],
         };
         let signal = Tensor::concat(&[recent, signal], 1)?;
         let tapped = |tap: usize| signal.slice(1, tap..tap + time)?.mul(taps.select(1, tap));
         let filtered = (1..=reach).try_fold(tapped(0)?, |sum, tap| sum.add(tapped(tap)))?.silu()?;
 
-        let parts = filtered.split(-1, [key_heads * key_width, key_heads * key_width, heads * width])?;
+        let parts = filtered.split(-1, [key_heads * key_dim, key_heads * key_dim, heads * value_dim])?;
         let by_head = |x: &Tensor, heads: usize| x.reshape([batch, time, heads, x.size(-1)? / heads])?.transpose(1, 2);
         let unit = |x: &Tensor| {
             let x = by_head(x, key_heads)?;
@@ -93,10 +100,10 @@ impl DeltaNet {
         let decay =
             project(&self.in_proj_a)?.add(self.dt_bias.value())?.softplus()?.mul(self.A_log.value().exp()?.neg())?;
         let tokens = Tokens {
-            queries: unit(&parts[0])?.mul((key_width as f64).powf(-0.5))?,
+            queries: unit(&parts[0])?.mul((key_dim as f64).powf(-0.5))?,
             keys: unit(&parts[1])?,
             values: by_head(&parts[2], heads)?,
-            share: by_head(&project(&self.in_proj_b)?.sigmoid()?, heads)?,
+            beta: by_head(&project(&self.in_proj_b)?.sigmoid()?, heads)?,
             decay: by_head(&decay, heads)?,
         };
         let (read, state) = if time == 1 { tokens.one_step(&state)? } else { tokens.in_chunks(state)? };
@@ -104,7 +111,7 @@ impl DeltaNet {
             // A view would keep the whole signal.
             cache.set_state(self.layer, vec![signal.slice(1, time..)?.mul(1)?, state]);
         }
-        let gate = project(&self.in_proj_z)?.reshape([batch, time, heads, width])?.silu()?;
+        let gate = project(&self.in_proj_z)?.reshape([batch, time, heads, value_dim])?.silu()?;
         precision.input(&self.norm.forward(&read.transpose(1, 2)?)?.mul(gate)?.flatten(2)?)?.through(&self.out_proj)
     }
 }
@@ -114,7 +121,7 @@ struct Tokens {
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    share: Tensor,
+    beta: Tensor,
     decay: Tensor,
 }
 
@@ -122,7 +129,7 @@ impl Tokens {
     /// What is read, and the next state.
     fn one_step(&self, state: &Tensor) -> Result<(Tensor, Tensor)> {
         let state = state.mul(self.decay.exp())?;
-        let change = self.values.sub(self.keys.matmul(&state))?.mul(&self.share)?;
+        let change = self.values.sub(self.keys.matmul(&state))?.mul(&self.beta)?;
         let state = state.add(self.keys.transpose(-1, -2)?.mul(change))?;
         Ok((self.queries.matmul(&state)?, state))
     }
@@ -143,18 +150,23 @@ impl Tokens {
                 x.size(-1)?,
             ])
         };
-        let (queries, keys, share) = (chunked(&self.queries)?, chunked(&self.keys)?, chunked(&self.share)?);
+        let queries = chunked(&self.queries)?;
+        let keys = chunked(&self.keys)?;
+        let beta = chunked(&self.beta)?;
         let so_far = chunked(&self.decay)?.cumsum(3)?;
         let column = Tensor::arange(0, len, 1, keys.device())?;
         let row = column.unsqueeze(1)?;
         let between = row.ge(&column)?.where_cond(so_far.sub(so_far.transpose(-1, -2))?, f64::NEG_INFINITY)?.exp()?;
         let overlap = |x: &Tensor| x.matmul_transposed(&keys, false, true)?.mul(&between);
 
-        let solver = unit_lower_inverse(&overlap(&keys)?.mul(&share)?, [&row, &column])?;
-        let own_changes = solver.matmul(&chunked(&self.values)?.mul(&share)?)?;
-        let recalled_by = solver.matmul(&keys.mul(share.mul(so_far.exp()))?)?;
-        let (within, total) = (overlap(&queries)?, so_far.slice(3, len - 1..)?);
-        let (queries, keys, kept) = (queries.mul(so_far.exp())?, keys.mul(total.sub(&so_far)?.exp())?, total.exp()?);
+        let solver = unit_lower_inverse(&overlap(&keys)?.mul(&beta)?, [&row, &column])?;
+        let own_changes = solver.matmul(&chunked(&self.values)?.mul(&beta)?)?;
+        let recalled_by = solver.matmul(&keys.mul(beta.mul(so_far.exp()))?)?;
+        let within = overlap(&queries)?;
+        let total = so_far.slice(3, len - 1..)?;
+        let queries = queries.mul(so_far.exp())?;
+        let keys = keys.mul(total.sub(&so_far)?.exp())?;
+        let kept = total.exp()?;
         let mut read = Vec::new();
         for chunk in 0..chunks {
             let own = |x: &Tensor| x.select(2, chunk);
@@ -170,7 +182,8 @@ impl Tokens {
 /// in pairs. A series of powers would take as few products, but it cancels badly when keys are alike.
 fn unit_lower_inverse(lower: &Tensor, [row, column]: [&Tensor; 2]) -> Result<Tensor> {
     let corners = |size: i32| {
-        let (row, column) = (row.floor_div(size)?, column.floor_div(size)?);
+        let row = row.floor_div(size)?;
+        let column = column.floor_div(size)?;
         row.eq(column.add(1))?.logical_and(column.remainder(2)?.eq(0))?.where_cond(lower, 0)
     };
     let mut inverse = row.eq(column)?.cast(DType::F32)?.sub(corners(1))?;

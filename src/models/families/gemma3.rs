@@ -1,0 +1,142 @@
+//! Gemma 3: five layers of local attention to each global one, with QK-norm and sandwich norms.
+
+use serde_json::json;
+
+use super::descriptor::{Family, Multimodal};
+use super::gguf::{Conversion, GgufFamily, Layout, MetadataReader, MetadataWriter, TensorInfo, TensorNames};
+use super::parts::{
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, LayerType, Names, TransformerConfig,
+};
+use crate::Result;
+use crate::io::Config;
+
+pub const FAMILY: Family = Family {
+    model_type: "gemma3_text",
+    build: |config, start| Gemma3Config::read(config)?.model()?.build(start),
+    multimodal: Some(Multimodal {
+        model_type: "gemma3",
+        other_parts: &["vision_tower.", "multi_modal_projector."],
+        is_loaded_whole: true,
+    }),
+    gguf: GgufFamily {
+        read: read_gguf,
+        names: TensorNames {
+            in_blocks: &[TensorNames::SANDWICH_NORMS, TensorNames::LLAMA_BLOCK],
+            ..TensorNames::LLAMA
+        },
+        layout,
+        // The 4B, the 12B and the 27B see, and the smaller ones do not.
+        was_multimodal: |config| Ok(matches!(config.get("num_hidden_layers")?, Some(34 | 48 | 62))),
+        ..GgufFamily::plain("gemma3", write_gguf)
+    },
+};
+
+const NAMES: Names = Names { family: "Gemma 3", class: "Gemma3ForCausalLM", usual_eos: Some(1) };
+
+pub const DEFAULTS: Defaults = Defaults {
+    vocab_size: 262_208,
+    hidden_size: 2304,
+    intermediate_size: 9216,
+    num_hidden_layers: 26,
+    num_attention_heads: 8,
+    num_key_value_heads: Some(4),
+    head_dim: Some(256),
+    max_position_embeddings: 131_072,
+    rms_norm_eps: 1e-6,
+    rope_theta: 1e6,
+    tie_word_embeddings: true,
+    pad_token_id: Some(0),
+};
+
+struct Gemma3Config {
+    common: CommonConfig,
+    hidden_activation: Activation,
+    attention_bias: bool,
+    query_pre_attn_scalar: f64,
+    final_logit_softcapping: Option<f64>,
+    sliding_window: Option<usize>,
+    windows: Vec<Option<usize>>,
+}
+
+impl Gemma3Config {
+    fn read(config: &Config) -> Result<Self> {
+        config.only("attn_logit_softcapping", &[])?;
+        config.only("use_bidirectional_attention", &[json!(false), json!("vision")])?;
+        let mut common = CommonConfig::read(config, &DEFAULTS)?;
+        common.norm.is_zero_centred = true;
+        common.rope.rope_local_base_freq = config.get_or("rope_local_base_freq", Some(10_000.0))?;
+        let sliding_window = config.optional_size_or("sliding_window", Some(4096))?;
+        let interval = config.optional_size("sliding_window_pattern")?.unwrap_or(6);
+        let usual = LayerType::Sliding.with_full_every(interval, common.num_hidden_layers);
+        Ok(Self {
+            common,
+            hidden_activation: Activation::read(config, "hidden_activation", Activation::GeluTanh)?,
+            attention_bias: config.flag("attention_bias")?,
+            query_pre_attn_scalar: config.get("query_pre_attn_scalar")?.unwrap_or(256.0),
+            final_logit_softcapping: config.get("final_logit_softcapping")?,
+            sliding_window,
+            windows: LayerType::read_windows(config, usual, sliding_window)?,
+        })
+    }
+
+    fn model(&self) -> Result<TransformerConfig> {
+        let mut blocks = Vec::new();
+        for &window in &self.windows {
+            let attention = AttentionConfig {
+                scale: self.query_pre_attn_scalar.powf(-0.5),
+                has_qk_norm: true,
+                ..self.common.attention(window)?.with_bias(self.attention_bias)
+            };
+            let mlp = self.common.mlp(self.hidden_activation);
+            blocks.push(BlockConfig { has_sandwich_norms: true, ..BlockConfig::new(attention, mlp) });
+        }
+        Ok(TransformerConfig {
+            scales_embeddings: true,
+            logit_softcap: self.final_logit_softcapping,
+            outgrows_f16: true,
+            ..TransformerConfig::new(NAMES, &self.common, blocks)
+        })
+    }
+}
+
+/// What llama.cpp takes for `query_pre_attn_scalar`, which no file holds.
+fn query_scalar_in_gguf(common: &CommonConfig) -> usize {
+    const LAYERS_OF_THE_27B: usize = 62;
+    if common.num_hidden_layers == LAYERS_OF_THE_27B {
+        common.hidden_size / common.heads.queries
+    } else {
+        common.heads.dim
+    }
+}
+
+fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
+    reader.llama()?;
+    reader.copy("attention.sliding_window", "sliding_window")?;
+    reader.copy("attention.sliding_window_pattern", "sliding_window_pattern")?;
+    reader.copy("rope.freq_base_swa", "rope_local_base_freq")?;
+    reader.copy("final_logit_softcapping", "final_logit_softcapping")?;
+    let common = CommonConfig::read(&reader.config, &DEFAULTS)?;
+    reader.config.set("query_pre_attn_scalar", query_scalar_in_gguf(&common));
+    Ok(())
+}
+
+fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
+    let config = Gemma3Config::read(writer.config)?;
+    let model = config.model()?;
+    let rope = writer.llama(&model, Activation::GeluTanh)?;
+    writer.refuse_biases(&model)?;
+    writer.set("attention.sliding_window", config.sliding_window);
+    writer.set("attention.sliding_window_pattern", writer.full_attention_interval(&model)?);
+    writer.set("final_logit_softcapping", config.final_logit_softcapping);
+    writer.sliding_rope(&model)?;
+    writer.rope_scaling(rope)
+}
+
+fn layout(tensor: TensorInfo, config: &Config) -> Result<Layout> {
+    let mut conversion = Conversion::ZERO_CENTRED_NORM;
+    if tensor.kind == "attn_q_norm" {
+        let config = Gemma3Config::read(config)?;
+        conversion.gain = (query_scalar_in_gguf(&config.common) as f64 / config.query_pre_attn_scalar).sqrt() as f32;
+    }
+    Ok(Layout { conversion: tensor.kind.ends_with("norm").then_some(conversion), ..Layout::default() })
+}

@@ -1,0 +1,56 @@
+//! What a family needs to tell how llama.cpp stores it: its metadata, and its tensors' names and layouts.
+
+mod layout;
+mod names;
+mod reader;
+mod writer;
+
+pub use layout::{Conversion, Layout, Order, TensorInfo};
+pub use names::{TensorName, TensorNames};
+pub use reader::MetadataReader;
+pub use writer::MetadataWriter;
+
+use crate::Result;
+use crate::io::Config;
+
+/// The tensors of what each RoPE frequency is divided by: always; and LongRoPE's, in short texts and in long ones.
+pub const ROPE_FACTORS: &str = "rope_freqs.weight";
+pub const ROPE_SHORT_FACTORS: &str = "rope_factors_short.weight";
+pub const ROPE_LONG_FACTORS: &str = "rope_factors_long.weight";
+
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "writing a file needs the tokenizer"))]
+pub struct GgufFamily {
+    /// Its `general.architecture`.
+    pub architecture: &'static str,
+    /// From the file's metadata to a `config.json`, and back.
+    pub read: fn(&mut MetadataReader) -> Result<()>,
+    pub write: fn(&mut MetadataWriter) -> Result<()>,
+    pub names: TensorNames,
+    /// How the file holds a tensor, given the model's `config.json`.
+    pub layout: fn(TensorInfo, &Config) -> Result<Layout>,
+    /// Whether a file with this `config.json` was most likely made from the text part of a multimodal model.
+    pub was_multimodal: fn(&Config) -> Result<bool>,
+    /// The file's names for the layers whose LoRA adapters llama.cpp would ignore.
+    pub ignores_lora_on: &'static [&'static str],
+}
+
+impl GgufFamily {
+    /// An architecture whose tensors have Llama's names, and lie as in `transformers`.
+    pub const fn plain(architecture: &'static str, write: fn(&mut MetadataWriter) -> Result<()>) -> Self {
+        Self {
+            architecture,
+            read: |reader| reader.llama(),
+            write,
+            names: TensorNames::LLAMA,
+            layout: |_, _| Ok(Layout::default()),
+            was_multimodal: |_| Ok(false),
+            ignores_lora_on: &[],
+        }
+    }
+}
+
+/// Whether a key or a tensor is one of those that some files hold for pictures and sound.
+pub fn is_of_another_modality(name: &str) -> bool {
+    ["vision.", "audio.", "mm.", "v.", "a."].iter().any(|start| name.starts_with(start))
+}

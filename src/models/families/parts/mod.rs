@@ -1,0 +1,26 @@
+//! The parts that Llama and its descendants are built from. Each has a plain config, which a family fills in from its own.
+//! Their parameters have the names of `transformers`.
+
+mod attention;
+mod block;
+mod config;
+mod delta_net;
+mod heads;
+mod layer_types;
+mod mlp;
+mod norm;
+mod precision;
+mod rope;
+mod rope_config;
+mod transformer;
+
+pub use attention::{AttentionConfig, KvSource, Pass};
+pub use block::{Block, BlockConfig, MixerConfig};
+pub use config::{CommonConfig, Defaults};
+pub use delta_net::DeltaNetConfig;
+pub use heads::Heads;
+pub use layer_types::LayerType;
+pub use mlp::{Activation, MlpConfig};
+pub use precision::Precision;
+pub use rope_config::{RopeConfig, RopeScaling};
+pub use transformer::{Names, Transformer, TransformerConfig};

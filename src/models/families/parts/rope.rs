@@ -1,0 +1,98 @@
+//! RoPE on a device: the tables of a model's layers, and the angles of one pass.
+
+use super::rope_config::RopeConfig;
+use crate::nn::{Rotary, Rotation};
+use crate::{Device, Result, Tensor};
+
+/// Those of all layers. Layers with the same config share one table, and so its angles.
+#[derive(Debug)]
+pub struct Ropes {
+    distinct: Vec<Rope>,
+    /// Each layer's place among those.
+    of_layers: Vec<Option<usize>>,
+}
+
+impl Ropes {
+    pub fn new<'a>(layers: impl Iterator<Item = Option<&'a RopeConfig>>, device: &Device) -> Result<Self> {
+        let mut configs: Vec<&RopeConfig> = Vec::new();
+        let mut place_of = |config: &'a RopeConfig| {
+            configs.iter().position(|known| *known == config).unwrap_or_else(|| {
+                configs.push(config);
+                configs.len() - 1
+            })
+        };
+        let of_layers = layers.map(|config| config.map(&mut place_of)).collect();
+        let distinct = configs.into_iter().map(|config| Rope::new(config, device)).collect::<Result<_>>()?;
+        Ok(Self { distinct, of_layers })
+    }
+
+    /// Each layer's angles, for `time` tokens from the position `start`.
+    pub fn at(&self, start: usize, time: usize) -> Result<Vec<Option<Angles>>> {
+        let angles = self.distinct.iter().map(|rope| rope.at(start, time)).collect::<Result<Vec<_>>>()?;
+        Ok(self.of_layers.iter().map(|place| place.map(|place| angles[place].clone())).collect())
+    }
+
+    /// The length past which LongRoPE changes to its long factors.
+    pub fn longest_short_text(&self) -> Option<usize> {
+        self.distinct.iter().find(|rope| rope.long.is_some()).map(|rope| rope.original_context)
+    }
+}
+
+#[derive(Debug)]
+struct Rope {
+    short: Rotary,
+    /// For a text that is longer than `original_context`.
+    long: Option<Rotary>,
+    original_context: usize,
+    rotary_dim: usize,
+    attention_factor: f64,
+}
+
+impl Rope {
+    fn new(config: &RopeConfig, device: &Device) -> Result<Self> {
+        let rotary_dim = config.rotary_dim();
+        let rotary = |factors: &Vec<f64>| {
+            let plain = Rotary::frequencies(rotary_dim, config.theta);
+            Rotary::new(&Vec::from_iter(plain.iter().zip(factors).map(|(x, factor)| x / factor)), device)
+        };
+        Ok(Self {
+            long: config.long_factors.as_ref().map(rotary).transpose()?,
+            short: rotary(&config.factors)?,
+            original_context: config.original_context,
+            rotary_dim,
+            attention_factor: config.attention_factor,
+        })
+    }
+
+    fn at(&self, start: usize, time: usize) -> Result<Angles> {
+        let rotary = match &self.long {
+            Some(long) if start + time > self.original_context => long,
+            _ => &self.short,
+        };
+        let rotation = rotary.at(start, time)?;
+        Ok(Angles { rotation, rotary_dim: self.rotary_dim, attention_factor: self.attention_factor })
+    }
+}
+
+/// The rotation of the tokens of one pass.
+#[derive(Clone)]
+pub struct Angles {
+    rotation: Rotation,
+    /// The features that are rotated, which come first in a head.
+    rotary_dim: usize,
+    attention_factor: f64,
+}
+
+impl Angles {
+    /// Rotates `[batch, heads, time, width]`.
+    pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        let mut rotated = self.rotation.apply(&x.slice(-1, ..self.rotary_dim)?)?;
+        if self.attention_factor != 1.0 {
+            rotated = rotated.mul(self.attention_factor)?;
+        }
+        if x.size(-1)? == self.rotary_dim {
+            return Ok(rotated);
+        }
+        Tensor::concat(&[rotated, x.slice(-1, self.rotary_dim..)?], -1)
+    }
+}

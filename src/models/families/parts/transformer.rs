@@ -1,0 +1,198 @@
+//! The whole decoder: an embedding, the blocks, a last norm and the output layer.
+
+use std::sync::Arc;
+
+use super::attention::{AttentionConfig, Pass};
+use super::block::{Block, BlockConfig};
+use super::config::CommonConfig;
+use super::precision::Precision;
+use super::rope::Ropes;
+use crate::models::{Blocks, Decoder, Outline, Start};
+use crate::nn::{Embedding, Layer, Linear, Module, RmsNorm, Visitor};
+use crate::{DType, Result, Tensor};
+
+/// What [`Outline`] tells of a family.
+#[derive(Clone, Copy, Debug)]
+pub struct Names {
+    pub family: &'static str,
+    pub class: &'static str,
+    pub usual_eos: Option<i32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TransformerConfig {
+    pub names: Names,
+    pub common: CommonConfig,
+    pub blocks: Vec<BlockConfig>,
+    /// Whether embeddings are multiplied by the root of their width.
+    pub scales_embeddings: bool,
+    pub logit_softcap: Option<f64>,
+    /// See [`Decoder::outgrows_f16`].
+    pub outgrows_f16: bool,
+}
+
+impl TransformerConfig {
+    /// As Llama has it.
+    pub fn new(names: Names, common: &CommonConfig, blocks: Vec<BlockConfig>) -> Self {
+        Self {
+            names,
+            common: common.clone(),
+            blocks,
+            scales_embeddings: false,
+            logit_softcap: None,
+            outgrows_f16: false,
+        }
+    }
+
+    pub fn attention_layers(&self) -> impl Iterator<Item = &AttentionConfig> + Clone {
+        self.blocks.iter().filter_map(BlockConfig::attention)
+    }
+
+    /// The most tokens that it reads, which YaRN may stretch.
+    pub fn context(&self) -> usize {
+        let stretched = self.attention_layers().filter_map(|layer| Some(layer.rope.as_ref()?.context));
+        stretched.fold(self.common.max_position_embeddings, usize::max)
+    }
+
+    pub fn build(self, start: Start) -> Result<Box<dyn Decoder>> {
+        let new_block = |config: &Self, layer: usize| Block::new(&config.blocks[layer], layer, &config.common, start);
+        Ok(Box::new(Transformer::new(self, start, new_block)?))
+    }
+}
+
+/// With [`Block`]s it is a [`Decoder`]. A family with blocks of its own runs them itself, between
+/// [`embed`](Self::embed) and [`finish`](Self::finish).
+#[derive(Debug)]
+pub struct Transformer<B> {
+    embed_tokens: Embedding,
+    pub layers: Vec<Arc<B>>,
+    norm: RmsNorm,
+    lm_head: Option<Linear>,
+    ropes: Ropes,
+    context: usize,
+    pub config: TransformerConfig,
+}
+
+impl<B> Transformer<B> {
+    pub fn new(
+        config: TransformerConfig,
+        start: Start,
+        new_block: impl Fn(&TransformerConfig, usize) -> Result<B>,
+    ) -> Result<Self> {
+        let CommonConfig { vocab_size, hidden_size, norm, tie_word_embeddings, .. } = config.common;
+        let ropes = config.blocks.iter().map(|block| block.attention()?.rope.as_ref());
+        Ok(Self {
+            embed_tokens: start.embedding(vocab_size, hidden_size)?,
+            layers: (0..config.blocks.len())
+                .map(|layer| new_block(&config, layer).map(Arc::new))
+                .collect::<Result<_>>()?,
+            norm: norm.build(hidden_size, start)?,
+            lm_head: (!tie_word_embeddings).then(|| start.linear(hidden_size, vocab_size, false)).transpose()?,
+            ropes: Ropes::new(ropes, start.device)?,
+            context: config.context(),
+            config,
+        })
+    }
+
+    pub fn precision(&self, blocks: &Blocks) -> Precision {
+        match blocks.dtype {
+            DType::F16 if self.config.outgrows_f16 => Precision::Guarded,
+            dtype => Precision::Plain(dtype),
+        }
+    }
+
+    /// What each layer is given in a pass over `tokens`.
+    pub fn passes(&self, tokens: &Tensor, blocks: &Blocks) -> Result<Vec<Pass>> {
+        let precision = self.precision(blocks);
+        let angles = self.ropes.at(blocks.start(), tokens.size(1)?)?;
+        Ok(angles.into_iter().map(|angles| Pass { precision, angles, shared_kv: None }).collect())
+    }
+
+    /// The start of the residual stream. That stays f32: these models were trained in bf16, and a few features outgrow f16.
+    pub fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
+        self.look_up(&self.embed_tokens, tokens, self.config.common.hidden_size)
+    }
+
+    /// The rows of `table`, which hold vectors of `width`. The padding token's gets no gradient.
+    pub fn look_up(&self, table: &Embedding, tokens: &Tensor, width: usize) -> Result<Tensor> {
+        let mut x = table.forward(tokens)?.cast(DType::F32)?;
+        if let Some(pad) = self.config.common.pad_token_id.filter(|_| x.requires_grad()) {
+            x = tokens.eq(pad)?.unsqueeze(-1)?.where_cond(x.detach(), &x)?;
+        }
+        if self.config.scales_embeddings { x.mul((width as f64).sqrt()) } else { Ok(x) }
+    }
+
+    /// From the end of the residual stream to the hidden states.
+    pub fn finish(&self, x: &Tensor, blocks: &Blocks) -> Result<Tensor> {
+        self.norm.forward(x)?.cast(blocks.dtype)
+    }
+
+    pub fn outline(&self) -> Outline<'_> {
+        let TransformerConfig { names, common, .. } = &self.config;
+        Outline {
+            name: names.family,
+            class: names.class,
+            layers: self.layers.len(),
+            heads: common.heads.queries,
+            context: self.context,
+            usual_end: names.usual_eos,
+            embedding: &self.embed_tokens,
+            head: self.lm_head.as_ref(),
+        }
+    }
+
+    pub fn softcap(&self, logits: Tensor) -> Result<Tensor> {
+        match self.config.logit_softcap {
+            Some(cap) if cap > 0.0 => logits.div(cap)?.tanh()?.mul(cap),
+            _ => Ok(logits),
+        }
+    }
+
+    pub fn longest_short_text(&self) -> Option<usize> {
+        self.ropes.longest_short_text()
+    }
+}
+
+impl<B: Module> Transformer<B> {
+    /// Visits its parts, with any `more` that a family has within `model`.
+    pub fn visit_with(&self, visitor: &mut Visitor, more: &impl Module) {
+        visitor.child("model.embed_tokens", &self.embed_tokens);
+        visitor.child("model.layers", &self.layers);
+        visitor.child("model.norm", &self.norm);
+        visitor.child("model", more);
+        visitor.child("lm_head", &self.lm_head);
+    }
+}
+
+impl Module for Transformer<Block> {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.visit_with(visitor, &None::<Linear>);
+    }
+}
+
+impl Decoder for Transformer<Block> {
+    fn outline(&self) -> Outline<'_> {
+        self.outline()
+    }
+
+    fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
+        let passes = self.passes(tokens, &blocks)?;
+        let mut x = self.embed(tokens)?;
+        for (block, pass) in self.layers.iter().cloned().zip(passes.iter().cloned()) {
+            x = blocks.run(&x, move |x, cache| block.forward(x, &pass, cache))?;
+        }
+        self.finish(&x, &blocks)
+    }
+
+    fn finish_logits(&self, logits: Tensor) -> Result<Tensor> {
+        self.softcap(logits)
+    }
+
+    fn longest_short_text(&self) -> Option<usize> {
+        self.longest_short_text()
+    }
+
+    fn outgrows_f16(&self) -> bool {
+        self.config.outgrows_f16
+    }
+}

@@ -1,0 +1,179 @@
+//! Qwen3.5: a hybrid, with three layers of Gated DeltaNet to each of gated attention.
+
+use serde_json::{Value, json};
+
+use super::descriptor::{Family, Multimodal};
+use super::gguf::{
+    Conversion, GgufFamily, Layout, MetadataReader, MetadataWriter, Order, TensorInfo, TensorName, TensorNames,
+};
+use super::parts::{
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, DeltaNetConfig, LayerType, MixerConfig, Names,
+    TransformerConfig,
+};
+use crate::Result;
+use crate::io::Config;
+
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_5_text",
+    build: |config, start| Qwen35Config::read(config)?.model()?.build(start),
+    // `mtp` is the head for multi-token prediction.
+    multimodal: Some(Multimodal { model_type: "qwen3_5", other_parts: &["visual.", "mtp."], is_loaded_whole: false }),
+    gguf: GgufFamily {
+        read: read_gguf,
+        names: TensorNames { in_blocks: &[BLOCK_TENSORS, TensorNames::LLAMA_BLOCK], ..TensorNames::LLAMA },
+        layout,
+        ..GgufFamily::plain("qwen35", write_gguf)
+    },
+};
+
+const NAMES: Names = Names { family: "Qwen3.5", class: "Qwen3_5ForCausalLM", usual_eos: None };
+
+const DEFAULTS: Defaults = Defaults {
+    vocab_size: 248_320,
+    intermediate_size: 12_288,
+    num_attention_heads: 16,
+    num_key_value_heads: Some(4),
+    head_dim: Some(256),
+    max_position_embeddings: 32_768,
+    ..Defaults::LLAMA
+};
+
+struct Qwen35Config {
+    common: CommonConfig,
+    attention_bias: bool,
+    layer_types: Vec<LayerType>,
+    delta_net: DeltaNetConfig,
+}
+
+impl Qwen35Config {
+    fn read(config: &Config) -> Result<Self> {
+        config.only("hidden_act", &[json!("silu"), json!("swish")])?;
+        let mut common = CommonConfig::read(config, &DEFAULTS)?;
+        common.norm.is_zero_centred = true;
+        common.rope.allows_partial_rotation = true;
+        common.rope.partial_rotary_factor = config.get_or("partial_rotary_factor", Some(0.25))?;
+        let interval = config.optional_size("full_attention_interval")?.unwrap_or(4);
+        let usual = LayerType::Linear.with_full_every(interval, common.num_hidden_layers);
+        Ok(Self {
+            common,
+            attention_bias: config.flag("attention_bias")?,
+            layer_types: LayerType::read(config, usual, Some(LayerType::Linear))?,
+            delta_net: read_delta_net(config)?,
+        })
+    }
+
+    fn model(&self) -> Result<TransformerConfig> {
+        let mut blocks = Vec::new();
+        for &layer_type in &self.layer_types {
+            let mixer = if layer_type == LayerType::Linear {
+                MixerConfig::DeltaNet(self.delta_net)
+            } else {
+                let llamas = self.common.attention(None)?.with_bias(self.attention_bias);
+                MixerConfig::Attention(AttentionConfig { has_qk_norm: true, has_output_gate: true, ..llamas })
+            };
+            blocks.push(BlockConfig::with_mixer(mixer, self.common.mlp(Activation::Silu)));
+        }
+        Ok(TransformerConfig { outgrows_f16: true, ..TransformerConfig::new(NAMES, &self.common, blocks) })
+    }
+}
+
+fn read_delta_net(config: &Config) -> Result<DeltaNetConfig> {
+    let small = |name: &str, default: usize| match config.size_or(name, default)? {
+        size @ ..=4096 => Ok(size),
+        size => Err(config.error(format_args!("{name} is {size}, and at most 4096 is supported"))),
+    };
+    let key_heads = small("linear_num_key_heads", 16)?;
+    let value_heads = small("linear_num_value_heads", 32)?;
+    if !value_heads.is_multiple_of(key_heads) {
+        return Err(config.error(format_args!("{value_heads} value heads cannot share {key_heads} key heads")));
+    }
+    Ok(DeltaNetConfig {
+        key_heads,
+        value_heads,
+        key_dim: small("linear_key_head_dim", 128)?,
+        value_dim: small("linear_value_head_dim", 128)?,
+        conv_kernel: small("linear_conv_kernel_dim", 4)?,
+    })
+}
+
+const BLOCK_TENSORS: &[TensorName] = &[
+    TensorName::new("post_attention_norm", "post_attention_layernorm"),
+    TensorName::new("attn_qkv", "linear_attn.in_proj_qkv"),
+    TensorName::new("attn_gate", "linear_attn.in_proj_z"),
+    TensorName::new("ssm_alpha", "linear_attn.in_proj_a"),
+    TensorName::new("ssm_beta", "linear_attn.in_proj_b"),
+    TensorName::new("ssm_conv1d", "linear_attn.conv1d"),
+    TensorName::new("ssm_norm", "linear_attn.norm"),
+    TensorName::new("ssm_out", "linear_attn.out_proj"),
+    TensorName::new("ssm_a", "linear_attn.A_log"),
+    TensorName::new("ssm_dt.bias", "linear_attn.dt_bias"),
+];
+
+fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
+    reader.llama()?;
+    reader.copy("full_attention_interval", "full_attention_interval")?;
+    reader.copy("ssm.conv_kernel", "linear_conv_kernel_dim")?;
+    reader.copy("ssm.state_size", "linear_key_head_dim")?;
+    reader.copy("ssm.group_count", "linear_num_key_heads")?;
+    reader.copy("ssm.time_step_rank", "linear_num_value_heads")?;
+    if let Some(values_width) = reader.get::<usize>("ssm.inner_size")? {
+        let value_heads = reader.config.size("linear_num_value_heads")?;
+        reader.config.set("linear_value_head_dim", values_width / value_heads);
+    }
+    // A text has the same position in every section of multimodal RoPE.
+    reader.get::<Value>("rope.dimension_sections")?;
+    let prediction_layers = reader.get("nextn_predict_layers")?.unwrap_or(0);
+    let layers = reader.config.size("num_hidden_layers")?.saturating_sub(prediction_layers);
+    reader.config.set("num_hidden_layers", layers);
+    if let Some(flags) = reader.get::<Vec<Value>>("attention.recurrent_layers")? {
+        let layer_type = |flag: &Value| if *flag == true || *flag == 1 { LayerType::Linear } else { LayerType::Full };
+        reader.config.set("layer_types", Vec::from_iter(flags.iter().take(layers).map(|flag| layer_type(flag).name())));
+    }
+    Ok(())
+}
+
+fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
+    let config = Qwen35Config::read(writer.config)?;
+    let model = config.model()?;
+    let rope = writer.llama(&model, Activation::Silu)?;
+    writer.refuse_biases(&model)?;
+    writer.set("full_attention_interval", writer.full_attention_interval(&model)?);
+    let pairs = rope.factors.len();
+    writer.set("rope.dimension_sections", [pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3, 0]);
+    writer.set("ssm.conv_kernel", config.delta_net.conv_kernel);
+    writer.set("ssm.state_size", config.delta_net.key_dim);
+    writer.set("ssm.group_count", config.delta_net.key_heads);
+    writer.set("ssm.time_step_rank", config.delta_net.value_heads);
+    writer.set("ssm.inner_size", config.delta_net.values_width());
+    writer.rope_scaling(rope)
+}
+
+fn layout(tensor: TensorInfo, config: &Config) -> Result<Layout> {
+    let delta_net = read_delta_net(config)?;
+    let TensorInfo { kind, rows, columns, .. } = tensor;
+    let order = match kind {
+        "attn_qkv" | "ssm_conv1d" => value_head_order(&delta_net, 0, rows, delta_net.values_width().min(rows)),
+        "attn_gate" | "ssm_alpha" | "ssm_beta" | "ssm_a" | "ssm_dt" => value_head_order(&delta_net, 0, rows, rows),
+        "ssm_out" => value_head_order(&delta_net, 1, columns, columns),
+        _ => None,
+    };
+    let conversion = match kind {
+        "ssm_a" => Some(Conversion { from_file: |x| (-x).ln(), to_file: |x| -x.exp(), gain: 1.0 }),
+        "ssm_norm" => None,
+        _ => kind.ends_with("norm").then_some(Conversion::ZERO_CENTRED_NORM),
+    };
+    Ok(Layout { order, conversion, is_squeezed: kind == "ssm_conv1d", ..Layout::default() })
+}
+
+/// The last `tail` of an axis's `len` places are value heads. `transformers` has those of one key head together, and
+/// llama.cpp the first of each key head, then the second of each.
+fn value_head_order(config: &DeltaNetConfig, axis: usize, len: usize, tail: usize) -> Option<Order> {
+    let per_key_head = config.value_heads / config.key_heads;
+    let start = len - tail;
+    let dim = (tail / config.value_heads).max(1);
+    let place = |at: usize| {
+        let head = at / dim;
+        start + (head % per_key_head * config.key_heads + head / per_key_head) * dim + at % dim
+    };
+    (per_key_head > 1).then(|| Order { axis, places: (0..start).chain((0..tail).map(place)).collect() })
+}

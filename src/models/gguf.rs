@@ -1,0 +1,119 @@
+//! A model in a GGUF file, in the terms of `transformers`: its config, and its weights' names and order.
+
+use serde_json::{Map, Value};
+
+use super::families::gguf::{Layout, MetadataReader, TensorInfo, is_of_another_modality};
+use super::families::{FAMILIES, Family};
+use crate::Result;
+use crate::io::{Config, Gguf};
+use crate::nn::Weights;
+
+/// The name of each setting after `general.sampling.`, and its key in `generation_config.json`.
+pub const SAMPLING: [(&str, &str); 5] = [
+    ("temp", "temperature"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("penalty_repeat", "repetition_penalty"),
+];
+
+/// Our own key for [`is_nested`].
+pub const NESTED: &str = "tilegrad.nested";
+/// And for all the stop tokens, since llama.cpp's keys hold three.
+pub const STOP_TOKENS: &str = "tilegrad.stop_tokens";
+
+/// Whether it was made from the text part of a multimodal model that `peft` loads whole. Others' files do not say.
+pub fn is_nested(file: &Gguf, config: &Config) -> Result<bool> {
+    match file.metadata.get(NESTED)? {
+        Some(is_nested) => Ok(is_nested),
+        None => (family(file)?.gguf.was_multimodal)(config),
+    }
+}
+
+fn family(file: &Gguf) -> Result<&'static Family> {
+    let settings = &file.metadata;
+    let name: String = settings.need("general.architecture")?;
+    if settings.get::<String>("general.type")?.is_some_and(|kind| kind == "adapter") {
+        return Err(settings.error("this holds adapters for llama.cpp, not a whole model"));
+    }
+    if name.contains("moe") || settings.get::<u64>(&format!("{name}.expert_count"))?.is_some_and(|count| count > 0) {
+        return Err(settings.error(format_args!("this {name} is a mixture of experts, which is not supported")));
+    }
+    FAMILIES.iter().find(|family| family.gguf.architecture == name).ok_or_else(|| {
+        let mut names = Vec::from_iter(FAMILIES.iter().map(|family| family.gguf.architecture));
+        names.dedup();
+        settings.error(format_args!("the architecture is {name:?}, which is not one of: {}", names.join(", ")))
+    })
+}
+
+/// Its `config.json`.
+pub fn config(file: &Gguf) -> Result<Config> {
+    let family = family(file)?;
+    let mut reader = MetadataReader::new(file, family.gguf.architecture, family.model_type);
+    (family.gguf.read)(&mut reader)?;
+    let mut config = reader.finish()?;
+    let embedding =
+        file.shape("token_embd.weight").ok_or_else(|| config.error("it has no tensor token_embd.weight"))?;
+    config.set("vocab_size", embedding.first().copied());
+    config.set("tie_word_embeddings", file.shape("output.weight").is_none());
+    config.set("bos_token_id", file.metadata.get::<i32>("tokenizer.ggml.bos_token_id")?);
+    config.set("eos_token_id", file.metadata.get::<i32>("tokenizer.ggml.eos_token_id")?);
+    config.set("pad_token_id", Value::Null);
+    config.set("dtype", "float32");
+    Ok(config)
+}
+
+/// Its `generation_config.json`.
+pub fn generation(settings: &Config) -> Result<Config> {
+    let mut generation = Config::from_entries(settings.path(), Map::new());
+    for (name, key) in SAMPLING {
+        if let Some(value) = settings.get::<Value>(&format!("general.sampling.{name}"))? {
+            generation.set(key, value);
+        }
+    }
+    if generation.get("temperature")? == Some(0.0) {
+        // `transformers` refuses to draw at that temperature.
+        generation.entries.retain(|key, _| key == "repetition_penalty");
+        generation.set("do_sample", false);
+    } else if generation.entries.keys().any(|key| key != "repetition_penalty") {
+        generation.set("do_sample", true);
+    }
+    let mut stops: Vec<i32> = settings.get(STOP_TOKENS)?.unwrap_or_default();
+    for role in ["eos", "eot", "eom"] {
+        let token = settings.get::<i32>(&format!("tokenizer.ggml.{role}_token_id"))?;
+        stops.extend(token.filter(|token| !stops.contains(token)));
+    }
+    generation.set("eos_token_id", stops);
+    Ok(generation)
+}
+
+/// Its weights, as `transformers` names and lays them out.
+pub fn weights(file: &Gguf, config: &Config) -> Result<Weights> {
+    let family = &family(file)?.gguf;
+    let mut weights = Weights::of_gguf(file)?;
+    for (name, shape) in Vec::from_iter(weights.shapes().map(|(name, shape)| (name.to_owned(), shape.to_vec()))) {
+        let Layout { order, conversion, is_transposed, is_squeezed } =
+            (family.layout)(TensorInfo::new(&name, &shape), config)?;
+        if let Some(order) = order {
+            weights.reorder(&name, order.axis, order.places)?;
+        }
+        if let Some(conversion) = conversion {
+            weights.convert(&name, conversion.from_file);
+        }
+        if is_transposed {
+            weights.transpose(&name);
+        } else if is_squeezed {
+            weights.unsqueeze(&name);
+        }
+    }
+    // Blocks for multi-token prediction come after the model's own.
+    let prediction_layers: Option<usize> =
+        file.metadata.get(&format!("{}.nextn_predict_layers", family.architecture))?;
+    let layers: usize = config.get("num_hidden_layers")?.unwrap_or(0);
+    let block_of = |name: &str| name.split('.').nth(1)?.parse::<usize>().ok();
+    let is_for_prediction = |name: &str| prediction_layers > Some(0) && block_of(name) >= Some(layers);
+    weights.renamed(|name| {
+        let is_unused = name.starts_with("rope_f") || is_for_prediction(name) || is_of_another_modality(name);
+        (!is_unused).then(|| family.names.in_transformers(name).unwrap_or(name.to_owned()))
+    })
+}
