@@ -87,11 +87,6 @@ impl Device {
         self.backend().gpu().ok().map(Gpu::info)
     }
 
-    /// Whether tensors of `dtype` can live here. Every type can: where shaders lack f16, halves are packed in words.
-    pub fn supports(&self, dtype: DType) -> bool {
-        self.backend().check_fits(1, dtype).is_ok()
-    }
-
     /// Whether one tensor can have `len` elements of `dtype`.
     pub fn holds(&self, len: usize, dtype: DType) -> bool {
         i32::try_from(len).is_ok() && self.backend().check_fits(len, dtype).is_ok()

@@ -161,12 +161,6 @@ impl LanguageModel {
         Ok(Self { activations: dtype, ..self })
     }
 
-    /// Whether each block's activations are worked out again in the backward pass, to save their memory.
-    #[must_use]
-    pub fn recomputing(self, recompute: bool) -> Self {
-        Self { thrift: Thrift { recompute, ..self.thrift }, ..self }
-    }
-
     /// Sets all the ways in which a training step saves memory.
     pub fn set_thrift(&mut self, thrift: Thrift) {
         self.thrift = thrift;

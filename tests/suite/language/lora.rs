@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use tilegrad::models::LanguageModel;
+use tilegrad::models::{LanguageModel, Thrift};
 use tilegrad::nn::{Layer, Linear, Lora, LoraOptions, Module};
 use tilegrad::optim::{AdamW, Optimizer};
 use tilegrad::{DType, Device, Result, Tensor};
@@ -63,7 +63,8 @@ fn only_adapters_learn_and_they_survive_saving_and_merging() -> Result<()> {
 fn recomputing_gives_the_same_gradients() -> Result<()> {
     let device = Device::cpu();
     let gradients = |recompute| -> Result<Vec<Tensor>> {
-        let model = model(json!({ "attention_dropout": 0.3 }), &device)?.recomputing(recompute);
+        let mut model = model(json!({ "attention_dropout": 0.3 }), &device)?;
+        model.set_thrift(Thrift { recompute, ..Thrift::default() });
         let lora = Lora::attach(&model, LoraOptions::new(2).dropout(0.3))?;
         scramble(&lora, &device)?;
         device.set_seed(1);

@@ -18,7 +18,7 @@ pub enum Model {
 }
 
 impl Model {
-    /// The loss of the last warm-up step in PyTorch with f64, as `benches/step_losses.py` prints it.
+    /// The loss of the last warm-up step in PyTorch with f64, from the same weights and batch.
     fn reference_loss(self) -> f64 {
         match self {
             Self::Mlp => 1.62994,
