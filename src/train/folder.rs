@@ -121,8 +121,17 @@ impl Folder {
         Ok(!outdated.is_empty())
     }
 
-    /// Writes the whole table each time, so that a resumed run neither repeats a row nor loses one.
-    pub fn write_metrics<'a>(
+    /// Writes the whole table each time, so that a resumed run neither repeats a row nor loses one. The checkpoint has the
+    /// rows too, so a failure does not end the run: on Windows, a spreadsheet that shows the file keeps it from changing.
+    pub fn write_metrics<'a>(&self, names: [&str; 2], rows: impl IntoIterator<Item = &'a Metrics>) {
+        if let Err(error) = self.try_write_metrics(names, rows) {
+            log::warn!(
+                "{error}; if another program has it open, close that, and the next save or --resume will catch up"
+            );
+        }
+    }
+
+    fn try_write_metrics<'a>(
         &self,
         [held_out, score]: [&str; 2],
         rows: impl IntoIterator<Item = &'a Metrics>,

@@ -144,7 +144,7 @@ impl<'a> Run<'a> {
             if folder.remove_outdated()? {
                 self.save_checkpoint()?;
             } else if self.record.step.is_multiple_of(self.steps_per_epoch) {
-                folder.write_metrics(self.record.metric_names(), &self.record.history)?;
+                folder.write_metrics(self.record.metric_names(), &self.record.history);
             }
         }
         if let Some(folder) = &self.folder {
@@ -292,11 +292,11 @@ impl<'a> Run<'a> {
             self.best.clear();
         }
         self.save_checkpoint()?;
+        self.saved_step = self.controls.out.is_some().then_some(self.record.step);
         if let Some(folder) = &mut self.folder {
             folder.remove_outdated()?;
-            folder.write_metrics(self.record.metric_names(), self.record.history.iter().chain(unfinished_epoch))?;
+            folder.write_metrics(self.record.metric_names(), self.record.history.iter().chain(unfinished_epoch));
         }
-        self.saved_step = self.controls.out.is_some().then_some(self.record.step);
         Ok(())
     }
 

@@ -84,6 +84,7 @@ fn wildcards_that_no_shell_has_expanded_name_pictures() {
         files.iter().map(|file| file.as_str().unwrap()["new[1]/".len()..].to_owned()).collect()
     };
     assert_eq!(names("new[1]/*.png"), ["a.png", "b.png", "long.png"]);
+    assert_eq!(names("new[1]/l**.png"), ["long.png"]);
     assert_eq!(names("--data new[1]/c.jpg new[1]/?.png"), ["c.jpg", "a.png", "b.png"]);
     scratch.fails(&format!("{PREDICT} new[1]/*.webp"), &["new[1]/*.webp: no file matches"]);
 }

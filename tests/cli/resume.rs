@@ -143,6 +143,21 @@ fn an_overwriting_run_leaves_no_model_of_the_old_one_beside_its_checkpoint() {
 }
 
 #[test]
+fn a_table_that_cannot_be_replaced_does_not_end_the_run() {
+    let scratch = Scratch::new();
+    let mut child = running(&scratch, "--device cpu --out run");
+    // As a spreadsheet's hold on the file does on Windows, a folder in its place makes the rename fail.
+    while std::fs::create_dir(scratch.path("run/metrics.csv")).is_err() {
+        let _ = std::fs::remove_file(scratch.path("run/metrics.csv"));
+    }
+    let notes = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let warnings = notes.filter(|line| line.contains("metrics.csv: cannot be written")).take(2).count();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!(warnings, 2);
+}
+
+#[test]
 fn two_runs_cannot_share_a_folder() {
     let scratch = Scratch::new();
     let mut child = running(&scratch, "--device cpu --out run");

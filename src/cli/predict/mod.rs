@@ -36,7 +36,8 @@ pub struct Args {
     /// The column that a model of texts reads [default: the one that it was trained on, or the only one]
     #[arg(long, value_name = "COLUMN")]
     text: Option<String>,
-    /// Pictures and folders of them, a CSV table, a .txt with a text on each line, a folder of IDX files, or an .npz with x_test and y_test
+    /// Pictures and folders of them, a CSV table, a .txt with a text on each line, a folder of IDX files, or an .npz with x_test and y_test.
+    /// A path may have * and ? in it
     /// [default: the built-in 8×8 digits]
     #[arg(long, value_name = "PATH", num_args = 1..)]
     data: Vec<PathBuf>,

@@ -19,8 +19,10 @@ pub fn expand<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<Vec<Pa
 fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
     let options =
         glob::MatchOptions { case_sensitive: !cfg!(windows), require_literal_leading_dot: true, ..Default::default() };
-    // A bracket is part of a name, as in `holiday [2024]`.
-    let found = glob::glob_with(&pattern.replace('[', "[[]"), options).with_context(|| pattern.to_owned())?;
+    // Here a bracket is part of a name, as in `holiday [2024]`, and `**` is no more than `*`.
+    let mut letters: Vec<char> = pattern.replace('[', "[[]").chars().collect();
+    letters.dedup_by(|next, last| *next == '*' && *last == '*');
+    let found = glob::glob_with(&String::from_iter(letters), options).with_context(|| pattern.to_owned())?;
     let found = found.collect::<Result<Vec<_>, _>>()?;
     ensure!(!found.is_empty(), "{pattern}: no file matches this");
     Ok(found)

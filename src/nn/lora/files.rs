@@ -65,9 +65,10 @@ impl Lora {
     /// A warning, if these were loaded from files that name another base than `model`, a hub name or a folder.
     pub fn other_base(&self, model: &str) -> Option<String> {
         let base = self.base_model.as_deref().filter(|base| !base.is_empty())?;
-        // A model keeps the last part of its name when it is copied or fetched.
+        // A model keeps the last part of its name when it is copied or fetched, and the name may be from Windows.
         let last = |name: &str| {
-            let path = Path::new(name).canonicalize().unwrap_or_else(|_| name.split('@').take(1).collect());
+            let path =
+                Path::new(name).canonicalize().unwrap_or_else(|_| name.replace('\\', "/").split('@').take(1).collect());
             path.file_name().map(|part| part.to_ascii_lowercase())
         };
         (last(base) != last(model))

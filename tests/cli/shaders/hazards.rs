@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use naga::valid::{FunctionInfo, ModuleInfo};
-use naga::{Block, CooperativeSize, Expression, Function, Handle, Literal, Module, ScalarKind, Statement, TypeInner};
+use naga::{
+    Block, CooperativeRole, CooperativeSize, Expression, Function, Handle, Literal, Module, ScalarKind, Statement,
+    TypeInner,
+};
 
 use super::{hlsl_of, parse};
 
@@ -23,12 +26,25 @@ pub enum Hazard {
 pub fn find(module: &Module, info: &ModuleInfo) -> Vec<Hazard> {
     let functions = module.functions.iter().map(|(handle, function)| (function, &info[handle]));
     let entries = module.entry_points.iter().enumerate().map(|(at, entry)| (&entry.function, info.get_entry_point(at)));
-    let mut found = Vec::new();
+    let mut found = Vec::from_iter(never_loads_its_sums(module).then_some(Hazard::UnsetFragment));
     for (function, info) in functions.chain(entries) {
         found.extend(hazards_in(&function.body, function, info, module));
         found.extend(function.expressions.iter().filter_map(|(_, x)| of_expression(x, function, info, module)));
     }
     found
+}
+
+/// Whether it multiplies Metal's fragments into sums that cannot have come from stored zeros.
+fn never_loads_its_sums(module: &Module) -> bool {
+    let is_sum = |(_, ty): (_, &naga::Type)| {
+        matches!(ty.inner, TypeInner::CooperativeMatrix { rows: CooperativeSize::Eight, role: CooperativeRole::C, .. })
+    };
+    let functions = module.functions.iter().map(|(_, function)| function);
+    let all = functions.chain(module.entry_points.iter().map(|entry| &entry.function));
+    let expressions: Vec<&Expression> = all.flat_map(|function| function.expressions.iter().map(|(_, x)| x)).collect();
+    module.types.iter().any(is_sum)
+        && expressions.iter().any(|x| matches!(x, Expression::CooperativeMultiplyAdd { .. }))
+        && !expressions.iter().any(|x| matches!(x, Expression::CooperativeLoad { role: CooperativeRole::C, .. }))
 }
 
 fn of_expression(expression: &Expression, function: &Function, info: &FunctionInfo, module: &Module) -> Option<Hazard> {
@@ -116,6 +132,8 @@ fn those_patterns_are_found() {
     assert_eq!(found("let x = bitcast<i32>(f32(i)) & 0x7fffffff;"), [Hazard::ConstantMask]);
     assert_eq!(found("let x = bitcast<u32>(f32(i)) & (0x7fffffffu | i);"), []);
     assert_eq!(found("let x = coop_mat8x8<f32, C>();"), [Hazard::UnsetFragment]);
+    let unset = "var a: coop_mat8x8<f32, A>; var b: coop_mat8x8<f32, B>; var c: coop_mat8x8<f32, C>;";
+    assert_eq!(found(&format!("{unset} c = coopMultiplyAdd(a, b, c);")), [Hazard::UnsetFragment]);
 }
 
 #[test]

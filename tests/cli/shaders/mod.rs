@@ -98,19 +98,20 @@ impl log::Log for Shaders {
 }
 
 /// Those of every shape that the tuner can pick.
-fn tunable(classes: &[AdapterClass]) -> BTreeSet<String> {
+fn tunable(devices: &[DeviceOptions]) -> BTreeSet<String> {
     static SHADERS: Shaders = Shaders(Mutex::new(BTreeSet::new()));
     log::set_logger(&SHADERS).map(|()| log::set_max_level(log::LevelFilter::Trace)).unwrap();
-    for &class in classes {
+    for options in devices {
         let file = tempfile::NamedTempFile::new().unwrap();
-        Device::gpu_with(&DeviceOptions::new().dry_run(class).tuning_file(file.path())).unwrap().tune(|_| {}).unwrap();
+        Device::gpu_with(&options.clone().tuning_file(file.path())).unwrap().tune(|_| {}).unwrap();
     }
     SHADERS.0.lock().unwrap().clone()
 }
 
 #[test]
 fn they_translate_and_hold_no_pattern_that_a_driver_gets_wrong() {
-    let mut sources = tunable(&[AdapterClass::Nvidia, AdapterClass::Lavapipe]);
+    let mut sources =
+        tunable(&[AdapterClass::Nvidia, AdapterClass::Lavapipe].map(|class| DeviceOptions::new().dry_run(class)));
     assert!(sources.len() > 100, "{}", sources.len());
     sources.extend(built_by("check elementwise special integers gather reductions"));
     sources.extend(built_by("check --policy nvidia decoding"));
@@ -120,9 +121,10 @@ fn they_translate_and_hold_no_pattern_that_a_driver_gets_wrong() {
     sources.iter().for_each(|source| check(source));
 }
 
-/// Those of a card that takes `class`'s policy, where `flags` say what its backend lacks.
-fn check_every_variant(class: AdapterClass, flags: &str) {
-    let mut sources = tunable(&[class]);
+/// Those of a card that takes `class`'s policy.
+fn check_every_variant(class: AdapterClass, has_tensor_cores: bool) {
+    let flags = if has_tensor_cores { "" } else { "--no-cooperative-matrices" };
+    let mut sources = tunable(&[DeviceOptions::new().dry_run(class).cooperative_matrices(has_tensor_cores)]);
     sources.extend(built_by(&format!("check --policy {class} {flags}")));
     sources.extend(built_by(&format!("bench --dry-run {class} {flags} {CASES} {MORE_CASES}")));
     sources.iter().for_each(|source| check(source));
@@ -131,7 +133,7 @@ fn check_every_variant(class: AdapterClass, flags: &str) {
 #[test]
 #[ignore = "for .ci/compilers, which runs it on an NVIDIA card"]
 fn every_variant_for_directx() {
-    check_every_variant(AdapterClass::Nvidia, "--no-cooperative-matrices");
+    check_every_variant(AdapterClass::Nvidia, false);
     for class in ["amd", "intel", "other"] {
         built_by(&format!("bench --dry-run {class} --no-cooperative-matrices {CASES}")).iter().for_each(|x| check(x));
     }
@@ -140,5 +142,5 @@ fn every_variant_for_directx() {
 #[test]
 #[ignore = "for .ci/compilers, which runs it on an Apple card"]
 fn every_variant_for_metal() {
-    check_every_variant(AdapterClass::Apple, "");
+    check_every_variant(AdapterClass::Apple, true);
 }
