@@ -92,6 +92,11 @@ impl Config {
         self.get(name)?.ok_or_else(|| self.error(format_args!("{name} is missing or null")))
     }
 
+    /// [`need`](Self::need), with `default` for a key that is absent.
+    pub fn need_or<T: DeserializeOwned>(&self, name: &str, default: T) -> Result<T> {
+        if self.entries.contains_key(name) { self.need(name) } else { Ok(default) }
+    }
+
     /// A count of 1 or more.
     pub fn size(&self, name: &str) -> Result<usize> {
         self.optional_size(name)?.map_or_else(|| self.need(name), Ok)

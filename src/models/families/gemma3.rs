@@ -1,7 +1,5 @@
 //! Gemma 3: five layers of local attention to each global one, with QK-norm and sandwich norms.
 
-use serde_json::json;
-
 use super::descriptor::{Family, Multimodal};
 use super::gguf::{Conversion, GgufFamily, Layout, MetadataReader, MetadataWriter, TensorInfo, TensorNames};
 use super::parts::{
@@ -61,18 +59,17 @@ struct Gemma3Config {
 impl Gemma3Config {
     fn read(config: &Config) -> Result<Self> {
         config.only("attn_logit_softcapping", &[])?;
-        config.only("use_bidirectional_attention", &[json!(false), json!("vision")])?;
         let mut common = CommonConfig::read(config, &DEFAULTS)?;
         common.norm.is_zero_centred = true;
         common.rope.rope_local_base_freq = config.get_or("rope_local_base_freq", Some(10_000.0))?;
         let sliding_window = config.optional_size_or("sliding_window", Some(4096))?;
-        let interval = config.optional_size("sliding_window_pattern")?.unwrap_or(6);
+        let interval = LayerType::read_interval(config, "sliding_window_pattern", 6)?;
         let usual = LayerType::Sliding.with_full_every(interval, common.num_hidden_layers);
         Ok(Self {
             common,
             hidden_activation: Activation::read(config, "hidden_activation", Activation::GeluTanh)?,
             attention_bias: config.flag("attention_bias")?,
-            query_pre_attn_scalar: config.get("query_pre_attn_scalar")?.unwrap_or(256.0),
+            query_pre_attn_scalar: config.need_or("query_pre_attn_scalar", 256.0)?,
             final_logit_softcapping: config.get("final_logit_softcapping")?,
             sliding_window,
             windows: LayerType::read_windows(config, usual, sliding_window)?,
@@ -123,7 +120,7 @@ fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
 fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
     let config = Gemma3Config::read(writer.config)?;
     let model = config.model()?;
-    let rope = writer.llama(&model, Activation::GeluTanh)?;
+    let rope = writer.all_but_rope_scaling(&model, Activation::GeluTanh)?;
     writer.refuse_biases(&model)?;
     writer.set("attention.sliding_window", config.sliding_window);
     writer.set("attention.sliding_window_pattern", writer.full_attention_interval(&model)?);

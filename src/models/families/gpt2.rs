@@ -59,10 +59,10 @@ impl Gpt2Config {
             n_inner: config.optional_size("n_inner")?.unwrap_or(n_embd.saturating_mul(4)),
             n_layer: layer_count(config, key_in_use(config, "n_layer", "num_hidden_layers")?, 12)?,
             n_head,
-            layer_norm_epsilon: config.get("layer_norm_epsilon")?.unwrap_or(1e-5),
-            embd_pdrop: config.get("embd_pdrop")?.unwrap_or(0.1),
-            resid_pdrop: config.get("resid_pdrop")?.unwrap_or(0.1),
-            attn_pdrop: config.get("attn_pdrop")?.unwrap_or(0.1),
+            layer_norm_epsilon: config.need_or("layer_norm_epsilon", 1e-5)?,
+            embd_pdrop: config.need_or("embd_pdrop", 0.1)?,
+            resid_pdrop: config.need_or("resid_pdrop", 0.1)?,
+            attn_pdrop: config.need_or("attn_pdrop", 0.1)?,
             tie_word_embeddings: config.get_or("tie_word_embeddings", Some(true))? == Some(true),
         })
     }

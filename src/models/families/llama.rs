@@ -30,8 +30,7 @@ struct LlamaConfig {
 impl LlamaConfig {
     fn read(config: &Config) -> Result<Self> {
         let common = CommonConfig::read(config, &Defaults::LLAMA)?;
-        // It refuses any other kind of layer.
-        LayerType::read(config, vec![LayerType::Full; common.num_hidden_layers], None)?;
+        LayerType::Full.require_of_all(config, common.num_hidden_layers)?;
         Ok(Self {
             common,
             hidden_act: Activation::read(config, "hidden_act", Activation::Silu)?,
@@ -50,7 +49,7 @@ impl LlamaConfig {
 
 /// The metadata of llama.cpp's `llama` architecture.
 pub fn write_gguf(writer: &mut MetadataWriter, model: &TransformerConfig) -> Result<()> {
-    let rope = writer.llama(model, Activation::Silu)?;
+    let rope = writer.all_but_rope_scaling(model, Activation::Silu)?;
     writer.limit_context_to_window(model);
     let is_only_factors = rope.long_factors.is_none() && rope.attention_factor == 1.0;
     if matches!(rope.scaling, RopeScaling::Llama3 | RopeScaling::LongRope) && is_only_factors {

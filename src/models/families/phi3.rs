@@ -5,8 +5,8 @@ use super::gguf::{
     GgufFamily, MetadataReader, MetadataWriter, ROPE_LONG_FACTORS, ROPE_SHORT_FACTORS, TensorName, TensorNames,
 };
 use super::parts::{
-    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, KvSource, MlpConfig, Names, RopeScaling,
-    TransformerConfig,
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, KvSource, LayerType, MlpConfig, Names,
+    RopeScaling, TransformerConfig,
 };
 use crate::Result;
 use crate::io::Config;
@@ -48,10 +48,13 @@ impl Phi3Config {
         common.rope.yarn_is_longrope = true;
         common.rope.original_max_position_embeddings =
             config.optional_size_or("original_max_position_embeddings", Some(4096))?;
+        let sliding_window = config.optional_size("sliding_window")?;
+        let layer_type = if sliding_window.is_some() { LayerType::Sliding } else { LayerType::Full };
+        layer_type.require_of_all(config, common.num_hidden_layers)?;
         Ok(Self {
             common,
             hidden_act: Activation::read(config, "hidden_act", Activation::Silu)?,
-            sliding_window: config.optional_size("sliding_window")?,
+            sliding_window,
             resid_pdrop: config.get("resid_pdrop")?.unwrap_or(0.0),
         })
     }
@@ -80,7 +83,7 @@ fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
 fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
     let config = Phi3Config::read(writer.config)?;
     let model = config.model()?;
-    let rope = writer.llama(&model, Activation::Silu)?;
+    let rope = writer.all_but_rope_scaling(&model, Activation::Silu)?;
     writer.set("attention.sliding_window", config.sliding_window.unwrap_or(0));
     writer.set("rope.scaling.original_context_length", rope.original_context);
     if rope.scaling != RopeScaling::LongRope {

@@ -52,7 +52,7 @@ impl Qwen35Config {
         common.norm.is_zero_centred = true;
         common.rope.allows_partial_rotation = true;
         common.rope.partial_rotary_factor = config.get_or("partial_rotary_factor", Some(0.25))?;
-        let interval = config.optional_size("full_attention_interval")?.unwrap_or(4);
+        let interval = LayerType::read_interval(config, "full_attention_interval", 4)?;
         let usual = LayerType::Linear.with_full_every(interval, common.num_hidden_layers);
         Ok(Self {
             common,
@@ -121,7 +121,7 @@ fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
         reader.config.set("linear_value_head_dim", values_width / value_heads);
     }
     // A text has the same position in every section of multimodal RoPE.
-    reader.get::<Value>("rope.dimension_sections")?;
+    reader.ignore("rope.dimension_sections");
     let prediction_layers = reader.get("nextn_predict_layers")?.unwrap_or(0);
     let layers = reader.config.size("num_hidden_layers")?.saturating_sub(prediction_layers);
     reader.config.set("num_hidden_layers", layers);
@@ -135,7 +135,7 @@ fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
 fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
     let config = Qwen35Config::read(writer.config)?;
     let model = config.model()?;
-    let rope = writer.llama(&model, Activation::Silu)?;
+    let rope = writer.all_but_rope_scaling(&model, Activation::Silu)?;
     writer.refuse_biases(&model)?;
     writer.set("full_attention_interval", writer.full_attention_interval(&model)?);
     let pairs = rope.factors.len();

@@ -51,10 +51,11 @@ impl LayerConfig {
 
 impl Gemma4Config {
     pub fn read(config: &Config) -> Result<Self> {
-        config.only("use_bidirectional_attention", &[json!(false), json!("vision")])?;
         let is_unified = config.need::<String>("model_type")? == UNIFIED_MODEL_TYPE;
-        let mut common =
-            CommonConfig::read_without_layer_sizes(config, if is_unified { &UNIFIED_DEFAULTS } else { &DEFAULTS })?;
+        let mut common = CommonConfig::read_allowing_per_layer_config(
+            config,
+            if is_unified { &UNIFIED_DEFAULTS } else { &DEFAULTS },
+        )?;
         if !config.entries.contains_key("rope_parameters") {
             let global = json!({ "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6 });
             common.rope.rope_parameters.set(LayerType::Sliding.name(), json!({ "rope_theta": 1e4 }));
@@ -111,10 +112,8 @@ fn read_per_layer_inputs(config: &Config) -> Result<Option<PerLayerInputs>> {
 
 fn read_layers(config: &Config, common: &CommonConfig, window: Option<usize>) -> Result<Vec<LayerConfig>> {
     let count = common.num_hidden_layers;
-    let mut usual = LayerType::Sliding.with_full_every(6, count);
+    let mut windows = LayerType::read_windows(config, LayerType::Sliding.with_full_every(6, count), window)?;
     // The last layer is global, whatever is listed.
-    usual[count - 1] = LayerType::Full;
-    let mut windows = LayerType::read_windows(config, usual, window)?;
     windows[count - 1] = None;
 
     let first_sharing = count.saturating_sub(config.get("num_kv_shared_layers")?.unwrap_or(0));

@@ -85,7 +85,7 @@ fn write(writer: &mut MetadataWriter) -> Result<()> {
     let config = Gemma4Config::read(writer.config)?;
     let model = config.model()?;
     let layers = &config.layers;
-    let rope = writer.llama(&model, Activation::GeluTanh)?;
+    let rope = writer.all_but_rope_scaling(&model, Activation::GeluTanh)?;
     writer.refuse_biases(&model)?;
     writer.set("attention.sliding_window", config.sliding_window);
     writer.set("attention.sliding_window_pattern", Vec::from_iter(layers.iter().map(|layer| layer.window.is_some())));

@@ -93,7 +93,7 @@ impl Gemma4 {
 
 impl Decoder for Gemma4 {
     fn outline(&self) -> Outline<'_> {
-        self.transformer.outline()
+        self.transformer.describe()
     }
 
     fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
@@ -122,7 +122,7 @@ impl Decoder for Gemma4 {
     }
 
     fn longest_short_text(&self) -> Option<usize> {
-        self.transformer.longest_short_text()
+        self.transformer.longrope_threshold()
     }
 
     fn outgrows_f16(&self) -> bool {

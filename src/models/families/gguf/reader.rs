@@ -37,6 +37,11 @@ impl<'a> MetadataReader<'a> {
         self.own.get(name)
     }
 
+    /// Accepts a key that changes nothing.
+    pub fn ignore(&mut self, name: &'static str) {
+        self.read.insert(name);
+    }
+
     pub fn need<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T> {
         self.read.insert(name);
         self.own.need(name)

@@ -34,7 +34,11 @@ impl<'a> MetadataWriter<'a> {
     }
 
     /// The keys of Llama, with the sizes of the first layers. It gives the RoPE whose scaling is still to be written.
-    pub fn llama<'m>(&mut self, model: &'m TransformerConfig, usual: Activation) -> Result<&'m RopeConfig> {
+    pub fn all_but_rope_scaling<'m>(
+        &mut self,
+        model: &'m TransformerConfig,
+        usual: Activation,
+    ) -> Result<&'m RopeConfig> {
         if model.blocks.iter().any(|block| block.mlp.activation != usual) {
             return Err(self.refusal("another activation than the usual one"));
         }
@@ -59,7 +63,7 @@ impl<'a> MetadataWriter<'a> {
 
     /// All the keys of an architecture that has nothing beyond Llama's: no biases, sliding window or scaling of its own.
     pub fn plain_llama(&mut self, model: &TransformerConfig) -> Result<()> {
-        let rope = self.llama(model, Activation::Silu)?;
+        let rope = self.all_but_rope_scaling(model, Activation::Silu)?;
         self.refuse_biases(model)?;
         self.limit_context_to_window(model);
         self.rope_scaling(rope)

@@ -1,5 +1,6 @@
 //! The keys of `config.json` that Llama and all its descendants have. A family reads its own keys itself, so those of
-//! other families are ignored, as in `transformers`.
+//! other families are ignored, as in `transformers`. A few that any `config.json` may have, and that say that the weights
+//! are for another model, are refused instead: `layer_types`, `per_layer_config`, and those that change RoPE or the mask.
 
 use serde_json::json;
 
@@ -67,12 +68,13 @@ impl CommonConfig {
     /// For a family whose layers all have the same sizes.
     pub fn read(config: &Config, defaults: &Defaults) -> Result<Self> {
         config.only("per_layer_config", &[json!({})])?;
-        Self::read_without_layer_sizes(config, defaults)
+        Self::read_allowing_per_layer_config(config, defaults)
     }
 
     /// For a family that reads `per_layer_config` itself.
-    pub fn read_without_layer_sizes(config: &Config, defaults: &Defaults) -> Result<Self> {
+    pub fn read_allowing_per_layer_config(config: &Config, defaults: &Defaults) -> Result<Self> {
         config.only("rope_interleaved", &[json!(false)])?;
+        config.only("use_bidirectional_attention", &[json!(false), json!("vision")])?;
         let hidden_size = config.size_or("hidden_size", defaults.hidden_size)?;
         let queries = config.size_or("num_attention_heads", defaults.num_attention_heads)?;
         let heads = Heads {
@@ -81,7 +83,7 @@ impl CommonConfig {
             dim: config.optional_size_or("head_dim", defaults.head_dim)?.unwrap_or(hidden_size / queries),
         };
         let max_position_embeddings = config.size_or("max_position_embeddings", defaults.max_position_embeddings)?;
-        let epsilon = config.get("rms_norm_eps")?.unwrap_or(defaults.rms_norm_eps);
+        let epsilon = config.need_or("rms_norm_eps", defaults.rms_norm_eps)?;
         Ok(Self {
             vocab_size: config.size_or("vocab_size", defaults.vocab_size)?,
             hidden_size,

@@ -25,6 +25,20 @@ impl LayerType {
         (1..=count).map(|number| if number.is_multiple_of(interval) { Self::Full } else { self }).collect()
     }
 
+    /// The interval between full layers that `key` gives, unless `layer_types` leaves it no say.
+    pub fn read_interval(config: &Config, key: &str, default: usize) -> Result<usize> {
+        let is_listed = config.get::<Vec<String>>("layer_types")?.is_some();
+        if is_listed { Ok(default) } else { config.size_or(key, default) }
+    }
+
+    /// For a family whose `count` layers are all of this type: an error if `config` lists any others.
+    pub fn require_of_all(self, config: &Config, count: usize) -> Result<()> {
+        if Self::read(config, vec![self; count], Some(self))?.iter().any(|&layer| layer != self) {
+            return Err(config.error(format!("layer_types must all be {} with these settings", self.name())));
+        }
+        Ok(())
+    }
+
     /// Those that `config` lists, or else the family's `usual` ones. Beside full attention, only `other` is allowed.
     pub fn read(config: &Config, usual: Vec<Self>, other: Option<Self>) -> Result<Vec<Self>> {
         let names = match config.get::<Vec<String>>("layer_types")? {

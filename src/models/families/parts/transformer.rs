@@ -127,7 +127,7 @@ impl<B> Transformer<B> {
         self.norm.forward(x)?.cast(blocks.dtype)
     }
 
-    pub fn outline(&self) -> Outline<'_> {
+    pub fn describe(&self) -> Outline<'_> {
         let TransformerConfig { names, common, .. } = &self.config;
         Outline {
             name: names.family,
@@ -148,7 +148,7 @@ impl<B> Transformer<B> {
         }
     }
 
-    pub fn longest_short_text(&self) -> Option<usize> {
+    pub fn longrope_threshold(&self) -> Option<usize> {
         self.ropes.longest_short_text()
     }
 }
@@ -172,7 +172,7 @@ impl Module for Transformer<Block> {
 
 impl Decoder for Transformer<Block> {
     fn outline(&self) -> Outline<'_> {
-        self.outline()
+        self.describe()
     }
 
     fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
@@ -189,7 +189,7 @@ impl Decoder for Transformer<Block> {
     }
 
     fn longest_short_text(&self) -> Option<usize> {
-        self.longest_short_text()
+        self.longrope_threshold()
     }
 
     fn outgrows_f16(&self) -> bool {
