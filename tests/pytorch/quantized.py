@@ -147,6 +147,7 @@ def visible(text: str) -> str:
 
 def peft_losses(name: str, file: str, steps: int) -> list[float]:
     """Trains on one text. It leaves that in one.jsonl, and the adapters that it began with in `first`."""
+    torch.manual_seed(0)
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     Path("one.jsonl").write_text(json.dumps({"text": TEXT}))
     model: Any = AutoModelForCausalLM.from_pretrained(".", gguf_file=file, dtype=torch.float32)
