@@ -50,17 +50,22 @@ fn process_mib() -> Result<f64> {
 }
 
 fn many_steps(device: &Device) -> Result<()> {
-    let (digits, mut trainer) = (Dataset::digits().train, Trainer::new(64, device)?);
+    let digits = Dataset::digits().train;
+    let mut trainer = Trainer::new(64, device)?;
     let batches = (0..).flat_map(|epoch| digits.batches(64, device).shuffled(epoch));
-    let (mut first_row, mut start) = (None, Instant::now());
+    let mut first_row = None;
+    let mut start = Instant::now();
     println!("{:>8}{:>12}{:>14}{:>14}{:>12}", "step", "ms a step", "device bytes", "process MiB", "loss");
     for (step, batch) in (1..=STEPS).zip(batches) {
         let loss = trainer.step(batch?)?;
         if step % STEPS_A_ROW != 0 {
             continue;
         }
-        let (loss, counters, process) = (loss.item::<f32>()?, device.counters(), process_mib()?);
-        let (held, ms) = (counters.live_bytes + counters.pooled_bytes, start.elapsed().as_secs_f64() * 1e3);
+        let loss = loss.item::<f32>()?;
+        let counters = device.counters();
+        let process = process_mib()?;
+        let held = counters.live_bytes + counters.pooled_bytes;
+        let ms = start.elapsed().as_secs_f64() * 1e3;
         println!("{step:8}{:12.3}{held:14}{process:14.1}{loss:12.2e}", ms / STEPS_A_ROW as f64);
         let (first_held, first_process) = *first_row.get_or_insert((held, process));
         ensure!(held <= first_held, "the device's bytes have grown");
@@ -84,7 +89,8 @@ fn ten_times_the_data(device: &Device) -> Result<()> {
     };
     // The first epoch compiles the shaders.
     epoch(1_280)?;
-    let (small, large) = (12_800, 128_000);
+    let small = 12_800;
+    let large = 128_000;
     let rows = [(small, epoch(small)?), (large, epoch(large)?)];
     println!("{:>8}{:>12}{:>14}{:>14}", "examples", "seconds", "device peak", "process MiB");
     for (len, (seconds, peak, process)) in rows {

@@ -36,7 +36,8 @@ impl Layer for Cnn {
 }
 
 fn main() -> Result<()> {
-    let (device, digits) = (Device::gpu()?, Dataset::digits());
+    let device = Device::gpu()?;
+    let digits = Dataset::digits();
     let model = Cnn::new(&device)?;
     let mut adam = Adam::new(model.parameters(), 3e-3);
     for epoch in 0..5 {

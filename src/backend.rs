@@ -73,7 +73,8 @@ impl Backend {
     /// Refuses a tensor that this device could never hold.
     pub fn check_fits(&self, len: usize, dtype: DType) -> Result<()> {
         let Self::Gpu(gpu) = self else { return Ok(()) };
-        let (bytes, limit) = (len as u64 * dtype.bytes(), gpu.hardware().can.buffer_bytes);
+        let bytes = len as u64 * dtype.bytes();
+        let limit = gpu.hardware().can.buffer_bytes;
         ensure!(
             bytes <= limit,
             "{len} elements take {bytes} bytes, past this device's limit of {limit} for one tensor"
@@ -87,7 +88,8 @@ impl Backend {
 
     pub fn reset_peak_bytes(&self) {
         self.update_counters(|counters| {
-            (counters.peak_bytes, counters.peak_host_bytes) = (counters.live_bytes, counters.host_bytes);
+            counters.peak_bytes = counters.live_bytes;
+            counters.peak_host_bytes = counters.host_bytes;
             counters.peak_held_bytes = counters.live_bytes + counters.pooled_bytes;
         });
     }

@@ -132,7 +132,8 @@ impl From<std::io::Error> for Error {
 
 /// An empty vector with room for `len` elements. A plain one ends the process when the host has no such room.
 pub(crate) fn with_room<T>(len: usize) -> Result<Vec<T>> {
-    let (mut vector, requested) = (Vec::new(), (len as u64).saturating_mul(size_of::<T>() as u64));
+    let mut vector = Vec::new();
+    let requested = (len as u64).saturating_mul(size_of::<T>() as u64);
     vector.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { requested, live: 0, budget: None })?;
     Ok(vector)
 }

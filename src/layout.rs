@@ -127,7 +127,8 @@ impl Layout {
         for (size, stride) in self.dims().filter(|&(size, _)| size != 1) {
             match (merged.shape.last_mut(), merged.strides.last_mut()) {
                 (Some(outer), Some(step)) if *step == stride * size as i64 => {
-                    (*outer, *step) = (outer.saturating_mul(size), stride);
+                    *outer = outer.saturating_mul(size);
+                    *step = stride;
                 }
                 _ => {
                     merged.shape.push(size);
@@ -157,7 +158,8 @@ impl Layout {
                 return Some((size, 0));
             }
             let axis = flat.strides.iter().position(|&unit| unit <= step)?;
-            let (unit, reach) = (flat.strides[axis], flat.strides[axis] * own.shape[axis] as i64);
+            let unit = flat.strides[axis];
+            let reach = flat.strides[axis] * own.shape[axis] as i64;
             (step % unit == 0 && reach % (step * size as i64) == 0).then(|| (size, step / unit * own.strides[axis]))
         };
         let dims = access.dims().map(stride_of).collect::<Option<SmallVec<[_; 8]>>>()?;
@@ -166,7 +168,8 @@ impl Layout {
 
     /// An axis to take apart if two positions may share an element.
     pub fn overlapping_axis(&self) -> Option<usize> {
-        let (mut reach, mut finer) = (0, None::<usize>);
+        let mut reach = 0;
+        let mut finer = None::<usize>;
         for axis in self.axes_by_stride().into_iter().rev().filter(|&axis| self.shape[axis] > 1) {
             if self.strides[axis].abs() <= reach {
                 return Some(finer.filter(|&other| self.shape[other] < self.shape[axis]).unwrap_or(axis));

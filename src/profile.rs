@@ -146,7 +146,9 @@ impl fmt::Display for Profile {
         let busy: Duration = rows.iter().map(|(_, total)| total.device).sum();
         writeln!(f, "  calls  device ms   share           rate    host ms  kernel")?;
         for (name, Total { counts, device, host }) in rows {
-            let (calls, flops, bytes) = (counts.dispatches, counts.flops as f64, counts.moved_bytes as f64);
+            let calls = counts.dispatches;
+            let flops = counts.flops as f64;
+            let bytes = counts.moved_bytes as f64;
             let rate = match (device.is_zero(), flops > 0.0) {
                 (true, _) => String::new(),
                 (_, true) => format!("{:.1} GFLOP/s", flops / ms(*device) / 1e6),

@@ -4,7 +4,8 @@ use tilegrad::{Device, Result, Tensor};
 
 #[test]
 fn the_system_gets_back_the_buffers_that_the_cpu_frees() -> Result<()> {
-    let (device, held) = (Device::cpu(), || memory_stats::memory_stats().unwrap().physical_mem >> 20);
+    let device = Device::cpu();
+    let held = || memory_stats::memory_stats().unwrap().physical_mem >> 20;
     let mebibytes = |count: usize| {
         let x = Tensor::arange(0, count << 18, 1, &device)?.add(1)?;
         x.eval().map(|()| x)

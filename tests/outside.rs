@@ -23,21 +23,24 @@ module!(Plain { table, mix, lm_head });
 
 fn plain(config: &Config, start: Start) -> Result<Box<dyn Decoder>> {
     let width = config.size("width")?;
-    let (table, lm_head) =
-        (Embedding::from_weight(&start.matrix([256, width], 1.0)?)?, Linear::new(width, 256, start.device)?);
+    let table = Embedding::from_weight(&start.matrix([256, width], 1.0)?)?;
+    let lm_head = Linear::new(width, 256, start.device)?;
     Ok(Box::new(Plain { table, mix: start.linear(width, width, false)?.into(), lm_head }))
 }
 
 impl Decoder for Plain {
     fn outline(&self) -> Outline<'_> {
-        let (embedding, head) = (&self.table, Some(&self.lm_head));
+        let embedding = &self.table;
+        let head = Some(&self.lm_head);
         Outline { name: "Plain", class: "Plain", layers: 1, heads: 1, context: 16, usual_end: None, embedding, head }
     }
 
     fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
-        let (x, mix) = (self.table.forward(tokens)?.cast(blocks.dtype)?, self.mix.clone());
+        let x = self.table.forward(tokens)?.cast(blocks.dtype)?;
+        let mix = self.mix.clone();
         blocks.run(&x, move |x, cache| {
-            let (head, options) = (x.unsqueeze(1)?, AttentionOptions::new().causal(true));
+            let head = x.unsqueeze(1)?;
+            let options = AttentionOptions::new().causal(true);
             let seen = match cache {
                 Some(cache) => cache.attend(0, &head, &head, &head, options)?,
                 None => head.attention(&head, &head, options)?,
@@ -49,7 +52,8 @@ impl Decoder for Plain {
 
 #[test]
 fn a_decoder_of_ones_own_gets_the_trainer_adapters_and_generation() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir()?, Device::cpu());
+    let folder = tempfile::tempdir()?;
+    let device = Device::cpu();
     let [base, text, out] = ["base", "text.txt", "out"].map(|name| folder.path().join(name));
     LanguageModel::new_as(plain, r#"{"width": 16}"#, DType::F32, &device)?.save(&base)?;
     Tokenizer::bytes()?.save(&base)?;

@@ -86,7 +86,8 @@ impl Arguments {
 fn main() -> Result<ExitCode> {
     env_logger::init();
     let arguments = Arguments::parse();
-    let (cases, device) = (arguments.cases()?, arguments.open()?);
+    let cases = arguments.cases()?;
+    let device = arguments.open()?;
     eprintln!("on {device}");
     let mut passed = 0;
     for case in &cases {

@@ -92,7 +92,8 @@ impl Talker {
     /// The writing keeps one piece ahead of its reader, and ends when the reader goes.
     fn write(&self, prompt: &str, flags: Vec<String>) -> PyResult<Pieces> {
         let prompt: Value = serde_json::from_str(prompt).map_err(|error| raise(error.into()))?;
-        let (talker, (sender, receiver)) = (self.0.clone(), sync_channel(0));
+        let talker = self.0.clone();
+        let (sender, receiver) = sync_channel(0);
         std::thread::spawn(move || {
             let written = talker.write(&prompt, &flags, |piece| piece.is_empty() || sender.send(Ok(piece)).is_ok());
             written.err().map(|error| sender.send(Err(error)))

@@ -28,11 +28,13 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
     let dy = Tensor::from_slice(&weights, result.shape(), result.device())?;
 
     for (which, input) in inputs.iter().enumerate().filter(|(_, input)| input.requires_grad()) {
-        let (values, slopes) = (input.to_vec::<f32>()?, result.vjp(&dy, &[input])?[0].to_vec::<f32>()?);
+        let values = input.to_vec::<f32>()?;
+        let slopes = result.vjp(&dy, &[input])?[0].to_vec::<f32>()?;
         let allowed = TOLERANCE * slopes.iter().fold(1.0_f64, |most, slope| most.max(slope.abs().into()));
         for (place, &slope) in slopes.iter().enumerate() {
             let weighted_sum_at = |shift: f32| -> Result<f64> {
-                let (mut moved, mut values) = (inputs.clone(), values.clone());
+                let mut moved = inputs.clone();
+                let mut values = values.clone();
                 values[place] += shift;
                 moved[which] = Tensor::from_slice(&values, input.shape(), input.device())?.with_grad()?;
                 let outputs = tracking(true, || function(&moved))?.to_vec::<f32>()?;

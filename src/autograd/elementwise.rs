@@ -10,7 +10,9 @@ use crate::tensor::tape::Context;
 use crate::{DType, Result, Tensor};
 
 pub fn unary(op: Unary, context: &Context) -> Result<Tensor> {
-    let (dy, x, y) = (context.dy, || context.input(0)?.cast(DType::F32), || context.result()?.cast(DType::F32));
+    let dy = context.dy;
+    let x = || context.input(0)?.cast(DType::F32);
+    let y = || context.result()?.cast(DType::F32);
     match op {
         Unary::Neg => -dy,
         Unary::Abs => dy * context.input(0)?.gt(0)?.sub(context.input(0)?.lt(0))?,
@@ -37,7 +39,8 @@ pub fn unary(op: Unary, context: &Context) -> Result<Tensor> {
             // Past this the slope is 0 or 1 exactly, and the cube could overflow.
             let x = x()?.clamp(-20, 20)?;
             let cubic = (x.square()? * GELU_CUBIC)?;
-            let (gate, stretch) = (&x * (&cubic + GELU_LINEAR), &x * cubic.mul(3)?.add(GELU_LINEAR));
+            let gate = &x * (&cubic + GELU_LINEAR);
+            let stretch = &x * cubic.mul(3)?.add(GELU_LINEAR);
             dy * gated_slope(&gate?, &stretch?)
         }
         // Steps and tests, which are flat wherever they have a slope.
@@ -54,7 +57,9 @@ fn gated_slope(gate: &Tensor, stretch: &Tensor) -> Result<Tensor> {
 
 pub fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
     let wide = |place| context.input(place)?.cast(DType::F32);
-    let (dy, a, b) = (context.dy, || wide(0), || wide(1));
+    let dy = context.dy;
+    let a = || wide(0);
+    let b = || wide(1);
     // Terms that are still to be summed over a broadcast may be too large for f16.
     let other = || if context.shape(place) == dy.shape() { context.input(1 - place) } else { wide(1 - place) };
     // An f16 result may have overflowed or vanished, so it is worked out again.
@@ -83,7 +88,9 @@ pub fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
 
 /// Where the value is NaN, nothing gets a gradient.
 pub fn clamp(place: usize, context: &Context) -> Result<Tensor> {
-    let (x, min, max) = (context.input(0)?, context.input(1)?, context.input(2)?);
+    let x = context.input(0)?;
+    let min = context.input(1)?;
+    let max = context.input(2)?;
     let chosen = match place {
         0 => x.ge(&min)?.logical_and(x.le(&max))?,
         1 => x.lt(&min)?.logical_and(min.le(&max))?,

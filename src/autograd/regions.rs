@@ -55,7 +55,8 @@ impl Slice {
         if region.len() == 0 {
             return None;
         }
-        let (start, sorted) = (region.bounds().0, region.permute(&region.axes_by_stride()));
+        let start = region.bounds().0;
+        let sorted = region.permute(&region.axes_by_stride());
         let sorted = Layout::from_dims(sorted.dims().map(|(size, stride)| (size, stride.abs())), start).merged();
         let (repeats, period, run) = match (&sorted.shape[..], &sorted.strides[..]) {
             ([], []) => (1, len as i64, 1),

@@ -24,7 +24,9 @@ pub enum Goal<'a> {
 
 /// The steps that `root` depends on, oldest first, not looking past those that `stop` picks.
 pub fn ancestry(root: &Arc<Step>, stop: impl Fn(&Step) -> bool) -> Vec<(Arc<Step>, Origin)> {
-    let (mut found, mut seen, mut waiting) = (Vec::new(), FxHashSet::default(), vec![root.clone()]);
+    let mut found = Vec::new();
+    let mut seen = FxHashSet::default();
+    let mut waiting = vec![root.clone()];
     while let Some(step) = waiting.pop() {
         let origin = if stop(&step) { Origin::Leaf } else { step.origin.lock().clone() };
         if let Origin::Op(record) = &origin {

@@ -69,7 +69,8 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn answer(dialogue: &mut Dialogue, messages: &[Message], args: &Args) -> Result<String> {
-    let (mut answer, mut text) = (dialogue.answer(messages, args.tokens)?, String::new());
+    let mut answer = dialogue.answer(messages, args.tokens)?;
+    let mut text = String::new();
     if answer.forgotten > 0 {
         note!(
             "the context is full, so the oldest {} messages are forgotten; any system text is kept",

@@ -34,7 +34,8 @@ pub struct EmbedderArgs {
 
 impl EmbedderArgs {
     pub fn embed(&self, texts: &[impl AsRef<str>], listener: &dyn Listener) -> Result<Tensor> {
-        let (device, mut advance) = (self.device.open()?, progress(listener));
+        let device = self.device.open()?;
+        let mut advance = progress(listener);
         let embedder = Embedder::load(&mut downloads::open(&self.model)?, &device)?;
         let vectors =
             self.device.profiled(&device, || Ok(embedder.embed(texts, |done| advance(done, texts.len()))?))?;

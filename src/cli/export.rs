@@ -41,7 +41,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let Args { model, adapter, out, quantize, dtype, adapter_only, overwrite, .. } = args;
-    let (name, model) = (Some(model.clone()), downloads::open(&model)?.language_model()?);
+    let name = Some(model.clone());
+    let model = downloads::open(&model)?.language_model()?;
     let adapter = adapter.map(|name| downloads::open(&name)?.adapters()).transpose()?;
     Export { model, name, adapter, out: out.clone(), format: quantize.or(dtype), adapter_only, overwrite }.run()?;
     note!("wrote {}", out.display());

@@ -109,8 +109,10 @@ impl Args {
     }
 
     fn plan(&self, target: DryRun) -> Result<(Plan, Precision, Device)> {
-        let (job, device) = (self.job(), self.training.device.open_dry(target)?);
-        let (mut settings, mut report) = (job.defaults(&device)?, Report::new(self.training.json, &device, 1));
+        let job = self.job();
+        let device = self.training.device.open_dry(target)?;
+        let mut settings = job.defaults(&device)?;
+        let mut report = Report::new(self.training.json, &device, 1);
         self.training.adjust(&mut settings);
         Ok((job.plan(&device, &settings, |event| Ok(report.show(event)?))?, settings.precision, device))
     }
@@ -126,7 +128,8 @@ pub fn call(args: &Args, listener: &dyn Listener) -> Result<Value> {
 }
 
 fn json_of(plan: &Plan, precision: Precision, device: &Device) -> Value {
-    let (fit, parts) = (plan.fit, Map::from_iter(plan.parts.map(|(name, bytes)| (name.into(), bytes.into()))));
+    let fit = plan.fit;
+    let parts = Map::from_iter(plan.parts.map(|(name, bytes)| (name.into(), bytes.into())));
     json!({
         "adapter": device.to_string(), "fits": plan.refusal.is_none(), "limit_bytes": plan.limit, "precision": precision,
         "context": fit.length, "micro_batch": fit.micro_batch, "recompute": fit.recompute, "offload": fit.offload,

@@ -42,7 +42,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let device = args.device.open()?;
     let work = Work::Generate(args.system.clone().unwrap_or_default() + &args.prompt, args.tokens);
-    let ((model, tokenizer), prompt) = (args.model.load(&device, work)?, plain_text(&args.prompt));
+    let (model, tokenizer) = args.model.load(&device, work)?;
+    let prompt = plain_text(&args.prompt);
     let (prompt_ids, preamble, mut text) = if args.chat {
         let system = args.system.as_deref().map(|text| Message::new("system", plain_text(text)));
         let messages: Vec<_> = system.into_iter().chain([Message::new("user", prompt)]).collect();
@@ -62,7 +63,8 @@ pub fn run(args: &Args) -> Result<()> {
         text += &more;
         show(&more)
     };
-    let (mut new_ids, start) = (Vec::new(), Instant::now());
+    let mut new_ids = Vec::new();
+    let start = Instant::now();
     let seconds = args.device.profiled(&device, || {
         for token in generation.by_ref() {
             let token = token?;
@@ -75,7 +77,8 @@ pub fn run(args: &Args) -> Result<()> {
     })?;
 
     if generation.forgotten() > 0 {
-        let (context, forgotten) = (model.context_length(), generation.forgotten());
+        let context = model.context_length();
+        let forgotten = generation.forgotten();
         note!(
             "the context of {context} tokens filled, so {forgotten} older ones were forgotten; any start token and system text were kept"
         );

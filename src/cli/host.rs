@@ -80,7 +80,8 @@ impl Talker {
     /// Goes on from `prompt`, which is a text or a list of messages, with `chat`'s `flags` for sampling and `--tokens`.
     /// `take` gets each piece of the new text, until it says no more.
     pub fn write(&self, prompt: &Value, flags: &[String], mut take: impl FnMut(String) -> bool) -> Result<()> {
-        let (Self(model, tokenizer), Writing { system, tokens, sampling }) = (self, parse(flags)?);
+        let Self(model, tokenizer) = self;
+        let Writing { system, tokens, sampling } = parse(flags)?;
         model.outline().embedding.weight.device().set_seed(sampling.seed);
         let Value::String(text) = prompt else {
             let mut dialogue = Dialogue::new(model, tokenizer, sampling.of(model)?);

@@ -26,7 +26,8 @@ pub struct Report {
 
 impl Report {
     pub fn new(json: bool, device: &Device, ranks: usize) -> Self {
-        let (adapter, downloads) = (device.to_string(), Downloads::default());
+        let adapter = device.to_string();
+        let downloads = Downloads::default();
         Self {
             json,
             ranks,
@@ -78,7 +79,8 @@ impl Report {
     }
 
     fn begin(&mut self, record: &Record, data: &Dataset, parameters: usize) -> Result<()> {
-        (self.names, self.downloads) = (record.metric_names(), Downloads::default());
+        self.names = record.metric_names();
+        self.downloads = Downloads::default();
         [data.summary()].iter().chain(&data.account.notes).for_each(|note| note!("{note}"));
         if record.settings.precision == Precision::Mixed {
             note!("it trains in {}; --precision f32 is slower and more exact", precision_in_words(Precision::Mixed));
@@ -99,8 +101,11 @@ impl Report {
 
     fn end_epoch(&mut self, metrics: &Metrics, epochs: usize, cost: &Cost) -> Result<()> {
         self.bar.finish_and_clear();
-        let (Metrics { epoch, step, loss, held_out_loss, score, .. }, [name, score_name]) = (metrics, self.names);
-        let (seconds, [before, after], steps) = (cost.time.as_secs_f64(), cost.traffic, cost.steps.max(1));
+        let Metrics { epoch, step, loss, held_out_loss, score, .. } = metrics;
+        let [name, score_name] = self.names;
+        let seconds = cost.time.as_secs_f64();
+        let [before, after] = cost.traffic;
+        let steps = cost.steps.max(1);
         let bytes = (after.bytes - before.bytes) / steps as u64;
         let [copying, summing, waiting] =
             [after.copying - before.copying, after.summing - before.summing, after.waiting - before.waiting]
@@ -143,7 +148,8 @@ impl Report {
 
     pub fn end(&self, Outcome { record, stopped, metrics, .. }: &Outcome, is_saved: bool) -> Result<()> {
         self.bar.finish_and_clear();
-        let (step, epochs) = (record.step, record.history.len());
+        let step = record.step;
+        let epochs = record.history.len();
         if let Some(kept) = record.kept.filter(|kept| kept.step != step && !stopped) {
             note!(
                 "the model of epoch {} is kept, as the best on the {} examples; --keep last keeps the last",

@@ -100,7 +100,8 @@ impl TrainingArgs {
             }
             _ => self.device.open(),
         }?;
-        let (leads, mut report) = (world.rank() == 0, Report::new(self.json, &device, world.size()));
+        let leads = world.rank() == 0;
+        let mut report = Report::new(self.json, &device, world.size());
         let trainer = self
             .trainer(&device)
             .world(world)
@@ -153,7 +154,8 @@ impl TrainingArgs {
 
     pub fn adjust(&self, settings: &mut Settings) {
         if self.epochs.or(self.steps).is_some() {
-            (settings.epochs, settings.steps) = (self.epochs, self.steps);
+            settings.epochs = self.epochs;
+            settings.steps = self.steps;
         }
         settings.batch = self.batch.unwrap_or(settings.batch);
         settings.accumulate = self.accumulate.unwrap_or(settings.accumulate);

@@ -85,8 +85,10 @@ impl WithSimd for Dot<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> f32 {
-        let ((a, a_tail), (b, b_tail)) = (S::as_simd_f32s(self.0), S::as_simd_f32s(self.1));
-        let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<SUMS>(), b.as_chunks::<SUMS>());
+        let (a, a_tail) = S::as_simd_f32s(self.0);
+        let (b, b_tail) = S::as_simd_f32s(self.1);
+        let (a, a_rest) = a.as_chunks::<SUMS>();
+        let (b, b_rest) = b.as_chunks::<SUMS>();
         let mut sums = [simd.splat_f32s(0.0); SUMS];
         for (a, b) in a.iter().zip(b) {
             for lane in 0..SUMS {

@@ -59,7 +59,9 @@ thread_local! {
 
 impl Fused {
     pub fn new(kernel: &Kernel, program: &Program) -> Self {
-        let (rows, columns, passes) = (kernel.rows(), kernel.columns(), kernel.passes(program));
+        let rows = kernel.rows();
+        let columns = kernel.columns();
+        let passes = kernel.passes(program);
         let across = (columns >= MIN_ACROSS && kernel.runs_across_columns()) || (rows < 8 && columns > rows);
         let block = if across {
             let is_reread = passes.loops.len() > 1 && columns * program.values.len() <= WHOLE_PROGRAM;
@@ -131,7 +133,8 @@ impl Fused {
                 let count = self.program.values.len();
                 memory.resize(memory.len().max(2 * count * self.register_len() + 16), 0);
                 let registers = memory.as_mut_ptr().wrapping_add(memory.as_ptr().align_offset(64).min(16));
-                let (at, nowhere) = (vec![[std::ptr::null(); 2]; count], Layout::contiguous(&[]));
+                let at = vec![[std::ptr::null(); 2]; count];
+                let nowhere = Layout::contiguous(&[]);
                 let mut machine = Machine { fused: self, operands, scalars, registers, at, nowhere };
                 for start in rows.clone().step_by(self.block[0]) {
                     // SAFETY: the caller's promise; threads take different rows, and the registers were just sized.
@@ -162,8 +165,8 @@ impl Machine<'_> {
     /// An operand's block: of the rows alone, or of the rows and some columns.
     fn block(&self, operand: usize, rows: &Range<usize>, columns: Option<&Range<usize>>) -> Block<'_> {
         let [by_row, by_column] = &self.fused.layouts[operand];
-        let (rows, columns) =
-            ((by_row, rows.clone()), columns.map_or((&self.nowhere, 0..1), |x| (by_column, x.clone())));
+        let rows = (by_row, rows.clone());
+        let columns = columns.map_or((&self.nowhere, 0..1), |x| (by_column, x.clone()));
         match self.fused.across && columns.1.len() > 1 {
             true => Block { outer: rows, inner: columns },
             false => Block { outer: columns, inner: rows },
@@ -180,8 +183,8 @@ impl Machine<'_> {
         for (index, pass) in passes.loops.iter().enumerate() {
             pass.before.iter().for_each(|&value| self.compute(value, &rows, None));
             for &value in &spread[index] {
-                let (source, target) =
-                    (self.value(value, Self::ROWS, rows.len()), self.register(value, Self::BLOCK, rows.len() * width));
+                let source = self.value(value, Self::ROWS, rows.len());
+                let target = self.register(value, Self::BLOCK, rows.len() * width);
                 match across {
                     true => target.chunks_exact_mut(*width).zip(source).for_each(|(line, &word)| line.fill(word)),
                     false => target.chunks_exact_mut(rows.len()).for_each(|line| line.copy_from_slice(source)),
@@ -234,7 +237,8 @@ impl Machine<'_> {
                     None => self.register(value, level, len),
                 };
                 if let Some(op) = self.fused.by_row[value] {
-                    let (x, y) = (self.value(inputs[0], level, len), self.value(inputs[1], Self::ROWS, rows.len()));
+                    let x = self.value(inputs[0], level, len);
+                    let y = self.value(inputs[1], Self::ROWS, rows.len());
                     return loops::map_by_row(op, x, y, target);
                 }
                 let words =
@@ -246,12 +250,14 @@ impl Machine<'_> {
     }
 
     unsafe fn store(&mut self, (operand, value): (usize, usize), rows: &Range<usize>, columns: Option<&Range<usize>>) {
-        let (level, len) = (usize::from(columns.is_some()), self.block(operand, rows, columns).len());
+        let level = usize::from(columns.is_some());
+        let len = self.block(operand, rows, columns).len();
         if self.fused.dtypes[operand] == DType::F16 {
             // A stored value is never a load, so it is in its own register.
             self.register(value, level, len).iter_mut().for_each(|word| *word = loops::round_to_half(*word));
         }
-        let (block, words) = (self.block(operand, rows, columns), self.value(value, level, len));
+        let block = self.block(operand, rows, columns);
+        let words = self.value(value, level, len);
         if block.in_place(self.operands[operand]).is_none_or(|address| address.cast_const() != words.as_ptr()) {
             block.write(self.operands[operand], words);
         }

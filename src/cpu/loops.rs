@@ -72,7 +72,9 @@ impl WithSimd for ByRow<'_> {
     fn with_simd<S: Simd>(self, _: S) {
         let width = self.x.len() / self.y.len();
         for ((x, output), &y) in self.x.chunks_exact(width).zip(self.output.chunks_exact_mut(width)).zip(self.y) {
-            let (row, y, float) = (Zip([x], output), f32::from_bits(y), f32::from_bits);
+            let row = Zip([x], output);
+            let y = f32::from_bits(y);
+            let float = f32::from_bits;
             match self.op {
                 Binary::Add => row.run(|[x]| (float(x) + y).to_bits()),
                 Binary::Sub => row.run(|[x]| (float(x) - y).to_bits()),
@@ -124,7 +126,8 @@ impl WithSimd for Fold<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let (dtype, is_float_row) = (self.dtype, self.across && self.dtype.is_float());
+        let dtype = self.dtype;
+        let is_float_row = self.across && self.dtype.is_float();
         // Spelled out, so that the loops are compiled for these few ops only.
         match self.op {
             Reduction::Sum if is_float_row => self.each_row(
@@ -151,7 +154,8 @@ impl WithSimd for Fold<'_> {
 /// quarter of each register.
 #[inline(always)]
 fn in_chains<V: Copy, T: Copy>(empty: T, vectors: &[V], take_in: impl Fn(T, V) -> T, join: impl Fn(T, T) -> T) -> T {
-    let ([mut a, mut b, mut c, mut d], (packs, rest)) = ([empty; 4], vectors.as_chunks::<4>());
+    let [mut a, mut b, mut c, mut d] = [empty; 4];
+    let (packs, rest) = vectors.as_chunks::<4>();
     for pack in packs {
         [a, b, c, d] = [take_in(a, pack[0]), take_in(b, pack[1]), take_in(c, pack[2]), take_in(d, pack[3])];
     }
@@ -180,7 +184,8 @@ fn row_sum<S: Simd>(simd: S, total: f32, row: &[f32]) -> f32 {
 /// The largest of `sign * x`, with its own sign. A vector's maximum may pass over NaN, but a sum of sizes keeps it.
 #[inline(always)]
 fn row_extreme<S: Simd>(simd: S, sign: f32, total: f32, row: &[f32]) -> f32 {
-    let ((vectors, rest), signs) = (S::as_simd_f32s(row), simd.splat_f32s(sign));
+    let (vectors, rest) = S::as_simd_f32s(row);
+    let signs = simd.splat_f32s(sign);
     let (best, sizes) = in_chains(
         (simd.splat_f32s(sign * total), simd.splat_f32s(total.abs())),
         vectors,
@@ -231,8 +236,8 @@ mod tests {
     fn rounding_to_half_agrees_with_the_half_crate() {
         // Every f16 and every tie between two, with the f32 values on both sides.
         for word in (0..1_u32 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| high << 12 | low)) {
-            let (got, want) =
-                (f32::from_bits(super::round_to_half(word)), f16::from_f32(f32::from_bits(word)).to_f32());
+            let got = f32::from_bits(super::round_to_half(word));
+            let want = f16::from_f32(f32::from_bits(word)).to_f32();
             assert!(got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()), "{word:#x}");
         }
     }

@@ -80,8 +80,10 @@ impl Matmul {
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most));
         let [height, width, depth] =
             if copies { [even(m, COPIED_SIDE), even(n, COPIED_SIDE), even(k, COPIED_DEPTH)] } else { [m, n, k] };
-        let (down, across) = (m.div_ceil(height), n.div_ceil(width));
-        let (parts, work) = (batch * down * across, (height * width).saturating_mul(k));
+        let down = m.div_ceil(height);
+        let across = n.div_ceil(width);
+        let parts = batch * down * across;
+        let work = (height * width).saturating_mul(k);
         let threads = if parts == 1 && !copies && work >= 2 * MIN_SHARED_WORK {
             Parallelism::Rayon(0)
         } else {
@@ -92,8 +94,9 @@ impl Matmul {
             // Taken, not borrowed: a thread that waits inside `gemm` may pick up another product.
             let mut scratch = COPIES.take();
             for part in parts {
-                let (batch, rows, columns) =
-                    (part / across / down, span(part / across % down, height, m), span(part % across, width, n));
+                let batch = part / across / down;
+                let rows = span(part / across % down, height, m);
+                let columns = span(part % across, width, n);
                 for terms in (0..k.div_ceil(depth)).map(|block| span(block, depth, k)) {
                     let [for_a, for_b] = &mut scratch;
                     // SAFETY: the caller's promise; parts write different blocks of the result, which `new` has
@@ -138,8 +141,9 @@ impl Matmul {
         }
         // Copy along whichever side has the longer runs of neighbours.
         let run = |layout: &Layout| (last(layout).1 == 1, last(layout).0);
-        let (by_row, by_column, row_major) =
-            ((by_row, rows.clone()), (by_column, columns.clone()), run(by_column) >= run(by_row));
+        let row_major = run(by_column) >= run(by_row);
+        let by_row = (by_row, rows.clone());
+        let by_column = (by_column, columns.clone());
         let block = if row_major {
             Block { outer: by_row, inner: by_column }
         } else {

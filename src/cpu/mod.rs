@@ -85,7 +85,8 @@ impl Task {
                 Work::Dots(dots) => dots.run(&pointers),
                 Work::Indexed => index::run(kernel, &pointers),
                 Work::Launch(launch) => {
-                    let (inputs, outputs) = (Vec::new(), Vec::new());
+                    let inputs = Vec::new();
+                    let outputs = Vec::new();
                     let mut host = Host { inputs, outputs, interface: &launch.interface, words: &scalars };
                     for operand in &kernel.operands {
                         let words = &slots[operand.slot.unwrap_or_default()].buffer;
@@ -192,7 +193,8 @@ impl Cpu {
                 let started = profile.is_some().then(Instant::now);
                 task.run(slots, arguments);
                 if let Some((profile, started)) = profile.as_mut().zip(started) {
-                    let (summary, host) = (task.summary.clone(), std::time::Duration::ZERO);
+                    let summary = task.summary.clone();
+                    let host = std::time::Duration::ZERO;
                     profile.kernel(Run { summary, start: started, length: started.elapsed(), host });
                 }
             }

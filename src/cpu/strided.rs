@@ -19,19 +19,23 @@ const COPY_STEP: usize = 8;
 /// The indices count from the start of `range`.
 #[inline(always)]
 pub fn for_each_run(layout: &Layout, range: Range<usize>, mut visit: impl FnMut(i64, i64, Range<usize>)) {
-    let (shape, strides) = (&layout.shape[..], &layout.strides[..]);
+    let shape = &layout.shape[..];
+    let strides = &layout.strides[..];
     let Some(last) = shape.len().checked_sub(1).filter(|&last| last > 0) else {
         let stride = strides.first().copied().unwrap_or(0);
         return visit(range.start as i64 * stride, stride, 0..range.len());
     };
     let mut counters: SmallVec<[usize; 8]> = SmallVec::from_elem(0, shape.len());
     let counters = &mut counters[..];
-    let (mut rest, mut position) = (range.start, 0);
+    let mut rest = range.start;
+    let mut position = 0;
     for axis in (0..=last).rev() {
-        (counters[axis], rest) = (rest % shape[axis], rest / shape[axis]);
+        counters[axis] = rest % shape[axis];
+        rest /= shape[axis];
         position += counters[axis] as i64 * strides[axis];
     }
-    let (mut done, mut skipped) = (0, counters[last]);
+    let mut done = 0;
+    let mut skipped = counters[last];
     while done < range.len() {
         let len = (shape[last] - skipped).min(range.len() - done);
         visit(position, strides[last], done..done + len);
@@ -109,7 +113,8 @@ pub unsafe fn read_run(source: Pointer, stride: i64, target: &mut [u32]) {
 /// They must be within `target`'s bounds, and nothing else may be using them.
 #[inline(always)]
 pub unsafe fn write_run(target: Pointer, stride: i64, source: &[u32]) {
-    let (steps, stride) = ((0..).zip(source), stride as isize);
+    let steps = (0..).zip(source);
+    let stride = stride as isize;
     // SAFETY: the caller's promise.
     unsafe {
         match (target.locate(), stride) {
@@ -186,7 +191,8 @@ impl Block<'_> {
     /// Walks the inner layout once for all lines, if it is made of short pieces that would be slow to walk for each.
     fn pattern(&self) -> Option<Pattern> {
         const LONG_RUN: usize = 64;
-        let (layout, range) = (self.inner.0, self.inner.1.clone());
+        let layout = self.inner.0;
+        let range = self.inner.1.clone();
         let (len, stride) = layout.dims().next_back().filter(|&(len, _)| len < LONG_RUN && len < range.len())?;
         if stride == 1 && len >= COPY_STEP {
             let mut runs = Vec::with_capacity(range.len() / len + 2);

@@ -20,7 +20,8 @@ pub struct Batches {
 impl Examples {
     /// Every example once, in order, `size` at a time. The last batch may be short.
     pub fn batches(&self, size: usize, device: &Device) -> Batches {
-        let (end, device) = (self.len(), device.clone());
+        let end = self.len();
+        let device = device.clone();
         Batches { examples: self.clone(), device, size, seed: None, order: (0..end).collect(), done: 0, end }
     }
 }

@@ -166,12 +166,15 @@ impl Examples {
         /// The share of padding that is worth a batch of its own, beyond a few tokens.
         const WASTE: f64 = 0.08;
         let lengths = |index: usize| if index < self.len() { self.source.lengths(index) } else { [1; 2] };
-        let (mut sorted, mut batches, mut used) = (indices.to_vec(), Vec::<Vec<usize>>::new(), 0);
+        let mut sorted = indices.to_vec();
+        let mut batches = Vec::<Vec<usize>>::new();
+        let mut used = 0;
         sorted.sort_by_key(|&index| std::cmp::Reverse(lengths(index)[1]));
         for index in sorted {
             let [own, padded] = lengths(index);
             let takes = |batch: &&mut Vec<usize>| {
-                let (time, count) = (lengths(batch[0])[1], batch.len() + 1);
+                let time = lengths(batch[0])[1];
+                let count = batch.len() + 1;
                 let is_tight = time == padded
                     || (time * count) as f64 <= (used + own + self.source.batch_cost()) as f64 * (1.0 + WASTE);
                 count <= rows && time * count <= tokens && is_tight

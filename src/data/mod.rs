@@ -171,7 +171,9 @@ impl Dataset {
 
     /// One line that accounts for every example: those read, used, held out, cut and passed over, with the reasons.
     pub fn summary(&self) -> String {
-        let (Account { cut, passed_over, .. }, used, held_out) = (&self.account, self.train.len(), self.test.len());
+        let Account { cut, passed_over, .. } = &self.account;
+        let used = self.train.len();
+        let held_out = self.test.len();
         let passed: usize = passed_over.iter().map(|(_, count)| count).sum();
         let reasons: String = passed_over.iter().map(|(reason, count)| format!("; {count} {reason}")).collect();
         format!(

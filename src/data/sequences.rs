@@ -33,7 +33,8 @@ pub fn pad_sequences_to<T: Element>(
 ) -> Result<(Tensor, Tensor)> {
     named("pad_sequences", &[], || {
         let shape = [sequences.len(), length];
-        let (mut values, mut lengths) = (with_room(checked_len(&shape)?)?, Vec::new());
+        let mut values = with_room(checked_len(&shape)?)?;
+        let mut lengths = Vec::new();
         for sequence in sequences.iter().map(AsRef::as_ref) {
             ensure!(
                 sequence.len() <= length,

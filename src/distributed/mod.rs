@@ -49,7 +49,8 @@ const SLURM_VARIABLES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID"];
 
 /// How many processes at least were started with this one, if it is to join them through MPI.
 fn launched_with(number: impl Fn(&str) -> Option<usize>) -> Option<usize> {
-    let (size, rank) = (SIZE_VARIABLES.into_iter().filter_map(&number).max(), number(RANK_VARIABLE));
+    let size = SIZE_VARIABLES.into_iter().filter_map(&number).max();
+    let rank = number(RANK_VARIABLE);
     // An `mpirun` inside a Slurm job leaves Slurm's numbers behind, and they count its own helpers.
     let [tasks, task] = SLURM_VARIABLES.map(&number);
     let size = size.or(tasks.max(task.map(|task| task + 1)));

@@ -95,7 +95,8 @@ fn q4_k(weights: &[f32], bytes: &mut [u8]) {
                 bytes[4 * part + run] |= number >> 4 << 6;
             }
         }
-        let (per_step, offset) = (inverse(coarse[0] * fine[0]), coarse[1] * fine[1]);
+        let per_step = inverse(coarse[0] * fine[0]);
+        let offset = coarse[1] * fine[1];
         for (byte, x) in bytes[16 + run / 2 * RUN..].iter_mut().zip(weights) {
             *byte |= (nearest((x + offset) * per_step, [0.0, 15.0]) as u8) << (run % 2 * 4);
         }
@@ -130,7 +131,8 @@ impl WithSimd for BestLines<'_> {
         let weight = x.map(|x| each(|run| typical[run] + x[run].abs()));
         let total = each(|run| (0..RUN).map(|at| weight[at][run]).sum());
         let sum_x = each(|run| (0..RUN).map(|at| weight[at][run] * x[at][run]).sum());
-        let (mut least_miss, mut best) = ([f32::INFINITY; 8], [each(|run| range[run] / 15.0), each(|run| -low[run])]);
+        let mut least_miss = [f32::INFINITY; 8];
+        let mut best = [each(|run| range[run] / 15.0), each(|run| -low[run])];
         for grid in 0..=20 {
             let per_step = each(|run| (14.0 + 0.1 * grid as f32) * inverse(range[run]));
             let [mut sum_l, mut sum_ll, mut sum_lx] = [[0.0; 8]; 3];
@@ -143,14 +145,18 @@ impl WithSimd for BestLines<'_> {
                 }
             }
             for run in 0..8 {
-                let (l, ll, lx) = (sum_l[run], sum_ll[run], sum_lx[run]);
+                let l = sum_l[run];
+                let ll = sum_ll[run];
+                let lx = sum_lx[run];
                 let offset = ((l * lx - ll * sum_x[run]) / (total[run] * ll - l * l)).max(0.0);
                 let scale = (lx + offset * l) / ll;
                 // The weighted squares of the errors, but for a term that no line changes. A run of zeros gives NaN.
                 let miss =
                     scale * (scale * ll - 2.0 * (lx + offset * l)) + offset * (offset * total[run] + 2.0 * sum_x[run]);
                 if miss < least_miss[run] && scale >= 0.0 {
-                    (least_miss[run], best[0][run], best[1][run]) = (miss, scale, offset);
+                    least_miss[run] = miss;
+                    best[0][run] = scale;
+                    best[1][run] = offset;
                 }
             }
         }

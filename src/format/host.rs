@@ -21,7 +21,8 @@ impl Slab<'_> {
             // SAFETY: the CPU has what it needs.
             return unsafe { avx2::dot(self, first / RUN, x.as_chunks().0) };
         }
-        let (mut sums, mut weights) = ([0.0; RUN], [0.0; 8 * RUN]);
+        let mut sums = [0.0; RUN];
+        let mut weights = [0.0; 8 * RUN];
         for (start, x) in (first..).step_by(weights.len()).zip(x.chunks(weights.len())) {
             self.decode_anywhere(start, &mut weights[..x.len()]);
             for (weights, x) in weights.as_chunks::<RUN>().0.iter().zip(x.as_chunks::<RUN>().0) {
@@ -81,9 +82,12 @@ mod avx2 {
     #[inline(always)]
     unsafe fn plane(words: &[u32]) -> __m256i {
         const QUADS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
-        let (bits, mut places, mut shifts) = (words.len(), [0_u32; 8], [0_u32; 8]);
+        let bits = words.len();
+        let mut places = [0_u32; 8];
+        let mut shifts = [0_u32; 8];
         for lane in 0..8 {
-            (places[lane], shifts[lane]) = ((QUADS[lane] % bits) as u32, (QUADS[lane] / bits * bits) as u32);
+            places[lane] = (QUADS[lane] % bits) as u32;
+            shifts[lane] = (QUADS[lane] / bits * bits) as u32;
         }
         // SAFETY: the caller's promise.
         unsafe {
@@ -131,7 +135,8 @@ mod avx2 {
             for (part, weights) in weights.iter_mut().enumerate() {
                 // A byte of this with its top bit set gives zero.
                 let picks = _mm256_add_epi32(cast([0, 1, 2, 3, 0, 1, 2, 3]), _mm256_set1_epi32(4 * part as i32 - 256));
-                let (levels, scale) = (_mm256_shuffle_epi8(bytes, picks), _mm256_set1_ps(scales[part / 2]));
+                let levels = _mm256_shuffle_epi8(bytes, picks);
+                let scale = _mm256_set1_ps(scales[part / 2]);
                 *weights = match spec.level {
                     Level::Less(0) => {
                         _mm256_fmsub_ps(_mm256_cvtepi32_ps(levels), scale, _mm256_set1_ps(offsets[part / 2]))
@@ -142,8 +147,8 @@ mod avx2 {
                     ),
                     Level::Table(table) => {
                         let [first, second]: [__m256; 2] = cast(*table);
-                        let (first, second) =
-                            (_mm256_permutevar8x32_ps(first, levels), _mm256_permutevar8x32_ps(second, levels));
+                        let first = _mm256_permutevar8x32_ps(first, levels);
+                        let second = _mm256_permutevar8x32_ps(second, levels);
                         _mm256_mul_ps(_mm256_blendv_ps(first, second, cast(_mm256_slli_epi32::<28>(levels))), scale)
                     }
                     Level::Float => scale,
@@ -172,7 +177,9 @@ mod tests {
             // With that bit clear, no float of any width is infinite.
             let word = |at: usize| (at as u32 + 1).wrapping_mul(0x9e37_79b9) & 0xbfff_bfff;
             let words = Vec::from_iter((0..Regions::of(format.spec(), 512).words).map(word));
-            let (slab, mut quick, mut plain) = (Slab::new(format, &words, 512), [0.0; 256], [1.0; 256]);
+            let slab = Slab::new(format, &words, 512);
+            let mut quick = [0.0; 256];
+            let mut plain = [1.0; 256];
             slab.decode(256, &mut quick);
             slab.decode_anywhere(256, &mut plain);
             assert_eq!(quick, plain, "{format}");

@@ -218,7 +218,8 @@ impl Format {
 
     /// The weights in whole blocks, as a file has them.
     pub fn decode(self, blocks: &[u8]) -> Result<Vec<f32>> {
-        let (spec, len) = (self.spec(), blocks.len() / self.spec().bytes * self.block_len());
+        let spec = self.spec();
+        let len = blocks.len() / self.spec().bytes * self.block_len();
         if !blocks.len().is_multiple_of(spec.bytes) {
             return Err(Error::invalid("decode", format!("{} bytes are not whole blocks of {self}", blocks.len())));
         }
@@ -248,7 +249,8 @@ impl Format {
         Self::all().find(|format| format.gguf_type() == Some(number)).ok_or_else(|| {
             let name = UNSUPPORTED.split(' ').find_map(|entry| entry.strip_prefix(&format!("{number}=")));
             let known = Self::all().filter(|format| format.gguf_type().is_some()).map(|format| format.to_string());
-            let (name, known) = (name.map_or(format!("number {number}"), Into::into), Vec::from_iter(known).join(", "));
+            let name = name.map_or(format!("number {number}"), Into::into);
+            let known = Vec::from_iter(known).join(", ");
             format!("the format {name} is not supported; those that are, are {known}")
         })
     }

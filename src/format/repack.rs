@@ -40,7 +40,9 @@ impl Plane {
     /// These bits of a run of a block's weights.
     #[inline(always)]
     fn read(self, block: &[u8], first: usize) -> [u8; RUN] {
-        let (mut levels, sharing, together) = ([0; RUN], 8 / self.bits, self.span.min(RUN));
+        let mut levels = [0; RUN];
+        let sharing = 8 / self.bits;
+        let together = self.span.min(RUN);
         for part in 0..RUN / together {
             let at = first + part * together;
             let bytes = &block[self.at + at / (self.span * sharing) * self.span + at % self.span..][..together];

@@ -24,7 +24,9 @@ pub struct Regions {
 impl Regions {
     /// For `len` weights. Each region is whole packs of four words.
     pub fn of(spec: &Spec, len: usize) -> Self {
-        let (runs, blocks, packs) = (len / RUN, len / spec.len, |bytes: usize| bytes.div_ceil(16) * 4);
+        let runs = len / RUN;
+        let blocks = len / spec.len;
+        let packs = |bytes: usize| bytes.div_ceil(16) * 4;
         let high = packs(runs * 4 * spec.low.bits);
         let fine = high + packs(runs * 4 * spec.high.bits);
         let coarse = fine + if spec.fine == Fine::None { 0 } else { packs(2 * runs) };
@@ -61,7 +63,8 @@ impl<'a> Slab<'a> {
     /// The weights of a run.
     #[inline(always)]
     pub(super) fn weights(&self, spec: &Spec, run: usize) -> [f32; RUN] {
-        let (mut weights, low) = ([0.0; RUN], &self.low[run * spec.low.bits..][..spec.low.bits]);
+        let mut weights = [0.0; RUN];
+        let low = &self.low[run * spec.low.bits..][..spec.low.bits];
         if let Level::Float = spec.level {
             for (at, weight) in weights.iter_mut().enumerate() {
                 *weight = match spec.format {
@@ -72,7 +75,8 @@ impl<'a> Slab<'a> {
             }
             return weights;
         }
-        let (high, mut quads) = (&self.high[run * spec.high.bits..][..spec.high.bits], [0_u32; RUN / 4]);
+        let high = &self.high[run * spec.high.bits..][..spec.high.bits];
+        let mut quads = [0_u32; RUN / 4];
         for (quad, levels) in quads.iter_mut().enumerate() {
             let plane =
                 |words: &[u32]| words[quad % words.len()] >> (quad - quad % words.len()) & byte_mask(words.len());

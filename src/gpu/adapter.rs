@@ -216,7 +216,8 @@ pub async fn open(
     }
     if options.is_constrained() {
         // Timestamps change no kernel, and keep the profiler usable.
-        (features, descriptor.required_limits) = (features & Features::TIMESTAMP_QUERY, constrained_limits());
+        features &= Features::TIMESTAMP_QUERY;
+        descriptor.required_limits = constrained_limits();
     }
     descriptor.required_features = features;
     let refused = |error| no_adapter(format_args!("{} could not be opened: {error}", describe(adapter)));

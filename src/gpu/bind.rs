@@ -61,7 +61,8 @@ impl Gpu {
         params: &wgpu::Buffer,
         words: &mut [u32],
     ) -> Result<wgpu::BindGroup> {
-        let (is_users, binding_bytes) = (dispatch.params.is_empty(), self.hardware.can.binding_bytes);
+        let is_users = dispatch.params.is_empty();
+        let binding_bytes = self.hardware.can.binding_bytes;
         let (id, windows) = &mut cache.wanted;
         *id = dispatch.id;
         windows.clear();
@@ -117,7 +118,8 @@ impl Gpu {
         });
         let bindings = (len > 0).then(|| part(params, start, len)).into_iter().chain(storage);
         let entry = |(binding, part)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(part) };
-        let (layout, entries) = (&dispatch.pipeline.layout, (0..).zip(bindings).map(entry).collect::<Vec<_>>());
+        let layout = &dispatch.pipeline.layout;
+        let entries = (0..).zip(bindings).map(entry).collect::<Vec<_>>();
         self.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
     }
 }

@@ -32,7 +32,8 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
     if hardware.policy.bundle == 1 {
         return kernels.into_iter().map(|kernel| vec![kernel]).collect();
     }
-    let (mut from_products, expanded) = (FxHashSet::default(), expanded_weights(&kernels));
+    let mut from_products = FxHashSet::default();
+    let expanded = expanded_weights(&kernels);
     let alone = |kernel: Kernel| {
         // Together, such kernels would keep all their weights expanded at once.
         let uses_expanded = kernel.stored_operands().any(|(slot, _)| expanded.contains(&slot));

@@ -85,8 +85,11 @@ impl Capabilities {
 
     /// `matrices` is `None` for a program's own device, since only its adapter can list them.
     pub(super) fn of(device: &wgpu::Device, matrices: Option<&[wgpu::CooperativeMatrixProperties]>) -> Self {
-        let (info, limits, features) = (device.adapter_info(), device.limits(), device.features());
-        let (class, on_metal) = (AdapterClass::of(&info), info.backend == Backend::Metal);
+        let info = device.adapter_info();
+        let limits = device.limits();
+        let features = device.features();
+        let class = AdapterClass::of(&info);
+        let on_metal = info.backend == Backend::Metal;
         let usual = Self::typical(class);
         let has_fxc = Compiler::of(&info, features) == Some(Compiler::Fxc);
         let usable = |matrix: &&wgpu::CooperativeMatrixProperties| {

@@ -26,7 +26,8 @@ pub async fn open(can: &Capabilities) -> Result<(wgpu::Device, wgpu::Queue)> {
         ..wgpu::Limits::default()
     };
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
-    (descriptor.backends, descriptor.flags) = (wgpu::Backends::NOOP, wgpu::InstanceFlags::empty());
+    descriptor.backends = wgpu::Backends::NOOP;
+    descriptor.flags = wgpu::InstanceFlags::empty();
     descriptor.backend_options.noop =
         wgpu::NoopBackendOptions { limits: Some(limits.clone()), ..wgpu::NoopBackendOptions::enabled() };
     let refused = |error: String| Error::NoAdapter { message: format!("a dry run could not start: {error}") };

@@ -65,7 +65,8 @@ fn longest_row_axis(kernel: &Kernel) -> Option<usize> {
 /// An operand that is spread over more than one binding, and its place.
 fn too_spread<'a>(kernel: &'a Kernel, hardware: &Hardware, slots: &[Slot]) -> Option<(usize, &'a Operand)> {
     kernel.operands.iter().enumerate().find(|(place, operand)| {
-        let (size, (low, high)) = (operand.dtype.bytes(), kernel.bounds(*place));
+        let size = operand.dtype.bytes();
+        let (low, high) = kernel.bounds(*place);
         let large = operand.slot.is_some_and(|slot| slots[slot].len as u64 * size > hardware.can.binding_bytes);
         large && (high - low + 1) as u64 * size > hardware.can.window_bytes()
     })
@@ -150,14 +151,16 @@ fn into_blocks(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
         operand.layout.split_axis(axes[0], BLOCK[0]);
         operand.layout = operand.layout.permute(&order);
     }
-    (blocked.shape, blocked.row_rank) = (blocked.operands[0].layout.shape.clone(), order.len());
+    blocked.shape = blocked.operands[0].layout.shape.clone();
+    blocked.row_rank = order.len();
     Some(vec![blocked])
 }
 
 /// Takes the last few elements off a long elementwise kernel of odd length, so that the rest moves in whole packs.
 fn into_whole_packs(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
     const LONG: usize = 1 << 15;
-    let (rows, all) = (kernel.rows(), kernel.row_axes());
+    let rows = kernel.rows();
+    let all = kernel.row_axes();
     let rest = rows % fused::widest(kernel, hardware);
     let flat = kernel.operands.iter().all(|operand| operand.along(&all).shape.len() == 1);
     if !matches!(kernel.body, Body::Fused(_)) || kernel.columns() > 1 || rows <= LONG || rest == 0 || !flat {

@@ -34,7 +34,8 @@ fn vulkan_budget(device: &wgpu::Device) -> Option<u64> {
     use ash::vk;
     // SAFETY: the handles are only asked about their memory, while the guard keeps them alive.
     let device = unsafe { device.as_hal::<wgpu::hal::api::Vulkan>() }?;
-    let (instance, adapter) = (device.shared_instance().raw_instance(), device.raw_physical_device());
+    let instance = device.shared_instance().raw_instance();
+    let adapter = device.raw_physical_device();
     let has_budget = device.enabled_device_extensions().contains(&ash::ext::memory_budget::NAME)
         && device.shared_instance().instance_api_version() >= vk::API_VERSION_1_1;
     // SAFETY: as above.

@@ -72,7 +72,8 @@ impl Hardware {
 
     fn with(mut can: Capabilities, mut policy: Policy, options: &DeviceOptions) -> Self {
         if let Some(class) = options.policy {
-            (can, policy) = (can.within(class), Policy::of(class));
+            can = can.within(class);
+            policy = Policy::of(class);
         }
         if let Some(tiling) = options.tiling {
             let class = match tiling {
@@ -87,7 +88,8 @@ impl Hardware {
             policy = policy.for_slow_compiler();
         }
         if options.is_constrained() {
-            (can, policy.rate) = (can.constrained(), 2e8 / SUBMIT_SECONDS);
+            can = can.constrained();
+            policy.rate = 2e8 / SUBMIT_SECONDS;
         }
         #[cfg(test)]
         let policy = Policy { rate: options.flops_per_second.map_or(policy.rate, f64::from), ..policy };

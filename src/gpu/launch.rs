@@ -40,7 +40,8 @@ impl Gpu {
     pub fn compile(&self, bundles: &[Bundle]) -> Result<Dispatches> {
         let lowered: Vec<Lowered> = bundles.iter().map(|bundle| kernels::lower(bundle, &self.hardware)).collect();
         let pipelines = self.pipelines(&lowered.iter().map(|lowered| &lowered.shader).collect::<Vec<_>>())?;
-        let (mut all, mut words) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut words = Vec::new();
         for ((bundle, lowered), pipeline) in bundles.iter().zip(lowered).zip(pipelines) {
             static NEXT_ID: AtomicU64 = AtomicU64::new(0);
             let Lowered { shader, grid, params, first_base, bindings } = lowered;
@@ -137,7 +138,8 @@ impl Gpu {
     ) -> Result<()> {
         while !rest.is_empty() {
             self.submit_held(stream);
-            let (mut cost, budget) = (0.0, stream.pace.submit_cost());
+            let mut cost = 0.0;
+            let budget = stream.pace.submit_cost();
             let affordable = rest.iter().take(MAX_SUBMIT_DISPATCHES).take_while(|bound| {
                 cost += bound.dispatch.cost;
                 cost <= budget

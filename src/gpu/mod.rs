@@ -113,7 +113,8 @@ impl Gpu {
     #[cfg(feature = "hub")]
     pub async fn twin(&self) -> Result<Self> {
         let Hardware { can, policy, tensor_cores, dispatch_cost, only_tile, .. } = self.hardware;
-        let (tuning, wrong_tiles) = (self.hardware.tuning.copy(), self.hardware.tensor_tiles().is_none().into());
+        let tuning = self.hardware.tuning.copy();
+        let wrong_tiles = self.hardware.tensor_tiles().is_none().into();
         let hardware = Hardware { can, policy, tuning, tensor_cores, wrong_tiles, only_tile, dispatch_cost };
         let (device, queue) = dry_run::open(&can).await?;
         Self::new(device, queue, hardware, &DeviceOptions::new().dry_run(self.info.class))
@@ -122,7 +123,9 @@ impl Gpu {
     fn new(device: wgpu::Device, queue: wgpu::Queue, hardware: Hardware, options: &DeviceOptions) -> Result<Self> {
         let mut info = AdapterInfo::new(&device.adapter_info(), device.features(), &device.limits());
         if let Some(DryRun::Class(class)) = options.dry_run {
-            (info.name, info.kind, info.class) = (format!("dry run as {class}"), AdapterKind::Other, class);
+            info.name = format!("dry run as {class}");
+            info.kind = AdapterKind::Other;
+            info.class = class;
         }
         let can = &hardware.can;
         if can.storage_buffers < 4 || can.threads < 64 || can.workgroup_bytes < 4096 || can.binding_bytes < 1 << 16 {

@@ -51,7 +51,8 @@ mod tests {
 
     #[test]
     fn submits_follow_the_adapter_but_not_an_idle_host() {
-        let (mut pace, second) = (Pace::new(1e12), Duration::from_secs(1));
+        let mut pace = Pace::new(1e12);
+        let second = Duration::from_secs(1);
         pace.learn(1e6, second, second);
         pace.learn(1e11, second, second / 100);
         assert_eq!(pace.submit_cost(), 1e12 * SUBMIT_SECONDS);

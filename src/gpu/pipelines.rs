@@ -71,7 +71,8 @@ impl Gpu {
         let mut checks = wgpu::ShaderRuntimeChecks::checked();
         if !matches!(shader, Shader::User { .. }) {
             let unchecked = self.options.unchecked_bounds.unwrap_or(shader.is_tiled());
-            (checks.force_loop_bounding, checks.bounds_checks) = (false, !unchecked);
+            checks.force_loop_bounding = false;
+            checks.bounds_checks = !unchecked;
             checks.int_div_checks = !(unchecked && shader.is_tiled());
         }
         checks

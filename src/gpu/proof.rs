@@ -56,7 +56,8 @@ impl Gpu {
     /// A product of small whole numbers, over ragged tiles and several steps.
     fn product_is_exact(&self, tile: Tile, along_terms: [bool; 2]) -> Result<bool> {
         let side = tile.size.rows.max(2 * tile.size.depth) + 8;
-        let (shape, step) = ([side; 3], side as i64);
+        let shape = [side; 3];
+        let step = side as i64;
         let operand = |slot: usize, dtype: DType, strides: [i64; 3]| {
             let layout = Layout::from_dims(shape.into_iter().zip(strides), 0);
             Operand { slot: Some(slot), dtype, layout, shift: None, written: slot == 1 }
@@ -69,7 +70,8 @@ impl Gpu {
 
         let words: Vec<u32> = (0..step * step).map(|place| element(place).to_bits()).collect();
         let allocate = |bytes: usize| self.allocate(bytes as u64, Upload::Usual);
-        let (factors, sums) = (allocate(2 * words.len())?, allocate(4 * known.len())?);
+        let factors = allocate(2 * words.len())?;
+        let sums = allocate(4 * known.len())?;
         self.fill(&factors, &words, DType::F16, Upload::Usual)?;
         let program = Program { stores: vec![(2, PRODUCT)], ..Program::of_product(DType::F16, DType::F32) };
         let operands = vec![a, b, operand(1, DType::F32, [step, 1, 0])];

@@ -70,7 +70,9 @@ impl Tile {
     pub fn parts(&self, sizes: Sizes, hardware: &Hardware) -> usize {
         /// More parts than a vendor's rule allows are used while each has this many terms, as a filter's gradient has.
         const LONG: usize = 2048;
-        let ([batch, rows, columns, terms], tiles, cores) = (sizes, self.count(sizes), hardware.policy.cores);
+        let [batch, rows, columns, terms] = sizes;
+        let tiles = self.count(sizes);
+        let cores = hardware.policy.cores;
         let by_rule = match hardware.policy.split {
             SplitRule::FillCores if terms >= 2048 && 2 * tiles <= cores => (cores / tiles).min(8),
             SplitRule::FillCores if terms >= 2048 && 3 * tiles <= 2 * cores => 3,
@@ -137,7 +139,9 @@ impl Tile {
     fn cost(&self, sizes: Sizes, hardware: &Hardware) -> f64 {
         /// Storing a partial sum and reading it again, in terms.
         const PARTIAL_SUM: f64 = 64.0;
-        let (rows, columns, parts) = (self.size.rows as f64, self.size.columns as f64, self.parts(sizes, hardware));
+        let rows = self.size.rows as f64;
+        let columns = self.size.columns as f64;
+        let parts = self.parts(sizes, hardware);
         let terms = sizes[3] as f64 / parts as f64 + if parts > 1 { PARTIAL_SUM } else { 0.0 };
         // A core is kept busy by two workgroups, or on tensor cores by eight subgroups.
         let for_each_core =

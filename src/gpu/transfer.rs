@@ -125,7 +125,9 @@ impl Gpu {
 
     pub async fn read(&self, buffer: &Buffer, dtype: DType, range: Range<usize>) -> Result<Vec<u32>> {
         self.check_alive()?;
-        let (mut words, piece, spares) = (Vec::new(), PIECE_BYTES / 4, Spares::default());
+        let mut words = Vec::new();
+        let piece = PIECE_BYTES / 4;
+        let spares = Spares::default();
         words.try_reserve_exact(range.len()).map_err(|_| self.no_room_for(4 * range.len() as u64))?;
         for start in range.clone().step_by(piece) {
             let read =
@@ -170,7 +172,8 @@ impl Gpu {
     ) -> impl Future<Output = Result<Vec<u32>>> + use<> {
         self.pool.counters(|counters| counters.readbacks += 1);
         let (sender, receiver) = oneshot_channel();
-        let (len, is_dry_run) = (bytes.end - bytes.start, self.is_dry_run());
+        let len = bytes.end - bytes.start;
+        let is_dry_run = self.is_dry_run();
         let bytes = if is_dry_run { 0..4 } else { bytes };
         // The last word is for a receipt.
         let staging =
@@ -213,7 +216,8 @@ impl Gpu {
     }
 
     pub fn adopt(&self, buffer: wgpu::Buffer, len: usize, dtype: DType) -> Result<Buffer> {
-        let (size, needed) = (buffer.size(), (len as u64 * dtype.bytes()).next_multiple_of(4));
+        let size = buffer.size();
+        let needed = (len as u64 * dtype.bytes()).next_multiple_of(4);
         let usable = buffer.usage().contains(BufferUsages::STORAGE | BufferUsages::COPY_SRC);
         ensure!(usable, "the buffer needs the STORAGE and COPY_SRC usages, but has {:?}", buffer.usage());
         ensure!(size >= needed, "{len} elements of {dtype} take {needed} bytes, but the buffer has {size}");

@@ -45,8 +45,8 @@ pub fn user_shader_bindings(source: &str) -> Result<Vec<DType>> {
         let fits = (binding.group, binding.binding as usize) == (0, place)
             && matches!(global.space, AddressSpace::Storage { access } if access.contains(StorageAccess::STORE) == is_result);
         let Some(dtype) = dtype.filter(|_| fits) else {
-            let (name, access) =
-                (global.name.as_deref().unwrap_or("a binding"), if is_result { "read_write" } else { "read" });
+            let name = global.name.as_deref().unwrap_or("a binding");
+            let access = if is_result { "read_write" } else { "read" };
             return refuse(format!(
                 "{name} must be @group(0) @binding({place}) var<storage, {access}>, an array of f32, f16 or i32"
             ));
@@ -59,13 +59,15 @@ pub fn user_shader_bindings(source: &str) -> Result<Vec<DType>> {
 impl Gpu {
     /// A user's shader cannot be cut up as our kernels are, so it has to fit the device as it is.
     pub fn check_user_dispatch(&self, buffers: &[(usize, DType)], workgroups: [u32; 3]) -> Result<()> {
-        let (most, side) = (self.device.limits().max_storage_buffers_per_shader_stage, self.hardware.can.grid_side);
+        let most = self.device.limits().max_storage_buffers_per_shader_stage;
+        let side = self.hardware.can.grid_side;
         ensure!(buffers.len() <= most as usize, "it binds {} buffers, and the device allows {most}", buffers.len());
         let grid_fits = workgroups.iter().all(|&count| (1..=side).contains(&(count as usize)));
         ensure!(grid_fits, "each count of the workgroups {workgroups:?} must be from 1 to {side}");
         for &(len, dtype) in buffers {
             ensure!(dtype != DType::F16 || self.hardware.can.f16, "{} has no f16 in shaders; use f32", self.info);
-            let (bytes, limit) = (len as u64 * dtype.bytes(), self.hardware.can.binding_bytes);
+            let bytes = len as u64 * dtype.bytes();
+            let limit = self.hardware.can.binding_bytes;
             ensure!(bytes <= limit, "a tensor of {bytes} bytes is past the device's limit of {limit} for one binding");
         }
         Ok(())

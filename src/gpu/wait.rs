@@ -58,7 +58,8 @@ impl Gpu {
         if IN_BROWSER {
             return Ok(());
         }
-        let (run, started) = (self.stream.lock().pace.take_run(), Instant::now());
+        let run = self.stream.lock().pace.take_run();
+        let started = Instant::now();
         self.wait_for_all().await?;
         if let Some((begun, cost)) = run.filter(|_| !self.is_dry_run()) {
             self.stream.lock().pace.learn(cost, begun.elapsed(), started.elapsed());
@@ -70,7 +71,9 @@ impl Gpu {
         if BLOCKING.get() {
             return wait(&self.device, None, &self.lost);
         }
-        let (device, lost, (sender, receiver)) = (self.device.clone(), self.lost.clone(), oneshot_channel());
+        let device = self.device.clone();
+        let lost = self.lost.clone();
+        let (sender, receiver) = oneshot_channel();
         let waiter = std::thread::Builder::new().spawn(move || sender.send(wait(&device, None, &lost)).is_ok());
         waiter.map_err(|error| Error::Device {
             message: format!("no thread could be started to wait for it: {error}"),

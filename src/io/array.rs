@@ -99,7 +99,8 @@ pub struct Array<'a> {
 impl<'a> Array<'a> {
     /// Checks that `bytes` holds exactly the elements that a header promised.
     pub fn new(number: Number, shape: Vec<usize>, bytes: impl Into<Cow<'a, [u8]>>) -> Parsed<Self> {
-        let (bytes, promised) = (bytes.into(), number.size_of(&shape)?);
+        let bytes = bytes.into();
+        let promised = number.size_of(&shape)?;
         if bytes.len() < promised {
             return Err(format!("cut short: shape {shape:?} needs {promised} bytes, but there are {}", bytes.len()));
         }
@@ -113,7 +114,8 @@ impl<'a> Array<'a> {
     pub fn of(tensor: &Tensor) -> Result<Self> {
         let words = tensor.device().block_on("save", tensor.words())?;
         let number = Number::of(tensor.dtype());
-        let (mut bytes, words) = (error::with_room::<u8>(words.len() * number.size())?, words.into_iter());
+        let mut bytes = error::with_room::<u8>(words.len() * number.size())?;
+        let words = words.into_iter();
         match number {
             Number::Bool => bytes.extend(words.map(|word| u8::from(word != 0))),
             Number::F16 => bytes.extend(words.flat_map(|word| f16::from_f32(f32::from_bits(word)).to_le_bytes())),
@@ -135,15 +137,19 @@ impl<'a> Array<'a> {
         let size = self.number.size();
         let stride = |&axis: &usize| self.shape[axis + 1..].iter().product::<usize>() * size;
         let strides: Vec<usize> = axes.iter().map(stride).collect();
-        let (mut bytes, mut place, mut from) = (with_room(self.bytes.len())?, vec![0; shape.len()], 0);
+        let mut bytes = with_room(self.bytes.len())?;
+        let mut place = vec![0; shape.len()];
+        let mut from = 0;
         while bytes.len() < self.bytes.len() {
             bytes.extend_from_slice(&self.bytes[from..from + size]);
             for axis in (0..shape.len()).rev() {
-                (place[axis], from) = (place[axis] + 1, from + strides[axis]);
+                place[axis] += 1;
+                from += strides[axis];
                 if place[axis] < shape[axis] {
                     break;
                 }
-                (place[axis], from) = (0, from - shape[axis] * strides[axis]);
+                place[axis] = 0;
+                from -= shape[axis] * strides[axis];
             }
         }
         Ok(Array { number: self.number, shape, bytes: bytes.into() })

@@ -32,7 +32,8 @@ pub fn save_checkpoint(path: impl AsRef<Path>, tensors: &Tensors, metadata: &Met
     if let Some(key) = [VERSION_KEY, CHECKSUM_KEY].into_iter().find(|&key| metadata.contains_key(key)) {
         return Err(Error::invalid("save_checkpoint", format_args!("the metadata key {key} is reserved")));
     }
-    let (arrays, mut metadata) = (download(tensors)?, metadata.clone());
+    let arrays = download(tensors)?;
+    let mut metadata = metadata.clone();
     metadata.insert(CHECKSUM_KEY.to_owned(), checksum(&arrays, &metadata));
     metadata.insert(VERSION_KEY.to_owned(), VERSIONS[1].to_owned());
     safetensors::write(path.as_ref(), &arrays, &metadata)
@@ -40,7 +41,8 @@ pub fn save_checkpoint(path: impl AsRef<Path>, tensors: &Tensors, metadata: &Met
 
 /// The tensors and metadata that [`save_checkpoint`] was given. A change to any of them is an error.
 pub fn load_checkpoint(path: impl AsRef<Path>, device: &Device) -> Result<(Tensors, Metadata)> {
-    let (bytes, blame) = (file::read(path.as_ref())?, |cause| Error::file(&path, cause));
+    let bytes = file::read(path.as_ref())?;
+    let blame = |cause| Error::file(&path, cause);
     let (arrays, metadata) = parse(&bytes).map_err(blame)?;
     Ok((upload(arrays, device, blame)?, metadata))
 }

@@ -29,8 +29,10 @@ pub fn join(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
         }
         let state: State = serde_json::from_slice(&text.bytes(0..text.len().min(1 << 12))?)
             .map_err(|error| text.blame(format!("this is damaged: {error}")))?;
-        let (shape, span) = (state.shape.map(|size| size as usize), state.blocksize);
-        let (len, block) = (shape[0].saturating_mul(shape[1]), Format::NF4.block_len());
+        let shape = state.shape.map(|size| size as usize);
+        let span = state.blocksize;
+        let len = shape[0].saturating_mul(shape[1]);
+        let block = Format::NF4.block_len();
         if span == 0 || !span.is_multiple_of(block) || !len.is_multiple_of(block) || state.nested_blocksize == Some(0) {
             return Err(text.blame(format!("blocks of {span} in a matrix of {shape:?} are not supported")));
         }
@@ -45,7 +47,8 @@ pub fn join(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
         if part(".quant_map", 4 * NF4.len(), Some(Number::F32))?.floats(0..NF4.len())? != NF4 {
             return Err(text.blame("its table of levels is not that of nf4".into()));
         }
-        let (levels, count) = (part("", len / 2, None)?, len.div_ceil(span));
+        let levels = part("", len / 2, None)?;
+        let count = len.div_ceil(span);
         let scales = match state.nested_blocksize.zip(state.nested_offset) {
             None => Scales { values: part(".absmax", 4 * count, Some(Number::F32))?, span, nested: None },
             Some((outer, offset)) => {

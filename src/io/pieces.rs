@@ -70,7 +70,8 @@ pub(super) struct Nested {
 impl Scales {
     /// The blocks of [`Format::NF4`] whose levels these are, from the weight `first` on.
     fn blocks(&self, first: usize, levels: &[u8]) -> Result<Vec<u8>> {
-        let (block, own) = (Format::NF4.block_len(), first / self.span..(first + 2 * levels.len()).div_ceil(self.span));
+        let block = Format::NF4.block_len();
+        let own = first / self.span..(first + 2 * levels.len()).div_ceil(self.span);
         let scales = match &self.nested {
             None => self.values.floats(own.clone())?,
             Some(Nested { table, scales, span, offset }) => {
@@ -91,7 +92,8 @@ impl Scales {
 /// The tensors of a safetensors file, from its header alone.
 pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     let unreadable = |error| Error::file(path, error);
-    let (mut file, mut start) = (File::open(path).map_err(unreadable)?, Vec::new());
+    let mut file = File::open(path).map_err(unreadable)?;
+    let mut start = Vec::new();
     let size = file.metadata().map_err(unreadable)?.len();
     (&mut file).take(32).read_to_end(&mut start).map_err(unreadable)?;
     let damaged = |error| Error::file(path, explain(&error, &start, size));
@@ -115,7 +117,8 @@ pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
 
 fn read_at(path: &Path, offset: u64, len: usize) -> Result<Vec<u8>> {
     let read = || {
-        let (mut file, mut bytes) = (File::open(path)?, vec![0; len]);
+        let mut file = File::open(path)?;
+        let mut bytes = vec![0; len];
         file.seek(SeekFrom::Start(offset))?;
         file.read_exact(&mut bytes).map(|()| bytes)
     };
@@ -198,7 +201,8 @@ impl Stored {
     /// Whether two tensors of one shape have the same values.
     pub fn equals(&self, other: &Self) -> Result<bool> {
         for piece in self.pieces() {
-            let (ours, theirs) = (self.floats(piece.clone())?, other.floats(piece)?);
+            let ours = self.floats(piece.clone())?;
+            let theirs = other.floats(piece)?;
             if !ours.into_iter().zip(theirs).all(|(a, b)| a == b || (a.is_nan() && b.is_nan())) {
                 return Ok(false);
             }
@@ -256,7 +260,8 @@ impl Stored {
         if let (Encoding::Numbers(number), false) = (&self.encoding, dtype.is_float()) {
             return self.array(*number, piece, device)?.cast(dtype);
         }
-        let (start, values) = (piece.start, self.floats(piece)?);
+        let start = piece.start;
+        let values = self.floats(piece)?;
         if dtype != DType::F16 {
             return Tensor::from_slice(&values, [values.len()], device)?.cast(dtype);
         }

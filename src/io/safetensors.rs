@@ -37,7 +37,8 @@ pub fn load_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<Tenso
 
 /// The tensors of a safetensors file, and the strings in its header.
 pub fn load_safetensors_with_metadata(path: impl AsRef<Path>, device: &Device) -> Result<(Tensors, Metadata)> {
-    let (bytes, blame) = (file::read(path.as_ref())?, |cause| Error::file(&path, cause));
+    let bytes = file::read(path.as_ref())?;
+    let blame = |cause| Error::file(&path, cause);
     let (arrays, metadata) = parse(&bytes).map_err(blame)?;
     Ok((upload(arrays, device, blame)?, metadata))
 }
@@ -148,7 +149,8 @@ fn header_of(entries: &[(&str, Number, &[usize])], metadata: &Metadata) -> Parse
     // Wide elements first, so that every tensor is aligned.
     let mut order: Vec<usize> = (0..entries.len()).collect();
     order.sort_by_key(|&index| Reverse(entries[index].1.size()));
-    let (mut header, mut start) = (Map::new(), 0);
+    let mut header = Map::new();
+    let mut start = 0;
     if !metadata.is_empty() {
         header.insert(METADATA_KEY.to_owned(), json!(metadata));
     }

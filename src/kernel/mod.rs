@@ -240,7 +240,8 @@ impl Kernel {
     }
 
     pub fn summary(&self) -> Summary {
-        let (rows, columns) = (self.rows(), self.columns());
+        let rows = self.rows();
+        let columns = self.columns();
         let name = match &self.body {
             Body::Matmul(program) => {
                 let [batch, m, n, k] = Contraction::of(self).sizes(self);
@@ -254,7 +255,8 @@ impl Kernel {
             Body::Shader(_) => "custom shader".into(),
             Body::Launch(launch, _) => format!("{} {rows}", launch.interface.family.name),
         };
-        let (flops, bytes) = (self.flops() as u64, self.with_addends().map(Self::moved_bytes).sum::<f64>() as u64);
+        let flops = self.flops() as u64;
+        let bytes = self.with_addends().map(Self::moved_bytes).sum::<f64>() as u64;
         Summary { name: name.trim_end().into(), flops, on_tensor_cores: false, pipeline: None, bytes }
     }
 

@@ -135,7 +135,8 @@ pub struct ColumnLoop {
 impl Passes {
     pub fn of(program: &Program, operand_per_column: impl Fn(usize) -> bool) -> Self {
         // A value's level is the number of loops that must end before it is known.
-        let (mut per_column, mut level) = (Vec::<bool>::new(), Vec::<usize>::new());
+        let mut per_column = Vec::<bool>::new();
+        let mut level = Vec::<usize>::new();
         for Value { instr, .. } in &program.values {
             let is_reduce = matches!(instr, Instr::Reduce(..));
             level.push(instr.inputs().iter().map(|&input| level[input]).max().unwrap_or(0) + usize::from(is_reduce));

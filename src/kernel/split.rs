@@ -37,7 +37,8 @@ impl Kernel {
     /// Reduces at most about `terms` columns at a time: see [`in_stages`](Self::in_stages).
     pub fn in_stages_of(&self, terms: usize, slots: &mut Vec<Slot>) -> Vec<Self> {
         let axis = self.column_axes().into_iter().find(|&axis| self.shape[axis] > 1).unwrap_or(self.row_rank);
-        let (size, inner) = (self.shape[axis], self.columns() / self.shape[axis]);
+        let size = self.shape[axis];
+        let inner = self.columns() / self.shape[axis];
         let most = (terms / inner).clamp(1, size);
         // A length that divides the axis saves a dispatch for the remainder.
         let aligned = |len: &usize| most < 4 * ALIGNMENT as usize || len.is_multiple_of(ALIGNMENT as usize);
@@ -51,11 +52,13 @@ impl Kernel {
     pub fn in_stages(&self, axis: usize, len: usize, slots: &mut Vec<Slot>) -> Vec<Self> {
         let Some(program) = self.program() else { return vec![self.clone()] };
         let passes = self.passes(program);
-        let (whole, rest) = (self.shape[axis] / len, self.shape[axis] % len);
+        let whole = self.shape[axis] / len;
+        let rest = self.shape[axis] % len;
         let parts = self.shape[axis].div_ceil(len);
         let partial = Layout::contiguous(&[&[parts], &self.shape[..self.row_rank]].concat());
 
-        let (mut first, mut last) = (self.clone(), self.clone());
+        let mut first = self.clone();
+        let mut last = self.clone();
         let mut early = Program { stores: Vec::new(), ..program.clone() };
         let mut late = Program::default();
         last.shape = self.shape[..self.row_rank].iter().copied().chain([parts]).collect();
@@ -115,7 +118,9 @@ impl Kernel {
         let sums = self.operands.iter().filter(|x| x.written && x.dtype == DType::F32).find(unread).cloned();
         let sums = sums
             .unwrap_or_else(|| self.one_for_each_row(keep(slots, Slot { len: self.rows(), dtype: DType::F32 }), true));
-        let (mut product, mut epilogue, place) = (self.clone(), self.clone(), self.operands.len());
+        let mut product = self.clone();
+        let mut epilogue = self.clone();
+        let place = self.operands.len();
         product.operands.push(sums.clone());
         epilogue.operands.push(Operand { written: false, ..sums });
         self.column_axes().into_iter().for_each(|axis| epilogue = epilogue.part(axis, 0, 1));
@@ -179,7 +184,8 @@ impl Kernel {
 
         onto.joined_products += if given.is_empty() { program.joined_products } else { 0 };
 
-        let (mut operands, mut scalars) = (Vec::new(), Vec::new());
+        let mut operands = Vec::new();
+        let mut scalars = Vec::new();
         for value in &mut onto.values {
             match &mut value.instr {
                 Instr::Load(operand) => *operand = keep(&mut operands, self.operands[*operand].clone()),

@@ -37,7 +37,8 @@ impl<'a> Dialogue<'a> {
 
     /// Begins the answer to `messages`, the whole conversation so far, in at most `count` tokens.
     pub fn answer(&mut self, messages: &[Message], count: usize) -> Result<Answer<'a, '_>> {
-        let (mut kept, context) = (messages.to_vec(), self.model.context_length());
+        let mut kept = messages.to_vec();
+        let context = self.model.context_length();
         let first = kept.iter().take_while(|message| message.role == "system").count();
         let mut prompt = self.tokenizer.chat_prompt(&kept)?;
         while prompt.len() + count.min(context / 4) > context && kept.len() > first + 2 {
@@ -58,8 +59,9 @@ impl<'a> Dialogue<'a> {
         };
         let generation = self.generation.insert(generation.keeping(self.tokenizer.chat_preamble(&kept)?));
         generation.restart(&prompt, count)?;
-        let (cached, forgotten, stream) =
-            (generation.cached(), messages.len() - kept.len(), Some(self.tokenizer.stream(&[])));
+        let cached = generation.cached();
+        let forgotten = messages.len() - kept.len();
+        let stream = Some(self.tokenizer.stream(&[]));
         generation.mark_before(OPENING_TOKENS)?;
         Ok(Answer { generation, stream, prompt_len: prompt.len(), cached, forgotten })
     }

@@ -82,12 +82,15 @@ impl Embedder {
         if Encoder::reads_pictures(&config)? {
             return Err(config.error("this model reads pictures, and not texts"));
         }
-        let (context, listed) = (Encoder::check(&config, Outputs::None)?, repo.deciding_file(MODULES_FILE)?);
+        let context = Encoder::check(&config, Outputs::None)?;
+        let listed = repo.deciding_file(MODULES_FILE)?;
         let mut optional = |name| repo.optional_file(name)?.map_or(Ok(Config::default()), Config::load);
-        let (settings, prompts) = (optional(LENGTH_FILE)?, optional(PROMPTS_FILE)?);
+        let settings = optional(LENGTH_FILE)?;
+        let prompts = optional(PROMPTS_FILE)?;
         let prompt = prompts.get::<String>("default_prompt_name")?.map(|name| prompts.section("prompts")?.need(&name));
         let prompt: String = prompt.transpose()?.unwrap_or_default();
-        let (mut poolings, mut finishes) = (vec![Pooling::Mean], Vec::new());
+        let mut poolings = vec![Pooling::Mean];
+        let mut finishes = Vec::new();
         for Step { path, class } in listed.as_deref().map(steps).transpose()?.unwrap_or_default() {
             match class.rsplit('.').next().unwrap_or_default() {
                 "Transformer" if path.is_empty() => {}
@@ -132,7 +135,8 @@ impl Embedder {
 
     /// A vector for each text, in order. `report` is told how many are done, and an error from it ends the work.
     pub fn embed(&self, texts: &[impl AsRef<str>], mut report: impl FnMut(usize) -> Result<()>) -> Result<Vectors> {
-        let (mut rows, mut cut) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut cut = 0;
         for (place, text) in texts.iter().enumerate() {
             let text = format!("{}{}", self.prompt, text.as_ref());
             let text = if self.lowers_case { text.to_lowercase() } else { text };
@@ -142,7 +146,8 @@ impl Embedder {
         }
         // Texts of like length go together, so that little is padding.
         rows.sort_by_key(|(_, tokens)| std::cmp::Reverse(tokens.len()));
-        let (width, mut rest) = (self.width(), &rows[..]);
+        let width = self.width();
+        let mut rest = &rows[..];
         let mut values = vec![0.0; texts.len() * width];
         while let Some((_, longest)) = rest.first() {
             let time = padded_len(longest.len().max(1)).min(self.length);
@@ -162,9 +167,10 @@ impl Embedder {
     }
 
     fn pooled(&self, tokens: &Tensor) -> Result<Tensor> {
-        let (features, is_there) =
-            (self.encoder.features(tokens, None)?.cast(DType::F32)?, tokens.ne(-1)?.unsqueeze(-1)?);
-        let (sum, count) = (is_there.where_cond(&features, 0)?.sum(1)?, is_there.sum(1)?.maximum(1)?.cast(DType::F32)?);
+        let features = self.encoder.features(tokens, None)?.cast(DType::F32)?;
+        let is_there = tokens.ne(-1)?.unsqueeze(-1)?;
+        let sum = is_there.where_cond(&features, 0)?.sum(1)?;
+        let count = is_there.sum(1)?.maximum(1)?.cast(DType::F32)?;
         let pool = |pooling: &Pooling| match pooling {
             Pooling::First => features.select(1, 0),
             Pooling::Largest => is_there.where_cond(&features, f64::NEG_INFINITY)?.max(1),

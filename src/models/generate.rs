@@ -50,7 +50,8 @@ impl Generation<'_> {
     /// Goes on from another prompt. What the cache holds of its beginning is not read again. The context stays as long
     /// as the first prompt and count allowed.
     pub fn restart(&mut self, prompt: &[i32], count: usize) -> Result<()> {
-        let (len, context) = (prompt.len(), self.cache.capacity());
+        let len = prompt.len();
+        let context = self.cache.capacity();
         if len == 0 {
             return Err(invalid("the prompt is empty".into()));
         }
@@ -58,7 +59,9 @@ impl Generation<'_> {
             return Err(invalid(format!("the prompt's {len} tokens are past the context length, {context}")));
         }
         self.cache.truncate(self.context.iter().zip(&prompt[..len - 1]).take_while(|(old, new)| old == new).count());
-        (self.context, self.left, self.seen) = (prompt.to_vec(), count, None);
+        self.context = prompt.to_vec();
+        self.left = count;
+        self.seen = None;
         Ok(())
     }
 
@@ -112,7 +115,8 @@ impl Generation<'_> {
         }
         let unread = &self.context[self.cache.len()..];
         let table = &self.model.outline().embedding.weight;
-        let (tokens, penalty) = (Tensor::from_slice(unread, [1, unread.len()], table.device())?, self.sampling.penalty);
+        let tokens = Tensor::from_slice(unread, [1, unread.len()], table.device())?;
+        let penalty = self.sampling.penalty;
         self.seen = match &self.seen {
             _ if penalty == 1.0 => None,
             Some(seen) => {

@@ -93,7 +93,8 @@ impl LanguageModel {
     pub fn save_merged(&self, folder: impl AsRef<Path>) -> Result<()> {
         // The weights are what may fail, and an older model's must not be left beside a new config.
         Merged::save(&Merged::all(self)?, &folder, Weights::FILE)?;
-        let (mut config, Outline { class, embedding, .. }) = (self.config.clone(), self.outline());
+        let mut config = self.config.clone();
+        let Outline { class, embedding, .. } = self.outline();
         config.set("architectures", vec![class]);
         config.entries.shift_remove("quantization_config");
         let dtype =

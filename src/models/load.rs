@@ -103,9 +103,11 @@ impl LanguageModel {
 
     fn placement(&self, name: &str, param: &Param, given: Option<Format>, options: LoadOptions) -> Placement {
         let Some(layer) = self.layer_of(name, param) else { return Placement::default() };
-        let (Outline { embedding, head, .. }, len) = (self.outline(), param.shape().iter().product());
+        let Outline { embedding, head, .. } = self.outline();
+        let len = param.shape().iter().product();
         let is_output = param.id() == head.map_or(&embedding.weight, |head| &head.weight).id();
-        let (given, as_tensor) = (given.unwrap_or(Format::F32), Format::of(param.dtype()));
+        let given = given.unwrap_or(Format::F32);
+        let as_tensor = Format::of(param.dtype());
         let is_smaller = |a: Format, b: Format| a.bytes(1 << 10) < b.bytes(1 << 10);
         let smallest = if is_smaller(given, as_tensor) { given } else { as_tensor };
         let format = match options.storage {

@@ -35,7 +35,8 @@ impl LanguageModel {
         // The value of a frozen one would be a whole expanded matrix.
         let trained = self.head_parameters().into_iter().filter(Param::is_trainable);
         let weights: Vec<Tensor> = trained.map(|param| param.value()).filter(Tensor::requires_grad).collect();
-        let (mut sum, mut by_rows) = (Tensor::zeros([], tokens.device())?, Vec::new());
+        let mut sum = Tensor::zeros([], tokens.device())?;
+        let mut by_rows = Vec::new();
         let mut by_weights: Vec<Tensor> = weights.iter().map(Tensor::zeros_like).collect();
         for chunk in scored.chunks() {
             let (rows, labels) = chunk?;
@@ -53,7 +54,8 @@ impl LanguageModel {
             drop(loss);
             eval(by_rows.last().into_iter().chain(&by_weights).chain([&sum]))?;
         }
-        let (mean, share) = (sum.div(scored.count as f64)?, 1.0 / (CHUNK_SCALE * scored.count as f64));
+        let mean = sum.div(scored.count as f64)?;
+        let share = 1.0 / (CHUNK_SCALE * scored.count as f64);
         if by_rows.is_empty() {
             return Ok(mean);
         }
@@ -69,12 +71,13 @@ impl LanguageModel {
     pub fn score(&self, tokens: &Tensor, labels: &[i32]) -> Result<[Tensor; 2]> {
         no_grad(|| {
             let scored = self.scored(tokens, labels)?;
-            let (mut sum, mut right) = (Tensor::zeros([], tokens.device())?, Tensor::full([], 0, tokens.device())?);
+            let mut sum = Tensor::zeros([], tokens.device())?;
+            let mut right = Tensor::full([], 0, tokens.device())?;
             for chunk in scored.chunks() {
                 let (rows, labels) = chunk?;
                 let logits = self.head(&rows)?;
-                (sum, right) =
-                    (sum.add(summed_loss(&logits, &labels))?, right.add(logits.argmax(-1)?.eq(&labels)?.sum(..))?);
+                sum = sum.add(summed_loss(&logits, &labels))?;
+                right = right.add(logits.argmax(-1)?.eq(&labels)?.sum(..))?;
                 drop(logits);
                 eval([&sum, &right])?;
             }
@@ -90,7 +93,8 @@ impl LanguageModel {
         let all = self.features(tokens, None)?;
         let all = all.reshape([labels.len(), all.size(-1)?])?;
         let places: Vec<usize> = (0..labels.len()).filter(|&place| labels[place] != IGNORED).collect();
-        let (count, rows) = (places.len(), padded_len(places.len().max(1)));
+        let count = places.len();
+        let rows = padded_len(places.len().max(1));
         let row_bytes = self.outline().embedding.weight.shape()[0] * if self.activations == DType::F16 { 2 } else { 4 };
         let most = (self.thrift.logit_bytes / row_bytes).max(1);
         // Whole tiles of rows are quicker.
@@ -98,9 +102,11 @@ impl LanguageModel {
         if rows >= labels.len() {
             return Ok(Scored { features: all, labels: labels.to_vec(), count, chunk_rows });
         }
-        let (mut chosen, mut row_of) = (vec![IGNORED; rows], vec![IGNORED; labels.len()]);
+        let mut chosen = vec![IGNORED; rows];
+        let mut row_of = vec![IGNORED; labels.len()];
         for (row, &place) in places.iter().enumerate() {
-            (chosen[row], row_of[place]) = (labels[place], row as i32);
+            chosen[row] = labels[place];
+            row_of[place] = row as i32;
         }
         let upload = |values: Vec<usize>| Tensor::new(values, tokens.device());
         let places = upload(places.into_iter().chain(std::iter::repeat(0)).take(rows).collect())?;

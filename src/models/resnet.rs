@@ -106,7 +106,8 @@ impl ResNetConfig {
             return Err(unsupported_model(&config, "a timm model such as timm/resnet18.a1_in1k"));
         };
         stages_of(&architecture).map_err(|cause| config.error(cause))?;
-        let (arguments, pictures) = (config.section("model_args")?, config.section("pretrained_cfg")?);
+        let arguments = config.section("model_args")?;
+        let pictures = config.section("pretrained_cfg")?;
         for key in arguments.entries.keys().filter(|key| !HARMLESS_ARGUMENTS.contains(&key.as_str())) {
             match key.as_str() {
                 "in_chans" => arguments.only(key, &[json!(3)]),
@@ -126,7 +127,8 @@ impl ResNetConfig {
         if !(0.1..=1.0).contains(&crop) || std.iter().any(|&std| std <= 0.0) {
             return Err(config.error(format_args!("crop_pct {crop} must be from 0.1 to 1, and std {std:?} above 0")));
         }
-        let (classes, class_names) = (config.need("num_classes")?, config.get("label_names")?.unwrap_or_default());
+        let classes = config.need("num_classes")?;
+        let class_names = config.get("label_names")?.unwrap_or_default();
         pictures.only("crop_mode", &[json!("center")])?;
         let interpolation = pictures.get("interpolation")?.unwrap_or_default();
         Ok(Self { architecture, classes, class_names, image_size, crop, mean, std, interpolation })
@@ -200,7 +202,8 @@ impl ResNet {
 
     /// Reads `config.json` and `model.safetensors`, as `timm` writes them. The model is set to evaluate.
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let (config, weights) = (ResNetConfig::load(&folder)?, Weights::open(&folder)?);
+        let config = ResNetConfig::load(&folder)?;
+        let weights = Weights::open(&folder)?;
         let model = Self::new(&config, device)?;
         weights.load_into(&model)?;
         model.set_training(false);
@@ -215,7 +218,8 @@ impl ResNet {
 
     /// The same network with a random head, for the classes and pictures of `config`, which must have its architecture.
     pub fn with_new_head(self, config: &ResNetConfig) -> Result<Self> {
-        let (own, given) = (&self.config.architecture, &config.architecture);
+        let own = &self.config.architecture;
+        let given = &config.architecture;
         if own != given {
             return Err(Error::invalid("ResNet::with_new_head", format_args!("this is a {own}, not a {given}")));
         }
@@ -268,7 +272,8 @@ struct Block {
 impl Block {
     /// `scale` is how many times wider the block's stage is than the first.
     fn new(kind: BlockKind, inputs: usize, scale: usize, stride: usize, device: &Device) -> Result<Self> {
-        let (plain, strided) = (ConvOptions::new(), ConvOptions::new().stride(stride));
+        let plain = ConvOptions::new();
+        let strided = ConvOptions::new().stride(stride);
         let step = |inputs, outputs, size, options| {
             Ok::<_, Error>((conv(inputs, outputs, size, options, device)?, BatchNorm::new(outputs, device)?))
         };
@@ -278,8 +283,10 @@ impl Block {
                 (vec![step(inputs, outputs, 3, strided)?, step(outputs, outputs, 3, plain)?], outputs)
             }
             BlockKind::Bottleneck { groups, width } => {
-                let (inner, outputs) = (groups * width * scale, 4 * STEM_CHANNELS * scale);
-                let (narrow, mix) = (step(inputs, inner, 1, plain)?, step(inner, inner, 3, strided.groups(groups))?);
+                let inner = groups * width * scale;
+                let outputs = 4 * STEM_CHANNELS * scale;
+                let narrow = step(inputs, inner, 1, plain)?;
+                let mix = step(inner, inner, 3, strided.groups(groups))?;
                 (vec![narrow, mix, step(inner, outputs, 1, plain)?], outputs)
             }
         };

@@ -85,7 +85,8 @@ impl Sampling {
     /// A token for each row of `logits`, `[…, vocabulary]`, as i32 `[…]`. A row with no finite maximum gives -1.
     pub fn choose(&self, logits: &Tensor) -> Result<Tensor> {
         self.check()?;
-        let (logits, vocabulary) = (logits.detach().cast(DType::F32)?, logits.size(-1)?);
+        let logits = logits.detach().cast(DType::F32)?;
+        let vocabulary = logits.size(-1)?;
         let top = logits.max(KeepDims(-1))?;
         let count = self.top_k.min(vocabulary);
         // From the maximum, so that a low temperature cannot overflow.

@@ -71,7 +71,8 @@ impl AdapterSlot {
             (Some(adapter), matrix) => {
                 let drops = adapter.dropout > 0.0 && adapter.mode.is_training();
                 let input = drops.then(|| x.dropped_out(adapter.dropout)).transpose()?;
-                let (down, up) = (adapter.down.value_for(x)?, adapter.up.value_for(x)?);
+                let down = adapter.down.value_for(x)?;
+                let up = adapter.up.value_for(x)?;
                 LowRank { input, down, up, scale: adapter.scale }.added_to(x, matrix, least)
             }
         }
@@ -91,7 +92,8 @@ impl Site {
     pub fn merged_rows(&self, rows: Range<usize>) -> Result<Tensor> {
         let weight = self.weight.rows(rows.clone())?;
         let Some(adapter) = self.slot.get() else { return Ok(weight) };
-        let (down, up) = (adapter.down.value(), adapter.up.value());
+        let down = adapter.down.value();
+        let up = adapter.up.value();
         let [left, right] = if self.slot.is_transposed { [down.t()?, up.t()?] } else { [up, down] };
         weight.cast(DType::F32)?.add(left.slice(0, rows)?.matmul(&right)?.mul(adapter.scale))?.cast(weight.dtype())
     }

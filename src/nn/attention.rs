@@ -99,7 +99,8 @@ impl MultiHeadAttention {
         if given.iter().all(|&x| std::ptr::eq(x, given[0])) {
             return by_head(affine(given[0], &weight, bias.as_ref())?, 3 * self.heads)?.chunk(1);
         }
-        let (weights, biases) = (weight.chunk::<3>(0)?, bias.map(|bias| bias.chunk::<3>(0)).transpose()?);
+        let weights = weight.chunk::<3>(0)?;
+        let biases = bias.map(|bias| bias.chunk::<3>(0)).transpose()?;
         let one = |place: usize| {
             by_head(affine(given[place], &weights[place], biases.as_ref().map(|biases| &biases[place]))?, self.heads)
         };

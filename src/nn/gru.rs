@@ -49,7 +49,8 @@ impl Gru {
 fn pass(weights: &Weights, steps: &Steps, x: &Tensor, [mut hidden]: [Tensor; 1]) -> Result<(Tensor, [Tensor; 1])> {
     let dtype = x.dtype();
     let from_inputs = affine(x, &weights.weight_ih.value_as(dtype)?, Some(&weights.bias_ih.value_as(dtype)?))?;
-    let (recurrent, bias) = (weights.weight_hh.value_as(dtype)?, weights.bias_hh.value_as(dtype)?);
+    let recurrent = weights.weight_hh.value_as(dtype)?;
+    let bias = weights.bias_hh.value_as(dtype)?;
     let mut outputs = vec![hidden.clone(); steps.time];
     for step in steps.order() {
         let [reset, update, candidate] = from_inputs.select(0, step)?.chunk(-1)?;

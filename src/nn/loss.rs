@@ -38,10 +38,13 @@ impl Tensor {
     #[track_caller]
     pub fn binary_cross_entropy(&self, targets: &Self) -> Result<Self> {
         self.mean_loss("binary_cross_entropy", targets, |x, targets| {
-            let (p, t) = (x.detach(), targets.detach());
-            let (yes, no) = (p.log()?.maximum(LOG_OF_ZERO)?, p.neg()?.log1p()?.maximum(LOG_OF_ZERO)?);
+            let p = x.detach();
+            let t = targets.detach();
+            let yes = p.log()?.maximum(LOG_OF_ZERO)?;
+            let no = p.neg()?.log1p()?.maximum(LOG_OF_ZERO)?;
             let losses = no.mul(&t - 1)?.sub(yes * t)?;
-            let (p, t) = (x.clone(), targets.clone());
+            let p = x.clone();
+            let t = targets.clone();
             // The limit on the logarithms is flat, and would leave the worst predictions with no gradient.
             Ok(losses.with_rule(&[x, targets], move |place, dy| match place {
                 0 => dy * ((&p - &t)? / p.mul(1 - &p)?.maximum(LEAST_SPREAD)),

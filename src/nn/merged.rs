@@ -51,7 +51,8 @@ impl Merged {
     /// All of it in order, as tensors of a few million elements.
     pub fn pieces(&self) -> impl Iterator<Item = Result<Tensor>> {
         let shape = self.param.shape();
-        let (rows, row) = (shape.first().map_or(1, |&rows| rows), shape.iter().skip(1).product::<usize>());
+        let rows = shape.first().map_or(1, |&rows| rows);
+        let row = shape.iter().skip(1).product::<usize>();
         pieces(0..rows, (PIECE / row.max(1)).max(1))
             .map(|rows| if shape.is_empty() { Ok(self.param.value().detach()) } else { self.rows(rows) })
     }

@@ -62,7 +62,8 @@ impl Rotary {
         named("Rotary::at", &[], || {
             let positions = Tensor::arange(start, start.saturating_add(time), 1, self.frequencies.device())?;
             let angles = positions.reshape([time, 1, 1])?.mul(&self.frequencies)?;
-            let (cos, sin) = (angles.cos()?, angles.sin()?);
+            let cos = angles.cos()?;
+            let sin = angles.sin()?;
             Ok(Rotation { tables: [cos, sin.clone(), sin.neg()?] })
         })
     }

@@ -47,7 +47,8 @@ impl Weights {
             return Self::of_gguf(&Gguf::open(path)?);
         }
         let folder = path.as_ref();
-        let (whole, index) = (folder.join(Self::FILE), folder.join(Self::INDEX_FILE));
+        let whole = folder.join(Self::FILE);
+        let index = folder.join(Self::INDEX_FILE);
         let (path, files) = if !folder.is_dir() {
             (folder.to_owned(), vec![folder.to_owned()])
         } else if !whole.exists() && index.exists() {
@@ -102,8 +103,8 @@ impl Weights {
     /// Takes a tensor's rows in another order, or on `axis` 1 a matrix's columns: `order` has each one's place in the file.
     pub fn reorder(&mut self, name: &str, axis: usize, order: Vec<usize>) -> Result<()> {
         let Some(tensor) = self.tensors.get_mut(name) else { return Ok(()) };
-        let (row, block) =
-            (tensor.shape.iter().skip(1).product::<usize>(), tensor.format().map_or(1, Format::block_len));
+        let row = tensor.shape.iter().skip(1).product::<usize>();
+        let block = tensor.format().map_or(1, Format::block_len);
         let is_an_order = BTreeSet::from_iter(order.iter().copied()).into_iter().eq(0..order.len());
         match axis {
             _ if !is_an_order || tensor.is_turned || tensor.shape.get(axis) != Some(&order.len()) => None,
@@ -155,13 +156,15 @@ impl Weights {
         let params = Visitor::over(model).params;
         let blame = |message| Error::file(&self.path, message);
         for (param, names) in match_names(&params, &self.shapes().collect()).map_err(blame)? {
-            let (tensor, device) = (&self.tensors[names[0]], param.device());
+            let tensor = &self.tensors[names[0]];
+            let device = param.device();
             for other in names[1..].iter().filter(|_| !device.is_dry_run()) {
                 if !tensor.equals(&self.tensors[*other])? {
                     return Err(blame(tied_but_different(names[0], other)));
                 }
             }
-            let (is_matrix, shape) = (param.shape().len() == 2 && param.dtype().is_float(), tensor.own_shape());
+            let is_matrix = param.shape().len() == 2 && param.dtype().is_float();
+            let shape = tensor.own_shape();
             let Placement { format, on_host } =
                 if is_matrix { place(names[0], param, tensor.format()) } else { Placement::default() };
             let format = format.or(on_host.then(|| Format::of(param.dtype()))).map(|format| format.or_finer(shape[1]));

@@ -12,7 +12,8 @@ pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Ve
     let mut corrections = FxHashMap::default();
     let next = |update: &Update| {
         let Update { state: old, rate, weight_decay, .. } = update;
-        let (mut value, mut gradient) = (old.value.cast(DType::F32)?, product(&update.gradient, step.factor)?);
+        let mut value = old.value.cast(DType::F32)?;
+        let mut gradient = product(&update.gradient, step.factor)?;
         match method {
             _ if *weight_decay == 0.0 => {}
             Method::Adam { decoupled: true, .. } => value = value.mul(1.0 - rate * weight_decay)?,

@@ -36,7 +36,8 @@ module!(LossScaler { scale, good_steps, .. });
 impl LossScaler {
     /// A scale of 65,536 that doubles after 2,000 good steps.
     pub fn new(device: &Device) -> Result<Self> {
-        let (scale, good_steps) = (Tensor::full([], FIRST_SCALE as f32, device)?, Tensor::full([], 0, device)?);
+        let scale = Tensor::full([], FIRST_SCALE as f32, device)?;
+        let good_steps = Tensor::full([], 0, device)?;
         Ok(Self { scale: Param::buffer(&scale), good_steps: Param::buffer(&good_steps), growth_interval: 2000 })
     }
 

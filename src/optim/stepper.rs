@@ -142,7 +142,8 @@ impl Stepper {
     /// Steps each parameter that has a gradient. An error in any of them changes none.
     pub fn step(&mut self, gradients: &Gradients, method: Method, moments: usize) -> Result<()> {
         let stepped = self.plan(gradients, method, moments)?;
-        let (mut transaction, mut results) = (gradients.transaction.lock(), Vec::new());
+        let mut transaction = gradients.transaction.lock();
+        let mut results = Vec::new();
         for Stepped { place, moments, state, skipped } in &stepped {
             let param = &self.entries[*place].param;
             transaction.set(param, &state.value);
@@ -153,19 +154,24 @@ impl Stepper {
         transaction.commit(gradients.overflowed(), results)?;
         for Stepped { place, moments, skipped, .. } in stepped {
             let entry = &mut self.entries[place];
-            (entry.moments, entry.steps, entry.skipped) = (moments, entry.steps.saturating_add(1), skipped);
+            entry.moments = moments;
+            entry.steps = entry.steps.saturating_add(1);
+            entry.skipped = skipped;
         }
         Ok(())
     }
 
     /// Records the work of a step, and changes nothing.
     fn plan(&self, gradients: &Gradients, method: Method, moments: usize) -> Result<Vec<Stepped>> {
-        let (overflowed, (raw, factor)) = (gradients.overflowed(), gradients.raw_and_factor());
+        let overflowed = gradients.overflowed();
+        let (raw, factor) = gradients.raw_and_factor();
         let mut due = Vec::new();
         for (place, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.param.is_trainable()) {
             let Some(gradient) = raw.get(&entry.param.id()).cloned() else { continue };
-            let ((rate, weight_decay), moments) = (self.settings_of(entry)?, entry.moments(moments));
-            let (value, copy) = (entry.param.value().detach(), entry.param.narrowed());
+            let (rate, weight_decay) = self.settings_of(entry)?;
+            let moments = entry.moments(moments);
+            let value = entry.param.value().detach();
+            let copy = entry.param.narrowed();
             let state = ParamState { value, moments: moments.iter().map(Param::value).collect(), copy };
             due.push(Due { place, moments, update: Update { state, gradient, rate, weight_decay } });
         }
@@ -174,7 +180,8 @@ impl Stepper {
         let mut stepped = Vec::new();
         for peers in grouped(due, |due| self.entries[due.place].history()) {
             let first = &self.entries[peers[0].place];
-            let (steps, skipped) = (first.steps.saturating_add(1), first.skipped_after(overflowed)?);
+            let steps = first.steps.saturating_add(1);
+            let skipped = first.skipped_after(overflowed)?;
             let shared = SharedTerms { factor: factor.as_ref(), overflowed, steps, skipped: skipped.as_ref() };
             for alike in grouped(peers, Due::kind) {
                 let updates: Vec<Update> = alike.iter().map(|due| due.update.clone()).collect();
@@ -191,8 +198,8 @@ impl Stepper {
     }
 
     fn settings_of(&self, entry: &Entry) -> Result<(f64, f64)> {
-        let (rate, decay) =
-            (self.rate * entry.settings.rate_scale, entry.settings.weight_decay.unwrap_or(self.weight_decay));
+        let rate = self.rate * entry.settings.rate_scale;
+        let decay = entry.settings.weight_decay.unwrap_or(self.weight_decay);
         ensure!((0.0..f64::INFINITY).contains(&rate), "the learning rate must be 0 or more, not {rate}");
         ensure!((0.0..f64::INFINITY).contains(&decay), "the weight decay must be 0 or more, not {decay}");
         Ok((rate, decay))
@@ -221,7 +228,8 @@ impl Stepper {
                 (0..self.entries.len()).map(|place| count(&format!("{place}.step"))).collect::<Result<Vec<_>>>()?;
             for (place, entry) in self.entries.iter_mut().enumerate() {
                 entry.moments = moments.iter().map(|name| Param::buffer(&state[&format!("{place}.{name}")])).collect();
-                (entry.steps, entry.skipped) = (steps[place], None);
+                entry.steps = steps[place];
+                entry.skipped = None;
             }
             Ok(())
         })

@@ -29,15 +29,19 @@ pub fn assign(
     outputs: &[(usize, usize)],
 ) -> (Vec<BufferSource>, Vec<usize>) {
     const FOREVER: usize = usize::MAX;
-    let (mut first, mut last) = (vec![FOREVER; sizes.len()], vec![0; sizes.len()]);
+    let mut first = vec![FOREVER; sizes.len()];
+    let mut last = vec![0; sizes.len()];
     for (time, bundle) in bundles.iter().enumerate() {
         for (slot, _) in bundle.iter().flat_map(Kernel::stored_operands) {
-            (first[slot], last[slot]) = (first[slot].min(time), time);
+            first[slot] = first[slot].min(time);
+            last[slot] = time;
         }
     }
     outputs.iter().for_each(|&(_, slot)| last[slot] = FOREVER);
 
-    let (mut sources, mut buffers, mut buffer_of) = (Vec::new(), Vec::new(), vec![None; sizes.len()]);
+    let mut sources = Vec::new();
+    let mut buffers = Vec::new();
+    let mut buffer_of = vec![None; sizes.len()];
     for &(node, slot) in inputs {
         buffer_of[slot] = Some(sources.len());
         sources.push(BufferSource::Input(node));

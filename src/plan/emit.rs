@@ -47,7 +47,8 @@ struct Draft {
 }
 
 pub fn emit(trace: &Trace, groups: &[Group]) -> Schedule {
-    let (slot_of, last_read) = (vec![None; trace.len()], vec![0; trace.len()]);
+    let slot_of = vec![None; trace.len()];
+    let last_read = vec![0; trace.len()];
     let mut emitter =
         Emitter { trace, schedule: Schedule::default(), slot_of, last_read, launched: Default::default(), now: 0 };
     for (index, group) in groups.iter().enumerate() {
@@ -121,8 +122,10 @@ impl Emitter<'_> {
 
     fn launch(&mut self, node: usize, launch: &Arc<Launch>) {
         let entry = &self.trace[node];
-        let (mut reads, mut outputs) = (entry.reads.iter(), launch.outputs.iter());
-        let (mut operands, mut written) = (Vec::new(), Vec::new());
+        let mut reads = entry.reads.iter();
+        let mut outputs = launch.outputs.iter();
+        let mut operands = Vec::new();
+        let mut written = Vec::new();
         for binding in &launch.interface.bindings {
             let read = if binding.role == Role::Write { None } else { reads.next() };
             let Some(&output) = (if binding.role == Role::Read { None } else { outputs.next() }) else {
@@ -175,9 +178,11 @@ impl Emitter<'_> {
         let mut draft = Draft::default();
         let value = self.value(&mut draft, read, &read.layout);
         let copied = draft.program.push(Instr::Map(Map::Cast, [value].into_iter().collect()), into.dtype);
-        let (slot, layout) = (self.add_slot(into), Layout::contiguous(&read.layout.shape));
+        let slot = self.add_slot(into);
+        let layout = Layout::contiguous(&read.layout.shape);
         draft.store(Operand { slot: Some(slot), dtype: into.dtype, layout, shift: None, written: true }, copied);
-        let (shape, Draft { program, operands, scalars, .. }) = (&read.layout.shape, draft);
+        let shape = &read.layout.shape;
+        let Draft { program, operands, scalars, .. } = draft;
         let kernel = Kernel::new(shape.clone(), shape.len(), operands, Body::Fused(program));
         self.schedule.kernels.push(Kernel { scalars, ..kernel });
         slot
@@ -242,7 +247,8 @@ impl Emitter<'_> {
                 }
                 Some(Op::Update { add, .. }) => {
                     let mut inputs: smallvec::SmallVec<[usize; 3]> = [input(self, 1)].into_iter().collect();
-                    let (slot, layout) = (Some(self.writable_base(group)), member.access.clone());
+                    let slot = Some(self.writable_base(group));
+                    let layout = member.access.clone();
                     let target = Operand { slot, dtype: entry.dtype, layout, shift: entry.argument, written: false };
                     inputs.extend(add.then(|| draft.load(target.clone(), None)));
                     let op = if *add { Map::Binary(Binary::Add) } else { Map::Cast };
@@ -284,9 +290,11 @@ impl Emitter<'_> {
 
     /// A product over the group's rows for each further pair of a contraction.
     fn addends(&mut self, group: &Group, member: &Member) -> Vec<Kernel> {
-        let (entry, rows) = (&self.trace[member.node], group.row_axes());
+        let entry = &self.trace[member.node];
+        let rows = group.row_axes();
         let mut factor = |(read, in_group): (&Read, &Layout)| {
-            let (by_row, terms) = (in_group.permute(&rows), read.layout.dims().next_back());
+            let by_row = in_group.permute(&rows);
+            let terms = read.layout.dims().next_back();
             self.operand(read, &Layout::from_dims(by_row.dims().chain(terms), in_group.offset))
         };
         let factors: Vec<Operand> = entry.addends().iter().zip(&member.reads[2..]).map(&mut factor).collect();
@@ -303,7 +311,8 @@ impl Emitter<'_> {
         if group.multi_pass && !group.still_axes(&member.access).is_empty() {
             return None;
         }
-        let (mut waiting, mut seen) = (vec![value], vec![false; draft.program.values.len()]);
+        let mut waiting = vec![value];
+        let mut seen = vec![false; draft.program.values.len()];
         while let Some(value) = waiting.pop() {
             let instr = &draft.program.values[value].instr;
             waiting.extend(instr.inputs().iter().rev().filter(|&&input| !std::mem::replace(&mut seen[input], true)));

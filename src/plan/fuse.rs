@@ -28,7 +28,8 @@ struct Use {
 
 /// The groups, in the order to run them.
 pub fn fuse(trace: &Trace, limits: FusionLimits) -> Vec<Group> {
-    let (widths, searched) = (row_widths(trace), searched_for_extremes(trace));
+    let widths = row_widths(trace);
+    let searched = searched_for_extremes(trace);
     let mut fuser = Fuser { trace, limits, groups: Vec::new(), uses: vec![Vec::new(); trace.len()] };
     for (node, entry) in trace.iter().enumerate().rev().filter(|(_, entry)| !entry.is_at_hand()) {
         let newcomer = Newcomer { node, stored: entry.kept || searched[node], row_width: widths[node] };
@@ -79,9 +80,12 @@ impl Fuser<'_> {
     /// Makes one group of a node and the two that read it, so that it need not be stored. They must be elementwise,
     /// and read nothing that was recorded after the node, which shows that neither waits for the other.
     fn join_all_readers(&mut self, newcomer: Newcomer) -> Option<usize> {
-        let (trace, uses) = (self.trace, &self.uses[newcomer.node]);
-        let (first, second) = (uses.first()?.group, uses.last()?.group);
-        let (one, other) = (&self.groups[first], &self.groups[second]);
+        let trace = self.trace;
+        let uses = &self.uses[newcomer.node];
+        let first = uses.first()?.group;
+        let second = uses.last()?.group;
+        let one = &self.groups[first];
+        let other = &self.groups[second];
         let can_run_now = |group: &Group| {
             let is_inside = |node: usize| group.members.iter().any(|member| member.node == node);
             let is_ready =
@@ -93,7 +97,8 @@ impl Fuser<'_> {
         if newcomer.stored || !are_two || one.shape != other.shape || !can_run_now(one) || !can_run_now(other) {
             return None;
         }
-        let (both, before) = (self.groups.len(), one.members.len());
+        let both = self.groups.len();
+        let before = one.members.len();
         let moved = |used: Use| match used.group {
             group if group == first => Use { group: both, ..used },
             group if group == second => Use { group: both, member: before + used.member, ..used },
@@ -110,7 +115,8 @@ impl Fuser<'_> {
 
     /// `group` with the newcomer in it, if its `uses` there allow.
     fn join(&self, group: &Group, newcomer: Newcomer, uses: &[Use]) -> Option<Group> {
-        let (Newcomer { node, stored, row_width }, trace) = (newcomer, self.trace);
+        let Newcomer { node, stored, row_width } = newcomer;
+        let trace = self.trace;
         let entry = &trace[node];
         let mut access = group.members[uses[0].member].reads[uses[0].input].clone();
         let is_in_step =
@@ -120,7 +126,9 @@ impl Fuser<'_> {
         }
         // The axes of the domain along which the same element of the node is used again.
         let still = group.still_axes(&access);
-        let (used_once, repeats, reduces) = (still.is_empty(), group.size_along(&still), !group.columns.is_empty());
+        let used_once = still.is_empty();
+        let repeats = group.size_along(&still);
+        let reduces = !group.columns.is_empty();
         let one_for_each_row = !used_once && if reduces { still == group.columns } else { row_width == Some(repeats) };
         let is_cheap_to_repeat = !stored && !group.has_matmul && count(&group.shape) <= SMALL_DOMAIN;
         // A value that is stored anyway is better left for a matmul's epilogue than put before a reduction. And one
@@ -192,7 +200,8 @@ fn row_widths(trace: &Trace) -> Vec<Option<usize>> {
 /// Whether each node is compared with its own maximum or minimum. Then both must see the same stored bits, where two
 /// fused copies might round differently.
 fn searched_for_extremes(trace: &Trace) -> Vec<bool> {
-    let (mut reduced, mut compared) = (vec![false; trace.len()], vec![false; trace.len()]);
+    let mut reduced = vec![false; trace.len()];
+    let mut compared = vec![false; trace.len()];
     for entry in trace {
         let marks = match entry.op {
             Some(Op::Reduce { op: Reduction::Max | Reduction::Min, .. }) => &mut reduced,
@@ -249,7 +258,8 @@ fn schedule(trace: &Trace, groups: Vec<Group>) -> Vec<Group> {
     for (index, group) in groups.iter().enumerate() {
         group.members.iter().for_each(|member| group_of[member.node] = Some(index));
     }
-    let (mut waits_for, mut readers) = (vec![0; groups.len()], vec![Vec::new(); groups.len()]);
+    let mut waits_for = vec![0; groups.len()];
+    let mut readers = vec![Vec::new(); groups.len()];
     for (index, group) in groups.iter().enumerate() {
         let reads = group.members.iter().flat_map(|member| &trace[member.node].reads);
         for source in reads.filter_map(|read| group_of[read.node]).filter(|&source| source != index) {

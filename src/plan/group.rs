@@ -115,7 +115,8 @@ impl Group {
         const MAX_REDUCES: usize = 4;
         const MAX_MATMUL_STORES: usize = 2;
         let mut loads: Vec<(usize, &Layout, Option<usize>)> = Vec::new();
-        let (mut reduces, mut bindings) = (0, 0);
+        let mut reduces = 0;
+        let mut bindings = 0;
         for member in &self.members {
             let entry = &trace[member.node];
             let is_matmul = matches!(entry.op, Some(Op::Contract { .. }));

@@ -112,7 +112,8 @@ fn along_the_terms(operand: &Operand, later: &Kernel) -> Layout {
 
 /// `later`, with the program of `earlier` in place of its loads of `result`.
 fn joined(earlier: &Kernel, result: &Operand, later: &Kernel, placement: Placement) -> Option<Kernel> {
-    let (first, second) = (earlier.program()?, later.program()?);
+    let first = earlier.program()?;
+    let second = later.program()?;
     let placed = |operand: &Operand| Operand { layout: placement(operand, later), written: false, ..operand.clone() };
     let mut replaced = Vec::new();
     for (id, value) in second.values.iter().enumerate() {

@@ -36,7 +36,9 @@ impl Plan {
     fn new(trace: Trace, backend: &Backend, options: &DeviceOptions) -> Result<Self> {
         let mut limits = backend.fusion_limits();
         if options.unfused {
-            (limits.ops, limits.tiny_ops, limits.small_product) = (1, 1, 0);
+            limits.ops = 1;
+            limits.tiny_ops = 1;
+            limits.small_product = 0;
         }
         let mut schedule = emit::emit(&trace, &fuse::fuse(&trace, limits));
         inline::inline(&mut schedule, limits);

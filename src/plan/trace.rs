@@ -96,7 +96,9 @@ impl Key {
     }
 
     pub fn unpack(&self) -> Trace {
-        let (mut ops, mut numbers, mut trace) = (self.ops.iter().cloned(), &self.numbers[..], Trace::new());
+        let mut ops = self.ops.iter().cloned();
+        let mut numbers = &self.numbers[..];
+        let mut trace = Trace::new();
         let optional = |number: i32| usize::try_from(number).ok();
         while let [has_op, dtype, len, kept, argument, reads, ref rest @ ..] = *numbers {
             numbers = rest;
@@ -109,7 +111,8 @@ impl Key {
                 Some(Read { node: node as usize, layout, shift: optional(shift) })
             };
             let reads = (0..reads).filter_map(read).collect();
-            let (op, dtype) = (if has_op == 1 { ops.next() } else { None }, DTYPES[dtype as usize]);
+            let op = if has_op == 1 { ops.next() } else { None };
+            let dtype = DTYPES[dtype as usize];
             trace.push(Entry { op, dtype, len: len as usize, reads, kept: kept == 1, argument: optional(argument) });
         }
         trace
@@ -186,7 +189,9 @@ pub fn trace(roots: &[&Arc<Node>]) -> Option<(Key, Traced)> {
     let mut work = Some(std::mem::take(&mut search.work)).filter(|work| !work.is_empty())?;
     work.sort_unstable_by_key(|&(id, _)| id);
 
-    let (mut key, mut traced, mut places) = (Key::default(), Traced::default(), Vec::new());
+    let mut key = Key::default();
+    let mut traced = Traced::default();
+    let mut places = Vec::new();
     key.ops.reserve(search.found.len());
     key.numbers.reserve(24 * search.found.len());
     traced.nodes.reserve(search.found.len());

@@ -22,7 +22,8 @@ impl Tensor {
     pub fn conv2d(&self, filters: &Self, options: ConvOptions) -> Result<Self> {
         op("conv2d", &[self, filters], || {
             ensure!(self.rank() == 4 && filters.rank() == 4, "the input and the filters must have rank 4");
-            let ([_, channels, _, _], [out, group_channels, height, width]) = (self.dims()?, filters.dims()?);
+            let [_, channels, _, _] = self.dims()?;
+            let [out, group_channels, height, width] = filters.dims()?;
             let groups = options.groups;
             options.check([height, width])?;
             ensure!(options.output_padding == [0; 2], "output_padding is for transposed convolutions");
@@ -31,7 +32,8 @@ impl Tensor {
                 "{channels} channels in {groups} groups do not fit {out} filters of {group_channels} channels"
             );
             let dtype = self.dtype().promote(filters.dtype());
-            let (x, filters) = (self.cast(dtype)?, filters.cast(dtype)?);
+            let x = self.cast(dtype)?;
+            let filters = filters.cast(dtype)?;
             let size = |axis: usize| {
                 let padded =
                     options.padding[axis].iter().try_fold(x.shape()[axis + 2], |size, &pad| size.checked_add(pad))?;
@@ -78,8 +80,10 @@ impl Tensor {
     pub fn conv_transpose2d(&self, filters: &Self, options: ConvOptions) -> Result<Self> {
         op("conv_transpose2d", &[self, filters], || {
             ensure!(self.rank() == 4 && filters.rank() == 4, "the input and the filters must have rank 4");
-            let ([batch, channels, down, across], [taken, out, height, width]) = (self.dims()?, filters.dims()?);
-            let (groups, taps) = (options.groups, [height, width]);
+            let [batch, channels, down, across] = self.dims()?;
+            let [taken, out, height, width] = filters.dims()?;
+            let groups = options.groups;
+            let taps = [height, width];
             options.check(taps)?;
             ensure!(channels == taken && channels % groups == 0, "{channels} channels in {groups} groups do not fit");
             ensure!(down > 0 && across > 0, "the image is empty");
@@ -121,7 +125,8 @@ impl Tensor {
 
     /// A view of the windows of the last two axes, which are already padded.
     pub(super) fn windows(&self, taps: [usize; 2], options: ConvOptions) -> Result<Self> {
-        let (size, reach) = (&self.shape()[self.rank() - 2..], [0, 1].map(|axis| options.reach(taps, axis)));
+        let size = &self.shape()[self.rank() - 2..];
+        let reach = [0, 1].map(|axis| options.reach(taps, axis));
         ensure!(size[0] >= reach[0] && size[1] >= reach[1], "a window of {reach:?} does not fit in {size:?}");
         Ok(self.viewed(|layout| options.windows_of(layout, taps)))
     }

@@ -86,7 +86,8 @@ impl Tensor {
     #[track_caller]
     pub fn new<N: Nested>(values: N, device: &Device) -> Result<Self> {
         op("Tensor::new", &[], || {
-            let (mut sizes, mut words) = (vec![None; N::RANK], Vec::new());
+            let mut sizes = vec![None; N::RANK];
+            let mut words = Vec::new();
             values.flatten(&mut sizes, &mut words)?;
             let shape: Shape = sizes.iter().map(|size| size.unwrap_or(0)).collect();
             Self::from_words(&words, N::DTYPE, &shape, device)
@@ -180,7 +181,8 @@ impl Tensor {
     #[track_caller]
     pub fn linspace(start: f64, end: f64, len: usize, device: &Device) -> Result<Self> {
         op("linspace", &[], || {
-            let (places, last) = (Self::iota(&[len], device)?, len.max(2) as f64 - 1.0);
+            let places = Self::iota(&[len], device)?;
+            let last = len.max(2) as f64 - 1.0;
             let step = (end - start) / last;
             // Each half counts from its own end, so that both ends are exact.
             places.le(last / 2.0)?.where_cond(places.mul(step)?.add(start), places.sub(last)?.mul(step)?.add(end))

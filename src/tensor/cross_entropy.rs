@@ -76,14 +76,17 @@ impl Tensor {
             if let Some(weights) = &options.class_weights {
                 return self.weighted_cross_entropy(labels, weights, &options);
             }
-            let (classes, last) = (self.size(-1)?, [self.rank().saturating_sub(1)]);
+            let classes = self.size(-1)?;
+            let last = [self.rank().saturating_sub(1)];
             let examples = &self.shape()[..last[0]];
             ensure!(labels.shape() == examples, "the labels must have shape {examples:?}");
             let labels = labels.checked_indices(0..classes as i64, Some(ignored))?.unsqueeze(-1)?;
-            let (logits, counted) = (self.as_float()?, labels.ne(ignored)?);
+            let logits = self.as_float()?;
+            let counted = labels.ne(ignored)?;
             let [losses, top, log_sum] = logits.detach().row_losses(&labels, ignored, smoothing)?;
             let losses = losses.with_rule(&[&logits.clone()], move |_, dy| {
-                let (x, labels) = (logits.cast(DType::F32)?, labels.broadcast_to(logits.shape())?);
+                let x = logits.cast(DType::F32)?;
+                let labels = labels.broadcast_to(logits.shape())?;
                 let counted = labels.ne(ignored)?;
                 let probabilities = match is_tracking() {
                     true => counted.where_cond(&x, 0)?.softmax(-1)?,
@@ -99,14 +102,17 @@ impl Tensor {
     }
 
     fn weighted_cross_entropy(&self, labels: &Self, weights: &Self, options: &CrossEntropyOptions) -> Result<Self> {
-        let (classes, ignored, smoothing) = (self.size(-1)?, options.ignored, options.smoothing);
+        let classes = self.size(-1)?;
+        let ignored = options.ignored;
+        let smoothing = options.smoothing;
         ensure!(
             weights.shape() == [classes],
             "the class weights must have shape [{classes}], not {:?}",
             weights.shape()
         );
         let plain = self.cross_entropy_with(labels, CrossEntropyOptions::new().ignore(ignored).per_example(true))?;
-        let (counted, weights) = (labels.ne(ignored)?, weights.cast(DType::F32)?);
+        let counted = labels.ne(ignored)?;
+        let weights = weights.cast(DType::F32)?;
         let own = counted.where_cond(weights.take(0, &counted.where_cond(labels, 0)?), 0)?;
         let mut losses = plain.mul(&own)?;
         if smoothing > 0.0 {
@@ -122,7 +128,8 @@ impl Tensor {
         if let Some(results) = fast::log_sum::losses(self, labels, ignored, smoothing)? {
             return Ok(results);
         }
-        let (x, last) = (self.cast(DType::F32)?, [self.rank() - 1]);
+        let x = self.cast(DType::F32)?;
+        let last = [self.rank() - 1];
         let top = x.reduce(Max, &last)?;
         let shifted = x.sub(&top)?;
         let log_sum = shifted.exp()?.reduce(Sum, &last)?.log()?;

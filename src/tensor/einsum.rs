@@ -30,7 +30,8 @@ impl Tensor {
                     labels.push(*label);
                 }
             }
-            let (mut sizes, mut factors) = (Shape::from_elem(1, labels.len()), Vec::new());
+            let mut sizes = Shape::from_elem(1, labels.len());
+            let mut factors = Vec::new();
             for (operand, term) in operands.iter().zip(&terms) {
                 let aligned = operand.aligned(term, &labels)?;
                 sizes = broadcast_shapes(&sizes, aligned.shape())
@@ -48,7 +49,8 @@ impl Tensor {
             let even = axes.iter().all(|&axis| self.shape()[axis] == self.shape()[axes[0]]);
             ensure!(even, "axes {axes:?} share a letter but not a size");
         }
-        let (mut distinct, mut shape) = (Vec::new(), Shape::new());
+        let mut distinct = Vec::new();
+        let mut shape = Shape::new();
         for axes in labels.iter().map(axes_of) {
             shape.push(axes.first().map_or(1, |&axis| self.shape()[axis]));
             distinct.extend((!axes.is_empty()).then_some(axes));
@@ -102,10 +104,12 @@ impl Factors {
 
     /// The two factors whose product adds least to the elements held, or else takes least work, and its summed axes.
     fn best_pair(&self) -> Option<(usize, usize, Shape)> {
-        let (users, count) = (self.users(), self.factors.len());
+        let users = self.users();
+        let count = self.factors.len();
         let pairs = (0..count).flat_map(|first| (first + 1..count).map(move |second| (first, second)));
         let candidates = pairs.map(|(first, second)| {
-            let (a, b) = (&self.factors[first], &self.factors[second]);
+            let a = &self.factors[first];
+            let b = &self.factors[second];
             let summed = self.finished(&[a, b], &users);
             let size = |axis: usize| a.shape()[axis].max(b.shape()[axis]) as i64;
             let work = (0..users.len()).map(size).fold(1, i64::saturating_mul);
@@ -123,7 +127,8 @@ fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Vec<Label>>, Vec<L
     let given = inputs.split(',').count();
     ensure!(given == operands.len(), "{equation:?} has {given} operands, but there are {} tensors", operands.len());
     let letters = |term: &str| term.chars().filter(|&letter| letter != '.').count();
-    let (mut terms, mut batch_rank) = (Vec::new(), 0);
+    let mut terms = Vec::new();
+    let mut batch_rank = 0;
     for (term, operand) in inputs.split(',').zip(operands) {
         let batch = operand.rank().saturating_sub(letters(term));
         let labels = expand(term, batch)?;

@@ -27,7 +27,8 @@ macro_rules! binary_methods {
         $(#[$doc])+
         #[track_caller]
         pub fn $name(&self, other: impl Operand) -> Result<Self> {
-            let ($x, $y) = (self, &other.beside(self.dtype(), self.device())?);
+            let $x = self;
+            let $y = &other.beside(self.dtype(), self.device())?;
             op(stringify!($name), &[$x, $y], || $body)
         }
     )+};
@@ -145,7 +146,8 @@ impl Tensor {
     /// Limits each element to the range from `min` to `max`.
     #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Result<Self> {
-        let (min, max) = (&min.beside(self.dtype(), self.device())?, &max.beside(self.dtype(), self.device())?);
+        let min = &min.beside(self.dtype(), self.device())?;
+        let max = &max.beside(self.dtype(), self.device())?;
         op("clamp", &[self, min, max], || {
             Ok(super::no_grad(|| self.maximum(min)?.minimum(max))?.made_by(Rule::Clamp, &[self, min, max]))
         })
@@ -168,7 +170,8 @@ impl Tensor {
     #[doc(alias = "where")]
     pub fn where_cond(&self, if_true: impl Operand, if_false: impl Operand) -> Result<Self> {
         let partner = if_true.tensor_dtype().or(if_false.tensor_dtype()).unwrap_or(DType::Bool);
-        let (yes, no) = (if_true.beside(partner, self.device())?, if_false.beside(partner, self.device())?);
+        let yes = if_true.beside(partner, self.device())?;
+        let no = if_false.beside(partner, self.device())?;
         op("where_cond", &[self, &yes, &no], || {
             ensure!(self.dtype() == DType::Bool, "the condition must be bool");
             let dtype = yes.dtype().promote(no.dtype());
@@ -220,10 +223,12 @@ impl Tensor {
             (_, dtype) if op.wgsl(dtype).is_some() => dtype,
             _ => DType::F32,
         };
-        let (mut x, mut y) = (self.cast(dtype)?, other.cast(dtype)?);
+        let mut x = self.cast(dtype)?;
+        let mut y = other.cast(dtype)?;
         let has_scalar = || [&x, &y].iter().any(|side| side.scalar().is_some_and(|value| value != 0.0));
         if dtype == DType::F16 && op.result(dtype) == DType::Bool && has_scalar() {
-            (x, y) = (x.rounded_to_half()?, y.rounded_to_half()?);
+            x = x.rounded_to_half()?;
+            y = y.rounded_to_half()?;
         }
         Self::map(Map::Binary(op), Rule::Binary(op), &[&x, &y], op.result(dtype))
     }

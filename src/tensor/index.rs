@@ -73,7 +73,9 @@ impl Tensor {
     #[doc(alias = "put_along_axis")]
     pub fn scatter(&self, axis: isize, indices: &Self, values: &Self) -> Result<Self> {
         op("scatter", &[self, indices, values], || {
-            let (along, axis, dtype) = (axis, self.axis(axis)?, self.dtype().promote(values.dtype()));
+            let along = axis;
+            let axis = self.axis(axis)?;
+            let dtype = self.dtype().promote(values.dtype());
             ensure!(
                 indices.rank() == self.rank() && values.shape() == indices.shape(),
                 "the indices must have this rank, and the values their shape"
@@ -152,14 +154,17 @@ impl Tensor {
         }
         let message = format!("an index of the i32 {:?} is out of range for size {}", self.shape(), range.end).into();
         let Call { name, location } = Call::current();
-        let (guard, flag) = (Op::Guard { op: name, message, location }, outside.any(..)?);
+        let guard = Op::Guard { op: name, message, location };
+        let flag = outside.any(..)?;
         Self::record(guard, smallvec![flag.view().clone()], DType::Bool, &[], self.device())?.where_cond(0, self)
     }
 
     /// These indices, flattened along `axis` and repeated over the other axes of `shape`.
     fn spread_along(&self, axis: usize, shape: &[usize]) -> Result<Self> {
-        let (mut line, mut spread) = (Shape::from_elem(1, shape.len()), Shape::from_slice(shape));
-        (line[axis], spread[axis]) = (self.len(), self.len());
+        let mut line = Shape::from_elem(1, shape.len());
+        let mut spread = Shape::from_slice(shape);
+        line[axis] = self.len();
+        spread[axis] = self.len();
         self.reshaped(&line)?.broadcast_to(spread)
     }
 

@@ -59,7 +59,8 @@ impl WgslOp {
                 inputs.iter().map(|x| x.dtype()).chain([dtype]).map(|d| d.promote(DType::I32)).collect();
             ensure!(given == self.bindings, "the shader binds {:?}, not {given:?}", self.bindings);
             ensure!(inputs.iter().all(|x| !x.is_empty()), "an empty tensor cannot be bound");
-            let (device, len) = (inputs[0].device(), checked_len(shape.as_ref())?);
+            let device = inputs[0].device();
+            let len = checked_len(shape.as_ref())?;
             let sizes: Vec<_> = inputs.iter().map(|x| (x.len(), x.dtype())).chain([(len, dtype)]).collect();
             device.backend().gpu()?.check_user_dispatch(&sizes, workgroups)?;
             let views = inputs.iter().map(|x| Ok(x.whole()?.view().clone())).collect::<Result<_>>()?;

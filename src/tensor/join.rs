@@ -21,19 +21,24 @@ impl Tensor {
         let parts: Vec<&Self> = tensors.iter().map(Borrow::borrow).collect();
         op("concat", &parts, || {
             ensure!(!parts.is_empty(), "there are no tensors");
-            let (axis, mut shape) = (parts[0].axis(axis)?, Shape::from_slice(parts[0].shape()));
-            let (mut total, mut dtype) = (0_usize, parts[0].dtype());
+            let axis = parts[0].axis(axis)?;
+            let mut shape = Shape::from_slice(parts[0].shape());
+            let mut total = 0_usize;
+            let mut dtype = parts[0].dtype();
             for part in &parts {
                 ensure!(part.rank() == shape.len(), "the ranks differ");
                 shape[axis] = part.shape()[axis];
                 ensure!(part.shape() == &shape[..], "the shapes differ on an axis other than {axis}");
-                (total, dtype) = (total.saturating_add(shape[axis]), dtype.promote(part.dtype()));
+                total = total.saturating_add(shape[axis]);
+                dtype = dtype.promote(part.dtype());
             }
             shape[axis] = total;
             let mut joined = Self::uninitialised(dtype, &shape, parts[0].device())?;
-            let (mut start, mut promoted) = (0, Vec::new());
+            let mut start = 0;
+            let mut promoted = Vec::new();
             for part in &parts {
-                let (part, len) = (part.cast(dtype)?, part.shape()[axis]);
+                let part = part.cast(dtype)?;
+                let len = part.shape()[axis];
                 joined = joined.update(Layout::contiguous(&shape).slice(axis, start, len, 1), &part.detach(), false)?;
                 start += len;
                 promoted.push(part);
@@ -109,9 +114,12 @@ impl Tensor {
     fn repeat(&self, repeats: &[usize], each_element: bool) -> Result<Self> {
         let rank = self.rank().max(repeats.len());
         let aligned = |sizes: &[usize], axis: usize| (axis + sizes.len()).checked_sub(rank).map_or(1, |at| sizes[at]);
-        let (mut spaced, mut spread, mut shape) = (Shape::new(), Shape::new(), Shape::new());
+        let mut spaced = Shape::new();
+        let mut spread = Shape::new();
+        let mut shape = Shape::new();
         for axis in 0..rank {
-            let (size, times) = (aligned(self.shape(), axis), aligned(repeats, axis));
+            let size = aligned(self.shape(), axis);
+            let times = aligned(repeats, axis);
             spaced.extend(if each_element { [size, 1] } else { [1, size] });
             spread.extend(if each_element { [size, times] } else { [times, size] });
             shape.push(size.saturating_mul(times));

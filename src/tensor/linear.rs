@@ -33,7 +33,8 @@ impl Matrix {
     /// `x · selfᵀ`, for floats `x` of `[…, inputs]` and a matrix of their type. The result is at least as wide as `least`,
     /// and the gradients' products run in the factors' type all the same.
     pub fn applied_to(self, x: &Tensor, least: DType) -> Result<Tensor> {
-        let (dtype, rows) = (x.dtype(), as_rows(&x.detach())?);
+        let dtype = x.dtype();
+        let rows = as_rows(&x.detach())?;
         let shaped = |y: Tensor| y.reshaped(&[&x.shape()[..x.rank() - 1], &y.shape()[1..]].concat());
         let dy = move |context: &Context| as_rows(&context.dy.cast(dtype)?);
         match self {
@@ -81,7 +82,8 @@ impl LowRank {
         let (narrow, result) = no_grad(|| -> Result<_> {
             let narrow =
                 scaled_product([as_rows(inputs.get(OWN_INPUT).unwrap_or(&inputs[X]))?, inputs[DOWN].clone()], &scale)?;
-            let (rows, adapter) = (as_rows(&inputs[X])?, [narrow.clone(), inputs[UP].clone()]);
+            let rows = as_rows(&inputs[X])?;
+            let adapter = [narrow.clone(), inputs[UP].clone()];
             let sum = match &packed {
                 Some(packed) => packed.times(&rows, Some(adapter), dtype.max(least))?,
                 None => sum_of_products(&[[rows, inputs[WEIGHT].clone()], adapter], dtype.max(least))?,
@@ -107,9 +109,10 @@ fn scaled_product(factors: Factors, scale: &Tensor) -> Result<Tensor> {
 }
 
 fn gradients(context: &Context, packed: Option<&Packed>, narrow: &Tensor, scale: &Tensor) -> Result<Contributions> {
-    let (input, has_own_input) = (|place| context.input(place), context.wanted.len() > OWN_INPUT);
-    let (dy, read) =
-        (as_rows(&context.dy.cast(scale.dtype())?)?, as_rows(&input(if has_own_input { OWN_INPUT } else { X })?)?);
+    let input = |place| context.input(place);
+    let has_own_input = context.wanted.len() > OWN_INPUT;
+    let dy = as_rows(&context.dy.cast(scale.dtype())?)?;
+    let read = as_rows(&input(if has_own_input { OWN_INPUT } else { X })?)?;
     // What the forward pass kept has no gradient of its own, which a second derivative needs.
     let narrow = if is_tracking() { scaled_product([read.clone(), input(DOWN)?], scale)? } else { narrow.clone() };
     let by_narrow = scaled_product([dy.clone(), turned(&input(UP)?)], scale)?;

@@ -36,7 +36,8 @@ impl Tensor {
             // Rows by inner size, and columns by inner size.
             let a = if transpose_a { self.t()? } else { self.clone() };
             let b = if transpose_b { other.clone() } else { other.t()? };
-            let (inner_a, inner_b) = (a.size(-1)?, b.size(-1)?);
+            let inner_a = a.size(-1)?;
+            let inner_b = b.size(-1)?;
             ensure!(
                 inner_a == inner_b,
                 "inner sizes {inner_a} and {inner_b} differ (transpose_a = {transpose_a}, transpose_b = {transpose_b})"
@@ -51,7 +52,8 @@ impl Tensor {
     pub fn dot(&self, other: &Self) -> Result<Self> {
         op("dot", &[self, other], || {
             ensure!([self, other].iter().all(|x| matches!(x.rank(), 1 | 2)), "both operands need rank 1 or 2");
-            let (inner_a, inner_b) = (self.size(-1)?, other.size(0)?);
+            let inner_a = self.size(-1)?;
+            let inner_b = other.size(0)?;
             ensure!(inner_a == inner_b, "inner sizes {inner_a} and {inner_b} differ");
             let a = if self.rank() == 1 { self.unsqueeze(0)? } else { self.clone() };
             let b = if other.rank() == 1 { other.unsqueeze(1)? } else { other.clone() };
@@ -85,7 +87,8 @@ impl Tensor {
         let domain = broadcast_shapes(self.shape(), other.shape())
             .ok_or_else(|| Error::invalid("", "the batch axes do not broadcast"))?;
         let dtype = self.dtype().promote(other.dtype()).promote(DType::I32);
-        let (a, b) = (self.cast(dtype)?, other.cast(dtype)?);
+        let a = self.cast(dtype)?;
+        let b = other.cast(dtype)?;
         let dtype = dtype.promote(wanted);
         let terms = count(&axes.iter().map(|&axis| domain[axis]).collect::<Shape>());
         if terms == 1 {

@@ -56,12 +56,14 @@ impl Packed {
         // Equal slabs share their scratch memory, and whole tiles of rows are quicker.
         let even = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(128).min(most);
         let mut slab = |own: Range<usize>| {
-            let (len, size) = (own.len() * columns, Regions::of(format.spec(), own.len() * columns).words);
+            let len = own.len() * columns;
+            let size = Regions::of(format.spec(), own.len() * columns).words;
             let parked = Parked::new(&[size], DType::I32, device, || {
                 let mut words = with_room(size)?;
                 words.resize(size, 0);
                 for piece in pieces(own.clone(), (PIECE_LEN / columns).max(1)) {
-                    let (first, bytes) = ((piece.start - own.start) * columns, blocks(piece.clone())?);
+                    let first = (piece.start - own.start) * columns;
+                    let bytes = blocks(piece.clone())?;
                     ensure!(bytes.len() == format.bytes(piece.len() * columns), "these are not {format} of {shape:?}");
                     format.repack(&bytes, first, len, &mut words);
                 }
@@ -129,7 +131,8 @@ impl Packed {
     /// The rows at `indices`, `[count]`, which must be in range.
     pub fn rows(&self, indices: &Tensor, dtype: DType) -> Result<Tensor> {
         let window = hardware(&self.device).map_or(usize::MAX, |hardware| hardware.can.window_bytes() as usize);
-        let (count, columns) = (indices.len(), self.shape()[1]);
+        let count = indices.len();
+        let columns = self.shape()[1];
         if self.is_turned || count == 0 {
             return self.expanded(dtype)?.take(0, indices);
         }

@@ -38,7 +38,8 @@ impl PoolOptions {
     }
 
     fn check(&self, shape: &[usize]) -> Result<()> {
-        let (size, padding) = (self.size, self.padding_before());
+        let size = self.size;
+        let padding = self.padding_before();
         ensure!(shape.len() >= 2, "needs rank 2 or more");
         self.movement.check(size)?;
         ensure!(padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2, "padding {padding:?} is over half of {size:?}");
@@ -88,7 +89,8 @@ impl Tensor {
             if !will_track(&[self]) {
                 return self.reduce_windows(options, lowest, Reduction::Max);
             }
-            let (windows, taps) = (self.detach().padded_windows(options, lowest)?, [self.rank(), self.rank() + 1]);
+            let windows = self.detach().padded_windows(options, lowest)?;
+            let taps = [self.rank(), self.rank() + 1];
             let image = Self::iota(&self.shape()[self.rank() - 2..], self.device())?;
             let found = windows.eq(windows.reduce(Reduction::Max, &taps))?.logical_or(windows.is_nan())?;
             // The padding has the last place of all, so it loses every tie.
@@ -123,7 +125,8 @@ impl Tensor {
     pub fn adaptive_avg_pool2d(&self, size: impl Pair) -> Result<Self> {
         op("adaptive_avg_pool2d", &[self], || {
             ensure!(self.rank() >= 2, "needs rank 2 or more");
-            let (first, [down, across]) = (self.rank() - 2, size.pair());
+            let first = self.rank() - 2;
+            let [down, across] = size.pair();
             let [height, width] = [first, first + 1].map(|axis| self.shape()[axis]);
             ensure!(down > 0 && across > 0, "the size must be positive, not {:?}", size.pair());
             ensure!(height > 0 && width > 0, "the image is empty");
@@ -141,14 +144,16 @@ impl Tensor {
 
     /// The means of `count` windows that cover an axis between them.
     fn means_along(&self, axis: usize, count: usize) -> Result<Self> {
-        let (size, parts) = (self.shape()[axis] as u64, count as u64);
+        let size = self.shape()[axis] as u64;
+        let parts = count as u64;
         let starts: Vec<i32> = (0..parts).map(|part| (part * size / parts) as i32).collect();
         let ends: Vec<i32> = (1..=parts).map(|part| (part * size).div_ceil(parts) as i32).collect();
         let longest = starts.iter().zip(&ends).map(|(start, end)| (end - start) as usize).max().unwrap_or(1);
         // As `[window, tap, 1, …]`, to line up with what is taken.
         let ones = vec![1; self.rank() - axis - 1];
         let column = |bounds: &[i32]| Self::from_slice(bounds, [&[count, 1], &ones[..]].concat(), self.device());
-        let (starts, ends) = (column(&starts)?, column(&ends)?);
+        let starts = column(&starts)?;
+        let ends = column(&ends)?;
         let places = starts.add(Self::iota(&[&[longest], &ones[..]].concat(), self.device()))?;
         let taken = self.take(axis as isize, &places.minimum(ends.sub(1))?.reshaped(&[count, longest])?)?;
         let sums = places.lt(&ends)?.where_cond(taken, 0)?.reduce(Reduction::Sum, &[axis + 1])?;
@@ -157,14 +162,19 @@ impl Tensor {
 
     /// The result's axes lie in memory in the same order as the input's, and so do the gradient's.
     fn max_by_kernel(&self, options: PoolOptions) -> Result<Option<Self>> {
-        let (first, order) = (self.rank() - 2, self.memory_order());
+        let first = self.rank() - 2;
+        let order = self.memory_order();
         let axes = [0, 1].map(|axis| {
-            let (image, size) = (self.shape()[first + axis], options.size[axis]);
-            let (stride, padding) = (options.movement.stride[axis], options.padding_before()[axis]);
+            let image = self.shape()[first + axis];
+            let size = options.size[axis];
+            let stride = options.movement.stride[axis];
+            let padding = options.padding_before()[axis];
             Axis { image, windows: (image + 2 * padding - size) / stride + 1, size, stride, padding }
         });
-        let (x, down) = (self.permuted(&order), inverse(&order)[first]);
-        let (outer, inner) = (count(&x.shape()[..down]), count(&x.shape()[down + 2..]));
+        let x = self.permuted(&order);
+        let down = inverse(&order)[first];
+        let outer = count(&x.shape()[..down]);
+        let inner = count(&x.shape()[down + 2..]);
         let shape = [&x.shape()[..down], &axes.map(|axis| axis.windows), &x.shape()[down + 2..]].concat();
         let x = x.reshaped(&[outer, axes[0].image, axes[1].image, inner])?;
         let Some(mut results) = max_pool::maxima(&x, axes, will_track(&[&x]))? else { return Ok(None) };
@@ -200,8 +210,10 @@ impl Tensor {
     /// Reduces windows that tile the image. They are a plain reshape, whose gradient fuses with its neighbours.
     /// The result's axes lie in memory in the same order as the input's.
     fn reduce_tiles(&self, size: [usize; 2], reduce: impl Fn(&Self, &[usize]) -> Result<Self>) -> Result<Self> {
-        let (first, order) = (self.rank() - 2, self.memory_order());
-        let (mut shape, mut taps) = (Shape::new(), Shape::new());
+        let first = self.rank() - 2;
+        let order = self.memory_order();
+        let mut shape = Shape::new();
+        let mut taps = Shape::new();
         for &axis in &order {
             if axis < first {
                 shape.push(self.shape()[axis]);

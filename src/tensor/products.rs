@@ -11,8 +11,10 @@ pub type Factors = [Tensor; 2];
 
 /// The sum of each pair's product, `[rows, columns]`. The factors have one float type, and the result has `dtype`.
 pub fn sum_of_products(pairs: &[Factors], dtype: DType) -> Result<Tensor> {
-    let (first, factors) = (&pairs[0], pairs.as_flattened());
-    let (shape, device) = ([first[0].shape()[0], first[1].shape()[0]], first[0].device());
+    let first = &pairs[0];
+    let factors = pairs.as_flattened();
+    let shape = [first[0].shape()[0], first[1].shape()[0]];
+    let device = first[0].device();
     let is_plain = |x: &Tensor| !x.is_empty() && x.shape()[1] > 1 && !will_track(&[x]) && !x.ends_within_a_pack();
     if !factors.iter().all(is_plain) {
         let product = |[a, b]: &Factors| {

@@ -89,7 +89,8 @@ impl Tensor {
 
     /// The elements of an i32 tensor, if the host has them without asking the device.
     pub fn known_values(&self) -> Option<Vec<i32>> {
-        let (host, layout) = (self.view().node.host_copy.as_ref()?, self.layout().merged());
+        let host = self.view().node.host_copy.as_ref()?;
+        let layout = self.layout().merged();
         Some((0..self.len()).map(|at| host[layout.position(at) as usize]).collect())
     }
 

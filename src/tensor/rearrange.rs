@@ -17,7 +17,8 @@ impl Tensor {
     #[track_caller]
     pub fn roll(&self, axis: isize, shift: isize) -> Result<Self> {
         op("roll", &[self], || {
-            let (size, along) = (self.size(axis)?, self.axis(axis)?);
+            let size = self.size(axis)?;
+            let along = self.axis(axis)?;
             let wrapped = shift.rem_euclid(size.max(1) as isize) as usize;
             if wrapped == 0 {
                 return Ok(self.clone());
@@ -31,7 +32,8 @@ impl Tensor {
     pub fn repeat_interleave(&self, axis: isize, times: usize) -> Result<Self> {
         op("repeat_interleave", &[self], || {
             let axis = self.axis(axis)?;
-            let (mut spread, mut shape) = (Shape::from_slice(self.shape()), Shape::from_slice(self.shape()));
+            let mut spread = Shape::from_slice(self.shape());
+            let mut shape = Shape::from_slice(self.shape());
             spread.insert(axis + 1, times);
             shape[axis] = shape[axis].saturating_mul(times);
             checked_len(&shape)?;

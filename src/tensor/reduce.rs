@@ -138,7 +138,8 @@ impl Tensor {
             return self.reduce(Reduction::Sum, axes);
         }
         let x = self.detach();
-        let (sum, scaled) = (x.reduce(Reduction::Sum, axes)?, x.mul(1.0 / SCALE)?.reduce(Reduction::Sum, axes)?);
+        let sum = x.reduce(Reduction::Sum, axes)?;
+        let scaled = x.mul(1.0 / SCALE)?.reduce(Reduction::Sum, axes)?;
         let result = sum.is_finite()?.where_cond(&sum, scaled.mul(SCALE))?;
         Ok(result.made_by(Rule::Reduce(Reduction::Sum, Shape::from_slice(axes)), &[self]))
     }

@@ -13,7 +13,8 @@ impl Tensor {
     /// cosines, sines, and the sines negated, which turn the gradient back. It is one kernel, and its result lies in
     /// memory as this does, so that heads which were split from one projection join again with no copy.
     pub(crate) fn turned_in_pairs(&self, [cos, sin, back]: [&Self; 3]) -> Result<Self> {
-        let (last, device) = (self.rank() - 1, self.device());
+        let last = self.rank() - 1;
+        let device = self.device();
         let mut halves = self.layout().clone();
         halves.split_axis(last, self.shape()[last] / 2);
         let mut order = Layout::from_dims(halves.dims().take(last), 0).axes_by_stride();

@@ -18,7 +18,8 @@ impl Tensor {
     #[track_caller]
     pub fn cumsum(&self, axis: isize) -> Result<Self> {
         op("cumsum", &[self], || {
-            let (x, axis) = (self.cast(self.dtype().computed())?, self.axis(axis)?);
+            let x = self.cast(self.dtype().computed())?;
+            let axis = self.axis(axis)?;
             let sums = x.detach().running(Reduction::Sum, axis)?;
             sums.with_rule(&[&x], move |_, dy| dy.sums_from_end(axis)).cast(self.dtype().promote(DType::I32))
         })
@@ -28,7 +29,8 @@ impl Tensor {
     #[track_caller]
     pub fn cumprod(&self, axis: isize) -> Result<Self> {
         op("cumprod", &[self], || {
-            let (x, axis) = (self.cast(self.dtype().computed())?, self.axis(axis)?);
+            let x = self.cast(self.dtype().computed())?;
+            let axis = self.axis(axis)?;
             let products = x.detach().running(Reduction::Product, axis)?;
             let factors = x.clone();
             let rule = move |_, dy: &Self| {
@@ -69,14 +71,16 @@ impl Tensor {
         if self.is_empty() || self.shape()[axis] == 1 {
             return Ok(self.clone());
         }
-        let (before, after) = (count(&self.shape()[..axis]), count(&self.shape()[axis + 1..]));
+        let before = count(&self.shape()[..axis]);
+        let after = count(&self.shape()[axis + 1..]);
         if let Some(totals) = fast::scan::running(&self.reshaped(&[before, self.shape()[axis], after])?, op)? {
             return totals.reshaped(self.shape());
         }
         match (op, self.dtype()) {
             (Reduction::Sum, DType::I32) => self.doubled_sums(axis),
             (Reduction::Sum, _) => {
-                let (sums, scaled) = (self.doubled_sums(axis)?, self.div(HEADROOM)?.doubled_sums(axis)?);
+                let sums = self.doubled_sums(axis)?;
+                let scaled = self.div(HEADROOM)?.doubled_sums(axis)?;
                 sums.is_finite()?.where_cond(&sums, scaled.mul(HEADROOM))
             }
             (_, DType::I32) => doublings(self.shape()[axis]).try_fold(self.clone(), |products, (reach, rest)| {
@@ -112,7 +116,8 @@ impl Tensor {
     fn cumprod_gradient(&self, dy: &Self, axis: usize) -> Result<Self> {
         let is_zero = self.eq(0)?;
         let zeros = is_zero.cumsum(axis as isize)?;
-        let (before, first) = (zeros.eq(0)?, zeros.eq(1)?.logical_and(is_zero)?);
+        let before = zeros.eq(0)?;
+        let first = zeros.eq(1)?.logical_and(is_zero)?;
         let products = first.where_cond(1, self)?.cumprod(axis as isize)?;
         // A product that nothing depends on has no say, even if it has overflowed.
         let terms = dy.eq(0)?.where_cond(0, products.mul(dy))?;

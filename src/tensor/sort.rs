@@ -28,7 +28,9 @@ impl Tensor {
 
     /// The first `keep` elements along an axis once it is sorted, and their indices.
     fn first_in_order(&self, axis: isize, keep: usize, descending: bool) -> Result<(Self, Self)> {
-        let (x, size, last) = (self.transpose(axis, -1)?, self.size(axis)?, self.rank() - 1);
+        let x = self.transpose(axis, -1)?;
+        let size = self.size(axis)?;
+        let last = self.rank() - 1;
         let shape = [&x.shape()[..last], &[keep]].concat();
         let (values, indices) = if shape.contains(&0) {
             (x.narrow(last, 0, keep), Self::iota(&shape, self.device())?)
@@ -52,7 +54,8 @@ impl Tensor {
 
     fn descending_order(&self) -> Result<Self> {
         let size = self.size(-1)?;
-        let (rows, width) = (self.len() / size, size.next_power_of_two());
+        let rows = self.len() / size;
+        let width = size.next_power_of_two();
         // The padding ties with the lowest value at worst, and then loses by its index.
         let keys = self.cast(self.dtype().computed())?.reshaped(&[rows, size])?;
         let mut keys = keys.pad(&[[0, width - size]], f64::NEG_INFINITY)?;
@@ -62,14 +65,18 @@ impl Tensor {
                 // Two sorted runs are first compared back to front, then at ever smaller distances.
                 let flipped: &[usize] = if stage == run { &[2, 3] } else { &[2] };
                 let pairs = [rows, width >> (stage + 1), 2, 1 << stage];
-                let (own_keys, own_order) = (keys.reshaped(&pairs)?, order.reshaped(&pairs)?);
-                let (other_keys, other_order) = (own_keys.flip(flipped)?, own_order.flip(flipped)?);
-                let (own_nan, other_nan) = (own_keys.is_nan()?, other_keys.is_nan()?);
+                let own_keys = keys.reshaped(&pairs)?;
+                let own_order = order.reshaped(&pairs)?;
+                let other_keys = own_keys.flip(flipped)?;
+                let other_order = own_order.flip(flipped)?;
+                let own_nan = own_keys.is_nan()?;
+                let other_nan = other_keys.is_nan()?;
                 let larger = own_keys.gt(&other_keys)?.logical_or(own_nan.gt(&other_nan))?;
                 let equal = own_keys.eq(&other_keys)?.logical_or(own_nan.logical_and(&other_nan))?;
                 let leads = larger.logical_or(equal.logical_and(own_order.lt(&other_order)))?;
                 let stays = leads.ne(leads.places_along(&[2]))?;
-                (keys, order) = (stays.where_cond(own_keys, other_keys)?, stays.where_cond(own_order, other_order)?);
+                keys = stays.where_cond(own_keys, other_keys)?;
+                order = stays.where_cond(own_order, other_order)?;
             }
         }
         order.reshaped(&[rows, width])?.narrow(1, 0, size).reshaped(self.shape())

@@ -113,7 +113,8 @@ impl Tensor {
             let size = self.shape()[axis] as isize;
             let clamp = |end: isize| (if end < 0 { end + size } else { end }).clamp(0, size) as usize;
             let (start, end) = range.ends();
-            let (start, len) = (clamp(start), clamp(end).saturating_sub(clamp(start)).div_ceil(step));
+            let start = clamp(start);
+            let len = clamp(end).saturating_sub(start).div_ceil(step);
             Ok(self.viewed(|layout| layout.slice(axis, start, len, step as i64)))
         })
     }
@@ -123,7 +124,8 @@ impl Tensor {
     pub fn select(&self, axis: isize, index: impl Int) -> Result<Self> {
         op("select", &[self], || {
             let axis = self.axis(axis)?;
-            let (size, index) = (self.shape()[axis] as isize, index.get());
+            let size = self.shape()[axis] as isize;
+            let index = index.get();
             ensure!((-size..size).contains(&index), "index {index} is out of range for size {size}");
             self.narrow(axis, index.rem_euclid(size) as usize, 1).without_axes(&[axis])
         })
@@ -133,7 +135,8 @@ impl Tensor {
     #[track_caller]
     pub fn split(&self, axis: isize, sizes: impl AsRef<[usize]>) -> Result<Vec<Self>> {
         named("split", &[self], || {
-            let (sizes, axis) = (sizes.as_ref(), self.axis(axis)?);
+            let sizes = sizes.as_ref();
+            let axis = self.axis(axis)?;
             let total = sizes.iter().fold(0_usize, |total, &size| total.saturating_add(size));
             ensure!(total == self.shape()[axis], "sizes {sizes:?} do not add up to the size of axis {axis}");
             let part =

@@ -63,7 +63,8 @@ impl Wide {
         let Self { mantissa, exponent } = self;
         let size = mantissa.detach().abs()?;
         // Scaling a zero would scale its gradient out of range.
-        let (large, small) = (size.gt(RANGE)?, size.lt(1.0 / RANGE)?.logical_and(size.gt(0))?);
+        let large = size.gt(RANGE)?;
+        let small = size.lt(1.0 / RANGE)?.logical_and(size.gt(0))?;
         Ok(Self {
             mantissa: large.where_cond(mantissa.div(UNIT), small.where_cond(mantissa.mul(UNIT), &mantissa))?,
             exponent: exponent.add(large)?.sub(small)?,

@@ -56,7 +56,9 @@ impl Classify {
             _ => (None, false, None, None),
         };
         let Some(name) = self.pretrained().or(name.filter(|_| self.model.is_none())) else { return Ok(None) };
-        let (frozen, lora, quantize) = (self.freeze || frozen, self.lora.or(lora), self.quantize.or(quantize));
+        let frozen = self.freeze || frozen;
+        let lora = self.lora.or(lora);
+        let quantize = self.quantize.or(quantize);
         // The run may be resumed from another folder.
         let model = Path::new(name).canonicalize().map_or(name.to_owned(), |path| path.to_string_lossy().into_owned());
         Ok(encoder_reads_pictures(name)?.map(|_| Network::Encoder { model, frozen, lora, quantize, base: 0 }))
@@ -86,7 +88,8 @@ impl Classify {
 
 impl Job for Classify {
     fn defaults(&self, _: &Device) -> Result<Settings> {
-        let (form, pretrained) = (self.form()?, self.pretrained().is_some());
+        let form = self.form()?;
+        let pretrained = self.pretrained().is_some();
         let is_a_name = |name: &str| name.contains('/') || Path::new(name).is_dir();
         require!(
             self.pretrained().is_none_or(is_a_name),

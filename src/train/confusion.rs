@@ -21,7 +21,8 @@ pub struct Confusion {
 impl Confusion {
     /// Counts the predictions whose truth is one of `classes`, such as those of [`Trained`](super::Trained).
     pub fn new(predictions: &[Prediction], classes: Vec<String>) -> Self {
-        let (places, mut counts) = (BTreeMap::from_iter(classes.iter().zip(0..)), BTreeMap::new());
+        let places = BTreeMap::from_iter(classes.iter().zip(0..));
+        let mut counts = BTreeMap::new();
         let place = |answer: &Answer| if let Answer::Class(name) = answer { places.get(name).copied() } else { None };
         for pair in predictions.iter().filter_map(|x| place(x.truth.as_ref()?).zip(place(&x.answer))) {
             *counts.entry(pair).or_default() += 1;

@@ -47,7 +47,8 @@ fn scale_of(preparation: &Preparation) -> [f64; 2] {
 
 /// Whether `model` has the head that `checkpoint` keeps. A run that was stopped may have an older model beside it.
 pub fn is_export_of(model: &Encoder, checkpoint: &Checkpoint) -> Result<bool> {
-    let (kept, [_, unit]) = (checkpoint.kept(), scale_of(&checkpoint.record.preparation));
+    let kept = checkpoint.kept();
+    let [_, unit] = scale_of(&checkpoint.record.preparation);
     let output = model.head().last().map(|layer| layer.weight.id());
     let own = model.named_parameters().into_iter().find(|(_, param)| Some(param.id()) == output);
     let Some((own, kept)) = own.and_then(|(name, param)| Some((param.value(), kept.get(&name)?))) else {
@@ -83,12 +84,10 @@ impl Tuned {
             quantize.is_none() || *frozen || lora.is_some(),
             "--quantize is for --freeze or --lora: only frozen weights can be quantised"
         );
-        let (device, dtype, batch, saved) = (
-            setup.device,
-            setup.settings.precision.dtype(),
-            setup.settings.batch,
-            setup.resumed.map(|record| &record.preparation),
-        );
+        let device = setup.device;
+        let dtype = setup.settings.precision.dtype();
+        let batch = setup.settings.batch;
+        let saved = setup.resumed.map(|record| &record.preparation);
         let name = name.clone();
         let mut repo = setup.open(&name)?;
         let front = Front::fetch(&mut repo, Outputs::None)?;
@@ -118,10 +117,8 @@ impl Tuned {
         // A frozen model's features are better without dropout.
         model.set_training(!*frozen);
         *base = checksum(model.parameters().iter().filter(|param| !param.is_trainable()))?;
-        let (length, trained) = (
-            data.train.longest().max(data.test.longest()),
-            model.named_parameters().into_iter().filter(|(_, x)| x.is_trainable()).collect(),
-        );
+        let length = data.train.longest().max(data.test.longest());
+        let trained = model.named_parameters().into_iter().filter(|(_, x)| x.is_trainable()).collect();
         let fit = Fit {
             micro_batch: batch,
             length,

@@ -33,18 +33,23 @@ impl Evaluation {
         context: Option<usize>,
         mut report: impl FnMut(usize, usize) -> Result<()>,
     ) -> Result<Self> {
-        let (corpus, most) = (Corpus::read(data)?.with_tail(), model.context_length());
+        let corpus = Corpus::read(data)?.with_tail();
+        let most = model.context_length();
         let context = context.unwrap_or(corpus.default_context().min(most));
         require!(context <= most, "--context {context} is past the model's context length, {most}");
         let data = corpus.dataset(tokenizer, context, Some(Validation::Drawn(0)), 0)?;
-        let (examples, device) = (&data.train, model.outline().embedding.weight.device());
-        let (mut sum, mut tokens, mut done) = (0.0, 0, 0);
+        let examples = &data.train;
+        let device = model.outline().embedding.weight.device();
+        let mut sum = 0.0;
+        let mut tokens = 0;
+        let mut done = 0;
         for batch in examples.grouped(&Vec::from_iter(0..examples.len()), usize::MAX, Self::BATCH_TOKENS) {
             let (inputs, targets) = examples.batch(&batch, device)?;
             let labels = labels_of(&targets)?;
             let count = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
             sum += f64::from(model.score(&inputs, &labels)?[0].item::<f32>()?) * count as f64;
-            (tokens, done) = (tokens + count, done + batch.len());
+            tokens += count;
+            done += batch.len();
             report(done, examples.len())?;
         }
         require!(sum.is_finite(), "the loss is {sum}: the weights are damaged, or f16 overflowed");

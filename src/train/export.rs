@@ -30,8 +30,8 @@ pub struct Export {
 impl Export {
     /// Writes it.
     pub fn run(&self) -> Result<()> {
-        let (out, is_file) =
-            (&self.out, self.out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf")));
+        let out = &self.out;
+        let is_file = self.out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
         require!(
             !self.adapter_only || (is_file && self.adapter.is_some()),
             "--adapter-only needs --adapter, and an --out that ends in .gguf"

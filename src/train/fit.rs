@@ -74,9 +74,10 @@ impl fmt::Display for Plan {
         if self.refusal.is_some() {
             return Ok(());
         }
-        let (work, share) =
-            (self.flops as f64 / 1e12, 100.0 * self.tensor_core_flops as f64 / self.flops.max(1) as f64);
-        let (dispatches, uploaded) = (self.dispatches, in_words(self.uploaded_bytes));
+        let work = self.flops as f64 / 1e12;
+        let share = 100.0 * self.tensor_core_flops as f64 / self.flops.max(1) as f64;
+        let dispatches = self.dispatches;
+        let uploaded = in_words(self.uploaded_bytes);
         write!(
             f,
             "\na step  {dispatches} dispatches, {work:.2} TFLOP, {share:.1}% on tensor cores, {uploaded} uploaded"
@@ -101,8 +102,8 @@ impl Fit {
 impl FitChoices {
     /// The quickest that they allow.
     pub(super) fn first(&self, batch: usize, length: usize, layers: usize) -> Fit {
-        let (offload, streamed_layers) =
-            (self.offload.unwrap_or(false), self.streamed_layers.unwrap_or(0).min(layers + 1));
+        let offload = self.offload.unwrap_or(false);
+        let streamed_layers = self.streamed_layers.unwrap_or(0).min(layers + 1);
         // A streamed weight would otherwise stay on the device from its use until its gradient's.
         let recompute = self.recompute.unwrap_or(offload || streamed_layers > 0);
         let micro_batch = self.micro_batch.unwrap_or(batch).min(batch);

@@ -36,7 +36,8 @@ pub struct Folder {
 impl Folder {
     /// Makes and locks the folder. Another run's files in it are an error, unless that is to be resumed or overwritten.
     pub fn claim(path: &Path, resume: bool, overwrite: bool) -> Result<Self> {
-        let (name, created) = (path.display(), !path.exists());
+        let name = path.display();
+        let created = !path.exists();
         require!(created || path.is_dir(), "--out {name} is a file; give a folder");
         require!(
             !resume || path.join(CHECKPOINT).exists(),

@@ -45,8 +45,10 @@ pub fn migrate(mut record: Value, checkpoint: &Path) -> Option<Value> {
         let recipe = record.get("recipe").map(|recipe| recipe.get("arrays").unwrap_or(recipe));
         (Subject::Classifier(classifier), recipe.cloned().unwrap_or(json!("unknown")))
     };
-    (record["subject"], record["preparation"], record["fingerprint"]) =
-        (json!(subject), preparation, json!(checksum("data")?));
+    let fingerprint = checksum("data")?;
+    record["subject"] = json!(subject);
+    record["preparation"] = preparation;
+    record["fingerprint"] = json!(fingerprint);
     let has_whole_model = checkpoint.with_file_name(WHOLE_MODEL[0]).exists();
     record["files"] = json!(match &subject {
         Subject::Classifier(Classifier { network: Network::ResNet { .. }, .. }) => WHOLE_MODEL[..2].to_vec(),

@@ -79,7 +79,8 @@ pub trait Task {
 
     /// That loss, and as i32 `[2]` how many of the batch's labels were predicted and how many were to be.
     fn measure(&self, inputs: &Tensor, targets: &Tensor, dtype: DType) -> Result<[Tensor; 2]> {
-        let (objective, outputs) = (Objective::of(self.data()), self.outputs(inputs, dtype)?);
+        let objective = Objective::of(self.data());
+        let outputs = self.outputs(inputs, dtype)?;
         Ok([objective.loss(&outputs, targets)?, objective.tally(&outputs, targets)?])
     }
 

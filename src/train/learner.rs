@@ -39,8 +39,8 @@ impl<'a> Learner<'a> {
         let Settings { lr, momentum, weight_decay, optimizer, .. } = *settings;
         let params: Vec<Param> = task.model().parameters().into_iter().filter(Param::is_trainable).collect();
         world.broadcast(&params)?;
-        let (decay, all) =
-            (weight_decay.unwrap_or(if optimizer == Method::AdamW { 0.01 } else { 0.0 }), params.clone());
+        let decay = weight_decay.unwrap_or(if optimizer == Method::AdamW { 0.01 } else { 0.0 });
+        let all = params.clone();
         Ok(Self {
             optimizer: match optimizer {
                 Method::Adam => Box::new(Adam::new(all, lr).weight_decay(decay)),
@@ -60,7 +60,8 @@ impl<'a> Learner<'a> {
 
     /// This rank's part of `indices`, a batch at a time.
     fn batches_of(&self, examples: &Examples, indices: &[usize]) -> Vec<Vec<usize>> {
-        let (rows, tokens) = (self.settings.batch.div_ceil(self.world.size()), self.task.fit().map(|fit| fit.tokens()));
+        let rows = self.settings.batch.div_ceil(self.world.size());
+        let tokens = self.task.fit().map(|fit| fit.tokens());
         examples.grouped(&indices[self.world.share(indices.len())], rows, tokens.unwrap_or(usize::MAX))
     }
 
@@ -101,7 +102,8 @@ impl<'a> Learner<'a> {
     pub fn step(&mut self, step: usize, rate: f64, share: Share) -> Result<()> {
         let own_weight = share.batches.iter().fold(0.0, |sum, (.., weight)| sum + weight);
         let several = share.batches.len() > 1;
-        let (mut gradients, mut mean_loss) = (Gradients::default(), Tensor::zeros([], &self.device)?);
+        let mut gradients = Gradients::default();
+        let mut mean_loss = Tensor::zeros([], &self.device)?;
         for (inputs, targets, weight) in share.batches {
             let loss = self.task.loss(&inputs, &targets, self.settings.precision.dtype())?.mul(weight / own_weight)?;
             mean_loss = mean_loss.add(loss.detach())?;
@@ -137,14 +139,17 @@ impl<'a> Learner<'a> {
             return Ok(None);
         }
         self.task.model().set_training(false);
-        let (objective, held_out) = (Objective::of(self.task.data()), &self.task.data().test);
+        let objective = Objective::of(self.task.data());
+        let held_out = &self.task.data().test;
         let indices: Vec<usize> = (0..held_out.len()).collect();
-        let (mut loss, mut tally) = (Tensor::new(0.0, &self.device)?, Tensor::new([0, 0], &self.device)?);
+        let mut loss = Tensor::new(0.0, &self.device)?;
+        let mut tally = Tensor::new([0, 0], &self.device)?;
         let outcome = self.batches_of(held_out, &indices).iter().try_for_each(|batch| {
             let (inputs, targets) = held_out.batch(batch, &self.device)?;
             let [own_loss, own_tally] =
                 no_grad(|| self.task.measure(&inputs, &targets, self.settings.precision.dtype()))?;
-            (loss, tally) = (loss.add(own_loss.mul(weight_of(held_out, batch)))?, tally.add(own_tally)?);
+            loss = loss.add(own_loss.mul(weight_of(held_out, batch)))?;
+            tally = tally.add(own_tally)?;
             drop(own_loss);
             eval([&loss, &tally])
         });
@@ -172,7 +177,8 @@ impl<'a> Learner<'a> {
     }
 
     pub fn state(&self) -> Vec<(&'static str, StateDict)> {
-        let (model, optimizer) = (self.task.saved().state_dict(), self.optimizer.state_dict());
+        let model = self.task.saved().state_dict();
+        let optimizer = self.optimizer.state_dict();
         vec![("model", model), ("optimizer", optimizer), ("scaler", self.scaler.state_dict())]
     }
 

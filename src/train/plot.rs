@@ -9,16 +9,19 @@ const BLANK_BRAILLE: u32 = 0x2800;
 /// The picture, if there are enough steps for one.
 pub fn draw(means: &[f64], steps: usize) -> Option<String> {
     let last = means.len().checked_sub(1).filter(|&last| last > 0)?;
-    let (low, high) = (means.iter().copied().reduce(f64::min)?, means.iter().copied().reduce(f64::max)?);
+    let low = means.iter().copied().reduce(f64::min)?;
+    let high = means.iter().copied().reduce(f64::max)?;
     let height_at = |x: usize| {
         let place = (x * last) as f64 / (2 * COLUMNS - 1) as f64;
-        let (left, right) = (means[place.floor() as usize], means[place.ceil() as usize]);
+        let left = means[place.floor() as usize];
+        let right = means[place.ceil() as usize];
         let fall = (high - (left + (right - left) * place.fract())) / (high - low).max(f64::MIN_POSITIVE);
         (fall.clamp(0.0, 1.0) * (4 * ROWS - 1) as f64).round() as usize
     };
     let mut cells = [[0; COLUMNS]; ROWS];
     for x in 0..2 * COLUMNS {
-        let (y, before) = (height_at(x), height_at(x.saturating_sub(1)));
+        let y = height_at(x);
+        let before = height_at(x.saturating_sub(1));
         for y in y.min(before + 1)..=y.max(before.saturating_sub(1)) {
             cells[y / 4][x / 2] |= DOTS[x % 2][y % 4];
         }

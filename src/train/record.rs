@@ -114,7 +114,8 @@ impl Record {
 
     /// Fails unless `self` can go on from where `saved` stopped.
     pub(super) fn check_continues(&self, saved: &Self) -> Result<()> {
-        let (was, now) = (saved.facts(), self.facts());
+        let was = saved.facts();
+        let now = self.facts();
         require!(was.iter().map(|fact| fact.0).eq(now.iter().map(|fact| fact.0)), "it is a run of another kind");
         let changed = was.iter().zip(&now).filter(|(was, now)| was != now);
         let changes: Vec<_> = changed.map(|((name, was), (_, now))| format!("{name}: {was}, and now {now}")).collect();

@@ -65,9 +65,11 @@ impl<'a> Run<'a> {
         controls: Controls<'a>,
         folder: Option<Folder>,
     ) -> Result<Self> {
-        let (data, examples) = (task.data(), task.data().train.len());
+        let data = task.data();
+        let examples = task.data().train.len();
         require!(examples > 0, "there are no examples to train on");
-        let (steps_per_epoch, last_step) = (settings.steps_per_epoch(examples), settings.last_step(examples));
+        let steps_per_epoch = settings.steps_per_epoch(examples);
+        let last_step = settings.last_step(examples);
         let record = Record {
             subject: task.subject(),
             preparation: data.preparation.clone(),
@@ -99,8 +101,8 @@ impl<'a> Run<'a> {
         self.learner.restore(checkpoint)?;
         self.best = checkpoint.part("best");
         let Record { step, loss_sum, history, curve, kept, .. } = checkpoint.record.clone();
-        (self.record, self.saved_step) =
-            (Record { step, loss_sum, history, curve, kept, ..self.record.clone() }, Some(step));
+        self.record = Record { step, loss_sum, history, curve, kept, ..self.record.clone() };
+        self.saved_step = Some(step);
         Ok(())
     }
 
@@ -120,7 +122,8 @@ impl<'a> Run<'a> {
 
     fn train_and_export(&mut self) -> Result<Option<Metrics>> {
         self.check_ranks_agree()?;
-        let (data, parameters) = (self.learner.task.data(), self.learner.parameters());
+        let data = self.learner.task.data();
+        let parameters = self.learner.parameters();
         (self.controls.report)(Event::Began { record: &self.record, data, parameters })?;
         if self.record.step == 0
             && matches!(self.record.subject, Subject::LanguageModel(..))
@@ -172,8 +175,11 @@ impl<'a> Run<'a> {
 
     /// Runs to the end of this epoch or of the run, then evaluates and saves. There are no metrics if it is stopped.
     fn epoch(&mut self) -> Result<Option<Metrics>> {
-        let (start, first_step, traffic) = (Instant::now(), self.record.step, self.controls.world.traffic());
-        let (epoch, epochs) = (first_step / self.steps_per_epoch, self.last_step.div_ceil(self.steps_per_epoch));
+        let start = Instant::now();
+        let first_step = self.record.step;
+        let traffic = self.controls.world.traffic();
+        let epoch = first_step / self.steps_per_epoch;
+        let epochs = self.last_step.div_ceil(self.steps_per_epoch);
         let epoch_start = epoch * self.steps_per_epoch;
         let steps = self.steps_per_epoch.min(self.last_step - epoch_start);
         (self.controls.report)(Event::EpochBegan { epoch: epoch + 1, epochs, done: first_step - epoch_start, steps })?;
@@ -185,7 +191,8 @@ impl<'a> Run<'a> {
         let groups: Vec<&[usize]> = order.chunks(self.record.settings.examples_per_step()).take(steps).collect();
         let Some(examples_per_second) = self.steps(&groups[first_step - epoch_start..], seed)? else { return Ok(None) };
 
-        let (measured, step) = (self.evaluate()?, self.record.step);
+        let measured = self.evaluate()?;
+        let step = self.record.step;
         measured.map_or_else(|| self.check_weights(), |[loss, _]| check_finite(loss, step))?;
         let [held_out_loss, score] = [0, 1].map(|place| Some(measured?[place]));
         let loss = self.record.loss_sum / groups.iter().map(|group| group.len()).sum::<usize>() as f64;
@@ -213,12 +220,15 @@ impl<'a> Run<'a> {
         let Settings { lr, schedule, warmup, .. } = self.record.settings;
         let floor = if schedule == Decay::Cosine { lr / 10.0 } else { lr };
         let schedule = Schedule::cosine(lr, floor, self.last_step).warm_up(warmup);
-        let (start, mut last_read) = (Instant::now(), Instant::now());
+        let start = Instant::now();
+        let mut last_read = Instant::now();
         // The size of each step whose loss is still on the device.
-        let (mut unread, mut examples) = (Vec::new(), 0);
+        let mut unread = Vec::new();
+        let mut examples = 0;
         let mut share = None;
         for (place, group) in groups.iter().enumerate() {
-            let (step, next) = (self.record.step, groups.get(place + 1));
+            let step = self.record.step;
+            let next = groups.get(place + 1);
             let seed = self.seed_for(step * self.controls.world.size() + self.controls.world.rank() + 1);
             let Controls { report, device, .. } = &mut self.controls;
             self.learner.with_room(
@@ -243,9 +253,11 @@ impl<'a> Run<'a> {
             let save = next.is_some() && self.record.step.is_multiple_of(self.controls.save_every);
             if stop || save || votes[1] > 0.0 || next.is_none() || unread.len() == LOSS_SLOTS {
                 let loss = self.collect_losses(&unread)?;
-                let (step, examples_per_second) = (self.record.step, examples as f64 / start.elapsed().as_secs_f64());
+                let step = self.record.step;
+                let examples_per_second = examples as f64 / start.elapsed().as_secs_f64();
                 (self.controls.report)(Event::Stepped { step, steps: unread.len(), loss, examples_per_second })?;
-                (unread, last_read) = (Vec::new(), Instant::now());
+                unread = Vec::new();
+                last_read = Instant::now();
             }
             if stop || save {
                 self.check_weights()?;
@@ -261,7 +273,8 @@ impl<'a> Run<'a> {
     /// Adds the latest steps' losses to the record, one by one so that it is the same whenever they were read.
     /// Gives their mean.
     fn collect_losses(&mut self, step_sizes: &[usize]) -> Result<f64> {
-        let (losses, mut sum) = (self.learner.read_losses()?, 0.0);
+        let losses = self.learner.read_losses()?;
+        let mut sum = 0.0;
         for (step, &size) in (self.record.step - step_sizes.len()..).zip(step_sizes) {
             let loss = losses[step % LOSS_SLOTS];
             require!(

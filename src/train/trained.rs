@@ -103,7 +103,8 @@ impl Trained {
 
     #[cfg(feature = "hub")]
     fn of_encoder(repo: &mut Repo, trained_with: Option<&Preparation>, device: &Device) -> Result<Self> {
-        let (front, model) = (Front::fetch(repo, Outputs::Its)?, Encoder::load(repo.weights()?, Outputs::Its, device)?);
+        let front = Front::fetch(repo, Outputs::Its)?;
+        let model = Encoder::load(repo.weights()?, Outputs::Its, device)?;
         let table = if let Some(Preparation::Table(table)) = trained_with { Some(table) } else { None };
         let (preparation, tokenizer) = match front {
             Front::Pictures(config) => {
@@ -113,7 +114,8 @@ impl Trained {
                 (Preparation::Table(TablePreparation::of_texts(table, model.classes())), Some((tokenizer, most)))
             }
         };
-        let (outputs, layers) = (model.classes().len().max(1), Layers::Encoder(Box::new(model)));
+        let outputs = model.classes().len().max(1);
+        let layers = Layers::Encoder(Box::new(model));
         Ok(Self { preparation, classifier: None, outputs, layers, tokenizer, device: device.clone() })
     }
 
@@ -155,9 +157,12 @@ impl Trained {
         batch: Option<usize>,
         mut report: impl FnMut(usize, usize) -> Result<()>,
     ) -> Result<Vec<Prediction>> {
-        let (examples, outputs, source, preparation) =
-            (&questions.examples, self.outputs, &questions.source, &self.preparation);
-        let (given, largest) = (examples.shape(), examples.classes().saturating_sub(1));
+        let examples = &questions.examples;
+        let outputs = self.outputs;
+        let source = &questions.source;
+        let preparation = &self.preparation;
+        let given = examples.shape();
+        let largest = examples.classes().saturating_sub(1);
         if let Some(Classifier { network, shape, .. }) = &self.classifier {
             let flattened = *network == Network::Mlp && given == [shape.iter().product::<usize>()];
             require!(in source, given == shape || flattened, "the examples have shape {given:?}, but the model takes {shape:?}");
@@ -196,14 +201,18 @@ impl Trained {
 impl Prediction {
     /// `accuracy` or `rmse`, its value on the predictions whose truth is known, and their number.
     pub fn score(predictions: &[Self]) -> Option<(&'static str, f64, usize)> {
-        let (mut name, mut sum, mut count) = (None, 0.0, 0);
+        let mut name = None;
+        let mut sum = 0.0;
+        let mut count = 0;
         for Self { answer, truth, .. } in predictions {
             let (kind, term) = match (answer, truth) {
                 (Answer::Value(given), Some(Answer::Value(right))) => ("rmse", (given - right).powi(2)),
                 (given, Some(right)) => ("accuracy", f64::from(given == right)),
                 (_, None) => continue,
             };
-            (name, sum, count) = (Some(kind), sum + term, count + 1);
+            name = Some(kind);
+            sum += term;
+            count += 1;
         }
         let mean = sum / count as f64;
         name.map(|name| (name, if name == "rmse" { mean.sqrt() } else { mean }, count))

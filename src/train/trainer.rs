@@ -88,7 +88,8 @@ impl<'a> Trainer<'a> {
         let Self { mut controls, resume, overwrite, adjust } = self;
         let Controls { device, world, out, report, .. } = &mut controls;
         require!(!resume || (out.is_some() && !overwrite), "--resume needs --out, and cannot go with --overwrite");
-        let (defaults, out) = (job.defaults(device)?, out.as_deref());
+        let defaults = job.defaults(device)?;
+        let out = out.as_deref();
         let mut folder =
             out.filter(|_| world.rank() == 0).map(|path| Folder::claim(path, resume, overwrite)).transpose()?;
         let checkpoint = out.filter(|_| resume).map(Checkpoint::load).transpose()?;

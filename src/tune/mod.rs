@@ -67,15 +67,18 @@ impl Device {
     /// It takes a minute or so, during which nothing else should use the device or the machine.
     pub fn tune(&self, mut report: impl FnMut(&Tuned)) -> Result<PathBuf> {
         let gpu = self.backend().gpu().map_err(|_| Error::invalid("tune", "only a GPU has kernels to tune"))?;
-        let (tuning, cpu) = (&gpu.hardware().tuning, Self::cpu());
+        let tuning = &gpu.hardware().tuning;
+        let cpu = Self::cpu();
         // A file that cannot be written is better found now than at the end.
         tuning.save()?;
         tuning.table().winners.clear();
         let all = workloads(if gpu.info().kind == AdapterKind::Discrete { 2048 } else { 1024 });
         for Workload { shapes, dtype, run } in all {
             let [a, b] = shapes.map(|shape| Tensor::uniform(shape, -1.0, 1.0, &cpu)?.cast(dtype));
-            let (a, b) = (a?, b?);
-            let (inputs, expected) = ([a.to_device(self)?, b.to_device(self)?], run(&a, &b)?.to_vec::<f32>()?);
+            let a = a?;
+            let b = b?;
+            let inputs = [a.to_device(self)?, b.to_device(self)?];
+            let expected = run(&a, &b)?.to_vec::<f32>()?;
             let trial = Trial { device: self, tuning, run: &|| run(&inputs[0], &inputs[1]), expected };
             for (class, candidates) in trial.classes()? {
                 if !tuning.table().winners.contains_key(&class) {
@@ -137,7 +140,8 @@ impl Trial<'_> {
     }
 
     fn best_seconds(&self) -> Result<f64> {
-        let (mut times, started) = (Vec::new(), Instant::now());
+        let mut times = Vec::new();
+        let started = Instant::now();
         while times.len() < 3 || started.elapsed() < TIME_FOR_EACH {
             let start = Instant::now();
             (self.run)()?.eval()?;

@@ -14,7 +14,8 @@ fn matrix(rows: usize, columns: usize, device: &Device) -> (Vec<f64>, Tensor) {
 }
 
 fn product([m, k, n]: [usize; 3], device: &Device) -> (Tensor, Tensor, Vec<f32>) {
-    let ((a, left), (b, right)) = (matrix(m, k, device), matrix(k, n, device));
+    let (a, left) = matrix(m, k, device);
+    let (b, right) = matrix(k, n, device);
     let sum = |at: usize| (0..k).map(|term| a[at / n * k + term] * b[term * n + at % n]).sum::<f64>() as f32;
     (left, right, (0..m * n).map(sum).collect())
 }

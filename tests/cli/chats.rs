@@ -18,7 +18,9 @@ fn trained_on(folder: &Scratch, name: &str, text: &str) -> Vec<u8> {
 fn each_form_of_a_chat_gives_the_same_tokens() {
     let folder = chat_workspace();
     let turn = |role: &str, content: &str| json!({ "role": role, "content": content });
-    let (system, question, answer) = (turn("system", "be"), turn("user", "add\n\n1, 2"), turn("assistant", "3"));
+    let system = turn("system", "be");
+    let question = turn("user", "add\n\n1, 2");
+    let answer = turn("assistant", "3");
     let right = trained_on(&folder, "chat.jsonl", &json!({ "messages": [system, question, answer] }).to_string());
     let parts = json!({ "role": "user", "content": [{ "type": "text", "text": "add\n\n" }, { "type": "text", "text": "1, 2" }] });
     for same in [

@@ -24,7 +24,8 @@ fn newer_families() -> Map<String, Value> {
 
 /// Folders of published sizes, with no weights.
 fn published() -> Scratch {
-    let (folder, others) = (Scratch::new(), newer_families());
+    let folder = Scratch::new();
+    let others = newer_families();
     for (name, config) in [
         ("8b", config("llama", [128_256, 4096, 14_336, 32, 32, 8], false)),
         ("32b", config("qwen2", [152_064, 5120, 27_648, 64, 40, 8], false)),
@@ -118,7 +119,8 @@ fn assert_same_losses(run: &Value, first: &Value) {
 
 #[test]
 fn a_run_takes_the_planned_memory_and_gives_the_same_losses_however_it_is_fitted() {
-    let (folder, job) = (small([256, 64, 256, 6, 2, 1]), format!("{JOB} --context 32"));
+    let folder = small([256, 64, 256, 6, 2, 1]);
+    let job = format!("{JOB} --context 32");
     let first = folder.json(&format!("{job} --out out --device cpu")).remove(0);
     assert!(first["validation_loss"].as_f64() < first["first_validation_loss"].as_f64());
     let mut seen = Vec::new();
@@ -138,7 +140,8 @@ fn a_run_takes_the_planned_memory_and_gives_the_same_losses_however_it_is_fitted
 #[test]
 #[ignore = "it needs a card with little memory"]
 fn a_small_card_streams_what_it_cannot_hold() {
-    let (folder, job) = (small([256, 1024, 4096, 24, 8, 8]), format!("{JOB} --context 16 --out out --overwrite"));
+    let folder = small([256, 1024, 4096, 24, 8, 8]);
+    let job = format!("{JOB} --context 16 --out out --overwrite");
     let output = folder.command(PROGRAM, &format!("{job} --json")).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("layers streamed from the host"), "{output:?}");
     let run: Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -167,7 +170,8 @@ fn a_model_that_the_device_cannot_hold_is_evaluated_and_generates_the_same() {
 
 #[test]
 fn streaming_more_takes_less_and_a_refusal_names_a_budget_that_is_enough() {
-    let (folder, job) = (published(), "--model 8b --quantize q4_k --lora 16 --batch 1 --context 512 --dry-run nvidia");
+    let folder = published();
+    let job = "--model 8b --quantize q4_k --lora 16 --batch 1 --context 512 --dry-run nvidia";
     let working = |layers: usize| {
         let plan = plan(&folder, &format!("{job} --offload --stream-layers {layers}"), 3);
         plan["parts"]["activations, gradients and scratch"].as_u64().unwrap()

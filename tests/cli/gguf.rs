@@ -40,7 +40,8 @@ fn a_gguf_file_is_tuned_measured_talked_to_and_exported() {
     let measure =
         |model: &str| folder.json(&format!("evaluate --device cpu --data chats.jsonl --model {model}")).remove(0);
     let loss = |model: &str| measure(model)["loss"].as_f64().unwrap();
-    let (before, after) = (measure("base.gguf"), loss("base.gguf --adapter adapters"));
+    let before = measure("base.gguf");
+    let after = loss("base.gguf --adapter adapters");
     assert_eq!(before["tokens"], 4 * (3 + 5));
     assert!(
         (before["perplexity"].as_f64().unwrap().ln() - run["first_validation_loss"].as_f64().unwrap()).abs() < 1e-5
@@ -78,7 +79,8 @@ fn sampling_follows_the_models_file_unless_flags_say_otherwise() {
         folder.json(&format!("generate --model base --prompt abc --tokens 30 --device cpu {flags}"))[0]["new_ids"]
             .clone()
     };
-    let (greedy, penalised) = (tokens("--temperature 0"), tokens("--temperature 0 --repetition-penalty 3"));
+    let greedy = tokens("--temperature 0");
+    let penalised = tokens("--temperature 0 --repetition-penalty 3");
     let drawn = tokens("--temperature 0.3 --top-k 50 --top-p 0.5");
     assert!(greedy != penalised && greedy != drawn);
     folder.write("base/generation_config.json", r#"{"do_sample": false, "repetition_penalty": 3}"#);

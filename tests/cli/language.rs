@@ -79,7 +79,8 @@ fn a_resumed_run_ends_with_the_same_bytes_in_either_precision() {
 
 #[test]
 fn text_trains_the_same_however_it_was_saved() {
-    let (folder, text) = (workspace(), LINE.repeat(10));
+    let folder = workspace();
+    let text = LINE.repeat(10);
     let trained_on = |bytes: &[u8]| {
         fs::write(folder.path("text.txt"), bytes).unwrap();
         output(&mut program(&folder, &format!("{FINETUNE} --steps 1 --out run --overwrite")));

@@ -100,7 +100,8 @@ fn a_wrapped_optimiser_keeps_the_ranks_identical() {
 #[ignore = "the test above runs it under mpirun"]
 fn one_rank() -> tilegrad::Result<()> {
     distributed::run(|world| {
-        let (device, rank) = (Device::gpu()?, world.rank() as f32);
+        let device = Device::gpu()?;
+        let rank = world.rank() as f32;
         // The large one has a buffer to itself. Only rank 1 uses `rare`, and no rank uses `unused`.
         let param = |len| Tensor::full([len], 1.0 + rank, &device).map(|ones| Param::new(&ones));
         let params @ [small, large, rare, unused] = &[param(100)?, param(9 << 20)?, param(1)?, param(1)?];

@@ -13,7 +13,8 @@ use crate::program::{PROGRAM, Scratch, number};
 
 /// A picture that is dark in its top half or its bottom half.
 fn picture(top: bool, index: u32) -> RgbImage {
-    let (width, height) = (16 + index % 3 * 7, 16 + index % 4 * 3);
+    let width = 16 + index % 3 * 7;
+    let height = 16 + index % 4 * 3;
     let shade = |x: u32, y: u32| if (y < height / 2) == top { (x * index % 40) as u8 } else { 255 };
     RgbImage::from_fn(width, height, |x, y| Rgb([shade(x, y); 3]))
 }
@@ -179,13 +180,15 @@ fn a_damaged_picture_or_folder_is_named_before_the_first_step() {
 
 #[test]
 fn a_pretrained_model_gets_a_new_head_and_freezing_keeps_the_rest() -> Result<()> {
-    let (scratch, device) = (Scratch::new(), &Device::cpu());
+    let scratch = Scratch::new();
+    let device = &Device::cpu();
     write_classes(&scratch, "set", 0..3);
     let model = ResNet::new(&ResNetConfig::new("resnet18", 1000), device)?;
     assert_eq!(model.parameters().iter().map(|param| param.value().len()).sum::<usize>(), 11_689_512);
     model.save(scratch.path("base"))?;
     let changed = |run: &str| -> Result<Vec<bool>> {
-        let (before, after) = (model.state_dict(), ResNet::load(scratch.path(run), device)?.state_dict());
+        let before = model.state_dict();
+        let after = ResNet::load(scratch.path(run), device)?.state_dict();
         let differs = |name: &str| Ok(before[name].to_vec::<f32>()? != after[name].to_vec::<f32>()?);
         ["conv1.weight", "layer2.0.downsample.1.running_var"].into_iter().map(differs).collect()
     };
@@ -222,8 +225,10 @@ fn logits_are_those_of_timm() -> Result<()> {
     assert!(!folders.is_empty());
     for (folder, device) in folders.iter().flat_map(|folder| [Device::gpu(), Ok(Device::cpu())].map(|on| (folder, on)))
     {
-        let (folder, device) = (folder.path(), device?);
-        let (model, case) = (ResNet::load(&folder, &device)?, io::load_safetensors(folder.join("case"), &device)?);
+        let folder = folder.path();
+        let device = device?;
+        let model = ResNet::load(&folder, &device)?;
+        let case = io::load_safetensors(folder.join("case"), &device)?;
         let error =
             no_grad(|| model.forward(&case["pictures"]))?.sub(&case["logits"])?.abs()?.max(..)?.item::<f32>()?;
         println!("{} on {device}: the logits differ by {error:e}", model.config().architecture);

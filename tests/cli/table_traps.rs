@@ -37,7 +37,8 @@ fn two_open_quotes_do_not_swallow_the_rows_between_them() {
 fn a_row_of_totals_is_passed_over() {
     let row = |row: usize| format!("{},{},{}.5", ["a", "b"][row % 2], row % 10, row % 30);
     let scratch = with_rows("shop,x,y", row);
-    let (right, clean) = (weights(&scratch, ""), String::from_utf8(scratch.bytes("table.csv")).unwrap());
+    let right = weights(&scratch, "");
+    let clean = String::from_utf8(scratch.bytes("table.csv")).unwrap();
     for total in ["Total,540,1800", ",540,1800", "Everything,,1800", "Average,4.5,15\nGrand Total,540,1800"] {
         scratch.write("table.csv", format!("{clean}{total}\n"));
         assert!(weights(&scratch, "") == right, "{total}");

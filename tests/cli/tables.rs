@@ -12,7 +12,9 @@ const TOWNS: [&str; 3] = ["Bath", "York", "St Ives"];
 /// The price is 100 for each unit of size and 1 for each of area, and 500 more in York.
 fn houses() -> Vec<[String; 4]> {
     let house = |index: usize| {
-        let (size, area, town) = ((index * 7 % 40) as f64 / 4.0, 1000 + index * 37 % 300, TOWNS[index % 3]);
+        let size = (index * 7 % 40) as f64 / 4.0;
+        let area = 1000 + index * 37 % 300;
+        let town = TOWNS[index % 3];
         let price = 100.0 * size + area as f64 + if town == "York" { 500.0 } else { 0.0 };
         [format!("{size:.2}"), area.to_string(), town.to_owned(), price.to_string()]
     };

@@ -11,7 +11,9 @@ const TRAIN: &str = "train --data reviews.csv --target label --model bert --devi
 
 /// A random BERT of one block, and reviews whose first word tells their label.
 fn workspace() -> Scratch {
-    let (folder, device, mut weights) = (Scratch::new(), Device::cpu(), StateDict::new());
+    let folder = Scratch::new();
+    let device = Device::cpu();
+    let mut weights = StateDict::new();
     let config = json!({
         "model_type": "bert", "vocab_size": 9, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1,
         "num_attention_heads": 2, "max_position_embeddings": 12,
@@ -126,14 +128,16 @@ fn leaving_the_padding_out_changes_no_gradient() -> tilegrad::Result<()> {
             &device,
         )?;
         let gradients = |tokens: &Tensor| {
-            let (before, gradients) = (device.counters().flops, model.forward(tokens)?.square()?.sum(..)?.backward()?);
+            let before = device.counters().flops;
+            let gradients = model.forward(tokens)?.square()?.sum(..)?.backward()?;
             let each = model.parameters().into_iter().map(|param| gradients.get(&param).unwrap().to_vec::<f32>());
             Ok::<_, tilegrad::Error>((
                 each.collect::<tilegrad::Result<Vec<_>>>()?.concat(),
                 device.counters().flops - before,
             ))
         };
-        let (packed, padded) = (gradients(&known)?, gradients(&known.mul(2)?.sub(&known)?)?);
+        let packed = gradients(&known)?;
+        let padded = gradients(&known.mul(2)?.sub(&known)?)?;
         assert!(packed.1 < padded.1 && packed.0.iter().zip(padded.0).all(|(a, b)| (a - b).abs() < 1e-6), "{device}");
     }
     Ok(())
@@ -147,8 +151,8 @@ fn each_line_gets_the_vector_that_it_would_alone() {
         folder.run("embed --model bert --data lines.txt --out vectors.npy --device cpu");
         io::load_npy(folder.path("vectors.npy"), &Device::cpu()).unwrap().to_vec::<f32>().unwrap()
     };
-    let (together, alone) =
-        (embed("good\n\nbad film and bad\n"), ["good", "\u{200b}", "bad film and bad"].map(embed).concat());
+    let together = embed("good\n\nbad film and bad\n");
+    let alone = ["good", "\u{200b}", "bad film and bad"].map(embed).concat();
     assert!(together.len() == 48 && together.iter().zip(alone).all(|(a, b)| (a - b).abs() < 1e-5));
 }
 
@@ -184,13 +188,15 @@ fn an_older_vocabulary_keeps_its_added_words_and_its_padding_token() -> tilegrad
 
 #[test]
 fn a_sentence_models_later_steps_are_followed() -> tilegrad::Result<()> {
-    let (folder, cpu) = (workspace(), Device::cpu());
+    let folder = workspace();
+    let cpu = Device::cpu();
     folder.write("lines.txt", "good film\n");
     let embed = || {
         folder.run("embed --model bert --data lines.txt --out vectors.npy --device cpu");
         io::load_npy(folder.path("vectors.npy"), &cpu)?.to_vec::<f32>()
     };
-    let (mean, weight) = (embed()?, Tensor::randn([3, 16], &cpu)?.mul(0.2)?);
+    let mean = embed()?;
+    let weight = Tensor::randn([3, 16], &cpu)?.mul(0.2)?;
     let steps = [("", "Transformer"), ("1", "Pooling"), ("2", "Dense"), ("3", "Normalize")];
     let steps =
         steps.map(|(path, class)| json!({ "path": path, "type": format!("sentence_transformers.models.{class}") }));
@@ -201,7 +207,8 @@ fn a_sentence_models_later_steps_are_followed() -> tilegrad::Result<()> {
     io::save_safetensors(folder.path("bert/2/model.safetensors"), &[("linear.weight".into(), weight.clone())].into())?;
     let dense = |row: &[f32]| row.iter().zip(&mean).map(|(a, b)| f64::from(a * b)).sum::<f64>().tanh();
     let expected = Vec::from_iter(weight.to_vec::<f32>()?.chunks(16).map(dense));
-    let (length, vector) = (expected.iter().map(|x| x * x).sum::<f64>().sqrt(), embed()?);
+    let length = expected.iter().map(|x| x * x).sum::<f64>().sqrt();
+    let vector = embed()?;
     assert!(vector.len() == 2 && vector.iter().zip(expected).all(|(&a, b)| (f64::from(a) - b / length).abs() < 1e-5));
     Ok(())
 }
@@ -209,7 +216,8 @@ fn a_sentence_models_later_steps_are_followed() -> tilegrad::Result<()> {
 #[test]
 fn a_cache_that_may_lack_a_sentence_models_files_is_not_guessed_at() {
     let folder = workspace();
-    let (repository, commit) = ("cache/models--owner--model", "0".repeat(40));
+    let repository = "cache/models--owner--model";
+    let commit = "0".repeat(40);
     for file in ["config.json", "model.safetensors", "vocab.txt"] {
         folder.write(&format!("{repository}/snapshots/{commit}/{file}"), folder.bytes(&format!("bert/{file}")));
     }

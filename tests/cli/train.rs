@@ -26,7 +26,8 @@ fn the_defaults_learn_the_digits_on_both_devices_and_predict_agrees() {
     let scratch = Scratch::new();
     for device in ["gpu", "cpu"] {
         let lines = scratch.json(&format!("train --device {device} --out {device}"));
-        let (first, last) = (&lines[0], &lines[29]);
+        let first = &lines[0];
+        let last = &lines[29];
         assert_eq!((lines.len(), number(last, "epoch")), (30, 30.0));
         assert!(number(last, "test_accuracy") > 0.93 && number(last, "loss") < number(first, "loss") / 10.0, "{last}");
         assert!(number(last, "seconds") > 0.0);
@@ -63,7 +64,8 @@ fn accumulated_batches_take_the_step_of_one_large_batch() {
     let run = |flags| {
         scratch.json(&format!("train --device cpu --optimizer sgd --lr 0.1 --clip 0.3 --epochs 1 {flags}")).remove(0)
     };
-    let (large, small) = (run("--batch 150 --out large"), run("--batch 50 --accumulate 3 --out small"));
+    let large = run("--batch 150 --out large");
+    let small = run("--batch 50 --accumulate 3 --out small");
     run("--batch 50 --out more_steps");
     assert!((number(&large, "loss") - number(&small, "loss")).abs() < 1e-5);
     assert!(scratch.weights_differ_by("large", "small") < 1e-5);
@@ -75,7 +77,8 @@ fn mixed_precision_follows_f32_or_is_refused() {
     let scratch = Scratch::new();
     let device = "gpu";
     let loss = |flags| number(scratch.json(&format!("train --device {device} {flags}")).last().unwrap(), "loss");
-    let (full, mixed) = (loss("--epochs 3"), loss("--epochs 3 --precision mixed --out whole"));
+    let full = loss("--epochs 3");
+    let mixed = loss("--epochs 3 --precision mixed --out whole");
     assert!(mixed != full && (mixed / full - 1.0).abs() < 0.03, "{mixed} {full}");
     loss("--steps 17 --precision mixed --out parts");
     loss("--epochs 3 --resume --out parts");
@@ -84,7 +87,8 @@ fn mixed_precision_follows_f32_or_is_refused() {
 
 #[test]
 fn an_npz_sizes_the_model_and_predict_refuses_other_data() -> tilegrad::Result<()> {
-    let (scratch, device) = (Scratch::new(), &Device::cpu());
+    let scratch = Scratch::new();
+    let device = &Device::cpu();
     let x = Tensor::randn([300, 3], device)?;
     let arrays = [("x_train", x.clone()), ("y_train", x.argmax(1)?), ("x_test", x.clone()), ("y_test", x.argmax(1)?)];
     let mut arrays: BTreeMap<_, _> = arrays.map(|(name, array)| (name.to_owned(), array)).into();
@@ -104,9 +108,11 @@ fn an_npz_sizes_the_model_and_predict_refuses_other_data() -> tilegrad::Result<(
 
 #[test]
 fn predict_prepares_inputs_and_labels_as_training_did() -> tilegrad::Result<()> {
-    let (scratch, device) = (Scratch::new(), &Device::cpu());
+    let scratch = Scratch::new();
+    let device = &Device::cpu();
     let save = |name: &str, x: &[i32], y: &[i32]| {
-        let (x, y) = (Tensor::new(x.to_vec(), device)?, Tensor::new(y.to_vec(), device)?);
+        let x = Tensor::new(x.to_vec(), device)?;
+        let y = Tensor::new(y.to_vec(), device)?;
         let arrays = [("X_train", &x), ("y_train", &y), ("X_test", &x), ("y_test", &y)];
         io::save_npz(scratch.path(name), &arrays.map(|(name, array)| (name.to_owned(), array.clone())).into())
     };

@@ -13,7 +13,8 @@ pub fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
     (0..shape.iter().product()).map(move |mut place: usize| {
         let mut index = vec![0; shape.len()];
         for (at, size) in index.iter_mut().zip(shape).rev() {
-            (*at, place) = (place % size, place / size);
+            *at = place % size;
+            place /= size;
         }
         index
     })
@@ -129,7 +130,8 @@ impl Array {
             if *inner == 0 {
                 return 0.0;
             }
-            let (row, column) = (self.place(&with(index, last, 0)), other.place(&with(index, last - 1, 0)));
+            let row = self.place(&with(index, last, 0));
+            let column = other.place(&with(index, last - 1, 0));
             (0..*inner).map(|k| self.data[row + k] * other.data[column + k * columns]).sum()
         })
     }

@@ -117,8 +117,8 @@ fn a_custom_gradient_of_the_wrong_shape_is_an_error() -> Result<()> {
 #[test]
 fn checkpointing_gives_the_same_gradients_in_less_memory() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (x, weight) =
-            (Array::random(1, &[512, 8]).on(&device), Param::new(&Array::random(2, &[8]).map(|x| x + 3.0).on(&device)));
+        let x = Array::random(1, &[512, 8]).on(&device);
+        let weight = Param::new(&Array::random(2, &[8]).map(|x| x + 3.0).on(&device));
         let block = {
             let weight = weight.clone();
             move |x: &[Tensor]| (0..6).try_fold(x[0].clone(), |x, _| x.mul(weight.value())?.mul(x.rand_like())?.tanh())
@@ -133,7 +133,8 @@ fn checkpointing_gives_the_same_gradients_in_less_memory() -> Result<()> {
             let gradients = y.square()?.sum(..)?.backward()?;
             Ok((Array::read(gradients.get(&weight).unwrap()), device.counters().peak_bytes))
         };
-        let ((plain, plain_peak), (saving, saving_peak)) = (run(false)?, run(true)?);
+        let (plain, plain_peak) = run(false)?;
+        let (saving, saving_peak) = run(true)?;
         assert!(plain.data.iter().any(|slope| slope.abs() > 0.1));
         assert_eq!(plain.mismatch(&saving, 1e-3), None);
         assert!(saving_peak * 2 < plain_peak, "{saving_peak} bytes against {plain_peak} on {device}");
@@ -145,11 +146,13 @@ fn checkpointing_gives_the_same_gradients_in_less_memory() -> Result<()> {
 fn anomaly_mode_names_the_first_bad_op_and_its_line() -> Result<()> {
     for device in both() {
         let x = Tensor::new([0.0, 1.0], &device)?.with_grad()?;
-        let (forward, line) = (detect_anomalies(|| x.add(1)?.exp()?.mul(0)?.log()?.sin()), line!());
+        let forward = detect_anomalies(|| x.add(1)?.exp()?.mul(0)?.log()?.sin());
+        let line = line!();
         let Err(Error::Anomaly { message, .. }) = forward else { panic!("{forward:?}") };
         assert!(message.starts_with(&format!("log made an infinity at {}:{line}:", file!())), "{message}");
 
-        let (root, line) = (x.sqrt()?, line!());
+        let root = x.sqrt()?;
+        let line = line!();
         let message = detect_anomalies(|| root.mul(2)?.sum(..)?.backward()).unwrap_err().to_string();
         assert!(
             message.starts_with(&format!("the gradient of sqrt made an infinity at {}:{line}:", file!())),
@@ -269,9 +272,11 @@ fn slices_of_any_chain_of_views_add_up_to_the_gradient() -> Result<()> {
             };
         }
         // Parts that leave no gap, that leave one, or that overlap.
-        let (axis, kind) = (draw(view.rank()) as isize, draw(3));
+        let axis = draw(view.rank()) as isize;
+        let kind = draw(3);
         let places = (usize::from(kind == 1)..view.size(axis)?).chain((kind == 2).then_some(0));
-        let (mut loss, mut expected) = (view.slice(axis, ..0)?.sum(..)?, [0.0; 48]);
+        let mut loss = view.slice(axis, ..0)?.sum(..)?;
+        let mut expected = [0.0; 48];
         for (turn, place) in places.enumerate() {
             let part = view.select(axis, place)?;
             let weights = Array::random(turn as u64, part.shape());
@@ -309,7 +314,8 @@ fn the_gradient_of_a_loop_over_steps_moves_memory_in_proportion_to_them() -> Res
             let gradients = program(&x, time)?.backward()?;
             Ok(growth(&device, |counters| counters.moved_bytes, || gradients.wrt(&x).unwrap().eval().unwrap()))
         };
-        let (short, long) = (moved(10)?, moved(100)?);
+        let short = moved(10)?;
+        let long = moved(100)?;
         assert!(long < 12 * short, "{name}: {short} and {long} bytes");
     }
     Ok(())

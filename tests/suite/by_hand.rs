@@ -45,8 +45,8 @@ fn random_integers_fill_their_range_evenly() -> Result<()> {
 fn cross_entropy_can_be_smoothed_and_given_for_each_example() -> Result<()> {
     for device in both() {
         let logits = Tensor::new([[1.0, 3.0], [1.0, 1.0], [5.0, 1.0]], &device)?.log()?.with_grad()?;
-        let (labels, options) =
-            (Tensor::new([1, 7, 0], &device)?, CrossEntropyOptions::new().ignore(7).label_smoothing(0.2));
+        let labels = Tensor::new([1, 7, 0], &device)?;
+        let options = CrossEntropyOptions::new().ignore(7).label_smoothing(0.2);
         let smoothed = |p: f32| -0.9 * p.ln() - 0.1 * (1.0 - p).ln();
         let each = logits.cross_entropy_with(&labels, options.clone().per_example(true))?;
         assert_within(&each, &Tensor::new([smoothed(0.75), 0.0, smoothed(5.0 / 6.0)], &device)?, 1e-5, "each loss");
@@ -60,7 +60,8 @@ fn cross_entropy_can_be_smoothed_and_given_for_each_example() -> Result<()> {
 #[test]
 fn attention_averages_the_visible_values() -> Result<()> {
     for device in both() {
-        let (flat, values) = (Tensor::zeros([3, 2], &device)?, Tensor::new([[1.0], [2.0], [6.0]], &device)?);
+        let flat = Tensor::zeros([3, 2], &device)?;
+        let values = Tensor::new([[1.0], [2.0], [6.0]], &device)?;
         let options = AttentionOptions::new().visible(&Tensor::new([false, true, true], &device)?);
         for (causal, expected) in [(false, [[4.0]; 3]), (true, [[0.0], [2.0], [4.0]])] {
             let mixed = flat.attention(&flat, &values, options.clone().causal(causal))?;
@@ -69,7 +70,8 @@ fn attention_averages_the_visible_values() -> Result<()> {
         let narrow = flat.slice(1, ..0)?;
         let mean = Tensor::new([[3.0]; 3], &device)?;
         assert_within(&narrow.attention(&narrow, &values, AttentionOptions::new())?, &mean, 1e-5, "width 0");
-        let (keys, causal) = (flat.slice(0, 1..)?, AttentionOptions::new().causal(true));
+        let keys = flat.slice(0, 1..)?;
+        let causal = AttentionOptions::new().causal(true);
         assert_fails(flat.attention(&keys, &keys, causal), "the first of 3 queries would see none of the 2 keys");
     }
     Ok(())
@@ -98,7 +100,8 @@ fn small_ops_give_their_plain_answers() -> Result<()> {
 #[test]
 fn a_checkpoint_refuses_a_parameter_that_has_changed() -> Result<()> {
     let device = Device::cpu();
-    let (x, weight) = (Tensor::new(1.0, &device)?.with_grad()?, Param::new(&Tensor::new(2.0, &device)?));
+    let x = Tensor::new(1.0, &device)?.with_grad()?;
+    let weight = Param::new(&Tensor::new(2.0, &device)?);
     let inner = weight.clone();
     let y = checkpoint(&[&x], move |x| &x[0] * inner.value())?;
     weight.set(&Tensor::new(5.0, &device)?)?;
@@ -130,7 +133,8 @@ fn containers_name_their_parts_and_biases_can_be_left_out() -> Result<()> {
 
 #[test]
 fn batches_can_drop_the_short_one_and_skip_without_uploading() -> Result<()> {
-    let (examples, device) = (Dataset::digits().test, Device::cpu());
+    let examples = Dataset::digits().test;
+    let device = Device::cpu();
     let mut whole = examples.batches(100, &device).drop_last();
     assert_eq!((examples.len(), whole.len()), (359, 3));
     let (_, labels) = whole.nth(2).unwrap()?;
@@ -152,7 +156,9 @@ fn categorical_draws_follow_the_softmax() -> Result<()> {
 
 #[test]
 fn a_usize_is_an_i32_if_it_fits() -> Result<()> {
-    let (device, len, huge) = (Device::cpu(), 3_usize, 1_usize << 31);
+    let device = Device::cpu();
+    let len = 3_usize;
+    let huge = 1_usize << 31;
     let places = Tensor::arange(0, len, 1, &device)?;
     assert_eq!(places.mul(len)?.add(Tensor::new(vec![len; 3], &device))?.to_vec::<i32>()?, [3, 6, 9]);
     assert_eq!(Tensor::randint([1], len..len + 1, &device)?.item::<i32>()?, 3);
@@ -170,7 +176,8 @@ fn a_usize_is_an_i32_if_it_fits() -> Result<()> {
 
 #[test]
 fn sequences_are_padded_to_a_set_length() -> Result<()> {
-    let (sequences, device) = ([vec![7, 8], vec![9]], Device::cpu());
+    let sequences = [vec![7, 8], vec![9]];
+    let device = Device::cpu();
     let (tokens, lengths) = pad_sequences_to(&sequences, 3, -1, &device)?;
     assert_eq!((tokens.to_vec::<i32>()?, lengths.to_vec::<i32>()?), (vec![7, 8, -1, 9, -1, -1], vec![2, 1]));
     assert_fails(pad_sequences_to(&sequences, 1, 0, &device), "sequence 0 has 2 elements, past 1");
@@ -181,8 +188,8 @@ fn sequences_are_padded_to_a_set_length() -> Result<()> {
 #[test]
 fn an_error_knows_its_line_and_its_layer() -> Result<()> {
     for device in both() {
-        let (x, model) =
-            (Tensor::ones([2], &device)?, Sequential::new().with(Tensor::relu).with(Linear::new(3, 1, &device)?));
+        let x = Tensor::ones([2], &device)?;
+        let model = Sequential::new().with(Tensor::relu).with(Linear::new(3, 1, &device)?);
         assert_fails(model.forward(&x), "; in layer 1 of a Sequential");
         let outside = Tensor::new([1], &device)?.add(1)?;
         for (line, result) in [
@@ -218,7 +225,8 @@ fn adaptive_pooling_takes_pytorchs_windows() -> Result<()> {
     for (device, size) in both().iter().flat_map(|x| [[1, 1], [3, 7], [4, 3], [8, 2]].map(|size| (x, size))) {
         let want = Array::from_fn(&[2, size[0], size[1]], |at| {
             let [down, across] = [1, 2].map(|axis| {
-                let (from, to) = (x.shape[axis], size[axis - 1]);
+                let from = x.shape[axis];
+                let to = size[axis - 1];
                 at[axis] * from / to..((at[axis] + 1) * from).div_ceil(to)
             });
             let count = (down.len() * across.len()) as f64;

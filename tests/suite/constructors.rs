@@ -32,7 +32,8 @@ fn a_seed_gives_the_same_bits_on_both_devices_in_any_order_of_reading() -> Resul
         device.set_seed(seed);
         [(); 2].map(|()| Tensor::rand([3, 100], device).unwrap())
     };
-    let ([first, second], [gpu_first, gpu_second]) = (draw(&cpu, 7), draw(&gpu, 7));
+    let [first, second] = draw(&cpu, 7);
+    let [gpu_first, gpu_second] = draw(&gpu, 7);
     assert_eq!(gpu_second.to_vec::<f32>()?, second.to_vec::<f32>()?);
     assert_eq!(gpu_first.to_vec::<f32>()?, first.to_vec::<f32>()?);
     assert_ne!(first.to_vec::<f32>()?, second.to_vec::<f32>()?);

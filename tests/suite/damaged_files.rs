@@ -191,7 +191,8 @@ fn running_out_of_memory_is_an_error_that_says_so() {
 #[test]
 #[ignore = "the test above runs it"]
 fn starved() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir()?, Device::cpu());
+    let folder = tempfile::tempdir()?;
+    let device = Device::cpu();
     let path = |name: &str| folder.path().join(name);
     let flags = Tensor::from_slice(&vec![true; LARGE], [2, LARGE / 4, 1, 2], &device)?;
     let labels = Tensor::new([0, 1], &device)?;

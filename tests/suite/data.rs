@@ -120,9 +120,11 @@ fn keras_images_come_channels_first_with_column_or_one_hot_labels() -> Result<()
 
 #[test]
 fn a_wrong_array_in_an_npz_is_named() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), &Device::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let device = &Device::cpu();
     let path = folder.path().join("data.npz");
-    let (x, y) = (Tensor::new([[0.5, -1.0], [2.0, 3.0]], device)?, Tensor::new([1.0, 0.0], device)?);
+    let x = Tensor::new([[0.5, -1.0], [2.0, 3.0]], device)?;
+    let y = Tensor::new([1.0, 0.0], device)?;
     let good: BTreeMap<String, Tensor> =
         [("x_train", &x), ("y_train", &y), ("x_test", &x), ("y_test", &y)].map(|(k, v)| (k.into(), v.clone())).into();
     io::save_npz(&path, &good)?;
@@ -174,7 +176,9 @@ const KERAS: [&str; 4] = ["x_train", "y_train", "x_test", "y_test"];
 #[test]
 fn arrays_are_found_under_the_names_that_people_give_them() -> Result<()> {
     let device = &Device::cpu();
-    let (x, y, other) = (Tensor::new([0.5, 2.0], device)?, Tensor::new([1, 0], device)?, Tensor::new([0, 0], device)?);
+    let x = Tensor::new([0.5, 2.0], device)?;
+    let y = Tensor::new([1, 0], device)?;
+    let other = Tensor::new([0, 0], device)?;
     for names in [
         &["X_train", "Y_train", "X_test", "y_test"][..],
         &["train_images", "train_labels", "test_images", "test_labels", "val_labels"],
@@ -202,7 +206,8 @@ fn negative_labels_become_the_classes_that_training_gave_them() -> Result<()> {
 #[test]
 fn test_inputs_are_scaled_as_the_training_inputs_were() -> Result<()> {
     let device = &Device::cpu();
-    let (ints, floats) = (|x: [i32; 2]| Tensor::new([x], device), |x: [f32; 2]| Tensor::new([x], device));
+    let ints = |x: [i32; 2]| Tensor::new([x], device);
+    let floats = |x: [f32; 2]| Tensor::new([x], device);
     let y = Tensor::new([0], device)?;
     for (train, test, right) in [
         (ints([0, 255])?, ints([51, 510])?, [0.2, 2.0]),

@@ -40,13 +40,15 @@ fn relative_error(ours: &Tensor, theirs: &Value) -> Result<f64> {
 fn forward_matches() -> Result<()> {
     let reference = reference();
     for device in open_both(&DeviceOptions::new()) {
-        let ((model, tokenizer), text) = (load(&device)?, reference["text"].as_str().unwrap());
+        let (model, tokenizer) = load(&device)?;
+        let text = reference["text"].as_str().unwrap();
         let ids = tokenizer.encode(text)?;
         assert_eq!(ids, list::<i32>(&reference["ids"]));
         // Long enough to be encoded in pieces.
         assert_eq!(tokenizer.encode(&format!("{text}\n").repeat(2000))?, [&ids[..], &[198]].concat().repeat(2000));
 
-        let (tokens, top) = (row(&ids, &device)?, &reference["last_position_top_logits"]);
+        let tokens = row(&ids, &device)?;
+        let top = &reference["last_position_top_logits"];
         let logits = model.forward(&tokens)?.detach();
         let of_next = logits.slice(1, ..-1)?.take_along_axis(-1, &tokens.slice(1, 1..)?.unsqueeze(-1)?)?.squeeze(-1)?;
         let (top_logits, top_ids) = logits.select(1, -1)?.topk(-1, 8)?;
@@ -58,8 +60,8 @@ fn forward_matches() -> Result<()> {
         }
         assert!(relative_error(&next_token_loss(&model, &tokens)?, &reference["loss"])? < 1e-4);
 
-        let (prompt, new_ids) =
-            (reference["greedy"]["prompt"].as_str().unwrap(), list::<i32>(&reference["greedy"]["new_ids"]));
+        let prompt = reference["greedy"]["prompt"].as_str().unwrap();
+        let new_ids = list::<i32>(&reference["greedy"]["new_ids"]);
         let generated = model.generate(&tokenizer.encode(prompt)?, new_ids.len(), Sampling::greedy())?;
         assert_eq!(generated.collect::<Result<Vec<_>>>()?, new_ids);
     }
@@ -86,9 +88,11 @@ fn mixed_precision_matches() -> Result<()> {
 fn training_matches() -> Result<()> {
     let reference = reference();
     for device in open_both(&DeviceOptions::new()) {
-        let ((model, _), tokens) = (load(&device)?, row(&list::<i32>(&reference["ids"]), &device)?);
+        let (model, _) = load(&device)?;
+        let tokens = row(&list::<i32>(&reference["ids"]), &device)?;
         let mut optimizer = AdamW::new(model.parameters(), 1e-4);
-        let (mut worst_norm, mut worst_loss) = (0.0_f64, 0.0_f64);
+        let mut worst_norm = 0.0_f64;
+        let mut worst_loss = 0.0_f64;
         for (step, expected) in reference["adamw_losses"].as_array().unwrap().iter().enumerate() {
             let loss = next_token_loss(&model, &tokens)?;
             let gradients = loss.backward()?;

@@ -18,7 +18,8 @@ fn stepper(
     let model =
         crate::gpt2::build(&crate::gpt2::config([layers, width, width / 16, time]), device)?.with_activations(dtype)?;
     let tokens = Tensor::from_slice(&(0..200).cycle().take(batch * time).collect::<Vec<i32>>(), [batch, time], device)?;
-    let (mut optimizer, scaler) = (AdamW::new(model.parameters(), 1e-3), LossScaler::new(device)?);
+    let mut optimizer = AdamW::new(model.parameters(), 1e-3);
+    let scaler = LossScaler::new(device)?;
     Ok(move || {
         let loss = model.forward(&tokens).unwrap().cross_entropy(&tokens).unwrap();
         let mut gradients = scaler.backward(&loss).unwrap();
@@ -35,7 +36,8 @@ fn its_counts_are_those_of_a_real_run() -> Result<()> {
         Tensor::ones([300], &device)?.cumsum(0)?.to_vec::<f32>()?;
         Ok(device.counters())
     };
-    let (real, dry) = (counts(open(&DeviceOptions::new().policy(Browser)))?, counts(dry_run(Browser))?);
+    let real = counts(open(&DeviceOptions::new().policy(Browser)))?;
+    let dry = counts(dry_run(Browser))?;
     assert!(dry.dispatches > 100 && dry.flops > 0);
     assert_eq!(real, dry);
     Ok(())
@@ -121,7 +123,8 @@ fn on_an_adapter_it_builds_every_shader_and_counts_what_a_real_run_does() -> Res
         let Counters { dispatches, pipelines_built, moved_bytes, peak_bytes, .. } = device.counters();
         Ok((total.round(), device.to_string(), [dispatches, pipelines_built, moved_bytes, peak_bytes]))
     };
-    let (real, dry) = (run(DeviceOptions::new())?, run(DeviceOptions::new().dry_run_on_adapter())?);
+    let real = run(DeviceOptions::new())?;
+    let dry = run(DeviceOptions::new().dry_run_on_adapter())?;
     assert_eq!((real.0, dry.0), (64.0, 0.0));
     assert_eq!((real.1, real.2), (dry.1, dry.2));
     Ok(())
@@ -141,7 +144,8 @@ fn every_class_ends_a_buffer_where_real_drivers_do() {
 #[test]
 fn a_long_convolution_is_cut_clear_of_the_watchdog() -> Result<()> {
     let device = dry_run(Browser);
-    let (x, filters) = (Tensor::randn([64, 56, 56, 256], &device)?, Tensor::randn([192, 3, 3, 256], &device)?);
+    let x = Tensor::randn([64, 56, 56, 256], &device)?;
+    let filters = Tensor::randn([192, 3, 3, 256], &device)?;
     tilegrad::eval([&x, &filters])?;
     let y =
         x.permute([0, 3, 1, 2])?.conv2d(&filters.permute([0, 3, 1, 2])?, tilegrad::ConvOptions::new().padding(1))?;

@@ -15,9 +15,10 @@ fn features_and_logits_are_those_of_transformers() -> Result<()> {
     let cases = Vec::from_iter(std::fs::read_dir(std::env::var("ENCODER_CASES").unwrap()).unwrap().flatten());
     assert!(!cases.is_empty());
     for (case, device) in cases.iter().flat_map(|case| both().into_iter().map(move |device| (case, device))) {
-        let (name, expected) =
-            (case.file_name().to_string_lossy().replace(' ', "/"), load_safetensors(case.path(), &device)?);
-        let (inputs, logits) = (&expected["inputs"], expected.get("logits"));
+        let name = case.file_name().to_string_lossy().replace(' ', "/");
+        let expected = load_safetensors(case.path(), &device)?;
+        let inputs = &expected["inputs"];
+        let logits = expected.get("logits");
         let outputs = if logits.is_some() { Outputs::Its } else { Outputs::None };
         let model = Encoder::load(Repo::open(&name)?.weights()?, outputs, &device)?;
         let mut error = no_grad(|| model.features(inputs, None))?.sub(&expected["features"])?;

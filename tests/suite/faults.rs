@@ -9,7 +9,8 @@ use crate::devices::{both, open};
 #[test]
 fn an_index_from_the_host_is_refused_at_the_call() -> Result<()> {
     let device = Device::cpu();
-    let (table, index) = (Tensor::ones([3, 3], &device)?, |at: i32| Tensor::new([0, at, 1], &device).unwrap());
+    let table = Tensor::ones([3, 3], &device)?;
+    let index = |at: i32| Tensor::new([0, at, 1], &device).unwrap();
     let calls = [
         ("take: index 3", table.take(0, &index(3))),
         ("take: index -4", table.take(1, &index(-4))),
@@ -29,7 +30,8 @@ fn an_index_from_the_host_is_refused_at_the_call() -> Result<()> {
 fn an_index_from_the_device_fails_every_read_of_what_descends_from_it() -> Result<()> {
     for device in both() {
         let table = Tensor::new([[1.0, 2.0], [3.0, 4.0]], &device)?.with_grad()?;
-        let (good, bad) = (Tensor::new([0, -1], &device)?.add(1)?, Tensor::new([0, 1], &device)?.add(1)?);
+        let good = Tensor::new([0, -1], &device)?.add(1)?;
+        let bad = Tensor::new([0, 1], &device)?.add(1)?;
         let results = [
             ("take", table.take(0, &bad)?),
             ("take", table.take(0, &bad)?.square()?.sum(..)?.grad(&[&table])?.remove(0)),
@@ -57,7 +59,8 @@ fn an_index_from_the_device_fails_every_read_of_what_descends_from_it() -> Resul
 fn a_bad_index_spares_a_tensor_that_was_evaluated_beside_it() -> Result<()> {
     for device in both() {
         let table = Tensor::new([1.0, 2.0], &device)?;
-        let (spoilt, sound) = (table.take(0, &Tensor::new([1], &device)?.add(1)?)?, table.mul(2)?);
+        let spoilt = table.take(0, &Tensor::new([1], &device)?.add(1)?)?;
+        let sound = table.mul(2)?;
         tilegrad::eval([&spoilt, &sound]).ok();
         assert!(spoilt.to_vec::<f32>().is_err());
         assert_eq!(sound.to_vec::<f32>()?, [2.0, 4.0]);
@@ -69,7 +72,8 @@ fn a_bad_index_spares_a_tensor_that_was_evaluated_beside_it() -> Result<()> {
 fn a_device_destroyed_with_work_queued_fails_every_read_and_can_be_replaced() -> Result<()> {
     let device = open(&DeviceOptions::new());
     let x = Tensor::new([1.0, 2.0], &device)?;
-    let (queued, pending) = (x.mul(3)?, x.add(1)?);
+    let queued = x.mul(3)?;
+    let pending = x.add(1)?;
     queued.eval()?;
     device.as_wgpu().unwrap().0.destroy();
 

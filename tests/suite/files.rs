@@ -132,7 +132,8 @@ fn saved_tensors_come_back_bit_for_bit_from_the_same_bytes_on_any_device() -> Re
 
 #[test]
 fn idx_is_big_endian_and_is_unpacked_whatever_its_name() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
     let shorts = [0, 0, 0x0b, 2, 0, 0, 0, 1, 0, 0, 0, 2, 1, 2, 0xff, 0xfe];
     for (name, bytes) in [("plain.gz", shorts.to_vec()), ("packed", gzipped(&shorts))] {
         fs::write(folder.path().join(name), bytes).unwrap();
@@ -172,7 +173,8 @@ fn a_checkpoint_of_a_later_version_is_refused() -> Result<()> {
 fn a_replaced_file_keeps_its_permissions() -> Result<()> {
     use std::os::unix::fs::PermissionsExt;
     let folder = tempfile::tempdir().unwrap();
-    let (path, x) = (folder.path().join("private.npy"), Tensor::eye(2, &Device::cpu())?);
+    let path = folder.path().join("private.npy");
+    let x = Tensor::eye(2, &Device::cpu())?;
     tilegrad::io::save_npy(&path, &x)?;
     std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600)).unwrap();
     tilegrad::io::save_npy(&path, &x)?;

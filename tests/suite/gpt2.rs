@@ -49,8 +49,10 @@ fn generate(model: &LanguageModel, count: usize, sampling: Sampling) -> Result<V
 #[test]
 fn the_cache_gives_the_logits_of_the_whole_sequence() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (model, tokens) = (small_model(&small_config(), &device)?, tokens(2, 9, &device)?);
-        let (whole, mut cache) = (model.forward(&tokens)?, KvCache::new(12));
+        let model = small_model(&small_config(), &device)?;
+        let tokens = tokens(2, 9, &device)?;
+        let whole = model.forward(&tokens)?;
+        let mut cache = KvCache::new(12);
         for part in [0..3, 3..4, 4..5, 5..9] {
             let logits = model.next_logits(&tokens.slice(1, part.clone())?, &mut cache)?;
             assert_within(&logits, &whole.select(1, part.end - 1)?, 1e-4, &format!("{part:?}"));
@@ -71,7 +73,8 @@ fn tokens_that_do_not_fit_in_memory_leave_the_cache_as_it_was() -> Result<()> {
     // The MLP's activations alone then fill the budget, whether or not attention stores its scores.
     config["n_inner"] = json!(256);
     for device in open_both(&DeviceOptions::new().memory_budget(512 << 10)) {
-        let (model, tokens) = (small_model(&config, &device)?, tokens(1, 512, &device)?);
+        let model = small_model(&config, &device)?;
+        let tokens = tokens(1, 512, &device)?;
         let mut cache = KvCache::new(512);
         assert_fails(model.next_logits(&tokens, &mut cache), "out of memory");
         drop(model.next_logits(&tokens.slice(1, ..3)?, &mut cache)?);
@@ -104,9 +107,11 @@ fn a_growing_cache_is_written_in_place_and_builds_nothing() -> Result<()> {
 
 #[test]
 fn greedy_generation_follows_the_logits_past_the_context_and_stops_at_the_end_token() -> Result<()> {
-    let (device, mut config) = (Device::cpu(), small_config());
+    let device = Device::cpu();
+    let mut config = small_config();
     let model = small_model(&config, &device)?;
-    let (generated, mut context) = (generate(&model, 40, Sampling::greedy())?, vec![1, 2, 3]);
+    let generated = generate(&model, 40, Sampling::greedy())?;
+    let mut context = vec![1, 2, 3];
     assert_eq!(generated.len(), 40);
     for &token in &generated {
         if context.len() > 24 {
@@ -124,9 +129,11 @@ fn greedy_generation_follows_the_logits_past_the_context_and_stops_at_the_end_to
 
 #[test]
 fn a_full_context_keeps_its_start_and_a_cache_grows_with_its_tokens() -> Result<()> {
-    let (device, mut config) = (Device::cpu(), small_config());
+    let device = Device::cpu();
+    let mut config = small_config();
     let model = small_model(&config, &device)?;
-    let (mut generation, mut context) = (model.generate(&[1, 2, 3], 30, Sampling::greedy())?.keeping(2), vec![1, 2, 3]);
+    let mut generation = model.generate(&[1, 2, 3], 30, Sampling::greedy())?.keeping(2);
+    let mut context = vec![1, 2, 3];
     for token in generation.by_ref() {
         if context.len() > 24 {
             context.drain(2..14);
@@ -138,7 +145,9 @@ fn a_full_context_keeps_its_start_and_a_cache_grows_with_its_tokens() -> Result<
     assert_eq!(generation.forgotten(), 12);
 
     config["n_positions"] = json!(600);
-    let (model, tokens, mut cache) = (small_model(&config, &device)?, tokens(1, 600, &device)?, KvCache::new(1 << 24));
+    let model = small_model(&config, &device)?;
+    let tokens = tokens(1, 600, &device)?;
+    let mut cache = KvCache::new(1 << 24);
     let before = device.counters().live_bytes;
     for part in [0..250, 250..257, 257..600] {
         let logits = model.next_logits(&tokens.slice(1, part.clone())?, &mut cache)?;
@@ -152,7 +161,8 @@ fn a_full_context_keeps_its_start_and_a_cache_grows_with_its_tokens() -> Result<
 fn samples_follow_the_seed_and_the_softmax_of_the_top_k() -> Result<()> {
     const DRAWS: usize = 1000;
     let device = Device::cpu();
-    let (model, sampling) = (small_model(&small_config(), &device)?, Sampling::temperature(0.5).top_k(3));
+    let model = small_model(&small_config(), &device)?;
+    let sampling = Sampling::temperature(0.5).top_k(3);
     let (top, places) = model.forward(&Tensor::new([[1, 2, 3]], &device)?)?.select(1, -1)?.topk(-1, 3)?;
     let mut expected = [0.0; 11];
     for (place, share) in places.to_vec::<i32>()?.into_iter().zip(top.div(0.5)?.softmax(-1)?.to_vec::<f32>()?) {
@@ -176,8 +186,10 @@ fn samples_follow_the_seed_and_the_softmax_of_the_top_k() -> Result<()> {
 
 #[test]
 fn a_saved_model_loads_in_either_published_layout() -> Result<()> {
-    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
-    let (model, tokens) = (small_model(&small_config(), &device)?, tokens(1, 5, &device)?);
+    let device = Device::cpu();
+    let folder = tempfile::tempdir().unwrap();
+    let model = small_model(&small_config(), &device)?;
+    let tokens = tokens(1, 5, &device)?;
     let loaded = || LanguageModel::load(folder.path(), DType::F32, &device)?.forward(&tokens)?.to_vec::<f32>();
     model.save(folder.path())?;
     assert_eq!(loaded()?, model.forward(&tokens)?.to_vec::<f32>()?);
@@ -194,8 +206,10 @@ fn a_saved_model_loads_in_either_published_layout() -> Result<()> {
 
 #[test]
 fn a_failed_save_leaves_the_older_model_whole() -> Result<()> {
-    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
-    let (older, tokens) = (small_model(&small_config(), &device)?, tokens(1, 5, &device)?);
+    let device = Device::cpu();
+    let folder = tempfile::tempdir().unwrap();
+    let older = small_model(&small_config(), &device)?;
+    let tokens = tokens(1, 5, &device)?;
     older.save(folder.path())?;
 
     let mut config = small_config();
@@ -212,12 +226,14 @@ fn a_failed_save_leaves_the_older_model_whole() -> Result<()> {
 
 #[test]
 fn a_bad_folder_or_prompt_names_the_cause() -> Result<()> {
-    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
+    let device = Device::cpu();
+    let folder = tempfile::tempdir().unwrap();
     let model = small_model(&small_config(), &device)?;
     let load = || LanguageModel::load(folder.path(), DType::F32, &device);
     assert_fails(load(), "config.json");
     model.save(folder.path())?;
-    let (config, weights) = (folder.path().join("config.json"), folder.path().join("model.safetensors"));
+    let config = folder.path().join("config.json");
+    let weights = folder.path().join("model.safetensors");
     let text = fs::read_to_string(&config).unwrap();
     for (from, to, cause) in [
         ("\"gpt2\"", "\"t5\"", "the architecture is \"t5\""),
@@ -267,7 +283,8 @@ fn attention_memory_is_linear_in_the_length() -> Result<()> {
             };
             Ok([peak_of(&device, || attend()?.eval())?, peak_of(&device, backward)?])
         };
-        let (short, long) = (peaks(256)?, peaks(2560)?);
+        let short = peaks(256)?;
+        let long = peaks(2560)?;
         println!("{device}: forward and backward take {short:?} bytes at 256 tokens, and {long:?} at 2,560");
         // Ten times the length: a matrix of scores would take a hundred times the memory.
         assert!(long[0] < 15.0 * short[0] && long[1] < 15.0 * short[1]);
@@ -291,7 +308,8 @@ fn f16_activations_take_at_most_65_percent_of_the_memory() -> Result<()> {
         // Activations are what grows with the batch; the weights' gradients and f16 copies do not.
         Ok(peak(8)? - peak(4)?)
     };
-    let (full, half) = (activations(DType::F32)?, activations(DType::F16)?);
+    let full = activations(DType::F32)?;
+    let half = activations(DType::F16)?;
     println!("four examples take {full} bytes in f32, and {half} in f16");
     assert!(half <= 0.65 * full);
     Ok(())

@@ -191,7 +191,8 @@ fn backward_agrees_with_vjp() -> Result<()> {
     for case in ALL.into_iter().flatten() {
         let inputs = case.inputs(&Device::cpu())?;
         let loss = case.loss(&inputs)?;
-        let (wanted, found) = (loss.grad(&inputs.iter().collect::<Vec<_>>())?, loss.backward()?);
+        let wanted = loss.grad(&inputs.iter().collect::<Vec<_>>())?;
+        let found = loss.backward()?;
         for (input, wanted) in inputs.iter().zip(&wanted) {
             Array::read(wanted).assert_matches(found.wrt(input).unwrap(), 1e-5, case.name);
         }
@@ -255,7 +256,8 @@ impl Case {
     /// Shuffled points of a grid that misses 0 and every half, so that no step crosses a tie or a kink.
     fn inputs(&self, device: &Device) -> Result<Vec<Tensor>> {
         let total: usize = self.shapes.iter().map(|shape| shape.iter().product::<usize>()).sum();
-        let (keys, spacing) = (Array::random(5, &[total]).data, if total <= 24 { 0.1 } else { 0.025 });
+        let keys = Array::random(5, &[total]).data;
+        let spacing = if total <= 24 { 0.1 } else { 0.025 };
         let rank = |key: &f64| keys.iter().filter(|other| *other < key).count() as f64;
         let mut values = keys.iter().map(|key| (rank(key) - (total / 2) as f64 + 0.5) * spacing);
         let input = |shape: &&[usize]| {

@@ -14,7 +14,9 @@ fn results(device: &Device) -> Result<Vec<Tensor>> {
         x.eval()?;
         x.with_grad()
     };
-    let (x, image, heads) = (half(1, &[7, 9])?, half(2, &[2, 3, 7, 7])?, half(3, &[1, 2, 21, 12])?);
+    let x = half(1, &[7, 9])?;
+    let image = half(2, &[2, 3, 7, 7])?;
+    let heads = half(3, &[1, 2, 21, 12])?;
     let mut results = vec![
         x.t()?.add(1)?.slice_update(0, 1, &half(4, &[3, 7])?)?,
         x.matmul_transposed(&half(5, &[75, 9])?, false, true)?.softmax(1)?,

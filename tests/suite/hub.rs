@@ -56,7 +56,8 @@ impl Hub {
         crate::gpt2::build(&crate::gpt2::config([1, 8, 4, 8]), &Device::cpu()).unwrap().save(&files).unwrap();
         Tokenizer::bytes().unwrap().save(&files).unwrap();
         let state = Arc::new(Mutex::new(State { faults: faults.to_vec(), ..State::default() }));
-        let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), state.clone());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let shared = state.clone();
         let address = format!("http://{}", listener.local_addr().unwrap());
         std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| answer(stream, &files, &shared)));
         Self { folder, address, state }
@@ -90,7 +91,8 @@ impl Hub {
 fn answer(mut stream: TcpStream, files: &Path, state: &Mutex<State>) {
     let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let request = lines.collect::<Vec<_>>().join("\n").to_lowercase();
-    let (path, mut state) = (request.split(' ').nth(1).unwrap_or_default(), state.lock().unwrap());
+    let path = request.split(' ').nth(1).unwrap_or_default();
+    let mut state = state.lock().unwrap();
     state.requests.push(request.clone());
     let mut send = |status: u16, headers: &str, len: usize, body: &[u8]| {
         let head = format!("HTTP/1.1 {status} X\r\n{headers}content-length: {len}\r\nconnection: close\r\n\r\n");
@@ -125,7 +127,8 @@ fn answer(mut stream: TcpStream, files: &Path, state: &Mutex<State>) {
     let from = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
     let from = from.filter(|_| fault != Some(Fault::NoRanges)).unwrap_or(0);
     let range = format!("content-range: bytes {from}-{}/{}\r\n", bytes.len() - 1, bytes.len());
-    let ((status, headers), body) = (if from > 0 { (206, commit + &range) } else { (200, commit) }, &bytes[from..]);
+    let (status, headers) = if from > 0 { (206, commit + &range) } else { (200, commit) };
+    let body = &bytes[from..];
     match fault {
         Some(Fault::Status(status)) => send(status, "retry-after: 0\r\n", 0, &[]),
         Some(Fault::Cut | Fault::Stall) => send(status, &headers, body.len(), &body[..1000]),
@@ -251,7 +254,8 @@ fn a_branch_that_has_moved_is_followed_and_only_what_changed_is_fetched() {
 
 #[test]
 fn the_token_does_not_follow_a_redirect_to_another_port() {
-    let (hub, store) = (Hub::new(&[]), Hub::new(&[]));
+    let hub = Hub::new(&[]);
+    let store = Hub::new(&[]);
     hub.state.lock().unwrap().store = Some(store.address.clone());
     succeeds(hub.generate("owner/model").env("HF_TOKEN", "secret"));
     assert!(hub.requests().iter().all(|request| request.contains("bearer secret")));

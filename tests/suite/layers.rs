@@ -13,7 +13,9 @@ struct Imports(BTreeMap<Route, Vec<Route>>);
 
 /// The paths of a `use` tree, such as `a::{b, c::{d, e}}`, as far as the text goes on being one.
 fn paths(tree: &str) -> Vec<Route> {
-    let (mut found, mut route, mut starts) = (Vec::new(), Route::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut route = Route::new();
+    let mut starts = Vec::new();
     for piece in tree.split_inclusive(|letter: char| !letter.is_alphanumeric() && letter != '_') {
         let (word, mark) = piece.split_at(piece.trim_end_matches(|x: char| !x.is_alphanumeric() && x != '_').len());
         route.extend((!word.is_empty()).then(|| word.to_owned()));

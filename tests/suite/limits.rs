@@ -20,8 +20,11 @@ fn constrained() -> &'static [Device; 2] {
 
 #[test]
 fn upload_readback_and_elementwise_ops_past_one_binding() -> Result<()> {
-    let (a, b, row) = (Array::random(1, &LARGE), Array::random(2, &LARGE), Array::random(3, &LARGE[1..]));
-    let (sum, square) = (a.zip(&b, |a, b| a * b).zip(&row, |x, y| x + y), a.t().map(|x| x * x));
+    let a = Array::random(1, &LARGE);
+    let b = Array::random(2, &LARGE);
+    let row = Array::random(3, &LARGE[1..]);
+    let sum = a.zip(&b, |a, b| a * b).zip(&row, |x, y| x + y);
+    let square = a.t().map(|x| x * x);
     for device in constrained() {
         let x = a.on(device);
         a.assert_matches(&x, 0.0, "a round trip");
@@ -37,7 +40,9 @@ fn upload_readback_and_elementwise_ops_past_one_binding() -> Result<()> {
 #[test]
 fn reductions_past_one_binding() -> Result<()> {
     let a = Array::random(1, &LARGE);
-    let (down, across, softmax) = (a.sum(0), a.fold(1, -1.0, f64::max), a.softmax(1));
+    let down = a.sum(0);
+    let across = a.fold(1, -1.0, f64::max);
+    let softmax = a.softmax(1);
     let lowest = (0..a.data.len()).min_by(|&first, &second| a.data[first].total_cmp(&a.data[second])).unwrap();
     for device in constrained() {
         let x = a.on(device);
@@ -52,10 +57,15 @@ fn reductions_past_one_binding() -> Result<()> {
 
 #[test]
 fn matmul_and_its_gradients_past_one_binding() -> Result<()> {
-    let (x, table, dy) = (Array::random(1, &[6, 257]), Array::random(2, &LARGE), Array::random(3, &[6, 1201]));
-    let (product, by_x, by_table) = (x.matmul(&table.t()), dy.matmul(&table), dy.t().matmul(&x));
+    let x = Array::random(1, &[6, 257]);
+    let table = Array::random(2, &LARGE);
+    let dy = Array::random(3, &[6, 1201]);
+    let product = x.matmul(&table.t());
+    let by_x = dy.matmul(&table);
+    let by_table = dy.t().matmul(&x);
     for device in constrained() {
-        let (x, table) = (x.on(device).with_grad()?, table.on(device).with_grad()?);
+        let x = x.on(device).with_grad()?;
+        let table = table.on(device).with_grad()?;
         let y = x.matmul(&table.t()?)?;
         let gradients = y.vjp(&dy.on(device), &[&x, &table])?;
         product.assert_matches(&y, TOLERANCE, "the product");
@@ -67,7 +77,8 @@ fn matmul_and_its_gradients_past_one_binding() -> Result<()> {
 
 #[test]
 fn convolution_past_one_binding() -> Result<()> {
-    let (x, filters) = (Array::random(1, &[5, 2, 90, 90]), Array::random(2, &[3, 2, 2, 2]));
+    let x = Array::random(1, &[5, 2, 90, 90]);
+    let filters = Array::random(2, &[3, 2, 2, 2]);
     let want = Array::from_fn(&[5, 3, 89, 89], |at| {
         let tap = |[c, i, j]: [usize; 3]| x.at(&[at[0], c, at[2] + i, at[3] + j]) * filters.at(&[at[1], c, i, j]);
         (0..8).map(|bits| tap([bits >> 2, bits >> 1 & 1, bits & 1])).sum()

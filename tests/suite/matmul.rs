@@ -17,9 +17,11 @@ fn stored(x: &Array, transposed: bool) -> Array {
 /// Checks one product. Its gradients are more products, each with shaders of its own, so a GPU checks only those that
 /// sum both operands over a batch.
 fn check(device: &Device, batches: [&[usize]; 2], [m, k, n]: [usize; 3], transposes: (bool, bool)) -> Result<()> {
-    let (a, b) = (Array::random(1, &[batches[0], &[m, k]].concat()), Array::random(2, &[batches[1], &[k, n]].concat()));
+    let a = Array::random(1, &[batches[0], &[m, k]].concat());
+    let b = Array::random(2, &[batches[1], &[k, n]].concat());
     let (ta, tb) = transposes;
-    let (left, right) = (stored(&a, ta).on(device).with_grad()?, stored(&b, tb).on(device).with_grad()?);
+    let left = stored(&a, ta).on(device).with_grad()?;
+    let right = stored(&b, tb).on(device).with_grad()?;
     let what = format!("{left:?} by {right:?}, transposed {transposes:?}");
 
     let product = left.matmul_transposed(&right, ta, tb)?;
@@ -51,7 +53,8 @@ fn every_kind_of_size(device: &Device) -> Result<()> {
     let thin = [[1, 1, 1], [9, 1, 7], [1, 70, 33], [33, 70, 1], [2, 5000, 3]];
     let tiled = [[32, 32, 32], [67, 35, 41]];
     for [m, k, n] in [&empty[..], &thin, &tiled].concat() {
-        let (a, b) = (Array::random(1, &[m, k]), Array::random(2, &[k, n]));
+        let a = Array::random(1, &[m, k]);
+        let b = Array::random(2, &[k, n]);
         let want = a.matmul(&b);
         for (ta, tb) in TRANSPOSES {
             let product = stored(&a, ta).on(device).matmul_transposed(&stored(&b, tb).on(device), ta, tb)?;
@@ -62,7 +65,8 @@ fn every_kind_of_size(device: &Device) -> Result<()> {
 }
 
 fn strided_views(device: &Device) -> Result<()> {
-    let (a, b) = (Array::random(1, &[20, 30]), Array::random(2, &[12, 1]));
+    let a = Array::random(1, &[20, 30]);
+    let b = Array::random(2, &[12, 1]);
     let left = a.on(device).slice_step(1, 3..27, 2)?.flip(0)?;
     let right = b.on(device).broadcast_to([12, 9])?;
     let a = Array::from_fn(&[20, 12], |at| a.at(&[19 - at[0], 3 + 2 * at[1]]));
@@ -83,7 +87,8 @@ fn integers_are_exact(device: &Device) -> Result<()> {
 }
 
 fn vectors(device: &Device) -> Result<()> {
-    let (v, m) = (Tensor::new([1.0, 2.0], device)?, Tensor::new([[1.0, 2.0], [3.0, 4.0]], device)?);
+    let v = Tensor::new([1.0, 2.0], device)?;
+    let m = Tensor::new([[1.0, 2.0], [3.0, 4.0]], device)?;
     let read = |x: Tensor| Ok::<_, tilegrad::Error>((x.shape().to_vec(), x.to_vec::<f32>()?));
     assert_eq!(read(v.dot(&v)?)?, (vec![], vec![5.0]));
     assert_eq!(read(v.dot(&m)?)?, (vec![2], vec![7.0, 10.0]));
@@ -97,9 +102,10 @@ fn factors_whose_terms_conflict_in_a_cache_are_copied_into_panels() -> Result<()
     let device = open(&DeviceOptions::new().tiling(Tiling::Register));
     // Rows of 1,024 and 1,536 elements, of which the product takes a part, in a batch that one factor lacks.
     for (m, n, copies) in [(1024, 128, 1), (1024, 1024, 2), (1000, 128, 0)] {
-        let (a, b) = (Array::random(1, &[3, 1024]), Array::random(2, &[2, 3, 1536]));
-        let (left, right) =
-            (a.on(&device).slice(1, ..m)?, b.on(&device).slice(2, 9..9 + n)?.slice(0, ..1 + copies % 2)?);
+        let a = Array::random(1, &[3, 1024]);
+        let b = Array::random(2, &[2, 3, 1536]);
+        let left = a.on(&device).slice(1, ..m)?;
+        let right = b.on(&device).slice(2, 9..9 + n)?.slice(0, ..1 + copies % 2)?;
         let product = left.matmul_transposed(&right, true, false)?.relu()?;
         let dispatches = growth(&device, |c| c.dispatches, || product.eval().unwrap());
         let term = |at: &[usize], k| a.at(&[k, at[1]]) * b.at(&[at[0], k, 9 + at[2]]);
@@ -118,7 +124,8 @@ fn factors_whose_terms_conflict_in_a_cache_are_copied_into_panels() -> Result<()
 fn the_four_transposes_are_four_pipelines_built_once() -> Result<()> {
     let device = open(&DeviceOptions::new());
     for pipelines in [1, 0] {
-        let (a, b) = (Array::random(1, &[32, 32]).on(&device), Array::random(2, &[32, 32]).on(&device));
+        let a = Array::random(1, &[32, 32]).on(&device);
+        let b = Array::random(2, &[32, 32]).on(&device);
         for (ta, tb) in TRANSPOSES {
             let product = a.matmul_transposed(&b, ta, tb)?;
             assert_eq!(

@@ -128,7 +128,8 @@ fn neighbouring_elementwise_ops_are_one_dispatch_and_views_are_none() -> Result<
 #[test]
 fn a_buffer_is_overwritten_only_when_nothing_else_holds_it() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (mut cache, row) = (Tensor::from_slice(&[0.0; 4096], [64, 64], &device)?, Tensor::ones([1, 64], &device)?);
+        let mut cache = Tensor::from_slice(&[0.0; 4096], [64, 64], &device)?;
+        let row = Tensor::ones([1, 64], &device)?;
         for position in 0..3 {
             cache = cache.slice_update(0, position, &row)?;
             cache.eval()?;

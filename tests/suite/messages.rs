@@ -7,8 +7,11 @@ use crate::devices::gpu;
 #[test]
 fn a_wrong_call_names_its_op_the_cause_and_the_callers_shapes() -> Result<()> {
     let device = Device::cpu();
-    let (a, b, vector) = (Tensor::ones([2, 3], &device)?, Tensor::ones([4, 2], &device)?, Tensor::ones([3], &device)?);
-    let (image, labels) = (Tensor::ones([1, 2, 3, 3], &device)?, Tensor::new([0, 1, 2], &device)?);
+    let a = Tensor::ones([2, 3], &device)?;
+    let b = Tensor::ones([4, 2], &device)?;
+    let vector = Tensor::ones([3], &device)?;
+    let image = Tensor::ones([1, 2, 3, 3], &device)?;
+    let labels = Tensor::new([0, 1, 2], &device)?;
     let conv = |options| image.conv2d(&image, options);
     let calls = [
         (
@@ -72,7 +75,8 @@ fn a_wrong_call_names_its_op_the_cause_and_the_callers_shapes() -> Result<()> {
 fn extreme_arguments_never_panic() -> Result<()> {
     let device = Device::cpu();
     let shapes: [&[usize]; 9] = [&[], &[0], &[1], &[3], &[2, 0], &[2, 3], &[0, 2, 2, 2], &[2, 2, 0, 2], &[2, 2, 3, 3]];
-    let (mut accepted, mut refused) = (0, 0);
+    let mut accepted = 0;
+    let mut refused = 0;
     for (shape, dtype) in
         shapes.into_iter().flat_map(|shape| [DType::F32, DType::I32, DType::Bool].map(|dtype| (shape, dtype)))
     {
@@ -97,11 +101,11 @@ fn extreme_arguments_never_panic() -> Result<()> {
 }
 
 fn calls_with(x: &Tensor, n: usize) -> Vec<Result<Tensor>> {
-    let (axis, device, conv) = (n as isize, x.device(), ConvOptions::new());
-    let (indices, filters) = (
-        Tensor::from_slice(&vec![0; x.len()], x.shape(), device).unwrap(),
-        Tensor::ones([2, 2, 2, 2], device).unwrap(),
-    );
+    let axis = n as isize;
+    let device = x.device();
+    let conv = ConvOptions::new();
+    let indices = Tensor::from_slice(&vec![0; x.len()], x.shape(), device).unwrap();
+    let filters = Tensor::ones([2, 2, 2, 2], device).unwrap();
     let mut calls = vec![
         x.reshape([n, n]),
         x.reshape([axis, -1]),

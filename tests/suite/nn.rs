@@ -21,7 +21,8 @@ struct Tied {
 module!(Tied { table, norms, head });
 
 fn tied(device: &Device) -> Result<Tied> {
-    let (table, mut head) = (Embedding::new(3, 2, device)?, Linear::new(2, 3, device)?.without_bias());
+    let table = Embedding::new(3, 2, device)?;
+    let mut head = Linear::new(2, 3, device)?.without_bias();
     head.weight = table.weight.clone();
     Ok(Tied { table, norms: vec![BatchNorm::new(2, device)?], head })
 }
@@ -55,7 +56,8 @@ fn a_tied_weight_gets_both_gradients_and_one_update() -> Result<()> {
 fn a_state_that_does_not_fit_lists_every_fault_and_changes_nothing() -> Result<()> {
     let device = Device::cpu();
     let model = tied(&device)?;
-    let (before, mut state) = (model.table.weight.value().to_vec::<f32>()?, tied(&device)?.state_dict());
+    let before = model.table.weight.value().to_vec::<f32>()?;
+    let mut state = tied(&device)?.state_dict();
     state.remove("norms.0.bias");
     state.insert("extra".into(), Tensor::zeros([1], &device)?);
     state.insert("norms.0.weight".into(), Tensor::zeros([5], &device)?);
@@ -68,7 +70,8 @@ fn a_state_that_does_not_fit_lists_every_fault_and_changes_nothing() -> Result<(
 #[test]
 fn a_state_moves_between_devices() -> Result<()> {
     let [first, second] = [Device::cpu(), crate::devices::gpu()];
-    let (from, to) = (Linear::new(3, 2, &first)?, Linear::new(3, 2, &second)?.without_bias());
+    let from = Linear::new(3, 2, &first)?;
+    let to = Linear::new(3, 2, &second)?.without_bias();
     to.weight.set(&to.weight.value().zeros_like())?;
     to.load_state_dict(&[("weight".to_owned(), from.weight.value())].into())?;
     assert_eq!(to.weight.value().to_vec::<f32>()?, from.weight.value().to_vec::<f32>()?);
@@ -98,7 +101,8 @@ fn a_frozen_layer_stays_put_until_it_is_unfrozen() -> Result<()> {
 #[test]
 fn initial_weights_fill_pytorchs_ranges() -> Result<()> {
     let device = Device::cpu();
-    let (grouped, lstm) = (ConvOptions::new().groups(2), Lstm::new(9, 25, &device)?);
+    let grouped = ConvOptions::new().groups(2);
+    let lstm = Lstm::new(9, 25, &device)?;
     let cases: [(Param, f32); 5] = [
         (Linear::new(100, 30, &device)?.weight, 0.1),
         (Conv2d::new(8, 64, 5, grouped, &device)?.weight, 0.1),
@@ -107,7 +111,8 @@ fn initial_weights_fill_pytorchs_ranges() -> Result<()> {
         (MultiHeadAttention::new(24, 2, &device)?.in_proj_weight, 0.25),
     ];
     for (param, bound) in cases {
-        let (low, high) = (param.value().min(..)?.item::<f32>()?, param.value().max(..)?.item::<f32>()?);
+        let low = param.value().min(..)?.item::<f32>()?;
+        let high = param.value().max(..)?.item::<f32>()?;
         assert!([-low, high].iter().all(|end| (0.98 * bound..=bound).contains(end)), "{param:?}: {low} to {high}");
     }
     Ok(())
@@ -153,7 +158,8 @@ fn losses_and_masks_stay_finite_at_the_extremes() -> Result<()> {
         let masked = Tensor::new([0.0, f32::NEG_INFINITY], &device)?;
         assert_eq!(masked.soft_cross_entropy(&Tensor::new([1.0, 0.0], &device)?)?.item::<f32>()?, 0.0);
 
-        let (x, nothing) = (Tensor::randn([1, 2, 4], &device)?, Tensor::new(false, &device)?);
+        let x = Tensor::randn([1, 2, 4], &device)?;
+        let nothing = Tensor::new(false, &device)?;
         let y =
             MultiHeadAttention::new(4, 2, &device)?.attend(&x, &x, &x, AttentionOptions::new().visible(&nothing))?;
         assert_eq!(y.to_vec::<f32>()?, [0.0; 8]);
@@ -164,7 +170,8 @@ fn losses_and_masks_stay_finite_at_the_extremes() -> Result<()> {
 #[test]
 fn bad_input_names_the_layer_and_the_shapes() -> Result<()> {
     let device = &Device::cpu();
-    let (x, plain) = (&Tensor::zeros([1, 3], device)?, ConvOptions::new());
+    let x = &Tensor::zeros([1, 3], device)?;
+    let plain = ConvOptions::new();
     assert_fails(Linear::new(4, 2, device)?.forward(x), "Linear: the last axis must have size 4; given f32 [1, 3]");
     assert_fails(Linear::new(3, 2, &Device::cpu())?.forward(x), "Linear: the tensors are on two devices");
     assert_fails(Linear::new(usize::MAX, 2, device), "Linear::new: shape");
@@ -183,7 +190,8 @@ fn bad_input_names_the_layer_and_the_shapes() -> Result<()> {
         let message = format!("Embedding: index {index} is out of range for size 5");
         assert_fails(Embedding::new(5, 2, device)?.forward(&Tensor::new([index], device)?), &message);
     }
-    let (lstm, sequence) = (Lstm::new(3, 2, device)?, x.unsqueeze(0)?);
+    let lstm = Lstm::new(3, 2, device)?;
+    let sequence = x.unsqueeze(0)?;
     assert_fails(lstm.forward(x), "Lstm: the input must be [batch, time, inputs]");
     assert_fails(lstm.run(&sequence, Some(&Tensor::new([2], device)?), None), "Lstm: the lengths must be from 0 to 1");
     Ok(())
@@ -192,7 +200,8 @@ fn bad_input_names_the_layer_and_the_shapes() -> Result<()> {
 #[test]
 fn anomaly_mode_sees_inside_an_lstm() -> Result<()> {
     let device = Device::cpu();
-    let (lstm, x) = (Lstm::new(2, 3, &device)?, Tensor::ones([1, 4, 2], &device)?);
+    let lstm = Lstm::new(2, 3, &device)?;
+    let x = Tensor::ones([1, 4, 2], &device)?;
     drop(tilegrad::detect_anomalies(|| lstm.forward(&x))?);
     let weight = &lstm.parameters()[0];
     weight.set(&weight.value().mul(f32::NAN)?)?;
@@ -207,11 +216,13 @@ fn batch_norm_by_hand(x: &Array, dy: &Array, weight: &Array) -> [Array; 6] {
         indices(&x.shape).for_each(|at| means[at[1]] += term(&at) * x.shape[1] as f64 / x.data.len() as f64);
         Array { shape: vec![x.shape[1]], data: means }
     };
-    let (count, mean) = ((x.data.len() / x.shape[1]) as f64, mean_of(&|at| x.at(at)));
+    let count = (x.data.len() / x.shape[1]) as f64;
+    let mean = mean_of(&|at| x.at(at));
     let variance = mean_of(&|at| (x.at(at) - mean.data[at[1]]).powi(2));
     let scale = variance.map(|variance| (variance + 1e-5).sqrt().recip());
     let unit = Array::from_fn(&x.shape, |at| (x.at(at) - mean.data[at[1]]) * scale.data[at[1]]);
-    let (shift, stretch) = (mean_of(&|at| dy.at(at)), mean_of(&|at| dy.at(at) * unit.at(at)));
+    let shift = mean_of(&|at| dy.at(at));
+    let stretch = mean_of(&|at| dy.at(at) * unit.at(at));
     let by_x = |at: &[usize]| {
         (dy.at(at) - shift.data[at[1]] - unit.at(at) * stretch.data[at[1]]) * scale.data[at[1]] * weight.data[at[1]]
     };
@@ -231,7 +242,8 @@ fn batch_norm_matches_f64_in_every_layout_and_far_from_zero() -> Result<()> {
     for device in [Device::cpu(), with_policy(AdapterClass::Nvidia)] {
         for (shape, channels_last) in shapes.into_iter().flat_map(|shape| [(shape, false), (shape, true)]) {
             let x = Array::random(1, shape).map(|x| f64::from(x as f32 + 100.0));
-            let (dy, weight) = (Array::random(2, shape), Array::random(3, &shape[1..2]));
+            let dy = Array::random(2, shape);
+            let weight = Array::random(3, &shape[1..2]);
             let norm = BatchNorm::new(shape[1], &device)?;
             norm.weight.set(&weight.on(&device))?;
             let mut input = x.on(&device);
@@ -264,7 +276,10 @@ fn batch_norm_with_a_residual_and_an_activation_is_three_dispatches_each_way() -
             x.eval()?;
             if channels_last { x.permute([0, 3, 1, 2]) } else { Ok(x) }?.with_grad()
         };
-        let (norm, x, residual, dy) = (BatchNorm::new(64, &device)?, stored()?, stored()?, stored()?);
+        let norm = BatchNorm::new(64, &device)?;
+        let x = stored()?;
+        let residual = stored()?;
+        let dy = stored()?;
         norm.load_state_dict(&norm.state_dict().into_iter().map(|(name, x)| (name, x.add(1).unwrap())).collect())?;
         let y = norm.forward(&x)?.add(&residual)?.relu()?;
         let state = norm.state_dict();
@@ -300,7 +315,8 @@ fn f16_norms_do_not_overflow_on_the_way() -> Result<()> {
     for device in both() {
         // The squares overflow, as do the gradient times the weight, and the sums for the parameters.
         let large = |seed| Array::random(seed, &[8, 4, 4]).map(|x| x * 6e4).on(&device).cast(DType::F16);
-        let (x, dy) = (large(1)?, large(2)?);
+        let x = large(1)?;
+        let dy = large(2)?;
         for (place, norm) in norms(&device)?.iter().enumerate() {
             let weight = &norm.parameters()[0];
             weight.set(&weight.value().mul(100)?)?;

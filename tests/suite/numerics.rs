@@ -167,7 +167,8 @@ fn assert_at(x: &[f64], function: impl Fn(&Tensor) -> Result<Tensor>, values: &[
     for device in both() {
         let x = Tensor::new(x, &device)?.with_grad()?;
         let (y, sum) = function(&x).and_then(|y| Ok((y.clone(), y.sum(..)?)))?;
-        let (recorded, lean) = (sum.grad(&[&x])?.remove(0), no_grad(|| sum.grad(&[&x]))?.remove(0));
+        let recorded = sum.grad(&[&x])?.remove(0);
+        let lean = no_grad(|| sum.grad(&[&x]))?.remove(0);
         for (got, want) in [(y, values), (recorded, slopes), (lean, slopes)] {
             let got = Array::read(&got).data;
             let agree = |(got, want): (&f64, &f64)| {
@@ -212,7 +213,8 @@ fn gradients_at_the_edge_of_a_domain() -> Result<()> {
 
 #[test]
 fn grouping_makes_no_nan() -> Result<()> {
-    let (cumprod, prod) = (|x: &Tensor| x.cumprod(0), |x: &Tensor| x.prod(0));
+    let cumprod = |x: &Tensor| x.cumprod(0);
+    let prod = |x: &Tensor| x.prod(0);
     assert_at(&[0.0, 1e30, 1e30, 1e30], cumprod, &[0.0; 4], &[INF, 0.0, 0.0, 0.0])?;
     assert_at(&[0.0, 1e30, 1e30, 1e30], prod, &[0.0], &[INF, 0.0, 0.0, 0.0])?;
     assert_at(&[2.0, 0.0, 3.0, 0.0], cumprod, &[2.0, 0.0, 0.0, 0.0], &[1.0, 8.0, 0.0, 0.0])?;
@@ -237,7 +239,8 @@ fn a_sum_whose_parts_overflow_is_that_of_the_plain_order() -> Result<()> {
 fn overlapping_windows_are_added_in_f32() -> Result<()> {
     for device in both().iter() {
         let row = |values: &[f32]| Tensor::new(values, device)?.cast(DType::F16)?.reshape([1, 1, 1, values.len()]);
-        let (spread, filters) = (row(&[400.0, 400.0])?, row(&[256.0, 0.0, -255.0])?);
+        let spread = row(&[400.0, 400.0])?;
+        let filters = row(&[256.0, 0.0, -255.0])?;
         let options = ConvOptions::new().stride([1, 2]);
         assert_eq!(spread.conv_transpose2d(&filters, options)?.to_vec::<f32>()?[2], 400.0);
         let x = row(&[0.0; 5])?.with_grad()?;
@@ -277,7 +280,8 @@ fn a_scalar_in_a_comparison_takes_the_tensors_type() -> Result<()> {
 fn erf_and_gelu_keep_their_digits_into_the_tails() -> Result<()> {
     for device in both() {
         let x = Tensor::linspace(-8.0, 8.0, 4001, &device)?;
-        let (erf, gelu) = (x.erf()?.to_vec::<f32>()?, x.gelu()?.to_vec::<f32>()?);
+        let erf = x.erf()?.to_vec::<f32>()?;
+        let gelu = x.gelu()?.to_vec::<f32>()?;
         for (at, x) in x.to_vec::<f32>()?.into_iter().map(f64::from).enumerate() {
             let is_near = |ours: f32, exact: f64, share: f64| (f64::from(ours) - exact).abs() <= share * exact.abs();
             let exact = 0.5 * x * libm::erfc(-x / 2_f64.sqrt());
@@ -290,7 +294,8 @@ fn erf_and_gelu_keep_their_digits_into_the_tails() -> Result<()> {
 #[test]
 fn a_difference_is_rounded_before_it_is_used() -> Result<()> {
     for device in both() {
-        let (x, large) = (Tensor::new([1.0, 3.0], &device)?, Tensor::new([1e10, -1e10], &device)?);
+        let x = Tensor::new([1.0, 3.0], &device)?;
+        let large = Tensor::new([1e10, -1e10], &device)?;
         // A compiler that regroups this gives x back.
         assert_eq!(x.sub(&large)?.add(&large)?.to_vec::<f32>()?, [0.0, 0.0], "{device}");
         let logs = Tensor::new([1e7, 1e7], &device)?.log_softmax(0)?.to_vec::<f32>()?;

@@ -50,7 +50,8 @@ fn a_resumed_optimiser_goes_on_bit_for_bit() -> Result<()> {
 #[test]
 fn clipping_bounds_the_norm_of_the_parameters_gradients() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (a, b) = (Param::new(&Tensor::new(0.0, &device)?), Param::new(&Tensor::new([0.0], &device)?));
+        let a = Param::new(&Tensor::new(0.0, &device)?);
+        let b = Param::new(&Tensor::new([0.0], &device)?);
         for (max, expected) in [(1.0, [0.6, 0.8]), (10.0, [3.0, 4.0])] {
             // An input's gradient is not a parameter's, and must not count.
             let x = Tensor::new(0.0, &device)?.with_grad()?;
@@ -69,7 +70,8 @@ fn clipping_bounds_the_norm_of_the_parameters_gradients() -> Result<()> {
 #[test]
 fn accumulated_halves_give_the_whole_batchs_gradient() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (model, mut sum) = (network(&device)?, Gradients::default());
+        let model = network(&device)?;
+        let mut sum = Gradients::default();
         for rows in [0..4, 4..8] {
             sum.accumulate(loss(&model, rows, &device)?.backward()?)?;
         }
@@ -86,7 +88,8 @@ fn accumulated_halves_give_the_whole_batchs_gradient() -> Result<()> {
 fn a_full_step_reads_nothing_back_and_settles_into_one_plan() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
         let model = network(&device)?.with(BatchNorm::new(2, &device)?);
-        let (mut adam, scaler) = (AdamW::new(model.parameters(), 0.0), LossScaler::new(&device)?);
+        let mut adam = AdamW::new(model.parameters(), 0.0);
+        let scaler = LossScaler::new(&device)?;
         let mut counters = Vec::new();
         for step in 0..12 {
             adam.set_learning_rate(Schedule::cosine(0.01, 0.0, 12).warm_up(6).rate(step));
@@ -96,7 +99,8 @@ fn a_full_step_reads_nothing_back_and_settles_into_one_plan() -> Result<()> {
             device.synchronize()?;
             counters.push(device.counters());
         }
-        let (early, late) = (counters[3], counters[11]);
+        let early = counters[3];
+        let late = counters[11];
         assert_eq!(late.readbacks, 0);
         assert_eq!((early.plans_built, early.live_bytes), (late.plans_built, late.live_bytes));
     }
@@ -106,8 +110,10 @@ fn a_full_step_reads_nothing_back_and_settles_into_one_plan() -> Result<()> {
 #[test]
 fn an_overflowed_step_is_as_if_it_never_happened() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (plain, scaled) = (network(&device)?, network(&device)?);
-        let (mut reference, mut adam) = (AdamW::new(plain.parameters(), 0.1), AdamW::new(scaled.parameters(), 0.1));
+        let plain = network(&device)?;
+        let scaled = network(&device)?;
+        let mut reference = AdamW::new(plain.parameters(), 0.1);
+        let mut adam = AdamW::new(scaled.parameters(), 0.1);
         let scaler = LossScaler::new(&device)?.growth_interval(2);
         let moments =
             |adam: &AdamW| adam.state_dict().into_iter().filter(|(name, _)| name.contains("exp_avg")).collect();
@@ -137,7 +143,8 @@ fn an_overflowed_step_is_as_if_it_never_happened() -> Result<()> {
 #[test]
 fn scaling_rescues_small_f16_gradients_and_backs_off_from_large_ones() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (weight, scaler) = (Param::new(&Tensor::new(1.0, &device)?), LossScaler::new(&device)?);
+        let weight = Param::new(&Tensor::new(1.0, &device)?);
+        let scaler = LossScaler::new(&device)?;
         let loss = |slope: f64| weight.value().cast(DType::F16)?.cast(DType::F32)?.mul(slope);
         assert_eq!(loss(1e-8)?.backward()?.get(&weight).unwrap().item::<f32>()?, 0.0);
         let rescued = scaler.backward(&loss(1e-8)?)?.get(&weight).unwrap().item::<f32>()?;
@@ -156,7 +163,8 @@ fn scaling_rescues_small_f16_gradients_and_backs_off_from_large_ones() -> Result
 fn bad_settings_and_states_are_errors_that_change_nothing() -> Result<()> {
     let device = Device::cpu();
     let model = network(&device)?;
-    let (before, mut gradients) = (bits(&model.state_dict())?, loss(&model, 0..8, &device)?.backward()?);
+    let before = bits(&model.state_dict())?;
+    let mut gradients = loss(&model, 0..8, &device)?.backward()?;
     let params = || model.parameters();
     assert_fails(Adam::new(params(), f64::NAN).step(&gradients), "Adam::step: the learning rate must be 0 or more");
     assert_fails(AdamW::new(params(), 0.1).betas(1.0, 0.9).step(&gradients), "AdamW::step: betas [1.0, 0.9]");
@@ -196,7 +204,8 @@ fn a_step_that_runs_out_of_memory_changes_nothing_and_a_smaller_one_follows() ->
         let run = |failures: &[usize]| {
             device.set_seed(1);
             let model = Sequential::new().with(Linear::new(3, 256, &device)?).with(BatchNorm::new(256, &device)?);
-            let (mut adam, scaler) = (Adam::new(model.parameters(), 0.1), LossScaler::new(&device)?.growth_interval(2));
+            let mut adam = Adam::new(model.parameters(), 0.1);
+            let scaler = LossScaler::new(&device)?.growth_interval(2);
             let mut step = |rows: usize| {
                 let x = Tensor::linspace(0.0, 20.0, 3 * rows, &device)?.sin()?.reshape([rows, 3])?;
                 scaler.step(&mut adam, scaler.backward(&model.forward(&x)?.tanh()?.square()?.mean(..)?)?)
@@ -221,7 +230,8 @@ fn a_failed_step_can_be_repeated_and_keeps_what_the_user_set() -> Result<()> {
         let hog = Tensor::from_slice(&vec![0.0; 100_000], [100_000], &device)?;
         let weight = Param::new(&Tensor::ones([40_000], &device)?);
         weight.set(&weight.value().mul(3)?)?;
-        let (mut sgd, gradients) = (Sgd::new([weight.clone()], 1.0), weight.value().sum(..)?.backward()?);
+        let mut sgd = Sgd::new([weight.clone()], 1.0);
+        let gradients = weight.value().sum(..)?.backward()?;
         assert!(matches!(sgd.step(&gradients), Err(Error::OutOfMemory { .. })));
         drop(hog);
         sgd.step(&gradients)?;
@@ -233,7 +243,8 @@ fn a_failed_step_can_be_repeated_and_keeps_what_the_user_set() -> Result<()> {
 #[test]
 fn a_failed_accumulation_or_custom_step_is_undone() -> Result<()> {
     for device in open_both(&DeviceOptions::new().memory_budget(1 << 20)) {
-        let (weight, last) = (Param::new(&Tensor::new(0.0, &device)?), Param::buffer(&Tensor::new(7.0, &device)?));
+        let weight = Param::new(&Tensor::new(0.0, &device)?);
+        let last = Param::buffer(&Tensor::new(7.0, &device)?);
         let gradients = |len: usize| {
             let wide = Tensor::ones([len], &device)?.cumsum(0)?.sign()?;
             weight.value().mul(wide)?.sum(..)?.backward()
@@ -275,7 +286,8 @@ fn a_failed_step_keeps_statistics_that_were_already_computed() -> Result<()> {
 
 #[test]
 fn a_value_that_cannot_be_computed_fails_one_step_on_its_device_and_none_elsewhere() -> Result<()> {
-    let (small, other) = (Device::cpu_with(&DeviceOptions::new().memory_budget(1 << 20)), Device::cpu());
+    let small = Device::cpu_with(&DeviceOptions::new().memory_budget(1 << 20));
+    let other = Device::cpu();
     let weights = [&other, &small].map(|device| Param::new(&Tensor::new(4.0, device).unwrap()));
     let stuck = Param::buffer(&Tensor::new(0.0, &small)?);
     stuck.set(&Tensor::ones([1 << 20], &small)?.cumsum(0)?.sum(..)?)?;
@@ -306,7 +318,8 @@ fn an_optimiser_of_ones_own_skips_an_overflowed_step() -> Result<()> {
         }
     }
     for device in open_both(&DeviceOptions::new()) {
-        let (mut plain, scaler) = (Plain(Param::new(&Tensor::new(5.0, &device)?)), LossScaler::new(&device)?);
+        let mut plain = Plain(Param::new(&Tensor::new(5.0, &device)?));
+        let scaler = LossScaler::new(&device)?;
         for (slope, expected) in [(1e36, 5.0), (2.0, 3.0)] {
             let gradients = scaler.backward(&plain.0.value().mul(slope)?)?;
             scaler.step(&mut plain, gradients)?;
@@ -398,7 +411,8 @@ fn many_parameters_in_one_dispatch_move_as_a_loop_in_f64_moves_them() -> Result<
                         *value -= rate * *mean;
                         continue;
                     }
-                    (*mean, *square) = (0.5 * *mean + 0.5 * slope, 0.75 * *square + 0.25 * slope * slope);
+                    *mean = 0.5 * *mean + 0.5 * slope;
+                    *square = 0.75 * *square + 0.25 * slope * slope;
                     let size = (*square / (1.0 - 0.75_f64.powi(taken))).sqrt() + 0.01;
                     *value = *value * (1.0 - rate * decay) - rate * *mean / (1.0 - 0.5_f64.powi(taken)) / size;
                 }
@@ -412,7 +426,8 @@ fn many_parameters_in_one_dispatch_move_as_a_loop_in_f64_moves_them() -> Result<
 #[test]
 fn the_update_keeps_f16_copies_fresh() -> Result<()> {
     let device = open(&DeviceOptions::new().policy(AdapterClass::Nvidia));
-    let (wide, half) = (Array::random(1, &[999]).on(&device), Array::random(2, &[7]).on(&device).cast(DType::F16)?);
+    let wide = Array::random(1, &[999]).on(&device);
+    let half = Array::random(2, &[7]).on(&device).cast(DType::F16)?;
     let params = [Param::new(&wide), Param::new(&half)];
     let mut sgd = Sgd::new(params.clone(), 0.125);
     for _ in 0..2 {
@@ -433,7 +448,8 @@ fn a_scaled_and_clipped_step_of_148_parameters_takes_few_dispatches_and_reads_ea
         let device = open(&DeviceOptions::new().dry_run(class));
         let stored = |_| Tensor::from_slice(&vec![0.0; LEN], [LEN], &device);
         let params: Vec<Param> = (0..148).map(|at| Ok(Param::new(&stored(at)?))).collect::<Result<_>>()?;
-        let (mut adam, scaler) = (AdamW::new(params.clone(), 1e-3), LossScaler::new(&device)?);
+        let mut adam = AdamW::new(params.clone(), 1e-3);
+        let scaler = LossScaler::new(&device)?;
         let mut counts = Vec::new();
         for _ in 0..4 {
             let mut gradients = Gradients::default();
@@ -450,7 +466,8 @@ fn a_scaled_and_clipped_step_of_148_parameters_takes_few_dispatches_and_reads_ea
             counts.push((after.dispatches - before.dispatches, after.moved_bytes - before.moved_bytes, built));
         }
         // An element's gradient twice, its value and moments, and its f16 copy. Those that are written count twice.
-        let ((dispatches, moved, built), needed) = (counts[3], (148 * LEN * (2 * 4 + 2 * (3 * 4 + 2))) as u64);
+        let (dispatches, moved, built) = counts[3];
+        let needed = (148 * LEN * (2 * 4 + 2 * (3 * 4 + 2))) as u64;
         assert!(dispatches <= most && moved <= needed + needed / 100 && built == 0, "{class}: {counts:?}");
     }
     Ok(())
@@ -463,8 +480,10 @@ fn a_steady_step_with_batch_norm_builds_nothing_with_or_without_a_scaler() -> Re
         let block =
             |model: Sequential, _| Ok(model.with(Linear::new(32, 32, &device)?).with(BatchNorm::new(32, &device)?));
         let model: Result<Sequential> = (0..6).try_fold(Sequential::new(), block);
-        let (model, x) = (model?, Array::random(1, &[64, 32]).on(&device).cast(dtype)?);
-        let (mut adam, scaler) = (AdamW::new(model.parameters(), 1e-3), LossScaler::new(&device)?);
+        let model = model?;
+        let x = Array::random(1, &[64, 32]).on(&device).cast(dtype)?;
+        let mut adam = AdamW::new(model.parameters(), 1e-3);
+        let scaler = LossScaler::new(&device)?;
         let mut built = Vec::new();
         for _ in 0..12 {
             let loss = model.forward(&x)?.cast(DType::F32)?.square()?.mean(..)?;

@@ -30,7 +30,8 @@ fn strided(x: &Array, device: &Device) -> Result<Tensor> {
 /// Checks the first `keep` of each row of the matrix `x`.
 fn assert_first(x: &Array, (values, places): (Tensor, Tensor), keep: usize, descending: bool) -> Result<()> {
     let compare = |a: f64, b: f64| a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()));
-    let (mut want_values, mut want_places) = (Vec::new(), Vec::new());
+    let mut want_values = Vec::new();
+    let mut want_places = Vec::new();
     for row in x.data.chunks(x.shape[1]) {
         let mut order: Vec<usize> = (0..row.len()).collect();
         let direction = if descending { Ordering::reverse } else { std::convert::identity };
@@ -71,7 +72,8 @@ fn selections(device: &Device) -> Result<()> {
 }
 
 fn running(x: &Array, axis: usize, combine: impl Fn(f64, f64) -> f64) -> Array {
-    let (mut totals, step) = (x.clone(), x.shape[axis + 1..].iter().product::<usize>());
+    let mut totals = x.clone();
+    let step = x.shape[axis + 1..].iter().product::<usize>();
     for place in (0..x.data.len()).filter(|place| place / step % x.shape[axis] > 0) {
         totals.data[place] = combine(totals.data[place - step], x.data[place]);
     }
@@ -135,7 +137,8 @@ fn scatters(device: &Device) -> Result<()> {
         ([2, 400, 2], [1, 300, 2], [2, 300, 2]),
     ];
     for (seed, (table, distinct, shape)) in (0..).zip(cases) {
-        let (places, dy) = (crowded(seed, &distinct, table[1]), Array::random(seed + 9, &shape));
+        let places = crowded(seed, &distinct, table[1]);
+        let dy = Array::random(seed + 9, &shape);
         let mut want = Array::from_fn(&table, |_| 0.0);
         for at in indices(&shape) {
             let entry = want.place(&with(&at, 1, places.at(&at).rem_euclid(table[1] as f64) as usize));
@@ -159,7 +162,8 @@ fn max_pools(device: &Device) -> Result<()> {
         let x = awkward(seed, &[2, 3, 6, 8]).map(|x| if x < 50.0 { -INF } else { (x / 50.0).round() });
         let count = |axis: usize| (x.shape[axis + 2] + 2 * padding[axis] - size[axis]) / stride[axis] + 1;
         let dy = Array::random(seed, &[2, 3, count(0), count(1)]).map(|x| (x * 64.0).round());
-        let (mut maxima, mut gradient) = (dy.clone(), x.map(|_| 0.0));
+        let mut maxima = dy.clone();
+        let mut gradient = x.map(|_| 0.0);
         for at in indices(&dy.shape) {
             let inside = |tap: Vec<usize>| {
                 let [down, across] =
@@ -198,7 +202,8 @@ fn cross_entropies(device: &Device) -> Result<()> {
             [2, ..200] if smoothing == 0.0 => -INF,
             _ => noise.at(at),
         });
-        let (labels, probabilities) = ([0, -100, 200, classes as i32 - 1], x.softmax(1));
+        let labels = [0, -100, 200, classes as i32 - 1];
+        let probabilities = x.softmax(1);
         let target =
             |at: &[usize]| f64::from(labels[at[0]] == at[1] as i32) * (1.0 - smoothing) + smoothing / classes as f64;
         let counted = |term: &dyn Fn(f64, f64) -> f64| {
@@ -226,7 +231,8 @@ fn dispatches_are_few() -> Result<()> {
         assert!(dispatches(stored(&[64, 50_257])?.topk(1, 40)?.0) <= 2);
         assert!(dispatches(stored(&[1 << 24])?.cumsum(0)?) <= 3);
         assert!(dispatches(stored(&[1 << 24])?.cumprod(0)?) <= 3);
-        let (places, values) = (Tensor::new(vec![1; 1 << 17], &device)?, stored(&[1 << 17, 8])?);
+        let places = Tensor::new(vec![1; 1 << 17], &device)?;
+        let values = stored(&[1 << 17, 8])?;
         // The sort, two dispatches for the sums, and a copy of the table.
         assert!(dispatches(stored(&[1000, 8])?.index_add(0, &places, &values)?) <= 14 + 3);
     }

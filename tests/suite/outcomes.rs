@@ -5,7 +5,8 @@ use tilegrad::{Result, Tensor};
 #[track_caller]
 pub fn assert_within(ours: &Tensor, expected: &Tensor, tolerance: f32, what: &str) {
     assert_eq!(ours.shape(), expected.shape(), "{what}");
-    let (device, [ours, expected]) = (ours.device(), [ours, expected].map(|x| x.to_vec::<f32>().unwrap()));
+    let device = ours.device();
+    let [ours, expected] = [ours, expected].map(|x| x.to_vec::<f32>().unwrap());
     for (place, (ours, expected)) in ours.into_iter().zip(expected).enumerate() {
         assert!((ours - expected).abs() <= tolerance, "{what} on {device}: element {place} is {ours}, not {expected}");
     }

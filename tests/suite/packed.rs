@@ -12,8 +12,8 @@ const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/files");
 
 /// A layer of each format, with the values that it should hold.
 fn recorded(device: &Device) -> Result<Vec<(Linear, Tensor)>> {
-    let (decoded, mut layers) =
-        (io::load_safetensors(format!("{FILES}/formats_decoded.safetensors"), device)?, Vec::new());
+    let decoded = io::load_safetensors(format!("{FILES}/formats_decoded.safetensors"), device)?;
+    let mut layers = Vec::new();
     for file in ["formats.gguf", "nf4.safetensors"] {
         let weights = Weights::open(format!("{FILES}/{file}"))?;
         let layer = |(name, shape): (&str, &[usize])| {
@@ -35,7 +35,8 @@ fn every_format_decodes_exactly_and_multiplies(device: &Device) -> Result<()> {
     for (layer, decoded) in recorded(device)? {
         let what = format!("{:?}", layer.weight.format());
         assert_within(&layer.weight.value(), &decoded, 0.0, &what);
-        let (x, weights) = (Tensor::randn([1, 512], device)?, decoded.to_vec::<f32>()?);
+        let x = Tensor::randn([1, 512], device)?;
+        let weights = decoded.to_vec::<f32>()?;
         let inputs = x.to_vec::<f32>()?;
         let sum = |row: &[f32]| row.iter().zip(&inputs).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>();
         assert_within(
@@ -116,7 +117,8 @@ fn a_packed_table_gives_its_rows_and_checks_its_indices() -> Result<()> {
     for device in [Device::cpu(), open(&DeviceOptions::new().constrained(true))] {
         let table = Embedding::new(1500, 64, &device)?;
         table.weight.pack(Format::Q8_0)?;
-        let (whole, indices) = (table.weight.value().to_vec::<f32>()?, [1499, 0, 7, 1000, 7, 750]);
+        let whole = table.weight.value().to_vec::<f32>()?;
+        let indices = [1499, 0, 7, 1000, 7, 750];
         let expected = Tensor::from_slice(&indices.map(|at| &whole[at * 64..][..64]).concat(), [1, 6, 64], &device)?;
         assert_within(&table.forward(&Tensor::new([indices], &device)?)?, &expected, 0.0, "rows");
         assert_fails(table.forward(&Tensor::new([1500], &device)?), "out of range");
@@ -164,8 +166,8 @@ fn nothing_expanded_is_kept_and_a_matrix_may_be_larger_than_a_buffer() -> Result
 #[test]
 fn stages_and_inputs_on_the_host_change_no_gradient() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (weight, x) =
-            (Param::new(&Tensor::new([0.5, -1.5], &device)?), Tensor::new([1.0, 2.0], &device)?.with_grad()?);
+        let weight = Param::new(&Tensor::new([0.5, -1.5], &device)?);
+        let x = Tensor::new([1.0, 2.0], &device)?.with_grad()?;
         let own = weight.clone();
         let y = checkpoint_on_host(&[&x.mul(weight.value())?], move |x| x[0].square()?.mul(own.value()))?.staged()?;
         assert_eq!(device.counters().host_bytes, 8);

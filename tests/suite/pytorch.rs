@@ -52,7 +52,8 @@ fn padded_attention(attention: &MultiHeadAttention, x: &Tensor) -> Result<Tensor
 }
 
 fn layers(device: &Device) -> Result<Vec<(&'static str, Box<dyn Layer>)>> {
-    let (padded, heads) = (ConvOptions::new().padding(1), || MultiHeadAttention::new(6, 2, device));
+    let padded = ConvOptions::new().padding(1);
+    let heads = || MultiHeadAttention::new(6, 2, device);
     let cnn = Sequential::new()
         .with(Conv2d::new(1, 2, 3, ConvOptions::new(), device)?)
         .with(BatchNorm::new(2, device)?)
@@ -140,7 +141,8 @@ fn layers_given_f16_answer_in_f16_and_keep_f32_gradients() -> Result<()> {
 fn losses_and_their_gradients_match() -> Result<()> {
     for device in both() {
         let case = under("losses", &recording(&device)?);
-        let (x, targets) = (case["x"].with_grad()?, &case["targets"]);
+        let x = case["x"].with_grad()?;
+        let targets = &case["targets"];
         let labels = Tensor::new([2, -100, 0, 2], &device)?;
         let weighted = CrossEntropyOptions::new().class_weights(&targets.select(0, 0)?);
         for (name, loss) in [
@@ -201,9 +203,11 @@ fn twenty_steps_of_each_optimiser_match() -> Result<()> {
 #[ignore = "writes the file that .ci/pytorch then has PyTorch verify"]
 fn save_trained_layers_for_pytorch() -> Result<()> {
     let device = Device::gpu()?;
-    let (recording, mut saved) = (recording(&device)?, StateDict::new());
+    let recording = recording(&device)?;
+    let mut saved = StateDict::new();
     for (name, layer) in layers(&device)? {
-        let (x, dy) = (recording[&format!("{name}/x")].clone(), &recording[&format!("{name}/dy")]);
+        let x = recording[&format!("{name}/x")].clone();
+        let dy = &recording[&format!("{name}/dy")];
         if !layer.parameters().is_empty() {
             Adam::new(layer.parameters(), 0.1).step(&layer.forward(&x)?.mse_loss(dy)?.backward()?)?;
         }

@@ -76,7 +76,8 @@ enum Op {
 impl Op {
     /// The op that the dice give, if it fits `x`.
     fn choose([kind, pick, number]: [usize; 3], x: &[usize], values: &[Array]) -> Option<Self> {
-        let (rank, axis) = (x.len(), pick % x.len());
+        let rank = x.len();
+        let axis = pick % x.len();
         let partner = |fits: &dyn Fn(&[usize]) -> bool| {
             let fitting: Vec<usize> = (0..values.len()).filter(|&other| fits(&values[other].shape)).collect();
             fitting.get(number % fitting.len().max(1)).copied()
@@ -191,7 +192,8 @@ fn programs() -> impl Strategy<Value = Program> {
     let dice = prop::collection::vec((0..8_usize, [0..24_usize, 0..60_usize, 0..600_usize]), 1..14);
     (1..4_usize, size(), size(), dice, 0..100_usize).prop_map(|(batch, m, n, dice, also_read)| {
         let shapes = vec![vec![n], vec![m, 1], vec![n, m], vec![m, n], vec![batch, m, n]];
-        let (mut values, mut steps) = (Program::inputs(&shapes, 0), Vec::new());
+        let mut values = Program::inputs(&shapes, 0);
+        let mut steps = Vec::new();
         for (age, dice) in dice {
             // Mostly the newest value, which makes long chains.
             let from = values.len() - 1 - age.saturating_sub(4);
@@ -252,7 +254,8 @@ impl Program {
             };
             let measured = (loss_at(STEP) - loss_at(-STEP)) / (2.0 * STEP);
             let terms = gradient.zip(&direction, |slope, along| slope * along).data;
-            let (slope, size) = (terms.iter().sum::<f64>(), terms.iter().map(|term| term * term).sum::<f64>().sqrt());
+            let slope = terms.iter().sum::<f64>();
+            let size = terms.iter().map(|term| term * term).sum::<f64>().sqrt();
             prop_assert!(
                 (slope - measured).abs() <= TOLERANCE * size.max(1.0),
                 "input {which}: {slope}, not {measured}"

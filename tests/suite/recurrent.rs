@@ -52,13 +52,16 @@ fn a_deep_gru_on_packed_sequences_gives_pytorchs_values_and_gradients() -> Resul
 fn what_the_padding_holds_has_no_say() -> Result<()> {
     let device = Device::cpu();
     let options = LstmOptions::new().bidirectional(true);
-    let (lstm, gru) = (Lstm::with_options(2, 3, options, &device)?, Gru::with_options(2, 3, options, &device)?);
+    let lstm = Lstm::with_options(2, 3, options, &device)?;
+    let gru = Gru::with_options(2, 3, options, &device)?;
     let lengths = [2, 0, 3];
     let run = |padding: f64| -> Result<Vec<Vec<f32>>> {
         let noise = Array::random(1, &[3, 3, 2]);
         let x = Array::from_fn(&[3, 3, 2], |at| if at[1] < lengths[at[0]] { noise.at(at) } else { padding });
-        let (x, lengths) = (x.on(&device).with_grad()?, Tensor::new(lengths.map(|len| len as i32), &device)?);
-        let ((y, last), (z, end)) = (lstm.run(&x, Some(&lengths), None)?, gru.run(&x, Some(&lengths), None)?);
+        let x = x.on(&device).with_grad()?;
+        let lengths = Tensor::new(lengths.map(|len| len as i32), &device)?;
+        let (y, last) = lstm.run(&x, Some(&lengths), None)?;
+        let (z, end) = gru.run(&x, Some(&lengths), None)?;
         let gradients = (y + z)?.sum(..)?.add((last.cell + end)?.sum(..))?.backward()?;
         let params = [lstm.parameters(), gru.parameters()].concat();
         let all = params.iter().map(|param| gradients.get(param)).chain([gradients.wrt(&x)]);
@@ -93,8 +96,8 @@ fn an_lstms_own_rule_agrees_with_those_of_its_ops() -> Result<()> {
         let lstm = Lstm::with_options(2, 3, LstmOptions::new().bidirectional(true), device)?;
         fill_with_waves(&lstm, device)?;
         let noise = |seed, shape: &[usize]| Array::random(seed, shape).on(device).with_grad();
-        let (x, start) =
-            (noise(1, &[2, 4, 2])?, LstmState { hidden: noise(2, &[2, 2, 3])?, cell: noise(3, &[2, 2, 3])? });
+        let x = noise(1, &[2, 4, 2])?;
+        let start = LstmState { hidden: noise(2, &[2, 2, 3])?, cell: noise(3, &[2, 2, 3])? };
         let (y, last) = lstm.run(&x, Some(&Tensor::new([2, 4], device)?), Some(&start))?;
         let loss = y.sin()?.sum(..)?.add(last.hidden.mul(last.cell)?.sum(..))?;
         let inputs = [&x, &start.hidden, &start.cell, &lstm.parameters()[1].value(), &lstm.parameters()[5].value()];
@@ -127,7 +130,8 @@ fn a_step_of_an_lstm_is_two_dispatches_each_way() -> Result<()> {
             let all = params.iter().map(|param| gradients.get(param).unwrap()).chain(gradients.wrt(&x));
             Ok(growth(device, |counters| counters.dispatches, || eval(all).unwrap()))
         };
-        let (short, long) = (dispatches(64)?, dispatches(96)?);
+        let short = dispatches(64)?;
+        let long = dispatches(96)?;
         // On a card, the tests of the lengths make the gates' gradient too large for one kernel.
         let most = 4 + u64::from(padded && class != AdapterClass::Lavapipe);
         assert!((long - short) / 32 <= most, "{short} and {long} on {class} at width {width}, padded: {padded}");
@@ -138,7 +142,8 @@ fn a_step_of_an_lstm_is_two_dispatches_each_way() -> Result<()> {
 #[test]
 fn a_gru_given_f16_answers_in_f16() -> Result<()> {
     let device = Device::cpu();
-    let (gru, x) = (Gru::new(3, 4, &device)?, Array::random(1, &[2, 5, 3]).on(&device));
+    let gru = Gru::new(3, 4, &device)?;
+    let x = Array::random(1, &[2, 5, 3]).on(&device);
     let y = gru.forward(&x.cast(DType::F16)?)?;
     assert_eq!(y.dtype(), DType::F16);
     assert_within(&y, &gru.forward(&x)?, 5e-3, "a GRU in f16");

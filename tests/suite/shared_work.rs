@@ -38,8 +38,8 @@ fn adapted(inputs: usize, widths: &[usize], rank: usize, device: &Device) -> Res
 fn check_adapted_layers(rows: usize, inputs: usize, rank: usize, dtype: DType, device: &Device) -> Result<()> {
     let widths = [72, 40, 40];
     let (layers, params, matrices) = adapted(inputs, &widths, rank, device)?;
-    let (given, slopes) =
-        (exact(20, &[rows, inputs]), [21, 22, 23].map(|seed| exact(seed, &[rows, widths[seed as usize - 21]])));
+    let given = exact(20, &[rows, inputs]);
+    let slopes = [21, 22, 23].map(|seed| exact(seed, &[rows, widths[seed as usize - 21]]));
     let x = given.on(device).cast(dtype)?.with_grad()?;
     let results = layers.iter().map(|layer| layer.forward(&x)).collect::<Result<Vec<_>>>()?;
     let losses =
@@ -123,9 +123,11 @@ fn layers_on_one_input_share_their_dispatches() -> Result<()> {
 #[test]
 fn a_token_takes_its_norm_and_its_projections_in_one_dispatch() -> Result<()> {
     let device = open(&DeviceOptions::new().policy(Nvidia));
-    let (x, scale) = (Array::random(1, &[1, 1, 96]), Array::random(2, &[96]));
+    let x = Array::random(1, &[1, 1, 96]);
+    let scale = Array::random(2, &[96]);
     let weights = [(3, 80), (4, 80), (5, 24)].map(|(seed, outputs)| Array::random(seed, &[outputs, 96]));
-    let (stored, on_device) = ([&x, &scale].map(|x| x.on(&device)), weights.each_ref().map(|x| x.on(&device)));
+    let stored = [&x, &scale].map(|x| x.on(&device));
+    let on_device = weights.each_ref().map(|x| x.on(&device));
     let results = {
         let norm = RmsNorm::new(96, &device)?.epsilon(1e-12);
         let normal = no_grad(|| norm.forward(&stored[0]))?.mul(&stored[1])?;

@@ -160,7 +160,8 @@ fn saturated_activations_have_finite_gradients() -> Result<()> {
 #[test]
 fn integers_wrap_and_never_trap() -> Result<()> {
     for device in both() {
-        let (a, b) = (Tensor::new([i32::MAX, i32::MIN, -7, 7], &device)?, Tensor::new([1, -1, 2, 0], &device)?);
+        let a = Tensor::new([i32::MAX, i32::MIN, -7, 7], &device)?;
+        let b = Tensor::new([1, -1, 2, 0], &device)?;
         assert_eq!(a.add(&b)?.to_vec::<i32>()?, [i32::MIN, i32::MAX, -5, 7]);
         assert_eq!(a.floor_div(&b)?.to_vec::<i32>()?, [i32::MAX, i32::MIN, -4, 0]);
         assert_eq!(a.remainder(&b)?.to_vec::<i32>()?, [0, 0, 1, 0]);
@@ -171,7 +172,8 @@ fn integers_wrap_and_never_trap() -> Result<()> {
 #[test]
 fn scatter_keeps_the_last_of_several_values_for_one_place() -> Result<()> {
     for device in both() {
-        let (x, values) = (Tensor::new([1, 2, 3, 4], &device)?, Tensor::new([10, 20, 30, 40], &device)?);
+        let x = Tensor::new([1, 2, 3, 4], &device)?;
+        let values = Tensor::new([10, 20, 30, 40], &device)?;
         assert_eq!(x.scatter(0, &Tensor::new([2, 0, 2, -4], &device)?, &values)?.to_vec::<i32>()?, [40, 2, 30, 4]);
         assert_fails(x.scatter(0, &Tensor::new([2, 0], &device)?, &values), "the values their shape");
     }

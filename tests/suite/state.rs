@@ -52,7 +52,8 @@ fn a_skipped_step_leaves_running_statistics_as_they_were() -> Result<()> {
     ];
     for device in devices(&DeviceOptions::new()) {
         let (model, norm) = network(4, &device)?;
-        let (mut sgd, scaler) = (Sgd::new(model.parameters(), 0.1), LossScaler::new(&device)?);
+        let mut sgd = Sgd::new(model.parameters(), 0.1);
+        let scaler = LossScaler::new(&device)?;
         let loss = |factor: f64| model.forward(&batch(8, factor, &device))?.square()?.mean(..);
         for (number, way) in ways.iter().enumerate() {
             // Neither a good step nor a pass that is no part of a step is undone.
@@ -70,8 +71,10 @@ fn a_skipped_step_leaves_running_statistics_as_they_were() -> Result<()> {
 #[test]
 fn a_skipped_step_also_restores_the_statistics_of_frozen_and_checkpointed_layers() -> Result<()> {
     for (device, frozen) in devices(&DeviceOptions::new()).iter().flat_map(|device| [(device, true), (device, false)]) {
-        let (body, head) = (Arc::new(network(4, device)?.0), Linear::new(4, 1, device)?);
-        let (before, x) = (values(body.state_dict())?, batch(8, f64::INFINITY, device));
+        let body = Arc::new(network(4, device)?.0);
+        let head = Linear::new(4, 1, device)?;
+        let before = values(body.state_dict())?;
+        let x = batch(8, f64::INFINITY, device);
         let features = if frozen {
             body.freeze();
             body.forward(&x)?
@@ -138,7 +141,8 @@ fn a_checkpoint_gives_the_gradient_of_what_ran() -> Result<()> {
         let run = |depth: usize| -> Result<Vec<Option<Vec<f32>>>> {
             let model = Arc::new(network(4, &device)?.0.with(Dropout::new(0.5)?));
             let calls = Param::buffer(&Tensor::new(1.0, &device)?);
-            let (inner, counter) = (model.clone(), calls.clone());
+            let inner = model.clone();
+            let counter = calls.clone();
             let block = move |x: &[Tensor]| {
                 counter.set(&counter.value().add(1)?)?;
                 inner.forward(&x[0])?.mul(counter.value())?.sin()
@@ -153,7 +157,8 @@ fn a_checkpoint_gives_the_gradient_of_what_ran() -> Result<()> {
             between(&model);
             calls.set(&calls.value().mul(10)?)?;
             let gradients = y.square()?.sum(..)?.backward()?;
-            let (params, state) = (model.parameters(), model.state_dict());
+            let params = model.parameters();
+            let state = model.state_dict();
             let all = params.iter().map(|param| gradients.get(param).cloned());
             let all = all.chain([gradients.wrt(&x).cloned(), Some(calls.value())]).chain(state.into_values().map(Some));
             all.map(|tensor| tensor.map(|tensor| tensor.to_vec()).transpose()).collect()

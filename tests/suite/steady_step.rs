@@ -27,7 +27,8 @@ fn loss(model: &Sequential, inputs: &Array, device: &Device) -> Result<Tensor> {
 #[test]
 fn it_reads_plans_compiles_and_allocates_nothing() -> Result<()> {
     for device in open_both(&DeviceOptions::new()) {
-        let (model, inputs) = (mlp([20, 32, 10], &device)?, Array::random(1, &[16, 20]));
+        let model = mlp([20, 32, 10], &device)?;
+        let inputs = Array::random(1, &[16, 20]);
         let mut adam = Adam::new(model.parameters(), 1e-2);
         let mut train = |steps: std::ops::Range<i32>| -> Result<(Tensor, Counters)> {
             let mut last = Tensor::zeros([], &device)?;
@@ -89,14 +90,16 @@ fn peak_memory_is_within_a_quarter_of_a_count_by_hand() -> Result<()> {
         let cnn_saves = 32 * (16 * 16 + 8 * 16 * 16 + 2 * 8 * 8 * 8 + 10);
         for (is_mlp, shape, saved) in [(true, &[128, 784][..], mlp_saves), (false, &[32, 1, 16, 16], cnn_saves)] {
             let model = if is_mlp { mlp([784, 256, 10], &device)? } else { cnn(&device)? };
-            let (mut adam, inputs) = (Adam::new(model.parameters(), 1e-3), Array::random(1, shape));
+            let mut adam = Adam::new(model.parameters(), 1e-3);
+            let inputs = Array::random(1, shape);
             for _ in 0..3 {
                 device.reset_peak_bytes();
                 adam.step(&loss(&model, &inputs, &device)?.backward()?)?;
             }
             // Each weight has a value, a gradient and two moments.
             let weights: usize = model.parameters().iter().map(|param| param.value().len()).sum();
-            let (counted, peak) = (4 * (4 * weights + saved) as u64, device.counters().peak_bytes);
+            let counted = 4 * (4 * weights + saved) as u64;
+            let peak = device.counters().peak_bytes;
             assert!(peak * 4 <= counted * 5, "{peak} bytes against {counted} for inputs {shape:?} on {device}");
         }
     }

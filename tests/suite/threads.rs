@@ -12,7 +12,8 @@ use crate::outcomes::assert_fails;
 const THREADS: usize = 8;
 
 fn on_threads(body: impl Fn(usize) -> Result<()> + Sync) {
-    let (body, start) = (&body, &Barrier::new(THREADS));
+    let body = &body;
+    let start = &Barrier::new(THREADS);
     thread::scope(|scope| {
         for number in 0..THREADS {
             scope.spawn(move || {

@@ -26,7 +26,9 @@ fn has_tensor_cores(device: &Device) -> bool {
 }
 
 fn check_product(device: &Device, dtype: DType, [m, k, n]: [usize; 3], [ta, tb]: [bool; 2]) -> Result<()> {
-    let (a, b, bias) = (quarters(1, &[2, m, k]), quarters(2, &[2, k, n]), quarters(3, &[n]));
+    let a = quarters(1, &[2, m, k]);
+    let b = quarters(2, &[2, k, n]);
+    let bias = quarters(3, &[n]);
     let turned = |x: &Array, turn: bool| stored(&if turn { x.t() } else { x.clone() }, dtype, device);
     let product = turned(&a, ta)?.matmul_transposed(&turned(&b, tb)?, ta, tb)?;
     let got = product.cast(DType::F32)?.add(bias.on(device))?;
@@ -58,7 +60,9 @@ fn products_in_all_transposes_of_aligned_and_odd_sizes_have_f32_sums() -> Result
 fn the_largest_tiles_and_split_terms_are_right() -> Result<()> {
     for dtype in [DType::F32, DType::F16] {
         // Many small products fill the device as one large one would, and cost the reference less.
-        let (device, a, b) = (with_policy(Nvidia), quarters(1, &[128, 40]), quarters(2, &[40, 128]));
+        let device = with_policy(Nvidia);
+        let a = quarters(1, &[128, 40]);
+        let b = quarters(2, &[40, 128]);
         let many = |x: &Array| stored(x, dtype, &device)?.broadcast_to([&[130], &x.shape[..]].concat());
         a.matmul(&b).assert_matches(&many(&a)?.matmul(&many(&b)?)?.select(0, -1)?, 1e-3, dtype);
     }
@@ -78,7 +82,8 @@ fn tiles_give_the_same_with_bounds_checks() -> Result<()> {
 #[test]
 fn what_lies_beside_a_view_has_no_say() -> Result<()> {
     for (class, dtype) in KINDS.into_iter().take(2) {
-        let (device, x) = (with_policy(class), quarters(1, &[21, 35]));
+        let device = with_policy(class);
+        let x = quarters(1, &[21, 35]);
         let framed = stored(&x, dtype, &device)?.pad(&[[1, 2], [3, 1]], f64::NAN)?;
         framed.eval()?;
         let view = framed.slice(0, 1..22)?.slice(1, 3..38)?;
@@ -148,7 +153,8 @@ impl Case {
     }
 
     fn check(&self, dtype: DType, device: &Device) -> Result<()> {
-        let (x, filters) = (quarters(1, &self.input), quarters(2, &self.filters));
+        let x = quarters(1, &self.input);
+        let filters = quarters(2, &self.filters);
         let inputs = [stored(&x, dtype, device)?.with_grad()?, stored(&filters, dtype, device)?.with_grad()?];
         let y = inputs[0].conv2d(&inputs[1], self.options())?;
         let dy = quarters(3, y.shape());
@@ -156,7 +162,8 @@ impl Case {
         for (got, want) in [&y, &gradients[0], &gradients[1]].into_iter().zip(self.plainly(&x, &filters, &dy)) {
             for (at, (value, want)) in got.to_vec::<f32>()?.into_iter().zip(want).enumerate() {
                 let allowed = if dtype == DType::F16 { want.abs() / 1024.0 } else { 0.0 };
-                let (what, options) = (self.filters, self.options());
+                let what = self.filters;
+                let options = self.options();
                 assert!(
                     (f64::from(value) - want).abs() <= allowed,
                     "{got:?}[{at}] is {value}, not {want}: {what:?} {options:?}"
@@ -180,7 +187,8 @@ fn convolutions_and_their_gradients_are_right_at_any_stride_padding_dilation_and
     for (class, dtype) in &KINDS[..3] {
         for (inputs, outputs, in_group) in &channels[..if *class == Nvidia { 4 } else { 1 }] {
             for ([down, across], stride, padding, dilation) in windows {
-                let (input, filters) = ([2, *inputs, 7, 9], [*outputs, *in_group, down, across]);
+                let input = [2, *inputs, 7, 9];
+                let filters = [*outputs, *in_group, down, across];
                 Case { input, filters, stride, padding, dilation }.check(*dtype, &with_policy(*class))?;
             }
         }
@@ -193,8 +201,8 @@ fn convolutions_and_their_gradients_are_right_at_any_stride_padding_dilation_and
 #[test]
 fn transposed_convolutions_and_second_derivatives_agree_with_the_composed_form() -> Result<()> {
     let results = |device: &Device| -> Result<Vec<Vec<f32>>> {
-        let (x, filters) =
-            (quarters(1, &[2, 5, 4, 3]).on(device).with_grad()?, quarters(2, &[5, 3, 3, 2]).on(device).with_grad()?);
+        let x = quarters(1, &[2, 5, 4, 3]).on(device).with_grad()?;
+        let filters = quarters(2, &[5, 3, 3, 2]).on(device).with_grad()?;
         let y = x.conv_transpose2d(&filters, ConvOptions::new().stride(2).padding([1, 0]).output_padding(1))?;
         let first = y.square()?.sum(..)?.grad(&[&x, &filters])?;
         let second = (first[0].sum(..)? + first[1].sum(..))?.grad(&[&x, &filters])?;
@@ -215,7 +223,8 @@ fn rows_held_in_registers_and_transposed_blocks_are_right() -> Result<()> {
         }
         for side in [64, 1030] {
             let x = Array::random(2, &[side, side]);
-            let (stored, want) = (x.on(&device), Array::from_fn(&x.shape, |at| x.at(at) + 2.0 * x.at(&[at[1], at[0]])));
+            let stored = x.on(&device);
+            let want = Array::from_fn(&x.shape, |at| x.at(at) + 2.0 * x.at(&[at[1], at[0]]));
             let sum = (stored.t()? * 2 + &stored)?;
             eval([&sum])?;
             want.assert_matches(&sum, 1e-6, format!("a transposed operand of {side}"));
@@ -227,7 +236,8 @@ fn rows_held_in_registers_and_transposed_blocks_are_right() -> Result<()> {
 #[test]
 fn a_long_inner_size_is_split() -> Result<()> {
     let device = open(&DeviceOptions::new().tiling(Tiling::Workgroup));
-    let (a, b) = (quarters(1, &[8, 5000]), quarters(2, &[5000, 12]));
+    let a = quarters(1, &[8, 5000]);
+    let b = quarters(2, &[5000, 12]);
     a.matmul(&b).assert_matches(&a.on(&device).matmul(&b.on(&device))?, 0.0, "8x5000x12");
     assert!(device.counters().dispatches >= 2);
     Ok(())

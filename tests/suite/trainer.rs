@@ -43,7 +43,8 @@ impl Task for Model {
 
 #[test]
 fn steps_are_replayed_and_read_back_only_for_events() -> Result<()> {
-    let (device, seen) = (open(&DeviceOptions::new()), RefCell::new(Vec::new()));
+    let device = open(&DeviceOptions::new());
+    let seen = RefCell::new(Vec::new());
     let watch = || {
         seen.borrow_mut().push((device.counters(), Instant::now()));
         false
@@ -52,7 +53,8 @@ fn steps_are_replayed_and_read_back_only_for_events() -> Result<()> {
     trainer
         .settings(|run| (run.batch, run.steps, run.clip, run.schedule) = (4, Some(200), 1.0, Decay::Cosine))
         .run(&Digits)?;
-    let ((early, start), (late, end)) = (seen.borrow()[10], seen.borrow()[198]);
+    let (early, start) = seen.borrow()[10];
+    let (late, end) = seen.borrow()[198];
     let reads_for_events = 1 + (4.0 * (end - start).as_secs_f64()) as u64;
     assert!(late.readbacks - early.readbacks <= reads_for_events, "{early:?} {late:?}");
     assert_eq!((late.plans_built, late.live_bytes), (early.plans_built, early.live_bytes));
@@ -63,7 +65,9 @@ fn steps_are_replayed_and_read_back_only_for_events() -> Result<()> {
 fn a_run_that_is_stopped_or_loses_its_device_resumes_to_the_same_bytes() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let trainer = |device: &Device, name: &str| Trainer::new(device).out(folder.path().join(name));
-    let (device, mut steps, mut epochs) = (open(&DeviceOptions::new()), 0, Vec::new());
+    let device = open(&DeviceOptions::new());
+    let mut steps = 0;
+    let mut epochs = Vec::new();
     let count = |event: Event| {
         match event {
             Event::Stepped { steps: more, .. } => steps += more,

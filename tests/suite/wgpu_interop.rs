@@ -55,7 +55,8 @@ fn a_bad_shader_gets_the_compilers_message_and_line() {
 
 #[test]
 fn a_wrong_call_of_a_shader_is_an_error() -> Result<()> {
-    let (op, x) = (WgslOp::new(CUBE)?, Tensor::new([1.0], &gpu())?);
+    let op = WgslOp::new(CUBE)?;
+    let x = Tensor::new([1.0], &gpu())?;
     let without_inputs = CUBE.replace("x[id.x]", "2.0").replace("binding(1)", "binding(0)");
     let without_inputs = WgslOp::new(without_inputs.split_once('\n').unwrap().1);
     let too_wide = WgslOp::new(&CUBE.replace("size(64)", "size(64, 64, 64)"));
@@ -113,8 +114,8 @@ impl Host {
 #[test]
 fn buffers_cross_both_ways_with_no_copy() -> Result<()> {
     let host = Host::new();
-    let (device, buffer) =
-        (host.share()?, host.buffer(&[1.0, 2.0, 3.0], wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC));
+    let device = host.share()?;
+    let buffer = host.buffer(&[1.0, 2.0, 3.0], wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC);
     let wrapped = || Tensor::from_wgpu_buffer(buffer.clone(), [3], DType::F32, &device);
     assert_eq!(wrapped()?.to_wgpu_buffer()?, buffer);
 
@@ -133,7 +134,8 @@ fn buffers_cross_both_ways_with_no_copy() -> Result<()> {
 #[test]
 fn a_buffer_that_does_not_fit_is_refused() -> Result<()> {
     let host = Host::new();
-    let (device, usage) = (host.share()?, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC);
+    let device = host.share()?;
+    let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC;
     let wrap = |usage, len, device| Tensor::from_wgpu_buffer(host.buffer(&[0.0; 4], usage), [len], DType::F32, device);
     let cpu = Device::cpu();
     for wrong in [wrap(usage, 5, &device), wrap(wgpu::BufferUsages::VERTEX, 4, &device), wrap(usage, 4, &cpu)] {

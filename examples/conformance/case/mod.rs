@@ -192,7 +192,8 @@ impl Answer {
             return Some(format!("the answer has {} values for {} places", self.data.len(), places.len()));
         }
         places.into_iter().zip(&self.data).find_map(|(place, want)| {
-            let (got, Number(want)) = (elements[place], (*want)?);
+            let got = elements[place];
+            let Number(want) = (*want)?;
             let allowed = if dtype.is_float() { self.atol + RELATIVE_TOLERANCE * want.abs() } else { 0.0 };
             let near = want.is_finite() && (got - want).abs() <= allowed;
             let agree = near || got == want || (got.is_nan() && want.is_nan());

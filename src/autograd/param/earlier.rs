@@ -19,7 +19,9 @@ pub struct Earlier {
 impl Earlier {
     pub fn new(value: Tensor) -> Self {
         let View { node, layout } = value.view();
-        let (is_unread, node, layout) = (Arc::strong_count(node) == 1, Arc::downgrade(node), layout.clone());
+        let is_unread = Arc::strong_count(node) == 1;
+        let node = Arc::downgrade(node);
+        let layout = layout.clone();
         Self { node, layout, _unread: is_unread.then_some(value) }
     }
 

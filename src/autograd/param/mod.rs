@@ -146,13 +146,15 @@ impl Param {
 
     /// Those that this thread has given a value since its last step on `device`, oldest first.
     pub(super) fn changed_on(device: &Device) -> Vec<Self> {
-        let (thread, changed) = (std::thread::current().id(), device.changed());
+        let thread = std::thread::current().id();
+        let changed = device.changed();
         let own = changed.values().filter(|(setter, _)| *setter == thread);
         own.filter_map(|(_, cell)| cell.upgrade()?.downcast().ok().map(Self)).collect()
     }
 
     pub(super) fn take_changed_on(device: &Device) -> Vec<Self> {
-        let (params, thread) = (Self::changed_on(device), std::thread::current().id());
+        let params = Self::changed_on(device);
+        let thread = std::thread::current().id();
         device.changed().retain(|_, (setter, _)| *setter != thread);
         params
     }

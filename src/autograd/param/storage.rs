@@ -32,7 +32,8 @@ impl Param {
     pub fn set_blocks(&self, format: Format, blocks: &[u8]) -> Result<()> {
         named("Param::set_blocks", &[], || {
             let [rows, columns] = self.matrix_shape()?;
-            let (row, given) = (format.bytes(columns), blocks.len());
+            let row = format.bytes(columns);
+            let given = blocks.len();
             ensure!(given == rows * row, "{given} bytes are not {format} of [{rows}, {columns}]");
             let read = |rows: Range<usize>| Ok(blocks[rows.start * row..rows.end * row].to_vec());
             self.set_packed(Packed::new(format, [rows, columns], self.device(), false, read)?);
@@ -77,7 +78,8 @@ impl Param {
     }
 
     fn matrix_shape(&self) -> Result<[usize; 2]> {
-        let (shape, dtype) = (self.shape(), self.dtype());
+        let shape = self.shape();
+        let dtype = self.dtype();
         ensure!(shape.len() == 2 && dtype.is_float(), "this needs a matrix of floats, not {dtype} {shape:?}");
         Ok([shape[0], shape[1]])
     }

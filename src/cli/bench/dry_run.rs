@@ -74,9 +74,11 @@ impl Counts {
     }
 
     fn row(&self) -> String {
-        let (dispatches, submits) = (self.growth(|x| x.dispatches), self.growth(|x| x.submits));
+        let dispatches = self.growth(|x| x.dispatches);
+        let submits = self.growth(|x| x.submits);
         let work = work(self.growth(|x| x.flops), self.growth(|x| x.tensor_core_flops), self.growth(|x| x.moved_bytes));
-        let (pipelines, peak) = (self.profile.pipelines(), self.after.peak_bytes as f64 / f64::from(1 << 30));
+        let pipelines = self.profile.pipelines();
+        let peak = self.after.peak_bytes as f64 / f64::from(1 << 30);
         format!("{dispatches:12}{submits:9}{pipelines:11}{work}{peak:10.2}{:10.2}", self.host_ms)
     }
 

@@ -93,7 +93,8 @@ fn kind(device: &Device) -> &'static str {
 
 impl Timing {
     fn of(ready: &mut Ready) -> Result<Self> {
-        let (mut runs, begun) = (Vec::new(), Instant::now());
+        let mut runs = Vec::new();
+        let begun = Instant::now();
         while runs.len() < MIN_RUNS || (runs.len() < MAX_RUNS && begun.elapsed() < ENOUGH_TIME) {
             let start = Instant::now();
             let _result = ready.run()?;

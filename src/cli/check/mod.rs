@@ -51,7 +51,9 @@ fn compare(families: &[&Family], options: DeviceOptions) -> Result<()> {
     describe(&variants[0].1)?;
     say!("\n{:20}{}", "", variants.iter().map(|(name, _)| format!("{name:>13}")).collect::<String>());
 
-    let (cpu, mut failures, mut total) = (Device::cpu(), Vec::new(), 0);
+    let cpu = Device::cpu();
+    let mut failures = Vec::new();
+    let mut total = 0;
     for family in families {
         let probes = (family.probes)();
         let answers = probes.iter().map(|probe| probe.results(&cpu)).collect::<Result<Vec<_>>>()?;

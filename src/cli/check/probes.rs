@@ -220,7 +220,8 @@ fn integers() -> Vec<Probe> {
     let whole = |x: &Tensor, scale: i32| x.mul(scale)?.cast(DType::I32);
     vec![
         probe("arithmetic", [&[999], &[999]], move |[a, b]| {
-            let (a, b) = (whole(a, 1 << 30)?, whole(b, 8)?);
+            let a = whole(a, 1 << 30)?;
+            let b = whole(b, 8)?;
             together([&a + &a, &a * &b, a.floor_div(&b), a.remainder(&b), a.pow(b.abs()), a.maximum(&b), a.lt(&b)])
         }),
         probe("reductions", [&[40, 300]], move |[x]| {

@@ -30,7 +30,8 @@ fn steps(dtype: DType) -> Vec<Probe> {
 /// The weights after three clipped steps, of which the second overflows.
 fn trained(values: &[Tensor], make: Maker, dtype: DType) -> Results {
     let params: Vec<Param> = values.iter().map(Param::new).collect();
-    let (mut optimizer, scaler) = (make(params.clone()), LossScaler::new(values[0].device())?);
+    let mut optimizer = make(params.clone());
+    let scaler = LossScaler::new(values[0].device())?;
     for factor in [0.25, f32::INFINITY, -0.125] {
         let term = |(param, value): (&Param, &Tensor)| param.value_as(dtype)?.mul(value)?.sum(..);
         let terms = params.iter().zip(values).map(term).collect::<Results>()?;
@@ -43,8 +44,10 @@ fn trained(values: &[Tensor], make: Maker, dtype: DType) -> Results {
 
 /// A layer's result and gradients, and its statistics after that pass and a skipped step.
 fn normalised(x: &Tensor, dtype: DType) -> Results {
-    let (norm, scaler) = (BatchNorm::new(x.size(1)?, x.device())?, LossScaler::new(x.device())?);
-    let (x, dy) = (x.add(3)?.cast(dtype)?.with_grad()?, x.mul(5)?.cos()?);
+    let norm = BatchNorm::new(x.size(1)?, x.device())?;
+    let scaler = LossScaler::new(x.device())?;
+    let dy = x.mul(5)?.cos()?;
+    let x = x.add(3)?.cast(dtype)?.with_grad()?;
     let y = norm.forward(&x)?;
     let gradients = y.mul(dy)?.sum(..)?.backward()?;
     let skipped = scaler.backward(&norm.forward(&x)?.sum(..)?.mul(f32::NAN)?)?;

@@ -100,8 +100,10 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// For arrays, whose classes are numbers. It prints JSON if there is a device to name in it.
 fn print_confusion(predictions: &[Prediction], classes: Vec<String>, json_for: Option<&Device>) -> Result<()> {
-    let (has_matrix, confusion) = (classes.len() <= MAX_JSON_CLASSES, Confusion::new(predictions, classes));
-    let (right, examples) = (confusion.right(), predictions.len());
+    let has_matrix = classes.len() <= MAX_JSON_CLASSES;
+    let confusion = Confusion::new(predictions, classes);
+    let right = confusion.right();
+    let examples = predictions.len();
     let accuracy = right as f64 / examples as f64;
     let Some(device) = json_for else {
         say!("accuracy {accuracy:.4} ({right} of {examples})\n\n{confusion}");

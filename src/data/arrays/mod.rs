@@ -73,7 +73,8 @@ impl<'a> ArrayFiles<'a> {
         let labels_name = y.1.clone().unwrap_or_else(|| y.0.display().to_string());
         let inputs = channels_first(inputs, labels.len(), &labels_name).map_err(|cause| x.error(cause))?;
         let preparation = given.cloned().unwrap_or_else(|| ArrayPreparation::decide(&inputs, &labels));
-        let (classes, shape) = (preparation.classes(labels).map_err(|cause| y.error(cause))?, inputs.shape.clone());
+        let classes = preparation.classes(labels).map_err(|cause| y.error(cause))?;
+        let shape = inputs.shape.clone();
         let examples = preparation.inputs(inputs).and_then(|inputs| Examples::of_numbers(inputs, &shape[1..], classes));
         Ok((examples.map_err(|cause| x.error(cause))?, preparation))
     }
@@ -140,7 +141,8 @@ fn find_idx(folder: &Path, split: Split, ending: &str) -> Result<PathBuf> {
             [] => {}
             [path] => return Ok(path.clone()),
             [first, second, ..] => {
-                let (first, second) = (first.display(), second.display());
+                let first = first.display();
+                let second = second.display();
                 let cause = format!("both {first} and {second} fit; give a folder that holds one data set");
                 return Err(Error::file(folder, cause));
             }

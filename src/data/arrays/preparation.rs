@@ -70,7 +70,8 @@ impl ArrayPreparation {
 
     /// Training's divisor, unless the array's type and size show that it is in other units.
     fn divisor_for(&self, array: &Array) -> Parsed<f32> {
-        let (trained, scaled) = (self.largest, self.divisor > 1.0);
+        let trained = self.largest;
+        let scaled = self.divisor > 1.0;
         if scaled && array.number.dtype().is_float() && array.values().any(|x| x.fract() != 0.0) {
             if array.values().all(|x| (0.0..=1.0).contains(&x)) {
                 return Ok(1.0);
@@ -114,7 +115,8 @@ pub fn whole_labels(array: &Array) -> Parsed<Vec<i32>> {
         [count, width @ (1..)] => (count, width),
         _ => return Err(format!("labels of shape {:?} are neither class numbers nor one-hot rows", array.shape)),
     };
-    let (mut labels, mut values) = (gather(std::iter::repeat_n(0, count))?, array.values());
+    let mut labels = gather(std::iter::repeat_n(0, count))?;
+    let mut values = array.values();
     for (index, label) in labels.iter_mut().enumerate() {
         let mut set = values.by_ref().take(width).enumerate().filter(|&(_, value)| value != 0.0);
         *label = match (width, set.next(), set.next()) {

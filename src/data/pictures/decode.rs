@@ -42,7 +42,8 @@ pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>
     };
     let pixels = pixels.into_rgb8().into_raw();
     for (channel, plane) in planes.chunks_mut(recipe.size * recipe.size).enumerate() {
-        let (mean, std) = (recipe.mean[channel] as f32, recipe.std[channel] as f32);
+        let mean = recipe.mean[channel] as f32;
+        let std = recipe.std[channel] as f32;
         for (value, pixel) in plane.iter_mut().zip(pixels.as_chunks::<3>().0) {
             *value = (f32::from(pixel[channel]) / 255.0 - mean) / std;
         }
@@ -51,8 +52,10 @@ pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>
 }
 
 fn scaled_then_cropped(picture: DynamicImage, recipe: &PicturePreparation) -> DynamicImage {
-    let (size, sides) = (recipe.size as u32, [picture.width(), picture.height()]);
-    let (scaled, shorter) = ((f64::from(size) / recipe.crop) as u64, sides[0].min(sides[1]));
+    let size = recipe.size as u32;
+    let sides = [picture.width(), picture.height()];
+    let scaled = (f64::from(size) / recipe.crop) as u64;
+    let shorter = sides[0].min(sides[1]);
     let [width, height] =
         sides.map(|side| if recipe.squeezes { scaled } else { scaled * u64::from(side) / u64::from(shorter) } as u32);
     // Pillow scales across and then down, and rounds each time. `image` is quick at scaling down alone, hence the turn.
@@ -67,7 +70,9 @@ fn cropped_then_scaled(picture: DynamicImage, recipe: &PicturePreparation, draws
         Some([share, across, down, flip]) => [LEAST_CROP + (1.0 - LEAST_CROP) * share, across, down, flip],
         None => [1.0, 0.5, 0.5, 0.0],
     };
-    let (width, height, size) = (picture.width(), picture.height(), recipe.size as u32);
+    let width = picture.width();
+    let height = picture.height();
+    let size = recipe.size as u32;
     let shared = |length: u32| ((f64::from(length) * share).round() as u32).max(1);
     let sides = (if recipe.squeezes { [width, height] } else { [width.min(height); 2] }).map(shared);
     let offset = |length: u32, side: u32, draw: f64| (f64::from(length - side + 1) * draw) as u32;

@@ -80,12 +80,14 @@ impl Search {
     pub fn splits(&mut self, root: &Path) -> Result<(PathBuf, Option<PathBuf>)> {
         let children = folders_in(root)?;
         let Some(train) = named(&children, &TRAIN_NAMES) else { return Ok((root.to_owned(), None)) };
-        let (test, mut others) = (named(&children, &TEST_NAMES), Vec::new());
+        let test = named(&children, &TEST_NAMES);
+        let mut others = Vec::new();
         for child in children.iter().filter(|child| *child != train && Some(*child) != test) {
             others.extend(Some(Self::default().pictures(child)?).filter(|pictures| !pictures.is_empty()));
         }
         // `train` can be a class too, beside `car` and `ship`, and may have folders of its own.
-        let (train, test) = (unwrapped(train)?, test.map(|test| unwrapped(test)).transpose()?);
+        let train = unwrapped(train)?;
+        let test = test.map(|test| unwrapped(test)).transpose()?;
         let classes = |folder: &PathBuf| folders_in(folder).map(|folders| folders.len());
         match (classes(&train)? > 1, test.as_ref().map(classes).transpose()?, others.len()) {
             (_, _, 0) | (true, Some(_), _) => self.unused.extend(others.into_iter().flatten()),

@@ -104,8 +104,12 @@ impl From<&ResNetConfig> for PicturePreparation {
 impl PicturePreparation {
     /// Notes all this in a model's own configuration, for the programs that will load it.
     pub(crate) fn describe(&self, config: &mut ResNetConfig) {
-        (config.image_size, config.crop, config.mean, config.std) = (self.size, self.crop, self.mean, self.std);
-        (config.class_names, config.interpolation) = (self.classes.clone(), self.interpolation);
+        config.image_size = self.size;
+        config.crop = self.crop;
+        config.mean = self.mean;
+        config.std = self.std;
+        config.class_names = self.classes.clone();
+        config.interpolation = self.interpolation;
     }
 }
 
@@ -120,7 +124,8 @@ impl Source for Pictures {
     }
 
     fn upload(&self, indices: &[usize], seed: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)> {
-        let (size, seed) = (self.recipe.size, seed.filter(|_| self.recipe.augment));
+        let size = self.recipe.size;
+        let seed = seed.filter(|_| self.recipe.augment);
         let mut values = zeros(indices.len(), 3 * size * size)?;
         let decoded = values.par_chunks_mut(3 * size * size).zip(indices).map(|(planes, &index)| {
             decode::prepare(&self.paths[index], &self.recipe, seed.map(|seed| draws(seed, index)), planes)
@@ -186,7 +191,8 @@ pub fn load(root: &Path, options: &PictureOptions, base: Option<PicturePreparati
     };
     let mut recipe = PicturePreparation { classes, ..base.unwrap_or_else(plain) };
     recipe.size = options.image_size.unwrap_or(recipe.size);
-    (recipe.augment, recipe.mirror) = (recipe.augment && !options.no_augment, recipe.mirror || options.mirror);
+    recipe.augment = recipe.augment && !options.no_augment;
+    recipe.mirror = recipe.mirror || options.mirror;
     require!(recipe.augment || !options.mirror, "--mirror cannot go with --no-augment");
     require!((1..=MAX_SIZE).contains(&recipe.size), "give an --image-size from 1 to {MAX_SIZE}, not {}", recipe.size);
 
@@ -227,7 +233,10 @@ fn label(found: Vec<Class>, classes: &[String]) -> Result<Vec<(PathBuf, i32)>> {
 
 /// The pictures that `paths` name or hold. One that was found in a class's folder has that class as its answer.
 pub fn questions(given: &[PathBuf], recipe: &PicturePreparation) -> Result<Questions> {
-    let (mut search, mut paths, mut answers, mut notes) = (Search::default(), Vec::new(), Vec::new(), Vec::new());
+    let mut search = Search::default();
+    let mut paths = Vec::new();
+    let mut answers = Vec::new();
+    let mut notes = Vec::new();
     for path in given {
         if !path.is_dir() {
             paths.push(path.clone());

@@ -50,7 +50,8 @@ impl PicturePreparation {
                 config.error(format_args!("{key} is {given}, and only a square of up to {MAX_SIZE} is supported"))
             })
         };
-        let (scaled, crops) = (side("size")?, config.flag("do_center_crop")?);
+        let scaled = side("size")?;
+        let crops = config.flag("do_center_crop")?;
         let size = if crops { side("crop_size")? } else { scaled };
         let squeezes = match config.entries.get("size") {
             Some(Value::Object(sides)) => !sides.contains_key("shortest_edge"),
@@ -64,7 +65,8 @@ impl PicturePreparation {
             Some(false) => Ok([otherwise; 3]),
             _ => config.get(key).map(|given| given.unwrap_or([0.5; 3])),
         };
-        let (mean, std) = (colours("image_mean", 0.0)?, colours("image_std", 1.0)?);
+        let mean = colours("image_mean", 0.0)?;
+        let std = colours("image_std", 1.0)?;
         let interpolation = FILTERS.get(config.need::<usize>("resample")?).filter(|_| std.iter().all(|&std| std > 0.0));
         let interpolation =
             *interpolation.ok_or_else(|| config.error("resample must be from 0 to 3, and image_std above 0"))?;
@@ -87,8 +89,8 @@ impl PicturePreparation {
     /// Notes its size in such a file, for the programs that will load the model.
     #[cfg(feature = "hub")]
     pub(crate) fn describe_in(&self, config: &mut Config) {
-        let (square, scaled) =
-            (|side: usize| json!({ "height": side, "width": side }), (self.size as f64 / self.crop) as usize);
+        let square = |side: usize| json!({ "height": side, "width": side });
+        let scaled = (self.size as f64 / self.crop) as usize;
         config.set("size", if self.squeezes { square(scaled) } else { json!({ "shortest_edge": scaled }) });
         if config.entries.contains_key("crop_size") || scaled > self.size || !self.squeezes {
             config.set("crop_size", square(self.size));

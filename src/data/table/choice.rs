@@ -23,10 +23,11 @@ pub fn choose(
 ) -> Result<Vec<(String, Encoding)>> {
     let table = &reading.table;
     let find = |names: &[String]| names.iter().map(|name| table.column(name)).collect::<Result<HashSet<_>>>();
-    let (ignored, categorical, numeric) =
-        (find(&options.ignore)?, find(&options.categorical)?, find(&options.numeric)?);
-    let (mut columns, [mut numbers, mut words, mut ids, mut useless, mut leaks]) =
-        (Vec::new(), <[Vec<&String>; 5]>::default());
+    let ignored = find(&options.ignore)?;
+    let categorical = find(&options.categorical)?;
+    let numeric = find(&options.numeric)?;
+    let mut columns = Vec::new();
+    let [mut numbers, mut words, mut ids, mut useless, mut leaks] = <[Vec<&String>; 5]>::default();
     for (column, name) in
         table.header.iter().enumerate().filter(|(column, _)| *column != target && !ignored.contains(column))
     {

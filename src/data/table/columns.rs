@@ -17,7 +17,8 @@ const MAX_NAMED_MEASURES: usize = 20;
 
 /// The first spelling and the count of each different `key` of some cells, in order of appearance.
 pub fn census<'a>(cells: impl Iterator<Item = &'a str>, key: impl Fn(&str) -> String) -> Vec<(&'a str, usize)> {
-    let (mut places, mut counts) = (HashMap::new(), Vec::new());
+    let mut places = HashMap::new();
+    let mut counts = Vec::new();
     for cell in cells {
         let place = *places.entry(key(cell)).or_insert(counts.len());
         if place == counts.len() {
@@ -52,7 +53,8 @@ impl Scale {
     /// That of the numbers in `rows`.
     pub fn of(numbers: &[Option<f64>], rows: &[usize]) -> Self {
         let values = || rows.iter().filter_map(|&row| numbers[row]);
-        let (count, first) = (values().count().max(1) as f64, values().next().unwrap_or(0.0));
+        let count = values().count().max(1) as f64;
+        let first = values().next().unwrap_or(0.0);
         // Measured from one of them, equal values have no deviation at all, rather than a rounding error's.
         let mean = first + values().map(|x| x - first).sum::<f64>() / count;
         let deviation = (values().map(|x| (x - mean).powi(2)).sum::<f64>() / count).sqrt();
@@ -91,7 +93,8 @@ pub type Input = Option<(u16, f32)>;
 impl Encoding {
     /// Decides from the training `rows`. There is nothing to learn from words that hardly repeat.
     pub fn decide(reading: &Reading, column: usize, rows: &[usize], categorical: bool) -> Result<Option<Self>> {
-        let (table, units) = (&reading.table, reading.units(column));
+        let table = &reading.table;
+        let units = reading.units(column);
         if !categorical && (units.len() == 1 || reading.is_numeric(column)) {
             let unit = units.into_iter().next();
             let numbers = reading.numbers(
@@ -99,7 +102,8 @@ impl Encoding {
                 unit.as_deref(),
                 "correct it, or name the column in --categorical or --ignore",
             )?;
-            let (scale, gaps) = (Scale::of(&numbers, rows), rows.iter().any(|&row| numbers[row].is_none()));
+            let scale = Scale::of(&numbers, rows);
+            let gaps = rows.iter().any(|&row| numbers[row].is_none());
             let [low, high] = [f64::min, f64::max].map(|pick| numbers.iter().flatten().copied().fold(scale.mean, pick));
             let margin = (high - low) / 2.0 + 1e-9 * high.abs();
             return Ok(Some(Self::Number { scale, gaps, unit, bounds: Some([low - margin, high + margin]) }));
@@ -142,7 +146,9 @@ impl Encoding {
         let mut note = |what: &str, is_so: &dyn Fn(usize) -> bool| {
             let mut rows = (0..table.rows.len()).filter(|&row| is_so(row));
             if let Some(first) = rows.next().map(|row| &table.rows[row]) {
-                let (name, count, cell) = (&table.header[column], 1 + rows.count(), first.cell(column));
+                let name = &table.header[column];
+                let count = 1 + rows.count();
+                let cell = first.cell(column);
                 notes.push(format!("rows whose {name:?} {what}: {count}, such as {cell:?} at line {}", first.line));
             }
         };

@@ -56,7 +56,8 @@ impl DateOrder {
             }
             _ => return None,
         };
-        let (month, day) = (named(month).or(month.parse().ok())?, day.parse().ok()?);
+        let month = named(month).or(month.parse().ok())?;
+        let day = day.parse().ok()?;
         let date = Date::new(year as i16, month.try_into().ok()?, day).ok()?;
         Some(
             date.duration_since(Date::constant(1899, 12, 30)).as_hours() as f64 / 24.0
@@ -76,7 +77,9 @@ fn is_a_time(cell: &str) -> bool {
 fn seconds(time: &str) -> Option<f64> {
     let end = time.find(|letter: char| !letter.is_ascii_digit() && !":.".contains(letter)).unwrap_or(time.len());
     let mut fields = time[..end].split(':').map(|field| field.parse::<f64>().ok().filter(|&count| count < 61.0));
-    let (hour, minute, second) = (fields.next()??, fields.next()??, fields.next().unwrap_or(Some(0.0))?);
+    let hour = fields.next()??;
+    let minute = fields.next()??;
+    let second = fields.next().unwrap_or(Some(0.0))?;
     let hour = match &*time[end..].trim().to_lowercase() {
         "am" => hour % 12.0,
         "pm" => hour % 12.0 + 12.0,

@@ -70,7 +70,8 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Result<(Row, &str), S
     let mut reader =
         csv::ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
     let next = move || {
-        let (start, mut cells) = (reader.position().clone(), csv::StringRecord::new());
+        let start = reader.position().clone();
+        let mut cells = csv::StringRecord::new();
         let found = reader.read_record(&mut cells).map_err(|error| error.to_string());
         let own = text.get(start.byte() as usize..reader.position().byte() as usize).unwrap_or_default();
         let line = start.line() + own.bytes().take_while(|&byte| byte == b'\n').count() as u64;
@@ -113,9 +114,12 @@ fn even_separator(text: &str) -> Option<u8> {
 /// The parser reads an open quote on to the next one, and the rows between become one cell. A cell that really has
 /// several lines ends with its quote, and its lines do not each look like a row of `width` cells.
 fn has_stray_quote(record: &str, separator: u8, width: usize, has_prose: bool) -> bool {
-    let (bytes, mut is_quoted, mut at) = (record.as_bytes(), false, 0);
+    let bytes = record.as_bytes();
+    let mut is_quoted = false;
+    let mut at = 0;
     while let Some(distance) = bytes[at..].iter().position(|&byte| byte == b'"') {
-        let (before, after) = ((at + distance).checked_sub(1).map(|before| bytes[before]), &bytes[at + distance + 1..]);
+        let before = (at + distance).checked_sub(1).map(|before| bytes[before]);
+        let after = &bytes[at + distance + 1..];
         at += distance + 1;
         match after.iter().find(|&&byte| byte != b' ') {
             _ if !is_quoted => is_quoted = before.is_none_or(|before| before == separator),
@@ -126,8 +130,8 @@ fn has_stray_quote(record: &str, separator: u8, width: usize, has_prose: bool) -
     }
     let is_a_row = |line: &str| line.is_empty() || line.bytes().filter(|&byte| byte == separator).count() + 1 == width;
     // A few sentences may have so many commas by chance.
-    let (lines, lines_that_tell) =
-        (record.lines().filter(|line| !line.is_empty()), if width > 2 && !has_prose { 2 } else { 6 });
+    let lines = record.lines().filter(|line| !line.is_empty());
+    let lines_that_tell = if width > 2 && !has_prose { 2 } else { 6 };
     is_quoted || (width > 1 && lines.count() >= lines_that_tell && record.lines().all(is_a_row))
 }
 
@@ -137,8 +141,8 @@ impl Table {
         let reserve = |bytes| check_room(bytes).map_err(|cause| Error::file(path, cause));
         // The file's bytes, and the copies that make them text.
         reserve(4 * path.metadata().map_or(0, |file| file.len()))?;
-        let (text, wanted) =
-            (crate::io::read_text(path)?, wanted.iter().copied().map(name_key).collect::<HashSet<_>>());
+        let text = crate::io::read_text(path)?;
+        let wanted = wanted.iter().copied().map(name_key).collect::<HashSet<_>>();
         let headers =
             SEPARATORS.iter().filter_map(|&separator| Some((separator, find_header(&text, separator, &wanted)?)));
         let (separator, (place, _)) = headers.max_by_key(|(_, (_, fit))| *fit).unwrap_or((b',', (0, [0; 2])));
@@ -158,7 +162,8 @@ impl Table {
         for row in rows(&text, separator).skip(place) {
             let (row, own) = row.map_err(|error| table.error(error))?;
             if own.contains('\n') && has_stray_quote(own, separator, table.header.len(), has_prose) {
-                let (first, last) = (row.line, row.line + own.matches('\n').count() as u64);
+                let first = row.line;
+                let last = row.line + own.matches('\n').count() as u64;
                 return Err(table.error(format_args!(
                     "line {first} opens a quote that runs on over other rows, to line {last}; close or remove it"
                 )));
@@ -183,7 +188,8 @@ impl Table {
             while self.header.pop_if(|name| name.is_empty()).is_some() {}
             return Ok(());
         }
-        let (width, line) = (self.header.len(), row.line);
+        let width = self.header.len();
+        let line = row.line;
         if row.ends.len() < width || row.cells().skip(width).any(|cell| !cell.is_empty()) {
             return Err(self.error(format_args!(
                 "line {line} has {} cells, but the header has {width}: {}. Remove notes below the header, and put \

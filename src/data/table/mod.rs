@@ -129,7 +129,8 @@ impl Source for Rows {
     }
 
     fn upload(&self, indices: &[usize], _: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)> {
-        let (mut values, mut start) = (zeros(indices.len(), self.width())?, 0);
+        let mut values = zeros(indices.len(), self.width())?;
+        let mut start = 0;
         for &row in indices {
             for (width, cells) in &self.columns {
                 if let Some((place, value)) = cells[row] {
@@ -152,7 +153,8 @@ enum Kind {
 
 /// The table without its title and its totals.
 fn read(path: &Path, wanted: &[&str], spelling: Spelling, kind: Kind, account: &mut Account) -> Result<Reading> {
-    let (has_prose, is_format1) = (kind == Kind::Prose, kind == Kind::Format1);
+    let has_prose = kind == Kind::Prose;
+    let is_format1 = kind == Kind::Format1;
     let mut table = Table::read(path, wanted, has_prose)?;
     account.notes.extend((table.title_rows > 0).then(|| format!("rows above the header: {}", table.title_rows)));
     let lines = if is_format1 { Vec::new() } else { summaries::remove(&mut table, has_prose) };
@@ -180,18 +182,17 @@ fn split(reading: &mut Reading, options: &mut TableOptions, account: &mut Accoun
             .error(format_args!("give --target, the column to predict: one of {}", some_of(&reading.table.header))));
     };
     let target = reading.table.column(given_name)?;
-    let (name, all_are_names) = (
-        reading.table.header[target].clone(),
-        options.categorical.iter().any(|other| name_key(other) == name_key(given_name)),
-    );
+    let name = reading.table.header[target].clone();
+    let all_are_names = options.categorical.iter().any(|other| name_key(other) == name_key(given_name));
     let (output, parts, targets, sorted) = match Target::read(reading, target, options.task, all_are_names, account)? {
         Target::Classes(names) => {
             account.list(&format!("{name:?} has {} classes", names.len()), &names);
             let found = places(&names, reading.table.cells(target), |cell| reading.word(cell));
             let classes: Vec<i32> = found.into_iter().flatten().map(|class| class as i32).collect();
-            let (parts, runs) = (hold_out(&classes, path)?, classes.chunk_by(|a, b| a == b).count());
-            let (targets, sorted) =
-                (parts.each_ref().map(|rows| Targets::Classes(chosen(&classes, rows))), runs == names.len());
+            let parts = hold_out(&classes, path)?;
+            let runs = classes.chunk_by(|a, b| a == b).count();
+            let targets = parts.each_ref().map(|rows| Targets::Classes(chosen(&classes, rows)));
+            let sorted = runs == names.len();
             (Output::Classes(names), parts, targets, sorted)
         }
         Target::Values(values) => {
@@ -213,7 +214,8 @@ fn split(reading: &mut Reading, options: &mut TableOptions, account: &mut Accoun
 }
 
 pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparation>) -> Result<Dataset> {
-    let (mut account, is_format1) = (Account::default(), resumed.as_ref().is_some_and(|saved| saved.style.is_none()));
+    let mut account = Account::default();
+    let is_format1 = resumed.as_ref().is_some_and(|saved| saved.style.is_none());
     let mut options = options.over(resumed.as_ref().map(|saved| saved.options.clone()).unwrap_or_default());
     let kind = if is_format1 { Kind::Format1 } else { Kind::Plain };
     let mut reading = read(path, options.target.as_deref().as_slice(), options.spelling, kind, &mut account)?;
@@ -223,7 +225,8 @@ pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparatio
         _ => choice::choose(&reading, target, (&parts[0], sorted), &options, &mut account)?,
     };
     let rows = Rows::encode(&reading, &columns, &mut account.notes)?;
-    let ([train, test], [train_targets, test_targets]) = (parts.map(|part| rows.only(&part)), targets);
+    let [train, test] = parts.map(|part| rows.only(&part));
+    let [train_targets, test_targets] = targets;
 
     let mut checksum = flate2::Crc::new();
     for column in &train.columns {
@@ -238,8 +241,8 @@ pub fn load(path: &Path, options: &TableOptions, resumed: Option<TablePreparatio
 
 /// The rows of a table with the training table's columns, in any order. The target may be among them.
 pub fn questions(path: &Path, own: &TablePreparation, spelling: Spelling) -> Result<Questions> {
-    let (wanted, mut account) =
-        (own.columns.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>(), Account::default());
+    let wanted = own.columns.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>();
+    let mut account = Account::default();
     let kind = if own.style.is_none() { Kind::Format1 } else { Kind::Plain };
     let mut reading = read(path, &wanted, spelling, kind, &mut account)?;
     // What this table does not show is as in training, unless another separator says that it is from elsewhere.
@@ -248,7 +251,8 @@ pub fn questions(path: &Path, own: &TablePreparation, spelling: Spelling) -> Res
     reading.spelling = reading.spelling.or(own.options.spelling).or(alike);
     reading.points_are_usual &= shown.decimal != Some(Decimal::Comma);
 
-    let (rows, table) = (Rows::encode(&reading, &own.columns, &mut account.notes)?, &reading.table);
+    let rows = Rows::encode(&reading, &own.columns, &mut account.notes)?;
+    let table = &reading.table;
     require!(in path, !table.rows.is_empty(), "there are no rows under the header");
     let answers = answers(&reading, own)?;
     let shape = [rows.width()];

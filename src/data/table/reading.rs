@@ -65,7 +65,8 @@ impl Reading {
         };
         let cells = self.table.cells(column).map(bare);
         let Spelling { decimal, dates } = Spelling::shown_by(cells.clone()).or(self.spelling);
-        let (name, of_dates) = (&self.table.header[column], mostly(cells.clone(), is_date));
+        let name = &self.table.header[column];
+        let of_dates = mostly(cells.clone(), is_date);
         let value = |(row, cell): (&Row, &str)| {
             // Dates with dots are written by those who put the day first.
             let has_dots = cell.split(':').next().is_some_and(|date| date.contains('.'));

@@ -39,7 +39,8 @@ impl Target {
         all_are_names: bool,
         account: &mut Account,
     ) -> Result<Self> {
-        let (name, rows) = (reading.table.header[column].clone(), reading.table.rows.len());
+        let name = reading.table.header[column].clone();
+        let rows = reading.table.rows.len();
         let goal = goal.or((all_are_names && !reading.is_format1).then_some(Goal::Classify));
         let is_absent: Box<dyn Fn(&str) -> bool> = match (reading.is_format1, is_quantity(reading, column, goal)?) {
             (true, _) => Box::new(is_missing),
@@ -87,7 +88,8 @@ fn is_quantity(reading: &Reading, column: usize, goal: Option<Goal>) -> Result<b
 
 /// The cells that stand for no class. `none` is one, and so is `NA` among other codes.
 fn marks_of_gaps(reading: &Reading, column: usize) -> Result<Vec<String>> {
-    let (table, is_numeric) = (&reading.table, reading.is_numeric(column));
+    let table = &reading.table;
+    let is_numeric = reading.is_numeric(column);
     let counts = census(table.cells(column), str::to_lowercase);
     let is_code = |cell: &str| {
         cell.len() <= 2 || (cell.len() <= 5 && cell == cell.to_uppercase() && !["YES", "TRUE"].contains(&cell))

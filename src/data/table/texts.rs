@@ -78,11 +78,12 @@ pub fn load(
     resumed: Option<&TablePreparation>,
     reader: Reader,
 ) -> Result<Dataset> {
-    let (mut options, mut account) =
-        (options.over(resumed.map(|saved| saved.options.clone()).unwrap_or_default()), Account::default());
+    let mut options = options.over(resumed.map(|saved| saved.options.clone()).unwrap_or_default());
+    let mut account = Account::default();
     let wanted = Vec::from_iter(options.target.iter().chain(&options.text).map(String::as_str));
     let mut reading = read(path, &wanted, options.spelling, Kind::Prose, &mut account)?;
-    let (column, rows) = (text_column(&reading, &options)?, reading.table.rows.len());
+    let column = text_column(&reading, &options)?;
+    let rows = reading.table.rows.len();
     reading.table.rows.retain(|row| !row.cell(column).is_empty());
     let name = reading.table.header[column].clone();
     account.pass_over(rows - reading.table.rows.len(), format!("rows with no {name:?}"));
@@ -92,7 +93,8 @@ pub fn load(
     let others = reading.table.header.iter().enumerate().filter(|(place, _)| ![target, column].contains(place));
     account.list("columns that are not used", others.map(|(_, name)| name));
 
-    let (all, mut checksum) = (Texts::of(reading.table.texts(column), reader, &mut account)?, flate2::Crc::new());
+    let all = Texts::of(reading.table.texts(column), reader, &mut account)?;
+    let mut checksum = flate2::Crc::new();
     parts[0].iter().for_each(|&row| checksum.update(bytemuck::cast_slice(&all.rows[row])));
     checksum.update(&train_targets.bytes()?);
     let of = |part: &[usize], targets| {

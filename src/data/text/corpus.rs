@@ -37,7 +37,8 @@ struct Tokens {
 impl Corpus {
     /// Reads a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let (text, path) = (io::read_text(&path)?, path.as_ref().to_owned());
+        let text = io::read_text(&path)?;
+        let path = path.as_ref().to_owned();
         let read = |(place, object): (String, _)| match Record::read(&object) {
             Ok(record) => Ok((place, record)),
             Err(cause) => Err(Error::file(&path, format_args!("{place}: {cause}"))),
@@ -74,7 +75,8 @@ impl Corpus {
         seed: u64,
     ) -> Result<Dataset> {
         require!(context > 0, "--context must be 1 or more");
-        let (mut checksum, mut account) = (flate2::Crc::new(), Account::default());
+        let mut checksum = flate2::Crc::new();
+        let mut account = Account::default();
         let (groups, amount) = self.tokenize(tokenizer, context, &mut checksum, &mut account)?;
         let count = groups.len();
         let validation = validation.unwrap_or(Validation::Drawn((count / 10).clamp(1, MOST_HELD_OUT)));
@@ -130,7 +132,9 @@ impl Corpus {
                 return Ok((pieces.collect(), format!("{} tokens", tokens.len())));
             }
         };
-        let (mut groups, mut unanswered, mut split) = (Vec::new(), Vec::new(), 0);
+        let mut groups = Vec::new();
+        let mut unanswered = Vec::new();
+        let mut split = 0;
         for (place, record) in records {
             let mut group = record
                 .examples(tokenizer, longest)

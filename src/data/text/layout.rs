@@ -47,11 +47,14 @@ fn rows(path: &Path) -> Result<Objects> {
 
 /// Objects one after another, or in a list.
 fn json(text: &str) -> Result<Objects, String> {
-    let (mut values, mut objects) = (Deserializer::from_str(text).into_iter::<Value>(), Vec::new());
-    let (mut line, mut counted) = (1, 0);
+    let mut values = Deserializer::from_str(text).into_iter::<Value>();
+    let mut objects = Vec::new();
+    let mut line = 1;
+    let mut counted = 0;
     loop {
         let start = text.len() - text[values.byte_offset()..].trim_start().len();
-        (line, counted) = (line + text[counted..start].matches('\n').count(), start);
+        line += text[counted..start].matches('\n').count();
+        counted = start;
         match values.next().transpose().map_err(|error| format!("the example at line {line} is not JSON: {error}"))? {
             None => return Ok(objects),
             Some(Value::Array(items)) => {

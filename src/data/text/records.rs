@@ -113,7 +113,8 @@ impl Form {
                 list @ Value::Array(_) => messages(&list),
                 text => Ok(vec![Message::new(role, string(&text, names[0])?)]),
             };
-            let (mut all, completion) = (turns(&["prompt"], "user")?, turns(&["completion", "response"], "assistant")?);
+            let mut all = turns(&["prompt"], "user")?;
+            let completion = turns(&["completion", "response"], "assistant")?;
             all.iter_mut().for_each(|message| message.is_learnt = false);
             Ok(Self::Chat(chat([all, completion].concat(), fields)?))
         } else if fields.has("instruction") && (fields.has("output") || fields.has("response")) {

@@ -73,7 +73,8 @@ fn few_sizes(most: usize) -> usize {
 
 /// Teams that read each row once, if one fits their registers.
 fn holding_rows(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Option<Teams> {
-    let (columns, threads) = (kernel.columns(), hardware.can.threads);
+    let columns = kernel.columns();
+    let threads = hardware.can.threads;
     if hardware.policy.vector_groups || columns <= SHORT_ROW || !kernel.runs_across_columns() {
         return None;
     }
@@ -87,7 +88,9 @@ fn holding_rows(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Opti
 
 /// The teams that can run a kernel, the default first.
 fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Teams> {
-    let (rows, columns, passes) = (kernel.rows(), kernel.columns(), kernel.passes(program).loops.len());
+    let rows = kernel.rows();
+    let columns = kernel.columns();
+    let passes = kernel.passes(program).loops.len();
     let short = (2..=SHORT_ROW).contains(&columns) && columns * program.values.len() <= 2 * MAX_UNROLLED_OPS;
     if short && rows * columns > TRIVIAL && (passes > 1 || kernel.runs_across_columns()) {
         let threads = if hardware.policy.vector_groups { LANES } else { 64 };
@@ -146,7 +149,8 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Te
 pub fn terms_at_once(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Option<usize> {
     const FEW_STEPS: usize = 64;
     let teams = candidates(kernel, program, hardware)[0];
-    let (steps, invocations) = (teams.steps_in_row(kernel), teams.packs(kernel).0 * teams.team);
+    let steps = teams.steps_in_row(kernel);
+    let invocations = teams.packs(kernel).0 * teams.team;
     let idle = hardware.policy.busy_invocations / invocations;
     let least = if hardware.policy.vector_groups { lavapipe::rows::LEAST_STEPS } else { FEW_STEPS };
     let wanted = (steps / idle.max(1)).max(least).min(hardware.can.loop_steps);

@@ -58,7 +58,8 @@ fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<MatmulTile> {
 
 /// How many terms to sum at a time, if one stage would loop too long or leave the device idle: split-K.
 pub fn terms_at_once(kernel: &Kernel, hardware: &Hardware) -> Option<usize> {
-    let (terms, most) = (kernel.columns(), hardware.can.loop_steps);
+    let terms = kernel.columns();
+    let most = hardware.can.loop_steps;
     let wanted = match candidates(kernel, hardware)[0] {
         MatmulTile::Workgroup(tile) => terms.div_ceil(tile.parts(oriented(kernel).sizes(kernel), hardware)),
         MatmulTile::Register(tile) => tile.terms_at_once(kernel, hardware),
@@ -108,8 +109,8 @@ pub(super) fn geometry(kernel: &Kernel, product: &Kernel, hardware: &Hardware) -
         MatmulTile::Workgroup(tile) => {
             let axes = oriented(kernel);
             let packing = |along| Packing { may_straddle: true, ..Packing::new(along, tile.pack()) };
-            let (factors, groups) =
-                (packs_along(along_terms(kernel, &axes)).map(packing), tile.count(axes.sizes(kernel)));
+            let factors = packs_along(along_terms(kernel, &axes)).map(packing);
+            let groups = tile.count(axes.sizes(kernel));
             (Family::Workgroup { tile, a: axes.a }, axes, factors, 4, groups)
         }
         MatmulTile::Register(tile) => {

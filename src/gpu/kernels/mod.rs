@@ -139,7 +139,8 @@ pub fn lower(bundle: &[Kernel], hardware: &Hardware) -> Lowered {
             let sizes = [launch.groups, groups.start].map(|size| size as u32);
             let (grid, params) =
                 first_params(groups.len(), &sizes, kernel.operands.len() + kernel.scalars.len(), hardware);
-            let (shader, first_base) = (Shader::HandWritten(launch.interface.clone()), COMMON_PARAMS + sizes.len());
+            let shader = Shader::HandWritten(launch.interface.clone());
+            let first_base = COMMON_PARAMS + sizes.len();
             Lowered { shader, grid, params, first_base, bindings: one_each() }
         }
         Body::Shader(user) => {
@@ -182,8 +183,12 @@ pub fn siblings(bundle: &[Kernel]) -> impl Iterator<Item = &[Kernel]> {
 }
 
 fn generated(bundle: &[Kernel], hardware: &Hardware) -> Lowered {
-    let (mut parts, mut operands, mut axis_words) = (Vec::<Part>::new(), Vec::<OperandVariant>::new(), Vec::new());
-    let (mut sizes, mut scalars, mut groups) = (Vec::new(), 0, 0);
+    let mut parts = Vec::<Part>::new();
+    let mut operands = Vec::<OperandVariant>::new();
+    let mut axis_words = Vec::new();
+    let mut sizes = Vec::new();
+    let mut scalars = 0;
+    let mut groups = 0;
     for siblings in siblings(bundle) {
         let mut most_groups = 0;
         for (turn, host) in siblings.iter().enumerate() {
@@ -199,7 +204,8 @@ fn generated(bundle: &[Kernel], hardware: &Hardware) -> Lowered {
                 let named = counts.chain(own.into_iter().chain(share).map(|(name, size)| (name.into(), size)));
                 sizes.extend(named.map(|(name, size): (String, u32)| (name + &suffix, size)));
 
-                let (first, buffers) = (operands.len(), operands.iter().filter_map(|x| Some(x.buffer? + 1)).max());
+                let first = operands.len();
+                let buffers = operands.iter().filter_map(|x| Some(x.buffer? + 1)).max();
                 for ((operand, binding), pack) in kernel.operands.iter().zip(operand::bindings(kernel)).zip(packs) {
                     let buffer = binding.map(|binding| buffers.unwrap_or(0) + binding);
                     operands.push(OperandVariant::new(operand, buffer, &ranges, pack, &suffix, hardware));
@@ -207,7 +213,8 @@ fn generated(bundle: &[Kernel], hardware: &Hardware) -> Lowered {
                 }
                 let program = kernel.program().cloned().unwrap_or_default().after(first, scalars);
                 parts.push(Part { family, operands: first..operands.len(), program, is_addend: place > 0 });
-                (scalars, most_groups) = (scalars + kernel.scalars.len(), most_groups.max(own_groups));
+                scalars += kernel.scalars.len();
+                most_groups = most_groups.max(own_groups);
             }
         }
         groups += siblings.len() * most_groups;

@@ -193,7 +193,8 @@ impl OperandVariant {
 
 /// Each operand's binding. One that is overwritten in place shares it with its replacement.
 pub fn bindings(kernel: &Kernel) -> Vec<Option<usize>> {
-    let (mut bindings, mut count) = (Vec::<Option<usize>>::new(), 0);
+    let mut bindings = Vec::<Option<usize>>::new();
+    let mut count = 0;
     for (place, operand) in kernel.operands.iter().enumerate() {
         let replaced = kernel.operands[..place].iter().position(|other| operand.written && other.slot == operand.slot);
         bindings.push(operand.slot.and_then(|_| {

@@ -42,7 +42,8 @@ impl fmt::Display for RegisterTile {
 impl RegisterTile {
     /// The tiles that can run a kernel, the cheapest first.
     pub fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Self> {
-        let (usual, terms) = (Contraction::of(kernel).a, kernel.columns());
+        let usual = Contraction::of(kernel).a;
+        let terms = kernel.columns();
         let epilogue_ops = kernel.program().map_or(0, |program| program.values.len() - PRODUCT) + kernel.operands.len();
         let shares = hardware.subgroup() == Some(LANES);
         let mut costed = Vec::new();
@@ -54,7 +55,8 @@ impl RegisterTile {
                         tile_rows.is_multiple_of(*rows) && rows * pack * epilogue_ops <= MAX_EPILOGUE_OPS
                     };
                     let finished_rows = [tile_rows, 16, 8, 4].into_iter().find(short).unwrap_or(2);
-                    let (tile_columns, ragged) = (LANES * pack, !terms.is_multiple_of(depth));
+                    let tile_columns = LANES * pack;
+                    let ragged = !terms.is_multiple_of(depth);
                     let tile = Self { a, tile_rows, tile_columns, depth, pack, shares, ragged, finished_rows };
                     costed.push((tile, tile.cost_of(kernel, hardware)));
                 }
@@ -94,13 +96,15 @@ impl RegisterTile {
     /// Fewer than all the terms, if cores would otherwise idle.
     pub fn terms_at_once(&self, kernel: &Kernel, hardware: &Hardware) -> usize {
         const FEW_TERMS: usize = 256;
-        let (terms, idle) = (kernel.columns(), hardware.policy.busy_invocations / (self.count(kernel) * LANES));
+        let terms = kernel.columns();
+        let idle = hardware.policy.busy_invocations / (self.count(kernel) * LANES);
         let wanted = (terms / idle.max(1)).max(FEW_TERMS);
         if terms >= 2 * wanted { wanted } else { terms }
     }
 
     fn cost_of(&self, kernel: &Kernel, hardware: &Hardware) -> f64 {
-        let (axes, [(.., a), (.., b)]) = (self.axes(kernel), self.loads(kernel, hardware));
+        let axes = self.axes(kernel);
+        let [(.., a), (.., b)] = self.loads(kernel, hardware);
         let storing = kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, self.pack, hardware).0 + 0.5);
         let moving_up = 0.02 * (self.pack * (self.tile_rows / self.finished_rows - 1)) as f64;
         self.cost(axes.sizes(kernel), [a, b, moving_up + storing.sum::<f64>()], hardware)
@@ -116,7 +120,9 @@ impl RegisterTile {
         const START: f64 = 30.0;
         /// Compiling takes about this times the square of the multiply-adds, for each of a kernel's typical runs.
         const COMPILING: f64 = 0.016;
-        let (rows, columns, depth) = (self.tile_rows as f64, self.pack as f64, self.depth as f64);
+        let rows = self.tile_rows as f64;
+        let columns = self.pack as f64;
+        let depth = self.depth as f64;
         let sharing = if self.shares { BROADCAST + a / LANES as f64 } else { a / LANES as f64 * 1.5 };
         let term = rows * (columns * MULTIPLY_ADD + sharing) + columns * b;
         // A long step outgrows the processor's cache of decoded instructions.

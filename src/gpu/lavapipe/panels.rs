@@ -23,7 +23,9 @@ fn scattered_factor(kernel: &Kernel) -> Option<(usize, usize)> {
     const MANY_USES: usize = 1024;
     let Contraction { a, b, m, n, k, .. } = Contraction::of(kernel);
     let scattered = |(factor, side, other): (usize, &[usize], &[usize])| {
-        let (operand, axis, uses) = (&kernel.operands[factor], *side.last()?, kernel.size_along(other));
+        let operand = &kernel.operands[factor];
+        let axis = *side.last()?;
+        let uses = kernel.size_along(other);
         let conflicts = operand.along(&k).strides.last().is_some_and(|stride| *stride != 0 && stride % CONFLICT == 0);
         let whole_panels = operand.layout.strides[axis] == 1 && kernel.shape[axis].is_multiple_of(WIDTH);
         (operand.slot.is_some() && conflicts && whole_panels && uses >= MANY_USES.max(kernel.columns()))
@@ -55,7 +57,7 @@ fn with_panels(kernel: &Kernel, factor: usize, axis: usize, slots: &mut Vec<Slot
     let mut program = Program::default();
     let loaded = program.push(Instr::Load(0), source.dtype);
     program.stores = vec![(1, program.push(Instr::Map(Map::Cast, [loaded].into_iter().collect()), source.dtype))];
-    let (shape, target) =
-        (panels.shape.clone(), Operand { layout: panels, written: true, ..product.operands[factor].clone() });
+    let shape = panels.shape.clone();
+    let target = Operand { layout: panels, written: true, ..product.operands[factor].clone() };
     [Kernel::new(shape.clone(), shape.len(), vec![source, target], Body::Fused(program)), product]
 }

@@ -110,7 +110,8 @@ mod tests {
     #[test]
     fn opening_lavapipe_pins_its_compute_threads_and_leaves_the_caller_alone() {
         let own = || (name().unwrap(), sched_getaffinity(None).unwrap());
-        let (before, device) = (own(), crate::Device::gpu().unwrap());
+        let before = own();
+        let device = crate::Device::gpu().unwrap();
         assert_eq!(own(), before);
         let all = threads().unwrap();
         let pinned = all.iter().filter(|thread| sched_getaffinity(Some(thread.id)).is_ok_and(|set| set != before.1));

@@ -34,7 +34,8 @@ pub struct Gguf {
 impl Gguf {
     /// Whether a file's name ends in `.gguf`, or its first bytes say that it is one.
     pub fn is_one(path: impl AsRef<Path>) -> bool {
-        let (path, mut start) = (path.as_ref(), [0; 4]);
+        let path = path.as_ref();
+        let mut start = [0; 4];
         let mut read = || std::io::Read::read_exact(&mut std::fs::File::open(path)?, &mut start);
         !path.is_dir()
             && (path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
@@ -43,7 +44,8 @@ impl Gguf {
 
     /// Reads the header. Of a split file, give any part; the others must be beside it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, given) = (path.as_ref(), read::header(path.as_ref())?);
+        let path = path.as_ref();
+        let given = read::header(path)?;
         let count: usize = given.metadata.get("split.count")?.unwrap_or(1);
         if count <= 1 {
             return Ok(given);

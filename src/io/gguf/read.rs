@@ -47,10 +47,12 @@ impl Reader {
             other if other.swap_bytes() <= 3 => return Err("big-endian GGUF is not supported".into()),
             other => return Err(format!("GGUF version {other} is not supported; 2 and 3 are")),
         }
-        let (tensors, keys) = (self.count(MOST_ENTRIES, "tensors")?, self.count(MOST_ENTRIES, "settings")?);
+        let tensors = self.count(MOST_ENTRIES, "tensors")?;
+        let keys = self.count(MOST_ENTRIES, "settings")?;
         let mut entries = Map::new();
         for _ in 0..keys {
-            let (name, kind) = (self.string()?, self.u32()?);
+            let name = self.string()?;
+            let kind = self.u32()?;
             if entries.insert(name.clone(), self.value(kind)?).is_some() {
                 return Err(format!("damaged: two settings are both {name:.80}"));
             }
@@ -78,7 +80,8 @@ impl Reader {
 
     /// With its size in bytes.
     fn tensor(&mut self, path: &Path) -> Parsed<(Stored, u64)> {
-        let (name, rank) = (self.string()?, self.u32()?);
+        let name = self.string()?;
+        let rank = self.u32()?;
         if rank > 4 {
             return Err(format!("damaged: {name:.80} has {rank} axes"));
         }
@@ -105,7 +108,8 @@ impl Reader {
             BOOL => (self.bytes()? != [0]).into(),
             STRING => self.string()?.into(),
             ARRAY => {
-                let (kind, count) = (self.u32()?, self.count(self.values, "values")?);
+                let kind = self.u32()?;
+                let count = self.count(self.values, "values")?;
                 if kind == ARRAY {
                     return Err("lists of lists are not supported".into());
                 }

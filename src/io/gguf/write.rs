@@ -28,7 +28,8 @@ pub struct GgufTensor<'a> {
 impl Gguf {
     /// Writes a file. A whole number in `metadata` is written as u32, or in a list as i32, and any other number as f32.
     pub fn write(path: impl AsRef<Path>, metadata: &Map<String, Value>, tensors: Vec<GgufTensor>) -> Result<()> {
-        let (path, alignment) = (path.as_ref(), USUAL_ALIGNMENT as usize);
+        let path = path.as_ref();
+        let alignment = USUAL_ALIGNMENT as usize;
         let counts = [tensors.len(), metadata.len()].map(|count| (count as u64).to_le_bytes());
         let mut header = [&MAGIC[..], &VERSION.to_le_bytes(), counts.as_flattened()].concat();
         for (name, value) in metadata {
@@ -50,7 +51,9 @@ impl Gguf {
         write_in_pieces(path, |file| {
             file.write_all(&header)?;
             for tensor in tensors {
-                let (wanted, name, mut written) = (size(&tensor), tensor.name, 0);
+                let wanted = size(&tensor);
+                let name = tensor.name;
+                let mut written = 0;
                 for piece in tensor.pieces {
                     let bytes = encode(tensor.format, &piece?.to_vec()?);
                     let bytes = bytes.map_err(|error| Error::file(path, format_args!("{name}: {error}")))?;

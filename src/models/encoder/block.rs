@@ -23,7 +23,8 @@ pub struct Block {
 
 impl Module for Block {
     fn visit(&self, visitor: &mut Visitor) {
-        let ([query, key, value, output, widen, narrow], [first, second]) = (&self.layers, &self.norms);
+        let [query, key, value, output, widen, narrow] = &self.layers;
+        let [first, second] = &self.norms;
         let parts: [&dyn Module; 8] = [query, key, value, output, first, widen, narrow, second];
         self.family.parts.iter().zip(parts).for_each(|(name, part)| visitor.child(name, part));
         for (number, scale) in (1..).zip(self.scales.iter().flatten()) {
@@ -40,7 +41,8 @@ pub fn norm(config: &Config, start: Start) -> Result<LayerNorm> {
 
 impl Block {
     pub fn new(family: &'static Family, config: &Config, start: Start) -> Result<Self> {
-        let (width, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let width = config.size("hidden_size")?;
+        let heads = config.size("num_attention_heads")?;
         if !width.is_multiple_of(heads) {
             return Err(config.error(format_args!("width {width} does not divide into {heads} heads")));
         }
@@ -48,8 +50,8 @@ impl Block {
             Some(ratio) if family.is_dino => (width as f64 * ratio) as usize,
             _ => config.size("intermediate_size")?,
         };
-        let (by_head, scale) =
-            (|| start.linear(width, width, config.flag("qkv_bias")?), || Tensor::ones([width], start.device));
+        let by_head = || start.linear(width, width, config.flag("qkv_bias")?);
+        let scale = || Tensor::ones([width], start.device);
         Ok(Self {
             layers: [
                 by_head()?,

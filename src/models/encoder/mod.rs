@@ -100,7 +100,8 @@ impl Encoder {
     ) -> Result<Self> {
         let config = Config::load(folder.as_ref().join(Config::FILE))?;
         let model = Self::build(config.clone(), outputs, device).map_err(|error| config.blamed_for(error))?;
-        let (family, keeps_output) = (model.family, matches!(outputs, Outputs::Its));
+        let family = model.family;
+        let keeps_output = matches!(outputs, Outputs::Its);
         let own: BTreeSet<String> = model.state_dict().into_keys().collect();
         let is_of_a_head =
             |name: &str| ["classifier.", "pre_classifier.", "qa_outputs."].iter().any(|start| name.starts_with(start));
@@ -131,7 +132,8 @@ impl Encoder {
     }
 
     fn build(given: Config, outputs: Outputs, device: &Device) -> Result<Self> {
-        let (family, mut config) = (family_of(&given)?, given.clone());
+        let family = family_of(&given)?;
+        let mut config = given.clone();
         for (key, own) in family.keys.split_whitespace().filter_map(|pair| pair.split_once('=')) {
             given.entries.get(own).into_iter().for_each(|value| config.set(key, value.clone()));
         }
@@ -265,10 +267,8 @@ impl Head {
                 if names.len() == 1 { Vec::new() } else { names }
             }
         };
-        let (width, rate) = (
-            config.size("hidden_size")?,
-            config.get("classifier_dropout")?.unwrap_or(config.need("hidden_dropout_prob")?),
-        );
+        let width = config.size("hidden_size")?;
+        let rate = config.get("classifier_dropout")?.unwrap_or(config.need("hidden_dropout_prob")?);
         Ok(Some(Self {
             pooler: family.pooler.map(|_| start.linear(width, width, true)).transpose()?,
             dropout: Dropout::new(if family.sees { 0.0 } else { rate })?,

@@ -21,7 +21,8 @@ impl Rows {
     pub fn of_tokens(tokens: &Tensor) -> Result<Self> {
         let known = tokens.known_values().unwrap_or_default();
         let mut places = Vec::from_iter((0..known.len()).filter(|&place| known[place] != -1));
-        let (count, mut packing) = (padded_len(places.len()), None);
+        let count = padded_len(places.len());
+        let mut packing = None;
         if !places.is_empty() && 8 * count <= 7 * known.len() {
             // Padding reads the first row, and spare rows the first place. Nothing reads what they make of it.
             let mut rows = vec![0; known.len()];

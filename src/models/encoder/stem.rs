@@ -27,7 +27,8 @@ impl Module for Words {
 
 impl Words {
     pub fn new(family: &Family, config: &Config, start: Start) -> Result<Self> {
-        let (width, types) = (config.size("hidden_size")?, config.need("type_vocab_size")?);
+        let width = config.size("hidden_size")?;
+        let types = config.need("type_vocab_size")?;
         Ok(Self {
             words: start.embedding(config.size("vocab_size")?, width)?,
             positions: start.embedding(config.size("max_position_embeddings")?, width)?,
@@ -96,9 +97,10 @@ impl Module for Patches {
 
 impl Patches {
     pub fn new(family: &Family, config: &Config, start: Start) -> Result<Self> {
-        let (width, side) = (config.size("hidden_size")?, config.size("patch_size")?);
-        let (grid, zeros) =
-            (config.size("image_size")? / side, |shape: &[usize]| start.zeros(shape).map(|zeros| Param::new(&zeros)));
+        let width = config.size("hidden_size")?;
+        let side = config.size("patch_size")?;
+        let grid = config.size("image_size")? / side;
+        let zeros = |shape: &[usize]| start.zeros(shape).map(|zeros| Param::new(&zeros));
         let has_mask = family.is_dino && config.get("use_mask_token")?.unwrap_or(true);
         Ok(Self {
             filters: zeros(&[width, 3, side, side])?,
@@ -111,8 +113,10 @@ impl Patches {
     }
 
     pub fn forward(&self, pictures: &Tensor) -> Result<Tensor> {
-        let ([batch, channels, high, wide], [width, _, side, _]) = (pictures.dims()?, self.filters.value().dims()?);
-        let ([down, across], grid) = ([high / side, wide / side], (self.positions.shape()[1] - 1).isqrt());
+        let [batch, channels, high, wide] = pictures.dims()?;
+        let [width, _, side, _] = self.filters.value().dims()?;
+        let [down, across] = [high / side, wide / side];
+        let grid = (self.positions.shape()[1] - 1).isqrt();
         if channels != 3 || down * across == 0 || !(self.takes_any_size || [down, across] == [grid; 2]) {
             let size = if self.takes_any_size { format!("at least {side}") } else { (grid * side).to_string() };
             return Err(Error::invalid(
@@ -131,7 +135,8 @@ impl Patches {
         let seen = patches
             .matmul_transposed(&self.filters.value_for(pictures)?.flatten(1)?, false, true)?
             .add(self.bias.value())?;
-        let (first, mut rest) = (self.positions.value().slice(1, ..1)?, self.positions.value().slice(1, 1..)?);
+        let first = self.positions.value().slice(1, ..1)?;
+        let mut rest = self.positions.value().slice(1, 1..)?;
         if [down, across] != [grid; 2] {
             let [by_rows, by_columns] = [down, across].map(|len| Tensor::new(bicubic(grid, len), pictures.device()));
             let rows = by_rows?.matmul(&rest.reshape([grid, grid * width])?)?;
@@ -149,7 +154,8 @@ fn bicubic(from: usize, to: usize) -> Vec<Vec<f64>> {
         if x <= 1.0 { ((A + 2.0) * x - (A + 3.0)) * x * x + 1.0 } else { A * (((x - 5.0) * x + 8.0) * x - 4.0) }
     };
     let row = |at: usize| {
-        let (centre, mut row) = ((at as f64 + 0.5) * from as f64 / to as f64 - 0.5, vec![0.0; from]);
+        let centre = (at as f64 + 0.5) * from as f64 / to as f64 - 0.5;
+        let mut row = vec![0.0; from];
         for source in [-1.0, 0.0, 1.0, 2.0].map(|step| centre.floor() + step) {
             row[(source as usize).min(from - 1)] += weight((source - centre).abs());
         }

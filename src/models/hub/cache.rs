@@ -106,11 +106,13 @@ impl Cache {
         file: &str,
         download: impl FnOnce(&mut File, &dyn Fn(&str) -> bool) -> Result<Download>,
     ) -> Result<Option<PathBuf>> {
-        let (path, absence) = (self.path(commit, file), self.absence(commit, file));
+        let path = self.path(commit, file);
+        let absence = self.absence(commit, file);
         if absence.exists() {
             return Ok(None);
         }
-        let (blobs, own_name) = (self.0.join("blobs"), format!("{commit}-{}", file.replace('/', "--")));
+        let blobs = self.0.join("blobs");
+        let own_name = format!("{commit}-{}", file.replace('/', "--"));
         // The ranks of one job all ask at once. The lock is a file of its own, since the download is renamed.
         let lock = open(&self.0.join(".locks").join(&own_name))?;
         // Some network drives have no locks.

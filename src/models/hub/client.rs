@@ -130,7 +130,8 @@ impl Client {
             }
             let stopped = |cause: String| Failure::Passing(format!("the download stopped in {file}: {cause}"), None);
             let is_a_page = response.body().mime_type() == Some("text/html") && hash.is_none();
-            let (mut body, mut buffer) = (response.body_mut().as_reader(), vec![0; 1 << 16]);
+            let mut body = response.body_mut().as_reader();
+            let mut buffer = vec![0; 1 << 16];
             report(done, total);
             while let count @ 1.. = body.read(&mut buffer).map_err(|error| stopped(error.to_string()))? {
                 partial.write_all(&buffer[..count]).map_err(unwritable)?;
@@ -157,7 +158,9 @@ impl Client {
 
     /// Follows redirects, from byte `from` on. A HEAD goes no further than the first answer that names a commit.
     fn follow(&self, method: Method, mut url: String, from: u64) -> Result<Reply, Failure> {
-        let (mut commit, mut hash, mut size) = (None, None, None);
+        let mut commit = None;
+        let mut hash = None;
+        let mut size = None;
         for _ in 0..=REDIRECTS {
             let response = self.send(&method, &url, from)?;
             let hex = |name| {
@@ -189,7 +192,8 @@ impl Client {
             true => char::from(byte).to_string(),
             false => format!("%{byte:02X}"),
         };
-        let (revision, file) = (revision.replace('/', "%2F"), file.bytes().map(escape).collect::<String>());
+        let revision = revision.replace('/', "%2F");
+        let file = file.bytes().map(escape).collect::<String>();
         format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.repository)
     }
 
@@ -226,11 +230,15 @@ impl Client {
 
     /// Repeats `attempt` after passing failures. It says how many bytes it has reached, and a new most is fresh hope.
     fn retrying<T>(&self, mut attempt: impl FnMut(&mut dyn FnMut(u64)) -> Result<T, Failure>) -> Result<T, String> {
-        let (mut most, mut since, mut failures) = (0, Instant::now(), 0);
+        let mut most = 0;
+        let mut since = Instant::now();
+        let mut failures = 0;
         loop {
             let mut reached = |bytes| {
                 if bytes > most {
-                    (most, since, failures) = (bytes, Instant::now(), 0);
+                    most = bytes;
+                    since = Instant::now();
+                    failures = 0;
                 }
             };
             let (message, pause) = match attempt(&mut reached) {

@@ -231,7 +231,8 @@ impl<'a> Repo<'a> {
                 if remote.may_have_moved {
                     remote.cache.set_commit(&remote.revision, &commit)?;
                 }
-                (remote.commit, remote.may_have_moved) = (Some(commit), false);
+                remote.commit = Some(commit);
+                remote.may_have_moved = false;
                 files
             }
             Some(Err(cause)) if tagged(&cached, tag).is_err() => return Err(absent(&self.name, cause)),
@@ -304,7 +305,8 @@ fn tagged(files: &[String], tag: &str) -> Result<Vec<String>, String> {
     models.retain(|parts| !parts.is_empty());
     models.sort();
     models.dedup();
-    let (tag, names) = (tag.to_lowercase(), Vec::from_iter(models.iter().map(|parts| &*parts[0])).join(", "));
+    let tag = tag.to_lowercase();
+    let names = Vec::from_iter(models.iter().map(|parts| &*parts[0])).join(", ");
     models.retain(|parts| {
         let name = parts[0].to_lowercase();
         let stem = name.trim_end_matches(".gguf").split("-00001-of-").next().unwrap_or_default();

@@ -76,7 +76,8 @@ impl Tokenizer {
     /// The tokens of one text with its special ones, in no more than `most`, and whether it had to be cut.
     pub fn encode_within(&self, text: &str, most: usize) -> Result<(Vec<i32>, bool)> {
         // A token is rarely so long, and a whole book need not be tokenized for one page.
-        let (letters, mut places) = (most.saturating_mul(64).max(1 << 12), text.char_indices().map(|(at, _)| at));
+        let letters = most.saturating_mul(64).max(1 << 12);
+        let mut places = text.char_indices().map(|(at, _)| at);
         let (part, cut_side) = match self.settings.entries.get("truncation_side").is_some_and(|side| side == "left") {
             true => (&text[places.nth_back(letters).unwrap_or(0)..], TruncationDirection::Left),
             false => (&text[..places.nth(letters).unwrap_or(text.len())], TruncationDirection::Right),

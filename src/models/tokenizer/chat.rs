@@ -30,9 +30,10 @@ impl Tokenizer {
     /// The special token with which the template closes an answer, if it has one.
     pub fn end_of_turn(&self) -> Result<Option<i32>> {
         let example = self.chat_example(&[Message::new("user", "a"), Message::new("assistant", "b")])?;
-        let (added, end) = (self.inner.get_added_tokens_decoder(), self.special_token("eos_token"));
-        let (text, learnt) =
-            (self.encode("b")?, example.tokens.iter().zip(&example.is_answer).filter(|(_, counts)| **counts));
+        let added = self.inner.get_added_tokens_decoder();
+        let end = self.special_token("eos_token");
+        let text = self.encode("b")?;
+        let learnt = example.tokens.iter().zip(&example.is_answer).filter(|(_, counts)| **counts);
         let closing: Vec<i32> =
             learnt.rev().map(|(&token, _)| token).take_while(|&token| !text.contains(&token)).collect();
         let is_special = |token: &i32| added.contains_key(&(*token as u32)) || Some(*token) == end;
@@ -50,7 +51,8 @@ impl Tokenizer {
     /// any of the text out. Where it writes the system text or the reasoning only at the end of a conversation, there is
     /// an example for each answer, up to the first that is longer than `context` tokens.
     pub fn chat_examples(&self, chat: &Chat, context: usize) -> Result<Vec<Example>> {
-        let (conversation, mut examples) = (self.conversation(chat)?, Vec::new());
+        let conversation = self.conversation(chat)?;
+        let mut examples = Vec::new();
         let tools = chat.variables.get("tools").and_then(Value::as_array).into_iter().flatten();
         let tools = tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str());
         for lesson in conversation.lessons()? {
@@ -103,7 +105,9 @@ impl Tokenizer {
 
     fn example(&self, Lesson { text, answers, is_exact }: &Lesson) -> Result<Example> {
         let encoding = self.inner.encode(text.as_str(), false).map_err(failed(OP))?;
-        let (mut answers, mut is_closed, mut is_answer) = (answers.iter().peekable(), false, Vec::new());
+        let mut answers = answers.iter().peekable();
+        let mut is_closed = false;
+        let mut is_answer = Vec::new();
         for (&id, &(from, to)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
             while answers.next_if(|answer| answer.end <= from).is_some() {
                 is_closed = false;

@@ -99,7 +99,8 @@ impl<'a> Conversation<'a> {
 
     /// The text up to where the assistant begins to answer.
     pub fn prompt(&self) -> Result<String> {
-        let (text, count) = (self.render(self.plain.clone(), true, false)?, self.messages.len());
+        let text = self.render(self.plain.clone(), true, false)?;
+        let count = self.messages.len();
         let written = self.write(0..count, true).ok().filter(|written| written.text == text);
         written.and_then(|written| self.dropped(&written, count, None)).map_or(Ok(text), |piece| Err(self.lacks(piece)))
     }
@@ -206,7 +207,8 @@ impl<'a> Conversation<'a> {
             Kind::Reasoning => "reasoning (its reasoning_content or <think> part)",
             Kind::Call => "tool_calls",
         };
-        let (number, role) = (message + 1, &self.messages[message].role);
+        let number = message + 1;
+        let role = &self.messages[message].role;
         Error::invalid(
             OP,
             format_args!("the model's chat template leaves out the {part} of message {number}, whose role is `{role}`"),

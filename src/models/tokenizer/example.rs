@@ -39,7 +39,8 @@ impl Example {
     ) -> Result<(Tensor, Tensor)> {
         let examples: Vec<&Self> = examples.into_iter().collect();
         let time = examples.iter().map(|example| example.padded_len(context)).max().unwrap_or(1);
-        let (mut inputs, mut labels) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut labels = Vec::new();
         for Self { tokens, is_answer } in &examples {
             // No token sees the padding, which comes after it.
             inputs.extend(tokens.iter().copied().chain(std::iter::repeat(0)).take(time));

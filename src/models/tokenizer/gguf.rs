@@ -91,7 +91,8 @@ pub fn files(file: &Config) -> Result<[String; 2]> {
     });
     whole["added_tokens"] = added.collect();
 
-    let (start, end) = (text_of("bos")?, text_of("eos")?);
+    let start = text_of("bos")?;
+    let end = text_of("eos")?;
     // Some files of Gemma 4 say that it has no start token, and llama.cpp overrules them.
     let starts = file.get(&key("add_bos_token"))?.unwrap_or(usually_starts) || file.entries[&key("model")] == "gemma4";
     let before = start.filter(|_| starts);
@@ -180,7 +181,8 @@ fn of_pieces(file: &Config, tokens: &[String]) -> Result<Value> {
 
 /// The vocabulary of a `tokenizer.json`, filled out to `count` tokens.
 pub fn settings(whole: &Value, count: usize) -> Result<Map<String, Value>, String> {
-    let (model, text) = (&whole["model"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+    let model = &whole["model"];
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let vocabulary =
         model["vocab"].as_object().filter(|_| model["type"] == "BPE").ok_or("only a BPE tokenizer can be written")?;
     let has_pieces = model["byte_fallback"] == true;

@@ -25,7 +25,9 @@ pub fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<i32>> {
     };
     let mut window = 0..boundary(WINDOW);
     // The first `taken` of `current` overlap with the tokens that are settled.
-    let (mut tokens, mut current, mut taken) = (Vec::new(), spans(&window)?, 0);
+    let mut tokens = Vec::new();
+    let mut current = spans(&window)?;
+    let mut taken = 0;
     while window.end < text.len() {
         // Starting with a token keeps runs, such as digits in threes, in step.
         let start = current.iter().map(|span| span.1).rfind(|from| from + OVERLAP <= window.end);
@@ -35,10 +37,13 @@ pub fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<i32>> {
             let first_from = |back: usize| spans.partition_point(|span| span.1 + back < window.end);
             first_from(OVERLAP * 3 / 4)..first_from(OVERLAP / 4)
         };
-        let (ours, theirs) = (middle(&current), middle(&next));
+        let ours = middle(&current);
+        let theirs = middle(&next);
         if !ours.is_empty() && current[ours.clone()] == next[theirs.clone()] {
             tokens.extend(current[taken..ours.start].iter().map(|span| span.0));
-            (window, current, taken) = (next_window, next, theirs.start);
+            window = next_window;
+            current = next;
+            taken = theirs.start;
         } else {
             window.end = boundary(window.end + window.len());
             current = spans(&window)?;

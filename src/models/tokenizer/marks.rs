@@ -41,7 +41,8 @@ pub struct Written {
 
 impl Written {
     pub fn read(output: &str) -> Self {
-        let (mut written, mut start) = (Self::default(), 0);
+        let mut written = Self::default();
+        let mut start = 0;
         for (place, piece) in output.split(MARK).enumerate() {
             if place % 2 == 1 {
                 piece

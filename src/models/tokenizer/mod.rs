@@ -84,7 +84,8 @@ impl Tokenizer {
         if has_only_words {
             let [words, added] = Self::WORD_FILES.map(|name| path.join(name));
             let optional = |path: PathBuf| if path.exists() { Config::load(path) } else { Ok(Config::default()) };
-            let (settings, added) = (optional(path.join(CONFIG_FILE))?, optional(added)?);
+            let settings = optional(path.join(CONFIG_FILE))?;
+            let added = optional(added)?;
             files.insert(TOKENIZER_FILE, word_pieces::tokenizer(&read_text(words)?, &added, &settings)?);
         }
         // Phi-3's files name Llama's class, and `transformers` knows better than to believe them.
@@ -121,11 +122,12 @@ impl Tokenizer {
     pub(super) fn gguf_settings(&self, count: usize, stops: &[i32]) -> Result<Map<String, Value>> {
         let whole = serde_json::to_value(&self.inner).map_err(|error| Error::invalid("save_gguf", error))?;
         let mut settings = gguf::settings(&whole, count).map_err(|cause| Error::invalid("save_gguf", cause))?;
-        let (start, end) =
-            (self.special_token("bos_token"), self.special_token("eos_token").or(stops.first().copied()));
+        let start = self.special_token("bos_token");
+        let end = self.special_token("eos_token").or(stops.first().copied());
         let other_stops = self.end_of_turn().ok().flatten().into_iter().chain(stops.iter().copied());
         let mut other_stops = other_stops.filter(|&token| Some(token) != end);
-        let (turn, frame) = (other_stops.next(), self.encode_with_special_tokens("")?);
+        let turn = other_stops.next();
+        let frame = self.encode_with_special_tokens("")?;
         let template = self.files.get(TEMPLATE_FILE).map(|text| json!(text)).or(self
             .settings
             .entries

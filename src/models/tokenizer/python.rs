@@ -75,7 +75,8 @@ impl Style {
             (ValueKind::Number, _) => return number(value),
             (_, is_json) => return if is_json { "null" } else { "None" }.into(),
         };
-        let (is_map, [comma, colon]) = (value.kind() == ValueKind::Map, &self.separators);
+        let is_map = value.kind() == ValueKind::Map;
+        let [comma, colon] = &self.separators;
         if is_map && self.sort_keys {
             items.sort();
         }

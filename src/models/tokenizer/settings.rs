@@ -27,8 +27,8 @@ pub fn apply(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
     follow_switches(settings, tokenizer)?;
     let listed = settings.section(ADDED_TOKENS)?.entries.into_iter().map(|(id, entry)| Ok((id.parse::<u32>()?, entry)));
     for (id, entry) in listed.collect::<Result<std::collections::BTreeMap<_, _>>>()? {
-        let (text, flag) =
-            (special_text(&entry).ok_or("an added token has no content")?, |name: &str| entry[name].as_bool());
+        let text = special_text(&entry).ok_or("an added token has no content")?;
+        let flag = |name: &str| entry[name].as_bool();
         let special = flag("special").unwrap_or(false);
         let token = AddedToken::from(text, special)
             .single_word(flag("single_word").unwrap_or(false))

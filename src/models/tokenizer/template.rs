@@ -43,10 +43,12 @@ pub fn with_generation_filters(source: &str) -> String {
 impl<'a> Template<'a> {
     /// A template for conversations of up to so many `bytes`.
     pub fn new(source: &'a str, bytes: usize, now: ZonedDateTime) -> Result<Self> {
-        let (mut jinja, spent) = (Environment::new(), Arc::<[AtomicUsize; 2]>::default());
+        let mut jinja = Environment::new();
+        let spent = Arc::<[AtomicUsize; 2]>::default();
         python::imitate(&mut jinja, now);
         jinja.set_fuel(Some(FUEL[0] + FUEL[1] * bytes as u64));
-        let (longest, [made, written]) = (LONGEST[0] + LONGEST[1] * bytes, [spent.clone(), spent.clone()]);
+        let longest = LONGEST[0] + LONGEST[1] * bytes;
+        let [made, written] = [spent.clone(), spent.clone()];
         jinja.add_filter("bounded", move |value: Value| {
             let size = value.as_str().map(str::len).or(value.len()).unwrap_or(0);
             let fits = size <= longest && made[0].fetch_add(size, Relaxed) / longest < 256;
@@ -78,7 +80,8 @@ impl<'a> Template<'a> {
 
     pub fn render(&self, variables: Value) -> Result<String> {
         self.spent.iter().for_each(|bytes| bytes.store(0, Relaxed));
-        let (mut text, blocks) = (String::new(), BTreeMap::new());
+        let mut text = String::new();
+        let blocks = BTreeMap::new();
         let out = &mut machinery::make_string_output(&mut text);
         Vm::new(&self.jinja).eval(&self.program, variables, &blocks, out, AutoEscape::None).map_err(failed)?;
         Ok(text)

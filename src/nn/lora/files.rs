@@ -54,8 +54,8 @@ impl Lora {
         own.extend(lora.layers.iter().map(|(site, _)| (format!("{}.weight", site.name), site.weight.clone())));
         let carried =
             |(name, _): (&str, _)| Some((name.to_owned(), own.get(&name.replace(".base_layer", ""))?.clone()));
-        (lora.carried, lora.base_model) =
-            (weights.shapes().filter_map(carried).collect(), config.get("base_model_name_or_path")?);
+        lora.carried = weights.shapes().filter_map(carried).collect();
+        lora.base_model = config.get("base_model_name_or_path")?;
         weights.load_into(&lora)?;
         lora.set_training(false);
         lora.install(model);

@@ -107,7 +107,8 @@ impl Lora {
         sites.retain(|site| options.targets.iter().any(|target| site.is_named(target)));
         sites.retain(|site| seen.insert(Arc::as_ptr(&site.slot.adapter)));
         let adapt = |mut site: Site| {
-            let (weight, turned) = (site.weight.clone(), usize::from(site.slot.is_transposed));
+            let weight = site.weight.clone();
+            let turned = usize::from(site.slot.is_transposed);
             let [outputs, inputs] = [weight.shape()[turned], weight.shape()[1 - turned]];
             site.is_tied =
                 params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));

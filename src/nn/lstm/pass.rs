@@ -30,7 +30,8 @@ pub fn run(weights: &Weights, steps: &Steps, x: &Tensor, [hidden, cell]: [Tensor
         false => gradients(context, &own_steps, &kept),
     });
     let states = states.made_by(rule, &inputs.each_ref());
-    let (first_output, start) = (steps.first_output(), steps.start());
+    let first_output = steps.first_output();
+    let start = steps.start();
     let end = [states.select(0, steps.time - start)?, states.select(0, -1)?];
     Ok((states.narrow(0, first_output, steps.time), end))
 }
@@ -49,9 +50,12 @@ impl Steps {
 
 fn unroll(steps: &Steps, [from_inputs, recurrent, hidden, cell]: &[Tensor; 4]) -> Result<(Tensor, Vec<Kept>)> {
     let put = |states: Tensor, place: usize, state: &Tensor| states.slice_update(0, place, &state.unsqueeze(0)?);
-    let ([batch, width], mut kept) = (hidden.dims()?, Vec::with_capacity(steps.time));
+    let [batch, width] = hidden.dims()?;
+    let mut kept = Vec::with_capacity(steps.time);
     let states = Tensor::uninitialised(hidden.dtype(), &[steps.time + 2, batch, width], hidden.device())?;
-    let (mut states, mut hidden, mut cell) = (put(states, steps.start(), hidden)?, hidden.clone(), cell.clone());
+    let mut states = put(states, steps.start(), hidden)?;
+    let mut hidden = hidden.clone();
+    let mut cell = cell.clone();
     for step in steps.order() {
         let gates = affine(&hidden, recurrent, Some(&from_inputs.select(0, step)?))?;
         let [input, forget, candidate, output] = gates.chunk(-1)?;
@@ -66,20 +70,25 @@ fn unroll(steps: &Steps, [from_inputs, recurrent, hidden, cell]: &[Tensor; 4]) -
 }
 
 fn gradients(context: &Context, steps: &Steps, kept: &[Kept]) -> Result<Contributions> {
-    let (dy, recurrent) = (context.dy, context.input(1)?);
-    let ([_, batch, width], time) = (dy.dims()?, steps.time);
+    let dy = context.dy;
+    let recurrent = context.input(1)?;
+    let [_, batch, width] = dy.dims()?;
+    let time = steps.time;
     // A card would split a step's product to fill its cores, and spend a dispatch on adding the parts. So there it is
     // taken gate by gate, and the gates' kernel adds the parts, keeping a copy of the running gradients for each gate.
     let parts = if hardware(dy.device()).is_some_and(|hardware| hardware.policy.spreads_small_work) { 4 } else { 1 };
-    let (shape, depth) = ([batch, parts, width], 4 * width / parts);
-    let (recurrent, spread) =
-        (recurrent.reshaped(&[parts, depth, width])?, |x: &Tensor| x.unsqueeze(1)?.broadcast_to(shape));
+    let shape = [batch, parts, width];
+    let depth = 4 * width / parts;
+    let recurrent = recurrent.reshaped(&[parts, depth, width])?;
+    let spread = |x: &Tensor| x.unsqueeze(1)?.broadcast_to(shape);
     let zero = Tensor::constant(0.0, dy.dtype(), &[], dy.device());
     let mut by_gates = Tensor::uninitialised(dy.dtype(), &[time, batch, 4 * width], dy.device())?;
     // What the later steps hand back.
-    let (mut by_hidden, mut by_cell) = (zero.clone(), spread(&dy.select(0, -1)?)?);
+    let mut by_hidden = zero.clone();
+    let mut by_cell = spread(&dy.select(0, -1)?)?;
     for kept in kept.iter().rev() {
-        let (step, [_, forget, _, output]) = (kept.step, kept.gates.chunk(-1)?);
+        let step = kept.step;
+        let [_, forget, _, output] = kept.gates.chunk(-1)?;
         by_hidden = by_hidden.add(spread(&dy.select(0, steps.first_output() + step)?))?;
         let slope = spread(&output)?.sigmoid()?.mul(1 - spread(&kept.cell)?.tanh()?.square()?)?;
         by_cell = by_cell.add(steps.choose(step, by_hidden.mul(slope)?, &zero))?;
@@ -97,8 +106,8 @@ fn gradients(context: &Context, steps: &Steps, kept: &[Kept]) -> Result<Contribu
         0 => Ok(by_gates.clone()),
         1 => {
             let before = context.result()?.narrow(0, 1 - steps.first_output(), time);
-            let (by_gates, before) =
-                (by_gates.reshape([time * batch, 4 * width, 1])?, before.reshape([time * batch, 1, width])?);
+            let by_gates = by_gates.reshape([time * batch, 4 * width, 1])?;
+            let before = before.reshape([time * batch, 1, width])?;
             by_gates.contract_in_order(&before, &[0], &[0, 1, 2], context.dtype(1))?.without_axes(&[0])
         }
         2 => by_hidden.select(1, 0)?.add(dy.select(0, steps.start())),
@@ -113,7 +122,9 @@ impl Kept {
         let gates = self.gates.reshaped(&[batch, 4, width])?;
         let spread = |x: &Tensor| x.unsqueeze(1)?.broadcast_to(gates.shape());
         let which = gates.places_along(&[1])?.broadcast_to(gates.shape())?;
-        let (is_forget, is_candidate, is_output) = (which.eq(1)?, which.eq(2)?, which.eq(3)?);
+        let is_forget = which.eq(1)?;
+        let is_candidate = which.eq(2)?;
+        let is_output = which.eq(3)?;
         let [input, _, candidate, _] = self.gates.chunk(-1)?;
 
         // What each gate's activation was multiplied by.

@@ -87,7 +87,8 @@ impl Stack {
     pub fn new(gates: usize, inputs: usize, width: usize, options: LstmOptions, device: &Device) -> Result<Self> {
         let LstmOptions { layers, directions } = options;
         ensure!(layers > 0 && width > 0, "{layers} layers of width {width} are empty");
-        let (gates, draw) = (width.saturating_mul(gates), |shape: &[usize]| default_weights(shape, width, device));
+        let gates = width.saturating_mul(gates);
+        let draw = |shape: &[usize]| default_weights(shape, width, device);
         let weights = |place| {
             Ok(Weights {
                 weight_ih: draw(&[gates, if place < directions { inputs } else { directions * width }])?,

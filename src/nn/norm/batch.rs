@@ -82,7 +82,8 @@ impl BatchNorm {
                 (None, batch, [running, after])
             }
         };
-        let (y, epsilon) = (no_grad(|| batch.apply(x, weight, bias))?, self.epsilon);
+        let y = no_grad(|| batch.apply(x, weight, bias))?;
+        let epsilon = self.epsilon;
         let rule = Rule::own(Reads::Inputs, move |context| {
             if is_tracking() {
                 // What the forward pass kept has no gradient of its own.
@@ -103,7 +104,8 @@ impl BatchNorm {
 
     /// The statistics of a batch, and the running ones after it.
     fn measure(&self, x: &Tensor, [mean, variance, batches]: &Running) -> Result<(Statistics, Running)> {
-        let ((batch, biased), count) = (Statistics::of(x, self.epsilon)?, x.count_along(&across_channels(x)) as f64);
+        let (batch, biased) = Statistics::of(x, self.epsilon)?;
+        let count = x.count_along(&across_channels(x)) as f64;
         let blend = |running: &Tensor, seen: &Tensor| {
             running.mul(1.0 - self.momentum)?.add(seen.flatten(0)? * self.momentum)?.cast(running.dtype())
         };
@@ -116,7 +118,9 @@ impl Layer for BatchNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         op("BatchNorm", &[x], || {
             let channels = check_channels(x, &self.weight)?;
-            let (x, weight, bias) = (x.as_float()?, self.weight.value(), self.bias.value());
+            let x = x.as_float()?;
+            let weight = self.weight.value();
+            let bias = self.bias.value();
             if !self.mode.is_training() {
                 let spread = |buffer: &Param| by_channel(&buffer.value().cast(DType::F32)?, x.rank());
                 let scale = spread(&self.running_var)?.add(self.epsilon)?.rsqrt()?;
@@ -162,8 +166,11 @@ fn across_channels(x: &Tensor) -> Shape {
 }
 
 fn gradients(context: &Context, batch: &Statistics) -> Result<Contributions> {
-    let (x, weight, dy) = (context.input(0)?, context.input(1)?, context.dy);
-    let (axes, share) = (across_channels(&x), 1.0 / x.count_along(&across_channels(&x)) as f64);
+    let x = context.input(0)?;
+    let weight = context.input(1)?;
+    let dy = context.dy;
+    let axes = across_channels(&x);
+    let share = 1.0 / x.count_along(&across_channels(&x)) as f64;
     let by_bias = dy.cast(DType::F32)?.reduce(Sum, &axes)?;
     let by_weight = dy.mul(batch.normalise(&x))?.reduce(Sum, &axes)?;
     context.each(|place| match place {

@@ -84,7 +84,9 @@ impl Convolution {
         };
 
         let rule = Rule::own(Reads::Inputs, move |context| {
-            let (first, second, dy) = (context.input(0)?, context.input(1)?, context.dy);
+            let first = context.input(0)?;
+            let second = context.input(1)?;
+            let dy = context.dy;
             context.each(|place| match (wanted, place) {
                 (Wanted::Output, 0) => self.run(Wanted::Input, [&second, dy]),
                 (Wanted::Output, _) => self.run(Wanted::Filters, [&first, dy]),
@@ -104,7 +106,8 @@ impl Convolution {
     }
 
     fn widened(mut self) -> Self {
-        (self.input[1], self.filters[1]) = (QUAD, QUAD);
+        self.input[1] = QUAD;
+        self.filters[1] = QUAD;
         self
     }
 
@@ -116,7 +119,8 @@ impl Convolution {
         other: Tensor,
         hardware: &Hardware,
     ) -> Result<(Tensor, Tensor, Tensor)> {
-        let (channels, wide) = (self.input[1], self.widened());
+        let channels = self.input[1];
+        let wide = self.widened();
         if wanted == Wanted::Output {
             let padded = with_four_channels(&source)?;
             let result = wide.launch(wanted, &padded, &with_four_channels(&other)?, hardware)?;
@@ -149,14 +153,17 @@ impl Convolution {
     }
 
     fn launch(&self, wanted: Wanted, source: &Tensor, other: &Tensor, hardware: &Hardware) -> Result<Tensor> {
-        let ([out, channels, down, across], groups) = (self.filters, self.options.groups);
-        let (is_transposed, by_filters, is_depthwise) =
-            (wanted == Wanted::Input, wanted == Wanted::Filters, channels == 1 && groups > 1);
+        let [out, channels, down, across] = self.filters;
+        let groups = self.options.groups;
+        let is_transposed = wanted == Wanted::Input;
+        let by_filters = wanted == Wanted::Filters;
+        let is_depthwise = channels == 1 && groups > 1;
         let [channels, outputs] = if is_transposed { [out / groups, channels] } else { [channels, out / groups] };
         let [images, _, height, width] = if is_transposed { self.input } else { self.output };
         let phases = if is_transposed { self.options.stride } else { [1; 2] };
         let windows = [height.div_ceil(phases[0]), width.div_ceil(phases[1])];
-        let (all_windows, window_len) = (images * windows[0] * windows[1], down * across * channels);
+        let all_windows = images * windows[0] * windows[1];
+        let window_len = down * across * channels;
 
         let mut sizes = match by_filters {
             true => [groups, outputs, window_len, all_windows],
@@ -164,8 +171,8 @@ impl Convolution {
         };
         let cores = hardware.tensor_cores.filter(|_| source.dtype() == DType::F16 && !is_depthwise);
         let mut tile = Tile::candidates(sizes, cores, hardware)[0];
-        let (variant, prove) =
-            (format!("convolution's {wanted:?} in {tile}"), |device: &Device| gives_known_answer(wanted, device));
+        let variant = format!("convolution's {wanted:?} in {tile}");
+        let prove = |device: &Device| gives_known_answer(wanted, device);
         if tile.tensor_cores.is_some() && !is_proved(variant, Some(tile), source.device(), prove)? {
             tile = Tile::candidates(sizes, None, hardware)[0];
         }
@@ -224,7 +231,8 @@ impl Convolution {
 
     /// The words of `shaders/windows.wgsl`.
     fn describe_windows(&self, source: &Tensor, launcher: &mut Launcher) {
-        let (ConvOptions { stride, dilation, padding, .. }, layout) = (self.options, source.layout());
+        let ConvOptions { stride, dilation, padding, .. } = self.options;
+        let layout = source.layout();
         // Every this many taps meet the same phase of the stride.
         let tap_step =
             |axis: usize| (1..=stride[axis]).find(|step| (step * dilation[axis]).is_multiple_of(stride[axis]));
@@ -273,7 +281,8 @@ fn channels_last(x: &Tensor) -> Result<Tensor> {
 
 /// `x` with zeros up to four channels, which are last in memory. One kernel makes it, where padding would take two.
 fn with_four_channels(x: &Tensor) -> Result<Tensor> {
-    let ([images, channels, height, width], device) = (x.dims()?, x.device());
+    let [images, channels, height, width] = x.dims()?;
+    let device = x.device();
     let spread =
         x.detach().permuted(&CHANNELS_LAST).unsqueeze(3)?.broadcast_to([images, height, width, QUAD, channels])?;
     let is_own =
@@ -289,7 +298,9 @@ fn gives_known_answer(wanted: Wanted, device: &Device) -> Result<bool> {
                 (0..shape.iter().product()).map(|at: usize| (at * at / 3 % 3) as f32 - 1.0).collect();
             Tensor::from_slice(&values, shape, &Device::cpu())?.cast(DType::F16)?.to_device(device)?.with_grad()
         };
-        let (x, filters, dy) = (input([5, 8, 7, 7])?, input([24, 8, 3, 3])?, input([5, 24, 4, 4])?.detach());
+        let x = input([5, 8, 7, 7])?;
+        let filters = input([24, 8, 3, 3])?;
+        let dy = input([5, 24, 4, 4])?.detach();
         let y = crate::tensor::tape::tracking(true, || x.conv2d(&filters, ConvOptions::new().stride(2).padding(1)))?;
         match wanted {
             Wanted::Output => y.to_vec(),

@@ -40,7 +40,9 @@ const MIN_SHARED_WORK: usize = 1 << 15;
 
 /// `None` if this is no step of decoding, or the launch does not fit.
 pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
-    let (sizes, device, dtype) = (problem.sizes(), problem.queries.device(), problem.queries.dtype());
+    let sizes = problem.sizes();
+    let device = problem.queries.device();
+    let dtype = problem.queries.dtype();
     let Sizes { batch, key_heads, queries, keys, width, out, .. } = sizes;
     let is_decoding = queries <= FEW_QUERIES && (problem.filled.is_some() || keys >= FEW_QUERIES * queries);
     if !is_decoding || width.max(out) > MAX_WIDTH || problem.is_empty() {
@@ -48,12 +50,14 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
     }
     let hardware = hardware(device);
     let operands = Operands::new(problem, if hardware.is_some() { 4 } else { 1 })?;
-    let (layout, mut launcher) = (operands.result_layout(), Launcher::new(&DECODE, device));
+    let layout = operands.result_layout();
+    let mut launcher = Launcher::new(&DECODE, device);
     operands.describe(&mut launcher, AttentionPass::Forward, operands.piece);
     RESULT.place(&mut launcher, &layout);
     launcher.products(2.0 * (width + out) as f64 * problem.scores(), false);
 
-    let (groups, mut shares) = (batch * key_heads * (sizes.group() * queries).div_ceil(4), 1);
+    let groups = batch * key_heads * (sizes.group() * queries).div_ceil(4);
+    let mut shares = 1;
     if let Some(hardware) = hardware {
         let width = width.max(out).next_power_of_two().max(16);
         let threads = threads(hardware, width);
@@ -66,7 +70,8 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
         }
         launcher.set("WIDTH", width).set("THREADS", threads).set("SPLITS", shares > 1).word("shares", shares);
     }
-    let (stored, rows) = (if shares > 1 { DType::F32 } else { dtype }, layout.len() / layout.shape[3]);
+    let stored = if shares > 1 { DType::F32 } else { dtype };
+    let rows = layout.len() / layout.shape[3];
     launcher.write("output", &[layout.len() * shares], stored, operands.piece)?;
     if shares > 1 {
         launcher.write("statistics", &[rows * shares * 2], DType::F32, 2)?;
@@ -109,7 +114,9 @@ impl<'a> Input<'a> {
 
     /// The rows of a head, by their place.
     fn rows(self, batch: usize, head: usize) -> impl Fn(usize) -> &'a [f32] {
-        let (first, stride, width) = (self.start([batch, head, 0, 0]) as i64, self.1.strides[2], self.1.shape[3]);
+        let first = self.start([batch, head, 0, 0]) as i64;
+        let stride = self.1.strides[2];
+        let width = self.1.shape[3];
         move |row| bytemuck::cast_slice(&self.0[(first + stride * row as i64) as usize..][..width])
     }
 }
@@ -133,13 +140,17 @@ fn on_cpu(mut host: Host) {
     in_parallel(rows.len(), 1, MIN_SHARED_WORK / (out * filled.max(1)), |part| {
         let mut seen: Vec<(usize, f32)> = Vec::new();
         for row in part {
-            let (batch, query, head) = (row / heads / asked, row / heads % asked, row % heads);
+            let batch = row / heads / asked;
+            let query = row / heads % asked;
+            let head = row % heads;
             let length = lengths.map_or(i32::MAX, |lengths| lengths.get([batch, 0, 0, 0]) as i32);
             let end = query as i32 + lead + 1;
             let range = (end - window).max(0) as usize..end.min(length).clamp(0, filled as i32) as usize;
             let seed = hash(hash(((batch * heads + head) * asked + query) as i32, seed_low), seed_high);
-            let (asking, mut sums) = (queries.rows(batch, head)(query), rows[row].lock());
-            let (key_row, value_row) = (keys.rows(batch, head / group), values.rows(batch, head / group));
+            let asking = queries.rows(batch, head)(query);
+            let mut sums = rows[row].lock();
+            let key_row = keys.rows(batch, head / group);
+            let value_row = values.rows(batch, head / group);
             let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut sums);
             pulp::Arch::new().dispatch(
                 #[inline(always)]
@@ -171,7 +182,8 @@ fn on_cpu(mut host: Host) {
 /// In several running sums, which a compiler can keep in one vector.
 #[inline(always)]
 fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let (a_runs, a_rest) = a.as_chunks::<8>();
+    let (b_runs, b_rest) = b.as_chunks::<8>();
     let mut sums = [0.0; 8];
     for (a, b) in a_runs.iter().zip(b_runs) {
         sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);

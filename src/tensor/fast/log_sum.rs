@@ -21,12 +21,15 @@ const SHARE: usize = 8;
 
 /// For each row of `logits`, in the shape of `labels`: its loss, its maximum, and the log of its sum under that.
 pub fn losses(logits: &Tensor, labels: &Tensor, ignored: i32, smoothing: f64) -> Result<Option<[Tensor; 3]>> {
-    let (rows, classes, hardware) = (labels.len(), logits.size(-1)?, hardware(logits.device()));
+    let rows = labels.len();
+    let classes = logits.size(-1)?;
+    let hardware = hardware(logits.device());
     if !CLASSES.contains(&classes) || hardware.is_some_and(|hardware| !hardware.policy.layer_families) {
         return Ok(None);
     }
     let Some(layout) = logits.layout().reshape(&[rows, classes]) else { return Ok(None) };
-    let (x, flat) = (logits.reshaped(&layout.shape)?.in_buffer()?, labels.in_buffer()?.reshaped(&[rows])?);
+    let x = logits.reshaped(&layout.shape)?.in_buffer()?;
+    let flat = labels.in_buffer()?.reshaped(&[rows])?;
     let threads = hardware.map_or(1, |hardware| hardware.can.threads.min(if classes > 4096 { 256 } else { 64 }));
     let mut launcher = Launcher::new(&LOG_SUM, x.device());
     launcher.set("THREADS", threads).set("SHARE", SHARE).set("SMOOTHED", smoothing > 0.0);
@@ -40,7 +43,8 @@ pub fn losses(logits: &Tensor, labels: &Tensor, ignored: i32, smoothing: f64) ->
 }
 
 fn on_cpu(mut host: Host) {
-    let (classes, ignored) = (host.word("classes") as usize, host.word("ignored"));
+    let classes = host.word("classes") as usize;
+    let ignored = host.word("ignored");
     let smoothing = f32::from_bits(host.word("smoothing"));
     let ([(x, layout), (labels, by_row)], [losses, tops, log_sums]) = (&host.inputs[..], &mut host.outputs[..]) else {
         return;
@@ -61,7 +65,9 @@ fn on_cpu(mut host: Host) {
                 expected += fold(logits, 0.0, |x| x - top, |sum, x| sum + x) / classes as f32 * smoothing;
             }
             let loss = if label == ignored { 0.0 } else { log_sum - expected };
-            (losses[at], tops[at], log_sums[at]) = (loss.to_bits(), top.to_bits(), log_sum.to_bits());
+            losses[at] = loss.to_bits();
+            tops[at] = top.to_bits();
+            log_sums[at] = log_sum.to_bits();
         }
     });
 }

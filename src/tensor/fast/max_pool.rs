@@ -67,7 +67,8 @@ pub fn gradient(dy: &Tensor, places: &Tensor, axes: [Axis; 2]) -> Result<Option<
 
 /// What both passes share, and the shape of the result.
 fn launcher(x: &Tensor, axes: [Axis; 2], gradient: bool) -> Result<(Launcher, [usize; 4])> {
-    let (x, [outer, _, _, inner]) = (x.in_buffer()?, x.dims()?);
+    let x = x.in_buffer()?;
+    let [outer, _, _, inner] = x.dims()?;
     let mut launcher = Launcher::new(&MAX_POOL, x.device());
     launcher.set("THREADS", THREADS).set("GRADIENT", gradient);
     launcher.word("outer", outer).word("inner", inner);
@@ -91,15 +92,18 @@ fn on_cpu(host: Host) {
         Axis { image, windows, size, stride, padding }
     });
     let is_gradient = host.setting("GRADIENT") == 1;
-    let (inputs, mut outputs) = (host.inputs, host.outputs.into_iter());
-    let ((x, layout), y) = (&inputs[0], outputs.next().unwrap_or_default());
-    let (inner, [outer_stride, down_stride, across_stride, inner_stride]) =
-        (layout.shape[3], [0, 1, 2, 3].map(|axis| layout.strides[axis]));
+    let inputs = host.inputs;
+    let mut outputs = host.outputs.into_iter();
+    let (x, layout) = &inputs[0];
+    let y = outputs.next().unwrap_or_default();
+    let inner = layout.shape[3];
+    let [outer_stride, down_stride, across_stride, inner_stride] = [0, 1, 2, 3].map(|axis| layout.strides[axis]);
     let load = |outer: usize, row: usize, column: usize, channel: usize| {
         let image = layout.offset + outer as i64 * outer_stride + channel as i64 * inner_stride;
         f32::from_bits(x[(image + row as i64 * down_stride + column as i64 * across_stride) as usize])
     };
-    let (pooled, whole) = (down.windows * across.windows * inner, down.image * across.image * inner);
+    let pooled = down.windows * across.windows * inner;
+    let whole = down.image * across.image * inner;
     let windows = [down.windows, across.windows, inner];
 
     if is_gradient {
@@ -118,13 +122,17 @@ fn on_cpu(host: Host) {
     for_each_part([y, places], pooled, pooled.saturating_mul(down.size * across.size), |first, [y, places]| {
         for outer in 0..y.len() / pooled {
             for_each_window(windows, |window, [i, j, channel]| {
-                let (rows, columns) = (down.taps(i), across.taps(j));
-                let (mut best, mut place) = (f32::NEG_INFINITY, rows.start * across.image + columns.start);
+                let rows = down.taps(i);
+                let columns = across.taps(j);
+                let mut best = f32::NEG_INFINITY;
+                let mut place = rows.start * across.image + columns.start;
                 'taps: for row in rows {
                     for column in columns.clone() {
-                        let (value, here) = (load(first + outer, row, column, channel), row * across.image + column);
+                        let value = load(first + outer, row, column, channel);
+                        let here = row * across.image + column;
                         if value.is_nan() {
-                            (best, place) = (value, here);
+                            best = value;
+                            place = here;
                             break 'taps;
                         }
                         place = std::hint::select_unpredictable(value > best, here, place);

@@ -58,10 +58,14 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(family: &'static Family, device: &Device) -> Self {
         const USUAL: usize = 64;
-        let (settings, bindings, words) = (Vec::with_capacity(USUAL / 2), Vec::new(), Vec::with_capacity(USUAL));
+        let settings = Vec::with_capacity(USUAL / 2);
+        let bindings = Vec::new();
+        let words = Vec::with_capacity(USUAL);
         let has_f16 = hardware(device).is_some_and(|hardware| hardware.can.f16);
         let interface = Interface { family, settings, bindings, words, on_tensor_cores: false, has_f16 };
-        let (inputs, words, outputs) = (Inputs::new(), Vec::with_capacity(USUAL), Vec::new());
+        let inputs = Inputs::new();
+        let words = Vec::with_capacity(USUAL);
+        let outputs = Vec::new();
         Self { device: device.clone(), interface, inputs, words, outputs, flops: 0, widest: 0 }
     }
 
@@ -104,7 +108,9 @@ impl Launcher {
 
     /// Binds a row-major tensor that starts with the values of `base`: in its own buffer, if nothing else needs that.
     pub fn overwrite(&mut self, name: impl Into<Name>, base: &Tensor, pack: usize) -> Result<&mut Self> {
-        let (len, dtype, base) = (base.len(), base.dtype(), base.whole()?);
+        let len = base.len();
+        let dtype = base.dtype();
+        let base = base.whole()?;
         self.inputs.push(View { node: base.view().node.clone(), layout: Layout::contiguous(&[len]) });
         self.outputs.push((Slot { len, dtype }, Layout::contiguous(base.shape())));
         Ok(self.bind(name.into(), Role::Overwrite, dtype, pack, len))
@@ -112,7 +118,8 @@ impl Launcher {
 
     /// The arithmetic of its products, for counters and for the size of submits.
     pub fn products(&mut self, flops: f64, on_tensor_cores: bool) -> &mut Self {
-        (self.flops, self.interface.on_tensor_cores) = (flops as u64, on_tensor_cores);
+        self.flops = flops as u64;
+        self.interface.on_tensor_cores = on_tensor_cores;
         self
     }
 

@@ -39,7 +39,8 @@ struct Walk {
 impl Walk {
     fn of(x: &Tensor) -> Option<Self> {
         let hardware = hardware(x.device()).filter(|hardware| hardware.policy.layer_families && !x.is_empty())?;
-        let (threads, channels) = (hardware.can.threads, x.shape()[1]);
+        let threads = hardware.can.threads;
+        let channels = x.shape()[1];
         let channels_last: Shape = [0].into_iter().chain(2..x.rank()).chain([1]).collect();
         let (order, inner) = match x.layout().permute(&channels_last).is_contiguous() {
             true => (channels_last, 1),
@@ -47,7 +48,9 @@ impl Walk {
         };
         let pack = if inner == 1 && channels.is_multiple_of(4) { 4 } else { 1 };
         let lanes = if inner == 1 { (channels.min(BLOCK) / pack).next_power_of_two().min(threads) } else { 1 };
-        let (positions, walkers, blocks) = (x.len() / channels, threads / lanes, (channels / pack).div_ceil(lanes));
+        let positions = x.len() / channels;
+        let walkers = threads / lanes;
+        let blocks = (channels / pack).div_ceil(lanes);
         // Each workgroup of the gradient reads every part's sums, so parts are kept few beside their length.
         let filling = (2 * hardware.policy.busy_invocations / threads).div_ceil(blocks);
         let parts = filling.min((positions / 4).isqrt()).min(positions / walkers).max(1);
@@ -96,7 +99,8 @@ impl Moments {
     pub fn measure(x: &Tensor, running: &Running, epsilon: f64, momentum: f64) -> Result<Option<(Self, [Running; 2])>> {
         let usual = running.each_ref().map(Tensor::dtype) == [DType::F32, DType::F32, DType::I32];
         let Some(walk) = Walk::of(x).filter(|_| usual) else { return Ok(None) };
-        let (x, pack) = (walk.arranged(x)?, walk.pack);
+        let x = walk.arranged(x)?;
+        let pack = walk.pack;
         let mut first = walk.launcher(&x, false, false);
         first.read("x", &x, pack);
         let Some(parts) = walk.sum_parts(first)? else { return Ok(None) };
@@ -122,7 +126,8 @@ impl Moments {
 
     /// Those of the input, the weight and the bias.
     pub fn gradients(&self, dy: &Tensor, weight: &Tensor) -> Result<Option<[Tensor; 3]>> {
-        let (Self { walk, x, statistics }, pack) = (self, self.walk.pack);
+        let Self { walk, x, statistics } = self;
+        let pack = self.walk.pack;
         let dy = walk.arranged(dy)?;
         let launcher = |second: bool| {
             let mut launcher = walk.launcher(x, true, second);

@@ -59,13 +59,16 @@ impl Rows<'_> {
 
     /// `x · selfᵀ` in f32, if `x` has so few rows that expanding would cost more.
     pub fn times_few(&self, x: &Tensor) -> Result<Option<Tensor>> {
-        let ([rows, columns], inputs, hardware) = (self.shape, x.shape()[0], hardware(x.device()));
+        let [rows, columns] = self.shape;
+        let inputs = x.shape()[0];
+        let hardware = hardware(x.device());
         if inputs == 0 || inputs > if hardware.is_some() { 32 } else { 4 } {
             return Ok(None);
         }
         let shares_rows = hardware.is_some_and(|hardware| hardware.policy.cheap_barriers);
         let team = if shares_rows { (columns / RUN).next_power_of_two().min(THREADS / 2) } else { 1 };
-        let (batch, mut launcher) = (inputs.min(2), self.launcher(&FEW_ROWS));
+        let batch = inputs.min(2);
+        let mut launcher = self.launcher(&FEW_ROWS);
         // Where each weight is rounded, a run's scale cannot wait for its sum.
         let scales_sums = self.format.is_quantized() && rounding(self.format) == "none";
         // More rows beside two inputs would not fit an Apple card's registers.
@@ -79,8 +82,10 @@ impl Rows<'_> {
     }
 
     fn launcher(&self, family: &'static Family) -> Launcher {
-        let (spec, [rows, columns]) = (self.format.spec(), self.shape);
-        let (mut launcher, regions) = (Launcher::new(family, self.words.device()), Regions::of(spec, rows * columns));
+        let spec = self.format.spec();
+        let [rows, columns] = self.shape;
+        let mut launcher = Launcher::new(family, self.words.device());
+        let regions = Regions::of(spec, rows * columns);
         let coarse = match spec.coarse {
             Coarse::None => "none",
             Coarse::Scale => "scale",
@@ -136,7 +141,8 @@ fn expand_on_cpu(mut host: Host) {
 }
 
 fn few_rows_on_cpu(mut host: Host) {
-    let ((slab, [rows, columns]), x) = (slab_of(&host), bytemuck::cast_slice::<_, f32>(host.inputs[1].0));
+    let (slab, [rows, columns]) = slab_of(&host);
+    let x = bytemuck::cast_slice::<_, f32>(host.inputs[1].0);
     for (result, x) in host.outputs.remove(0).chunks_mut(rows).zip(x.chunks(columns)) {
         for_each_part([result], 1, columns / 4, |first, [result]| {
             (first..).zip(result).for_each(|(row, sum)| *sum = slab.dot(row * columns, x).to_bits());

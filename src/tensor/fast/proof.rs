@@ -24,7 +24,8 @@ mod tests {
         let results = |device: &Device| -> Result<[Vec<f32>; 2]> {
             let x = Tensor::arange(0, 2048, 1, device)?.remainder(5)?.cast(DType::F16)?;
             x.eval()?;
-            let (matrix, image) = (x.reshape([32, 64])?, x.reshape([8, 16, 4, 4])?);
+            let matrix = x.reshape([32, 64])?;
+            let image = x.reshape([8, 16, 4, 4])?;
             Ok([matrix.matmul(&matrix.t()?)?.to_vec()?, image.conv2d(&image, ConvOptions::new().padding(1))?.to_vec()?])
         };
         for spoils_tensor_cores in [false, true] {

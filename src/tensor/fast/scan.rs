@@ -18,8 +18,10 @@ const PER_LANE: [usize; 2] = [64, 4096];
 
 /// The running sums or products along the middle axis of `x`, which is f32 or i32 and `[outer, len, inner]`.
 pub fn running(x: &Tensor, op: Reduction) -> Result<Option<Tensor>> {
-    let (x, [outer, len, inner]) = (x.in_buffer()?, x.dims()?);
-    let (floats, layout) = (x.dtype().is_float(), x.layout().clone());
+    let x = x.in_buffer()?;
+    let [outer, len, inner] = x.dims()?;
+    let floats = x.dtype().is_float();
+    let layout = x.layout().clone();
     let scan = Scan { x: &x, layout, op, floats, of_totals: false, part_len: len };
     let Some(hardware) = hardware(x.device()) else { return scan.launch(false, None) };
     let lanes = scan.lanes();
@@ -28,7 +30,8 @@ pub fn running(x: &Tensor, op: Reduction) -> Result<Option<Tensor>> {
     if len <= part_len.max(4 * PER_LANE[0]) {
         return scan.launch(false, None);
     }
-    let (scan, parts) = (Scan { part_len, ..scan }, len.div_ceil(part_len));
+    let scan = Scan { part_len, ..scan };
+    let parts = len.div_ceil(part_len);
     let Some(totals) = scan.launch(true, None)? else { return Ok(None) };
     let layout = Layout::contiguous(&[outer * inner, parts, 1]);
     let of_totals = Scan { x: &totals, layout, op, floats, of_totals: true, part_len: parts };
@@ -55,8 +58,10 @@ impl Scan<'_> {
     }
 
     fn launch(&self, totals: bool, carries: Option<&Tensor>) -> Result<Option<Tensor>> {
-        let ([outer, len, inner], strides) = ([0, 1, 2].map(|axis| self.layout.shape[axis]), &self.layout.strides);
-        let (lanes, parts) = (self.lanes(), len.div_ceil(self.part_len));
+        let [outer, len, inner] = [0, 1, 2].map(|axis| self.layout.shape[axis]);
+        let strides = &self.layout.strides;
+        let lanes = self.lanes();
+        let parts = len.div_ceil(self.part_len);
         let threads = if lanes > 1 { lanes } else { 64 };
         let mut launcher = Launcher::new(&SCAN, self.x.device());
         launcher.set("THREADS", threads).set("LANES", lanes).set("SHARE", SHARE);
@@ -81,7 +86,8 @@ impl Scan<'_> {
 
 /// In the plain order, with floats in f64.
 fn on_cpu(host: Host) {
-    let (float, rounded) = (|word| f64::from(f32::from_bits(word)), |total| (total as f32).to_bits());
+    let float = |word| f64::from(f32::from_bits(word));
+    let rounded = |total| (total as f32).to_bits();
     match (host.setting("FLOATS") == 1, host.setting("PRODUCT") == 1) {
         (true, false) => in_order(host, 0.0, |total, word| total + float(word), rounded),
         (true, true) => in_order(host, 1.0, |total, word| total * float(word), rounded),
@@ -97,10 +103,12 @@ fn in_order<T: Copy + Sync>(
     word_of: impl Fn(T) -> u32 + Sync,
 ) {
     let (x, layout) = &host.inputs[0];
-    let (len, inner) = (layout.shape[1], layout.shape[2]);
+    let len = layout.shape[1];
+    let inner = layout.shape[2];
     let lines = if inner == 1 { layout.permute(&[0, 2, 1]) } else { layout.clone() };
     for_each_part([&mut *host.outputs[0]], len * inner, len * inner, |first, [y]| {
-        let (mut copy, mut totals) = (Vec::new(), vec![empty; inner]);
+        let mut copy = Vec::new();
+        let mut totals = vec![empty; inner];
         for (outer, y) in (first..).zip(y.chunks_mut(len * inner)) {
             if inner == 1 {
                 let mut total = empty;

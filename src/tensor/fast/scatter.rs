@@ -17,7 +17,8 @@ const FEW_FOR_MANY_ROWS: usize = 4096;
 /// The table and the values are f32 or i32.
 pub fn add(table: &Tensor, indices: &Tensor, values: &Tensor, axis: usize) -> Result<Option<Tensor>> {
     let Some(hardware) = hardware(table.device()) else { return Ok(None) };
-    let (shape, size) = (values.shape(), table.shape()[axis]);
+    let shape = values.shape();
+    let size = table.shape()[axis];
     let [outer, len, inner] = [count(&shape[..axis]), shape[axis], count(&shape[axis + 1..])];
     let is_busy = outer * inner >= hardware.policy.busy_invocations || !hardware.policy.spreads_small_work;
     if len <= if is_busy { FEW_FOR_MANY_ROWS } else { FEW } {
@@ -50,7 +51,8 @@ pub fn add(table: &Tensor, indices: &Tensor, values: &Tensor, axis: usize) -> Re
     // A run takes up to two chunks' worth of single items, and then its chunks: this balances the two.
     let chunk = (len / 2).isqrt().next_power_of_two();
     let launcher = |chunks: bool| {
-        let (mut launcher, strides) = (Launcher::new(&SCATTER, table.device()), &values.layout().strides);
+        let mut launcher = Launcher::new(&SCATTER, table.device());
+        let strides = &values.layout().strides;
         launcher.set("THREADS", THREADS).set("Element", values.dtype()).set("CHUNKS", chunks);
         launcher.word("outer", outer).word("len", len).word("inner", inner).word("size", size).word("chunk", chunk);
         launcher.word("outer_stride", strides[0]).word("stride", strides[1]).word("inner_stride", strides[2]);
@@ -59,7 +61,9 @@ pub fn add(table: &Tensor, indices: &Tensor, values: &Tensor, axis: usize) -> Re
         launcher.read("items", &items, 2).read("values", &values, 1);
         launcher
     };
-    let (mut chunks, mut runs, sums) = (launcher(true), launcher(false), [outer, len / chunk, inner]);
+    let mut chunks = launcher(true);
+    let mut runs = launcher(false);
+    let sums = [outer, len / chunk, inner];
     chunks.write("sums", &sums, values.dtype(), 1)?;
     let Some(sums) = chunks.run(count(&sums).div_ceil(THREADS))? else { return Ok(None) };
     runs.read("sums", &sums[0], 1).overwrite("table", &table.detach(), 1)?;

@@ -17,7 +17,8 @@ impl Tensor {
     #[track_caller]
     pub fn softmax(&self, axis: isize) -> Result<Self> {
         op("softmax", &[self], || {
-            let (x, axis) = (self.as_float()?, self.axis(axis)?);
+            let x = self.as_float()?;
+            let axis = self.axis(axis)?;
             let result = x.detach().in_f32(|x| {
                 let weights = x.sub(x.reduce(Max, &[axis]))?.exp()?;
                 weights.div(weights.reduce(Sum, &[axis]))
@@ -37,7 +38,8 @@ impl Tensor {
     #[track_caller]
     pub fn log_softmax(&self, axis: isize) -> Result<Self> {
         op("log_softmax", &[self], || {
-            let (x, axis) = (self.as_float()?, self.axis(axis)?);
+            let x = self.as_float()?;
+            let axis = self.axis(axis)?;
             let result = x.detach().in_f32(|x| {
                 let shifted = x.sub(x.reduce(Max, &[axis]))?;
                 shifted.sub(shifted.exp()?.reduce(Sum, &[axis])?.log())

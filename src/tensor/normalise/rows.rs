@@ -54,10 +54,13 @@ impl Rows {
 
     /// Each works out the normalised input for itself, since one that they shared would be stored in f32.
     fn gradient(self, place: usize, context: &Context, statistics: &Statistics) -> Result<Tensor> {
-        let (dy, normalised) = (context.dy.cast(DType::F32)?, || statistics.normalise(&context.input(0)?));
+        let dy = context.dy.cast(DType::F32)?;
+        let normalised = || statistics.normalise(&context.input(0)?);
         match place {
             0 => {
-                let (slope, normalised, axes) = (dy.mul(context.input(1))?, normalised()?, self.axes(&dy));
+                let slope = dy.mul(context.input(1))?;
+                let normalised = normalised()?;
+                let axes = self.axes(&dy);
                 let stretch = slope.mul(&normalised)?.average(&axes)?;
                 let shift = self.centred.then(|| slope.average(&axes)).transpose()?;
                 centre(&slope, shift.as_ref())?.sub(normalised * stretch)?.mul(&statistics.scale)

@@ -75,7 +75,8 @@ impl Step {
     }
 
     fn numbered(id: u64, of: &Tensor, dtype: DType, origin: Origin) -> Arc<Self> {
-        let (shape, device) = (Shape::from_slice(of.shape()), of.device().clone());
+        let shape = Shape::from_slice(of.shape());
+        let device = of.device().clone();
         Arc::new(Self { id, shape, dtype, device, origin: Mutex::new(origin), version: AtomicU64::new(0) })
     }
 

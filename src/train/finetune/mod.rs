@@ -78,7 +78,8 @@ impl Finetune {
             named.iter().flat_map(|names| names.split_whitespace()).map(Into::into).collect();
         targets.retain(|name| name != "all-linear");
         targets.sort_unstable();
-        let (rank, start) = (self.lora.or(saved.rank), self.adapter.clone().or(saved.start));
+        let rank = self.lora.or(saved.rank);
+        let start = self.adapter.clone().or(saved.start);
         let out = setup.out.and_then(|out| out.canonicalize().ok());
         let is_out = |name: &String| out.is_some() && Path::new(name).canonicalize().ok() == out;
         require!(
@@ -118,13 +119,15 @@ impl Finetune {
             self.fit.micro_batch != Some(0) && context != Some(0),
             "--micro-batch and --context must be 1 or more"
         );
-        let (adapters, architecture) = (self.adapters(setup)?, self.architecture.unwrap_or(built_in_decoder));
+        let adapters = self.adapters(setup)?;
+        let architecture = self.architecture.unwrap_or(built_in_decoder);
         let source =
             (self.model != Self::TINY).then(|| setup.open(&self.model)?.without_weights(architecture)).transpose()?;
         let start = adapters.as_ref().and_then(|adapters| adapters.start.as_deref());
         let start = start.map(|name| setup.open(name)?.adapters()).transpose()?;
-        let (dtype, choices, context_asked) =
-            (setup.settings.precision.dtype(), self.fit, context.unwrap_or(usual_context));
+        let dtype = setup.settings.precision.dtype();
+        let choices = self.fit;
+        let context_asked = context.unwrap_or(usual_context);
         let mut recipe =
             Recipe { source, architecture, adapters, start, dtype, choices, context: context_asked, layers: 0 };
         let most;
@@ -176,8 +179,10 @@ impl Job for Finetune {
             (given, saved) => given.or(saved),
         };
         let mut data = corpus.dataset(&tokenizer, recipe.context, validation, setup.settings.seed)?;
-        let (length, device) = (data.train.longest().max(data.test.longest()), setup.device);
-        let (mut limit, held_before) = (device.free_bytes(), device.counters().live_bytes);
+        let length = data.train.longest().max(data.test.longest());
+        let device = setup.device;
+        let mut limit = device.free_bytes();
+        let held_before = device.counters().live_bytes;
         let mut learnt = loop {
             let plan = planner::search(&recipe, length, &setup, limit)?;
             plan.refusal.iter().try_for_each(|refusal| Err(Error::job(refusal)))?;
@@ -204,7 +209,9 @@ impl Job for Finetune {
                 lora.check_can_merge()?;
             }
         }
-        let (name, merge, has_new_stop) = (self.model.clone(), self.merge, new_stop.is_some());
+        let name = self.model.clone();
+        let merge = self.merge;
+        let has_new_stop = new_stop.is_some();
         Ok(Box::new(NextToken {
             learnt,
             data,

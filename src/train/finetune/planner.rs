@@ -42,7 +42,8 @@ impl Trial<'_> {
     fn run(&mut self, examples: usize, limit: Option<u64>) -> Result<Plan> {
         self.device.trim();
         self.device.reset_peak_bytes();
-        let (indices, mut before) = (vec![0; examples], Counters::default());
+        let indices = vec![0; examples];
+        let mut before = Counters::default();
         for step in 0..2 {
             before = self.device.counters();
             self.learner.step(step, 1.0, self.learner.upload(&indices, 0)?)?;
@@ -80,7 +81,8 @@ pub fn search(recipe: &Recipe, length: usize, setup: &Setup, limit: Option<u64>)
     } else if let Some(free) =
         crate::gpu::host_bytes_limit().filter(|&free| on_host > free && !setup.device.is_dry_run())
     {
-        let (need, free) = (in_words(on_host), in_words(free));
+        let need = in_words(on_host);
+        let free = in_words(free);
         let advice = if recipe.adapters.is_some() { "--quantize q4_k, or a smaller model" } else { "--lora 16" };
         plan.refusal = Some(format!("the job needs {need} of the host's memory, and {free} is free; try {advice}"));
     }
@@ -147,7 +149,8 @@ fn refusal(recipe: &Recipe, plan: &Plan, setup: &Setup, limit: u64) -> String {
     let fits = |recipe: &Recipe, length| {
         smallest_within(recipe, length, setup, Some(limit)).is_ok_and(|plan| need(&plan) <= limit)
     };
-    let (length, mut ways) = (plan.fit.length, Vec::new());
+    let length = plan.fit.length;
+    let mut ways = Vec::new();
     let with = |quantize| {
         let usual = Adapters { rank: Some(16), alpha: Some(1.0), ..Adapters::default() };
         Recipe { adapters: Some(Adapters { quantize, ..recipe.adapters.clone().unwrap_or(usual) }), ..recipe.clone() }
@@ -170,7 +173,9 @@ fn refusal(recipe: &Recipe, plan: &Plan, setup: &Setup, limit: u64) -> String {
     );
     ways.extend(longest_shorter(length, |length| fits(recipe, length)).map(|length| format!("--context {length}")));
     ways.push(format!("--memory-budget {}MiB, on a device that has so much", need(plan).div_ceil(1 << 20)));
-    let (need, limit, fit) = (in_words(need(plan)), in_words(limit), plan.fit);
+    let need = in_words(need(plan));
+    let limit = in_words(limit);
+    let fit = plan.fit;
     format!(
         "the job does not fit: it needs {need} even with {fit}, and there is {limit}. It would fit with {}",
         ways.join(", or with ")

@@ -147,8 +147,10 @@ impl Case {
         if self.dropout == 0.0 {
             return Ok(Grid { shape: [1; 4], values: vec![1.0] });
         }
-        let ([batch, heads, queries, keys], cpu) = (self.scores(), Device::cpu());
-        let (asking, held) = (Tensor::zeros([batch, heads, queries, 1], &cpu)?, Tensor::zeros([keys, 1], &cpu)?);
+        let [batch, heads, queries, keys] = self.scores();
+        let cpu = Device::cpu();
+        let asking = Tensor::zeros([batch, heads, queries, 1], &cpu)?;
+        let held = Tensor::zeros([keys, 1], &cpu)?;
         cpu.set_seed(SEED);
         let weights =
             asking.attention(&held, &Tensor::eye(keys, &cpu)?, AttentionOptions::new().dropout(self.dropout))?;
@@ -178,11 +180,13 @@ impl Data {
     /// The result, and the gradients of the queries, keys, values and bias.
     pub fn expected(&self) -> Result<Vec<Grid>> {
         let Self { case, queries, keys, values, dy, bias, .. } = self;
-        let (scale, gains) = (case.scale.unwrap_or((case.width as f64).sqrt().recip()), case.gains()?);
+        let scale = case.scale.unwrap_or((case.width as f64).sqrt().recip());
+        let gains = case.gains()?;
         let [mut y, mut dq, mut dk, mut dv] = [dy, queries, keys, values].map(|like| Grid::zeros(like.shape));
         let mut dbias = bias.as_ref().map(|like| Grid::zeros(like.shape));
         for row @ [batch, head, query] in self.rows() {
-            let (at, held) = (|key| [batch, head, query, key], |key| [batch, head / case.group, key]);
+            let at = |key| [batch, head, query, key];
+            let held = |key| [batch, head / case.group, key];
             let added = |key| bias.as_ref().map_or(0.0, |bias| bias.get(at(key)));
             let score = |key| (key, scale * dot(queries.row(row), keys.row(held(key))) + added(key));
             let scores: Vec<_> = (0..case.keys).filter(|&key| self.sees(at(key))).map(score).collect();

@@ -22,7 +22,8 @@ fn own(class: AdapterClass) -> Device {
 fn variations(like: Case, count: usize, queries: usize, keys: usize) -> impl Iterator<Item = Case> {
     random_cases(count, queries, keys).map(move |case| {
         let varying = |wanted: Option<[bool; 4]>, drawn: Option<[bool; 4]>| wanted.and(drawn.or(wanted));
-        let (mask, bias) = (varying(like.mask, case.mask), varying(like.bias, case.bias));
+        let mask = varying(like.mask, case.mask);
+        let bias = varying(like.bias, case.bias);
         Case { dtype: like.dtype, lengths: like.lengths, dropout: like.dropout, mask, bias, ..case }
     })
 }
@@ -41,7 +42,8 @@ fn plain_tiles_agree_with_f64() -> Result<()> {
 /// A wrong answer at first use would leave the work to plain tiles, which pass the same checks.
 fn check_on_tensor_cores(class: AdapterClass, check: impl Fn(&Device) -> Result<()>) -> Result<()> {
     let device = own(class);
-    let (adapter, has_them) = (device.adapter().unwrap(), device.has_tensor_cores());
+    let adapter = device.adapter().unwrap();
+    let has_them = device.has_tensor_cores();
     // A card may list only shapes of fragment that WGSL lacks.
     if adapter.class == Lavapipe {
         assert_eq!(has_them, adapter.features.iter().any(|name| name.contains("cooperative")));
@@ -140,7 +142,8 @@ fn a_packed_projection_takes_three_dispatches_in_all() -> Result<()> {
     let run = |device: &Device| -> Result<(u64, Vec<f32>)> {
         let draw =
             |width: usize| Tensor::arange(0.0, (2 * 40 * width) as f64, 1.0, device)?.sin()?.reshape([2, 40, width]);
-        let (packed, dy) = (draw(384)?.with_grad()?, draw(128)?);
+        let packed = draw(384)?.with_grad()?;
+        let dy = draw(128)?;
         eval([&packed, &dy])?;
         let [queries, keys, values] = packed.reshape([2, 40, 6, 64])?.transpose(1, 2)?.chunk(1)?;
         let y = queries.attention(&keys, &values, AttentionOptions::new().causal(true))?.transpose(1, 2)?.flatten(2)?;
@@ -148,7 +151,8 @@ fn a_packed_projection_takes_three_dispatches_in_all() -> Result<()> {
         let dispatches = growth(device, |counters| counters.dispatches, || eval([&y, &gradient]).unwrap());
         Ok((dispatches, gradient.to_vec()?))
     };
-    let ((dispatches, fused), (_, composed)) = (run(&own(Nvidia))?, run(&Device::cpu())?);
+    let (dispatches, fused) = run(&own(Nvidia))?;
+    let (_, composed) = run(&Device::cpu())?;
     assert_eq!(dispatches, 3);
     assert!(fused.iter().zip(composed).all(|(fused, composed)| (fused - composed).abs() < 1e-4));
     Ok(())
@@ -165,7 +169,8 @@ fn every_width_has_a_fused_form_on_every_class() -> Result<()> {
             let before = device.counters();
             let y = queries.attention(&keys, &values, AttentionOptions::new().causal(true))?;
             eval(&no_grad(|| y.vjp(&x, &[&queries, &keys, &values]))?)?;
-            let (after, what) = (device.counters(), format!("{dtype} of width {width} on {class}"));
+            let after = device.counters();
+            let what = format!("{dtype} of width {width} on {class}");
             assert_eq!(after.dispatches - before.dispatches, 3, "{what}");
             // Nine products, of the scores on and below the diagonal.
             let flops = (9 * 2 * width * 2 * 4 * 512 * 513 / 2) as u64;

@@ -35,8 +35,10 @@ fn random_cases(count: usize, queries: usize, keys: usize) -> impl Iterator<Item
     let cases = (sizes, options).prop_map(|(sizes, (flags, window, spare, mask, bias))| {
         let (batch, key_heads, group, queries, more, width, out) = sizes;
         let [half, causal, lengths, scaled, drops] = flags;
-        let (keys, filled) = (queries + more + spare.unwrap_or(0), spare.map(|_| queries + more));
-        let (scale, dropout) = (scaled.then_some(-1.5), if drops { 0.3 } else { 0.0 });
+        let keys = queries + more + spare.unwrap_or(0);
+        let filled = spare.map(|_| queries + more);
+        let scale = scaled.then_some(-1.5);
+        let dropout = if drops { 0.3 } else { 0.0 };
         let dtype = if half { DType::F16 } else { DType::F32 };
         let sized = Case { dtype, batch, key_heads, group, queries, keys, width, out, ..PLAIN };
         Case { causal, window, filled, lengths, mask, bias, scale, dropout, ..sized }
@@ -47,7 +49,8 @@ fn random_cases(count: usize, queries: usize, keys: usize) -> impl Iterator<Item
 
 /// Fills the keys that no query sees, and the queries that see no key, with NaN and infinities.
 fn with_hidden_junk(mut data: Data) -> Data {
-    let (clean, case) = (data.clone(), data.case);
+    let clean = data.clone();
+    let case = data.case;
     let mut junk = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY].into_iter().cycle();
     let mut seen = std::collections::HashSet::new();
     for row @ [batch, head, query] in clean.rows() {
@@ -97,7 +100,8 @@ fn one_clear_winner(case: Case) -> Data {
 
 #[test]
 fn random_options_agree_with_f64_whatever_is_hidden() -> Result<()> {
-    let (short, long) = (random_cases(60, 6, 12), random_cases(12, 60, 200));
+    let short = random_cases(60, 6, 12);
+    let long = random_cases(12, 60, 200);
     short.chain(long).try_for_each(|case| with_hidden_junk(case.data()).check(&Device::cpu(), true))
 }
 
@@ -126,7 +130,8 @@ fn f16_does_not_overflow_on_the_way() -> Result<()> {
 #[test]
 fn second_derivatives_match_finite_differences() -> Result<()> {
     let small = Case { batch: 1, key_heads: 1, group: 2, queries: 2, keys: 3, width: 2, out: 2, ..PLAIN };
-    let (data, cpu) = (Case { causal: true, bias: Some([false, true, false, true]), ..small }.data(), Device::cpu());
+    let data = Case { causal: true, bias: Some([false, true, false, true]), ..small }.data();
+    let cpu = Device::cpu();
     let grids = [&data.queries, &data.keys, &data.values, data.bias.as_ref().unwrap()];
     let inputs = grids.map(|grid| grid.tensor(DType::F32, &cpu).unwrap().clamp(-1, 1).unwrap());
     gradcheck(&inputs.each_ref(), |x| {
@@ -141,10 +146,8 @@ fn second_derivatives_match_finite_differences() -> Result<()> {
 fn a_hidden_nan_has_no_say_in_second_derivatives() -> Result<()> {
     let cpu = Device::cpu();
     let curvature = |hidden: f32| -> Result<Vec<f32>> {
-        let (queries, held) = (
-            Tensor::new([[0.5, -1.0], [1.0, 0.25]], &cpu)?,
-            Tensor::new([[1.0, 2.0], [-0.5, 0.5], [hidden; 2]], &cpu)?,
-        );
+        let queries = Tensor::new([[0.5, -1.0], [1.0, 0.25]], &cpu)?;
+        let held = Tensor::new([[1.0, 2.0], [-0.5, 0.5], [hidden; 2]], &cpu)?;
         let options = AttentionOptions::new().visible(&Tensor::new([true, true, false], &cpu)?);
         let first = |x: &[Tensor]| {
             tilegrad::grad(&[&x[0], &x[1], &x[2]], |x| x[0].attention(&x[1], &x[2], options.clone())?.square()?.sum(..))
@@ -160,9 +163,11 @@ fn a_hidden_nan_has_no_say_in_second_derivatives() -> Result<()> {
 #[test]
 fn dropout_keeps_its_share_and_draws_afresh() -> Result<()> {
     let cpu = Device::cpu();
-    let (flat, columns) = (Tensor::zeros([100, 1], &cpu)?, Tensor::eye(100, &cpu)?);
+    let flat = Tensor::zeros([100, 1], &cpu)?;
+    let columns = Tensor::eye(100, &cpu)?;
     let draw = |rate| flat.attention(&flat, &columns, AttentionOptions::new().dropout(rate))?.gt(0)?.cast(DType::F32);
-    let (first, second) = (draw(0.3)?, draw(0.3)?);
+    let first = draw(0.3)?;
+    let second = draw(0.3)?;
     let share = |kept: Result<Tensor>| kept?.mean(..)?.item::<f32>();
     assert!((share(Ok(first.clone()))? - 0.7).abs() < 0.02);
     for both in [&first * second, &first * first.flip(0), &first * first.flip(1)] {
@@ -170,7 +175,8 @@ fn dropout_keeps_its_share_and_draws_afresh() -> Result<()> {
     }
     assert_eq!(share(draw(1.0))?, 0.0);
 
-    let (layer, x) = (MultiHeadAttention::new(8, 2, &cpu)?.dropout(0.5)?, Tensor::randn([1, 6, 8], &cpu)?);
+    let layer = MultiHeadAttention::new(8, 2, &cpu)?.dropout(0.5)?;
+    let x = Tensor::randn([1, 6, 8], &cpu)?;
     let run = || layer.forward(&x)?.to_vec::<f32>();
     assert_ne!(run()?, run()?);
     layer.set_training(false);
@@ -202,7 +208,8 @@ fn a_growing_cache_replays_one_plan() -> Result<()> {
 fn memory_is_linear_with_every_option() -> Result<()> {
     let cpu = Device::cpu();
     let peak = |time: usize| -> Result<u64> {
-        let (x, bias) = (Tensor::randn([1, 1, time, 4], &cpu)?.with_grad()?, Tensor::randn([time], &cpu)?.with_grad()?);
+        let x = Tensor::randn([1, 1, time, 4], &cpu)?.with_grad()?;
+        let bias = Tensor::randn([time], &cpu)?.with_grad()?;
         let mask = Tensor::bernoulli([time], 0.5, &cpu)?;
         let options = AttentionOptions::new().visible(&mask).bias(&bias).dropout(0.1);
         let y = x.attention(&x, &x, options.key_lengths(&Tensor::new([time - 1], &cpu)?))?;
@@ -210,7 +217,8 @@ fn memory_is_linear_with_every_option() -> Result<()> {
         eval(&no_grad(|| y.vjp(&y, &[&x, &bias]))?)?;
         Ok(cpu.counters().peak_bytes)
     };
-    let (short, long) = (peak(256)?, peak(1024)?);
+    let short = peak(256)?;
+    let long = peak(1024)?;
     assert!(long < 6 * short, "{short} bytes grew to {long}");
     Ok(())
 }
@@ -220,7 +228,8 @@ fn nothing_to_attend_to_gives_zeros() -> Result<()> {
     let cpu = Device::cpu();
     for [batch, heads, queries, keys] in [[2, 2, 3, 0], [2, 2, 0, 3], [0, 2, 3, 3], [2, 0, 3, 3]] {
         let [x, held] = [queries, keys].map(|time| Tensor::ones([batch, heads, time, 4], &cpu)?.with_grad());
-        let (x, held) = (x?, held?);
+        let x = x?;
+        let held = held?;
         let y = x.attention(&held, &held, AttentionOptions::new().causal(true))?;
         for (got, like) in y.vjp(&y.ones_like(), &[&x, &held])?.iter().chain([&y]).zip([&x, &held, &x]) {
             assert_eq!((got.shape(), got.to_vec::<f32>()?), (like.shape(), vec![0.0; like.len()]));
@@ -231,7 +240,8 @@ fn nothing_to_attend_to_gives_zeros() -> Result<()> {
 
 #[test]
 fn bad_options_are_named() -> Result<()> {
-    let (cpu, options) = (Device::cpu(), AttentionOptions::new);
+    let cpu = Device::cpu();
+    let options = AttentionOptions::new;
     let x = Tensor::zeros([2, 4, 5, 8], &cpu)?;
     for (options, message) in [
         (options().filled(6), "6 keys cannot be filled, of 5"),

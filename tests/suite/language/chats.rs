@@ -52,7 +52,8 @@ fn reasoning_is_learnt_where_the_template_writes_it_and_is_never_dropped() -> Re
     assert_eq!(taught, ["u:1$a:x</think>y$ ......x</think>y$", "u:1$a:y$u:2$a:v</think>w$ ..............v</think>w$"]);
     assert_fails(lessons(&template("false"), &thinking), "leaves out the reasoning");
 
-    let (plain, mut with_more) = (with_template(PLAIN), chat("u:1|a:y"));
+    let plain = with_template(PLAIN);
+    let mut with_more = chat("u:1|a:y");
     assert_fails(lessons(&plain, &chat("h:1|a:y")), "leaves out the text of message 1, whose role is `human`");
     assert_fails(plain.chat_prompt(&chat("h:1|u:2").messages), "leaves out the text of message 1");
     with_more.variables.insert("tools".into(), json!([{ "name": "clock" }]));

@@ -32,7 +32,8 @@ fn a_text_in_parts_gives_the_logits_of_the_whole() -> Result<()> {
     let tokens = Tensor::new([Vec::from_iter((0..150).map(|at| at * at % 19))], &device)?;
     for mut changes in newer_families() {
         changes["max_position_embeddings"] = json!(150);
-        let (model, mut cache) = (model(changes.clone(), &device)?, KvCache::new(150));
+        let model = model(changes.clone(), &device)?;
+        let mut cache = KvCache::new(150);
         let expected = model.forward(&tokens)?;
         for part in [0..3, 3..4, 4..5, 5..149, 149..150] {
             let logits = model.next_logits(&tokens.slice(1, part.clone())?, &mut cache)?;
@@ -82,7 +83,8 @@ fn a_key_of_another_family_changes_nothing() -> Result<()> {
 #[test]
 fn streamed_layers_write_the_same_tokens() -> Result<()> {
     for mut changes in newer_families() {
-        (changes["hidden_size"], changes["intermediate_size"]) = (json!(32), json!(64));
+        changes["hidden_size"] = json!(32);
+        changes["intermediate_size"] = json!(64);
         let mut model = model(changes.clone(), &Device::cpu())?;
         let written = |model: &LanguageModel| -> Result<Vec<i32>> {
             model.generate(&[3, 1, 4, 1, 5, 9], 8, Sampling::greedy())?.collect()
@@ -103,11 +105,13 @@ fn the_delta_rule_takes_memory_in_proportion_to_the_text_and_decodes_in_a_consta
     changes["max_position_embeddings"] = json!(4096);
     let bytes = |time: usize| {
         let device = Device::cpu();
-        let (model, mut cache) = (model(changes.clone(), &device)?, KvCache::new(4096));
+        let model = model(changes.clone(), &device)?;
+        let mut cache = KvCache::new(4096);
         no_grad(|| model.next_logits(&Tensor::new([vec![1; time]], &device)?, &mut cache))?.to_vec::<f32>()?;
         Ok::<_, tilegrad::Error>([device.counters().peak_bytes, device.counters().live_bytes])
     };
-    let ([short_peak, short_kept], [long_peak, long_kept]) = (bytes(512)?, bytes(4096)?);
+    let [short_peak, short_kept] = bytes(512)?;
+    let [long_peak, long_kept] = bytes(4096)?;
     assert!(long_peak < 9 * short_peak && long_kept == short_kept, "{short_peak} {long_peak} {short_kept} {long_kept}");
     Ok(())
 }
@@ -135,11 +139,12 @@ fn a_recurrent_model_keeps_its_cache_though_the_opening_of_its_answer_is_not_his
     use tilegrad::models::{Dialogue, Message};
 
     let [.., mut changes] = newer_families();
-    (changes["vocab_size"], changes["max_position_embeddings"]) = (json!(256), json!(200));
+    changes["vocab_size"] = json!(256);
+    changes["max_position_embeddings"] = json!(200);
     let template =
         "{% for m in messages %}{{ m.content }}${% endfor %}{% if add_generation_prompt %}<think>{% endif %}";
-    let (model, (tokenizer, _)) =
-        (model(changes, &Device::cpu())?, super::tokenizer::bytes_with(json!({ "chat_template": template }))?);
+    let model = model(changes, &Device::cpu())?;
+    let (tokenizer, _) = super::tokenizer::bytes_with(json!({ "chat_template": template }))?;
     let turns = [("user", "x".repeat(40)), ("assistant", "y".into()), ("user", "z".repeat(20))]
         .map(|(role, text)| Message::new(role, text));
     let answer = |dialogue: &mut Dialogue, count: usize| {
@@ -176,10 +181,12 @@ fn yarn_lengthens_a_context_that_the_config_leaves_as_it_was() -> Result<()> {
 fn a_gguf_file_holds_the_same_model_or_is_refused() -> Result<()> {
     use tilegrad::models::{Tokenizer, save_gguf};
 
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
     let path = folder.path().join("model.gguf");
     let save = |mut changes: Value| {
-        (changes["vocab_size"], changes["max_position_embeddings"]) = (json!(256), json!(64));
+        changes["vocab_size"] = json!(256);
+        changes["max_position_embeddings"] = json!(64);
         save_gguf(&path, &model(changes, &device)?, &Tokenizer::bytes()?, tilegrad::Format::F32)
     };
     assert_fails(save(json!({ "hidden_act": "gelu_pytorch_tanh" })), "another activation");

@@ -19,8 +19,10 @@ fn write(folder: &Path, name: &str, json: &Value) {
 
 #[test]
 fn shards_load_as_the_whole_file_does() -> Result<()> {
-    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
-    let (model, folder) = (model(json!({}), &device)?, folder.path());
+    let device = Device::cpu();
+    let folder = tempfile::tempdir().unwrap();
+    let model = model(json!({}), &device)?;
+    let folder = folder.path();
     let load = || LanguageModel::load(folder, DType::F32, &device);
     let (first, second): (StateDict, StateDict) = model.state_dict().into_iter().partition(|x| x.0.contains("mlp"));
     write(folder, "config.json", &config(json!({})));
@@ -94,13 +96,15 @@ fn a_tied_weight_may_be_given_once_and_never_in_two_versions() -> Result<()> {
 
 #[test]
 fn a_files_head_is_used_or_checked_and_never_dropped() -> Result<()> {
-    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
+    let device = Device::cpu();
+    let folder = tempfile::tempdir().unwrap();
     let gpt2 = json!({ "model_type": "gpt2", "vocab_size": 19, "n_embd": 8, "n_layer": 1, "n_head": 2 });
     for (mut config, table) in [(gpt2, "transformer.wte.weight"), (config(json!({})), "model.embed_tokens.weight")] {
         config["tie_word_embeddings"] = json!(true);
         let model = LanguageModel::new(&config.to_string(), DType::F32, &device)?;
         model.set_training(false);
-        let (expected, mut weights) = (model.forward(&tokens(&device)?)?, model.state_dict());
+        let expected = model.forward(&tokens(&device)?)?;
+        let mut weights = model.state_dict();
         let logits = |config: &Value, weights: &StateDict| {
             write(folder.path(), "config.json", config);
             save_safetensors(folder.path().join("model.safetensors"), weights)?;
@@ -157,7 +161,8 @@ fn a_key_that_is_not_honoured_is_refused_by_name() {
 
 #[test]
 fn safetensors_as_bytes_are_the_files_bytes() -> Result<()> {
-    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
+    let device = Device::cpu();
+    let folder = tempfile::tempdir().unwrap();
     let state = StateDict::from([("x".into(), Tensor::new([1.5, -2.0], &device)?), ("n".into(), tokens(&device)?)]);
     save_safetensors(folder.path().join("file"), &state)?;
     let bytes = safetensors_to_bytes(&state)?;

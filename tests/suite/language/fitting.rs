@@ -41,7 +41,9 @@ fn a_run_whose_memory_is_taken_after_its_plan_steps_down_and_gives_the_same_loss
     let job =
         Finetune { model: folder.path().to_string_lossy().into(), data: text, lora: Some(2), ..Finetune::default() };
     let run = |taken: usize| {
-        let (device, held, mut refits) = (open(&DeviceOptions::new().memory_budget(32 << 20)), RefCell::new(None), 0);
+        let device = open(&DeviceOptions::new().memory_budget(32 << 20));
+        let held = RefCell::new(None);
+        let mut refits = 0;
         let trainer = Trainer::new(&device).settings(|settings| (settings.epochs, settings.steps) = (None, Some(2)));
         let trainer = trainer.on_event(|event| {
             match event {
@@ -54,7 +56,8 @@ fn a_run_whose_memory_is_taken_after_its_plan_steps_down_and_gives_the_same_loss
         let loss = trainer.run(&job)?.metrics.unwrap().loss;
         Ok::<_, tilegrad::Error>((loss, refits))
     };
-    let (roomy, cramped) = (run(4)?, run(29 << 20)?);
+    let roomy = run(4)?;
+    let cramped = run(29 << 20)?;
     assert!(roomy.1 == 0 && cramped.1 > 0 && (roomy.0 - cramped.0).abs() < 1e-4, "{roomy:?}, {cramped:?}");
     Ok(())
 }

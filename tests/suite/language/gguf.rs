@@ -23,7 +23,8 @@ fn written(path: &Path, changes: Value, format: Format, device: &Device) -> Resu
 
 #[test]
 fn each_family_comes_back_with_its_logits_and_its_tokenizer() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
     let path = folder.path().join("model.gguf");
     let llama3 = json!({
         "rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32,
@@ -60,13 +61,15 @@ fn each_family_comes_back_with_its_logits_and_its_tokenizer() -> Result<()> {
 
 #[test]
 fn each_newer_family_comes_back_as_it_was_or_as_rounding_its_matrices_makes_it() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
-    let (path, tokens) = (folder.path().join("model.gguf"), tokens(&device)?);
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
+    let path = folder.path().join("model.gguf");
+    let tokens = tokens(&device)?;
     for (changes, format) in
         [Format::F32, Format::Q8_0].into_iter().flat_map(|format| newer_families().map(|x| (x, format)))
     {
-        let (original, loaded) =
-            (written(&path, changes.clone(), format, &device)?, LanguageModel::load(&path, DType::F32, &device)?);
+        let original = written(&path, changes.clone(), format, &device)?;
+        let loaded = LanguageModel::load(&path, DType::F32, &device)?;
         for param in original.parameters().iter().filter(|param| param.shape().len() == 2 && format != Format::F32) {
             param.pack(format)?;
         }
@@ -77,7 +80,8 @@ fn each_newer_family_comes_back_as_it_was_or_as_rounding_its_matrices_makes_it()
 
 #[test]
 fn an_adapter_that_llama_cpp_would_ignore_is_not_made_unasked_or_written() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
     let save = |options: LoraOptions| {
         let model = model(newer_families()[3].clone(), &device)?;
         save_gguf_adapters(folder.path().join("a.gguf"), &model, &Lora::attach(&model, options)?)
@@ -88,7 +92,8 @@ fn an_adapter_that_llama_cpp_would_ignore_is_not_made_unasked_or_written() -> Re
 
 /// Writes the file again, with `changes` to its settings. A null takes one out.
 fn rewrite(path: &Path, changes: Value) -> Result<()> {
-    let (file, weights) = (Gguf::open(path)?, tilegrad::nn::Weights::open(path)?);
+    let file = Gguf::open(path)?;
+    let weights = tilegrad::nn::Weights::open(path)?;
     let tensor = |(name, shape): (&str, &[usize])| {
         let pieces = Box::new([Tensor::new(file.values(name).unwrap(), &Device::cpu())].into_iter());
         GgufTensor { name: name.into(), shape: shape.into(), format: Format::F32, pieces }
@@ -101,8 +106,10 @@ fn rewrite(path: &Path, changes: Value) -> Result<()> {
 
 #[test]
 fn the_settings_of_other_converters_are_honoured() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
-    let (path, [.., gemma4, _, qwen35]) = (folder.path().join("model.gguf"), newer_families());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
+    let path = folder.path().join("model.gguf");
+    let [.., gemma4, _, qwen35] = newer_families();
     let expected = written(&path, qwen35, Format::F32, &device)?.forward(&tokens(&device)?)?;
     let listed =
         json!({ "qwen35.full_attention_interval": null, "qwen35.attention.recurrent_layers": [true, false, false] });
@@ -130,7 +137,8 @@ fn the_settings_of_other_converters_are_honoured() -> Result<()> {
 
 #[test]
 fn quantising_as_it_loads_equals_packing_afterwards() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
     let model = LanguageModel::new(
         &config(json!({ "hidden_size": 256, "intermediate_size": 96 })).to_string(),
         DType::F32,
@@ -154,10 +162,12 @@ fn quantising_as_it_loads_equals_packing_afterwards() -> Result<()> {
 
 #[test]
 fn a_split_file_loads_from_any_part_and_what_is_unsupported_is_named() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
     let whole = folder.path().join("whole.gguf");
     let expected = written(&whole, json!({}), Format::F32, &device)?.forward(&tokens(&device)?)?;
-    let (file, weights) = (Gguf::open(&whole)?, tilegrad::nn::Weights::open(&whole)?);
+    let file = Gguf::open(&whole)?;
+    let weights = tilegrad::nn::Weights::open(&whole)?;
     let copy = |name: &str, changes: Value, parts: usize, part: usize| {
         let tensor = |(name, shape): (&str, &[usize])| {
             let pieces = Box::new([Tensor::new(file.values(name).unwrap(), &device)].into_iter());
@@ -194,10 +204,13 @@ fn a_split_file_loads_from_any_part_and_what_is_unsupported_is_named() -> Result
 
 #[test]
 fn a_damaged_header_is_an_error_that_names_the_file_and_never_a_panic() -> Result<()> {
-    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
     let path = folder.path().join("model.gguf");
     written(&path, json!({ "num_hidden_layers": 1 }), Format::Q8_0, &device)?;
-    let (good, mut seed, mut refused) = (fs::read(&path).unwrap(), 1_u64, 0);
+    let good = fs::read(&path).unwrap();
+    let mut seed = 1_u64;
+    let mut refused = 0;
     let find = |text: &[u8]| good.windows(text.len()).rposition(|window| window == text).unwrap();
     // The settings before the vocabulary, and all that follows it.
     let places = Vec::from_iter(
@@ -208,7 +221,8 @@ fn a_damaged_header_is_an_error_that_names_the_file_and_never_a_panic() -> Resul
         (seed >> 33) as usize % bound
     };
     for _ in 0..1500 {
-        let (mut bytes, at) = (good.clone(), places[next(places.len())]);
+        let mut bytes = good.clone();
+        let at = places[next(places.len())];
         match next(8) {
             0 => bytes.truncate(next(good.len())),
             1 => bytes[at..at + 8].fill(0xff),

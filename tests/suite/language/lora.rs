@@ -15,7 +15,8 @@ use crate::outcomes::{assert_fails, assert_within};
 fn an_adapter_adds_its_scaled_product() -> Result<()> {
     let device = Device::cpu();
     let layers = [Linear::from_weights(&Tensor::new([[1.0, 2.0]], &device)?, Some(&Tensor::new([10.0], &device)?))?];
-    let (lora, x) = (Lora::attach(&layers, LoraOptions::new(2).alpha(6.0))?, Tensor::new([[3.0, 5.0]], &device)?);
+    let lora = Lora::attach(&layers, LoraOptions::new(2).alpha(6.0))?;
+    let x = Tensor::new([[3.0, 5.0]], &device)?;
     assert_eq!(layers[0].forward(&x)?.item::<f32>()?, 23.0);
     lora.parameters()[0].set(&Tensor::new([[1.0, 0.0], [1.0, -1.0]], &device)?)?;
     lora.parameters()[1].set(&Tensor::new([[2.0, 1.0]], &device)?)?;
@@ -28,7 +29,8 @@ fn an_adapter_adds_its_scaled_product() -> Result<()> {
 
 #[test]
 fn only_adapters_learn_and_they_survive_saving_and_merging() -> Result<()> {
-    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
+    let device = Device::cpu();
+    let folder = tempfile::tempdir().unwrap();
     let gpt2 = json!({ "model_type": "gpt2", "vocab_size": 19, "n_embd": 8, "n_layer": 1, "n_head": 2 });
     for (config, adapters) in [(config(json!({})), 2 * 7 * 2), (gpt2, 4 * 2)] {
         let new = || {
@@ -36,8 +38,10 @@ fn only_adapters_learn_and_they_survive_saving_and_merging() -> Result<()> {
             model.set_training(false);
             scramble(&model, &device).map(|()| model)
         };
-        let (model, tokens) = (new()?, tokens(&device)?);
-        let (frozen, before) = (model.parameters(), loss(&model, &tokens)?.item::<f32>()?);
+        let model = new()?;
+        let tokens = tokens(&device)?;
+        let frozen = model.parameters();
+        let before = loss(&model, &tokens)?.item::<f32>()?;
         let lora = Lora::attach(&model, LoraOptions::new(2))?;
         assert_eq!(lora.parameters().len(), adapters);
         let mut optimizer = AdamW::new(lora.parameters(), 0.02);
@@ -50,7 +54,8 @@ fn only_adapters_learn_and_they_survive_saving_and_merging() -> Result<()> {
         assert_fails(model.save(&folder), "the model has adapters");
         lora.save(&folder, Some("base"))?;
 
-        let (expected, copy) = (model.forward(&tokens)?, new()?);
+        let expected = model.forward(&tokens)?;
+        let copy = new()?;
         let loaded = Lora::load(&copy, &folder)?;
         assert_within(&copy.forward(&tokens)?, &expected, 0.0, "loaded");
         loaded.merge()?;
@@ -79,8 +84,10 @@ fn recomputing_gives_the_same_gradients() -> Result<()> {
 
 #[test]
 fn adapters_that_do_not_fit_leave_the_model_as_it_was() -> Result<()> {
-    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
-    let (adapted, other) = (model(json!({}), &device)?, model(json!({ "hidden_size": 8 }), &device)?);
+    let device = Device::cpu();
+    let folder = tempfile::tempdir().unwrap();
+    let adapted = model(json!({}), &device)?;
+    let other = model(json!({ "hidden_size": 8 }), &device)?;
     let options = LoraOptions::new(2);
     assert_fails(Lora::attach(&adapted, options.clone().targets(["proj"])), "named proj; the model has down_proj");
     Lora::attach(&adapted, options.clone().targets(["q_proj"]))?.save(&folder, None)?;

@@ -20,13 +20,15 @@ fn chunks_of_scored_positions_give_the_loss_and_the_gradients_of_whole_logits() 
         }
         let tokens = Tensor::from_slice(&Vec::from_iter((0..40).map(|at| at * 7 % 19)), [2, 20], &device)?;
         let labels = Vec::from_iter((0..40).map(|at| if at % scored == 0 { at * 5 % 19 } else { -100 }));
-        let (logits, targets) = (model.forward(&tokens)?, Tensor::from_slice(&labels, [2, 20], &device)?);
-        let (expected, right) =
-            (logits.cross_entropy(&targets)?, logits.argmax(-1)?.eq(&targets)?.sum(..)?.item::<i32>()?);
+        let logits = model.forward(&tokens)?;
+        let targets = Tensor::from_slice(&labels, [2, 20], &device)?;
+        let expected = logits.cross_entropy(&targets)?;
+        let right = logits.argmax(-1)?.eq(&targets)?.sum(..)?.item::<i32>()?;
         let wanted = expected.mul(3)?.backward()?;
         for logit_bytes in [1 << 20, 5 * 19 * 4] {
             model.set_thrift(Thrift { logit_bytes, offload: adapts, recompute: tied, staged: true });
-            let (loss, [score, count]) = (model.loss(&tokens, &labels)?, model.score(&tokens, &labels)?);
+            let loss = model.loss(&tokens, &labels)?;
+            let [score, count] = model.score(&tokens, &labels)?;
             [&loss, &score].into_iter().for_each(|loss| assert_within(loss, &expected, 1e-5, "the loss"));
             assert_eq!(count.item::<i32>()?, right);
             let gradients = loss.mul(3)?.backward()?;
@@ -42,7 +44,8 @@ fn chunks_of_scored_positions_give_the_loss_and_the_gradients_of_whole_logits() 
 
 #[test]
 fn a_repetition_penalty_and_a_restart_choose_as_whole_passes_do() -> Result<()> {
-    let (device, penalty) = (Device::cpu(), 1.8);
+    let device = Device::cpu();
+    let penalty = 1.8;
     let model = model(json!({}), &device)?;
     let mut generation = model.generate(&[3], usize::MAX, Sampling::greedy().repetition_penalty(penalty.into()))?;
     for (prompt, cached) in [(vec![3, 1, 4], 0), (vec![3, 1, 4, 1, 5], 3), (vec![3, 1], 1)] {

@@ -81,7 +81,9 @@ fn each_family_gives_the_logits_of_plain_loops_with_and_without_a_cache() -> Res
         ),
     ];
     for (changes, windows, device) in cases {
-        let (model, tokens, what) = (model(changes.clone(), &device)?, tokens(&device)?, changes.to_string());
+        let model = model(changes.clone(), &device)?;
+        let tokens = tokens(&device)?;
+        let what = changes.to_string();
         let expected = reference::logits(&model.state_dict(), &TOKENS, windows, changes.get("rope_scaling").is_some());
         let expected = Tensor::new([expected], &device)?;
         assert_within(&model.forward(&tokens)?, &expected, 1e-4, &what);
@@ -137,7 +139,8 @@ fn top_p_keeps_the_fewest_tokens_that_hold_the_share() -> Result<()> {
 
 #[test]
 fn the_cpus_matrix_vector_products_agree_with_a_loop_at_any_length_and_place() -> Result<()> {
-    let (device, value) = (Device::cpu(), |at: usize| (at * at % 7) as f32 - 3.0);
+    let device = Device::cpu();
+    let value = |at: usize| (at * at % 7) as f32 - 3.0;
     for (terms, dtype) in [(128, DType::F32), (213, DType::F32), (1001, DType::F32), (131, DType::F16)] {
         let numbers: Vec<f32> = (0..2 * 40 * (terms + 1)).map(value).collect();
         let all = Tensor::from_slice(&numbers, [2, 40, terms + 1], &device)?.cast(dtype)?.slice(2, 1..)?;

@@ -14,7 +14,8 @@ impl Weights<'_> {
     }
 
     fn linear(&self, name: &str, x: &[f64]) -> Vec<f64> {
-        let (weight, bias) = (self.get(&format!("{name}.weight")).unwrap(), self.get(&format!("{name}.bias")));
+        let weight = self.get(&format!("{name}.weight")).unwrap();
+        let bias = self.get(&format!("{name}.bias"));
         let rows = weight.chunks(x.len()).enumerate();
         rows.map(|(at, row)| dot(row, x) + bias.as_ref().map_or(0.0, |bias| bias[at])).collect()
     }
@@ -44,8 +45,11 @@ fn rotated(mut head: Vec<f64>, position: usize, llama3: bool) -> Vec<f64> {
             wavelength if wavelength > 32.0 => plain / 4.0,
             wavelength => plain / 4.0 + (32.0 / wavelength - 1.0) / 3.0 * (plain - plain / 4.0),
         };
-        let ((sin, cos), a, b) = ((position as f64 * frequency).sin_cos(), head[pair], head[pair + HEAD / 2]);
-        (head[pair], head[pair + HEAD / 2]) = (a * cos - b * sin, b * cos + a * sin);
+        let (sin, cos) = (position as f64 * frequency).sin_cos();
+        let a = head[pair];
+        let b = head[pair + HEAD / 2];
+        head[pair] = a * cos - b * sin;
+        head[pair + HEAD / 2] = b * cos + a * sin;
     }
     head
 }
@@ -56,7 +60,8 @@ pub fn logits(state: &StateDict, tokens: &[i32], windows: [usize; 2], llama3: bo
     let table = top.get("model.embed_tokens.weight").unwrap();
     let mut stream: Vec<Vec<f64>> = tokens.iter().map(|&token| table[token as usize * 16..][..16].to_vec()).collect();
     for (layer, window) in windows.into_iter().enumerate() {
-        let (weights, mut seen) = (Weights(state, format!("model.layers.{layer}.")), Vec::new());
+        let weights = Weights(state, format!("model.layers.{layer}."));
+        let mut seen = Vec::new();
         for (position, x) in stream.iter_mut().enumerate() {
             let input = weights.norm("input_layernorm", x);
             let heads = |part: &str| -> Vec<Vec<f64>> {
@@ -65,7 +70,8 @@ pub fn logits(state: &StateDict, tokens: &[i32], windows: [usize; 2], llama3: bo
                 weights.linear(&format!("self_attn.{part}_proj"), &input).chunks(HEAD).map(turn).collect()
             };
             seen.push((heads("k"), weights.linear("self_attn.v_proj", &input)));
-            let (queries, visible) = (heads("q"), &seen[seen.len().saturating_sub(window)..]);
+            let queries = heads("q");
+            let visible = &seen[seen.len().saturating_sub(window)..];
             let mut mixed = vec![0.0; queries.len() * HEAD];
             for (head, query) in queries.iter().enumerate() {
                 let shared = head * visible[0].0.len() / queries.len();

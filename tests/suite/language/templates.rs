@@ -36,12 +36,14 @@ fn text_of(tokenizer: &Tokenizer, examples: &[Example], only_answers: bool) -> R
 
 /// What is wrong, if anything. Where `transformers` loses some of the text, we must keep it all or say so.
 fn fault(tokenizer: &Tokenizer, case: &Value) -> Result<Option<String>> {
-    let (chat, is_whole) = (chat_of(case), case["is_whole"] == true);
+    let chat = chat_of(case);
+    let is_whole = case["is_whole"] == true;
     let examples = match tokenizer.chat_examples(&chat, usize::MAX) {
         Ok(examples) => examples,
         Err(error) => return Ok((is_whole || !error.to_string().contains("leaves out")).then(|| error.to_string())),
     };
-    let (all, learnt) = (text_of(tokenizer, &examples, false)?, text_of(tokenizer, &examples, true)?);
+    let all = text_of(tokenizer, &examples, false)?;
+    let learnt = text_of(tokenizer, &examples, true)?;
     let texts = || {
         chat.messages
             .iter()
@@ -69,9 +71,11 @@ fn fault(tokenizer: &Tokenizer, case: &Value) -> Result<Option<String>> {
 #[ignore = "needs transformers and trl"]
 fn ids_and_masks_are_those_of_transformers() -> Result<()> {
     let cases = std::env::var("TEMPLATE_CASES").expect("TEMPLATE_CASES names the folder that templates.py recorded");
-    let (mut count, mut faults) = (0, Vec::new());
+    let mut count = 0;
+    let mut faults = Vec::new();
     for folder in fs::read_dir(cases)?.map(|entry| entry.unwrap().path()) {
-        let (tokenizer, name) = (Tokenizer::load(&folder)?, folder.file_name().unwrap().display().to_string());
+        let tokenizer = Tokenizer::load(&folder)?;
+        let name = folder.file_name().unwrap().display().to_string();
         for (number, case) in
             read(&folder.join("chats.json")).iter().flat_map(|chats| chats.as_array().unwrap()).enumerate()
         {

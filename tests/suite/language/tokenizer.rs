@@ -52,7 +52,8 @@ fn streamed_text_keeps_its_spaces() -> Result<()> {
     for (kind, prompt, whole) in [(word_piece(), "a", "a b ab a"), (metaspace(), "да", "да да 世界 д")] {
         let (tokenizer, _) = load(kind, json!({}))?;
         let given = tokenizer.encode(prompt)?;
-        let (mut stream, mut text) = (tokenizer.stream(&given), prompt.to_owned());
+        let mut stream = tokenizer.stream(&given);
+        let mut text = prompt.to_owned();
         for &token in &tokenizer.encode(whole)?[given.len()..] {
             text += &stream.push(token)?;
         }
@@ -78,7 +79,8 @@ fn pairs_get_special_tokens_truncation_and_padding() -> Result<()> {
     let (tokenizer, _) = load(word_piece(), json!({ "pad_token": { "content": "[PAD]" }, "cls_token": "[CLS]" }))?;
     assert_eq!(tokenizer.encode_with_special_tokens("ab")?, [1, 4, 6, 2]);
     assert_eq!(tokenizer.encode_with_special_tokens("[CLS] ab")?, [1, 4, 6, 2]);
-    let (pairs, options) = ([("a", "b"), ("a a a a a", "b b")], BatchOptions::new().truncate(7).pad_to_multiple_of(4));
+    let pairs = [("a", "b"), ("a a a a a", "b b")];
+    let options = BatchOptions::new().truncate(7).pad_to_multiple_of(4);
     let batch = tokenizer.batch_pairs(&pairs, options, &Device::cpu())?;
     assert_eq!(batch.ids.to_vec::<i32>()?, [[1, 4, 2, 5, 2, 3, 3, 3], [1, 4, 4, 2, 5, 5, 2, 3]].concat());
     assert_eq!(batch.type_ids.to_vec::<i32>()?, [[0, 0, 0, 1, 1, 0, 0, 0], [0, 0, 0, 0, 1, 1, 1, 0]].concat());

@@ -48,7 +48,8 @@ fn check_mixed(case: &Path, device: &Device) -> Result<()> {
     let expected = load_safetensors(case.join("expected.safetensors"), device)?;
     let mut model = LanguageModel::load(case.join("base"), DType::F16, device)?;
     let mut optimizer = AdamW::new(model.load_adapters(case.join("first"))?.parameters(), 1e-3);
-    let (scaler, mut worst) = (LossScaler::new(device)?, 0.0_f32);
+    let scaler = LossScaler::new(device)?;
+    let mut worst = 0.0_f32;
     for theirs in expected["losses"].to_vec::<f32>()? {
         let loss = loss(&model, &expected["tokens"])?;
         scaler.step(&mut optimizer, scaler.backward(&loss)?)?;
@@ -62,7 +63,8 @@ fn check_mixed(case: &Path, device: &Device) -> Result<()> {
 
 fn check(case: &Path, device: &Device) -> Result<()> {
     let expected = load_safetensors(case.join("expected.safetensors"), device)?;
-    let (tokens, name) = (&expected["tokens"], case.file_name().unwrap().to_string_lossy());
+    let tokens = &expected["tokens"];
+    let name = case.file_name().unwrap().to_string_lossy();
     let load = || LanguageModel::load(case.join("base"), DType::F32, device);
     let mut model = load()?;
     let logits = model.forward(tokens)?.detach();
@@ -76,7 +78,8 @@ fn check(case: &Path, device: &Device) -> Result<()> {
 
     let mut model = load()?;
     let lora = model.load_adapters(case.join("first"))?;
-    let (mut optimizer, mut worst_loss) = (AdamW::new(lora.parameters(), 1e-3), 0.0_f32);
+    let mut optimizer = AdamW::new(lora.parameters(), 1e-3);
+    let mut worst_loss = 0.0_f32;
     for theirs in expected["losses"].to_vec::<f32>()? {
         let loss = loss(&model, tokens)?;
         optimizer.step(&loss.backward()?)?;

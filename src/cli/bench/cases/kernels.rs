@@ -20,7 +20,8 @@ impl Product {
         let operand = |seed, [rows, columns]: [usize; 2], transposed| -> Result<_> {
             input(seed, &if transposed { [batch, columns, rows] } else { [batch, rows, columns] }, dtype, device)
         };
-        let ((a, left), (b, right)) = (operand(1, [m, k], ta)?, operand(2, [k, n], tb)?);
+        let (a, left) = operand(1, [m, k], ta)?;
+        let (b, right) = operand(2, [k, n], tb)?;
         // Freivalds's check, C·v = A·(B·v), covers every element in quadratic time.
         let check = move |c: &[f32]| {
             let probe: Vec<f64> = noise(3, &[n])?.into_iter().map(|x| f64::from(x + x.signum())).collect();
@@ -78,7 +79,8 @@ pub enum Square {
 
 impl Square {
     pub(super) fn set_up(self, size: usize, dtype: DType, device: &Device) -> Result<Setup> {
-        let ((matrix, x), (vector, v)) = (input(1, &[size, size], dtype, device)?, input(2, &[size], dtype, device)?);
+        let (matrix, x) = input(1, &[size, size], dtype, device)?;
+        let (vector, v) = input(2, &[size], dtype, device)?;
         let (element_bytes, rounding) = size_and_rounding(dtype);
         let record = move || match self {
             Self::Gemv => x.dot(&v),
@@ -111,7 +113,8 @@ impl Square {
 }
 
 pub(super) fn multiply(len: usize, dtype: DType, device: &Device) -> Result<Setup> {
-    let ((a, left), (b, right)) = (input(1, &[len], dtype, device)?, input(2, &[len], dtype, device)?);
+    let (a, left) = input(1, &[len], dtype, device)?;
+    let (b, right) = input(2, &[len], dtype, device)?;
     let (element_bytes, rounding) = size_and_rounding(dtype);
     let want: Vec<f64> = a.iter().zip(&b).map(|(&a, &b)| f64::from(a) * f64::from(b)).collect();
     Ok(Setup {
@@ -123,7 +126,8 @@ pub(super) fn multiply(len: usize, dtype: DType, device: &Device) -> Result<Setu
 
 /// Many ops on few elements, which shows the cost of an op itself.
 pub(super) fn chain(ops: usize, device: &Device) -> Result<Setup> {
-    let (values, rounds) = (noise(1, &[64])?, ops.div_ceil(2));
+    let values = noise(1, &[64])?;
+    let rounds = ops.div_ceil(2);
     let start = Tensor::new(&values, device)?;
     let want: Vec<f64> = values.iter().map(|&x| (0..rounds).fold(f64::from(x), |x, _| x.tanh() + 0.01)).collect();
     Ok(Setup {

@@ -48,7 +48,8 @@ fn decode(config: &Value, dtype: DType, device: &Device) -> Result<Setup> {
     let model = Rc::new(LanguageModel::new(&config.to_string(), dtype, device)?);
     model.set_training(false);
     model.freeze();
-    let (judge, device) = (model.clone(), device.clone());
+    let judge = model.clone();
+    let device = device.clone();
     let check = move |tokens: &[f32]| {
         ensure!(tokens.len() == NEW, "there are {} tokens, not {NEW}", tokens.len());
         let text: Vec<i32> = PROMPT.into_iter().chain(tokens.iter().map(|&token| token as i32)).collect();

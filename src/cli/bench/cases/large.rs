@@ -70,7 +70,8 @@ impl Large {
                 both_ways(inputs, 2, Box::new(loss), Box::new(move |x| loss(x)? / ROWS as f64), slack)
             }
             Self::Lstm => {
-                let (lstm, twin) = (Lstm::new(256, 512, device)?, Lstm::new(256, 512, &Device::cpu())?);
+                let lstm = Lstm::new(256, 512, device)?;
+                let twin = Lstm::new(256, 512, &Device::cpu())?;
                 twin.load_state_dict(&lstm.state_dict())?;
                 let run = |lstm: Lstm| Box::new(move |x: &[Tensor]| Ok(lstm.run(&x[0], None, None)?.0));
                 both_ways(vec![draw(&[64, 128, 256])?], 1, run(lstm), run(twin), slack)
@@ -95,7 +96,8 @@ impl Large {
                 one_way(draw(&[SIDE, SIDE])?, |x| x.t()? + x, sums, slack)
             }
             Self::Upload => {
-                let (values, device) = (vec![1.0_f32; 1 << 26], device.clone());
+                let values = vec![1.0_f32; 1 << 26];
+                let device = device.clone();
                 let record = move || Tensor::from_slice(&values, [values.len()], &device)?.slice(0, -4..);
                 let check = |got: &[f32]| compare(got.iter().copied(), &[1.0; 4], 0.0);
                 Ok(Setup {
@@ -175,7 +177,8 @@ fn gradient(inputs: &[Tensor], function: &Function, seed: &Tensor) -> crate::Res
 fn both_ways(inputs: Vec<Tensor>, batched: usize, function: Function, alone: Function, slack: f64) -> Result<Setup> {
     let result = function(&inputs)?;
     let seed = normal(result.shape(), result.dtype(), result.device())?;
-    let (all, all_seeds) = (inputs.clone(), seed.clone());
+    let all = inputs.clone();
+    let all_seeds = seed.clone();
     let check = move |got: &[f32]| {
         let cpu = Device::cpu();
         let first = |x: &Tensor, is_batched: bool| {
@@ -192,7 +195,8 @@ fn both_ways(inputs: Vec<Tensor>, batched: usize, function: Function, alone: Fun
 
 fn embedding(table: Tensor, seed: Tensor, slack: f64) -> Result<Setup> {
     let tokens = labels(&[seed.size(0)?], VOCABULARY, table.device())?;
-    let (places, first_column) = (tokens.clone(), seed.select(1, 0)?);
+    let places = tokens.clone();
+    let first_column = seed.select(1, 0)?;
     let check = move |got: &[f32]| {
         let mut sums = vec![0.0; VOCABULARY];
         places.to_vec::<i32>()?.into_iter().zip(as_f64(&first_column)?).for_each(|(at, x)| sums[at as usize] += x);

@@ -19,7 +19,8 @@ fn gpt2(dtype: DType, device: &Device) -> Result<LanguageModel> {
 
 /// GPT-2 124M on 8 × 1,024 tokens, with AdamW.
 pub fn gpt2_step(dtype: DType, device: &Device) -> Result<Setup> {
-    let (model, text) = (gpt2(dtype, device)?, labels(&[2, 8, 1024], VOCABULARY, device)?);
+    let model = gpt2(dtype, device)?;
+    let text = labels(&[2, 8, 1024], VOCABULARY, device)?;
     let optimizer = AdamW::new(model.parameters(), 1e-4);
     training(model, optimizer, text.select(0, 0)?, text.select(0, 1)?, dtype)
 }

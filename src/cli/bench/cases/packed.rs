@@ -10,7 +10,9 @@ use crate::{DType, Device, Format, Tensor};
 pub fn layer(format: Format, [outputs, inputs]: [usize; 2], device: &Device) -> crate::Result<Linear> {
     /// So many are drawn, and repeated. It is prime, so that rows differ.
     const DISTINCT: usize = 509;
-    let (size, mut blocks, mut state) = (format.bytes(format.block_len()), Vec::new(), 1_u32);
+    let size = format.bytes(format.block_len());
+    let mut blocks = Vec::new();
+    let mut state = 1_u32;
     while blocks.len() < DISTINCT * size {
         let byte = |_| {
             state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
@@ -33,8 +35,8 @@ pub fn product(format: Format, [rows, inputs, outputs]: [usize; 3], dtype: DType
     ensure!(format.suits(inputs), "{format} cannot hold rows of {inputs}");
     let layer = layer(format, [outputs, inputs], device)?;
     let x = Tensor::from_slice(&noise(1, &[rows, inputs])?, [rows, inputs], device)?.cast(dtype)?;
-    let (last, weights) =
-        (x.select(0, -1)?.to_vec::<f32>()?, layer.weight.rows(outputs - 1..outputs)?.to_vec::<f32>()?);
+    let last = x.select(0, -1)?.to_vec::<f32>()?;
+    let weights = layer.weight.rows(outputs - 1..outputs)?.to_vec::<f32>()?;
     let expected = last.iter().zip(weights).map(|(&x, weight)| f64::from(x) * f64::from(weight)).sum();
     let allowed = (inputs as f64).sqrt() * if dtype == DType::F16 { 1e-2 } else { 1e-4 };
     let check = move |result: &[f32]| compare(result.last().copied(), &[expected], allowed);

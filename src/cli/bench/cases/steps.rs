@@ -69,7 +69,8 @@ fn gpt(device: &Device) -> Result<LanguageModel> {
 }
 
 fn images(batch: usize, device: &Device) -> Result<(Tensor, Tensor)> {
-    let (shape, labels) = ([batch, 1, 28, 28], (0..10).cycle().take(batch).collect::<Vec<i32>>());
+    let shape = [batch, 1, 28, 28];
+    let labels = (0..10).cycle().take(batch).collect::<Vec<i32>>();
     Ok((Tensor::from_slice(&noise(1, &shape)?, shape, device)?, Tensor::new(labels, device)?))
 }
 

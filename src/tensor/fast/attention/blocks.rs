@@ -63,7 +63,8 @@ pub struct Blocks<'a> {
 
 impl<'a> Blocks<'a> {
     pub fn new(problem: &'a Problem) -> Result<Self> {
-        let (sizes, known) = (problem.sizes(), problem.known_keys());
+        let sizes = problem.sizes();
+        let known = problem.known_keys();
         let held = |x: &Tensor| x.narrow(2, 0, known.unwrap_or(sizes.keys)).cast(DType::F32)?.unsqueeze(2);
         let queries = grouped(&problem.queries.cast(DType::F32)?, sizes)?;
         Ok(Self { problem, sizes, queries, keys: held(&problem.keys)?, values: held(&problem.values)?, known })
@@ -74,7 +75,9 @@ impl<'a> Blocks<'a> {
             let shape = [&self.queries.shape()[..COLUMNS], &[columns]].concat();
             Tensor::constant(value, DType::F32, &shape, self.queries.device())
         };
-        let (mut result, mut top, mut total) = (rows(0.0, self.sizes.out), rows(f32::MIN.into(), 1), rows(0.0, 1));
+        let mut result = rows(0.0, self.sizes.out);
+        let mut top = rows(f32::MIN.into(), 1);
+        let mut total = rows(0.0, 1);
         // A value that is not finite goes into its key's scores, where a mask can hide it.
         let values = self.finite(&self.values)?;
         let lost = || self.values.sub(&values)?.detach().abs()?.reduce(Reduction::Sum, &[COLUMNS]);
@@ -109,11 +112,13 @@ impl<'a> Blocks<'a> {
     pub fn backward(&self, attended: &Attended, dy: &Tensor, of_bias: bool) -> Result<Vec<Tensor>> {
         let Self { problem, sizes, .. } = *self;
         let wide = |x: &Tensor| grouped(&x.cast(DType::F32)?, sizes);
-        let (dy, top) = (wide(dy)?, wide(&attended.top)?);
+        let dy = wide(dy)?;
+        let top = wide(&attended.top)?;
         let expected = dy.mul(wide(&attended.result)?)?.reduce(Reduction::Sum, &[COLUMNS])?;
         // A gradient that is not finite goes into its query's weights, where a mask can hide it.
         let log_total = expected.is_finite()?.where_cond(wide(&attended.log_total)?, f64::NAN)?;
-        let (finite_queries, finite_keys) = (self.finite(&self.queries)?, self.finite(&self.keys)?);
+        let finite_queries = self.finite(&self.queries)?;
+        let finite_keys = self.finite(&self.keys)?;
         let finite_dy = self.finite(&dy)?;
 
         let zeros = |group: usize, rows: usize, columns: usize| {
@@ -121,7 +126,8 @@ impl<'a> Blocks<'a> {
             Tensor::constant(0.0, DType::F32, &shape, dy.device())
         };
         let mut by_queries = zeros(sizes.group(), sizes.queries, sizes.width);
-        let (mut by_keys, mut by_values) = (zeros(1, sizes.keys, sizes.width), zeros(1, sizes.keys, sizes.out));
+        let mut by_keys = zeros(1, sizes.keys, sizes.width);
+        let mut by_values = zeros(1, sizes.keys, sizes.out);
         let mut by_bias = problem.bias.as_ref().filter(|_| of_bias).map(|bias| wide(&bias.zeros_like())).transpose()?;
         for (index, block) in self.all().enumerate() {
             let scores = self.scores(&block, None)?;
@@ -148,7 +154,8 @@ impl<'a> Blocks<'a> {
 
     /// The blocks that some query can see.
     fn all(&self) -> impl Iterator<Item = Block> {
-        let (queries, keys) = (self.sizes.queries, self.keys.shape()[ROWS]);
+        let queries = self.sizes.queries;
+        let keys = self.keys.shape()[ROWS];
         let size = BLOCK_KEYS.max(MIN_BLOCK_SCORES / queries.max(1));
         let window = self.known.and(self.problem.window);
         let block = move |first: usize| {
@@ -193,7 +200,8 @@ impl<'a> Blocks<'a> {
         // Each test is made on whole blocks, so that it fuses with the scores.
         let whole = |x: Tensor| x.broadcast_to(products.shape());
         let given = |x: &Tensor| whole(block.of_scores(&grouped(x, self.sizes)?));
-        let (key, filled) = (whole(self.places(&block.keys)?)?, filled.unwrap_or(self.sizes.keys) as i32);
+        let key = whole(self.places(&block.keys)?)?;
+        let filled = filled.unwrap_or(self.sizes.keys) as i32;
         let mut tests = Vec::new();
         if let Some(bias) = bias {
             let bias = given(bias)?.cast(DType::F32)?;

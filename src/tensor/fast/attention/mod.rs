@@ -32,7 +32,9 @@ pub struct Fused {
 impl Fused {
     /// `None` where the composed form is faster, or a launch does not fit.
     pub fn forward(problem: &Problem) -> Result<Option<(Self, Attended)>> {
-        let (sizes, device, dtype) = (problem.sizes(), problem.queries.device(), problem.queries.dtype());
+        let sizes = problem.sizes();
+        let device = problem.queries.device();
+        let dtype = problem.queries.dtype();
         let width = sizes.width.max(sizes.out);
         let Some(hardware) = hardware(device) else { return Ok(None) };
         if !hardware.policy.layer_families || width > MAX_WIDTH || problem.is_empty() {
@@ -49,7 +51,8 @@ impl Fused {
             cores = None;
         }
         let operands = Operands::new(problem, if cores.is_some() { 8 } else { 4 })?;
-        let (layout, bias_shape) = (operands.result_layout(), problem.bias.as_ref().map(Tensor::dims).transpose()?);
+        let layout = operands.result_layout();
+        let bias_shape = problem.bias.as_ref().map(Tensor::dims).transpose()?;
         let passes = Passes { operands, cores, sizes, bias_shape };
 
         let shape = [sizes.batch, sizes.heads, sizes.queries, 2];
@@ -57,7 +60,8 @@ impl Fused {
             [Output::new("output", layout.len(), dtype, 4), Output::new("statistics", count(&shape), DType::F32, 2)];
         let written = passes.run(AttentionPass::Forward, outputs, |launcher, _| RESULT.place(launcher, &layout))?;
         let Some([result, statistics]) = written.as_deref() else { return Ok(None) };
-        let (result, statistics) = (unpadded(result, &layout, sizes.out)?, statistics.reshaped(&shape)?);
+        let result = unpadded(result, &layout, sizes.out)?;
+        let statistics = statistics.reshaped(&shape)?;
         let attended = Attended { result, top: statistics.narrow(3, 0, 1), log_total: statistics.narrow(3, 1, 1) };
         Ok(Some((Self { passes, statistics }, attended)))
     }
@@ -66,8 +70,10 @@ impl Fused {
     /// launch does not fit.
     pub fn backward(&self, result: &Tensor, dy: &Tensor, of_bias: bool) -> Result<Option<Vec<Tensor>>> {
         let Self { passes, statistics } = self;
-        let (Sizes { batch, heads, queries, width, out, .. }, piece) = (passes.sizes, passes.operands.piece);
-        let (result, dy) = (in_pieces(result, piece)?, in_pieces(&dy.cast(result.dtype())?, piece)?);
+        let Sizes { batch, heads, queries, width, out, .. } = passes.sizes;
+        let piece = passes.operands.piece;
+        let result = in_pieces(result, piece)?;
+        let dy = in_pieces(&dy.cast(result.dtype())?, piece)?;
         let layouts = passes.operands.gradient_layouts();
         let all_three = || Output::new("output", layouts.iter().map(Layout::len).sum(), dy.dtype(), 4);
 

@@ -89,7 +89,8 @@ impl Operands {
 
     /// Binds the inputs, and gives the settings and words that every pass has. `piece` must divide its own.
     pub fn describe(&self, launcher: &mut Launcher, pass: AttentionPass, piece: usize) {
-        let (problem, sizes) = (&self.problem, self.problem.sizes());
+        let problem = &self.problem;
+        let sizes = self.problem.sizes();
         for (names, tensor) in [(QUERIES, &problem.queries), (KEYS, &problem.keys), (VALUES, &problem.values)] {
             names.read(launcher, tensor, piece);
         }
@@ -154,7 +155,8 @@ fn by_time(shape: &[usize]) -> Layout {
 }
 
 fn are_thirds(inputs: [&Tensor; 3]) -> bool {
-    let (node, [first, second, third]) = (&inputs[0].view().node, inputs.map(Tensor::layout));
+    let node = &inputs[0].view().node;
+    let [first, second, third] = inputs.map(Tensor::layout);
     let alike = |x: &&Tensor| x.view().node.id == node.id && x.layout().dims().eq(first.dims());
     let gap = second.offset - first.offset;
     let whole = Layout::from_dims(first.dims().chain([(3, gap)]), first.offset);
@@ -163,7 +165,8 @@ fn are_thirds(inputs: [&Tensor; 3]) -> bool {
 
 /// `x` where it lies if its rows are whole, aligned pieces in rising order, and otherwise a copy that is padded with zeros.
 pub fn in_pieces(x: &Tensor, piece: usize) -> Result<Tensor> {
-    let (layout, width) = (x.layout(), x.shape()[COLUMNS]);
+    let layout = x.layout();
+    let width = x.shape()[COLUMNS];
     if !width.is_multiple_of(piece) {
         return x.detach().pad(&[[0, width.next_multiple_of(piece) - width]], 0.0);
     }

@@ -70,8 +70,8 @@ impl Passes {
     fn groups_and_steps(&self, pass: AttentionPass, tile: &Tile) -> (usize, usize) {
         let Sizes { batch, heads, key_heads, queries, keys, .. } = self.sizes;
         let window = self.operands.problem.window.map_or(usize::MAX, |window| window + tile.rows);
-        let (tiles, blocks) =
-            (|rows: usize| rows.div_ceil(tile.rows), |rows: usize| rows.min(window).div_ceil(tile.block));
+        let tiles = |rows: usize| rows.div_ceil(tile.rows);
+        let blocks = |rows: usize| rows.min(window).div_ceil(tile.block);
         match (pass, self.bias_shape) {
             (AttentionPass::OfKeys, _) => {
                 (batch * key_heads * tiles(keys) * tile.slices, self.sizes.group() * blocks(queries))
@@ -115,7 +115,8 @@ mod tests {
             let dispatches = device.counters().dispatches - before;
             Ok((dispatches, results.iter().map(Tensor::to_vec).collect::<Result<_>>()?))
         };
-        let ((whole, expected), (cut, actual)) = (run(None)?, run(Some(10_000_000))?);
+        let (whole, expected) = run(None)?;
+        let (cut, actual) = run(Some(10_000_000))?;
         assert_eq!((whole, cut), (3, 2 + 2 + 3));
         assert!(actual == expected);
         Ok(())

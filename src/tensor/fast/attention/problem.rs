@@ -69,7 +69,9 @@ impl Problem {
     pub fn new(given: [&Tensor; 3], options: &AttentionOptions) -> Result<(Self, Shape)> {
         let [queries, keys, values] = given;
         ensure!(given.iter().all(|x| x.rank() >= 2), "all three need rank 2 or more");
-        let (asked, held, width) = (queries.size(-2)?, keys.size(-2)?, queries.size(-1)?);
+        let asked = queries.size(-2)?;
+        let held = keys.size(-2)?;
+        let width = queries.size(-1)?;
         ensure!(width == keys.size(-1)?, "the queries and keys differ in width");
         ensure!(held == values.size(-2)?, "the keys and values differ in length");
         check_numbers(options, asked, held)?;
@@ -86,7 +88,8 @@ impl Problem {
             ensure!(fits, "{rule} and broadcast to {scores:?}");
             axes.merge(x)
         };
-        let (bias, mask) = (options.bias.as_ref(), options.visible.as_ref());
+        let bias = options.bias.as_ref();
+        let mask = options.visible.as_ref();
         let problem = Self {
             queries: whole(queries, axes.heads)?,
             keys: whole(keys, axes.key_heads)?,
@@ -107,8 +110,12 @@ impl Problem {
     }
 
     pub fn sizes(&self) -> Sizes {
-        let (asking, held) = (self.queries.shape(), self.values.shape());
-        let (batch, heads, queries, width) = (asking[0], asking[1], asking[2], asking[3]);
+        let asking = self.queries.shape();
+        let held = self.values.shape();
+        let batch = asking[0];
+        let heads = asking[1];
+        let queries = asking[2];
+        let width = asking[3];
         Sizes { batch, heads, key_heads: held[1], queries, keys: held[2], width, out: held[3] }
     }
 
@@ -128,7 +135,8 @@ impl Problem {
         let keys = self.known_keys().unwrap_or(keys);
         // What the first `rows` of a causal square see.
         let seen = |rows: usize, window: usize| {
-            let (rows, window) = (rows as f64, window.min(rows) as f64);
+            let window = window.min(rows) as f64;
+            let rows = rows as f64;
             window * (rows - (window - 1.0) / 2.0)
         };
         let causal = self.window.map(|window| seen(keys, window) - seen(keys.saturating_sub(queries), window));
@@ -143,7 +151,9 @@ impl Problem {
 
     /// The same problem of other [`inputs`](Self::inputs).
     pub fn with_inputs(&self, inputs: &[Tensor]) -> Self {
-        let (queries, keys, values) = (inputs[0].clone(), inputs[1].clone(), inputs[2].clone());
+        let queries = inputs[0].clone();
+        let keys = inputs[1].clone();
+        let values = inputs[2].clone();
         Self { queries, keys, values, bias: inputs.get(3).or(self.bias.as_ref()).cloned(), ..self.clone() }
     }
 }

@@ -32,7 +32,8 @@ pub fn gives_known_answer(sizes: Sizes, device: &Device) -> Result<bool> {
     let Some(mut found) = fused.backward(&attended.result, &dy, false)? else { return Ok(false) };
     found.push(attended.result);
     for (found, known) in found.iter().zip(&known) {
-        let (found, known) = (found.to_vec::<f32>()?, known.to_vec::<f32>()?);
+        let found = found.to_vec::<f32>()?;
+        let known = known.to_vec::<f32>()?;
         let tolerance = 0.02 * known.iter().fold(0.0, |largest, x| x.abs().max(largest));
         if !found.iter().zip(&known).all(|(found, known)| (found - known).abs() <= tolerance) {
             return Ok(false);

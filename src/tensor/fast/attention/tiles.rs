@@ -66,7 +66,8 @@ impl Tile {
     fn plain(pass: AttentionPass, width: usize, hardware: &Hardware) -> Result<Option<Self>> {
         let Some([across, down]) = plain_workgroup(width, hardware)? else { return Ok(None) };
         // For every `block` columns of its slice, an invocation has 16 sums, and about as much again in a gradient.
-        let (block, sums) = (4 * across, hardware.policy.attention_sums);
+        let block = 4 * across;
+        let sums = hardware.policy.attention_sums;
         let most_blocks = (sums / (16 * planes(pass).0)).clamp(1, 4);
         let slices = if pass == AttentionPass::OfBias { 1 } else { width.div_ceil(most_blocks * block) };
         let slice = width.div_ceil(slices).next_multiple_of(block);
@@ -153,7 +154,8 @@ impl Cooperative {
 
     /// Those that an invocation gives to fragments, and to rows on their way to workgroup memory.
     fn registers(&self, repeats_fragments: bool) -> usize {
-        let (TensorCores { side, lanes, .. }, (held, summed)) = (self.cores, planes(self.pass));
+        let TensorCores { side, lanes, .. } = self.cores;
+        let (held, summed) = planes(self.pass);
         // A software adapter's few lanes have no registers to run out of.
         let sum = side * side / lanes.max(32);
         let factor = if repeats_fragments { side / 2 } else { sum / 2 };

@@ -10,10 +10,13 @@ const BLOCK: usize = 64;
 
 pub fn sort(mut host: Host) {
     let [len, keep] = ["len", "result_len"].map(|name| host.word(name) as usize);
-    let (flip, floats) = (host.word("flip"), host.setting("FLOATS") == 1);
+    let flip = host.word("flip");
+    let floats = host.setting("FLOATS") == 1;
     let ((x, layout), [values, indices]) = (&host.inputs[0], &mut host.outputs[..]) else { return };
     for_each_part([values, indices], keep, len, |first, [values, indices]| {
-        let (mut copy, mut items, mut spare) = (Vec::new(), Vec::new(), Vec::new());
+        let mut copy = Vec::new();
+        let mut items = Vec::new();
+        let mut spare = Vec::new();
         for (row, (values, indices)) in (first..).zip(values.chunks_mut(keep).zip(indices.chunks_mut(keep))) {
             let row = layout.row_of(x, row, &mut copy);
             candidates(row, keep, floats, flip, &mut items);
@@ -24,7 +27,8 @@ pub fn sort(mut host: Host) {
                 radix_sort(&mut items, &mut spare);
             }
             for ((value, index), &item) in values.iter_mut().zip(indices).zip(&items) {
-                (*value, *index) = (row[item as u32 as usize], item as u32);
+                *value = row[item as u32 as usize];
+                *index = item as u32;
             }
         }
     });
@@ -41,7 +45,8 @@ fn float_key(bits: u32) -> i32 {
 /// Leaves in `items` the row's first `keep` among others. If it keeps the whole row they are in the row's order.
 fn candidates(row: &[u32], keep: usize, floats: bool, flip: u32, items: &mut Vec<u64>) {
     const SIGN: u32 = 1 << 31;
-    let (mut keys, mut bar) = ([0; BLOCK], None);
+    let mut keys = [0; BLOCK];
+    let mut bar = None;
     items.clear();
     for (start, block) in (0_u64..).step_by(BLOCK).zip(row.chunks(BLOCK)) {
         let keys = &mut keys[..block.len()];

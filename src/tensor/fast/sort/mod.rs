@@ -91,7 +91,9 @@ impl Job {
 
     /// Stages that keep the first few of each run, until one run is left.
     fn selection(&self, hardware: &Hardware) -> Vec<Stage> {
-        let (rows, mut len, keep) = (self.x.shape()[0], self.x.shape()[1], self.keep);
+        let rows = self.x.shape()[0];
+        let mut len = self.x.shape()[1];
+        let keep = self.keep;
         let mut stages = Vec::new();
         loop {
             let run = (rows * len).div_ceil(4 * hardware.policy.cores).clamp(SELECTED_RUN[0], SELECTED_RUN[1]);
@@ -123,9 +125,12 @@ impl Job {
     }
 
     fn launch(&self, stage: &Stage, items: Option<&Tensor>, is_last: bool) -> Result<Option<Vec<Tensor>>> {
-        let (x, &Stage { family, len, run, keep, result_len }) = (&self.x, stage);
-        let (rows, strides) = (x.shape()[0], &x.layout().strides);
-        let (mut launcher, mut threads) = (Launcher::new(family, x.device()), 64);
+        let x = &self.x;
+        let &Stage { family, len, run, keep, result_len } = stage;
+        let rows = x.shape()[0];
+        let strides = &x.layout().strides;
+        let mut launcher = Launcher::new(family, x.device());
+        let mut threads = 64;
         if let Some(hardware) = hardware(x.device()).filter(|_| *family == SELECT) {
             threads = hardware.can.threads.min(hardware.policy.team_threads).min(room(hardware) / 2);
             launcher.set("ROOM", room(hardware)).set("CHECKS_UNIFORMITY", hardware.can.checks_uniformity);

@@ -99,7 +99,8 @@ fn in_order(tensor: &Tensor) -> Result<Tensor> {
 pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Option<Vec<ParamState>>> {
     let Some(ParamState { value, moments, copy }) = updates.first().map(|first| &first.state) else { return Ok(None) };
     let Some(Hardware { can, .. }) = serves(value) else { return Ok(None) };
-    let (adam, has_copy) = (matches!(method, Method::Adam { .. }), copy.is_some());
+    let adam = matches!(method, Method::Adam { .. });
+    let has_copy = copy.is_some();
     let scalars =
         [("factor", step.factor), ("overflowed", step.overflowed), ("skipped", step.skipped.filter(|_| adam))];
     let bound = |(name, scalar): (&'static str, Option<&Tensor>)| Some(scalar?.in_buffer().map(|x| (name, x)));

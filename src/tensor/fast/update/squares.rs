@@ -21,9 +21,11 @@ pub fn sums_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result
     let Some(Hardware { can, .. }) = gradients.first().and_then(|first| serves(first)) else { return Ok(None) };
     let Some(share) = share(gradients.len(), can.storage_buffers.saturating_sub(2)) else { return Ok(None) };
     let groups_for = |len: usize| len.div_ceil(can.threads * TURNS);
-    let (device, factor) = (gradients[0].device(), factor.map(Tensor::in_buffer).transpose()?);
+    let device = gradients[0].device();
+    let factor = factor.map(Tensor::in_buffer).transpose()?;
     let count = gradients.iter().map(|gradient| groups_for(gradient.len())).sum();
-    let (mut totals, mut first_total) = (Tensor::constant(0.0, DType::F32, &[count], device), 0);
+    let mut totals = Tensor::constant(0.0, DType::F32, &[count], device);
+    let mut first_total = 0;
     for gradients in gradients.chunks(share) {
         let mut launcher = Launcher::new(&SQUARES, device);
         launcher
@@ -37,7 +39,8 @@ pub fn sums_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result
         }
         // The order of the elements is of no account.
         let flat = |gradient: &&Tensor| in_order(&gradient.detach().permuted(&gradient.layout().axes_by_stride()));
-        let (gradients, mut groups) = (gradients.iter().map(flat).collect::<Result<Vec<_>>>()?, 0);
+        let gradients = gradients.iter().map(flat).collect::<Result<Vec<_>>>()?;
+        let mut groups = 0;
         // A short last launch binds its first gradient again with no elements, so that it has the same shader.
         for (place, names) in NAMES[..share].iter().enumerate() {
             let (gradient, len) = gradients.get(place).map_or((&gradients[0], 0), |x| (x, x.len()));
@@ -45,7 +48,8 @@ pub fn sums_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result
             launcher.word(&*names.end, groups).word(&*names.len, len).read(&*names.gradient, gradient, 1);
         }
         let Some(mut outputs) = launcher.run(groups)? else { return Ok(None) };
-        (totals, first_total) = (outputs.remove(0), first_total + groups);
+        totals = outputs.remove(0);
+        first_total += groups;
     }
     Ok(Some(totals))
 }
