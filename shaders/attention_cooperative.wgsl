@@ -29,6 +29,7 @@ alias Left = coop_mat{{ SIDE }}x{{ SIDE }}<f16, A>;
 alias Right = coop_mat{{ SIDE }}x{{ SIDE }}<f16, B>;
 alias Sum = coop_mat{{ SIDE }}x{{ SIDE }}<f32, C>;
 
+# include "attention_cooperative_memory.wgsl"
 const NEVER = 0xffffffffu;
 
 fn in_products(row: u32, column: u32) -> u32 { return row * PRODUCT_PITCH + column / SUM_UNIT; }

@@ -1,6 +1,8 @@
 // A tile of products of rows, in plain arithmetic. Each invocation keeps 4 × 4 of them: four neighbouring own rows by
 // four of the other side's, ACROSS apart. The rows pass through workgroup memory 16 numbers at a time.
 
+# include "attention_plain_memory.wgsl"
+
 const OWN_MOVES = ROWS * DEPTH / THREADS;
 const MOVES = (ROWS + BLOCK) * DEPTH / THREADS;
 

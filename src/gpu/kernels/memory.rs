@@ -11,15 +11,16 @@ use crate::{Error, Result};
 
 type Settings = Vec<(&'static str, Setting)>;
 
-/// The bytes of the `var<workgroup>`s in `declarations`: a part of a shader that names nothing but `settings`.
-pub fn workgroup_bytes(declarations: &'static str, settings: Settings) -> Result<usize> {
-    /// By the text's address. Tiles come from short tables, so this stays small.
-    static KNOWN: LazyLock<Mutex<FxHashMap<(usize, Settings), usize>>> = LazyLock::new(Mutex::default);
-    let key = (declarations.as_ptr().addr(), settings);
+/// The bytes of the `var<workgroup>`s in `file`, which a shader includes, and which names nothing but `settings`.
+pub fn workgroup_bytes(file: &'static str, settings: Settings) -> Result<usize> {
+    /// Tiles come from short tables, so this stays small.
+    static KNOWN: LazyLock<Mutex<FxHashMap<(&str, Settings), usize>>> = LazyLock::new(Mutex::default);
+    let key = (file, settings);
     if let Some(&bytes) = KNOWN.lock().get(&key) {
         return Ok(bytes);
     }
-    let bytes = measure(&source::with_settings(declarations, &key.1)?)?;
+    let (_, settings) = &key;
+    let bytes = measure(&source::with_settings(file, settings)?)?;
     KNOWN.lock().insert(key, bytes);
     Ok(bytes)
 }

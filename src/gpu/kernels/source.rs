@@ -25,6 +25,8 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     templates.set_keep_trailing_newline(true);
     let files = shader_files!(
+        "attention_cooperative_memory.wgsl",
+        "attention_plain_memory.wgsl",
         "fused.wgsl",
         "halves.wgsl",
         "index.wgsl",
@@ -73,12 +75,12 @@ fn render(name: &str, fill: impl FnOnce(&Environment) -> Result<String, minijinj
     fill(TEMPLATES.as_ref().map_err(failed)?).map_err(|error| failed(&error))
 }
 
-/// A part of a hand-written shader that names nothing but `settings`, as a module of its own.
-pub(super) fn with_settings(part: &str, settings: &[(&'static str, Setting)]) -> Result<String> {
-    render("a shader's declarations", |templates| {
+/// A file that shaders include, and that names nothing but `settings`, as a module of its own.
+pub(super) fn with_settings(file: &str, settings: &[(&'static str, Setting)]) -> Result<String> {
+    render(file, |templates| {
         let variables: BTreeMap<_, _> = settings.iter().copied().collect();
         let constants = templates.get_template("settings.wgsl")?.render(context! { settings })?;
-        Ok(format!("enable f16;\n{constants}{}", templates.render_str(part, &variables)?))
+        Ok(format!("enable f16;\n{constants}{}", templates.get_template(file)?.render(&variables)?))
     })
 }
 

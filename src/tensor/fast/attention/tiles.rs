@@ -17,10 +17,9 @@ const fn family(name: &'static str, shader: &'static str) -> Family {
     Family { name, shader, is_tiled: true, on_cpu: None }
 }
 
-static PLAIN: Family = family("attention", shader!("_plain", "_plain_memory", "_products", "_walk", ""));
-static OF_BIAS: Family = family("attention_bias", shader!("_bias", "_plain_memory", "_products", "_walk", ""));
-static COOPERATIVE: Family =
-    family("attention_cooperative", shader!("_cooperative", "_cooperative_memory", "_stage", "_walk", ""));
+static PLAIN: Family = family("attention", shader!("_plain", "_products", "_walk", ""));
+static OF_BIAS: Family = family("attention_bias", shader!("_bias", "_products", "_walk", ""));
+static COOPERATIVE: Family = family("attention_cooperative", shader!("_cooperative", "_stage", "_walk", ""));
 
 type Settings = Vec<(&'static str, Setting)>;
 
@@ -120,7 +119,8 @@ fn plain_workgroup(width: usize, hardware: &Hardware) -> Result<Option<[usize; 2
         // A row of invocations mixes four columns each, so a narrow head would leave half of 16 idle. But a smaller
         // workgroup has more for each invocation to move.
         let suits = across == 8 || width > 32 || hardware.policy.few_registers;
-        let bytes = workgroup_bytes(shader!("_plain_memory"), vec![("ACROSS", across.into()), ("DOWN", down.into())])?;
+        let bytes =
+            workgroup_bytes("attention_plain_memory.wgsl", vec![("ACROSS", across.into()), ("DOWN", down.into())])?;
         if suits && bytes <= hardware.can.workgroup_bytes && across * down <= hardware.can.threads {
             return Ok(Some([across, down]));
         }
@@ -186,6 +186,6 @@ impl Cooperative {
     fn bytes(&self) -> Result<usize> {
         let mut settings = self.settings();
         settings.extend(self.pass.settings());
-        workgroup_bytes(shader!("_cooperative_memory"), settings)
+        workgroup_bytes("attention_cooperative_memory.wgsl", settings)
     }
 }
