@@ -49,8 +49,6 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": ("gpt2", SIZES),
     "llama2": ("llama", dict(LLAMA, rope_parameters={"rope_type": "linear", "factor": 2.0}, attention_bias=True)),
     "llama3": ("llama", dict(LLAMA, rope_parameters=dict(LLAMA3, original_max_position_embeddings=32))),
-    # transformers ignores these keys of other families.
-    "llama_with_gemmas_keys": ("llama", dict(LLAMA, final_logit_softcapping=1.0, query_pre_attn_scalar=100)),
     "mistral": ("mistral", dict(LLAMA, sliding_window=5)),
     "qwen2": ("qwen2", dict(LLAMA, use_sliding_window=True, sliding_window=5, max_window_layers=1)),
     "qwen3": ("qwen3", dict(LLAMA, head_dim=16, tie_word_embeddings=True)),
@@ -72,6 +70,8 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "loud_gemma3": ("gemma3_text", GEMMA3),
     "loud_gemma4": ("gemma4_text", SMALL_GEMMA4),
     "loud_qwen35": ("qwen3_5_text", QWEN35),
+    # transformers ignores these keys of other families.
+    "llama_with_gemmas_keys": ("llama", dict(LLAMA, final_logit_softcapping=1.0, query_pre_attn_scalar=100)),
 }
 
 
