@@ -146,8 +146,8 @@ fn checkpointing_gives_the_same_gradients_in_less_memory() -> Result<()> {
 fn anomaly_mode_names_the_first_bad_op_and_its_line() -> Result<()> {
     for device in both() {
         let x = Tensor::new([0.0, 1.0], &device)?.with_grad()?;
+        let line = line!() + 1;
         let forward = detect_anomalies(|| x.add(1)?.exp()?.mul(0)?.log()?.sin());
-        let line = line!();
         let Err(Error::Anomaly { message, .. }) = forward else { panic!("{forward:?}") };
         assert!(message.starts_with(&format!("log made an infinity at {}:{line}:", file!())), "{message}");
 
