@@ -151,8 +151,8 @@ fn anomaly_mode_names_the_first_bad_op_and_its_line() -> Result<()> {
         let Err(Error::Anomaly { message, .. }) = forward else { panic!("{forward:?}") };
         assert!(message.starts_with(&format!("log made an infinity at {}:{line}:", file!())), "{message}");
 
+        let line = line!() + 1;
         let root = x.sqrt()?;
-        let line = line!();
         let message = detect_anomalies(|| root.mul(2)?.sum(..)?.backward()).unwrap_err().to_string();
         assert!(
             message.starts_with(&format!("the gradient of sqrt made an infinity at {}:{line}:", file!())),
