@@ -108,7 +108,6 @@ impl Backend {
     }
 
     /// Frees waiting buffers as others are made, so as to hold no more than `bytes` in all.
-    #[cfg(feature = "hub")]
     pub fn aim_for(&self, bytes: u64) {
         on_either!(Self, self, |device| device.pool.aim_for(bytes));
     }

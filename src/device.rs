@@ -185,12 +185,21 @@ impl Device {
         Ok(Self::on(Backend::Gpu(Box::new(self.backend().gpu()?.sibling(only_tile)?)), &DeviceOptions::new()))
     }
 
-    /// A dry run that plans as this device does, with no budget.
-    #[cfg(feature = "hub")]
-    pub(crate) fn twin(&self) -> Result<Self> {
+    /// Frees pooled buffers as others are made, so that the device holds no more than `bytes` unless it must.
+    pub fn set_memory_target(&self, bytes: u64) {
+        self.backend().aim_for(bytes);
+    }
+
+    /// The most host RAM that this process could take now, if that is known.
+    pub fn available_host_bytes() -> Option<u64> {
+        gpu::host_bytes_limit()
+    }
+
+    /// A dry-run device that plans as this one does, with no memory budget.
+    pub fn dry_run_twin(&self) -> Result<Self> {
         let options = DeviceOptions::new().dry_run_on_adapter();
         Ok(match self.backend() {
-            Backend::Gpu(gpu) => Self::on(Backend::Gpu(Box::new(gpu::block_on("finetune", gpu.twin())?)), &options),
+            Backend::Gpu(gpu) => Self::on(Backend::Gpu(Box::new(gpu::block_on("dry_run_twin", gpu.twin())?)), &options),
             Backend::Cpu(_) => Self::cpu_with(&options),
         })
     }

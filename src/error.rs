@@ -39,13 +39,32 @@ pub enum Error {
         /// What was wrong.
         message: String,
     },
-    /// A job cannot begin or go on: its options do not fit its data or its folder, or its loss is not finite.
+    /// A job cannot begin or go on: its settings do not fit its data or its folder, or its loss is not finite.
     #[error("{message}")]
     #[non_exhaustive]
     Job {
-        /// What was wrong. It names an option as the program's flag does.
+        /// What was wrong, and which [setting](crate::setting) would mend it.
         message: String,
     },
+    /// A job needs more memory than there is, whatever its plan saves.
+    #[error("{message}")]
+    #[non_exhaustive]
+    DoesNotFit {
+        /// What it needs, and what would fit.
+        message: String,
+    },
+    /// A run has failed after it saved a checkpoint.
+    #[error("{cause}\n{advice}")]
+    #[non_exhaustive]
+    Resumable {
+        /// What went wrong.
+        cause: Box<Error>,
+        /// Where the checkpoint is, and how to continue from it.
+        advice: String,
+    },
+    /// An [`Interrupt`](crate::Interrupt) has been raised.
+    #[error("interrupted")]
+    Interrupted,
     /// A [`std::io::Error`] that `?` has converted. [`Error::file`] also says which file it is about.
     #[error("{message}")]
     #[non_exhaustive]
@@ -55,7 +74,7 @@ pub enum Error {
         /// What was wrong.
         message: String,
     },
-    /// No adapter matches the request.
+    /// No GPU matches the request.
     #[error("{message}")]
     #[non_exhaustive]
     NoAdapter {

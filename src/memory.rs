@@ -122,7 +122,6 @@ impl<B: Clone> Pool<B> {
         Some(self.budget?.saturating_sub(self.state.lock().counters.live_bytes))
     }
 
-    #[cfg(feature = "hub")]
     pub fn aim_for(&self, bytes: u64) {
         self.state.lock().aim = bytes;
     }

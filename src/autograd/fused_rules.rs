@@ -45,9 +45,10 @@ pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Ten
         dy = dy.narrow(axis + 2, before, dy.shape()[axis + 2] - before - after);
         padding[axis] = options.padding[axis].map(|pad| margin.saturating_sub(pad));
     }
-    let turned = filters.reshaped(&[groups, out / groups, channels, height, width])?.transpose(1, 2)?.flip([3, 4])?;
+    let transposed =
+        filters.reshaped(&[groups, out / groups, channels, height, width])?.transpose(1, 2)?.flip([3, 4])?;
     dy.conv2d(
-        &turned.copy()?.reshaped(&[groups * channels, out / groups, height, width])?,
+        &transposed.copy()?.reshaped(&[groups * channels, out / groups, height, width])?,
         options.uneven_padding(padding),
     )
 }

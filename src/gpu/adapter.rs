@@ -23,7 +23,8 @@ const HOW_TO_GET_ONE: &str = if cfg!(windows) {
 };
 
 fn no_adapter(problem: impl fmt::Display) -> Error {
-    let message = format!("{problem}. {HOW_TO_GET_ONE}. Or use the CPU: `--device cpu`, or `Device::cpu()`");
+    let cpu = crate::setting::DEVICE.set_to("cpu");
+    let message = format!("{problem}. {HOW_TO_GET_ONE}. Or use the CPU: {cpu}, or in Rust `Device::cpu()`");
     Error::NoAdapter { message }
 }
 

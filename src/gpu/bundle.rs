@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 
 use super::kernels::{fused, matmul};
 use super::{Hardware, Tile, fit};
-use crate::kernel::{Body, Bundle, Contraction, Family, Kernel, Operand};
+use crate::kernel::{Body, Bundle, Contraction, HandWritten, Kernel, Operand};
 
 /// How many dispatches a kernel may move by. Moving further would keep its buffers alive for long.
 const REACH: usize = 24;
@@ -59,7 +59,7 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
 
 /// The slots that weights in few bits are written out to.
 fn expanded_weights(kernels: &[Kernel]) -> FxHashSet<usize> {
-    let expands = |kernel: &&Kernel| matches!(&kernel.body, Body::Launch(launch, _) if launch.interface.family.name == Family::EXPAND);
+    let expands = |kernel: &&Kernel| matches!(&kernel.body, Body::Launch(launch, _) if launch.interface.family.name == HandWritten::EXPAND);
     kernels
         .iter()
         .filter(expands)

@@ -40,7 +40,6 @@ pub use wgpu::{Buffer as ForeignBuffer, Device as ForeignDevice, Queue as Foreig
 pub use adapter::{AdapterInfo, AdapterKind, adapters};
 pub use hardware::{Hardware, TensorCores, Tile};
 pub use host_memory::free as free_host_bytes;
-#[cfg(feature = "hub")]
 pub use host_memory::limit as host_bytes_limit;
 pub use kernels::{type_name, workgroup_bytes};
 pub use launch::{Dispatches, Ending};
@@ -110,7 +109,6 @@ impl Gpu {
     }
 
     /// A dry run with the same capabilities, policy and tuning, which no driver sees.
-    #[cfg(feature = "hub")]
     pub async fn twin(&self) -> Result<Self> {
         let Hardware { can, policy, tensor_cores, dispatch_cost, only_tile, .. } = self.hardware;
         let tuning = self.hardware.tuning.copy();

@@ -69,7 +69,6 @@ impl Tuning {
     }
 
     /// The same winners, with no file.
-    #[cfg(feature = "hub")]
     pub(super) fn copy(&self) -> Self {
         Self { table: Mutex::new(Table { winners: self.table().winners.clone(), seen: None }), ..Self::default() }
     }

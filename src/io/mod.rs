@@ -1,4 +1,4 @@
-//! Tensors in files: safetensors, GGUF, checkpoints, NumPy's `.npy` and `.npz`, and IDX.
+//! Tensors in files: safetensors, GGUF, checkpoints, IDX, and with the `data` feature NumPy's `.npy` and `.npz`.
 //!
 //! Floats load as f32, but f16 stays f16. Integers load as i32. A value that does not fit
 //! is an error. Saving gives the same bytes for the same tensors, and replaces a file only once the new one is whole.
@@ -24,6 +24,7 @@ pub(crate) mod idx;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 pub(crate) mod nf4;
+#[cfg(feature = "data")]
 pub(crate) mod numpy;
 pub(crate) mod pieces;
 mod safetensors;
@@ -33,6 +34,7 @@ pub use config::Config;
 pub use file::{path_to_write, path_within, plain_text, read_text, remove_file, write_atomically};
 pub use gguf::{Gguf, GgufTensor};
 pub use idx::load_idx;
+#[cfg(feature = "data")]
 pub use numpy::{load_npy, load_npz, save_npy, save_npz};
 pub(crate) use safetensors::save_safetensors_in_pieces;
 pub use safetensors::{

@@ -39,7 +39,7 @@ pub struct Stored {
     /// What each of the file's numbers stands for.
     pub meaning: Option<fn(f32) -> f32>,
     /// Whether the file has the transpose.
-    pub is_turned: bool,
+    pub is_transposed: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -116,6 +116,7 @@ pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
 }
 
 fn read_at(path: &Path, offset: u64, len: usize) -> Result<Vec<u8>> {
+    crate::Interrupt::check()?;
     let read = || {
         let mut file = File::open(path)?;
         let mut bytes = vec![0; len];
@@ -136,7 +137,7 @@ impl Stored {
             order: None,
             column_order: None,
             meaning: None,
-            is_turned: false,
+            is_transposed: false,
         }
     }
 
@@ -157,7 +158,7 @@ impl Stored {
 
     /// The shape that the file has.
     pub fn own_shape(&self) -> Vec<usize> {
-        if self.is_turned { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }
+        if self.is_transposed { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }
     }
 
     /// The tensor as `dtype`. A float that would overflow it is an error.
@@ -177,7 +178,7 @@ impl Stored {
         let whole = whole.reshape(&self.own_shape()[..])?;
         let whole = match &self.column_order {
             Some(order) => whole.take(1, &Tensor::new(order, device)?)?,
-            None if self.is_turned => whole.t()?.copy()?,
+            None if self.is_transposed => whole.t()?.copy()?,
             None => whole,
         };
         whole.eval().map(|()| whole)
@@ -195,7 +196,7 @@ impl Stored {
         };
         let packed = Packed::new(format, [shape[0], shape[1]], device, on_host, read)?;
         let packed = self.column_order.iter().try_fold(packed, |packed, order| packed.with_columns(order))?;
-        Ok(if self.is_turned { packed.turned() } else { packed })
+        Ok(if self.is_transposed { packed.transposed() } else { packed })
     }
 
     /// Whether two tensors of one shape have the same values.

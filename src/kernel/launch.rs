@@ -12,7 +12,7 @@ pub type Name = Cow<'static, str>;
 
 /// One hand-written kernel. Its name tells it from the others.
 #[derive(Debug)]
-pub struct Family {
+pub struct HandWritten {
     pub name: &'static str,
     pub shader: &'static str,
     /// It indexes and divides by nothing that comes from data, so it can be built without naga's checks.
@@ -20,20 +20,20 @@ pub struct Family {
     pub on_cpu: Option<fn(Host)>,
 }
 
-impl Family {
+impl HandWritten {
     /// The name of the one that writes out a weight that is stored in few bits.
     pub const EXPAND: &str = "expand";
 }
 
-impl PartialEq for Family {
+impl PartialEq for HandWritten {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name
     }
 }
 
-impl Eq for Family {}
+impl Eq for HandWritten {}
 
-impl Hash for Family {
+impl Hash for HandWritten {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.name.hash(state);
     }
@@ -42,7 +42,7 @@ impl Hash for Family {
 /// All that a launch's shader depends on. It holds no sizes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Interface {
-    pub family: &'static Family,
+    pub family: &'static HandWritten,
     pub settings: Vec<(&'static str, Setting)>,
     pub bindings: Vec<Binding>,
     /// The name and the WGSL type of each word.

@@ -14,7 +14,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use contraction::{Contraction, PRODUCT};
-pub use launch::{Binding, Family, Host, Interface, Launch, Name, Role, Setting};
+pub use launch::{Binding, HandWritten, Host, Interface, Launch, Name, Role, Setting};
 pub use program::{ColumnLoop, Instr, Passes, Program, Value};
 pub use scalar::{Binary, Map, Reduction, Runner, Unary};
 

@@ -61,7 +61,7 @@ impl AdapterSlot {
         check_same_device(x.device(), weight.device())?;
         let matrix = match (weight.packed(), self.is_transposed) {
             (Some(packed), false) => Matrix::Packed(packed.fetched()?),
-            (Some(packed), true) => Matrix::Packed(packed.fetched()?.turned()),
+            (Some(packed), true) => Matrix::Packed(packed.fetched()?.transposed()),
             (None, false) => Matrix::Dense(weight.value_for(x)?),
             (None, true) => Matrix::Dense(weight.value_for(x)?.t()?),
         };

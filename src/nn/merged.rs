@@ -43,6 +43,7 @@ impl Merged {
 
     /// A range along its first axis.
     pub fn rows(&self, range: Range<usize>) -> Result<Tensor> {
+        crate::Interrupt::check()?;
         no_grad(|| {
             self.site.as_ref().map_or_else(|| self.param.rows(range.clone()), |site| site.merged_rows(range.clone()))
         })

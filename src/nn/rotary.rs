@@ -76,7 +76,7 @@ impl Rotation {
         op("Rotation::apply", &[x], || {
             let [time, _, pairs] = self.tables[0].dims()?;
             ensure!(x.shape().ends_with(&[time, 2 * pairs]), "the last two axes must be [{time}, {}]", 2 * pairs);
-            x.cast(x.dtype().or_float())?.turned_in_pairs(self.tables.each_ref())
+            x.cast(x.dtype().or_float())?.rotated_in_pairs(self.tables.each_ref())
         })
     }
 }

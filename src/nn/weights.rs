@@ -107,7 +107,7 @@ impl Weights {
         let block = tensor.format().map_or(1, Format::block_len);
         let is_an_order = BTreeSet::from_iter(order.iter().copied()).into_iter().eq(0..order.len());
         match axis {
-            _ if !is_an_order || tensor.is_turned || tensor.shape.get(axis) != Some(&order.len()) => None,
+            _ if !is_an_order || tensor.is_transposed || tensor.shape.get(axis) != Some(&order.len()) => None,
             0 if row.is_multiple_of(block) && !order.is_empty() => Some(&mut tensor.order),
             1 if tensor.shape.len() == 2 => Some(&mut tensor.column_order),
             _ => None,
@@ -130,7 +130,7 @@ impl Weights {
     pub fn transpose(&mut self, name: &str) {
         if let Some(tensor) = self.tensors.get_mut(name).filter(|tensor| tensor.shape.len() == 2) {
             tensor.shape.reverse();
-            tensor.is_turned ^= true;
+            tensor.is_transposed ^= true;
         }
     }
 

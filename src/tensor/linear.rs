@@ -48,9 +48,9 @@ impl Matrix {
             Self::Dense(weight) => {
                 let result = shaped(sum_of_products(&[[rows, weight.detach()]], dtype.max(least))?)?;
                 let gradient = move |context: &Context, place: usize| match place {
-                    X => Ok(Contribution::Products(vec![[dy(context)?, turned(&context.input(WEIGHT)?)]])),
+                    X => Ok(Contribution::Products(vec![[dy(context)?, transposed(&context.input(WEIGHT)?)]])),
                     _ => sum_of_products(
-                        &[[turned(&dy(context)?), turned(&as_rows(&context.input(X)?)?)]],
+                        &[[transposed(&dy(context)?), transposed(&as_rows(&context.input(X)?)?)]],
                         context.dtype(place),
                     )
                     .map(Contribution::Whole),
@@ -100,7 +100,7 @@ fn as_rows(x: &Tensor) -> Result<Tensor> {
     x.reshaped(&[count(leading), last[0]])
 }
 
-fn turned(x: &Tensor) -> Tensor {
+fn transposed(x: &Tensor) -> Tensor {
     x.permuted(&[1, 0])
 }
 
@@ -115,11 +115,11 @@ fn gradients(context: &Context, packed: Option<&Packed>, narrow: &Tensor, scale:
     let read = as_rows(&input(if has_own_input { OWN_INPUT } else { X })?)?;
     // What the forward pass kept has no gradient of its own, which a second derivative needs.
     let narrow = if is_tracking() { scaled_product([read.clone(), input(DOWN)?], scale)? } else { narrow.clone() };
-    let by_narrow = scaled_product([dy.clone(), turned(&input(UP)?)], scale)?;
-    let through_adapter = || Ok([by_narrow.clone(), turned(&input(DOWN)?)]);
+    let by_narrow = scaled_product([dy.clone(), transposed(&input(UP)?)], scale)?;
+    let through_adapter = || Ok([by_narrow.clone(), transposed(&input(DOWN)?)]);
     let gradient = |place: usize| -> Result<Contribution> {
         let of_matrix = |rows: &Tensor, columns: &Tensor| {
-            sum_of_products(&[[turned(rows), turned(columns)]], context.dtype(place)).map(Contribution::Whole)
+            sum_of_products(&[[transposed(rows), transposed(columns)]], context.dtype(place)).map(Contribution::Whole)
         };
         match place {
             X => {
@@ -127,7 +127,9 @@ fn gradients(context: &Context, packed: Option<&Packed>, narrow: &Tensor, scale:
                 if let Some(packed) = packed {
                     return packed.gradient(&dy, more, context.shape(X));
                 }
-                Ok(Contribution::Products([[dy.clone(), turned(&input(WEIGHT)?)]].into_iter().chain(more).collect()))
+                Ok(Contribution::Products(
+                    [[dy.clone(), transposed(&input(WEIGHT)?)]].into_iter().chain(more).collect(),
+                ))
             }
             WEIGHT => of_matrix(&dy, &as_rows(&input(X)?)?),
             DOWN => of_matrix(&by_narrow, &read),

@@ -28,7 +28,7 @@ pub struct Packed {
     /// As it is stored.
     shape: [usize; 2],
     /// Whether it stands for the transpose of that.
-    is_turned: bool,
+    is_transposed: bool,
     /// If its columns are stored in another order: the place of each in the slabs, and the inverse of that.
     column_order: Option<[Tensor; 2]>,
     slabs: Arc<[(Range<usize>, Place)]>,
@@ -72,15 +72,15 @@ impl Packed {
             Ok((own, if on_host { Place::Host(parked) } else { Place::Device(parked.fetch(Upload::Lasting)?) }))
         };
         let slabs = pieces(0..rows, even).map(&mut slab).collect::<Result<_>>()?;
-        Ok(Self { format, shape, is_turned: false, column_order: None, slabs, device: device.clone() })
+        Ok(Self { format, shape, is_transposed: false, column_order: None, slabs, device: device.clone() })
     }
 
     pub fn shape(&self) -> [usize; 2] {
-        if self.is_turned { [self.shape[1], self.shape[0]] } else { self.shape }
+        if self.is_transposed { [self.shape[1], self.shape[0]] } else { self.shape }
     }
 
-    pub fn turned(&self) -> Self {
-        Self { is_turned: !self.is_turned, ..self.clone() }
+    pub fn transposed(&self) -> Self {
+        Self { is_transposed: !self.is_transposed, ..self.clone() }
     }
 
     /// The matrix whose column `i` is this one's `order[i]`. A block is never split, so it stays as it is stored.
@@ -125,7 +125,7 @@ impl Packed {
     pub fn expanded(&self, dtype: DType) -> Result<Tensor> {
         let slabs = (0..self.slabs.len()).map(|index| self.with_slab(index, |_, slab| slab.expanded(dtype)));
         let whole = self.reordered(Tensor::concat(&slabs.collect::<Result<Vec<_>>>()?, 0)?, false)?;
-        Ok(if self.is_turned { whole.permuted(&[1, 0]) } else { whole })
+        Ok(if self.is_transposed { whole.permuted(&[1, 0]) } else { whole })
     }
 
     /// The rows at `indices`, `[count]`, which must be in range.
@@ -133,7 +133,7 @@ impl Packed {
         let window = hardware(&self.device).map_or(usize::MAX, |hardware| hardware.can.window_bytes() as usize);
         let count = indices.len();
         let columns = self.shape()[1];
-        if self.is_turned || count == 0 {
+        if self.is_transposed || count == 0 {
             return self.expanded(dtype)?.take(0, indices);
         }
         let part = |part: Range<usize>| {
@@ -151,7 +151,7 @@ impl Packed {
 
     /// A range of its rows, from the slabs that hold them.
     pub fn range(&self, range: Range<usize>, dtype: DType) -> Result<Tensor> {
-        if self.is_turned || range.is_empty() {
+        if self.is_transposed || range.is_empty() {
             return self.expanded(dtype)?.slice(0, range);
         }
         let is_needed =
@@ -172,7 +172,7 @@ impl Packed {
     /// `x · selfᵀ`, and the product of `more`, as `dtype`. `x` is `[rows, terms]`.
     pub fn times(&self, x: &Tensor, more: Option<Factors>, dtype: DType) -> Result<Tensor> {
         let shape = [x.shape()[0], self.shape()[0]];
-        if self.is_turned {
+        if self.is_transposed {
             // Each slab has some of the terms.
             let mut sum = more.map(|more| sum_of_products(&[more], DType::F32)).transpose()?;
             for index in 0..self.slabs.len() {
@@ -204,8 +204,8 @@ impl Packed {
     /// What the gradient `dy` of [`times`](Self::times) gives its input, which has `shape`, with the product of `more`.
     pub fn gradient(&self, dy: &Tensor, more: Option<Factors>, shape: &[usize]) -> Result<Contribution> {
         match self.slabs.len() {
-            1 => Ok(Contribution::Products([self.turned().factors(0, dy)?].into_iter().chain(more).collect())),
-            _ => self.turned().times(dy, more, dy.dtype())?.reshaped(shape).map(Contribution::Whole),
+            1 => Ok(Contribution::Products([self.transposed().factors(0, dy)?].into_iter().chain(more).collect())),
+            _ => self.transposed().times(dy, more, dy.dtype())?.reshaped(shape).map(Contribution::Whole),
         }
     }
 
@@ -213,7 +213,7 @@ impl Packed {
     fn factors(&self, index: usize, x: &Tensor) -> Result<Factors> {
         self.with_slab(index, |rows, slab| {
             let weights = self.reordered(slab.expanded(x.dtype())?, false)?;
-            Ok(if self.is_turned {
+            Ok(if self.is_transposed {
                 [x.slice(1, rows.clone())?, weights.permuted(&[1, 0])]
             } else {
                 [x.clone(), weights]

@@ -12,7 +12,7 @@ impl Tensor {
     /// Turns feature `i` of `[…, time, width]` with feature `i + width / 2`. The tables are f32 `[time, 2, width / 2]`:
     /// cosines, sines, and the sines negated, which turn the gradient back. It is one kernel, and its result lies in
     /// memory as this does, so that heads which were split from one projection join again with no copy.
-    pub(crate) fn turned_in_pairs(&self, [cos, sin, back]: [&Self; 3]) -> Result<Self> {
+    pub(crate) fn rotated_in_pairs(&self, [cos, sin, back]: [&Self; 3]) -> Result<Self> {
         let last = self.rank() - 1;
         let device = self.device();
         let mut halves = self.layout().clone();
@@ -29,7 +29,7 @@ impl Tensor {
         let op = Op::Map(Map::Binary(Binary::Add));
         let sum = Self::record(op, terms.iter().map(|x| x.view().clone()).collect(), self.dtype(), &shape, device)?;
         let tables = [cos, back, sin].map(Self::clone);
-        let turned = sum.permuted(&inverse(&order)).reshaped(self.shape())?;
-        Ok(turned.with_rule(&[self], move |_, dy| dy.turned_in_pairs(tables.each_ref())))
+        let rotated = sum.permuted(&inverse(&order)).reshaped(self.shape())?;
+        Ok(rotated.with_rule(&[self], move |_, dy| dy.rotated_in_pairs(tables.each_ref())))
     }
 }

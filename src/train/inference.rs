@@ -55,7 +55,7 @@ impl Inference {
             Work::Evaluate(context) => context.unwrap_or(0).max(Evaluation::BATCH_TOKENS),
         };
         let streamed_layers = match device.adapter().and(device.free_bytes()) {
-            Some(free) => self.layers_to_stream(&device.twin()?, tokens.min(MOST_TOKENS), free)?,
+            Some(free) => self.layers_to_stream(&device.dry_run_twin()?, tokens.min(MOST_TOKENS), free)?,
             None => self.options.streamed_layers,
         };
         let (model, lora) = self.streaming(streamed_layers, device)?;

@@ -1,12 +1,12 @@
 //! Probes of the attention kernels.
 
-use super::probes::{Family, Probe, probe, with_gradients};
+use super::probes::{Probe, ProbeGroup, probe, with_gradients};
 use crate::{AttentionOptions, DType, Tensor};
 
-pub const FAMILIES: &[Family] = &[
-    Family { name: "attention", dtype: DType::F32, probes: || fused(DType::F32) },
-    Family { name: "attention in f16", dtype: DType::F16, probes: || fused(DType::F16) },
-    Family { name: "decoding", dtype: DType::F32, probes: decoding },
+pub const GROUPS: &[ProbeGroup] = &[
+    ProbeGroup { name: "attention", dtype: DType::F32, probes: || fused(DType::F32) },
+    ProbeGroup { name: "attention in f16", dtype: DType::F16, probes: || fused(DType::F16) },
+    ProbeGroup { name: "decoding", dtype: DType::F32, probes: decoding },
 ];
 
 fn fused(dtype: DType) -> Vec<Probe> {

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use crate::cli::device_args::{DeviceArgs, DeviceChoice};
 use crate::{AdapterClass, DType, Device, DeviceOptions, Tensor, Tiling};
-use probes::{Family, Probe};
+use probes::{Probe, ProbeGroup};
 
 /// Run every kind of kernel on an adapter, compare with the CPU, and print a report to paste into a bug
 #[derive(clap::Args)]
@@ -28,15 +28,16 @@ pub fn run(args: &Args) -> Result<()> {
     let choice = args.device.device.clone().unwrap_or_default();
     ensure!(choice != DeviceChoice::Cpu, "check compares an adapter with the CPU, so --device cannot be cpu");
     ensure!(args.device.profile.is_none(), "check times nothing, so it takes no --profile");
-    let is_chosen = |family: &&Family| args.only.is_empty() || args.only.iter().any(|word| family.name.contains(word));
-    let all = || [probes::FAMILIES, attention::FAMILIES, ops::FAMILIES, step::FAMILIES].into_iter().flatten();
-    let families: Vec<&Family> = all().filter(is_chosen).collect();
+    let is_chosen =
+        |family: &&ProbeGroup| args.only.is_empty() || args.only.iter().any(|word| family.name.contains(word));
+    let all = || [probes::GROUPS, attention::GROUPS, ops::GROUPS, step::GROUPS].into_iter().flatten();
+    let families: Vec<&ProbeGroup> = all().filter(is_chosen).collect();
     ensure!(!families.is_empty(), "the families are {}", all().map(|x| x.name).collect::<Vec<_>>().join(", "));
 
     compare(&families, args.device.options(&choice))
 }
 
-fn compare(families: &[&Family], options: DeviceOptions) -> Result<()> {
+fn compare(families: &[&ProbeGroup], options: DeviceOptions) -> Result<()> {
     let start = Instant::now();
     let usual = Device::gpu_with(&options)?;
     // lavapipe stands in for a card, so that the shaders for tensor cores are checked too.
@@ -140,7 +141,7 @@ mod tests {
             let product = |[a]: &[Tensor; 1]| Ok(vec![a.cast(DType::F16)?.matmul(&a.cast(DType::F16)?.t()?)?]);
             vec![probes::probe("matmul", [&[32, 64]], product)]
         };
-        let family = Family { name: "f16", dtype: DType::F16, probes };
+        let family = ProbeGroup { name: "f16", dtype: DType::F16, probes };
         let sound = DeviceOptions::new().policy(AdapterClass::Nvidia);
         let has_them = Device::gpu_with(&sound)?.has_tensor_cores();
         let faulty = DeviceOptions { spoils_tensor_cores: true, ..sound.clone() };

@@ -1,17 +1,21 @@
 //! Probes of the kernels for sorting, scans, scatter-add, max-pooling, cross-entropy and weights in few bits.
 
-use super::probes::{Family, Probe, probe, with_gradients};
+use super::probes::{Probe, ProbeGroup, probe, with_gradients};
 use crate::cli::bench::cases::packed::layer;
 use crate::nn::Layer;
 use crate::{CrossEntropyOptions, DType, Format, PoolOptions, Tensor};
 
-pub const FAMILIES: &[Family] = &[
-    Family { name: "sort and topk", dtype: DType::F32, probes: sorts },
-    Family { name: "scans", dtype: DType::F32, probes: scans },
-    Family { name: "long rows", dtype: DType::F32, probes: long_rows },
-    Family { name: "max pooling", dtype: DType::F32, probes: || vec![max_pool(DType::F32)] },
-    Family { name: "formats", dtype: DType::F32, probes: || Format::all().map(packed).collect() },
-    Family { name: "f16 pool and loss", dtype: DType::F16, probes: || vec![max_pool(DType::F16), loss(DType::F16)] },
+pub const GROUPS: &[ProbeGroup] = &[
+    ProbeGroup { name: "sort and topk", dtype: DType::F32, probes: sorts },
+    ProbeGroup { name: "scans", dtype: DType::F32, probes: scans },
+    ProbeGroup { name: "long rows", dtype: DType::F32, probes: long_rows },
+    ProbeGroup { name: "max pooling", dtype: DType::F32, probes: || vec![max_pool(DType::F32)] },
+    ProbeGroup { name: "formats", dtype: DType::F32, probes: || Format::all().map(packed).collect() },
+    ProbeGroup {
+        name: "f16 pool and loss",
+        dtype: DType::F16,
+        probes: || vec![max_pool(DType::F16), loss(DType::F16)],
+    },
 ];
 
 /// Whole numbers from `-size` to `size`, the same on every device.

@@ -6,25 +6,25 @@ use crate::cli::bench::cases::noise;
 use crate::nn::{Layer, Linear, Lora, LoraOptions, Module, RmsNorm};
 use crate::{ConvOptions, DType, Device, KeepDims, Param, PoolOptions, Tensor};
 
-pub struct Family {
+pub struct ProbeGroup {
     pub name: &'static str,
     /// The type that its results are rounded to.
     pub dtype: DType,
     pub probes: fn() -> Vec<Probe>,
 }
 
-pub const FAMILIES: &[Family] = &[
-    Family { name: "elementwise", dtype: DType::F32, probes: elementwise },
-    Family { name: "special values", dtype: DType::F32, probes: special_values },
-    Family { name: "reductions", dtype: DType::F32, probes: reductions },
-    Family { name: "fused rows", dtype: DType::F32, probes: fused_rows },
-    Family { name: "matmul", dtype: DType::F32, probes: matmul },
-    Family { name: "convolution", dtype: DType::F32, probes: convolution },
-    Family { name: "gather and scatter", dtype: DType::F32, probes: indexing },
-    Family { name: "integers", dtype: DType::F32, probes: integers },
-    Family { name: "random draws", dtype: DType::F32, probes: random_draws },
-    Family { name: "adapters", dtype: DType::F32, probes: adapters },
-    Family { name: "f16", dtype: DType::F16, probes: half_precision },
+pub const GROUPS: &[ProbeGroup] = &[
+    ProbeGroup { name: "elementwise", dtype: DType::F32, probes: elementwise },
+    ProbeGroup { name: "special values", dtype: DType::F32, probes: special_values },
+    ProbeGroup { name: "reductions", dtype: DType::F32, probes: reductions },
+    ProbeGroup { name: "fused rows", dtype: DType::F32, probes: fused_rows },
+    ProbeGroup { name: "matmul", dtype: DType::F32, probes: matmul },
+    ProbeGroup { name: "convolution", dtype: DType::F32, probes: convolution },
+    ProbeGroup { name: "gather and scatter", dtype: DType::F32, probes: indexing },
+    ProbeGroup { name: "integers", dtype: DType::F32, probes: integers },
+    ProbeGroup { name: "random draws", dtype: DType::F32, probes: random_draws },
+    ProbeGroup { name: "adapters", dtype: DType::F32, probes: adapters },
+    ProbeGroup { name: "f16", dtype: DType::F16, probes: half_precision },
 ];
 
 pub type Results = crate::Result<Vec<Tensor>>;

@@ -1,13 +1,13 @@
 //! Probes of the kernels of a training step: optimisers and batch normalisation.
 
-use super::probes::{Family, Probe, Results, probe};
+use super::probes::{Probe, ProbeGroup, Results, probe};
 use crate::nn::{BatchNorm, Layer, Module};
 use crate::optim::{Adam, AdamW, LossScaler, Optimizer, Sgd};
 use crate::{DType, Param, Tensor};
 
-pub const FAMILIES: &[Family] = &[
-    Family { name: "training steps", dtype: DType::F32, probes: || steps(DType::F32) },
-    Family { name: "f16 training steps", dtype: DType::F16, probes: || steps(DType::F16) },
+pub const GROUPS: &[ProbeGroup] = &[
+    ProbeGroup { name: "training steps", dtype: DType::F32, probes: || steps(DType::F32) },
+    ProbeGroup { name: "f16 training steps", dtype: DType::F16, probes: || steps(DType::F16) },
 ];
 
 type Maker = fn(Vec<Param>) -> Box<dyn Optimizer>;

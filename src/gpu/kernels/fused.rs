@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Family, Geometry, Packing, operand};
+use super::{Geometry, KernelKind, Packing, operand};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::lavapipe;
 use crate::gpu::policy::LANES;
@@ -195,7 +195,7 @@ pub(super) fn geometry(kernel: &Kernel, program: &Program, hardware: &Hardware) 
         (false, _) => Packing::new("row", teams.width),
     };
     Geometry {
-        family: Family::Fused(teams),
+        family: KernelKind::Fused(teams),
         packs: kernel.operands.iter().map(pack).collect(),
         ranges: vec![("row", kernel.row_axes()), ("column", columns)],
         sizes: vec![("steps", steps as u32)],

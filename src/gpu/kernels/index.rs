@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Family, Geometry, Packing};
+use super::{Geometry, KernelKind, Packing};
 use crate::gpu::hardware::Hardware;
 use crate::kernel::{Body, IndexedAxis, Kernel};
 
@@ -21,7 +21,7 @@ pub(super) fn geometry(kernel: &Kernel, axis: IndexedAxis, hardware: &Hardware) 
     let bands = 1 << idle.clamp(1, MAX_BANDS.min(axis.len)).ilog2();
     let sizes = [("table_size", axis.size), ("window_start", axis.first), ("window_len", axis.len), ("bands", bands)];
     Geometry {
-        family: Family::Index(indexing),
+        family: KernelKind::Index(indexing),
         ranges: vec![("row", kernel.row_axes()), ("column", kernel.column_axes())],
         packs: vec![Packing::new("row", 1); 3],
         sizes: sizes

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::operand::lies_along_terms;
 use super::register_tile::RegisterTile;
-use super::{Family, Geometry, Packing};
+use super::{Geometry, KernelKind, Packing};
 use crate::DType;
 use crate::gpu::Tile;
 use crate::gpu::hardware::Hardware;
@@ -111,11 +111,11 @@ pub(super) fn geometry(kernel: &Kernel, product: &Kernel, hardware: &Hardware) -
             let packing = |along| Packing { may_straddle: true, ..Packing::new(along, tile.pack()) };
             let factors = packs_along(along_terms(kernel, &axes)).map(packing);
             let groups = tile.count(axes.sizes(kernel));
-            (Family::Workgroup { tile, a: axes.a }, axes, factors, 4, groups)
+            (KernelKind::Workgroup { tile, a: axes.a }, axes, factors, 4, groups)
         }
         MatmulTile::Register(tile) => {
             let factors = tile.loads(kernel, hardware).map(|(along, width, _)| Packing::new(along, width));
-            (Family::Register(tile), tile.axes(kernel), factors, tile.pack, tile.count(kernel))
+            (KernelKind::Register(tile), tile.axes(kernel), factors, tile.pack, tile.count(kernel))
         }
     };
     let Contraction { a, b, batch, m, n, k } = axes;

@@ -37,7 +37,7 @@ pub struct Variant {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Part {
-    family: Family,
+    family: KernelKind,
     operands: Range<usize>,
     /// It counts the operands and scalars of the whole shader.
     pub(super) program: Program,
@@ -45,7 +45,7 @@ pub(super) struct Part {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Family {
+enum KernelKind {
     Fused(fused::Teams),
     /// `a` is the operand that moves along the tile's rows.
     Workgroup {
@@ -58,7 +58,7 @@ enum Family {
 
 /// What a family decides about a kernel.
 struct Geometry {
-    family: Family,
+    family: KernelKind,
     /// Named sets of the domain's axes, each of which the shader counts through with one index.
     ranges: Vec<(&'static str, Shape)>,
     packs: Vec<Packing>,
@@ -99,7 +99,9 @@ impl Shader {
     /// Whether it indexes and divides by nothing that comes from data.
     pub fn is_tiled(&self) -> bool {
         match self {
-            Self::Generated(variant) => matches!(variant.family(), Family::Workgroup { .. } | Family::Register(_)),
+            Self::Generated(variant) => {
+                matches!(variant.family(), KernelKind::Workgroup { .. } | KernelKind::Register(_))
+            }
             Self::HandWritten(interface) => interface.family.is_tiled,
             Self::User { .. } => false,
         }
@@ -116,12 +118,12 @@ impl Shader {
 
 impl Variant {
     /// That of its first part. The others' differ only in their choices.
-    fn family(&self) -> Family {
+    fn family(&self) -> KernelKind {
         self.parts[0].family
     }
 
     fn uses_tensor_cores(&self) -> bool {
-        matches!(self.family(), Family::Workgroup { tile, .. } if tile.tensor_cores.is_some())
+        matches!(self.family(), KernelKind::Workgroup { tile, .. } if tile.tensor_cores.is_some())
     }
 
     /// For each storage binding, whether it is written.

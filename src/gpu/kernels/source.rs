@@ -9,7 +9,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
 
 use super::operand::{element_type, type_name};
-use super::{Family, Part, Shader, Variant, suffix};
+use super::{KernelKind, Part, Shader, Variant, suffix};
 use crate::kernel::{Binding, ColumnLoop, Instr, Interface, Map, PRODUCT, Passes, Reduction, Role, Setting, Value};
 use crate::{DType, Error, Result};
 
@@ -106,10 +106,10 @@ fn hand_written(interface: &Interface, templates: &Environment) -> Result<String
 impl Variant {
     pub fn file(&self) -> &'static str {
         match self.family() {
-            Family::Fused(_) => "fused.wgsl",
-            Family::Workgroup { .. } => "matmul_workgroup.wgsl",
-            Family::Register(_) => "lavapipe/matmul_register.wgsl",
-            Family::Index(_) => "index.wgsl",
+            KernelKind::Fused(_) => "fused.wgsl",
+            KernelKind::Workgroup { .. } => "matmul_workgroup.wgsl",
+            KernelKind::Register(_) => "lavapipe/matmul_register.wgsl",
+            KernelKind::Index(_) => "index.wgsl",
         }
     }
 
@@ -120,7 +120,7 @@ impl Variant {
         };
         let buffers: Vec<(bool, String)> = self.writes().into_iter().enumerate().map(element).collect();
         let settings = match self.family() {
-            Family::Workgroup { tile, a } => {
+            KernelKind::Workgroup { tile, a } => {
                 tile.settings([a, 1 - a].map(|factor| self.operands[factor].along == "k"), self.operands[0].computed)
             }
             _ => Vec::new(),
@@ -153,13 +153,13 @@ impl Variant {
             |ColumnLoop { before, body, fresh, reduces, stores }| context! { before, body, fresh, reduces, stores },
         );
         let choices = match part.family {
-            Family::Fused(teams) => Json::from_serialize(teams),
-            Family::Register(tile) => Json::from_serialize(tile),
-            Family::Index(indexing) => Json::from_serialize(indexing),
-            Family::Workgroup { .. } => context! { pack => 4 },
+            KernelKind::Fused(teams) => Json::from_serialize(teams),
+            KernelKind::Register(tile) => Json::from_serialize(tile),
+            KernelKind::Index(indexing) => Json::from_serialize(indexing),
+            KernelKind::Workgroup { .. } => context! { pack => 4 },
         };
         let pair = |&(number, part): &(usize, &Part)| {
-            let Family::Workgroup { a, .. } = part.family else { return None };
+            let KernelKind::Workgroup { a, .. } = part.family else { return None };
             Some(context! { s => suffix(number), a => part.operands.start + a, b => part.operands.start + 1 - a })
         };
         context! {
@@ -178,7 +178,7 @@ impl Variant {
 impl Part {
     /// A value as `shaders/program.wgsl` wants it. In its name and code, `@` stands for the element of the pack.
     fn value(&self, id: usize, passes: &Passes) -> Json {
-        let across = matches!(self.family, Family::Fused(shape) if shape.across);
+        let across = matches!(self.family, KernelKind::Fused(shape) if shape.across);
         let name = |id: usize| format!("v{id}_{}", if across && !passes.per_column[id] { "0" } else { "@" });
         let Value { instr, dtype } = &self.program.values[id];
         let computed = type_name(dtype.computed());

@@ -37,9 +37,12 @@ impl Gguf {
         let path = path.as_ref();
         let mut start = [0; 4];
         let mut read = || std::io::Read::read_exact(&mut std::fs::File::open(path)?, &mut start);
-        !path.is_dir()
-            && (path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
-                || (path.is_file() && read().is_ok() && start == *MAGIC))
+        !path.is_dir() && (Self::is_named_as_one(path) || (path.is_file() && read().is_ok() && start == *MAGIC))
+    }
+
+    /// Whether `path` ends in `.gguf`, in any letter case.
+    pub fn is_named_as_one(path: impl AsRef<Path>) -> bool {
+        path.as_ref().extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
     }
 
     /// Reads the header. Of a split file, give any part; the others must be beside it.

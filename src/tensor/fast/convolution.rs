@@ -3,7 +3,7 @@
 //!
 //! A convolution, its transpose and its filters' gradient are each other's gradients, so all derivatives are here.
 
-use super::{Family, Launcher, hardware, is_proved};
+use super::{HandWritten, Launcher, hardware, is_proved};
 use crate::gpu::{Hardware, Tile};
 use crate::graph::View;
 use crate::kernel::Reduction::Sum;
@@ -11,14 +11,18 @@ use crate::layout::Layout;
 use crate::tensor::tape::{Reads, Rule};
 use crate::{ConvOptions, DType, Device, Error, Result, Tensor, no_grad};
 
-static ON_TILES: Family = Family {
+static ON_TILES: HandWritten = HandWritten {
     name: "convolution",
     shader: include_str!("../../../shaders/convolution.wgsl"),
     is_tiled: true,
     on_cpu: None,
 };
-static DEPTHWISE: Family =
-    Family { name: "depthwise", shader: include_str!("../../../shaders/depthwise.wgsl"), is_tiled: true, on_cpu: None };
+static DEPTHWISE: HandWritten = HandWritten {
+    name: "depthwise",
+    shader: include_str!("../../../shaders/depthwise.wgsl"),
+    is_tiled: true,
+    on_cpu: None,
+};
 
 const QUAD: usize = 4;
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];

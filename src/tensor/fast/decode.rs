@@ -5,7 +5,7 @@ use parking_lot::Mutex;
 use super::attention::MAX_WIDTH;
 use super::attention::operands::{AttentionPass, Operands, RESULT, unpadded};
 use super::attention::problem::{FEW_QUERIES, Problem, Sizes};
-use super::{Family, Host, Launcher, hardware};
+use super::{HandWritten, Host, Launcher, hardware};
 use crate::cpu::threads::in_parallel;
 use crate::gpu::Hardware;
 use crate::kernel::math::{exp, hash};
@@ -13,7 +13,7 @@ use crate::layout::Layout;
 use crate::tensor::random::STEPS;
 use crate::{DType, Result, Tensor};
 
-static DECODE: Family = Family {
+static DECODE: HandWritten = HandWritten {
     name: "decode",
     shader: concat!(
         include_str!("../../../shaders/decode.wgsl"),
@@ -24,7 +24,7 @@ static DECODE: Family = Family {
     is_tiled: true,
     on_cpu: Some(on_cpu),
 };
-static MERGE: Family = Family {
+static MERGE: HandWritten = HandWritten {
     name: "decode_merge",
     shader: include_str!("../../../shaders/decode_merge.wgsl"),
     is_tiled: true,

@@ -2,12 +2,12 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{Family, Host, Launcher, hardware};
+use super::{HandWritten, Host, Launcher, hardware};
 use crate::cpu::threads::for_each_part;
 use crate::kernel::math;
 use crate::{DType, Result, Tensor};
 
-static LOG_SUM: Family = Family {
+static LOG_SUM: HandWritten = HandWritten {
     name: "log sum",
     shader: include_str!("../../../shaders/log_sum.wgsl"),
     is_tiled: false,

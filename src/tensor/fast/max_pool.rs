@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::{Family, Host, Launcher};
+use super::{HandWritten, Host, Launcher};
 use crate::cpu::threads::for_each_part;
 use crate::layout::count;
 use crate::{DType, Result, Tensor};
 
-static MAX_POOL: Family = Family {
+static MAX_POOL: HandWritten = HandWritten {
     name: "max pool",
     shader: include_str!("../../../shaders/max_pool.wgsl"),
     is_tiled: false,

@@ -28,7 +28,7 @@ pub mod update;
 
 use std::sync::Arc;
 
-pub use crate::kernel::{Family, Host, Setting};
+pub use crate::kernel::{HandWritten, Host, Setting};
 pub use proof::is_proved;
 
 use crate::gpu::Hardware;
@@ -56,7 +56,7 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(family: &'static Family, device: &Device) -> Self {
+    pub fn new(family: &'static HandWritten, device: &Device) -> Self {
         const USUAL: usize = 64;
         let settings = Vec::with_capacity(USUAL / 2);
         let bindings = Vec::new();

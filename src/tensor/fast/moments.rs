@@ -1,12 +1,16 @@
 //! Batch normalisation's statistics and gradients, in two dispatches each. The fuser applies the statistics, together
 //! with whatever activation and residual follow.
 
-use super::{Family, Launcher, hardware};
+use super::{HandWritten, Launcher, hardware};
 use crate::layout::{Shape, inverse};
 use crate::{DType, Result, Tensor};
 
-static MOMENTS: Family =
-    Family { name: "batch norm", shader: include_str!("../../../shaders/moments.wgsl"), is_tiled: false, on_cpu: None };
+static MOMENTS: HandWritten = HandWritten {
+    name: "batch norm",
+    shader: include_str!("../../../shaders/moments.wgsl"),
+    is_tiled: false,
+    on_cpu: None,
+};
 
 /// The channels that a workgroup takes of each position, where they lie side by side.
 const BLOCK: usize = 64;

@@ -1,19 +1,19 @@
 //! Kernels that read weights in few bits: writing them out, and multiplying a few rows by them where they lie.
 
-use super::{Family, Host, Launcher, hardware};
+use super::{HandWritten, Host, Launcher, hardware};
 use crate::cpu::threads::for_each_part;
 use crate::format::runs::{RUN, Regions, Slab};
 use crate::format::{Coarse, Fine, Level, SPECS};
 use crate::{DType, Error, Format, Result, Tensor};
 
-static EXPAND: Family = Family {
-    name: Family::EXPAND,
+static EXPAND: HandWritten = HandWritten {
+    name: HandWritten::EXPAND,
     shader: include_str!("../../../shaders/expand.wgsl"),
     is_tiled: false,
     on_cpu: Some(expand_on_cpu),
 };
 
-static FEW_ROWS: Family = Family {
+static FEW_ROWS: HandWritten = HandWritten {
     name: "few rows",
     shader: include_str!("../../../shaders/few_rows.wgsl"),
     is_tiled: true,
@@ -81,7 +81,7 @@ impl Rows<'_> {
         Ok(launcher.run(groups)?.map(|mut results| results.remove(0)))
     }
 
-    fn launcher(&self, family: &'static Family) -> Launcher {
+    fn launcher(&self, family: &'static HandWritten) -> Launcher {
         let spec = self.format.spec();
         let [rows, columns] = self.shape;
         let mut launcher = Launcher::new(family, self.words.device());

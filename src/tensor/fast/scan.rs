@@ -1,13 +1,17 @@
 //! Running sums and products, in one dispatch or three.
 
-use super::{Family, Host, Launcher, hardware};
+use super::{HandWritten, Host, Launcher, hardware};
 use crate::cpu::threads::for_each_part;
 use crate::kernel::Reduction;
 use crate::layout::Layout;
 use crate::{DType, Result, Tensor};
 
-static SCAN: Family =
-    Family { name: "scan", shader: include_str!("../../../shaders/scan.wgsl"), is_tiled: false, on_cpu: Some(on_cpu) };
+static SCAN: HandWritten = HandWritten {
+    name: "scan",
+    shader: include_str!("../../../shaders/scan.wgsl"),
+    is_tiled: false,
+    on_cpu: Some(on_cpu),
+};
 
 /// The neighbours that an invocation takes at a time.
 const SHARE: usize = 8;

@@ -1,11 +1,15 @@
 //! Scatter-add with work in proportion to the indices: they are sorted, and each run of equal ones is summed.
 
-use super::{Family, Launcher, hardware, sort};
+use super::{HandWritten, Launcher, hardware, sort};
 use crate::layout::{Layout, count};
 use crate::{Result, Tensor};
 
-static SCATTER: Family =
-    Family { name: "sum runs", shader: include_str!("../../../shaders/scatter.wgsl"), is_tiled: false, on_cpu: None };
+static SCATTER: HandWritten = HandWritten {
+    name: "sum runs",
+    shader: include_str!("../../../shaders/scatter.wgsl"),
+    is_tiled: false,
+    on_cpu: None,
+};
 
 const THREADS: usize = 64;
 /// Up to this many indices, walking them all in each invocation is quicker than sorting them.

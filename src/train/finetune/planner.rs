@@ -106,7 +106,7 @@ fn smallest_within(recipe: &Recipe, length: usize, setup: &Setup, limit: Option<
         length,
         recipe.layers,
     );
-    let mut trial = Trial::new(recipe, first, setup, setup.device.twin()?, limit)?;
+    let mut trial = Trial::new(recipe, first, setup, setup.device.dry_run_twin()?, limit)?;
     let mut smallest: Option<Plan> = None;
     loop {
         let outcome = trial.run(trial.examples.min(2 * trial.fit.micro_batch), limit);

@@ -4,7 +4,7 @@ use super::operands::AttentionPass;
 use super::problem::Sizes;
 use crate::Result;
 use crate::gpu::{Hardware, TensorCores, workgroup_bytes};
-use crate::tensor::fast::{Family, Launcher, Setting};
+use crate::tensor::fast::{HandWritten, Launcher, Setting};
 
 macro_rules! shader {
     ($($file:literal),+) => {
@@ -12,19 +12,19 @@ macro_rules! shader {
     };
 }
 
-const fn family(name: &'static str, shader: &'static str) -> Family {
+const fn family(name: &'static str, shader: &'static str) -> HandWritten {
     // Lengths come from data, but only ever shorten a walk.
-    Family { name, shader, is_tiled: true, on_cpu: None }
+    HandWritten { name, shader, is_tiled: true, on_cpu: None }
 }
 
-static PLAIN: Family = family("attention", shader!("_plain", "_products", "_walk", ""));
-static OF_BIAS: Family = family("attention_bias", shader!("_bias", "_products", "_walk", ""));
-static COOPERATIVE: Family = family("attention_cooperative", shader!("_cooperative", "_stage", "_walk", ""));
+static PLAIN: HandWritten = family("attention", shader!("_plain", "_products", "_walk", ""));
+static OF_BIAS: HandWritten = family("attention_bias", shader!("_bias", "_products", "_walk", ""));
+static COOPERATIVE: HandWritten = family("attention_cooperative", shader!("_cooperative", "_stage", "_walk", ""));
 
 type Settings = Vec<(&'static str, Setting)>;
 
 pub struct Tile {
-    pub family: &'static Family,
+    pub family: &'static HandWritten,
     /// The rows that a workgroup owns, and those of the other side in one step.
     pub rows: usize,
     pub block: usize,

@@ -2,13 +2,13 @@
 
 mod cpu;
 
-use super::{Family, Launcher, hardware};
+use super::{HandWritten, Launcher, hardware};
 use crate::gpu::Hardware;
 use crate::{DType, Result, Tensor};
 
 macro_rules! stage {
     ($name:literal, $shader:literal, $on_cpu:expr) => {
-        Family {
+        HandWritten {
             name: $name,
             shader: concat!(include_str!($shader), include_str!("../../../../shaders/sort_items.wgsl")),
             is_tiled: false,
@@ -17,9 +17,9 @@ macro_rules! stage {
     };
 }
 
-static COUNT: Family = stage!("sort", "../../../../shaders/sort_count.wgsl", Some(cpu::sort));
-static SELECT: Family = stage!("select", "../../../../shaders/sort_select.wgsl", None);
-static MERGE: Family = stage!("merge", "../../../../shaders/sort_merge.wgsl", None);
+static COUNT: HandWritten = stage!("sort", "../../../../shaders/sort_count.wgsl", Some(cpu::sort));
+static SELECT: HandWritten = stage!("select", "../../../../shaders/sort_select.wgsl", None);
+static MERGE: HandWritten = stage!("merge", "../../../../shaders/sort_merge.wgsl", None);
 
 /// Counting takes a load for each pair of items, so it suits only runs this short.
 const SHORT_RUN: usize = 32;
@@ -61,7 +61,7 @@ struct Job {
 /// A launch on rows of `len` items in runs of `run`, each of which it leaves `keep` of.
 #[derive(Clone, Copy)]
 struct Stage {
-    family: &'static Family,
+    family: &'static HandWritten,
     len: usize,
     run: usize,
     keep: usize,
@@ -107,7 +107,7 @@ impl Job {
     }
 
     /// A stage of `family` that sorts runs of `run`, and those that merge them.
-    fn merges(&self, family: &'static Family, mut run: usize) -> Vec<Stage> {
+    fn merges(&self, family: &'static HandWritten, mut run: usize) -> Vec<Stage> {
         let len = self.x.shape()[1];
         let stage = |family, run, sorted| Stage {
             family,

@@ -8,12 +8,16 @@ use std::sync::LazyLock;
 pub use restore::restore_if;
 pub use squares::sums_of_squares;
 
-use super::{Family, Launcher, hardware};
+use super::{HandWritten, Launcher, hardware};
 use crate::gpu::Hardware;
 use crate::{DType, Result, Tensor};
 
-static UPDATE: Family =
-    Family { name: "update", shader: include_str!("../../../../shaders/update.wgsl"), is_tiled: false, on_cpu: None };
+static UPDATE: HandWritten = HandWritten {
+    name: "update",
+    shader: include_str!("../../../../shaders/update.wgsl"),
+    is_tiled: false,
+    on_cpu: None,
+};
 
 /// The elements that an invocation updates.
 const TURNS: usize = 8;

@@ -2,10 +2,10 @@
 
 use super::{NAMES, in_order, serves, share};
 use crate::gpu::Hardware;
-use crate::tensor::fast::{Family, Launcher};
+use crate::tensor::fast::{HandWritten, Launcher};
 use crate::{Result, Tensor};
 
-static RESTORE: Family = Family {
+static RESTORE: HandWritten = HandWritten {
     name: "restore",
     shader: include_str!("../../../../shaders/update_restore.wgsl"),
     is_tiled: false,

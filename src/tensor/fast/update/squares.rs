@@ -2,10 +2,10 @@
 
 use super::{NAMES, in_order, serves, share};
 use crate::gpu::Hardware;
-use crate::tensor::fast::{Family, Launcher};
+use crate::tensor::fast::{HandWritten, Launcher};
 use crate::{DType, Result, Tensor};
 
-static SQUARES: Family = Family {
+static SQUARES: HandWritten = HandWritten {
     name: "sums of squares",
     shader: include_str!("../../../../shaders/update_squares.wgsl"),
     is_tiled: false,
