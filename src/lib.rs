@@ -31,6 +31,8 @@ mod autograd;
 mod backend;
 #[cfg(feature = "cli")]
 pub mod cli;
+#[cfg(feature = "cli")]
+pub mod commands;
 mod counters;
 mod cpu;
 pub mod data;
@@ -46,6 +48,7 @@ pub mod io;
 mod kernel;
 mod layout;
 mod memory;
+#[cfg(feature = "models")]
 pub mod models;
 pub mod nn;
 pub mod optim;
@@ -54,6 +57,7 @@ mod plan;
 mod profile;
 pub mod setting;
 mod tensor;
+#[cfg(feature = "train")]
 pub mod train;
 mod tune;
 mod verdict;

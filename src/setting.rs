@@ -74,6 +74,7 @@ settings! {
     CHECKPOINT = "checkpoint",
     CLIP = "clip",
     CONTEXT = "context",
+    COOPERATIVE_MATRICES = "cooperative_matrices",
     DATA = "data",
     DATES = "dates",
     DECIMAL = "decimal",

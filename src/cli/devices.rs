@@ -1,43 +1,27 @@
 //! `tilegrad devices`.
 
 use anyhow::Result;
-use serde_json::{Map, Value, json};
 
-use crate::{AdapterInfo, Device};
+use crate::Device;
+use crate::commands::describe_gpu;
 
-/// List the adapters, best first, with their backends, features and limits
+/// List the GPUs, best first, with their backends, features and limits
 #[derive(clap::Args)]
 pub struct Args {
-    /// Print one line of JSON for each adapter
+    /// Print one line of JSON for each GPU
     #[arg(long)]
     json: bool,
 }
 
-fn adapters() -> Result<Vec<AdapterInfo>> {
+pub fn run(args: &Args) -> Result<()> {
     let adapters = Device::adapters()?;
     if adapters.is_empty() {
-        // Opening one fails with the advice on how to get an adapter.
+        // Opening one fails with the advice on how to get one.
         Device::gpu()?;
     }
-    Ok(adapters)
-}
-
-fn json_of((index, adapter): (usize, &AdapterInfo)) -> Value {
-    let limits: Map<_, _> = adapter.limits.iter().map(|(name, value)| (name.clone(), json!(value))).collect();
-    json!({
-        "index": index, "name": adapter.name, "backend": adapter.backend, "kind": format!("{:?}", adapter.kind).to_lowercase(),
-        "class": adapter.class.to_string(), "driver": adapter.driver, "features": adapter.features, "limits": limits,
-    })
-}
-
-pub fn call() -> Result<Vec<Value>> {
-    Ok(Device::adapters()?.iter().enumerate().map(json_of).collect())
-}
-
-pub fn run(args: &Args) -> Result<()> {
-    for (index, adapter) in adapters()?.iter().enumerate() {
+    for (index, adapter) in adapters.iter().enumerate() {
         if args.json {
-            say!("{}", json_of((index, adapter)));
+            say!("{}", describe_gpu(index, adapter));
             continue;
         }
         let kind = format!("{:?}", adapter.kind).to_lowercase();

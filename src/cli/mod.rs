@@ -1,5 +1,4 @@
-//! The `tilegrad` program, for its binary and for the Python module: flags, the terminal and signals.
-//! Each subcommand is a module, with its `Args` and its `run`.
+//! The `tilegrad` program: the terminal, signals, and what each subcommand prints.
 
 /// `println!` that returns an error from the enclosing function, rather than panic, when the output is closed.
 macro_rules! say {
@@ -18,32 +17,24 @@ macro_rules! note {
 mod bench;
 mod chat;
 mod check;
-mod device_args;
 mod devices;
-mod downloads;
 mod embed;
 mod evaluate;
-mod export;
-mod finetune;
 mod generate;
-mod host;
-mod language_args;
-mod listener;
+mod listing;
 mod predict;
-mod report;
 mod signals;
-mod train;
+mod terminal;
 mod training;
 mod tune;
-mod values;
 
 use std::ffi::OsString;
 use std::io;
 
 use clap::{Parser, Subcommand};
 
-pub use host::{Talker, call, embed};
-pub use listener::Listener;
+use crate::commands::{EvaluateArgs, ExportArgs, FinetuneArgs, TrainArgs};
+use terminal::Terminal;
 
 /// The exit status after a signal has stopped a run: what shells report for Ctrl-C.
 const INTERRUPTED_STATUS: u8 = 130;
@@ -58,13 +49,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Train(Box<train::Args>),
+    Train(Box<TrainArgs>),
     Predict(predict::Args),
-    Finetune(Box<finetune::Args>),
-    Evaluate(evaluate::Args),
+    Finetune(Box<FinetuneArgs>),
+    Evaluate(EvaluateArgs),
     Generate(generate::Args),
     Chat(chat::Args),
-    Export(export::Args),
+    Export(ExportArgs),
     Embed(embed::Args),
     Devices(devices::Args),
     Bench(bench::Args),
@@ -74,13 +65,13 @@ enum Command {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Train(args) => train::run(*args),
-        Command::Predict(args) => predict::run(&args),
-        Command::Finetune(args) => finetune::run(&args),
+        Command::Train(args) => training::train(&args),
+        Command::Predict(args) => predict::run(args),
+        Command::Finetune(args) => training::finetune(&args),
         Command::Generate(args) => generate::run(&args),
         Command::Evaluate(args) => evaluate::run(&args),
         Command::Chat(args) => chat::run(&args),
-        Command::Export(args) => export::run(args),
+        Command::Export(args) => Ok(args.run(&Terminal::default())?),
         Command::Embed(args) => embed::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Bench(args) => bench::run(&args),
@@ -91,19 +82,41 @@ fn run(command: Command) -> anyhow::Result<()> {
 
 /// Runs the program on `arguments`, of which the first is its name, and gives its exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    show_warnings();
+    crate::setting::spell_with(terminal::as_flag);
+    // A host may have a logger already.
+    let _ = env_logger::try_init_from_env(env_logger::Env::new().default_filter_or("tilegrad=warn"));
     let Err(error) = run(Cli::parse_from(arguments).command) else { return 0 };
-    if error.is::<training::Interrupted>() {
-        return INTERRUPTED_STATUS;
-    }
-    let in_a_run = matches!(error.downcast_ref(), Some(crate::Error::Io { kind: io::ErrorKind::BrokenPipe, .. }));
-    if !in_a_run && error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+    let io_kind = match error.downcast_ref() {
+        Some(crate::Error::Interrupted) => return INTERRUPTED_STATUS,
+        Some(crate::Error::Io { kind, .. }) => Some(*kind),
+        _ => error.downcast_ref().map(io::Error::kind),
+    };
+    // A reader such as `head` has had all that it wants.
+    if io_kind != Some(io::ErrorKind::BrokenPipe) {
         note!("error: {error:#}");
     }
     1
 }
 
-fn show_warnings() {
-    // A host may have a logger already.
-    let _ = env_logger::try_init_from_env(env_logger::Env::new().default_filter_or("tilegrad=warn"));
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_setting_that_a_message_may_name_is_a_flag() {
+        let program = Cli::command();
+        let flags = program.get_subcommands().flat_map(clap::Command::get_arguments).filter_map(clap::Arg::get_long);
+        let flags = Vec::from_iter(flags.map(|flag| format!("--{flag}")));
+        for setting in crate::setting::ALL {
+            assert!(flags.contains(&terminal::as_flag(setting.name(), None)), "{}", setting.name());
+        }
+    }
+
+    #[test]
+    fn a_users_text_in_a_flag_stays_one_word() {
+        assert_eq!(terminal::as_flag("image_size", Some("64")), "--image-size 64");
+        assert_eq!(terminal::as_flag("text", Some("it's $(so)")), r"--text 'it'\''s $(so)'");
+    }
 }

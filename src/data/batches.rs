@@ -27,7 +27,7 @@ impl Examples {
 }
 
 impl Batches {
-    /// Takes the examples in the order of [`permutation`], and [varied](Examples::varied_batch). Give each epoch a seed of its own.
+    /// Takes the examples in the order of [`permutation`], and [augmented](Examples::augmented_batch). Give each epoch a seed of its own.
     pub fn shuffled(self, seed: u64) -> Self {
         Self { order: permutation(self.examples.len(), seed), seed: Some(seed), ..self }
     }
@@ -49,7 +49,7 @@ impl Iterator for Batches {
             return Some(Err(Error::invalid("batches", "the size must be at least 1")));
         }
         self.done += indices.len();
-        Some(self.examples.varied_batch(indices, self.seed, &self.device))
+        Some(self.examples.augmented_batch(indices, self.seed, &self.device))
     }
 
     // Skipped batches are not uploaded.

@@ -31,16 +31,16 @@ pub struct Examples {
 pub trait Source: Send + Sync {
     fn len(&self) -> usize;
 
-    /// The inputs, and the targets if they follow from the inputs. With a `seed`, examples that can be varied are.
+    /// The inputs, and the targets if they follow from the inputs. With a `seed`, images are augmented.
     fn upload(&self, indices: &[usize], seed: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)>;
 
     fn weight(&self, _index: usize) -> usize {
         1
     }
 
-    /// For examples that differ in length: an example's own, and that of a batch in which it is the longest.
-    fn lengths(&self, _index: usize) -> [usize; 2] {
-        [1; 2]
+    /// For examples that differ in length.
+    fn length(&self, _index: usize) -> Length {
+        Length::ONE
     }
 
     /// About how many tokens of padding cost as much as one more batch does.
@@ -49,13 +49,22 @@ pub trait Source: Send + Sync {
     }
 }
 
+/// An example's length, in tokens.
+#[derive(Clone, Copy)]
+pub struct Length {
+    pub own: usize,
+    /// That of a batch in which it is the longest.
+    pub padded: usize,
+}
+
+impl Length {
+    const ONE: Self = Self { own: 1, padded: 1 };
+}
+
 pub enum Targets {
     Classes(Vec<i32>),
-    /// They have been centred, and divided by `unit`.
-    Values {
-        values: Vec<f32>,
-        unit: f64,
-    },
+    /// They have been standardised.
+    Values(Vec<f32>),
     /// The source gives them, or nothing does.
     None,
 }
@@ -64,7 +73,7 @@ impl Targets {
     /// For a checksum.
     pub fn bytes(&self) -> Result<Vec<u8>> {
         match self {
-            Self::Values { values, .. } => serde_json::to_vec(values).map_err(Error::job),
+            Self::Values(values) => serde_json::to_vec(values).map_err(Error::job),
             Self::Classes(classes) => serde_json::to_vec(classes).map_err(Error::job),
             Self::None => Ok(Vec::new()),
         }
@@ -160,20 +169,20 @@ impl Examples {
         self.source.weight(index)
     }
 
-    /// Cuts `indices` into batches of at most `rows` examples and `tokens` tokens, with padding. Examples of like length
+    /// Splits `indices` into batches of at most `rows` examples and `tokens` tokens, with padding. Examples of like length
     /// go together, so that little is padding. If all have one length, they keep their order.
     pub fn grouped(&self, indices: &[usize], rows: usize, tokens: usize) -> Vec<Vec<usize>> {
         /// The share of padding that is worth a batch of its own, beyond a few tokens.
         const WASTE: f64 = 0.08;
-        let lengths = |index: usize| if index < self.len() { self.source.lengths(index) } else { [1; 2] };
+        let length = |index: usize| if index < self.len() { self.source.length(index) } else { Length::ONE };
         let mut sorted = indices.to_vec();
         let mut batches = Vec::<Vec<usize>>::new();
         let mut used = 0;
-        sorted.sort_by_key(|&index| std::cmp::Reverse(lengths(index)[1]));
+        sorted.sort_by_key(|&index| std::cmp::Reverse(length(index).padded));
         for index in sorted {
-            let [own, padded] = lengths(index);
+            let Length { own, padded } = length(index);
             let takes = |batch: &&mut Vec<usize>| {
-                let time = lengths(batch[0])[1];
+                let time = length(batch[0]).padded;
                 let count = batch.len() + 1;
                 let is_tight = time == padded
                     || (time * count) as f64 <= (used + own + self.source.batch_cost()) as f64 * (1.0 + WASTE);
@@ -192,28 +201,28 @@ impl Examples {
 
     /// The length of a batch that holds the longest example, if they are sequences.
     pub fn longest(&self) -> usize {
-        (0..self.len()).map(|index| self.source.lengths(index)[1]).max().unwrap_or(0)
+        (0..self.len()).map(|index| self.source.length(index).padded).max().unwrap_or(0)
     }
 
-    /// What a difference of 1 stands for, if the targets are standardised values.
-    pub fn unit(&self) -> Option<f64> {
-        if let Targets::Values { unit, .. } = *self.targets { Some(unit) } else { None }
+    /// The index of the longest example.
+    pub fn longest_index(&self) -> usize {
+        (0..self.len()).max_by_key(|&index| self.source.length(index).own).unwrap_or(0)
     }
 
     /// The inputs, `[indices.len(), …shape]`, and the targets of the chosen examples: i32 classes or tokens, or f32 values.
     pub fn batch(&self, indices: &[usize], device: &Device) -> Result<(Tensor, Tensor)> {
-        self.varied_batch(indices, None, device)
+        self.augmented_batch(indices, None, device)
     }
 
     /// A [`batch`](Self::batch) to train on. With a `seed`, pictures get the random crops that it decides.
-    pub fn varied_batch(&self, indices: &[usize], seed: Option<u64>, device: &Device) -> Result<(Tensor, Tensor)> {
+    pub fn augmented_batch(&self, indices: &[usize], seed: Option<u64>, device: &Device) -> Result<(Tensor, Tensor)> {
         if let Some(index) = indices.iter().find(|&&index| index >= self.len()) {
             return Err(Error::invalid("batch", format_args!("index {index} is past the {} examples", self.len())));
         }
         let (inputs, own_targets) = self.source.upload(indices, seed, device)?;
         let targets = match &*self.targets {
             Targets::Classes(all) => Tensor::from_slice(&chosen(all, indices), [indices.len()], device)?,
-            Targets::Values { values, .. } => Tensor::from_slice(&chosen(values, indices), [indices.len(), 1], device)?,
+            Targets::Values(values) => Tensor::from_slice(&chosen(values, indices), [indices.len(), 1], device)?,
             Targets::None => own_targets.map_or_else(|| Tensor::zeros([indices.len(), 0], device), Ok)?,
         };
         Ok((inputs, targets))

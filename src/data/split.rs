@@ -29,7 +29,7 @@ pub fn hold_out(classes: &[i32], path: &Path) -> Result<[Vec<usize>; 2]> {
         *count += 1;
         *count % HELD_OUT_EVERY == HELD_OUT_EVERY.div_ceil(2)
     });
-    require!(in path, !test.is_empty(), "{} examples are too few to hold some out", classes.len());
+    require!(in path, !test.is_empty(), "{} examples are too few to split off a validation set", classes.len());
     Ok([train, test])
 }
 

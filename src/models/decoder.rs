@@ -1,28 +1,33 @@
-//! What an architecture has to give, to share the cache, the sampling loop, the loader, adapters and the trainer.
+//! What an architecture has to give, to share the KV cache, sampling, the loader, LoRA and the trainer.
 
 use std::fmt::Debug;
 
 use crate::io::Config;
-use crate::nn::{Embedding, KvCache, Linear, Module};
-use crate::{DType, Device, Result, Tensor, checkpoint, checkpoint_on_host, f16};
+use crate::nn::{Embedding, KvCache, Linear, MemoryPlan, Module};
+use crate::{DType, Device, Result, Tensor, f16};
 
-/// A causal language model, without its output layer's arithmetic. A [`LanguageModel`](super::LanguageModel) runs it.
+/// A causal language model, up to its LM head. A [`LanguageModel`](super::LanguageModel) runs it.
 /// Its parameters have the names that its files give them.
 pub trait Decoder: Module + Debug {
     /// Its sizes, and its first and last layers.
     fn outline(&self) -> Outline<'_>;
 
-    /// From tokens, `[batch, time]`, to what the output layer reads, `[batch, time, width]`.
+    /// From tokens, `[batch, time]`, to the hidden states that the LM head reads, `[batch, time, width]`.
     fn features(&self, tokens: &Tensor, blocks: Blocks) -> Result<Tensor>;
 
-    /// What is done to the output layer's result, such as capping it.
+    /// What is done to the LM head's logits, such as soft-capping.
     fn finish_logits(&self, logits: Tensor) -> Result<Tensor> {
         Ok(logits)
     }
 
-    /// The length past which a text has other positions from its start, so that what the cache holds is read again.
-    fn longest_short_text(&self) -> Option<usize> {
+    /// The length past which LongRoPE changes every position's factors, so that the KV cache must be filled again.
+    fn longrope_threshold(&self) -> Option<usize> {
         None
+    }
+
+    /// Whether a layer keeps a [state](KvCache::state) in place of keys and values, as linear attention does.
+    fn is_recurrent(&self) -> bool {
+        false
     }
 
     /// Whether its activations may outgrow f16, so that other programs must not be told to run it in that.
@@ -50,41 +55,22 @@ pub struct Outline<'a> {
     pub layers: usize,
     /// The attention heads in each.
     pub heads: usize,
-    /// The most tokens that it can read.
+    /// Its context length.
     pub context: usize,
-    /// The token that ends a text, if `config.json` does not have the key.
+    /// The EOS token, if `config.json` does not have the key.
     pub usual_end: Option<i32>,
-    /// The table of tokens.
+    /// The token embedding.
     pub embedding: &'a Embedding,
-    /// `None` if the output layer shares the embedding's weight.
+    /// The LM head, or `None` if that is tied to the embedding.
     pub head: Option<&'a Linear>,
 }
 
-/// How a training step saves memory. None of it changes the result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Thrift {
-    /// Each block's activations are worked out again in the backward pass.
-    pub recompute: bool,
-    /// So too, and each block's input waits for that in the host's memory.
-    pub offload: bool,
-    /// Each block is a plan of its own: see [`Tensor::staged`]. Streamed weights need it.
-    pub staged: bool,
-    /// The most bytes of logits that [`LanguageModel::loss`](super::LanguageModel::loss) makes at once.
-    pub logit_bytes: usize,
-}
-
-impl Default for Thrift {
-    fn default() -> Self {
-        Self { recompute: false, offload: false, staged: false, logit_bytes: 120 << 20 }
-    }
-}
-
-/// Runs a decoder's blocks in one forward pass: with the cache if there is one, or else so that they can be recomputed.
+/// Runs a decoder's blocks in one forward pass: with the KV cache if there is one, and as the memory plan says.
 #[derive(Debug)]
 pub struct Blocks<'a> {
     /// The type of the activations.
     pub dtype: DType,
-    pub(super) thrift: Thrift,
+    pub(super) plan: &'a MemoryPlan,
     pub(super) cache: Option<&'a mut KvCache>,
 }
 
@@ -94,28 +80,25 @@ impl Blocks<'_> {
         self.cache.as_ref().map_or(0, |cache| cache.len())
     }
 
-    /// Whether the pass has a cache, and so no gradient.
+    /// Whether the pass has a KV cache, and so no gradient.
     pub fn has_cache(&self) -> bool {
         self.cache.is_some()
     }
 
-    /// Runs a block, which may be run again for its gradient.
+    /// Runs a block, which gradient checkpointing may run again.
     pub fn run(
         &mut self,
         x: &Tensor,
         block: impl Fn(&Tensor, Option<&mut KvCache>) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        let y = match (self.cache.as_deref_mut(), self.thrift) {
-            (Some(cache), _) => block(x, Some(cache)),
-            (None, Thrift { offload: true, .. }) => checkpoint_on_host(&[x], move |x| block(&x[0], None)),
-            (None, Thrift { recompute: true, .. }) => checkpoint(&[x], move |x| block(&x[0], None)),
-            (None, _) => block(x, None),
-        };
-        if self.thrift.staged { y?.staged() } else { y }
+        match self.cache.as_deref_mut() {
+            Some(cache) => self.plan.end_block(block(x, Some(cache))?),
+            None => self.plan.run_block(x, move |x| block(x, None)),
+        }
     }
 }
 
-/// How the weights of a decoder start: at random, or as zeros that take no time or memory until they are loaded.
+/// How a model's weights are initialised: at random, or as zeros that take no time or memory until they are loaded.
 #[derive(Clone, Copy, Debug)]
 pub struct Start<'a> {
     random: bool,
@@ -144,7 +127,7 @@ impl<'a> Start<'a> {
         Self { dtype: DType::F32, ..self }
     }
 
-    /// A matrix whose random values have the deviation `spread`.
+    /// A matrix whose random values have the standard deviation `spread`.
     pub fn matrix(&self, shape: [usize; 2], spread: f64) -> Result<Tensor> {
         if !self.random {
             return self.zeros(&shape);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::loss::padded_len;
+use super::labels::padded_len;
 use super::{Encoder, Outputs, Repo, Start, Tokenizer};
 use crate::io::{self, Config};
 use crate::nn::{Layer, Linear, Weights};
@@ -71,8 +71,8 @@ struct Step {
 pub struct Vectors {
     /// f32 `[texts, width]`, on the CPU.
     pub values: Tensor,
-    /// How many of the texts were longer than the model reads, and were cut.
-    pub cut: usize,
+    /// How many of the texts were longer than the model reads, and were truncated.
+    pub truncated: usize,
 }
 
 impl Embedder {
@@ -107,7 +107,7 @@ impl Embedder {
         }
         let tokenizer = Tokenizer::load(repo.tokenizer()?)?;
         Ok(Self {
-            length: settings.optional_size("max_seq_length")?.unwrap_or(tokenizer.most_tokens()).min(context),
+            length: settings.optional_size("max_seq_length")?.unwrap_or(tokenizer.max_length()).min(context),
             lowers_case: settings.flag("do_lower_case")?,
             most_width: prompts.optional_size("truncate_dim")?.unwrap_or(usize::MAX),
             encoder: Encoder::load(repo.weights()?, Outputs::None, device)?,
@@ -136,12 +136,12 @@ impl Embedder {
     /// A vector for each text, in order. `report` is told how many are done, and an error from it ends the work.
     pub fn embed(&self, texts: &[impl AsRef<str>], mut report: impl FnMut(usize) -> Result<()>) -> Result<Vectors> {
         let mut rows = Vec::new();
-        let mut cut = 0;
+        let mut truncated = 0;
         for (place, text) in texts.iter().enumerate() {
             let text = format!("{}{}", self.prompt, text.as_ref());
             let text = if self.lowers_case { text.to_lowercase() } else { text };
             let (tokens, is_cut) = self.tokenizer.encode_within(&text, self.length)?;
-            cut += usize::from(is_cut);
+            truncated += usize::from(is_cut);
             rows.push((place, tokens));
         }
         // Texts of like length go together, so that little is padding.
@@ -163,7 +163,7 @@ impl Embedder {
             }
             report(texts.len() - rest.len())?;
         }
-        Ok(Vectors { values: Tensor::from_slice(&values, [texts.len(), width], &Device::cpu())?, cut })
+        Ok(Vectors { values: Tensor::from_slice(&values, [texts.len(), width], &Device::cpu())?, truncated })
     }
 
     fn pooled(&self, tokens: &Tensor) -> Result<Tensor> {

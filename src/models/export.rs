@@ -62,7 +62,7 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
     Gguf::write(path, &metadata, tensors)
 }
 
-/// Writes a model's adapters, for llama.cpp's `--lora`.
+/// Writes a model's LoRA adapters as a file that llama.cpp applies.
 pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &Lora) -> Result<()> {
     let (family, _) = family_and_metadata(&model.config)?;
     lora.check_can_merge()

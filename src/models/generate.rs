@@ -1,4 +1,4 @@
-//! Writing a token at a time.
+//! Decoding: generating a token at a time, with a KV cache.
 
 use std::collections::BTreeSet;
 
@@ -6,133 +6,147 @@ use super::{LanguageModel, Sampling};
 use crate::nn::KvCache;
 use crate::{DType, Error, Result, Tensor};
 
-/// The new tokens from [`LanguageModel::generate`]. Each is worked out when it is
-/// asked for.
+/// The new tokens from [`LanguageModel::generate`]. Each is computed when it is asked for.
 #[derive(Debug)]
 #[must_use]
 pub struct Generation<'a> {
     model: &'a LanguageModel,
-    cache: KvCache,
-    sampling: Sampling,
-    /// The tokens in the context. The cache holds the first of them.
-    context: Vec<i32>,
-    left: usize,
-    /// How many of them stay when it fills, and how many others have been dropped.
-    kept: usize,
-    forgotten: usize,
-    stop_tokens: Vec<i32>,
-    /// For a repetition penalty: whether the text has each token of the vocabulary.
-    seen: Option<Tensor>,
+    sequence: Sequence,
 }
 
 impl LanguageModel {
-    /// Goes on from `prompt` for `count` tokens, or until a [stop token](Self::stop_tokens), which is then the last
-    /// one given. When the context fills, its older half is forgotten, but for a start token.
+    /// Continues `prompt` for `count` tokens, or until a [stop token](Self::stop_tokens), which is then the last one
+    /// given. When the context window fills, its older half is dropped, but for a BOS token.
+    ///
+    /// A [`Session`](super::Session) does this for texts and chats.
     pub fn generate(&self, prompt: &[i32], count: usize, sampling: Sampling) -> Result<Generation<'_>> {
-        sampling.check()?;
-        let mut generation = Generation {
-            kept: usize::from(self.start_token().is_some_and(|start| prompt.first() == Some(&start))),
-            forgotten: 0,
-            stop_tokens: self.stop_tokens().to_vec(),
-            model: self,
-            cache: KvCache::new(prompt.len().saturating_add(count).min(self.context_length())),
-            sampling,
-            context: Vec::new(),
-            left: 0,
-            seen: None,
-        };
-        generation.restart(prompt, count)?;
-        Ok(generation)
+        let mut sequence = Sequence::default();
+        sequence.start(self, prompt, count, sampling)?;
+        Ok(Generation { model: self, sequence })
     }
 }
 
 impl Generation<'_> {
-    /// Goes on from another prompt. What the cache holds of its beginning is not read again. The context stays as long
-    /// as the first prompt and count allowed.
-    pub fn restart(&mut self, prompt: &[i32], count: usize) -> Result<()> {
+    /// Never drops the prompt's first `count` tokens, such as its system prompt, as far as they leave room to continue.
+    pub fn keeping(mut self, count: usize) -> Self {
+        self.sequence.keep(count);
+        self
+    }
+
+    /// How many tokens have been dropped so far, since the context window was full.
+    pub fn dropped_tokens(&self) -> usize {
+        self.sequence.dropped
+    }
+}
+
+impl Iterator for Generation<'_> {
+    type Item = Result<i32>;
+
+    fn next(&mut self) -> Option<Result<i32>> {
+        self.sequence.next_token(self.model)
+    }
+}
+
+/// The state of decoding one sequence. Its KV cache serves the next prompt too.
+#[derive(Debug)]
+pub(super) struct Sequence {
+    pub cache: KvCache,
+    /// The tokens in the context window. The cache holds the first of them.
+    tokens: Vec<i32>,
+    sampling: Sampling,
+    pub stop_tokens: Vec<i32>,
+    /// The most tokens that are still to come.
+    remaining: usize,
+    /// How many of the first tokens stay when the window fills.
+    kept: usize,
+    pub dropped: usize,
+    /// For a repetition penalty: whether the text has each token of the vocabulary.
+    seen: Option<Tensor>,
+}
+
+impl Default for Sequence {
+    fn default() -> Self {
+        Self {
+            cache: KvCache::new(0),
+            tokens: Vec::new(),
+            sampling: Sampling::greedy(),
+            stop_tokens: Vec::new(),
+            remaining: 0,
+            kept: 0,
+            dropped: 0,
+            seen: None,
+        }
+    }
+}
+
+impl Sequence {
+    /// Gets ready for `count` tokens after `prompt`. The prefix that it shares with the cache needs no prefill.
+    pub fn start(&mut self, model: &LanguageModel, prompt: &[i32], count: usize, sampling: Sampling) -> Result<()> {
+        sampling.check()?;
         let len = prompt.len();
-        let context = self.cache.capacity();
+        let context = model.context_length();
         if len == 0 {
             return Err(invalid("the prompt is empty".into()));
         }
         if len > context {
             return Err(invalid(format!("the prompt's {len} tokens are past the context length, {context}")));
         }
-        self.cache.truncate(self.context.iter().zip(&prompt[..len - 1]).take_while(|(old, new)| old == new).count());
-        self.context = prompt.to_vec();
-        self.left = count;
+        // The last token is always read, for its logits.
+        let shared = self.tokens.iter().zip(&prompt[..len - 1]).take_while(|(old, new)| old == new).count();
+        self.cache.truncate(shared);
+        self.cache.raise_capacity(len.saturating_add(count).min(context));
+        self.tokens = prompt.to_vec();
+        self.sampling = sampling;
+        self.stop_tokens = model.stop_tokens().to_vec();
+        self.remaining = count;
+        self.kept = usize::from(model.bos_token() == Some(prompt[0]));
+        self.dropped = 0;
         self.seen = None;
         Ok(())
     }
 
-    /// How many tokens the cache holds, which need not be read again.
-    pub fn cached(&self) -> usize {
-        self.cache.len()
+    pub fn keep(&mut self, count: usize) {
+        self.kept = self.kept.max(count);
     }
 
-    /// Never forgets the prompt's first `count` tokens, such as its system text, as far as they leave room to go on.
-    pub fn keeping(self, count: usize) -> Self {
-        Self { kept: self.kept.max(count), ..self }
-    }
-
-    /// Also stops at these tokens, such as the end of a turn.
-    pub fn stopping_at(mut self, tokens: impl IntoIterator<Item = i32>) -> Self {
-        self.stop_tokens.extend(tokens);
-        self
-    }
-
-    /// How many tokens have been forgotten so far, since the context was full.
-    pub fn forgotten(&self) -> usize {
-        self.forgotten
-    }
-
-    /// Reads all but the prompt's last `count` tokens, so that a recurrent model can restart from there.
-    #[cfg(feature = "hub")]
-    pub(super) fn mark_before(&mut self, count: usize) -> Result<()> {
-        let unread = self.context.get(self.cache.len()..self.context.len().saturating_sub(count)).unwrap_or_default();
-        if !unread.is_empty() && (self.cache.is_empty() || self.cache.has_states()) {
-            let tokens = Tensor::from_slice(unread, [1, unread.len()], self.model.outline().embedding.weight.device())?;
-            drop(self.model.next_logits(&tokens, &mut self.cache)?);
+    /// Prefills all but the prompt's last `count` tokens, and marks the cache so that recurrent states can go back there.
+    pub fn mark_before_last(&mut self, model: &LanguageModel, count: usize) -> Result<()> {
+        let unread = self.tokens.get(self.cache.len()..self.tokens.len().saturating_sub(count)).unwrap_or_default();
+        if !unread.is_empty() {
+            let tokens = Tensor::from_slice(unread, [1, unread.len()], model.device())?;
+            drop(model.next_logits(&tokens, &mut self.cache)?);
             self.cache.mark();
         }
         Ok(())
     }
 
-    fn choose_next(&mut self) -> Result<i32> {
-        let capacity = self.cache.capacity();
-        if self.context.len() > capacity {
-            let kept = self.kept.min(capacity.saturating_sub(2));
-            self.forgotten += self.context.drain(kept..self.context.len() - (capacity - kept).div_ceil(2)).len();
-            self.cache.clear();
+    /// `None` after the last token, a stop token or an error.
+    pub fn next_token(&mut self, model: &LanguageModel) -> Option<Result<i32>> {
+        self.remaining = self.remaining.checked_sub(1)?;
+        let token = self.sample(model);
+        let continues = token.as_ref().is_ok_and(|token| !self.stop_tokens.contains(token));
+        if !continues {
+            self.remaining = 0;
         }
-        if self
-            .model
-            .decoder
-            .longest_short_text()
-            .is_some_and(|most| (self.cache.len() > most) != (self.context.len() > most))
+        Some(token)
+    }
+
+    fn sample(&mut self, model: &LanguageModel) -> Result<i32> {
+        self.shift_full_context(model.context_length());
+        if let Some(threshold) = model.decoder.longrope_threshold()
+            && (self.cache.len() > threshold) != (self.tokens.len() > threshold)
         {
             self.cache.clear();
         }
-        let unread = &self.context[self.cache.len()..];
-        let table = &self.model.outline().embedding.weight;
-        let tokens = Tensor::from_slice(unread, [1, unread.len()], table.device())?;
+        let unread = &self.tokens[self.cache.len()..];
+        let tokens = Tensor::from_slice(unread, [1, unread.len()], model.device())?;
         let penalty = self.sampling.penalty;
-        self.seen = match &self.seen {
-            _ if penalty == 1.0 => None,
-            Some(seen) => {
-                Some(seen.logical_or(Tensor::arange(0, seen.len(), 1, table.device())?.eq(tokens.select(1, -1)))?)
-            }
-            None => {
-                let known: BTreeSet<usize> = self.context.iter().map(|&token| token as usize).collect();
-                Some(Tensor::new(
-                    Vec::from_iter((0..table.shape()[0]).map(|token| known.contains(&token))),
-                    table.device(),
-                )?)
-            }
-        };
+        if penalty != 1.0 {
+            self.seen = Some(self.seen_with(&tokens, model)?);
+        }
         // The read starts the work, which includes the cache's: one plan, and four bytes back.
         let token = self.cache.extend_and_read(unread.len(), |cache| {
-            let mut logits = self.model.last_logits(&tokens, cache)?;
+            let mut logits = model.last_logits(&tokens, cache)?;
             if let Some(seen) = &self.seen {
                 let wide = logits.cast(DType::F32)?;
                 logits = seen.where_cond(wide.gt(0)?.where_cond(wide.div(penalty), wide.mul(penalty)), &wide)?;
@@ -144,21 +158,28 @@ impl Generation<'_> {
         if token < 0 {
             return Err(invalid("the logits are not finite: the weights are damaged, or f16 overflowed".into()));
         }
-        self.context.push(token);
+        self.tokens.push(token);
         Ok(token)
     }
-}
 
-impl Iterator for Generation<'_> {
-    type Item = Result<i32>;
-
-    fn next(&mut self) -> Option<Result<i32>> {
-        self.left = self.left.checked_sub(1)?;
-        let token = self.choose_next();
-        if !matches!(token, Ok(token) if !self.stop_tokens.contains(&token)) {
-            self.left = 0;
+    /// Drops the older half of the tokens that are not kept, if there are more than `context`.
+    fn shift_full_context(&mut self, context: usize) {
+        if self.tokens.len() > context {
+            let kept = self.kept.min(context.saturating_sub(2));
+            let newer_half = (context - kept).div_ceil(2);
+            self.dropped += self.tokens.drain(kept..self.tokens.len() - newer_half).len();
+            self.cache.clear();
         }
-        Some(token)
+    }
+
+    /// [`seen`](Self::seen), once the last of the `unread` tokens is in it.
+    fn seen_with(&self, unread: &Tensor, model: &LanguageModel) -> Result<Tensor> {
+        let vocabulary = model.outline().embedding.weight.shape()[0];
+        if let Some(seen) = &self.seen {
+            return seen.logical_or(Tensor::arange(0, vocabulary, 1, model.device())?.eq(unread.select(1, -1)));
+        }
+        let in_prompt: BTreeSet<usize> = self.tokens.iter().map(|&token| token as usize).collect();
+        Tensor::new(Vec::from_iter((0..vocabulary).map(|token| in_prompt.contains(&token))), model.device())
     }
 }
 

@@ -2,17 +2,19 @@
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::decoder::{Architecture, Blocks, Decoder, Outline, Start, Thrift};
+use super::decoder::{Architecture, Blocks, Decoder, Outline, Start};
+use super::lm_head::LmHead;
 use super::multimodal::{text_name, text_part};
 use super::{GENERATION_FILE, Sampling, built_in_decoder};
 use crate::io::{self, Config};
-use crate::nn::{AdapterSlot, KvCache, Layer, Lora, Merged, Module, Visitor, Weights};
-use crate::{DType, Device, Error, Param, Result, Tensor};
+use crate::nn::{KvCache, Layer, Lora, MemoryPlan, Merged, Module, Visitor, Weights};
+use crate::{DType, Device, Error, Result, Tensor};
 
-const END_KEY: &str = "eos_token_id";
+const EOS_KEY: &str = "eos_token_id";
 
 /// One of the families that are built in, as its `config.json` says, or a [`Decoder`] of your own.
 /// As a [`Layer`] it maps i32 tokens `[batch, time]` to logits `[batch, time, vocabulary]`.
@@ -30,13 +32,12 @@ const END_KEY: &str = "eos_token_id";
 /// ```
 #[derive(Debug)]
 pub struct LanguageModel {
-    pub(super) decoder: Box<dyn Decoder>,
+    pub(super) decoder: Arc<dyn Decoder>,
+    pub(super) lm_head: LmHead,
     /// Whether `peft` knows its layers as those of `model.language_model`, as in a multimodal Gemma.
     pub(super) is_nested: bool,
-    /// For an adapter on an output layer that is tied.
-    pub(super) tied_head: AdapterSlot,
     pub(super) activations: DType,
-    pub(super) thrift: Thrift,
+    pub(super) memory_plan: MemoryPlan,
     stop_tokens: Vec<i32>,
     /// `config.json` and `generation_config.json`, to be saved as they came.
     pub(super) config: Config,
@@ -59,15 +60,15 @@ impl LanguageModel {
             return Err(Error::invalid("LanguageModel", format!("weights cannot be {}", start.dtype)));
         }
         let (config, is_nested) = text_part(config)?;
-        let decoder = architecture(&config, start).map_err(|error| config.blamed_for(error))?;
-        let usual = decoder.outline().usual_end.filter(|_| !config.entries.contains_key(END_KEY));
+        let decoder: Arc<dyn Decoder> = architecture(&config, start).map_err(|error| config.blamed_for(error))?.into();
+        let usual = decoder.outline().usual_end.filter(|_| !config.entries.contains_key(EOS_KEY));
         let stop_tokens = stop_tokens(&config)?.unwrap_or(Vec::from_iter(usual));
         Ok(Self {
+            lm_head: LmHead::of(decoder.clone()),
             decoder,
             is_nested,
-            tied_head: AdapterSlot::default(),
             activations: start.dtype,
-            thrift: Thrift::default(),
+            memory_plan: MemoryPlan::default(),
             stop_tokens,
             config,
             generation: None,
@@ -75,7 +76,9 @@ impl LanguageModel {
     }
 
     pub(super) fn set_generation(&mut self, generation: Config) -> Result<()> {
-        stop_tokens(&generation)?.into_iter().for_each(|tokens| self.stop_tokens = tokens);
+        if let Some(tokens) = stop_tokens(&generation)? {
+            self.stop_tokens = tokens;
+        }
         self.generation = Some(generation);
         Ok(())
     }
@@ -83,13 +86,16 @@ impl LanguageModel {
     /// Writes the model in `folder`, which is made if need be, for `transformers` or [`load`](Self::load).
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         if Lora::is_attached_to(self) {
-            return Err(Error::file(folder, "the model has adapters; save them with Lora::save, or merge them first"));
+            return Err(Error::file(
+                folder,
+                "the model has adapters; save them with save_adapters, or merge them first",
+            ));
         }
         self.save_merged(folder)
     }
 
-    /// [`save`](Self::save), with any adapters added into the weights that are written. Those that are stored in a
-    /// [`Format`](crate::Format) are expanded a piece at a time, and the model does not change.
+    /// [`save`](Self::save), with any LoRA adapters merged into the weights that are written. Quantised weights are
+    /// dequantised a piece at a time, and the model does not change.
     pub fn save_merged(&self, folder: impl AsRef<Path>) -> Result<()> {
         // The weights are what may fail, and an older model's must not be left beside a new config.
         Merged::save(&Merged::all(self)?, &folder, Weights::FILE)?;
@@ -123,14 +129,14 @@ impl LanguageModel {
     pub fn add_stop_token(&mut self, token: i32) {
         if !self.stop_tokens.contains(&token) {
             self.stop_tokens.push(token);
-            self.generation.get_or_insert_default().set(END_KEY, self.stop_tokens.clone());
+            self.generation.get_or_insert_default().set(EOS_KEY, self.stop_tokens.clone());
         }
     }
 
     /// Attaches the adapters in a folder, as [`Lora::load`] does, and takes the stop tokens of any
     /// `generation_config.json` there. They may have been made for the multimodal model that this is the text part of.
     pub fn load_adapters(&mut self, folder: impl AsRef<Path>) -> Result<Lora> {
-        self.stop_as_in(&folder)?;
+        self.add_stop_tokens_of(&folder)?;
         Lora::load_renamed(self, folder, |name| {
             text_name(name).filter(|name| !self.decoder.ignores(&name.replace(".lora_A", "").replace(".lora_B", "")))
         })
@@ -142,14 +148,17 @@ impl LanguageModel {
     }
 
     /// Adds the stop tokens of the `generation_config.json` in a folder of adapters, if it has one.
-    fn stop_as_in(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+    fn add_stop_tokens_of(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let path = folder.as_ref().join(GENERATION_FILE);
-        let tokens = path.exists().then(|| stop_tokens(&Config::load(&path)?)).transpose()?;
-        tokens.into_iter().flatten().flatten().for_each(|token| self.add_stop_token(token));
+        if path.exists() {
+            for token in stop_tokens(&Config::load(&path)?)?.unwrap_or_default() {
+                self.add_stop_token(token);
+            }
+        }
         Ok(())
     }
 
-    pub(super) fn start_token(&self) -> Option<i32> {
+    pub(super) fn bos_token(&self) -> Option<i32> {
         self.config.get("bos_token_id").ok().flatten()
     }
 
@@ -162,11 +171,6 @@ impl LanguageModel {
         Ok(Self { activations: dtype, ..self })
     }
 
-    /// Sets all the ways in which a training step saves memory.
-    pub fn set_thrift(&mut self, thrift: Thrift) {
-        self.thrift = thrift;
-    }
-
     /// The sampling that `generation_config.json` asks for, with `usual` for what it leaves open.
     pub fn sampling(&self, usual: Sampling) -> Result<Sampling> {
         self.generation.as_ref().map_or(Ok(usual), |generation| usual.following(generation))
@@ -175,6 +179,11 @@ impl LanguageModel {
     /// The model's sizes, and its first and last layers.
     pub fn outline(&self) -> Outline<'_> {
         self.decoder.outline()
+    }
+
+    /// The device that holds the model.
+    pub fn device(&self) -> &Device {
+        self.outline().embedding.weight.device()
     }
 
     /// The most tokens that the model can read.
@@ -194,19 +203,23 @@ impl LanguageModel {
     }
 
     pub(super) fn last_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        self.head(&self.features(tokens, Some(cache))?.select(1, -1)?)
+        self.logits(&self.run_decoder(tokens, Some(cache))?.select(1, -1)?)
     }
 
-    pub(super) fn features(&self, tokens: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor> {
-        self.decoder.features(tokens, Blocks { dtype: self.activations, thrift: self.thrift, cache })
+    /// What the LM head reads for `tokens`, `[batch, time]`: the last block's output after its norm,
+    /// `[batch, time, width]`. A reward model or a value head goes on top of it.
+    pub fn hidden_states(&self, tokens: &Tensor) -> Result<Tensor> {
+        self.check_tokens(tokens, 0)?;
+        self.run_decoder(tokens, None)
     }
 
-    pub(super) fn head(&self, features: &Tensor) -> Result<Tensor> {
-        let logits = match self.outline() {
-            Outline { head: Some(head), .. } => head.forward(features),
-            Outline { embedding, .. } => self.tied_head.affine(features, &embedding.weight, None),
-        };
-        self.decoder.finish_logits(logits?)
+    /// The LM head on some [hidden states](Self::hidden_states), from `[…, width]` to `[…, vocabulary]`.
+    pub fn logits(&self, hidden_states: &Tensor) -> Result<Tensor> {
+        self.lm_head.logits(hidden_states)
+    }
+
+    fn run_decoder(&self, tokens: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor> {
+        self.decoder.features(tokens, Blocks { dtype: self.activations, plan: &self.memory_plan, cache })
     }
 
     /// The number of tokens in each row, if they fit after `seen` others.
@@ -225,34 +238,22 @@ impl LanguageModel {
 
 /// One token or a list.
 fn stop_tokens(config: &Config) -> Result<Option<Vec<i32>>> {
-    match config.entries.get(END_KEY) {
-        Some(Value::Array(_)) => config.get(END_KEY),
-        _ => Ok(config.get(END_KEY)?.map(|token| vec![token])),
-    }
-}
-
-/// An output layer with no weight of its own.
-pub(super) struct TiedHead<'a>(pub &'a AdapterSlot, pub &'a Param);
-
-impl Module for TiedHead<'_> {
-    fn visit(&self, visitor: &mut Visitor) {
-        visitor.adapter_slot(self.0, self.1);
+    match config.entries.get(EOS_KEY) {
+        Some(Value::Array(_)) => config.get(EOS_KEY),
+        _ => Ok(config.get(EOS_KEY)?.map(|token| vec![token])),
     }
 }
 
 impl Module for LanguageModel {
     fn visit(&self, visitor: &mut Visitor) {
         self.decoder.visit(visitor);
-        if let Outline { head: None, embedding, .. } = self.outline() {
-            visitor.child("lm_head", &TiedHead(&self.tied_head, &embedding.weight));
-        }
+        visitor.child("lm_head", &self.lm_head);
     }
 }
 
 impl Layer for LanguageModel {
     fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
-        self.check_tokens(tokens, 0)?;
-        self.head(&self.features(tokens, None)?)
+        self.logits(&self.hidden_states(tokens)?)
     }
 }
 

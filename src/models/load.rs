@@ -6,7 +6,7 @@ use super::decoder::{Architecture, Outline, Start};
 use super::multimodal::text_name;
 use super::{GENERATION_FILE, LanguageModel, built_in_decoder, gguf};
 use crate::io::{Config, Gguf};
-use crate::nn::{Module, Placement, Visitor, Weights};
+use crate::nn::{MemoryPlan, Module, Placement, Visitor, Weights, Workload};
 use crate::{DType, Device, Format, Param, Result};
 
 const HEAD: &str = "lm_head.weight";
@@ -21,8 +21,8 @@ pub enum Storage {
     Quantized,
     /// As the file has them, wherever that is smaller than a tensor. The values are the same.
     Compact,
-    /// Those that the file has in more bits are rounded to this. The output layer's gets Q8_0.
-    Rounded(Format),
+    /// Quantised to this as they load, unless the file has them in fewer bits. The LM head gets no less than Q8_0.
+    QuantizedTo(Format),
 }
 
 /// The settings of [`LanguageModel::load_with`].
@@ -34,13 +34,18 @@ pub struct LoadOptions {
     pub dtype: DType,
     /// How the large matrices are stored.
     pub storage: Storage,
-    /// See [`LanguageModel::stream_layers`]. These never take the device's memory, even while they load.
-    pub streamed_layers: usize,
+    /// The plan to [follow](LanguageModel::set_memory_plan). Its streamed layers never take VRAM, even as they load.
+    pub memory_plan: MemoryPlan,
 }
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self { architecture: built_in_decoder, dtype: DType::F32, storage: Storage::Quantized, streamed_layers: 0 }
+        Self {
+            architecture: built_in_decoder,
+            dtype: DType::F32,
+            storage: Storage::Quantized,
+            memory_plan: MemoryPlan::default(),
+        }
     }
 }
 
@@ -57,7 +62,7 @@ impl LanguageModel {
     pub fn load_with(path: impl AsRef<Path>, options: LoadOptions, device: &Device) -> Result<Self> {
         let path = path.as_ref();
         let start = Start::unloaded(options.dtype, device);
-        let (model, weights) = if Gguf::is_one(path) {
+        let (mut model, weights) = if Gguf::is_one(path) {
             let file = Gguf::open(path)?;
             let config = gguf::config(&file)?;
             let mut model = Self::build(options.architecture, config.clone(), start)?;
@@ -69,29 +74,57 @@ impl LanguageModel {
             if path.join(GENERATION_FILE).exists() {
                 model.set_generation(Config::load(path.join(GENERATION_FILE))?)?;
             }
-            let weights =
-                if device.is_dry_run() && !Weights::are_in(path) { model.assumed() } else { Weights::open(path) };
+            let weights = if device.is_dry_run() && !Weights::are_in(path) {
+                model.assumed_weights()
+            } else {
+                Weights::open(path)
+            };
             (model, weights?)
         };
         let place = |name: &str, param: &Param, given| model.placement(name, param, given, options);
-        model.with_its_names(weights)?.load_placed(&WithTiedHead(&model), place)?;
+        model.renamed_as_own(weights)?.load_placed(&WithTiedHead(&model), place)?;
+        model.memory_plan = options.memory_plan;
         model.set_training(false);
         Ok(model)
     }
 
-    /// Keeps the matrices of the first `count` blocks in the host's memory, and sends each to the device as it is used.
-    /// A count past the last block takes the embedding and the output layer too. They are frozen from then on.
-    pub fn stream_layers(&self, count: usize) -> Result<()> {
+    /// Follows `plan` from now on. Layers that it streams move to host RAM for good, and are frozen.
+    pub fn set_memory_plan(&mut self, plan: &MemoryPlan) -> Result<()> {
+        self.memory_plan = *plan;
         for (name, param) in self.named_parameters() {
             let can_move = param.format().is_some() || param.shape().last().is_some_and(|&row| Format::F16.suits(row));
-            if can_move && self.layer_of(&name, &param).is_some_and(|layer| layer < count) {
+            if can_move && self.layer_of(&name, &param).is_some_and(|layer| layer < plan.stream_layers) {
                 param.keep_on_host()?;
             }
         }
         Ok(())
     }
 
-    /// The block that a large matrix belongs to. The embedding and the output layer come after the last.
+    /// The memory savings that the model allows in training. Its layers can be streamed if they are all frozen.
+    pub fn workload(&self) -> Workload {
+        let Outline { layers, embedding, head, .. } = self.outline();
+        let ends = [Some(embedding.weight.id()), head.map(|head| head.weight.id())];
+        let mut frozen_bytes = 0;
+        let mut trains_a_matrix = false;
+        for (name, param) in self.named_parameters() {
+            if param.is_trainable() {
+                trains_a_matrix |= self.layer_of(&name, &param).is_some();
+            } else if !ends.contains(&Some(param.id())) {
+                let format = param.format().unwrap_or(Format::of(param.dtype()));
+                frozen_bytes += format.bytes(param.shape().iter().product());
+            }
+        }
+        Workload {
+            can_split_batches: true,
+            can_checkpoint: true,
+            can_chunk_logits: true,
+            layers,
+            streamable_layer_bytes: (!trains_a_matrix).then_some((frozen_bytes / layers.max(1)) as u64),
+            tokens: None,
+        }
+    }
+
+    /// The block that a large matrix belongs to. The embedding and the LM head come after the last.
     fn layer_of(&self, name: &str, param: &Param) -> Option<usize> {
         let Outline { layers, embedding, head, .. } = self.outline();
         let is_an_end = param.id() == embedding.weight.id()
@@ -112,7 +145,7 @@ impl LanguageModel {
         let smallest = if is_smaller(given, as_tensor) { given } else { as_tensor };
         let format = match options.storage {
             Storage::Tensors => None,
-            Storage::Rounded(format) => {
+            Storage::QuantizedTo(format) => {
                 let format = if is_output && is_smaller(format, Format::Q8_0) { Format::Q8_0 } else { format };
                 Some(if is_smaller(format, smallest) { format } else { smallest })
             }
@@ -120,11 +153,11 @@ impl LanguageModel {
             Storage::Compact if smallest != as_tensor => Some(smallest),
             _ => None,
         };
-        Placement { format, on_host: layer < options.streamed_layers }
+        Placement { format, on_host: layer < options.memory_plan.stream_layers }
     }
 
-    /// The weights that the config implies.
-    fn assumed(&self) -> Result<Weights> {
+    /// The weights that the config implies, for a dry run.
+    fn assumed_weights(&self) -> Result<Weights> {
         let named: Option<String> = self.config.get("dtype")?.or(self.config.get("torch_dtype")?);
         let [plain, four_bits] = match named.as_deref() {
             Some("bfloat16") => [Format::BF16, Format::NF4_BF16],
@@ -137,7 +170,7 @@ impl LanguageModel {
         Ok(Weights::assumed(self, |name, param| if has_four_bits && is_inner(name, param) { four_bits } else { plain }))
     }
 
-    fn with_its_names(&self, weights: Weights) -> Result<Weights> {
+    fn renamed_as_own(&self, weights: Weights) -> Result<Weights> {
         // Some files hold buffers that follow from the config: causal masks and rotary frequencies.
         const DERIVED: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
         let is_table = |(_, param): &(String, Param)| param.id() == self.outline().embedding.weight.id();
@@ -155,7 +188,7 @@ impl LanguageModel {
     }
 }
 
-/// A model whose embedding also goes by the output layer's name, if they are tied. A file may have either or both.
+/// A model whose embedding also goes by the LM head's name, if they are tied. A file may have either or both.
 struct WithTiedHead<'a>(&'a LanguageModel);
 
 impl Module for WithTiedHead<'_> {

@@ -1,148 +1,160 @@
-//! The loss of the next tokens. The output layer runs on scored positions alone and in chunks, so whole logits never exist.
+//! The next-token loss and log-probabilities. The LM head runs on scored positions alone and in chunks, so a batch's whole
+//! logits never exist.
 
 use super::LanguageModel;
-use super::decoder::Outline;
-use super::language::TiedHead;
-use crate::nn::Module;
-use crate::{CrossEntropyOptions, DType, Error, Param, Result, Tensor, custom_gradient, eval, no_grad};
+use super::labels::{Labels, ScoredRows};
+use crate::{CrossEntropyOptions, DType, Error, Param, Result, Tensor, checkpoint, custom_gradient, eval, no_grad};
 
-/// The label of a position that is not scored.
-pub const IGNORED: i32 = -100;
-/// A chunk's gradients are found before the loss scale is known. This one keeps f16 clear of both its ends.
+/// A chunk's gradients are found before the loss scale is known. This scale keeps f16 from overflow and underflow.
 const CHUNK_SCALE: f64 = 256.0;
 
-/// The next length on a ladder with eight rungs to a doubling, so that batches share plans and waste little.
-pub fn padded_len(len: usize) -> usize {
-    len.next_multiple_of((len.next_power_of_two() / 16).max(8))
+/// How well a model predicts a batch, from [`LanguageModel::score`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Score {
+    /// The mean cross-entropy of the scored tokens.
+    pub loss: Tensor,
+    /// How many of them were the model's likeliest token, as i32.
+    pub correct: Tensor,
 }
 
-/// The scored positions' features, `[rows, width]`, with their labels. A few rows at the end may be padding.
+/// What the LM head is to read.
 struct Scored {
-    features: Tensor,
-    labels: Vec<i32>,
-    count: usize,
-    chunk_rows: usize,
+    rows: ScoredRows,
+    /// `[rows, width]`.
+    hidden_states: Tensor,
+    rows_per_chunk: usize,
+}
+
+struct Chunk {
+    hidden_states: Tensor,
+    labels: Tensor,
 }
 
 impl LanguageModel {
     /// The mean cross-entropy of `labels`, one for each of the `tokens`, `[batch, time]`. A label of -100 is left out.
     /// It equals that of [`forward`](crate::nn::Layer::forward)'s logits, in far less memory. It has first derivatives only.
-    pub fn loss(&self, tokens: &Tensor, labels: &[i32]) -> Result<Tensor> {
-        let scored = self.scored(tokens, labels)?;
-        if scored.labels.len() <= scored.chunk_rows {
-            return self.head(&scored.features)?.cross_entropy(&Tensor::new(&scored.labels, tokens.device())?);
+    pub fn loss(&self, tokens: &Tensor, labels: &(impl Labels + ?Sized)) -> Result<Tensor> {
+        let scored = self.scored("loss", tokens, &labels.on_host()?)?;
+        if scored.is_one_chunk() {
+            let logits = self.logits(&scored.hidden_states)?;
+            return logits.cross_entropy(&Tensor::new(&scored.rows.labels, tokens.device())?);
         }
-        // The value of a frozen one would be a whole expanded matrix.
-        let trained = self.head_parameters().into_iter().filter(Param::is_trainable);
+        // Every token has the same weight, so a chunk's gradients can be found at once, with nothing recomputed.
+        // The value of a frozen weight would be a whole dequantised matrix.
+        let trained = self.lm_head.weights().into_iter().filter(Param::is_trainable);
         let weights: Vec<Tensor> = trained.map(|param| param.value()).filter(Tensor::requires_grad).collect();
         let mut sum = Tensor::zeros([], tokens.device())?;
-        let mut by_rows = Vec::new();
-        let mut by_weights: Vec<Tensor> = weights.iter().map(Tensor::zeros_like).collect();
-        for chunk in scored.chunks() {
-            let (rows, labels) = chunk?;
-            let rows = rows.with_grad()?;
-            let loss = summed_loss(&self.head(&rows)?, &labels)?;
+        let mut row_gradients = Vec::new();
+        let mut weight_gradients: Vec<Tensor> = weights.iter().map(Tensor::zeros_like).collect();
+        for chunk in scored.chunks(&scored.hidden_states.detach()) {
+            let Chunk { hidden_states, labels } = chunk?;
+            let rows = hidden_states.with_grad()?;
+            let loss = token_losses(&self.logits(&rows)?, &labels)?.sum(..)?;
             if loss.requires_grad() {
                 let inputs = Vec::from_iter([&rows].into_iter().chain(&weights));
                 let mut gradients = no_grad(|| loss.vjp(&loss.full_like(CHUNK_SCALE), &inputs))?;
-                by_rows.push(gradients.remove(0));
-                by_weights =
-                    by_weights.into_iter().zip(gradients).map(|(sum, more)| sum.add(more)).collect::<Result<_>>()?;
+                row_gradients.push(gradients.remove(0));
+                for (sum, more) in weight_gradients.iter_mut().zip(gradients) {
+                    *sum = sum.add(more)?;
+                }
             }
             sum = sum.add(loss.detach())?;
             // While the loss is held, so are its logits.
             drop(loss);
-            eval(by_rows.last().into_iter().chain(&by_weights).chain([&sum]))?;
+            eval(row_gradients.last().into_iter().chain(&weight_gradients).chain([&sum]))?;
         }
-        let mean = sum.div(scored.count as f64)?;
-        let share = 1.0 / (CHUNK_SCALE * scored.count as f64);
-        if by_rows.is_empty() {
+        let mean = sum.div(scored.rows.count as f64)?;
+        if row_gradients.is_empty() {
             return Ok(mean);
         }
-        let found = Vec::from_iter([Tensor::concat(&by_rows, 0)?].into_iter().chain(by_weights));
+        let scale = 1.0 / (CHUNK_SCALE * scored.rows.count as f64);
+        let gradients = Vec::from_iter([Tensor::concat(&row_gradients, 0)?].into_iter().chain(weight_gradients));
         custom_gradient(
-            &Vec::from_iter([&scored.features].into_iter().chain(&weights)),
+            &Vec::from_iter([&scored.hidden_states].into_iter().chain(&weights)),
             |_| Ok(mean),
-            move |_, _, dy| found.iter().map(|gradient| gradient.cast(DType::F32)?.mul(dy.mul(share))).collect(),
+            move |_, _, dy| gradients.iter().map(|gradient| gradient.cast(DType::F32)?.mul(dy.mul(scale))).collect(),
         )
     }
 
-    /// The [`loss`](Self::loss) with no gradient, and as i32 how many of the labels were the likeliest token.
-    pub fn score(&self, tokens: &Tensor, labels: &[i32]) -> Result<[Tensor; 2]> {
+    /// The log-probability of each of the `labels` after the `tokens` up to its position, as f32 `[batch, time]`. Where
+    /// the label is -100 it is 0, so the sum along `time` is the log-probability of each row's answer.
+    ///
+    /// Any loss of these has a gradient, for which each chunk of logits is recomputed.
+    pub fn log_probabilities(&self, tokens: &Tensor, labels: &(impl Labels + ?Sized)) -> Result<Tensor> {
+        let scored = self.scored("log_probabilities", tokens, &labels.on_host()?)?;
+        let mut losses = Vec::new();
+        for chunk in scored.chunks(&scored.hidden_states) {
+            let Chunk { hidden_states, labels } = chunk?;
+            let lm_head = self.lm_head.clone();
+            let losses_of = move |rows: &Tensor| token_losses(&lm_head.logits(rows)?, &labels);
+            losses.push(if scored.is_one_chunk() {
+                losses_of(&hidden_states)?
+            } else {
+                // Staging both ends frees a chunk's logits before the next are made, in both passes.
+                checkpoint(&[&hidden_states.staged()?], move |inputs| losses_of(&inputs[0]))?.staged()?
+            });
+        }
+        let by_row = Tensor::concat(&losses, 0)?.neg()?.unsqueeze(-1)?;
+        scored.rows.unpack(by_row)?.reshape(tokens.shape())
+    }
+
+    /// The [`loss`](Self::loss) with no gradient, and the count that gives the token accuracy.
+    pub fn score(&self, tokens: &Tensor, labels: &(impl Labels + ?Sized)) -> Result<Score> {
         no_grad(|| {
-            let scored = self.scored(tokens, labels)?;
+            let scored = self.scored("score", tokens, &labels.on_host()?)?;
             let mut sum = Tensor::zeros([], tokens.device())?;
-            let mut right = Tensor::full([], 0, tokens.device())?;
-            for chunk in scored.chunks() {
-                let (rows, labels) = chunk?;
-                let logits = self.head(&rows)?;
-                sum = sum.add(summed_loss(&logits, &labels))?;
-                right = right.add(logits.argmax(-1)?.eq(&labels)?.sum(..))?;
+            let mut correct = Tensor::full([], 0, tokens.device())?;
+            for chunk in scored.chunks(&scored.hidden_states) {
+                let Chunk { hidden_states, labels } = chunk?;
+                let logits = self.logits(&hidden_states)?;
+                sum = sum.add(token_losses(&logits, &labels)?.sum(..))?;
+                correct = correct.add(logits.argmax(-1)?.eq(&labels)?.sum(..))?;
                 drop(logits);
-                eval([&sum, &right])?;
+                eval([&sum, &correct])?;
             }
-            Ok([sum.div(scored.count as f64)?, right])
+            Ok(Score { loss: sum.div(scored.rows.count as f64)?, correct })
         })
     }
 
-    fn scored(&self, tokens: &Tensor, labels: &[i32]) -> Result<Scored> {
+    fn scored(&self, op: &'static str, tokens: &Tensor, labels: &[i32]) -> Result<Scored> {
         self.check_tokens(tokens, 0)?;
         if labels.len() != tokens.len() {
-            return Err(Error::invalid("loss", format!("there are {} labels for the tokens {tokens:?}", labels.len())));
+            return Err(Error::invalid(op, format!("there are {} labels for the tokens {tokens:?}", labels.len())));
         }
-        let all = self.features(tokens, None)?;
-        let all = all.reshape([labels.len(), all.size(-1)?])?;
-        let places: Vec<usize> = (0..labels.len()).filter(|&place| labels[place] != IGNORED).collect();
-        let count = places.len();
-        let rows = padded_len(places.len().max(1));
-        let row_bytes = self.outline().embedding.weight.shape()[0] * if self.activations == DType::F16 { 2 } else { 4 };
-        let most = (self.thrift.logit_bytes / row_bytes).max(1);
-        // Whole tiles of rows are quicker.
-        let chunk_rows = most - most % (1 << most.ilog2()).min(64);
-        if rows >= labels.len() {
-            return Ok(Scored { features: all, labels: labels.to_vec(), count, chunk_rows });
-        }
-        let mut chosen = vec![IGNORED; rows];
-        let mut row_of = vec![IGNORED; labels.len()];
-        for (row, &place) in places.iter().enumerate() {
-            chosen[row] = labels[place];
-            row_of[place] = row as i32;
-        }
-        let upload = |values: Vec<usize>| Tensor::new(values, tokens.device());
-        let places = upload(places.into_iter().chain(std::iter::repeat(0)).take(rows).collect())?;
-        let is_scored = Tensor::new(&row_of, tokens.device())?.ne(IGNORED)?.unsqueeze(-1)?;
-        let row_of = upload(row_of.into_iter().map(|row| row.max(0) as usize).collect())?;
-        // No position is taken twice, so the gradient is a gather too, with nothing to sort.
-        let back = move |_: &[Tensor], _: &Tensor, dy: &Tensor| Ok(vec![is_scored.where_cond(dy.take(0, &row_of), 0)?]);
-        Ok(Scored {
-            features: custom_gradient(&[&all], |all| all[0].take(0, &places), back)?,
-            labels: chosen,
-            count,
-            chunk_rows,
-        })
+        let hidden_states = self.hidden_states(tokens)?;
+        let by_position = hidden_states.reshape([labels.len(), hidden_states.size(-1)?])?;
+        let rows = ScoredRows::of(labels, tokens.device())?;
+        Ok(Scored { hidden_states: rows.pack(by_position)?, rows, rows_per_chunk: self.rows_per_chunk() })
     }
 
-    fn head_parameters(&self) -> Vec<Param> {
-        match self.outline() {
-            Outline { head: Some(head), .. } => head.parameters(),
-            Outline { embedding, .. } => {
-                [embedding.parameters(), TiedHead(&self.tied_head, &embedding.weight).parameters()].concat()
-            }
-        }
+    fn rows_per_chunk(&self) -> usize {
+        let vocabulary = self.outline().embedding.weight.shape()[0];
+        let bytes_per_logit = if self.activations == DType::F16 { 2 } else { 4 };
+        let most = (self.memory_plan.logit_bytes / (vocabulary * bytes_per_logit)).max(1);
+        // Whole tiles of rows are faster.
+        let tile = (1 << most.ilog2()).min(64);
+        most - most % tile
     }
 }
 
 impl Scored {
-    fn chunks(&self) -> impl Iterator<Item = Result<(Tensor, Tensor)>> {
-        (0..).step_by(self.chunk_rows).zip(self.labels.chunks(self.chunk_rows)).map(|(start, labels)| {
-            Ok((
-                self.features.detach().slice(0, start..start + labels.len())?,
-                Tensor::new(labels, self.features.device())?,
-            ))
+    fn is_one_chunk(&self) -> bool {
+        self.rows.labels.len() <= self.rows_per_chunk
+    }
+
+    /// Slices of `hidden_states`, which are its own with or without their gradient.
+    fn chunks(&self, hidden_states: &Tensor) -> impl Iterator<Item = Result<Chunk>> {
+        let starts = (0..).step_by(self.rows_per_chunk);
+        starts.zip(self.rows.labels.chunks(self.rows_per_chunk)).map(|(start, labels)| {
+            Ok(Chunk {
+                hidden_states: hidden_states.slice(0, start..start + labels.len())?,
+                labels: Tensor::new(labels, hidden_states.device())?,
+            })
         })
     }
 }
 
-fn summed_loss(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
-    logits.cross_entropy_with(labels, CrossEntropyOptions::new().per_example(true))?.sum(..)
+fn token_losses(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    logits.cross_entropy_with(labels, CrossEntropyOptions::new().per_example(true))
 }

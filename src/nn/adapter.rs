@@ -1,17 +1,39 @@
-//! A linear layer's arithmetic, and the place where it keeps an adapter.
+//! A linear layer's arithmetic, and the slot for its LoRA adapter.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::Mode;
+use crate::autograd::replay;
 use crate::error::ensure;
-use crate::tensor::call::check_same_device;
+use crate::tensor::call::{check_same_device, scoped};
 use crate::tensor::linear::{LowRank, Matrix};
 use crate::{DType, Param, Result, Tensor};
 
-/// A field that lets a linear layer of your own take an adapter from [`Lora`](super::Lora). Show it to the visitor with
+thread_local! {
+    static ADAPTERS_ARE_ON: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Runs `body` with every LoRA adapter switched off on this thread, so that a model gives its base model's outputs. That
+/// is the reference model of DPO, with no second copy of the weights. Adapters that have been merged stay in.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, nn::{Layer, Linear, Lora, LoraOptions, Sequential, without_adapters}};
+/// # let device = Device::cpu();
+/// # let model = Sequential::new().with(Linear::new(4, 4, &device)?);
+/// # let x = Tensor::ones([1, 4], &device)?;
+/// Lora::attach(&model, LoraOptions::new(2))?;
+/// assert!(!without_adapters(|| model.forward(&x))?.requires_grad());
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+pub fn without_adapters<R>(body: impl FnOnce() -> R) -> R {
+    scoped(&ADAPTERS_ARE_ON, false, body)
+}
+
+/// A field that lets a linear layer of your own take a LoRA adapter from [`Lora`](super::Lora). Show it to the visitor with
 /// [`Visitor::adapter_slot`](super::Visitor::adapter_slot), and compute the layer with [`affine`](Self::affine).
 #[derive(Clone, Debug, Default)]
 pub struct AdapterSlot {
@@ -33,8 +55,9 @@ pub struct Site {
 
 #[derive(Debug)]
 pub struct Adapter {
-    /// `[rank, inputs]` and `[outputs, rank]`.
+    /// LoRA's A, `[rank, inputs]`.
     pub down: Param,
+    /// LoRA's B, `[outputs, rank]`.
     pub up: Param,
     pub scale: f64,
     pub dropout: f64,
@@ -65,7 +88,9 @@ impl AdapterSlot {
             (None, false) => Matrix::Dense(weight.value_for(x)?),
             (None, true) => Matrix::Dense(weight.value_for(x)?.t()?),
         };
-        match (self.get(), matrix) {
+        // A checkpointed block may be recomputed outside the scope that it first ran in.
+        let adapter = self.get().filter(|_| replay::mode(ADAPTERS_ARE_ON.get()));
+        match (adapter, matrix) {
             (None, Matrix::Dense(weight)) if least == DType::F16 => affine(x, &weight, None),
             (None, matrix) => matrix.applied_to(&x.as_float()?, least),
             (Some(adapter), matrix) => {

@@ -1,4 +1,4 @@
-//! The keys and values of the tokens that a model has read.
+//! The KV cache: the keys and values of the tokens that a model has read.
 
 use std::collections::BTreeMap;
 
@@ -33,12 +33,18 @@ pub struct KvCache {
     layers: Vec<[Option<Param>; 2]>,
     /// What each recurrent layer has made of all `len` tokens.
     states: BTreeMap<usize, Vec<Tensor>>,
-    /// A length, and the states as they were then.
-    mark: (usize, BTreeMap<usize, Vec<Tensor>>),
+    mark: Mark,
     /// The writes of the pass that is running.
     writes: Transaction,
     capacity: usize,
     len: usize,
+}
+
+/// A length to go back to, and the recurrent states as they were then.
+#[derive(Debug, Default)]
+struct Mark {
+    len: usize,
+    states: BTreeMap<usize, Vec<Tensor>>,
 }
 
 impl KvCache {
@@ -47,7 +53,7 @@ impl KvCache {
         Self {
             layers: Vec::new(),
             states: BTreeMap::new(),
-            mark: Default::default(),
+            mark: Mark::default(),
             writes: Transaction::default(),
             capacity,
             len: 0,
@@ -69,6 +75,11 @@ impl KvCache {
         self.capacity
     }
 
+    /// Lets it hold at least `capacity` tokens. It takes the memory only as it fills.
+    pub fn raise_capacity(&mut self, capacity: usize) {
+        self.capacity = self.capacity.max(capacity);
+    }
+
     /// Forgets every token, and keeps the memory.
     pub fn clear(&mut self) {
         self.truncate(0);
@@ -77,18 +88,19 @@ impl KvCache {
     /// Forgets all but the first `len` tokens. A [`state`](Self::state) cannot forget some alone, so then it goes back to
     /// the [`mark`](Self::mark), or to the start.
     pub fn truncate(&mut self, len: usize) {
-        if len < self.mark.0 {
-            self.mark = Default::default();
+        if len < self.mark.len {
+            self.mark = Mark::default();
         }
         if len < self.len && self.has_states() {
-            (self.len, self.states) = self.mark.clone();
+            self.len = self.mark.len;
+            self.states = self.mark.states.clone();
         }
         self.len = self.len.min(len);
     }
 
     /// Keeps the recurrent layers' states as they are now, to go back to.
     pub fn mark(&mut self) {
-        self.mark = (self.len, self.states.clone());
+        self.mark = Mark { len: self.len, states: self.states.clone() };
     }
 
     /// Whether a recurrent layer has kept anything.
@@ -101,7 +113,7 @@ impl KvCache {
         self.states.get(&layer).map(Vec::as_slice)
     }
 
-    /// Replaces that, during a pass.
+    /// Replaces a recurrent layer's [`state`](Self::state), during a pass.
     pub fn set_state(&mut self, layer: usize, state: Vec<Tensor>) {
         self.states.insert(layer, state);
     }
@@ -171,7 +183,7 @@ impl KvCache {
         })
     }
 
-    /// Attends to what an earlier `layer` has stored in this pass and before, for a layer that shares its keys and values.
+    /// Attends to what an earlier `layer` has stored in this pass and before, for a shared KV layer.
     #[track_caller]
     pub fn attend_again(&self, layer: usize, queries: &Tensor, options: AttentionOptions) -> Result<Tensor> {
         op("KvCache::attend", &[queries], || {

@@ -25,6 +25,7 @@ mod linear;
 mod lora;
 mod loss;
 mod lstm;
+mod memory_plan;
 mod merged;
 mod mode;
 mod module;
@@ -34,7 +35,7 @@ mod sequential;
 pub(crate) mod state;
 mod weights;
 
-pub use adapter::AdapterSlot;
+pub use adapter::{AdapterSlot, without_adapters};
 pub use attention::MultiHeadAttention;
 pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 pub use dropout::Dropout;
@@ -43,6 +44,7 @@ pub use kv_cache::KvCache;
 pub use linear::{Embedding, Linear};
 pub use lora::{Lora, LoraOptions};
 pub use lstm::{Lstm, LstmOptions, LstmState};
+pub use memory_plan::{MemoryPlan, Workload};
 pub use merged::Merged;
 pub use mode::Mode;
 pub use module::{Layer, Module, Visitor};
@@ -56,7 +58,7 @@ pub use crate::module;
 
 use crate::{Device, Param, Result, Tensor};
 
-/// A parameter whose value is worked out now, so that no step has to plan its initialisation.
+/// A parameter whose value is computed now, so that no step has to plan its initialisation.
 fn evaluated(value: Result<Tensor>) -> Result<Param> {
     let value = value?;
     value.eval()?;

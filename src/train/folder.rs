@@ -1,12 +1,13 @@
-//! The folder of `--out`, which one run at a time may write to.
+//! A run's folder, which one run at a time may write to.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::Metrics;
+use super::{Metrics, TaskInfo};
 use crate::error::require;
 use crate::nn::{Lora, Weights};
+use crate::setting::{OUT, OVERWRITE, RESUME};
 use crate::{Error, Result, io};
 
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
@@ -38,24 +39,23 @@ impl Folder {
     pub fn claim(path: &Path, resume: bool, overwrite: bool) -> Result<Self> {
         let name = path.display();
         let created = !path.exists();
-        require!(created || path.is_dir(), "--out {name} is a file; give a folder");
+        require!(created || path.is_dir(), "{} is a file; give a folder", OUT.set_to(&name));
         require!(
             !resume || path.join(CHECKPOINT).exists(),
-            "cannot resume: {name} holds no {}; leave out --resume to start a run",
-            CHECKPOINT
+            "cannot resume: {name} holds no {CHECKPOINT}; leave out {RESUME} to start a run"
         );
         fs::create_dir_all(path).map_err(|error| Error::file(path, error))?;
         let lock = match lock(path) {
             Err(TryLockError::WouldBlock) => {
-                return Err(Error::job(format_args!("another run is writing to {name} now; choose another --out")));
+                return Err(Error::job(format_args!("another run is writing to {name} now; choose another {OUT}")));
             }
             outcome => outcome.ok(),
         };
         let found = [CHECKPOINT, METRICS].into_iter().find(|file| path.join(file).exists());
         if let Some(file) = found.filter(|_| !resume && !overwrite) {
-            let resume = if file == CHECKPOINT { "--resume to go on with that run, " } else { "" };
+            let resume = if file == CHECKPOINT { format!("{RESUME} to go on with that run, ") } else { String::new() };
             return Err(Error::job(format_args!(
-                "{name} already holds {file}; pass {resume}--overwrite to replace it, or another --out"
+                "{name} already holds {file}; pass {resume}{OVERWRITE} to replace it, or another {OUT}"
             )));
         }
         // What a killed run left half written.
@@ -104,9 +104,10 @@ impl Folder {
             [Weights::FILE, Weights::INDEX_FILE].into_iter().filter(|_| !is_the_source).chain(Lora::FILES);
         let is_in_the_way = |file: &&str| self.path.join(file).exists() && !is_ours(file) && !may_go(file);
         if let Some(file) = replaced.iter().copied().chain(other_weights).find(is_in_the_way) {
-            let overwrite = if is_the_source && !self.may_replace { "pass --overwrite, " } else { "" };
+            let overwrite =
+                if is_the_source && !self.may_replace { format!("pass {OVERWRITE}, ") } else { String::new() };
             let cause = format!(
-                "already holds {file}, which is not a run's to replace; {overwrite}move it, or choose another --out"
+                "already holds {file}, which is not a run's to replace; {overwrite}move it, or choose another {OUT}"
             );
             return Err(Error::job(format_args!("{} {cause}", self.path.display())));
         }
@@ -124,24 +125,24 @@ impl Folder {
 
     /// Writes the whole table each time, so that a resumed run neither repeats a row nor loses one. The checkpoint has the
     /// rows too, so a failure does not end the run: on Windows, a spreadsheet that shows the file keeps it from changing.
-    pub fn write_metrics<'a>(&self, names: [&str; 2], rows: impl IntoIterator<Item = &'a Metrics>) {
-        if let Err(error) = self.try_write_metrics(names, rows) {
+    pub fn write_metrics(&self, info: &TaskInfo, rows: &[&Metrics]) {
+        if let Err(error) = self.try_write_metrics(info, rows) {
             log::warn!(
-                "{error}; if another program has it open, close that, and the next save or --resume will catch up"
+                "{error}; if another program has it open, close that, and the next save or {RESUME} will catch up"
             );
         }
     }
 
-    fn try_write_metrics<'a>(
-        &self,
-        [held_out, score]: [&str; 2],
-        rows: impl IntoIterator<Item = &'a Metrics>,
-    ) -> Result<()> {
+    fn try_write_metrics(&self, info: &TaskInfo, rows: &[&Metrics]) -> Result<()> {
+        let names = Vec::from_iter(info.figures(&Metrics::default()).into_iter().map(|(name, _)| name));
         io::write_atomically(io::path_to_write(&self.path, METRICS)?, |file| {
-            writeln!(file, "{METRICS_START}{held_out}_loss,{held_out}_{score}")?;
-            for Metrics { epoch, step, loss, held_out_loss, score } in rows {
-                let [held_out_loss, score] = [held_out_loss, score].map(|x| x.map_or(String::new(), |x| x.to_string()));
-                writeln!(file, "{epoch},{step},{loss},{held_out_loss},{score}")?;
+            writeln!(file, "{METRICS_START}{}", names.join(","))?;
+            for row in rows {
+                write!(file, "{},{},{}", row.epoch, row.step, row.loss)?;
+                for (_, figure) in info.figures(row) {
+                    write!(file, ",{}", figure.map_or(String::new(), |figure| figure.to_string()))?;
+                }
+                writeln!(file)?;
             }
             Ok(())
         })

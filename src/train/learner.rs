@@ -1,19 +1,25 @@
-//! The work on the device: a step, an evaluation, and the state that steps change.
+//! The work on the device: a step, a validation pass, and the state that steps change.
 
-use super::checkpoint::Checkpoint;
-use super::objective::Objective;
-use super::{Fit, Method, Precision, Settings, Task};
-use crate::data::Examples;
+use super::checkpoint::{Checkpoint, TrainingState};
+use super::memory::describe;
+use super::metric::MetricValues;
+use super::{
+    BatchLimit, BatchRequest, Loss, MemoryOptions, Metric, OptimizerKind, Precision, Settings, Split, Task, TaskInfo,
+};
 use crate::distributed::World;
-use crate::nn::{Module, StateDict};
+use crate::error::require;
+use crate::nn::{MemoryPlan, Module, StateDict};
 use crate::optim::{Adam, AdamW, LossScaler, Optimizer, Sgd};
-use crate::{Device, Error, Gradients, Param, Result, Tensor, eval, no_grad};
+use crate::{DType, Device, Error, Gradients, Param, Result, Tensor, eval, no_grad};
 
 /// How many steps' losses the device keeps until they are read.
 pub const LOSS_SLOTS: usize = 256;
 
-pub struct Learner<'a> {
-    pub task: Box<dyn Task + 'a>,
+pub struct Learner<T: Task> {
+    pub task: T,
+    pub info: TaskInfo,
+    pub options: MemoryOptions,
+    pub plan: MemoryPlan,
     world: World,
     device: Device,
     settings: Settings,
@@ -23,97 +29,168 @@ pub struct Learner<'a> {
     /// This rank's part of each recent step's loss. Every step writes one slot, so its plan is the same whenever
     /// they are read, and so are its bits.
     losses: Param,
+    /// The same for each training metric.
+    metrics: Vec<Param>,
     slots: Tensor,
 }
 
 /// This rank's share of a step's examples, on the device.
-pub struct Share {
-    /// Inputs, targets, and their weight in the loss.
-    batches: Vec<(Tensor, Tensor, f64)>,
+pub struct Share<B> {
+    batches: Vec<WeightedBatch<B>>,
     /// The weight of all ranks' batches.
     total_weight: f64,
 }
 
-impl<'a> Learner<'a> {
-    pub fn new(task: Box<dyn Task + 'a>, settings: &Settings, device: &Device, world: &World) -> Result<Self> {
-        let Settings { lr, momentum, weight_decay, optimizer, .. } = *settings;
+struct WeightedBatch<B> {
+    batch: B,
+    weight: f64,
+}
+
+/// The means of a step or of the validation set, over all ranks.
+pub struct Means {
+    pub loss: f64,
+    /// In the order of the task's metrics, of which a step has only those for training.
+    pub metrics: Vec<f64>,
+}
+
+impl<T: Task> Learner<T> {
+    /// Without a `plan`, it starts with the fastest.
+    pub fn new(
+        mut task: T,
+        settings: &Settings,
+        options: MemoryOptions,
+        plan: Option<MemoryPlan>,
+        device: &Device,
+        world: &World,
+    ) -> Result<Self> {
+        let options = if device.adapter().is_none() { options.on_the_cpu() } else { options };
+        let plan = match plan {
+            Some(plan) => plan,
+            None => options.fastest_for(&task.workload(), settings.batch.div_ceil(world.size()))?,
+        };
+        task.set_memory_plan(&plan)?;
+        task.model().set_training(true);
         let params: Vec<Param> = task.model().parameters().into_iter().filter(Param::is_trainable).collect();
+        require!(!params.is_empty(), "the model has nothing to train: it has no parameter that is not frozen");
         world.broadcast(&params)?;
-        let decay = weight_decay.unwrap_or(if optimizer == Method::AdamW { 0.01 } else { 0.0 });
-        let all = params.clone();
+        let info = task.info();
+        let new_slots = || Ok(Param::buffer(&Tensor::from_slice(&[0.0_f32; LOSS_SLOTS], [LOSS_SLOTS], device)?));
         Ok(Self {
-            optimizer: match optimizer {
-                Method::Adam => Box::new(Adam::new(all, lr).weight_decay(decay)),
-                Method::AdamW => Box::new(AdamW::new(all, lr).weight_decay(decay)),
-                Method::Sgd => Box::new(Sgd::new(all, lr).momentum(momentum).weight_decay(decay)),
-            },
+            optimizer: new_optimizer(params.clone(), settings),
             scaler: (settings.precision == Precision::Mixed).then(|| LossScaler::new(device)).transpose()?,
-            losses: Param::buffer(&Tensor::from_slice(&[0.0_f32; LOSS_SLOTS], [LOSS_SLOTS], device)?),
+            losses: new_slots()?,
+            metrics: info.training_metrics().map(|_| new_slots()).collect::<Result<_>>()?,
             slots: Tensor::arange(0, LOSS_SLOTS as i32, 1, device)?,
             settings: settings.clone(),
             world: world.clone(),
             device: device.clone(),
             task,
+            info,
+            options,
+            plan,
             params,
         })
     }
 
-    /// This rank's part of `indices`, a batch at a time.
-    fn batches_of(&self, examples: &Examples, indices: &[usize]) -> Vec<Vec<usize>> {
-        let rows = self.settings.batch.div_ceil(self.world.size());
-        let tokens = self.task.fit().map(|fit| fit.tokens());
-        examples.grouped(&indices[self.world.share(indices.len())], rows, tokens.unwrap_or(usize::MAX))
+    pub fn set_plan(&mut self, plan: MemoryPlan) -> Result<()> {
+        self.plan = plan;
+        self.task.set_memory_plan(&plan)
     }
 
-    /// Runs `work`. While memory runs out and the task can do with less, runs it again, and tells `refitted`.
-    pub fn with_room<R>(
+    /// Runs `work`. While memory runs out and there is a smaller plan, tells `replanned` and runs it again.
+    pub fn retrying_with_less_memory<R>(
         &mut self,
-        mut refitted: impl FnMut(Fit) -> Result<()>,
+        mut replanned: impl FnMut(&str) -> Result<()>,
         mut work: impl FnMut(&mut Self) -> Result<R>,
     ) -> Result<R> {
         loop {
-            let losses = self.losses.value();
+            let slots_before: Vec<Tensor> = self.all_slots().map(Param::value).collect();
             match work(self) {
                 // Other ranks would be left waiting in the middle of a sum.
                 Err(error @ Error::OutOfMemory { requested, live, .. }) if self.world.size() == 1 => {
-                    self.losses.set(&losses)?;
-                    self.device.trim();
-                    if !self.task.save_memory(requested.max(live / 8))? {
-                        return Err(error);
+                    for (slots, before) in self.all_slots().zip(&slots_before) {
+                        slots.set(before)?;
                     }
-                    self.task.fit().map_or(Ok(()), &mut refitted)?;
+                    self.device.trim();
+                    let workload = self.task.workload();
+                    let smaller = self.options.next_smaller(self.plan, &workload, requested.max(live / 8));
+                    self.set_plan(smaller.ok_or(error)?)?;
+                    replanned(&describe(&self.plan, &workload))?;
                 }
                 outcome => return outcome,
             }
         }
     }
 
-    pub fn upload(&self, indices: &[usize], epoch_seed: u64) -> Result<Share> {
-        let train = &self.task.data().train;
-        let upload = |batch: &Vec<usize>| {
-            let (inputs, targets) = train.varied_batch(batch, Some(epoch_seed), &self.device)?;
-            Ok((inputs, targets, weight_of(train, batch)))
-        };
-        let batches = self.batches_of(train, indices).iter().map(upload).collect::<Result<_>>()?;
-        Ok(Share { batches, total_weight: weight_of(train, indices) })
+    fn all_slots(&self) -> impl Iterator<Item = &Param> {
+        [&self.losses].into_iter().chain(&self.metrics)
+    }
+
+    /// This rank's part of `indices`, a micro-batch at a time.
+    fn micro_batches(&self, split: Split, indices: &[usize]) -> Vec<Vec<usize>> {
+        let examples = self.settings.batch.div_ceil(self.world.size());
+        let limit = BatchLimit { examples, longest_examples: self.plan.micro_batch };
+        self.task.micro_batches(split, &indices[self.world.share(indices.len())], limit)
+    }
+
+    fn weight(&self, split: Split, indices: &[usize]) -> f64 {
+        indices.iter().map(|&index| self.task.weight(split, index)).sum()
+    }
+
+    fn upload_batch(&self, split: Split, indices: &[usize], seed: Option<u64>) -> Result<WeightedBatch<T::Batch>> {
+        let request =
+            BatchRequest { split, indices, seed, dtype: self.settings.precision.dtype(), device: &self.device };
+        let weight = self.weight(split, indices);
+        require!(
+            weight > 0.0 && weight.is_finite(),
+            "a batch's weight must be above 0, and that of {indices:?} is {weight}"
+        );
+        Ok(WeightedBatch { batch: self.task.batch(&request)?, weight })
+    }
+
+    pub fn upload(&self, indices: &[usize], epoch_seed: u64) -> Result<Share<T::Batch>> {
+        let mut batches = Vec::new();
+        for micro_batch in self.micro_batches(Split::Training, indices) {
+            batches.push(self.upload_batch(Split::Training, &micro_batch, Some(epoch_seed))?);
+        }
+        Ok(Share { batches, total_weight: self.weight(Split::Training, indices) })
     }
 
     /// Starts a step. A single rank neither waits for it nor reads anything back.
-    pub fn step(&mut self, step: usize, rate: f64, share: Share) -> Result<()> {
-        let own_weight = share.batches.iter().fold(0.0, |sum, (.., weight)| sum + weight);
-        let several = share.batches.len() > 1;
+    pub fn step(&mut self, step: usize, rate: f64, share: Share<T::Batch>) -> Result<()> {
+        let own_weight = share.batches.iter().fold(0.0, |sum, batch| sum + batch.weight);
+        let accumulates = share.batches.len() > 1;
         let mut gradients = Gradients::default();
         let mut mean_loss = Tensor::zeros([], &self.device)?;
-        for (inputs, targets, weight) in share.batches {
-            let loss = self.task.loss(&inputs, &targets, self.settings.precision.dtype())?.mul(weight / own_weight)?;
+        let mut metric_sums = MetricSums::new(self.info.training_metrics(), &self.device)?;
+        for WeightedBatch { batch, weight } in share.batches {
+            let Loss { mean, values } = self.task.loss(&batch)?;
+            check_is_scalar(&mean)?;
+            let loss = mean.mul(weight / own_weight)?;
+            drop(mean);
             mean_loss = mean_loss.add(loss.detach())?;
-            let more = self.scaler.as_ref().map_or_else(|| loss.backward(), |scaler| scaler.backward(&loss))?;
+            metric_sums.add(values, weight, &self.info)?;
+            let more = match &self.scaler {
+                Some(scaler) => scaler.backward(&loss)?,
+                None => loss.backward()?,
+            };
             // Accumulating starts a plan, and a single batch is better planned together with the update.
-            if several { gradients.accumulate(more)? } else { gradients = more }
+            if accumulates {
+                gradients.accumulate(more)?;
+            } else {
+                gradients = more;
+            }
+            // Otherwise the metrics would keep this batch's activations until they are read.
+            if !self.metrics.is_empty() {
+                eval(&metric_sums.sums)?;
+            }
         }
-        let own_part = mean_loss.mul(own_weight / share.total_weight)?;
-        self.losses.set(&self.slots.eq((step % LOSS_SLOTS) as i32)?.where_cond(own_part, self.losses.value())?)?;
+        self.write_slot(&self.losses, step, mean_loss.mul(own_weight / share.total_weight)?)?;
         drop(mean_loss);
+        for (slots, sum) in self.metrics.iter().zip(metric_sums.sums) {
+            self.write_slot(slots, step, sum.div(share.total_weight)?)?;
+            slots.value().eval()?;
+        }
 
         self.world.average(&self.params, &mut gradients, own_weight)?;
         if self.settings.clip > 0.0 {
@@ -126,42 +203,61 @@ impl<'a> Learner<'a> {
         }
     }
 
-    /// The losses of recent steps, over all ranks. Step `n` is at `n % LOSS_SLOTS`.
-    pub fn read_losses(&self) -> Result<Vec<f64>> {
-        let mut losses: Vec<f64> = self.losses.value().to_vec::<f32>()?.into_iter().map(f64::from).collect();
-        self.world.sum(&mut losses)?;
-        Ok(losses)
+    fn write_slot(&self, slots: &Param, step: usize, value: Tensor) -> Result<()> {
+        slots.set(&self.slots.eq((step % LOSS_SLOTS) as i32)?.where_cond(value, slots.value())?)
     }
 
-    /// The mean loss and the score on the held-out examples, if there are any.
-    pub fn evaluate(&self) -> Result<Option<[f64; 2]>> {
-        if self.task.data().test.is_empty() {
+    /// The means of some recent `steps`, of which there are no more than [`LOSS_SLOTS`].
+    pub fn read_steps(&self, steps: std::ops::Range<usize>) -> Result<Vec<Means>> {
+        let read = |slots: &Param| {
+            let mut values: Vec<f64> = slots.value().to_vec::<f32>()?.into_iter().map(f64::from).collect();
+            self.world.sum(&mut values)?;
+            Ok(values)
+        };
+        let losses = read(&self.losses)?;
+        let metrics = self.metrics.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let means_in =
+            |slot: usize| Means { loss: losses[slot], metrics: metrics.iter().map(|all| all[slot]).collect() };
+        Ok(steps.map(|step| means_in(step % LOSS_SLOTS)).collect())
+    }
+
+    /// The means of the validation set, if there is one.
+    pub fn validate(&self) -> Result<Option<Means>> {
+        let indices: Vec<usize> = (0..self.task.validation_examples()).collect();
+        if indices.is_empty() {
             return Ok(None);
         }
         self.task.model().set_training(false);
-        let objective = Objective::of(self.task.data());
-        let held_out = &self.task.data().test;
-        let indices: Vec<usize> = (0..held_out.len()).collect();
-        let mut loss = Tensor::new(0.0, &self.device)?;
-        let mut tally = Tensor::new([0, 0], &self.device)?;
-        let outcome = self.batches_of(held_out, &indices).iter().try_for_each(|batch| {
-            let (inputs, targets) = held_out.batch(batch, &self.device)?;
-            let [own_loss, own_tally] =
-                no_grad(|| self.task.measure(&inputs, &targets, self.settings.precision.dtype()))?;
-            loss = loss.add(own_loss.mul(weight_of(held_out, batch)))?;
-            tally = tally.add(own_tally)?;
-            drop(own_loss);
-            eval([&loss, &tally])
-        });
+        let sums = no_grad(|| self.validation_sums(&indices));
         self.task.model().set_training(true);
-        outcome?;
-        let tally = tally.to_vec::<i32>()?;
-        let mut sums = [loss.item::<f32>()?.into(), tally[0].into(), tally[1].into()];
+        let mut sums = sums?;
         self.world.sum(&mut sums)?;
-        let loss = sums[0] / weight_of(held_out, &indices);
-        Ok(Some([loss, objective.score(loss, [sums[1], sums[2]])]))
+        let weight = self.weight(Split::Validation, &indices);
+        let mut means: Vec<f64> = sums.iter().map(|sum| sum / weight).collect();
+        Ok(Some(Means { loss: means.remove(0), metrics: means }))
     }
 
+    /// This rank's weighted sums: of the loss, and then of each metric.
+    fn validation_sums(&self, indices: &[usize]) -> Result<Vec<f64>> {
+        let mut loss_sum = Tensor::new(0.0, &self.device)?;
+        let mut metric_sums = MetricSums::new(self.info.metrics.iter(), &self.device)?;
+        for micro_batch in self.micro_batches(Split::Validation, indices) {
+            let WeightedBatch { batch, weight } = self.upload_batch(Split::Validation, &micro_batch, None)?;
+            let Loss { mean, values } = self.task.validate(&batch)?;
+            check_is_scalar(&mean)?;
+            loss_sum = loss_sum.add(mean.mul(weight))?;
+            drop(mean);
+            metric_sums.add(values, weight, &self.info)?;
+            eval([&loss_sum].into_iter().chain(&metric_sums.sums))?;
+        }
+        let read = |sum: &Tensor| match sum.dtype() {
+            DType::I32 => sum.item::<i32>().map(f64::from),
+            _ => sum.item::<f32>().map(f64::from),
+        };
+        [&loss_sum].into_iter().chain(&metric_sums.sums).map(read).collect()
+    }
+
+    /// How many numbers are trained.
     pub fn parameters(&self) -> usize {
         self.params.iter().map(|param| param.shape().iter().product::<usize>()).sum()
     }
@@ -176,19 +272,62 @@ impl<'a> Learner<'a> {
         self.task.saved().state_dict().into_iter().map(|(name, value)| Ok((name, value.to_device(&host)?))).collect()
     }
 
-    pub fn state(&self) -> Vec<(&'static str, StateDict)> {
-        let model = self.task.saved().state_dict();
-        let optimizer = self.optimizer.state_dict();
-        vec![("model", model), ("optimizer", optimizer), ("scaler", self.scaler.state_dict())]
+    pub fn state(&self) -> TrainingState {
+        TrainingState {
+            model: self.task.saved().state_dict(),
+            optimizer: self.optimizer.state_dict(),
+            scaler: self.scaler.state_dict(),
+        }
     }
 
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.task.saved().load_state_dict(&checkpoint.part("model"))?;
-        self.optimizer.load_state_dict(&checkpoint.part("optimizer"))?;
-        self.scaler.load_state_dict(&checkpoint.part("scaler"))
+        let TrainingState { model, optimizer, scaler } = &checkpoint.state;
+        self.task.saved().load_state_dict(model)?;
+        self.optimizer.load_state_dict(optimizer)?;
+        self.scaler.load_state_dict(scaler)
     }
 }
 
-fn weight_of(examples: &Examples, indices: &[usize]) -> f64 {
-    indices.iter().map(|&index| examples.weight(index)).sum::<usize>() as f64
+fn new_optimizer(params: Vec<Param>, settings: &Settings) -> Box<dyn Optimizer> {
+    let Settings { lr, momentum, weight_decay, optimizer, .. } = *settings;
+    let decay = weight_decay.unwrap_or(if optimizer == OptimizerKind::AdamW { 0.01 } else { 0.0 });
+    match optimizer {
+        OptimizerKind::Adam => Box::new(Adam::new(params, lr).weight_decay(decay)),
+        OptimizerKind::AdamW => Box::new(AdamW::new(params, lr).weight_decay(decay)),
+        OptimizerKind::Sgd => Box::new(Sgd::new(params, lr).momentum(momentum).weight_decay(decay)),
+    }
+}
+
+fn check_is_scalar(loss: &Tensor) -> Result<()> {
+    require!(loss.rank() == 0, "a task's loss must be a scalar, the mean over its batch, and not {loss:?}");
+    Ok(())
+}
+
+/// The weighted sums of some metrics over several batches, on the device.
+struct MetricSums<'a> {
+    metrics: Vec<&'a Metric>,
+    sums: Vec<Tensor>,
+}
+
+impl<'a> MetricSums<'a> {
+    fn new(metrics: impl Iterator<Item = &'a Metric>, device: &Device) -> Result<Self> {
+        let metrics: Vec<&Metric> = metrics.collect();
+        // They are integers until a float is added.
+        let sums = metrics.iter().map(|_| Tensor::full([], 0, device)).collect::<Result<_>>()?;
+        Ok(Self { metrics, sums })
+    }
+
+    fn add(&mut self, batch: Vec<MetricValues>, weight: f64, info: &TaskInfo) -> Result<()> {
+        for MetricValues { name, .. } in &batch {
+            let is_declared = info.metrics.iter().any(|metric| metric.name() == name);
+            require!(is_declared, "the loss has the metric {name:?}, which is not among the metrics of Task::info");
+        }
+        for (metric, sum) in self.metrics.iter().zip(&mut self.sums) {
+            let name = metric.name();
+            let values = batch.iter().find(|values| values.name == name);
+            let values = values.ok_or_else(|| Error::job(format_args!("the loss lacks the task's metric {name:?}")))?;
+            *sum = sum.add(values.weighted_sum(weight)?)?;
+        }
+        Ok(())
+    }
 }

@@ -1,6 +1,7 @@
-//! Whole jobs: training a classifier or fine-tuning a language model, with checkpoints, and using the result.
+//! The trainer: checkpoints and resuming, mixed precision, fitting the device's memory, and training on several GPUs.
 //!
-//! A [`Trainer`] runs a [`Job`]: [`Classify`], `Finetune`, or one of your own. It reports [`Event`]s, and prints nothing.
+//! A [`Trainer`] runs a [`Job`], which builds a [`Task`]: a model, its batches and its loss. It reports [`Event`]s, and
+//! prints nothing. The `hub` feature adds the program's own jobs, such as `Finetune` and `Classify`.
 //!
 //! ```
 //! use tilegrad::train::{Classify, Trained, Trainer};
@@ -11,50 +12,40 @@
 //! # Ok::<(), tilegrad::Error>(())
 //! ```
 
+#![cfg_attr(not(feature = "hub"), allow(dead_code, reason = "some parts serve only the built-in jobs"))]
+
 mod checkpoint;
-mod classifier;
-mod classify;
-mod confusion;
 mod curve;
-#[cfg(feature = "hub")]
-mod encoder;
-#[cfg(feature = "hub")]
-mod evaluate;
-#[cfg(feature = "hub")]
-mod export;
-#[cfg(feature = "hub")]
-mod finetune;
-mod fit;
+mod event;
+mod fact;
 mod folder;
-mod format1;
-#[cfg(feature = "hub")]
-mod inference;
 mod job;
+#[cfg(feature = "hub")]
+mod jobs;
 mod learner;
-mod objective;
+mod memory;
+mod metric;
+mod migrate;
+mod planner;
 mod plot;
 mod record;
 mod run;
 mod settings;
-mod trained;
+mod task;
 mod trainer;
 
-pub use classifier::{Classifier, Network};
-pub use classify::Classify;
-pub use confusion::Confusion;
 pub use curve::Curve;
+pub use event::{Cost, Event};
+pub use fact::Fact;
+pub use job::{Job, Setup};
 #[cfg(feature = "hub")]
-pub use evaluate::Evaluation;
-#[cfg(feature = "hub")]
-pub use export::Export;
-#[cfg(feature = "hub")]
-pub use finetune::Finetune;
-pub use fit::{Fit, FitChoices, Plan};
-#[cfg(feature = "hub")]
-pub use inference::{Inference, Work};
-pub use job::{Cost, Event, Job, Setup, Task};
-pub use record::{Adapters, Metrics, Record, Subject};
+pub use jobs::{
+    Classify, Confusion, Evaluation, Export, Finetune, Inference, Prediction, PredictionScore, Trained, Work,
+};
+pub use memory::{FittedPlan, MemoryOptions, StepUsage};
+pub use metric::{Loss, Metric};
+pub use record::{Metrics, Record};
 pub use run::{Outcome, Run};
-pub use settings::{Decay, Keep, Method, Precision, Settings};
-pub use trained::{Prediction, Trained};
+pub use settings::{Keep, LrSchedule, OptimizerKind, Precision, Settings};
+pub use task::{BatchLimit, BatchRequest, Split, Task, TaskInfo};
 pub use trainer::Trainer;

@@ -2,14 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Fact;
 use crate::error::require;
+use crate::setting::{
+    ACCUMULATE, BATCH, CLIP, EPOCHS, KEEP, LR, MOMENTUM, OPTIMIZER, PRECISION, SEED, STEPS, WEIGHT_DECAY,
+};
 use crate::{DType, Result};
 
-/// The update rule.
+/// An optimiser.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 #[expect(missing_docs, reason = "each is the optimiser of that name")]
-pub enum Method {
+pub enum OptimizerKind {
     Adam,
     AdamW,
     Sgd,
@@ -18,8 +22,8 @@ pub enum Method {
 /// How the learning rate changes after the warm-up.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
-pub enum Decay {
-    /// Not at all.
+pub enum LrSchedule {
+    /// It stays as it is.
     Constant,
     /// It falls to a tenth by the last step.
     Cosine,
@@ -29,14 +33,14 @@ pub enum Decay {
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
-    /// The same as the weights'.
+    /// f32 throughout.
     F32,
     /// f16 activations, with f32 weights and dynamic loss scaling.
     Mixed,
 }
 
 impl Precision {
-    /// That type.
+    /// The type of the activations.
     pub fn dtype(self) -> DType {
         if self == Self::Mixed { DType::F16 } else { DType::F32 }
     }
@@ -46,9 +50,10 @@ impl Precision {
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum Keep {
-    /// That of the epoch that did best on the held-out examples: by a classifier's accuracy, and else by the loss.
+    /// The epoch that did best on the validation set: by the task's [maximised](super::Metric::maximised) metric, such as
+    /// a classifier's accuracy, and else by the loss.
     Best,
-    /// That of the last step.
+    /// The last step's.
     Last,
 }
 
@@ -62,25 +67,25 @@ pub struct Settings {
     pub steps: Option<usize>,
     /// Examples in a batch, over all ranks.
     pub batch: usize,
-    /// Batches in a step.
+    /// Gradient accumulation: batches in a step.
     pub accumulate: usize,
     /// The learning rate.
     pub lr: f64,
     /// How it changes after the warm-up.
-    pub schedule: Decay,
+    pub schedule: LrSchedule,
     /// Steps over which it rises from zero.
     pub warmup: usize,
-    /// The update rule.
-    pub optimizer: Method,
+    /// The optimiser.
+    pub optimizer: OptimizerKind,
     /// SGD's momentum.
     pub momentum: f64,
-    /// By default 0.01 for AdamW, and else 0.
+    /// The weight decay: by default 0.01 for AdamW, and else 0.
     pub weight_decay: Option<f64>,
     /// The largest global norm of the gradients, or 0 for no clipping.
     pub clip: f64,
     /// The type of the activations.
     pub precision: Precision,
-    /// Decides the first weights, the order of the examples, dropout and crops.
+    /// Seeds the initial weights, the order of the examples, dropout and crops.
     pub seed: u64,
     /// Which model the run ends with.
     pub keep: Keep,
@@ -94,9 +99,9 @@ impl Default for Settings {
             batch: 128,
             accumulate: 1,
             lr: 1e-3,
-            schedule: Decay::Constant,
+            schedule: LrSchedule::Constant,
             warmup: 0,
-            optimizer: Method::Adam,
+            optimizer: OptimizerKind::Adam,
             momentum: 0.0,
             weight_decay: None,
             clip: 0.0,
@@ -125,14 +130,18 @@ impl Settings {
         let length = self.epochs.into_iter().chain(self.steps).min().unwrap_or(0);
         require!(
             length.min(self.examples_per_step()) > 0,
-            "--epochs or --steps, --batch and --accumulate must be 1 or more"
+            "{EPOCHS} or {STEPS}, {BATCH} and {ACCUMULATE} must be 1 or more"
         );
         let amounts = [self.lr, self.momentum, self.clip, self.weight_decay.unwrap_or(0.0)];
         require!(
             amounts.iter().all(|amount| (0.0..f64::INFINITY).contains(amount)),
-            "--lr, --momentum, --clip and --weight-decay must be 0 or more, not {amounts:?}"
+            "{LR}, {MOMENTUM}, {CLIP} and {WEIGHT_DECAY} must be 0 or more, not {amounts:?}"
         );
-        require!(self.momentum == 0.0 || self.optimizer == Method::Sgd, "--momentum is for --optimizer sgd");
+        require!(
+            self.momentum == 0.0 || self.optimizer == OptimizerKind::Sgd,
+            "{MOMENTUM} is for {}",
+            OPTIMIZER.set_to("sgd")
+        );
         Ok(())
     }
 
@@ -140,16 +149,22 @@ impl Settings {
     pub(super) fn check_continues(&self, saved: &Self) -> Result<()> {
         let fixed = |settings: &Self| {
             [
-                ("--seed", settings.seed.to_string()),
-                ("--optimizer", format!("{:?}", settings.optimizer).to_lowercase()),
-                ("--keep", format!("{:?}", settings.keep).to_lowercase()),
-                ("--momentum", settings.momentum.to_string()),
-                ("--precision", format!("{:?}", settings.precision).to_lowercase()),
-                ("--batch times --accumulate", settings.examples_per_step().to_string()),
+                Fact::new(SEED, settings.seed),
+                Fact::new(OPTIMIZER, format!("{:?}", settings.optimizer).to_lowercase()),
+                Fact::new(KEEP, format!("{:?}", settings.keep).to_lowercase()),
+                Fact::new(MOMENTUM, settings.momentum),
+                Fact::new(PRECISION, format!("{:?}", settings.precision).to_lowercase()),
+                Fact::new(format_args!("{BATCH} times {ACCUMULATE}"), settings.examples_per_step()),
             ]
         };
-        for ((flag, was), (_, now)) in fixed(saved).into_iter().zip(fixed(self)) {
-            require!(was == now, "cannot resume: the run has {flag} {was}, which cannot change to {now}");
+        for (was, now) in fixed(saved).into_iter().zip(fixed(self)) {
+            require!(
+                was == now,
+                "cannot resume: the run has {} {}, which cannot change to {}",
+                was.name,
+                was.value,
+                now.value
+            );
         }
         Ok(())
     }

@@ -1,13 +1,16 @@
-//! Setting a run up: its folder, its settings, its task, and the checkpoint that it goes on from.
+//! Setting a run up: its folder, its settings, its task, and the checkpoint that it resumes from.
 
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::Checkpoint;
 use super::folder::Folder;
+use super::learner::Learner;
+use super::planner::Planner;
 use super::run::{Controls, Outcome, Run};
-use super::{Event, Job, Settings, Setup};
+use super::{Event, Job, MemoryOptions, Record, Settings, Setup, Task};
 use crate::distributed::World;
 use crate::error::require;
+use crate::setting::{OUT, OVERWRITE, RESUME, SAVE_EVERY};
 use crate::{Device, Error, Result};
 
 /// Runs a [`Job`] on a device.
@@ -16,6 +19,7 @@ pub struct Trainer<'a> {
     controls: Controls<'a>,
     resume: bool,
     overwrite: bool,
+    memory: MemoryOptions,
     adjust: Box<dyn Fn(&mut Settings) + 'a>,
 }
 
@@ -30,7 +34,7 @@ impl<'a> Trainer<'a> {
             report: Box::new(|_| Ok(())),
             should_stop: Box::new(|| false),
         };
-        Self { controls, resume: false, overwrite: false, adjust: Box::new(|_| {}) }
+        Self { controls, resume: false, overwrite: false, memory: MemoryOptions::default(), adjust: Box::new(|_| {}) }
     }
 
     /// Changes the job's settings, or those of the resumed run.
@@ -44,7 +48,7 @@ impl<'a> Trainer<'a> {
         self
     }
 
-    /// Whether to go on from the checkpoint in that folder.
+    /// Whether to resume from the checkpoint in that folder.
     pub fn resume(self, resume: bool) -> Self {
         Self { resume, ..self }
     }
@@ -54,10 +58,15 @@ impl<'a> Trainer<'a> {
         Self { overwrite, ..self }
     }
 
-    /// Also saves a checkpoint every so many steps, unless that is 0.
+    /// Also saves a checkpoint every `steps` steps, unless that is 0.
     pub fn save_every(mut self, steps: usize) -> Self {
         self.controls.save_every = steps;
         self
+    }
+
+    /// Decides some of the memory savings, in place of the search.
+    pub fn memory(self, memory: MemoryOptions) -> Self {
+        Self { memory, ..self }
     }
 
     /// Shares each batch with the other ranks of `world`. Only rank 0 writes.
@@ -79,42 +88,72 @@ impl<'a> Trainer<'a> {
     }
 
     /// Trains to the last step, or until it is stopped.
-    pub fn run(self, job: &'a dyn Job) -> Result<Outcome> {
+    pub fn run(self, job: impl Job) -> Result<Outcome> {
         self.prepare(job)?.train()
     }
 
     /// Does all that comes before the first step.
-    pub fn prepare(self, job: &'a dyn Job) -> Result<Run<'a>> {
-        let Self { mut controls, resume, overwrite, adjust } = self;
-        let Controls { device, world, out, report, .. } = &mut controls;
-        require!(!resume || (out.is_some() && !overwrite), "--resume needs --out, and cannot go with --overwrite");
-        let defaults = job.defaults(device)?;
-        let out = out.as_deref();
-        let mut folder =
-            out.filter(|_| world.rank() == 0).map(|path| Folder::claim(path, resume, overwrite)).transpose()?;
-        let checkpoint = out.filter(|_| resume).map(Checkpoint::load).transpose()?;
+    pub fn prepare<J: Job>(mut self, job: J) -> Result<Run<'a, J::Task>> {
+        self.check()?;
+        let defaults = job.defaults(&self.controls.device)?;
+        let out = self.controls.out.clone();
+        let own_out = out.as_deref().filter(|_| self.controls.world.rank() == 0);
+        let mut folder = own_out.map(|path| Folder::claim(path, self.resume, self.overwrite)).transpose()?;
+        let checkpoint = out.as_deref().filter(|_| self.resume).map(Checkpoint::load).transpose()?;
         let resumed = checkpoint.as_ref().map(|checkpoint| &checkpoint.record);
-        let mut settings = resumed.map_or(defaults, |record| record.settings.clone());
-        adjust(&mut settings);
-        resumed.iter().try_for_each(|record| settings.check_continues(&record.settings))?;
-        settings.check()?;
-        device.set_seed(settings.seed);
-        let task = job.task(Setup { device, settings: &settings, resumed, out, ranks: world.size(), report })?;
+        let settings = self.adjusted(defaults, resumed)?;
+
+        let mut setup = self.setup(&settings, resumed);
+        let task = job.task(&mut setup)?;
+        let plan = setup.plan;
+        require!(task.training_examples() > 0, "there are no examples to train on");
+        let learner = Learner::new(task, &settings, self.memory, plan, &self.controls.device, &self.controls.world)?;
+        learner.info.check_metrics()?;
         if let Some(folder) = &mut folder {
-            let replaced = overwrite.then(|| Checkpoint::load(&folder.path).ok()).flatten().map(|old| old.record);
-            let files: Vec<String> = task.files().into_iter().map(Into::into).collect();
-            folder.make_room(
-                &files,
-                resumed.or(replaced.as_ref()).map(|record| &*record.files),
-                resume,
-                task.source(),
-            )?;
+            let overwritten = if self.overwrite { Checkpoint::load(&folder.path).ok() } else { None };
+            let earlier = checkpoint.as_ref().or(overwritten.as_ref()).map(|earlier| &*earlier.record.files);
+            folder.make_room(&learner.info.files, earlier, self.resume, learner.info.source.as_deref())?;
         }
-        let mut run = Run::new(task, settings, controls, folder)?;
+        let mut run = Run::new(learner, settings, self.controls, folder);
         if let Some(checkpoint) = checkpoint {
             let cannot = |error| Error::job(format_args!("cannot resume from {}: {error}", checkpoint.path.display()));
             run.restore(&checkpoint).map_err(cannot)?;
         }
         Ok(run)
+    }
+
+    /// Gives `body` the setup of a new run of `job`, without touching the run's folder.
+    pub(super) fn without_running<R>(
+        mut self,
+        job: &impl Job,
+        body: impl FnOnce(&mut Setup) -> Result<R>,
+    ) -> Result<R> {
+        self.check()?;
+        let settings = self.adjusted(job.defaults(&self.controls.device)?, None)?;
+        body(&mut self.setup(&settings, None))
+    }
+
+    fn check(&self) -> Result<()> {
+        let has_out = self.controls.out.is_some();
+        require!(!self.resume || (has_out && !self.overwrite), "{RESUME} needs {OUT}, and cannot go with {OVERWRITE}");
+        require!(has_out || self.controls.save_every == 0, "{SAVE_EVERY} needs {OUT}");
+        self.memory.check()
+    }
+
+    fn adjusted(&self, defaults: Settings, resumed: Option<&Record>) -> Result<Settings> {
+        let mut settings = resumed.map_or(defaults, |record| record.settings.clone());
+        (self.adjust)(&mut settings);
+        if let Some(record) = resumed {
+            settings.check_continues(&record.settings)?;
+        }
+        settings.check()?;
+        Ok(settings)
+    }
+
+    fn setup<'b>(&'b mut self, settings: &'b Settings, resumed: Option<&'b Record>) -> Setup<'b> {
+        let Controls { device, world, out, report, .. } = &mut self.controls;
+        device.set_seed(settings.seed);
+        let planner = Planner { device, settings, ranks: world.size(), options: self.memory };
+        Setup { device, settings, resumed, out: out.as_deref(), report, planner, plan: None }
     }
 }

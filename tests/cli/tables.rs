@@ -40,7 +40,7 @@ const TRAIN: &str = "train --data houses.csv --device cpu --out run";
 const PREDICT: &str = "predict --checkpoint run --device cpu";
 
 #[test]
-fn a_quantity_is_learnt_and_predicted_in_its_own_units() {
+fn a_quantity_is_in_loss_and_predicted_in_its_own_units() {
     let scratch = with_table(clean());
     let last = scratch.json("train --data houses.csv --target price --out run").pop().unwrap();
     // The prices' deviation is 380.

@@ -19,7 +19,7 @@ fn features_and_logits_are_those_of_transformers() -> Result<()> {
         let expected = load_safetensors(case.path(), &device)?;
         let inputs = &expected["inputs"];
         let logits = expected.get("logits");
-        let outputs = if logits.is_some() { Outputs::Its } else { Outputs::None };
+        let outputs = if logits.is_some() { Outputs::Saved } else { Outputs::None };
         let model = Encoder::load(Repo::open(&name)?.weights()?, outputs, &device)?;
         let mut error = no_grad(|| model.features(inputs, None))?.sub(&expected["features"])?;
         if inputs.rank() == 2 {

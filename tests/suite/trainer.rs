@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use tilegrad::data::Dataset;
 use tilegrad::nn::{Dropout, Layer, Linear, Module, Sequential};
-use tilegrad::train::{Decay, Event, Job, Setup, Subject, Task, Trainer};
+use tilegrad::train::{Event, Job, LrSchedule, Setup, Subject, Task, Trainer};
 use tilegrad::{DType, Device, DeviceOptions, Result, Tensor};
 
 use crate::devices::open;
@@ -51,7 +51,7 @@ fn steps_are_replayed_and_read_back_only_for_events() -> Result<()> {
     };
     let trainer = Trainer::new(&device).stop_when(watch);
     trainer
-        .settings(|run| (run.batch, run.steps, run.clip, run.schedule) = (4, Some(200), 1.0, Decay::Cosine))
+        .settings(|run| (run.batch, run.steps, run.clip, run.schedule) = (4, Some(200), 1.0, LrSchedule::Cosine))
         .run(&Digits)?;
     let (early, start) = seen.borrow()[10];
     let (late, end) = seen.borrow()[198];

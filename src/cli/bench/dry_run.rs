@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Args;
 use super::cases::Case;
-use crate::cli::device_args::DryRun;
+use crate::commands::DryRun;
 use crate::{Counters, Device, KernelCounts, Profile};
 
 const TIMED_RUNS: usize = 7;

@@ -9,7 +9,8 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::Device;
-use crate::cli::device_args::{DeviceArgs, DeviceChoice, DryRun};
+use crate::cli::terminal::Terminal;
+use crate::commands::{DeviceArgs, DeviceChoice, DryRun};
 use cases::{Case, DEFAULT_CASES, Ready, Work};
 
 /// A case runs at least `MIN_RUNS` times, and then until `ENOUGH_TIME` has passed or it has run `MAX_RUNS` times.
@@ -72,7 +73,7 @@ pub fn run(args: &Args) -> Result<()> {
         let mut timings = Vec::new();
         for device in &devices {
             let mut ready = case.prepare(device)?;
-            let timing = args.device.profiled(device, || Timing::of(&mut ready))?;
+            let timing = args.device.profiled(device, &Terminal::default(), || Timing::of(&mut ready))?;
             if args.json {
                 say!("{}", timing.json(case, device));
             }

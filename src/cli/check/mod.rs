@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use crate::cli::device_args::{DeviceArgs, DeviceChoice};
+use crate::commands::{DeviceArgs, DeviceChoice};
 use crate::{AdapterClass, DType, Device, DeviceOptions, Tensor, Tiling};
 use probes::{Probe, ProbeGroup};
 
@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let choice = args.device.device.clone().unwrap_or_default();
+    let choice = args.device.choice();
     ensure!(choice != DeviceChoice::Cpu, "check compares an adapter with the CPU, so --device cannot be cpu");
     ensure!(args.device.profile.is_none(), "check times nothing, so it takes no --profile");
     let is_chosen =
@@ -34,7 +34,7 @@ pub fn run(args: &Args) -> Result<()> {
     let families: Vec<&ProbeGroup> = all().filter(is_chosen).collect();
     ensure!(!families.is_empty(), "the families are {}", all().map(|x| x.name).collect::<Vec<_>>().join(", "));
 
-    compare(&families, args.device.options(&choice))
+    compare(&families, args.device.options(&choice)?)
 }
 
 fn compare(families: &[&ProbeGroup], options: DeviceOptions) -> Result<()> {

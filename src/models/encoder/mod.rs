@@ -13,6 +13,7 @@ use serde_json::{Map, json};
 use crate::io::{self, Config};
 use crate::models::{Start, layer_count, unsupported_model};
 use crate::nn::{Dropout, Layer, LayerNorm, Linear, Merged, Module, Placement, Visitor, Weights};
+use crate::setting::MODEL;
 use crate::{DType, Device, Error, Format, Param, Result, Tensor};
 use block::Block;
 use families::{DEFAULTS, FAMILIES, Family};
@@ -62,7 +63,7 @@ pub enum Outputs<'a> {
     /// None: it gives only [`features`](Encoder::features).
     None,
     /// That of its files, which must be a classifier's or a regressor's.
-    Its,
+    Saved,
     /// A new one, for these classes, or with none for one quantity.
     New(&'a [String]),
 }
@@ -87,12 +88,12 @@ impl Encoder {
 
     /// Reads a folder that `transformers` or [`save`](Self::save) wrote, in evaluation mode.
     pub fn load(folder: impl AsRef<Path>, outputs: Outputs, device: &Device) -> Result<Self> {
-        Self::load_rounded(folder, outputs, None, device)
+        Self::load_quantized(folder, outputs, None, device)
     }
 
     /// [`load`](Self::load), with the blocks' matrices rounded to a `format`, and so frozen. Those that the files have in
     /// few bits stay so.
-    pub fn load_rounded(
+    pub fn load_quantized(
         folder: impl AsRef<Path>,
         outputs: Outputs,
         format: Option<Format>,
@@ -101,7 +102,7 @@ impl Encoder {
         let config = Config::load(folder.as_ref().join(Config::FILE))?;
         let model = Self::build(config.clone(), outputs, device).map_err(|error| config.blamed_for(error))?;
         let family = model.family;
-        let keeps_output = matches!(outputs, Outputs::Its);
+        let keeps_output = matches!(outputs, Outputs::Saved);
         let own: BTreeSet<String> = model.state_dict().into_keys().collect();
         let is_of_a_head =
             |name: &str| ["classifier.", "pre_classifier.", "qa_outputs."].iter().any(|start| name.starts_with(start));
@@ -241,13 +242,13 @@ impl Head {
         let classes = match outputs {
             Outputs::None => return Ok(None),
             Outputs::New(classes) => classes.to_vec(),
-            Outputs::Its => {
+            Outputs::Saved => {
                 if config
                     .get::<Vec<String>>("architectures")?
                     .is_some_and(|classes| !classes.iter().any(|class| class == family.class))
                 {
                     let cause = format_args!(
-                        "it is not a {}, so it has no classes; train one with `tilegrad train --model`",
+                        "it is not a {}, so it has no classes; give it as the {MODEL} of `train`, which adds a head",
                         family.class
                     );
                     return Err(config.error(cause));

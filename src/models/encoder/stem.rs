@@ -5,6 +5,7 @@ use super::families::Family;
 use crate::io::Config;
 use crate::models::Start;
 use crate::nn::{Embedding, Layer, LayerNorm, Module, Visitor};
+use crate::setting::IMAGE_SIZE;
 use crate::{DType, Error, Param, Result, Tensor};
 
 #[derive(Debug)]
@@ -122,7 +123,7 @@ impl Patches {
             return Err(Error::invalid(
                 "Encoder",
                 format!(
-                    "the pictures must be in colour, with sides of {size} pixels, not {pictures:?}; check --image-size"
+                    "the pictures must be in colour, with sides of {size} pixels, not {pictures:?}; check {IMAGE_SIZE}"
                 ),
             ));
         }

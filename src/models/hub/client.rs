@@ -134,6 +134,7 @@ impl Client {
             let mut buffer = vec![0; 1 << 16];
             report(done, total);
             while let count @ 1.. = body.read(&mut buffer).map_err(|error| stopped(error.to_string()))? {
+                crate::Interrupt::check().map_err(|error| Failure::Lasting(error.to_string()))?;
                 partial.write_all(&buffer[..count]).map_err(unwritable)?;
                 done += count as u64;
                 reached(done);

@@ -12,6 +12,7 @@ use super::multimodal::text_part;
 use super::{Architecture, GENERATION_FILE, Start, Tokenizer, built_in_decoder};
 use crate::io::{self, Config, Gguf};
 use crate::nn::{Lora, Weights};
+use crate::setting::{ADAPTER, MODEL};
 use crate::{DType, Device, Error, Result};
 use cache::Cache;
 use client::Client;
@@ -20,6 +21,8 @@ use client::Client;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {
+    /// The model, as it was named.
+    pub model: &'a str,
     /// The file's name in its repository.
     pub file: &'a str,
     /// The bytes on disk so far.
@@ -115,7 +118,7 @@ impl<'a> Repo<'a> {
             return Ok(None);
         };
         cache.fetch(commit, file, |partial, cached| {
-            let report = |done, total| (self.on_progress)(Progress { file, done, total });
+            let report = |done, total| (self.on_progress)(Progress { model: &self.name, file, done, total });
             client.download([commit, file], partial, cached, report).map_err(|cause| Error::file(&self.name, cause))
         })
     }
@@ -205,7 +208,7 @@ impl<'a> Repo<'a> {
             return Ok(self.name.clone().into());
         }
         if self.on_disk(Config::FILE).is_none() && self.on_disk(Lora::FILES[0]).is_some() {
-            let advice = "give it as --adapter, and the model that they adapt as --model";
+            let advice = format!("give it as {ADAPTER}, and the model that they adapt as {MODEL}");
             return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
         }
         if self.on_disk(Config::FILE).is_none()
@@ -346,5 +349,5 @@ fn is_hash(text: &str) -> bool {
 
 fn first_gguf_in(folder: &str) -> Option<PathBuf> {
     let files = Path::new(folder).read_dir().ok()?.filter_map(|entry| Some(entry.ok()?.path()));
-    files.filter(|file| file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))).min()
+    files.filter(|file| Gguf::is_named_as_one(file)).min()
 }

@@ -93,7 +93,7 @@ impl Tokenizer {
     }
 
     /// The most tokens that its settings allow a text.
-    pub fn most_tokens(&self) -> usize {
+    pub fn max_length(&self) -> usize {
         self.settings
             .entries
             .get("model_max_length")

@@ -16,14 +16,23 @@ impl Tokenizer {
 
     /// The tokens of a conversation, up to where the assistant begins to answer.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Vec<i32>> {
-        self.encode(&self.conversation(&messages.into())?.prompt()?)
+        self.chat_prompt_with(&messages.into())
     }
 
-    /// How many tokens of a [`chat_prompt`](Self::chat_prompt) come before the first question: the system text.
-    pub fn chat_preamble(&self, messages: &[Message]) -> Result<usize> {
-        let system = messages.iter().take_while(|message| message.role == "system").cloned();
-        let asking =
-            |question| self.chat_prompt(&system.clone().chain([Message::new("user", question)]).collect::<Vec<_>>());
+    /// [`chat_prompt`](Self::chat_prompt), with tools and other variables. It is an error if the template leaves a tool out.
+    pub fn chat_prompt_with(&self, chat: &Chat) -> Result<Vec<i32>> {
+        let text = self.conversation(chat)?.prompt()?;
+        check_shows_tools(chat, &text)?;
+        self.encode(&text)
+    }
+
+    /// How many tokens of a chat's prompt come before the user's first message: the system prompt and any tools.
+    pub fn chat_preamble(&self, chat: &Chat) -> Result<usize> {
+        let system = chat.messages.iter().take_while(|message| message.role == "system").cloned();
+        let asking = |question| {
+            let messages = system.clone().chain([Message::new("user", question)]).collect();
+            self.chat_prompt_with(&Chat { messages, variables: chat.variables.clone() })
+        };
         Ok(common_start(&asking("a")?, &asking("b")?))
     }
 
@@ -53,16 +62,9 @@ impl Tokenizer {
     pub fn chat_examples(&self, chat: &Chat, context: usize) -> Result<Vec<Example>> {
         let conversation = self.conversation(chat)?;
         let mut examples = Vec::new();
-        let tools = chat.variables.get("tools").and_then(Value::as_array).into_iter().flatten();
-        let tools = tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str());
         for lesson in conversation.lessons()? {
             let lesson = lesson?;
-            if let Some(name) = tools.clone().find(|name| !lesson.text.contains(name)) {
-                return Err(Error::invalid(
-                    OP,
-                    format_args!("the model's chat template leaves out `tools`, such as {name}"),
-                ));
-            }
+            check_shows_tools(chat, &lesson.text)?;
             examples.push(self.example(&lesson)?);
             if examples.last().is_some_and(|example| example.tokens.len() > context) {
                 break;
@@ -119,6 +121,15 @@ impl Tokenizer {
             is_answer.push(counts);
         }
         Ok(Example { tokens: encoding.get_ids().iter().map(|&id| id as i32).collect(), is_answer })
+    }
+}
+
+fn check_shows_tools(chat: &Chat, rendered: &str) -> Result<()> {
+    let tools = chat.variables.get("tools").and_then(Value::as_array).into_iter().flatten();
+    let mut names = tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str());
+    match names.find(|name| !rendered.contains(name)) {
+        Some(name) => Err(Error::invalid(OP, format!("the model's chat template leaves out `tools`, such as {name}"))),
+        None => Ok(()),
     }
 }
 

@@ -139,7 +139,7 @@ impl<'a> Conversation<'a> {
         // A block is of the message whose mark is in it, or else of the assistant's turn before the next mark.
         let by_place: BTreeMap<usize, usize> =
             whole.marks.iter().filter_map(|(&mark, &at)| Some((at, self.pieces.get(mark)?.message))).collect();
-        let is_learnt = |block: &Range<usize>| {
+        let is_in_loss = |block: &Range<usize>| {
             let end = match by_place.range(block.start + 1..).next() {
                 Some((&at, &message)) => message + usize::from(at <= block.end),
                 None => turns.last().map_or(0, |last| last + 1).max(by_place.values().max().map_or(0, |last| last + 1)),
@@ -148,7 +148,7 @@ impl<'a> Conversation<'a> {
             owner.is_some_and(|turn| turns.binary_search(&turn).is_ok())
         };
         Ok(Lesson {
-            answers: whole.generated.into_iter().filter(is_learnt).collect(),
+            answers: whole.generated.into_iter().filter(is_in_loss).collect(),
             text: whole.text,
             is_exact: true,
         })

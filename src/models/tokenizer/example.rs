@@ -1,6 +1,6 @@
 //! Tokens whose loss is on their answers.
 
-use crate::models::loss::{IGNORED, padded_len};
+use crate::models::labels::{IGNORED, padded_len};
 use crate::{Device, Result, Tensor};
 
 /// Tokens to train on, of which only some count in the loss.

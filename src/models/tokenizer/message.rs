@@ -15,18 +15,18 @@ pub struct Message {
     /// Whatever else the template is to get, such as `reasoning_content` or `tool_calls`.
     pub fields: Map<String, Value>,
     /// Whether the loss is on it, if it is the assistant's.
-    pub is_learnt: bool,
+    pub is_in_loss: bool,
 }
 
 impl Message {
     /// A turn of `role`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), parts: Vec::new(), fields: Map::new(), is_learnt: true }
+        Self { role: role.into(), content: content.into(), parts: Vec::new(), fields: Map::new(), is_in_loss: true }
     }
 
     /// Whether it is an answer to learn.
     pub fn is_answer(&self) -> bool {
-        self.role == "assistant" && self.is_learnt
+        self.role == "assistant" && self.is_in_loss
     }
 }
 

@@ -1,5 +1,7 @@
 //! Text from tokens as they come.
 
+use std::ops::Deref;
+
 use super::{Tokenizer, failed};
 use crate::Result;
 
@@ -13,8 +15,8 @@ use crate::Result;
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct TextStream<'a> {
-    tokenizer: &'a Tokenizer,
+pub struct TextStream<T> {
+    tokenizer: T,
     /// The latest tokens. The first `shown` of them have been given, as `prefix`.
     ids: Vec<u32>,
     prefix: String,
@@ -23,13 +25,18 @@ pub struct TextStream<'a> {
 
 impl Tokenizer {
     /// A decoder of the tokens that follow `prompt`.
-    pub fn stream(&self, prompt: &[i32]) -> TextStream<'_> {
-        let ids = prompt.iter().map(|&token| token as u32).collect();
-        TextStream { tokenizer: self, ids, prefix: self.decode(prompt).unwrap_or_default(), shown: prompt.len() }
+    pub fn stream(&self, prompt: &[i32]) -> TextStream<&Self> {
+        TextStream::new(self, prompt)
     }
 }
 
-impl TextStream<'_> {
+impl<T: Deref<Target = Tokenizer> + Clone> TextStream<T> {
+    /// [`Tokenizer::stream`], for a tokenizer behind any pointer, such as an `Arc`.
+    pub fn new(tokenizer: T, prompt: &[i32]) -> Self {
+        let ids = prompt.iter().map(|&token| token as u32).collect();
+        Self { ids, prefix: tokenizer.decode(prompt).unwrap_or_default(), shown: prompt.len(), tokenizer }
+    }
+
     /// The text that `token` completes, which may be none.
     pub fn push(&mut self, token: i32) -> Result<String> {
         let Self { tokenizer, ids, prefix, shown } = self;
@@ -47,7 +54,7 @@ impl TextStream<'_> {
             Some(rest) => rest.to_owned(),
             None => decode(&self.ids[self.shown..])?,
         };
-        *self = self.tokenizer.stream(&[]);
+        *self = Self::new(self.tokenizer.clone(), &[]);
         Ok(rest)
     }
 }

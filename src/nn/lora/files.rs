@@ -62,24 +62,18 @@ impl Lora {
         Ok(lora)
     }
 
-    /// A warning, if these were loaded from files that name another base than `model`, a hub name or a folder.
-    pub fn other_base(&self, model: &str) -> Option<String> {
-        let base = self.base_model.as_deref().filter(|base| !base.is_empty())?;
+    /// Logs a warning if these were loaded from files that name another base than `model`, a hub name or a folder.
+    pub fn warn_of_other_base(&self, model: &str) {
+        let Some(base) = self.base_model.as_deref().filter(|base| !base.is_empty()) else { return };
         // A model keeps the last part of its name when it is copied or fetched, and the name may be from Windows.
-        let last = |name: &str| {
-            let path =
-                Path::new(name).canonicalize().unwrap_or_else(|_| name.replace('\\', "/").split('@').take(1).collect());
+        let last_part = |name: &str| {
+            let without_revision = || name.replace('\\', "/").split('@').take(1).collect();
+            let path = Path::new(name).canonicalize().unwrap_or_else(|_| without_revision());
             path.file_name().map(|part| part.to_ascii_lowercase())
         };
-        (last(base) != last(model))
-            .then(|| format!("warning: the adapters were made for another base model, {base}, not {model}"))
-    }
-
-    /// Logs [`other_base`](Self::other_base).
-    pub fn warn_of_other_base(&self, model: &str) {
-        self.other_base(model)
-            .into_iter()
-            .for_each(|warning| log::warn!("{}", warning.trim_start_matches("warning: ")));
+        if last_part(base) != last_part(model) {
+            log::warn!("the adapters were made for another base model, {base}, not {model}");
+        }
     }
 
     /// Writes `adapter_config.json` and `adapter_model.safetensors` in `folder`, which is made if need be.
@@ -139,7 +133,8 @@ fn options(config: &Config) -> Result<LoraOptions> {
     if let Some((name, value)) = config.entries.iter().find(|(name, value)| !is_known(name) && !off.contains(value)) {
         return Err(config.error(format_args!("{name} is {value}, which is not supported")));
     }
-    let (rank, alpha): (usize, f64) = (config.get("r")?.unwrap_or(8), config.get("lora_alpha")?.unwrap_or(8.0));
+    let rank: usize = config.get("r")?.unwrap_or(8);
+    let alpha: f64 = config.get("lora_alpha")?.unwrap_or(8.0);
     // Rank-stabilised adapters are scaled by `alpha / √rank`.
     let alpha = if config.flag("use_rslora")? { alpha * (rank as f64).sqrt() } else { alpha };
     Ok(LoraOptions::new(rank).alpha(alpha).dropout(config.get("lora_dropout")?.unwrap_or(0.0)))

@@ -1,4 +1,4 @@
-//! Low-rank adapters: training a small correction to each frozen matrix.
+//! LoRA, or low-rank adaptation: training a small correction to each frozen matrix.
 
 mod files;
 
@@ -108,8 +108,9 @@ impl Lora {
         sites.retain(|site| seen.insert(Arc::as_ptr(&site.slot.adapter)));
         let adapt = |mut site: Site| {
             let weight = site.weight.clone();
-            let turned = usize::from(site.slot.is_transposed);
-            let [outputs, inputs] = [weight.shape()[turned], weight.shape()[1 - turned]];
+            let output_axis = usize::from(site.slot.is_transposed);
+            let outputs = weight.shape()[output_axis];
+            let inputs = weight.shape()[1 - output_axis];
             site.is_tied =
                 params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));
             let down = default_weights(&[rank, inputs], inputs, weight.device())?;

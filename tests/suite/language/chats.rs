@@ -41,7 +41,7 @@ fn a_system_text_that_is_written_only_into_the_last_question_is_before_each_answ
 }
 
 #[test]
-fn reasoning_is_learnt_where_the_template_writes_it_and_is_never_dropped() -> Result<()> {
+fn reasoning_is_in_loss_where_the_template_writes_it_and_is_never_dropped() -> Result<()> {
     let template = |keeps: &str| {
         with_template(
             &PLAIN.replace("m.content", &format!("m.content if {keeps} else m.content.split('</think>')[-1]")),
@@ -71,7 +71,7 @@ fn generation_blocks_are_the_mask_but_for_turns_that_are_not_learnt() -> Result<
     );
     let mut turns = chat("u:1|a:x|u:2|a:y");
     assert_eq!(lessons(&tokenizer, &turns)?, ["1<x>2<y> .<x..<y."]);
-    turns.messages[1].is_learnt = false;
+    turns.messages[1].is_in_loss = false;
     assert_eq!(lessons(&tokenizer, &turns)?, ["1<x>2<y> .....<y."]);
     Ok(())
 }

@@ -145,7 +145,7 @@ fn quantising_as_it_loads_equals_packing_afterwards() -> Result<()> {
         &device,
     )?;
     scramble(&model, &device).and_then(|()| model.save(&folder))?;
-    let options = LoadOptions { storage: Storage::Rounded(Format::Q4_K), ..LoadOptions::default() };
+    let options = LoadOptions { storage: Storage::QuantizedTo(Format::Q4_K), ..LoadOptions::default() };
     let rounded = LanguageModel::load_with(&folder, options, &device)?;
     for ((name, ours), plain) in rounded.named_parameters().into_iter().zip(model.parameters()) {
         let expected = match &*name {

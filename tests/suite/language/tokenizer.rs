@@ -109,7 +109,7 @@ fn a_chat_follows_its_template_through_saving_and_learns_only_answers() -> Resul
     assert_eq!(tokenizer.decode(&tokenizer.chat_prompt(&turns[..3])?)?, "U:no$A:no$U:hi$A:");
     assert_eq!(answers(&tokenizer.chat_example(&turns)?), ".......no$.......*yes$");
     let mut only_the_last = turns.clone();
-    only_the_last[1].is_learnt = false;
+    only_the_last[1].is_in_loss = false;
     assert_eq!(answers(&tokenizer.chat_example(&only_the_last)?), ".................*yes$");
 
     let example = tokenizer.completion_example("ab", "c")?;

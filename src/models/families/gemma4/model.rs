@@ -121,7 +121,7 @@ impl Decoder for Gemma4 {
         self.transformer.softcap(logits)
     }
 
-    fn longest_short_text(&self) -> Option<usize> {
+    fn longrope_threshold(&self) -> Option<usize> {
         self.transformer.longrope_threshold()
     }
 

@@ -40,7 +40,6 @@ pub struct Order {
 }
 
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "writing a file needs the tokenizer"))]
 pub struct Conversion {
     pub from_file: fn(f32) -> f32,
     pub to_file: fn(f32) -> f32,

@@ -19,7 +19,6 @@ pub const ROPE_SHORT_FACTORS: &str = "rope_factors_short.weight";
 pub const ROPE_LONG_FACTORS: &str = "rope_factors_long.weight";
 
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "writing a file needs the tokenizer"))]
 pub struct GgufFamily {
     /// Its `general.architecture`.
     pub architecture: &'static str,

@@ -56,7 +56,6 @@ impl TensorNames {
         self.translate(name, TensorName::new(GGUF_BLOCK_PREFIX, self.block_prefix), |x| (x.gguf, x.transformers))
     }
 
-    #[cfg(feature = "hub")]
     pub fn in_gguf(&self, name: &str) -> Option<String> {
         self.translate(name, TensorName::new(GGUF_BLOCK_PREFIX, self.block_prefix), |x| (x.transformers, x.gguf))
     }

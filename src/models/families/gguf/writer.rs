@@ -16,7 +16,6 @@ pub struct MetadataWriter<'a> {
 }
 
 impl<'a> MetadataWriter<'a> {
-    #[cfg(feature = "hub")]
     pub fn new(config: &'a Config, architecture: &'static str) -> Self {
         Self { config, architecture, metadata: Map::new(), tensors: Vec::new() }
     }

@@ -33,7 +33,7 @@ impl Ropes {
     }
 
     /// The length past which LongRoPE changes to its long factors.
-    pub fn longest_short_text(&self) -> Option<usize> {
+    pub fn longrope_threshold(&self) -> Option<usize> {
         self.distinct.iter().find(|rope| rope.long.is_some()).map(|rope| rope.original_context)
     }
 }

@@ -149,7 +149,7 @@ impl<B> Transformer<B> {
     }
 
     pub fn longrope_threshold(&self) -> Option<usize> {
-        self.ropes.longest_short_text()
+        self.ropes.longrope_threshold()
     }
 }
 
@@ -188,8 +188,12 @@ impl Decoder for Transformer<Block> {
         self.softcap(logits)
     }
 
-    fn longest_short_text(&self) -> Option<usize> {
+    fn longrope_threshold(&self) -> Option<usize> {
         self.longrope_threshold()
+    }
+
+    fn is_recurrent(&self) -> bool {
+        self.config.blocks.iter().any(|block| block.attention().is_none())
     }
 
     fn outgrows_f16(&self) -> bool {

@@ -1,0 +1,57 @@
+//! `export`.
+
+use std::path::PathBuf;
+
+use super::device::DeviceChoice;
+use super::frontend::{Frontend, downloads};
+use super::values::{FloatType, ModelName, Quantize};
+use crate::Result;
+use crate::train::Export;
+
+declare! {
+    /// Write a language model with its LoRA adapters merged in, for transformers or llama.cpp, or the adapters for llama.cpp
+    pub struct ExportArgs {
+        /// A Hugging Face name, a GGUF file, or a folder
+        #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR")]
+        model: ModelName,
+        /// LoRA adapters, such as the --out of `finetune` with --lora
+        #[arg(long, value_name = "NAME|DIR")]
+        adapter: Option<ModelName>,
+        /// A file that ends in .gguf, for llama.cpp, or a folder, for transformers
+        #[arg(long, value_name = "FILE.gguf|DIR")]
+        out: PathBuf,
+        /// Quantise a GGUF file's matrices
+        #[arg(long, ignore_case = true)]
+        quantize: Option<Quantize>,
+        /// The type of matrices that are not quantised [default: f16 in a GGUF file, and f32 in a folder]
+        #[arg(long, ignore_case = true, conflicts_with = "quantize")]
+        dtype: Option<FloatType>,
+        /// Write only the LoRA adapters, as a GGUF file that llama.cpp applies to the base model
+        #[arg(long, requires = "adapter")]
+        adapter_only: bool,
+        /// Replace the files that are in the way
+        #[arg(long)]
+        overwrite: bool,
+        /// Has no effect: exporting takes only the CPU
+        #[arg(long, value_name = "gpu|cpu|INDEX|NAME")]
+        device: Option<DeviceChoice>,
+    }
+}
+
+impl ExportArgs {
+    /// Writes it.
+    pub fn run(&self, frontend: &dyn Frontend) -> Result<()> {
+        let export = Export {
+            model: self.model.get(),
+            adapter: self.adapter.as_ref().map(ModelName::get),
+            out: self.out.clone(),
+            quantize: self.quantize.map(Quantize::get),
+            dtype: self.dtype.map(FloatType::get),
+            adapter_only: self.adapter_only,
+            overwrite: self.overwrite,
+        };
+        export.run(downloads(frontend))?;
+        frontend.note(&format!("wrote {}", self.out.display()));
+        Ok(())
+    }
+}

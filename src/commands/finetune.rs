@@ -1,0 +1,142 @@
+//! `finetune`.
+
+use serde_json::{Map, Value, json};
+
+use super::device::{DryRun, either};
+use super::frontend::Frontend;
+use super::report::Report;
+use super::training::{Finished, LoraArgs, TrainingArgs};
+use super::values::{Count, Data, ModelName, Quantize};
+use crate::data::Validation;
+use crate::distributed::World;
+use crate::error::require;
+use crate::setting::{DRY_RUN, OFFLOAD, OUT, RECOMPUTE, RESUME};
+use crate::train::{Finetune, FittedPlan, MemoryOptions};
+use crate::{Device, Result};
+
+const MEMORY: &str = "Fitting in VRAM, by default with the fastest plan that fits";
+
+declare! {
+    /// Train a language model, or LoRA adapters for one, on a text or on examples in JSON or CSV
+    ///
+    /// A text is split into examples of --context tokens. An example has `text`, `prompt` and `completion`, `instruction`
+    /// and `output`, `messages` or `conversations`, and the loss is on its answers only. The defaults are AdamW, clipping
+    /// at 1, batches of 4 and a cosine schedule after a warm-up: 1 epoch at 1e-4, or at 5e-4 for LoRA, and 300 steps at
+    /// 3e-3 for tiny. --out gets what `generate` loads, and so does Hugging Face's transformers or peft.
+    #[command(mut_arg("out", |out| out.required_unless_present("dry_run")))]
+    pub struct FinetuneArgs {
+        /// A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF file, a folder, or
+        /// `tiny` for a new byte-level model
+        #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR|tiny")]
+        model: ModelName,
+        /// A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
+        #[arg(long, value_name = "FILE", required_unless_present = "dry_run")]
+        data: Option<Data>,
+        /// Tokens in an example [default: 128 of a text, up to 1024 of an example, and no more than the model reads]
+        #[arg(long, value_name = "N")]
+        context: Option<Count>,
+        /// The validation set: how many examples to draw for it, which may be 0, or other data [default: a tenth, up to 256]
+        #[arg(long, value_name = "N|FILE")]
+        validation: Option<Validation>,
+
+        /// Train nothing: plan a step of the full --context for a class of GPU, such as nvidia, or for the gpu that is here
+        #[arg(long, value_name = "CLASS|gpu", conflicts_with = "resume", help_heading = MEMORY)]
+        dry_run: Option<DryRun>,
+        /// Examples that go through the model at once; their gradients are accumulated
+        #[arg(long, value_name = "N", help_heading = MEMORY)]
+        micro_batch: Option<Count>,
+        /// Gradient checkpointing: recompute each block's activations in the backward pass, for less memory and more time
+        #[arg(long, help_heading = MEMORY)]
+        recompute: bool,
+        /// Keep all activations, with no gradient checkpointing, even if the job then does not fit
+        #[arg(long, conflicts_with = "recompute", help_heading = MEMORY)]
+        no_recompute: bool,
+        /// Activation offloading: keep each block's input in host RAM until the backward pass
+        #[arg(long, help_heading = MEMORY)]
+        offload: bool,
+        /// Keep each block's input in VRAM, even if that needs layer streaming
+        #[arg(long, conflicts_with = "offload", help_heading = MEMORY)]
+        no_offload: bool,
+        /// Layer streaming: keep this many frozen layers in host RAM, and upload each as it is used
+        #[arg(long, value_name = "N", help_heading = MEMORY)]
+        stream_layers: Option<usize>,
+
+        #[command(flatten)]
+        lora: LoraArgs,
+        /// Continue training these LoRA adapters, in place of new ones
+        #[arg(long, value_name = "NAME|DIR", conflicts_with = "lora", help_heading = "LoRA")]
+        adapter: Option<ModelName>,
+        /// Write a whole model with the adapters merged in, in place of the adapters
+        #[arg(long, help_heading = "LoRA")]
+        merge: bool,
+
+        #[command(flatten)]
+        training: TrainingArgs,
+    }
+}
+
+impl FinetuneArgs {
+    /// Trains, as one rank of `world`.
+    pub fn run(&self, world: &World, frontend: &dyn Frontend) -> Result<Finished> {
+        require!(self.training.out.is_some(), "give {OUT}, the folder for the result");
+        self.training.run(&self.job(), self.memory()?, world, frontend)
+    }
+
+    /// Plans the run on a device that stands in for `target`, and gives that device too.
+    pub fn plan(&self, target: DryRun, frontend: &dyn Frontend) -> Result<(FittedPlan, Device)> {
+        require!(!self.training.resume, "{DRY_RUN} cannot go with {RESUME}");
+        let device = self.training.device.open_dry(target)?;
+        let mut report = Report::new(frontend, self.training.json, &device, 1);
+        let trainer = self.training.trainer(&device).memory(self.memory()?).on_event(|event| Ok(report.show(event)?));
+        Ok((self.job().plan(trainer)?, device))
+    }
+
+    fn job(&self) -> Finetune {
+        Finetune {
+            model: self.model.get(),
+            architecture: None,
+            data: self.data.as_ref().and_then(Data::path).unwrap_or_default(),
+            records: self.data.as_ref().and_then(Data::records),
+            context: self.context.map(Count::get),
+            validation: self.validation.clone(),
+            quantize: self.lora.quantize.map(Quantize::get),
+            lora: self.lora.lora.map(Count::get),
+            lora_alpha: self.lora.lora_alpha,
+            lora_targets: self.lora.lora_targets.clone(),
+            adapter: self.adapter.as_ref().map(ModelName::get),
+            merge: self.merge,
+        }
+    }
+
+    fn memory(&self) -> Result<MemoryOptions> {
+        Ok(MemoryOptions {
+            micro_batch: self.micro_batch.map(Count::get),
+            recompute: either(RECOMPUTE, self.recompute, self.no_recompute)?,
+            offload: either(OFFLOAD, self.offload, self.no_offload)?,
+            stream_layers: self.stream_layers,
+        })
+    }
+}
+
+/// The result of a dry run on `device`, as JSON.
+pub fn describe_plan(fitted: &FittedPlan, device: &Device) -> Value {
+    let FittedPlan { plan, usage, .. } = fitted;
+    json!({
+        "adapter": device.to_string(),
+        "fits": fitted.check_fits().is_ok(),
+        "limit_bytes": fitted.limit,
+        "precision": fitted.precision,
+        "context": fitted.workload.tokens,
+        "micro_batch": plan.micro_batch,
+        "recompute": plan.recompute,
+        "offload": plan.offload,
+        "streamed_layers": plan.stream_layers,
+        "parts": Map::from_iter(usage.parts().map(|(name, bytes)| (name.into(), bytes.into()))),
+        "peak_bytes": usage.peak_bytes(),
+        "host_bytes": usage.host_bytes,
+        "uploaded_bytes": usage.uploaded_bytes,
+        "dispatches": usage.dispatches,
+        "flops": usage.flops,
+        "tensor_core_flops": usage.tensor_core_flops,
+    })
+}

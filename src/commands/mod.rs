@@ -1,0 +1,33 @@
+//! What the program and the Python package share: each command's settings, declared once, and how they run its job.
+//!
+//! The program reads the settings from flags, and Python from [`Keywords`]. A [`Frontend`] shows the progress.
+
+#[macro_use]
+mod keywords;
+
+mod device;
+mod embed;
+mod evaluate;
+mod export;
+mod finetune;
+mod frontend;
+mod language;
+mod predict;
+mod report;
+mod train;
+mod training;
+mod values;
+mod wildcards;
+
+pub use device::{DeviceArgs, DeviceChoice, DryRun, describe_gpu};
+pub use embed::EmbedArgs;
+pub use evaluate::{EvaluateArgs, describe_evaluation};
+pub use export::ExportArgs;
+pub use finetune::{FinetuneArgs, describe_plan};
+pub use frontend::{Bar, Frontend};
+pub use keywords::{Keyword, Keywords};
+pub use language::{LoadArgs, ReplyArgs, note_dropped};
+pub use predict::{PredictArgs, Predicted};
+pub use train::TrainArgs;
+pub use training::{Finished, TrainingArgs};
+pub use values::{Count, Data};

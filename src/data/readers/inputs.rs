@@ -1,0 +1,50 @@
+//! Examples for a trained model to predict.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::data::Examples;
+
+/// What a model gives for an example, or should.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Answer {
+    /// A class, by its name in the training data.
+    Class(String),
+    /// A quantity, in its own units.
+    Value(f64),
+}
+
+/// Pictures, rows or test arrays, prepared as a model's training examples were.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PredictionInputs {
+    /// The inputs.
+    pub examples: Examples,
+    /// A file's path or a row's number, for each.
+    pub names: Vec<String>,
+    /// The right answers, where the data has them.
+    pub answers: Vec<Option<Answer>>,
+    /// What was decided about the data, or skipped.
+    pub notes: Vec<String>,
+    /// Their file or folder, for a message.
+    pub source: PathBuf,
+}
+
+impl PredictionInputs {
+    pub(super) fn numbered(
+        source: &Path,
+        answers: Vec<Option<Answer>>,
+        examples: Examples,
+        notes: Vec<String>,
+    ) -> Self {
+        Self {
+            names: (1..=answers.len()).map(|row| row.to_string()).collect(),
+            source: source.into(),
+            examples,
+            answers,
+            notes,
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! The cells of a CSV file, under its header, wherever that is and whatever separates them.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::number::any_number;
+use crate::data::DataSource;
+use crate::data::examples::check_room;
+use crate::data::names::{folded, some_of};
+use crate::{Error, Result};
+
+/// Where they fit a header equally, the later one is taken: a lone column may hold decimal commas.
+const SEPARATORS: [u8; 4] = [b',', b'|', b';', b'\t'];
+/// The header is among this many rows that are not empty.
+const HEADER_SEARCH: usize = 100;
+/// What a cell and a row cost beyond their text, until they have become inputs.
+const CELL_BYTES: u64 = 48;
+const ROW_BYTES: u64 = 400;
+
+pub struct Table {
+    pub path: PathBuf,
+    pub header: Vec<String>,
+    pub rows: Vec<Row>,
+    pub separator: u8,
+    /// The rows that are not empty above the header.
+    pub title_rows: usize,
+    /// Whether a space follows each separator, as the header shows.
+    is_spaced: bool,
+    /// Each column, by its name's key.
+    places: HashMap<String, usize>,
+}
+
+pub struct Row {
+    pub line: u64,
+    /// All the cells' text, and where each one ends.
+    text: String,
+    ends: Vec<usize>,
+}
+
+impl Row {
+    fn of_cells(line: u64, cells: impl Iterator<Item = String>) -> Self {
+        let mut row = Self { line, text: String::new(), ends: Vec::new() };
+        for cell in cells {
+            row.text += &cell;
+            row.ends.push(row.text.len());
+        }
+        row
+    }
+
+    /// Just as it is in the file.
+    fn exact_cell(&self, column: usize) -> &str {
+        let start = column.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before));
+        start.zip(self.ends.get(column)).map_or("", |(&start, &end)| &self.text[start..end])
+    }
+
+    /// Without the spaces around it, nor the quotes that a space before them has kept from the parser.
+    pub fn cell(&self, column: usize) -> &str {
+        let cell = self.exact_cell(column).trim();
+        cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell)
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = &str> {
+        (0..self.ends.len()).map(|column| self.cell(column))
+    }
+
+    fn words(&self) -> usize {
+        self.cells().filter(|cell| !cell.is_empty() && any_number(cell).is_none()).count()
+    }
+}
+
+/// What two spellings of a column's name have in common.
+pub fn name_key(name: &str) -> String {
+    folded(name).replace(|letter: char| letter.is_whitespace() || letter == '_', "")
+}
+
+/// The rows that are not empty, each with its own text.
+#[cfg(feature = "tables")]
+fn rows(text: &str, separator: u8) -> impl Iterator<Item = Result<(Row, &str), String>> {
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
+    let next = move || {
+        let start = reader.position().clone();
+        let mut cells = csv::StringRecord::new();
+        let found = reader.read_record(&mut cells).map_err(|error| error.to_string());
+        let own = text.get(start.byte() as usize..reader.position().byte() as usize).unwrap_or_default();
+        let line = start.line() + own.bytes().take_while(|&byte| byte == b'\n').count() as u64;
+        let ends = (0..cells.len()).filter_map(|column| Some(cells.range(column)?.end)).collect();
+        let row = Row { line, text: cells.as_slice().to_owned(), ends };
+        found.map(|found| found.then_some((row, own.trim_matches('\n')))).transpose()
+    };
+    std::iter::from_fn(next).filter(|row| !matches!(row, Ok((row, _)) if row.cells().all(str::is_empty)))
+}
+
+#[cfg(not(feature = "tables"))]
+fn rows(_: &str, _: u8) -> impl Iterator<Item = Result<(Row, &str), String>> {
+    std::iter::once(Err("reading a table needs tilegrad's `tables` feature".into()))
+}
+
+/// The header's place among the rows, and how well it fits: by the `wanted` names that it has, then by its words.
+fn find_header(text: &str, separator: u8, wanted: &HashSet<String>) -> Option<(usize, [usize; 2])> {
+    let top: Vec<Row> = rows(text, separator).take(HEADER_SEARCH).flatten().map(|(row, _)| row).collect();
+    let fit = |row: &Row| [row.cells().filter(|cell| wanted.contains(&name_key(cell))).count(), row.words()];
+    let (place, best) = top.iter().enumerate().rev().max_by_key(|(_, row)| fit(row))?;
+    // A row of data can hold a wanted name by chance. Then the header is above it, as wide and with more words.
+    let is_header = |row: &Row| row.ends.len() == best.ends.len() && row.words() > best.words();
+    Some((top[..place].iter().position(is_header).unwrap_or(place), fit(best)))
+}
+
+/// For texts under a header whose names are unknown: the separator that gives all rows the same width, and the greatest.
+fn even_separator(text: &str) -> Option<u8> {
+    let width = |separator| {
+        let widths: HashSet<usize> =
+            rows(text, separator).take(HEADER_SEARCH).flatten().map(|(row, _)| row.ends.len()).collect();
+        widths.iter().copied().next().filter(|_| widths.len() == 1)
+    };
+    SEPARATORS
+        .into_iter()
+        .filter_map(|separator| Some((separator, width(separator)?)))
+        .max_by_key(|(_, width)| *width)
+        .map(|(separator, _)| separator)
+}
+
+/// The parser reads an open quote on to the next one, and the rows between become one cell. A cell that really has
+/// several lines ends with its quote, and its lines do not each look like a row of `width` cells.
+fn has_stray_quote(record: &str, separator: u8, width: usize, has_prose: bool) -> bool {
+    let bytes = record.as_bytes();
+    let mut is_quoted = false;
+    let mut at = 0;
+    while let Some(distance) = bytes[at..].iter().position(|&byte| byte == b'"') {
+        let before = (at + distance).checked_sub(1).map(|before| bytes[before]);
+        let after = &bytes[at + distance + 1..];
+        at += distance + 1;
+        match after.iter().find(|&&byte| byte != b' ') {
+            _ if !is_quoted => is_quoted = before.is_none_or(|before| before == separator),
+            _ if after.starts_with(b"\"") => at += 1,
+            Some(&next) if next != separator => return true,
+            _ => is_quoted = false,
+        }
+    }
+    let is_a_row = |line: &str| line.is_empty() || line.bytes().filter(|&byte| byte == separator).count() + 1 == width;
+    // A few sentences may have so many commas by chance.
+    let lines = record.lines().filter(|line| !line.is_empty());
+    let lines_that_tell = if width > 2 && !has_prose { 2 } else { 6 };
+    is_quoted || (width > 1 && lines.count() >= lines_that_tell && record.lines().all(is_a_row))
+}
+
+impl Table {
+    /// [`read`](Self::read), or a table from memory.
+    pub fn open(source: DataSource, wanted: &[&str], has_prose: bool) -> Result<Self> {
+        match source {
+            DataSource::Path(path) => Self::read(path, wanted, has_prose),
+            DataSource::Records(records) => Self::of_objects(source.name(), records.objects()),
+        }
+    }
+
+    fn empty(path: &Path, separator: u8) -> Self {
+        Self {
+            path: path.to_owned(),
+            header: Vec::new(),
+            rows: Vec::new(),
+            separator,
+            title_rows: 0,
+            is_spaced: false,
+            places: HashMap::new(),
+        }
+    }
+
+    /// Each key of any object is a column, and an object's place, from 1, is its line.
+    fn of_objects(name: &Path, objects: &[Value]) -> Result<Self> {
+        let mut table = Self::empty(name, b',');
+        let mut known = HashSet::new();
+        for (line, object) in (1..).zip(objects) {
+            let no_object = || Error::file(name, format_args!("row {line} must map each column's name to its cell"));
+            let keys = object.as_object().ok_or_else(no_object)?.keys();
+            table.header.extend(keys.filter(|key| known.insert(*key)).cloned());
+        }
+        for (line, object) in (1..).zip(objects) {
+            let cell = |column: &String| match &object[column] {
+                Value::Null => String::new(),
+                Value::String(text) => text.clone(),
+                other => other.to_string(),
+            };
+            table.rows.push(Row::of_cells(line, table.header.iter().map(cell)));
+        }
+        table.with_columns_indexed()
+    }
+
+    /// Reads the table whose header has the `wanted` names. What is above the header is skipped.
+    pub fn read(path: &Path, wanted: &[&str], has_prose: bool) -> Result<Self> {
+        let reserve = |bytes| check_room(bytes).map_err(|cause| Error::file(path, cause));
+        // The file's bytes, and the copies that make them text.
+        reserve(4 * path.metadata().map_or(0, |file| file.len()))?;
+        let text = crate::io::read_text(path)?;
+        let wanted = wanted.iter().copied().map(name_key).collect::<HashSet<_>>();
+        let headers =
+            SEPARATORS.iter().filter_map(|&separator| Some((separator, find_header(&text, separator, &wanted)?)));
+        let (separator, (place, _)) = headers.max_by_key(|(_, (_, fit))| *fit).unwrap_or((b',', (0, [0; 2])));
+        let even = (has_prose && wanted.is_empty()).then(|| even_separator(&text)).flatten();
+        let (separator, place) = even.map_or((separator, place), |even| (even, 0));
+        let count = |byte: u8| text.bytes().filter(|&other| other == byte).count() as u64;
+        reserve(2 * text.len() as u64 + CELL_BYTES * count(separator) + ROW_BYTES * count(b'\n'))?;
+        let mut table = Self { title_rows: place, ..Self::empty(path, separator) };
+        for row in rows(&text, separator).skip(place) {
+            let (row, own) = row.map_err(|error| table.error(error))?;
+            if own.contains('\n') && has_stray_quote(own, separator, table.header.len(), has_prose) {
+                let first = row.line;
+                let last = row.line + own.matches('\n').count() as u64;
+                return Err(table.error(format_args!(
+                    "line {first} opens a quote that runs on over other rows, to line {last}; close or remove it"
+                )));
+            }
+            table.add(row)?;
+        }
+        table.with_columns_indexed()
+    }
+
+    fn with_columns_indexed(mut self) -> Result<Self> {
+        for (column, name) in self.header.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            if self.places.insert(name_key(name), column).is_some() {
+                let cause = format!("two columns are named {name:?}; the first full row must name each one");
+                return Err(self.error(cause));
+            }
+        }
+        Ok(self)
+    }
+
+    fn add(&mut self, row: Row) -> Result<()> {
+        if self.header.is_empty() {
+            self.header = row.cells().map(str::to_owned).collect();
+            self.is_spaced = row.exact_cell(1).starts_with(' ');
+            // A separator at the end of a line makes no column.
+            while self.header.pop_if(|name| name.is_empty()).is_some() {}
+            return Ok(());
+        }
+        let width = self.header.len();
+        let line = row.line;
+        if row.ends.len() < width || row.cells().skip(width).any(|cell| !cell.is_empty()) {
+            return Err(self.error(format_args!(
+                "line {line} has {} cells, but the header has {width}: {}. Remove notes below the header, and put \
+                 quotes around a cell that holds a {:?}",
+                row.ends.len(),
+                some_of(&self.header),
+                char::from(self.separator)
+            )));
+        }
+        // Files that were joined repeat their header.
+        if !self.header.iter().zip(row.cells()).all(|(name, cell)| name == cell) {
+            self.rows.push(row);
+        }
+        Ok(())
+    }
+
+    pub fn error(&self, cause: impl Display) -> Error {
+        Error::file(&self.path, cause)
+    }
+
+    pub fn column(&self, name: &str) -> Result<usize> {
+        let found = self.places.get(&name_key(name)).copied();
+        let absent = || self.error(format_args!("there is no column {name:?}, only {}", some_of(&self.header)));
+        found.ok_or_else(absent)
+    }
+
+    /// A cell of prose, whose spaces and quotes are its own, unless a space follows every separator.
+    pub fn text<'a>(&self, row: &'a Row, column: usize) -> &'a str {
+        if self.is_spaced { row.cell(column) } else { row.exact_cell(column) }
+    }
+
+    pub fn texts(&self, column: usize) -> impl Iterator<Item = &str> {
+        self.rows.iter().map(move |row| self.text(row, column))
+    }
+
+    pub fn cells(&self, column: usize) -> impl Iterator<Item = &str> + Clone {
+        self.rows.iter().map(move |row| row.cell(column))
+    }
+}

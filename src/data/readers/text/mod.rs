@@ -1,0 +1,47 @@
+//! Texts and chats, for a language model.
+
+mod corpus;
+mod layout;
+mod record;
+
+use std::path::PathBuf;
+
+pub use corpus::Corpus;
+pub use record::chat_to_answer;
+use serde::{Deserialize, Serialize};
+
+use super::Records;
+
+/// How a text or some chats became examples.
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TextPreparation {
+    /// The most tokens in an example.
+    pub context: usize,
+    /// The validation set.
+    pub validation: Validation,
+    /// The day that the chat template was told, if it asks.
+    pub date: Option<String>,
+}
+
+/// The validation set of a text or some chats.
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Validation {
+    /// This many examples, drawn from the whole file by the run's seed. There may be none.
+    Drawn(usize),
+    /// This many examples from the file's end.
+    Last(usize),
+    /// The examples of another file.
+    File(PathBuf),
+    /// Other examples, from memory.
+    Records(Records),
+}
+
+/// A number, or else a file.
+impl From<&str> for Validation {
+    fn from(text: &str) -> Self {
+        text.parse().map_or_else(|_| Self::File(text.into()), Self::Drawn)
+    }
+}

@@ -1,0 +1,230 @@
+//! A loaded model that continues texts and answers chats.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::generate::Sequence;
+use super::{Chat, LanguageModel, Message, Sampling, TextStream, Tokenizer};
+use crate::io::plain_text;
+use crate::{Error, Result};
+
+/// No template's generation prompt is longer. Some write it differently once the answer is part of the history.
+const GENERATION_PROMPT_TOKENS: usize = 16;
+
+/// A language model with its tokenizer and a KV cache, which lasts from one reply to the next. So only what is new in a
+/// conversation needs prefill. A clone shares all three.
+///
+/// ```
+/// use tilegrad::models::{LanguageModel, ReplyOptions, Session, Tokenizer};
+/// # let config = r#"{"model_type": "gpt2", "vocab_size": 256, "n_embd": 8, "n_layer": 1, "n_head": 1}"#;
+/// # let model = LanguageModel::new(config, tilegrad::DType::F32, &tilegrad::Device::cpu())?;
+///
+/// let session = Session::new(model, Tokenizer::bytes()?);
+/// let options = ReplyOptions { tokens: 5, ..ReplyOptions::default() };
+/// let text: String = session.generate("Once upon", &options)?.collect::<tilegrad::Result<_>>()?;
+/// assert_eq!(session.generate("Once upon a", &options)?.cached_tokens.min(9), 9);
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Session {
+    model: Arc<LanguageModel>,
+    tokenizer: Arc<Tokenizer>,
+    /// Read once, since reading it may warn.
+    default_sampling: Arc<OnceLock<Result<Sampling>>>,
+    /// That of the last reply. A reply that starts while another has it gets a new one.
+    spare: Arc<Mutex<Sequence>>,
+}
+
+/// The length and sampling of a reply. What is `None` is as the model's `generation_config.json` or GGUF file says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ReplyOptions {
+    /// The most new tokens: by default 1,024.
+    pub tokens: usize,
+    /// 0 is greedy decoding, with no repetition penalty unless one is given. If the model names none, it is 0.8.
+    pub temperature: Option<f64>,
+    /// See [`Sampling::top_k`]. If the model names none, it is 40.
+    pub top_k: Option<usize>,
+    /// See [`Sampling::top_p`].
+    pub top_p: Option<f64>,
+    /// See [`Sampling::repetition_penalty`].
+    pub repetition_penalty: Option<f64>,
+    /// Seeds the device first. Without it, the draws continue from those of the last reply.
+    pub seed: Option<u64>,
+}
+
+impl Default for ReplyOptions {
+    fn default() -> Self {
+        Self { tokens: 1024, temperature: None, top_k: None, top_p: None, repetition_penalty: None, seed: None }
+    }
+}
+
+/// New text, in pieces. Each is computed when it is asked for, and may be empty.
+#[derive(Debug)]
+#[must_use]
+pub struct Reply {
+    session: Session,
+    /// `None` once it has gone back to the session.
+    sequence: Option<Sequence>,
+    stream: TextStream<Arc<Tokenizer>>,
+    /// The prompt's tokens.
+    pub prompt: Vec<i32>,
+    /// How many of those were in the KV cache.
+    pub cached_tokens: usize,
+    /// The tokens that have been generated so far.
+    pub new_tokens: Vec<i32>,
+    /// How many of a chat's oldest messages did not fit the context window. The system prompt always stays.
+    pub dropped_messages: usize,
+    /// How many tokens have been dropped so far, as the window filled during the reply.
+    pub dropped_tokens: usize,
+}
+
+impl Session {
+    /// A session with an empty KV cache.
+    pub fn new(model: LanguageModel, tokenizer: Tokenizer) -> Self {
+        Self {
+            model: Arc::new(model),
+            tokenizer: Arc::new(tokenizer),
+            default_sampling: Arc::default(),
+            spare: Arc::default(),
+        }
+    }
+
+    /// The model.
+    pub fn model(&self) -> &LanguageModel {
+        &self.model
+    }
+
+    /// The tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Continues `text`.
+    pub fn generate(&self, text: &str, options: &ReplyOptions) -> Result<Reply> {
+        let prompt = self.tokenizer.encode_with_special_tokens(&plain_text(text))?;
+        let sequence = self.start(&prompt, options)?;
+        // The first new token's text may depend on those before it.
+        let stream = TextStream::new(self.tokenizer.clone(), &prompt);
+        Ok(self.reply(prompt, sequence, stream))
+    }
+
+    /// Answers `chat`, which is the whole conversation so far, up to the end of the assistant's turn.
+    pub fn chat(&self, chat: &Chat, options: &ReplyOptions) -> Result<Reply> {
+        let mut kept = chat.clone();
+        for message in &mut kept.messages {
+            message.content = plain_text(&message.content);
+        }
+        let prompt = self.prompt_within_context(&mut kept, options.tokens)?;
+        let system_tokens = self.tokenizer.chat_preamble(&kept)?;
+        let mut sequence = self.start(&prompt, options)?;
+        // A cache of just this turn's size would be copied and planned again at every turn.
+        sequence.cache.raise_capacity(self.model.context_length());
+        sequence.keep(system_tokens);
+        sequence.stop_tokens.extend(self.tokenizer.end_of_turn().ok().flatten());
+
+        let mut reply = self.reply(prompt, sequence, TextStream::new(self.tokenizer.clone(), &[]));
+        reply.dropped_messages = chat.messages.len() - kept.messages.len();
+        if let Some(sequence) = &mut reply.sequence
+            && self.model.decoder.is_recurrent()
+        {
+            sequence.mark_before_last(&self.model, GENERATION_PROMPT_TOKENS)?;
+        }
+        Ok(reply)
+    }
+
+    /// The prompt of `chat`, from which the oldest turns are dropped until there is room for an answer.
+    fn prompt_within_context(&self, chat: &mut Chat, answer_tokens: usize) -> Result<Vec<i32>> {
+        let context = self.model.context_length();
+        let room = answer_tokens.min(context / 4);
+        let first_turn = chat.messages.iter().take_while(|message| message.role == "system").count();
+        let mut prompt = self.tokenizer.chat_prompt_with(chat)?;
+        while prompt.len() + room > context {
+            // Whole exchanges go, with their tool calls, since templates insist that a chat begins with the user.
+            let is_from_user = |message: &Message| message.role == "user";
+            let Some(distance) = chat.messages.iter().skip(first_turn + 1).position(is_from_user) else { break };
+            chat.messages.drain(first_turn..=first_turn + distance);
+            prompt = self.tokenizer.chat_prompt_with(chat)?;
+        }
+        if prompt.len() > context {
+            let cause = format!("the message's {} tokens are past the context length, {context}", prompt.len());
+            return Err(Error::invalid("chat", cause));
+        }
+        Ok(prompt)
+    }
+
+    fn start(&self, prompt: &[i32], options: &ReplyOptions) -> Result<Sequence> {
+        let sampling = self.sampling(options)?;
+        let mut spare = self.spare.lock();
+        spare.start(&self.model, prompt, options.tokens, sampling)?;
+        if let Some(seed) = options.seed {
+            self.model.device().set_seed(seed);
+        }
+        Ok(std::mem::take(&mut spare))
+    }
+
+    fn reply(&self, prompt: Vec<i32>, sequence: Sequence, stream: TextStream<Arc<Tokenizer>>) -> Reply {
+        Reply {
+            session: self.clone(),
+            cached_tokens: sequence.cache.len(),
+            sequence: Some(sequence),
+            stream,
+            prompt,
+            new_tokens: Vec::new(),
+            dropped_messages: 0,
+            dropped_tokens: 0,
+        }
+    }
+
+    fn sampling(&self, options: &ReplyOptions) -> Result<Sampling> {
+        let of_the_model = || self.model.sampling(Sampling::temperature(0.8).top_k(40));
+        let mut sampling = match options.temperature {
+            Some(0.0) => Sampling::greedy(),
+            _ => self.default_sampling.get_or_init(of_the_model).clone()?,
+        };
+        if let Some(temperature) = options.temperature {
+            sampling = sampling.at_temperature(temperature);
+        }
+        if let Some(count) = options.top_k {
+            sampling = sampling.top_k(count);
+        }
+        if let Some(share) = options.top_p {
+            sampling = sampling.top_p(share);
+        }
+        if let Some(penalty) = options.repetition_penalty {
+            sampling = sampling.repetition_penalty(penalty);
+        }
+        Ok(sampling)
+    }
+}
+
+impl Reply {
+    fn give_cache_back(&mut self) {
+        if let Some(sequence) = self.sequence.take() {
+            *self.session.spare.lock() = sequence;
+        }
+    }
+}
+
+impl Iterator for Reply {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Result<String>> {
+        let sequence = self.sequence.as_mut()?;
+        let Some(token) = sequence.next_token(&self.session.model) else {
+            self.give_cache_back();
+            return Some(self.stream.finish());
+        };
+        self.dropped_tokens = sequence.dropped;
+        Some(token.and_then(|token| {
+            self.new_tokens.push(token);
+            self.stream.push(token)
+        }))
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.give_cache_back();
+    }
+}

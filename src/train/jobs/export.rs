@@ -1,0 +1,106 @@
+//! The job of `tilegrad export`.
+
+use std::path::{Path, PathBuf};
+
+use super::files::ModelFiles;
+use crate::error::require;
+use crate::io::Gguf;
+use crate::models::{
+    GENERATION_FILE, LanguageModel, LoadOptions, Progress, Storage, Tokenizer, built_in_decoder, save_gguf,
+    save_gguf_adapters,
+};
+use crate::nn::Lora;
+use crate::setting::{ADAPTER, ADAPTER_ONLY, DTYPE, MODEL, OUT, OVERWRITE, QUANTIZE};
+use crate::{DType, Device, Error, Format, Result};
+
+/// Writes a model and its LoRA adapters for another program. It runs on the CPU, a piece of a matrix at a time.
+#[derive(Clone, Debug, Default)]
+pub struct Export {
+    /// A name on the hub, a folder or a GGUF file.
+    pub model: String,
+    /// The name or folder of the adapters to merge in.
+    pub adapter: Option<String>,
+    /// A file that ends in `.gguf`, for llama.cpp, or else a folder, for `transformers`.
+    pub out: PathBuf,
+    /// Quantise a GGUF file's matrices to this: Q8_0 or Q4_K.
+    pub quantize: Option<Format>,
+    /// The type of the matrices otherwise: by default f16 in a GGUF file, and f32 in a folder.
+    pub dtype: Option<DType>,
+    /// Write a GGUF file of the adapters alone, for llama.cpp to apply.
+    pub adapter_only: bool,
+    /// Replace files that are there.
+    pub overwrite: bool,
+}
+
+impl Export {
+    /// Fetches the model if need be, and writes it.
+    pub fn run(&self, on_download: impl FnMut(Progress)) -> Result<()> {
+        let out = &self.out;
+        let writes_gguf = Gguf::is_named_as_one(out);
+        self.check(writes_gguf)?;
+        let files = ModelFiles::fetch(&self.model, self.adapter.as_deref(), built_in_decoder, on_download)?;
+        require!(in out, !is_among(out, &files), "{OUT} cannot be {MODEL} or {ADAPTER}, which are being read");
+
+        let dtype = if writes_gguf { DType::F32 } else { self.dtype.unwrap_or(DType::F32) };
+        let options = LoadOptions { dtype, storage: Storage::Compact, ..LoadOptions::default() };
+        let mut model = LanguageModel::load_with(&files.model, options, &Device::cpu())?;
+        let lora = files.adapter.map(|folder| model.load_adapters(folder)).transpose()?;
+        if let Some(lora) = &lora {
+            lora.warn_of_other_base(&self.model);
+        }
+        let tokenizer = Tokenizer::load(&files.model)?;
+        // llama.cpp knows the end of a turn by its text, so its files need not name it.
+        if Gguf::is_one(&files.model)
+            && let Ok(Some(token)) = tokenizer.end_of_turn()
+        {
+            model.add_stop_token(token);
+        }
+        self.check_room(&model, writes_gguf)?;
+
+        if let Some(lora) = lora.as_ref().filter(|_| self.adapter_only) {
+            save_gguf_adapters(out, &model, lora)
+        } else if writes_gguf {
+            save_gguf(out, &model, &tokenizer, self.quantize.unwrap_or(Format::of(self.dtype.unwrap_or(DType::F16))))
+        } else {
+            model.save_merged(out)?;
+            tokenizer.save(out)
+        }
+    }
+
+    fn check(&self, writes_gguf: bool) -> Result<()> {
+        require!(
+            !self.adapter_only || (writes_gguf && self.adapter.is_some()),
+            "{ADAPTER_ONLY} needs {ADAPTER}, and an {OUT} that ends in .gguf"
+        );
+        require!(
+            !self.adapter_only || (self.quantize.is_none() && self.dtype.is_none()),
+            "{ADAPTER_ONLY} cannot go with {QUANTIZE} or {DTYPE}"
+        );
+        require!(self.quantize.is_none() || self.dtype.is_none(), "give {QUANTIZE} or {DTYPE}, not both");
+        require!(writes_gguf || self.quantize.is_none(), "{QUANTIZE} needs an {OUT} that ends in .gguf");
+        Ok(())
+    }
+
+    /// Fails if something is in the way.
+    fn check_room(&self, model: &LanguageModel, writes_gguf: bool) -> Result<()> {
+        let out = &self.out;
+        let replaced = if writes_gguf {
+            vec![out.clone()]
+        } else {
+            // One that the model lacks would be removed.
+            model.files().chain(Tokenizer::FILES).chain([GENERATION_FILE]).map(|name| out.join(name)).collect()
+        };
+        if let Some(taken) = replaced.iter().find(|file| file.exists() && !self.overwrite) {
+            return Err(Error::file(taken, format_args!("this exists; give {OVERWRITE} to replace it")));
+        }
+        let holds_adapters = Lora::FILES.iter().any(|name| out.join(name).exists());
+        require!(in out, !holds_adapters, "this holds adapters, which transformers would apply again; give another {OUT}");
+        Ok(())
+    }
+}
+
+fn is_among(out: &Path, files: &ModelFiles) -> bool {
+    let Ok(out) = out.canonicalize() else { return false };
+    let parts = Gguf::part_names(&files.model.to_string_lossy()).into_iter().map(PathBuf::from);
+    parts.chain(files.adapter.clone()).any(|source| source.canonicalize().is_ok_and(|source| source == out))
+}

@@ -1,0 +1,89 @@
+//! Building what a fine-tune trains, on a real device or on a dry-run one.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::task::{NextToken, TrainedAdapters};
+use crate::data::Dataset;
+use crate::models::{Architecture, LanguageModel, LoadOptions, Storage};
+use crate::nn::{Lora, MemoryPlan, Merged};
+use crate::train::FittedPlan;
+use crate::train::jobs::adapters::checksum;
+use crate::train::jobs::dataset::TaskData;
+use crate::train::jobs::subject::AdapterSpec;
+use crate::train::planner::Planner;
+use crate::{DType, Device, DeviceOptions, Result};
+
+/// All that it takes to build the model.
+#[derive(Clone)]
+pub struct Recipe {
+    /// A folder or a GGUF file. Without one, the model is the tiny one.
+    pub source: Option<PathBuf>,
+    pub architecture: Architecture,
+    pub adapters: Option<AdapterSpec>,
+    /// The folder of the adapters that it continues.
+    pub start: Option<PathBuf>,
+    pub activations: DType,
+    /// The most tokens in an example.
+    pub context: usize,
+}
+
+impl Recipe {
+    /// The most tokens that the model can read.
+    pub fn model_context_length(&self) -> Result<usize> {
+        let dry = Device::cpu_with(&DeviceOptions::new().dry_run_on_adapter());
+        Ok(self.model(&MemoryPlan::default(), &dry)?.context_length())
+    }
+
+    fn model(&self, plan: &MemoryPlan, device: &Device) -> Result<LanguageModel> {
+        let Some(source) = &self.source else {
+            return LanguageModel::new(&tiny_config(self.context), DType::F32, device);
+        };
+        let mut options = LoadOptions {
+            architecture: self.architecture,
+            dtype: DType::F32,
+            storage: Storage::Tensors,
+            memory_plan: *plan,
+        };
+        // Frozen weights need no copy in f32.
+        if let Some(adapters) = &self.adapters {
+            options.dtype = self.activations;
+            options.storage = adapters.quantize.map_or(Storage::Compact, Storage::QuantizedTo);
+        }
+        LanguageModel::load_with(source, options, device)
+    }
+
+    /// The task on `dataset`, which exports nothing yet.
+    pub fn task(&self, dataset: Dataset, plan: &MemoryPlan, device: &Device) -> Result<NextToken> {
+        let mut model = self.model(plan, device)?.with_activations(self.activations)?;
+        let adapters = self.adapters.as_ref().map(|spec| self.attach(&mut model, spec)).transpose()?;
+        Ok(NextToken { model, adapters, data: TaskData::new(dataset)?, output: None })
+    }
+
+    fn attach(&self, model: &mut LanguageModel, spec: &AdapterSpec) -> Result<TrainedAdapters> {
+        let base = checksum(Merged::all(model)?.iter().map(|weight| &weight.param))?;
+        let lora = match spec.lora().options() {
+            Some(options) => Lora::attach(model, options)?,
+            None => model.load_adapters(self.start.clone().unwrap_or_default())?,
+        };
+        Ok(TrainedAdapters { lora, spec: AdapterSpec { base, ..spec.clone() } })
+    }
+
+    /// Builds the task for a dry run, on an example of `length` tokens that are all scored.
+    pub fn on_blank_tokens(&self, length: usize) -> impl Fn(&Device, &MemoryPlan) -> Result<NextToken> {
+        move |device, plan| self.task(Dataset::of_blank_tokens(length), plan, device)
+    }
+
+    pub fn search(&self, planner: &Planner, length: usize, limit: Option<u64>) -> Result<FittedPlan> {
+        planner.search(self.on_blank_tokens(length), limit)
+    }
+}
+
+fn tiny_config(context: usize) -> String {
+    let config = json!({
+        "model_type": "gpt2", "vocab_size": 256, "n_positions": context, "n_embd": 128, "n_layer": 4, "n_head": 4,
+        "embd_pdrop": 0.0, "resid_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": null, "eos_token_id": null,
+    });
+    config.to_string()
+}

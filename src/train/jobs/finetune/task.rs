@@ -1,0 +1,134 @@
+//! Supervised fine-tuning, as the trainer sees it.
+
+use std::path::{Path, PathBuf};
+
+use crate::Result;
+use crate::models::{GENERATION_FILE, LanguageModel, Tokenizer};
+use crate::nn::{Lora, MemoryPlan, Module, Workload};
+use crate::train::jobs::dataset::{Batch, TaskData};
+use crate::train::jobs::subject::{self, AdapterSpec, Subject};
+use crate::train::{BatchLimit, BatchRequest, Fact, Loss, Metric, Record, Split, Task, TaskInfo};
+
+/// The share of the scored tokens that are the model's likeliest.
+const ACCURACY: &str = "accuracy";
+
+/// The task of [`Finetune`](super::Finetune): predicting the next token.
+pub struct NextToken {
+    pub(super) model: LanguageModel,
+    pub(super) adapters: Option<TrainedAdapters>,
+    pub(super) data: TaskData,
+    /// A dry run has none.
+    pub(super) output: Option<Output>,
+}
+
+pub struct TrainedAdapters {
+    pub lora: Lora,
+    pub spec: AdapterSpec,
+}
+
+/// What is written at the end.
+pub struct Output {
+    /// The model as the user named it.
+    pub name: String,
+    pub source: Option<PathBuf>,
+    pub tokenizer: Tokenizer,
+    pub merge: bool,
+    /// Whether the model has had to be told to stop at the end of a turn.
+    pub has_new_stop_token: bool,
+}
+
+impl NextToken {
+    /// The adapters, if it is they that are exported and not a whole model.
+    fn exported_adapters(&self, output: &Output) -> Option<&Lora> {
+        self.adapters.as_ref().filter(|_| !output.merge).map(|adapters| &adapters.lora)
+    }
+
+    fn files(&self, output: &Output) -> Vec<String> {
+        let files: Vec<&str> = match self.exported_adapters(output) {
+            Some(_) => Lora::FILES.into_iter().chain(output.has_new_stop_token.then_some(GENERATION_FILE)).collect(),
+            None => self.model.files().chain(output.tokenizer.files()).collect(),
+        };
+        files.into_iter().map(Into::into).collect()
+    }
+}
+
+impl Task for NextToken {
+    type Batch = Batch;
+
+    fn model(&self) -> &dyn Module {
+        &self.model
+    }
+
+    fn training_examples(&self) -> usize {
+        self.data.dataset.train.len()
+    }
+
+    fn validation_examples(&self) -> usize {
+        self.data.dataset.test.len()
+    }
+
+    fn batch(&self, request: &BatchRequest) -> Result<Batch> {
+        self.data.batch(request)
+    }
+
+    fn loss(&self, batch: &Batch) -> Result<Loss> {
+        self.model.loss(&batch.inputs, &batch.targets).map(Loss::new)
+    }
+
+    fn validate(&self, batch: &Batch) -> Result<Loss> {
+        let score = self.model.score(&batch.inputs, &batch.targets)?;
+        Ok(Loss::new(score.loss).with_metric_sum(ACCURACY, score.correct))
+    }
+
+    fn weight(&self, split: Split, index: usize) -> f64 {
+        self.data.examples(split).weight(index) as f64
+    }
+
+    fn info(&self) -> TaskInfo {
+        let adapters = self.adapters.as_ref().map(|adapters| adapters.spec.clone());
+        TaskInfo {
+            metrics: vec![Metric::mean(ACCURACY).validation_only()],
+            validates_first: true,
+            subject: Subject::LanguageModel(self.model.to_string(), adapters).to_json(),
+            files: self.output.as_ref().map_or(Vec::new(), |output| self.files(output)),
+            source: self.output.as_ref().and_then(|output| output.source.clone()),
+            ..self.data.info.clone()
+        }
+    }
+
+    fn facts(&self, record: &Record) -> Option<Vec<Fact>> {
+        subject::facts(record)
+    }
+
+    fn saved(&self) -> &dyn Module {
+        match &self.adapters {
+            Some(adapters) => &adapters.lora,
+            None => &self.model,
+        }
+    }
+
+    fn export(&self, folder: &Path) -> Result<()> {
+        let Some(output) = &self.output else { return Ok(()) };
+        let Some(lora) = self.exported_adapters(output) else {
+            output.tokenizer.save(folder)?;
+            return self.model.save_merged(folder);
+        };
+        self.model.save_adapters(lora, folder, &output.name)?;
+        if output.has_new_stop_token {
+            self.model.save_generation_settings(folder)?;
+        }
+        Ok(())
+    }
+
+    fn workload(&self) -> Workload {
+        Workload { tokens: Some(self.data.longest), ..self.model.workload() }
+    }
+
+    fn set_memory_plan(&mut self, plan: &MemoryPlan) -> Result<()> {
+        self.model.set_memory_plan(plan)
+    }
+
+    fn micro_batches(&self, split: Split, indices: &[usize], limit: BatchLimit) -> Vec<Vec<usize>> {
+        self.data.micro_batches(split, indices, limit)
+    }
+}

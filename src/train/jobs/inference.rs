@@ -1,0 +1,181 @@
+//! Loading a language model to run it, within the memory that its device has free.
+
+use std::path::{Path, PathBuf};
+
+use super::files::ModelFiles;
+use super::{Evaluation, Finetune};
+use crate::error::require;
+use crate::io::Gguf;
+use crate::models::{
+    Architecture, LanguageModel, LoadOptions, Progress, Session, Storage, Tokenizer, built_in_decoder,
+};
+use crate::nn::{KvCache, Lora, MemoryPlan, Module, Workload};
+use crate::setting::OUT;
+use crate::train::memory::{Trial, search};
+use crate::train::{MemoryOptions, StepUsage};
+use crate::{DType, Device, Format, Result, Tensor};
+
+/// The most tokens that are planned for. A longer text is not worth streaming every layer for before it is there.
+const MAX_TOKENS: usize = 1 << 13;
+/// For what a chat template adds to a prompt.
+const TEMPLATE_TOKENS: usize = 128;
+/// A conversation of a usual length.
+const CHAT_TOKENS: usize = 2048;
+
+/// What a model is loaded with room for.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the fields are described with their work")]
+pub enum Work<'a> {
+    /// A conversation of 2,048 tokens.
+    Chat,
+    /// Generating as many `tokens` after `prompt`.
+    Generate { prompt: &'a str, tokens: usize },
+    /// An [`Evaluation`] with this `context`.
+    Evaluate { context: Option<usize> },
+}
+
+/// Loads a language model and its LoRA adapters for generating or evaluating. If the device cannot hold it, as few
+/// layers as need be are [streamed](MemoryPlan::stream_layers) from host RAM.
+#[derive(Clone, Debug, Default)]
+pub struct Inference {
+    /// A name on the hub, a folder or a GGUF file.
+    pub model: String,
+    /// What builds it, if it is not of a family that is built in.
+    pub architecture: Option<Architecture>,
+    /// The name or folder of the adapters to apply.
+    pub adapter: Option<String>,
+    /// The type that the weights compute in, and that of the activations: by default f32.
+    pub dtype: Option<DType>,
+    /// Quantise the weights to this as they load: Q8_0 or Q4_K.
+    pub quantize: Option<Format>,
+}
+
+impl Inference {
+    /// Fetches it if need be, and loads it with its tokenizer.
+    pub fn load(&self, work: Work, device: &Device, on_download: impl FnMut(Progress)) -> Result<Session> {
+        require!(
+            self.model != Finetune::TINY || Path::new(Finetune::TINY).is_dir(),
+            "the tiny model has no weights until it is trained; run `finetune` on it, and give its {OUT} here"
+        );
+        let architecture = self.architecture.unwrap_or(built_in_decoder);
+        let files = ModelFiles::fetch(&self.model, self.adapter.as_deref(), architecture, on_download)?;
+        // A fault of the model says more than one of its tokenizer, so that waits.
+        let tokenizer = Tokenizer::load(&files.model);
+        let plan = self.plan(&files, work, tokenizer.as_ref().ok(), device)?;
+        let (model, lora) = self.load_files(&files, plan, device)?;
+        if plan.stream_layers > 0 {
+            let layers = model.outline().layers;
+            let streamed = plan.stream_layers.min(layers);
+            log::warn!(
+                "the model does not fit the device, so {streamed} of {layers} layers are streamed from the host"
+            );
+        }
+        if let Some(lora) = lora {
+            lora.warn_of_other_base(&self.model);
+            // Merging is faster, but would dequantise the weights.
+            if lora.check_can_merge().is_ok() && model.parameters().iter().all(|param| param.format().is_none()) {
+                lora.merge()?;
+            }
+        }
+        Ok(Session::new(model, tokenizer?))
+    }
+
+    fn load_files(
+        &self,
+        files: &ModelFiles,
+        plan: MemoryPlan,
+        device: &Device,
+    ) -> Result<(LanguageModel, Option<Lora>)> {
+        let options = LoadOptions {
+            architecture: self.architecture.unwrap_or(built_in_decoder),
+            dtype: self.dtype.unwrap_or(DType::F32),
+            storage: self.quantize.map_or(Storage::Compact, Storage::QuantizedTo),
+            memory_plan: plan,
+        };
+        let mut model = LanguageModel::load_with(&files.model, options, device)?;
+        let lora = files.adapter.as_ref().map(|folder| model.load_adapters(folder)).transpose()?;
+        Ok((model, lora))
+    }
+
+    fn plan(
+        &self,
+        files: &ModelFiles,
+        work: Work,
+        tokenizer: Option<&Tokenizer>,
+        device: &Device,
+    ) -> Result<MemoryPlan> {
+        let fastest =
+            MemoryPlan { micro_batch: 1, staged: matches!(work, Work::Evaluate { .. }), ..MemoryPlan::default() };
+        // On the CPU nothing is saved by streaming, and nor is it where the weights are a small part of the memory.
+        let free = device.adapter().and(device.free_bytes());
+        let Some(free) = free.filter(|free| bytes_on_disk(&files.model) > free / 4) else { return Ok(fastest) };
+        let dry = device.dry_run_twin()?;
+        let (model, _) = self.load_files(files, fastest, &dry)?;
+        if dry.counters().live_bytes <= free / 4 {
+            return Ok(fastest);
+        }
+        model.freeze();
+        let mut trial = ForwardTrial { model, work, tokens: work.tokens(tokenizer).min(MAX_TOKENS) };
+        Ok(search(&mut trial, &MemoryOptions::default(), fastest, Some(free))?.plan)
+    }
+}
+
+/// The weights take no more than this on a device, since they keep their format unless that makes them smaller.
+fn bytes_on_disk(model: &Path) -> u64 {
+    let files: Vec<PathBuf> = match model.read_dir() {
+        Ok(entries) => entries.flatten().map(|entry| entry.path()).collect(),
+        Err(_) => Gguf::part_names(&model.to_string_lossy()).into_iter().map(PathBuf::from).collect(),
+    };
+    files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()
+}
+
+impl Work<'_> {
+    fn tokens(self, tokenizer: Option<&Tokenizer>) -> usize {
+        match self {
+            Self::Chat => CHAT_TOKENS,
+            Self::Generate { prompt, tokens } => {
+                let prompt = tokenizer.and_then(|tokenizer| tokenizer.encode(prompt).ok()).unwrap_or_default();
+                tokens.saturating_add(prompt.len() + TEMPLATE_TOKENS)
+            }
+            Self::Evaluate { context } => context.unwrap_or(0).max(Evaluation::BATCH_TOKENS),
+        }
+    }
+}
+
+/// A forward pass of a model on a dry-run device.
+struct ForwardTrial<'a> {
+    model: LanguageModel,
+    work: Work<'a>,
+    tokens: usize,
+}
+
+impl ForwardTrial<'_> {
+    fn forward(&self) -> Result<()> {
+        let time = self.tokens.min(self.model.context_length());
+        let blank = |rows: usize| Tensor::from_slice(&vec![0; rows * time], [rows, time], self.model.device());
+        if let Work::Evaluate { .. } = self.work {
+            // Short examples go through together.
+            let rows = self.tokens / time;
+            self.model.score(&blank(rows)?, &vec![0; rows * time])?;
+        } else {
+            drop(self.model.next_logits(&blank(1)?, &mut KvCache::new(time))?);
+        }
+        Ok(())
+    }
+}
+
+impl Trial for ForwardTrial<'_> {
+    fn workload(&self) -> Workload {
+        Workload { can_split_batches: false, can_checkpoint: false, ..self.model.workload() }
+    }
+
+    fn run(&mut self, plan: &MemoryPlan) -> Result<StepUsage> {
+        self.model.set_memory_plan(plan)?;
+        let device = self.model.device();
+        device.reset_peak_bytes();
+        let before = device.counters();
+        // If so many tokens cannot run at all, fewer still may, and the weights must fit for those.
+        let _ = self.forward();
+        Ok(StepUsage::between(&before, &device.counters(), 0))
+    }
+}

@@ -1,0 +1,10 @@
+//! Fitting work into a device's memory. Nothing is estimated: the work itself runs on a device that computes nothing,
+//! with one more saving each time.
+
+mod options;
+mod search;
+mod usage;
+
+pub use options::{MemoryOptions, describe};
+pub use search::{Found, Trial, search};
+pub use usage::{FittedPlan, Shortage, StepUsage};

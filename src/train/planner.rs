@@ -1,0 +1,109 @@
+//! Planning the memory of any task, by running the trainer's own step on a dry-run device.
+
+use super::learner::Learner;
+use super::memory::{Found, Shortage, Trial, search};
+use super::{FittedPlan, MemoryOptions, Precision, Settings, StepUsage, Task};
+use crate::distributed::World;
+use crate::nn::{MemoryPlan, Workload};
+use crate::{AdapterKind, Counters, Device, Result};
+
+/// What a plan depends on, apart from the task.
+#[derive(Clone, Copy)]
+pub struct Planner<'a> {
+    pub device: &'a Device,
+    pub settings: &'a Settings,
+    /// How many processes share each batch.
+    pub ranks: usize,
+    pub options: MemoryOptions,
+}
+
+/// One rank's steps, on copies of the task's longest example.
+struct StepTrial<T: Task> {
+    learner: Learner<T>,
+    device: Device,
+    settings: Settings,
+}
+
+impl Planner<'_> {
+    /// The fastest plan within `limit` for the task that `build` makes, or else the smallest, with what it lacks.
+    pub fn search<T: Task>(
+        &self,
+        build: impl Fn(&Device, &MemoryPlan) -> Result<T>,
+        limit: Option<u64>,
+    ) -> Result<FittedPlan> {
+        let dry = self.device.dry_run_twin()?;
+        dry.set_memory_target(limit.unwrap_or(u64::MAX));
+        let mut trial = self.trial(build(&dry, &self.options.fastest())?, None, dry)?;
+        let options = trial.learner.options;
+        let first = trial.learner.plan;
+        let Found { plan, usage } = search(&mut trial, &options, first, limit)?;
+        Ok(FittedPlan {
+            plan,
+            workload: trial.workload(),
+            precision: self.settings.precision,
+            limit,
+            usage,
+            shortage: self.shortage(&usage, limit),
+            remedies: Vec::new(),
+        })
+    }
+
+    /// `fitted`, with the counts of all the micro-batches of a step. The planner's own device must be a dry run.
+    pub fn with_whole_step<T: Task>(
+        &self,
+        fitted: FittedPlan,
+        build: impl Fn(&Device, &MemoryPlan) -> Result<T>,
+    ) -> Result<FittedPlan> {
+        self.device.set_memory_target(fitted.usage.peak_bytes());
+        let mut trial = self.trial(build(self.device, &fitted.plan)?, Some(fitted.plan), self.device.clone())?;
+        Ok(FittedPlan { usage: trial.measure(trial.settings.examples_per_step())?, ..fitted })
+    }
+
+    fn trial<T: Task>(&self, task: T, plan: Option<MemoryPlan>, device: Device) -> Result<StepTrial<T>> {
+        let settings = Settings { batch: self.settings.batch.div_ceil(self.ranks), ..self.settings.clone() };
+        let learner = Learner::new(task, &settings, self.options, plan, &device, &World::alone())?;
+        Ok(StepTrial { learner, device, settings })
+    }
+
+    fn shortage(&self, usage: &StepUsage, limit: Option<u64>) -> Option<Shortage> {
+        if let Some(limit) = limit.filter(|&limit| usage.needed_bytes() > limit) {
+            return Some(Shortage::Device { limit });
+        }
+        let has_vram = self.device.adapter().is_some_and(|adapter| adapter.kind == AdapterKind::Discrete);
+        let needed = usage.host_bytes + if has_vram { 0 } else { usage.needed_bytes() };
+        let free = Device::available_host_bytes()?;
+        (needed > free && !self.device.is_dry_run()).then_some(Shortage::Host { needed, free })
+    }
+}
+
+impl<T: Task> StepTrial<T> {
+    fn measure(&mut self, examples: usize) -> Result<StepUsage> {
+        self.device.trim();
+        self.device.reset_peak_bytes();
+        let indices = vec![self.learner.task.longest_example(); examples];
+        let mut before = Counters::default();
+        // The first step makes the optimiser's state, so the second is the usual one.
+        for step in 0..2 {
+            before = self.device.counters();
+            self.learner.step(step, 1.0, self.learner.upload(&indices, 0)?)?;
+        }
+        let after = self.device.counters();
+        // In mixed precision, each weight has a copy in f16.
+        let bytes_per_weight = if self.settings.precision == Precision::Mixed { 6 } else { 4 };
+        let weights = bytes_per_weight * self.learner.parameters() as u64;
+        let state: u64 = self.learner.state().optimizer.values().map(|x| x.len() as u64 * x.dtype().bytes()).sum();
+        Ok(StepUsage::between(&before, &after, weights + state))
+    }
+}
+
+impl<T: Task> Trial for StepTrial<T> {
+    fn workload(&self) -> Workload {
+        self.learner.task.workload()
+    }
+
+    fn run(&mut self, plan: &MemoryPlan) -> Result<StepUsage> {
+        self.learner.set_plan(*plan)?;
+        // The second micro-batch adds to the gradients of the first, and later ones take no more memory.
+        self.measure(self.settings.examples_per_step().min(2 * plan.micro_batch))
+    }
+}
