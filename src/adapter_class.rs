@@ -1,25 +1,25 @@
-//! The classes of adapter, by name.
+//! The classes of GPU, by name.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::{Error, Result};
 
-/// Adapters on which the same kernels are fast. See [`DeviceOptions::policy`](crate::DeviceOptions::policy).
+/// A class of GPUs on which the same kernels are fast. See [`DeviceOptions::policy`](crate::DeviceOptions::policy).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum AdapterClass {
-    /// NVIDIA's cards.
+    /// NVIDIA's GPUs.
     Nvidia,
-    /// AMD's cards and integrated GPUs.
+    /// AMD's discrete and integrated GPUs.
     Amd,
-    /// Intel's cards and integrated GPUs.
+    /// Intel's discrete and integrated GPUs.
     Intel,
     /// Apple's own GPUs.
     Apple,
     /// Whatever a browser offers.
     Browser,
-    /// Any other adapter.
+    /// Any other GPU.
     Other,
     /// Mesa's driver that runs shaders on the CPU.
     Lavapipe,
@@ -49,9 +49,10 @@ impl FromStr for AdapterClass {
 
     fn from_str(text: &str) -> Result<Self> {
         let known = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
-        let names = Self::NAMES.map(|(_, name)| name).join(", ");
-        known
-            .map(|&(class, _)| class)
-            .ok_or_else(|| Error::invalid("adapter class", format!("{text:?} is not one of {names}")))
+        let Some(&(class, _)) = known else {
+            let names = Self::NAMES.map(|(_, name)| name).join(", ");
+            return Err(Error::invalid("adapter class", format!("{text:?} is not one of {names}")));
+        };
+        Ok(class)
     }
 }

@@ -1,4 +1,4 @@
-//! The two devices behind one set of calls.
+//! One interface to the GPU and CPU backends.
 
 use std::ops::Range;
 
@@ -28,8 +28,12 @@ pub enum Compiled {
     Cpu(Vec<cpu::Task>),
 }
 
-/// The profile, and the batches of a GPU that are yet to be added to it.
-pub type Profiling<'a> = (&'a mut Profile, &'a mut Vec<gpu::Timings>);
+/// Where a profiled run records its times.
+pub struct Profiling<'a> {
+    pub profile: &'a mut Profile,
+    /// GPU batches whose timestamps have yet to be read and added to the profile.
+    pub timings: &'a mut Vec<gpu::Timings>,
+}
 
 macro_rules! on_either {
     ($kind:ident, $value:expr, |$inner:ident| $body:expr) => {
@@ -99,15 +103,16 @@ impl Backend {
     }
 
     pub fn free_bytes(&self) -> Option<u64> {
-        let of_the_system = match self {
+        let system_free = match self {
             Self::Gpu(gpu) => gpu.free_bytes(),
             Self::Cpu(_) => gpu::free_host_bytes(),
         };
-        let with_the_pool = of_the_system.map(|bytes| bytes + self.counters().pooled_bytes);
-        with_the_pool.into_iter().chain(on_either!(Self, self, |device| device.pool.room())).min()
+        let free_or_pooled = system_free.map(|bytes| bytes + self.counters().pooled_bytes);
+        let left_in_budget = on_either!(Self, self, |device| device.pool.budget_left());
+        [free_or_pooled, left_in_budget].into_iter().flatten().min()
     }
 
-    /// Frees waiting buffers as others are made, so as to hold no more than `bytes` in all.
+    /// Frees pooled buffers as new ones are allocated, so as to hold no more than `bytes` in all.
     pub fn aim_for(&self, bytes: u64) {
         on_either!(Self, self, |device| device.pool.aim_for(bytes));
     }
@@ -124,7 +129,7 @@ impl Backend {
         on_either!(Self, self, |device| device.fusion_limits())
     }
 
-    /// Cuts kernels into those that this device can run, perhaps with new slots between them, and bundles small ones.
+    /// Splits kernels to fit this device's limits, adding slots for intermediate results, and bundles small ones.
     pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Result<Vec<Bundle>> {
         match self {
             Self::Gpu(gpu) => gpu.fit(kernels, slots),
@@ -141,7 +146,7 @@ impl Backend {
         })
     }
 
-    /// Runs something that allocates, and again if memory ran out while the pool or the driver held spare buffers.
+    /// Runs `attempt`. If a GPU runs out of memory, frees the pooled buffers and tries once more.
     pub fn with_room<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
         match (attempt(), self) {
             (Err(Error::OutOfMemory { .. }), Self::Gpu(gpu)) => {
@@ -159,22 +164,22 @@ impl Backend {
         }
     }
 
-    /// There are `len` words, but a dry run may give none.
+    /// Copies `len` elements to the device, one word each. On a dry run `words` may be empty.
     pub fn upload(
         &self,
         words: &[u32],
         len: usize,
         dtype: DType,
-        manner: Upload,
+        purpose: Upload,
     ) -> Result<(Storage, Option<Verdict>)> {
         let bytes = (len as u64 * dtype.bytes()).next_multiple_of(4);
         let uploaded = match self {
             Self::Gpu(gpu) => {
-                let buffer = gpu.allocate(bytes, manner)?;
-                let verdict = gpu.fill(&buffer, words, dtype, manner)?;
+                let buffer = gpu.allocate(bytes, purpose)?;
+                let verdict = gpu.fill(&buffer, words, dtype, purpose)?;
                 (Storage::Gpu(buffer), verdict)
             }
-            Self::Cpu(cpu) => (Storage::Cpu(cpu.upload(words, bytes, dtype, manner)?), None),
+            Self::Cpu(cpu) => (Storage::Cpu(cpu.upload(words, bytes, dtype, purpose)?), None),
         };
         self.update_counters(|counters| counters.uploaded_bytes += bytes);
         Ok(uploaded)
@@ -187,16 +192,16 @@ impl Backend {
         slots: &[&Storage],
         arguments: &[u32],
         ending: Ending,
-        profile: Option<Profiling>,
+        profiling: Option<Profiling>,
     ) -> Result<Option<Verdict>> {
         match (self, compiled) {
             (Self::Gpu(gpu), Compiled::Gpu(dispatches)) => {
                 let slots: Vec<_> = slots.iter().map(|slot| slot.on_gpu()).collect();
-                gpu.run(dispatches, &slots, arguments, ending, profile.map(|(_, timings)| timings))
+                gpu.run(dispatches, &slots, arguments, ending, profiling.map(|profiling| profiling.timings))
             }
             (Self::Cpu(cpu), Compiled::Cpu(tasks)) => {
                 let slots: Vec<_> = slots.iter().map(|slot| slot.on_cpu()).collect();
-                cpu.run(tasks, &slots, arguments, profile.map(|(profile, _)| profile));
+                cpu.run(tasks, &slots, arguments, profiling.map(|profiling| profiling.profile));
                 Ok(None)
             }
             _ => unreachable!("{ONE_DEVICE}"),

@@ -8,25 +8,26 @@ use crate::kernel::Summary;
 pub struct Counters {
     /// The bytes of the buffers in use.
     pub live_bytes: u64,
-    /// The most that `live_bytes` has been.
+    /// The peak of `live_bytes`.
     pub peak_bytes: u64,
-    /// The bytes of the free buffers that wait to be reused.
+    /// The bytes of free buffers kept in the pool for reuse.
     pub pooled_bytes: u64,
-    /// The most that `live_bytes` and `pooled_bytes` have been together.
+    /// The peak of `live_bytes` plus `pooled_bytes`.
     pub peak_held_bytes: u64,
-    /// The bytes that wait on the host for this device: streamed weights, and the inputs of checkpoints.
+    /// The bytes offloaded to host RAM for this device: streamed weights, and the inputs saved by gradient
+    /// checkpointing.
     pub host_bytes: u64,
-    /// The most that `host_bytes` has been.
+    /// The peak of `host_bytes`.
     pub peak_host_bytes: u64,
     /// The bytes sent from the host.
     pub uploaded_bytes: u64,
-    /// Buffers made, not counting reuse.
+    /// Buffers allocated, not counting reuse.
     pub allocations: u64,
     /// Kernels run.
     pub dispatches: u64,
-    /// The floating-point operations of the products among those: matmuls, convolutions and attention.
+    /// The floating-point operations of matmuls, convolutions and attention.
     pub flops: u64,
-    /// Those of `flops` that ran on tensor cores.
+    /// The part of `flops` that ran on tensor cores.
     pub tensor_core_flops: u64,
     /// The bytes that kernels read and wrote, counting each operand once for each dispatch.
     pub moved_bytes: u64,

@@ -37,11 +37,11 @@ struct Inner {
     changed: Mutex<Changed>,
 }
 
-/// By id, the parameters whose values have been set and not yet started, each with the thread that set it.
+/// By id, the parameters whose new values have been set but not yet evaluated, each with the thread that set it.
 type Changed = BTreeMap<u64, (ThreadId, Weak<dyn Any + Send + Sync>)>;
 
 impl Device {
-    /// Opens the best adapter, or the one that wgpu's `WGPU_*` variables pick. A software adapter will do.
+    /// Opens the best GPU, or the one that wgpu's `WGPU_*` variables pick. A software driver will do.
     /// Each call opens a device of its own.
     pub fn gpu() -> Result<Self> {
         Self::gpu_with(&DeviceOptions::new())
@@ -62,7 +62,7 @@ impl Device {
         Self::cpu_with(&DeviceOptions::new())
     }
 
-    /// A CPU device with the given options, of which those about adapters and shaders have no effect.
+    /// A CPU device with the given options, of which those about GPUs and shaders have no effect.
     pub fn cpu_with(options: &DeviceOptions) -> Self {
         Self::on(Backend::Cpu(Cpu::new(options)), options)
     }
@@ -77,12 +77,12 @@ impl Device {
         self.backend().gpu().ok().map(Gpu::handles)
     }
 
-    /// Every adapter on this machine, best first. [`DeviceOptions::adapter_index`] counts in this order.
+    /// Every GPU that wgpu lists on this machine, best first. [`DeviceOptions::adapter_index`] counts in this order.
     pub fn adapters() -> Result<Vec<AdapterInfo>> {
         gpu::block_on("Device::adapters", async { Ok(gpu::adapters().await) })
     }
 
-    /// The adapter behind a GPU, with the features and limits that are in use.
+    /// A description of the GPU (wgpu's adapter), with the features and limits that are in use.
     pub fn adapter(&self) -> Option<&AdapterInfo> {
         self.backend().gpu().ok().map(Gpu::info)
     }
@@ -92,7 +92,7 @@ impl Device {
         i32::try_from(len).is_ok() && self.backend().check_fits(len, dtype).is_ok()
     }
 
-    /// Whether f16 products run on tensor cores.
+    /// Whether f16 matmuls run on tensor cores.
     pub fn has_tensor_cores(&self) -> bool {
         self.backend().gpu().is_ok_and(|gpu| gpu.hardware().tensor_tiles().is_some())
     }
@@ -102,8 +102,8 @@ impl Device {
         self.backend().is_dry_run()
     }
 
-    /// The bytes of further tensors that it has room for: within its budget, and within what the driver or the system
-    /// has free. `None` if nothing tells, as in a browser.
+    /// How many more bytes of tensors fit, within both the memory budget and what the driver or the system has free.
+    /// `None` if that is unknown, as in a browser.
     pub fn free_bytes(&self) -> Option<u64> {
         self.backend().free_bytes()
     }
@@ -113,12 +113,12 @@ impl Device {
         self.backend().counters()
     }
 
-    /// Starts [`Counters::peak_bytes`] and the other peaks again from what is held now.
+    /// Resets [`Counters::peak_bytes`] and the other peaks to what is held now.
     pub fn reset_peak_bytes(&self) {
         self.backend().reset_peak_bytes();
     }
 
-    /// Frees the buffers that are waiting to be reused.
+    /// Frees the buffers that the pool keeps for reuse.
     pub fn trim(&self) {
         self.backend().trim();
     }
@@ -138,17 +138,17 @@ impl Device {
         self.0.evaluator.profile(body)
     }
 
-    /// Restarts the random draws. A new device has seed 0.
+    /// Seeds the random number generator. A new device has seed 0.
     pub fn set_seed(&self, seed: u64) {
         self.set_random_state([seed, 0]);
     }
 
-    /// The state of the random draws, to save with a checkpoint.
+    /// The random number generator's state, to save with a checkpoint: the seed, and the number of draws since.
     pub fn random_state(&self) -> [u64; 2] {
         *self.0.random.lock()
     }
 
-    /// Goes on from a [`random_state`](Self::random_state) of any device.
+    /// Resumes from a [`random_state`](Self::random_state) of any device.
     pub fn set_random_state(&self, state: [u64; 2]) {
         *self.0.random.lock() = state;
     }
@@ -180,12 +180,12 @@ impl Device {
         self.0.evaluator.stored(node, Ending::HoldForRead)
     }
 
-    /// A device on the same adapter, for trying a family of shaders out. It takes every proof as given.
+    /// A second device on the same GPU, for running a shader's known-answer test. It runs no such tests itself.
     pub(crate) fn sibling(&self, only_tile: Option<Tile>) -> Result<Self> {
         Ok(Self::on(Backend::Gpu(Box::new(self.backend().gpu()?.sibling(only_tile)?)), &DeviceOptions::new()))
     }
 
-    /// Frees pooled buffers as others are made, so that the device holds no more than `bytes` unless it must.
+    /// Frees pooled buffers as new ones are allocated, so that the device holds no more than `bytes` unless it must.
     pub fn set_memory_target(&self, bytes: u64) {
         self.backend().aim_for(bytes);
     }
@@ -212,8 +212,8 @@ impl Device {
         self.0.evaluator.forget_plans();
     }
 
-    pub(crate) fn upload(&self, words: &[u32], len: usize, dtype: DType, manner: Upload) -> Result<Stored> {
-        let (storage, verdict) = self.backend().with_room(|| self.backend().upload(words, len, dtype, manner))?;
+    pub(crate) fn upload(&self, words: &[u32], len: usize, dtype: DType, purpose: Upload) -> Result<Stored> {
+        let (storage, verdict) = self.backend().with_room(|| self.backend().upload(words, len, dtype, purpose))?;
         Ok(Stored { storage: Arc::new(storage), verdicts: verdict.into_iter().collect() })
     }
 
@@ -231,7 +231,7 @@ impl Device {
         Ok(gpu.export(stored.storage.on_gpu()))
     }
 
-    /// Evaluates `node` and reads a range of its elements, unless a fault has marked it.
+    /// Evaluates `node` and reads a range of its elements, or fails if a check on it or on its ancestors failed.
     pub(crate) async fn read(&self, node: &Arc<Node>, range: Range<usize>) -> Result<Vec<u32>> {
         let stored = self.evaluate_for_read(node)?;
         let words = self.backend().read(&stored.storage, node.dtype, range).await?;
@@ -257,7 +257,7 @@ impl PartialEq for Device {
 
 impl Eq for Device {}
 
-/// The adapter's name, or `cpu`.
+/// The GPU's name, or `cpu`.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.adapter() {

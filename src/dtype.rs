@@ -29,7 +29,7 @@ impl DType {
         if self == Self::F16 { 2 } else { 4 }
     }
 
-    /// The type in which operands of these two types meet.
+    /// The type that operands of these two types are promoted to.
     pub(crate) fn promote(self, other: Self) -> Self {
         match (self, other) {
             (Self::Bool, wider) | (wider, Self::Bool) => wider,

@@ -33,13 +33,14 @@ pub enum Op {
         rank: usize,
     },
     /// Sums the product of two inputs over the last `rank` axes: a matmul, or a convolution on a view of windows.
-    /// Further pairs of inputs, whose one last axis may have another size, add their products to the same sums.
+    /// Further pairs of inputs (the *addends*) accumulate into the same sums. Each reduces one last axis, of any size.
     Contract {
         rank: usize,
     },
-    /// The first input, moved along an axis by the second.
+    /// Picks elements of the first input along an axis, by the indices in the second.
     Gather(IndexedAxis),
-    /// The first input, with the third added at `table` moved by the second, in order along the last axis.
+    /// Scatter-add: the first input, with the third added into its view `table` at the indices in the second, in order
+    /// along the last axis.
     Scatter {
         table: Box<Layout>,
         axis: IndexedAxis,
@@ -83,7 +84,7 @@ pub enum State {
     Ready(Stored),
 }
 
-/// A computed value, and the checks that must pass before it is believed.
+/// A computed value, and the checks that must pass before it is read.
 #[derive(Clone)]
 pub struct Stored {
     pub storage: Arc<Storage>,
@@ -98,15 +99,15 @@ pub struct Node {
     /// A copy of small integer uploads, so that indices are checked without a readback.
     pub host_copy: Option<Box<[i32]>>,
     pub launch: OnceLock<Box<LaunchCall>>,
-    /// A note for the planner, which would otherwise keep a hash table of a step's thousands of nodes.
+    /// The node's index in the latest trace's search, which saves the planner a hash table of thousands of nodes.
     pub found_at: AtomicU32,
     state: Mutex<State>,
 }
 
-/// What a launch has beside its op, since it is no part of a plan's key.
+/// The parts of a launch that are kept outside its op, so that they are not in the plan cache's key.
 pub struct LaunchCall {
     pub words: Vec<u32>,
-    /// Those that are still alive are computed together, so that a launch runs once.
+    /// The outputs that are still alive are computed together, so that a launch runs once.
     pub outputs: Vec<Weak<Node>>,
 }
 
@@ -150,12 +151,15 @@ impl Node {
     /// Records an op, and says whether so much is now pending that it should be run.
     pub fn pending(op: Op, inputs: Inputs, dtype: DType, len: usize) -> (Arc<Self>, bool) {
         let now = tick(1, 0);
-        let since = inputs.iter().fold(now, |oldest, input| match &*input.node.state() {
-            State::Pending { op, since, .. } if !op.is_implicit() => {
-                Clock { nodes: oldest.nodes.min(since.nodes), bytes: oldest.bytes.min(since.bytes) }
+        let mut since = now;
+        for input in &inputs {
+            if let State::Pending { op, since: input_since, .. } = &*input.node.state()
+                && !op.is_implicit()
+            {
+                since.nodes = since.nodes.min(input_since.nodes);
+                since.bytes = since.bytes.min(input_since.bytes);
             }
-            _ => oldest,
-        });
+        }
         let overdue = now.nodes - since.nodes > MAX_PENDING.nodes || now.bytes - since.bytes > MAX_PENDING.bytes;
         (Self::new(dtype, len, None, State::Pending { op, inputs, since }), overdue)
     }
@@ -165,7 +169,8 @@ impl Node {
         let (node, overdue) = Self::pending(Op::Launch(launch.clone()), inputs, DType::F32, 1);
         let output = |(place, slot): (usize, &crate::kernel::Slot)| {
             let source = View { node: node.clone(), layout: Layout::contiguous(&[]) };
-            Self::pending(Op::Output(place), Inputs::from_iter([source]), slot.dtype, slot.len).0
+            let (output, _) = Self::pending(Op::Output(place), Inputs::from_iter([source]), slot.dtype, slot.len);
+            output
         };
         let outputs: Vec<_> = launch.outputs.iter().enumerate().map(output).collect();
         node.launch
@@ -186,7 +191,7 @@ impl Node {
         matches!(&*self.state(), State::Pending { op, .. } if !op.is_implicit())
     }
 
-    /// Records the result and lets go of the inputs.
+    /// Records the result and drops the inputs.
     pub fn resolve(&self, stored: Stored) {
         tick(0, stored.storage.bytes());
         let _inputs = std::mem::replace(&mut *self.state(), State::Ready(stored));

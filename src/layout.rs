@@ -14,7 +14,7 @@ pub struct Layout {
     pub offset: i64,
 }
 
-// A step clones tens of thousands, and a small vector's own clone goes element by element.
+// A training step clones tens of thousands of layouts, and `SmallVec::clone` copies element by element.
 impl Clone for Layout {
     fn clone(&self) -> Self {
         Self { shape: Shape::from_slice(&self.shape), strides: Strides::from_slice(&self.strides), offset: self.offset }
@@ -113,7 +113,7 @@ impl Layout {
         part
     }
 
-    /// Makes two axes of one. The second has size `inner`, which must divide it.
+    /// Splits an axis in two. The second has size `inner`, which must divide the old size.
     pub fn split_axis(&mut self, axis: usize, inner: usize) {
         self.shape.insert(axis + 1, inner);
         self.strides.insert(axis + 1, self.strides[axis]);
@@ -139,7 +139,7 @@ impl Layout {
         merged
     }
 
-    /// The same elements under another shape, if strides can say it.
+    /// The same elements under another shape, if strides can express that without a copy.
     pub fn reshape(&self, shape: &[usize]) -> Option<Self> {
         let flat = Self::contiguous(shape);
         if self.is_contiguous() || self.len() == 0 {
@@ -166,7 +166,7 @@ impl Layout {
         Some(Self::from_dims(dims, self.offset))
     }
 
-    /// An axis to take apart if two positions may share an element.
+    /// If two indices may map to the same element, an axis to split along to remove the overlap.
     pub fn overlapping_axis(&self) -> Option<usize> {
         let mut reach = 0;
         let mut finer = None::<usize>;

@@ -17,32 +17,32 @@ pub fn size_class(bytes: u64) -> u64 {
     bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).max(SMALLEST))
 }
 
-/// What values are sent to a device for.
+/// The purpose of an upload, which decides how it is allocated and staged.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Upload {
     Usual,
-    /// They stay, so their buffer has just their size, and is never reused.
+    /// Long-lived values, such as weights. Their buffer is not rounded up to a size class, and is never reused.
     Lasting,
-    /// They come again at every step, and are staged while the device works on what came before.
+    /// Values that are uploaded again at every step. They are staged while the device runs earlier work.
     Streamed,
 }
 
 pub struct Pool<B> {
-    state: Mutex<Holdings<B>>,
+    state: Mutex<PoolState<B>>,
     budget: Option<u64>,
     limit: Option<u64>,
     /// The largest buffer that the device can make.
     largest: u64,
 }
 
-struct Holdings<B> {
-    /// By size and id. Taking the lowest id makes a loop meet the same buffers, and so the same bind groups.
+struct PoolState<B> {
+    /// By size and id. Taking the lowest id makes a training loop get the same buffers, and so the same bind groups.
     free: BTreeMap<(u64, u64), Free<B>>,
     counters: Counters,
     /// Like `peak_bytes`, but never reset.
     high_water: u64,
-    /// Waiting buffers are freed to keep the total within this.
-    aim: u64,
+    /// Pooled buffers are freed to keep live and pooled bytes together within this.
+    target: u64,
     returns: u64,
     discards: u64,
 }
@@ -57,7 +57,7 @@ pub struct Lease<B: Clone> {
     pub buffer: B,
     pub id: u64,
     pub bytes: u64,
-    /// The user holds the buffer too, or its size is of no class, so it is never overwritten or reused.
+    /// The user holds the buffer too, or its size is not a size class, so it is never overwritten or reused.
     shared: AtomicBool,
     pool: Arc<Pool<B>>,
 }
@@ -69,11 +69,11 @@ fn next_id() -> u64 {
 
 impl<B: Clone> Pool<B> {
     pub fn new(options: &DeviceOptions, largest: u64) -> Arc<Self> {
-        let state = Holdings {
+        let state = PoolState {
             free: BTreeMap::new(),
             counters: Counters::default(),
             high_water: 0,
-            aim: u64::MAX,
+            target: u64::MAX,
             returns: 0,
             discards: 0,
         };
@@ -81,9 +81,10 @@ impl<B: Clone> Pool<B> {
     }
 
     /// A buffer of at least `bytes`. `create` makes one when none is free, and gives `None` when memory has run out.
-    pub fn take(self: &Arc<Self>, bytes: u64, manner: Upload, create: impl Fn(u64) -> Option<B>) -> Result<Lease<B>> {
-        let is_lasting = manner == Upload::Lasting;
-        let rounded = if is_lasting { bytes.next_multiple_of(SMALLEST) } else { size_class(bytes) }.min(self.largest);
+    pub fn take(self: &Arc<Self>, bytes: u64, purpose: Upload, create: impl Fn(u64) -> Option<B>) -> Result<Lease<B>> {
+        let is_lasting = purpose == Upload::Lasting;
+        let rounded = if is_lasting { bytes.next_multiple_of(SMALLEST) } else { size_class(bytes) };
+        let rounded = rounded.min(self.largest);
         let mut state = self.state.lock();
         let live = state.counters.live_bytes;
         let refusal = Error::OutOfMemory { requested: bytes, live, budget: self.budget };
@@ -96,7 +97,7 @@ impl<B: Clone> Pool<B> {
                 (id, free.buffer)
             }
             None => {
-                let wanted = state.aim.saturating_sub(live + rounded);
+                let wanted = state.target.saturating_sub(live + rounded);
                 state.shrink_to(room.min(wanted));
                 let retry = || {
                     state.shrink_to(0);
@@ -117,20 +118,20 @@ impl<B: Clone> Pool<B> {
         Lease { buffer, id: next_id(), bytes, shared: AtomicBool::new(true), pool: self.clone() }
     }
 
-    /// What the budget leaves.
-    pub fn room(&self) -> Option<u64> {
+    /// The bytes left in the memory budget, if there is one.
+    pub fn budget_left(&self) -> Option<u64> {
         Some(self.budget?.saturating_sub(self.state.lock().counters.live_bytes))
     }
 
     pub fn aim_for(&self, bytes: u64) {
-        self.state.lock().aim = bytes;
+        self.state.lock().target = bytes;
     }
 
     pub fn trim(&self) {
         self.state.lock().shrink_to(0);
     }
 
-    /// How many buffers have left the pool for good. Whatever caches them must let go when this changes.
+    /// How many buffers have left the pool for good. A cache that holds buffers must be cleared when this changes.
     pub fn discards(&self) -> u64 {
         self.state.lock().discards
     }
@@ -140,7 +141,7 @@ impl<B: Clone> Pool<B> {
     }
 }
 
-impl<B> Holdings<B> {
+impl<B> PoolState<B> {
     fn add_live(&mut self, bytes: u64) {
         self.counters.live_bytes += bytes;
         self.counters.peak_bytes = self.counters.peak_bytes.max(self.counters.live_bytes);
@@ -149,12 +150,13 @@ impl<B> Holdings<B> {
         self.high_water = self.high_water.max(self.counters.live_bytes);
     }
 
-    /// Frees the buffers that have waited longest.
+    /// Frees the least recently used buffers, until at most `bytes` are pooled.
     fn shrink_to(&mut self, bytes: u64) {
         while self.counters.pooled_bytes > bytes || self.free.len() > MAX_POOLED_BUFFERS {
             let Some((&oldest, _)) = self.free.iter().min_by_key(|(_, free)| free.returned_at) else { break };
+            let (size, _id) = oldest;
             self.free.remove(&oldest);
-            self.counters.pooled_bytes -= oldest.0;
+            self.counters.pooled_bytes -= size;
             self.discards += 1;
         }
     }

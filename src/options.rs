@@ -31,7 +31,7 @@ pub struct DeviceOptions {
     /// Fragments are loaded in the wrong order, as by a faulty driver.
     #[cfg(test)]
     pub(crate) spoils_tensor_cores: bool,
-    /// In place of the policy's rate, so that small launches are cut as long ones are.
+    /// In place of the policy's rate, so that small launches are split as long ones are.
     #[cfg(test)]
     pub(crate) flops_per_second: Option<u32>,
 }
@@ -51,7 +51,7 @@ pub(crate) enum DryRun {
     Adapter,
 }
 
-/// The shape of the kernels, which otherwise follows the kind of adapter.
+/// The shape of the kernels, which otherwise follows the class of GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Tiling {
@@ -67,18 +67,18 @@ impl DeviceOptions {
         Self::default()
     }
 
-    /// Opens the adapter at this place in [`Device::adapters`](crate::Device::adapters).
+    /// Opens the GPU at this index in [`Device::adapters`](crate::Device::adapters).
     pub fn adapter_index(self, index: usize) -> Self {
         Self { adapter: AdapterChoice::Index(index), ..self }
     }
 
-    /// Opens the best adapter whose name holds `name`, in any case.
+    /// Opens the best GPU whose name contains `name`, ignoring case.
     pub fn adapter_name(self, name: impl Into<String>) -> Self {
         Self { adapter: AdapterChoice::Name(name.into()), ..self }
     }
 
     /// Refuses, with [`Error::OutOfMemory`](crate::Error::OutOfMemory), to hold more than `bytes` of tensors.
-    /// On a software adapter the default is the memory that the process may have when the device is opened.
+    /// On a software driver the default is the memory that the process may have when the device is opened.
     pub fn memory_budget(self, bytes: u64) -> Self {
         Self { memory_budget: Some(bytes), ..self }
     }
@@ -88,13 +88,13 @@ impl DeviceOptions {
         Self { pool_limit: Some(bytes), ..self }
     }
 
-    /// Chooses kernels as for an adapter of `class`, with no feature that the class lacks, and ignores the tuning file.
+    /// Chooses kernels as for a GPU of `class`, with no feature that the class lacks, and ignores the tuning file.
     pub fn policy(self, class: AdapterClass) -> Self {
         Self { policy: Some(class), ..self }
     }
 
-    /// Opens no adapter. The device plans and launches as a recent one of `class` would, and computes nothing: reads
-    /// give zeros. Its [`Counters`](crate::Counters) tell what a job needs, such as whether a model fits a card.
+    /// Opens no GPU. The device plans and launches as a recent GPU of `class` would, and computes nothing: reads
+    /// give zeros. Its [`Counters`](crate::Counters) tell what a job needs, such as whether a model fits in VRAM.
     ///
     /// ```
     /// # use tilegrad::{AdapterClass, Device, DeviceOptions, Tensor};
@@ -107,13 +107,13 @@ impl DeviceOptions {
         Self { dry_run: Some(DryRun::Class(class)), ..self }
     }
 
-    /// A [`dry_run`](Self::dry_run) on the adapter that these options pick, with its own limits and policy. Its driver
+    /// A [`dry_run`](Self::dry_run) on the GPU that these options pick, with its own limits and policy. Its driver
     /// builds every pipeline, those on tensor cores included; buffers are stand-ins, and nothing is computed.
     pub fn dry_run_on_adapter(self) -> Self {
         Self { dry_run: Some(DryRun::Adapter), ..self }
     }
 
-    /// Uses the given kernel shapes whatever the adapter, for products of every size, and ignores the tuning file.
+    /// Uses the given kernel shapes whatever the GPU, for matmuls of every size, and ignores the tuning file.
     pub fn tiling(self, tiling: Tiling) -> Self {
         Self { tiling: Some(tiling), ..self }
     }
@@ -134,19 +134,19 @@ impl DeviceOptions {
         Self { constrained: on, ..self }
     }
 
-    /// Whether f16 products run on tensor cores, where the adapter has them. By default they do on NVIDIA's and
-    /// Apple's GPUs and on AMD's from RDNA 3, once they have given a known answer.
+    /// Whether f16 matmuls run on tensor cores, where the GPU has them. By default they do on NVIDIA's and
+    /// Apple's GPUs and on AMD's from RDNA 3, once they have passed a known-answer test.
     pub fn cooperative_matrices(self, on: bool) -> Self {
         Self { cooperative_matrices: Some(on), ..self }
     }
 
     /// Whether this crate's shaders are built without bounds checks; the launcher proves their ranges either way.
-    /// By default only tiles are, which index by nothing that comes from data.
+    /// By default only the tiled shaders are, since none of their indices depend on data.
     pub fn unchecked_bounds(self, on: bool) -> Self {
         Self { unchecked_bounds: Some(on), ..self }
     }
 
-    /// Whether each of lavapipe's compute threads is kept to cores of its own, on Linux. On by default. The threads
+    /// Whether each of lavapipe's compute threads is pinned to cores of its own, on Linux. On by default. The threads
     /// belong to the process, so the first device that opens lavapipe decides.
     pub fn pin_driver_threads(self, on: bool) -> Self {
         Self { free_driver_threads: !on, ..self }

@@ -47,9 +47,9 @@ struct Total {
 pub struct KernelCounts {
     /// How often it ran.
     pub dispatches: u64,
-    /// The floating-point operations of its products.
+    /// The floating-point operations of its matmuls, convolutions or attention.
     pub flops: u64,
-    /// Those of `flops` that ran on tensor cores.
+    /// The part of `flops` that ran on tensor cores.
     pub tensor_core_flops: u64,
     /// The bytes that it read and wrote.
     pub moved_bytes: u64,
@@ -108,7 +108,7 @@ impl Profile {
         self.event(&summary.name, true, start, length);
     }
 
-    /// Notes work on the host, from `start` until now.
+    /// Records work on the host, from `start` until now.
     pub(crate) fn host(&mut self, name: &str, start: Instant) {
         let total = self.totals.entry(format!("({name})")).or_default();
         total.counts.dispatches += 1;

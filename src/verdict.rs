@@ -25,7 +25,7 @@ impl Verdict {
         (*self.0).clone()
     }
 
-    /// Adds to `list` those of `more` that it lacks.
+    /// Adds to `list` the verdicts of `more` that it lacks.
     pub fn merge(list: &mut Vec<Self>, more: &[Self]) {
         for verdict in more {
             if !list.iter().any(|known| Arc::ptr_eq(&known.0, &verdict.0)) {
@@ -34,7 +34,7 @@ impl Verdict {
         }
     }
 
-    /// Those that still matter: one that has failed, or else the undecided.
+    /// The verdicts that still matter: the first that has failed, or else all the undecided ones.
     pub fn open(verdicts: &[Self]) -> Vec<Self> {
         let mut open = Vec::new();
         for verdict in verdicts {

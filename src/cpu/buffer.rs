@@ -69,7 +69,7 @@ impl Drop for Words {
     }
 }
 
-/// An operand's first element, in a buffer or in an iota.
+/// An operand's first element, in a buffer or in an iota (an index range with no memory).
 #[derive(Clone, Copy, PartialEq)]
 pub struct Pointer {
     buffer: Option<NonNull<u32>>,
@@ -77,7 +77,7 @@ pub struct Pointer {
     offset: i64,
 }
 
-/// Where a [`Pointer`] leads.
+/// What a [`Pointer`] points to.
 #[derive(Clone, Copy)]
 pub enum Place {
     Word(*mut u32),

@@ -1,6 +1,6 @@
-//! Matrix-vector products whose terms lie side by side, which is nearly all the work of decoding a token.
+//! Matrix-vector products whose operands are contiguous along K, which is nearly all the work of decoding a token.
 //!
-//! They are bound by memory, which is fastest read in one unbroken stream with nothing stored on the way.
+//! They are memory-bound, and memory is read fastest as one unbroken stream with no stores in between.
 
 use pulp::{Arch, Simd, WithSimd};
 
@@ -13,22 +13,22 @@ use crate::layout::Layout;
 
 /// Shorter rows are better summed many at a time, and longer ones in stages.
 const TERMS: std::ops::RangeInclusive<usize> = 128..=super::MAX_TERMS;
-/// Sums in flight, to hide the latency of each addition.
+/// Independent accumulators, to hide the latency of each addition.
 const SUMS: usize = 4;
 
 pub struct Dots {
-    /// Where each row begins in the two factors, and its place in the result.
+    /// Where each row begins in the two operands, and its position in the result.
     rows: [Layout; 3],
     terms: usize,
 }
 
-/// Whether a matmul kernel is such a product.
+/// Whether a matmul kernel is a matrix-vector product that [`Dots`] can run.
 pub fn suits(kernel: &Kernel) -> bool {
     let [_, m, n, k] = Contraction::of(kernel).sizes(kernel);
-    let is_plain = |factor: &crate::kernel::Operand| {
-        factor.slot.is_some() && factor.dtype.is_float() && factor.along(&kernel.column_axes()).strides[..] == [1]
+    let is_contiguous = |operand: &crate::kernel::Operand| {
+        operand.slot.is_some() && operand.dtype.is_float() && operand.along(&kernel.column_axes()).strides[..] == [1]
     };
-    m.min(n) == 1 && TERMS.contains(&k) && kernel.operands[..2].iter().all(is_plain)
+    m.min(n) == 1 && TERMS.contains(&k) && kernel.operands[..2].iter().all(is_contiguous)
 }
 
 impl Dots {
@@ -42,7 +42,8 @@ impl Dots {
     pub unsafe fn run(&self, operands: &[Pointer]) {
         let arch = Arch::new();
         in_parallel(self.rows[2].len(), 1, GRAIN / self.terms, |rows| {
-            let [mut of_a, mut of_b] = [Widened::default(), Widened::default()];
+            let mut of_a = Widened::default();
+            let mut of_b = Widened::default();
             for row in rows {
                 let [a, b, sum] = [0, 1, 2].map(|place| operands[place].moved(self.rows[place].position(row)));
                 // SAFETY: the caller's promise; each row has its own element of the result.
@@ -54,7 +55,7 @@ impl Dots {
     }
 }
 
-/// The last row of halves that was read, which for the vector is every row.
+/// The last f16 row that was read, converted to f32. So the vector is converted only once.
 #[derive(Default)]
 struct Widened {
     from: Option<Pointer>,

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::buffer::Pointer;
-use super::strided::Block;
+use super::strided::{Block, Side};
 use super::threads::{self, in_parallel};
 use super::{GRAIN, loops};
 use crate::DType;
-use crate::kernel::{Binary, Instr, Kernel, Map, Passes, Program, Value};
+use crate::kernel::{Binary, Instr, Kernel, Map, Passes, Program, Store, Value};
 use crate::layout::Layout;
 
 /// The elements of a block, unless a row that is passed over several times can be held whole.
@@ -29,20 +29,23 @@ pub struct Fused {
     /// Each operand's layout over the rows, and over the columns.
     layouts: Vec<[Layout; 2]>,
     dtypes: Vec<DType>,
-    /// The rows and columns of the domain, and of a block.
-    size: [usize; 2],
-    block: [usize; 2],
+    /// The size of the domain.
+    rows: usize,
+    columns: usize,
+    /// The rows and the columns of a block.
+    block_height: usize,
+    block_width: usize,
     /// A block holds each row's columns side by side, rather than each column's rows.
     across: bool,
-    /// For each pass, the row values that it needs repeated for every column.
+    /// For each pass, the row values that it needs broadcast to every column.
     spread: Vec<Vec<usize>>,
-    /// For each value, its op if that takes a row value as it is, with no repeats.
+    /// For each value, its op if that takes a row value as it is, without a broadcast copy.
     by_row: Vec<Option<Binary>>,
-    /// For each value, an operand that it can be worked out straight into, since nothing else uses that buffer.
-    homes: Vec<Option<usize>>,
+    /// For each value, an operand that it can be computed directly into, since nothing else uses that buffer.
+    destinations: Vec<Option<usize>>,
 }
 
-/// One thread's registers: two for each value, the second for a row value's repeats.
+/// One thread's registers: two for each value, the second for a row value's broadcast copy.
 struct Machine<'a> {
     fused: &'a Fused,
     operands: &'a [Pointer],
@@ -63,12 +66,12 @@ impl Fused {
         let columns = kernel.columns();
         let passes = kernel.passes(program);
         let across = (columns >= MIN_ACROSS && kernel.runs_across_columns()) || (rows < 8 && columns > rows);
-        let block = if across {
+        let [block_height, block_width] = if across {
             let is_reread = passes.loops.len() > 1 && columns * program.values.len() <= WHOLE_PROGRAM;
             let width = if columns <= WHOLE_ROW || is_reread { columns } else { BLOCK };
-            let is_worked_out =
+            let is_computed =
                 |(value, per_column): (&Value, &bool)| *per_column && matches!(value.instr, Instr::Map(..));
-            let is_bare = !passes.loops.is_empty() && !program.values.iter().zip(&passes.per_column).any(is_worked_out);
+            let is_bare = !passes.loops.is_empty() && !program.values.iter().zip(&passes.per_column).any(is_computed);
             let elements = if is_bare { BARE_BLOCK } else { BLOCK };
             [(elements / width).clamp(1, rows), width]
         } else if columns > MIN_ACROSS && rows >= LONG_COLUMN && rows / threads::count() >= LONG_COLUMN {
@@ -87,7 +90,7 @@ impl Fused {
         let spread = passes.loops.iter().map(|pass| {
             let readers = pass.body.iter().chain(&pass.reduces).filter(|&&value| by_row[value].is_none());
             let inputs = readers.flat_map(|&value| program.values[value].instr.inputs());
-            let mut used: Vec<usize> = inputs.copied().chain(pass.stores.iter().map(|store| store.1)).collect();
+            let mut used: Vec<usize> = inputs.copied().chain(pass.stores.iter().map(|store| store.value)).collect();
             used.retain(|&value| !passes.per_column[value]);
             used.sort_unstable();
             used.dedup();
@@ -96,39 +99,40 @@ impl Fused {
         let layouts =
             kernel.operands.iter().map(|x| [x.along(&kernel.row_axes()), x.along(&kernel.column_axes())]).collect();
         let dtypes = kernel.operands.iter().map(|operand| operand.dtype).collect();
-        let mut homes = vec![None; program.values.len()];
-        for &(operand, value) in &program.stores {
+        let mut destinations = vec![None; program.values.len()];
+        for &Store { operand, value } in &program.stores {
             let stored = &kernel.operands[operand];
             let alone = kernel.operands.iter().filter(|other| other.slot == stored.slot).count() == 1;
-            let once = program.stores.iter().filter(|store| store.1 == value).count() == 1;
-            // A value of the rows alone would be spread over its own home.
+            let once = program.stores.iter().filter(|store| store.value == value).count() == 1;
+            // The value must have the operand's shape: a row value would have to be broadcast over its own destination.
             let fits = passes.per_column[value] == stored.moves_along(&kernel.column_axes());
-            homes[value] = (alone && once && fits && stored.dtype != DType::F16).then_some(operand);
+            destinations[value] = (alone && once && fits && stored.dtype != DType::F16).then_some(operand);
         }
         Self {
-            homes,
+            destinations,
             program: program.clone(),
             spread: spread.collect(),
             by_row,
             passes,
             layouts,
             dtypes,
-            size: [rows, columns],
-            block,
+            rows,
+            columns,
+            block_height,
+            block_width,
             across,
         }
     }
 
     fn register_len(&self) -> usize {
         // An odd number of cache lines, so that registers do not share cache sets.
-        (self.block[0] * self.block[1]).next_multiple_of(32) + 16
+        (self.block_height * self.block_width).next_multiple_of(32) + 16
     }
 
     /// # Safety
     /// The pointers must cover the kernel's operands, and nothing else may be using those that are written.
     pub unsafe fn run(&self, operands: &[Pointer], scalars: &[u32]) {
-        let [rows, columns] = self.size;
-        in_parallel(rows, self.block[0], GRAIN / columns, |rows| {
+        in_parallel(self.rows, self.block_height, GRAIN / self.columns, |rows| {
             REGISTERS.with_borrow_mut(|memory| {
                 let count = self.program.values.len();
                 memory.resize(memory.len().max(2 * count * self.register_len() + 16), 0);
@@ -136,9 +140,9 @@ impl Fused {
                 let at = vec![[std::ptr::null(); 2]; count];
                 let nowhere = Layout::contiguous(&[]);
                 let mut machine = Machine { fused: self, operands, scalars, registers, at, nowhere };
-                for start in rows.clone().step_by(self.block[0]) {
+                for start in rows.clone().step_by(self.block_height) {
                     // SAFETY: the caller's promise; threads take different rows, and the registers were just sized.
-                    unsafe { machine.rows(start..rows.end.min(start + self.block[0])) };
+                    unsafe { machine.rows(start..rows.end.min(start + self.block_height)) };
                 }
             });
         });
@@ -165,23 +169,30 @@ impl Machine<'_> {
     /// An operand's block: of the rows alone, or of the rows and some columns.
     fn block(&self, operand: usize, rows: &Range<usize>, columns: Option<&Range<usize>>) -> Block<'_> {
         let [by_row, by_column] = &self.fused.layouts[operand];
-        let rows = (by_row, rows.clone());
-        let columns = columns.map_or((&self.nowhere, 0..1), |x| (by_column, x.clone()));
-        match self.fused.across && columns.1.len() > 1 {
+        let rows = Side { layout: by_row, range: rows.clone() };
+        let columns = match columns {
+            Some(columns) => Side { layout: by_column, range: columns.clone() },
+            None => Side { layout: &self.nowhere, range: 0..1 },
+        };
+        match self.fused.across && columns.range.len() > 1 {
             true => Block { outer: rows, inner: columns },
             false => Block { outer: columns, inner: rows },
         }
     }
 
+    /// Whether an operand's block is the same for all rows, so that it need be loaded only once.
     fn is_steady(&self, operand: usize, level: usize) -> bool {
-        let Fused { across, block: [_, width], size: [_, columns], layouts, .. } = self.fused;
-        level == Self::BLOCK && *across && width == columns && layouts[operand][0].strides.iter().all(|&step| step == 0)
+        let Fused { across, block_width, columns, layouts, .. } = self.fused;
+        let [by_row, _] = &layouts[operand];
+        level == Self::BLOCK && *across && block_width == columns && by_row.strides.iter().all(|&step| step == 0)
     }
 
     unsafe fn rows(&mut self, rows: Range<usize>) {
-        let Fused { program, passes, size: [_, columns], block: [_, width], across, spread, .. } = self.fused;
+        let Fused { program, passes, columns, block_width: width, across, spread, .. } = self.fused;
         for (index, pass) in passes.loops.iter().enumerate() {
-            pass.before.iter().for_each(|&value| self.compute(value, &rows, None));
+            for &value in &pass.before {
+                self.compute(value, &rows, None);
+            }
             for &value in &spread[index] {
                 let source = self.value(value, Self::ROWS, rows.len());
                 let target = self.register(value, Self::BLOCK, rows.len() * width);
@@ -192,9 +203,11 @@ impl Machine<'_> {
             }
             for start in (0..*columns).step_by(*width) {
                 let part = start..(start + width).min(*columns);
-                // When a block holds whole rows, what earlier passes worked out is still there.
+                // When a block holds whole rows, what earlier passes computed is still there.
                 let values = if width == columns { &pass.fresh } else { &pass.body };
-                values.iter().for_each(|&value| self.compute(value, &rows, Some(&part)));
+                for &value in values {
+                    self.compute(value, &rows, Some(&part));
+                }
                 for &value in &pass.reduces {
                     let Value { instr: Instr::Reduce(op, input), dtype } = program.values[value] else { continue };
                     let totals = self.register(value, Self::ROWS, rows.len());
@@ -203,11 +216,17 @@ impl Machine<'_> {
                     }
                     loops::fold(op, dtype, self.value(input, Self::BLOCK, rows.len() * part.len()), totals, *across);
                 }
-                pass.stores.iter().for_each(|&store| self.store(store, &rows, Some(&part)));
+                for &store in &pass.stores {
+                    self.store(store, &rows, Some(&part));
+                }
             }
         }
-        passes.after.iter().for_each(|&value| self.compute(value, &rows, None));
-        passes.stores.iter().for_each(|&store| self.store(store, &rows, None));
+        for &value in &passes.after {
+            self.compute(value, &rows, None);
+        }
+        for &store in &passes.stores {
+            self.store(store, &rows, None);
+        }
     }
 
     unsafe fn compute(&mut self, value: usize, rows: &Range<usize>, columns: Option<&Range<usize>>) {
@@ -229,7 +248,7 @@ impl Machine<'_> {
             }
             Instr::Map(op, inputs) => {
                 let in_place = |operand: usize| self.block(operand, rows, columns).in_place(self.operands[operand]);
-                let target = match self.fused.homes[value].and_then(in_place) {
+                let target = match self.fused.destinations[value].and_then(in_place) {
                     Some(address) => {
                         self.at[value][level] = address;
                         std::slice::from_raw_parts_mut(address, len)
@@ -249,7 +268,7 @@ impl Machine<'_> {
         }
     }
 
-    unsafe fn store(&mut self, (operand, value): (usize, usize), rows: &Range<usize>, columns: Option<&Range<usize>>) {
+    unsafe fn store(&mut self, Store { operand, value }: Store, rows: &Range<usize>, columns: Option<&Range<usize>>) {
         let level = usize::from(columns.is_some());
         let len = self.block(operand, rows, columns).len();
         if self.fused.dtypes[operand] == DType::F16 {

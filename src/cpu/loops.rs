@@ -150,8 +150,8 @@ impl WithSimd for Fold<'_> {
     }
 }
 
-/// Combines vectors into one, in enough chains to keep the processor busy. Left to itself, the compiler may use only a
-/// quarter of each register.
+/// Reduces vectors to one, with enough independent accumulators to keep the processor busy. Left to itself, the
+/// compiler may use only a quarter of each register.
 #[inline(always)]
 fn in_chains<V: Copy, T: Copy>(empty: T, vectors: &[V], take_in: impl Fn(T, V) -> T, join: impl Fn(T, T) -> T) -> T {
     let [mut a, mut b, mut c, mut d] = [empty; 4];
@@ -181,20 +181,24 @@ fn row_sum<S: Simd>(simd: S, total: f32, row: &[f32]) -> f32 {
     if grouped.is_finite() { grouped } else { row.iter().fold(total, |sum, x| sum + x) }
 }
 
-/// The largest of `sign * x`, with its own sign. A vector's maximum may pass over NaN, but a sum of sizes keeps it.
+/// The largest of `sign * x`, with its own sign. A SIMD maximum may drop NaN, so a sum of magnitudes detects it.
 #[inline(always)]
 fn row_extreme<S: Simd>(simd: S, sign: f32, total: f32, row: &[f32]) -> f32 {
     let (vectors, rest) = S::as_simd_f32s(row);
     let signs = simd.splat_f32s(sign);
-    let (best, sizes) = in_chains(
+    let (best, magnitudes) = in_chains(
         (simd.splat_f32s(sign * total), simd.splat_f32s(total.abs())),
         vectors,
         #[inline(always)]
-        |(best, sizes), x| (simd.max_f32s(best, simd.mul_f32s(signs, x)), simd.add_f32s(sizes, simd.abs_f32s(x))),
+        |(best, magnitudes), x| {
+            (simd.max_f32s(best, simd.mul_f32s(signs, x)), simd.add_f32s(magnitudes, simd.abs_f32s(x)))
+        },
         #[inline(always)]
-        |a, b| (simd.max_f32s(a.0, b.0), simd.add_f32s(a.1, b.1)),
+        |(best_a, magnitudes_a), (best_b, magnitudes_b)| {
+            (simd.max_f32s(best_a, best_b), simd.add_f32s(magnitudes_a, magnitudes_b))
+        },
     );
-    let best = if simd.reduce_sum_f32s(sizes).is_nan() { f32::NAN } else { simd.reduce_max_f32s(best) };
+    let best = if simd.reduce_sum_f32s(magnitudes).is_nan() { f32::NAN } else { simd.reduce_max_f32s(best) };
     sign * rest.iter().fold(best, |best, x| if x.is_nan() || sign * x > best { sign * x } else { best })
 }
 

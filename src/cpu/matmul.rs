@@ -1,4 +1,4 @@
-//! Matrix products on `gemm`. An operand that is f16, or that two strides cannot describe, such as a convolution's
+//! Matmuls on `gemm`. An operand that is f16, or that two strides cannot describe, such as a convolution's
 //! windows, is copied a cache-sized block at a time.
 
 use std::cell::RefCell;
@@ -7,33 +7,41 @@ use std::ops::Range;
 use gemm::Parallelism;
 
 use super::buffer::Pointer;
-use super::strided::Block;
+use super::strided::{Block, Side};
 use super::threads::in_parallel;
 use crate::DType;
-use crate::kernel::{Contraction, Kernel, PRODUCT};
+use crate::kernel::{Contraction, Kernel, MATMUL_SUM};
 use crate::layout::{Layout, Shape};
 
-/// The most rows or columns, and terms, of a copied block.
+/// The largest M or N, and the largest K, of a copied block.
 const COPIED_SIDE: usize = 256;
 const COPIED_DEPTH: usize = 256;
 /// Fewer multiplications than this are not worth another thread.
 const MIN_SHARED_WORK: usize = 1 << 18;
-/// Work is cut into at least this many parts whatever the number of threads, so that its bits do not depend on that.
+/// Work is split into at least this many parts whatever the number of threads, so that results do not depend on it.
 const MIN_PARTS: usize = 8;
 
 pub struct Matmul {
-    /// For a, b and the result: its operand, and its layouts over the batch, its rows and its columns.
-    matrices: [(usize, [Layout; 3]); 3],
+    /// A, B and the result.
+    matrices: [Matrix; 3],
     /// The batch, m, n and k.
     sizes: [usize; 4],
-    is_copied: [bool; 3],
+}
+
+struct Matrix {
+    operand: usize,
+    by_batch: Layout,
+    by_row: Layout,
+    by_column: Layout,
+    /// `gemm` cannot read it in place, so each block is copied first.
+    is_copied: bool,
 }
 
 thread_local! {
     static COPIES: RefCell<[Vec<u32>; 2]> = const { RefCell::new([Vec::new(), Vec::new()]) };
 }
 
-/// Whether `gemm` should do this product. Integers and matrix-vector products are plain reductions.
+/// Whether `gemm` should do this matmul. Integers and matrix-vector products are plain reductions.
 pub fn suits(kernel: &Kernel) -> bool {
     let [_, m, n, _] = Contraction::of(kernel).sizes(kernel);
     kernel.operands[0].dtype.is_float() && m.min(n) > 1
@@ -41,11 +49,11 @@ pub fn suits(kernel: &Kernel) -> bool {
 
 /// Whether the kernel only stores f32 sums, which is all that `gemm` does.
 pub fn is_bare(kernel: &Kernel) -> bool {
-    kernel.program().is_some_and(|program| program.values.len() == PRODUCT + 1)
+    kernel.program().is_some_and(|program| program.values.len() == MATMUL_SUM + 1)
         && kernel.operands[2].dtype == DType::F32
 }
 
-/// How many terms to sum at a time, if the result is too small to share between threads: split-K.
+/// The K of each split-K part, if the result is too small to share between threads.
 pub fn terms_at_once(kernel: &Kernel) -> Option<usize> {
     let [batch, m, n, k] = Contraction::of(kernel).sizes(kernel);
     let blocks = batch * m.div_ceil(COPIED_SIDE) * n.div_ceil(COPIED_SIDE);
@@ -62,21 +70,22 @@ impl Matmul {
             }
         }
         let matrix = |operand: usize, rows: &Shape, columns: &Shape| {
-            (operand, [&axes.batch, rows, columns].map(|axes| kernel.operands[operand].along(axes)))
+            let source = &kernel.operands[operand];
+            let by_row = source.along(rows);
+            let by_column = source.along(columns);
+            let is_copied = source.dtype == DType::F16 || by_row.shape.len() > 1 || by_column.shape.len() > 1;
+            Matrix { operand, by_batch: source.along(&axes.batch), by_row, by_column, is_copied }
         };
         let matrices =
             [matrix(axes.a, &axes.m, &axes.k), matrix(axes.b, &axes.k, &axes.n), matrix(2, &axes.m, &axes.n)];
-        let is_copied = matrices.each_ref().map(|(operand, layouts)| {
-            kernel.operands[*operand].dtype == DType::F16 || layouts[1..].iter().any(|layout| layout.shape.len() > 1)
-        });
-        Self { matrices, sizes: axes.sizes(kernel), is_copied }
+        Self { matrices, sizes: axes.sizes(kernel) }
     }
 
     /// # Safety
     /// The pointers must cover the kernel's operands, and nothing else may be using the result.
     pub unsafe fn run(&self, operands: &[Pointer]) {
         let [batch, m, n, k] = self.sizes;
-        let copies = self.is_copied.contains(&true);
+        let copies = self.matrices.iter().any(|matrix| matrix.is_copied);
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most));
         let [height, width, depth] =
             if copies { [even(m, COPIED_SIDE), even(n, COPIED_SIDE), even(k, COPIED_DEPTH)] } else { [m, n, k] };
@@ -91,7 +100,7 @@ impl Matmul {
         };
         let span = |block: usize, size: usize, end: usize| block * size..end.min((block + 1) * size);
         in_parallel(parts, 1, MIN_SHARED_WORK / work, |parts| {
-            // Taken, not borrowed: a thread that waits inside `gemm` may pick up another product.
+            // Taken, not borrowed: a thread that waits inside `gemm` may pick up another matmul.
             let mut scratch = COPIES.take();
             for part in parts {
                 let batch = part / across / down;
@@ -132,18 +141,19 @@ impl Matmul {
         [rows, columns]: [&Range<usize>; 2],
         scratch: &mut Vec<u32>,
     ) -> (*mut f32, isize, isize) {
-        let (operand, [by_batch, by_row, by_column]) = &self.matrices[matrix];
+        let Matrix { operand, by_batch, by_row, by_column, is_copied } = &self.matrices[matrix];
         let start = operands[*operand].moved(by_batch.position(batch));
-        let last = |layout: &Layout| layout.dims().next_back().unwrap_or((1, 1));
-        if !self.is_copied[matrix] {
+        let innermost = |layout: &Layout| layout.dims().next_back().unwrap_or((1, 1));
+        let (row_run, row_stride) = innermost(by_row);
+        let (column_run, column_stride) = innermost(by_column);
+        if !is_copied {
             let corner = start.moved(by_row.position(rows.start) + by_column.position(columns.start));
-            return (corner.address().cast(), last(by_row).1 as isize, last(by_column).1 as isize);
+            return (corner.address().cast(), row_stride as isize, column_stride as isize);
         }
-        // Copy along whichever side has the longer runs of neighbours.
-        let run = |layout: &Layout| (last(layout).1 == 1, last(layout).0);
-        let row_major = run(by_column) >= run(by_row);
-        let by_row = (by_row, rows.clone());
-        let by_column = (by_column, columns.clone());
+        // Copy along whichever side has the longer contiguous runs.
+        let row_major = (column_stride == 1, column_run) >= (row_stride == 1, row_run);
+        let by_row = Side { layout: by_row, range: rows.clone() };
+        let by_column = Side { layout: by_column, range: columns.clone() };
         let block = if row_major {
             Block { outer: by_row, inner: by_column }
         } else {

@@ -38,7 +38,7 @@ pub struct Cpu {
     is_dry_run: bool,
 }
 
-/// A kernel with what can be worked out before it runs.
+/// A kernel with what can be precomputed before it runs.
 pub struct Task {
     kernel: Kernel,
     summary: Summary,
@@ -129,19 +129,19 @@ impl Cpu {
             epilogue_ops: 48,
             row_len: MAX_TERMS,
             row_span: i64::MAX,
-            small_product: 0,
+            small_matvec: 0,
         }
     }
 
     pub fn fit(&self, kernel: Kernel, slots: &mut Vec<Slot>) -> Vec<Kernel> {
         let stages = match &kernel.body {
-            Body::Matmul(_) if !kernel.addends.is_empty() => kernel.addends_then_product(slots),
+            Body::Matmul(_) if !kernel.addends.is_empty() => kernel.addends_then_matmul(slots),
             Body::Matmul(_) if dots::suits(&kernel) && matmul::is_bare(&kernel) => return vec![kernel],
-            Body::Matmul(_) if dots::suits(&kernel) => kernel.product_then_epilogue(slots),
+            Body::Matmul(_) if dots::suits(&kernel) => kernel.matmul_then_epilogue(slots),
             Body::Matmul(_) if !matmul::suits(&kernel) => vec![kernel.without_tiles()],
             Body::Matmul(_) => match matmul::terms_at_once(&kernel) {
                 Some(terms) => kernel.in_stages_of(terms, slots),
-                None if !matmul::is_bare(&kernel) => kernel.product_then_epilogue(slots),
+                None if !matmul::is_bare(&kernel) => kernel.matmul_then_epilogue(slots),
                 None => return vec![kernel],
             },
             Body::Fused(_) if kernel.columns() > MAX_TERMS => kernel.in_stages_of(MAX_TERMS / 4, slots),
@@ -150,9 +150,9 @@ impl Cpu {
         stages.into_iter().flat_map(|stage| self.fit(stage, slots)).collect()
     }
 
-    pub fn allocate(&self, bytes: u64, manner: Upload) -> Result<Buffer> {
+    pub fn allocate(&self, bytes: u64, purpose: Upload) -> Result<Buffer> {
         let create = |bytes| Words::zeroed(if self.is_dry_run { 0 } else { bytes }).map(Arc::new);
-        let lease = self.pool.take(bytes, manner, create)?;
+        let lease = self.pool.take(bytes, purpose, create)?;
         if self.poisons_buffers {
             // SAFETY: the lease is new, so nothing else refers to the buffer.
             unsafe { lease.buffer.as_mut_slice() }.fill(NAN_OF_EITHER_WIDTH);
@@ -160,8 +160,8 @@ impl Cpu {
         Ok(lease)
     }
 
-    pub fn upload(&self, words: &[u32], bytes: u64, dtype: DType, manner: Upload) -> Result<Buffer> {
-        let lease = self.allocate(bytes, manner)?;
+    pub fn upload(&self, words: &[u32], bytes: u64, dtype: DType, purpose: Upload) -> Result<Buffer> {
+        let lease = self.allocate(bytes, purpose)?;
         if self.is_dry_run {
             return Ok(lease);
         }
@@ -184,7 +184,11 @@ impl Cpu {
     }
 
     pub fn run(&self, tasks: &[Task], slots: &[&Buffer], arguments: &[u32], mut profile: Option<&mut Profile>) {
-        self.pool.counters(|counters| tasks.iter().for_each(|task| counters.count(&task.summary)));
+        self.pool.counters(|counters| {
+            for task in tasks {
+                counters.count(&task.summary);
+            }
+        });
         if self.is_dry_run {
             return;
         }

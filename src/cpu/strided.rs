@@ -1,4 +1,4 @@
-//! Walking layouts.
+//! Strided reads and writes.
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
@@ -155,33 +155,40 @@ pub unsafe fn write(target: Pointer, layout: &Layout, start: usize, source: &[u3
 
 /// A block of an operand: `inner` elements side by side, for each of `outer`.
 pub struct Block<'a> {
-    pub outer: (&'a Layout, Range<usize>),
-    pub inner: (&'a Layout, Range<usize>),
+    pub outer: Side<'a>,
+    pub inner: Side<'a>,
+}
+
+/// One side of a block: a range of the elements of a layout.
+pub struct Side<'a> {
+    pub layout: &'a Layout,
+    pub range: Range<usize>,
 }
 
 impl Block<'_> {
     pub fn len(&self) -> usize {
-        self.outer.1.len() * self.inner.1.len()
+        self.outer.range.len() * self.inner.range.len()
     }
 
     /// The block's address, if it lies in memory as it would in a register.
     pub fn in_place(&self, operand: Pointer) -> Option<*mut u32> {
-        let steps_by = |(layout, range): &(&Layout, Range<usize>), step: usize| {
+        let steps_by = |Side { layout, range }: &Side, step: usize| {
             let within = |&size: &usize| range.start % size + range.len() <= size;
             range.len() == 1
                 || (layout.strides.last() == Some(&(step as i64)) && layout.shape.last().is_some_and(within))
         };
-        if !(steps_by(&self.inner, 1) && steps_by(&self.outer, self.inner.1.len())) {
+        if !(steps_by(&self.inner, 1) && steps_by(&self.outer, self.inner.range.len())) {
             return None;
         }
-        operand.moved(self.outer.0.position(self.outer.1.start) + self.inner.0.position(self.inner.1.start)).words()
+        let start = |side: &Side| side.layout.position(side.range.start);
+        operand.moved(start(&self.outer) + start(&self.inner)).words()
     }
 
     /// Calls `visit` with the start of each line, and its place in a register.
     #[inline(always)]
     fn for_each_line(&self, operand: Pointer, mut visit: impl FnMut(Pointer, Range<usize>)) {
-        let width = self.inner.1.len();
-        for_each_run(self.outer.0, self.outer.1.clone(), |position, stride, lines| {
+        let width = self.inner.range.len();
+        for_each_run(self.outer.layout, self.outer.range.clone(), |position, stride, lines| {
             for (step, line) in (0..).zip(lines) {
                 visit(operand.moved(position + step * stride), line * width..(line + 1) * width);
             }
@@ -191,8 +198,8 @@ impl Block<'_> {
     /// Walks the inner layout once for all lines, if it is made of short pieces that would be slow to walk for each.
     fn pattern(&self) -> Option<Pattern> {
         const LONG_RUN: usize = 64;
-        let layout = self.inner.0;
-        let range = self.inner.1.clone();
+        let layout = self.inner.layout;
+        let range = self.inner.range.clone();
         let (len, stride) = layout.dims().next_back().filter(|&(len, _)| len < LONG_RUN && len < range.len())?;
         if stride == 1 && len >= COPY_STEP {
             let mut runs = Vec::with_capacity(range.len() / len + 2);
@@ -223,7 +230,7 @@ impl Block<'_> {
                     (Some(Pattern::Elements(positions)), Some(start)) => {
                         target.iter_mut().zip(positions).for_each(|(word, &position)| *word = *start.offset(position));
                     }
-                    _ => read(line, self.inner.0, self.inner.1.start, target),
+                    _ => read(line, self.inner.layout, self.inner.range.start, target),
                 }
             }
         });
@@ -246,7 +253,7 @@ impl Block<'_> {
                     (Some(Pattern::Elements(positions)), Some(start)) => {
                         source.iter().zip(positions).for_each(|(&word, &position)| *start.offset(position) = word);
                     }
-                    _ => write(line, self.inner.0, self.inner.1.start, source),
+                    _ => write(line, self.inner.layout, self.inner.range.start, source),
                 }
             }
         });

@@ -16,7 +16,7 @@ pub fn on_workers(body: impl FnOnce() + Send) {
     match &*POOL {
         None => body(),
         Some(pool) if rayon::current_thread_index().is_none() => pool.install(body),
-        // Another pool's worker would take up more of the user's jobs while it waited, with the lock in hand.
+        // Another pool's worker would steal more of the user's jobs while it waited, still holding the device's lock.
         Some(pool) => std::thread::scope(|scope| drop(scope.spawn(|| pool.install(body)))),
     }
 }
@@ -62,7 +62,7 @@ pub fn for_each_part<const N: usize>(
     parts.into_par_iter().for_each(|(first, part)| body(first, part));
 }
 
-/// `each` of the items, in parallel and in order.
+/// Applies `each` to the items in parallel, and keeps their order.
 pub fn map<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Send + Sync) -> Vec<R> {
     let mut results = Vec::new();
     on_workers(|| match is_worker() {

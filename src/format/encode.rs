@@ -1,4 +1,4 @@
-//! From floats to a file's blocks.
+//! Quantisation: from floats to a file's blocks.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -10,7 +10,7 @@ use super::runs::RUN;
 use crate::{Error, Result};
 
 impl Format {
-    /// The blocks that come nearest to `weights`, as a file has them. It writes the floats, Q8_0, Q5_0 and Q4_K.
+    /// Quantises `weights` into blocks, in their layout in a file. It can write the float formats, Q8_0, Q5_0 and Q4_K.
     pub fn encode(self, weights: &[f32]) -> Result<Vec<u8>> {
         let refuse = |cause: String| Err(Error::invalid("encode", cause));
         match self {
@@ -55,24 +55,26 @@ fn inverse(x: f32) -> f32 {
     if x.abs() < f32::MIN_POSITIVE { 0.0 } else { 1.0 / x }
 }
 
-/// Writes a number as f16, and gives what it has become.
+/// Writes a number as f16, and gives the rounded value.
 fn put_half(x: f32, bytes: &mut [u8]) -> f32 {
     let half = f16::from_f32(x);
     bytes[..2].copy_from_slice(&half.to_le_bytes());
     half.to_f32()
 }
 
-fn furthest(weights: &[f32]) -> f32 {
+fn largest_by_magnitude(weights: &[f32]) -> f32 {
     weights.iter().fold(0.0, |far, &x| if x.abs() > far.abs() { x } else { far })
 }
 
 fn q8_0(weights: &[f32], bytes: &mut [u8]) {
-    let per_step = inverse(put_half(furthest(weights).abs() / 127.0, bytes));
-    bytes[2..].iter_mut().zip(weights).for_each(|(byte, x)| *byte = nearest(x * per_step, [-127.0, 127.0]) as i8 as u8);
+    let per_step = inverse(put_half(largest_by_magnitude(weights).abs() / 127.0, bytes));
+    for (byte, x) in bytes[2..].iter_mut().zip(weights) {
+        *byte = nearest(x * per_step, [-127.0, 127.0]) as i8 as u8;
+    }
 }
 
 fn q5_0(weights: &[f32], bytes: &mut [u8]) {
-    let per_step = inverse(put_half(furthest(weights) / -16.0, bytes));
+    let per_step = inverse(put_half(largest_by_magnitude(weights) / -16.0, bytes));
     for (at, x) in weights.iter().enumerate() {
         let level = nearest(x * per_step + 16.0, [0.0, 31.0]) as u8;
         bytes[2 + at / 8] |= level >> 4 << (at % 8);
@@ -82,12 +84,14 @@ fn q5_0(weights: &[f32], bytes: &mut [u8]) {
 
 fn q4_k(weights: &[f32], bytes: &mut [u8]) {
     let runs = weights.as_chunks::<RUN>().0;
-    let lines = Arch::new().dispatch(BestLines(runs));
-    let largest = |part: usize| lines[part].into_iter().fold(0.0, f32::max);
-    let coarse = [0, 1].map(|part| put_half(largest(part) / 63.0, &mut bytes[2 * part..]));
+    let [scales, offsets] = Arch::new().dispatch(BestLines(runs));
+    let largest = |lanes: Lanes| lanes.into_iter().fold(0.0, f32::max);
+    let coarse_scale = put_half(largest(scales) / 63.0, bytes);
+    let coarse_offset = put_half(largest(offsets) / 63.0, &mut bytes[2..]);
     for (run, weights) in runs.iter().enumerate() {
-        let fine = [0, 1].map(|part| nearest(lines[part][run] * inverse(coarse[part]), [0.0, 63.0]));
-        for (part, number) in fine.map(|number| number as u8).into_iter().enumerate() {
+        let fine_scale = nearest(scales[run] * inverse(coarse_scale), [0.0, 63.0]);
+        let fine_offset = nearest(offsets[run] * inverse(coarse_offset), [0.0, 63.0]);
+        for (part, number) in [fine_scale as u8, fine_offset as u8].into_iter().enumerate() {
             if run < 4 {
                 bytes[4 + 4 * part + run] |= number;
             } else {
@@ -95,8 +99,8 @@ fn q4_k(weights: &[f32], bytes: &mut [u8]) {
                 bytes[4 * part + run] |= number >> 4 << 6;
             }
         }
-        let per_step = inverse(coarse[0] * fine[0]);
-        let offset = coarse[1] * fine[1];
+        let per_step = inverse(coarse_scale * fine_scale);
+        let offset = coarse_offset * fine_offset;
         for (byte, x) in bytes[16 + run / 2 * RUN..].iter_mut().zip(weights) {
             *byte |= (nearest((x + offset) * per_step, [0.0, 15.0]) as u8) << (run % 2 * 4);
         }
@@ -131,8 +135,9 @@ impl WithSimd for BestLines<'_> {
         let weight = x.map(|x| each(|run| typical[run] + x[run].abs()));
         let total = each(|run| (0..RUN).map(|at| weight[at][run]).sum());
         let sum_x = each(|run| (0..RUN).map(|at| weight[at][run] * x[at][run]).sum());
-        let mut least_miss = [f32::INFINITY; 8];
-        let mut best = [each(|run| range[run] / 15.0), each(|run| -low[run])];
+        let mut least_error = [f32::INFINITY; 8];
+        let mut best_scales = each(|run| range[run] / 15.0);
+        let mut best_offsets = each(|run| -low[run]);
         for grid in 0..=20 {
             let per_step = each(|run| (14.0 + 0.1 * grid as f32) * inverse(range[run]));
             let [mut sum_l, mut sum_ll, mut sum_lx] = [[0.0; 8]; 3];
@@ -150,16 +155,16 @@ impl WithSimd for BestLines<'_> {
                 let lx = sum_lx[run];
                 let offset = ((l * lx - ll * sum_x[run]) / (total[run] * ll - l * l)).max(0.0);
                 let scale = (lx + offset * l) / ll;
-                // The weighted squares of the errors, but for a term that no line changes. A run of zeros gives NaN.
-                let miss =
+                // The weighted squared error, less a constant term. A run of zeros gives NaN.
+                let error =
                     scale * (scale * ll - 2.0 * (lx + offset * l)) + offset * (offset * total[run] + 2.0 * sum_x[run]);
-                if miss < least_miss[run] && scale >= 0.0 {
-                    least_miss[run] = miss;
-                    best[0][run] = scale;
-                    best[1][run] = offset;
+                if error < least_error[run] && scale >= 0.0 {
+                    least_error[run] = error;
+                    best_scales[run] = scale;
+                    best_offsets[run] = offset;
                 }
             }
         }
-        best
+        [best_scales, best_offsets]
     }
 }

@@ -1,30 +1,31 @@
-//! The CPU's two kernels on a slab. Compilers do not vectorise the unpacking, so for x86 it is written out.
+//! The CPU's two kernels on a slab: dequantisation, and a fused dot product. Compilers do not vectorise the unpacking,
+//! so for x86 it is written out.
 
 use super::Format;
 use super::runs::{RUN, Slab};
 
 impl Slab<'_> {
-    /// Fills `weights` with whole runs, from the weight `first` on.
+    /// Dequantises whole runs into `weights`, from the weight `first` on.
     pub fn decode(self, first: usize, weights: &mut [f32]) {
         #[cfg(target_arch = "x86_64")]
         if avx2::is_present() {
-            // SAFETY: the CPU has what it needs.
+            // SAFETY: the CPU has AVX2, FMA and F16C.
             return unsafe { avx2::decode(self, first / RUN, weights.as_chunks_mut().0) };
         }
-        self.decode_anywhere(first, weights);
+        self.decode_portable(first, weights);
     }
 
-    /// The product of `x` with as many weights, from `first` on.
+    /// The dot product of `x` with as many weights, from `first` on.
     pub fn dot(self, first: usize, x: &[f32]) -> f32 {
         #[cfg(target_arch = "x86_64")]
         if avx2::is_present() {
-            // SAFETY: the CPU has what it needs.
+            // SAFETY: the CPU has AVX2, FMA and F16C.
             return unsafe { avx2::dot(self, first / RUN, x.as_chunks().0) };
         }
         let mut sums = [0.0; RUN];
         let mut weights = [0.0; 8 * RUN];
         for (start, x) in (first..).step_by(weights.len()).zip(x.chunks(weights.len())) {
-            self.decode_anywhere(start, &mut weights[..x.len()]);
+            self.decode_portable(start, &mut weights[..x.len()]);
             for (weights, x) in weights.as_chunks::<RUN>().0.iter().zip(x.as_chunks::<RUN>().0) {
                 (0..RUN).for_each(|at| sums[at] += weights[at] * x[at]);
             }
@@ -32,7 +33,7 @@ impl Slab<'_> {
         sums.iter().sum()
     }
 
-    fn decode_anywhere(self, first: usize, weights: &mut [f32]) {
+    fn decode_portable(self, first: usize, weights: &mut [f32]) {
         with_constant!(spec of self.format => for (run, weights) in (first / RUN..).zip(weights.as_chunks_mut().0) {
             *weights = self.weights(spec, run);
         });
@@ -66,7 +67,8 @@ mod avx2 {
         let mut sums = [_mm256_setzero_ps(); 4];
         with_constant!(spec of slab.format => for (run, x) in (first..).zip(x) {
             // SAFETY: this function has the features.
-            let (weights, x): (_, [__m256; 4]) = (unsafe { weights(&slab, spec, run) }, cast(*x));
+            let weights = unsafe { weights(&slab, spec, run) };
+                let x: [__m256; 4] = cast(*x);
             for part in 0..4 {
                 sums[part] = _mm256_fmadd_ps(weights[part], x[part], sums[part]);
             }
@@ -78,7 +80,8 @@ mod avx2 {
     /// A run's bits of one plane, a byte for each weight. The first half of the vector has the even quads.
     ///
     /// # Safety
-    /// The caller must have the features. These do not name them, since they could then not be always inlined.
+    /// The caller must enable AVX2, FMA and F16C. This has no `target_feature` of its own, which would rule out
+    /// `inline(always)`.
     #[inline(always)]
     unsafe fn plane(words: &[u32]) -> __m256i {
         const QUADS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
@@ -126,7 +129,7 @@ mod avx2 {
                 let high = plane(&slab.high[run * spec.high.bits..][..spec.high.bits]);
                 bytes = _mm256_or_si256(bytes, _mm256_sllv_epi32(high, _mm256_set1_epi32(low.len() as i32)));
             }
-            let [scales, offsets] = slab.line(
+            let [scales, offsets] = slab.scales_and_offsets(
                 spec,
                 run,
                 #[inline(always)]
@@ -181,7 +184,7 @@ mod tests {
             let mut quick = [0.0; 256];
             let mut plain = [1.0; 256];
             slab.decode(256, &mut quick);
-            slab.decode_anywhere(256, &mut plain);
+            slab.decode_portable(256, &mut plain);
             assert_eq!(quick, plain, "{format}");
         }
     }

@@ -1,7 +1,8 @@
-//! The ways that a frozen weight can be stored, as one table that the GPU and the CPU both follow.
+//! The storage formats of frozen weights, quantised or not, as one table that the GPU and the CPU both follow.
 //!
-//! A weight is `coarse scale · fine scale · level − coarse offset · fine offset`. A block shares the coarse numbers, and
-//! each 16 or 32 of its weights the fine ones. Files lay a block out in many ways; [`runs`] has the one that kernels read.
+//! A weight is `coarse scale · fine scale · level − coarse offset · fine offset`, where the *level* is its quantised
+//! value. A block shares the *coarse* scale and offset, and each sub-block of 16 or 32 weights the *fine* ones. Files
+//! lay a block out in many ways; [`runs`] has the one layout that kernels read.
 
 /// Runs `$body` with `$spec` as a constant, so that each format gets code in which its row of the table is folded.
 macro_rules! with_constant {
@@ -53,12 +54,14 @@ pub enum Format {
     IQ4_XS,
     /// A block is an f32 scale and 64 levels, the first in the high half of its byte.
     NF4,
-    /// With each weight rounded to f16, or to bf16: the type that the model had before it was quantised.
+    /// NF4 whose dequantised weights are rounded to f16: the type that the model had before it was quantised.
     NF4_F16,
+    /// NF4 whose dequantised weights are rounded to bf16.
     NF4_BF16,
 }
 
-/// Where some bits of each of a block's levels lie in a file. Weights that are `span` apart share a byte.
+/// A bit plane: where the low or the high bits of a block's levels lie in a file. Weights that are `span` apart share a
+/// byte.
 #[derive(Clone, Copy)]
 pub struct Plane {
     at: usize,
@@ -69,14 +72,15 @@ pub struct Plane {
 /// What a weight's bits stand for.
 #[derive(Clone, Copy)]
 pub enum Level {
-    /// They are the float itself.
+    /// The bits are the float itself.
     Float,
-    /// An integer, less this.
+    /// An integer, minus this zero point.
     Less(u8),
+    /// An index into this lookup table.
     Table(&'static [f32; 16]),
 }
 
-/// A block's own numbers.
+/// The scale, and perhaps offset, that a whole block shares.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Coarse {
     None,
@@ -88,16 +92,16 @@ pub enum Coarse {
     WideScale,
 }
 
-/// What the two bytes are that each 32 weights have.
+/// The sub-block scales and offsets: two bytes for each 32 weights.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fine {
     /// There are none: the scale is 1, and the offset is -1.
     None,
-    /// A signed scale for each 16.
+    /// A signed scale for each 16 weights.
     Scales,
     /// A scale and an offset.
     ScaleAndOffset,
-    /// For each 16, a scale in the low half of a byte and an offset in the high half.
+    /// For each 16 weights, a scale in the low half of a byte and an offset in the high half.
     Nibbles,
 }
 
@@ -147,9 +151,10 @@ const fn spec(
     (coarse, coarse_at): (Coarse, usize),
     fine: Fine,
 ) -> Spec {
-    let low = Plane { at: low[0], bits: low[1], span: low[2] };
-    let high = Plane { at: high[0], bits: high[1], span: high[2] };
-    Spec { format, gguf_type, len, bytes, low, high, level, coarse, coarse_at, fine }
+    const fn plane([at, bits, span]: [usize; 3]) -> Plane {
+        Plane { at, bits, span }
+    }
+    Spec { format, gguf_type, len, bytes, low: plane(low), high: plane(high), level, coarse, coarse_at, fine }
 }
 
 #[rustfmt::skip]
@@ -200,7 +205,7 @@ impl Format {
         len / self.spec().len * self.spec().bytes
     }
 
-    /// Whether it has fewer bits than a float.
+    /// Whether it is a block-quantised format, rather than plain floats.
     pub fn is_quantized(self) -> bool {
         self.block_len() > 1
     }
@@ -210,13 +215,14 @@ impl Format {
         columns > 0 && columns.is_multiple_of(self.block_len().max(runs::RUN))
     }
 
-    /// This if it suits such rows, or else the nearest that does and that is at least as exact.
+    /// This format if it [suits](Self::suits) rows of `columns`, or else the nearest one that does and is at least as
+    /// precise.
     pub fn or_finer(self, columns: usize) -> Self {
         let fallback = if self == Self::Q4_K { Self::Q5_0 } else { self };
         [self, fallback].into_iter().find(|format| format.suits(columns)).unwrap_or(Self::F16)
     }
 
-    /// The weights in whole blocks, as a file has them.
+    /// Dequantises whole blocks, given in their layout in a file.
     pub fn decode(self, blocks: &[u8]) -> Result<Vec<f32>> {
         let spec = self.spec();
         let len = blocks.len() / self.spec().bytes * self.block_len();
@@ -251,7 +257,7 @@ impl Format {
             let known = Self::all().filter(|format| format.gguf_type().is_some()).map(|format| format.to_string());
             let name = name.map_or(format!("number {number}"), Into::into);
             let known = Vec::from_iter(known).join(", ");
-            format!("the format {name} is not supported; those that are, are {known}")
+            format!("the format {name} is not supported; the supported formats are {known}")
         })
     }
 }
@@ -262,7 +268,7 @@ impl fmt::Display for Format {
     }
 }
 
-/// Its name, in any case.
+/// Parses a format's name, ignoring case.
 impl FromStr for Format {
     type Err = Error;
 

@@ -6,7 +6,8 @@ use super::{Coarse, Fine, Format, Level, Plane, Spec};
 /// See [`Format::repack`].
 #[inline(always)]
 pub fn repack(spec: &Spec, blocks: &[u8], first: usize, len: usize, words: &mut [u32]) {
-    let (regions, slab): (_, &mut [u8]) = (Regions::of(spec, len), bytemuck::cast_slice_mut(words));
+    let regions = Regions::of(spec, len);
+    let slab: &mut [u8] = bytemuck::cast_slice_mut(words);
     if let Level::Float = spec.level {
         return slab[first * spec.bytes..][..blocks.len()].copy_from_slice(blocks);
     }
@@ -37,7 +38,7 @@ pub fn repack(spec: &Spec, blocks: &[u8], first: usize, len: usize, words: &mut 
 }
 
 impl Plane {
-    /// These bits of a run of a block's weights.
+    /// This plane's bits of the run that starts at a block's weight `first`.
     #[inline(always)]
     fn read(self, block: &[u8], first: usize) -> [u8; RUN] {
         let mut levels = [0; RUN];
@@ -57,14 +58,15 @@ impl Plane {
 
 #[inline(always)]
 fn write_run(levels: &[u8; RUN], bits: usize, bytes: &mut [u8]) {
-    let (quads, mut words): ([u32; RUN / 4], _) = (bytemuck::cast(*levels), [0; RUN / 4]);
+    let quads: [u32; RUN / 4] = bytemuck::cast(*levels);
+    let mut words = [0; RUN / 4];
     for quad in 0..RUN / 4 {
         words[quad % bits] |= quads[quad] << (quad / bits * bits);
     }
     bytes[..4 * bits].copy_from_slice(bytemuck::cast_slice(&words[..bits]));
 }
 
-/// The [`Fine`] numbers of a block's `run`. Each format spreads their bits in a way of its own.
+/// The [`Fine`] scales and offsets of a block's `run`. Each format spreads their bits in a way of its own.
 fn fine_bytes(format: Format, block: &[u8], run: usize) -> [u8; 2] {
     let six_bits = |low: u8, high: u8| (low & 15 | (high & 3) << 4).wrapping_sub(32);
     let halves = [2 * run, 2 * run + 1];

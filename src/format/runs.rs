@@ -1,8 +1,9 @@
-//! A matrix as a device holds it. `shaders/runs.wgsl` reads the same.
+//! The layout of a quantised matrix on a device. `shaders/runs.wgsl` reads the same layout.
 //!
-//! A *slab* is some whole rows, in *runs* of 32 weights. It has four regions, one after another: each run's low bits, its
-//! high bits, its two fine bytes, and each block's coarse numbers. A run's `b` bits take `b` words, whose bytes hold its
-//! first `4b` weights in their lowest bits, the next `4b` above those, and so on. So one shift and one mask give four.
+//! A *slab* is some whole rows, in *runs* of 32 weights. It has four regions, one after another: each run's low bits,
+//! its high bits, its two bytes of fine scales, and each block's coarse scale and offset. A run's `b` bits take `b`
+//! words, whose bytes hold its first `4b` weights in their lowest bits, the next `4b` above those, and so on. So one
+//! shift and one mask extract four weights.
 
 use bytemuck::cast_slice;
 use half::{bf16, f16};
@@ -60,7 +61,7 @@ impl<'a> Slab<'a> {
         }
     }
 
-    /// The weights of a run.
+    /// The dequantised weights of a run.
     #[inline(always)]
     pub(super) fn weights(&self, spec: &Spec, run: usize) -> [f32; RUN] {
         let mut weights = [0.0; RUN];
@@ -82,8 +83,8 @@ impl<'a> Slab<'a> {
                 |words: &[u32]| words[quad % words.len()] >> (quad - quad % words.len()) & byte_mask(words.len());
             *levels = plane(low) | if high.is_empty() { 0 } else { plane(high) << low.len() };
         }
-        let (levels, [scales, offsets]): ([u8; RUN], _) =
-            (bytemuck::cast(quads), self.line(spec, run, |half| f16::from_bits(half).to_f32()));
+        let levels: [u8; RUN] = bytemuck::cast(quads);
+        let [scales, offsets] = self.scales_and_offsets(spec, run, |half| f16::from_bits(half).to_f32());
         for at in 0..RUN {
             let level = match spec.level {
                 Level::Table(table) => table[usize::from(levels[at] & 15)],
@@ -100,9 +101,9 @@ impl<'a> Slab<'a> {
         weights
     }
 
-    /// The scale of each half of a run, and its offset.
+    /// `[scales, offsets]`, each with one number for each half of the run.
     #[inline(always)]
-    pub(super) fn line(&self, spec: &Spec, run: usize, widened: impl Fn(u16) -> f32) -> [[f32; 2]; 2] {
+    pub(super) fn scales_and_offsets(&self, spec: &Spec, run: usize, widened: impl Fn(u16) -> f32) -> [[f32; 2]; 2] {
         let block = run / (spec.len / RUN);
         let [scale, offset] = match spec.coarse {
             Coarse::ScaleAndOffset => [widened(self.coarse[2 * block]), widened(self.coarse[2 * block + 1])],

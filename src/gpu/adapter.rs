@@ -1,4 +1,4 @@
-//! Finding an adapter and opening it.
+//! Finding a GPU (a wgpu adapter) and opening it.
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -29,7 +29,7 @@ fn no_adapter(problem: impl fmt::Display) -> Error {
 }
 
 /// Smaller buffers share blocks of this size, and larger ones have memory of their own. One live buffer keeps a whole
-/// block from the driver, so they are as small as can be; the pool is what makes allocations rare.
+/// block from the driver, so blocks are as small as possible; the pool is what makes allocations rare.
 const BLOCK_BYTES: u64 = 4 << 20;
 
 /// A GPU, or software that acts as one.
@@ -40,29 +40,29 @@ pub struct AdapterInfo {
     pub name: String,
     /// `vulkan`, `metal`, `dx12` or `webgpu`.
     pub backend: String,
-    /// What sort of adapter it is.
+    /// Whether it is discrete, integrated or something else.
     pub kind: AdapterKind,
-    /// Whose kernels suit it.
+    /// The class that its kernels are chosen for.
     pub class: AdapterClass,
     /// The driver's name and version. For DirectX 12 it also names the shader compiler.
     pub driver: String,
-    /// The optional features that matter here. Like the limits, they are for people to read, and may change.
+    /// The optional features that matter here. These and the limits are for people to read, and may change.
     pub features: Vec<String>,
     /// The limits that matter here, by name.
     pub limits: Vec<(String, u64)>,
 }
 
-/// The sorts of adapter, in the order that they are preferred.
+/// The kinds of GPU, in order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum AdapterKind {
-    /// A GPU with memory of its own.
+    /// A GPU with its own VRAM.
     Discrete,
     /// A GPU that shares the host's memory.
     Integrated,
     /// A GPU seen through a virtual machine.
     Virtual,
-    /// One that does not say, as in a browser.
+    /// A GPU that does not report its kind, as in a browser.
     Other,
     /// A driver that runs shaders on the CPU, such as lavapipe or WARP.
     Software,
@@ -131,25 +131,25 @@ static INSTANCE: LazyLock<Mutex<wgpu::Instance>> = LazyLock::new(|| {
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     };
     let mut descriptor = plain.with_env();
-    // Past its budget a driver may lose the device rather than refuse a buffer. The last hundredth is for its own
+    // Past its budget a driver may lose the device rather than refuse a buffer. The last 1% is for its own
     // objects, and for the rest of a block. `with_env` would reset this.
     descriptor.memory_budget_thresholds.for_resource_creation = Some(99);
     Mutex::new(wgpu::Instance::new(descriptor), true)
 });
 
-/// Best first.
+/// The adapters, best first.
 async fn ranked(instance: &wgpu::Instance) -> Vec<wgpu::Adapter> {
     if cfg!(target_family = "wasm") {
-        // A browser lists nothing, and unasked it gives the frugal one of two GPUs.
+        // A browser lists nothing, and by default it gives the low-power one of two GPUs.
         let power_preference = wgpu::PowerPreference::HighPerformance;
         let wanted = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
         return instance.request_adapter(&wanted).await.into_iter().collect();
     }
     let mut adapters = instance.enumerate_adapters(wgpu::Backends::all()).await;
-    let frugal = wgpu::PowerPreference::from_env() == Some(wgpu::PowerPreference::LowPower);
+    let low_power = wgpu::PowerPreference::from_env() == Some(wgpu::PowerPreference::LowPower);
     adapters.sort_by_key(|adapter| {
         let kind = kind(&adapter.get_info());
-        (!(frugal && kind == AdapterKind::Integrated), kind)
+        (!(low_power && kind == AdapterKind::Integrated), kind)
     });
     adapters
 }
@@ -166,7 +166,7 @@ fn choose<'a>(adapters: &'a [wgpu::Adapter], choice: &AdapterChoice) -> Result<&
     let named = |name: &str| {
         let found =
             adapters.iter().find(|adapter| adapter.get_info().name.to_lowercase().contains(&name.to_lowercase()));
-        (found, format!("no adapter's name holds {name:?}"))
+        (found, format!("no adapter's name contains {name:?}"))
     };
     let (found, problem) = match (choice, std::env::var("WGPU_ADAPTER_NAME")) {
         _ if adapters.is_empty() => return Err(no_adapter("no GPU adapter was found")),
@@ -210,7 +210,7 @@ pub async fn open(
     let policy = options.policy.map_or_else(|| Policy::for_adapter(&adapter.get_info()), Policy::of);
     if options.cooperative_matrices.unwrap_or(policy.tensor_gain.is_some()) {
         // SAFETY: the only experimental feature asked for is cooperative matrices, which our shaders load from and
-        // store to workgroup memory, at fixed places.
+        // store to workgroup memory, at fixed offsets.
         descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
     } else {
         features.remove(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
@@ -225,8 +225,9 @@ pub async fn open(
     let request = || adapter.request_device(&descriptor);
     #[cfg(target_os = "linux")]
     let request = || {
-        let spreads = AdapterClass::of(&adapter.get_info()) == AdapterClass::Lavapipe && !options.free_driver_threads;
-        if spreads { super::lavapipe::threads::spread_during(request) } else { request() }
+        let pins_threads =
+            AdapterClass::of(&adapter.get_info()) == AdapterClass::Lavapipe && !options.free_driver_threads;
+        if pins_threads { super::lavapipe::threads::spread_during(request) } else { request() }
     };
     let (device, queue) = request().await.map_err(refused)?;
     directx::warn_once(&adapter.get_info(), adapter.features());

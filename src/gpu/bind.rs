@@ -1,4 +1,4 @@
-//! Giving a dispatch its buffers: the window of each, the arguments, and a cached bind group.
+//! Binding a dispatch: a window of each buffer, the arguments, and a cached bind group.
 
 use std::num::NonZero;
 
@@ -12,17 +12,31 @@ use crate::{Error, Result};
 /// Mesa takes a memory mapping for each bind group, and crashes when the process runs out of them.
 const MAX_BIND_GROUPS: usize = 16_384;
 
-/// A buffer's id, an offset and a size.
-type Window = (u64, u64, u64);
-/// A dispatch's id and the windows that it binds.
-type Key = (u64, Vec<Window>);
+/// The bytes of a buffer that one binding covers.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Window {
+    buffer_id: u64,
+    offset: u64,
+    size: u64,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Key {
+    dispatch_id: u64,
+    windows: Vec<Window>,
+}
+
+struct Cached {
+    bind_group: wgpu::BindGroup,
+    /// The value of [`BindGroups::uses`] at its last use.
+    used_at: u64,
+}
 
 #[derive(Default)]
 pub(super) struct BindGroups {
-    /// Each with the count of uses at its last one.
-    cached: FxHashMap<Key, (wgpu::BindGroup, u64)>,
+    cached: FxHashMap<Key, Cached>,
     uses: u64,
-    /// The key that is being looked up, kept for its memory.
+    /// The key that is being looked up, kept to reuse its allocation.
     wanted: Key,
     /// The pool's count of discards when the cache was last known to hold no discarded buffer.
     discards: u64,
@@ -33,25 +47,26 @@ impl BindGroups {
         self.cached.clear();
     }
 
-    /// Lets go of those that would keep a discarded buffer alive.
+    /// Clears the cache if the pool has discarded a buffer, which a cached bind group would keep alive.
     pub fn tidy(&mut self, discards: u64) {
         if std::mem::replace(&mut self.discards, discards) != discards {
             self.clear();
         }
     }
 
-    /// Lets go of the older half, if there are too many.
+    /// Evicts the least recently used half, if the cache is full.
     fn make_room(&mut self) {
         if self.cached.len() >= MAX_BIND_GROUPS {
-            let mut times: Vec<u64> = self.cached.values().map(|&(_, used_at)| used_at).collect();
-            let median = *times.select_nth_unstable(MAX_BIND_GROUPS / 2).1;
-            self.cached.retain(|_, (_, used_at)| *used_at >= median);
+            let mut times: Vec<u64> = self.cached.values().map(|cached| cached.used_at).collect();
+            let (_, &mut median, _) = times.select_nth_unstable(MAX_BIND_GROUPS / 2);
+            self.cached.retain(|_, cached| cached.used_at >= median);
         }
     }
 }
 
 impl Gpu {
-    /// Fills in the dispatch's part of `words`, and gives its bind group. This proves every operand's range.
+    /// Fills in the dispatch's part of `words`, and gives its bind group. It checks every operand's range against its
+    /// buffer.
     pub(super) fn bind(
         &self,
         cache: &mut BindGroups,
@@ -61,27 +76,31 @@ impl Gpu {
         params: &wgpu::Buffer,
         words: &mut [u32],
     ) -> Result<wgpu::BindGroup> {
-        let is_users = dispatch.params.is_empty();
+        let is_user_shader = dispatch.params.is_empty();
         let binding_bytes = self.hardware.can.binding_bytes;
-        let (id, windows) = &mut cache.wanted;
-        *id = dispatch.id;
+        let Key { dispatch_id, windows } = &mut cache.wanted;
+        *dispatch_id = dispatch.id;
         windows.clear();
         for (place, operand) in dispatch.operands.iter().enumerate() {
             let shift = operand.shift.map_or(0, |argument| i64::from(arguments[argument]));
             let mut window_start = 0;
             if let Some(buffer) = operand.slot.map(|slot| slots[slot]) {
-                let [low, end] =
-                    [operand.bounds.0, operand.bounds.1 + 1].map(|at| ((at + shift) * operand.element_bytes) as u64);
+                let (lowest, highest) = operand.bounds;
+                let byte_offset = |position: i64| ((position + shift) * operand.element_bytes) as u64;
+                let low = byte_offset(lowest);
+                let end = byte_offset(highest + 1);
                 window_start = if end <= binding_bytes { 0 } else { low / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT };
                 let window_end = (window_start + binding_bytes).min(buffer.bytes / 4 * 4);
                 if low > end || end > window_end {
                     let message = format!("{} reaches outside its buffer", dispatch.summary.name);
                     return Err(Error::Device { message });
                 }
-                let size = if is_users { end.next_multiple_of(4) } else { window_end - window_start };
-                windows.extend(operand.binds.then_some((buffer.id, window_start, size)));
+                let size = if is_user_shader { end.next_multiple_of(4) } else { window_end - window_start };
+                if operand.binds {
+                    windows.push(Window { buffer_id: buffer.id, offset: window_start, size });
+                }
             }
-            if !is_users {
+            if !is_user_shader {
                 let base = operand.offset + shift - window_start as i64 / operand.element_bytes;
                 words[dispatch.first_base + place] = base as u32;
             }
@@ -91,15 +110,15 @@ impl Gpu {
         }
 
         cache.uses += 1;
-        if let Some((bind_group, used_at)) = cache.cached.get_mut(&cache.wanted) {
+        if let Some(Cached { bind_group, used_at }) = cache.cached.get_mut(&cache.wanted) {
             *used_at = cache.uses;
             return Ok(bind_group.clone());
         }
         cache.make_room();
         let bound = dispatch.operands.iter().filter(|operand| operand.binds);
         let buffers = bound.filter_map(|operand| Some(&slots[operand.slot?].buffer));
-        let bind_group = self.new_bind_group(dispatch, params, buffers.zip(&cache.wanted.1));
-        cache.cached.insert(cache.wanted.clone(), (bind_group.clone(), cache.uses));
+        let bind_group = self.new_bind_group(dispatch, params, buffers.zip(&cache.wanted.windows));
+        cache.cached.insert(cache.wanted.clone(), Cached { bind_group: bind_group.clone(), used_at: cache.uses });
         Ok(bind_group)
     }
 
@@ -112,7 +131,7 @@ impl Gpu {
         self.pool.counters(|counters| counters.bind_groups_built += 1);
         let part = |buffer, offset, size| wgpu::BufferBinding { buffer, offset, size: NonZero::new(size) };
         let [start, len] = [dispatch.params.start, dispatch.params.len()].map(|words| 4 * words as u64);
-        let storage = windows.map(|(buffer, &(_, offset, size))| match self.is_dry_run() {
+        let storage = windows.map(|(buffer, &Window { offset, size, .. })| match self.is_dry_run() {
             true => buffer.as_entire_buffer_binding(),
             false => part(buffer, offset, size),
         });

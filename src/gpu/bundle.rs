@@ -1,5 +1,5 @@
-//! Letting small kernels that do not wait for each other share a dispatch: an adapter's thin products, the projections
-//! of one token, and the short steps that finish those. Alone, each would leave most of a card idle.
+//! Bundling small, independent kernels into one dispatch: a LoRA adapter's thin matmuls, the projections of one token,
+//! and the short kernels that follow those. Alone, each would leave most of a GPU idle.
 
 use rustc_hash::FxHashSet;
 
@@ -13,13 +13,13 @@ const NARROW_SIDE: usize = 64;
 const FEW_RESULTS: usize = 1 << 18;
 const FEW_NARROW_RESULTS: usize = 1 << 20;
 
-/// What kernels must agree in to share a shader.
+/// What kernels must agree in to share a shader. An epilogue is a small kernel that reads the result of one of the
+/// others.
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
-    NarrowProduct(Tile, [bool; 2]),
-    /// These two hold the size of a workgroup.
-    VectorProduct(usize),
-    Finish(usize),
+    NarrowMatmul { tile: Tile, k_major: [bool; 2] },
+    Matvec { threads: usize },
+    Epilogue { threads: usize },
 }
 
 struct Draft {
@@ -32,64 +32,70 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
     if hardware.policy.bundle == 1 {
         return kernels.into_iter().map(|kernel| vec![kernel]).collect();
     }
-    let mut from_products = FxHashSet::default();
-    let expanded = expanded_weights(&kernels);
+    let mut matmul_results = FxHashSet::default();
+    let dequantized = dequantized_slots(&kernels);
     let alone = |kernel: Kernel| {
-        // Together, such kernels would keep all their weights expanded at once.
-        let uses_expanded = kernel.stored_operands().any(|(slot, _)| expanded.contains(&slot));
-        let kind = kind_of(&kernel, &from_products, hardware).filter(|_| !uses_expanded);
+        // Together, such kernels would keep all their weights dequantised at once.
+        let uses_dequantized = kernel.stored_operands().any(|(slot, _)| dequantized.contains(&slot));
+        let kind = kind_of(&kernel, &matmul_results, hardware).filter(|_| !uses_dequantized);
         for (slot, _) in kernel.stored_operands().filter(|(_, operand)| operand.written) {
             match kind {
-                Some(Kind::NarrowProduct(..) | Kind::VectorProduct(_)) => from_products.insert(slot),
-                _ => from_products.remove(&slot),
+                Some(Kind::NarrowMatmul { .. } | Kind::Matvec { .. }) => matmul_results.insert(slot),
+                _ => matmul_results.remove(&slot),
             };
         }
         Draft { kernels: vec![kernel], kind }
     };
-    // Kernels move earlier, as the layers that read one input can.
-    let mut drafts = gathered(kernels.into_iter().map(alone).collect(), |_| false, hardware);
-    // Then they move later, as gradients of weights can. A wide product stops them, so every layer gets the same bundles.
+    // First kernels move earlier, which joins layers that read the same input.
+    let mut drafts = merged(kernels.into_iter().map(alone).collect(), |_| false, hardware);
+    // Then they move later, which joins weight gradients. A wide matmul stops them, so every layer gets the same
+    // bundles.
     drafts.reverse();
-    let is_wide_product = |draft: &Draft| draft.kind.is_none() && matches!(draft.kernels[0].body, Body::Matmul(_));
+    let is_wide_matmul = |draft: &Draft| draft.kind.is_none() && matches!(draft.kernels[0].body, Body::Matmul(_));
     let mut bundles: Vec<Bundle> =
-        gathered(drafts, is_wide_product, hardware).into_iter().rev().map(|draft| draft.kernels).collect();
-    bundles.iter_mut().for_each(put_siblings_together);
+        merged(drafts, is_wide_matmul, hardware).into_iter().rev().map(|draft| draft.kernels).collect();
+    for bundle in &mut bundles {
+        put_siblings_together(bundle);
+    }
     bundles
 }
 
-/// The slots that weights in few bits are written out to.
-fn expanded_weights(kernels: &[Kernel]) -> FxHashSet<usize> {
-    let expands = |kernel: &&Kernel| matches!(&kernel.body, Body::Launch(launch, _) if launch.interface.family.name == HandWritten::EXPAND);
+/// The slots that quantised weights are dequantised into.
+fn dequantized_slots(kernels: &[Kernel]) -> FxHashSet<usize> {
+    let dequantizes = |kernel: &&Kernel| match &kernel.body {
+        Body::Launch(launch, _) => launch.interface.family.name == HandWritten::EXPAND,
+        _ => false,
+    };
     kernels
         .iter()
-        .filter(expands)
+        .filter(dequantizes)
         .flat_map(Kernel::stored_operands)
         .filter(|(_, x)| x.written)
         .map(|(slot, _)| slot)
         .collect()
 }
 
-fn kind_of(kernel: &Kernel, from_products: &FxHashSet<usize>, hardware: &Hardware) -> Option<Kind> {
+fn kind_of(kernel: &Kernel, matmul_results: &FxHashSet<usize>, hardware: &Hardware) -> Option<Kind> {
     match &kernel.body {
         Body::Matmul(_) if kernel.rows() <= FEW_NARROW_RESULTS => {
             let [_, m, n, _] = Contraction::of(kernel).sizes(kernel);
-            let (tile, along_terms) = matmul::workgroup_tile(kernel, hardware)?;
-            (m.min(n) <= NARROW_SIDE).then_some(Kind::NarrowProduct(tile, along_terms))
+            let (tile, k_major) = matmul::workgroup_tile(kernel, hardware)?;
+            (m.min(n) <= NARROW_SIDE).then_some(Kind::NarrowMatmul { tile, k_major })
         }
         Body::Fused(program) if kernel.rows() <= FEW_RESULTS => {
             let threads = || fused::threads(kernel, program, hardware);
-            if program.products() > 0 {
-                return Some(Kind::VectorProduct(threads()));
+            if program.matmul_count() > 0 {
+                return Some(Kind::Matvec { threads: threads() });
             }
-            let finishes = kernel.stored_operands().any(|(slot, x)| !x.written && from_products.contains(&slot));
-            finishes.then(|| Kind::Finish(threads()))
+            let is_epilogue = kernel.stored_operands().any(|(slot, x)| !x.written && matmul_results.contains(&slot));
+            is_epilogue.then(|| Kind::Epilogue { threads: threads() })
         }
         _ => None,
     }
 }
 
-/// Moves each draft into the nearest one before it that can take it, past those that have nothing to do with it.
-fn gathered(drafts: Vec<Draft>, stops: impl Fn(&Draft) -> bool, hardware: &Hardware) -> Vec<Draft> {
+/// Moves each draft into the nearest one before it that can take it, past drafts that are independent of it.
+fn merged(drafts: Vec<Draft>, stops: impl Fn(&Draft) -> bool, hardware: &Hardware) -> Vec<Draft> {
     let mut done: Vec<Draft> = Vec::new();
     for draft in drafts {
         let reach = if draft.kind.is_some() { REACH } else { 0 };
@@ -121,7 +127,7 @@ impl Draft {
     }
 }
 
-/// Those that read the same input become neighbours, so that their workgroups can take turns on it.
+/// Makes neighbours of kernels that read the same input, so that their workgroups can be interleaved.
 fn put_siblings_together(bundle: &mut Bundle) {
     let inputs: Vec<Option<usize>> = bundle.iter().map(|kernel| kernel.main_input()?.slot).collect();
     bundle.sort_by_key(|kernel| inputs.iter().position(|&slot| slot == kernel.main_input().and_then(|x| x.slot)));

@@ -1,4 +1,6 @@
-//! What an adapter can do. What is fast on it is in [`policy`](super::policy).
+//! What a GPU can do. What is fast on it is in [`policy`](super::policy).
+
+use std::ops::RangeInclusive;
 
 use wgpu::{Backend, CooperativeScalarType, Features};
 
@@ -10,12 +12,12 @@ pub const WINDOW_ALIGNMENT: u64 = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
-    /// Shaders may name the type. Without it, halves are packed in words.
+    /// Shaders may use the `f16` type. Without it, halves are packed in 32-bit words.
     pub f16: bool,
     pub int64: bool,
-    /// The fewest and the most lanes that a subgroup may have.
-    pub lanes: Option<[usize; 2]>,
-    /// The side of an f16 cooperative matrix with f32 sums.
+    /// `None` if shaders cannot use subgroups.
+    pub lanes: Option<SubgroupLanes>,
+    /// The side of an f16 cooperative matrix with f32 accumulators.
     pub fragment: Option<usize>,
     /// A cooperative matrix is loaded only from an array of scalars, as on Metal.
     pub scalar_fragments: bool,
@@ -23,7 +25,7 @@ pub struct Capabilities {
     pub silent_failures: bool,
     /// A barrier must be in control flow that the compiler can prove uniform, as in a browser and with FXC.
     pub checks_uniformity: bool,
-    /// Its compiler can unroll long loops in good time. lavapipe's would take minutes.
+    /// Its compiler can unroll long loops quickly. lavapipe's would take minutes.
     pub unrolls: bool,
     /// Its compiler takes seconds over a large shader, at every start, as FXC does.
     pub slow_compiler: bool,
@@ -34,8 +36,15 @@ pub struct Capabilities {
     pub storage_buffers: usize,
     pub binding_bytes: u64,
     pub buffer_bytes: u64,
-    /// The loop steps of one invocation. Mesa 22's lavapipe stops at 65,535 without a word.
+    /// The most loop iterations of one invocation. Mesa 22's lavapipe silently stops at 65,535.
     pub loop_steps: usize,
+}
+
+/// The range of sizes that a subgroup may have.
+#[derive(Clone, Copy, Debug)]
+pub struct SubgroupLanes {
+    pub min: usize,
+    pub max: usize,
 }
 
 const PLAIN: Capabilities = Capabilities {
@@ -59,31 +68,34 @@ const PLAIN: Capabilities = Capabilities {
 };
 
 impl Capabilities {
-    /// Those of a recent member of a class.
+    /// The capabilities of a recent GPU of this class.
     pub fn typical(class: AdapterClass) -> Self {
-        let card = |lanes, fragment| Self { int64: true, lanes: Some(lanes), fragment, ..PLAIN };
+        let native = |lanes: RangeInclusive<usize>, fragment| {
+            let lanes = SubgroupLanes { min: *lanes.start(), max: *lanes.end() };
+            Self { int64: true, lanes: Some(lanes), fragment, ..PLAIN }
+        };
         match class {
-            AdapterClass::Nvidia => Self { workgroup_bytes: 48 << 10, ..card([32; 2], Some(16)) },
-            AdapterClass::Amd => card([32, 64], Some(16)),
-            AdapterClass::Intel => card([8, 32], None),
+            AdapterClass::Nvidia => Self { workgroup_bytes: 48 << 10, ..native(32..=32, Some(16)) },
+            AdapterClass::Amd => native(32..=64, Some(16)),
+            AdapterClass::Intel => native(8..=32, None),
             AdapterClass::Apple => {
-                Self { scalar_fragments: true, silent_failures: true, storage_buffers: 28, ..card([32; 2], Some(8)) }
+                Self { scalar_fragments: true, silent_failures: true, storage_buffers: 28, ..native(32..=32, Some(8)) }
             }
             AdapterClass::Browser => {
                 Self { checks_uniformity: true, workgroup_bytes: 16 << 10, storage_buffers: 8, ..PLAIN }
             }
-            AdapterClass::Other => Self { f16: false, ..card([16, 128], None) },
+            AdapterClass::Other => Self { f16: false, ..native(16..=128, None) },
             AdapterClass::Lavapipe => Self {
                 storage_buffers: 32,
                 binding_bytes: 128 << 20,
                 loop_steps: 16_384,
                 unrolls: false,
-                ..card([8; 2], Some(8))
+                ..native(8..=8, Some(8))
             },
         }
     }
 
-    /// `matrices` is `None` for a program's own device, since only its adapter can list them.
+    /// `matrices` is `None` for a device that the user opened, since only its `wgpu::Adapter` can list them.
     pub(super) fn of(device: &wgpu::Device, matrices: Option<&[wgpu::CooperativeMatrixProperties]>) -> Self {
         let info = device.adapter_info();
         let limits = device.limits();
@@ -104,10 +116,10 @@ impl Capabilities {
             AdapterClass::Apple => usual.lanes,
             // Browsers need a directive for subgroups that naga refuses.
             AdapterClass::Browser => None,
-            _ => Some([info.subgroup_min_size as usize, info.subgroup_max_size as usize]),
+            _ => Some(SubgroupLanes { min: info.subgroup_min_size as usize, max: info.subgroup_max_size as usize }),
         };
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
-        // On Metal they share one limit with the buffer of parameters.
+        // On Metal, storage buffers share one limit with the uniform buffer of parameters.
         let all_buffers = limits.max_buffers_and_acceleration_structures_per_shader_stage;
         let storage_buffers = limits.max_storage_buffers_per_shader_stage.min(all_buffers.saturating_sub(1));
         let aligned = |bytes: u64| bytes / WINDOW_ALIGNMENT * WINDOW_ALIGNMENT;
@@ -131,7 +143,7 @@ impl Capabilities {
         }
     }
 
-    /// No more than `class` has either, so that a forced policy builds that class's shaders.
+    /// Only the capabilities that `class` has too, so that a forced policy builds that class's shaders.
     pub(super) fn within(self, class: AdapterClass) -> Self {
         let theirs = Self::typical(class);
         Self {

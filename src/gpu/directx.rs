@@ -10,7 +10,7 @@ use crate::AdapterClass;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Compiler {
-    /// The one that every Windows has.
+    /// The old compiler, which comes with Windows.
     Fxc,
     Dxc,
 }
@@ -30,12 +30,16 @@ impl fmt::Display for Compiler {
     }
 }
 
-/// Says what would be faster than this adapter, if it is DirectX 12's.
+/// On DirectX 12, warns once if Vulkan or DXC would be faster.
 pub fn warn_once(info: &AdapterInfo, features: Features) {
     static WARNED: Once = Once::new();
     let warnings = warnings(info, features);
     if !warnings.is_empty() {
-        WARNED.call_once(|| warnings.iter().for_each(|warning| log::warn!("{warning}")));
+        WARNED.call_once(|| {
+            for warning in &warnings {
+                log::warn!("{warning}");
+            }
+        });
     }
 }
 
@@ -59,7 +63,7 @@ fn warnings(info: &AdapterInfo, features: Features) -> Vec<String> {
     warnings
 }
 
-/// By its PCI id, since the card's Vulkan driver may be missing or switched off.
+/// Decided by PCI id, since the GPU's Vulkan driver may be missing or switched off.
 fn has_tensor_cores(info: &AdapterInfo) -> bool {
     const FIRST_TURING: u32 = 0x1e00;
     let is_gtx_16 = matches!(info.device, 0x1f80..=0x1fff | 0x2180..=0x21ff);
@@ -74,7 +78,7 @@ fn has_tensor_cores(info: &AdapterInfo) -> bool {
 mod tests {
     use super::*;
 
-    fn card(backend: Backend, vendor: u32, device: u32) -> AdapterInfo {
+    fn gpu(backend: Backend, vendor: u32, device: u32) -> AdapterInfo {
         AdapterInfo { vendor, device, ..AdapterInfo::new(wgpu::DeviceType::DiscreteGpu, backend) }
     }
 
@@ -90,15 +94,15 @@ mod tests {
             ("RX 6800", 0x1002, 0x73bf, false),
             ("Arc A770", 0x8086, 0x56a0, false),
         ] {
-            let on_directx = warnings(&card(Backend::Dx12, vendor, device), Features::SUBGROUP);
+            let on_directx = warnings(&gpu(Backend::Dx12, vendor, device), Features::SUBGROUP);
             assert_eq!(on_directx.concat().contains("WGPU_BACKEND=vulkan"), has_them, "{name}");
-            assert!(warnings(&card(Backend::Vulkan, vendor, device), Features::empty()).is_empty(), "{name}");
+            assert!(warnings(&gpu(Backend::Vulkan, vendor, device), Features::empty()).is_empty(), "{name}");
         }
     }
 
     #[test]
     fn only_fxc_is_warned_of() {
-        let arc = card(Backend::Dx12, 0x8086, 0x56a0);
+        let arc = gpu(Backend::Dx12, 0x8086, 0x56a0);
         assert!(warnings(&arc, Features::TIMESTAMP_QUERY).concat().contains("dxcompiler.dll"));
         assert!(warnings(&arc, Features::SUBGROUP).is_empty());
     }

@@ -7,9 +7,9 @@ pub struct Dispatch {
     pub id: u64,
     pub pipeline: Pipeline,
     pub grid: [u32; 3],
-    /// Its parameters among the plan's words. A user's shader has none.
+    /// Where its parameters lie in the plan's uniform buffer, in words. A user's shader has none.
     pub params: std::ops::Range<usize>,
-    /// Where its operands' bases begin among those words; the scalars follow them.
+    /// Where its operands' base offsets begin in that buffer; the scalars follow them.
     pub first_base: usize,
     pub operands: Vec<Placed>,
     pub scalars: Vec<usize>,
@@ -17,12 +17,14 @@ pub struct Dispatch {
     pub summary: Summary,
 }
 
+/// Where an operand lies in its slot.
 pub struct Placed {
     pub slot: Option<usize>,
     /// False if an earlier operand's binding serves this one too.
     pub binds: bool,
     pub element_bytes: i64,
     pub offset: i64,
+    /// The lowest and the highest position that it touches, before the shift.
     pub bounds: (i64, i64),
     pub shift: Option<usize>,
 }

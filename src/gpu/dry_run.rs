@@ -1,4 +1,4 @@
-//! A device that plans, builds shaders, binds and submits as an adapter of some class would, and computes nothing.
+//! A device that plans, builds shaders, binds and submits as a GPU of some class would, and computes nothing.
 
 use wgpu::Features;
 
@@ -15,8 +15,10 @@ pub async fn open(can: &Capabilities) -> Result<(wgpu::Device, wgpu::Queue)> {
         (can.lanes.is_some(), Features::SUBGROUP),
         (can.fragment.is_some(), Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
     ];
-    let features =
-        optional.into_iter().filter(|(has, _)| *has).fold(Features::empty(), |all, (_, feature)| all | feature);
+    let mut features = Features::empty();
+    for (has, feature) in optional {
+        features.set(feature, has);
+    }
     let limits = wgpu::Limits {
         max_buffer_size: can.buffer_bytes,
         max_storage_buffer_binding_size: can.binding_bytes,

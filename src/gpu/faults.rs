@@ -6,10 +6,14 @@ use crate::{Error, Result};
 
 impl Gpu {
     pub(super) fn check_alive(&self) -> Result<()> {
-        self.lost.get().map_or(Ok(()), |reason| Err(Error::DeviceLost { message: reason.clone() }))
+        match self.lost.get() {
+            Some(reason) => Err(Error::DeviceLost { message: reason.clone() }),
+            None => Ok(()),
+        }
     }
 
-    /// Runs wgpu calls, and gives a verdict unless they are known to have succeeded. A browser answers later.
+    /// Runs wgpu calls inside error scopes, and gives a verdict unless they are known to have succeeded. A browser
+    /// answers later.
     pub(super) fn watch<R>(&self, calls: impl FnOnce() -> R) -> (R, Option<Verdict>) {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         let [internal, validation, memory] =
@@ -31,9 +35,13 @@ impl Gpu {
         (result, verdict)
     }
 
-    /// Runs wgpu calls that make something. Where a failure is not known at once, it shows when the thing is used.
+    /// Runs wgpu calls that create a resource. Where a failure is not known at once, it shows when the resource is
+    /// used.
     pub(super) fn create<R>(&self, calls: impl FnOnce() -> R) -> Result<R> {
         let (result, verdict) = self.watch(calls);
-        verdict.and_then(|verdict| verdict.peek()).unwrap_or(Ok(())).map(|()| result)
+        match verdict.and_then(|verdict| verdict.peek()) {
+            Some(Err(error)) => Err(error),
+            _ => Ok(result),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Cutting a kernel until each part fits the device: its bindings, its loop budget and its watchdog.
+//! Splitting a kernel until each part fits the device: its bindings, its loop budget and its watchdog.
 
 use super::hardware::Hardware;
 use super::kernels::{fused, matmul};
@@ -10,7 +10,7 @@ use crate::layout::Shape;
 /// What moving one element costs, in floating-point operations.
 const ELEMENT_COST: f64 = 32.0;
 
-/// A rough measure of a kernel's time, in floating-point operations of plain tiles.
+/// A rough measure of a kernel's time, in floating-point operations without tensor cores.
 pub fn cost(kernel: &Kernel, hardware: &Hardware) -> f64 {
     let gain = |on_tensor_cores: bool| hardware.policy.tensor_gain.filter(|_| on_tensor_cores).unwrap_or(1.0);
     let moving = || ELEMENT_COST * (0..kernel.operands.len()).map(|place| kernel.moved_elements(place)).sum::<f64>();
@@ -23,7 +23,8 @@ pub fn cost(kernel: &Kernel, hardware: &Hardware) -> f64 {
     }
 }
 
-/// Kernels that do the same work in the same order. There may be new slots between them.
+/// Splits a kernel into ones that fit the device and do the same work in the same order. It may add slots for partial
+/// results.
 pub fn fit(kernel: Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Vec<Kernel> {
     let parts = match &kernel.body {
         Body::Shader(_) => None,
@@ -38,10 +39,10 @@ pub fn fit(kernel: Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Vec<Ke
                 .collect();
         }
         Body::Matmul(_) if !kernel.addends.is_empty() => {
-            let is_spread = |product: &Kernel| too_spread(product, hardware, slots).is_some();
+            let is_spread = |matmul: &Kernel| too_spread(matmul, hardware, slots).is_some();
             match matmul::takes_addends(&kernel, hardware) && !kernel.with_addends().any(is_spread) {
                 true => into_short_dispatches(&kernel, hardware),
-                false => Some(kernel.addends_then_product(slots)),
+                false => Some(kernel.addends_then_matmul(slots)),
             }
         }
         Body::Matmul(_) if !matmul::suits(&kernel, hardware) => Some(vec![kernel.clone().without_tiles()]),
@@ -62,7 +63,7 @@ fn longest_row_axis(kernel: &Kernel) -> Option<usize> {
     (0..kernel.row_rank).rev().filter(|&axis| kernel.shape[axis] > 1).max_by_key(|&axis| kernel.shape[axis])
 }
 
-/// An operand that is spread over more than one binding, and its place.
+/// An operand that spans more than one binding can cover, and its index.
 fn too_spread<'a>(kernel: &'a Kernel, hardware: &Hardware, slots: &[Slot]) -> Option<(usize, &'a Operand)> {
     kernel.operands.iter().enumerate().find(|(place, operand)| {
         let size = operand.dtype.bytes();
@@ -72,7 +73,7 @@ fn too_spread<'a>(kernel: &'a Kernel, hardware: &Hardware, slots: &[Slot]) -> Op
     })
 }
 
-/// Halves whatever spreads an operand over more than one binding.
+/// Splits along the axis that makes an operand too large for one binding.
 fn into_windows(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
     let (place, operand) = too_spread(kernel, hardware, slots)?;
     let reach = |axis: &usize| operand.layout.strides[*axis].abs() * (kernel.shape[*axis] as i64 - 1);
@@ -102,6 +103,7 @@ fn few_rows(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
     Some(kernel.halves(axis).into())
 }
 
+/// Splits a reduction into stages (split-K), if its loop would be too long or leave the device idle.
 fn into_short_loops(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>) -> Option<Vec<Kernel>> {
     let terms = match &kernel.body {
         Body::Fused(program) => fused::terms_at_once(kernel, program, hardware)?,
@@ -114,17 +116,22 @@ fn into_short_loops(kernel: &Kernel, hardware: &Hardware, slots: &mut Vec<Slot>)
     few_rows(kernel, hardware).or_else(|| Some(kernel.in_stages_of(terms, slots)))
 }
 
+/// Halves the rows, if one dispatch would run long enough to risk the watchdog, or overflow the grid.
 fn into_short_dispatches(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
     // No kernel has more workgroups than rows, so limiting the rows keeps the grid within two dimensions.
     let too_much = cost(kernel, hardware) > hardware.dispatch_cost
         || kernel.rows() as f64 > (hardware.can.grid_side as f64).powi(2);
-    Some(kernel.halves(longest_row_axis(kernel).filter(|_| too_much)?).into())
+    if !too_much {
+        return None;
+    }
+    Some(kernel.halves(longest_row_axis(kernel)?).into())
 }
 
 /// Walks an elementwise kernel in blocks if an operand is transposed, so that neighbouring invocations use the whole
-/// of each cache line on both sides. Ragged edges become kernels of their own, which only a large one repays.
+/// of each cache line on both sides. Ragged edges become kernels of their own, which pays only for a large kernel.
 fn into_blocks(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
-    const BLOCK: [usize; 2] = [32, 16];
+    const BLOCK_ROWS: usize = 32;
+    const BLOCK_COLUMNS: usize = 16;
     const LARGE: usize = 1 << 20;
     if hardware.policy.vector_groups || !matches!(kernel.body, Body::Fused(_)) || kernel.columns() > 1 {
         return None;
@@ -132,23 +139,22 @@ fn into_blocks(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>> {
     let last = (0..kernel.row_rank).rfind(|&axis| kernel.shape[axis] > 1)?;
     let crossing = |operand: &Operand| {
         let strides = &operand.layout.strides;
-        let fastest = (0..last).find(|&axis| strides[axis].abs() == 1 && kernel.shape[axis] >= BLOCK[0]);
-        fastest.filter(|_| operand.slot.is_some() && strides[last].abs() > 1 && kernel.shape[last] >= 2 * BLOCK[1])
+        let fastest = (0..last).find(|&axis| strides[axis].abs() == 1 && kernel.shape[axis] >= BLOCK_ROWS);
+        fastest.filter(|_| operand.slot.is_some() && strides[last].abs() > 1 && kernel.shape[last] >= 2 * BLOCK_COLUMNS)
     };
-    let axes = [kernel.operands.iter().find_map(crossing)?, last];
-    if let Some((axis, block)) =
-        axes.into_iter().zip(BLOCK).find(|&(axis, block)| !kernel.shape[axis].is_multiple_of(block))
-    {
+    let transposed = kernel.operands.iter().find_map(crossing)?;
+    let blocks = [(transposed, BLOCK_ROWS), (last, BLOCK_COLUMNS)];
+    if let Some((axis, block)) = blocks.into_iter().find(|&(axis, block)| !kernel.shape[axis].is_multiple_of(block)) {
         let whole = kernel.shape[axis] / block * block;
         let parts = || vec![kernel.part(axis, 0, whole), kernel.part(axis, whole, kernel.shape[axis] - whole)];
         return (kernel.rows() >= LARGE).then(parts);
     }
     let mut blocked = kernel.clone();
-    let inner = [axes[0] + 1, axes[1] + 2];
+    let inner = [transposed + 1, last + 2];
     let order: Shape = (0..kernel.shape.len() + 2).filter(|axis| !inner.contains(axis)).chain(inner).collect();
     for operand in &mut blocked.operands {
-        operand.layout.split_axis(axes[1], BLOCK[1]);
-        operand.layout.split_axis(axes[0], BLOCK[0]);
+        operand.layout.split_axis(last, BLOCK_COLUMNS);
+        operand.layout.split_axis(transposed, BLOCK_ROWS);
         operand.layout = operand.layout.permute(&order);
     }
     blocked.shape = blocked.operands[0].layout.shape.clone();
@@ -167,6 +173,8 @@ fn into_whole_packs(kernel: &Kernel, hardware: &Hardware) -> Option<Vec<Kernel>>
         return None;
     }
     let mut line = Kernel { shape: [rows].into_iter().collect(), row_rank: 1, ..kernel.clone() };
-    line.operands.iter_mut().for_each(|operand| operand.layout = operand.layout.merged());
+    for operand in &mut line.operands {
+        operand.layout = operand.layout.merged();
+    }
     Some(vec![line.part(0, 0, rows - rest), line.part(0, rows - rest, rest)])
 }

@@ -1,4 +1,4 @@
-//! How much more an adapter can hold. wgpu does not tell.
+//! How much GPU memory is free, which wgpu does not report.
 
 use super::{AdapterKind, Gpu, host_memory};
 use crate::options::DryRun;
@@ -11,12 +11,13 @@ impl Gpu {
         let is_discrete = self.info.kind == AdapterKind::Discrete;
         let probed = || (is_discrete && self.info.backend == "dx12").then(|| self.probe());
         let own = vulkan_budget(&self.device).or_else(|| metal_budget(&self.device)).or_else(probed);
-        // For pipelines, parameters and staging, and for blocks that are partly used.
+        // Leave room for pipelines, parameters and staging, and for blocks that are partly used.
         let for_tensors = own.map(|bytes| bytes.saturating_sub((64 << 20) + bytes / 32));
-        for_tensors.into_iter().chain(host_memory::free().filter(|_| !is_discrete)).min()
+        let shared_with_host = host_memory::free().filter(|_| !is_discrete);
+        [for_tensors, shared_with_host].into_iter().flatten().min()
     }
 
-    /// Makes buffers until one is refused, which wgpu does at the driver's budget. They are never touched.
+    /// Allocates buffers until one is refused, which wgpu does at the driver's budget. They are never touched.
     fn probe(&self) -> u64 {
         const STEP: u64 = 128 << 20;
         let held: Vec<_> =

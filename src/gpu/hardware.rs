@@ -1,4 +1,4 @@
-//! All that kernels may know about a device. They never ask which adapter it is.
+//! All that kernels may know about a device. They never ask which GPU it is.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -8,7 +8,7 @@ use super::tuning::Tuning;
 use crate::kernel::FusionLimits;
 use crate::{AdapterClass, DeviceOptions, Tiling};
 
-/// What a submit should take, to stay well clear of the watchdogs of displays, which allow about two seconds.
+/// What a submit should take, to stay well clear of GPU watchdogs, which allow about two seconds.
 pub const SUBMIT_SECONDS: f64 = 0.25;
 
 #[derive(Debug)]
@@ -16,11 +16,11 @@ pub struct Hardware {
     pub can: Capabilities,
     pub policy: Policy,
     pub tuning: Tuning,
-    /// Where the adapter has them and the policy or the user wants them.
+    /// `Some` if the GPU has tensor cores and the policy or the user wants them.
     pub tensor_cores: Option<TensorCores>,
-    /// A product on tensor cores has given a wrong answer.
-    pub wrong_tiles: AtomicBool,
-    /// The tile of every product, on a device that is trying it out.
+    /// A matmul on tensor cores has failed its known-answer test.
+    pub tensor_cores_failed: AtomicBool,
+    /// The tile that every matmul must use, on a device that is running that tile's known-answer test.
     pub only_tile: Option<Tile>,
     /// The most work in one dispatch, in floating-point operations. It is fixed, so that results do not vary.
     pub dispatch_cost: f64,
@@ -28,22 +28,22 @@ pub struct Hardware {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorCores {
-    /// Of a cooperative matrix.
+    /// The side length of a cooperative matrix, which is also called a *fragment*.
     pub side: usize,
-    /// The most that a subgroup may have. With fewer, a workgroup has subgroups to spare.
+    /// The most lanes that a subgroup may have. With fewer, a workgroup has subgroups to spare.
     pub lanes: usize,
     /// Tiles in workgroup memory must be arrays of scalars.
     pub scalar_fragments: bool,
-    /// See [`Policy::turns_factors`].
+    /// Operands are transposed to be K-major in workgroup memory. See [`Policy::turns_factors`].
     pub turns_factors: bool,
 }
 
-/// A workgroup's part of a product, as a device runs it. `tile.rs` chooses one.
+/// A workgroup's part of a matmul, as a device runs it. `tile.rs` chooses one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub size: TileSize,
     pub tensor_cores: Option<TensorCores>,
-    /// With two copies of the factors in workgroup memory, a step needs one barrier.
+    /// 2 if the operands are double-buffered in workgroup memory, so that a step needs one barrier. Otherwise 1.
     pub(super) copies: usize,
     pub(super) few_registers: bool,
 }
@@ -61,7 +61,7 @@ impl Hardware {
         hardware
     }
 
-    /// A recent member of a class, as a dry run sees it.
+    /// A recent GPU of a class, as a dry run sees it.
     pub fn typical(class: AdapterClass, options: &DeviceOptions) -> Self {
         let tuning = options.tuning_file.is_some().then(|| Tuning::load(&class.to_string(), options));
         Self {
@@ -82,7 +82,7 @@ impl Hardware {
                 Tiling::Workgroup => policy.class,
             };
             let policy_of_class = if class == policy.class { policy } else { Policy::of(class) };
-            policy = Policy { tiny_product: 0, few_results: 0, ..policy_of_class };
+            policy = Policy { tiny_matmul: 0, few_results: 0, ..policy_of_class };
         }
         if can.slow_compiler {
             policy = policy.for_slow_compiler();
@@ -94,15 +94,18 @@ impl Hardware {
         #[cfg(test)]
         let policy = Policy { rate: options.flops_per_second.map_or(policy.rate, f64::from), ..policy };
         let wanted = options.cooperative_matrices.unwrap_or(policy.tensor_gain.is_some());
-        let tensor_cores = can.fragment.zip(can.lanes).filter(|(_, [_, most])| wanted && 4 * most <= can.threads);
-        Self {
-            tensor_cores: tensor_cores.map(|(side, [_, lanes])| TensorCores {
+        let tensor_cores = match (can.fragment, can.lanes) {
+            (Some(side), Some(lanes)) if wanted && 4 * lanes.max <= can.threads => Some(TensorCores {
                 side,
-                lanes,
+                lanes: lanes.max,
                 scalar_fragments: can.scalar_fragments,
                 turns_factors: policy.turns_factors && !can.scalar_fragments,
             }),
-            wrong_tiles: AtomicBool::new(false),
+            _ => None,
+        };
+        Self {
+            tensor_cores,
+            tensor_cores_failed: AtomicBool::new(false),
             only_tile: None,
             dispatch_cost: policy.rate * SUBMIT_SECONDS,
             tuning: Tuning::default(),
@@ -111,14 +114,14 @@ impl Hardware {
         }
     }
 
-    /// The tensor cores that products use: none, once they have given a wrong answer.
+    /// The tensor cores that matmuls use: none, once they have failed a known-answer test.
     pub fn tensor_tiles(&self) -> Option<TensorCores> {
-        self.tensor_cores.filter(|_| !self.wrong_tiles.load(Relaxed))
+        self.tensor_cores.filter(|_| !self.tensor_cores_failed.load(Relaxed))
     }
 
     /// The lanes that a subgroup is sure to have.
     pub fn subgroup(&self) -> Option<usize> {
-        self.can.lanes.map(|[fewest, _]| fewest)
+        self.can.lanes.map(|lanes| lanes.min)
     }
 
     pub fn fusion_limits(&self) -> FusionLimits {
@@ -128,7 +131,7 @@ impl Hardware {
             tiny_ops: 160,
             epilogue_ops: 24,
             row_len: 4 * self.can.loop_steps.min(16_384),
-            small_product: self.policy.small_product,
+            small_matvec: self.policy.small_matvec,
             row_span: self.can.window_bytes() as i64 / 8,
         }
     }

@@ -15,10 +15,10 @@ enum Swap {
     LeftOut,
 }
 
-/// It leaves a share for the driver's compiler, its threads and the program.
+/// The host memory that tensors may take, less a reserve for the driver's compiler, its threads and the program.
 #[cfg(not(target_family = "wasm"))]
 fn room(swap: Swap) -> Option<u64> {
-    const MOST_SPARED: u64 = 1 << 30;
+    const MAX_RESERVE: u64 = 1 << 30;
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     let unused = match swap {
@@ -27,13 +27,13 @@ fn room(swap: Swap) -> Option<u64> {
         Swap::LeftOut => system.total_memory().saturating_sub(system.used_memory()),
     };
     let unused = Some(unused).filter(|&bytes| bytes > 0);
-    // A container's own count of free memory leaves out the page cache, which gives way.
+    // A container's own count of free memory leaves out the page cache, which can be reclaimed.
     let in_container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
     let room = [unused, in_container, address_space(&mut system)].into_iter().flatten().min()?;
-    Some(room - (room / 3).min(MOST_SPARED))
+    Some(room - (room / 3).min(MAX_RESERVE))
 }
 
-/// A browser looks after its own.
+/// A browser manages its own memory, and reports nothing.
 #[cfg(target_family = "wasm")]
 fn room(_: Swap) -> Option<u64> {
     None

@@ -28,11 +28,12 @@ pub enum Ending {
 /// A plan's kernels with their pipelines, waiting only for buffers and arguments.
 pub struct Dispatches {
     all: Vec<Dispatch>,
-    /// Every dispatch's parameters, but for those that differ from run to run.
+    /// Every dispatch's parameters, except those that differ from run to run.
     words: Vec<u32>,
-    /// A write to it is ordered between submits, so one serves every run.
+    /// The uniform buffer. Writes to it are ordered between submits, so one buffer serves every run.
     params: wgpu::Buffer,
-    /// What it holds. A write takes a staging buffer from the driver, which costs as much as a small plan does.
+    /// What `params` holds, so that an unchanged write is skipped. A write takes a staging buffer from the driver,
+    /// which costs as much as a small plan does.
     written: Mutex<Vec<u32>>,
 }
 
@@ -66,7 +67,7 @@ impl Gpu {
             all.push(Dispatch {
                 id: NEXT_ID.fetch_add(1, Relaxed),
                 pipeline,
-                // A stand-in is far too small for the work.
+                // A dry run's stand-in buffers are far too small for the work.
                 grid: if self.is_dry_run() { [0; 3] } else { grid },
                 params: start..start + params.len(),
                 first_base: start + first_base,
@@ -92,17 +93,24 @@ impl Gpu {
     ) -> Result<Option<Verdict>> {
         self.check_alive()?;
         let stream = &mut *self.stream.lock();
-        let (outcome, verdict) = self.watch(|| {
+        let (outcome, verdict) = self.watch(|| -> Result<_> {
             self.submit_held(stream);
             let bound = self.prepare(stream, dispatches, slots, arguments)?;
-            self.pool.counters(|counters| dispatches.all.iter().for_each(|dispatch| counters.count(&dispatch.summary)));
+            self.pool.counters(|counters| {
+                for dispatch in &dispatches.all {
+                    counters.count(&dispatch.summary);
+                }
+            });
             let started = self.run_batches(stream, &bound, timings);
             if ending == Ending::Submit {
                 self.submit_held(stream);
             }
             Ok(started)
         });
-        outcome.map(|started| if started.is_err() { Verdict::of(std::future::ready(started)) } else { verdict })
+        match outcome? {
+            Ok(()) => Ok(verdict),
+            failed => Ok(Verdict::of(std::future::ready(failed))),
+        }
     }
 
     /// Binds every dispatch, and sends the parameters. Nothing has been overwritten if this fails.
@@ -129,7 +137,7 @@ impl Gpu {
         Ok(bound)
     }
 
-    /// The last batch is left held.
+    /// Encodes and submits the dispatches in batches. The last batch is not submitted, but left in `stream.held`.
     fn run_batches(
         &self,
         stream: &mut Stream,
@@ -158,8 +166,12 @@ impl Gpu {
     pub(super) fn encode(&self, stream: &mut Stream, batch: &[Bound]) {
         let mut encoder = self.device.create_command_encoder(&Default::default());
         let mut pass = encoder.begin_compute_pass(&Default::default());
-        batch.iter().for_each(|bound| bound.encode(&mut pass));
-        stream.receipts.iter_mut().for_each(|receipts| receipts.sign(&mut pass));
+        for bound in batch {
+            bound.encode(&mut pass);
+        }
+        if let Some(receipts) = &mut stream.receipts {
+            receipts.sign(&mut pass);
+        }
         drop(pass);
         stream.held = Some(encoder.finish());
     }
@@ -172,7 +184,8 @@ fn summary_of(bundle: &[Kernel]) -> Summary {
         (siblings.len() as u64 - 1) * input
     };
     let flops = all.iter().map(|summary| summary.flops).sum();
-    let bytes = all.iter().map(|x| x.bytes).sum::<u64>().saturating_sub(kernels::siblings(bundle).map(shared).sum());
+    let saved_reads = kernels::siblings(bundle).map(shared).sum();
+    let bytes = all.iter().map(|summary| summary.bytes).sum::<u64>().saturating_sub(saved_reads);
     let counted = |alike: &[Summary]| match alike.len() {
         1 => alike[0].name.clone(),
         count => format!("{count} of {}", alike[0].name),

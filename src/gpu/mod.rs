@@ -66,7 +66,8 @@ pub struct Gpu {
     pub pool: Arc<Pool<wgpu::Buffer>>,
     /// Why the device was lost, once it has been.
     lost: Arc<OnceLock<String>>,
-    /// What went wrong, if anything, with each shader that has been tried on tensor cores. `None` takes them on trust.
+    /// The outcome of each tensor-core shader's known-answer test: its problem, if it had one. `None` on a device that
+    /// skips the tests.
     proofs: Option<Mutex<BTreeMap<String, Option<String>>>>,
     pipelines: Mutex<pipelines::Pipelines>,
     stream: Mutex<submit::Stream>,
@@ -89,7 +90,7 @@ impl Gpu {
         Ok(gpu)
     }
 
-    /// The program's own device. Its callbacks are left as they are.
+    /// Runs on a device that the user opened. Its callbacks are left as they are.
     pub fn share(device: wgpu::Device, queue: wgpu::Queue, options: &DeviceOptions) -> Result<Self> {
         if options.dry_run.is_some() {
             return Err(Error::invalid("from_wgpu", "a dry run has a device of its own; use Device::gpu_with"));
@@ -98,12 +99,13 @@ impl Gpu {
         Self::new(device, queue, hardware, options)
     }
 
-    /// The same adapter with plans, buffers and counters of its own, which trusts its tensor cores. Its products all
-    /// take `only_tile`, so that small inputs can try the tile of large ones.
+    /// The same GPU with its own plans, buffers and counters, and no known-answer tests. Its matmuls all use
+    /// `only_tile`, so that small inputs can test the tile of large ones.
     pub fn sibling(&self, only_tile: Option<Tile>) -> Result<Self> {
         let Hardware { can, policy, tensor_cores, dispatch_cost, .. } = self.hardware;
-        let (tuning, wrong_tiles) = Default::default();
-        let hardware = Hardware { can, policy, tuning, tensor_cores, wrong_tiles, only_tile, dispatch_cost };
+        let tuning = Default::default();
+        let tensor_cores_failed = false.into();
+        let hardware = Hardware { can, policy, tuning, tensor_cores, tensor_cores_failed, only_tile, dispatch_cost };
         let options = DeviceOptions { memory_budget: None, print_plans: false, ..self.options.clone() };
         Ok(Self { proofs: None, ..Self::new(self.device.clone(), self.queue.clone(), hardware, &options)? })
     }
@@ -112,8 +114,8 @@ impl Gpu {
     pub async fn twin(&self) -> Result<Self> {
         let Hardware { can, policy, tensor_cores, dispatch_cost, only_tile, .. } = self.hardware;
         let tuning = self.hardware.tuning.copy();
-        let wrong_tiles = self.hardware.tensor_tiles().is_none().into();
-        let hardware = Hardware { can, policy, tuning, tensor_cores, wrong_tiles, only_tile, dispatch_cost };
+        let tensor_cores_failed = self.hardware.tensor_tiles().is_none().into();
+        let hardware = Hardware { can, policy, tuning, tensor_cores, tensor_cores_failed, only_tile, dispatch_cost };
         let (device, queue) = dry_run::open(&can).await?;
         Self::new(device, queue, hardware, &DeviceOptions::new().dry_run(self.info.class))
     }
@@ -132,7 +134,7 @@ impl Gpu {
                 message: format!("{info} has limits {:?}, but the kernels need {needs}", info.limits),
             });
         }
-        // Such a driver reports success for memory that the system cannot back, and then crashes.
+        // A software driver reports success for memory that the system cannot back, and then crashes.
         let takes_host_memory = info.kind == AdapterKind::Software && options.dry_run.is_none();
         let memory_budget = options.memory_budget.or_else(|| takes_host_memory.then(host_memory::limit)?);
         Ok(Self {
@@ -176,7 +178,9 @@ impl Gpu {
             kernels.iter().flat_map(|kernel| fit::fit(kernel.clone(), &self.hardware, slots)).collect()
         };
         let first_choice = fitted();
-        Ok(bundle::bundle(if self.prove_tiles(&first_choice)? { first_choice } else { fitted() }, &self.hardware))
+        // A failed test turns tensor cores off, so the kernels must be fitted again.
+        let kernels = if self.prove_tiles(&first_choice)? { first_choice } else { fitted() };
+        Ok(bundle::bundle(kernels, &self.hardware))
     }
 
     pub fn trim(&self) {

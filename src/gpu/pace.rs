@@ -1,4 +1,5 @@
-//! How much work this adapter does in the time that a submit may take. It is timed whenever the host waits for it.
+//! The GPU's measured throughput, which sizes submits to stay clear of its watchdog. It is timed whenever the host
+//! waits for it.
 
 use std::time::Duration;
 
@@ -6,14 +7,19 @@ use web_time::Instant;
 
 use super::hardware::SUBMIT_SECONDS;
 
-/// Less work than this says more about latency and compiling than about speed, and suits any adapter as a submit.
+/// Less work than this says more about latency and compiling than about speed, and is a safe submit on any GPU.
 const LEAST_COST: f64 = 1e10;
 
 pub(super) struct Pace {
     /// Floating-point operations a second.
     rate: f64,
-    /// When work began since the last wait, and how much.
-    run: Option<(Instant, f64)>,
+    run: Option<Work>,
+}
+
+/// The work that has been submitted since the last wait.
+pub(super) struct Work {
+    pub began: Instant,
+    pub cost: f64,
 }
 
 impl Pace {
@@ -26,11 +32,12 @@ impl Pace {
     }
 
     pub fn add(&mut self, cost: f64) {
-        self.run.get_or_insert_with(|| (Instant::now(), 0.0)).1 += cost;
+        let work = self.run.get_or_insert_with(|| Work { began: Instant::now(), cost: 0.0 });
+        work.cost += cost;
     }
 
     /// Takes the work so far, for a wait that is about to cover it.
-    pub fn take_run(&mut self) -> Option<(Instant, f64)> {
+    pub fn take_run(&mut self) -> Option<Work> {
         self.run.take()
     }
 
@@ -50,7 +57,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn submits_follow_the_adapter_but_not_an_idle_host() {
+    fn submits_follow_the_gpu_but_not_an_idle_host() {
         let mut pace = Pace::new(1e12);
         let second = Duration::from_secs(1);
         pace.learn(1e6, second, second);

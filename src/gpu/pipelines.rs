@@ -1,4 +1,4 @@
-//! Compiling shaders, and the cache of them.
+//! Compiling shaders, and the pipeline cache.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -22,7 +22,7 @@ pub struct Pipeline {
 pub struct Pipelines(FxHashMap<Shader, Pipeline>);
 
 impl Gpu {
-    /// The pipeline of each shader. Those that are new are built side by side.
+    /// The pipeline of each shader. New ones are compiled in parallel.
     pub(super) fn pipelines(&self, shaders: &[&Shader]) -> Result<Vec<Pipeline>> {
         let Pipelines(cache) = &mut *self.pipelines.lock();
         if cache.len() >= MAX_PIPELINES {
@@ -32,12 +32,12 @@ impl Gpu {
         let new: Vec<&Shader> = shaders.iter().copied().filter(|&x| !cache.contains_key(x) && seen.insert(x)).collect();
         let built: Vec<OnceLock<Result<Pipeline>>> = new.iter().map(|_| OnceLock::new()).collect();
         let next = AtomicUsize::new(0);
-        let build_the_rest = || {
-            while let Some(index) = Some(next.fetch_add(1, Relaxed)).filter(|&index| index < new.len()) {
-                built[index].get_or_init(|| self.pipeline(new[index]));
-            }
+        let build_the_rest = || loop {
+            let index = next.fetch_add(1, Relaxed);
+            let Some(shader) = new.get(index) else { break };
+            built[index].get_or_init(|| self.pipeline(shader));
         };
-        // Not rayon's workers, which would take up the user's jobs with this lock in hand.
+        // Not rayon's workers, which could steal the user's jobs while this lock is held.
         std::thread::scope(|scope| {
             let cores = if new.len() > 1 { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 };
             for _ in 1..cores.min(new.len()) {
@@ -80,9 +80,9 @@ impl Gpu {
 
     fn build(&self, shader: &Shader, source: &str) -> Pipeline {
         use wgpu::BufferBindingType::{Storage, Uniform};
-        let is_users = matches!(shader, Shader::User { .. });
+        let is_user_shader = matches!(shader, Shader::User { .. });
         let storage = shader.writes().into_iter().map(|written| Storage { read_only: !written });
-        let bindings = (!is_users).then_some(Uniform).into_iter().chain(storage);
+        let bindings = (!is_user_shader).then_some(Uniform).into_iter().chain(storage);
         let label = Some(shader.name());
         let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // SAFETY: a user's shader keeps every check. In our own, each loop counts up to a size that the launcher
@@ -107,7 +107,7 @@ impl Gpu {
             entry_point: None,
             compilation_options: wgpu::PipelineCompilationOptions {
                 constants: &[],
-                zero_initialize_workgroup_memory: is_users,
+                zero_initialize_workgroup_memory: is_user_shader,
             },
             cache: None,
         });

@@ -1,4 +1,4 @@
-//! What is fast on each class of adapter. What an adapter can do is in [`capabilities`](super::capabilities).
+//! What is fast on each class of GPU. What a GPU can do is in [`capabilities`](super::capabilities).
 //!
 //! The rows for hardware follow the choices of llama.cpp's Vulkan backend and of MLX.
 
@@ -11,23 +11,24 @@ use crate::AdapterClass;
 /// The invocations that lavapipe runs as one vector.
 pub const LANES: usize = 8;
 
-/// A workgroup's part of a product, and the blocks down and across that it is shared out in: one for each
-/// invocation of a plain tile, or for each subgroup on tensor cores.
+/// A workgroup's part of a matmul. It is divided into blocks: one for each invocation of a plain tile, or for each
+/// subgroup on tensor cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TileSize {
     pub rows: usize,
     pub columns: usize,
-    /// The terms of one step.
+    /// The K of one step.
     pub depth: usize,
-    pub blocks: [usize; 2],
+    pub blocks_down: usize,
+    pub blocks_across: usize,
 }
 
-/// When a product with few tiles shares its terms between workgroups.
+/// When a matmul with few tiles uses split-K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SplitRule {
-    /// From 2,048 terms, into enough parts for every core.
+    /// From K = 2,048, into enough parts for every core.
     FillCores,
-    /// A small result of at least as many terms as it has rows or columns, into a power of two of parts.
+    /// For a small result whose K is at least its M and its N, into a power of two of parts.
     SmallResults,
 }
 
@@ -36,59 +37,60 @@ pub struct Policy {
     pub class: AdapterClass,
     pub tiles: &'static [TileSize],
     pub tensor_tiles: &'static [TileSize],
-    /// How many times as fast as plain tiles its tensor cores are, if they are to be used unasked.
+    /// The speedup of its tensor cores over plain tiles. `None` if they are not used by default.
     pub tensor_gain: Option<f64>,
-    /// A fragment is slow to load unless its terms are neighbours in workgroup memory, so a factor that lies the other
-    /// way is turned as it is staged.
+    /// A fragment is slow to load unless it is K-major in workgroup memory, so an operand that is not is transposed as
+    /// it is staged.
     pub turns_factors: bool,
-    /// Each lane holds a whole line of a factor's fragment, as on RDNA 3, and not just its share.
+    /// Each lane holds a whole line of an operand's fragment, as on RDNA 3, and not just its share.
     pub repeats_fragments: bool,
-    /// The most registers that an invocation of attention gives to fragments, and to the sums of a plain tile.
+    /// The most registers that an invocation of attention gives to fragments, on tensor cores.
     pub fragment_registers: usize,
+    /// The most registers that an invocation of attention gives to accumulators, in a plain tile.
     pub attention_sums: usize,
-    /// An invocation has only about 128, so plain tiles unroll less and fetch less far ahead.
+    /// An invocation has only about 128 registers, so plain tiles unroll less and prefetch less.
     pub few_registers: bool,
-    /// Past this much workgroup memory, too few workgroups stay resident.
+    /// Past this much workgroup memory, occupancy is too low.
     pub roomy_bytes: usize,
     pub split: SplitRule,
     /// The most small kernels that share a dispatch.
     pub bundle: usize,
-    /// Products that are added up share a shader, which has a loop for each.
-    pub joins_products: bool,
-    /// See [`FusionLimits::small_product`](crate::kernel::FusionLimits::small_product).
-    pub small_product: usize,
-    /// The cores of a typical member, since wgpu does not tell.
+    /// Matmuls that accumulate into one result share a shader, which has a loop for each.
+    pub fuses_addends: bool,
+    /// See [`FusionLimits::small_matvec`](crate::kernel::FusionLimits::small_matvec).
+    pub small_matvec: usize,
+    /// The cores (SMs or compute units) of a typical GPU of the class, since wgpu does not report them.
     pub cores: usize,
     /// About how many invocations keep the whole device busy.
     pub busy_invocations: usize,
-    /// The floating-point operations a second of a slow member, which hold until the adapter has been timed.
+    /// The FLOP/s of a slow GPU of the class, which is assumed until this one has been timed.
     pub rate: f64,
-    /// A product of up to this many multiplications is not worth a tile's shader.
-    pub tiny_product: usize,
-    /// Nor is one with fewer results than this.
+    /// A matmul of up to this many multiplications is not worth a tiled shader.
+    pub tiny_matmul: usize,
+    /// A matmul whose M × N is below this is not worth a tiled shader.
     pub few_results: usize,
     /// A workgroup is one vector on one core, where a load is a slow gather. So fused kernels take wide packs and
     /// several rows in each invocation, and move two elements as one word.
     pub vector_groups: bool,
-    /// Each invocation keeps a product's tile in its own registers, and nothing is staged in workgroup memory.
+    /// Each invocation keeps a matmul's tile in its own registers, and nothing is staged in workgroup memory.
     pub register_tiles: bool,
     /// Invocations can wait for each other cheaply, so they share a row that they scan or sort.
     pub cheap_barriers: bool,
     /// The most invocations in a workgroup that decodes or selects.
     pub team_threads: usize,
-    /// Attention, convolution, batch norm and cross-entropy run as their families, which beat the composed forms.
+    /// Attention, convolution, batch norm and cross-entropy run as hand-written kernels, which beat the composed forms.
     pub layer_families: bool,
     /// A dispatch costs more than a small kernel's work, so an optimiser updates many parameters in each.
     pub costly_dispatches: bool,
-    /// Few invocations leave cores idle, so a recurrent layer's products and a small table's scatter are spread wider.
+    /// Few invocations leave cores idle, so a recurrent layer's matmuls and a small table's scatter are spread wider.
     pub spreads_small_work: bool,
 }
 
-const fn tile(rows: usize, columns: usize, depth: usize, blocks: [usize; 2]) -> TileSize {
-    TileSize { rows, columns, depth, blocks }
+const fn tile(rows: usize, columns: usize, depth: usize, [blocks_down, blocks_across]: [usize; 2]) -> TileSize {
+    TileSize { rows, columns, depth, blocks_down, blocks_across }
 }
 
-/// On tensor cores, for a product with few columns, such as an adapter's.
+/// On tensor cores, for a matmul with few columns, such as a LoRA adapter's.
 pub const THIN: TileSize = tile(64, 16, 64, [4, 1]);
 const SMALL: TileSize = tile(32, 32, 16, [8, 8]);
 const MEDIUM: TileSize = tile(64, 64, 16, [8, 16]);
@@ -108,12 +110,12 @@ const OTHER: Policy = Policy {
     roomy_bytes: 32 << 10,
     split: SplitRule::FillCores,
     bundle: 6,
-    joins_products: true,
-    small_product: 1 << 21,
+    fuses_addends: true,
+    small_matvec: 1 << 21,
     cores: 16,
     busy_invocations: 1 << 13,
     rate: 4e10,
-    tiny_product: 4096,
+    tiny_matmul: 4096,
     few_results: 32,
     vector_groups: false,
     register_tiles: false,
@@ -139,7 +141,8 @@ const POLICIES: [Policy; 6] = [
     Policy {
         class: AdapterClass::Amd,
         tiles: LARGE_TILES,
-        // A subgroup has 64 × 64 sums in each. With fewer, loading its fragments would take most of a step.
+        // A subgroup has 64 × 64 accumulators in each of these. With fewer, loading its fragments would take most of a
+        // step.
         tensor_tiles: &[tile(128, 128, 32, [2, 2]), tile(128, 64, 32, [2, 1]), tile(64, 64, 32, [1, 1])],
         tensor_gain: Some(2.0),
         turns_factors: true,
@@ -168,7 +171,7 @@ const POLICIES: [Policy; 6] = [
     OTHER,
 ];
 
-/// It runs on this machine's cores, where a barrier is a switch of coroutines, so it wants the opposite of a card.
+/// lavapipe runs on the CPU's cores, where a barrier is a switch of coroutines, so it wants the opposite of a GPU.
 fn lavapipe() -> Policy {
     let cores = std::thread::available_parallelism().map_or(4, usize::from);
     Policy {
@@ -176,7 +179,7 @@ fn lavapipe() -> Policy {
         cores,
         busy_invocations: 2 * LANES * cores,
         bundle: 1,
-        small_product: 0,
+        small_matvec: 0,
         vector_groups: true,
         register_tiles: true,
         cheap_barriers: false,
@@ -193,24 +196,24 @@ impl Policy {
         POLICIES.into_iter().find(|policy| policy.class == class).unwrap_or_else(lavapipe)
     }
 
-    /// The same with fewer and shorter shaders. FXC's time goes into the loops of tiles, about a second for each.
+    /// This policy with fewer and shorter shaders. FXC's time goes into the loops of tiles, about a second for each.
     pub(super) fn for_slow_compiler(self) -> Self {
         const SHALLOW_TILES: &[TileSize] = &[TileSize { depth: 8, ..MEDIUM }, TileSize { depth: 8, ..SMALL }];
-        Self { tiles: SHALLOW_TILES, bundle: 1, joins_products: false, attention_sums: OTHER.attention_sums, ..self }
+        Self { tiles: SHALLOW_TILES, bundle: 1, fuses_addends: false, attention_sums: OTHER.attention_sums, ..self }
     }
 
-    /// The policy of an adapter that is left to itself.
+    /// The default policy for a wgpu adapter.
     pub(super) fn for_adapter(info: &wgpu::AdapterInfo) -> Self {
         let usual = Self::of(AdapterClass::of(info));
         match usual.class {
-            // AMD's own drivers offer cooperative matrices on every card, with the hardware or not.
+            // AMD's own drivers offer cooperative matrices on every GPU, with or without the hardware.
             AdapterClass::Amd if !info.driver.contains("radv") && !is_rdna3_or_later(info.device, &info.name) => {
                 Self { tensor_gain: None, ..usual }
             }
             AdapterClass::Amd if NAVI_4.contains(&info.device) => Self { repeats_fragments: false, ..usual },
             // SwiftShader and WARP take seconds to compile a tile.
             AdapterClass::Other | AdapterClass::Browser if info.device_type == DeviceType::Cpu => {
-                Self { tiny_product: 1 << 21, ..usual }
+                Self { tiny_matmul: 1 << 21, ..usual }
             }
             _ => usual,
         }
@@ -219,7 +222,7 @@ impl Policy {
 
 const NAVI_4: RangeInclusive<u32> = 0x7550..=0x759f;
 
-/// By its PCI id, since an integrated one is often named just "AMD Radeon Graphics", or else by its name.
+/// Decided by PCI id, since an integrated GPU is often named just "AMD Radeon Graphics", or else by name.
 fn is_rdna3_or_later(device: u32, name: &str) -> bool {
     const NAVI_3: RangeInclusive<u32> = 0x7440..=0x749f;
     /// Phoenix, Hawk Point, Strix Point, Strix Halo and Krackan.
@@ -235,7 +238,7 @@ fn is_rdna3_or_later(device: u32, name: &str) -> bool {
 
 impl AdapterClass {
     pub(super) fn of(info: &wgpu::AdapterInfo) -> Self {
-        // Metal gives no vendor's number.
+        // Metal gives no vendor id.
         match info.vendor {
             _ if info.backend == Backend::BrowserWebGpu => Self::Browser,
             _ if info.device_type == DeviceType::Cpu && info.name.contains("llvmpipe") => Self::Lavapipe,

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-/// A device's one set of timestamp queries, since Metal allows a process only 32. Batches take its places in turn, and
-/// each copies its own out as it ends.
+/// A device's one set of timestamp queries, since Metal allows a process only 32. Batches use it as a ring buffer, and
+/// each copies its timestamps out as it ends.
 pub struct Queries {
     pub set: wgpu::QuerySet,
     next: u32,

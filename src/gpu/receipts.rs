@@ -1,4 +1,5 @@
-//! Proof that work ran, where a failure is not reported: each batch ends by counting itself, and a read checks the count.
+//! Detecting failed work on Metal, which does not report it: each batch ends by incrementing a counter, and a read
+//! checks the count.
 
 use wgpu::util::DeviceExt;
 
@@ -34,7 +35,8 @@ impl Receipts {
         Self { pipeline, bind_group, count, expected }
     }
 
-    /// Ends a pass. It has to be in the same one, since each pass is a command buffer of its own on Metal.
+    /// Increments the counter at the end of `pass`. It has to be in the same pass as the work, since each pass is a
+    /// command buffer of its own on Metal.
     pub fn sign(&mut self, pass: &mut wgpu::ComputePass) {
         self.expected = self.expected.wrapping_add(1);
         pass.set_pipeline(&self.pipeline);

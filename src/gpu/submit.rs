@@ -1,4 +1,4 @@
-//! The order of submits, and how far the host may run ahead. Nothing waits for the device with a lock in hand.
+//! The order of submits, and how far the host may run ahead. Nothing waits for the device while holding a lock.
 
 use std::collections::VecDeque;
 
@@ -55,7 +55,7 @@ impl Gpu {
         }
     }
 
-    /// Holds the host back if it is too far ahead.
+    /// Blocks if the host is too many submits ahead of the device.
     pub fn throttle(&self) {
         self.wait_until_in_flight(MAX_IN_FLIGHT);
     }
@@ -65,7 +65,9 @@ impl Gpu {
             let in_flight = &mut self.stream.lock().in_flight;
             in_flight.drain(..in_flight.len().saturating_sub(most)).next_back()
         };
-        newest_excess.into_iter().for_each(|submit| self.wait_for(submit));
+        if let Some(submit) = newest_excess {
+            self.wait_for(submit);
+        }
     }
 
     /// Lets the driver free the buffers that the pool has discarded, which bind groups and running work may hold.

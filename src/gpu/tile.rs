@@ -1,4 +1,6 @@
-//! The choice of a tile for `shaders/tile.wgsl`, and of the parts that a product's terms are shared out in.
+//! The choice of a tile for `shaders/tile.wgsl`, and of the number of split-K parts.
+//!
+//! A *plain* tile is one that does not use tensor cores.
 
 use std::fmt;
 
@@ -6,10 +8,10 @@ use super::policy::{SplitRule, THIN, TileSize};
 use super::{Hardware, TensorCores, Tile};
 use crate::kernel::Setting;
 
-/// Up to this many, the thin tile is worth a try.
+/// Up to this many columns, the thin tile is worth a try.
 pub const FEW_COLUMNS: usize = 32;
 
-/// The sizes of a product: the batch, rows, columns and terms.
+/// The sizes of a matmul: the batch, M, N and K.
 pub type Sizes = [usize; 4];
 
 impl fmt::Display for Tile {
@@ -20,6 +22,12 @@ impl fmt::Display for Tile {
     }
 }
 
+impl TileSize {
+    fn blocks(&self) -> usize {
+        self.blocks_down * self.blocks_across
+    }
+}
+
 impl Tile {
     /// The tiles that fit the device, the best for these sizes first.
     pub fn candidates(sizes: Sizes, tensor_cores: Option<TensorCores>, hardware: &Hardware) -> Vec<Self> {
@@ -27,8 +35,9 @@ impl Tile {
             return vec![tile];
         }
         let fitting = |size: TileSize, tensor_cores| {
-            // One subgroup has no other to wait for.
-            let tiles = [if size.blocks == [1, 1] { 1 } else { 2 }, 1].map(|copies| Self {
+            // One subgroup has no other to wait for, so it gains nothing from double buffering.
+            let most_copies = if size.blocks() == 1 { 1 } else { 2 };
+            let tiles = [most_copies, 1].map(|copies| Self {
                 size,
                 tensor_cores,
                 copies,
@@ -41,7 +50,8 @@ impl Tile {
         };
         let mut tiles = Vec::new();
         if let Some(cores) = tensor_cores {
-            let sizes = hardware.policy.tensor_tiles.iter().chain((sizes[2] <= FEW_COLUMNS).then_some(&THIN));
+            let [_, _, columns, _] = sizes;
+            let sizes = hardware.policy.tensor_tiles.iter().chain((columns <= FEW_COLUMNS).then_some(&THIN));
             let sizes = sizes.map(|&size| scaled(size, cores));
             tiles.extend(sizes.filter_map(|size| fitting(size, tensor_cores)).filter(Self::divides_evenly));
         }
@@ -54,10 +64,10 @@ impl Tile {
     }
 
     pub fn threads(&self) -> usize {
-        self.size.blocks[0] * self.size.blocks[1] * self.tensor_cores.map_or(1, |cores| cores.lanes)
+        self.size.blocks() * self.tensor_cores.map_or(1, |cores| cores.lanes)
     }
 
-    /// The elements of 16 bytes in workgroup memory.
+    /// The elements in a pack: 16 bytes of workgroup memory.
     pub fn pack(&self) -> usize {
         if self.tensor_cores.is_some() { 8 } else { 4 }
     }
@@ -66,9 +76,10 @@ impl Tile {
         batch * rows.div_ceil(self.size.rows) * columns.div_ceil(self.size.columns)
     }
 
-    /// How many workgroups should share the terms of each tile, so that the device is not idle: split-K.
+    /// The number of split-K parts: how many workgroups should share each tile, so that the device is not idle.
     pub fn parts(&self, sizes: Sizes, hardware: &Hardware) -> usize {
-        /// More parts than a vendor's rule allows are used while each has this many terms, as a filter's gradient has.
+        /// More parts than a vendor's rule allows are used while each keeps this much of K, as in a convolution's
+        /// weight gradient.
         const LONG: usize = 2048;
         let [batch, rows, columns, terms] = sizes;
         let tiles = self.count(sizes);
@@ -88,9 +99,9 @@ impl Tile {
         by_rule.min(terms / least_terms).max(if terms > 8 * LONG { for_long } else { 1 }).max(1)
     }
 
-    /// What `shaders/tile.wgsl` is built with, given whether each factor's packs lie along the terms.
-    pub fn settings(&self, along_terms: [bool; 2], number: &'static str) -> Vec<(&'static str, Setting)> {
-        let TileSize { rows, columns, depth, blocks: [down, across] } = self.size;
+    /// What `shaders/tile.wgsl` is built with, given whether A and B are K-major.
+    pub fn settings(&self, [a_k_major, b_k_major]: [bool; 2], number: &'static str) -> Vec<(&'static str, Setting)> {
+        let TileSize { rows, columns, depth, blocks_down: down, blocks_across: across } = self.size;
         vec![
             ("TILE_ROWS", rows.into()),
             ("TILE_COLUMNS", columns.into()),
@@ -105,30 +116,30 @@ impl Tile {
             ("STRIP", self.strip().into()),
             ("SCALAR_FRAGMENTS", self.tensor_cores.is_some_and(|cores| cores.scalar_fragments).into()),
             ("TURNS", self.tensor_cores.is_some_and(|cores| cores.turns_factors).into()),
-            ("A_ALONG_TERMS", along_terms[0].into()),
-            ("B_ALONG_TERMS", along_terms[1].into()),
+            ("A_ALONG_TERMS", a_k_major.into()),
+            ("B_ALONG_TERMS", b_k_major.into()),
             ("Number", number.into()),
         ]
     }
 
     /// The columns of a subgroup's sums that leave the tensor cores at once.
     fn strip(&self) -> usize {
-        (self.size.columns / self.size.blocks[1]).min(32)
+        (self.size.columns / self.size.blocks_across).min(32)
     }
 
-    /// Of workgroup memory, in the worse layout of each factor.
+    /// The bytes of workgroup memory that it needs, with the worse layout of each operand.
     fn bytes(&self) -> usize {
-        let TileSize { rows, columns, depth, blocks: [down, across] } = self.size;
+        let TileSize { rows, columns, depth, blocks_down: down, blocks_across: across } = self.size;
         let Some(cores) = self.tensor_cores else { return self.copies * depth * 4 * (rows + columns + 8) };
-        let factor = |side: usize| 2 * (side * depth + 8 * side.max(depth));
-        self.copies * (factor(rows) + factor(columns)) + 4 * down * across * cores.side * self.strip()
+        let operand = |side: usize| 2 * (side * depth + 8 * side.max(depth));
+        self.copies * (operand(rows) + operand(columns)) + 4 * down * across * cores.side * self.strip()
     }
 
     /// Whether the invocations that move packs each move as many, and each subgroup owns whole fragments.
     fn divides_evenly(&self) -> bool {
-        let TileSize { rows, columns, depth, blocks } = self.size;
+        let TileSize { rows, columns, depth, blocks_down, blocks_across } = self.size;
         let side = self.tensor_cores.map_or(4, |cores| cores.side);
-        [rows, columns].into_iter().zip(blocks).all(|(size, blocks)| {
+        [(rows, blocks_down), (columns, blocks_across)].into_iter().all(|(size, blocks)| {
             let packs = size * depth / self.pack();
             (packs.is_multiple_of(self.threads()) || self.threads().is_multiple_of(packs))
                 && size.is_multiple_of(blocks * side)
@@ -137,21 +148,21 @@ impl Tile {
 
     /// Its time, in arbitrary units: idle rows and idle cores waste it, and large tiles save loads.
     fn cost(&self, sizes: Sizes, hardware: &Hardware) -> f64 {
-        /// Storing a partial sum and reading it again, in terms.
+        /// The cost of storing a partial sum and reading it again, in elements of K.
         const PARTIAL_SUM: f64 = 64.0;
         let rows = self.size.rows as f64;
         let columns = self.size.columns as f64;
         let parts = self.parts(sizes, hardware);
-        let terms = sizes[3] as f64 / parts as f64 + if parts > 1 { PARTIAL_SUM } else { 0.0 };
+        let [_, _, _, k] = sizes;
+        let terms = k as f64 / parts as f64 + if parts > 1 { PARTIAL_SUM } else { 0.0 };
         // A core is kept busy by two workgroups, or on tensor cores by eight subgroups.
-        let for_each_core =
-            if self.tensor_cores.is_some() { 8 / (self.size.blocks[0] * self.size.blocks[1]) } else { 2 };
+        let for_each_core = if self.tensor_cores.is_some() { 8 / self.size.blocks() } else { 2 };
         let workgroups = (self.count(sizes) * parts).max(for_each_core * hardware.policy.cores);
         workgroups as f64 * rows * columns * terms * (0.5 + 20.0 / rows + 20.0 / columns)
     }
 }
 
-/// A tile for subgroups of few lanes, whose registers could not hold the sums of a card's.
+/// A tile for subgroups of few lanes, whose registers could not hold the accumulators of a full-sized tile.
 fn scaled(size: TileSize, cores: TensorCores) -> TileSize {
     let shrink = (16 / cores.lanes).max(1);
     TileSize { rows: size.rows / shrink, columns: size.columns / shrink, ..size }

@@ -59,21 +59,23 @@ impl Gpu {
             });
             let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
             bound.encode(&mut pass);
-            stream.receipts.iter_mut().for_each(|receipts| receipts.sign(&mut pass));
+            if let Some(receipts) = &mut stream.receipts {
+                receipts.sign(&mut pass);
+            }
         }
         encoder.resolve_query_set(&queries.set, places, &resolved, 0);
         stream.held = Some(encoder.finish());
         Ok(resolved)
     }
 
-    /// Waits for a timed batch.
+    /// Waits for a timed batch, and gives the time of each dispatch.
     pub fn runs_of(&self, timings: Timings) -> Result<Vec<Run>> {
         let Timings { summaries, timestamps, encoded, host } = timings;
         let ticks: Vec<u64> = match timestamps {
-            Some(buffer) => bytemuck::pod_collect_to_vec(&block_on(
-                "profile",
-                self.drive(self.start_copy(&buffer, 0..buffer.size(), None)),
-            )?),
+            Some(buffer) => {
+                let copy = self.start_copy(&buffer, 0..buffer.size(), None);
+                bytemuck::pod_collect_to_vec(&block_on("profile", self.drive(copy))?)
+            }
             None => vec![0; 2 * summaries.len()],
         };
         let period = f64::from(self.queue.get_timestamp_period());

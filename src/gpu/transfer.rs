@@ -25,19 +25,20 @@ const PIECE_BYTES: usize = 4 << 20;
 pub type Spares = Arc<Mutex<Vec<wgpu::Buffer>>>;
 
 impl Gpu {
-    pub fn allocate(&self, bytes: u64, manner: Upload) -> Result<Buffer> {
+    pub fn allocate(&self, bytes: u64, purpose: Upload) -> Result<Buffer> {
         self.check_alive()?;
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let create = |size| self.create_buffer(if self.is_dry_run() { STAND_IN_BYTES } else { size }, usage).ok();
-        let buffer = self.pool.take(bytes, manner, create)?;
+        let buffer = self.pool.take(bytes, purpose, create)?;
         if self.poisons_buffers {
             // All ones is a NaN in both float types.
-            self.watch(|| self.write(&buffer, 0, &vec![0xff; buffer.bytes as usize], None)).0?;
+            let (written, _) = self.watch(|| self.write(&buffer, 0, &vec![0xff; buffer.bytes as usize], None));
+            written?;
         }
         Ok(buffer)
     }
 
-    /// One that is not for a tensor, and so not from the pool.
+    /// A buffer that is not for a tensor, and so is not from the pool.
     pub(super) fn new_buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
         self.create_buffer(size, usage).map_err(|error| match error {
             Error::OutOfMemory { .. } => self.no_room_for(size),
@@ -56,19 +57,19 @@ impl Gpu {
         Error::OutOfMemory { requested, live: self.pool.counters(|counters| counters.live_bytes), budget: None }
     }
 
-    pub fn fill(&self, buffer: &Buffer, words: &[u32], dtype: DType, manner: Upload) -> Result<Option<Verdict>> {
+    pub fn fill(&self, buffer: &Buffer, words: &[u32], dtype: DType, purpose: Upload) -> Result<Option<Verdict>> {
         let half_pair = |pair: &[u32]| {
             pair.iter().rev().fold(0, |bits, &word| bits << 16 | u32::from(f16::from_word(word).to_bits()))
         };
-        let spares = if manner == Upload::Streamed { self.stream_spares.clone() } else { Spares::default() };
+        let spares = if purpose == Upload::Streamed { self.stream_spares.clone() } else { Spares::default() };
         let write_pieces = || {
             for (index, piece) in words.chunks(PIECE_BYTES / dtype.bytes() as usize).enumerate() {
                 let packed: Cow<[u32]> =
                     if dtype == DType::F16 { piece.chunks(2).map(half_pair).collect() } else { piece.into() };
                 let spares = (4 * packed.len() == PIECE_BYTES).then_some(&spares);
                 self.write(buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed), spares)?;
-                // What is streamed waits with the plan that reads it, and not for the plan before.
-                if manner != Upload::Streamed {
+                // A streamed upload overlaps the previous plan. The plan that reads it is throttled instead.
+                if purpose != Upload::Streamed {
                     self.throttle();
                 }
             }
@@ -112,7 +113,12 @@ impl Gpu {
         uploads.copy_buffer_to_buffer(&staging, 0, target, start, len);
         if let Some(spares) = spares.cloned() {
             let returning = staging.clone();
-            let keep = move |outcome: Result<(), _>| spares.lock().extend(outcome.ok().map(|()| returning));
+            let keep = move |outcome: Result<(), _>| {
+                let mut spares = spares.lock();
+                if outcome.is_ok() {
+                    spares.push(returning);
+                }
+            };
             uploads.map_buffer_on_submit(&staging, wgpu::MapMode::Write, .., keep);
         }
         Ok(())
@@ -224,7 +230,7 @@ impl Gpu {
         Ok(self.pool.adopt(buffer, size))
     }
 
-    /// Hands a buffer to the user, with any upload into it on its way.
+    /// Hands a buffer to the user, after submitting any upload into it.
     pub fn export(&self, buffer: &Buffer) -> wgpu::Buffer {
         self.watch(|| self.submit(&mut self.stream.lock(), None));
         buffer.share();

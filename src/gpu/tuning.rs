@@ -1,4 +1,4 @@
-//! The kernel shapes that tuning found best for one adapter and driver, and their file.
+//! The kernel shapes that tuning found best for one GPU and driver, and their file.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -16,7 +16,7 @@ pub fn size_bucket(size: usize) -> u64 {
 
 #[derive(Debug, Default)]
 pub struct Tuning {
-    /// What the results hold for: this crate's version, the adapter and the driver.
+    /// What the results hold for: this crate's version, the GPU and the driver.
     subject: String,
     path: Option<PathBuf>,
     table: Mutex<Table>,
@@ -24,7 +24,7 @@ pub struct Tuning {
 
 #[derive(Debug, Default)]
 pub struct Table {
-    /// The name of the winner in each class.
+    /// The name of the fastest candidate in each class of kernel.
     pub winners: BTreeMap<String, String>,
     /// While tuning: the candidates of each class that has been planned, the default first.
     pub seen: Option<BTreeMap<String, Vec<String>>>,
@@ -96,27 +96,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_whole_file_for_this_adapter_and_a_known_candidate_changes_the_choice() {
+    fn only_a_whole_file_for_this_gpu_and_a_known_candidate_changes_the_choice() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("new/tuning.json");
         let options = DeviceOptions::new().tuning_file(&path);
         let choice = |adapter, candidates: &[u8]| Tuning::load(adapter, &options).choose("class".into(), candidates);
-        assert_eq!(choice("card, driver 1", &[1, 2]), 1);
+        assert_eq!(choice("gpu, driver 1", &[1, 2]), 1);
 
-        let tuning = Tuning::load("card, driver 1", &options);
+        let tuning = Tuning::load("gpu, driver 1", &options);
         tuning.table().winners.insert("class".into(), "2".into());
         tuning.save().unwrap();
         // A constrained device reads no tuning file.
-        assert_eq!(choice("card, driver 1", &[1, 2]), if options.is_constrained() { 1 } else { 2 });
-        assert_eq!(choice("card, driver 2", &[1, 2]), 1);
-        assert_eq!(choice("card, driver 1", &[1, 3]), 1);
+        assert_eq!(choice("gpu, driver 1", &[1, 2]), if options.is_constrained() { 1 } else { 2 });
+        assert_eq!(choice("gpu, driver 2", &[1, 2]), 1);
+        assert_eq!(choice("gpu, driver 1", &[1, 3]), 1);
 
-        assert!(Tuning::load("card, driver 1", &DeviceOptions::new().constrained(true)).save().is_err());
+        assert!(Tuning::load("gpu, driver 1", &DeviceOptions::new().constrained(true)).save().is_err());
 
         let whole = std::fs::read(&path).unwrap();
         for damaged in [&whole[..whole.len() - 1], b"", b"[]", b"\xff\xfe"] {
             std::fs::write(&path, damaged).unwrap();
-            assert_eq!(choice("card, driver 1", &[1, 2]), 1);
+            assert_eq!(choice("gpu, driver 1", &[1, 2]), 1);
         }
     }
 }

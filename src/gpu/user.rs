@@ -57,7 +57,7 @@ pub fn user_shader_bindings(source: &str) -> Result<Vec<DType>> {
 }
 
 impl Gpu {
-    /// A user's shader cannot be cut up as our kernels are, so it has to fit the device as it is.
+    /// A user's shader cannot be split as our kernels are, so it has to fit the device as it is.
     pub fn check_user_dispatch(&self, buffers: &[(usize, DType)], workgroups: [u32; 3]) -> Result<()> {
         let most = self.device.limits().max_storage_buffers_per_shader_stage;
         let side = self.hardware.can.grid_side;

@@ -40,7 +40,7 @@ fn wait(device: &wgpu::Device, submit: Option<wgpu::SubmissionIndex>, lost: &Onc
 }
 
 impl Gpu {
-    /// Awaits something that a callback of work already submitted will settle.
+    /// Awaits a future that a callback of already submitted work completes, polling the device if need be.
     pub async fn drive<R>(&self, future: impl Future<Output = Result<R>>) -> Result<R> {
         let mut future = pin!(future);
         let result = match future.as_mut().now_or_never() {
@@ -61,8 +61,10 @@ impl Gpu {
         let run = self.stream.lock().pace.take_run();
         let started = Instant::now();
         self.wait_for_all().await?;
-        if let Some((begun, cost)) = run.filter(|_| !self.is_dry_run()) {
-            self.stream.lock().pace.learn(cost, begun.elapsed(), started.elapsed());
+        if let Some(work) = run
+            && !self.is_dry_run()
+        {
+            self.stream.lock().pace.learn(work.cost, work.began.elapsed(), started.elapsed());
         }
         Ok(())
     }
@@ -92,10 +94,10 @@ impl Gpu {
         self.check_alive()
     }
 
-    /// Holds the host back until a submit has finished, where it can be held.
+    /// Blocks until a submit has finished, except in a browser, which cannot block.
     pub(super) fn wait_for(&self, submit: wgpu::SubmissionIndex) {
         if !IN_BROWSER {
-            // A loss is kept for the next read to report.
+            // A lost device is recorded for the next read to report.
             drop(wait(&self.device, Some(submit), &self.lost));
         }
     }

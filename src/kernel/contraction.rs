@@ -4,7 +4,7 @@ use super::Kernel;
 use crate::layout::Shape;
 
 /// In a matmul's program, values 0 and 1 load the operands, 2 multiplies them, and this one is the sum.
-pub const PRODUCT: usize = 3;
+pub const MATMUL_SUM: usize = 3;
 
 #[derive(Clone, Debug)]
 pub struct Contraction {
@@ -33,7 +33,7 @@ impl Contraction {
         if sorted.m.last() > sorted.n.last() { sorted.swapped() } else { sorted }
     }
 
-    /// The transposed product, which has the same result.
+    /// The same matmul with A and B swapped, (BᵀAᵀ)ᵀ, which has the same result.
     pub fn swapped(&self) -> Self {
         Self { a: self.b, b: self.a, m: self.n.clone(), n: self.m.clone(), ..self.clone() }
     }

@@ -15,13 +15,13 @@ pub type Name = Cow<'static, str>;
 pub struct HandWritten {
     pub name: &'static str,
     pub shader: &'static str,
-    /// It indexes and divides by nothing that comes from data, so it can be built without naga's checks.
+    /// No index or divisor depends on data, so it can be built without naga's runtime checks.
     pub is_tiled: bool,
     pub on_cpu: Option<fn(Host)>,
 }
 
 impl HandWritten {
-    /// The name of the one that writes out a weight that is stored in few bits.
+    /// The name of the kernel that dequantises a weight into a buffer.
     pub const EXPAND: &str = "expand";
 }
 
@@ -45,10 +45,10 @@ pub struct Interface {
     pub family: &'static HandWritten,
     pub settings: Vec<(&'static str, Setting)>,
     pub bindings: Vec<Binding>,
-    /// The name and the WGSL type of each word.
+    /// The name and the WGSL type of each scalar parameter.
     pub words: Vec<(Name, &'static str)>,
     pub on_tensor_cores: bool,
-    /// Whether shaders may name that type.
+    /// Whether shaders may use the `f16` type.
     pub has_f16: bool,
 }
 
@@ -96,7 +96,7 @@ impl Hash for Launch {
 }
 
 impl Launch {
-    /// The part of its work that some of its workgroups do.
+    /// The fraction of the launch's work that `groups` do.
     pub fn share(&self, groups: &Range<usize>) -> f64 {
         groups.len() as f64 / self.groups as f64
     }
@@ -113,6 +113,7 @@ pub struct Host<'a> {
 }
 
 impl Host<'_> {
+    /// The scalar parameter of this name.
     pub fn word(&self, name: &str) -> u32 {
         let place = self.interface.words.iter().position(|(known, _)| known == name);
         self.words[place.expect("a family reads only the words that it gives")]

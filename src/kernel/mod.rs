@@ -1,7 +1,7 @@
 //! Kernel calls: the plain data that the planner makes and both devices run.
 //!
 //! Every kernel walks a domain of *rows* and, within each, *columns* that it reduces. Each operand is a layout over
-//! that domain. So one piece of code can cut any kernel to fit a device.
+//! that domain. So one piece of code can split any kernel to fit a device.
 
 mod contraction;
 mod launch;
@@ -13,15 +13,16 @@ mod split;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use contraction::{Contraction, PRODUCT};
+pub use contraction::{Contraction, MATMUL_SUM};
 pub use launch::{Binding, HandWritten, Host, Interface, Launch, Name, Role, Setting};
-pub use program::{ColumnLoop, Instr, Passes, Program, Value};
+pub use program::{ColumnLoop, Instr, Passes, Program, Store, Value};
 pub use scalar::{Binary, Map, Reduction, Runner, Unary};
 
 use crate::DType;
 use crate::layout::{Layout, Shape, count};
 
-/// Offsets reach a kernel as a fixed part below this, and a multiple of it that is data. So alignment is known.
+/// An offset reaches a kernel in two parts: its remainder by this, which is fixed in the plan, and the rest, which is a
+/// runtime argument. So a kernel knows its operands' alignment.
 pub const ALIGNMENT: i64 = 8;
 
 #[derive(Clone, Debug)]
@@ -33,8 +34,8 @@ pub struct Kernel {
     /// The plan's argument behind each [`Instr::Scalar`].
     pub scalars: Vec<usize>,
     pub body: Body,
-    /// For a matmul, further products over the same rows that are added to its sums. Each has terms of its own, and
-    /// stores nothing.
+    /// For a matmul, further matmuls over the same rows that accumulate into its sums, such as a LoRA adapter's. Each
+    /// has its own K, and stores nothing.
     pub addends: Vec<Kernel>,
 }
 
@@ -44,7 +45,7 @@ pub type Bundle = Vec<Kernel>;
 #[derive(Clone, Debug)]
 pub enum Body {
     Fused(Program),
-    /// A program that begins with the sum of the products of operands 0 and 1: see [`PRODUCT`].
+    /// A program that begins with the sum of the products of operands 0 and 1: see [`MATMUL_SUM`].
     Matmul(Program),
     /// Operands: the table, the indices, the result.
     Gather(IndexedAxis),
@@ -95,16 +96,16 @@ pub struct UserShader {
 pub struct FusionLimits {
     pub buffers: usize,
     pub ops: usize,
-    /// On a few elements, where a dispatch costs more than all its ops.
+    /// The limit on ops for a kernel of few elements, where a dispatch costs more than all its ops.
     pub tiny_ops: usize,
-    /// Of what follows a matmul.
+    /// The limit on ops in a matmul's epilogue.
     pub epilogue_ops: usize,
     /// The longest row, and the widest spread of one in memory, that a kernel may pass over more than once.
     pub row_len: usize,
     pub row_span: i64,
-    /// In a product with a vector of up to this many multiplications, each row may work that vector out for itself,
-    /// to save a dispatch. With 0, such products share a kernel with nothing that comes before them.
-    pub small_product: usize,
+    /// In a matrix-vector product of up to this many multiplications, each row may recompute the vector, to save a
+    /// dispatch. With 0, nothing is inlined into such products.
+    pub small_matvec: usize,
 }
 
 /// A kernel as a profile shows it.
@@ -145,7 +146,7 @@ impl Operand {
         self.layout.dims().filter(|&(_, stride)| stride != 0).map(|(size, _)| size as f64).product()
     }
 
-    /// As [`elements`](Self::elements), but counting one that several windows share once too.
+    /// How many elements it touches, also counting once an element that overlapping windows share.
     pub fn distinct_elements(&self) -> f64 {
         let (low, high) = self.layout.bounds();
         self.elements().min((high - low + 1) as f64)
@@ -224,14 +225,15 @@ impl Kernel {
         let (low, high) = self.operands[operand].layout.bounds();
         match self.body {
             Body::Gather(axis) | Body::Scatter(axis) if operand == 0 => {
-                let ends = [axis.first, axis.first + axis.len - 1].map(|index| index as i64 * axis.stride);
-                (low + ends[0].min(ends[1]), high + ends[0].max(ends[1]))
+                let first = axis.first as i64 * axis.stride;
+                let last = (axis.first + axis.len - 1) as i64 * axis.stride;
+                (low + first.min(last), high + first.max(last))
             }
             _ => (low, high),
         }
     }
 
-    /// The same work as a plain reduction, for products that tiles do not suit.
+    /// The same work as a plain reduction, for matmuls that tiles do not suit.
     pub fn without_tiles(self) -> Self {
         match self.body {
             Body::Matmul(program) => Self { body: Body::Fused(program), ..self },
@@ -246,7 +248,7 @@ impl Kernel {
             Body::Matmul(program) => {
                 let [batch, m, n, k] = Contraction::of(self).sizes(self);
                 let more: String = self.addends.iter().map(|addend| format!("+{}", addend.columns())).collect();
-                format!("matmul {batch}x{m}x{k}{more}x{n} {}", program.op_names(PRODUCT + 1))
+                format!("matmul {batch}x{m}x{k}{more}x{n} {}", program.op_names(MATMUL_SUM + 1))
             }
             Body::Fused(program) if columns == 1 => format!("map {rows} {}", program.op_names(0)),
             Body::Fused(program) => format!("reduce {rows}x{columns} {}", program.op_names(0)),
@@ -265,13 +267,14 @@ impl Kernel {
         stored.map(|(place, operand)| self.moved_elements(place) * operand.dtype.bytes() as f64).sum()
     }
 
-    /// The arithmetic of its products, whether or not they are on tiles.
+    /// The floating-point operations of its matmuls, whether they run as tiles or as plain reductions.
     pub fn flops(&self) -> f64 {
         if let Body::Launch(launch, groups) = &self.body {
             return launch.flops as f64 * launch.share(groups);
         }
-        let products = self.program().map_or(0, Program::products);
-        2.0 * (products * self.rows()) as f64 * self.with_addends().map(Self::columns).sum::<usize>() as f64
+        let matmuls = self.program().map_or(0, Program::matmul_count);
+        let total_k: usize = self.with_addends().map(Self::columns).sum();
+        2.0 * (matmuls * self.rows()) as f64 * total_k as f64
     }
 
     /// The elements of an operand that the kernel reads or writes.

@@ -2,17 +2,30 @@
 
 use smallvec::SmallVec;
 
-use super::{Binary, Map, PRODUCT, Reduction};
+use super::{Binary, MATMUL_SUM, Map, Reduction};
 use crate::DType;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Program {
-    /// Each refers only to earlier ones.
+    /// Each value refers only to earlier ones.
     pub values: Vec<Value>,
-    /// An operand, and the value that is written to it.
-    pub stores: Vec<(usize, usize)>,
-    /// How many sums of products it has, if it was put together from several programs.
-    pub joined_products: usize,
+    pub stores: Vec<Store>,
+    /// How many matmuls it has, if it was made by inlining one program into another. Otherwise 0.
+    pub inlined_matmuls: usize,
+}
+
+/// Writes a value of the program to an operand of the kernel. Shader templates see the pair `(operand, value)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(into = "(usize, usize)")]
+pub struct Store {
+    pub operand: usize,
+    pub value: usize,
+}
+
+impl From<Store> for (usize, usize) {
+    fn from(store: Store) -> Self {
+        (store.operand, store.value)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -41,8 +54,8 @@ impl Instr {
 }
 
 impl Program {
-    /// The sum of the products of operands 0 and 1, as value [`PRODUCT`].
-    pub fn of_product(factors: DType, sum: DType) -> Self {
+    /// The sum of the products of operands 0 and 1, as value [`MATMUL_SUM`].
+    pub fn of_matmul(factors: DType, sum: DType) -> Self {
         let mut program = Self::default();
         let loads = [0, 1].map(|operand| program.push(Instr::Load(operand), factors));
         let term = program.push(Instr::Map(Map::Binary(Binary::Mul), loads.into_iter().collect()), sum.computed());
@@ -50,13 +63,13 @@ impl Program {
         program
     }
 
-    /// How many sums of products it has for each row.
-    pub fn products(&self) -> usize {
+    /// How many matmuls (sums of products) it computes for each row.
+    pub fn matmul_count(&self) -> usize {
         use Instr::{Load, Reduce};
-        let start: Vec<&Instr> = self.values.iter().map(|value| &value.instr).take(PRODUCT + 1).collect();
-        let is_one =
+        let start: Vec<&Instr> = self.values.iter().map(|value| &value.instr).take(MATMUL_SUM + 1).collect();
+        let starts_with_matmul =
             matches!(start[..], [Load(_), Load(_), Instr::Map(Map::Binary(Binary::Mul), _), Reduce(Reduction::Sum, _)]);
-        self.joined_products.max(usize::from(is_one))
+        self.inlined_matmuls.max(usize::from(starts_with_matmul))
     }
 
     /// The same program, for a kernel that has this many other operands and scalars before its own.
@@ -68,7 +81,9 @@ impl Program {
                 Instr::Map(..) | Instr::Reduce(..) => {}
             }
         }
-        self.stores.iter_mut().for_each(|(operand, _)| *operand += operands);
+        for store in &mut self.stores {
+            store.operand += operands;
+        }
         self
     }
 
@@ -77,13 +92,18 @@ impl Program {
         self.values.len() - 1
     }
 
-    /// The values that `roots` need, themselves included, in order. It does not look behind those that are `known`.
+    /// The values that `roots` need, themselves included, in order. It does not follow the inputs of values that are
+    /// `known`.
     pub fn needed(&self, roots: impl IntoIterator<Item = usize>, known: impl Fn(usize) -> bool) -> Vec<usize> {
         let mut needed = vec![false; self.values.len()];
-        roots.into_iter().for_each(|root| needed[root] = true);
+        for root in roots {
+            needed[root] = true;
+        }
         for value in (0..needed.len()).rev() {
             if needed[value] && !known(value) {
-                self.values[value].instr.inputs().iter().for_each(|&input| needed[input] = true);
+                for &input in self.values[value].instr.inputs() {
+                    needed[input] = true;
+                }
             }
         }
         (0..needed.len()).filter(|&value| needed[value]).collect()
@@ -116,20 +136,21 @@ pub struct Passes {
     pub loops: Vec<ColumnLoop>,
     /// The row values that follow the last loop, and their stores.
     pub after: Vec<usize>,
-    pub stores: Vec<(usize, usize)>,
+    pub stores: Vec<Store>,
 }
 
 /// One loop over the columns.
 #[derive(Clone, Debug)]
 pub struct ColumnLoop {
-    /// Row values that are worked out first.
+    /// Row values that are computed before the loop.
     pub before: Vec<usize>,
-    /// Column values, which later loops work out again.
+    /// Column values, which later loops recompute.
     pub body: Vec<usize>,
-    /// Those of them that no earlier loop has worked out, for a row that is held whole.
+    /// The part of `body` that no earlier loop has computed, which is all that must be computed if the row is held
+    /// whole.
     pub fresh: Vec<usize>,
     pub reduces: Vec<usize>,
-    pub stores: Vec<(usize, usize)>,
+    pub stores: Vec<Store>,
 }
 
 impl Passes {
@@ -139,15 +160,16 @@ impl Passes {
         let mut level = Vec::<usize>::new();
         for Value { instr, .. } in &program.values {
             let is_reduce = matches!(instr, Instr::Reduce(..));
-            level.push(instr.inputs().iter().map(|&input| level[input]).max().unwrap_or(0) + usize::from(is_reduce));
+            let deepest_input = instr.inputs().iter().map(|&input| level[input]).max().unwrap_or(0);
+            level.push(deepest_input + usize::from(is_reduce));
             per_column.push(match instr {
                 Instr::Load(operand) => operand_per_column(*operand),
                 _ => !is_reduce && instr.inputs().iter().any(|&input| per_column[input]),
             });
         }
-        let (column_stores, stores): (Vec<_>, Vec<_>) =
-            program.stores.iter().partition(|&&(operand, _)| operand_per_column(operand));
-        let count = column_stores.iter().map(|&(_, value)| level[value] + 1).chain(level.iter().copied()).max();
+        let (column_stores, stores): (Vec<Store>, Vec<Store>) =
+            program.stores.iter().partition(|store| operand_per_column(store.operand));
+        let count = column_stores.iter().map(|store| level[store.value] + 1).chain(level.iter().copied()).max();
 
         let mut known = vec![false; level.len()];
         let mut loops: Vec<ColumnLoop> = Vec::new();
@@ -158,15 +180,17 @@ impl Passes {
             // Only the last loop writes, since a buffer may be both read and written.
             let stores = if Some(pass) == count { column_stores.clone() } else { Vec::new() };
             let reduced = reduces.iter().map(|&value| program.values[value].instr.inputs()[0]);
-            let needed = program.needed(reduced.chain(stores.iter().map(|store| store.1)), |value| known[value]);
+            let needed = program.needed(reduced.chain(stores.iter().map(|store| store.value)), |value| known[value]);
             let (body, before): (Vec<_>, Vec<_>) =
                 needed.into_iter().filter(|&value| !known[value]).partition(|&value| per_column[value]);
-            before.iter().chain(&reduces).for_each(|&value| known[value] = true);
+            for &value in before.iter().chain(&reduces) {
+                known[value] = true;
+            }
             let fresh =
                 body.iter().copied().filter(|value| !loops.iter().any(|pass| pass.body.contains(value))).collect();
             loops.push(ColumnLoop { before, body, fresh, reduces, stores });
         }
-        let mut after = program.needed(stores.iter().map(|store| store.1), |value| known[value]);
+        let mut after = program.needed(stores.iter().map(|store| store.value), |value| known[value]);
         after.retain(|&value| !known[value]);
         Self { per_column, loops, after, stores }
     }

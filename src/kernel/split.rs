@@ -1,6 +1,6 @@
-//! Cutting a kernel into several that do the same work.
+//! Splitting a kernel into several that do the same work.
 
-use super::{ALIGNMENT, Binary, Body, IndexedAxis, Instr, Kernel, Map, Operand, PRODUCT, Program, Slot};
+use super::{ALIGNMENT, Binary, Body, IndexedAxis, Instr, Kernel, MATMUL_SUM, Map, Operand, Program, Slot, Store};
 use crate::DType;
 use crate::layout::{Layout, Shape};
 
@@ -9,7 +9,9 @@ impl Kernel {
     pub fn part(&self, axis: usize, start: usize, len: usize) -> Self {
         let mut part = self.clone();
         part.shape[axis] = len;
-        part.operands.iter_mut().for_each(|operand| operand.layout = operand.layout.slice(axis, start, len, 1));
+        for operand in &mut part.operands {
+            operand.layout = operand.layout.slice(axis, start, len, 1);
+        }
         part.addends = self.addends.iter().map(|addend| addend.part(axis, start, len)).collect();
         part
     }
@@ -26,12 +28,12 @@ impl Kernel {
     /// Two gathers or scatters, which each handle half of the table.
     pub fn table_halves(&self, axis: IndexedAxis) -> [Self; 2] {
         let half = axis.len / 2;
-        [IndexedAxis { len: half, ..axis }, IndexedAxis { first: axis.first + half, len: axis.len - half, ..axis }].map(
-            |axis| {
-                let body = if matches!(self.body, Body::Gather(_)) { Body::Gather(axis) } else { Body::Scatter(axis) };
-                Self { body, ..self.clone() }
-            },
-        )
+        let low = IndexedAxis { len: half, ..axis };
+        let high = IndexedAxis { first: axis.first + half, len: axis.len - half, ..axis };
+        [low, high].map(|axis| {
+            let body = if matches!(self.body, Body::Gather(_)) { Body::Gather(axis) } else { Body::Scatter(axis) };
+            Self { body, ..self.clone() }
+        })
     }
 
     /// Reduces at most about `terms` columns at a time: see [`in_stages`](Self::in_stages).
@@ -71,15 +73,14 @@ impl Kernel {
             let Instr::Reduce(op, _) = program.values[value].instr else { continue };
             let dtype = program.values[value].dtype.computed();
             slots.push(Slot { len: partial.len(), dtype });
-            let operand =
-                |layout, written| Operand { slot: Some(slots.len() - 1), dtype, layout, shift: None, written };
+            let partials = |layout| Operand { slot: Some(slots.len() - 1), dtype, layout, shift: None, written: false };
             let mut spread = Layout::repeated(&self.shape);
             spread.strides[..self.row_rank].copy_from_slice(&partial.strides[1..]);
-            early.stores.push((first.operands.len(), value));
-            first.operands.push(operand(spread, true));
+            early.stores.push(Store { operand: first.operands.len(), value });
+            first.operands.push(Operand { written: true, ..partials(spread) });
             let loaded = late.push(Instr::Load(last.operands.len()), dtype);
             let order: Shape = (1..=self.row_rank).chain([0]).collect();
-            last.operands.push(operand(partial.permute(&order), false));
+            last.operands.push(partials(partial.permute(&order)));
             totals.push((value, late.push(Instr::Reduce(op, loaded), program.values[value].dtype)));
         }
         early.stores.extend(passes.loops.iter().flat_map(|pass| &pass.stores));
@@ -95,80 +96,94 @@ impl Kernel {
             }
             stage.shape.insert(0, count);
             stage.row_rank += 1;
-            stage.with_program(&early, &[], Program::default(), matches!(self.body, Body::Matmul(_)))
+            let body = if matches!(self.body, Body::Matmul(_)) { Body::Matmul } else { Body::Fused };
+            stage.with_program(&early, &[], Program::default(), body)
         };
         let mut kernels = vec![runs(0, whole, len)];
-        kernels.extend((rest > 0).then(|| runs(whole, 1, rest)));
+        if rest > 0 {
+            kernels.push(runs(whole, 1, rest));
+        }
         if !passes.stores.is_empty() {
-            kernels.push(last.with_program(
-                &Program { stores: passes.stores, ..program.clone() },
-                &totals,
-                late,
-                false,
-            ));
+            let finish = Program { stores: passes.stores, ..program.clone() };
+            kernels.push(last.with_program(&finish, &totals, late, Body::Fused));
         }
         kernels
     }
 
-    /// A matmul that stores its bare sums, then an elementwise kernel for the rest. The sums go straight into an
-    /// f32 result, and are finished in place, unless that result overwrites something that the rest reads.
-    pub fn product_then_epilogue(&self, slots: &mut Vec<Slot>) -> Vec<Self> {
+    /// A matmul that stores its bare sums, then an elementwise kernel for the epilogue. The sums go straight into an
+    /// f32 result, and are finished in place, unless that result overwrites something that the epilogue reads.
+    pub fn matmul_then_epilogue(&self, slots: &mut Vec<Slot>) -> Vec<Self> {
         let Some(program) = self.program() else { return vec![self.clone()] };
         let unread = |result: &&Operand| self.operands.iter().filter(|other| other.slot == result.slot).count() == 1;
         let sums = self.operands.iter().filter(|x| x.written && x.dtype == DType::F32).find(unread).cloned();
-        let sums = sums
-            .unwrap_or_else(|| self.one_for_each_row(keep(slots, Slot { len: self.rows(), dtype: DType::F32 }), true));
-        let mut product = self.clone();
+        let sums = sums.unwrap_or_else(|| {
+            let slot = push_indexed(slots, Slot { len: self.rows(), dtype: DType::F32 });
+            Operand { written: true, ..self.f32_per_row(slot) }
+        });
+        let mut matmul = self.clone();
         let mut epilogue = self.clone();
         let place = self.operands.len();
-        product.operands.push(sums.clone());
+        matmul.operands.push(sums.clone());
         epilogue.operands.push(Operand { written: false, ..sums });
-        self.column_axes().into_iter().for_each(|axis| epilogue = epilogue.part(axis, 0, 1));
+        for axis in self.column_axes() {
+            epilogue = epilogue.part(axis, 0, 1);
+        }
         let mut start = Program::default();
         let mut total = start.push(Instr::Load(place), DType::F32);
-        if program.stores.iter().any(|store| store.1 == PRODUCT) {
+        if program.stores.iter().any(|store| store.value == MATMUL_SUM) {
             // A stored value must not be a bare load.
             total = start.push(Instr::Map(Map::Cast, [total].into_iter().collect()), DType::F32);
         }
-        let bare = Program { stores: vec![(place, PRODUCT)], ..program.clone() };
+        let bare = Program { stores: vec![Store { operand: place, value: MATMUL_SUM }], ..program.clone() };
         vec![
-            product.with_program(&bare, &[], Program::default(), true),
-            epilogue.with_program(program, &[(PRODUCT, total)], start, false),
+            matmul.with_program(&bare, &[], Program::default(), Body::Matmul),
+            epilogue.with_program(program, &[(MATMUL_SUM, total)], start, Body::Fused),
         ]
     }
 
     /// A matmul that stores the sum of the addends, then this one, which adds that to its own sums.
-    pub fn addends_then_product(&self, slots: &mut Vec<Slot>) -> Vec<Self> {
+    pub fn addends_then_matmul(&self, slots: &mut Vec<Slot>) -> Vec<Self> {
         let (Some(program), [first, rest @ ..]) = (self.program(), &self.addends[..]) else {
             return vec![self.clone()];
         };
-        let slot = keep(slots, Slot { len: self.rows(), dtype: DType::F32 });
+        let slot = push_indexed(slots, Slot { len: self.rows(), dtype: DType::F32 });
         let mut earlier = Self { addends: rest.to_vec(), ..first.clone() };
-        let mut stored = Program::of_product(first.operands[0].dtype, DType::F32);
-        stored.stores.push((keep(&mut earlier.operands, first.one_for_each_row(slot, true)), PRODUCT));
+        let mut stored = Program::of_matmul(first.operands[0].dtype, DType::F32);
+        let sums = push_indexed(&mut earlier.operands, Operand { written: true, ..first.f32_per_row(slot) });
+        stored.stores.push(Store { operand: sums, value: MATMUL_SUM });
         earlier.body = Body::Matmul(stored);
 
         let mut later = Self { addends: Vec::new(), ..self.clone() };
-        let mut start = Program::of_product(self.operands[0].dtype, DType::F32);
-        let loaded = start.push(Instr::Load(keep(&mut later.operands, self.one_for_each_row(slot, false))), DType::F32);
-        let add = Instr::Map(Map::Binary(Binary::Add), [PRODUCT, loaded].into_iter().collect());
-        let total = start.push(add, program.values[PRODUCT].dtype);
-        vec![earlier, later.with_program(program, &[(PRODUCT, total)], start, true)]
+        let mut start = Program::of_matmul(self.operands[0].dtype, DType::F32);
+        let earlier_sums = push_indexed(&mut later.operands, self.f32_per_row(slot));
+        let loaded = start.push(Instr::Load(earlier_sums), DType::F32);
+        let add = Instr::Map(Map::Binary(Binary::Add), [MATMUL_SUM, loaded].into_iter().collect());
+        let total = start.push(add, program.values[MATMUL_SUM].dtype);
+        vec![earlier, later.with_program(program, &[(MATMUL_SUM, total)], start, Body::Matmul)]
     }
 
-    /// An operand with an f32 for each row, in order.
-    fn one_for_each_row(&self, slot: usize, written: bool) -> Operand {
+    /// An operand that reads an f32 for each row, in order.
+    fn f32_per_row(&self, slot: usize) -> Operand {
         let (rows, columns) = self.shape.split_at(self.row_rank);
         let layout = Layout::from_dims(Layout::contiguous(rows).dims().chain(Layout::repeated(columns).dims()), 0);
-        Operand { slot: Some(slot), dtype: DType::F32, layout, shift: None, written }
+        Operand { slot: Some(slot), dtype: DType::F32, layout, shift: None, written: false }
     }
 
-    /// This kernel with `onto` followed by what `program`'s stores need, where `given` names values of `onto` that
-    /// stand in for its own. Unused operands and scalars go.
-    pub fn with_program(self, program: &Program, given: &[(usize, usize)], mut onto: Program, is_matmul: bool) -> Self {
+    /// This kernel with a new program: `onto`, followed by the values that `program`'s stores need. Each `(old, new)`
+    /// in `given` replaces a value of `program` with one of `onto`. Unused operands and scalars are dropped. `body` is
+    /// `Body::Matmul` or `Body::Fused`.
+    pub fn with_program(
+        self,
+        program: &Program,
+        given: &[(usize, usize)],
+        mut onto: Program,
+        body: fn(Program) -> Body,
+    ) -> Self {
         let mut renamed = vec![None; program.values.len()];
-        given.iter().for_each(|&(old, new)| renamed[old] = Some(new));
-        for value in program.needed(program.stores.iter().map(|store| store.1), |value| renamed[value].is_some()) {
+        for &(old, new) in given {
+            renamed[old] = Some(new);
+        }
+        for value in program.needed(program.stores.iter().map(|store| store.value), |value| renamed[value].is_some()) {
             if renamed[value].is_none() {
                 let new = |input: &usize| renamed[*input].unwrap_or_default();
                 let instr = match &program.values[value].instr {
@@ -179,26 +194,30 @@ impl Kernel {
                 renamed[value] = Some(onto.push(instr, program.values[value].dtype));
             }
         }
-        onto.stores =
-            program.stores.iter().map(|&(operand, value)| (operand, renamed[value].unwrap_or_default())).collect();
-
-        onto.joined_products += if given.is_empty() { program.joined_products } else { 0 };
+        let renumbered = |store: &Store| Store { value: renamed[store.value].unwrap_or_default(), ..*store };
+        onto.stores = program.stores.iter().map(renumbered).collect();
+        if given.is_empty() {
+            onto.inlined_matmuls += program.inlined_matmuls;
+        }
 
         let mut operands = Vec::new();
         let mut scalars = Vec::new();
         for value in &mut onto.values {
             match &mut value.instr {
-                Instr::Load(operand) => *operand = keep(&mut operands, self.operands[*operand].clone()),
-                Instr::Scalar(scalar) => *scalar = keep(&mut scalars, self.scalars[*scalar]),
+                Instr::Load(operand) => *operand = push_indexed(&mut operands, self.operands[*operand].clone()),
+                Instr::Scalar(scalar) => *scalar = push_indexed(&mut scalars, self.scalars[*scalar]),
                 Instr::Map(..) | Instr::Reduce(..) => {}
             }
         }
-        onto.stores.iter_mut().for_each(|(operand, _)| *operand = keep(&mut operands, self.operands[*operand].clone()));
-        Self { operands, scalars, body: if is_matmul { Body::Matmul(onto) } else { Body::Fused(onto) }, ..self }
+        for store in &mut onto.stores {
+            store.operand = push_indexed(&mut operands, self.operands[store.operand].clone());
+        }
+        Self { operands, scalars, body: body(onto), ..self }
     }
 }
 
-fn keep<T>(list: &mut Vec<T>, item: T) -> usize {
+/// Appends `item`, and gives its index.
+fn push_indexed<T>(list: &mut Vec<T>, item: T) -> usize {
     list.push(item);
     list.len() - 1
 }

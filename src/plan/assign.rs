@@ -1,4 +1,4 @@
-//! Giving slots buffers. Slots whose lifetimes do not overlap share one.
+//! Assigning buffers to slots. Slots whose lifetimes do not overlap share one.
 
 use std::ops::RangeInclusive;
 
@@ -11,11 +11,11 @@ use crate::memory::size_class;
 pub enum BufferSource {
     /// The storage of this node of the trace.
     Input(usize),
-    /// The pool, at this size.
+    /// A buffer of this many bytes from the pool.
     Fresh(u64),
 }
 
-struct Shared {
+struct SharedBuffer {
     bytes: u64,
     busy: Vec<RangeInclusive<usize>>,
 }
@@ -37,7 +37,9 @@ pub fn assign(
             last[slot] = time;
         }
     }
-    outputs.iter().for_each(|&(_, slot)| last[slot] = FOREVER);
+    for &(_, slot) in outputs {
+        last[slot] = FOREVER;
+    }
 
     let mut sources = Vec::new();
     let mut buffers = Vec::new();
@@ -46,24 +48,24 @@ pub fn assign(
         buffer_of[slot] = Some(sources.len());
         sources.push(BufferSource::Input(node));
         let until = if trace[node].kept { FOREVER } else { last[slot] };
-        buffers.push(Shared { bytes: size_class(sizes[slot]), busy: vec![0..=until] });
+        buffers.push(SharedBuffer { bytes: size_class(sizes[slot]), busy: vec![0..=until] });
     }
     let mut waiting: Vec<usize> = (0..sizes.len()).filter(|&slot| buffer_of[slot].is_none()).collect();
     waiting.sort_by_key(|&slot| (std::cmp::Reverse(size_class(sizes[slot])), last[slot] != FOREVER, first[slot]));
     for slot in waiting {
         let bytes = size_class(sizes[slot]);
         let suits = |&buffer: &usize| {
-            let Shared { bytes: room, busy } = &buffers[buffer];
+            let SharedBuffer { bytes: room, busy } = &buffers[buffer];
             // A result outlives the plan, so it must not hold on to a larger buffer.
             let fits = if last[slot] == FOREVER { *room == bytes } else { *room >= bytes };
             fits && busy.iter().all(|other| *other.end() < first[slot] || last[slot] < *other.start())
         };
-        let buffer =
-            (0..buffers.len()).filter(suits).min_by_key(|&buffer| buffers[buffer].bytes).unwrap_or_else(|| {
-                sources.push(BufferSource::Fresh(sizes[slot]));
-                buffers.push(Shared { bytes, busy: Vec::new() });
-                sources.len() - 1
-            });
+        let smallest_free = (0..buffers.len()).filter(suits).min_by_key(|&buffer| buffers[buffer].bytes);
+        let buffer = smallest_free.unwrap_or_else(|| {
+            sources.push(BufferSource::Fresh(sizes[slot]));
+            buffers.push(SharedBuffer { bytes, busy: Vec::new() });
+            sources.len() - 1
+        });
         buffers[buffer].busy.push(first[slot]..=last[slot]);
         buffer_of[slot] = Some(buffer);
     }

@@ -8,7 +8,9 @@ use super::group::{Group, Member};
 use super::trace::{Read, Trace};
 use crate::DType;
 use crate::graph::Op;
-use crate::kernel::{Binary, Body, Instr, Kernel, Launch, Map, Operand, PRODUCT, Program, Reduction, Role, Slot};
+use crate::kernel::{
+    Binary, Body, Instr, Kernel, Launch, MATMUL_SUM, Map, Operand, Program, Reduction, Role, Slot, Store,
+};
 use crate::layout::{Layout, Shape};
 
 #[derive(Default)]
@@ -53,7 +55,9 @@ pub fn emit(trace: &Trace, groups: &[Group]) -> Schedule {
         Emitter { trace, schedule: Schedule::default(), slot_of, last_read, launched: Default::default(), now: 0 };
     for (index, group) in groups.iter().enumerate() {
         let reads = group.members.iter().flat_map(|member| &trace[member.node].reads);
-        reads.for_each(|read| emitter.last_read[read.node] = index);
+        for read in reads {
+            emitter.last_read[read.node] = index;
+        }
     }
     for node in (0..trace.len()).filter(|&node| trace[node].op.is_none()) {
         let slot = emitter.new_slot(node);
@@ -83,6 +87,7 @@ impl Emitter<'_> {
         *self.slot_of[node].insert(slot)
     }
 
+    /// Whether the current group is the node's last reader, so that its slot can be overwritten.
     fn dies_now(&self, node: usize) -> bool {
         self.last_read[node] == self.now && !self.trace[node].kept && !self.trace[node].is_implicit()
     }
@@ -128,8 +133,11 @@ impl Emitter<'_> {
         let mut written = Vec::new();
         for binding in &launch.interface.bindings {
             let read = if binding.role == Role::Write { None } else { reads.next() };
-            let Some(&output) = (if binding.role == Role::Read { None } else { outputs.next() }) else {
-                operands.extend(read.map(|read| self.operand(read, &read.layout)));
+            let output = if binding.role == Role::Read { None } else { outputs.next() };
+            let Some(&output) = output else {
+                if let Some(read) = read {
+                    operands.push(self.operand(read, &read.layout));
+                }
                 continue;
             };
             let alone = |base: &Read| entry.reads.iter().filter(|read| read.node == base.node).count() == 1;
@@ -250,7 +258,9 @@ impl Emitter<'_> {
                     let slot = Some(self.writable_base(group));
                     let layout = member.access.clone();
                     let target = Operand { slot, dtype: entry.dtype, layout, shift: entry.argument, written: false };
-                    inputs.extend(add.then(|| draft.load(target.clone(), None)));
+                    if *add {
+                        inputs.push(draft.load(target.clone(), None));
+                    }
                     let op = if *add { Map::Binary(Binary::Add) } else { Map::Cast };
                     let value = draft.program.push(Instr::Map(op, inputs), entry.dtype);
                     draft.store(Operand { written: true, ..target }, value);
@@ -261,7 +271,9 @@ impl Emitter<'_> {
             };
             let value = draft.program.push(instr, entry.dtype);
             draft.values.insert(member.node, value);
-            results.extend(member.stored.then_some((member, value)));
+            if member.stored {
+                results.push((member, value));
+            }
         }
         for (member, value) in results {
             let operand = match self.overwritable(&draft, group, member, value) {
@@ -276,8 +288,10 @@ impl Emitter<'_> {
 
         let Draft { program, mut operands, scalars, addends, .. } = draft;
         let order: Shape = group.row_axes().into_iter().chain(group.columns.iter().copied()).collect();
-        operands.iter_mut().for_each(|operand| operand.layout = operand.layout.permute(&order));
-        debug_assert!(!group.has_matmul || matches!(program.values[PRODUCT].instr, Instr::Reduce(..)));
+        for operand in &mut operands {
+            operand.layout = operand.layout.permute(&order);
+        }
+        debug_assert!(!group.has_matmul || matches!(program.values[MATMUL_SUM].instr, Instr::Reduce(..)));
         self.schedule.kernels.push(Kernel {
             shape: order.iter().map(|&axis| group.shape[axis]).collect(),
             row_rank: order.len() - group.columns.len(),
@@ -288,7 +302,7 @@ impl Emitter<'_> {
         });
     }
 
-    /// A product over the group's rows for each further pair of a contraction.
+    /// A matmul over the group's rows for each addend (further pair of inputs) of a contraction.
     fn addends(&mut self, group: &Group, member: &Member) -> Vec<Kernel> {
         let entry = &self.trace[member.node];
         let rows = group.row_axes();
@@ -298,24 +312,29 @@ impl Emitter<'_> {
             self.operand(read, &Layout::from_dims(by_row.dims().chain(terms), in_group.offset))
         };
         let factors: Vec<Operand> = entry.addends().iter().zip(&member.reads[2..]).map(&mut factor).collect();
-        let product = |pair: &[Operand]| {
-            let body = Body::Matmul(Program::of_product(pair[0].dtype, entry.dtype));
+        let matmul = |pair: &[Operand]| {
+            let body = Body::Matmul(Program::of_matmul(pair[0].dtype, entry.dtype));
             Kernel::new(pair[0].layout.shape.clone(), rows.len(), pair.to_vec(), body)
         };
-        factors.chunks(2).map(product).collect()
+        factors.chunks(2).map(matmul).collect()
     }
 
     /// An input that `member` can be written over, element for element. First operands are tried first, so that
     /// `state * decay + …` stays in its own buffer from step to step.
     fn overwritable(&self, draft: &Draft, group: &Group, member: &Member, value: usize) -> Option<Operand> {
-        if group.multi_pass && !group.still_axes(&member.access).is_empty() {
+        if group.multi_pass && !group.broadcast_axes(&member.access).is_empty() {
             return None;
         }
         let mut waiting = vec![value];
         let mut seen = vec![false; draft.program.values.len()];
         while let Some(value) = waiting.pop() {
             let instr = &draft.program.values[value].instr;
-            waiting.extend(instr.inputs().iter().rev().filter(|&&input| !std::mem::replace(&mut seen[input], true)));
+            for &input in instr.inputs().iter().rev() {
+                if !seen[input] {
+                    seen[input] = true;
+                    waiting.push(input);
+                }
+            }
             let &Instr::Load(at) = instr else { continue };
             let (operand, Some(source)) = (&draft.operands[at], draft.sources[at]) else { continue };
             let alike = |node: usize| -> (usize, DType) { (self.trace[node].len, self.trace[node].dtype) };
@@ -344,7 +363,7 @@ impl Draft {
     }
 
     fn store(&mut self, operand: Operand, value: usize) {
-        self.program.stores.push((self.operands.len(), value));
+        self.program.stores.push(Store { operand: self.operands.len(), value });
         self.operands.push(operand);
         self.sources.push(None);
     }

@@ -8,7 +8,7 @@ use web_time::Instant;
 
 use super::cache::Plans;
 use super::{Plan, trace};
-use crate::backend::{Backend, Ending};
+use crate::backend::{Backend, Ending, Profiling};
 use crate::gpu::Timings;
 use crate::graph::{Node, State, Stored};
 use crate::profile::Profile;
@@ -35,15 +35,20 @@ impl Evaluator {
 
     /// Starts the work behind `roots`. After an error the graph is as it was.
     pub fn evaluate(&self, roots: &[&Arc<Node>], ending: Ending) -> Result<()> {
-        // Every wait for the device is out here, so that other threads can go on meanwhile.
+        // Every wait for the device happens outside the lock, so that other threads can go on meanwhile.
         let mut timings = Vec::new();
         let outcome = self.backend.with_room(|| self.start(roots, ending, &mut timings));
-        outcome.inspect_err(|_| _ = self.failures.fetch_add(1, Relaxed))?;
+        if outcome.is_err() {
+            self.failures.fetch_add(1, Relaxed);
+            return outcome;
+        }
         if let Backend::Gpu(gpu) = &self.backend {
             for batch in timings {
                 let runs = gpu.runs_of(batch)?;
                 if let Some(profile) = &mut self.stream.lock().profile {
-                    runs.into_iter().for_each(|run| profile.kernel(run));
+                    for run in runs {
+                        profile.kernel(run);
+                    }
                 }
             }
             gpu.throttle();
@@ -59,7 +64,8 @@ impl Evaluator {
         if let Some((profile, started)) = stream.profile.as_mut().zip(started) {
             profile.host("planning", started);
         }
-        plan.run(&self.backend, &traced, ending, stream.profile.as_mut().map(|profile| (profile, timings)))
+        let profiling = stream.profile.as_mut().map(|profile| Profiling { profile, timings });
+        plan.run(&self.backend, &traced, ending, profiling)
     }
 
     pub fn stored(&self, node: &Arc<Node>, ending: Ending) -> Result<Stored> {
@@ -93,7 +99,7 @@ impl Evaluator {
         Ok((result, profile.unwrap_or_else(Profile::start).finish()))
     }
 
-    /// For when the device's choice of kernels has changed.
+    /// Clears the plan cache, for when the device's choice of kernels has changed.
     pub fn forget_plans(&self) {
         self.stream.lock().plans = Plans::default();
     }

@@ -12,7 +12,7 @@ use crate::graph::Op;
 use crate::kernel::{Binary, FusionLimits, Map, Reduction};
 use crate::layout::{Layout, count};
 
-/// In a domain this small, working a value out again for each element costs less than a dispatch.
+/// In a domain this small, recomputing a value for each element costs less than a dispatch.
 const SMALL_DOMAIN: usize = 1 << 14;
 /// A row up to this long is worth a kernel of several passes even if there are few rows.
 const SHORT_ROW: usize = 4096;
@@ -31,10 +31,10 @@ pub fn fuse(trace: &Trace, limits: FusionLimits) -> Vec<Group> {
     let widths = row_widths(trace);
     let searched = searched_for_extremes(trace);
     let mut fuser = Fuser { trace, limits, groups: Vec::new(), uses: vec![Vec::new(); trace.len()] };
-    for (node, entry) in trace.iter().enumerate().rev().filter(|(_, entry)| !entry.is_at_hand()) {
-        let newcomer = Newcomer { node, stored: entry.kept || searched[node], row_width: widths[node] };
-        let group = fuser.join_all_readers(newcomer).or_else(|| fuser.join_earliest_reader(newcomer));
-        let group = group.unwrap_or_else(|| fuser.push(begin(node, entry)));
+    for (node, entry) in trace.iter().enumerate().rev().filter(|(_, entry)| !entry.needs_no_kernel()) {
+        let candidate = Candidate { node, stored: entry.kept || searched[node], row_width: widths[node] };
+        let group = fuser.join_all_readers(candidate).or_else(|| fuser.join_earliest_reader(candidate));
+        let group = group.unwrap_or_else(|| fuser.push(new_group(node, entry)));
         let member = fuser.groups[group].members.len() - 1;
         for (input, read) in entry.reads.iter().enumerate() {
             fuser.uses[read.node].push(Use { group, member, input });
@@ -46,7 +46,7 @@ pub fn fuse(trace: &Trace, limits: FusionLimits) -> Vec<Group> {
 struct Fuser<'a> {
     trace: &'a Trace,
     limits: FusionLimits,
-    /// Each reads only from those after it, and from nodes that have no group yet.
+    /// Each group reads only from groups after it, and from nodes that have no group yet.
     groups: Vec<Group>,
     /// For each node, its readers so far.
     uses: Vec<Vec<Use>>,
@@ -54,7 +54,7 @@ struct Fuser<'a> {
 
 /// A node that is looking for a group.
 #[derive(Clone, Copy)]
-struct Newcomer {
+struct Candidate {
     node: usize,
     /// Something outside the group needs its value.
     stored: bool,
@@ -68,20 +68,20 @@ impl Fuser<'_> {
         self.groups.len() - 1
     }
 
-    fn join_earliest_reader(&mut self, newcomer: Newcomer) -> Option<usize> {
-        let uses = &self.uses[newcomer.node];
+    fn join_earliest_reader(&mut self, candidate: Candidate) -> Option<usize> {
+        let uses = &self.uses[candidate.node];
         let reader = uses.iter().map(|used| used.group).max()?;
         let (here, elsewhere): (Vec<Use>, Vec<Use>) = uses.iter().partition(|used| used.group == reader);
-        let newcomer = Newcomer { stored: newcomer.stored || !elsewhere.is_empty(), ..newcomer };
-        self.groups[reader] = self.join(&self.groups[reader], newcomer, &here)?;
+        let candidate = Candidate { stored: candidate.stored || !elsewhere.is_empty(), ..candidate };
+        self.groups[reader] = self.join(&self.groups[reader], candidate, &here)?;
         Some(reader)
     }
 
     /// Makes one group of a node and the two that read it, so that it need not be stored. They must be elementwise,
     /// and read nothing that was recorded after the node, which shows that neither waits for the other.
-    fn join_all_readers(&mut self, newcomer: Newcomer) -> Option<usize> {
+    fn join_all_readers(&mut self, candidate: Candidate) -> Option<usize> {
         let trace = self.trace;
-        let uses = &self.uses[newcomer.node];
+        let uses = &self.uses[candidate.node];
         let first = uses.first()?.group;
         let second = uses.last()?.group;
         let one = &self.groups[first];
@@ -89,12 +89,12 @@ impl Fuser<'_> {
         let can_run_now = |group: &Group| {
             let is_inside = |node: usize| group.members.iter().any(|member| member.node == node);
             let is_ready =
-                |read: &Read| read.node <= newcomer.node || trace[read.node].is_at_hand() || is_inside(read.node);
+                |read: &Read| read.node <= candidate.node || trace[read.node].needs_no_kernel() || is_inside(read.node);
             let mut entries = group.members.iter().map(|member| &trace[member.node]);
             entries.all(|entry| matches!(entry.op, Some(Op::Map(_))) && entry.reads.iter().all(is_ready))
         };
         let are_two = first != second && uses.iter().all(|used| [first, second].contains(&used.group));
-        if newcomer.stored || !are_two || one.shape != other.shape || !can_run_now(one) || !can_run_now(other) {
+        if candidate.stored || !are_two || one.shape != other.shape || !can_run_now(one) || !can_run_now(other) {
             return None;
         }
         let both = self.groups.len();
@@ -105,17 +105,20 @@ impl Fuser<'_> {
             _ => used,
         };
         let together = Group { members: [&one.members[..], &other.members].concat(), ..one.clone() };
-        let grown = self.join(&together, newcomer, &uses.iter().copied().map(moved).collect::<Vec<_>>())?;
+        let grown = self.join(&together, candidate, &uses.iter().copied().map(moved).collect::<Vec<_>>())?;
         for read in together.members.iter().flat_map(|member| &trace[member.node].reads) {
-            self.uses[read.node].iter_mut().for_each(|used| *used = moved(*used));
+            for used in &mut self.uses[read.node] {
+                *used = moved(*used);
+            }
         }
-        [first, second].into_iter().for_each(|group| self.groups[group].members.clear());
+        self.groups[first].members.clear();
+        self.groups[second].members.clear();
         Some(self.push(grown))
     }
 
-    /// `group` with the newcomer in it, if its `uses` there allow.
-    fn join(&self, group: &Group, newcomer: Newcomer, uses: &[Use]) -> Option<Group> {
-        let Newcomer { node, stored, row_width } = newcomer;
+    /// `group` with the candidate added, if its `uses` there allow.
+    fn join(&self, group: &Group, candidate: Candidate, uses: &[Use]) -> Option<Group> {
+        let Candidate { node, stored, row_width } = candidate;
         let trace = self.trace;
         let entry = &trace[node];
         let mut access = group.members[uses[0].member].reads[uses[0].input].clone();
@@ -125,11 +128,12 @@ impl Fuser<'_> {
             return None;
         }
         // The axes of the domain along which the same element of the node is used again.
-        let still = group.still_axes(&access);
-        let used_once = still.is_empty();
-        let repeats = group.size_along(&still);
+        let broadcast = group.broadcast_axes(&access);
+        let used_once = broadcast.is_empty();
+        let repeats = group.size_along(&broadcast);
         let reduces = !group.columns.is_empty();
-        let one_for_each_row = !used_once && if reduces { still == group.columns } else { row_width == Some(repeats) };
+        let one_for_each_row =
+            !used_once && if reduces { broadcast == group.columns } else { row_width == Some(repeats) };
         let is_cheap_to_repeat = !stored && !group.has_matmul && count(&group.shape) <= SMALL_DOMAIN;
         // A value that is stored anyway is better left for a matmul's epilogue than put before a reduction. And one
         // that follows reductions is better left with them, so that they share a kernel.
@@ -142,11 +146,11 @@ impl Fuser<'_> {
             op @ (Op::Map(_) | Op::Reduce { .. }) if one_for_each_row && !group.has_matmul => {
                 let reduces_other_rows = matches!(op, Op::Reduce { .. }) && terms(entry) != repeats;
                 let needs_second_pass = !reduces || uses.iter().any(|used| reads_in_each_column(trace, group, *used));
-                if reduces_other_rows || (needs_second_pass && !self.second_pass_pays(group, &still, entry.len)) {
+                if reduces_other_rows || (needs_second_pass && !self.second_pass_pays(group, &broadcast, entry.len)) {
                     return None;
                 }
                 grown.multi_pass |= needs_second_pass;
-                grown.columns = still;
+                grown.columns = broadcast;
             }
             Op::Map(_) if one_for_each_row || is_cheap_to_repeat => {}
             op @ (Op::Reduce { .. } | Op::Contract { .. }) if used_once && !reduces => {
@@ -167,7 +171,8 @@ impl Fuser<'_> {
     }
 }
 
-/// Whether a use can take a value from the kernel's own program. A product's factor or a table must be in memory.
+/// Whether a use can take a value from the kernel's own program. A matmul's operand or a gather's table must be in
+/// memory.
 fn takes_a_value(trace: &Trace, group: &Group, used: Use) -> bool {
     let reader = &trace[group.members[used.member].node];
     let is_scalar_input = matches!(
@@ -179,7 +184,7 @@ fn takes_a_value(trace: &Trace, group: &Group, used: Use) -> bool {
 
 fn reads_in_each_column(trace: &Trace, group: &Group, used: Use) -> bool {
     let member = &group.members[used.member];
-    reduced_rank(&trace[member.node]) > 0 || group.still_axes(&member.access) != group.columns
+    reduced_rank(&trace[member.node]) > 0 || group.broadcast_axes(&member.access) != group.columns
 }
 
 /// For each node that is a reduction, or an elementwise op on one, the length of the rows that were reduced.
@@ -208,7 +213,9 @@ fn searched_for_extremes(trace: &Trace) -> Vec<bool> {
             Some(Op::Map(Map::Binary(Binary::Eq))) => &mut compared,
             _ => continue,
         };
-        entry.reads.iter().for_each(|read| marks[read.node] = true);
+        for read in &entry.reads {
+            marks[read.node] = true;
+        }
     }
     reduced.into_iter().zip(compared).map(|(reduced, compared)| reduced && compared).collect()
 }
@@ -221,13 +228,14 @@ fn reduced_rank(entry: &Entry) -> usize {
     }
 }
 
+/// How many elements a node reduces for each of its results.
 fn terms(entry: &Entry) -> usize {
     let shape = &entry.reads[0].layout.shape;
     count(&shape[shape.len() - reduced_rank(entry)..])
 }
 
 /// A group of one node, over the shape of its last input.
-fn begin(node: usize, entry: &Entry) -> Group {
+fn new_group(node: usize, entry: &Entry) -> Group {
     let shape = &entry.layouts().last().map(|layout| layout.shape).unwrap_or_default();
     let row_rank = shape.len() - reduced_rank(entry);
     let mut group = Group::over(shape);
@@ -256,7 +264,9 @@ fn begin(node: usize, entry: &Entry) -> Group {
 fn schedule(trace: &Trace, groups: Vec<Group>) -> Vec<Group> {
     let mut group_of = vec![None; trace.len()];
     for (index, group) in groups.iter().enumerate() {
-        group.members.iter().for_each(|member| group_of[member.node] = Some(index));
+        for member in &group.members {
+            group_of[member.node] = Some(index);
+        }
     }
     let mut waits_for = vec![0; groups.len()];
     let mut readers = vec![Vec::new(); groups.len()];
@@ -267,18 +277,20 @@ fn schedule(trace: &Trace, groups: Vec<Group>) -> Vec<Group> {
             readers[source].push(index);
         }
     }
-    let turn = |index: usize| {
+    let priority = |index: usize| {
         let members = &groups[index].members;
         let heavy = members.iter().find(|member| reduced_rank(&trace[member.node]) > 0 && !groups[index].multi_pass);
         Reverse((heavy.unwrap_or(&members[0]).node, index))
     };
-    let mut ready: BinaryHeap<_> = (0..groups.len()).filter(|&index| waits_for[index] == 0).map(turn).collect();
+    let mut ready: BinaryHeap<_> = (0..groups.len()).filter(|&index| waits_for[index] == 0).map(priority).collect();
     let mut order = Vec::new();
     while let Some(Reverse((_, index))) = ready.pop() {
         order.push(groups[index].clone());
         for &reader in &readers[index] {
             waits_for[reader] -= 1;
-            ready.extend((waits_for[reader] == 0).then(|| turn(reader)));
+            if waits_for[reader] == 0 {
+                ready.push(priority(reader));
+            }
         }
     }
     order

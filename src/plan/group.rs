@@ -41,8 +41,8 @@ impl Group {
         }
     }
 
-    /// The axes along which `layout` stays still.
-    pub fn still_axes(&self, layout: &Layout) -> Shape {
+    /// The axes along which `layout` is broadcast.
+    pub fn broadcast_axes(&self, layout: &Layout) -> Shape {
         (0..self.shape.len()).filter(|&axis| self.shape[axis] > 1 && layout.strides[axis] == 0).collect()
     }
 
@@ -54,7 +54,7 @@ impl Group {
         axes.iter().map(|&axis| self.shape[axis]).product()
     }
 
-    /// Adds a reduced axis, along which `access` and every member so far stay still.
+    /// Adds a reduced axis, along which `access` and every member so far are broadcast.
     pub fn add_columns(&mut self, size: usize, access: &mut Layout) {
         self.columns.push(self.shape.len());
         self.shape.push(size);
@@ -73,7 +73,9 @@ impl Group {
                 source.strides[axis] = terms;
                 terms *= self.shape[axis] as i64;
             }
-            self.row_axes().into_iter().for_each(|axis| source.strides[axis] *= terms);
+            for axis in self.row_axes() {
+                source.strides[axis] *= terms;
+            }
         }
         // Until the reads are known, `source` stands in for them, so that it is split along with the rest.
         self.members.push(Member { node, access, reads: SmallVec::from_iter([source]), stored });
@@ -102,7 +104,9 @@ impl Group {
         self.shape.insert(axis + 1, inner);
         let moved = |&column: &usize| column + usize::from(column > axis)..=column + usize::from(column >= axis);
         self.columns = self.columns.iter().flat_map(moved).collect();
-        self.layouts().for_each(|layout| layout.split_axis(axis, inner));
+        for layout in self.layouts() {
+            layout.split_axis(axis, inner);
+        }
     }
 
     fn layouts(&mut self) -> impl Iterator<Item = &mut Layout> {
@@ -133,11 +137,13 @@ impl Group {
             self.columns.iter().map(|&axis| layout.strides[axis].abs() * self.shape[axis] as i64).sum::<i64>()
         };
         let stores = self.members.iter().filter(|member| member.stored).map(|member| &member.access);
-        let rows_fit = || loads.iter().map(|load| load.1).chain(stores).all(|layout| span(layout) <= limits.row_span);
+        let rows_fit =
+            || loads.iter().map(|&(_, layout, _)| layout).chain(stores).all(|layout| span(layout) <= limits.row_span);
         // A long reduction may be split, which takes a buffer for each partial result.
         let partials = if self.multi_pass { 0 } else { reduces + usize::from(self.has_matmul) };
         let buffers_fit = loads.len() + bindings + partials <= limits.buffers;
-        let ops_fit = self.members.len() <= if count(&self.shape) <= TINY { limits.tiny_ops } else { limits.ops };
+        let max_ops = if count(&self.shape) <= TINY { limits.tiny_ops } else { limits.ops };
+        let ops_fit = self.members.len() <= max_ops;
         let epilogue_fits = bindings <= MAX_MATMUL_STORES && self.members.len() <= limits.epilogue_ops;
         buffers_fit
             && ops_fit

@@ -2,55 +2,66 @@
 //! kernels, each of which takes less time than its dispatch does.
 
 use super::emit::Schedule;
-use crate::kernel::{Body, Contraction, FusionLimits, Instr, Kernel, Operand, Program};
+use crate::kernel::{Body, Contraction, FusionLimits, Instr, Kernel, Operand, Program, Store};
 use crate::layout::{Layout, Shape};
 
 /// How an operand of the earlier kernel lies over the domain of the later.
 type Placement = fn(operand: &Operand, later: &Kernel) -> Layout;
 
 pub fn inline(schedule: &mut Schedule, limits: FusionLimits) {
-    if limits.small_product == 0 || !schedule.kernels.iter().any(is_vector_product) {
+    if limits.small_matvec == 0 || !schedule.kernels.iter().any(is_matvec) {
         return;
     }
     let mut users: Vec<Vec<usize>> = vec![Vec::new(); schedule.slots.len()];
     for (index, kernel) in schedule.kernels.iter().enumerate() {
-        kernel.stored_operands().for_each(|(slot, _)| users[slot].push(index));
+        for (slot, _) in kernel.stored_operands() {
+            users[slot].push(index);
+        }
     }
     // A result of the plan has a reader outside it.
-    schedule.outputs.iter().for_each(|&(_, slot)| users[slot].push(usize::MAX));
+    for &(_, slot) in &schedule.outputs {
+        users[slot].push(usize::MAX);
+    }
     let mut kernels: Vec<Option<Kernel>> = schedule.kernels.drain(..).map(|kernel| Some(squeezed(kernel))).collect();
     for index in (0..kernels.len()).rev() {
         let Some(joined) = into_readers(&kernels, index, &users, limits) else { continue };
         kernels[index] = None;
         for (reader, kernel) in joined {
-            kernel.stored_operands().for_each(|(slot, _)| users[slot].push(reader));
+            for (slot, _) in kernel.stored_operands() {
+                users[slot].push(reader);
+            }
             kernels[reader] = Some(kernel);
         }
     }
     schedule.kernels = kernels.into_iter().flatten().collect();
 }
 
-fn is_vector_product(kernel: &Kernel) -> bool {
+fn is_matvec(kernel: &Kernel) -> bool {
     match &kernel.body {
-        Body::Matmul(_) => kernel.addends.is_empty() && Contraction::of(kernel).sizes(kernel)[1..3].contains(&1),
-        Body::Fused(program) => program.joined_products > 0,
+        Body::Matmul(_) if kernel.addends.is_empty() => {
+            let [_, m, n, _] = Contraction::of(kernel).sizes(kernel);
+            m == 1 || n == 1
+        }
+        Body::Fused(program) => program.inlined_matmuls > 0,
         _ => false,
     }
 }
 
-/// A product with a vector loses its rows' axes of size 1, so that those of one size have one shape.
+/// Drops a matrix-vector product's row axes of size 1, so that products of equal size have equal shapes.
 fn squeezed(mut kernel: Kernel) -> Kernel {
-    if is_vector_product(&kernel) {
+    if is_matvec(&kernel) {
         let axes: Shape =
             (0..kernel.shape.len()).filter(|&axis| axis >= kernel.row_rank || kernel.shape[axis] > 1).collect();
-        kernel.operands.iter_mut().for_each(|operand| operand.layout = operand.layout.permute(&axes));
+        for operand in &mut kernel.operands {
+            operand.layout = operand.layout.permute(&axes);
+        }
         kernel.row_rank -= kernel.shape.len() - axes.len();
         kernel.shape = axes.iter().map(|&axis| kernel.shape[axis]).collect();
     }
     kernel
 }
 
-/// The readers of kernel `index`, each with its work in them, if they can all take it.
+/// The readers of kernel `index`, each with that kernel inlined, or `None` unless they can all take it.
 fn into_readers(
     kernels: &[Option<Kernel>],
     index: usize,
@@ -59,16 +70,21 @@ fn into_readers(
 ) -> Option<Vec<(usize, Kernel)>> {
     const MOST_KERNELS_BETWEEN: usize = 16;
     let earlier = kernels[index].as_ref()?;
-    let &[(result, _)] = &earlier.program()?.stores[..] else { return None };
+    let &[Store { operand: result, .. }] = &earlier.program()?.stores[..] else { return None };
     let result = &earlier.operands[result];
     let is_gone = |user: usize| kernels.get(user).is_some_and(Option::is_none);
     let mut readers: Vec<usize> = users[result.slot?].iter().copied().filter(|&x| x != index && !is_gone(x)).collect();
     readers.sort_unstable();
     readers.dedup();
-    // Those after one that writes over the result read something else.
+    // Once a kernel has overwritten the result's slot, later readers of the slot read something else.
     let overwrites = |&user: &usize| kernels.get(user).into_iter().flatten().any(|x| x.operands.contains(result));
-    readers.truncate(readers.iter().position(overwrites).map_or(usize::MAX, |at| at + 1));
-    let last = *readers.last().filter(|&&last| readers[0] > index && last <= index + MOST_KERNELS_BETWEEN)?;
+    if let Some(at) = readers.iter().position(overwrites) {
+        readers.truncate(at + 1);
+    }
+    let last = *readers.last()?;
+    if readers[0] <= index || last > index + MOST_KERNELS_BETWEEN {
+        return None;
+    }
     let changes_an_input = |(slot, operand): (usize, &Operand)| {
         operand.written && earlier.operands.iter().any(|own| !own.written && own.slot == Some(slot))
     };
@@ -76,11 +92,11 @@ fn into_readers(
         return None;
     }
     let join = |&reader: &usize| {
-        let later = kernels[reader].as_ref().filter(|later| is_vector_product(later))?;
+        let later = kernels[reader].as_ref().filter(|later| is_matvec(later))?;
         let placement: Placement = if readers.len() == 1 && has_the_same_rows(earlier, later) {
             |operand, _| operand.layout.clone()
         } else if makes_the_vector(earlier, later, limits) {
-            along_the_terms
+            along_k
         } else {
             return None;
         };
@@ -92,20 +108,22 @@ fn into_readers(
     readers.iter().map(join).collect()
 }
 
-/// Two products of one size, such as a gate and what it lets through. Nothing is worked out twice.
+/// Whether both are matrix-vector products of one size, such as a gated MLP's gate and up projections. Joining them
+/// recomputes nothing.
 fn has_the_same_rows(earlier: &Kernel, later: &Kernel) -> bool {
-    is_vector_product(earlier) && (&earlier.shape, earlier.row_rank) == (&later.shape, later.row_rank)
+    is_matvec(earlier) && (&earlier.shape, earlier.row_rank) == (&later.shape, later.row_rank)
 }
 
-/// One row, such as a norm's, which each row of a small product then works out for itself.
+/// Whether `earlier` computes just the vector of a small matrix-vector product, as a norm does. Each row of the product
+/// then recomputes it.
 fn makes_the_vector(earlier: &Kernel, later: &Kernel, limits: FusionLimits) -> bool {
     let is_one_line = |kernel: &Kernel| kernel.shape.last() == Some(&kernel.columns());
-    let is_small = later.rows() * later.columns() <= limits.small_product && later.columns() <= limits.row_len;
-    let is_the_terms = earlier.rows() == 1 && earlier.columns() == later.columns();
-    matches!(earlier.body, Body::Fused(_)) && is_the_terms && is_one_line(earlier) && is_one_line(later) && is_small
+    let is_small = later.rows() * later.columns() <= limits.small_matvec && later.columns() <= limits.row_len;
+    let is_the_vector = earlier.rows() == 1 && earlier.columns() == later.columns();
+    matches!(earlier.body, Body::Fused(_)) && is_the_vector && is_one_line(earlier) && is_one_line(later) && is_small
 }
 
-fn along_the_terms(operand: &Operand, later: &Kernel) -> Layout {
+fn along_k(operand: &Operand, later: &Kernel) -> Layout {
     let rows = Layout::repeated(&later.shape[..later.shape.len() - 1]);
     Layout::from_dims(rows.dims().chain(operand.layout.dims().next_back()), operand.layout.offset)
 }
@@ -118,7 +136,9 @@ fn joined(earlier: &Kernel, result: &Operand, later: &Kernel, placement: Placeme
     let mut replaced = Vec::new();
     for (id, value) in second.values.iter().enumerate() {
         match value.instr {
-            Instr::Load(operand) if later.operands[operand] == placed(result) => replaced.push((id, first.stores[0].1)),
+            Instr::Load(operand) if later.operands[operand] == placed(result) => {
+                replaced.push((id, first.stores[0].value))
+            }
             Instr::Load(operand) if later.operands[operand].slot == result.slot => return None,
             _ => {}
         }
@@ -126,7 +146,7 @@ fn joined(earlier: &Kernel, result: &Operand, later: &Kernel, placement: Placeme
     let mut kernel = later.clone();
     kernel.operands.extend(earlier.operands.iter().map(placed));
     kernel.scalars.extend(&earlier.scalars);
-    let joined_products = first.products() + second.products();
-    let start = Program { joined_products, ..first.clone() }.after(later.operands.len(), later.scalars.len());
-    Some(kernel.with_program(second, &replaced, start, false))
+    let inlined_matmuls = first.matmul_count() + second.matmul_count();
+    let start = Program { inlined_matmuls, ..first.clone() }.after(later.operands.len(), later.scalars.len());
+    Some(kernel.with_program(second, &replaced, start, Body::Fused))
 }

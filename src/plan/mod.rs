@@ -38,7 +38,7 @@ impl Plan {
         if options.unfused {
             limits.ops = 1;
             limits.tiny_ops = 1;
-            limits.small_product = 0;
+            limits.small_matvec = 0;
         }
         let mut schedule = emit::emit(&trace, &fuse::fuse(&trace, limits));
         inline::inline(&mut schedule, limits);
@@ -61,26 +61,26 @@ impl Plan {
         Ok(Self { trace, compiled: backend.compile(&bundles)?, sources, slots, outputs })
     }
 
-    fn run(&self, backend: &Backend, traced: &Traced, ending: Ending, profile: Option<Profiling>) -> Result<()> {
+    fn run(&self, backend: &Backend, traced: &Traced, ending: Ending, profiling: Option<Profiling>) -> Result<()> {
         let source = |source: &BufferSource| match *source {
             BufferSource::Input(node) => Ok(traced.stored(node).storage.clone()),
             BufferSource::Fresh(bytes) => backend.allocate(bytes).map(Arc::new),
         };
         let buffers = self.sources.iter().map(source).collect::<Result<Vec<_>>>()?;
         let slots: Vec<&Storage> = self.slots.iter().map(|&source| &*buffers[source]).collect();
-        let fault = backend.run(&self.compiled, &slots, &traced.arguments, ending, profile)?;
+        let fault = backend.run(&self.compiled, &slots, &traced.arguments, ending, profiling)?;
 
         let mut verdicts = self.verdicts(backend, traced, &slots);
         for &(node, slot) in &self.outputs {
-            let verdicts = fault.iter().cloned().chain(verdicts.get_mut(node).map(std::mem::take).unwrap_or_default());
-            traced.nodes[node]
-                .resolve(Stored { storage: buffers[self.slots[slot]].clone(), verdicts: verdicts.collect() });
+            let inherited = verdicts.get_mut(node).map(std::mem::take).unwrap_or_default();
+            let storage = buffers[self.slots[slot]].clone();
+            traced.nodes[node].resolve(Stored { storage, verdicts: fault.iter().cloned().chain(inherited).collect() });
         }
         Ok(())
     }
 
-    /// For each node, the open verdicts of its own ancestors, so that a bad index spoils nothing else. It is empty if
-    /// there are none at all.
+    /// For each node, the open verdicts of its own ancestors, so that a bad index fails only the results that depend on
+    /// it. It is empty if there are none at all.
     fn verdicts(&self, backend: &Backend, traced: &Traced, slots: &[&Storage]) -> Vec<Vec<Verdict>> {
         let of_guard = |&(node, slot): &(usize, usize)| {
             let Some(Op::Guard { op, message, location }) = &self.trace[node].op else { return None };
@@ -98,7 +98,9 @@ impl Plan {
         }
         for (node, entry) in self.trace.iter().enumerate().take(verdicts.len()) {
             let (earlier, own) = verdicts.split_at_mut(node);
-            entry.reads.iter().for_each(|read| Verdict::merge(&mut own[0], &earlier[read.node]));
+            for read in &entry.reads {
+                Verdict::merge(&mut own[0], &earlier[read.node]);
+            }
         }
         verdicts
     }

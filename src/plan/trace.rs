@@ -35,9 +35,9 @@ pub struct Read {
 /// A trace, packed flat. Every step of a training loop makes one, and only the first has to [unpack](Self::unpack) it.
 #[derive(Default, PartialEq, Eq, Hash)]
 pub struct Key {
-    /// Those of the entries that have one.
+    /// The ops of the entries that have one.
     ops: Vec<Op>,
-    /// All else, in the order that `unpack` reads it. `NONE` stands for an absent number.
+    /// Everything else, in the order that `unpack` reads it. `NONE` stands for an absent number.
     numbers: Vec<i32>,
 }
 
@@ -53,25 +53,27 @@ pub struct Traced {
 }
 
 impl Entry {
-    /// The reads of a contraction's further pairs.
+    /// The reads of a contraction's addends: its pairs of inputs after the first.
     pub fn addends(&self) -> &[Read] {
         if matches!(self.op, Some(Op::Contract { .. })) { &self.reads[2..] } else { &[] }
     }
 
-    /// Each read over one domain. An addend has terms of its own, so there it stays at its first.
+    /// The layout of each read over the entry's domain. An addend has a K of its own, so its layout is pinned to k = 0.
     pub fn layouts(&self) -> impl Iterator<Item = Layout> {
         let own = self.reads.len() - self.addends().len();
         let at_first_term = |read: &Read| {
             let first = read.layout.slice(read.layout.shape.len() - 1, 0, 1, 1);
             let mut layout = first.broadcast(&self.reads[0].layout.shape);
-            layout.strides.last_mut().into_iter().for_each(|stride| *stride = 0);
+            if let Some(stride) = layout.strides.last_mut() {
+                *stride = 0;
+            }
             layout
         };
         self.reads[..own].iter().map(|read| read.layout.clone()).chain(self.addends().iter().map(at_first_term))
     }
 
-    /// Whether no kernel of the plan has to make it.
-    pub fn is_at_hand(&self) -> bool {
+    /// Whether it is already stored or implicit, so that no kernel of the plan has to compute it.
+    pub fn needs_no_kernel(&self) -> bool {
         self.op.as_ref().is_none_or(Op::is_implicit)
     }
 
@@ -92,7 +94,9 @@ impl Key {
     fn push_read(&mut self, node: usize, layout: &Layout, offset: i64, shift: Option<usize>) {
         self.numbers.extend([node as i32, shift.map_or(NONE, |x| x as i32), offset as i32, layout.shape.len() as i32]);
         // Only an axis of one element can have a stride that is too long, and there it does not count.
-        layout.dims().for_each(|(size, stride)| self.numbers.extend([size as i32, stride.try_into().unwrap_or(0)]));
+        for (size, stride) in layout.dims() {
+            self.numbers.extend([size as i32, stride.try_into().unwrap_or(0)]);
+        }
     }
 
     pub fn unpack(&self) -> Trace {
@@ -120,7 +124,7 @@ impl Key {
 }
 
 impl Drop for Traced {
-    // Last first, each node is freed as it is met, where otherwise it would wait for its last reader.
+    // Dropping readers first frees each node as it is reached. In forward order it would wait for its last reader.
     fn drop(&mut self) {
         self.nodes.drain(..).rev().for_each(drop);
     }
@@ -148,26 +152,29 @@ struct Found {
     node: *const Node,
     /// How many inputs within the plan refer to it.
     uses: usize,
-    /// In the trace, once it is there.
+    /// Its index in the trace, once it has been added.
     place: Option<usize>,
 }
 
 /// The nodes behind some roots.
 struct Search {
     found: Vec<Found>,
-    /// Those that are pending, with their ids.
+    /// The pending nodes, with their ids.
     work: Vec<(u64, Arc<Node>)>,
 }
 
 impl Search {
-    /// Finds a node's entry by the note on it. A note from an earlier search leads to another node's, or to none.
-    fn meet(&mut self, node: &Arc<Node>) -> &mut Found {
+    /// Finds or adds a node's entry, by its `found_at`. A stale index from an earlier search points to another node's
+    /// entry, or to none.
+    fn visit(&mut self, node: &Arc<Node>) -> &mut Found {
         let mut at = node.found_at.load(Relaxed) as usize;
         if self.found.get(at).is_none_or(|found| found.node != Arc::as_ptr(node)) {
             at = self.found.len();
             node.found_at.store(at as u32, Relaxed);
             self.found.push(Found { node: Arc::as_ptr(node), uses: 0, place: None });
-            self.work.extend(node.is_work().then(|| (node.id, node.clone())));
+            if node.is_work() {
+                self.work.push((node.id, node.clone()));
+            }
         }
         &mut self.found[at]
     }
@@ -176,17 +183,27 @@ impl Search {
 /// `None` if nothing is pending. The caller holds the device's lock, so no node changes state meanwhile.
 pub fn trace(roots: &[&Arc<Node>]) -> Option<(Key, Traced)> {
     let mut search = Search { found: Vec::new(), work: Vec::new() };
-    roots.iter().for_each(|root| _ = search.meet(root));
+    for root in roots {
+        search.visit(root);
+    }
     let mut visited = 0;
     while let Some((_, node)) = search.work.get(visited).cloned() {
         visited += 1;
-        let outputs = node.launch.get().into_iter().flat_map(|call| &call.outputs);
-        outputs.filter_map(Weak::upgrade).filter(|output| output.is_work()).for_each(|output| _ = search.meet(&output));
+        if let Some(call) = node.launch.get() {
+            for output in call.outputs.iter().filter_map(Weak::upgrade).filter(|output| output.is_work()) {
+                search.visit(&output);
+            }
+        }
         if let State::Pending { inputs, .. } = &*node.state() {
-            inputs.iter().for_each(|input| search.meet(&input.node).uses += 1);
+            for input in inputs {
+                search.visit(&input.node).uses += 1;
+            }
         }
     }
-    let mut work = Some(std::mem::take(&mut search.work)).filter(|work| !work.is_empty())?;
+    let mut work = std::mem::take(&mut search.work);
+    if work.is_empty() {
+        return None;
+    }
     work.sort_unstable_by_key(|&(id, _)| id);
 
     let mut key = Key::default();
@@ -200,17 +217,17 @@ pub fn trace(roots: &[&Arc<Node>]) -> Option<(Key, Traced)> {
         places.clear();
         if let State::Pending { inputs, .. } = &*node.state() {
             for View { node: input, .. } in inputs {
-                let Found { uses, place, .. } = search.meet(input);
+                let Found { uses, place, .. } = search.visit(input);
                 places.push(*place.get_or_insert_with(|| push(&mut key, &mut traced, input.clone(), *uses, &[])));
             }
         }
-        let Found { uses, place, .. } = search.meet(&node);
+        let Found { uses, place, .. } = search.visit(&node);
         *place = Some(push(&mut key, &mut traced, node, *uses, &places));
     }
     Some((key, traced))
 }
 
-/// Adds a node whose inputs are at `places`, and gives its own.
+/// Adds a node whose inputs are at `places` in the trace, and gives its own index.
 fn push(key: &mut Key, traced: &mut Traced, node: Arc<Node>, uses: usize, places: &[usize]) -> usize {
     // One reference is `node` itself.
     let is_held = Arc::strong_count(&node) > uses + 1;
@@ -228,7 +245,9 @@ fn push(key: &mut Key, traced: &mut Traced, node: Arc<Node>, uses: usize, places
                 Op::Update { region, .. } => traced.shift(&mut region.offset),
                 Op::Launch(_) => {
                     let first = traced.arguments.len();
-                    traced.arguments.extend(node.launch.get().into_iter().flat_map(|call| &call.words));
+                    if let Some(call) = node.launch.get() {
+                        traced.arguments.extend(&call.words);
+                    }
                     Some(first)
                 }
                 _ => None,

@@ -61,8 +61,8 @@ fn workloads(large: usize) -> Vec<Workload> {
 }
 
 impl Device {
-    /// Times the candidate kernel shapes on this GPU, checks each against the CPU, and saves the winners for this
-    /// adapter and driver. Devices opened later use them. It gives the file's path, and calls `report` as it goes.
+    /// Times the candidate kernel shapes on this GPU, checks each against the CPU, and saves the winners for this GPU
+    /// and driver. Devices opened later use them. It gives the file's path, and calls `report` as it goes.
     ///
     /// It takes a minute or so, during which nothing else should use the device or the machine.
     pub fn tune(&self, mut report: impl FnMut(&Tuned)) -> Result<PathBuf> {
@@ -98,7 +98,7 @@ struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    /// The classes of kernel that the work uses, each with its candidates.
+    /// The classes of kernel that the workload uses, each with its candidates.
     fn classes(&self) -> Result<Vec<(String, Vec<String>)>> {
         self.tuning.table().seen = Some(Default::default());
         self.device.forget_plans();
@@ -112,6 +112,7 @@ impl Trial<'_> {
         self.device.forget_plans();
     }
 
+    /// Checks and times each candidate, and keeps the winner.
     fn contest(&self, class: String, candidates: &[String]) -> Result<Tuned> {
         let mut seconds = Vec::new();
         for candidate in candidates {

@@ -1,4 +1,4 @@
-//! The tuner's candidates, each forced on whatever adapter is here and compared with f64 loops.
+//! The tuner's candidates, each forced on whatever GPU is here and compared with f64 loops.
 
 use super::*;
 use crate::{AdapterClass, DType, DeviceOptions, Tiling};
@@ -13,7 +13,7 @@ fn matrix(rows: usize, columns: usize, device: &Device) -> (Vec<f64>, Tensor) {
     (values.iter().map(|&value| value.into()).collect(), Tensor::from_slice(&values, [rows, columns], device).unwrap())
 }
 
-fn product([m, k, n]: [usize; 3], device: &Device) -> (Tensor, Tensor, Vec<f32>) {
+fn matmul_case([m, k, n]: [usize; 3], device: &Device) -> (Tensor, Tensor, Vec<f32>) {
     let (a, left) = matrix(m, k, device);
     let (b, right) = matrix(k, n, device);
     let sum = |at: usize| (0..k).map(|term| a[at / n * k + term] * b[term * n + at % n]).sum::<f64>() as f32;
@@ -40,7 +40,7 @@ fn assert_every_candidate_is_right(trial: &Trial) -> usize {
 fn every_workgroup_tile_is_right() {
     // No other class has a plain tile that this one lacks.
     let device = open(DeviceOptions::new().policy(AdapterClass::Nvidia));
-    let (a, b, expected) = product([132, 36, 140], &device);
+    let (a, b, expected) = matmul_case([132, 36, 140], &device);
     assert_eq!(assert_every_candidate_is_right(&trial(&device, &|| a.matmul(&b), expected)), 4);
 }
 
@@ -48,7 +48,7 @@ fn every_workgroup_tile_is_right() {
 fn register_tiles_of_every_height_are_right_when_a_is_transposed() {
     let device = open(DeviceOptions::new().tiling(Tiling::Register));
     for sizes in [[72, 8, 20], [67, 7, 18]] {
-        let (a, b, expected) = product(sizes, &device);
+        let (a, b, expected) = matmul_case(sizes, &device);
         let stored = a.t().and_then(|a| a.copy()).unwrap();
         stored.eval().unwrap();
         let run = || stored.matmul_transposed(&b, true, false);
@@ -56,7 +56,8 @@ fn register_tiles_of_every_height_are_right_when_a_is_transposed() {
         let (class, _) = trial.classes().unwrap().remove(0);
         for rows in [8, 16, 32, 48, 64] {
             let tile = format!("{rows}x16x4 tiles, 8 threads, rows from operand 0");
-            assert!(trial.classes().unwrap()[0].1.contains(&tile), "{tile}");
+            let (_, candidates) = trial.classes().unwrap().remove(0);
+            assert!(candidates.contains(&tile), "{tile}");
             trial.choose(&class, &tile);
             assert!(trial.is_right().unwrap(), "{sizes:?}: {tile}");
         }
@@ -72,9 +73,9 @@ fn every_team_size_is_right_through_subgroups_and_workgroup_memory() {
 }
 
 #[test]
-fn cooperative_matrices_are_used_where_the_adapter_has_them() {
+fn cooperative_matrices_are_used_where_the_gpu_has_them() {
     let device = open(DeviceOptions::new().cooperative_matrices(true));
-    let (a, b, expected) = product([70, 45, 132], &device);
+    let (a, b, expected) = matmul_case([70, 45, 132], &device);
     let dtype = DType::F16;
     let run = || a.cast(dtype)?.matmul(&b.cast(dtype)?);
     let rounded = expected.iter().map(|&x| crate::f16::from_f32(x).to_f32());

@@ -1,4 +1,6 @@
 //! The launch of `shaders/fused.wgsl`: which way packs lie, how wide they are, and how many invocations share a row.
+//!
+//! A *pack* is the elements that one invocation handles at once. A *team* is the invocations that share a row.
 
 use std::fmt;
 
@@ -11,13 +13,13 @@ use crate::gpu::policy::LANES;
 use crate::gpu::tuning::size_bucket;
 use crate::kernel::{Kernel, Program};
 
-/// Less work than this takes less time than a dispatch does, so it gets the plainest shader.
+/// Less work than this takes less time than a dispatch does, so it gets the simplest shader.
 const TRIVIAL: usize = 256;
 /// The most scalar ops in a shader, pack included, which bounds the time that it takes to compile.
 const MAX_UNROLLED_OPS: usize = 320;
 /// A row up to this long is held in one invocation's registers.
 const SHORT_ROW: usize = 16;
-/// The most elements of a longer row that one invocation holds, and how many of them it would rather hold.
+/// The most elements of a longer row that one invocation holds, and the preferred number.
 const MAX_HELD: usize = 32;
 const FEW_HELD: usize = 16;
 
@@ -26,13 +28,13 @@ pub struct Teams {
     /// Packs lie across a row's columns, rather than across rows.
     pub across: bool,
     width: usize,
-    /// A pack is made of chunks of this many neighbours, and the team's chunks take turns along the row.
+    /// A pack is made of chunks of this many neighbours, and the team's chunks are interleaved along the row.
     chunk: usize,
     /// The team's packs are all of a row, which stays in registers from one pass to the next.
     whole_rows: bool,
     team: usize,
     threads: usize,
-    /// Members of a team this close together exchange totals within a subgroup.
+    /// Members of a team less than this far apart exchange totals by subgroup shuffles, not through workgroup memory.
     shuffled: usize,
 }
 
@@ -43,18 +45,19 @@ impl fmt::Display for Teams {
 }
 
 impl Teams {
-    /// The packs of rows, and of one row's columns.
-    fn packs(&self, kernel: &Kernel) -> (usize, usize) {
-        if self.across {
-            (kernel.rows(), kernel.columns().div_ceil(self.width))
-        } else {
-            (kernel.rows() / self.width, kernel.columns())
-        }
+    /// How many packs the rows make.
+    fn row_packs(&self, kernel: &Kernel) -> usize {
+        if self.across { kernel.rows() } else { kernel.rows() / self.width }
     }
 
-    /// The loop steps of one invocation in one pass over a row.
+    /// How many packs one row's columns make.
+    fn column_packs(&self, kernel: &Kernel) -> usize {
+        if self.across { kernel.columns().div_ceil(self.width) } else { kernel.columns() }
+    }
+
+    /// The loop iterations of one invocation in one pass over a row.
     fn steps_in_row(&self, kernel: &Kernel) -> usize {
-        self.packs(kernel).1.div_ceil(self.team)
+        self.column_packs(kernel).div_ceil(self.team)
     }
 }
 
@@ -112,7 +115,7 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Te
     let cost = |width: usize| {
         let packed = kernel.operands.iter().filter(|operand| !across || operand.moves_along(&along));
         let costs = packed.map(|operand| operand::cost(operand, &along, width, hardware));
-        (1.0 + costs.map(|(moving, locating)| moving + locating).sum::<f64>()) / width as f64
+        (1.0 + costs.map(|cost| cost.transfer + cost.addressing).sum::<f64>()) / width as f64
     };
     let mut widths: Vec<usize> = [32, 16, 8, 4, 2, 1].into();
     widths.retain(|&width| width <= widest(kernel, hardware) && kernel.size_along(&along).is_multiple_of(width));
@@ -122,7 +125,9 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Te
         let shuffled = if across { hardware.subgroup().unwrap_or(1).min(team) } else { 1 };
         Teams { across, width, chunk: width, whole_rows: false, team, threads: threads.max(team), shuffled }
     };
-    let (row_packs, column_packs) = teams(widths[0], 1, 1).packs(kernel);
+    let single = teams(widths[0], 1, 1);
+    let row_packs = single.row_packs(kernel);
+    let column_packs = single.column_packs(kernel);
     let filling = hardware.policy.busy_invocations / row_packs;
     let (team, threads) = match (hardware.policy.vector_groups, across) {
         (true, _) => (lavapipe::rows::team(kernel, across, hardware), LANES),
@@ -131,12 +136,12 @@ fn candidates(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Vec<Te
     };
     let needed = (passes * column_packs).div_ceil(hardware.can.loop_steps).next_power_of_two();
     let team = if passes > 1 { team.max(needed) } else { team };
-    let mut options =
-        vec![teams(widths[0], 1 << team.min(column_packs).clamp(1, hardware.can.threads).ilog2(), threads)];
+    let team = 1 << team.min(column_packs).clamp(1, hardware.can.threads).ilog2();
+    let mut options = vec![teams(widths[0], team, threads)];
     for (&width, threads) in widths.iter().take(3).flat_map(|width| [(width, 8), (width, 64), (width, 256)]) {
         for other in [1, 8, 32, threads].map(|team| teams(width, team, threads)) {
-            let fits =
-                other.team <= other.packs(kernel).1 && passes * other.steps_in_row(kernel) <= hardware.can.loop_steps;
+            let fits = other.team <= other.column_packs(kernel)
+                && passes * other.steps_in_row(kernel) <= hardware.can.loop_steps;
             if fits && other.threads <= hardware.can.threads && !options.contains(&other) {
                 options.push(other);
             }
@@ -150,7 +155,7 @@ pub fn terms_at_once(kernel: &Kernel, program: &Program, hardware: &Hardware) ->
     const FEW_STEPS: usize = 64;
     let teams = candidates(kernel, program, hardware)[0];
     let steps = teams.steps_in_row(kernel);
-    let invocations = teams.packs(kernel).0 * teams.team;
+    let invocations = teams.row_packs(kernel) * teams.team;
     let idle = hardware.policy.busy_invocations / invocations;
     let least = if hardware.policy.vector_groups { lavapipe::rows::LEAST_STEPS } else { FEW_STEPS };
     let wanted = (steps / idle.max(1)).max(least).min(hardware.can.loop_steps);
@@ -178,10 +183,11 @@ pub fn threads(kernel: &Kernel, program: &Program, hardware: &Hardware) -> usize
 
 pub(super) fn geometry(kernel: &Kernel, program: &Program, hardware: &Hardware) -> Geometry {
     let teams = chosen(kernel, program, hardware);
-    let groups = teams.packs(kernel).0.div_ceil(teams.threads / teams.team);
+    let groups = teams.row_packs(kernel).div_ceil(teams.threads / teams.team);
     let steps = if teams.team == 1 && hardware.policy.vector_groups {
         let loop_steps = 1 + kernel.passes(program).loops.len() * teams.steps_in_row(kernel);
-        lavapipe::rows::turns(groups, teams.threads * teams.width * teams.steps_in_row(kernel), loop_steps, hardware)
+        let elements = teams.threads * teams.width * teams.steps_in_row(kernel);
+        lavapipe::rows::iterations(groups, elements, loop_steps, hardware)
     } else {
         1
     };

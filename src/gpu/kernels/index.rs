@@ -6,7 +6,7 @@ use super::{Geometry, KernelKind, Packing};
 use crate::gpu::hardware::Hardware;
 use crate::kernel::{Body, IndexedAxis, Kernel};
 
-/// Each band reads every index, so more of them would cost more than they gain.
+/// A scatter divides the table into bands. Each band reads every index, so more would cost more than they gain.
 const MAX_BANDS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::operand::lies_along_terms;
+use super::operand::is_k_major;
 use super::register_tile::RegisterTile;
 use super::{Geometry, KernelKind, Packing};
 use crate::DType;
@@ -27,23 +27,23 @@ impl fmt::Display for MatmulTile {
     }
 }
 
-/// Whether tiles pay. A product with a vector, or a tiny one, is better done as a plain reduction.
+/// Whether tiles pay. A matrix-vector product, or a tiny matmul, is better done as a plain reduction.
 pub fn suits(kernel: &Kernel, hardware: &Hardware) -> bool {
     let [_, m, n, k] = Contraction::of(kernel).sizes(kernel);
     let policy = &hardware.policy;
-    m.min(n) > 1 && kernel.rows().saturating_mul(k) > policy.tiny_product && m * n >= policy.few_results
+    m.min(n) > 1 && kernel.rows().saturating_mul(k) > policy.tiny_matmul && m * n >= policy.few_results
 }
 
-/// A product as workgroup tiles take it. Few rows become its columns, so that one thin tile serves both ways.
+/// A matmul as workgroup tiles take it. A small M is swapped with N, so that one thin tile serves both cases.
 fn oriented(kernel: &Kernel) -> Contraction {
     let usual = Contraction::of(kernel);
     let [_, m, n, _] = usual.sizes(kernel);
     if m <= FEW_COLUMNS && n > FEW_COLUMNS { usual.swapped() } else { usual }
 }
 
-fn along_terms(kernel: &Kernel, axes: &Contraction) -> [bool; 2] {
-    [(axes.a, &axes.m), (axes.b, &axes.n)]
-        .map(|(factor, side)| lies_along_terms(&kernel.operands[factor], side, &axes.k))
+/// For A and then B, whether it is K-major.
+fn k_major(kernel: &Kernel, axes: &Contraction) -> [bool; 2] {
+    [(axes.a, &axes.m), (axes.b, &axes.n)].map(|(operand, side)| is_k_major(&kernel.operands[operand], side, &axes.k))
 }
 
 /// The tiles that can run a kernel, the default first.
@@ -56,7 +56,7 @@ fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<MatmulTile> {
     Tile::candidates(sizes, tensor_cores, hardware).into_iter().map(MatmulTile::Workgroup).collect()
 }
 
-/// How many terms to sum at a time, if one stage would loop too long or leave the device idle: split-K.
+/// The K of each split-K part, if one stage would loop too long or leave the device idle.
 pub fn terms_at_once(kernel: &Kernel, hardware: &Hardware) -> Option<usize> {
     let terms = kernel.columns();
     let most = hardware.can.loop_steps;
@@ -69,7 +69,7 @@ pub fn terms_at_once(kernel: &Kernel, hardware: &Hardware) -> Option<usize> {
 
 fn chosen(kernel: &Kernel, hardware: &Hardware) -> MatmulTile {
     let usual = Contraction::of(kernel);
-    let [a_along, b_along] = packs_along(along_terms(kernel, &usual));
+    let [a_along, b_along] = packs_along(k_major(kernel, &usual));
     let [batch, m, n, k] = usual.sizes(kernel).map(size_bucket);
     let class = format!("matmul {} {batch}x{m}x{k}x{n} along {a_along},{b_along}", kernel.operands[0].dtype);
     hardware.tuning.choose(class, &candidates(kernel, hardware))
@@ -79,22 +79,22 @@ fn packs_along([a, b]: [bool; 2]) -> [&'static str; 2] {
     [if a { "k" } else { "m" }, if b { "k" } else { "n" }]
 }
 
-/// The tile of a matmul on `shaders/tile.wgsl`, and whether each factor lies along the terms. Products that agree in
+/// The tile of a matmul on `shaders/tile.wgsl`, and whether A and B are K-major. Matmuls that agree in
 /// these can share a shader.
 pub fn workgroup_tile(kernel: &Kernel, hardware: &Hardware) -> Option<(Tile, [bool; 2])> {
     match matches!(kernel.body, Body::Matmul(_)).then(|| chosen(kernel, hardware))? {
-        MatmulTile::Workgroup(tile) => Some((tile, along_terms(kernel, &oriented(kernel)))),
+        MatmulTile::Workgroup(tile) => Some((tile, k_major(kernel, &oriented(kernel)))),
         MatmulTile::Register(_) => None,
     }
 }
 
-/// Whether one dispatch can walk the terms of a product and of all its addends.
+/// Whether one dispatch can walk the K of a matmul and of all its addends.
 pub fn takes_addends(kernel: &Kernel, hardware: &Hardware) -> bool {
-    let form = |product: &Kernel| {
-        let axes = oriented(product);
-        (along_terms(product, &axes), axes.batch, axes.m, axes.n)
+    let form = |matmul: &Kernel| {
+        let axes = oriented(matmul);
+        (k_major(matmul, &axes), axes.batch, axes.m, axes.n)
     };
-    hardware.policy.joins_products
+    hardware.policy.fuses_addends
         && suits(kernel, hardware)
         && workgroup_tile(kernel, hardware).is_some()
         && terms_at_once(kernel, hardware).is_none()
@@ -103,23 +103,23 @@ pub fn takes_addends(kernel: &Kernel, hardware: &Hardware) -> bool {
         && kernel.stored_operands().count() <= hardware.can.storage_buffers
 }
 
-/// The launch of `kernel`, which is `product` itself or one of its addends.
-pub(super) fn geometry(kernel: &Kernel, product: &Kernel, hardware: &Hardware) -> Geometry {
-    let (family, axes, factors, pack, groups) = match chosen(product, hardware) {
+/// The launch of `kernel`, which is `main` itself or one of its addends.
+pub(super) fn geometry(kernel: &Kernel, main: &Kernel, hardware: &Hardware) -> Geometry {
+    let (family, axes, operand_packs, pack, groups) = match chosen(main, hardware) {
         MatmulTile::Workgroup(tile) => {
             let axes = oriented(kernel);
             let packing = |along| Packing { may_straddle: true, ..Packing::new(along, tile.pack()) };
-            let factors = packs_along(along_terms(kernel, &axes)).map(packing);
+            let operand_packs = packs_along(k_major(kernel, &axes)).map(packing);
             let groups = tile.count(axes.sizes(kernel));
-            (KernelKind::Workgroup { tile, a: axes.a }, axes, factors, 4, groups)
+            (KernelKind::Workgroup { tile, a: axes.a }, axes, operand_packs, 4, groups)
         }
         MatmulTile::Register(tile) => {
-            let factors = tile.loads(kernel, hardware).map(|(along, width, _)| Packing::new(along, width));
-            (KernelKind::Register(tile), tile.axes(kernel), factors, tile.pack, tile.count(kernel))
+            let operand_packs = tile.loads(kernel, hardware).map(|load| Packing::new(load.along, load.width));
+            (KernelKind::Register(tile), tile.axes(kernel), operand_packs, tile.pack, tile.count(kernel))
         }
     };
     let Contraction { a, b, batch, m, n, k } = axes;
     let mut packs = vec![Packing::new("n", pack); kernel.operands.len()];
-    [packs[a], packs[b]] = factors;
+    [packs[a], packs[b]] = operand_packs;
     Geometry { family, ranges: vec![("batch", batch), ("m", m), ("n", n), ("k", k)], packs, sizes: Vec::new(), groups }
 }

@@ -11,9 +11,9 @@ use crate::{Error, Result};
 
 type Settings = Vec<(&'static str, Setting)>;
 
-/// The bytes of the `var<workgroup>`s in `file`, which a shader includes, and which names nothing but `settings`.
+/// The bytes of the `var<workgroup>`s in `file`, which a shader includes, and which depends only on `settings`.
 pub fn workgroup_bytes(file: &'static str, settings: Settings) -> Result<usize> {
-    /// Tiles come from short tables, so this stays small.
+    /// Tiles come from short tables, so this cache stays small.
     static KNOWN: LazyLock<Mutex<FxHashMap<(&str, Settings), usize>>> = LazyLock::new(Mutex::default);
     let key = (file, settings);
     if let Some(&bytes) = KNOWN.lock().get(&key) {

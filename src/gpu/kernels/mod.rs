@@ -30,7 +30,7 @@ pub struct Variant {
     size_names: Vec<String>,
     operands: Vec<OperandVariant>,
     scalars: usize,
-    /// Indices are divided by multiplying.
+    /// Shaders have 64-bit integers, so indices are divided by a multiply and a shift.
     int64: bool,
     has_f16: bool,
 }
@@ -39,7 +39,7 @@ pub struct Variant {
 pub(super) struct Part {
     family: KernelKind,
     operands: Range<usize>,
-    /// It counts the operands and scalars of the whole shader.
+    /// Its operand and scalar indices are relative to the whole shader.
     pub(super) program: Program,
     is_addend: bool,
 }
@@ -74,7 +74,7 @@ pub enum Shader {
     User { source: Arc<str>, inputs: usize },
 }
 
-/// A bundle as the launcher needs it. Its operands and scalars are those of each kernel and addend in turn.
+/// A bundle as the launcher needs it. Its operands and scalars are those of each kernel and addend in order.
 pub struct Lowered {
     pub shader: Shader,
     pub grid: [u32; 3],
@@ -96,7 +96,7 @@ impl Shader {
         }
     }
 
-    /// Whether it indexes and divides by nothing that comes from data.
+    /// Whether none of its indices or divisors depend on data, so that it can be built without runtime checks.
     pub fn is_tiled(&self) -> bool {
         match self {
             Self::Generated(variant) => {
@@ -117,7 +117,7 @@ impl Shader {
 }
 
 impl Variant {
-    /// That of its first part. The others' differ only in their choices.
+    /// The kind of its first part. The other parts are of the same kind, with their own settings.
     fn family(&self) -> KernelKind {
         self.parts[0].family
     }
@@ -164,12 +164,12 @@ fn first_params(groups: usize, sizes: &[u32], blanks: usize, hardware: &Hardware
     (grid, params)
 }
 
-/// The launch of `kernel`, which is `host` itself or one of its addends.
-fn geometry(kernel: &Kernel, host: &Kernel, hardware: &Hardware) -> Geometry {
+/// The launch of `kernel`, which is `main` itself or one of its addends.
+fn geometry(kernel: &Kernel, main: &Kernel, hardware: &Hardware) -> Geometry {
     match &kernel.body {
         Body::Fused(program) => fused::geometry(kernel, program, hardware),
         Body::Gather(axis) | Body::Scatter(axis) => index::geometry(kernel, *axis, hardware),
-        _ => matmul::geometry(kernel, host, hardware),
+        _ => matmul::geometry(kernel, main, hardware),
     }
 }
 
@@ -178,8 +178,8 @@ fn suffix(part: usize) -> String {
     if part == 0 { String::new() } else { format!("_{part}") }
 }
 
-/// Runs of kernels of one shape that read the same main input. Their workgroups take turns, so that each piece of that
-/// input is read from memory once.
+/// Runs of kernels of one shape that read the same main input. Their workgroups are interleaved, so that each piece of
+/// that input is read from memory once.
 pub fn siblings(bundle: &[Kernel]) -> impl Iterator<Item = &[Kernel]> {
     bundle.chunk_by(|a, b| a.shape == b.shape && a.main_input() == b.main_input())
 }
@@ -193,18 +193,22 @@ fn generated(bundle: &[Kernel], hardware: &Hardware) -> Lowered {
     let mut groups = 0;
     for siblings in siblings(bundle) {
         let mut most_groups = 0;
-        for (turn, host) in siblings.iter().enumerate() {
-            for (place, kernel) in host.with_addends().enumerate() {
+        for (sibling, main) in siblings.iter().enumerate() {
+            for (place, kernel) in main.with_addends().enumerate() {
                 let Geometry { family, ranges, packs, sizes: own, groups: own_groups } =
-                    geometry(kernel, host, hardware);
+                    geometry(kernel, main, hardware);
                 let suffix = suffix(parts.len());
-                let counts =
-                    ranges.iter().map(|(name, axes)| (format!("{name}_count"), kernel.size_along(axes) as u32));
-                let share =
-                    [("first_group", groups + turn), ("group_step", siblings.len()), ("own_groups", own_groups)];
-                let share = share.into_iter().filter(|_| bundle.len() > 1).map(|(name, size)| (name, size as u32));
-                let named = counts.chain(own.into_iter().chain(share).map(|(name, size)| (name.into(), size)));
-                sizes.extend(named.map(|(name, size): (String, u32)| (name + &suffix, size)));
+                for (name, axes) in &ranges {
+                    sizes.push((format!("{name}_count{suffix}"), kernel.size_along(axes) as u32));
+                }
+                for (name, size) in own {
+                    sizes.push((format!("{name}{suffix}"), size));
+                }
+                if bundle.len() > 1 {
+                    sizes.push((format!("first_group{suffix}"), (groups + sibling) as u32));
+                    sizes.push((format!("group_step{suffix}"), siblings.len() as u32));
+                    sizes.push((format!("own_groups{suffix}"), own_groups as u32));
+                }
 
                 let first = operands.len();
                 let buffers = operands.iter().filter_map(|x| Some(x.buffer? + 1)).max();

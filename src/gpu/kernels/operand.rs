@@ -16,7 +16,7 @@ pub struct Packing {
     /// A pack is made of chunks of this many neighbours, which begin `spread` apart.
     pub chunk: usize,
     pub spread: usize,
-    /// The kernel can take a pack of 16 bytes from the two aligned ones around it.
+    /// The kernel can assemble an unaligned pack of 16 bytes from the two aligned ones around it.
     pub may_straddle: bool,
 }
 
@@ -30,12 +30,12 @@ impl Packing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Access {
     width: usize,
-    /// The pack is cut into runs of this length, none of which crosses the end of an axis.
+    /// The pack is divided into runs of this length, none of which crosses the end of an axis.
     run: usize,
     spacing: Spacing,
     /// The elements in one load or store.
     unit: usize,
-    /// A unit is made of 64-bit words, which halves a software adapter's gathers.
+    /// A unit is made of 64-bit words, which halves a software driver's gathers.
     paired: bool,
     /// The last pack reaches past the end of the range.
     overhangs: bool,
@@ -93,7 +93,7 @@ pub fn element_type(dtype: DType, unit: usize, written: bool, has_f16: bool) -> 
         (DType::F16, 1) if !has_f16 && written => "atomic<u32>".into(),
         (DType::F16, 1) if !has_f16 => "u32".into(),
         (_, 1) => type_name(dtype).into(),
-        // As words on every adapter, since a software one has no 16-bit gather.
+        // As words on every GPU, since a software driver has no 16-bit gather.
         (DType::F16, 2) => "u32".into(),
         (DType::F16, _) => format!("vec{}<u32>", unit / 2),
         _ => format!("vec{unit}<{}>", type_name(dtype)),
@@ -118,10 +118,8 @@ impl Access {
         let may_pair =
             !may_straddle && hardware.policy.vector_groups && hardware.can.int64 && operand.dtype != DType::F16;
         // The lowest bit of any distance that the first element of a unit can move by.
-        let alignment = outer.fold(
-            operand.layout.offset | run as i64 | if may_pair || operand.dtype == DType::F16 { 8 } else { 4 },
-            |bits, step| bits | step,
-        );
+        let widest_unit = if may_pair || operand.dtype == DType::F16 { 8 } else { 4 };
+        let alignment = outer.fold(operand.layout.offset | run as i64 | widest_unit, |bits, step| bits | step);
         let unit =
             if spacing == Spacing::Adjacent && operand.slot.is_some() { 1 << alignment.trailing_zeros() } else { 1 };
         let is_16_bytes = operand.slot.is_some() && width as u64 * operand.dtype.bytes() == 16;
@@ -144,17 +142,24 @@ impl Access {
     }
 }
 
-/// The cost of loading or storing a pack, and of locating it, in loads of one element.
-pub fn cost(operand: &Operand, along: &[usize], width: usize, hardware: &Hardware) -> (f64, f64) {
+/// What a pack costs, in loads of one element.
+pub struct Cost {
+    /// The loads or stores.
+    pub transfer: f64,
+    /// The index arithmetic.
+    pub addressing: f64,
+}
+
+pub fn cost(operand: &Operand, along: &[usize], width: usize, hardware: &Hardware) -> Cost {
     let Access { run, spacing, unit, paired, .. } = Access::of(operand, along, Packing::new("", width), hardware);
     let runs = (width / run) as f64;
-    let moving = match spacing {
+    let transfer = match spacing {
         _ if operand.slot.is_none() => 0.0,
         Spacing::Same => runs,
         _ if paired => 0.5 * width as f64 + 0.1 * (width / unit) as f64,
         _ => 0.9 * width as f64 + 0.1 * (width / unit) as f64,
     };
-    (moving, 0.15 * runs * operand.along(along).shape.len() as f64)
+    Cost { transfer, addressing: 0.15 * runs * operand.along(along).shape.len() as f64 }
 }
 
 impl OperandVariant {
@@ -197,10 +202,15 @@ pub fn bindings(kernel: &Kernel) -> Vec<Option<usize>> {
     let mut count = 0;
     for (place, operand) in kernel.operands.iter().enumerate() {
         let replaced = kernel.operands[..place].iter().position(|other| operand.written && other.slot == operand.slot);
-        bindings.push(operand.slot.and_then(|_| {
-            count += usize::from(replaced.is_none());
-            replaced.map_or(Some(count - 1), |other| bindings[other])
-        }));
+        let binding = match (operand.slot, replaced) {
+            (None, _) => None,
+            (Some(_), Some(other)) => bindings[other],
+            (Some(_), None) => {
+                count += 1;
+                Some(count - 1)
+            }
+        };
+        bindings.push(binding);
     }
     bindings
 }
@@ -215,8 +225,8 @@ pub fn axis_words(operand: &Operand, axes: &[usize]) -> Vec<u32> {
     if operand.moves_along(axes) { operand.along(axes).dims().rev().flat_map(words).collect() } else { Vec::new() }
 }
 
-/// Whether an operand's terms lie closer together than its rows or columns do.
-pub fn lies_along_terms(operand: &Operand, side: &[usize], terms: &[usize]) -> bool {
+/// Whether an operand is K-major: its stride along K is smaller than along `side`, which is M or N.
+pub fn is_k_major(operand: &Operand, side: &[usize], terms: &[usize]) -> bool {
     let step = |axes: &[usize]| operand.along(axes).strides.last().map_or(i64::MAX, |stride| stride.abs());
     step(terms) < step(side)
 }

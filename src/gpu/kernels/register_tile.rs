@@ -4,10 +4,10 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::operand::{self, lies_along_terms};
+use super::operand::{self, is_k_major};
 use crate::gpu::Hardware;
 use crate::gpu::policy::LANES;
-use crate::kernel::{Contraction, Kernel, PRODUCT};
+use crate::kernel::{Contraction, Kernel, MATMUL_SUM};
 
 /// The most multiply-adds in a step, and scalar ops in the epilogue: larger tiles are no faster, and take over a
 /// second to compile.
@@ -20,7 +20,7 @@ pub struct RegisterTile {
     a: usize,
     tile_rows: usize,
     tile_columns: usize,
-    /// The terms of one step.
+    /// The K of one step.
     depth: usize,
     /// The columns of one lane.
     pub pack: usize,
@@ -28,8 +28,16 @@ pub struct RegisterTile {
     shares: bool,
     /// The last step runs past the end.
     ragged: bool,
-    /// The rows that the fused ops are written out for.
+    /// The rows that the epilogue is unrolled for.
     finished_rows: usize,
+}
+
+/// How a tile loads one of its operands.
+pub struct Load {
+    /// The range that its packs lie along.
+    pub along: &'static str,
+    pub width: usize,
+    cost_per_element: f64,
 }
 
 impl fmt::Display for RegisterTile {
@@ -44,7 +52,8 @@ impl RegisterTile {
     pub fn candidates(kernel: &Kernel, hardware: &Hardware) -> Vec<Self> {
         let usual = Contraction::of(kernel).a;
         let terms = kernel.columns();
-        let epilogue_ops = kernel.program().map_or(0, |program| program.values.len() - PRODUCT) + kernel.operands.len();
+        let epilogue_ops =
+            kernel.program().map_or(0, |program| program.values.len() - MATMUL_SUM) + kernel.operands.len();
         let shares = hardware.subgroup() == Some(LANES);
         let mut costed = Vec::new();
         for (a, pack) in [usual, 1 - usual].into_iter().flat_map(|a| [2, 4, 8, 16].map(|pack| (a, pack))) {
@@ -62,7 +71,7 @@ impl RegisterTile {
                 }
             }
         }
-        costed.sort_by(|a, b| a.1.total_cmp(&b.1));
+        costed.sort_by(|(_, a), (_, b)| a.total_cmp(b));
         costed.into_iter().map(|(tile, _)| tile).collect()
     }
 
@@ -76,24 +85,21 @@ impl RegisterTile {
         batch * m.div_ceil(self.tile_rows) * n.div_ceil(self.tile_columns)
     }
 
-    /// For A and then B: the range that it is loaded along, the width of a load, and the cost for each element.
-    pub fn loads(&self, kernel: &Kernel, hardware: &Hardware) -> [(&'static str, usize, f64); 2] {
+    /// How A and B are loaded.
+    pub fn loads(&self, kernel: &Kernel, hardware: &Hardware) -> [Load; 2] {
         let axes = self.axes(kernel);
         let own_rows = if self.shares { self.tile_rows / LANES } else { LANES };
         [(axes.a, "m", &axes.m, own_rows), (axes.b, "n", &axes.n, self.pack)].map(|(place, name, side, width)| {
             let operand = &kernel.operands[place];
-            let option = |name, axes: &[usize], width| {
-                (name, width, operand::cost(operand, axes, width, hardware).0 / width as f64)
+            let load = |along, axes: &[usize], width| {
+                let cost_per_element = operand::cost(operand, axes, width, hardware).transfer / width as f64;
+                Load { along, width, cost_per_element }
             };
-            if lies_along_terms(operand, side, &axes.k) {
-                option("k", &axes.k, self.depth)
-            } else {
-                option(name, side, width)
-            }
+            if is_k_major(operand, side, &axes.k) { load("k", &axes.k, self.depth) } else { load(name, side, width) }
         })
     }
 
-    /// Fewer than all the terms, if cores would otherwise idle.
+    /// The K of each split-K part. It is less than the whole K only if cores would otherwise idle.
     pub fn terms_at_once(&self, kernel: &Kernel, hardware: &Hardware) -> usize {
         const FEW_TERMS: usize = 256;
         let terms = kernel.columns();
@@ -104,14 +110,15 @@ impl RegisterTile {
 
     fn cost_of(&self, kernel: &Kernel, hardware: &Hardware) -> f64 {
         let axes = self.axes(kernel);
-        let [(.., a), (.., b)] = self.loads(kernel, hardware);
-        let storing = kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, self.pack, hardware).0 + 0.5);
+        let [a, b] = self.loads(kernel, hardware).map(|load| load.cost_per_element);
+        let storing =
+            kernel.operands[2..].iter().map(|x| operand::cost(x, &axes.n, self.pack, hardware).transfer + 0.5);
         let moving_up = 0.02 * (self.pack * (self.tile_rows / self.finished_rows - 1)) as f64;
         self.cost(axes.sizes(kernel), [a, b, moving_up + storing.sum::<f64>()], hardware)
     }
 
     /// A register tile's time, in the time of one gather, given the cost of loading an element of A and of B, and
-    /// of finishing a pack. The weights were measured on lavapipe.
+    /// of the epilogue on a pack. The weights were measured on lavapipe.
     fn cost(&self, [batch, m, n, k]: [usize; 4], [a, b, finishing]: [f64; 3], hardware: &Hardware) -> f64 {
         const MULTIPLY_ADD: f64 = 0.022;
         const BROADCAST: f64 = 0.08;

@@ -10,7 +10,7 @@ use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
 
 use super::operand::{element_type, type_name};
 use super::{KernelKind, Part, Shader, Variant, suffix};
-use crate::kernel::{Binding, ColumnLoop, Instr, Interface, Map, PRODUCT, Passes, Reduction, Role, Setting, Value};
+use crate::kernel::{Binding, ColumnLoop, Instr, Interface, MATMUL_SUM, Map, Passes, Reduction, Role, Setting, Value};
 use crate::{DType, Error, Result};
 
 macro_rules! shader_files {
@@ -75,7 +75,7 @@ fn render(name: &str, fill: impl FnOnce(&Environment) -> Result<String, minijinj
     fill(TEMPLATES.as_ref().map_err(failed)?).map_err(|error| failed(&error))
 }
 
-/// A file that shaders include, and that names nothing but `settings`, as a module of its own.
+/// A file that shaders include, and that depends only on `settings`, as a module of its own.
 pub(super) fn with_settings(file: &str, settings: &[(&'static str, Setting)]) -> Result<String> {
     render(file, |templates| {
         let variables: BTreeMap<_, _> = settings.iter().copied().collect();
@@ -88,8 +88,11 @@ fn hand_written(interface: &Interface, templates: &Environment) -> Result<String
     let Interface { family, settings, bindings, words, on_tensor_cores, has_f16 } = interface;
     let element = |x: &Binding| element_type(x.dtype, x.pack, x.role != Role::Read, *has_f16);
     let buffer = |x @ Binding { name, role, dtype, pack }: &Binding| {
+        let written = *role != Role::Read;
+        let halves = *dtype == DType::F16;
+        // A computed type is never f16, so neither flag matters.
         let value = element_type(dtype.computed(), *pack, false, false);
-        context! { name, pack, value, element => element(x), written => *role != Role::Read, halves => *dtype == DType::F16 }
+        context! { name, pack, value, element => element(x), written, halves }
     };
     let variables: BTreeMap<_, _> = settings.iter().copied().collect();
     templates.get_template("launch.wgsl")?.render(context! {
@@ -121,7 +124,7 @@ impl Variant {
         let buffers: Vec<(bool, String)> = self.writes().into_iter().enumerate().map(element).collect();
         let settings = match self.family() {
             KernelKind::Workgroup { tile, a } => {
-                tile.settings([a, 1 - a].map(|factor| self.operands[factor].along == "k"), self.operands[0].computed)
+                tile.settings([a, 1 - a].map(|operand| self.operands[operand].along == "k"), self.operands[0].computed)
             }
             _ => Vec::new(),
         };
@@ -139,12 +142,12 @@ impl Variant {
             f16 => self.uses_tensor_cores() || buffers.iter().any(|(_, element)| element == "f16"),
             halves => self.operands.iter().any(|x| x.dtype == DType::F16) || values.any(|x| x.dtype == DType::F16),
             buffers => buffers.iter().map(|(written, element)| context! { written, element }).collect::<Vec<_>>(),
-            product => PRODUCT,
+            product => MATMUL_SUM,
             ..Json::from_serialize(settings.iter().copied().collect::<BTreeMap<_, _>>())
         }
     }
 
-    /// What a template knows of one kernel, which is given with its addends, each by its number.
+    /// The template variables of one kernel. `with_addends` is its part and then its addends', each with its index.
     fn part_context(&self, with_addends: &[(usize, &Part)]) -> Json {
         let (number, part) = with_addends[0];
         let reduced = |span: &super::operand::Span| matches!(span.name, "column" | "k") && span.rank > 0;

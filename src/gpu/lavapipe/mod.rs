@@ -1,4 +1,4 @@
-//! What serves an adapter whose workgroups are vectors on a processor's cores, as lavapipe's are.
+//! Optimisations for lavapipe, which runs each workgroup as one SIMD vector on a CPU core.
 
 mod panels;
 pub mod rows;

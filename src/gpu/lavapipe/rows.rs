@@ -4,7 +4,7 @@ use crate::gpu::Hardware;
 use crate::gpu::policy::LANES;
 use crate::kernel::Kernel;
 
-/// A second stage of a reduction gains a core or two, which only a row of this many steps repays.
+/// A second stage of a reduction gains a core or two, which pays only for a row of this many loop iterations.
 pub const LEAST_STEPS: usize = 1024;
 
 pub fn widest_pack(kernel: &Kernel) -> usize {
@@ -18,9 +18,9 @@ pub fn team(kernel: &Kernel, across: bool, hardware: &Hardware) -> usize {
     if across && hardware.subgroup().is_some() && kernel.rows() < 64 { LANES } else { 1 }
 }
 
-/// The packs of rows that an invocation takes in turn, where one of `groups` would handle `elements` at a time and
-/// loop `loop_steps` times for them.
-pub fn turns(groups: usize, elements: usize, loop_steps: usize, hardware: &Hardware) -> usize {
+/// How many packs of rows an invocation loops over. With one each there would be `groups` workgroups, each handling
+/// `elements` elements in `loop_steps` loop iterations.
+pub fn iterations(groups: usize, elements: usize, loop_steps: usize, hardware: &Hardware) -> usize {
     /// What a workgroup should handle, to be worth starting.
     const GROUP_ELEMENTS: usize = 4096;
     let spare = groups * LANES / hardware.policy.busy_invocations;

@@ -1,4 +1,4 @@
-//! Giving each of lavapipe's compute threads cores of its own.
+//! Pinning each of lavapipe's compute threads to cores of its own.
 //!
 //! The driver wakes them for every dispatch. In a virtual machine Linux often wakes them all on one core, and a
 //! dispatch of a few milliseconds is over before the scheduler has moved any.
@@ -27,7 +27,7 @@ impl Thread {
     }
 }
 
-/// Runs `open`, and spreads the compute threads that it starts. They serve every later device too.
+/// Runs `open`, and pins the compute threads that it starts. They serve every later device too.
 pub fn spread_during<R>(open: impl FnOnce() -> R) -> R {
     let Ok(own_name) = name().and_then(|own| set_name(MARK).map(|()| own)) else { return open() };
     let known = threads().unwrap_or_default();
@@ -55,7 +55,9 @@ fn spread_all_but(known: &[Thread]) -> io::Result<()> {
     log::debug!("lavapipe's new compute threads and their cores: {shares:?}");
     for (worker, share) in shares {
         let mut set = CpuSet::new();
-        share.into_iter().for_each(|core| set.set(core));
+        for core in share {
+            set.set(core);
+        }
         sched_setaffinity(Some(worker), &set)?;
     }
     Ok(())
@@ -73,7 +75,7 @@ fn threads() -> io::Result<Vec<Thread>> {
     Ok(fs::read_dir("/proc/self/task")?.flatten().filter_map(describe).collect())
 }
 
-/// Deals `cores` out among the compute threads. Threads that do not look as expected get nothing.
+/// Divides `cores` among the compute threads. Threads that do not look as expected get nothing.
 fn shares(started: &[Thread], cores: &[usize]) -> Vec<(Pid, Vec<usize>)> {
     let is_rasteriser = |thread: &&Thread| thread.name.starts_with(RASTERISER);
     let count = started.iter().filter(is_rasteriser).count();
@@ -90,7 +92,7 @@ fn shares(started: &[Thread], cores: &[usize]) -> Vec<(Pid, Vec<usize>)> {
 mod tests {
     use super::*;
 
-    fn dealt(names: &str, cores: &[usize]) -> Vec<(i32, Vec<usize>)> {
+    fn assigned(names: &str, cores: &[usize]) -> Vec<(i32, Vec<usize>)> {
         let thread =
             |(id, name): (i32, &str)| Thread { id: Pid::from_raw(id).unwrap(), name: name.into(), asleep: true };
         let started: Vec<Thread> = (1..).zip(names.split(' ')).map(thread).collect();
@@ -100,23 +102,23 @@ mod tests {
     #[test]
     fn only_the_compute_threads_get_cores_and_no_core_goes_unused() {
         let usual = "lavapipe llvmpipe-0 llvmpipe-1 lavapipe loader lavapipe lavapip:disk$0";
-        assert_eq!(dealt(usual, &[0, 1]), [(4, vec![0]), (6, vec![1])]);
-        assert_eq!(dealt(usual, &[2, 4, 5, 6, 9]), [(4, vec![2, 5, 9]), (6, vec![4, 6])]);
-        assert_eq!(dealt(usual, &[3]), []);
-        assert_eq!(dealt("lavapipe", &[0, 1]), []);
-        assert_eq!(dealt("llvmpipe-0 lavapipe lavapipe lavapipe", &[0, 1]), []);
+        assert_eq!(assigned(usual, &[0, 1]), [(4, vec![0]), (6, vec![1])]);
+        assert_eq!(assigned(usual, &[2, 4, 5, 6, 9]), [(4, vec![2, 5, 9]), (6, vec![4, 6])]);
+        assert_eq!(assigned(usual, &[3]), []);
+        assert_eq!(assigned("lavapipe", &[0, 1]), []);
+        assert_eq!(assigned("llvmpipe-0 lavapipe lavapipe lavapipe", &[0, 1]), []);
     }
 
     #[test]
     fn opening_lavapipe_pins_its_compute_threads_and_leaves_the_caller_alone() {
         let own = || (name().unwrap(), sched_getaffinity(None).unwrap());
-        let before = own();
+        let (own_name, own_cores) = own();
         let device = crate::Device::gpu().unwrap();
-        assert_eq!(own(), before);
+        assert_eq!(own(), (own_name, own_cores));
         let all = threads().unwrap();
-        let pinned = all.iter().filter(|thread| sched_getaffinity(Some(thread.id)).is_ok_and(|set| set != before.1));
+        let pinned = all.iter().filter(|thread| sched_getaffinity(Some(thread.id)).is_ok_and(|set| set != own_cores));
         let workers = all.iter().filter(|thread| thread.name.starts_with(RASTERISER)).count();
-        let applies = device.to_string().contains("llvmpipe") && (2..=before.1.count() as usize).contains(&workers);
+        let applies = device.to_string().contains("llvmpipe") && (2..=own_cores.count() as usize).contains(&workers);
         assert_eq!(pinned.count(), if applies { workers } else { 0 }, "on {device}");
     }
 }
