@@ -1,9 +1,9 @@
 // What the attention shaders share: where rows lie, which keys a query sees, and the arithmetic of four scores.
 //
-// A hidden score is -∞. Where a tile holds one, it is an edge; other tiles skip the tests.
+// A masked score is -∞. A tile that holds one is an *edge*; other tiles skip the mask tests.
 //
-// The pass is FORWARD, OF_QUERIES, OF_KEYS or, with none of those, the bias's. The widths of the queries and of the
-// values are both padded to WIDTH, and one load brings a Piece of PIECE numbers.
+// The pass is FORWARD, OF_QUERIES (dq), OF_KEYS (dk and dv) or, with none of those, the bias's gradient. The widths of
+// the queries and of the values are both padded to WIDTH, and one load brings a Piece of PIECE numbers.
 # set loaded = ["queries", "keys", "values"] + ([] if FORWARD else ["dy"]) + (["result"] if OF_QUERIES else [])
 # set stored = ["result"] if FORWARD else ["dq"] if OF_QUERIES else ["dk", "dv"] if OF_KEYS else []
 
@@ -19,13 +19,13 @@ const DK = 6u;
 const DV = 7u;
 
 var<private> batch: u32;
-// How many of this sequence's keys count.
+// How many of this sequence's keys are not padding.
 var<private> key_count: u32;
 
 // The bound of a loop that is best unrolled, except on lavapipe, which would take minutes to compile the result.
 fn turns(count: u32) -> u32 { return count + select(params.zero, 0u, UNROLLS); }
 
-// Gives `key_count` too, for the bounds of loops with barriers: a browser takes a private variable to be divergent.
+// Gives `key_count` too, for the bounds of loops with barriers: a browser treats a private variable as non-uniform.
 fn enter_sequence(index: u32) -> u32 {
     var count = params.filled;
     # if HAS_LENGTHS
@@ -42,7 +42,8 @@ fn width_of(tensor: u32) -> u32 {
     return select(params.out, params.width, tensor == QUERIES || tensor == KEYS || tensor == DQ || tensor == DK);
 }
 
-// Where a row starts, in numbers. A tensor with a row for each key takes the head of a query too.
+// Where a row starts, in numbers. A tensor with a row for each key is also indexed by query head (grouped-query
+// attention).
 fn start_of(tensor: u32, head: u32, row: u32) -> u32 {
     let at = vec4(1u, batch, select(head, head / params.group, is_per_key(tensor)), row);
     # for x in loaded + stored
@@ -82,7 +83,7 @@ fn store(tensor: u32, head: u32, row: u32, quad: u32, x: vec4f) {
 }
 # endif
 
-// A query's place among all of them.
+// A query's index across the batch and the heads.
 fn index_of(head: u32, query: u32) -> u32 { return (batch * params.heads + head) * params.queries + query; }
 
 // A run of queries or keys. Query `i` sees key `j` if `i + params.lead - j` is from 0 and below `params.window`.
@@ -100,7 +101,7 @@ fn queries_that_see(held: Run, count: u32) -> Run {
 
 fn blocks_in(run: Run, block: u32) -> u32 { return (max(run.end, run.first) - run.first + block - 1u) / block; }
 
-// Four scores, by what each is of.
+// The head, query and key of each of four scores.
 struct Pairs { head: vec4u, query: vec4u, key: vec4u }
 
 fn places_in(offset: u32, strides: vec4u, pairs: Pairs) -> vec4u {
@@ -117,7 +118,7 @@ fn scores_of(products: vec4f, pairs: Pairs, edge: bool) -> vec4f {
     return scores_within(products, pairs, near & (pairs.query < vec4(params.queries)) & (pairs.key < vec4(key_count)));
 }
 
-// The same, for a caller that knows which pairs the window and the lengths allow.
+// Four scores from their dot products, for a caller that knows which pairs the window and the lengths allow.
 fn scores_within(products: vec4f, pairs: Pairs, allowed: vec4<bool>) -> vec4f {
     var scores = products * params.scale;
     var seen = allowed;
@@ -156,8 +157,8 @@ fn dropped(x: vec4f, seeds: vec4u, key: vec4u) -> vec4f {
 }
 # if not FORWARD
 
-// A summary is what the gradients need of a query, as bits: its top score, the log of its total, dy · result, and
-// its seed.
+// A summary is what the gradients need of a query, as bits: its maximum score, the log of its softmax denominator,
+// dy·result, and its dropout seed.
 # if OF_QUERIES
 
 // Makes a query's summary, and leaves it for the later passes if this invocation `keeps` it.

@@ -1,11 +1,11 @@
-// Attention and its gradients in f16 on tensor cores. A step has three phases, with barriers around the second:
+// Flash attention and its gradients in f16 on tensor cores. A step has three phases, with barriers around the second:
 //   1. subgroups multiply their own rows, which they hold as fragments, with a block of the other side's;
 //   2. since a fragment has no element access, invocations turn those products into f16 factors in workgroup memory;
 //   3. subgroups add the block's rows, times those factors, to their f32 sums.
 //
 // Factors are scaled to stay within f16, whatever their size:
-//   - Weights are relative to a row's level. That moves only when a score outgrows it by MARGIN, so the sums, which must
-//     then pass through workgroup memory, rarely do.
+//   - Weights are relative to a row's *level*, a lazily updated running maximum. That moves only when a score outgrows
+//     it by MARGIN, so the sums, which must then pass through workgroup memory, are rarely rescaled.
 //   - For dq, each row guesses a scale from its dy and its result, and notes its peak. If that overflowed, the workgroup
 //     walks again.
 //   - For dk, the scale comes from those peaks.
@@ -55,7 +55,7 @@ fn get_products(at: u32) -> vec4f {
     return {{ "vec4(products[at], products[at + 1u], products[at + 2u], products[at + 3u])" if UNIT == 1 else "products[at]" }};
 }
 
-// Nothing says that a new fragment holds zeros on Metal, so there it is loaded from some.
+// Metal does not promise that a new fragment is zeroed, so there it is loaded from zeros.
 fn zero_fragment() -> Sum {
     # if UNIT == 1
     for (var at = thread; at < SIDE * SIDE; at += THREADS) { products[at] = 0.0; }
@@ -67,7 +67,8 @@ fn zero_fragment() -> Sum {
 }
 
 var<private> own_row: u32;
-// The other side's rows that it meets: how far the first is before this invocation's first column, and how many.
+// The other side's rows that this row is not masked from: how far the first is before this invocation's first column,
+// and how many.
 var<private> met: vec2u;
 var<private> first_product: u32;
 var<private> first_factor: u32;
@@ -103,7 +104,7 @@ fn largest_of(x: vec4f) -> f32 { return max(max(x.x, x.y), max(x.z, x.w)); }
 
 # if FORWARD
 var<private> level = LOWEST;
-// Of this invocation's weights, before dropout.
+// The sum of this invocation's weights, before dropout.
 var<private> total = 0.0;
 
 // Stores a tile's weights, and gives what the row's sums so far must be multiplied by.
@@ -149,7 +150,7 @@ fn put_slopes(tile: Tile, own_summary: vec4u) {
 fn gain_for(size: f32) -> f32 { return LIFT / max(size, 1e-30); }
 # endif
 
-// These two work on a chunk of each slice's sums, while it lies in `products`.
+// This function and the next work on a chunk of each slice's sums, while it lies in `products`.
 fn scale_sums(factor: f32) {
     if !has_a_row() { return; }
     for (var quad = 0u; quad < turns(SPLIT * OWN_PLANES * QUADS); quad++) {
@@ -171,7 +172,8 @@ fn store_sums(tensor: u32, walk: Walk, first: u32, factor: f32) {
 }
 # if OF_QUERIES
 
-// It also guesses the gain. A result is no larger than the values, so the guess is never too low to be precise.
+// The summary of this invocation's row. It also guesses the gain. A result is no larger than the values, so the guess
+// is never too low to be precise.
 fn own_summary_of(walk: Walk, keeps: bool) -> vec4u {
     const HEADROOM = 4096.0;
     var expected = 0.0;
@@ -204,7 +206,7 @@ fn must_walk_again() -> bool {
 }
 # elif OF_KEYS
 
-// Every invocation takes some of the walk's queries. The bits of positive floats are in their order.
+// Every invocation takes some of the walk's queries. Positive floats compare as their bits do.
 fn find_gain(walk: Walk) {
     var largest = 0.0;
     for (var head = walk.head; head < walk.head + params.group; head++) {

@@ -1,7 +1,7 @@
-// All the workgroup memory of `attention_cooperative.wgsl`. The choice of a tile measures this file alone, so it names
-// nothing but the tile's settings.
+// All the workgroup memory of `attention_cooperative.wgsl`. The choice of a tile measures this file alone, so it
+// depends only on the tile's settings.
 
-// Metal's fragments take only pointers to scalars, and turning moves pairs.
+// Metal's fragments take only pointers to scalars, and transposing moves pairs.
 alias Unit = {{ "f16" if UNIT == 1 else "vec%d<f16>" | format(UNIT) }};
 
 const ROWS = BANDS * SIDE;
@@ -14,9 +14,10 @@ const SUM_UNIT = select(4u, 1u, UNIT == 1u);
 const PRODUCT_PITCH = (SPLIT * CHUNK + PRODUCT_PAD) / SUM_UNIT;
 const FACTOR_PITCH = (SUM_PLANES * BLOCK + 8u) / UNIT;
 
-// What is scored and what is mixed lie apart, so that one can be replaced while the other is in use.
+// The rows that are scored and those that are mixed (summed with weights) have separate arrays, so that one can be
+// replaced while the other is in use.
 const APART = FORWARD || TURNS;
-// Lines are padded by 16 bytes, so that neighbours lie in different banks.
+// Lines are padded by 16 bytes, to avoid bank conflicts.
 const SCORED_PITCH = (WIDTH + 8u) / UNIT;
 const SCORED_LEN = OWN_PLANES * BLOCK * SCORED_PITCH;
 const MIXED_PITCH = select(SCORED_PITCH, FACTOR_PITCH, TURNS);
@@ -29,5 +30,5 @@ var<workgroup> staged: array<Unit, max(SCORED_LEN + MIXED_LEN, ROWS * SCORED_PIT
 var<workgroup> staged_summaries: array<vec4u, BLOCK>;
 # endif
 // What invocations tell each other: a step in which a level moved, an overflow, or a peak. Fragments need arrays that
-// are aligned to 16 bytes wherever a driver puts this, so it has four places and uses them all.
+// are aligned to 16 bytes wherever a driver puts this, so it has four elements and uses them all.
 var<workgroup> notices: array<atomic<u32>, 4>;

@@ -1,4 +1,4 @@
-// Attention and its gradients in plain arithmetic. A tile's scores become weights in registers, and pass through
+// Flash attention and its gradients without tensor cores. A tile's scores become weights in registers, and pass through
 // workgroup memory to mix the other side's rows. Each invocation sums COLUMNS quads of its four own rows.
 //
 // A workgroup sums SLICE columns, since those of a wide head would not all fit in registers.
@@ -14,7 +14,7 @@ alias Sums = array<Square, COLUMNS>;
 
 var<private> first_quad: u32;
 
-// Whether this invocation stores what its rows have one of.
+// Whether this invocation stores its rows' per-row values.
 fn keeps() -> bool { return across == 0u && first_quad == 0u; }
 
 // The sum or the maximum over the invocations that share these own rows.

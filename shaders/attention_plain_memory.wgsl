@@ -1,11 +1,11 @@
 // All the workgroup memory of `attention_plain.wgsl` and `attention_bias.wgsl`. The choice of a tile measures this file
-// alone, so it names nothing but the tile's settings.
+// alone, so it depends only on the tile's settings.
 
 const THREADS = ACROSS * DOWN;
 const ROWS = 4u * DOWN;
 const BLOCK = 4u * ACROSS;
 
-// In quads. The pitch is odd, so that neighbouring rows lie in different banks.
+// Sizes are in quads (vec4s). The pitch is odd, to avoid bank conflicts.
 const DEPTH = 4u;
 const PITCH = DEPTH + 1u;
 const STAGE = (ROWS + BLOCK) * PITCH;

@@ -1,5 +1,5 @@
-// A tile of products of rows, in plain arithmetic. Each invocation keeps 4 × 4 of them: four neighbouring own rows by
-// four of the other side's, ACROSS apart. The rows pass through workgroup memory 16 numbers at a time.
+// A tile of dot products of rows, without tensor cores. Each invocation keeps 4 × 4 of them: four neighbouring own rows
+// by four of the other side's, ACROSS apart. The rows pass through workgroup memory 16 numbers at a time.
 
 # include "attention_plain_memory.wgsl"
 
@@ -36,7 +36,7 @@ fn fetch_terms(own: u32, other: u32, tile: Tile, first: u32) -> array<Piece, MOV
 // For each of this invocation's columns, the products with its own rows.
 fn products_of(own: u32, other: u32, tile: Tile) -> Square {
     var sums: Square;
-    // With FEW_REGISTERS there is room neither to fetch ahead nor to unroll.
+    // With FEW_REGISTERS there is room neither to prefetch nor to unroll.
     var next = fetch_terms(own, other, tile, 0u);
     for (var first = 0u; 4u * first < width_of(own); first += DEPTH) {
         if FEW_REGISTERS { next = fetch_terms(own, other, tile, first); }

@@ -1,5 +1,5 @@
 // How `attention_cooperative.wgsl` brings a block of the other side's rows into workgroup memory. They are `scored`,
-// along their width, and `mixed`, along the rows. Where the tile TURNS, the mixed ones get a copy that lies that way.
+// along their width, and `mixed`, along the rows. With TURNS, the mixed ones get a transposed copy.
 
 // The numbers from one mixed column to the next.
 const MIXED_STEP = select(1u, MIXED_PITCH * UNIT, TURNS);
@@ -18,8 +18,8 @@ const MOVES = (BLOCK / TALL * PIECES + THREADS - 1u) / THREADS;
 
 var<private> thread: u32;
 var<private> fetched: array<array<Piece, 2>, MOVES * TALL>;
-// For each of those, where it lies in the first block of a head, and where it would in the last row. They are kept, as
-// are the places in `staged`, since not every compiler takes such sums out of a loop.
+// For each piece, where it lies in the first block of a head, and where it would in the last row. They are kept, as
+// are the places in `staged`, since not every compiler hoists such arithmetic out of a loop.
 var<private> sources: array<array<vec2u, 2>, MOVES * TALL>;
 var<private> first_scored: u32;
 var<private> first_mixed: u32;
@@ -74,7 +74,7 @@ fn fetch(tile: Tile) {
     }
 }
 
-// The pieces to be mixed, from when they arrive until the block before them has been.
+// The pieces to be mixed, from when they arrive until the block before them has been mixed.
 var<private> waiting: array<array<Piece, SUM_PLANES>, MOVES * TALL>;
 
 fn word_of(piece: Piece, word: u32) -> u32 { return piece{{ "[word]" if PIECE > 2 }}; }
@@ -103,8 +103,9 @@ fn stage_scored(edge: bool) {
         for (var plane = 0u; plane < SUM_PLANES; plane++) { waiting[i][plane] = fetched[i][select(plane, 1u, FORWARD)]; }
     }
     var scored = fetched;
-    // At an edge, mixed rows meet factors of 0 and must be finite. What they lose reaches those who see them another
-    // way: in the forward pass through the key, and in the others through the scores or the query's summary.
+    // At an edge, mixed rows meet factors of 0 and must be finite. A NaN or infinity that is removed still reaches the
+    // unmasked rows another way: in the forward pass through the key, and in the others through the scores or the
+    // query's summary.
     if edge {
         for (var i = 0u; i < turns(MOVES * TALL); i++) {
             for (var plane = 0u; plane < SUM_PLANES; plane++) {

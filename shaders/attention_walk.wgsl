@@ -3,7 +3,7 @@
 
 const OWN = select(QUERIES, KEYS, OF_KEYS);
 const OTHER = select(KEYS, QUERIES, OF_KEYS);
-// The factors of the weights' gradient.
+// The two operands whose product is the weights' gradient.
 const OWN_SECOND = select(DY, VALUES, OF_KEYS);
 const OTHER_SECOND = select(VALUES, DY, OF_KEYS);
 
@@ -12,10 +12,10 @@ struct Walk { head: u32, first: u32, other: Run, blocks: u32, steps: u32 }
 // A tile of scores: the first of its own rows and of the other side's.
 struct Tile { head: u32, own: u32, other: u32 }
 
-// The other side's rows that every own row meets.
+// The other side's rows that are unmasked for every own row.
 var<private> clear: Run;
 
-// The other side's rows that one own row meets. It is empty if the row is past the end.
+// The other side's rows that are unmasked for one own row. It is empty if the row is past the end.
 fn met_by(row: u32) -> Run {
     var run = keys_seen_by(Run(row, row + 1u), select(0u, key_count, row < params.queries));
     if OF_KEYS { run = queries_that_see(Run(row, row + 1u), key_count); }
@@ -37,7 +37,8 @@ fn walk_of(group: u32) -> Walk {
     return Walk(group / tiles % heads * sharing, first, other, blocks, blocks * sharing);
 }
 
-// Keys walk the queries of each head that shares them, last first: like queries, they then start where all see all.
+// Keys walk the queries of each head that shares them, last first: like queries, they then start where nothing is
+// masked.
 fn first_tile(walk: Walk) -> Tile {
     return Tile(walk.head, walk.first, walk.other.first + select(0u, (max(walk.blocks, 1u) - 1u) * BLOCK, OF_KEYS));
 }

@@ -1,9 +1,10 @@
-// A convolution, its transpose or its filters' gradient, as a product on `tile.wgsl` whose factors are never made.
+// A convolution, its transpose or its filters' gradient, as an implicit GEMM on `tile.wgsl`: the im2col matrix is never
+// stored.
 //
 //   - The first two have a row for each window, a column for each output channel, and a term for each tap and source
 //     channel. A is the windows of `source`, and B is `other`: the filters, as `[out, down, across, channel]`.
 //   - BY_FILTERS has a row for each output channel, a column for each tap and source channel, and a term for each window
-//     of one part. A is `other`, the result's gradient, with its channels last. B is the windows.
+//     of one part. A is `other`, the result's gradient, in NHWC. B is the windows.
 # if SIDE
 diagnostic(off, derivative_uniformity);
 # endif
@@ -46,7 +47,7 @@ fn source_item(tile: Tile, window: Reach, tap: Reach) -> SourceItem {
 
 fn other_item(at: u32) -> OtherItem { return {{ "other[at / OTHER_PACK]" if OTHER_PACK > 1 else "read_other(at)" }}; }
 
-// Each factor has a place along its side, and loads an item there for a term. Past the end, it repeats the start.
+// Each operand has a place along M or N, and loads an item there for each k. Past the end, it repeats the start.
 fn or_first(index: u32, count: u32) -> u32 { return select(index, 0u, index >= count); }
 
 # if BY_FILTERS
@@ -127,7 +128,7 @@ fn {{ x }}_pack(x: {{ X }}Fetched) -> Pack {
 # endfor
 {{ walk("", [TURNS and not A_ALONG_TERMS, TURNS and not B_ALONG_TERMS]) }}
 
-// The rows and columns of the product.
+// The rows and columns of the matmul.
 fn product_size() -> vec2<u32> {
     if BY_FILTERS { return vec2(params.outputs, params.taps_down * params.taps_across * params.channels); }
     return vec2(all_windows(), params.outputs);

@@ -1,13 +1,14 @@
-// Attention of a few queries to many keys, which is bound by reading them. A workgroup takes four of the queries that
-// share a key head, and an equal share of the keys that they see, THREADS at a time.
+// Decoding: attention of a few queries to a long KV cache, which is memory-bound. A workgroup takes four of the queries
+// that share a KV head, and an equal share of the keys that they see, THREADS at a time.
 //
-// Four neighbouring invocations make a key's products. Then each takes one quad of every LANES-th value, with a softmax
-// of its own; the lanes are merged at the end. With several shares, `decode_merge.wgsl` merges those likewise.
+// Four neighbouring invocations compute a key's dot products. Then each takes one quad of every LANES-th value, with a
+// softmax of its own; the lanes are merged at the end. With several shares, `decode_merge.wgsl` merges their results in
+// the same way.
 
 const QUADS = WIDTH / 4u;
 const LANES = THREADS / QUADS;
 
-// For each quad of the width, a column for each of its numbers, which holds that of all four queries.
+// The four queries, transposed: a matrix for each quad of the width, in which each query is a row.
 var<workgroup> asking: array<mat4x4f, QUADS>;
 var<workgroup> parts: array<vec4f, 4u * THREADS>;
 var<workgroup> scores: array<vec4f, THREADS>;

@@ -1,4 +1,4 @@
-// `convolution.wgsl` for groups of one input channel, which are too thin for tiles. An invocation makes one result,
+// Depthwise convolution: groups of one input channel, which are too thin for tiles. An invocation makes one result,
 // and neighbouring invocations have neighbouring channels.
 # include "windows.wgsl"
 

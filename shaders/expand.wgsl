@@ -1,4 +1,4 @@
-// Writes out the weights of a slab: all its rows, or those that `indices` name. An invocation takes four.
+// Dequantises a slab: all its rows, or those that `indices` name. An invocation takes four weights.
 
 # include "runs.wgsl"
 
@@ -14,7 +14,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         if place >= params.quads { return; }
         # if INDEXED
         let row = bitcast<u32>(indices[params.indices_start + place / params.row_quads]) - params.first_row;
-        // It is in another slab.
+        // The row is in another slab.
         if row >= params.rows { continue; }
         write_result(params.result_start / 4u + place, quad_at(row * params.row_quads + place % params.row_quads));
         # else

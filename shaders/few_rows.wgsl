@@ -1,4 +1,4 @@
-// The product of a few rows of `x` with a slab's rows, which reads each weight once for `BATCH` of them.
+// A matmul of a few rows of `x` with a slab's rows, which dequantises each weight once for `BATCH` of them.
 // A team of `TEAM` invocations shares `ROWS` rows of the slab, and each member takes every `TEAM`th run of those.
 
 # include "runs.wgsl"

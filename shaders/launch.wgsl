@@ -11,7 +11,7 @@ enable wgpu_cooperative_matrix;
 # include "settings.wgsl"
 
 struct Params {
-    // A long launch is cut into dispatches. This one has `dispatched` of its workgroups, from `first_group`.
+    // A long launch is split into dispatches. This one has `dispatched` of its workgroups, from `first_group`.
     dispatched: u32,
     grid_width: u32,
     infinity: u32,

@@ -1,5 +1,6 @@
-// Cross-entropy's work on rows of logits, in one pass. A workgroup takes a row. Each invocation keeps the largest
-// logit that it has met and the sum of exponentials under that, which it scales down whenever the largest grows.
+// Cross-entropy's log-sum-exp over rows of logits, in one pass. A workgroup takes a row. Each invocation keeps the
+// largest logit that it has seen and the sum of exponentials relative to that, which it scales down whenever the
+// largest grows.
 
 struct Partial {
     top: f32,
@@ -7,7 +8,7 @@ struct Partial {
     mean: f32,
 }
 
-// Finite, so that a logit of minus infinity has a weight of 0 under it.
+// Finite, so that a logit of minus infinity has a weight of 0 relative to it.
 const LOWEST = -3.4028234e38;
 
 var<workgroup> partials: array<Partial, THREADS>;

@@ -142,7 +142,7 @@ fn power(x: f32, y: f32) -> f32 {
     return pick(result, 1.0, bitcast<u32>(x) == 0x3f800000u);
 }
 
-// x less a whole number of y, with the sign of x. The second step mends a quotient that was rounded up.
+// x less a whole number of y, with the sign of x. The second step corrects a quotient that was rounded up.
 fn truncated_remainder(x: f32, y: f32) -> f32 {
     let first = fma(-trunc(x / y), y, x);
     let rest = pick(first, first + with_sign_of(abs(y), x), (first != 0.0) & ((first < 0.0) != (x < 0.0)));
@@ -171,7 +171,7 @@ fn int_floor_div(x: i32, y: i32) -> i32 {
 
 fn int_remainder(x: i32, y: i32) -> i32 { return select(x - int_floor_div(x, y) * y, 0, y == 0); }
 
-// Unrolled, so that it takes nothing from an invocation's budget of loop steps.
+// Unrolled, so that it takes nothing from an invocation's budget of loop iterations.
 fn int_power(x: i32, y: i32) -> i32 {
     let steps = bitcast<u32>(abs(y));
     var square = x;
@@ -196,7 +196,7 @@ fn unpack_quad(words: vec2<u32>) -> vec4<f32> { return vec4(unpack2x16float(word
 // WGSL leaves the direction of a conversion open and its overflow undefined, and loss scaling needs an infinity.
 fn pack_halves(x: vec2<f32>) -> u32 { return pack2x16float(vec2(round_to_half(x.x), round_to_half(x.y))); }
 
-// The nearest f16, worked out on the bits so that no compiler can drop the rounding. It runs on every element of an
+// The nearest f16, computed on the bits so that no compiler can drop the rounding. It runs on every element of an
 // f16 kernel, and calls nothing, since Mesa is slow to inline nested calls.
 fn round_to_half(x: f32) -> f32 {
     let word = bitcast<u32>(x);

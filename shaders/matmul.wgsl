@@ -7,7 +7,7 @@
 
 # for part in parts
 # set s, pack = part.s, part.k.pack
-// Runs the fused elementwise ops on a pack of finished sums along n, and stores the results.
+// The epilogue: runs the fused elementwise ops on a pack of finished sums along n, and stores the results.
 fn finish_pack{{ s }}(batch: u32, row: u32, column: u32, sums: array<{{ operands[0].computed }}, {{ pack }}>) {
     # for i in part.operands[2:]
     let origin{{ i }} = params.base{{ i }} + batch{{ i }}(batch) + m{{ i }}(row);

@@ -1,5 +1,5 @@
-// Matmul for real GPUs: `tile.wgsl` on operands of any strides, with fused ops on the sums. A part's sums may be of
-// several pairs of factors, and several parts may share the dispatch.
+// Matmul for real GPUs: `tile.wgsl` on operands of any strides, with a fused epilogue. A part's sums may be of
+// several pairs of operands, and several parts may share the dispatch.
 # if SIDE
 enable wgpu_cooperative_matrix;
 diagnostic(off, derivative_uniformity);
@@ -54,7 +54,7 @@ fn {{ x }}_pack{{ s }}(fetched: Straddled) -> Pack { return realigned(fetched); 
 # set has_one_axis = (operand.ranges | last).rank <= 1
 alias {{ X }}Fetched{{ s }} = Pack;
 
-// In packs. Where the terms have one axis, a step's distance is the same for the whole workgroup.
+// In packs. Where K is one axis, a step's distance is the same for the whole workgroup.
 fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> u32 {
     return in_packs({{ origin }}{% if has_one_axis %} + k{{ i }}(within){% endif %});
 }

@@ -1,7 +1,7 @@
 // Max-pooling of images as [outer, down, across, inner], or its gradient. An invocation writes one element.
 //
 // The forward pass notes each maximum's place in its image. The gradient of an element is then the sum over the
-// windows that cover it, and that name it. Padding is never visited, so it cannot win.
+// windows that cover it, and whose maximum it is. Padding is never visited, so it cannot win.
 
 fn load(outer: u32, place: vec2<u32>, inner: u32) -> f32 {
     let within = place.x * params.down_stride + place.y * params.across_stride;

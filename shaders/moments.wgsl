@@ -2,9 +2,9 @@
 // neighbours. A workgroup takes `lanes` items of each position in one part of the positions, and its other
 // invocations walk that part side by side. The first dispatch stores each part's sums, and the second joins them.
 //
-// Forwards, the sums are a mean and the squares about it, joined by Chan's rule so that nothing cancels. The second
-// dispatch gives the batch's statistics and moves the running ones.
-// Backwards, they are those of dy and of dy times the normalised input. The second dispatch gives all the gradients.
+// Forwards, the sums are a mean and the squared deviations from it, merged by Chan's algorithm so that nothing cancels.
+// The second dispatch gives the batch's statistics and updates the running ones. Backwards, the sums are those of dy
+// and of dy times the normalised input. The second dispatch gives all the gradients.
 
 struct Sums { count: f32, first: Item, second: Item }
 

@@ -1,6 +1,6 @@
 // Macros that write out a fused program. Value `v` of a pack's element `e` is named `v{v}_{e}`.
 
-// Works out `ids` for `width` elements. Operand `i`'s pack is at `origin{i}` and `places{i}`.
+// Computes `ids` for `width` elements. Operand `i`'s pack is at `origin{i}` and `places{i}`.
 # macro compute(values, ids, width)
 # for id in ids
 # set value = values[id]

@@ -1,4 +1,4 @@
-// Reading a slab of weights in few bits. `src/format/runs.rs` describes it, and `src/format/mod.rs` the settings.
+// Dequantising a slab of weights. `src/format/runs.rs` describes it, and `src/format/mod.rs` the settings.
 
 // The scale of each half of a run, and its offset.
 struct Line {
@@ -66,7 +66,8 @@ fn fill_table(local: u32) {
 # endif
 
 # if not FLOAT
-// The levels of a run's weights `4 * quad` to `4 * quad + 3`, before their bias, from the words that hold their bits.
+// The levels of a run's weights `4 * quad` to `4 * quad + 3`, before the zero point is subtracted, from the words that
+// hold their bits.
 fn levels_of(low: u32, high: u32, quad: u32) -> vec4<f32> {
     var bytes = (low >> (quad / LOW * LOW)) & (((1u << LOW) - 1u) * 0x01010101u);
     # if HIGH

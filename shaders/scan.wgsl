@@ -1,6 +1,6 @@
-// Running sums or products along the middle axis of [outer, len, inner].
+// Cumulative sums or products along the middle axis of [outer, len, inner].
 //
-// The axis is cut into parts. The first dispatch writes each part's total, the second makes those running totals, and
+// The axis is split into parts. The first dispatch writes each part's total, the second makes those running totals, and
 // the third runs through each part from the total before it. An axis of one part needs only the third.
 // LANES invocations share a part, and take SHARE neighbours each at a time.
 

@@ -6,7 +6,7 @@
 
 alias Item = vec2<i32>;
 
-// It follows every real item.
+// Padding, which sorts after every real item.
 const NOTHING = Item(2147483647, 2147483647);
 
 fn precedes(a: Item, b: Item) -> bool { return (a.x < b.x) | ((a.x == b.x) & (a.y < b.y)); }

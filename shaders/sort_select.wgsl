@@ -1,6 +1,7 @@
-// The first `keep` items of each run of a row, in order. A workgroup reads its run once, and holds the items that
-// might be among those. When it holds too many it sorts them and drops all but `keep`, the last of which then bars
-// most of the rest of the run. The atomic only hands out room: the sort undoes whatever order that gave.
+// The first `keep` items of each run of a row, in order. A workgroup reads its run once, and holds the items that might
+// be among those. When it holds too many it sorts them and drops all but `keep`, the last of which is then a threshold
+// (the *bar*) that rejects most of the rest of the run. The atomic only hands out room: the sort undoes whatever order
+// that gave.
 
 const ROUND = ROOM / 2u;
 

@@ -1,11 +1,11 @@
-// A workgroup's tile of a product, for matmul and convolution. It walks the terms in steps through workgroup memory,
-// and fetches the next step's terms into registers while it multiplies this step's. Each factor moves in packs of 16
-// bytes, along the terms or along its own side, whichever way it lies in memory.
+// A workgroup's tile of a matmul or convolution. It walks K (the *terms*) in steps through workgroup memory, and
+// prefetches the next step into registers while it multiplies this one. Each operand moves in packs of 16 bytes, along
+// K or along its own side (M or N), whichever way it lies in memory.
 //
-// The kernel calls `add_products`, from `tile_walk.wgsl`, for each pair of factors, and then `finish_tile`. On tensor
+// The kernel calls `add_products`, from `tile_walk.wgsl`, for each pair of operands, and then `finish_tile`. On tensor
 // cores it first calls `clear_sums`.
 // It defines `Tile`, with its first `row` and `column` and its count of `terms`; `finish(tile, row, column,
-// sums)`, for four neighbours in a row; and for the factor A, as for B,
+// sums)`, for four neighbours in a row; and for the operand A, as for B,
 //   - `a_side(tile, row, within) -> ASide`, all that does not change from step to step. The row may be past the end;
 //   - `a_fetch(tile, side, first, within) -> AFetched`, which starts the load of term `first + within`;
 //   - `a_pack(fetched) -> Pack`, which is the first to need its result.
@@ -13,7 +13,7 @@
 
 alias Pack = vec4<u32>;
 
-// Tiles are walked in bands of a few rows, so that those that run together share their factors in the cache.
+// Tiles are walked in bands of a few rows, so that those that run together share their operands in the cache.
 fn tile_corner(index: u32, rows: u32, columns: u32) -> vec2<u32> {
     const BAND = 8u;
     let down = (rows + TILE_ROWS - 1u) / TILE_ROWS;
@@ -28,8 +28,8 @@ fn tiles_in(rows: u32, columns: u32) -> u32 {
     return (rows + TILE_ROWS - 1u) / TILE_ROWS * ((columns + TILE_COLUMNS - 1u) / TILE_COLUMNS);
 }
 
-// Where an invocation's pack begins within a step: along the factor's side, and along the terms. A factor that is
-// turned moves in twos, of neighbouring terms.
+// Where an invocation's pack begins within a step: along the operand's side, and along K. An operand that is transposed
+// moves two packs at a time, for neighbouring k.
 fn pack_place(thread: u32, pack: u32, side: u32, along_terms: bool) -> vec2<u32> {
     if TURNS && !along_terms {
         const TWOS = DEPTH / 2u;

@@ -7,7 +7,7 @@ alias Block = array<Quad, 4>;
 const ROW_BLOCKS = TILE_ROWS / DOWN / 4u;
 const COLUMN_BLOCKS = TILE_COLUMNS / ACROSS / 4u;
 
-// The four packs of a block are in four lines, at one place. The spare place spreads stores over the banks.
+// The four packs of a block are in four lines, at one place. The padding avoids bank conflicts.
 var<workgroup> a_tile: array<array<Quad, TILE_ROWS / 4u + 1u>, COPIES * DEPTH>;
 var<workgroup> b_tile: array<array<Quad, TILE_COLUMNS / 4u + 1u>, COPIES * DEPTH>;
 var<private> sums: array<array<Block, COLUMN_BLOCKS>, ROW_BLOCKS>;
@@ -68,7 +68,7 @@ fn multiply_step(copy: u32, thread: u32, subgroup: u32) {
 fn finish_block(tile: Tile, place: vec2<u32>, block: Block) {
     let corner = vec2(tile.row, tile.column) + 4u * place;
     var rest = block;
-    // The rows move up in turn, so that they stay in registers whether or not this is unrolled.
+    // Each iteration shifts the rows up, so that they stay in registers whether or not this is unrolled.
     for (var row = 0u; row < 4u; row++) {
         finish(tile, corner.x + row, corner.y, rest[0]);
         rest = Block(rest[1], rest[2], rest[3], rest[0]);
@@ -76,7 +76,8 @@ fn finish_block(tile: Tile, place: vec2<u32>, block: Block) {
 }
 
 fn finish_tile(tile: Tile, thread: u32, subgroup: u32) {
-    // Written out, since a loop around a long `finish` would not be unrolled, and the sums would leave the registers.
+    // Unrolled by the template, since a loop around a long `finish` would not be unrolled, and the sums would leave the
+    // registers.
     # for r in range(TILE_ROWS // DOWN // 4)
     # for c in range(TILE_COLUMNS // ACROSS // 4)
     finish_block(tile, first_block(thread) + vec2({{ r }}u * DOWN, {{ c }}u * ACROSS), sums[{{ r }}][{{ c }}]);

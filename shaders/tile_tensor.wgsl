@@ -1,6 +1,6 @@
-// The arithmetic of `tile.wgsl` on tensor cores: f16 factors, f32 sums. Each of DOWN × ACROSS subgroups owns a block
-// of the tile, as fragments that its lanes hold together. Where subgroups are smaller than they might be, the spare
-// ones only move packs. Fragments cannot be indexed, so the template names them.
+// The arithmetic of `tile.wgsl` on tensor cores: f16 operands, f32 accumulators. Each of DOWN × ACROSS subgroups owns a
+// block of the tile, as fragments that its lanes hold together. Where subgroups are smaller than they might be, the
+// spare ones only move packs. Fragments cannot be indexed, so the template names them.
 # set rows, columns = range(TILE_ROWS // DOWN // SIDE), range(TILE_COLUMNS // ACROSS // SIDE)
 # set matrix = "coop_mat%dx%d" | format(SIDE, SIDE)
 
@@ -9,8 +9,8 @@ alias AFragment = {{ matrix }}<f16, A>;
 alias BFragment = {{ matrix }}<f16, B>;
 
 const BLOCK = vec2(TILE_ROWS / DOWN, TILE_COLUMNS / ACROSS);
-// Factors keep the layout that they have in memory, unless the tile TURNS them to lie along the terms. A spare pack
-// after each line spreads the lines over the banks.
+// Operands keep the layout that they have in memory, unless TURNS transposes them to be K-major. A pack of padding
+// after each line avoids bank conflicts.
 const A_BY_TERMS = A_ALONG_TERMS || TURNS;
 const B_BY_TERMS = B_ALONG_TERMS || TURNS;
 const A_PITCH = select(TILE_ROWS, DEPTH, A_BY_TERMS) + PACK;
@@ -41,7 +41,7 @@ fn strip_quad(at: u32) -> vec4<f32> { return strips[at]; }
 # endif
 
 # for x, X, by_rows in [("a", "A", A_ALONG_TERMS or TURNS), ("b", "B", not (B_ALONG_TERMS or TURNS))]
-// The unit that holds a place along the side and along the terms.
+// The unit that holds a place along the side and along K.
 fn {{ x }}_unit(copy: u32, place: vec2<u32>) -> u32 {
     let line = select(place.yx, place, {{ X }}_BY_TERMS);
     return copy * ({{ X }}_LEN / UNIT) + line.x * ({{ X }}_PITCH / UNIT) + line.y / UNIT;
@@ -56,7 +56,7 @@ fn put_{{ x }}(copy: u32, place: vec2<u32>, pack: Pack) {
 }
 
 # if TURNS
-// The packs of two neighbouring terms, as a pair of terms in each of eight lines.
+// Transposes the packs of two neighbouring k into a pair of elements in each of eight lines.
 fn put_turned_{{ x }}(copy: u32, place: vec2<u32>, first: Pack, second: Pack) {
     let at = {{ x }}_unit(copy, place);
     for (var word = 0u; word < 4u; word++) {
@@ -77,7 +77,7 @@ fn {{ x }}_fragment(copy: u32, place: vec2<u32>) -> {{ X }}Fragment {
 {% for c in columns %}var<private> sum{{ r }}_{{ c }}: Sum; {% endfor %}
 # endfor
 
-// Nothing says that a new fragment holds zeros on Metal, so there the sums are loaded from some.
+// Metal does not promise that a new fragment is zeroed, so there the sums are loaded from zeros.
 fn clear_sums(thread: u32) {
     # if SCALAR_FRAGMENTS
     for (var at = thread; at < SIDE * SIDE; at += THREADS) { strips[at] = 0.0; }

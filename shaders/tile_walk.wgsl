@@ -1,4 +1,4 @@
-// The loop of `tile.wgsl`, for the pair of factors whose names end in `s`.
+// The K loop of `tile.wgsl`, for the pair of operands whose names end in `s`.
 # macro walk(s, turned)
 # for x, X, SIZE, start in [("a", "A", "TILE_ROWS", "row"), ("b", "B", "TILE_COLUMNS", "column")]
 var<private> {{ x }}_sides{{ s }}: array<{{ X }}Side{{ s }}, {{ X }}_PACKS>;

@@ -4,7 +4,7 @@
 // One element of a parameter. SGD keeps its velocity in `mean`.
 struct State { value: f32, mean: f32, square: f32 }
 
-// What all elements share: the gradients' factor, and Adam's corrections for its moments' bias.
+// What all elements share: the gradients' scale factor, and Adam's bias corrections.
 struct Step { factor: f32, boost: f32, epsilon: f32 }
 
 fn this_step() -> Step {

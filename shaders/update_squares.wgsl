@@ -4,7 +4,7 @@
 var<workgroup> sums: array<f32, THREADS>;
 
 fn own_sum(group: u32, local: u32) -> f32 {
-    // The factor comes first, so that a loss's scale cannot make a square overflow.
+    // The factor comes first, so that the loss scale cannot make a square overflow.
     let scale = {{ "factor[params.factor_start]" if FACTORED else "1.0" }};
     var sum = 0.0;
     // With one return: FXC takes seconds over an early one for each tensor.

@@ -1,10 +1,10 @@
-// Matmul for software adapters, where a load is a slow gather and a barrier is a switch of coroutines.
+// Matmul for software drivers, where a load is a slow gather and a barrier is a switch of coroutines.
 //
 // A workgroup is one vector of 8 lanes. They share a tile's rows and take a pack of columns each, with every sum in
 // a register. Each lane loads an eighth of A's block, and subgroup broadcasts hand it to the rest.
 //
-// The arithmetic is written out and not called, since Mesa's inlining time grows with the square of the calls. Sums
-// have names and not places in an array, which would double the time of a short product. The loop tests at its end,
+// The arithmetic is inlined by the template, since Mesa's inlining time grows with the square of the calls. Sums
+// have names and not places in an array, which would double the time of a short matmul. The loop tests at its end,
 // which takes a quarter of a `for` loop's time.
 # include "matmul.wgsl"
 # set k = parts[0].k
@@ -112,7 +112,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin({{ "subgroup_invocation_i
 
     // Without this addition, LLVM gives each sum room for the 64-bit word that it ends in, and doubles the tile's stack.
     let zero = bitcast<{{ number }}>(params.zero);
-    // Long fused ops are compiled for a few rows only, and the other rows move up to take their turn.
+    // A long epilogue is compiled for a few rows only, and each iteration shifts the next rows into their registers.
     var row = 0u;
     loop {
         # for r in range(k.finished_rows)
