@@ -1,4 +1,4 @@
-//! The only calls to MPI. They are made under the world's lock, which is what MPI's serialised threading asks.
+//! The only calls to MPI. They are made under the world's lock, which is what MPI's serialised threading requires.
 
 use std::time::Duration;
 
@@ -34,10 +34,18 @@ impl Link {
         Ok((size > 1).then_some(Self(universe)))
     }
 
-    /// The rank, the number of ranks, and the rank among those on this machine.
-    pub fn place(&self) -> [usize; 3] {
+    pub fn rank(&self) -> usize {
+        self.0.world().rank() as usize
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.world().size() as usize
+    }
+
+    /// The rank among those on this machine. It is a collective call: every rank must make it.
+    pub fn local_rank(&self) -> usize {
         let world = self.0.world();
-        [world.rank(), world.size(), world.split_shared(world.rank()).rank()].map(|number| number as usize)
+        world.split_shared(world.rank()).rank() as usize
     }
 
     pub fn sum<T: Summable + Copy>(&self, values: &mut [T]) {

@@ -47,7 +47,8 @@ const RANK_VARIABLE: &str = "PMIX_RANK";
 /// has it too.
 const SLURM_VARIABLES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID"];
 
-/// How many processes at least were started with this one, if it is to join them through MPI.
+/// A lower bound on the number of processes in the job, or `None` if this one should not use MPI. `number` reads an
+/// environment variable.
 fn launched_with(number: impl Fn(&str) -> Option<usize>) -> Option<usize> {
     let size = SIZE_VARIABLES.into_iter().filter_map(&number).max();
     let rank = number(RANK_VARIABLE);
@@ -80,7 +81,7 @@ mod tests {
     #[test]
     fn a_job_is_told_by_what_its_launcher_sets() {
         let started = |variables: &[(&str, usize)]| {
-            super::launched_with(|name| variables.iter().find(|(other, _)| *other == name).map(|pair| pair.1))
+            super::launched_with(|name| variables.iter().find(|(other, _)| *other == name).map(|&(_, value)| value))
         };
         assert_eq!(started(&[("SLURM_NTASKS", 4), ("SLURM_PROCID", 0)]), None, "a batch script");
         assert_eq!(started(&[("SLURM_STEP_NUM_TASKS", 4), ("SLURM_PROCID", 0)]), Some(4));

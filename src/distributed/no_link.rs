@@ -17,7 +17,15 @@ impl Link {
         Err(Error::invalid("distributed::run", message))
     }
 
-    pub fn place(&self) -> [usize; 3] {
+    pub fn rank(&self) -> usize {
+        match *self {}
+    }
+
+    pub fn size(&self) -> usize {
+        match *self {}
+    }
+
+    pub fn local_rank(&self) -> usize {
         match *self {}
     }
 

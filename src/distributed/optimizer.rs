@@ -26,7 +26,7 @@ impl<O: Optimizer> DataParallel<O> {
         Ok(Self { inner: optimizer, params, world: world.clone(), weight: 1.0, max_norm: None })
     }
 
-    /// Clips the averaged gradients to this global norm, which clipping each rank's own would not equal.
+    /// Clips the averaged gradients to this global norm. Clipping on each rank first would give another result.
     #[must_use]
     pub fn clip_norm(self, max: f64) -> Self {
         Self { max_norm: Some(max), ..self }

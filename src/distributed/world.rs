@@ -11,10 +11,10 @@ use web_time::Instant;
 use super::link::{Link, Summable};
 use crate::{DType, Device, Error, Gradients, Param, Result, Tensor};
 
-/// Gradients travel in buffers of up to this many floats, 32 MiB, unless one gradient alone is larger.
+/// Gradients are all-reduced in buckets of up to this many floats, 32 MiB, unless one gradient alone is larger.
 const BUCKET_LEN: usize = 8 << 20;
 
-/// This process's place in a job, from [`run`](super::run).
+/// This process's handle on a job, from [`run`](super::run).
 ///
 /// Every rank must make the same calls to [`sum`](Self::sum), [`broadcast`](Self::broadcast) and
 /// [`average`](Self::average), in the same order. In a job of one they do nothing, and read nothing back.
@@ -44,7 +44,7 @@ pub struct World {
 pub struct Traffic {
     /// The bytes of gradients handed to MPI.
     pub bytes: u64,
-    /// The buffers that they were in.
+    /// The number of buckets that they were sent in.
     pub buffers: u64,
     /// The time spent packing them and copying them from and to the device.
     pub copying: Duration,
@@ -60,7 +60,9 @@ impl World {
     }
 
     pub(super) fn over(link: Link) -> Self {
-        let [rank, size, local_rank] = link.place();
+        let rank = link.rank();
+        let size = link.size();
+        let local_rank = link.local_rank();
         Self { rank, size, local_rank, link: Arc::new(Mutex::new(Some(link))), traffic: Arc::default() }
     }
 
@@ -72,7 +74,9 @@ impl World {
     }
 
     pub(super) fn abort(&self) -> ! {
-        self.link.lock().iter().for_each(Link::abort);
+        if let Some(link) = &*self.link.lock() {
+            link.abort();
+        }
         std::process::exit(1)
     }
 
@@ -91,8 +95,8 @@ impl World {
         self.local_rank
     }
 
-    /// This rank's place in [`Device::adapters`]: a machine's ranks take turns over the adapters that have the best
-    /// one's kind and backend.
+    /// The index in [`Device::adapters`] of this rank's GPU. A machine's ranks are assigned round-robin to the GPUs
+    /// that have the best one's kind and backend.
     pub fn adapter_index(&self) -> Result<usize> {
         let adapters = Device::adapters()?;
         let like_best = |&index: &usize| {
@@ -112,7 +116,7 @@ impl World {
         *self.traffic.lock()
     }
 
-    /// Replaces each value with its sum over the ranks.
+    /// All-reduce: replaces each value with its sum over the ranks.
     pub fn sum(&self, values: &mut [f64]) -> Result<()> {
         self.sum_any(values)
     }
@@ -146,7 +150,9 @@ impl World {
         }
         let own = params.iter().filter_map(|param| gradients.get(param));
         gradients.transaction.lock().start(own)?;
-        params.first().map_or(Ok(()), |param| param.value().device().synchronize())?;
+        if let Some(param) = params.first() {
+            param.value().device().synchronize()?;
+        }
 
         let ready = Instant::now();
         self.check_same(OP, params)?;
@@ -161,15 +167,16 @@ impl World {
 
         // A parameter that no rank used stays without a gradient, as it would in one process.
         let used: Vec<&Param> =
-            params.iter().zip(&header).filter(|(_, count)| **count > 0.0).map(|pair| pair.0).collect();
+            params.iter().zip(&header).filter(|(_, count)| **count > 0.0).map(|(param, _)| param).collect();
         let mut rest = &used[..];
         while !rest.is_empty() {
             let ends = rest.iter().scan(0, |end, param| {
                 *end += param.shape().iter().product::<usize>();
                 Some(*end)
             });
-            let bucket;
-            (bucket, rest) = rest.split_at(ends.take_while(|&end| end <= BUCKET_LEN).count().max(1));
+            let fitting = ends.take_while(|&end| end <= BUCKET_LEN).count();
+            let (bucket, later) = rest.split_at(fitting.max(1));
+            rest = later;
             self.sum_bucket(bucket, gradients, weight / total_weight)?;
         }
         Ok(())
