@@ -3,7 +3,7 @@
 use crate::tensor::tape::tracking;
 use crate::{DType, Error, Result, Tensor};
 
-/// The step of the differences, for an input of size 1. Smaller ones drown in f32's rounding.
+/// The finite-difference step, for an input of magnitude 1. Smaller steps are lost in f32's rounding.
 const STEP: f32 = 1.0 / 128.0;
 /// The error allowed, as a share of the gradient's largest element, or of 1 if that is smaller.
 const TOLERANCE: f64 = 5e-3;
@@ -11,7 +11,7 @@ const TOLERANCE: f64 = 5e-3;
 /// Compares the gradient of `function` with central differences, for every element of each float input.
 /// The error names the first element that disagrees.
 ///
-/// It runs `function` twice for each element, so keep inputs small, of size about 1, and 0.01 away from kinks.
+/// It runs `function` twice for each element, so keep inputs small, of magnitude about 1, and 0.01 away from kinks.
 ///
 /// ```
 /// # use tilegrad::{Device, Tensor, gradcheck};
@@ -24,28 +24,28 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
     let inputs = inputs.iter().copied().map(tracked).collect::<Result<Vec<_>>>()?;
     let result = tracking(true, || function(&inputs))?;
     // Unequal weights, so that errors in different outputs do not cancel.
-    let weights: Vec<f32> = (0..result.len()).map(|place| (place as f32 * 2.4 + 1.0).sin()).collect();
+    let weights: Vec<f32> = (0..result.len()).map(|index| (index as f32 * 2.4 + 1.0).sin()).collect();
     let dy = Tensor::from_slice(&weights, result.shape(), result.device())?;
 
     for (which, input) in inputs.iter().enumerate().filter(|(_, input)| input.requires_grad()) {
         let values = input.to_vec::<f32>()?;
-        let slopes = result.vjp(&dy, &[input])?[0].to_vec::<f32>()?;
-        let allowed = TOLERANCE * slopes.iter().fold(1.0_f64, |most, slope| most.max(slope.abs().into()));
-        for (place, &slope) in slopes.iter().enumerate() {
+        let gradient = result.vjp(&dy, &[input])?[0].to_vec::<f32>()?;
+        let allowed = TOLERANCE * gradient.iter().fold(1.0_f64, |most, analytic| most.max(analytic.abs().into()));
+        for (index, &analytic) in gradient.iter().enumerate() {
             let weighted_sum_at = |shift: f32| -> Result<f64> {
                 let mut moved = inputs.clone();
                 let mut values = values.clone();
-                values[place] += shift;
+                values[index] += shift;
                 moved[which] = Tensor::from_slice(&values, input.shape(), input.device())?.with_grad()?;
                 let outputs = tracking(true, || function(&moved))?.to_vec::<f32>()?;
                 Ok(outputs.iter().zip(&weights).map(|(&y, &weight)| f64::from(y) * f64::from(weight)).sum())
             };
-            let step = STEP * values[place].abs().max(1.0);
-            let measured = (weighted_sum_at(step)? - weighted_sum_at(-step)?) / f64::from(2.0 * step);
-            let error = (measured - f64::from(slope)).abs();
+            let step = STEP * values[index].abs().max(1.0);
+            let numeric = (weighted_sum_at(step)? - weighted_sum_at(-step)?) / f64::from(2.0 * step);
+            let error = (numeric - f64::from(analytic)).abs();
             if !error.is_finite() || error > allowed {
                 let message = format!(
-                    "element {place} of input {which}, {input:?}, has gradient {slope}, but differences give {measured:.6}"
+                    "element {index} of input {which}, {input:?}, has gradient {analytic}, but differences give {numeric:.6}"
                 );
                 return Err(Error::invalid("gradcheck", message));
             }

@@ -28,7 +28,7 @@ pub fn unary(op: Unary, context: &Context) -> Result<Tensor> {
         Unary::Tanh => dy * (1 - y()?.square()?),
         Unary::Sigmoid => dy * (x()?.sigmoid()? * x()?.neg()?.sigmoid()),
         Unary::Softplus => dy * x()?.sigmoid(),
-        Unary::Silu => dy * gated_slope(&x()?, &x()?),
+        Unary::Silu => dy * gated_derivative(&x()?, &x()?),
         Unary::Erf => dy * (x()?.square()?.neg()?.exp()? * FRAC_2_SQRT_PI),
         Unary::Gelu => {
             let scaled = (x()? * FRAC_1_SQRT_2)?;
@@ -36,35 +36,35 @@ pub fn unary(op: Unary, context: &Context) -> Result<Tensor> {
             dy * (scaled.erf()?.add(1)?.add(scaled * density)? * 0.5)
         }
         Unary::GeluTanh => {
-            // Past this the slope is 0 or 1 exactly, and the cube could overflow.
+            // Past this the derivative is 0 or 1 exactly, and the cube could overflow.
             let x = x()?.clamp(-20, 20)?;
             let cubic = (x.square()? * GELU_CUBIC)?;
             let gate = &x * (&cubic + GELU_LINEAR);
-            let stretch = &x * cubic.mul(3)?.add(GELU_LINEAR);
-            dy * gated_slope(&gate?, &stretch?)
+            let x_dgate = &x * cubic.mul(3)?.add(GELU_LINEAR);
+            dy * gated_derivative(&gate?, &x_dgate?)
         }
-        // Steps and tests, which are flat wherever they have a slope.
+        // Step functions and predicates, whose derivative is 0 wherever it exists.
         Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round => Ok(dy.zeros_like()),
         Unary::IsNan | Unary::IsInf | Unary::IsFinite => Ok(dy.zeros_like()),
     }
 }
 
-/// The slope of `x * sigmoid(gate)`, where `stretch` is `x` times the slope of `gate`.
-fn gated_slope(gate: &Tensor, stretch: &Tensor) -> Result<Tensor> {
-    let open = gate.sigmoid()?;
-    &open * (stretch * (1 - &open))?.add(1)
+/// The derivative of `x * sigmoid(gate)`, where `x_dgate` is `x` times the derivative of `gate`.
+fn gated_derivative(gate: &Tensor, x_dgate: &Tensor) -> Result<Tensor> {
+    let sigmoid_gate = gate.sigmoid()?;
+    &sigmoid_gate * (x_dgate * (1 - &sigmoid_gate))?.add(1)
 }
 
-pub fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
-    let wide = |place| context.input(place)?.cast(DType::F32);
+pub fn binary(op: Binary, index: usize, context: &Context) -> Result<Tensor> {
+    let wide = |index| context.input(index)?.cast(DType::F32);
     let dy = context.dy;
     let a = || wide(0);
     let b = || wide(1);
     // Terms that are still to be summed over a broadcast may be too large for f16.
-    let other = || if context.shape(place) == dy.shape() { context.input(1 - place) } else { wide(1 - place) };
-    // An f16 result may have overflowed or vanished, so it is worked out again.
+    let other = || if context.shape(index) == dy.shape() { context.input(1 - index) } else { wide(1 - index) };
+    // An f16 result may have overflowed or underflowed, so it is recomputed.
     let y = || if dy.dtype() == DType::F32 { context.result() } else { a()?.binary(op, &b()?) };
-    match (op, place) {
+    match (op, index) {
         (Binary::Add, _) | (Binary::Sub | Binary::Rem, 0) => Ok(dy.clone()),
         (Binary::Sub, _) => -dy,
         (Binary::Mul, _) => dy * other(),
@@ -74,12 +74,12 @@ pub fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
         // The selections keep 0 * infinity out of x⁰ and 0ʸ.
         (Binary::Pow, 0) => dy * (b()? * b()?.eq(0)?.where_cond(1, a())?.pow(b()? - 1)),
         (Binary::Pow, _) => dy * (y()? * a()?.eq(0)?.logical_and(b()?.ge(0))?.where_cond(1, a())?.log()),
-        // The loser gets nothing. A tie goes to the first, and beside a NaN neither loses.
+        // The gradient goes to the chosen operand: to the first on a tie, and to both if either is NaN.
         (Binary::Maximum, 0) => a()?.lt(b())?.where_cond(0, dy),
         (Binary::Maximum, _) => a()?.ge(b())?.where_cond(0, dy),
         (Binary::Minimum, 0) => a()?.gt(b())?.where_cond(0, dy),
         (Binary::Minimum, _) => a()?.le(b())?.where_cond(0, dy),
-        // Steps, tests and bit patterns.
+        // Step functions, comparisons and bit operations.
         (Binary::FloorDiv | Binary::Eq | Binary::Ne | Binary::Lt | Binary::Le | Binary::Hash | Binary::BitAnd, _) => {
             Ok(dy.zeros_like())
         }
@@ -87,11 +87,11 @@ pub fn binary(op: Binary, place: usize, context: &Context) -> Result<Tensor> {
 }
 
 /// Where the value is NaN, nothing gets a gradient.
-pub fn clamp(place: usize, context: &Context) -> Result<Tensor> {
+pub fn clamp(index: usize, context: &Context) -> Result<Tensor> {
     let x = context.input(0)?;
     let min = context.input(1)?;
     let max = context.input(2)?;
-    let chosen = match place {
+    let chosen = match index {
         0 => x.ge(&min)?.logical_and(x.le(&max))?,
         1 => x.lt(&min)?.logical_and(min.le(&max))?,
         _ => x.gt(&max)?.logical_or(max.lt(&min))?,

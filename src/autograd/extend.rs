@@ -8,7 +8,7 @@ use super::walk::{Goal, ancestry, backpropagate};
 use crate::backend::Upload;
 use crate::error::ensure;
 use crate::tensor::call::{Call, op};
-use crate::tensor::parked::Parked;
+use crate::tensor::offloaded::Offloaded;
 use crate::tensor::random::with_keys;
 use crate::tensor::tape::{Context, Contribution, Contributions, Reads, Record, Rule, Saved, Step, no_grad, tracking};
 use crate::{Result, Tensor};
@@ -41,17 +41,17 @@ fn custom_rule(
     context: &Context,
     rule: impl Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Tensor>>,
 ) -> Result<Contributions> {
-    let inputs = (0..context.wanted.len()).map(|place| context.input(place)).collect::<Result<Vec<_>>>()?;
+    let inputs = (0..context.wanted.len()).map(|index| context.input(index)).collect::<Result<Vec<_>>>()?;
     let gradients = rule(&inputs, &context.result()?, context.dy)?;
     let location = context.record.call.location;
     let fit = gradients.len() == inputs.len()
         && gradients.iter().zip(&inputs).all(|(dx, x)| dx.shape() == x.shape() && dx.device() == x.device());
     ensure!(fit, "the custom gradient at {location} gave {gradients:?} for inputs {inputs:?}, or another device");
-    context.each(|place| Ok(gradients[place].clone()))
+    context.each(|index| Ok(gradients[index].clone()))
 }
 
-/// Activation checkpointing: runs `function` now and again during the backward pass, and stores nothing from
-/// inside it. Parameters that it uses get their gradients.
+/// Gradient checkpointing: runs `function` now, stores none of its activations, and recomputes them during the backward
+/// pass. Parameters that it uses get their gradients.
 ///
 /// The second run sees the random draws, buffers, modes and frozen parameters of the first, and sets no [`Param`].
 /// A change to a trainable parameter between the two is an error.
@@ -70,29 +70,35 @@ pub fn checkpoint(
     inputs: &[&Tensor],
     function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    recomputed(inputs, function, false)
+    recomputed(inputs, function, KeepInputs::OnDevice)
 }
 
-/// [`checkpoint`], whose inputs wait for the backward pass in the host's memory. It waits for them to be computed.
+/// [`checkpoint`], with the inputs offloaded to host RAM until the backward pass. It blocks until they are computed.
 #[track_caller]
 pub fn checkpoint_on_host(
     inputs: &[&Tensor],
     function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    recomputed(inputs, function, true)
+    recomputed(inputs, function, KeepInputs::OnHost)
+}
+
+#[derive(Clone, Copy)]
+enum KeepInputs {
+    OnDevice,
+    OnHost,
 }
 
 /// An input of a checkpoint, between its two runs.
-enum Waiting {
+enum SavedInput {
     OnDevice(Tensor),
-    OnHost(Parked, Option<Arc<Step>>),
+    OnHost(Offloaded, Option<Arc<Step>>),
 }
 
-impl Waiting {
+impl SavedInput {
     fn fetch(&self) -> Result<Tensor> {
         match self {
             Self::OnDevice(input) => Ok(input.clone()),
-            Self::OnHost(parked, step) => Ok(parked.fetch(Upload::Streamed)?.with_step(step.clone())),
+            Self::OnHost(offloaded, step) => Ok(offloaded.fetch(Upload::Streamed)?.with_step(step.clone())),
         }
     }
 }
@@ -101,11 +107,11 @@ impl Waiting {
 fn recomputed(
     inputs: &[&Tensor],
     function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
-    on_host: bool,
+    keep_inputs: KeepInputs,
 ) -> Result<Tensor> {
     let inputs: Vec<Tensor> = inputs.iter().map(|&input| input.clone()).collect();
     let start = Step::next_id();
-    let ((result, keys), seen) = replay::noting(|| with_keys(None, || function(&inputs)));
+    let ((result, keys), seen) = replay::recording(|| with_keys(None, || function(&inputs)));
     let result = result?;
     let Some(root) = result.step() else { return Ok(result) };
     let outside = ancestry(root, |step| step.id < start).into_iter().map(|(step, _)| step);
@@ -113,28 +119,31 @@ fn recomputed(
     let is_input = |step: &Arc<Step>| inputs.iter().filter_map(Tensor::step).any(|input| input.id == step.id);
     let read_inside = outside.iter().filter(|step| !is_input(step));
     let versions: Vec<_> = read_inside.map(|step| (step.clone(), step.version.load(Relaxed))).collect();
-    let keep = |input: Tensor| match on_host {
-        true => Ok(Waiting::OnHost(Parked::of(&input)?, input.step().cloned())),
-        false => Ok(Waiting::OnDevice(input)),
+    let keep = |input: Tensor| match keep_inputs {
+        KeepInputs::OnHost => Ok(SavedInput::OnHost(Offloaded::of(&input)?, input.step().cloned())),
+        KeepInputs::OnDevice => Ok(SavedInput::OnDevice(input)),
     };
-    let waiting = inputs.into_iter().map(keep).collect::<Result<Vec<_>>>()?;
+    let saved_inputs = inputs.into_iter().map(keep).collect::<Result<Vec<_>>>()?;
     let rule = Rule::own(Reads::Nothing, move |context| {
-        let inputs = waiting.iter().map(Waiting::fetch).collect::<Result<Vec<_>>>()?;
+        let inputs = saved_inputs.iter().map(SavedInput::fetch).collect::<Result<Vec<_>>>()?;
         let unchanged = versions.iter().all(|(step, version)| step.version.load(Relaxed) == *version);
         ensure!(unchanged, "a parameter has changed since the checkpointed function that uses it ran");
-        let again = || with_keys(Some(&keys), || tracking(true, || function(&inputs))).0;
-        recomputed_rule(context, &replay::repeating(&seen, again)?)
+        let recompute = || {
+            let (result, _) = with_keys(Some(&keys), || tracking(true, || function(&inputs)));
+            result
+        };
+        recomputed_rule(context, &replay::replaying(&seen, recompute)?)
     });
     let outside = outside.into_iter().map(|step| Saved { value: None, step: Some(step) }).collect();
     let call = Call { name: "checkpoint", location: std::panic::Location::caller() };
-    Ok(result
-        .detach()
-        .made_from(Record { rule, call, inputs: outside, result: None, kept: Vec::new() }, result.dtype()))
+    let record = Record { rule, call, inputs: outside, result: None, kept: Vec::new() };
+    Ok(result.detach().made_from(record, result.dtype()))
 }
 
 impl Tensor {
-    /// The same tensor, at which both passes are cut into plans: its work is started now, and the backward pass starts
-    /// its own on reaching it. Between a model's blocks, this lets them all share a few small plans.
+    /// The same tensor, marked as a boundary between plans in both passes: its pending work starts now, and the
+    /// backward pass starts its own pending work on reaching it. Placed between a model's blocks, this lets them all
+    /// reuse a few small plans.
     #[track_caller]
     pub fn staged(self) -> Result<Self> {
         op("staged", &[&self], || {

@@ -1,7 +1,7 @@
 //! Gradient rules of composed ops, which store less and run faster than the rules of their parts would.
 //!
-//! What the forward pass kept has no gradient of its own. So while a gradient is itself being recorded,
-//! these rules work it out again from their inputs.
+//! What the forward pass saved is not on the tape. So while a gradient is itself being recorded, for a second
+//! derivative, these rules recompute it from their inputs.
 
 use crate::kernel::Reduction::Sum;
 use crate::tensor::tape::{Context, is_tracking};
@@ -20,12 +20,12 @@ pub fn log_softmax(context: &Context, axis: usize) -> Result<Tensor> {
 }
 
 /// For stride 1, where the input's gradient is itself a convolution.
-pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Tensor> {
+pub fn conv(context: &Context, index: usize, options: ConvOptions) -> Result<Tensor> {
     let filters = context.input(1)?;
     let groups = options.groups;
     let [out, channels, height, width] = filters.dims()?;
     let [batch, _, down, across] = context.dy.dims()?;
-    if place == 1 {
+    if index == 1 {
         let padded =
             if is_tracking() { context.input(0)?.pad(&options.padding, 0.0)? } else { context.record.kept[0].clone() };
         let dy = context.dy.reshaped(&[batch, groups, out / groups, down, across, 1, 1, 1])?;
@@ -47,8 +47,6 @@ pub fn conv(context: &Context, place: usize, options: ConvOptions) -> Result<Ten
     }
     let transposed =
         filters.reshaped(&[groups, out / groups, channels, height, width])?.transpose(1, 2)?.flip([3, 4])?;
-    dy.conv2d(
-        &transposed.copy()?.reshaped(&[groups * channels, out / groups, height, width])?,
-        options.uneven_padding(padding),
-    )
+    let transposed = transposed.copy()?.reshaped(&[groups * channels, out / groups, height, width])?;
+    dy.conv2d(&transposed, options.uneven_padding(padding))
 }

@@ -25,18 +25,19 @@ pub type ByLeaf = BTreeMap<u64, Tensor>;
 #[derive(Debug, Default)]
 #[must_use = "gradients change nothing until an optimiser takes them"]
 pub struct Gradients {
-    /// Empty while they are `factored`.
+    /// Unset while the gradients are held in `factored`.
     by_leaf: OnceLock<ByLeaf>,
-    /// Set by a loss scaler: whether the step must change nothing.
+    /// Set by a loss scaler: a bool scalar, true if the gradients overflowed and the step must be skipped.
     pub(crate) overflowed: Option<Tensor>,
-    /// Multiplied out once a gradient is handed out, or else each would be stored in both forms.
+    /// The gradients with a pending scale. It is applied once a gradient is handed out, or else each would be stored in
+    /// both forms.
     factored: Mutex<Option<Factored>>,
-    /// Of the parameters' gradients, once it has been asked for.
+    /// The cached global norm of the parameters' gradients.
     pub(crate) norm: Mutex<Option<Tensor>>,
     pub(crate) transaction: Mutex<Transaction>,
 }
 
-/// Gradients as products that are yet to be taken. Norms and updates multiply as they read, so unscaling
+/// Gradients that are still to be multiplied by a common factor. Norms and updates multiply as they read, so unscaling
 /// and clipping cost no pass over memory.
 #[derive(Clone, Debug)]
 struct Factored {
@@ -63,12 +64,12 @@ impl Gradients {
     /// Replaces the gradient of a parameter. It must have the parameter's shape, dtype and device.
     pub fn insert(&mut self, param: &Param, gradient: &Tensor) -> Result<()> {
         param.check_fits("Gradients::insert", gradient)?;
-        self.changed().insert(param.id(), gradient.detach());
+        self.by_leaf_mut().insert(param.id(), gradient.detach());
         Ok(())
     }
 
-    /// The gradients, for a change that outdates what was worked out from them.
-    pub(crate) fn changed(&mut self) -> &mut ByLeaf {
+    /// The gradients, for changing. This drops the cached norm.
+    pub(crate) fn by_leaf_mut(&mut self) -> &mut ByLeaf {
         self.by_leaf();
         *self.norm.get_mut() = None;
         self.by_leaf.get_mut().expect("it has just been filled")
@@ -87,10 +88,16 @@ impl Gradients {
     }
 
     pub(crate) fn set_raw_and_factor(&mut self, raw: ByLeaf, factor: Option<Tensor>) {
-        (self.by_leaf, *self.factored.get_mut()) = match factor {
-            Some(factor) => (OnceLock::new(), Some(Factored { raw, factor })),
-            None => (raw.into(), None),
-        };
+        match factor {
+            Some(factor) => {
+                self.by_leaf = OnceLock::new();
+                *self.factored.get_mut() = Some(Factored { raw, factor });
+            }
+            None => {
+                self.by_leaf = raw.into();
+                *self.factored.get_mut() = None;
+            }
+        }
     }
 }
 

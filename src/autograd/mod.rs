@@ -17,7 +17,7 @@ pub use check::gradcheck;
 pub use extend::{checkpoint, checkpoint_on_host, custom_gradient};
 pub use gradients::Gradients;
 pub use param::Param;
-pub(crate) use transaction::{Transaction, move_statistic};
+pub(crate) use transaction::{Transaction, update_statistic};
 
 use crate::error::ensure;
 use crate::tensor::call::named;
@@ -46,8 +46,8 @@ impl Tensor {
         })
     }
 
-    /// The gradient of this one-element tensor by each of `inputs`, which can be differentiated again.
-    /// It is zeros for an input that this does not depend on.
+    /// The gradient of this one-element tensor with respect to each of `inputs`. It can be differentiated again, and is
+    /// zeros for an input that this does not depend on.
     #[track_caller]
     pub fn grad(&self, inputs: &[&Self]) -> Result<Vec<Self>> {
         named("grad", &[self], || {
@@ -56,7 +56,7 @@ impl Tensor {
         })
     }
 
-    /// The vector-Jacobian product: [`grad`](Self::grad) for a tensor of any shape, whose own gradient is `dy`.
+    /// The vector-Jacobian product: [`grad`](Self::grad) for a tensor of any shape, given the upstream gradient `dy`.
     #[track_caller]
     pub fn vjp(&self, dy: &Self, inputs: &[&Self]) -> Result<Vec<Self>> {
         named("vjp", &[self, dy], || {
@@ -70,7 +70,7 @@ impl Tensor {
     }
 }
 
-/// The value of a scalar `function` at `inputs`, and its gradient by each.
+/// The value of a scalar `function` at `inputs`, and its gradient with respect to each.
 ///
 /// Calls can be nested, for higher derivatives.
 #[track_caller]
@@ -87,7 +87,7 @@ pub fn value_and_grad(
     Ok((value, gradients))
 }
 
-/// The gradient of a scalar `function` by each of `inputs`.
+/// The gradient of a scalar `function` with respect to each of `inputs`.
 ///
 /// ```
 /// # use tilegrad::{Device, Tensor, grad};
@@ -98,5 +98,6 @@ pub fn value_and_grad(
 /// ```
 #[track_caller]
 pub fn grad(inputs: &[&Tensor], function: impl FnOnce(&[Tensor]) -> Result<Tensor>) -> Result<Vec<Tensor>> {
-    Ok(value_and_grad(inputs, function)?.1)
+    let (_, gradients) = value_and_grad(inputs, function)?;
+    Ok(gradients)
 }

@@ -2,7 +2,7 @@
 
 use crate::layout::{Layout, Strides};
 
-/// A `region` of the elements of `view`, as a layout over what `view` itself lies in.
+/// A `region` of the elements of `view`, as a layout over the tensor that `view` is a view of.
 /// `None` if it would wrap around from one of the view's axes into another.
 pub fn within(region: &Layout, view: &Layout) -> Option<Layout> {
     if region.len() == 0 {
@@ -55,7 +55,7 @@ impl Slice {
         if region.len() == 0 {
             return None;
         }
-        let start = region.bounds().0;
+        let (start, _) = region.bounds();
         let sorted = region.permute(&region.axes_by_stride());
         let sorted = Layout::from_dims(sorted.dims().map(|(size, stride)| (size, stride.abs())), start).merged();
         let (repeats, period, run) = match (&sorted.shape[..], &sorted.strides[..]) {

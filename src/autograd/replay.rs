@@ -1,4 +1,5 @@
-//! The mutable state that a checkpointed function reads, noted so that its second run sees the same.
+//! For gradient checkpointing: records the mutable state that a function reads, so that its recomputation sees the
+//! same.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -24,7 +25,7 @@ struct Run {
 
 enum Kind {
     First(Vec<Seen>),
-    Second { seen: Arc<[Seen]>, next: usize, strayed: bool },
+    Second { seen: Arc<[Seen]>, next: usize, diverged: bool },
 }
 
 thread_local! {
@@ -32,34 +33,36 @@ thread_local! {
     static RUNS: RefCell<Vec<Run>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Runs `body`, and gives what it read.
-pub fn noting<R>(body: impl FnOnce() -> R) -> (R, Arc<[Seen]>) {
+/// Runs `body`, and returns what it read.
+pub fn recording<R>(body: impl FnOnce() -> R) -> (R, Arc<[Seen]>) {
     match run(Kind::First(Vec::new()), body) {
         (result, Some(Kind::First(seen))) => (result, seen.into()),
         (result, _) => (result, Arc::default()),
     }
 }
 
-/// Runs `body`, whose reads give what was `seen`. It is an error if they are other reads.
-pub fn repeating<R>(seen: &Arc<[Seen]>, body: impl FnOnce() -> Result<R>) -> Result<R> {
-    let (result, kind) = run(Kind::Second { seen: seen.clone(), next: 0, strayed: false }, body);
+/// Runs `body` so that its reads return what was `seen`. It is an error if it reads anything else.
+pub fn replaying<R>(seen: &Arc<[Seen]>, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    let (result, kind) = run(Kind::Second { seen: seen.clone(), next: 0, diverged: false }, body);
     let result = result?;
-    let same = matches!(kind, Some(Kind::Second { next, strayed: false, .. }) if next == seen.len());
+    let same = matches!(kind, Some(Kind::Second { next, diverged: false, .. }) if next == seen.len());
     ensure!(same, "a checkpointed function used other parameters or modules when it ran again");
     Ok(result)
 }
 
 fn run<R>(kind: Kind, body: impl FnOnce() -> R) -> (R, Option<Kind>) {
     /// Ends the run even after a panic.
-    struct Leave(usize);
-    impl Drop for Leave {
+    struct TruncateOnDrop(usize);
+    impl Drop for TruncateOnDrop {
         fn drop(&mut self) {
             RUNS.with_borrow_mut(|runs| runs.truncate(self.0));
         }
     }
-    let _leave = Leave(RUNS.with_borrow(Vec::len));
+    let _guard = TruncateOnDrop(RUNS.with_borrow(Vec::len));
     RUNS.with_borrow_mut(|runs| runs.push(Run { start: Step::next_id(), kind }));
-    (body(), RUNS.with_borrow_mut(Vec::pop).map(|run| run.kind))
+    let result = body();
+    let finished = RUNS.with_borrow_mut(Vec::pop);
+    (result, finished.map(|run| run.kind))
 }
 
 pub fn is_checkpointing() -> bool {
@@ -67,7 +70,7 @@ pub fn is_checkpointing() -> bool {
 }
 
 /// Whether the parameter `id` has already been set by the first run of the function that is running.
-pub fn is_repeating_for(id: u64) -> bool {
+pub fn is_replaying_for(id: u64) -> bool {
     RUNS.with_borrow(|runs| runs.iter().any(|run| id < run.start && matches!(run.kind, Kind::Second { .. })))
 }
 
@@ -82,14 +85,14 @@ pub fn value(id: u64, present: Tensor) -> Tensor {
     }
 }
 
-/// Whether a module is training, in the same way.
+/// Whether a module is training: the `present` mode, or in a second run what the first saw.
 pub fn mode(present: bool) -> bool {
     matches!(read(Seen::Mode(present)), Seen::Mode(true))
 }
 
 fn read(mut answer: Seen) -> Seen {
     RUNS.with_borrow_mut(|runs| {
-        // The innermost second run answers, and the first runs inside it take note.
+        // The innermost second run answers, and the first runs inside it record the answer.
         let from = runs.iter().rposition(|run| matches!(run.kind, Kind::Second { .. })).unwrap_or(0);
         for run in &mut runs[from..] {
             if matches!(answer, Seen::Value(id, _) if id > run.start) {
@@ -97,10 +100,10 @@ fn read(mut answer: Seen) -> Seen {
             }
             match &mut run.kind {
                 Kind::First(seen) => seen.push(answer.clone()),
-                Kind::Second { seen, next, strayed } => {
+                Kind::Second { seen, next, diverged } => {
                     match seen.get(*next).filter(|before| before.param() == answer.param()) {
                         Some(before) => answer = before.clone(),
-                        None => *strayed = true,
+                        None => *diverged = true,
                     }
                     *next += 1;
                 }

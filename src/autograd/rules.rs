@@ -8,14 +8,14 @@ use crate::{DType, Error, Result, Tensor};
 
 pub fn apply(context: &Context) -> Result<Contributions> {
     let dy = context.dy;
-    let input = |place| context.input(place);
+    let input = |index| context.input(index);
     let only = |contribution| Ok(Contributions::from_iter([Some(contribution)]));
     match &context.record.rule {
         Rule::Unary(op) => context.each(|_| elementwise::unary(*op, context)),
-        Rule::Binary(op) => context.each(|place| elementwise::binary(*op, place, context)),
-        Rule::Clamp => context.each(|place| elementwise::clamp(place, context)),
+        Rule::Binary(op) => context.each(|index| elementwise::binary(*op, index, context)),
+        Rule::Clamp => context.each(|index| elementwise::clamp(index, context)),
         Rule::Select => {
-            context.each(|place| if place == 1 { input(0)?.where_cond(dy, 0) } else { input(0)?.where_cond(0, dy) })
+            context.each(|index| if index == 1 { input(0)?.where_cond(dy, 0) } else { input(0)?.where_cond(0, dy) })
         }
         Rule::Identity | Rule::Stage => context.each(|_| Ok(dy.clone())),
         Rule::Transfer => {
@@ -30,7 +30,7 @@ pub fn apply(context: &Context) -> Result<Contributions> {
             (dy / ties.reduce(Reduction::Sum, axes)) * ties
         }),
         Rule::Contract => {
-            context.each(|place| contraction(&input(place)?, &input(1 - place)?, dy, context.dtype(place)))
+            context.each(|index| contraction(&input(index)?, &input(1 - index)?, dy, context.dtype(index)))
         }
         Rule::Reshape => context.each(|_| dy.reshaped(context.shape(0))),
         Rule::Permute(axes) => context.each(|_| Ok(dy.permuted(&inverse(axes)))),
@@ -38,15 +38,15 @@ pub fn apply(context: &Context) -> Result<Contributions> {
         Rule::Update { region, add } => update(context, region, *add),
         Rule::Concat { axis, sizes } => {
             let parts = dy.split(*axis as isize, sizes)?;
-            context.each(|place| Ok(parts[place].clone()))
+            context.each(|index| Ok(parts[index].clone()))
         }
         Rule::Gather(axis) => only(Contribution::Scattered { values: dy.clone(), indices: input(1)?, axis: *axis }),
         Rule::Scatter(axis) => {
-            context.each(|place| if place == 0 { Ok(dy.clone()) } else { dy.gather(&input(1)?, *axis) })
+            context.each(|index| if index == 0 { Ok(dy.clone()) } else { dy.gather(&input(1)?, *axis) })
         }
         Rule::Softmax(axis) => context.each(|_| fused_rules::softmax(context, *axis)),
         Rule::LogSoftmax(axis) => context.each(|_| fused_rules::log_softmax(context, *axis)),
-        Rule::Conv(options) => context.each(|place| fused_rules::conv(context, place, *options)),
+        Rule::Conv(options) => context.each(|index| fused_rules::conv(context, index, *options)),
         Rule::Undefined => Err(Error::invalid("", "a WgslOp has no gradient; give it one with custom_gradient")),
         Rule::Own(_, rule) => rule(context),
     }
@@ -61,11 +61,11 @@ fn update(context: &Context, region: &Layout, add: bool) -> Result<Contributions
     let dy = if dy.layout().is_contiguous() { dy.clone() } else { dy.stored_copy()? };
     let values = if context.wanted[1] { Some(dy.region(region)?.stored_copy()?) } else { None };
     let zeros = Tensor::constant(0.0, dy.dtype(), &region.shape, dy.device());
-    let base = if add { dy } else { dy.update(region.clone(), &zeros, false)? };
+    let base = if add { dy } else { dy.write_region(region.clone(), &zeros)? };
     Ok([Some(base), values].into_iter().map(|gradient| gradient.map(Contribution::Whole)).collect())
 }
 
-/// The gradient of one operand of a contraction: `dy` with the other, summed over the axes that this one lacks.
+/// The gradient of one operand of a contraction: `dy` times the other, summed over the axes that this one lacks.
 /// Broadcast batches join the inner size, and the result is laid out as the operand is, so nothing is transposed.
 fn contraction(operand: &Tensor, other: &Tensor, dy: &Tensor, dtype: DType) -> Result<Tensor> {
     let domain = broadcast_shapes(operand.shape(), other.shape()).unwrap_or_default();

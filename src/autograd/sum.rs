@@ -6,12 +6,12 @@ use crate::graph::View;
 use crate::kernel::Reduction;
 use crate::layout::{Layout, broadcast_axes, broadcast_shapes, count};
 use crate::tensor::call::{check_anomaly, is_detecting};
-use crate::tensor::products::{Factors, sum_of_products};
+use crate::tensor::products::{Factors, sum_of_matmuls};
 use crate::tensor::tape::{Contribution, Record, Rule, Step};
 use crate::{Result, Tensor};
 
-/// The most products that one pass adds up. Each keeps its factors alive until then.
-const MOST_PRODUCTS: usize = 6;
+/// The most matmuls that one pass sums. Each keeps its operands alive until then.
+const MAX_MATMULS: usize = 6;
 
 /// Gradients for regions of a tensor's row-major elements.
 type Parts = Vec<(Layout, Tensor)>;
@@ -19,12 +19,13 @@ type Parts = Vec<(Layout, Tensor)>;
 #[derive(Default)]
 pub struct Sum {
     whole: Option<Tensor>,
-    /// They wait while there is no whole to add them to, in case they pass through a view or leave no gaps.
+    /// Deferred while there is no `whole` to add them to, in case they can pass through a view or turn out to leave no
+    /// gaps.
     parts: Parts,
-    /// The elements of all the parts.
-    waiting: usize,
-    /// They wait for others to share a pass with.
-    products: Vec<Factors>,
+    /// The total number of elements in `parts`.
+    parts_len: usize,
+    /// Matmuls that are deferred, so that several can be summed in one pass.
+    matmuls: Vec<Factors>,
 }
 
 impl Sum {
@@ -41,15 +42,15 @@ impl Sum {
                     None => gradient,
                 });
             }
-            Contribution::Products(pairs) => {
-                let other_type = self.products.first().is_some_and(|first| first[0].dtype() != pairs[0][0].dtype());
-                if other_type || self.products.len() + pairs.len() > MOST_PRODUCTS {
-                    self.multiply(step)?;
+            Contribution::Matmuls(pairs) => {
+                let other_type = self.matmuls.first().is_some_and(|first| first[0].dtype() != pairs[0][0].dtype());
+                if other_type || self.matmuls.len() + pairs.len() > MAX_MATMULS {
+                    self.flush_matmuls(step)?;
                 }
-                self.products.extend(pairs);
+                self.matmuls.extend(pairs);
             }
             Contribution::Part(region, gradient) => {
-                self.waiting += gradient.len();
+                self.parts_len += gradient.len();
                 self.parts.push((region, gradient));
             }
             Contribution::Scattered { values, indices, axis } => {
@@ -57,22 +58,23 @@ impl Sum {
                 self.whole = Some(sum.scatter_add(&indices, &values.cast(step.dtype)?, axis)?);
             }
         }
-        if !self.parts.is_empty() && (self.whole.is_some() || self.waiting > count(&step.shape)) {
+        if !self.parts.is_empty() && (self.whole.is_some() || self.parts_len > count(&step.shape)) {
             *self = Self::of(std::mem::take(self).total(step)?);
         }
         Ok(())
     }
 
-    /// Adds the products that are waiting to the whole.
-    fn multiply(&mut self, step: &Step) -> Result<()> {
-        if self.products.is_empty() {
+    /// Records the deferred matmuls, and adds their sum to `whole`.
+    fn flush_matmuls(&mut self, step: &Step) -> Result<()> {
+        if self.matmuls.is_empty() {
             return Ok(());
         }
-        let sum = sum_of_products(&std::mem::take(&mut self.products), step.dtype)?;
+        let sum = sum_of_matmuls(&std::mem::take(&mut self.matmuls), step.dtype)?;
         self.add(step, Contribution::Whole(sum.reshaped(&step.shape)?))
     }
 
-    /// [`add`](Self::add) for a contribution that a rule made of `dy`. Under anomaly detection it must be no worse.
+    /// [`add`](Self::add) for a contribution that a rule computed from `dy`. Under anomaly detection, it fails on a new
+    /// NaN or infinity.
     pub fn add_checked(&mut self, step: &Step, contribution: Contribution, dy: &Tensor) -> Result<()> {
         if !is_detecting() {
             return self.add(step, contribution);
@@ -80,13 +82,16 @@ impl Sum {
         let earlier = std::mem::take(self).total(step)?;
         *self = Self::of(earlier.clone());
         self.add(step, contribution)?;
-        self.multiply(step)?;
-        self.whole.iter().try_for_each(|sum| check_anomaly("the gradient of ", &[dy, &earlier], sum))
+        self.flush_matmuls(step)?;
+        if let Some(sum) = &self.whole {
+            check_anomaly("the gradient of ", &[dy, &earlier], sum)?;
+        }
+        Ok(())
     }
 
     /// If this is the gradient of a view and has only parts: the view's input, and the same parts as regions of that.
     pub fn parts_of_input<'a>(&self, record: &'a Record) -> Option<(&'a Step, Parts)> {
-        if self.whole.is_some() || !self.products.is_empty() {
+        if self.whole.is_some() || !self.matmuls.is_empty() {
             return None;
         }
         let input = record.inputs.first()?.step.as_deref()?;
@@ -101,7 +106,7 @@ impl Sum {
     }
 
     pub fn total(mut self, step: &Step) -> Result<Tensor> {
-        self.multiply(step)?;
+        self.flush_matmuls(step)?;
         let Self { whole, parts, .. } = self;
         let tiled = whole.is_none() && tile(parts.iter().map(|(region, _)| region), count(&step.shape));
         if tiled && let Some(whole) = already_joined(&parts, step) {
@@ -122,9 +127,10 @@ impl Sum {
     }
 }
 
-/// The buffer in which all the parts lie at their places, if there is one.
+/// The whole gradient with no copy, if all the parts are already views of one buffer at the right offsets.
 fn already_joined(parts: &Parts, step: &Step) -> Option<Tensor> {
-    let node = &parts.first()?.1.view().node;
+    let (_, first) = parts.first()?;
+    let node = &first.view().node;
     let in_place = |(region, part): &(Layout, Tensor)| {
         part.view().node.id == node.id && !part.requires_grad() && part.layout().merged() == region.merged()
     };

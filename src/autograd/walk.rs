@@ -1,4 +1,4 @@
-//! The walk from a result back to its inputs, which applies the rules and adds up their contributions.
+//! Backpropagation: walks the tape from a result to its inputs, applies the rules and sums their contributions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,11 +14,11 @@ use crate::{Result, Tensor, eval};
 /// Which gradients are wanted.
 #[derive(Clone, Copy)]
 pub enum Goal<'a> {
-    /// Those of all leaves. The record is released on the way.
+    /// The gradients of all leaves. The tape is released on the way.
     Leaves,
-    /// Those of these steps, by every path.
+    /// The gradients of these steps, by every path.
     Through(&'a [u64]),
-    /// Those of these steps, looking no further back than them.
+    /// The gradients of these steps, looking no further back than them.
     UpTo(&'a [u64]),
 }
 
@@ -42,7 +42,7 @@ fn input_steps(record: &Record) -> impl Iterator<Item = &Arc<Step>> {
     record.inputs.iter().filter_map(|input| input.step.as_ref())
 }
 
-/// The wanted gradients by step id, given the gradient `dy` of `y`.
+/// The wanted gradients by step id, given the upstream gradient `dy` of `y`.
 pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64, Tensor>> {
     let mut results = BTreeMap::new();
     let Some(root) = y.step() else { return Ok(results) };
@@ -85,12 +85,13 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
             continue;
         };
         let is_target = is_target(&step, &origin);
-        record.call.enter(|| {
+        record.call.enter(|| -> Result<()> {
             if !is_target && let Some((input, parts)) = sum.parts_of_input(record) {
                 let sum = sums.entry(input.id).or_default();
-                return parts
-                    .into_iter()
-                    .try_for_each(|(region, part)| sum.add(input, Contribution::Part(region, part)));
+                for (region, part) in parts {
+                    sum.add(input, Contribution::Part(region, part))?;
+                }
+                return Ok(());
             }
             let dy = sum.total(&step)?;
             if matches!(record.rule, Rule::Stage) && !is_tracking() {
@@ -99,7 +100,9 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
             let wanted =
                 record.inputs.iter().map(|x| x.step.as_ref().is_some_and(|x| useful.contains(&x.id))).collect();
             apply_rule(&Context { step: &step, record, dy: &dy, wanted }, &mut sums)?;
-            results.extend(is_target.then_some((step.id, dy)));
+            if is_target {
+                results.insert(step.id, dy);
+            }
             Ok(())
         })?;
     }
@@ -125,7 +128,10 @@ fn apply_rule(context: &Context, sums: &mut FxHashMap<u64, Sum>) -> Result<()> {
     }
     let inputs = context.record.inputs.iter().zip(&context.wanted);
     for (contribution, (input, &wanted)) in rules::apply(context)?.into_iter().zip(inputs) {
-        if let (Some(contribution), Some(input), true) = (contribution, &input.step, wanted) {
+        if wanted
+            && let Some(contribution) = contribution
+            && let Some(input) = &input.step
+        {
             sums.entry(input.id).or_default().add_checked(input, contribution, context.dy)?;
         }
     }

@@ -124,7 +124,7 @@ impl<'a> Array<'a> {
         Ok(Self { number, shape: tensor.shape().to_vec(), bytes: bytes.into() })
     }
 
-    /// Puts big-endian elements right.
+    /// Converts big-endian elements to little-endian.
     pub fn swap_bytes(&mut self) {
         if self.number.size() > 1 {
             self.bytes.to_mut().chunks_exact_mut(self.number.size()).for_each(<[u8]>::reverse);
@@ -138,17 +138,17 @@ impl<'a> Array<'a> {
         let stride = |&axis: &usize| self.shape[axis + 1..].iter().product::<usize>() * size;
         let strides: Vec<usize> = axes.iter().map(stride).collect();
         let mut bytes = with_room(self.bytes.len())?;
-        let mut place = vec![0; shape.len()];
+        let mut position = vec![0; shape.len()];
         let mut from = 0;
         while bytes.len() < self.bytes.len() {
             bytes.extend_from_slice(&self.bytes[from..from + size]);
             for axis in (0..shape.len()).rev() {
-                place[axis] += 1;
+                position[axis] += 1;
                 from += strides[axis];
-                if place[axis] < shape[axis] {
+                if position[axis] < shape[axis] {
                     break;
                 }
-                place[axis] = 0;
+                position[axis] = 0;
                 from -= shape[axis] * strides[axis];
             }
         }
@@ -177,7 +177,7 @@ impl<'a> Array<'a> {
         Ok(words)
     }
 
-    /// Uploads the array. `blame` makes the error for what is wrong with it, as opposed to with the device.
+    /// Uploads the array. `blame` builds the error if the fault is the array's, and not the device's.
     pub fn to_tensor(&self, device: &Device, blame: impl Fn(String) -> Error) -> Result<Tensor> {
         let dtype = self.number.dtype();
         let words = self.words().map_err(&blame)?;
@@ -193,7 +193,7 @@ fn with_room<T>(len: usize) -> Parsed<Vec<T>> {
     error::with_room(len).map_err(|error| error.to_string())
 }
 
-/// [`error::gather`], likewise.
+/// [`error::gather`], for a reader that will add its file's name.
 pub fn gather<T>(elements: impl ExactSizeIterator<Item = T>) -> Parsed<Vec<T>> {
     error::gather(elements).map_err(|error| error.to_string())
 }

@@ -9,7 +9,8 @@ use super::array::{Arrays, download, upload};
 use super::{Metadata, Parsed, Tensors, file, safetensors};
 use crate::{Device, Error, Result};
 
-/// The last is written. They differ only in a run's record, which `train` brings up to date.
+/// The format versions that can be read; the last is the one written. They differ only in a run's record, which `train`
+/// migrates.
 const VERSIONS: [&str; 2] = ["1", "2"];
 const VERSION_KEY: &str = "format_version";
 const CHECKSUM_KEY: &str = "crc32";
@@ -25,7 +26,8 @@ const CHECKSUM_KEY: &str = "crc32";
 /// let state = BTreeMap::from([("weight".to_owned(), Tensor::eye(2, &device)?)]);
 /// io::save_checkpoint(&path, &state, &BTreeMap::from([("step".to_owned(), "7".to_owned())]))?;
 /// let (state, metadata) = io::load_checkpoint(&path, &device)?;
-/// assert_eq!((state["weight"].shape(), metadata["step"].as_str()), (&[2, 2][..], "7"));
+/// assert_eq!(state["weight"].shape(), [2, 2]);
+/// assert_eq!(metadata["step"], "7");
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 pub fn save_checkpoint(path: impl AsRef<Path>, tensors: &Tensors, metadata: &Metadata) -> Result<()> {
@@ -59,7 +61,7 @@ fn parse(bytes: &[u8]) -> Parsed<(Arrays<'_>, Metadata)> {
     Ok((arrays, metadata))
 }
 
-/// Covers the meaning of the file and not its layout, so that another writer's copy passes too.
+/// Covers the file's contents and not its layout, so that a copy saved by another library passes too.
 fn checksum(arrays: &Arrays, metadata: &Metadata) -> String {
     let mut crc = Crc::new();
     crc.update(json!(metadata).to_string().as_bytes());

@@ -18,19 +18,21 @@ use crate::{Error, Result};
 /// ```
 /// # use tilegrad::io::Config;
 /// let config = Config::parse(r#"{"width": 8, "activation": "relu"}"#)?.with_defaults(r#"{"layers": 2}"#)?;
-/// assert_eq!((config.size("width")?, config.size("layers")?, config.get::<f64>("dropout")?), (8, 2, None));
+/// assert_eq!(config.size("width")?, 8);
+/// assert_eq!(config.size("layers")?, 2);
+/// assert_eq!(config.get::<f64>("dropout")?, None);
 /// assert!(config.only("activation", &["gelu".into()]).is_err());
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     path: PathBuf,
-    /// All of them, as they came.
+    /// Every entry, unchanged.
     pub entries: Map<String, Value>,
 }
 
 impl Config {
-    /// The name of a model's own, in its folder.
+    /// The name of the config file in a model's folder.
     pub const FILE: &str = "config.json";
 
     /// Reads a file.
@@ -43,12 +45,12 @@ impl Config {
         Self::of("the configuration".as_ref(), text)
     }
 
-    /// Settings that were worked out from the file at `path`, which errors then name.
+    /// Settings that were derived from the file at `path`, which errors then name.
     pub fn from_entries(path: impl Into<PathBuf>, entries: Map<String, Value>) -> Self {
         Self { path: path.into(), entries }
     }
 
-    /// The file that they came from.
+    /// The file that the settings came from.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -152,7 +154,8 @@ impl Config {
         Error::file(&self.path, message)
     }
 
-    /// An op's refusal of one of its sizes, as an error that names its file. Other errors stay as they are.
+    /// Turns an op's invalid-argument error, caused by one of these settings, into one that names this file. Other
+    /// errors stay as they are.
     pub fn blamed_for(&self, error: Error) -> Error {
         if let Error::Invalid { op, message, .. } = error { self.error(format_args!("{op}: {message}")) } else { error }
     }

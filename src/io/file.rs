@@ -51,8 +51,13 @@ pub fn path_within(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
 /// often links to another's files, which must not be written through.
 pub fn path_to_write(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
     let path = path_within(&folder, name)?;
-    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| Error::file(folder, error))?;
-    if path.is_symlink() { remove_file(&path).map(|()| path) } else { Ok(path) }
+    if let Some(parent) = path.parent() {
+        fs::create_dir_all(parent).map_err(|error| Error::file(folder, error))?;
+    }
+    if path.is_symlink() {
+        remove_file(&path)?;
+    }
+    Ok(path)
 }
 
 /// Removes a file, if there is one.

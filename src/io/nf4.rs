@@ -1,4 +1,4 @@
-//! The weights that `bitsandbytes` saves in four bits, each of which is several tensors of a safetensors file.
+//! The 4-bit NF4 weights that `bitsandbytes` saves for QLoRA. Each is several tensors of a safetensors file.
 
 use std::collections::BTreeMap;
 
@@ -30,11 +30,15 @@ pub fn join(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
         let state: State = serde_json::from_slice(&text.bytes(0..text.len().min(1 << 12))?)
             .map_err(|error| text.blame(format!("this is damaged: {error}")))?;
         let shape = state.shape.map(|size| size as usize);
-        let span = state.blocksize;
+        let block_size = state.blocksize;
         let len = shape[0].saturating_mul(shape[1]);
         let block = Format::NF4.block_len();
-        if span == 0 || !span.is_multiple_of(block) || !len.is_multiple_of(block) || state.nested_blocksize == Some(0) {
-            return Err(text.blame(format!("blocks of {span} in a matrix of {shape:?} are not supported")));
+        if block_size == 0
+            || !block_size.is_multiple_of(block)
+            || !len.is_multiple_of(block)
+            || state.nested_blocksize == Some(0)
+        {
+            return Err(text.blame(format!("blocks of {block_size} in a matrix of {shape:?} are not supported")));
         }
         let mut part = |ending: &str, bytes: usize, wanted: Option<Number>| {
             let fits = |part: &Stored| match part.encoding {
@@ -47,15 +51,15 @@ pub fn join(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
         if part(".quant_map", 4 * NF4.len(), Some(Number::F32))?.floats(0..NF4.len())? != NF4 {
             return Err(text.blame("its table of levels is not that of nf4".into()));
         }
-        let levels = part("", len / 2, None)?;
-        let count = len.div_ceil(span);
+        let codes = part("", len / 2, None)?;
+        let count = len.div_ceil(block_size);
         let scales = match state.nested_blocksize.zip(state.nested_offset) {
-            None => Scales { values: part(".absmax", 4 * count, Some(Number::F32))?, span, nested: None },
+            None => Scales { values: part(".absmax", 4 * count, Some(Number::F32))?, block_size, nested: None },
             Some((outer, offset)) => {
                 let table = part(".nested_quant_map", 4 * 256, Some(Number::F32))?.floats(0..256)?;
                 let scales = part(".nested_absmax", 4 * count.div_ceil(outer), Some(Number::F32))?;
-                let nested = Some(Nested { table, scales, span: outer, offset });
-                Scales { values: part(".absmax", count, Some(Number::U8))?, span, nested }
+                let nested = Some(Nested { table, scales, block_size: outer, offset });
+                Scales { values: part(".absmax", count, Some(Number::U8))?, block_size, nested }
             }
         };
         let format = match &*state.dtype {
@@ -63,8 +67,8 @@ pub fn join(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
             "bfloat16" => Format::NF4_BF16,
             _ => Format::NF4,
         };
-        let encoding = Encoding::Levels(format, Box::new(scales));
-        tensors.insert(name.to_owned(), Stored::new(name.to_owned(), &shape, encoding, &levels.path, levels.offset));
+        let encoding = Encoding::Nf4Codes(format, Box::new(scales));
+        tensors.insert(name.to_owned(), Stored::new(name.to_owned(), &shape, encoding, &codes.path, codes.offset));
     }
     Ok(())
 }

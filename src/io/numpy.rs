@@ -91,7 +91,7 @@ impl Npz {
     }
 
     pub fn array(&mut self, name: &str) -> Parsed<Array<'static>> {
-        // Through `take`, the buffer grows with the data that is really there, not by the directory's word.
+        // Through `take`, the buffer grows with the data that is really there, whatever size the directory claims.
         let mut bytes = Vec::new();
         let entry = self.archive.by_name(&format!("{name}.npy")).map_err(io::Error::from);
         entry
@@ -135,7 +135,7 @@ fn parse_npy(mut bytes: Vec<u8>) -> Parsed<Array<'static>> {
     if fortran { array.permuted(&(0..array.shape.len()).rev().collect::<Vec<_>>()) } else { Ok(array) }
 }
 
-/// Blanks the letters of Python 2's `2L` and `u'descr'`.
+/// Blanks the `L` and the `u` in Python 2's `2L` and `u'descr'`.
 fn erase_python_2(header: &mut [u8]) {
     for at in 1..header.len() {
         match header[at - 1..=at] {

@@ -13,31 +13,31 @@ use safetensors::tensor::Metadata;
 use super::array::{Array, Number};
 use super::safetensors::{explain, number_of};
 use crate::backend::Upload;
+use crate::tensor::offloaded::Offloaded;
 use crate::tensor::packed::{Packed, encode, pieces};
-use crate::tensor::parked::Parked;
 use crate::{DType, Device, Error, Format, Result, Tensor};
 
-/// In elements.
-const PIECE: usize = 1 << 19;
-/// The format's own limit.
+/// How many elements are read at once.
+const PIECE_LEN: usize = 1 << 19;
+/// The limit that safetensors sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const LENGTH_BYTES: usize = size_of::<u64>();
 
-/// A tensor's place in a file.
+/// Where a tensor is in a file, and how to convert it to what the model wants.
 #[derive(Clone, Debug)]
 pub struct Stored {
-    /// As the model has it.
+    /// The shape that the model expects.
     pub shape: Vec<usize>,
     pub(super) name: String,
     pub(super) encoding: Encoding,
     pub(super) path: PathBuf,
     pub(super) offset: u64,
-    /// For each of the model's rows, that of the file.
-    pub order: Option<Vec<usize>>,
-    /// The same for a matrix's columns.
+    /// For each of the model's rows, its index in the file.
+    pub row_order: Option<Vec<usize>>,
+    /// For each of the model's columns, its index in the file.
     pub column_order: Option<Vec<usize>>,
-    /// What each of the file's numbers stands for.
-    pub meaning: Option<fn(f32) -> f32>,
+    /// A function applied to each element as it is read.
+    pub transform: Option<fn(f32) -> f32>,
     /// Whether the file has the transpose.
     pub is_transposed: bool,
 }
@@ -46,44 +46,45 @@ pub struct Stored {
 pub(super) enum Encoding {
     Numbers(Number),
     Blocks(Format),
-    /// Levels alone, whose scales are other tensors.
-    Levels(Format, Box<Scales>),
+    /// NF4 codes alone, whose scales are in other tensors.
+    Nf4Codes(Format, Box<Scales>),
 }
 
-/// The scales of an NF4 tensor, one for each `span` weights.
+/// The scales of an NF4 tensor, one for each `block_size` weights.
 #[derive(Clone, Debug)]
 pub(super) struct Scales {
     pub values: Stored,
-    pub span: usize,
+    pub block_size: usize,
     pub nested: Option<Nested>,
 }
 
-/// Scales that are quantised in their turn: each is a byte, for `table[byte] · scale + offset`.
+/// Double quantisation: each scale is a byte that stands for `table[byte] · scale + offset`.
 #[derive(Clone, Debug)]
 pub(super) struct Nested {
     pub table: Vec<f32>,
     pub scales: Stored,
-    pub span: usize,
+    pub block_size: usize,
     pub offset: f32,
 }
 
 impl Scales {
-    /// The blocks of [`Format::NF4`] whose levels these are, from the weight `first` on.
-    fn blocks(&self, first: usize, levels: &[u8]) -> Result<Vec<u8>> {
+    /// Interleaves `codes`, which start at weight `first`, with their scales into blocks of [`Format::NF4`].
+    fn blocks(&self, first: usize, codes: &[u8]) -> Result<Vec<u8>> {
         let block = Format::NF4.block_len();
-        let own = first / self.span..(first + 2 * levels.len()).div_ceil(self.span);
+        let own = first / self.block_size..(first + 2 * codes.len()).div_ceil(self.block_size);
         let scales = match &self.nested {
             None => self.values.floats(own.clone())?,
-            Some(Nested { table, scales, span, offset }) => {
-                let outer = scales.floats(own.start / span..own.end.div_ceil(*span))?;
-                let scale =
-                    |(at, byte): (usize, u8)| table[usize::from(byte)] * outer[at / span - own.start / span] + offset;
+            Some(Nested { table, scales, block_size, offset }) => {
+                let outer = scales.floats(own.start / block_size..own.end.div_ceil(*block_size))?;
+                let scale = |(at, byte): (usize, u8)| {
+                    table[usize::from(byte)] * outer[at / block_size - own.start / block_size] + offset
+                };
                 own.clone().zip(self.values.bytes(own.clone())?).map(scale).collect()
             }
         };
         let mut blocks = Vec::new();
-        for (at, levels) in (first..).step_by(block).zip(levels.chunks(block / 2)) {
-            blocks.extend(scales[at / self.span - own.start].to_le_bytes().iter().chain(levels));
+        for (at, codes) in (first..).step_by(block).zip(codes.chunks(block / 2)) {
+            blocks.extend(scales[at / self.block_size - own.start].to_le_bytes().iter().chain(codes));
         }
         Ok(blocks)
     }
@@ -134,21 +135,21 @@ impl Stored {
             encoding,
             path: path.to_owned(),
             offset,
-            order: None,
+            row_order: None,
             column_order: None,
-            meaning: None,
+            transform: None,
             is_transposed: false,
         }
     }
 
-    /// One that is in no file, for a dry run.
+    /// A tensor that is in no file, for a dry run.
     pub fn assumed(name: &str, shape: &[usize], format: Format) -> Self {
         Self::new(name.to_owned(), shape, Encoding::Blocks(format), "weights that were assumed".as_ref(), 0)
     }
 
     pub fn format(&self) -> Option<Format> {
         match self.encoding {
-            Encoding::Blocks(format) | Encoding::Levels(format, _) => Some(format),
+            Encoding::Blocks(format) | Encoding::Nf4Codes(format, _) => Some(format),
             Encoding::Numbers(Number::F32) => Some(Format::F32),
             Encoding::Numbers(Number::F16) => Some(Format::F16),
             Encoding::Numbers(Number::BF16) => Some(Format::BF16),
@@ -157,7 +158,7 @@ impl Stored {
     }
 
     /// The shape that the file has.
-    pub fn own_shape(&self) -> Vec<usize> {
+    pub fn file_shape(&self) -> Vec<usize> {
         if self.is_transposed { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }
     }
 
@@ -165,7 +166,7 @@ impl Stored {
     pub fn load(&self, dtype: DType, device: &Device) -> Result<Tensor> {
         if device.is_dry_run() {
             device.backend().check_fits(self.len(), dtype)?;
-            return Parked::new(&self.shape, dtype, device, || Ok(Vec::new()))?.fetch(Upload::Usual);
+            return Offloaded::new(&self.shape, dtype, device, || Ok(Vec::new()))?.fetch(Upload::Usual);
         }
         let mut whole = Tensor::constant(0.0, dtype, &[self.len()], device);
         for piece in self.pieces() {
@@ -175,7 +176,7 @@ impl Stored {
             // Otherwise uploads pile up in the driver.
             device.synchronize()?;
         }
-        let whole = whole.reshape(&self.own_shape()[..])?;
+        let whole = whole.reshape(&self.file_shape()[..])?;
         let whole = match &self.column_order {
             Some(order) => whole.take(1, &Tensor::new(order, device)?)?,
             None if self.is_transposed => whole.t()?.copy()?,
@@ -186,16 +187,19 @@ impl Stored {
 
     /// The matrix in `format`, whose blocks must suit its rows in the file.
     pub fn pack(&self, format: Format, device: &Device, on_host: bool) -> Result<Packed> {
-        let shape = self.own_shape();
+        let shape = self.file_shape();
         let read = |rows: Range<usize>| {
             let elements = rows.start * shape[1]..rows.end * shape[1];
-            match self.format() == Some(format) && self.meaning.is_none() {
+            match self.format() == Some(format) && self.transform.is_none() {
                 true => self.bytes(elements),
                 false => encode(format, &self.floats(elements)?).map_err(|error| self.blame(error.to_string())),
             }
         };
         let packed = Packed::new(format, [shape[0], shape[1]], device, on_host, read)?;
-        let packed = self.column_order.iter().try_fold(packed, |packed, order| packed.with_columns(order))?;
+        let packed = match &self.column_order {
+            Some(order) => packed.with_columns(order)?,
+            None => packed,
+        };
         Ok(if self.is_transposed { packed.transposed() } else { packed })
     }
 
@@ -215,15 +219,15 @@ impl Stored {
         self.shape.iter().product()
     }
 
-    /// Each is whole blocks, and whole rows if those are in another order.
+    /// The ranges of elements to read at once. Each is whole blocks, and whole rows if the rows are reordered.
     fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
-        let unit = self.order.as_ref().map_or(1, |order| self.len() / order.len());
-        pieces(0..self.len(), (PIECE / unit).max(1) * unit)
+        let unit = self.row_order.as_ref().map_or(1, |order| self.len() / order.len());
+        pieces(0..self.len(), (PIECE_LEN / unit).max(1) * unit)
     }
 
-    /// Some elements in their own format, and in the model's order.
+    /// A range of elements, still in the file's format, but in the model's row order.
     pub(super) fn bytes(&self, elements: Range<usize>) -> Result<Vec<u8>> {
-        let Some(order) = &self.order else { return self.bytes_in_the_file(elements) };
+        let Some(order) = &self.row_order else { return self.bytes_in_the_file(elements) };
         let row = self.len() / order.len();
         let rows = &order[elements.start / row..elements.end / row];
         let (first, last) = rows.iter().fold((usize::MAX, 0), |(low, high), &at| (low.min(at), high.max(at)));
@@ -237,7 +241,7 @@ impl Stored {
         match &self.encoding {
             Encoding::Numbers(number) => read([start, end].map(|at| at * number.size())),
             Encoding::Blocks(format) => read([start, end].map(|at| format.bytes(at))),
-            Encoding::Levels(_, scales) => scales.blocks(start, &read([start / 2, end / 2])?),
+            Encoding::Nf4Codes(_, scales) => scales.blocks(start, &read([start / 2, end / 2])?),
         }
     }
 
@@ -251,8 +255,8 @@ impl Stored {
             (None, &Encoding::Numbers(number)) => self.array(number, piece, &Device::cpu())?.to_vec()?,
             (format, _) => format.unwrap_or(Format::F32).decode(&self.bytes(piece)?)?,
         };
-        if let Some(meaning) = self.meaning {
-            values.iter_mut().for_each(|value| *value = meaning(*value));
+        if let Some(transform) = self.transform {
+            values.iter_mut().for_each(|value| *value = transform(*value));
         }
         Ok(values)
     }

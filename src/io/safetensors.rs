@@ -32,7 +32,8 @@ const TYPES: [(Dtype, Number); 13] = [
 
 /// The tensors of a safetensors file, by name.
 pub fn load_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<Tensors> {
-    Ok(load_safetensors_with_metadata(path, device)?.0)
+    let (tensors, _) = load_safetensors_with_metadata(path, device)?;
+    Ok(tensors)
 }
 
 /// The tensors of a safetensors file, and the strings in its header.
@@ -46,7 +47,8 @@ pub fn load_safetensors_with_metadata(path: impl AsRef<Path>, device: &Device) -
 /// [`load_safetensors`] for a file that is already in memory, as in a browser.
 pub fn safetensors_from_bytes(bytes: &[u8], device: &Device) -> Result<Tensors> {
     let blame = |cause| Error::invalid("safetensors_from_bytes", cause);
-    upload(parse(bytes).map_err(blame)?.0, device, blame)
+    let (arrays, _) = parse(bytes).map_err(blame)?;
+    upload(arrays, device, blame)
 }
 
 /// Writes tensors as a safetensors file.
@@ -64,7 +66,8 @@ pub fn safetensors_to_bytes(tensors: &Tensors) -> Result<Vec<u8>> {
     let arrays = download(tensors)?;
     let (header, data) =
         lay_out(&arrays, &Metadata::new()).map_err(|cause| Error::invalid("safetensors_to_bytes", cause))?;
-    Ok([&[&header[..]], &data[..]].concat().concat())
+    let parts = [&[&header[..]], &data[..]].concat();
+    Ok(parts.concat())
 }
 
 /// The format's name for a type.
@@ -85,14 +88,15 @@ pub(crate) fn parse(bytes: &[u8]) -> Parsed<(Arrays<'_>, Metadata)> {
     for name in header.offset_keys() {
         let info = header.info(&name).expect("the name is from this header");
         let number = number_of(&name, info.dtype)?;
-        let bytes = data.get(info.data_offsets.0..info.data_offsets.1).unwrap_or_default();
+        let (start, end) = info.data_offsets;
+        let bytes = data.get(start..end).unwrap_or_default();
         let array = Array::new(number, info.shape.clone(), bytes).map_err(|cause| format!("{name}: {cause}"))?;
         arrays.insert(name, array);
     }
     Ok((arrays, header.metadata().clone().into_iter().flatten().collect()))
 }
 
-/// `bytes` are the first of the file's `len`.
+/// A message for `error`, given the first `bytes` of a file of `len` bytes.
 pub(crate) fn explain(error: &SafeTensorError, bytes: &[u8], len: u64) -> String {
     match error {
         _ if bytes.starts_with(b"version https://git-lfs") => {
@@ -124,7 +128,8 @@ pub(crate) fn save_safetensors_in_pieces(
     entries: &[(&str, DType, &[usize])],
     mut write: impl FnMut(usize, &mut BufWriter<File>) -> Result<()>,
 ) -> Result<()> {
-    let entries: Vec<_> = entries.iter().map(|&(name, dtype, shape)| (name, Number::of(dtype), shape)).collect();
+    let entries: Vec<_> =
+        entries.iter().map(|&(name, dtype, shape)| Entry { name, number: Number::of(dtype), shape }).collect();
     let metadata = Metadata::from([("format".into(), "pt".into())]);
     let (header, order) = header_of(&entries, &metadata).map_err(|cause| Error::file(path, cause))?;
     file::write_in_pieces(path, |file| {
@@ -133,31 +138,41 @@ pub(crate) fn save_safetensors_in_pieces(
     })
 }
 
+/// What the header says of one tensor.
+#[derive(Clone, Copy)]
+struct Entry<'a> {
+    name: &'a str,
+    number: Number,
+    shape: &'a [usize],
+}
+
 /// The header, and each tensor's bytes in order.
 fn lay_out<'a>(arrays: &'a Arrays, metadata: &Metadata) -> Parsed<(Vec<u8>, Vec<&'a [u8]>)> {
-    let entries: Vec<_> = arrays.iter().map(|(name, array)| (&**name, array.number, &*array.shape)).collect();
+    let entries: Vec<_> =
+        arrays.iter().map(|(name, array)| Entry { name, number: array.number, shape: &array.shape }).collect();
     let (header, order) = header_of(&entries, metadata)?;
-    Ok((header, order.into_iter().map(|index| &*arrays[entries[index].0].bytes).collect()))
+    Ok((header, order.into_iter().map(|index| &*arrays[entries[index].name].bytes).collect()))
 }
 
 /// The header, and the order of the entries' bytes. The `safetensors` crate's writer orders metadata by a random hash,
 /// and so cannot give the same bytes twice.
-fn header_of(entries: &[(&str, Number, &[usize])], metadata: &Metadata) -> Parsed<(Vec<u8>, Vec<usize>)> {
-    if entries.iter().any(|(name, ..)| *name == METADATA_KEY) {
+fn header_of(entries: &[Entry], metadata: &Metadata) -> Parsed<(Vec<u8>, Vec<usize>)> {
+    if entries.iter().any(|entry| entry.name == METADATA_KEY) {
         return Err(format!("a tensor cannot be named {METADATA_KEY}"));
     }
     // Wide elements first, so that every tensor is aligned.
     let mut order: Vec<usize> = (0..entries.len()).collect();
-    order.sort_by_key(|&index| Reverse(entries[index].1.size()));
+    order.sort_by_key(|&index| Reverse(entries[index].number.size()));
     let mut header = Map::new();
     let mut start = 0;
     if !metadata.is_empty() {
         header.insert(METADATA_KEY.to_owned(), json!(metadata));
     }
-    for (name, number, shape) in order.iter().map(|&index| entries[index]) {
-        let offsets = [start, start + number.size_of(shape)?];
+    for Entry { name, number, shape } in order.iter().map(|&index| entries[index]) {
+        let end = start + number.size_of(shape)?;
+        let offsets = [start, end];
         header.insert(name.to_owned(), json!({ "data_offsets": offsets, "dtype": dtype_of(number), "shape": shape }));
-        start = offsets[1];
+        start = end;
     }
     let mut header = json!(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');

@@ -31,7 +31,7 @@ pub struct MultiHeadAttention {
 module!(MultiHeadAttention { in_proj_weight, in_proj_bias, out_proj, dropout, .. });
 
 impl MultiHeadAttention {
-    /// A layer in which every query sees every key. `heads` must divide `width`.
+    /// A layer with no mask and no dropout. `heads` must divide `width`.
     #[track_caller]
     pub fn new(width: usize, heads: usize, device: &Device) -> Result<Self> {
         named("MultiHeadAttention::new", &[], || {
@@ -52,7 +52,8 @@ impl MultiHeadAttention {
         Self { in_proj_bias: None, out_proj: self.out_proj.without_bias(), ..self }
     }
 
-    /// Whether the last query sees every key, and each earlier query one fewer.
+    /// Whether to apply a causal mask, aligned at the end: the last query sees every key, and each earlier query one
+    /// fewer.
     #[must_use]
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
@@ -95,14 +96,14 @@ impl MultiHeadAttention {
             let [batch, time, width] = projected.dims()?;
             projected.reshape([batch, time, heads, width / heads])?.transpose(1, 2)
         };
-        // Self-attention takes one product for all three.
+        // Self-attention takes one matmul for all three.
         if given.iter().all(|&x| std::ptr::eq(x, given[0])) {
             return by_head(affine(given[0], &weight, bias.as_ref())?, 3 * self.heads)?.chunk(1);
         }
         let weights = weight.chunk::<3>(0)?;
         let biases = bias.map(|bias| bias.chunk::<3>(0)).transpose()?;
-        let one = |place: usize| {
-            by_head(affine(given[place], &weights[place], biases.as_ref().map(|biases| &biases[place]))?, self.heads)
+        let one = |index: usize| {
+            by_head(affine(given[index], &weights[index], biases.as_ref().map(|biases| &biases[index]))?, self.heads)
         };
         Ok([one(0)?, one(1)?, one(2)?])
     }

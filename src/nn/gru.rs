@@ -6,6 +6,8 @@ use super::{Layer, Module, Visitor};
 use crate::tensor::call::named;
 use crate::{Device, Result, Tensor};
 
+const GATES: usize = 3;
+
 /// The depth and directions of a [`Gru`].
 pub type GruOptions = LstmOptions;
 
@@ -17,7 +19,8 @@ pub type GruOptions = LstmOptions;
 /// # let device = Device::cpu();
 /// let gru = Gru::new(3, 8, &device)?;
 /// let (outputs, last) = gru.run(&Tensor::randn([2, 5, 3], &device)?, None, None)?;
-/// assert_eq!((outputs.shape(), last.shape()), (&[2, 5, 8][..], &[1, 2, 8][..]));
+/// assert_eq!(outputs.shape(), [2, 5, 8]);
+/// assert_eq!(last.shape(), [1, 2, 8]);
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 #[derive(Debug)]
@@ -33,7 +36,7 @@ impl Gru {
     /// Several layers, or both directions.
     #[track_caller]
     pub fn with_options(inputs: usize, width: usize, options: GruOptions, device: &Device) -> Result<Self> {
-        named("Gru::new", &[], || Stack::new(3, inputs, width, options, device).map(Self))
+        named("Gru::new", &[], || Stack::new(GATES, inputs, width, options, device).map(Self))
     }
 
     /// The outputs at every step, and the state after each sequence's last step, `[layers * directions, batch, width]`.
@@ -54,10 +57,10 @@ fn pass(weights: &Weights, steps: &Steps, x: &Tensor, [mut hidden]: [Tensor; 1])
     let mut outputs = vec![hidden.clone(); steps.time];
     for step in steps.order() {
         let [reset, update, candidate] = from_inputs.select(0, step)?.chunk(-1)?;
-        let [own_reset, own_update, own_candidate] = affine(&hidden, &recurrent, Some(&bias))?.chunk(-1)?;
-        let candidate = candidate.add(reset.add(own_reset)?.sigmoid()? * own_candidate)?.tanh()?;
-        let moved = candidate.lerp(&hidden, update.add(own_update)?.sigmoid())?;
-        hidden = steps.choose(step, moved, &hidden)?;
+        let [hidden_reset, hidden_update, hidden_candidate] = affine(&hidden, &recurrent, Some(&bias))?.chunk(-1)?;
+        let candidate = candidate.add(reset.add(hidden_reset)?.sigmoid()? * hidden_candidate)?.tanh()?;
+        let next_hidden = candidate.lerp(&hidden, update.add(hidden_update)?.sigmoid())?;
+        hidden = steps.choose(step, next_hidden, &hidden)?;
         outputs[step] = hidden.clone();
     }
     Ok((Tensor::stack(&outputs, 0)?, [hidden]))
@@ -71,6 +74,7 @@ impl Module for Gru {
 
 impl Layer for Gru {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(self.run(x, None, None)?.0)
+        let (outputs, _) = self.run(x, None, None)?;
+        Ok(outputs)
     }
 }

@@ -66,8 +66,8 @@ impl Linear {
         })
     }
 
-    /// The layer on `x · scale`, in f32, where `x` is f16 and the f32 `scale` has a number for each of its rows. The
-    /// product runs in f16, though the input and the result may be past its range.
+    /// Applies the layer to `x · scale` and returns f32, where `x` is f16 and the f32 `scale` has one number for each
+    /// of its rows. The matmul runs in f16, though the scaled input and the result may be past f16's range.
     #[track_caller]
     pub fn forward_scaled(&self, x: &Tensor, scale: &Tensor) -> Result<Tensor> {
         op("Linear", &[x, scale], || {

@@ -6,8 +6,8 @@ use crate::{DType, KeepDims, Result, Tensor};
 
 /// What stands for the logarithm of 0, as in PyTorch.
 const LOG_OF_ZERO: f64 = -100.0;
-/// The least that the slope of a cross-entropy is divided by, as in PyTorch.
-const LEAST_SPREAD: f64 = 1e-12;
+/// The smallest denominator in binary cross-entropy's gradient, as in PyTorch.
+const MIN_DENOMINATOR: f64 = 1e-12;
 
 impl Tensor {
     /// The mean squared difference from `targets`.
@@ -40,14 +40,14 @@ impl Tensor {
         self.mean_loss("binary_cross_entropy", targets, |x, targets| {
             let p = x.detach();
             let t = targets.detach();
-            let yes = p.log()?.maximum(LOG_OF_ZERO)?;
-            let no = p.neg()?.log1p()?.maximum(LOG_OF_ZERO)?;
-            let losses = no.mul(&t - 1)?.sub(yes * t)?;
+            let log_p = p.log()?.maximum(LOG_OF_ZERO)?;
+            let log_not_p = p.neg()?.log1p()?.maximum(LOG_OF_ZERO)?;
+            let losses = log_not_p.mul(&t - 1)?.sub(log_p * t)?;
             let p = x.clone();
             let t = targets.clone();
-            // The limit on the logarithms is flat, and would leave the worst predictions with no gradient.
-            Ok(losses.with_rule(&[x, targets], move |place, dy| match place {
-                0 => dy * ((&p - &t)? / p.mul(1 - &p)?.maximum(LEAST_SPREAD)),
+            // The clamp on the logarithms has no gradient, so the worst predictions would get none.
+            Ok(losses.with_rule(&[x, targets], move |index, dy| match index {
+                0 => dy * ((&p - &t)? / p.mul(1 - &p)?.maximum(MIN_DENOMINATOR)),
                 _ => dy * (p.neg()?.log1p()? - p.log()),
             }))
         })
@@ -75,8 +75,8 @@ impl Tensor {
     #[track_caller]
     pub fn kl_div(&self, targets: &Self) -> Result<Self> {
         self.mean_loss("kl_div", targets, |x, targets| {
-            let own = targets.ne(0)?.where_cond(targets, 1)?.log()?;
-            weighted(&own.sub(x)?, targets)?.sum(-1)
+            let log_targets = targets.ne(0)?.where_cond(targets, 1)?.log()?;
+            weighted(&log_targets.sub(x)?, targets)?.sum(-1)
         })
     }
 
@@ -88,14 +88,14 @@ impl Tensor {
         each: impl FnOnce(&Self, &Self) -> Result<Self>,
     ) -> Result<Self> {
         op(name, &[self, targets], || {
-            // Broadcasting [n, 1] against [n] would train on every pair, in silence.
+            // Broadcasting [n, 1] against [n] would train on every pair, with no error.
             ensure!(self.shape() == targets.shape(), "the predictions and the targets must have the same shape");
             each(&self.cast(DType::F32)?, &targets.cast(DType::F32)?)?.mean(..)
         })
     }
 }
 
-/// `terms * weights`, where a term of no weight has no say even if it is infinite or NaN.
+/// `terms * weights`, where a term of weight 0 contributes nothing even if it is infinite or NaN.
 fn weighted(terms: &Tensor, weights: &Tensor) -> Result<Tensor> {
     without_unweighted(terms, weights)?.mul(weights)
 }

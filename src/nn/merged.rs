@@ -1,4 +1,4 @@
-//! A model's weights as they are to be saved: with their adapters added in, and a few rows at a time.
+//! A model's weights for saving: with their LoRA adapters merged in, a few rows at a time.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -12,21 +12,21 @@ use crate::io::{self, array::Array};
 use crate::tensor::packed::pieces;
 use crate::{Param, Result, Tensor, no_grad};
 
-/// About as many elements are read at once.
-const PIECE: usize = 1 << 22;
+/// About how many elements are read at once.
+const PIECE_LEN: usize = 1 << 22;
 
-/// One parameter of a model, with the part of any adapter on it. The model does not change.
+/// One parameter of a model, with any LoRA adapter on it merged in. The model does not change.
 #[derive(Debug)]
 pub struct Merged {
     /// Its dotted name.
     pub name: String,
-    /// The parameter without the adapter.
+    /// The parameter without the LoRA adapter.
     pub param: Param,
     site: Option<Site>,
 }
 
 impl Merged {
-    /// Every parameter and buffer of `model` but those of its adapters, in the order of their names.
+    /// Every parameter and buffer of `model` except its LoRA adapters', in the order of their names.
     pub fn all(model: &(impl Module + ?Sized)) -> Result<Vec<Self>> {
         let Visitor { mut params, sites, .. } = Visitor::over(model);
         let mut adapted = BTreeMap::new();
@@ -37,28 +37,29 @@ impl Merged {
             require!(!is_shared, "the adapter cannot be merged: {}'s weight is tied to another layer's", site.name);
             adapted.insert(site.weight.id(), site);
         }
-        params.sort_by(|a, b| a.0.cmp(&b.0));
+        params.sort_by(|(a, _), (b, _)| a.cmp(b));
         Ok(params.into_iter().map(|(name, param)| Self { site: adapted.remove(&param.id()), name, param }).collect())
     }
 
-    /// A range along its first axis.
+    /// A range of the merged value along its first axis.
     pub fn rows(&self, range: Range<usize>) -> Result<Tensor> {
         crate::Interrupt::check()?;
-        no_grad(|| {
-            self.site.as_ref().map_or_else(|| self.param.rows(range.clone()), |site| site.merged_rows(range.clone()))
+        no_grad(|| match &self.site {
+            Some(site) => site.merged_rows(range),
+            None => self.param.rows(range),
         })
     }
 
-    /// All of it in order, as tensors of a few million elements.
+    /// The whole merged value in order, as tensors of a few million elements.
     pub fn pieces(&self) -> impl Iterator<Item = Result<Tensor>> {
         let shape = self.param.shape();
         let rows = shape.first().map_or(1, |&rows| rows);
         let row = shape.iter().skip(1).product::<usize>();
-        pieces(0..rows, (PIECE / row.max(1)).max(1))
+        pieces(0..rows, (PIECE_LEN / row.max(1)).max(1))
             .map(|rows| if shape.is_empty() { Ok(self.param.value().detach()) } else { self.rows(rows) })
     }
 
-    /// Writes them as `transformers` does, as the file `name` in `folder`, which is made if need be.
+    /// Writes `weights` as `transformers` does, as the file `name` in `folder`, which is made if need be.
     pub fn save(weights: &[Self], folder: impl AsRef<Path>, name: &str) -> Result<()> {
         let entries: Vec<_> = weights.iter().map(|x| (&*x.name, x.param.dtype(), x.param.shape())).collect();
         io::save_safetensors_in_pieces(&io::path_to_write(folder, name)?, &entries, |index, file| {

@@ -18,7 +18,7 @@ impl Mode {
     }
 }
 
-/// Training.
+/// A module starts in training mode.
 impl Default for Mode {
     fn default() -> Self {
         Self(Arc::new(AtomicBool::new(true)))

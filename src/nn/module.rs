@@ -19,7 +19,8 @@ use crate::{Param, Result, Tensor};
 /// ```
 /// # use tilegrad::{Device, nn::{Linear, Module}};
 /// # let device = Device::cpu();
-/// let (model, copy) = (Linear::new(3, 2, &device)?, Linear::new(3, 2, &device)?);
+/// let model = Linear::new(3, 2, &device)?;
+/// let copy = Linear::new(3, 2, &device)?;
 /// copy.load_state_dict(&model.state_dict())?;
 /// assert_eq!(copy.parameters().len(), 2);
 /// # Ok::<(), tilegrad::Error>(())
@@ -151,7 +152,7 @@ pub struct Visitor {
     path: String,
     pub(super) params: Vec<(String, Param)>,
     modes: Vec<Mode>,
-    /// The layers that can take an adapter.
+    /// The layers that can take a LoRA adapter.
     pub(super) sites: Vec<Site>,
 }
 
@@ -165,7 +166,7 @@ impl Visitor {
         self.path.truncate(parent);
     }
 
-    /// Adds the slot of the layer that is being visited, and any adapter in it.
+    /// Adds the LoRA slot of the layer that is being visited, and any LoRA adapter in it.
     pub fn adapter_slot(&mut self, slot: &AdapterSlot, weight: &Param) {
         self.sites.push(Site { name: self.path.clone(), weight: weight.clone(), is_tied: false, slot: slot.clone() });
         slot.get().visit(self);
@@ -206,13 +207,17 @@ impl Module for Param {
 
 impl<M: Module> Module for Option<M> {
     fn visit(&self, visitor: &mut Visitor) {
-        self.iter().for_each(|module| module.visit(visitor));
+        if let Some(module) = self {
+            module.visit(visitor);
+        }
     }
 }
 
 impl<M: Module> Module for [M] {
     fn visit(&self, visitor: &mut Visitor) {
-        self.iter().enumerate().for_each(|(place, module)| visitor.child(place, module));
+        for (index, module) in self.iter().enumerate() {
+            visitor.child(index, module);
+        }
     }
 }
 
@@ -230,7 +235,9 @@ impl<M: Module> Module for Vec<M> {
 
 impl<K: Display + Send + Sync, M: Module> Module for BTreeMap<K, M> {
     fn visit(&self, visitor: &mut Visitor) {
-        self.iter().for_each(|(name, module)| visitor.child(name, module));
+        for (name, module) in self {
+            visitor.child(name, module);
+        }
     }
 }
 

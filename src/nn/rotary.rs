@@ -1,4 +1,4 @@
-//! Rotary positions.
+//! RoPE, the rotary position embedding.
 
 use std::f64::consts::TAU;
 
@@ -6,8 +6,8 @@ use crate::error::ensure;
 use crate::tensor::call::{named, op};
 use crate::{Device, Result, Tensor};
 
-/// Rotary positions, as in the Llama family: feature `i` of a head turns with feature `i + width / 2`, through an
-/// angle in proportion to the token's position.
+/// RoPE, the rotary position embedding, as in the Llama family: features `i` and `i + width / 2` of a head are rotated
+/// as a pair, by an angle in proportion to the token's position.
 ///
 /// ```
 /// # use tilegrad::{Device, Tensor, nn::Rotary};
@@ -27,8 +27,10 @@ pub struct Rotary {
 /// The cosines and sines of a run of positions, from [`Rotary::at`].
 #[derive(Clone, Debug)]
 pub struct Rotation {
-    /// The cosines, the sines and the sines negated, each `[time, 2, width / 2]`.
-    tables: [Tensor; 3],
+    /// Each table is `[time, 2, width / 2]`.
+    cos: Tensor,
+    sin: Tensor,
+    neg_sin: Tensor,
 }
 
 impl Rotary {
@@ -48,11 +50,11 @@ impl Rotary {
         (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect()
     }
 
-    /// Llama 3's scaling of a frequency. One that makes fewer than `low` turns in the original `context` is divided by
+    /// Llama 3's scaling of a frequency. One that makes fewer than `low` cycles in the original `context` is divided by
     /// `factor`, one that makes more than `high` is kept, and those between are blended.
     pub fn llama3_scaled(frequency: f64, factor: f64, [low, high]: [f64; 2], context: usize) -> f64 {
-        let turns = frequency * context as f64 / TAU;
-        let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+        let cycles = frequency * context as f64 / TAU;
+        let kept = ((cycles - low) / (high - low)).clamp(0.0, 1.0);
         frequency * (kept + (1.0 - kept) / factor)
     }
 
@@ -64,19 +66,19 @@ impl Rotary {
             let angles = positions.reshape([time, 1, 1])?.mul(&self.frequencies)?;
             let cos = angles.cos()?;
             let sin = angles.sin()?;
-            Ok(Rotation { tables: [cos, sin.clone(), sin.neg()?] })
+            Ok(Rotation { cos, neg_sin: sin.neg()?, sin })
         })
     }
 }
 
 impl Rotation {
-    /// Turns queries or keys, `[…, time, width]`.
+    /// Applies RoPE to queries or keys, `[…, time, width]`.
     #[track_caller]
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         op("Rotation::apply", &[x], || {
-            let [time, _, pairs] = self.tables[0].dims()?;
+            let [time, _, pairs] = self.cos.dims()?;
             ensure!(x.shape().ends_with(&[time, 2 * pairs]), "the last two axes must be [{time}, {}]", 2 * pairs);
-            x.cast(x.dtype().or_float())?.rotated_in_pairs(self.tables.each_ref())
+            x.cast(x.dtype().or_float())?.rotated_in_pairs([&self.cos, &self.sin, &self.neg_sin])
         })
     }
 }

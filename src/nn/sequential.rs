@@ -5,7 +5,7 @@ use std::fmt;
 use super::{Layer, Module, Visitor};
 use crate::{Error, Result, Tensor};
 
-/// Runs layers one after another. They are named by their places, from 0, functions included.
+/// Runs layers one after another. They are named by their indices, from 0, functions included.
 ///
 /// A function has no parameters: a layer that a closure captures is neither trained nor saved, so give such a block a
 /// struct and a [`Layer`] of its own.
@@ -49,16 +49,16 @@ impl Layer for Sequential {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         // A loop, since a closure would hide the caller's line.
         let mut x = x.clone();
-        for (place, layer) in self.0.iter().enumerate() {
-            x = layer.forward(&x).map_err(|error| in_layer(place, error))?;
+        for (index, layer) in self.0.iter().enumerate() {
+            x = layer.forward(&x).map_err(|error| in_layer(index, error))?;
         }
         Ok(x)
     }
 }
 
-fn in_layer(place: usize, mut error: Error) -> Error {
+fn in_layer(index: usize, mut error: Error) -> Error {
     if let Error::Invalid { message, .. } = &mut error {
-        *message += &format!("; in layer {place} of a Sequential");
+        *message += &format!("; in layer {index} of a Sequential");
     }
     error
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::{Error, Param, Result, Tensor, eval};
 
 const OP: &str = "load_state_dict";
-/// The names of each kind that an error gives.
-const MOST_LISTED: usize = 20;
+/// The most names that an error lists for each kind of mismatch.
+const MAX_LISTED: usize = 20;
 
 /// Tensors by name: what models and optimisers save and load.
 pub type StateDict = BTreeMap<String, Tensor>;
@@ -49,7 +49,8 @@ pub fn match_names<'a>(
     compare(given, &wanted.clone().map(|(name, param)| (&**name, param.shape())).collect(), "model")?;
     let mut matched = BTreeMap::new();
     for (name, param) in wanted {
-        matched.entry(param.id()).or_insert((param, Vec::new())).1.push(&**name);
+        let (_, names) = matched.entry(param.id()).or_insert((param, Vec::new()));
+        names.push(&**name);
     }
     Ok(matched.into_values().collect())
 }
@@ -75,7 +76,7 @@ fn compare(given: &Shapes, wanted: &Shapes, owner: &str) -> Result<(), String> {
         ("misshapen", misshapen.collect()),
     ];
     let faults = faults.iter().filter(|(_, names)| !names.is_empty());
-    let list = |(kind, names): &(&str, Vec<String>)| match names.split_at_checked(MOST_LISTED) {
+    let list = |(kind, names): &(&str, Vec<String>)| match names.split_at_checked(MAX_LISTED) {
         Some((first, rest @ [_, ..])) => format!("{kind}: {} and {} more", first.join(", "), rest.len()),
         _ => format!("{kind}: {}", names.join(", ")),
     };
@@ -87,7 +88,7 @@ fn convert(value: &Tensor, like: &Tensor) -> Result<Tensor> {
     value.detach().cast(like.dtype())?.to_device(like.device())
 }
 
-/// NaN equals NaN here.
+/// Whether all elements are equal, counting NaN as equal to NaN.
 fn are_equal(first: &Tensor, second: &Tensor) -> Result<bool> {
     if Arc::ptr_eq(&first.view().node, &second.view().node) && first.layout() == second.layout() {
         return Ok(true);

@@ -9,10 +9,11 @@ use crate::io::pieces::{self, Stored};
 use crate::io::{self, Config, Gguf, nf4};
 use crate::{Error, Format, Param, Result};
 
-/// How a parameter is to hold a matrix that is loaded. The default is as a tensor.
+/// How a loaded matrix is stored: quantised or not, on the device or in host RAM. The default is an ordinary tensor.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Placement {
-    /// One that does not suit the matrix's rows gives way to [a finer one](Format::or_finer), or to a tensor.
+    /// The format to quantise to. If its blocks do not divide the matrix's rows, [a finer one](Format::or_finer) is
+    /// used, or else an ordinary tensor.
     pub format: Option<Format>,
     /// See [`Param::keep_on_host`].
     pub on_host: bool,
@@ -30,7 +31,7 @@ pub struct Placement {
 /// ```
 #[derive(Debug)]
 pub struct Weights {
-    /// The file to blame.
+    /// The file that errors name.
     path: PathBuf,
     tensors: BTreeMap<String, Stored>,
 }
@@ -72,7 +73,7 @@ impl Weights {
             || Self::shard_names(folder.as_ref().join(Self::INDEX_FILE)).is_ok_and(|all| all.iter().all(|x| has(x)))
     }
 
-    /// Those of a file that is open.
+    /// The weights of a GGUF file that is already open.
     pub fn of_gguf(file: &Gguf) -> Result<Self> {
         Self::of(file.metadata.path().to_owned(), file.tensors.iter().cloned())
     }
@@ -100,33 +101,40 @@ impl Weights {
         Self::of(self.path, self.tensors.into_iter().filter_map(|(name, tensor)| Some((rename(&name)?, tensor))))
     }
 
-    /// Takes a tensor's rows in another order, or on `axis` 1 a matrix's columns: `order` has each one's place in the file.
+    /// Permutes a tensor's rows on load, or with `axis` 1 a matrix's columns. `order` has each one's index in the file.
     pub fn reorder(&mut self, name: &str, axis: usize, order: Vec<usize>) -> Result<()> {
         let Some(tensor) = self.tensors.get_mut(name) else { return Ok(()) };
         let row = tensor.shape.iter().skip(1).product::<usize>();
         let block = tensor.format().map_or(1, Format::block_len);
-        let is_an_order = BTreeSet::from_iter(order.iter().copied()).into_iter().eq(0..order.len());
+        let is_permutation = BTreeSet::from_iter(order.iter().copied()).into_iter().eq(0..order.len());
+        let fits = is_permutation && !tensor.is_transposed && tensor.shape.get(axis) == Some(&order.len());
         match axis {
-            _ if !is_an_order || tensor.is_transposed || tensor.shape.get(axis) != Some(&order.len()) => None,
-            0 if row.is_multiple_of(block) && !order.is_empty() => Some(&mut tensor.order),
-            1 if tensor.shape.len() == 2 => Some(&mut tensor.column_order),
-            _ => None,
+            0 if fits && row.is_multiple_of(block) && !order.is_empty() => tensor.row_order = Some(order),
+            1 if fits && tensor.shape.len() == 2 => tensor.column_order = Some(order),
+            _ => {
+                let message = format!("the shape of {name} does not fit the model's heads");
+                return Err(Error::file(&self.path, message));
+            }
         }
-        .map(|own| *own = Some(order))
-        .ok_or_else(|| Error::file(&self.path, format_args!("the shape of {name} does not fit the model's heads")))
+        Ok(())
     }
 
-    /// Takes each number of a tensor to stand for a function of it.
-    pub fn convert(&mut self, name: &str, meaning: fn(f32) -> f32) {
-        self.tensors.get_mut(name).into_iter().for_each(|tensor| tensor.meaning = Some(meaning));
+    /// Applies `transform` to each element of a tensor as it is loaded.
+    pub fn convert(&mut self, name: &str, transform: fn(f32) -> f32) {
+        if let Some(tensor) = self.tensors.get_mut(name) {
+            tensor.transform = Some(transform);
+        }
     }
 
     /// Gives a tensor an axis of size 1 before its last.
     pub fn unsqueeze(&mut self, name: &str) {
-        self.tensors.get_mut(name).into_iter().for_each(|tensor| tensor.shape.insert(tensor.shape.len().max(1) - 1, 1));
+        if let Some(tensor) = self.tensors.get_mut(name) {
+            let last = tensor.shape.len().saturating_sub(1);
+            tensor.shape.insert(last, 1);
+        }
     }
 
-    /// Takes a matrix to be the transpose of the model's.
+    /// Transposes a matrix as it is loaded.
     pub fn transpose(&mut self, name: &str) {
         if let Some(tensor) = self.tensors.get_mut(name).filter(|tensor| tensor.shape.len() == 2) {
             tensor.shape.reverse();
@@ -164,10 +172,12 @@ impl Weights {
                 }
             }
             let is_matrix = param.shape().len() == 2 && param.dtype().is_float();
-            let shape = tensor.own_shape();
+            let shape = tensor.file_shape();
             let Placement { format, on_host } =
                 if is_matrix { place(names[0], param, tensor.format()) } else { Placement::default() };
-            let format = format.or(on_host.then(|| Format::of(param.dtype()))).map(|format| format.or_finer(shape[1]));
+            // Only a matrix in a format can stay in host RAM.
+            let format = format.or(on_host.then(|| Format::of(param.dtype())));
+            let format = format.map(|format| format.or_finer(shape[1]));
             match format.filter(|format| format.suits(shape[1])) {
                 Some(format) => param.set_packed(tensor.pack(format, device, on_host)?),
                 None => param.set(&tensor.load(param.dtype(), device)?)?,

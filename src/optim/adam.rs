@@ -23,7 +23,7 @@ macro_rules! adams {
                 Self { stepper: Stepper::new(params, learning_rate, $decay), rule }
             }
 
-            /// Sets how slowly the means of the gradient and of its square forget.
+            /// Sets the decay rates of the moving averages of the gradient and of its square.
             pub fn betas(mut self, first: f64, second: f64) -> Self {
                 self.rule.betas = [first, second];
                 self
@@ -39,7 +39,7 @@ macro_rules! adams {
 }
 
 adams! {
-    /// Adam. Its weight decay is a penalty that is added to the gradient.
+    /// Adam. Its weight decay is an L2 penalty that is added to the gradient.
     ///
     /// ```
     /// # use tilegrad::{Device, Param, Tensor, optim::{Adam, Optimizer}};
@@ -52,7 +52,7 @@ adams! {
     /// ```
     Adam { weight_decay: 0.0, decoupled: false }
 
-    /// Adam with a weight decay that shrinks the weights directly.
+    /// Adam with decoupled weight decay, which shrinks the weights directly.
     AdamW { weight_decay: 0.01, decoupled: true }
 }
 

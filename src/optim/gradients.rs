@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
 
-use super::composed::{product, unless};
+use super::composed::{scaled, unless_overflowed};
 use super::grouped;
 use crate::error::ensure;
 use crate::tensor::call::named;
@@ -12,7 +12,7 @@ use crate::tensor::fast::update;
 use crate::tensor::tape::Step;
 use crate::{DType, Gradients, Param, Result, Tensor};
 
-/// Keeps a norm of zero from dividing, as in PyTorch.
+/// Avoids dividing by a norm of zero, as in PyTorch.
 const NORM_FLOOR: f64 = 1e-6;
 
 impl Gradients {
@@ -50,14 +50,14 @@ impl Gradients {
             if raw.values().all(|gradient| gradient.device() == device) {
                 return self.multiply(Tensor::constant(factor, DType::F32, &[], device));
             }
-            let scaled = self.by_leaf().iter().map(|(&id, gradient)| Ok((id, gradient.mul(factor)?)));
-            *self.changed() = scaled.collect::<Result<_>>()?;
+            let products = self.by_leaf().iter().map(|(&id, gradient)| Ok((id, gradient.mul(factor)?)));
+            *self.by_leaf_mut() = products.collect::<Result<_>>()?;
             Ok(())
         })
     }
 
-    /// Adds `other` to these, and starts the work, so that a batch's activations are freed before the next one's exist.
-    /// After an error, such as a lack of memory, these are as they were.
+    /// Gradient accumulation: adds `other` to these and starts the work, so that a batch's activations are freed before
+    /// the next one's exist. After an error, such as running out of memory, these are unchanged.
     ///
     /// ```
     /// # use tilegrad::{Device, Gradients, Param, Tensor};
@@ -78,22 +78,24 @@ impl Gradients {
                 Ok((id, self.by_leaf().get(&id).map_or_else(|| Ok(more.clone()), |sum| sum + &more)?))
             };
             // A handle on a term would have it stored beside the sum.
-            let sums = std::mem::take(other.changed()).into_iter().map(add).collect::<Result<BTreeMap<_, _>>>()?;
+            let sums = std::mem::take(other.by_leaf_mut()).into_iter().map(add).collect::<Result<BTreeMap<_, _>>>()?;
             // The sums so far are replaced as parameters are: in place, or not at all.
             let so_far: Vec<_> =
-                std::mem::take(self.changed()).into_iter().map(|(id, x)| (id, Param::buffer(&x))).collect();
+                std::mem::take(self.by_leaf_mut()).into_iter().map(|(id, x)| (id, Param::buffer(&x))).collect();
             let mut batch = other.transaction.into_inner();
             for (cell, sum) in so_far.iter().filter_map(|(id, cell)| Some((cell, sums.get(id)?))) {
                 batch.set(cell, sum);
             }
             let outcome = self.transaction.get_mut().absorb(batch, sums.values());
-            self.changed().extend(so_far.iter().map(|(id, cell)| (*id, cell.value())));
-            outcome.map(|()| self.changed().extend(sums))
+            self.by_leaf_mut().extend(so_far.iter().map(|(id, cell)| (*id, cell.value())));
+            outcome?;
+            self.by_leaf_mut().extend(sums);
+            Ok(())
         })
     }
 
     /// In a [`LossScaler`](crate::optim::LossScaler)'s step, a bool scalar that is true if the step must change
-    /// nothing. [`apply`](Self::apply) sees to that for parameters.
+    /// nothing. [`apply`](Self::apply) handles that for parameters.
     pub fn overflowed(&self) -> Option<&Tensor> {
         self.overflowed.as_ref()
     }
@@ -114,12 +116,14 @@ impl Gradients {
     pub fn apply(&self, updates: impl IntoIterator<Item = (Param, Tensor)>) -> Result<()> {
         let check = |(param, value): (Param, Tensor)| {
             param.check_fits("Gradients::apply", &value)?;
-            let value = unless(self.overflowed(), &param.value(), value)?;
+            let value = unless_overflowed(self.overflowed(), &param.value(), value)?;
             Ok((param, value))
         };
         let updates = updates.into_iter().map(check).collect::<Result<Vec<_>>>()?;
         let mut transaction = self.transaction.lock();
-        updates.iter().for_each(|(param, value)| transaction.set(param, value));
+        for (param, value) in &updates {
+            transaction.set(param, value);
+        }
         transaction.commit(self.overflowed(), updates.iter().map(|(_, value)| value))
     }
 
@@ -148,7 +152,7 @@ fn sum_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result<Tens
     for alike in grouped(gradients.iter().copied(), |raw| (raw.dtype(), update::serves(raw).is_some())) {
         match update::sums_of_squares(&alike, factor)? {
             Some(parts) => sums.push(parts.sum_of_positives()),
-            None => sums.extend(alike.iter().map(|raw| product(raw, factor)?.square()?.sum_of_positives())),
+            None => sums.extend(alike.iter().map(|raw| scaled(raw, factor)?.square()?.sum_of_positives())),
         }
     }
     Tensor::stack(&sums.into_iter().collect::<Result<Vec<_>>>()?, 0)?.sum_of_positives()

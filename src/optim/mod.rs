@@ -40,10 +40,10 @@ pub trait Optimizer: Send {
     /// Sets the learning rate of the steps to come. Nothing is planned or compiled again.
     fn set_learning_rate(&mut self, rate: f64);
 
-    /// The moments and step counts, named by each parameter's place: `0.exp_avg`, `0.step`. Settings are not included.
+    /// The moments and step counts, named by each parameter's index: `0.exp_avg`, `0.step`. Settings are not included.
     fn state_dict(&self) -> StateDict;
 
-    /// Goes on from a [`state_dict`](Self::state_dict), bit for bit.
+    /// Resumes from a [`state_dict`](Self::state_dict), bit for bit.
     ///
     /// If any name is missing, unexpected or misshapen, the error lists them all and nothing changes.
     fn load_state_dict(&mut self, state: &StateDict) -> Result<()>;
@@ -77,7 +77,7 @@ macro_rules! forwarding {
 }
 forwarding!(Box<O>, &mut O);
 
-/// The items in groups that have the same key, each in the order of its first.
+/// Groups the items by key, in order of first appearance.
 fn grouped<T, K: PartialEq>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
     let mut groups: Vec<(K, Vec<T>)> = Vec::new();
     for item in items {

@@ -6,21 +6,24 @@ use crate::nn::module;
 use crate::tensor::call::named;
 use crate::{Device, Gradients, Param, Result, Tensor};
 
-const FIRST_SCALE: f64 = 65536.0;
-/// Far inside f32's range, so that the scale can always come back.
-const SCALE_RANGE: [f64; 2] = [1.0 / FIRST_SCALE, FIRST_SCALE * FIRST_SCALE];
+const INITIAL_SCALE: f64 = 65536.0;
+// Both limits are far inside f32's range, so that the scale can always recover.
+const MIN_SCALE: f64 = 1.0 / INITIAL_SCALE;
+const MAX_SCALE: f64 = INITIAL_SCALE * INITIAL_SCALE;
 
 /// Scales a loss up so that small f16 gradients do not round to zero.
 ///
-/// A step whose gradients overflow changes no weight, moment or running statistic, and halves the scale; a run of good steps doubles it.
-/// The device decides all this, so nothing is read back. To save the state, treat it as a [`Module`](crate::nn::Module).
+/// A step whose gradients overflow is skipped: it changes no weight, moment or running statistic, and halves the scale.
+/// A run of good steps doubles it. The device decides all this, so nothing is read back. To save the state, treat it as
+/// a [`Module`](crate::nn::Module).
 ///
 /// ```
 /// # use tilegrad::{DType, Device, Tensor, nn::{Layer, Linear, Module}, optim::{Adam, LossScaler}};
 /// # let device = Device::cpu();
 /// # let (x, y) = (Tensor::randn([8, 4], &device)?, Tensor::randn([8, 1], &device)?);
 /// let model = Linear::new(4, 1, &device)?;
-/// let (mut adam, scaler) = (Adam::new(model.parameters(), 1e-3), LossScaler::new(&device)?);
+/// let mut adam = Adam::new(model.parameters(), 1e-3);
+/// let scaler = LossScaler::new(&device)?;
 /// let loss = model.forward(&x.cast(DType::F16)?)?.mse_loss(&y)?;
 /// scaler.step(&mut adam, scaler.backward(&loss)?)?;
 /// # Ok::<(), tilegrad::Error>(())
@@ -36,7 +39,7 @@ module!(LossScaler { scale, good_steps, .. });
 impl LossScaler {
     /// A scale of 65,536 that doubles after 2,000 good steps.
     pub fn new(device: &Device) -> Result<Self> {
-        let scale = Tensor::full([], FIRST_SCALE as f32, device)?;
+        let scale = Tensor::full([], INITIAL_SCALE as f32, device)?;
         let good_steps = Tensor::full([], 0, device)?;
         Ok(Self { scale: Param::buffer(&scale), good_steps: Param::buffer(&good_steps), growth_interval: 2000 })
     }
@@ -52,7 +55,7 @@ impl LossScaler {
         self.scale.value()
     }
 
-    /// [`Tensor::backward`] through the scaled loss. The gradients are scaled back, ready to accumulate or clip.
+    /// [`Tensor::backward`] through the scaled loss. The gradients are unscaled, ready to accumulate or clip.
     #[track_caller]
     pub fn backward(&self, loss: &Tensor) -> Result<Gradients> {
         named("LossScaler::backward", &[loss], || {
@@ -74,7 +77,7 @@ impl LossScaler {
             let grows = good_steps.ge(self.growth_interval)?;
             let factor = overflowed.where_cond(0.5, grows.where_cond(2.0, 1.0))?;
             let transaction = gradients.transaction.get_mut();
-            transaction.set(&self.scale, &self.scale().mul(factor)?.clamp(SCALE_RANGE[0], SCALE_RANGE[1])?);
+            transaction.set(&self.scale, &self.scale().mul(factor)?.clamp(MIN_SCALE, MAX_SCALE)?);
             transaction.set(&self.good_steps, &grows.where_cond(0, good_steps)?);
             gradients.overflowed = Some(overflowed);
             Ok(())

@@ -21,7 +21,7 @@ pub struct Schedule {
 enum Curve {
     Cosine { floor: f64, end: usize },
     Linear { floor: f64, end: usize },
-    Stairs { factor: f64, every: usize },
+    StepDecay { factor: f64, every: usize },
     OneCycle { steps: usize },
 }
 
@@ -31,12 +31,12 @@ impl Schedule {
         Self::cosine(rate, rate, 0)
     }
 
-    /// Half a cosine wave that falls from `peak` to reach `floor` at step `end`, and stays there.
+    /// Cosine decay from `peak` to `floor`, which it reaches at step `end` and then keeps.
     pub fn cosine(peak: f64, floor: f64, end: usize) -> Self {
         Self { peak, warm_up: 0, curve: Curve::Cosine { floor, end } }
     }
 
-    /// A line that falls from `peak` to reach `floor` at step `end`, and stays there.
+    /// Linear decay from `peak` to `floor`, which it reaches at step `end` and then keeps.
     pub fn linear(peak: f64, floor: f64, end: usize) -> Self {
         Self { peak, warm_up: 0, curve: Curve::Linear { floor, end } }
     }
@@ -44,7 +44,7 @@ impl Schedule {
     /// Starts at `peak`, and is multiplied by `factor` after `every` steps, again and again: PyTorch's `StepLR`.
     /// If `every` is 0, it never is.
     pub fn step(peak: f64, factor: f64, every: usize) -> Self {
-        Self { peak, warm_up: 0, curve: Curve::Stairs { factor, every } }
+        Self { peak, warm_up: 0, curve: Curve::StepDecay { factor, every } }
     }
 
     /// The rates of PyTorch's `OneCycleLR`: up from `peak / 25` over the first 30% of `steps`, and then down to
@@ -53,7 +53,7 @@ impl Schedule {
         Self { peak, warm_up: 0, curve: Curve::OneCycle { steps } }
     }
 
-    /// Rises in a line to the peak over the first `steps`. The fall starts after them.
+    /// Adds a linear warm-up to the peak over the first `steps`. The decay starts after them.
     pub fn warm_up(self, steps: usize) -> Self {
         Self { warm_up: steps, ..self }
     }
@@ -69,7 +69,7 @@ impl Schedule {
         match curve {
             Curve::Cosine { floor, end } => wave(peak, floor, progress(warm_up as f64, end as f64)),
             Curve::Linear { floor, end } => floor + (peak - floor) * (1.0 - progress(warm_up as f64, end as f64)),
-            Curve::Stairs { factor, every } => {
+            Curve::StepDecay { factor, every } => {
                 peak * libm::pow(factor, (step - warm_up).checked_div(every).unwrap_or(0) as f64)
             }
             Curve::OneCycle { steps } => {

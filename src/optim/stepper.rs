@@ -58,7 +58,7 @@ struct Entry {
     /// Empty before the first step.
     moments: Vec<Param>,
     steps: i32,
-    /// Entries that have had the same steps share one count.
+    /// How many steps a loss scaler has skipped, as a scalar on the device. Entries with the same history share one.
     skipped: Option<Tensor>,
 }
 
@@ -69,10 +69,10 @@ impl Entry {
 
     fn moments(&self, count: usize) -> Vec<Param> {
         let zeros = || Param::buffer(&self.constant(0.0, DType::F32, self.param.shape()));
-        (0..count).map(|place| self.moments.get(place).cloned().unwrap_or_else(zeros)).collect()
+        (0..count).map(|index| self.moments.get(index).cloned().unwrap_or_else(zeros)).collect()
     }
 
-    /// What is the same for entries that have had the same steps.
+    /// A key that is equal for entries that have taken and skipped the same steps.
     fn history(&self) -> (i32, Option<u64>) {
         (self.steps, self.skipped.as_ref().map(|count| count.view().node.id))
     }
@@ -85,7 +85,7 @@ impl Entry {
         }
     }
 
-    /// The steps that were really taken, as a scalar.
+    /// The number of steps that were not skipped, as a scalar.
     fn steps_taken(&self) -> Tensor {
         let steps = self.constant(self.steps.into(), DType::I32, &[]);
         let Some(skipped) = &self.skipped else { return steps };
@@ -94,23 +94,36 @@ impl Entry {
 }
 
 /// An entry that has a gradient, and what its step reads.
-struct Due {
-    place: usize,
+struct PendingUpdate {
+    index: usize,
     moments: Vec<Param>,
     update: Update,
 }
 
-impl Due {
-    /// What is the same for updates that can share a kernel.
-    fn kind(&self) -> (Device, DType, bool, bool) {
+impl PendingUpdate {
+    /// A key that is equal for updates that can share a kernel.
+    fn kind(&self) -> UpdateKind {
         let ParamState { value, copy, .. } = &self.update.state;
-        (value.device().clone(), value.dtype(), copy.is_some(), update::serves(value).is_some())
+        UpdateKind {
+            device: value.device().clone(),
+            dtype: value.dtype(),
+            has_f16_copy: copy.is_some(),
+            uses_fused_kernel: update::serves(value).is_some(),
+        }
     }
+}
+
+#[derive(PartialEq)]
+struct UpdateKind {
+    device: Device,
+    dtype: DType,
+    has_f16_copy: bool,
+    uses_fused_kernel: bool,
 }
 
 /// What an entry becomes if the step succeeds.
 struct Stepped {
-    place: usize,
+    index: usize,
     moments: Vec<Param>,
     state: ParamState,
     skipped: Option<Tensor>,
@@ -144,16 +157,20 @@ impl Stepper {
         let stepped = self.plan(gradients, method, moments)?;
         let mut transaction = gradients.transaction.lock();
         let mut results = Vec::new();
-        for Stepped { place, moments, state, skipped } in &stepped {
-            let param = &self.entries[*place].param;
+        for Stepped { index, moments, state, skipped } in &stepped {
+            let param = &self.entries[*index].param;
             transaction.set(param, &state.value);
-            state.copy.iter().for_each(|copy| param.set_narrowed(copy.clone()));
-            moments.iter().zip(&state.moments).for_each(|(moment, value)| transaction.set(moment, value));
+            if let Some(copy) = &state.copy {
+                param.set_f16_copy(copy.clone());
+            }
+            for (moment, value) in moments.iter().zip(&state.moments) {
+                transaction.set(moment, value);
+            }
             results.extend([&state.value].into_iter().chain(skipped));
         }
         transaction.commit(gradients.overflowed(), results)?;
-        for Stepped { place, moments, skipped, .. } in stepped {
-            let entry = &mut self.entries[place];
+        for Stepped { index, moments, skipped, .. } in stepped {
+            let entry = &mut self.entries[index];
             entry.moments = moments;
             entry.steps = entry.steps.saturating_add(1);
             entry.skipped = skipped;
@@ -165,38 +182,39 @@ impl Stepper {
     fn plan(&self, gradients: &Gradients, method: Method, moments: usize) -> Result<Vec<Stepped>> {
         let overflowed = gradients.overflowed();
         let (raw, factor) = gradients.raw_and_factor();
-        let mut due = Vec::new();
-        for (place, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.param.is_trainable()) {
+        let mut pending = Vec::new();
+        for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.param.is_trainable()) {
             let Some(gradient) = raw.get(&entry.param.id()).cloned() else { continue };
             let (rate, weight_decay) = self.settings_of(entry)?;
             let moments = entry.moments(moments);
             let value = entry.param.value().detach();
-            let copy = entry.param.narrowed();
+            let copy = entry.param.f16_copy();
             let state = ParamState { value, moments: moments.iter().map(Param::value).collect(), copy };
-            due.push(Due { place, moments, update: Update { state, gradient, rate, weight_decay } });
+            pending.push(PendingUpdate { index, moments, update: Update { state, gradient, rate, weight_decay } });
         }
-        ensure!(!due.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
+        ensure!(!pending.is_empty(), "the loss depends on none of this optimiser's {} parameters", self.entries.len());
 
         let mut stepped = Vec::new();
-        for peers in grouped(due, |due| self.entries[due.place].history()) {
-            let first = &self.entries[peers[0].place];
+        for peers in grouped(pending, |pending| self.entries[pending.index].history()) {
+            let first = &self.entries[peers[0].index];
             let steps = first.steps.saturating_add(1);
             let skipped = first.skipped_after(overflowed)?;
             let shared = SharedTerms { factor: factor.as_ref(), overflowed, steps, skipped: skipped.as_ref() };
-            for alike in grouped(peers, Due::kind) {
-                let updates: Vec<Update> = alike.iter().map(|due| due.update.clone()).collect();
+            for alike in grouped(peers, PendingUpdate::kind) {
+                let updates: Vec<Update> = alike.iter().map(|pending| pending.update.clone()).collect();
                 let states = match update::apply(method, shared, &updates)? {
                     Some(states) => states,
                     None => composed::apply(method, shared, &updates)?,
                 };
-                for (Due { place, moments, .. }, state) in alike.into_iter().zip(states) {
-                    stepped.push(Stepped { place, moments, state, skipped: skipped.clone() });
+                for (PendingUpdate { index, moments, .. }, state) in alike.into_iter().zip(states) {
+                    stepped.push(Stepped { index, moments, state, skipped: skipped.clone() });
                 }
             }
         }
         Ok(stepped)
     }
 
+    /// An entry's learning rate and weight decay.
     fn settings_of(&self, entry: &Entry) -> Result<(f64, f64)> {
         let rate = self.rate * entry.settings.rate_scale;
         let decay = entry.settings.weight_decay.unwrap_or(self.weight_decay);
@@ -207,10 +225,10 @@ impl Stepper {
 
     pub fn state_dict(&self, moments: &[&str]) -> StateDict {
         let mut state = StateDict::new();
-        for (place, entry) in self.entries.iter().enumerate() {
+        for (index, entry) in self.entries.iter().enumerate() {
             let values = entry.moments(moments.len()).into_iter().map(|moment| moment.value());
-            state.extend(moments.iter().map(|name| format!("{place}.{name}")).zip(values));
-            state.insert(format!("{place}.step"), entry.steps_taken());
+            state.extend(moments.iter().map(|name| format!("{index}.{name}")).zip(values));
+            state.insert(format!("{index}.step"), entry.steps_taken());
         }
         state
     }
@@ -225,10 +243,10 @@ impl Stepper {
                 Ok(count)
             };
             let steps =
-                (0..self.entries.len()).map(|place| count(&format!("{place}.step"))).collect::<Result<Vec<_>>>()?;
-            for (place, entry) in self.entries.iter_mut().enumerate() {
-                entry.moments = moments.iter().map(|name| Param::buffer(&state[&format!("{place}.{name}")])).collect();
-                entry.steps = steps[place];
+                (0..self.entries.len()).map(|index| count(&format!("{index}.step"))).collect::<Result<Vec<_>>>()?;
+            for (index, entry) in self.entries.iter_mut().enumerate() {
+                entry.moments = moments.iter().map(|name| Param::buffer(&state[&format!("{index}.{name}")])).collect();
+                entry.steps = steps[index];
                 entry.skipped = None;
             }
             Ok(())

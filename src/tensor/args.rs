@@ -49,7 +49,7 @@ pub(super) mod sealed {
     }
 
     pub trait Axes {
-        /// `None` is every axis.
+        /// The axes to reduce, or `None` for all of them.
         fn chosen(&self) -> Option<IntList>;
 
         fn keeps_dims(&self) -> bool {
@@ -58,6 +58,7 @@ pub(super) mod sealed {
     }
 
     pub trait SliceRange {
+        /// The start and the exclusive end. Either may be negative, to count from the end of the axis.
         fn ends(&self) -> (isize, isize);
     }
 
@@ -67,7 +68,7 @@ pub(super) mod sealed {
             None
         }
 
-        /// This as a tensor that will meet one of type `partner`.
+        /// Converts this to a tensor, to be combined with one of dtype `partner`.
         fn beside(self, partner: DType, device: &Device) -> Result<Tensor>;
     }
 }
@@ -155,7 +156,8 @@ impl<T: Int> sealed::SliceRange for RangeTo<T> {
 
 impl<T: Int> sealed::SliceRange for RangeInclusive<T> {
     fn ends(&self) -> (isize, isize) {
-        (self.start().get(), (..=*self.end()).ends().1)
+        let (_, end) = (..=*self.end()).ends();
+        (self.start().get(), end)
     }
 }
 

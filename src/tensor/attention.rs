@@ -1,19 +1,21 @@
-//! Scaled dot-product attention: the op, which chooses between the kernels and the composed form, and its gradient.
+//! Scaled dot-product attention and its gradient. The op chooses between the decoding kernel, flash attention and the
+//! composed form.
 
 use super::Tensor;
 use super::call::op;
 use super::fast::attention::problem::{Attended, Problem};
-use super::fast::attention::{AttentionOptions, Blocks, Fused};
+use super::fast::attention::{AttentionOptions, Blocks, FlashAttention};
 use super::fast::decode;
 use super::tape::{Context, Contributions, Reads, Rule, is_tracking, no_grad, will_track};
 use crate::Result;
 
 impl Tensor {
-    /// `softmax(self · keysᵀ / √width) · values`, for queries `[…, queries, width]`, keys `[…, keys, width]` and
-    /// values `[…, keys, out]`. Memory grows linearly with the length, forward and backward. Scores and sums are f32.
+    /// Scaled dot-product attention, `softmax(self · keysᵀ / √width) · values`, for queries `[…, queries, width]`, keys
+    /// `[…, keys, width]` and values `[…, keys, out]`. As in flash attention, memory grows linearly with the length,
+    /// forward and backward. Scores and sums are f32.
     ///
     /// The leading axes broadcast. In `[batch, heads, time, width]` the keys and values may also have fewer heads than
-    /// the queries: each then serves an equal run of them.
+    /// the queries (grouped-query attention): each KV head then serves an equal group of consecutive query heads.
     ///
     /// ```
     /// # use tilegrad::{AttentionOptions, Device, Tensor};
@@ -41,32 +43,39 @@ fn attend(problem: &Problem) -> Result<Tensor> {
     {
         return Ok(result);
     }
-    let (fused, Attended { result, top, log_total }) = no_grad(|| match Fused::forward(problem)? {
-        Some((fused, attended)) => Ok((Some(fused), attended)),
+    let (flash, Attended { result, row_max, log_total }) = no_grad(|| match FlashAttention::forward(problem)? {
+        Some((flash, attended)) => Ok((Some(flash), attended)),
         None => Blocks::new(problem)?.forward().map(|attended| (None, attended)),
     })?;
-    // The rule must not own the inputs' steps: a long chain of them would be dropped by recursion.
+    // The rule must not own the inputs' tape steps: dropping a long chain of them would recurse.
     let settings = problem.with_inputs(&inputs.iter().map(|x| x.detach()).collect::<Vec<_>>());
     let rule = Rule::own(Reads::Both, move |context| {
-        let attended = Attended { result: context.result()?, top: top.clone(), log_total: log_total.clone() };
-        gradients(context, &settings, fused.as_ref(), attended)
+        let attended = Attended { result: context.result()?, row_max: row_max.clone(), log_total: log_total.clone() };
+        gradients(context, &settings, flash.as_ref(), attended)
     });
     Ok(result.made_by(rule, &inputs))
 }
 
-fn gradients(context: &Context, settings: &Problem, fused: Option<&Fused>, kept: Attended) -> Result<Contributions> {
-    let inputs = (0..context.wanted.len()).map(|place| context.input(place)).collect::<Result<Vec<_>>>()?;
-    // What is added to all of a query's scores changes none of its weights.
-    let of_bias = context.wanted.get(3) == Some(&true) && inputs[3].shape()[3] > 1;
-    let by_kernels = fused.filter(|_| !is_tracking()).map(|fused| fused.backward(&kept.result, context.dy, of_bias));
-    let found = match by_kernels.transpose()?.flatten() {
+fn gradients(
+    context: &Context,
+    settings: &Problem,
+    flash: Option<&FlashAttention>,
+    saved: Attended,
+) -> Result<Contributions> {
+    let inputs = (0..context.wanted.len()).map(|index| context.input(index)).collect::<Result<Vec<_>>>()?;
+    // A bias that is the same for every key cancels in the softmax, so its gradient is zero.
+    let wants_bias = context.wanted.get(3) == Some(&true) && inputs[3].shape()[3] > 1;
+    let from_kernels =
+        flash.filter(|_| !is_tracking()).map(|flash| flash.backward(&saved.result, context.dy, wants_bias));
+    let found = match from_kernels.transpose()?.flatten() {
         Some(found) => found,
         None => {
             let problem = settings.with_inputs(&inputs);
             let blocks = Blocks::new(&problem)?;
-            // What the forward pass kept has no gradient of its own, which a second derivative needs.
-            blocks.backward(&if is_tracking() { blocks.forward()? } else { kept }, context.dy, of_bias)?
+            // The saved forward results are not on the tape, so a second derivative recomputes them.
+            let attended = if is_tracking() { blocks.forward()? } else { saved };
+            blocks.backward(&attended, context.dy, wants_bias)?
         }
     };
-    context.each(|place| Ok(found.get(place).cloned().unwrap_or_else(|| inputs[place].zeros_like())))
+    context.each(|index| Ok(found.get(index).cloned().unwrap_or_else(|| inputs[index].zeros_like())))
 }

@@ -22,13 +22,16 @@ thread_local! {
 
 /// Runs `body` with a thread-local set to `value`, and restores it even after a panic.
 pub fn scoped<T: Copy + 'static, R>(key: &'static LocalKey<Cell<T>>, value: T, body: impl FnOnce() -> R) -> R {
-    struct Restore<T: Copy + 'static>(&'static LocalKey<Cell<T>>, T);
+    struct Restore<T: Copy + 'static> {
+        key: &'static LocalKey<Cell<T>>,
+        previous: T,
+    }
     impl<T: Copy> Drop for Restore<T> {
         fn drop(&mut self) {
-            self.0.set(self.1);
+            self.key.set(self.previous);
         }
     }
-    let _restore = Restore(key, key.replace(value));
+    let _restore = Restore { key, previous: key.replace(value) };
     body()
 }
 
@@ -38,13 +41,13 @@ impl Call {
         OUTERMOST.get().unwrap_or(Self { name: "an op", location: Location::caller() })
     }
 
-    /// Runs `body` as a part of this call.
+    /// Runs `body` with this as the outermost call, which errors and tape records then name.
     pub fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         scoped(&OUTERMOST, Some(self), body)
     }
 }
 
-/// Runs a public function. Whatever it is composed of, its errors carry its name and its caller's shapes.
+/// Runs a public function. Errors from the ops inside it are reported under its name, with its inputs' shapes.
 #[track_caller]
 pub fn named<R>(name: &'static str, inputs: &[&Tensor], body: impl FnOnce() -> Result<R>) -> Result<R> {
     if OUTERMOST.get().is_some() {
@@ -118,7 +121,8 @@ pub fn is_detecting() -> bool {
     DETECTING.get()
 }
 
-/// Fails if anomalies are being detected and `result` holds a worse value than any of `inputs`.
+/// Under anomaly detection, fails if `result` holds a worse value than any of `inputs`. A NaN is worse than an
+/// infinity.
 pub fn check_anomaly(prefix: &str, inputs: &[&Tensor], result: &Tensor) -> Result<()> {
     if !is_detecting() {
         return Ok(());

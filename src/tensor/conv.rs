@@ -14,7 +14,8 @@ impl Tensor {
     /// ```
     /// # use tilegrad::{ConvOptions, Device, Tensor};
     /// # let device = Device::cpu();
-    /// let (x, filters) = (Tensor::ones([1, 3, 8, 8], &device)?, Tensor::ones([4, 3, 3, 3], &device)?);
+    /// let x = Tensor::ones([1, 3, 8, 8], &device)?;
+    /// let filters = Tensor::ones([4, 3, 3, 3], &device)?;
     /// assert_eq!(x.conv2d(&filters, ConvOptions::new().stride(2).padding(1))?.shape(), [1, 4, 4, 4]);
     /// # Ok::<(), tilegrad::Error>(())
     /// ```
@@ -35,8 +36,8 @@ impl Tensor {
             let x = self.cast(dtype)?;
             let filters = filters.cast(dtype)?;
             let size = |axis: usize| {
-                let padded =
-                    options.padding[axis].iter().try_fold(x.shape()[axis + 2], |size, &pad| size.checked_add(pad))?;
+                let [before, after] = options.padding[axis];
+                let padded = x.shape()[axis + 2].checked_add(before)?.checked_add(after)?;
                 Some(padded.checked_sub(options.reach([height, width], axis))? / options.stride[axis] + 1)
             };
             let output = [x.shape()[0], out, size(0).unwrap_or(0), size(1).unwrap_or(0)];
@@ -81,22 +82,27 @@ impl Tensor {
         op("conv_transpose2d", &[self, filters], || {
             ensure!(self.rank() == 4 && filters.rank() == 4, "the input and the filters must have rank 4");
             let [batch, channels, down, across] = self.dims()?;
-            let [taken, out, height, width] = filters.dims()?;
+            let [filter_channels, out, height, width] = filters.dims()?;
             let groups = options.groups;
-            let taps = [height, width];
-            options.check(taps)?;
-            ensure!(channels == taken && channels % groups == 0, "{channels} channels in {groups} groups do not fit");
+            let kernel_size = [height, width];
+            options.check(kernel_size)?;
+            ensure!(
+                channels == filter_channels && channels % groups == 0,
+                "{channels} channels in {groups} groups do not fit"
+            );
             ensure!(down > 0 && across > 0, "the image is empty");
             let covered = [0, 1].map(|axis| {
                 ([down, across][axis] - 1)
                     .saturating_mul(options.stride[axis])
-                    .saturating_add(options.reach(taps, axis))
+                    .saturating_add(options.reach(kernel_size, axis))
             });
             let size = [0, 1].map(|axis| covered[axis].saturating_add(options.output_padding[axis]));
             let shape = [batch, groups.saturating_mul(out), size[0], size[1]];
             super::checked_len(&shape)?;
-            let kept =
-                [0, 1].map(|axis| options.padding[axis].iter().fold(size[axis], |size, &pad| size.saturating_sub(pad)));
+            let kept = [0, 1].map(|axis| {
+                let [before, after] = options.padding[axis];
+                size[axis].saturating_sub(before).saturating_sub(after)
+            });
             ensure!(!kept.contains(&0), "padding {:?} leaves nothing", options.padding);
             let input = [batch, shape[1], kept[0], kept[1]];
             let convolution = Convolution { input, filters: filters.dims()?, output: self.dims()?, options };
@@ -108,34 +114,36 @@ impl Tensor {
             let x = self.cast(dtype)?.reshaped(&[batch, groups, channels / groups, 1, down, across, 1, 1])?;
             let filters = filters.reshaped(&[groups, channels / groups, out, 1, 1, height, width])?;
             let canvas = Layout::contiguous(&shape).slice(2, 0, covered[0], 1).slice(3, 0, covered[1], 1);
-            let windows = options.windows_of(&canvas, taps);
+            let windows = options.windows_of(&canvas, kernel_size);
             x.overlapping(|x| {
                 let patches = x.contract(&filters, &[2])?.reshaped(&windows.shape)?;
-                let whole =
-                    Self::constant(0.0, patches.dtype(), &shape, self.device()).update(windows, &patches, true)?;
-                Ok(whole.narrow(2, options.padding[0][0], kept[0]).narrow(3, options.padding[1][0], kept[1]))
+                let zeros = Self::constant(0.0, patches.dtype(), &shape, self.device());
+                let whole = zeros.add_to_region(windows, &patches)?;
+                let [[top, _], [left, _]] = options.padding;
+                Ok(whole.narrow(2, top, kept[0]).narrow(3, left, kept[1]))
             })
         })
     }
 
-    /// Runs an op whose result or gradient adds up overlapping windows. Those partial sums need not fit f16.
+    /// Runs an op whose result or gradient adds up overlapping windows. f16 runs in f32, since partial sums could
+    /// overflow.
     fn overlapping(&self, body: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
         if self.dtype() == DType::F16 { self.in_f32(body) } else { body(self) }
     }
 
     /// A view of the windows of the last two axes, which are already padded.
-    pub(super) fn windows(&self, taps: [usize; 2], options: ConvOptions) -> Result<Self> {
+    pub(super) fn windows(&self, kernel_size: [usize; 2], options: ConvOptions) -> Result<Self> {
         let size = &self.shape()[self.rank() - 2..];
-        let reach = [0, 1].map(|axis| options.reach(taps, axis));
+        let reach = [0, 1].map(|axis| options.reach(kernel_size, axis));
         ensure!(size[0] >= reach[0] && size[1] >= reach[1], "a window of {reach:?} does not fit in {size:?}");
-        Ok(self.viewed(|layout| options.windows_of(layout, taps)))
+        Ok(self.viewed(|layout| options.windows_of(layout, kernel_size)))
     }
 
-    /// The windows as `[batch, group, 1, down, across, channel, taps down, taps across]`.
-    pub(crate) fn grouped_windows(&self, taps: [usize; 2], options: ConvOptions) -> Result<Self> {
+    /// The windows as `[batch, group, 1, windows down, windows across, channel, kernel height, kernel width]`.
+    pub(crate) fn grouped_windows(&self, kernel_size: [usize; 2], options: ConvOptions) -> Result<Self> {
         let [batch, channels, height, width] = self.dims()?;
         let grouped = self.reshaped(&[batch, options.groups, 1, channels / options.groups, height, width])?;
-        Ok(grouped.windows(taps, options)?.permuted(&[0, 1, 2, 4, 5, 3, 6, 7]))
+        Ok(grouped.windows(kernel_size, options)?.permuted(&[0, 1, 2, 4, 5, 3, 6, 7]))
     }
 
     fn correlate(&self, filters: &Self, options: ConvOptions) -> Result<Self> {

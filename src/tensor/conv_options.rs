@@ -70,38 +70,41 @@ impl ConvOptions {
         Self { output_padding: output_padding.pair(), ..self }
     }
 
-    /// The distance between a filter's taps.
+    /// The spacing between a filter's elements.
     pub fn dilation(self, dilation: impl Pair) -> Self {
         Self { dilation: dilation.pair(), ..self }
     }
 
-    /// The number of groups of channels that are convolved apart.
+    /// The number of groups of channels that are convolved separately.
     pub fn groups(self, groups: usize) -> Self {
         Self { groups, ..self }
     }
 
-    /// The extent of a filter along `axis`.
-    pub(crate) fn reach(&self, taps: [usize; 2], axis: usize) -> usize {
-        (taps[axis] - 1).saturating_mul(self.dilation[axis]).saturating_add(1)
+    /// The extent of a dilated filter along `axis`.
+    pub(crate) fn reach(&self, kernel_size: [usize; 2], axis: usize) -> usize {
+        (kernel_size[axis] - 1).saturating_mul(self.dilation[axis]).saturating_add(1)
     }
 
-    pub(super) fn check(&self, taps: [usize; 2]) -> Result<()> {
+    pub(super) fn check(&self, kernel_size: [usize; 2]) -> Result<()> {
         let Self { stride, dilation, groups, .. } = *self;
         ensure!(
-            [taps, stride, dilation, [groups; 2]].as_flattened().iter().all(|size| (1..=super::MAX_LEN).contains(size)),
-            "window {taps:?}, stride {stride:?}, dilation {dilation:?} and groups {groups} must all be positive sizes"
+            [kernel_size, stride, dilation, [groups; 2]]
+                .as_flattened()
+                .iter()
+                .all(|size| (1..=super::MAX_LEN).contains(size)),
+            "window {kernel_size:?}, stride {stride:?}, dilation {dilation:?} and groups {groups} must all be positive sizes"
         );
         Ok(())
     }
 
-    /// From `[…, height, width]` to `[…, windows down, windows across, taps down, taps across]`.
-    pub(super) fn windows_of(&self, layout: &Layout, taps: [usize; 2]) -> Layout {
+    /// From `[…, height, width]` to `[…, windows down, windows across, kernel height, kernel width]`.
+    pub(super) fn windows_of(&self, layout: &Layout, kernel_size: [usize; 2]) -> Layout {
         let first = layout.shape.len() - 2;
-        let places = [0, 1].map(|axis| {
-            let count = (layout.shape[first + axis] - self.reach(taps, axis)) / self.stride[axis] + 1;
+        let windows = [0, 1].map(|axis| {
+            let count = (layout.shape[first + axis] - self.reach(kernel_size, axis)) / self.stride[axis] + 1;
             (count, layout.strides[first + axis] * self.stride[axis] as i64)
         });
-        let taps = [0, 1].map(|axis| (taps[axis], layout.strides[first + axis] * self.dilation[axis] as i64));
-        Layout::from_dims(layout.dims().take(first).chain(places).chain(taps), layout.offset)
+        let taps = [0, 1].map(|axis| (kernel_size[axis], layout.strides[first + axis] * self.dilation[axis] as i64));
+        Layout::from_dims(layout.dims().take(first).chain(windows).chain(taps), layout.offset)
     }
 }

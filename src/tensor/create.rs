@@ -170,10 +170,15 @@ impl Tensor {
             };
             // An f32 such as 0.3 is a little above its decimal, which must not add an element.
             let steps = (end - start) / step;
-            let len = if size_of::<N>() == 4 && N::DTYPE.is_float() { (steps as f32).into() } else { steps }.ceil();
+            let is_f32 = size_of::<N>() == 4 && N::DTYPE.is_float();
+            let len = if is_f32 { f64::from(steps as f32).ceil() } else { steps.ceil() };
             ensure!(len.is_finite() && step.is_finite(), "cannot step from {start} to {end} by {step}");
-            let places = Self::iota(&[len as usize], device)?;
-            if N::DTYPE.is_float() { places.mul(step)?.add(start) } else { places.mul(step as i32)?.add(start as i32) }
+            let indices = Self::iota(&[len as usize], device)?;
+            if N::DTYPE.is_float() {
+                indices.mul(step)?.add(start)
+            } else {
+                indices.mul(step as i32)?.add(start as i32)
+            }
         })
     }
 
@@ -181,11 +186,11 @@ impl Tensor {
     #[track_caller]
     pub fn linspace(start: f64, end: f64, len: usize, device: &Device) -> Result<Self> {
         op("linspace", &[], || {
-            let places = Self::iota(&[len], device)?;
+            let indices = Self::iota(&[len], device)?;
             let last = len.max(2) as f64 - 1.0;
             let step = (end - start) / last;
             // Each half counts from its own end, so that both ends are exact.
-            places.le(last / 2.0)?.where_cond(places.mul(step)?.add(start), places.sub(last)?.mul(step)?.add(end))
+            indices.le(last / 2.0)?.where_cond(indices.mul(step)?.add(start), indices.sub(last)?.mul(step)?.add(end))
         })
     }
 
@@ -202,7 +207,7 @@ impl Tensor {
     }
 
     /// Each element's row-major index among `axes`, with size 1 on the other axes.
-    pub(crate) fn places_along(&self, axes: &[usize]) -> Result<Self> {
+    pub(crate) fn indices_along(&self, axes: &[usize]) -> Result<Self> {
         let sizes = self.shape().iter().enumerate().map(|(axis, &size)| if axes.contains(&axis) { size } else { 1 });
         Self::iota(&sizes.collect::<Shape>(), self.device())
     }

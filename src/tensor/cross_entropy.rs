@@ -30,7 +30,7 @@ impl CrossEntropyOptions {
         Self::default()
     }
 
-    /// Leaves out the examples that have this label.
+    /// Ignores the examples that have this label: PyTorch's `ignore_index`.
     pub fn ignore(self, label: i32) -> Self {
         Self { ignored: label, ..self }
     }
@@ -45,7 +45,7 @@ impl CrossEntropyOptions {
         Self { class_weights: Some(weights.detach()), ..self }
     }
 
-    /// Whether to give each example's loss in place of their mean. One that is left out has 0.
+    /// Whether to give each example's loss in place of their mean. An ignored example's is 0.
     pub fn per_example(self, on: bool) -> Self {
         Self { per_example: on, ..self }
     }
@@ -53,7 +53,7 @@ impl CrossEntropyOptions {
 
 impl Tensor {
     /// The mean cross-entropy, as f32, between these logits, `[…, classes]`, and i32 `labels`, `[…]`.
-    /// A label of -100 is left out, as in PyTorch.
+    /// A label of -100 is ignored, as in PyTorch.
     ///
     /// ```
     /// # use tilegrad::{Device, Tensor};
@@ -67,7 +67,7 @@ impl Tensor {
         self.cross_entropy_with(labels, CrossEntropyOptions::new())
     }
 
-    /// [`cross_entropy`](Self::cross_entropy) with another label to leave out, with smoothing, or for each example.
+    /// [`cross_entropy`](Self::cross_entropy) with another label to ignore, with smoothing, or for each example.
     #[track_caller]
     pub fn cross_entropy_with(&self, labels: &Self, options: CrossEntropyOptions) -> Result<Self> {
         op("cross_entropy", &[self, labels], || {
@@ -83,18 +83,18 @@ impl Tensor {
             let labels = labels.checked_indices(0..classes as i64, Some(ignored))?.unsqueeze(-1)?;
             let logits = self.as_float()?;
             let counted = labels.ne(ignored)?;
-            let [losses, top, log_sum] = logits.detach().row_losses(&labels, ignored, smoothing)?;
+            let [losses, row_max, log_sum] = logits.detach().row_losses(&labels, ignored, smoothing)?;
             let losses = losses.with_rule(&[&logits.clone()], move |_, dy| {
                 let x = logits.cast(DType::F32)?;
                 let labels = labels.broadcast_to(logits.shape())?;
                 let counted = labels.ne(ignored)?;
                 let probabilities = match is_tracking() {
                     true => counted.where_cond(&x, 0)?.softmax(-1)?,
-                    false => x.sub(&top)?.sub(&log_sum)?.exp()?,
+                    false => x.sub(&row_max)?.sub(&log_sum)?.exp()?,
                 };
                 let share = smoothing / classes as f64;
-                let targets = labels.eq(x.places_along(&last))?.where_cond(1.0 - smoothing + share, share)?;
-                // A selection and not a product: what is left out has no say, even if it is NaN.
+                let targets = labels.eq(x.indices_along(&last))?.where_cond(1.0 - smoothing + share, share)?;
+                // Select, and do not multiply by 0: an ignored example must contribute nothing, even if it is NaN.
                 counted.where_cond(probabilities.sub(targets)?.mul(dy), 0)
             });
             if per_example { losses.squeeze(-1) } else { losses.sum_of_positives()?.div(counted.sum(..)) }
@@ -110,36 +110,37 @@ impl Tensor {
             "the class weights must have shape [{classes}], not {:?}",
             weights.shape()
         );
-        let plain = self.cross_entropy_with(labels, CrossEntropyOptions::new().ignore(ignored).per_example(true))?;
+        let unweighted =
+            self.cross_entropy_with(labels, CrossEntropyOptions::new().ignore(ignored).per_example(true))?;
         let counted = labels.ne(ignored)?;
         let weights = weights.cast(DType::F32)?;
-        let own = counted.where_cond(weights.take(0, &counted.where_cond(labels, 0)?), 0)?;
-        let mut losses = plain.mul(&own)?;
+        let label_weights = counted.where_cond(weights.take(0, &counted.where_cond(labels, 0)?), 0)?;
+        let mut losses = unweighted.mul(&label_weights)?;
         if smoothing > 0.0 {
-            let all =
+            let uniform_term =
                 counted.unsqueeze(-1)?.where_cond(self.cast(DType::F32), 0)?.log_softmax(-1)?.mul(weights)?.mean(-1)?;
-            losses = losses.mul(1.0 - smoothing)?.sub(counted.where_cond(all, 0)?.mul(smoothing))?;
+            losses = losses.mul(1.0 - smoothing)?.sub(counted.where_cond(uniform_term, 0)?.mul(smoothing))?;
         }
-        if options.per_example { Ok(losses) } else { losses.sum(..)?.div(own.sum(..)) }
+        if options.per_example { Ok(losses) } else { losses.sum(..)?.div(label_weights.sum(..)) }
     }
 
-    /// For each row of these logits: its loss, its maximum, and the log of its sum once that is taken away.
+    /// For each row of these logits: its loss, its maximum, and `log(sum(exp(logit - maximum)))`.
     fn row_losses(&self, labels: &Self, ignored: i32, smoothing: f64) -> Result<[Self; 3]> {
         if let Some(results) = fast::log_sum::losses(self, labels, ignored, smoothing)? {
             return Ok(results);
         }
         let x = self.cast(DType::F32)?;
         let last = [self.rank() - 1];
-        let top = x.reduce(Max, &last)?;
-        let shifted = x.sub(&top)?;
+        let row_max = x.reduce(Max, &last)?;
+        let shifted = x.sub(&row_max)?;
         let log_sum = shifted.exp()?.reduce(Sum, &last)?.log()?;
-        let chosen = labels.eq(x.places_along(&last))?.where_cond(&x, 0)?.reduce(Sum, &last)?.sub(&top)?;
+        let chosen = labels.eq(x.indices_along(&last))?.where_cond(&x, 0)?.reduce(Sum, &last)?.sub(&row_max)?;
         let expected = match smoothing {
             0.0 => chosen,
             1.0 => shifted.average(&last)?,
             _ => chosen.mul(1.0 - smoothing)?.add(shifted.average(&last)?.mul(smoothing))?,
         };
         let losses = labels.ne(ignored)?.where_cond(log_sum.sub(expected), 0)?;
-        Ok([losses, top, log_sum])
+        Ok([losses, row_max, log_sum])
     }
 }

@@ -21,9 +21,9 @@ impl fmt::Display for Tensor {
         if self.is_empty() {
             return f.write_str("[]");
         }
-        let cut: Vec<bool> = self.shape().iter().map(|&size| self.len() > MAX_SHOWN && size > 2 * EDGE).collect();
-        match self.edges(&cut) {
-            Ok((shape, values)) => write_nested(f, &cells(&values, self.dtype(), f.precision()), &shape, &cut, 1),
+        let elided: Vec<bool> = self.shape().iter().map(|&size| self.len() > MAX_SHOWN && size > 2 * EDGE).collect();
+        match self.edges(&elided) {
+            Ok((shape, values)) => write_nested(f, &cells(&values, self.dtype(), f.precision()), &shape, &elided, 1),
             // A formatting error would make `to_string` panic.
             Err(error) => write!(f, "<{self:?}: {error}>"),
         }
@@ -31,9 +31,10 @@ impl fmt::Display for Tensor {
 }
 
 impl Tensor {
-    fn edges(&self, cut: &[bool]) -> Result<(Vec<usize>, Vec<f64>)> {
+    /// The shape and the values that are left once the middle of each `elided` axis is dropped.
+    fn edges(&self, elided: &[bool]) -> Result<(Vec<usize>, Vec<f64>)> {
         let mut shown = self.detach();
-        for axis in (0..self.rank()).filter(|&axis| cut[axis]) {
+        for axis in (0..self.rank()).filter(|&axis| elided[axis]) {
             let ends = [0, self.shape()[axis] - EDGE].map(|start| shown.narrow(axis, start, EDGE));
             shown = Self::concat(&ends, axis as isize)?;
         }
@@ -42,7 +43,7 @@ impl Tensor {
     }
 }
 
-/// The values as text of one width.
+/// The values as strings, padded to one width.
 fn cells(values: &[f64], dtype: DType, precision: Option<usize>) -> Vec<String> {
     let sizes = || values.iter().map(|value| value.abs()).filter(|size| size.is_normal());
     let scientific = sizes().any(|size| !(1e-4..1e8).contains(&size));
@@ -65,22 +66,22 @@ fn write_nested(
     f: &mut fmt::Formatter<'_>,
     cells: &[String],
     shape: &[usize],
-    cut: &[bool],
+    elided: &[bool],
     depth: usize,
 ) -> fmt::Result {
     let Some((&size, inner)) = shape.split_first() else { return f.write_str(&cells[0]) };
     let new_line = format!("{}{:depth$}", "\n".repeat(inner.len().max(1)), "");
     let per_line = if inner.is_empty() { (LINE_WIDTH / (cells[0].len() + 1)).max(1) } else { 1 };
     f.write_str("[")?;
-    for (place, part) in cells.chunks(cells.len() / size).enumerate() {
-        let gap = if place % per_line == 0 { &new_line } else { " " };
-        if cut[0] && place == EDGE {
+    for (index, part) in cells.chunks(cells.len() / size).enumerate() {
+        let gap = if index % per_line == 0 { &new_line } else { " " };
+        if elided[0] && index == EDGE {
             write!(f, "{gap}...")?;
         }
-        if place > 0 {
+        if index > 0 {
             f.write_str(gap)?;
         }
-        write_nested(f, part, inner, &cut[1..], depth + 1)?;
+        write_nested(f, part, inner, &elided[1..], depth + 1)?;
     }
     f.write_str("]")
 }

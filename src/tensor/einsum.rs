@@ -18,7 +18,7 @@ enum Label {
 
 impl Tensor {
     /// Einstein summation, as in NumPy: `Tensor::einsum("bij,bjk->bik", &[&a, &b])`.
-    /// It takes `...`, repeated letters, and equations with no `->`. It chooses the order of the products.
+    /// It takes `...`, repeated letters, and equations with no `->`. It chooses the contraction order.
     #[track_caller]
     pub fn einsum(equation: &str, tensors: &[impl Borrow<Self>]) -> Result<Self> {
         let operands: Vec<&Self> = tensors.iter().map(Borrow::borrow).collect();
@@ -53,7 +53,9 @@ impl Tensor {
         let mut shape = Shape::new();
         for axes in labels.iter().map(axes_of) {
             shape.push(axes.first().map_or(1, |&axis| self.shape()[axis]));
-            distinct.extend((!axes.is_empty()).then_some(axes));
+            if !axes.is_empty() {
+                distinct.push(axes);
+            }
         }
         if distinct.len() == self.rank() {
             return self.permuted(&distinct.concat()).reshaped(&shape);
@@ -76,8 +78,8 @@ impl Factors {
     fn product(mut self) -> Result<Tensor> {
         let dtype = self.factors.iter().map(Tensor::dtype).fold(DType::I32, DType::promote);
         let users = self.users();
-        let own: Vec<Shape> = self.factors.iter().map(|factor| self.finished(&[factor], &users)).collect();
-        // What one step hands to the next may not fit in f16.
+        let own: Vec<Shape> = self.factors.iter().map(|factor| self.reducible_axes(&[factor], &users)).collect();
+        // Intermediate results may overflow f16.
         let steps = self.factors.len() - 1 + own.iter().filter(|axes| !axes.is_empty()).count();
         let working = if steps > 1 { dtype.computed() } else { dtype };
         for (factor, axes) in self.factors.iter_mut().zip(&own) {
@@ -90,19 +92,19 @@ impl Factors {
         self.factors[0].cast(dtype)
     }
 
-    /// For each axis, how many factors move along it.
+    /// For each axis, how many factors have a size other than 1 there.
     fn users(&self) -> Shape {
         let users_of = |axis| self.factors.iter().filter(|factor| factor.shape()[axis] != 1).count();
         (0..self.factors[0].rank()).map(users_of).collect()
     }
 
-    /// The summed axes that `group` moves along, and no other factor does.
-    fn finished(&self, group: &[&Tensor], users: &[usize]) -> Shape {
+    /// The summed axes that only factors in `group` use, and so can be reduced now.
+    fn reducible_axes(&self, group: &[&Tensor], users: &[usize]) -> Shape {
         let inside = |axis: usize| group.iter().filter(|factor| factor.shape()[axis] != 1).count();
         (self.kept..users.len()).filter(|&axis| users[axis] > 0 && inside(axis) == users[axis]).collect()
     }
 
-    /// The two factors whose product adds least to the elements held, or else takes least work, and its summed axes.
+    /// The next two factors to contract, and the axes to sum. Greedy: the least growth in memory, then the least work.
     fn best_pair(&self) -> Option<(usize, usize, Shape)> {
         let users = self.users();
         let count = self.factors.len();
@@ -110,7 +112,7 @@ impl Factors {
         let candidates = pairs.map(|(first, second)| {
             let a = &self.factors[first];
             let b = &self.factors[second];
-            let summed = self.finished(&[a, b], &users);
+            let summed = self.reducible_axes(&[a, b], &users);
             let size = |axis: usize| a.shape()[axis].max(b.shape()[axis]) as i64;
             let work = (0..users.len()).map(size).fold(1, i64::saturating_mul);
             let len = (0..users.len()).filter(|axis| !summed.contains(axis)).map(size).fold(1, i64::saturating_mul);
@@ -123,7 +125,10 @@ impl Factors {
 /// The labels of each operand's axes, and of the result's.
 fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Vec<Label>>, Vec<Label>)> {
     let text: String = equation.split_whitespace().collect();
-    let (inputs, output) = text.split_once("->").map_or((&text[..], None), |(inputs, output)| (inputs, Some(output)));
+    let (inputs, output) = match text.split_once("->") {
+        Some((inputs, output)) => (inputs, Some(output)),
+        None => (&text[..], None),
+    };
     let given = inputs.split(',').count();
     ensure!(given == operands.len(), "{equation:?} has {given} operands, but there are {} tensors", operands.len());
     let letters = |term: &str| term.chars().filter(|&letter| letter != '.').count();
@@ -144,15 +149,19 @@ fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Vec<Label>>, Vec<L
             kept.copied().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
         }
     };
-    for (place, label) in output.iter().enumerate() {
-        let fits = uses(label) > 0 && !output[..place].contains(label);
+    for (index, label) in output.iter().enumerate() {
+        let fits = uses(label) > 0 && !output[..index].contains(label);
         ensure!(fits, "each letter of the result of {equation:?} must come from an operand, and appear once");
     }
     Ok((terms, output))
 }
 
+/// The labels of one term, in which `...` stands for `batch_rank` axes.
 fn expand(term: &str, batch_rank: usize) -> Result<Vec<Label>> {
-    let (before, batch_rank, after) = term.split_once("...").map_or((term, 0, ""), |(a, b)| (a, batch_rank, b));
+    let (before, batch_rank, after) = match term.split_once("...") {
+        Some((before, after)) => (before, batch_rank, after),
+        None => (term, 0, ""),
+    };
     let only_letters = before.chars().chain(after.chars()).all(|letter| letter.is_ascii_alphabetic());
     ensure!(only_letters, "{term:?} may hold only letters and one \"...\"");
     let batch = (0..batch_rank).rev().map(|axis| Label::Batch(std::cmp::Reverse(axis)));

@@ -233,8 +233,8 @@ impl Tensor {
         Self::map(Map::Binary(op), Rule::Binary(op), &[&x, &y], op.result(dtype))
     }
 
-    /// The value of a constant.
-    /// These floats times an f32 scalar on their device, in their own type. It starts no work, and so cannot fail.
+    /// Multiplies these floats by an f32 scalar on their device, keeping their dtype. It starts no work, so it cannot
+    /// fail.
     pub(crate) fn times(&self, factor: &Self) -> Self {
         if self.is_empty() {
             return self.clone();
@@ -244,6 +244,7 @@ impl Tensor {
         Self::from_parts(View { node, layout: Layout::contiguous(self.shape()) }, self.device(), None)
     }
 
+    /// The value, if this is a constant.
     fn scalar(&self) -> Option<f64> {
         match &*self.view().node.state() {
             State::Pending { op: Op::Constant(word), .. } => Some(self.dtype().value(*word)),
@@ -251,7 +252,8 @@ impl Tensor {
         }
     }
 
-    /// This f16 tensor as it would be stored. Scalars, and values inside a kernel, have f32's precision until then.
+    /// Rounds this f16 tensor as storing it would. Scalars, and values inside a kernel, keep f32's precision until
+    /// stored.
     fn rounded_to_half(&self) -> Result<Self> {
         match self.scalar() {
             Some(value) => Ok(self.full_like(value)),
@@ -267,7 +269,7 @@ impl Tensor {
         let is_full =
             |x: &&&Self| x.shape() == &shape[..] && x.layout().dims().all(|(size, step)| size == 1 || step != 0);
         let device = inputs[0].device();
-        // A convolution's result may have its channels last in memory, which the next convolution wants too.
+        // Keep a convolution's channels-last (NHWC) layout, which the next convolution wants too.
         if shape.len() == 4 && inputs.iter().find(is_full).is_some_and(|x| x.has_channels_last()) {
             let order = [0, 2, 3, 1];
             let views = inputs.iter().map(|x| x.view_as(x.layout().broadcast(&shape).permute(&order))).collect();
@@ -278,7 +280,7 @@ impl Tensor {
         Ok(Self::record(Op::Map(op), views, dtype, &shape, device)?.made_by(rule, inputs))
     }
 
-    /// Whether these are images of several pixels and channels, with each pixel's channels side by side in memory.
+    /// Whether these are channels-last (NHWC) images with more than one pixel and more than one channel.
     pub(super) fn has_channels_last(&self) -> bool {
         let (&[.., channels, down, across], &[.., 1, _, _]) = (self.shape(), &self.layout().strides[..]) else {
             return false;

@@ -67,8 +67,8 @@ impl Tensor {
         })
     }
 
-    /// A copy in which each element of `values` takes the place along `axis` that the same element of `indices` names:
-    /// the inverse of [`take_along_axis`](Self::take_along_axis). Of several with one place, the last stays.
+    /// A copy with each element of `values` written at the position along `axis` that the matching element of `indices`
+    /// gives: the inverse of [`take_along_axis`](Self::take_along_axis). If an index repeats, the last value wins.
     #[track_caller]
     #[doc(alias = "put_along_axis")]
     pub fn scatter(&self, axis: isize, indices: &Self, values: &Self) -> Result<Self> {
@@ -85,7 +85,7 @@ impl Tensor {
             if indices.is_empty() {
                 return self.cast(dtype);
             }
-            // Sorting is stable, so the last of each run of equal indices is the one that stays.
+            // Sorting is stable, so the last of each run of equal indices is the one that wins.
             let size = self.shape()[axis];
             let (sorted, sources) = indices.as_positions(size)?.remainder(size as i32)?.sort(along)?;
             let len = indices.shape()[axis];
@@ -95,8 +95,9 @@ impl Tensor {
             let source = Self::constant(0.0, DType::I32, self.shape(), self.device())
                 .scatter_add(&sorted, &marks, axis)?
                 .sub(1)?;
-            let room = |other: usize| [0, if other == axis { 0 } else { self.shape()[other] - indices.shape()[other] }];
-            let values = values.pad(&Vec::from_iter((0..self.rank()).map(room)), 0.0)?;
+            let padding =
+                |other: usize| [0, if other == axis { 0 } else { self.shape()[other] - indices.shape()[other] }];
+            let values = values.pad(&Vec::from_iter((0..self.rank()).map(padding)), 0.0)?;
             source.ge(0)?.where_cond(values.gather(&source.maximum(0)?, axis), self)
         })
     }
@@ -122,10 +123,11 @@ impl Tensor {
         op("triu", &[self], || self.diagonals()?.ge(saturated(diagonal))?.where_cond(self, self.zeros_like()))
     }
 
-    /// Each element's column less its row. Broadcast first, so that it is worked out where it is used.
+    /// Each element's column minus its row. The indices are broadcast first, so that the subtraction fuses into its
+    /// reader.
     pub(super) fn diagonals(&self) -> Result<Self> {
         ensure!(self.rank() >= 2, "needs rank 2 or more");
-        let along = |from_end: usize| self.places_along(&[self.rank() - from_end])?.broadcast_to(self.shape());
+        let along = |from_end: usize| self.indices_along(&[self.rank() - from_end])?.broadcast_to(self.shape());
         along(1)?.sub(along(2))
     }
 
@@ -133,7 +135,8 @@ impl Tensor {
         self.checked_indices(-(size as i64)..size as i64, None)
     }
 
-    /// These indices, once they are known, or will be checked, to be in `range` or equal to `exempt`.
+    /// Checks that these indices are in `range` or equal `exempt`: now if the host has a copy, and otherwise on the
+    /// device.
     pub(crate) fn checked_indices(&self, range: Range<i64>, exempt: Option<i32>) -> Result<Self> {
         ensure!(self.dtype() == DType::I32, "indices must be i32");
         if self.is_empty() {
@@ -195,7 +198,7 @@ impl Tensor {
     }
 }
 
-/// Position 0 of `axis` as a layout of `shape`, and how to move along that axis.
+/// The layout of position 0 of `axis`, broadcast to `shape`, and that axis's size and stride.
 fn table_of(layout: &Layout, shape: &[usize], axis: usize) -> (Layout, IndexedAxis) {
     let mut table = Layout { shape: Shape::from_slice(shape), ..layout.clone() };
     let stride = std::mem::take(&mut table.strides[axis]);
@@ -207,16 +210,16 @@ fn saturated(diagonal: isize) -> i32 {
 }
 
 impl Tensor {
-    /// A stand-in for a value that could not be made. Reading whatever depends on it gives the cause.
+    /// A placeholder for a value that could not be computed. Reading anything that depends on it reports `error`.
     #[track_caller]
-    pub(crate) fn spoilt_by(&self, error: &crate::Error) -> Self {
+    pub(crate) fn poisoned_by(&self, error: &crate::Error) -> Self {
         let guard =
             Op::Guard { op: "Param::value", message: error.to_string().into(), location: Call::current().location };
-        let spoilt = || {
+        let poisoned = || {
             let flag = Self::iota(&[], self.device())?.eq(0)?;
             let flag = Self::record(guard, smallvec![flag.view().clone()], DType::Bool, &[], self.device())?;
             Ok::<_, crate::Error>(flag.cast(self.dtype())?.with_layout(Layout::repeated(self.shape())))
         };
-        spoilt().unwrap_or_else(|_| self.full_like(f64::NAN))
+        poisoned().unwrap_or_else(|_| self.full_like(f64::NAN))
     }
 }

@@ -100,7 +100,7 @@ impl Tensor {
         })
     }
 
-    /// This tensor as all of one buffer, in order.
+    /// This tensor as the whole of one row-major buffer, copied if need be.
     pub(crate) fn whole(&self) -> Result<Self> {
         let node = &self.view().node;
         if self.layout().is_whole(node.len) && !node.is_implicit() { Ok(self.clone()) } else { no_grad(|| self.copy()) }

@@ -13,6 +13,14 @@ use crate::graph::{Inputs, Op};
 use crate::layout::{Layout, Shape};
 use crate::{DType, Device, Result};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Repeat {
+    /// `[1, 2]` becomes `[1, 2, 1, 2]`.
+    WholeAxis,
+    /// `[1, 2]` becomes `[1, 1, 2, 2]`.
+    EachElement,
+}
+
 impl Tensor {
     /// Joins tensors along an existing axis.
     #[track_caller]
@@ -39,7 +47,7 @@ impl Tensor {
             for part in &parts {
                 let part = part.cast(dtype)?;
                 let len = part.shape()[axis];
-                joined = joined.update(Layout::contiguous(&shape).slice(axis, start, len, 1), &part.detach(), false)?;
+                joined = joined.write_region(Layout::contiguous(&shape).slice(axis, start, len, 1), &part.detach())?;
                 start += len;
                 promoted.push(part);
             }
@@ -72,7 +80,7 @@ impl Tensor {
             ensure!(start.saturating_add(len) <= self.shape()[axis], "{len} values from {start} overrun axis {axis}");
             let region = Layout::contiguous(self.shape()).slice(axis, start, len, 1);
             ensure!(&region.shape[..] == values.shape(), "the shapes differ on an axis other than {axis}");
-            self.update(region, &values.cast(self.dtype())?, false)
+            self.write_region(region, &values.cast(self.dtype())?)
         })
     }
 
@@ -87,17 +95,18 @@ impl Tensor {
                 shape[axis] = shape[axis].saturating_add(before).saturating_add(after);
             }
             checked_len(&shape)?;
-            let inside =
-                |region: Layout, (axis, pad): (usize, &[usize; 2])| region.slice(axis, pad[0], self.shape()[axis], 1);
-            let region = padded_axes().fold(Layout::contiguous(&shape), inside);
-            Self::constant(value, self.dtype(), &shape, self.device()).update(region, self, false)
+            let mut region = Layout::contiguous(&shape);
+            for (axis, &[before, _]) in padded_axes() {
+                region = region.slice(axis, before, self.shape()[axis], 1);
+            }
+            Self::constant(value, self.dtype(), &shape, self.device()).write_region(region, self)
         })
     }
 
     /// Repeats the whole tensor, as NumPy's `tile`: `repeats` lines up with the last axes.
     #[track_caller]
     pub fn tile(&self, repeats: impl AsRef<[usize]>) -> Result<Self> {
-        op("tile", &[self], || self.repeat(repeats.as_ref(), false))
+        op("tile", &[self], || self.repeat(repeats.as_ref(), Repeat::WholeAxis))
     }
 
     /// Enlarges the last two axes by repeating each element `scale` times along each.
@@ -106,12 +115,13 @@ impl Tensor {
         op("upsample_nearest2d", &[self], || {
             ensure!(self.rank() >= 2, "needs rank 2 or more");
             ensure!(!scale.pair().contains(&0), "the scale must be positive");
-            self.repeat(&scale.pair(), true)
+            self.repeat(&scale.pair(), Repeat::EachElement)
         })
     }
 
     /// Repeats each axis as a whole, or element by element.
-    fn repeat(&self, repeats: &[usize], each_element: bool) -> Result<Self> {
+    fn repeat(&self, repeats: &[usize], mode: Repeat) -> Result<Self> {
+        let each_element = mode == Repeat::EachElement;
         let rank = self.rank().max(repeats.len());
         let aligned = |sizes: &[usize], axis: usize| (axis + sizes.len()).checked_sub(rank).map_or(1, |at| sizes[at]);
         let mut spaced = Shape::new();
@@ -132,12 +142,22 @@ impl Tensor {
         Self::record(Op::Uninitialised, Inputs::new(), dtype, shape, device)
     }
 
-    /// A row-major copy that is written out at this point of the program, and never worked out by its readers.
+    /// A row-major copy that is materialised at this point of the program, and never fused into its readers.
     pub(crate) fn stored_copy(&self) -> Result<Self> {
         let target = Self::uninitialised(self.dtype(), self.shape(), self.device())?;
         let op = Op::Update { region: Box::new(Layout::contiguous(self.shape())), add: false };
         let inputs = smallvec![target.view().clone(), self.view().clone()];
         Ok(Self::record(op, inputs, self.dtype(), self.shape(), self.device())?.made_by(Rule::Identity, &[self]))
+    }
+
+    /// This tensor with `values` written to a region of its row-major elements. The region must not overlap itself.
+    pub(crate) fn write_region(&self, region: Layout, values: &Self) -> Result<Self> {
+        self.update(region, values, false)
+    }
+
+    /// This tensor with `values` added to a region of its row-major elements.
+    pub(crate) fn add_to_region(&self, region: Layout, values: &Self) -> Result<Self> {
+        self.update(region, values, true)
     }
 
     /// Writes or adds `values` to a region of this tensor's row-major elements. Only sums may overlap.

@@ -1,18 +1,19 @@
-//! A linear layer's product where it has a gradient rule of its own: with a packed weight, or with a low-rank adapter.
+//! A linear layer's matmul where it needs its own gradient rule: with a quantised weight, or with a LoRA adapter.
 
 use super::Tensor;
 use super::packed::Packed;
-use super::products::{Factors, sum_of_products};
+use super::products::{Factors, sum_of_matmuls};
 use super::tape::{Context, Contribution, Contributions, Reads, Rule, is_tracking, no_grad};
 use crate::layout::count;
 use crate::{DType, Result};
 
-/// `input · downᵀ · scale · upᵀ`, which is added to a layer's own product.
+/// A LoRA adapter's term, `input · downᵀ · scale · upᵀ`, which is added to the layer's own matmul.
 pub struct LowRank {
-    /// What the adapter reads in place of the layer's input, after dropout.
+    /// The layer's input after dropout, if the LoRA adapter has any.
     pub input: Option<Tensor>,
-    /// `[rank, inputs]` and `[outputs, rank]`.
+    /// LoRA's A, `[rank, inputs]`.
     pub down: Tensor,
+    /// LoRA's B, `[outputs, rank]`.
     pub up: Tensor,
     pub scale: f64,
 }
@@ -23,41 +24,41 @@ pub enum Matrix {
     Packed(Packed),
 }
 
+// The index of each input on the tape.
 const X: usize = 0;
 const WEIGHT: usize = 1;
 const DOWN: usize = 2;
 const UP: usize = 3;
-const OWN_INPUT: usize = 4;
+const DROPOUT_INPUT: usize = 4;
 
 impl Matrix {
-    /// `x · selfᵀ`, for floats `x` of `[…, inputs]` and a matrix of their type. The result is at least as wide as `least`,
-    /// and the gradients' products run in the factors' type all the same.
-    pub fn applied_to(self, x: &Tensor, least: DType) -> Result<Tensor> {
+    /// `x · selfᵀ`, for floats `x` of `[…, inputs]` and a matrix of the same dtype. The result is at least as wide as
+    /// `min_dtype`; the gradients' matmuls still run in the operands' dtype.
+    pub fn applied_to(self, x: &Tensor, min_dtype: DType) -> Result<Tensor> {
         let dtype = x.dtype();
         let rows = as_rows(&x.detach())?;
         let shaped = |y: Tensor| y.reshaped(&[&x.shape()[..x.rank() - 1], &y.shape()[1..]].concat());
         let dy = move |context: &Context| as_rows(&context.dy.cast(dtype)?);
         match self {
             Self::Packed(packed) => {
-                let result = shaped(packed.times(&rows, None, dtype.max(least))?)?;
+                let result = shaped(packed.matmul(&rows, None, dtype.max(min_dtype))?)?;
                 let rule = move |context: &Context| {
                     Ok([Some(packed.gradient(&dy(context)?, None, context.shape(X))?)].into_iter().collect())
                 };
                 Ok(result.made_by(Rule::own(Reads::Nothing, rule), &[x]))
             }
             Self::Dense(weight) => {
-                let result = shaped(sum_of_products(&[[rows, weight.detach()]], dtype.max(least))?)?;
-                let gradient = move |context: &Context, place: usize| match place {
-                    X => Ok(Contribution::Products(vec![[dy(context)?, transposed(&context.input(WEIGHT)?)]])),
-                    _ => sum_of_products(
-                        &[[transposed(&dy(context)?), transposed(&as_rows(&context.input(X)?)?)]],
-                        context.dtype(place),
-                    )
-                    .map(Contribution::Whole),
+                let result = shaped(sum_of_matmuls(&[[rows, weight.detach()]], dtype.max(min_dtype))?)?;
+                let gradient = move |context: &Context, index: usize| match index {
+                    X => Ok(Contribution::Matmuls(vec![[dy(context)?, transposed(&context.input(WEIGHT)?)]])),
+                    _ => {
+                        let factors = [transposed(&dy(context)?), transposed(&as_rows(&context.input(X)?)?)];
+                        sum_of_matmuls(&[factors], context.dtype(index)).map(Contribution::Whole)
+                    }
                 };
                 let rule = move |context: &Context| {
                     [X, WEIGHT]
-                        .map(|place| context.wanted[place].then(|| gradient(context, place)).transpose())
+                        .map(|index| context.wanted[index].then(|| gradient(context, index)).transpose())
                         .into_iter()
                         .collect()
                 };
@@ -68,8 +69,8 @@ impl Matrix {
 }
 
 impl LowRank {
-    /// `x · weightᵀ` and the adapter's part, for `x` of `[…, inputs]`.
-    pub fn added_to(self, x: &Tensor, weight: Matrix, least: DType) -> Result<Tensor> {
+    /// `x · weightᵀ` plus the LoRA term, for `x` of `[…, inputs]`.
+    pub fn added_to(self, x: &Tensor, weight: Matrix, min_dtype: DType) -> Result<Tensor> {
         // A packed weight has no gradient, so a constant takes its place among the inputs.
         let (weight, packed) = match weight {
             Matrix::Dense(weight) => (weight, None),
@@ -79,18 +80,20 @@ impl LowRank {
         let dtype = given.clone().fold(DType::F16, |dtype, x| dtype.promote(x.dtype()));
         let inputs = given.map(|x| x.cast(dtype)).collect::<Result<Vec<_>>>()?;
         let scale = Tensor::constant(self.scale, dtype, &[], x.device());
-        let (narrow, result) = no_grad(|| -> Result<_> {
-            let narrow =
-                scaled_product([as_rows(inputs.get(OWN_INPUT).unwrap_or(&inputs[X]))?, inputs[DOWN].clone()], &scale)?;
+        let (projected, result) = no_grad(|| -> Result<_> {
+            let projected = scaled_matmul(
+                [as_rows(inputs.get(DROPOUT_INPUT).unwrap_or(&inputs[X]))?, inputs[DOWN].clone()],
+                &scale,
+            )?;
             let rows = as_rows(&inputs[X])?;
-            let adapter = [narrow.clone(), inputs[UP].clone()];
+            let lora = [projected.clone(), inputs[UP].clone()];
             let sum = match &packed {
-                Some(packed) => packed.times(&rows, Some(adapter), dtype.max(least))?,
-                None => sum_of_products(&[[rows, inputs[WEIGHT].clone()], adapter], dtype.max(least))?,
+                Some(packed) => packed.matmul(&rows, Some(lora), dtype.max(min_dtype))?,
+                None => sum_of_matmuls(&[[rows, inputs[WEIGHT].clone()], lora], dtype.max(min_dtype))?,
             };
-            Ok((narrow, sum.reshaped(&[&x.shape()[..x.rank() - 1], &self.up.shape()[..1]].concat())?))
+            Ok((projected, sum.reshaped(&[&x.shape()[..x.rank() - 1], &self.up.shape()[..1]].concat())?))
         })?;
-        let rule = Rule::own(Reads::Inputs, move |context| gradients(context, packed.as_ref(), &narrow, &scale));
+        let rule = Rule::own(Reads::Inputs, move |context| gradients(context, packed.as_ref(), &projected, &scale));
         Ok(result.made_by(rule, &inputs.iter().collect::<Vec<_>>()))
     }
 }
@@ -104,38 +107,38 @@ fn transposed(x: &Tensor) -> Tensor {
     x.permuted(&[1, 0])
 }
 
-fn scaled_product(factors: Factors, scale: &Tensor) -> Result<Tensor> {
-    sum_of_products(&[factors], scale.dtype())?.mul(scale)
+fn scaled_matmul(factors: Factors, scale: &Tensor) -> Result<Tensor> {
+    sum_of_matmuls(&[factors], scale.dtype())?.mul(scale)
 }
 
-fn gradients(context: &Context, packed: Option<&Packed>, narrow: &Tensor, scale: &Tensor) -> Result<Contributions> {
-    let input = |place| context.input(place);
-    let has_own_input = context.wanted.len() > OWN_INPUT;
+fn gradients(context: &Context, packed: Option<&Packed>, projected: &Tensor, scale: &Tensor) -> Result<Contributions> {
+    let input = |index| context.input(index);
+    let has_dropout = context.wanted.len() > DROPOUT_INPUT;
     let dy = as_rows(&context.dy.cast(scale.dtype())?)?;
-    let read = as_rows(&input(if has_own_input { OWN_INPUT } else { X })?)?;
-    // What the forward pass kept has no gradient of its own, which a second derivative needs.
-    let narrow = if is_tracking() { scaled_product([read.clone(), input(DOWN)?], scale)? } else { narrow.clone() };
-    let by_narrow = scaled_product([dy.clone(), transposed(&input(UP)?)], scale)?;
-    let through_adapter = || Ok([by_narrow.clone(), transposed(&input(DOWN)?)]);
-    let gradient = |place: usize| -> Result<Contribution> {
-        let of_matrix = |rows: &Tensor, columns: &Tensor| {
-            sum_of_products(&[[transposed(rows), transposed(columns)]], context.dtype(place)).map(Contribution::Whole)
+    let lora_input = as_rows(&input(if has_dropout { DROPOUT_INPUT } else { X })?)?;
+    // The saved down projection is not on the tape, so a second derivative recomputes it.
+    let projected =
+        if is_tracking() { scaled_matmul([lora_input.clone(), input(DOWN)?], scale)? } else { projected.clone() };
+    let d_projected = scaled_matmul([dy.clone(), transposed(&input(UP)?)], scale)?;
+    let through_lora = || Ok([d_projected.clone(), transposed(&input(DOWN)?)]);
+    let gradient = |index: usize| -> Result<Contribution> {
+        let matrix_gradient = |rows: &Tensor, columns: &Tensor| {
+            sum_of_matmuls(&[[transposed(rows), transposed(columns)]], context.dtype(index)).map(Contribution::Whole)
         };
-        match place {
+        match index {
             X => {
-                let more = (!has_own_input).then(through_adapter).transpose()?;
+                let lora_term = (!has_dropout).then(through_lora).transpose()?;
                 if let Some(packed) = packed {
-                    return packed.gradient(&dy, more, context.shape(X));
+                    return packed.gradient(&dy, lora_term, context.shape(X));
                 }
-                Ok(Contribution::Products(
-                    [[dy.clone(), transposed(&input(WEIGHT)?)]].into_iter().chain(more).collect(),
-                ))
+                let through_weight = [dy.clone(), transposed(&input(WEIGHT)?)];
+                Ok(Contribution::Matmuls([through_weight].into_iter().chain(lora_term).collect()))
             }
-            WEIGHT => of_matrix(&dy, &as_rows(&input(X)?)?),
-            DOWN => of_matrix(&by_narrow, &read),
-            UP => of_matrix(&dy, &narrow),
-            _ => through_adapter().map(|factors| Contribution::Products(vec![factors])),
+            WEIGHT => matrix_gradient(&dy, &as_rows(&input(X)?)?),
+            DOWN => matrix_gradient(&d_projected, &lora_input),
+            UP => matrix_gradient(&dy, &projected),
+            _ => through_lora().map(|factors| Contribution::Matmuls(vec![factors])),
         }
     };
-    context.wanted.iter().enumerate().map(|(place, wanted)| wanted.then(|| gradient(place)).transpose()).collect()
+    context.wanted.iter().enumerate().map(|(index, wanted)| wanted.then(|| gradient(index)).transpose()).collect()
 }

@@ -1,4 +1,4 @@
-//! Matrix products. All of them are one primitive, a sum of products over some axes of two broadcast views.
+//! Matmuls. All of them are one primitive, the contraction: a sum of products over some axes of two broadcast views.
 
 use smallvec::smallvec;
 
@@ -19,7 +19,8 @@ impl Tensor {
     /// ```
     /// # use tilegrad::{Device, Tensor};
     /// # let device = Device::cpu();
-    /// let (a, b) = (Tensor::ones([5, 2, 3], &device)?, Tensor::ones([3, 4], &device)?);
+    /// let a = Tensor::ones([5, 2, 3], &device)?;
+    /// let b = Tensor::ones([3, 4], &device)?;
     /// assert_eq!(a.matmul(&b)?.shape(), [5, 2, 4]);
     /// # Ok::<(), tilegrad::Error>(())
     /// ```
@@ -33,7 +34,7 @@ impl Tensor {
     pub fn matmul_transposed(&self, other: &Self, transpose_a: bool, transpose_b: bool) -> Result<Self> {
         op("matmul", &[self, other], || {
             ensure!(self.rank() >= 2 && other.rank() >= 2, "both operands need rank 2 or more; dot takes vectors");
-            // Rows by inner size, and columns by inner size.
+            // `a` is `[…, rows, inner]` and `b` is `[…, columns, inner]`.
             let a = if transpose_a { self.t()? } else { self.clone() };
             let b = if transpose_b { other.clone() } else { other.t()? };
             let inner_a = a.size(-1)?;
@@ -61,7 +62,7 @@ impl Tensor {
         })
     }
 
-    /// The matrix of every product of two vectors' elements.
+    /// The outer product of two vectors.
     #[track_caller]
     pub fn outer(&self, other: &Self) -> Result<Self> {
         op("outer", &[self, other], || {
@@ -70,7 +71,7 @@ impl Tensor {
         })
     }
 
-    /// `(self * other).sum(KeepDims(axes))`, without making the product.
+    /// `(self * other).sum(KeepDims(axes))`, without storing the elementwise product.
     pub(crate) fn contract(&self, other: &Self, axes: &[usize]) -> Result<Self> {
         self.contract_in_order(other, axes, &(0..self.rank().max(other.rank())).collect::<Shape>(), DType::I32)
     }

@@ -17,9 +17,9 @@ mod join;
 pub(crate) mod linear;
 mod matmul;
 pub(crate) mod normalise;
+pub(crate) mod offloaded;
 mod operators;
 pub(crate) mod packed;
-pub(crate) mod parked;
 mod pool;
 pub(crate) mod products;
 pub(crate) mod random;
@@ -78,7 +78,7 @@ pub struct Tensor(Arc<Inner>);
 struct Inner {
     view: View,
     device: Device,
-    /// How this tensor was made, if it needs a gradient.
+    /// Its step on the autograd tape, if it needs a gradient.
     step: Option<Arc<Step>>,
 }
 
@@ -155,7 +155,7 @@ impl Tensor {
         args::resolve_axis(axis, self.rank())
     }
 
-    /// Records a primitive. Empty results are settled here, so that no kernel meets one.
+    /// Records a primitive. An empty result becomes a constant here, so that no kernel has to handle one.
     fn record(op: Op, inputs: Inputs, dtype: DType, shape: &[usize], device: &Device) -> Result<Self> {
         let len = checked_len(shape)?;
         if len == 0 {
@@ -169,13 +169,14 @@ impl Tensor {
         Ok(Self::from_parts(View { node, layout: Layout::contiguous(shape) }, device, None))
     }
 
-    /// Notes that this was made from `inputs`. Given one's place and this tensor's gradient, `rule` gives that one's.
+    /// Records on the tape that this was computed from `inputs`. `rule` maps an input's index and the upstream gradient
+    /// to that input's gradient.
     pub(crate) fn with_rule(
         self,
         inputs: &[&Self],
         rule: impl Fn(usize, &Self) -> Result<Self> + Send + Sync + 'static,
     ) -> Self {
-        self.made_by(Rule::own(Reads::Nothing, move |context| context.each(|place| rule(place, context.dy))), inputs)
+        self.made_by(Rule::own(Reads::Nothing, move |context| context.each(|index| rule(index, context.dy))), inputs)
     }
 
     /// One value in every position, which takes no memory.

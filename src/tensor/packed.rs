@@ -1,5 +1,5 @@
-//! A frozen matrix that is stored in a [`Format`], on its device or on the host. It is expanded where it is read, one
-//! slab of rows at a time, and never kept expanded.
+//! A frozen matrix stored in a [`Format`], usually a quantised one, on its device or in host RAM. It is dequantised
+//! where it is read, one slab of rows at a time, and never kept dequantised.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::Tensor;
 use super::fast::hardware;
 use super::fast::packed::Rows;
-use super::parked::Parked;
-use super::products::{Factors, sum_of_products};
+use super::offloaded::Offloaded;
+use super::products::{Factors, sum_of_matmuls};
 use super::tape::{Contribution, will_track};
 use crate::backend::Upload;
 use crate::cpu::threads;
@@ -19,29 +19,43 @@ use crate::{DType, Device, Format, Result};
 
 /// The most weights in a slab, which bounds the scratch memory: 128 MiB of f16.
 const SLAB_LEN: usize = 1 << 26;
-/// About as many are read from a file at once.
+/// About how many weights are read from a file at once.
 const PIECE_LEN: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Packed {
     pub format: Format,
-    /// As it is stored.
+    /// The stored shape, before any transposition.
     shape: [usize; 2],
-    /// Whether it stands for the transpose of that.
+    /// Whether this stands for the transpose of what is stored.
     is_transposed: bool,
-    /// If its columns are stored in another order: the place of each in the slabs, and the inverse of that.
-    column_order: Option<[Tensor; 2]>,
-    slabs: Arc<[(Range<usize>, Place)]>,
+    /// Set if the columns are stored in another order.
+    column_order: Option<ColumnOrder>,
+    slabs: Arc<[Slab]>,
     device: Device,
 }
 
-enum Place {
+#[derive(Clone)]
+struct ColumnOrder {
+    /// For each logical column, the stored one.
+    to_logical: Tensor,
+    /// For each stored column, the logical one.
+    to_stored: Tensor,
+}
+
+/// A range of the stored rows, in one buffer.
+struct Slab {
+    rows: Range<usize>,
+    storage: Storage,
+}
+
+enum Storage {
     Device(Tensor),
-    Host(Parked),
+    Host(Offloaded),
 }
 
 impl Packed {
-    /// `blocks` gives some rows as a file has them. A dry run asks for none.
+    /// `blocks` reads a range of rows, encoded as in a GGUF file. A dry run never calls it.
     pub fn new(
         format: Format,
         shape: [usize; 2],
@@ -52,13 +66,13 @@ impl Packed {
         let [rows, columns] = shape;
         ensure!(format.suits(columns) && rows > 0, "{format} cannot hold {rows} rows of {columns}");
         let window = hardware(device).map_or(usize::MAX, |hardware| hardware.can.window_bytes() as usize);
-        let most = (SLAB_LEN.min(window / 4) / columns).max(1);
+        let max_rows = (SLAB_LEN.min(window / 4) / columns).max(1);
         // Equal slabs share their scratch memory, and whole tiles of rows are quicker.
-        let even = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(128).min(most);
+        let slab_rows = rows.div_ceil(rows.div_ceil(max_rows)).next_multiple_of(128).min(max_rows);
         let mut slab = |own: Range<usize>| {
             let len = own.len() * columns;
             let size = Regions::of(format.spec(), own.len() * columns).words;
-            let parked = Parked::new(&[size], DType::I32, device, || {
+            let offloaded = Offloaded::new(&[size], DType::I32, device, || {
                 let mut words = with_room(size)?;
                 words.resize(size, 0);
                 for piece in pieces(own.clone(), (PIECE_LEN / columns).max(1)) {
@@ -69,9 +83,11 @@ impl Packed {
                 }
                 Ok(words)
             })?;
-            Ok((own, if on_host { Place::Host(parked) } else { Place::Device(parked.fetch(Upload::Lasting)?) }))
+            let storage =
+                if on_host { Storage::Host(offloaded) } else { Storage::Device(offloaded.fetch(Upload::Lasting)?) };
+            Ok(Slab { rows: own, storage })
         };
-        let slabs = pieces(0..rows, even).map(&mut slab).collect::<Result<_>>()?;
+        let slabs = pieces(0..rows, slab_rows).map(&mut slab).collect::<Result<_>>()?;
         Ok(Self { format, shape, is_transposed: false, column_order: None, slabs, device: device.clone() })
     }
 
@@ -83,48 +99,62 @@ impl Packed {
         Self { is_transposed: !self.is_transposed, ..self.clone() }
     }
 
-    /// The matrix whose column `i` is this one's `order[i]`. A block is never split, so it stays as it is stored.
+    /// The matrix whose column `i` is this one's `order[i]`. Quantised blocks cannot be split, so the storage is
+    /// unchanged and the columns are permuted on use.
     pub fn with_columns(self, order: &[usize]) -> Result<Self> {
         let mut inverse = vec![0; order.len()];
-        order.iter().enumerate().for_each(|(column, &place)| inverse[place] = column);
-        Ok(Self {
-            column_order: Some([Tensor::new(order, &self.device)?, Tensor::new(inverse, &self.device)?]),
-            ..self
-        })
+        for (column, &stored) in order.iter().enumerate() {
+            inverse[stored] = column;
+        }
+        let to_logical = Tensor::new(order, &self.device)?;
+        let to_stored = Tensor::new(inverse, &self.device)?;
+        Ok(Self { column_order: Some(ColumnOrder { to_logical, to_stored }), ..self })
     }
 
-    /// Stored rows with their columns in order, or with `to_stored`, the other way.
-    fn reordered(&self, rows: Tensor, to_stored: bool) -> Result<Tensor> {
-        self.column_order.as_ref().map_or(Ok(rows.clone()), |orders| rows.take(1, &orders[usize::from(to_stored)]))
+    /// Permutes the columns of `rows` from the stored order to the logical one.
+    fn in_logical_order(&self, rows: Tensor) -> Result<Tensor> {
+        match &self.column_order {
+            Some(order) => rows.take(1, &order.to_logical),
+            None => Ok(rows),
+        }
+    }
+
+    /// Permutes the columns of `rows` from the logical order to the stored one.
+    fn in_stored_order(&self, rows: Tensor) -> Result<Tensor> {
+        match &self.column_order {
+            Some(order) => rows.take(1, &order.to_stored),
+            None => Ok(rows),
+        }
     }
 
     pub fn is_on_host(&self) -> bool {
-        matches!(self.slabs[0].1, Place::Host(_))
+        matches!(self.slabs[0].storage, Storage::Host(_))
     }
 
-    /// The same matrix on the host.
-    pub fn parked(&self) -> Result<Self> {
-        if self.is_on_host() { Ok(self.clone()) } else { self.moved(|words| Parked::of(&words).map(Place::Host)) }
+    /// The same matrix, offloaded to host RAM.
+    pub fn offloaded(&self) -> Result<Self> {
+        if self.is_on_host() { Ok(self.clone()) } else { self.moved(|words| Offloaded::of(&words).map(Storage::Host)) }
     }
 
-    /// The same matrix on its device, for as long as this lasts.
+    /// The same matrix on its device. An uploaded copy is freed when the result is dropped.
     pub fn fetched(&self) -> Result<Self> {
-        if self.is_on_host() { self.moved(|words| Ok(Place::Device(words))) } else { Ok(self.clone()) }
+        if self.is_on_host() { self.moved(|words| Ok(Storage::Device(words))) } else { Ok(self.clone()) }
     }
 
-    fn moved(&self, place: impl Fn(Tensor) -> Result<Place>) -> Result<Self> {
-        let slabs = self.slabs.iter().map(|(rows, own)| Ok((rows.clone(), place(own.words()?)?)));
+    fn moved(&self, store: impl Fn(Tensor) -> Result<Storage>) -> Result<Self> {
+        let slabs =
+            self.slabs.iter().map(|slab| Ok(Slab { rows: slab.rows.clone(), storage: store(slab.storage.words()?)? }));
         Ok(Self { slabs: slabs.collect::<Result<_>>()?, ..self.clone() })
     }
 
     fn with_slab<R>(&self, index: usize, body: impl FnOnce(&Range<usize>, Rows) -> Result<R>) -> Result<R> {
-        let (rows, place) = &self.slabs[index];
-        body(rows, Rows { format: self.format, shape: [rows.len(), self.shape[1]], words: &place.words()? })
+        let Slab { rows, storage } = &self.slabs[index];
+        body(rows, Rows { format: self.format, shape: [rows.len(), self.shape[1]], words: &storage.words()? })
     }
 
-    pub fn expanded(&self, dtype: DType) -> Result<Tensor> {
-        let slabs = (0..self.slabs.len()).map(|index| self.with_slab(index, |_, slab| slab.expanded(dtype)));
-        let whole = self.reordered(Tensor::concat(&slabs.collect::<Result<Vec<_>>>()?, 0)?, false)?;
+    pub fn dequantised(&self, dtype: DType) -> Result<Tensor> {
+        let slabs = (0..self.slabs.len()).map(|index| self.with_slab(index, |_, slab| slab.dequantised(dtype)));
+        let whole = self.in_logical_order(Tensor::concat(&slabs.collect::<Result<Vec<_>>>()?, 0)?)?;
         Ok(if self.is_transposed { whole.permuted(&[1, 0]) } else { whole })
     }
 
@@ -134,85 +164,84 @@ impl Packed {
         let count = indices.len();
         let columns = self.shape()[1];
         if self.is_transposed || count == 0 {
-            return self.expanded(dtype)?.take(0, indices);
+            return self.dequantised(dtype)?.take(0, indices);
         }
         let part = |part: Range<usize>| {
             let blank = Tensor::constant(0.0, dtype, &[part.len(), columns], &self.device);
             let own = indices.narrow(0, part.start, part.len());
             (0..self.slabs.len()).try_fold(blank, |table, index| {
-                self.with_slab(index, |rows, slab| slab.copied_into(&table, &own, rows.start))
+                self.with_slab(index, |rows, slab| slab.gathered_into(&table, &own, rows.start))
             })
         };
-        self.reordered(
-            Tensor::concat(&pieces(0..count, (window / 4 / columns).max(1)).map(part).collect::<Result<Vec<_>>>()?, 0)?,
-            false,
-        )
+        let parts = pieces(0..count, (window / 4 / columns).max(1)).map(part).collect::<Result<Vec<_>>>()?;
+        self.in_logical_order(Tensor::concat(&parts, 0)?)
     }
 
     /// A range of its rows, from the slabs that hold them.
     pub fn range(&self, range: Range<usize>, dtype: DType) -> Result<Tensor> {
         if self.is_transposed || range.is_empty() {
-            return self.expanded(dtype)?.slice(0, range);
+            return self.dequantised(dtype)?.slice(0, range);
         }
-        let is_needed =
-            |index: &usize| self.slabs[*index].0.start < range.end && range.start < self.slabs[*index].0.end;
+        let is_needed = |index: &usize| {
+            let rows = &self.slabs[*index].rows;
+            rows.start < range.end && range.start < rows.end
+        };
         let part = |index| {
             self.with_slab(index, |rows, slab| {
                 let indices = Tensor::arange(range.start.max(rows.start), range.end.min(rows.end), 1, &self.device)?;
                 let blank = Tensor::constant(0.0, dtype, &[indices.len(), self.shape[1]], &self.device);
-                slab.copied_into(&blank, &indices, rows.start)
+                slab.gathered_into(&blank, &indices, rows.start)
             })
         };
-        self.reordered(
-            Tensor::concat(&(0..self.slabs.len()).filter(is_needed).map(part).collect::<Result<Vec<_>>>()?, 0)?,
-            false,
-        )
+        let parts = (0..self.slabs.len()).filter(is_needed).map(part).collect::<Result<Vec<_>>>()?;
+        self.in_logical_order(Tensor::concat(&parts, 0)?)
     }
 
-    /// `x · selfᵀ`, and the product of `more`, as `dtype`. `x` is `[rows, terms]`.
-    pub fn times(&self, x: &Tensor, more: Option<Factors>, dtype: DType) -> Result<Tensor> {
+    /// `x · selfᵀ` plus the matmul of the `lora` factors, as `dtype`. `x` is `[rows, inner]`.
+    pub fn matmul(&self, x: &Tensor, lora: Option<Factors>, dtype: DType) -> Result<Tensor> {
         let shape = [x.shape()[0], self.shape()[0]];
         if self.is_transposed {
-            // Each slab has some of the terms.
-            let mut sum = more.map(|more| sum_of_products(&[more], DType::F32)).transpose()?;
+            // The slabs divide the inner axis, so their matmuls are summed.
+            let mut sum = lora.map(|lora| sum_of_matmuls(&[lora], DType::F32)).transpose()?;
             for index in 0..self.slabs.len() {
-                let product = sum_of_products(&[self.factors(index, x)?], DType::F32)?;
+                let product = sum_of_matmuls(&[self.factors(index, x)?], DType::F32)?;
                 sum = Some(sum.map_or(Ok(product.clone()), |sum| sum.add(product))?);
             }
             return sum.map_or_else(|| Ok(x.clone()), |sum| sum.cast(dtype));
         }
         let mut result = Tensor::uninitialised(dtype, &shape, &self.device)?;
-        for (index, (rows, _)) in self.slabs.iter().enumerate() {
-            let more = more.clone().map(|[left, right]| [left, right.narrow(0, rows.start, rows.len())]);
+        for (index, Slab { rows, .. }) in self.slabs.iter().enumerate() {
+            let lora = lora.clone().map(|[left, right]| [left, right.narrow(0, rows.start, rows.len())]);
             let direct = if will_track(&[x]) {
                 None
             } else {
-                self.with_slab(index, |_, slab| slab.times_few(&self.reordered(x.clone(), true)?))?
+                self.with_slab(index, |_, slab| slab.matmul_few_rows(&self.in_stored_order(x.clone())?))?
             };
-            let product = match (direct, more) {
-                (Some(product), Some(more)) => product.add(sum_of_products(&[more], DType::F32)?)?.cast(dtype),
+            let product = match (direct, lora) {
+                (Some(product), Some(lora)) => product.add(sum_of_matmuls(&[lora], DType::F32)?)?.cast(dtype),
                 (Some(product), None) => product.cast(dtype),
-                (None, more) => {
-                    sum_of_products(&Vec::from_iter([self.factors(index, x)?].into_iter().chain(more)), dtype)
+                (None, lora) => {
+                    sum_of_matmuls(&Vec::from_iter([self.factors(index, x)?].into_iter().chain(lora)), dtype)
                 }
             };
-            result = result.update(Layout::contiguous(&shape).slice(1, rows.start, rows.len(), 1), &product?, false)?;
+            result = result.write_region(Layout::contiguous(&shape).slice(1, rows.start, rows.len(), 1), &product?)?;
         }
         Ok(result)
     }
 
-    /// What the gradient `dy` of [`times`](Self::times) gives its input, which has `shape`, with the product of `more`.
-    pub fn gradient(&self, dy: &Tensor, more: Option<Factors>, shape: &[usize]) -> Result<Contribution> {
+    /// The gradient of the input of [`matmul`](Self::matmul), which has `shape`: `dy · self` plus the matmul of the
+    /// `lora` factors.
+    pub fn gradient(&self, dy: &Tensor, lora: Option<Factors>, shape: &[usize]) -> Result<Contribution> {
         match self.slabs.len() {
-            1 => Ok(Contribution::Products([self.transposed().factors(0, dy)?].into_iter().chain(more).collect())),
-            _ => self.transposed().times(dy, more, dy.dtype())?.reshaped(shape).map(Contribution::Whole),
+            1 => Ok(Contribution::Matmuls([self.transposed().factors(0, dy)?].into_iter().chain(lora).collect())),
+            _ => self.transposed().matmul(dy, lora, dy.dtype())?.reshaped(shape).map(Contribution::Whole),
         }
     }
 
-    /// One slab's part in `x · selfᵀ`.
+    /// The operands of one slab's share of `x · selfᵀ`.
     fn factors(&self, index: usize, x: &Tensor) -> Result<Factors> {
         self.with_slab(index, |rows, slab| {
-            let weights = self.reordered(slab.expanded(x.dtype())?, false)?;
+            let weights = self.in_logical_order(slab.dequantised(x.dtype())?)?;
             Ok(if self.is_transposed {
                 [x.slice(1, rows.clone())?, weights.permuted(&[1, 0])]
             } else {
@@ -222,15 +251,16 @@ impl Packed {
     }
 }
 
-impl Place {
+impl Storage {
     fn words(&self) -> Result<Tensor> {
         match self {
             Self::Device(words) => Ok(words.clone()),
-            Self::Host(parked) => parked.fetch(Upload::Streamed),
+            Self::Host(offloaded) => offloaded.fetch(Upload::Streamed),
         }
     }
 }
 
+/// Splits `all` into consecutive ranges of at most `len`.
 pub fn pieces(all: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     all.clone().step_by(len).map(move |start| start..all.end.min(start.saturating_add(len)))
 }

@@ -28,7 +28,7 @@ impl PoolOptions {
         Self { movement: self.movement.stride(stride), ..self }
     }
 
-    /// A margin on both sides, of at most half a window. It takes no part in a maximum or a mean.
+    /// Padding on both sides, of at most half a window. It counts in neither a maximum nor a mean.
     pub fn padding(self, padding: impl Pair) -> Self {
         Self { movement: self.movement.padding(padding), ..self }
     }
@@ -93,10 +93,10 @@ impl Tensor {
             let taps = [self.rank(), self.rank() + 1];
             let image = Self::iota(&self.shape()[self.rank() - 2..], self.device())?;
             let found = windows.eq(windows.reduce(Reduction::Max, &taps))?.logical_or(windows.is_nan())?;
-            // The padding has the last place of all, so it loses every tie.
-            let places = found.where_cond(image.padded_windows(options, i32::MAX.into()), i32::MAX)?;
-            let places = places.reduce(Reduction::Min, &taps)?.without_axes(&taps)?;
-            self.flatten(-2)?.gather(&places.flatten(-2)?, self.rank() - 2)?.reshaped(places.shape())
+            // Padding gets the largest index, so it loses every tie.
+            let indices = found.where_cond(image.padded_windows(options, i32::MAX.into()), i32::MAX)?;
+            let indices = indices.reduce(Reduction::Min, &taps)?.without_axes(&taps)?;
+            self.flatten(-2)?.gather(&indices.flatten(-2)?, self.rank() - 2)?.reshaped(indices.shape())
         })
     }
 
@@ -119,7 +119,7 @@ impl Tensor {
         })
     }
 
-    /// Means that bring the last two axes to `size`, whatever theirs: `x.adaptive_avg_pool2d(1)` is each image's mean.
+    /// Average-pools the last two axes to `size`, whatever their own: `x.adaptive_avg_pool2d(1)` is each image's mean.
     /// Windows overlap where the sizes do not divide, as in PyTorch.
     #[track_caller]
     pub fn adaptive_avg_pool2d(&self, size: impl Pair) -> Result<Self> {
@@ -133,7 +133,8 @@ impl Tensor {
             checked_len(&[&self.shape()[..first], &[down, across]].concat())?;
             self.in_f32(|x| match (height % down, width % across) {
                 (0, 0) => x.reduce_tiles([height / down, width / across], Self::average),
-                // The axis that shrinks more goes first, so that nothing between is larger than both ends.
+                // The axis that shrinks more goes first, so that the intermediate is no larger than both input and
+                // result.
                 _ if down as u64 * width as u64 <= across as u64 * height as u64 => {
                     x.means_along(first, down)?.means_along(first + 1, across)
                 }
@@ -154,9 +155,9 @@ impl Tensor {
         let column = |bounds: &[i32]| Self::from_slice(bounds, [&[count, 1], &ones[..]].concat(), self.device());
         let starts = column(&starts)?;
         let ends = column(&ends)?;
-        let places = starts.add(Self::iota(&[&[longest], &ones[..]].concat(), self.device()))?;
-        let taken = self.take(axis as isize, &places.minimum(ends.sub(1))?.reshaped(&[count, longest])?)?;
-        let sums = places.lt(&ends)?.where_cond(taken, 0)?.reduce(Reduction::Sum, &[axis + 1])?;
+        let indices = starts.add(Self::iota(&[&[longest], &ones[..]].concat(), self.device()))?;
+        let taken = self.take(axis as isize, &indices.minimum(ends.sub(1))?.reshaped(&[count, longest])?)?;
+        let sums = indices.lt(&ends)?.where_cond(taken, 0)?.reduce(Reduction::Sum, &[axis + 1])?;
         sums.div(ends.sub(starts))?.without_axes(&[axis + 1])
     }
 
@@ -179,17 +180,17 @@ impl Tensor {
         let x = x.reshaped(&[outer, axes[0].image, axes[1].image, inner])?;
         let Some(mut results) = max_pool::maxima(&x, axes, will_track(&[&x]))? else { return Ok(None) };
         let mut maxima = results.remove(0);
-        if let Some(places) = results.pop() {
+        if let Some(indices) = results.pop() {
             maxima = maxima.with_rule(&[&x], move |_, dy| {
                 if !will_track(&[dy])
-                    && let Some(gradient) = max_pool::gradient(dy, &places, axes)?
+                    && let Some(gradient) = max_pool::gradient(dy, &indices, axes)?
                 {
                     return Ok(gradient);
                 }
-                let [pixels, windows] =
-                    [axes.map(|x| x.image), axes.map(|x| x.windows)].map(|x| [outer, count(&x), inner]);
+                let pixels = [outer, count(&axes.map(|axis| axis.image)), inner];
+                let windows = [outer, count(&axes.map(|axis| axis.windows)), inner];
                 let zeros = Self::constant(0.0, dy.dtype(), &pixels, dy.device());
-                let sums = zeros.scatter_add(&places.reshaped(&windows)?, &dy.reshaped(&windows)?, 1)?;
+                let sums = zeros.scatter_add(&indices.reshaped(&windows)?, &dy.reshaped(&windows)?, 1)?;
                 sums.reshaped(&[outer, axes[0].image, axes[1].image, inner])
             });
         }
@@ -201,9 +202,9 @@ impl Tensor {
             if !will_track(&[tiles]) {
                 return tiles.reduce(Reduction::Max, axes);
             }
-            let (best, place) = tiles.first_extreme(Reduction::Max, axes)?;
-            let taps = tiles.places_along(axes)?;
-            Ok(best.with_rule(&[tiles], move |_, dy| place.eq(&taps)?.where_cond(dy, 0)))
+            let (best, index) = tiles.first_extreme(Reduction::Max, axes)?;
+            let taps = tiles.indices_along(axes)?;
+            Ok(best.with_rule(&[tiles], move |_, dy| index.eq(&taps)?.where_cond(dy, 0)))
         })
     }
 
@@ -226,7 +227,7 @@ impl Tensor {
         Ok(reduce(&tiles, &taps)?.without_axes(&taps)?.permuted(&inverse(&order)))
     }
 
-    /// The axes with the channels last if they are so in memory, and as they come otherwise.
+    /// The axes in memory order: channels last for an NHWC tensor, and unchanged otherwise.
     fn memory_order(&self) -> Shape {
         let mut order: Shape = (0..self.rank()).collect();
         if self.has_channels_last() {
@@ -235,13 +236,13 @@ impl Tensor {
         order
     }
 
-    fn reduce_windows(&self, options: PoolOptions, margin: f64, op: Reduction) -> Result<Self> {
+    fn reduce_windows(&self, options: PoolOptions, fill: f64, op: Reduction) -> Result<Self> {
         let taps = [self.rank(), self.rank() + 1];
-        self.padded_windows(options, margin)?.reduce(op, &taps)?.without_axes(&taps)
+        self.padded_windows(options, fill)?.reduce(op, &taps)?.without_axes(&taps)
     }
 
-    /// `[…, windows down, windows across, taps down, taps across]`.
-    fn padded_windows(&self, options: PoolOptions, margin: f64) -> Result<Self> {
-        self.pad(&options.movement.padding, margin)?.windows(options.size, options.movement)
+    /// `[…, windows down, windows across, window height, window width]`.
+    fn padded_windows(&self, options: PoolOptions, fill: f64) -> Result<Self> {
+        self.pad(&options.movement.padding, fill)?.windows(options.size, options.movement)
     }
 }

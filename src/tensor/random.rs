@@ -10,13 +10,13 @@ use crate::error::ensure;
 use crate::kernel::Binary;
 use crate::{DType, Device, Result};
 
-/// The values that a uniform draw can take.
-pub const STEPS: i32 = 1 << 24;
+/// How many distinct values a uniform draw can take.
+pub const UNIFORM_LEVELS: i32 = 1 << 24;
 
-/// The keys of a piece of work that may be run twice.
+/// The RNG keys of a function that gradient checkpointing may run twice.
 struct Keys {
     drawn: Vec<u64>,
-    /// How many have been used again, in a second run.
+    /// In the second run, how many have been reused so far.
     replayed: Option<usize>,
 }
 
@@ -24,17 +24,17 @@ thread_local! {
     static KEYS: RefCell<Vec<Keys>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Runs `body` and gives the keys that it drew. Given those keys, it makes the same draws again.
-pub fn with_keys<R>(again: Option<&[u64]>, body: impl FnOnce() -> R) -> (R, Vec<u64>) {
-    struct Leave;
-    impl Drop for Leave {
+/// Runs `body` and returns the RNG keys that it drew. Given those keys as `replay`, it makes the same draws again.
+pub fn with_keys<R>(replay: Option<&[u64]>, body: impl FnOnce() -> R) -> (R, Vec<u64>) {
+    struct PopOnDrop;
+    impl Drop for PopOnDrop {
         fn drop(&mut self) {
             KEYS.with_borrow_mut(Vec::pop);
         }
     }
-    let keys = Keys { drawn: again.unwrap_or_default().to_vec(), replayed: again.map(|_| 0) };
+    let keys = Keys { drawn: replay.unwrap_or_default().to_vec(), replayed: replay.map(|_| 0) };
     KEYS.with_borrow_mut(|scopes| scopes.push(keys));
-    let _leave = Leave;
+    let _guard = PopOnDrop;
     let result = body();
     (result, KEYS.with_borrow(|scopes| scopes.last().map(|keys| keys.drawn.clone()).unwrap_or_default()))
 }
@@ -45,10 +45,16 @@ pub fn next_key(device: &Device) -> u64 {
         let replaying = scopes.iter().rposition(|keys| keys.replayed.is_some());
         let replayed = replaying.and_then(|depth| {
             let Keys { drawn, replayed } = &mut scopes[depth];
-            drawn.get(replayed.replace((*replayed)? + 1)?).copied()
+            let next = (*replayed)?;
+            *replayed = Some(next + 1);
+            drawn.get(next).copied()
         });
         let key = replayed.unwrap_or_else(|| device.next_random_key());
-        scopes[replaying.map_or(0, |depth| depth + 1)..].iter_mut().for_each(|keys| keys.drawn.push(key));
+        // Every scope inside the one that is replaying records the key.
+        let first_recording = replaying.map_or(0, |depth| depth + 1);
+        for keys in &mut scopes[first_recording..] {
+            keys.drawn.push(key);
+        }
         key
     })
 }
@@ -57,7 +63,9 @@ impl Tensor {
     /// Uniform f32 values in [0, 1). They follow [`Device::set_seed`], and are the same bits on every device.
     #[track_caller]
     pub fn rand(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
-        op("rand", &[], || Self::random_bits(shape.as_ref(), STEPS - 1, device)?.mul(1.0 / f64::from(STEPS)))
+        op("rand", &[], || {
+            Self::random_bits(shape.as_ref(), UNIFORM_LEVELS - 1, device)?.mul(1.0 / f64::from(UNIFORM_LEVELS))
+        })
     }
 
     /// Uniform f32 values from `low` to `high`.
@@ -83,21 +91,25 @@ impl Tensor {
     #[track_caller]
     pub fn randint(shape: impl AsRef<[usize]>, range: Range<impl Int>, device: &Device) -> Result<Self> {
         op("randint", &[], || {
-            let [start, end] = [range.start.get(), range.end.get()];
+            let start = range.start.get();
+            let end = range.end.get();
             let count = end.saturating_sub(start);
-            ensure!((1..=STEPS as isize).contains(&count), "{start}..{end} must hold from 1 to {STEPS} values");
+            ensure!(
+                (1..=UNIFORM_LEVELS as isize).contains(&count),
+                "{start}..{end} must hold from 1 to {UNIFORM_LEVELS} values"
+            );
             ensure!(i32::try_from(start).and(i32::try_from(end - 1)).is_ok(), "{start}..{end} does not fit in an i32");
             Self::random_bits(shape.as_ref(), i32::MAX, device)?.remainder(count as i32)?.add(start as i32)
         })
     }
 
-    /// A place along `axis`, drawn with the probabilities that [`softmax`](Self::softmax) makes of these logits.
+    /// An index along `axis`, drawn with the probabilities that [`softmax`](Self::softmax) makes of these logits.
     #[doc(alias = "multinomial")]
     #[track_caller]
     pub fn categorical(&self, axis: isize) -> Result<Self> {
         op("categorical", &[self], || {
             // The Gumbel-max trick. A draw of 0 is moved up, so that no logit loses to one that is masked.
-            let uniform = Self::rand(self.shape(), self.device())?.maximum(0.5 / f64::from(STEPS))?;
+            let uniform = Self::rand(self.shape(), self.device())?.maximum(0.5 / f64::from(UNIFORM_LEVELS))?;
             self.detach().sub(uniform.log()?.neg()?.log())?.argmax(axis)
         })
     }
@@ -130,11 +142,11 @@ impl Tensor {
 
     fn random_bits(shape: &[usize], mask: i32, device: &Device) -> Result<Self> {
         let mask = Self::constant(mask.into(), DType::I32, &[], device);
-        Self::hashed_places(shape, next_key(device), device)?.binary(Binary::BitAnd, &mask)
+        Self::hashed_indices(shape, next_key(device), device)?.binary(Binary::BitAnd, &mask)
     }
 
     /// 32 random bits for each element.
-    pub(crate) fn hashed_places(shape: &[usize], key: u64, device: &Device) -> Result<Self> {
+    pub(crate) fn hashed_indices(shape: &[usize], key: u64, device: &Device) -> Result<Self> {
         let word = |bits: i32| Self::constant(bits.into(), DType::I32, &[], device);
         Self::iota(shape, device)?
             .binary(Binary::Hash, &word(key as i32))?
@@ -143,7 +155,7 @@ impl Tensor {
 }
 
 impl Tensor {
-    /// With each element zeroed by this chance, and the rest scaled up to keep the mean.
+    /// Dropout: zeroes each element with this probability, and scales up the rest to keep the mean.
     pub(crate) fn dropped_out(&self, probability: f64) -> Result<Self> {
         let kept = 1.0 - probability;
         let scale = if kept == 0.0 { 0.0 } else { kept.recip() };

@@ -15,7 +15,8 @@ use crate::{Device, Error, Result};
 /// # use tilegrad::{Device, Tensor, eval};
 /// # let device = Device::cpu();
 /// let x = Tensor::randn([4], &device)?;
-/// let (sum, largest) = (x.sum(..)?, x.max(..)?);
+/// let sum = x.sum(..)?;
+/// let largest = x.max(..)?;
 /// eval([&sum, &largest])?;
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
@@ -83,7 +84,7 @@ impl Tensor {
             words.iter_mut().for_each(|word| *word = T::DTYPE.word(dtype.value(*word)));
         }
         let elements = words.into_iter().map(T::from_word);
-        // Elements of a word's size take the words' own memory.
+        // For 4-byte elements, `collect` reuses the words' allocation.
         if size_of::<T>() == size_of::<u32>() { Ok(elements.collect()) } else { gather(elements) }
     }
 

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::layout::Shape;
 
 impl Tensor {
-    /// Moves each element `shift` places along an axis. Those that leave at one end come back at the other.
+    /// Moves each element `shift` positions along an axis. Those that leave at one end come back at the other.
     ///
     /// ```
     /// # use tilegrad::{Device, Tensor};

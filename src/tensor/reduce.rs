@@ -4,7 +4,7 @@ use smallvec::smallvec;
 
 use super::args::resolve_axes;
 use super::call::op;
-use super::fast;
+use super::fast::{self, sort::Order};
 use super::tape::Rule;
 use super::{Axes, Tensor};
 use crate::error::ensure;
@@ -39,25 +39,25 @@ impl Tensor {
         amax = |x, axes| x.shared_extreme(Reduction::Max, axes);
         /// As [`min`](Self::min), but tied elements share the gradient, as in PyTorch.
         amin = |x, axes| x.shared_extreme(Reduction::Min, axes);
-        /// The row-major place among `axes` of the first NaN, or else of the first largest element.
-        argmax = |x, axes| x.place_of_extreme(Reduction::Max, axes);
-        /// The row-major place among `axes` of the first NaN, or else of the first smallest element.
-        argmin = |x, axes| x.place_of_extreme(Reduction::Min, axes);
+        /// The row-major index among `axes` of the first NaN, or else of the first largest element.
+        argmax = |x, axes| x.index_of_extreme(Reduction::Max, axes);
+        /// The row-major index among `axes` of the first NaN, or else of the first smallest element.
+        argmin = |x, axes| x.index_of_extreme(Reduction::Min, axes);
         /// Whether every element is true, or not zero.
         all = |x, axes| x.logical_not()?.any(super::KeepDims(axes))?.logical_not();
         /// Whether any element is true, or not zero.
         any = |x, axes| x.cast(DType::Bool)?.sum(super::KeepDims(axes))?.gt(0);
         /// `log(sum(exp(x)))`, without overflow.
         logsumexp = |x, axes| x.in_f32(|x| {
-            // Kept finite, since an infinity less itself is NaN.
+            // Kept finite, since an infinity minus itself is NaN.
             let top = x.detach().reduce(Reduction::Max, axes)?.clamp(f32::MIN, f32::MAX)?;
             x.sub(&top)?.exp()?.reduce(Reduction::Sum, axes)?.log()?.add(top)
         });
         /// The Euclidean length over `axes`. Where it is 0, so is its gradient.
-        norm = |x, axes| x.in_f32(|x| x.square()?.reduce(Reduction::Sum, axes)?.flat_root());
+        norm = |x, axes| x.in_f32(|x| x.square()?.reduce(Reduction::Sum, axes)?.safe_sqrt());
     }
 
-    /// The variance over `axes`, divided by their size less `correction`. PyTorch's default is 1.
+    /// The variance over `axes`, divided by their size minus `correction`. PyTorch's default is 1.
     #[track_caller]
     pub fn var(&self, axes: impl Axes, correction: usize) -> Result<Self> {
         self.reduction("var", axes, |x, axes| x.in_f32(|x| x.variance(axes, correction)))
@@ -66,16 +66,16 @@ impl Tensor {
     /// The square root of [`var`](Self::var). Where it is 0, so is its gradient.
     #[track_caller]
     pub fn std(&self, axes: impl Axes, correction: usize) -> Result<Self> {
-        self.reduction("std", axes, |x, axes| x.in_f32(|x| x.variance(axes, correction)?.flat_root()))
+        self.reduction("std", axes, |x, axes| x.in_f32(|x| x.variance(axes, correction)?.safe_sqrt()))
     }
 
     fn variance(&self, axes: &[usize], correction: usize) -> Result<Self> {
-        let freedom = self.count_along(axes).saturating_sub(correction) as f64;
-        self.sub(self.average(axes))?.square()?.reduce(Reduction::Sum, axes)?.div(freedom)
+        let degrees_of_freedom = self.count_along(axes).saturating_sub(correction) as f64;
+        self.sub(self.average(axes))?.square()?.reduce(Reduction::Sum, axes)?.div(degrees_of_freedom)
     }
 
-    /// A square root whose slope at 0 is 0, not infinite.
-    fn flat_root(&self) -> Result<Self> {
+    /// A square root whose derivative at 0 is 0, not infinite.
+    fn safe_sqrt(&self) -> Result<Self> {
         let is_zero = self.eq(0)?;
         is_zero.where_cond(0, is_zero.where_cond(1, self)?.sqrt())
     }
@@ -112,26 +112,23 @@ impl Tensor {
     /// The primitive. Reduced axes stay, with size 1.
     pub(crate) fn reduce(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
         let mut shape = Shape::from_slice(self.shape());
-        axes.iter().for_each(|&axis| shape[axis] = 1);
+        for &axis in axes {
+            shape[axis] = 1;
+        }
         let result = match self.count_along(axes) {
             0 => Self::constant(op.identity(), self.dtype(), &shape, self.device()),
             1 => return Ok(self.clone()),
             _ => {
                 let input = self.view_as(self.layout().permute(&moved_last(axes, self.rank())));
-                Self::record(
-                    Op::Reduce { op, rank: axes.len() },
-                    smallvec![input],
-                    self.dtype(),
-                    &shape,
-                    self.device(),
-                )?
+                let reduce = Op::Reduce { op, rank: axes.len() };
+                Self::record(reduce, smallvec![input], self.dtype(), &shape, self.device())?
             }
         };
         Ok(result.made_by(Rule::Reduce(op, Shape::from_slice(axes)), &[self]))
     }
 
-    /// A sum whose parts cannot overflow both ways and make a NaN. A GPU, which is waiting for memory anyway, keeps a
-    /// second sum at a scale where nothing overflows; the CPU's loop sees to it itself.
+    /// A sum that gives no NaN when partial sums overflow to both +∞ and -∞. A GPU, which is memory-bound here anyway,
+    /// also computes a scaled-down sum that cannot overflow. The CPU's loop handles this itself.
     fn total(&self, axes: &[usize]) -> Result<Self> {
         const SCALE: f64 = (1_u64 << 32) as f64;
         if self.dtype() != DType::F32 || self.count_along(axes) <= 2 || fast::hardware(self.device()).is_none() {
@@ -144,7 +141,7 @@ impl Tensor {
         Ok(result.made_by(Rule::Reduce(Reduction::Sum, Shape::from_slice(axes)), &[self]))
     }
 
-    /// The sum of all elements, for those of one sign, which need none of [`total`](Self::total)'s care.
+    /// The sum of all elements, if they have one sign and so do not need [`total`](Self::total)'s overflow guard.
     pub(crate) fn sum_of_positives(&self) -> Result<Self> {
         self.reduce(Reduction::Sum, &(0..self.rank()).collect::<Shape>())?.reshaped(&[])
     }
@@ -163,26 +160,27 @@ impl Tensor {
         Ok(best.detach().made_by(Rule::SharedExtreme(Shape::from_slice(axes)), &[self]))
     }
 
-    fn place_of_extreme(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
+    fn index_of_extreme(&self, op: Reduction, axes: &[usize]) -> Result<Self> {
         const LONG_ROW: usize = 512;
         let len = self.count_along(axes);
         let is_long_row = axes.len() == 1 && axes[0] + 1 == self.rank() && len >= LONG_ROW;
         // On the CPU, selection takes one light pass where the reductions take two.
         if is_long_row && self.dtype().is_float() && fast::hardware(self.device()).is_none() {
             let x = if op == Reduction::Max { self.detach() } else { self.detach().neg()? };
-            if let Some((_, places)) = fast::sort::first(&x.reshaped(&[x.len() / len, len])?, 1, true)? {
-                return places.reshaped(&[&self.shape()[..axes[0]], &[1]].concat());
+            if let Some((_, indices)) = fast::sort::first(&x.reshaped(&[x.len() / len, len])?, 1, Order::Descending)? {
+                return indices.reshaped(&[&self.shape()[..axes[0]], &[1]].concat());
             }
         }
-        Ok(self.first_extreme(op, axes)?.1)
+        let (_, index) = self.first_extreme(op, axes)?;
+        Ok(index)
     }
 
-    /// The extreme, with no gradient, and its first place.
+    /// The maximum or minimum, with no gradient, and the index of its first occurrence.
     pub(super) fn first_extreme(&self, op: Reduction, axes: &[usize]) -> Result<(Self, Self)> {
         let best = self.detach().extreme(op, axes)?;
         let found = self.eq(&best)?.logical_or(self.is_nan())?;
-        let place = found.where_cond(self.places_along(axes), i32::MAX)?.reduce(Reduction::Min, axes)?;
-        Ok((best, place))
+        let index = found.where_cond(self.indices_along(axes), i32::MAX)?.reduce(Reduction::Min, axes)?;
+        Ok((best, index))
     }
 }
 

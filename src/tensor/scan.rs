@@ -1,4 +1,4 @@
-//! Running sums and products. However their terms are grouped, they make no NaN that the plain order would not.
+//! Cumulative sums and products. However their terms are grouped, they make no NaN that sequential order would not.
 
 use super::Tensor;
 use super::call::op;
@@ -14,7 +14,7 @@ use crate::{DType, Result};
 const HEADROOM: f64 = (1_u64 << 32) as f64;
 
 impl Tensor {
-    /// The running sum along an axis.
+    /// The cumulative sum along an axis.
     #[track_caller]
     pub fn cumsum(&self, axis: isize) -> Result<Self> {
         op("cumsum", &[self], || {
@@ -25,7 +25,7 @@ impl Tensor {
         })
     }
 
-    /// The running product along an axis.
+    /// The cumulative product along an axis.
     #[track_caller]
     pub fn cumprod(&self, axis: isize) -> Result<Self> {
         op("cumprod", &[self], || {
@@ -38,7 +38,7 @@ impl Tensor {
                 if !is_tracking() {
                     return Ok(gradient);
                 }
-                // That form's own slopes are wrong at zeros, so they come from the doubling form.
+                // That formula's own derivatives are wrong at zeros, so they come from the doubling scan.
                 let exact = factors.doubled_products(axis)?.vjp(dy, &[&factors])?.remove(0);
                 Ok(gradient.made_by(Rule::Identity, &[&exact]))
             };
@@ -54,19 +54,21 @@ impl Tensor {
         }
         self.in_f32(|x| {
             let mut shape = Shape::from_slice(x.shape());
-            axes.iter().for_each(|&axis| shape[axis] = 1);
+            for &axis in axes {
+                shape[axis] = 1;
+            }
             let rows = x.detach().permuted(&moved_last(axes, x.rank())).reshaped(&[x.len() / terms, terms])?;
             let products = rows.running(Reduction::Product, 1)?.narrow(1, terms - 1, 1).copy()?.reshaped(&shape)?;
             Ok(products.made_by(Rule::Reduce(Reduction::Product, Shape::from_slice(axes)), &[x]))
         })
     }
 
-    /// For each element, the product of the others along `axes`: the slope of their product.
+    /// For each element, the product of the others along `axes`: the derivative of their product.
     pub(crate) fn product_of_others(&self, axes: &[usize]) -> Result<Self> {
         Wide::new(self)?.others(axes)?.value()
     }
 
-    /// The running sums or products of f32 or i32 values that have no gradient.
+    /// The cumulative sums or products of f32 or i32 values that have no gradient.
     fn running(&self, op: Reduction, axis: usize) -> Result<Self> {
         if self.is_empty() || self.shape()[axis] == 1 {
             return Ok(self.clone());
@@ -83,9 +85,9 @@ impl Tensor {
                 let scaled = self.div(HEADROOM)?.doubled_sums(axis)?;
                 sums.is_finite()?.where_cond(&sums, scaled.mul(HEADROOM))
             }
-            (_, DType::I32) => doublings(self.shape()[axis]).try_fold(self.clone(), |products, (reach, rest)| {
-                let later = products.narrow(axis, reach, rest).mul(products.narrow(axis, 0, rest))?;
-                products.slice_update(axis as isize, reach, &later)
+            (_, DType::I32) => doublings(self.shape()[axis]).try_fold(self.clone(), |products, (offset, rest)| {
+                let later = products.narrow(axis, offset, rest).mul(products.narrow(axis, 0, rest))?;
+                products.slice_update(axis as isize, offset, &later)
             }),
             _ => self.doubled_products(axis),
         }
@@ -93,16 +95,16 @@ impl Tensor {
 
     fn doubled_sums(&self, axis: usize) -> Result<Self> {
         let whole = Layout::contiguous(self.shape());
-        doublings(self.shape()[axis]).try_fold(self.clone(), |sums, (reach, rest)| {
-            sums.update(whole.slice(axis, reach, rest, 1), &sums.narrow(axis, 0, rest), true)
+        doublings(self.shape()[axis]).try_fold(self.clone(), |sums, (offset, rest)| {
+            sums.update(whole.slice(axis, offset, rest, 1), &sums.narrow(axis, 0, rest), true)
         })
     }
 
     fn doubled_products(&self, axis: usize) -> Result<Self> {
         let mut products = Wide::new(self)?;
-        for (reach, rest) in doublings(self.shape()[axis]) {
-            let later = products.narrow(axis, reach, rest).times(&products.narrow(axis, 0, rest))?;
-            products = products.narrow(axis, 0, reach).followed_by(&later, axis)?;
+        for (offset, rest) in doublings(self.shape()[axis]) {
+            let later = products.narrow(axis, offset, rest).times(&products.narrow(axis, 0, rest))?;
+            products = products.narrow(axis, 0, offset).followed_by(&later, axis)?;
         }
         products.value()
     }
@@ -111,15 +113,15 @@ impl Tensor {
         self.flip(axis)?.cumsum(axis as isize)?.flip(axis)
     }
 
-    /// Each product divided by one of its factors is its slope by that factor. The first zero counts as 1 in its own
-    /// slope, and makes that of every later factor 0.
+    /// A product's derivative by one of its factors is the product divided by that factor. For the first zero, it is
+    /// the product with that zero replaced by 1; for every later factor it is 0.
     fn cumprod_gradient(&self, dy: &Self, axis: usize) -> Result<Self> {
         let is_zero = self.eq(0)?;
         let zeros = is_zero.cumsum(axis as isize)?;
         let before = zeros.eq(0)?;
         let first = zeros.eq(1)?.logical_and(is_zero)?;
         let products = first.where_cond(1, self)?.cumprod(axis as isize)?;
-        // A product that nothing depends on has no say, even if it has overflowed.
+        // A product whose upstream gradient is 0 contributes nothing, even if it has overflowed.
         let terms = dy.eq(0)?.where_cond(0, products.mul(dy))?;
         let ahead = before.where_cond(&terms, 0)?.sums_from_end(axis)?;
         let at_zero = before.where_cond(0, &terms)?.reduce(Reduction::Sum, &[axis])?;
@@ -127,8 +129,8 @@ impl Tensor {
     }
 }
 
-/// The rounds of a scan: how far back a position reaches, and how many positions can. Each doubles the run of
-/// elements that a position has taken in.
+/// The rounds of a Hillis-Steele scan: the offset that each position looks back by, which doubles each round, and how
+/// many positions have an element that far back.
 fn doublings(size: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..usize::BITS).map(|round| 1 << round).take_while(move |&reach| reach < size).map(move |x| (x, size - x))
+    (0..usize::BITS).map(|round| 1 << round).take_while(move |&offset| offset < size).map(move |x| (x, size - x))
 }

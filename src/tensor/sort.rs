@@ -2,7 +2,7 @@
 
 use super::Tensor;
 use super::call::named;
-use super::fast;
+use super::fast::{self, sort::Order};
 use super::tape::Rule;
 use crate::Result;
 use crate::error::ensure;
@@ -15,7 +15,7 @@ impl Tensor {
         named("topk", &[self], || {
             let size = self.size(axis)?;
             ensure!(k <= size, "k is {k}, but axis {axis} has size {size}");
-            self.first_in_order(axis, k, true)
+            self.first_in_order(axis, k, Order::Descending)
         })
     }
 
@@ -23,11 +23,11 @@ impl Tensor {
     #[doc(alias = "argsort")]
     #[track_caller]
     pub fn sort(&self, axis: isize) -> Result<(Self, Self)> {
-        named("sort", &[self], || self.first_in_order(axis, self.size(axis)?, false))
+        named("sort", &[self], || self.first_in_order(axis, self.size(axis)?, Order::Ascending))
     }
 
     /// The first `keep` elements along an axis once it is sorted, and their indices.
-    fn first_in_order(&self, axis: isize, keep: usize, descending: bool) -> Result<(Self, Self)> {
+    fn first_in_order(&self, axis: isize, keep: usize, order: Order) -> Result<(Self, Self)> {
         let x = self.transpose(axis, -1)?;
         let size = self.size(axis)?;
         let last = self.rank() - 1;
@@ -35,16 +35,16 @@ impl Tensor {
         let (values, indices) = if shape.contains(&0) {
             (x.narrow(last, 0, keep), Self::iota(&shape, self.device())?)
         } else if let Some((values, indices)) =
-            fast::sort::first(&x.detach().reshaped(&[x.len() / size, size])?, keep, descending)?
+            fast::sort::first(&x.detach().reshaped(&[x.len() / size, size])?, keep, order)?
         {
             let indices = indices.reshaped(&shape)?;
             (values.reshaped(&shape)?.made_by(Rule::Gather(last), &[&x, &indices]), indices)
         } else {
-            let indices = match descending {
-                true if keep == 1 => x.argmax(super::KeepDims(-1))?,
-                true => x.detach().descending_order()?,
+            let indices = match order {
+                Order::Descending if keep == 1 => x.argmax(super::KeepDims(-1))?,
+                Order::Descending => x.detach().descending_order()?,
                 // Reversed twice, so that equal elements keep their order.
-                false => (size as i32 - 1 - x.detach().flip(-1)?.descending_order()?.flip(-1)?)?,
+                Order::Ascending => (size as i32 - 1 - x.detach().flip(-1)?.descending_order()?.flip(-1)?)?,
             };
             let indices = indices.narrow(last, 0, keep);
             (x.gather(&indices, last)?, indices)
@@ -74,7 +74,7 @@ impl Tensor {
                 let larger = own_keys.gt(&other_keys)?.logical_or(own_nan.gt(&other_nan))?;
                 let equal = own_keys.eq(&other_keys)?.logical_or(own_nan.logical_and(&other_nan))?;
                 let leads = larger.logical_or(equal.logical_and(own_order.lt(&other_order)))?;
-                let stays = leads.ne(leads.places_along(&[2]))?;
+                let stays = leads.ne(leads.indices_along(&[2]))?;
                 keys = stays.where_cond(own_keys, other_keys)?;
                 order = stays.where_cond(own_order, other_order)?;
             }

@@ -9,7 +9,7 @@ use crate::error::ensure;
 use crate::layout::{Layout, Shape, broadcast_shapes, count};
 
 impl Tensor {
-    /// The same elements under another shape. One size may be -1, to be worked out from the rest:
+    /// The same elements under another shape. One size may be -1, to be inferred from the rest:
     /// `x.reshape([batch as isize, -1])`.
     #[track_caller]
     #[doc(alias = "view")]
@@ -131,7 +131,7 @@ impl Tensor {
         })
     }
 
-    /// Cuts an axis into parts of the given sizes, which must add up to its size.
+    /// Splits an axis into parts of the given sizes, which must add up to its size.
     #[track_caller]
     pub fn split(&self, axis: isize, sizes: impl AsRef<[usize]>) -> Result<Vec<Self>> {
         named("split", &[self], || {
@@ -139,13 +139,16 @@ impl Tensor {
             let axis = self.axis(axis)?;
             let total = sizes.iter().fold(0_usize, |total, &size| total.saturating_add(size));
             ensure!(total == self.shape()[axis], "sizes {sizes:?} do not add up to the size of axis {axis}");
-            let part =
-                |start: &mut usize, &size| Some(self.narrow(axis, std::mem::replace(start, *start + size), size));
+            let part = |start: &mut usize, &size| {
+                let part = self.narrow(axis, *start, size);
+                *start += size;
+                Some(part)
+            };
             Ok(sizes.iter().scan(0, part).collect())
         })
     }
 
-    /// Cuts an axis into `N` equal parts: `let [q, k, v] = x.chunk(-1)?`.
+    /// Splits an axis into `N` equal parts: `let [q, k, v] = x.chunk(-1)?`.
     #[track_caller]
     pub fn chunk<const N: usize>(&self, axis: isize) -> Result<[Self; N]> {
         named("chunk", &[self], || {

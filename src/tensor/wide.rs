@@ -1,4 +1,4 @@
-//! Products whose factors may be grouped in any way.
+//! Floats with an extended exponent range, for products whose factors may be grouped in any way.
 //!
 //! In `[0, 1e30, 1e30]` the last two overflow together, and 0 times that is NaN. With the exponent held apart, no
 //! part of a product overflows or underflows.
@@ -20,7 +20,7 @@ pub struct Wide {
 impl Wide {
     pub fn new(x: &Tensor) -> Result<Self> {
         let exponent = Tensor::full(x.shape(), 0, x.device())?;
-        // An f32 can be two units from 1.
+        // An f32 can need an exponent of up to ±2.
         Self { mantissa: x.clone(), exponent }.rescaled()?.rescaled()
     }
 
@@ -30,7 +30,7 @@ impl Wide {
 
     /// The nearest f32.
     pub fn value(&self) -> Result<Tensor> {
-        // Three units from 1, nothing but zero and infinity is left.
+        // Past an exponent of ±3, every value is already zero or infinite.
         (0..3).try_fold(self.mantissa.clone(), |x, done| {
             self.exponent.gt(done)?.where_cond(x.mul(UNIT), self.exponent.lt(-done)?.where_cond(x.div(UNIT), &x))
         })

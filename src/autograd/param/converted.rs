@@ -12,20 +12,22 @@ use crate::{DType, Result, Tensor};
 pub enum Converted {
     /// For a parameter that is being trained. `used` says whether it was asked for since the last update.
     Held { value: Tensor, used: bool },
-    /// For any other. It lasts only as long as the work that reads it, so it takes no memory beside the weights.
+    /// For a parameter that is not being trained. It lasts only as long as the work that reads it, so no second copy of
+    /// the weights stays in memory.
     Shared(Weak<Node>, Layout),
 }
 
 impl Param {
     /// The present value as `dtype`. This is how a layer takes its weights in mixed precision.
     ///
-    /// A step converts it once, however often it is used. The gradient keeps the parameter's own type all the way,
-    /// where that of `value().cast(dtype)` is rounded to `dtype`.
+    /// A step converts it once, however often it is used. The gradient stays in the parameter's own dtype, whereas the
+    /// gradient of `value().cast(dtype)` is rounded to `dtype`.
     ///
     /// ```
     /// # use tilegrad::{DType, Device, Param, Tensor};
     /// # let device = Device::cpu();
-    /// let (weight, x) = (Param::new(&Tensor::zeros([1], &device)?), Tensor::full([100], 1000.0, &device)?);
+    /// let weight = Param::new(&Tensor::zeros([1], &device)?);
+    /// let x = Tensor::full([100], 1000.0, &device)?;
     /// let y = x.cast(DType::F16)?.mul(weight.value_as(DType::F16)?)?;
     /// assert_eq!(y.sum(..)?.backward()?.get(&weight).unwrap().item::<f32>()?, 100_000.0);
     /// # Ok::<(), tilegrad::Error>(())
@@ -33,7 +35,7 @@ impl Param {
     #[track_caller]
     pub fn value_as(&self, dtype: DType) -> Result<Tensor> {
         if let Some(packed) = self.packed().filter(|_| dtype.is_float()) {
-            return op("Param::value_as", &[], || packed.expanded(dtype.min(self.dtype()))?.cast(dtype));
+            return op("Param::value_as", &[], || packed.dequantised(dtype.min(self.dtype()))?.cast(dtype));
         }
         let value = self.value();
         if value.dtype() == dtype {
@@ -48,22 +50,22 @@ impl Param {
         })
     }
 
-    /// The value as a layer should apply it to `input`: in f16 if that is.
+    /// The value as a layer should apply it to `input`: cast to f16 if `input` is f16.
     #[track_caller]
     pub fn value_for(&self, input: &Tensor) -> Result<Tensor> {
         if input.dtype() == DType::F16 { self.value_as(DType::F16) } else { Ok(self.value()) }
     }
 
     /// The f16 copy of an f32 value, if training has asked for it since the last update.
-    pub(crate) fn narrowed(&self) -> Option<Tensor> {
+    pub(crate) fn f16_copy(&self) -> Option<Tensor> {
         match &self.contents().converted {
             Some(Converted::Held { value, used: true }) if value.dtype() == DType::F16 => Some(value.clone()),
             _ => None,
         }
     }
 
-    /// Takes the copy that an optimiser has made of the present value.
-    pub(crate) fn set_narrowed(&self, value: Tensor) {
+    /// Stores the f16 copy that an optimiser has made of the present value.
+    pub(crate) fn set_f16_copy(&self, value: Tensor) {
         self.contents().converted = Some(Converted::Held { value, used: false });
     }
 

@@ -6,13 +6,13 @@ use crate::graph::{Node, View};
 use crate::layout::Layout;
 use crate::{Device, Tensor};
 
-/// A handle would keep the planner from writing the new value over this one, and so would double the weights' memory.
-/// So it is weak: the pending work that reads the value keeps it alive for just as long as it can be needed.
+/// The reference is weak, since a strong one would stop the planner from writing the new value over this one, and so
+/// double the weights' memory. The pending work that reads the value keeps it alive for as long as it can be needed.
 #[derive(Clone, Debug)]
 pub struct Earlier {
     node: Weak<Node>,
     layout: Layout,
-    /// The value, if no work reads it.
+    /// Keeps the value alive if no pending work does.
     _unread: Option<Tensor>,
 }
 

@@ -36,7 +36,7 @@ struct Cell {
     leaf: Arc<Step>,
     is_buffer: bool,
     frozen: AtomicBool,
-    /// The value, if it is stored in a format. The contents then hold only its shape.
+    /// The value, if it is quantised or offloaded. `contents` then holds only a placeholder of its shape.
     packed: Mutex<Option<Packed>>,
 }
 
@@ -50,29 +50,30 @@ pub(super) struct Contents {
     value: Tensor,
     /// The value in another type.
     converted: Option<Converted>,
-    /// This and `moves` are for a running statistic. See [`transaction`](super::transaction).
+    /// Only for a running statistic. See [`transaction`](super::transaction).
     pub fallback: Option<Fallback>,
-    /// Those that no backward pass has claimed, oldest first.
-    pub moves: Vec<Move>,
+    /// A running statistic's updates that no backward pass has claimed yet, oldest first.
+    pub updates: Vec<StatisticUpdate>,
 }
 
-/// What a running statistic is, if a plan fails while its new value is pending: that may wait for work that cannot run.
+/// The value that a running statistic falls back to if a plan fails while its new value is pending, since that may
+/// depend on work that can never run.
 pub(super) struct Fallback {
     pub earlier: Earlier,
     /// How many plans had failed on the device before.
     pub failures: u64,
 }
 
-/// A forward pass that has moved a running statistic.
-pub(super) struct Move {
+/// One forward pass's update of a running statistic.
+pub(super) struct StatisticUpdate {
     pub before: Tensor,
-    /// The step of the layer's result, if it has one that lasts.
+    /// The tape step of the layer's result, unless there is none or gradient checkpointing will discard it.
     pub result: Option<Weak<Step>>,
 }
 
 impl Contents {
     fn of(value: Tensor) -> Self {
-        Self { value, converted: None, fallback: None, moves: Vec::new() }
+        Self { value, converted: None, fallback: None, updates: Vec::new() }
     }
 
     pub fn current(&self) -> Tensor {
@@ -82,7 +83,7 @@ impl Contents {
         earlier.unwrap_or_else(|| self.value.clone())
     }
 
-    /// Gives the value that it held.
+    /// Replaces the value, and returns the old one.
     pub fn replace(&mut self, value: Tensor) -> Tensor {
         std::mem::replace(self, Self::of(value)).current()
     }
@@ -112,11 +113,13 @@ impl Param {
 
     /// The present value. Gradients flow back through it if the parameter is trainable.
     ///
-    /// One that is stored in a [`format`](Self::format) is expanded anew for each call.
+    /// One that is stored in a [`format`](Self::format) is dequantised again for each call.
     #[track_caller]
     pub fn value(&self) -> Tensor {
         if let Some(packed) = self.packed() {
-            return packed.expanded(self.dtype()).unwrap_or_else(|error| self.contents().current().spoilt_by(&error));
+            return packed
+                .dequantised(self.dtype())
+                .unwrap_or_else(|error| self.contents().current().poisoned_by(&error));
         }
         let value = self.contents().current().with_step(self.is_trainable().then(|| self.0.leaf.clone()));
         replay::value(self.id(), value)
@@ -125,7 +128,7 @@ impl Param {
     /// Replaces the value with one of the same shape, dtype and device. No gradient flows back through it.
     pub fn set(&self, value: &Tensor) -> Result<()> {
         self.check_fits("Param::set", value)?;
-        if !replay::is_repeating_for(self.id()) {
+        if !replay::is_replaying_for(self.id()) {
             drop(self.replace(&mut self.contents(), value));
         }
         Ok(())
@@ -135,7 +138,8 @@ impl Param {
         self.0.contents.lock()
     }
 
-    /// Gives the earlier value. The new one is started with this thread's next step, so that work never piles up.
+    /// Replaces the value and returns the old one. The new one is evaluated with this thread's next optimiser step, so
+    /// that pending work never piles up.
     pub(super) fn replace(&self, contents: &mut Contents, value: &Tensor) -> Tensor {
         self.0.leaf.version.fetch_add(1, Relaxed);
         let cell: Weak<Cell> = Arc::downgrade(&self.0);
@@ -144,7 +148,7 @@ impl Param {
         contents.replace(value.detach())
     }
 
-    /// Those that this thread has given a value since its last step on `device`, oldest first.
+    /// The parameters that this thread has set since its last step on `device`, oldest first.
     pub(super) fn changed_on(device: &Device) -> Vec<Self> {
         let thread = std::thread::current().id();
         let changed = device.changed();
@@ -164,7 +168,7 @@ impl Param {
         self.0.leaf.version.load(Relaxed)
     }
 
-    /// Where it computes, which never changes.
+    /// The device that it is used on, which never changes.
     pub fn device(&self) -> &Device {
         &self.0.leaf.device
     }

@@ -1,4 +1,4 @@
-//! A frozen matrix that is stored in fewer bits than it computes in, or on the host.
+//! Frozen matrices that are quantised, or offloaded to host RAM.
 
 use std::ops::Range;
 
@@ -9,10 +9,10 @@ use crate::tensor::packed::{Packed, encode};
 use crate::{DType, Format, Result, Tensor};
 
 impl Param {
-    /// Stores this matrix in `format`, rounding it. It is not trained from then on, until it is [`set`](Self::set).
+    /// Quantises this matrix to `format`. It is not trained from then on, until it is [`set`](Self::set).
     ///
-    /// A [`Linear`](crate::nn::Linear) or an [`Embedding`](crate::nn::Embedding) expands it only as it reads it.
-    /// Gradients flow to the layer's input, and to an adapter.
+    /// A [`Linear`](crate::nn::Linear) or an [`Embedding`](crate::nn::Embedding) dequantises it only as it reads it.
+    /// Gradients flow to the layer's input, and to a LoRA adapter, as in QLoRA.
     ///
     /// ```
     /// # use tilegrad::{Device, Format, Tensor, nn::{Layer, Linear}};
@@ -36,22 +36,23 @@ impl Param {
             let given = blocks.len();
             ensure!(given == rows * row, "{given} bytes are not {format} of [{rows}, {columns}]");
             let read = |rows: Range<usize>| Ok(blocks[rows.start * row..rows.end * row].to_vec());
-            self.set_packed(Packed::new(format, [rows, columns], self.device(), false, read)?);
+            let on_host = false;
+            self.set_packed(Packed::new(format, [rows, columns], self.device(), on_host, read)?);
             Ok(())
         })
     }
 
-    /// Moves this matrix to the host's memory, from where it is sent to the device for each use. It is not trained from
+    /// Offloads this matrix to host RAM, from where it is streamed to the device for each use. It is not trained from
     /// then on. Its rows must be a multiple of 32 long.
     #[track_caller]
     pub fn keep_on_host(&self) -> Result<()> {
         named("Param::keep_on_host", &[], || match self.packed() {
-            Some(packed) => packed.parked().map(|parked| self.set_packed(parked)),
+            Some(packed) => packed.offloaded().map(|offloaded| self.set_packed(offloaded)),
             None => self.pack_on(Format::of(self.dtype()), true),
         })
     }
 
-    /// How it is stored, unless that is as a tensor.
+    /// Its storage format, or `None` if it is an ordinary tensor.
     pub fn format(&self) -> Option<Format> {
         self.packed().map(|packed| packed.format)
     }
@@ -61,7 +62,7 @@ impl Param {
         self.packed().is_some_and(|packed| packed.is_on_host())
     }
 
-    /// A range of the value along its first axis. Nothing more is expanded.
+    /// A range of the value along its first axis. Only those rows are dequantised.
     #[track_caller]
     pub fn rows(&self, range: Range<usize>) -> Result<Tensor> {
         op("Param::rows", &[], || match self.packed() {
@@ -94,7 +95,7 @@ impl Param {
         self.0.packed.lock().clone()
     }
 
-    /// It must have this parameter's shape and device.
+    /// Replaces the value with `packed`, which must have this parameter's shape and device.
     pub(crate) fn set_packed(&self, packed: Packed) {
         let blank = Tensor::constant(0.0, self.dtype(), self.shape(), self.device());
         drop(self.replace(&mut self.contents(), &blank));
@@ -103,7 +104,7 @@ impl Param {
 }
 
 impl Format {
-    /// The one that holds a float type exactly.
+    /// The format that holds a float dtype exactly.
     pub fn of(dtype: DType) -> Self {
         if dtype == DType::F16 { Self::F16 } else { Self::F32 }
     }

@@ -1,4 +1,4 @@
-//! GGUF, llama.cpp's container: typed settings, a list of tensors, and their blocks.
+//! GGUF, llama.cpp's file format: typed metadata, a list of tensors, and their data.
 
 mod read;
 mod write;
@@ -12,9 +12,9 @@ use crate::{Error, Result};
 pub use write::GgufTensor;
 
 const MAGIC: &[u8; 4] = b"GGUF";
-const USUAL_ALIGNMENT: u64 = 32;
+const DEFAULT_ALIGNMENT: u64 = 32;
 
-/// The types of a setting that are written. Others are read too.
+/// The type codes of the metadata values that are written. Others can be read too.
 const U32: u32 = 4;
 const I32: u32 = 5;
 const F32: u32 = 6;
@@ -26,7 +26,7 @@ const ARRAY: u32 = 9;
 /// [`Weights`](crate::nn::Weights) loads its tensors.
 #[derive(Debug)]
 pub struct Gguf {
-    /// Its settings, under their dotted names.
+    /// The metadata, under its dotted keys.
     pub metadata: Config,
     pub(crate) tensors: Vec<(String, Stored)>,
 }
@@ -45,7 +45,7 @@ impl Gguf {
         path.as_ref().extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
     }
 
-    /// Reads the header. Of a split file, give any part; the others must be beside it.
+    /// Reads the header. For a split file, give any part; the others must be beside it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let given = read::header(path)?;
@@ -76,17 +76,18 @@ impl Gguf {
             let (stem, own) = start.rsplit_once('-')?;
             own.parse::<u16>().ok().and(count.parse::<u16>().ok()).map(|count| (stem, count))
         };
-        split().map_or(vec![name.to_owned()], |(stem, count)| {
-            (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect()
-        })
+        match split() {
+            Some((stem, count)) => (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect(),
+            None => vec![name.to_owned()],
+        }
     }
 
-    /// The shape of a tensor, with its rows first, if the file has it.
+    /// The row-major shape of a tensor, if the file has it. GGUF itself lists the axes in reverse.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
         self.tensors.iter().find(|(own, _)| own == name).map(|(_, tensor)| &*tensor.shape)
     }
 
-    /// All the values of a tensor.
+    /// All the values of a tensor, dequantised.
     pub fn values(&self, name: &str) -> Result<Vec<f32>> {
         let (_, tensor) = (self.tensors.iter().find(|(own, _)| own == name))
             .ok_or_else(|| self.metadata.error(format_args!("it has no tensor {name}")))?;

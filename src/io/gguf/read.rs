@@ -6,32 +6,34 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{ARRAY, BOOL, F32, Gguf, I32, MAGIC, STRING, U32, USUAL_ALIGNMENT};
+use super::{ARRAY, BOOL, DEFAULT_ALIGNMENT, F32, Gguf, I32, MAGIC, STRING, U32};
 use crate::io::pieces::{Encoding, Stored};
 use crate::io::{Config, Parsed};
 use crate::{Error, Format, Result};
 
 /// The largest vocabularies need about 16 MB, and 1.3 million values.
-const MOST_BYTES: u64 = 64 << 20;
-const MOST_VALUES: u64 = 1 << 21;
-const MOST_ENTRIES: u64 = 1 << 16;
+const MAX_HEADER_BYTES: u64 = 64 << 20;
+const MAX_VALUES: u64 = 1 << 21;
+const MAX_ENTRIES: u64 = 1 << 16;
 
 struct Reader {
     file: Take<BufReader<File>>,
-    /// How many more values it may hold.
+    /// How many more array elements the header may hold.
     values: u64,
-    ended: &'static str,
+    /// The error for reading past the end of `file`.
+    eof_message: &'static str,
 }
 
 pub fn header(path: &Path) -> Result<Gguf> {
     let unreadable = |error| Error::file(path, error);
     let file = File::open(path).map_err(unreadable)?;
     let size = file.metadata().map_err(unreadable)?.len();
-    let ended = match size > MOST_BYTES {
+    let eof_message = match size > MAX_HEADER_BYTES {
         true => "damaged: its header runs past the limit of 64 MiB",
         false => "cut short or damaged: the file ends before its header does",
     };
-    let mut reader = Reader { file: BufReader::new(file).take(size.min(MOST_BYTES)), values: MOST_VALUES, ended };
+    let mut reader =
+        Reader { file: BufReader::new(file).take(size.min(MAX_HEADER_BYTES)), values: MAX_VALUES, eof_message };
     reader.header(path, size).map_err(|cause| Error::file(path, cause))
 }
 
@@ -47,8 +49,8 @@ impl Reader {
             other if other.swap_bytes() <= 3 => return Err("big-endian GGUF is not supported".into()),
             other => return Err(format!("GGUF version {other} is not supported; 2 and 3 are")),
         }
-        let tensors = self.count(MOST_ENTRIES, "tensors")?;
-        let keys = self.count(MOST_ENTRIES, "settings")?;
+        let tensors = self.count(MAX_ENTRIES, "tensors")?;
+        let keys = self.count(MAX_ENTRIES, "settings")?;
         let mut entries = Map::new();
         for _ in 0..keys {
             let name = self.string()?;
@@ -57,11 +59,11 @@ impl Reader {
                 return Err(format!("damaged: two settings are both {name:.80}"));
             }
         }
-        let alignment = entries.get("general.alignment").map_or(Some(USUAL_ALIGNMENT), Value::as_u64);
+        let alignment = entries.get("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), Value::as_u64);
         let alignment = alignment.filter(|x| x.is_power_of_two()).ok_or("damaged: its alignment is no power of two")?;
         let mut listed = (0..tensors).map(|_| self.tensor(path)).collect::<Parsed<Vec<_>>>()?;
 
-        let start = (size.min(MOST_BYTES) - self.file.limit()).next_multiple_of(alignment);
+        let start = (size.min(MAX_HEADER_BYTES) - self.file.limit()).next_multiple_of(alignment);
         listed.sort_by_key(|(tensor, _)| tensor.offset);
         let mut used = start;
         for (tensor, bytes) in &mut listed {
@@ -78,7 +80,7 @@ impl Reader {
         Ok(Gguf { metadata: Config::from_entries(path, entries), tensors })
     }
 
-    /// With its size in bytes.
+    /// Reads a tensor's entry, and returns it with the size of its data in bytes.
     fn tensor(&mut self, path: &Path) -> Parsed<(Stored, u64)> {
         let name = self.string()?;
         let rank = self.u32()?;
@@ -115,7 +117,9 @@ impl Reader {
                 }
                 self.values -= count;
                 let mut values = crate::error::with_room(count as usize).map_err(|error| error.to_string())?;
-                (0..count).try_for_each(|_| self.value(kind).map(|value| values.push(value)))?;
+                for _ in 0..count {
+                    values.push(self.value(kind)?);
+                }
                 Value::Array(values)
             }
             10 => self.u64()?.into(),
@@ -127,21 +131,21 @@ impl Reader {
 
     fn count(&mut self, most: u64, what: &str) -> Parsed<u64> {
         match self.u64()? {
-            count if count > self.file.limit() => Err(self.ended.into()),
+            count if count > self.file.limit() => Err(self.eof_message.into()),
             count if count > most => Err(format!("damaged: it has {count} {what}, and at most {most} are read")),
             count => Ok(count),
         }
     }
 
     fn string(&mut self) -> Parsed<String> {
-        let mut bytes = vec![0; self.count(MOST_BYTES / 2, "bytes in one text")? as usize];
-        self.file.read_exact(&mut bytes).map_err(|_| self.ended)?;
+        let mut bytes = vec![0; self.count(MAX_HEADER_BYTES / 2, "bytes in one text")? as usize];
+        self.file.read_exact(&mut bytes).map_err(|_| self.eof_message)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     fn bytes<const N: usize>(&mut self) -> Parsed<[u8; N]> {
         let mut bytes = [0; N];
-        self.file.read_exact(&mut bytes).map(|()| bytes).map_err(|_| self.ended.into())
+        self.file.read_exact(&mut bytes).map(|()| bytes).map_err(|_| self.eof_message.into())
     }
 
     fn u32(&mut self) -> Parsed<u32> {

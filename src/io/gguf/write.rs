@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{ARRAY, BOOL, F32, Gguf, I32, MAGIC, STRING, U32, USUAL_ALIGNMENT};
+use super::{ARRAY, BOOL, DEFAULT_ALIGNMENT, F32, Gguf, I32, MAGIC, STRING, U32};
 use crate::error::require;
 use crate::io::file::write_in_pieces;
 use crate::tensor::packed::encode;
@@ -17,9 +17,9 @@ const VERSION: u32 = 3;
 pub struct GgufTensor<'a> {
     /// Its name in the file.
     pub name: String,
-    /// With its rows first.
+    /// Its row-major shape.
     pub shape: Vec<usize>,
-    /// One that [`Format::encode`] writes.
+    /// Its format in the file, which [`Format::encode`] must support.
     pub format: Format,
     /// Its elements in order, some whole rows at a time.
     pub pieces: Box<dyn Iterator<Item = Result<Tensor>> + 'a>,
@@ -29,7 +29,7 @@ impl Gguf {
     /// Writes a file. A whole number in `metadata` is written as u32, or in a list as i32, and any other number as f32.
     pub fn write(path: impl AsRef<Path>, metadata: &Map<String, Value>, tensors: Vec<GgufTensor>) -> Result<()> {
         let path = path.as_ref();
-        let alignment = USUAL_ALIGNMENT as usize;
+        let alignment = DEFAULT_ALIGNMENT as usize;
         let counts = [tensors.len(), metadata.len()].map(|count| (count as u64).to_le_bytes());
         let mut header = [&MAGIC[..], &VERSION.to_le_bytes(), counts.as_flattened()].concat();
         for (name, value) in metadata {
@@ -68,13 +68,13 @@ impl Gguf {
     }
 }
 
-fn kind_of(value: &Value, whole: u32) -> u32 {
+fn kind_of(value: &Value, integer_kind: u32) -> u32 {
     match value {
         Value::Bool(_) => BOOL,
         Value::String(_) => STRING,
         Value::Array(_) => ARRAY,
         _ if value.is_f64() => F32,
-        _ => whole,
+        _ => integer_kind,
     }
 }
 
@@ -89,9 +89,12 @@ fn put_value(bytes: &mut Vec<u8>, value: &Value) -> Option<()> {
         Value::Array(items) => {
             let kind = items.first().map_or(STRING, |first| kind_of(first, I32));
             bytes.extend(kind.to_le_bytes().into_iter().chain((items.len() as u64).to_le_bytes()));
-            items
-                .iter()
-                .try_for_each(|item| put_value(bytes, Some(item).filter(|item| kind_of(item, I32) == kind)?))?;
+            for item in items {
+                if kind_of(item, I32) != kind {
+                    return None;
+                }
+                put_value(bytes, item)?;
+            }
         }
         _ if value.is_f64() => bytes.extend((value.as_f64()? as f32).to_le_bytes()),
         _ => bytes.extend(i32::try_from(value.as_i64()?).ok()?.to_le_bytes()),

@@ -10,12 +10,14 @@ use crate::tensor::call::named;
 use crate::{Device, Result, Tensor};
 use stack::Stack;
 
-/// What an [`Lstm`] remembers. Both tensors are `[layers * directions, batch, width]`.
+const GATES: usize = 4;
+
+/// The state of an [`Lstm`]. Both tensors are `[layers * directions, batch, width]`.
 #[derive(Clone, Debug)]
 pub struct LstmState {
     /// The last output of each layer and direction.
     pub hidden: Tensor,
-    /// The cells' memory.
+    /// The cell state.
     pub cell: Tensor,
 }
 
@@ -27,9 +29,11 @@ pub struct LstmState {
 /// # let device = Device::cpu();
 /// let lstm = Lstm::new(3, 8, &device)?;
 /// // The second sequence has two steps, and three of padding.
-/// let (x, lengths) = (Tensor::randn([2, 5, 3], &device)?, Tensor::new([5, 2], &device)?);
+/// let x = Tensor::randn([2, 5, 3], &device)?;
+/// let lengths = Tensor::new([5, 2], &device)?;
 /// let (outputs, last) = lstm.run(&x, Some(&lengths), None)?;
-/// assert_eq!((outputs.shape(), last.hidden.shape()), (&[2, 5, 8][..], &[1, 2, 8][..]));
+/// assert_eq!(outputs.shape(), [2, 5, 8]);
+/// assert_eq!(last.hidden.shape(), [1, 2, 8]);
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 #[derive(Debug)]
@@ -45,7 +49,7 @@ impl Lstm {
     /// Several layers, or both directions.
     #[track_caller]
     pub fn with_options(inputs: usize, width: usize, options: LstmOptions, device: &Device) -> Result<Self> {
-        named("Lstm::new", &[], || Stack::new(4, inputs, width, options, device).map(Self))
+        named("Lstm::new", &[], || Stack::new(GATES, inputs, width, options, device).map(Self))
     }
 
     /// The outputs at every step, and the state after each sequence's last step. The state starts as zeros by default.
@@ -68,6 +72,7 @@ impl Module for Lstm {
 
 impl Layer for Lstm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(self.run(x, None, None)?.0)
+        let (outputs, _) = self.run(x, None, None)?;
+        Ok(outputs)
     }
 }

@@ -46,7 +46,7 @@ pub struct Stack {
     width: usize,
 }
 
-/// Those of one layer in one direction, with its gates one after another.
+/// The weights of one layer in one direction, with the gates concatenated.
 #[derive(Debug)]
 pub struct Weights {
     pub weight_ih: Param,
@@ -55,7 +55,7 @@ pub struct Weights {
     pub bias_hh: Param,
 }
 
-/// The steps of a pass.
+/// The time steps of one layer in one direction.
 #[derive(Clone)]
 pub struct Steps {
     pub time: usize,
@@ -65,15 +65,15 @@ pub struct Steps {
 }
 
 impl Steps {
-    /// In the order in which they are taken.
+    /// The time steps, in the order in which they are taken.
     pub fn order(&self) -> impl DoubleEndedIterator<Item = usize> {
-        (0..self.time).map(|turn| if self.backwards { self.time - 1 - turn } else { turn })
+        (0..self.time).map(|count| if self.backwards { self.time - 1 - count } else { count })
     }
 
     /// `live` for the sequences that reach `step`, and `padded` for the others. The batch is the first axis.
     pub fn choose(&self, step: usize, live: Tensor, padded: &Tensor) -> Result<Tensor> {
         let Some(lengths) = &self.lengths else { return Ok(live) };
-        // Broadcast first, so that the test is made where it is used.
+        // Broadcast first, so that the comparison fuses into its reader.
         let lengths = if live.rank() == 3 { lengths.unsqueeze(1)? } else { lengths.clone() };
         lengths.broadcast_to(live.shape())?.gt(step)?.where_cond(live, padded)
     }
@@ -89,9 +89,9 @@ impl Stack {
         ensure!(layers > 0 && width > 0, "{layers} layers of width {width} are empty");
         let gates = width.saturating_mul(gates);
         let draw = |shape: &[usize]| default_weights(shape, width, device);
-        let weights = |place| {
+        let weights = |index| {
             Ok(Weights {
-                weight_ih: draw(&[gates, if place < directions { inputs } else { directions * width }])?,
+                weight_ih: draw(&[gates, if index < directions { inputs } else { directions * width }])?,
                 weight_hh: draw(&[gates, width])?,
                 bias_ih: draw(&[gates])?,
                 bias_hh: draw(&[gates])?,
@@ -124,7 +124,7 @@ impl Stack {
 
             // Padding is cleared before it meets a weight, whose gradient would otherwise take in 0 times its NaN.
             let cleared = |x: Tensor| match &lengths {
-                Some(lengths) => x.places_along(&[0])?.lt(lengths.broadcast_to(x.shape())?)?.where_cond(x, 0),
+                Some(lengths) => x.indices_along(&[0])?.lt(lengths.broadcast_to(x.shape())?)?.where_cond(x, 0),
                 None => Ok(x),
             };
             let mut x = cleared(x.transpose(0, 1)?.cast(dtype)?)?.copy()?;
@@ -136,7 +136,9 @@ impl Stack {
                     let steps = Steps { time, backwards: direction == 1, lengths: lengths.clone() };
                     let (output, end) = pass(weights, &steps, &x, all_of(start.map(own))?)?;
                     outputs.push(output);
-                    ends.iter_mut().zip(end).for_each(|(ends, end)| ends.push(end));
+                    for (ends, end) in ends.iter_mut().zip(end) {
+                        ends.push(end);
+                    }
                 }
                 x = cleared(Tensor::concat(&outputs, -1)?)?;
             }
@@ -146,9 +148,9 @@ impl Stack {
     }
 
     pub fn visit(&self, visitor: &mut Visitor) {
-        for (place, weights) in self.passes.iter().enumerate() {
-            let direction = if place % self.directions == 1 { "_reverse" } else { "" };
-            let suffix = format!("l{}{direction}", place / self.directions);
+        for (index, weights) in self.passes.iter().enumerate() {
+            let direction = if index % self.directions == 1 { "_reverse" } else { "" };
+            let suffix = format!("l{}{direction}", index / self.directions);
             visitor.child(format_args!("weight_ih_{suffix}"), &weights.weight_ih);
             visitor.child(format_args!("weight_hh_{suffix}"), &weights.weight_hh);
             visitor.child(format_args!("bias_ih_{suffix}"), &weights.bias_ih);
@@ -157,7 +159,7 @@ impl Stack {
     }
 }
 
-/// The lengths as a column, once they are known, or will be checked, to fit.
+/// The lengths as a column, checked to be in range: now if the host has them, and otherwise on the device.
 fn checked(lengths: &Tensor, batch: usize, time: usize) -> Result<Tensor> {
     ensure!(lengths.shape() == [batch], "the lengths must have shape [{batch}]");
     let outside = |error| match error {
@@ -169,5 +171,5 @@ fn checked(lengths: &Tensor, batch: usize, time: usize) -> Result<Tensor> {
 
 fn all_of<const N: usize>(results: [Result<Tensor>; N]) -> Result<[Tensor; N]> {
     let tensors = results.into_iter().collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|place| tensors[place].clone()))
+    Ok(std::array::from_fn(|index| tensors[index].clone()))
 }

@@ -1,7 +1,7 @@
 //! Batch normalisation, and its running statistics.
 
 use super::{EPSILON, check_channels, scale_and_shift};
-use crate::autograd::move_statistic;
+use crate::autograd::update_statistic;
 use crate::error::ensure;
 use crate::kernel::Reduction::Sum;
 use crate::layout::Shape;
@@ -57,7 +57,7 @@ impl BatchNorm {
         })
     }
 
-    /// Sets the share that each batch has in the running statistics.
+    /// Sets the weight that each new batch has in the running statistics.
     #[must_use]
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
@@ -86,18 +86,18 @@ impl BatchNorm {
         let epsilon = self.epsilon;
         let rule = Rule::own(Reads::Inputs, move |context| {
             if is_tracking() {
-                // What the forward pass kept has no gradient of its own.
+                // The saved statistics are not on the tape, so a second derivative recomputes them.
                 return gradients(context, &Statistics::of(&context.input(0)?, epsilon)?.0);
             }
             let fused = moments.as_ref().map(|moments| moments.gradients(context.dy, &context.input(1)?));
             match fused.transpose()?.flatten() {
-                Some(all) => context.each(|place| Ok(all[place].clone())),
+                Some(all) => context.each(|index| Ok(all[index].clone())),
                 None => gradients(context, &batch),
             }
         });
         let y = y.made_by(rule, &[x, weight, bias]);
         for ((buffer, before), after) in buffers.iter().zip(&before).zip(&after) {
-            move_statistic(buffer, before, after, &y);
+            update_statistic(buffer, before, after, &y);
         }
         Ok(y)
     }
@@ -133,14 +133,14 @@ impl Layer for BatchNorm {
     }
 }
 
-/// Each channel's mean, and the reciprocal of its deviation, in f32. They broadcast to the input.
+/// Each channel's mean, and the reciprocal of its standard deviation, in f32. They broadcast to the input.
 struct Statistics {
     mean: Tensor,
     scale: Tensor,
 }
 
 impl Statistics {
-    /// Those of a batch, and its variance.
+    /// The statistics of a batch, and its biased variance.
     fn of(x: &Tensor, epsilon: f64) -> Result<(Self, Tensor)> {
         let axes = across_channels(x);
         let rough = x.cast(DType::F32)?.average(&axes)?;
@@ -151,7 +151,7 @@ impl Statistics {
         Ok((Self { mean: rough.add(error)?, scale: variance.add(epsilon)?.rsqrt()? }, variance))
     }
 
-    /// Each reader asks for its own, since one that they shared would be stored in f32.
+    /// Each reader recomputes this, since a shared result would be stored in f32.
     fn normalise(&self, x: &Tensor) -> Result<Tensor> {
         x.sub(&self.mean)?.mul(&self.scale)
     }
@@ -171,14 +171,14 @@ fn gradients(context: &Context, batch: &Statistics) -> Result<Contributions> {
     let dy = context.dy;
     let axes = across_channels(&x);
     let share = 1.0 / x.count_along(&across_channels(&x)) as f64;
-    let by_bias = dy.cast(DType::F32)?.reduce(Sum, &axes)?;
-    let by_weight = dy.mul(batch.normalise(&x))?.reduce(Sum, &axes)?;
-    context.each(|place| match place {
+    let d_bias = dy.cast(DType::F32)?.reduce(Sum, &axes)?;
+    let d_weight = dy.mul(batch.normalise(&x))?.reduce(Sum, &axes)?;
+    context.each(|index| match index {
         0 => {
-            let explained = batch.normalise(&x)?.mul(&by_weight)?.add(&by_bias)?.mul(share)?;
+            let explained = batch.normalise(&x)?.mul(&d_weight)?.add(&d_bias)?.mul(share)?;
             dy.sub(explained)?.mul(&batch.scale)?.mul(by_channel(&weight, x.rank()))
         }
-        1 => by_weight.reshaped(weight.shape()),
-        _ => by_bias.reshaped(context.shape(2)),
+        1 => d_weight.reshaped(weight.shape()),
+        _ => d_bias.reshaped(context.shape(2)),
     })
 }

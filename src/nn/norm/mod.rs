@@ -1,4 +1,4 @@
-//! Normalisation layers. Each works out its statistics in f32, and answers in its input's float type.
+//! Normalisation layers. Each computes its statistics in f32, and returns its input's float type.
 
 mod batch;
 
@@ -80,7 +80,7 @@ impl RmsNorm {
         Ok(Self { weight, is_zero_centred: true, ..self })
     }
 
-    /// What it multiplies by.
+    /// The scale that is applied: the weight, or one plus the weight if it is zero-centred.
     pub fn scale(&self) -> Result<Tensor> {
         if self.is_zero_centred { self.weight.value().add(1) } else { Ok(self.weight.value()) }
     }
@@ -122,9 +122,9 @@ impl GroupNorm {
 impl Layer for GroupNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         op("GroupNorm", &[x], || {
-            let shape = [self.groups, check_channels(x, &self.weight)? / self.groups];
-            let grouped = x.reshape([x.shape()[0], shape[0], shape[1], x.shape()[2..].iter().product()])?;
-            let by_group = |param: &Param| param.value().reshape([shape[0], shape[1], 1]);
+            let group_size = check_channels(x, &self.weight)? / self.groups;
+            let grouped = x.reshape([x.shape()[0], self.groups, group_size, x.shape()[2..].iter().product()])?;
+            let by_group = |param: &Param| param.value().reshape([self.groups, group_size, 1]);
             let rows = Rows { rank: 2, centred: true, epsilon: self.epsilon };
             rows.normalise(&grouped, &by_group(&self.weight)?, Some(&by_group(&self.bias)?))?.reshape(x.shape())
         })

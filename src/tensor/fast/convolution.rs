@@ -1,5 +1,5 @@
-//! Convolution on a card: an implicit product on the matmul tiles, with no padded copy, or a direct kernel for
-//! depthwise filters. Results have their channels last in memory, which makes the next layer's loads wide.
+//! Convolution on a GPU: an implicit GEMM on the matmul tiles, with no padded copy, or a direct kernel for depthwise
+//! filters. Results are channels-last (NHWC) in memory, so that the next layer's loads are vectorised.
 //!
 //! A convolution, its transpose and its filters' gradient are each other's gradients, so all derivatives are here.
 
@@ -28,7 +28,7 @@ const QUAD: usize = 4;
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 const CHANNELS_FIRST: [usize; 4] = [0, 3, 1, 2];
 
-/// The shapes of a convolution's three tensors, channels first.
+/// The shapes of a convolution's three tensors, in NCHW order.
 #[derive(Clone, Copy)]
 pub struct Convolution {
     pub input: [usize; 4],
@@ -37,7 +37,8 @@ pub struct Convolution {
     pub options: ConvOptions,
 }
 
-/// Which of the three is made from the other two, which are given in the order of input, filters and output.
+/// Which tensor to compute from the other two. `Input` and `Filters` mean their gradients. The other two are given in
+/// the order input, filters, output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wanted {
     Input,
@@ -52,7 +53,7 @@ impl Convolution {
     }
 
     fn fits(&self, dtype: DType, hardware: &Hardware) -> bool {
-        /// The shaders' quotients, and the places in a padded image, stay below this.
+        /// The shaders' quotients, and the positions in a padded image, stay below this.
         const LARGEST: usize = 1 << 20;
         let Self { input, filters, output, options } = *self;
         let fits = |shape: [usize; 4], dtype: DType| {
@@ -73,12 +74,13 @@ impl Convolution {
     pub fn run(self, wanted: Wanted, given: [&Tensor; 2]) -> Result<Tensor> {
         let hardware = hardware(given[0].device()).ok_or_else(unsuited)?;
         let dtype = given[0].dtype().promote(given[1].dtype());
-        let [first, second] = [given[0].cast(dtype)?, given[1].cast(dtype)?];
+        let first = given[0].cast(dtype)?;
+        let second = given[1].cast(dtype)?;
         let (source, other) = if wanted == Wanted::Input { (second, first) } else { (first, second) };
         let (source, other, result) = if self.widens_channels(wanted, dtype, hardware) {
             no_grad(|| self.launch_widened(wanted, source, other, hardware))?
         } else {
-            // A few channels are gathered from wherever they lie.
+            // Channels that cannot be loaded four at a time are read in place, with no NHWC copy.
             let is_thin = !source.shape()[1].is_multiple_of(4) && source.layout().covers(source.view().node.len);
             let source =
                 if is_thin { source.in_buffer()?.with_step(source.step().cloned()) } else { channels_last(&source)? };
@@ -91,7 +93,7 @@ impl Convolution {
             let first = context.input(0)?;
             let second = context.input(1)?;
             let dy = context.dy;
-            context.each(|place| match (wanted, place) {
+            context.each(|index| match (wanted, index) {
                 (Wanted::Output, 0) => self.run(Wanted::Input, [&second, dy]),
                 (Wanted::Output, _) => self.run(Wanted::Filters, [&first, dy]),
                 (Wanted::Input, 0) => self.run(Wanted::Filters, [dy, &second]),
@@ -100,13 +102,15 @@ impl Convolution {
                 (Wanted::Filters, _) => self.run(Wanted::Output, [&first, dy]),
             })
         });
-        Ok(result.made_by(rule, &if wanted == Wanted::Input { [&other, &source] } else { [&source, &other] }))
+        let inputs = if wanted == Wanted::Input { [&other, &source] } else { [&source, &other] };
+        Ok(result.made_by(rule, &inputs))
     }
 
-    /// Whether to give a picture's three channels a fourth. Tensor cores would wait for halves that come one by one.
+    /// Whether to pad an image's two or three channels to four. Tensor cores would stall on f16 values loaded one by
+    /// one.
     fn widens_channels(&self, wanted: Wanted, dtype: DType, hardware: &Hardware) -> bool {
-        let is_picture = (2..QUAD).contains(&self.input[1]) && self.options.groups == 1 && wanted != Wanted::Input;
-        is_picture && dtype == DType::F16 && hardware.tensor_cores.is_some() && self.widened().fits(dtype, hardware)
+        let is_image = (2..QUAD).contains(&self.input[1]) && self.options.groups == 1 && wanted != Wanted::Input;
+        is_image && dtype == DType::F16 && hardware.tensor_cores.is_some() && self.widened().fits(dtype, hardware)
     }
 
     fn widened(mut self) -> Self {
@@ -115,7 +119,8 @@ impl Convolution {
         self
     }
 
-    /// The source and the other tensor as the gradients should have them, and the result.
+    /// Launches with the channels padded to four. Returns `source` and `other` as the tape should save them, and the
+    /// result.
     fn launch_widened(
         &self,
         wanted: Wanted,
@@ -151,7 +156,7 @@ impl Convolution {
         2.0 * self.windows() as f64 * self.filters.iter().product::<usize>() as f64
     }
 
-    /// The sets of partial sums of the filters' gradient that one binding holds.
+    /// How many split-K partial sums of the filters' gradient fit in one binding.
     fn most_parts(&self, hardware: &Hardware) -> usize {
         (hardware.can.window_bytes() / 4) as usize / self.filters.iter().product::<usize>()
     }
@@ -160,7 +165,7 @@ impl Convolution {
         let [out, channels, down, across] = self.filters;
         let groups = self.options.groups;
         let is_transposed = wanted == Wanted::Input;
-        let by_filters = wanted == Wanted::Filters;
+        let is_filter_gradient = wanted == Wanted::Filters;
         let is_depthwise = channels == 1 && groups > 1;
         let [channels, outputs] = if is_transposed { [out / groups, channels] } else { [channels, out / groups] };
         let [images, _, height, width] = if is_transposed { self.input } else { self.output };
@@ -169,7 +174,8 @@ impl Convolution {
         let all_windows = images * windows[0] * windows[1];
         let window_len = down * across * channels;
 
-        let mut sizes = match by_filters {
+        // The matmul's `[batch, rows, columns, inner]`.
+        let mut sizes = match is_filter_gradient {
             true => [groups, outputs, window_len, all_windows],
             false => [groups * phases[0] * phases[1], all_windows, outputs, window_len],
         };
@@ -185,11 +191,11 @@ impl Convolution {
             false => tile.parts(sizes, hardware),
         };
         let parts = parts.max(all_windows.div_ceil(hardware.can.loop_steps)).min(self.most_parts(hardware));
-        let part_len = if by_filters { all_windows.div_ceil(parts) } else { all_windows };
+        let part_len = if is_filter_gradient { all_windows.div_ceil(parts) } else { all_windows };
         let parts = all_windows.div_ceil(part_len);
         sizes[0] *= parts;
 
-        let (shape, dtype) = match by_filters {
+        let (shape, dtype) = match is_filter_gradient {
             true => (vec![parts, out, down, across, channels], DType::F32),
             false => (vec![images, height, width, groups * outputs], source.dtype()),
         };
@@ -201,7 +207,7 @@ impl Convolution {
         let mut launcher = Launcher::new(if is_depthwise { &DEPTHWISE } else { &ON_TILES }, source.device());
         launcher.read("source", source, source_pack).read("other", other, other_pack);
         launcher.write("result", &shape, dtype, result_pack)?;
-        launcher.set("TRANSPOSED", is_transposed).set("BY_FILTERS", by_filters);
+        launcher.set("TRANSPOSED", is_transposed).set("BY_FILTERS", is_filter_gradient);
         launcher
             .word("images", images)
             .word("channel_groups", groups)
@@ -210,13 +216,13 @@ impl Convolution {
         launcher.word("windows_down", windows[0]).word("windows_across", windows[1]).word("part_len", part_len);
         launcher.word("result_height", height).word("result_width", width);
         self.describe_windows(source, &mut launcher);
-        launcher.products(self.flops(), tile.tensor_cores.is_some());
+        launcher.matmul_flops(self.flops(), tile.tensor_cores.is_some());
         let workgroups = if is_depthwise {
             let results: usize = shape.iter().product();
             launcher.set("THREADS", hardware.can.threads).word("results", results);
             results.div_ceil(hardware.can.threads)
         } else {
-            for (name, value) in tile.settings([!by_filters, wanted == Wanted::Output], "f32") {
+            for (name, value) in tile.settings([!is_filter_gradient, wanted == Wanted::Output], "f32") {
                 launcher.set(name, value);
             }
             launcher.set("SOURCE_PACK", source_pack).set("SourceItem", item_type(source.dtype(), source_pack));
@@ -225,15 +231,16 @@ impl Convolution {
             tile.count(sizes)
         };
         let result = launcher.run(workgroups)?.ok_or_else(unsuited)?.remove(0);
-        if !by_filters {
+        if !is_filter_gradient {
             return Ok(result.permuted(&CHANNELS_FIRST));
         }
         // The sum is row-major, as parameters are.
         let partial_sums = result.permuted(&[0, 1, 4, 2, 3]);
-        if parts > 1 { partial_sums.reduce(Sum, &[0])? } else { partial_sums.copy()? }.reshaped(&self.filters)
+        let sum = if parts > 1 { partial_sums.reduce(Sum, &[0])? } else { partial_sums.copy()? };
+        sum.reshaped(&self.filters)
     }
 
-    /// The words of `shaders/windows.wgsl`.
+    /// Sets the parameters of `shaders/windows.wgsl`.
     fn describe_windows(&self, source: &Tensor, launcher: &mut Launcher) {
         let ConvOptions { stride, dilation, padding, .. } = self.options;
         let layout = source.layout();
@@ -251,9 +258,8 @@ impl Convolution {
         for (names, values) in pairs {
             launcher.word(names[0], values[0]).word(names[1], values[1]);
         }
-        for (name, &stride) in
-            ["image_stride", "channel_stride", "row_stride", "pixel_stride"].into_iter().zip(&layout.strides)
-        {
+        let stride_names = ["image_stride", "channel_stride", "row_stride", "pixel_stride"];
+        for (name, &stride) in stride_names.into_iter().zip(&layout.strides) {
             launcher.word(name, stride);
         }
     }
@@ -276,10 +282,10 @@ fn is_channels_last(x: &Tensor) -> bool {
     x.layout().permute(&CHANNELS_LAST).is_contiguous() && x.layout().offset % 8 == 0
 }
 
-/// The same tensor, gradient and all, laid out with its second axis last.
+/// The same tensor, with the same step on the tape, laid out as NHWC.
 fn channels_last(x: &Tensor) -> Result<Tensor> {
-    let turned = x.detach().permuted(&CHANNELS_LAST);
-    let arranged = if is_channels_last(x) { turned.in_buffer()? } else { turned.copy()? };
+    let nhwc = x.detach().permuted(&CHANNELS_LAST);
+    let arranged = if is_channels_last(x) { nhwc.in_buffer()? } else { nhwc.copy()? };
     Ok(arranged.permuted(&CHANNELS_FIRST).with_step(x.step().cloned()))
 }
 
@@ -289,12 +295,13 @@ fn with_four_channels(x: &Tensor) -> Result<Tensor> {
     let device = x.device();
     let spread =
         x.detach().permuted(&CHANNELS_LAST).unsqueeze(3)?.broadcast_to([images, height, width, QUAD, channels])?;
-    let is_own =
+    let is_same_channel =
         Tensor::iota(&[QUAD, 1], device)?.broadcast_to(spread.shape())?.eq(Tensor::iota(&[channels], device)?)?;
-    Ok(is_own.where_cond(spread, 0)?.reduce(Sum, &[4])?.squeeze(4)?.permuted(&CHANNELS_FIRST))
+    Ok(is_same_channel.where_cond(spread, 0)?.reduce(Sum, &[4])?.squeeze(4)?.permuted(&CHANNELS_FIRST))
 }
 
-/// A strided convolution of small whole numbers, or one of its gradients, which must equal the CPU's exactly.
+/// The known-answer test: a strided convolution of small integers, or one of its gradients, must equal the CPU's
+/// exactly.
 fn gives_known_answer(wanted: Wanted, device: &Device) -> Result<bool> {
     let answer = |device: &Device| -> Result<Vec<f32>> {
         let input = |shape: [usize; 4]| {

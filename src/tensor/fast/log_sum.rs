@@ -16,10 +16,10 @@ static LOG_SUM: HandWritten = HandWritten {
 
 /// The fuser does as well on shorter rows, and a workgroup's loop would be too long on longer ones.
 const CLASSES: std::ops::RangeInclusive<usize> = 256..=1 << 24;
-/// The loads that an invocation has under way at once.
+/// The loads that an invocation has in flight at once.
 const SHARE: usize = 8;
 
-/// For each row of `logits`, in the shape of `labels`: its loss, its maximum, and the log of its sum under that.
+/// For each row of `logits`, in the shape of `labels`: its loss, its maximum, and `log(sum(exp(logit - maximum)))`.
 pub fn losses(logits: &Tensor, labels: &Tensor, ignored: i32, smoothing: f64) -> Result<Option<[Tensor; 3]>> {
     let rows = labels.len();
     let classes = logits.size(-1)?;
@@ -46,33 +46,34 @@ fn on_cpu(mut host: Host) {
     let classes = host.word("classes") as usize;
     let ignored = host.word("ignored");
     let smoothing = f32::from_bits(host.word("smoothing"));
-    let ([(x, layout), (labels, by_row)], [losses, tops, log_sums]) = (&host.inputs[..], &mut host.outputs[..]) else {
+    let ([(x, layout), (labels, by_row)], [losses, row_maxima, log_sums]) = (&host.inputs[..], &mut host.outputs[..])
+    else {
         return;
     };
-    for_each_part([losses, tops, log_sums], 1, classes, |first, [losses, tops, log_sums]| {
+    for_each_part([losses, row_maxima, log_sums], 1, classes, |first, [losses, row_maxima, log_sums]| {
         let mut copy = Vec::new();
         for at in 0..losses.len() {
             let logits: &[f32] = bytemuck::cast_slice(layout.row_of(x, first + at, &mut copy));
             let label = labels[by_row.position(first + at) as usize];
-            // A NaN is passed over here, and shows in the sum.
-            let top = fold(logits, f32::MIN, |x| x, |top, x| if x > top { x } else { top });
-            let log_sum = libm::logf(fold(logits, 0.0, |x| math::exp(x - top), |sum, x| sum + x));
+            // A NaN is skipped here, and shows in the sum.
+            let row_max = fold(logits, f32::MIN, |x| x, |row_max, x| if x > row_max { x } else { row_max });
+            let log_sum = libm::logf(fold(logits, 0.0, |x| math::exp(x - row_max), |sum, x| sum + x));
             let mut expected = 0.0;
             if smoothing < 1.0 {
-                expected += (logits[(label as usize).min(classes - 1)] - top) * (1.0 - smoothing);
+                expected += (logits[(label as usize).min(classes - 1)] - row_max) * (1.0 - smoothing);
             }
             if smoothing > 0.0 {
-                expected += fold(logits, 0.0, |x| x - top, |sum, x| sum + x) / classes as f32 * smoothing;
+                expected += fold(logits, 0.0, |x| x - row_max, |sum, x| sum + x) / classes as f32 * smoothing;
             }
             let loss = if label == ignored { 0.0 } else { log_sum - expected };
             losses[at] = loss.to_bits();
-            tops[at] = top.to_bits();
+            row_maxima[at] = row_max.to_bits();
             log_sums[at] = log_sum.to_bits();
         }
     });
 }
 
-/// Combines a function of each value, in lanes that vectorise.
+/// Maps and reduces `values`, in lanes that vectorise.
 fn fold(values: &[f32], empty: f32, each: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     Arch::new().dispatch(Fold { values, empty, each, combine })
 }

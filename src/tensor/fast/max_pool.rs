@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{HandWritten, Host, Launcher};
+use super::{HandWritten, Host, Launcher, Pass};
 use crate::cpu::threads::for_each_part;
 use crate::layout::count;
 use crate::{DType, Result, Tensor};
@@ -18,7 +18,7 @@ const THREADS: usize = 64;
 /// One invocation walks a whole window.
 const MAX_TAPS: usize = 4096;
 
-/// The names of each axis's words, in the order of [`Axis`].
+/// The names of each axis's shader parameters, in the order of [`Axis`]'s fields.
 const WORDS: [[&str; 5]; 2] = [
     ["height", "windows_down", "size_down", "step_down", "padding_down"],
     ["width", "windows_across", "size_across", "step_across", "padding_across"],
@@ -42,31 +42,32 @@ impl Axis {
     }
 }
 
-/// Each window's maximum and, `with_places`, its row-major place in the image.
-pub fn maxima(x: &Tensor, axes: [Axis; 2], with_places: bool) -> Result<Option<Vec<Tensor>>> {
+/// Each window's maximum and, if `with_indices`, its row-major index in the image.
+pub fn maxima(x: &Tensor, axes: [Axis; 2], with_indices: bool) -> Result<Option<Vec<Tensor>>> {
     if !x.dtype().is_float() || axes[0].size.saturating_mul(axes[1].size) > MAX_TAPS {
         return Ok(None);
     }
-    let (mut launcher, shape) = launcher(x, axes, false)?;
-    launcher.set("PLACES", with_places).write("y", &shape, x.dtype(), 1)?;
-    if with_places {
+    let (mut launcher, shape) = launcher(x, axes, Pass::Forward)?;
+    launcher.set("PLACES", with_indices).write("y", &shape, x.dtype(), 1)?;
+    if with_indices {
         launcher.write("places", &shape, DType::I32, 1)?;
     }
     launcher.run(count(&shape).div_ceil(THREADS))
 }
 
-/// The images' gradient, given that of the maxima and their row-major `places`.
-pub fn gradient(dy: &Tensor, places: &Tensor, axes: [Axis; 2]) -> Result<Option<Tensor>> {
+/// The images' gradient, given that of the maxima and their row-major `indices`.
+pub fn gradient(dy: &Tensor, indices: &Tensor, axes: [Axis; 2]) -> Result<Option<Tensor>> {
     if axes[0].size.saturating_mul(axes[1].size) > MAX_TAPS {
         return Ok(None);
     }
-    let (mut launcher, shape) = launcher(dy, axes, true)?;
-    launcher.read("places", &places.whole()?, 1).write("y", &shape, dy.dtype(), 1)?;
+    let (mut launcher, shape) = launcher(dy, axes, Pass::Backward)?;
+    launcher.read("places", &indices.whole()?, 1).write("y", &shape, dy.dtype(), 1)?;
     Ok(launcher.run(count(&shape).div_ceil(THREADS))?.map(|mut results| results.remove(0)))
 }
 
 /// What both passes share, and the shape of the result.
-fn launcher(x: &Tensor, axes: [Axis; 2], gradient: bool) -> Result<(Launcher, [usize; 4])> {
+fn launcher(x: &Tensor, axes: [Axis; 2], pass: Pass) -> Result<(Launcher, [usize; 4])> {
+    let gradient = pass == Pass::Backward;
     let x = x.in_buffer()?;
     let [outer, _, _, inner] = x.dims()?;
     let mut launcher = Launcher::new(&MAX_POOL, x.device());
@@ -107,41 +108,42 @@ fn on_cpu(host: Host) {
     let windows = [down.windows, across.windows, inner];
 
     if is_gradient {
-        let places = &inputs[1].0[inputs[1].1.offset as usize..];
+        let (indices, indices_layout) = &inputs[1];
+        let indices = &indices[indices_layout.offset as usize..];
         return for_each_part([y], whole, whole, |first, [y]| {
             for (outer, y) in (first..).zip(y.chunks_mut(whole)) {
                 y.fill(0);
                 for_each_window(windows, |window, [i, j, channel]| {
-                    let sum = &mut y[places[outer * pooled + window] as usize * inner + channel];
+                    let sum = &mut y[indices[outer * pooled + window] as usize * inner + channel];
                     *sum = (f32::from_bits(*sum) + load(outer, i, j, channel)).to_bits();
                 });
             }
         });
     }
-    let places = outputs.next().unwrap_or_default();
-    for_each_part([y, places], pooled, pooled.saturating_mul(down.size * across.size), |first, [y, places]| {
+    let indices = outputs.next().unwrap_or_default();
+    for_each_part([y, indices], pooled, pooled.saturating_mul(down.size * across.size), |first, [y, indices]| {
         for outer in 0..y.len() / pooled {
             for_each_window(windows, |window, [i, j, channel]| {
                 let rows = down.taps(i);
                 let columns = across.taps(j);
                 let mut best = f32::NEG_INFINITY;
-                let mut place = rows.start * across.image + columns.start;
+                let mut argmax = rows.start * across.image + columns.start;
                 'taps: for row in rows {
                     for column in columns.clone() {
                         let value = load(first + outer, row, column, channel);
                         let here = row * across.image + column;
                         if value.is_nan() {
                             best = value;
-                            place = here;
+                            argmax = here;
                             break 'taps;
                         }
-                        place = std::hint::select_unpredictable(value > best, here, place);
+                        argmax = std::hint::select_unpredictable(value > best, here, argmax);
                         best = if value > best { value } else { best };
                     }
                 }
                 y[outer * pooled + window] = best.to_bits();
-                if let Some(noted) = places.get_mut(outer * pooled + window) {
-                    *noted = place as u32;
+                if let Some(stored) = indices.get_mut(outer * pooled + window) {
+                    *stored = argmax as u32;
                 }
             });
         }

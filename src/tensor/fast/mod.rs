@@ -1,4 +1,4 @@
-//! Hand-written kernels, for the few ops that take the time. The fuser serves the rest.
+//! Hand-written kernels, for the few ops that dominate the run time. The fuser serves the rest.
 //!
 //! A family is one file here and one shader. The file says when the kernel applies, records its launches with a
 //! [`Launcher`], and gives its gradient. The op's composed form stays: it is the reference, the fallback where a
@@ -6,12 +6,12 @@
 //!
 //! The shader is an entry point with its helpers. `shaders/launch.wgsl` declares the rest:
 //! - each setting, as a `const` or an `alias`, and as a variable of the template for what WGSL cannot say;
-//! - each tensor `x`, as an array, and `params.x_start`, the place there of its first element, counted in elements;
-//! - `read_x(at)` and `write_x(at, item)`, which move an item of that array, with any halves in it as f32;
-//! - each word, in `params`. Words are data, so changing one builds no plan and no pipeline;
+//! - each tensor `x`, as an array, and `params.x_start`, the offset of its first element, counted in elements;
+//! - `read_x(at)` and `write_x(at, item)`, which move an item of that array, converting f16 to and from f32;
+//! - each *word*, a 32-bit parameter, in `params`. Words are data, so changing one builds no plan and no pipeline;
 //! - `group_index(workgroup_id)`, which is `params.groups` for a spare workgroup, and `shaders/math.wgsl`.
 //!
-//! Workgroup memory and fresh outputs hold rubbish at first.
+//! Workgroup memory and fresh outputs start uninitialised.
 
 pub mod attention;
 pub mod convolution;
@@ -43,6 +43,13 @@ pub fn hardware(device: &Device) -> Option<&Hardware> {
     device.backend().gpu().ok().map(|gpu| gpu.hardware())
 }
 
+/// Which direction a kernel computes, where one shader serves both.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pass {
+    Forward,
+    Backward,
+}
+
 /// One launch of a family, as it is put together.
 pub struct Launcher {
     device: Device,
@@ -69,13 +76,13 @@ impl Launcher {
         Self { device: device.clone(), interface, inputs, words, outputs, flops: 0, widest: 0 }
     }
 
-    /// A `usize`, a `bool` or the name of a type, which the shader is built with.
+    /// Sets a compile-time constant of the shader: a `usize`, a `bool` or the name of a type.
     pub fn set(&mut self, name: &'static str, value: impl Into<Setting>) -> &mut Self {
         self.interface.settings.push((name, value.into()));
         self
     }
 
-    /// A word that only the template sees.
+    /// Sets a string that only the shader's template sees.
     pub fn choose(&mut self, name: &'static str, choice: &'static str) -> &mut Self {
         self.set(name, Setting::Choice(choice))
     }
@@ -90,8 +97,8 @@ impl Launcher {
         self.push_word(name.into(), "f32", (value as f32).to_bits())
     }
 
-    /// Binds a tensor where it lies, with whatever strides, as items of `pack` elements: a scalar, a `vec2` or a
-    /// `vec4`, with halves two to a `u32`. A constant has no buffer, so it must go through [`Tensor::in_buffer`].
+    /// Binds a tensor in place, with any strides, as items of `pack` elements: a scalar, a `vec2` or a `vec4`, with f16
+    /// packed two to a `u32`. A constant has no buffer, so it must go through [`Tensor::in_buffer`].
     pub fn read(&mut self, name: impl Into<Name>, tensor: &Tensor, pack: usize) -> &mut Self {
         let (low, high) = tensor.layout().bounds();
         self.inputs.push(tensor.view().clone());
@@ -116,8 +123,8 @@ impl Launcher {
         Ok(self.bind(name.into(), Role::Overwrite, dtype, pack, len))
     }
 
-    /// The arithmetic of its products, for counters and for the size of submits.
-    pub fn products(&mut self, flops: f64, on_tensor_cores: bool) -> &mut Self {
+    /// Declares the FLOPs of its matmuls, for the counters and for sizing submits.
+    pub fn matmul_flops(&mut self, flops: f64, on_tensor_cores: bool) -> &mut Self {
         self.flops = flops as u64;
         self.interface.on_tensor_cores = on_tensor_cores;
         self
@@ -134,32 +141,34 @@ impl Launcher {
     /// with no gradient. `None` if it does not [fit](Self::fits), or if a tensor is empty.
     pub fn run(self, groups: usize) -> Result<Option<Vec<Tensor>>> {
         let side = hardware(&self.device).map_or(usize::MAX, |hardware| hardware.can.grid_side);
-        let is_empty = self.inputs.iter().any(|x| x.layout.len() == 0) || self.outputs.iter().any(|x| x.0.len == 0);
+        let is_empty =
+            self.inputs.iter().any(|x| x.layout.len() == 0) || self.outputs.iter().any(|(slot, _)| slot.len == 0);
         if !self.fits() || is_empty || groups == 0 || groups > side.saturating_mul(side) {
             return Ok(None);
         }
         if self.inputs.iter().any(|input| input.node.is_implicit()) {
             return Err(Error::Device { message: format!("{} was given a constant", self.interface.family.name) });
         }
-        if hardware(&self.device).is_some() { self.record(groups) } else { self.record_in_words(groups) }.map(Some)
+        let outputs = if hardware(&self.device).is_some() { self.record(groups) } else { self.record_on_cpu(groups) };
+        outputs.map(Some)
     }
 
-    /// The CPU forms take whole words, so halves are widened before them and rounded after.
-    fn record_in_words(mut self, groups: usize) -> Result<Vec<Tensor>> {
+    /// The CPU kernels take 32-bit elements, so f16 inputs are converted to f32 before them, and outputs back after.
+    fn record_on_cpu(mut self, groups: usize) -> Result<Vec<Tensor>> {
         for input in self.inputs.iter_mut().filter(|input| input.node.dtype == DType::F16) {
             *input = Tensor::from_parts(input.clone(), &self.device, None).copy_as(DType::F32)?.view().clone();
         }
-        let asked: Vec<DType> = self.outputs.iter().map(|(slot, _)| slot.dtype).collect();
+        let wanted_dtypes: Vec<DType> = self.outputs.iter().map(|(slot, _)| slot.dtype).collect();
         for (slot, _) in self.outputs.iter_mut().filter(|(slot, _)| slot.dtype == DType::F16) {
             slot.dtype = DType::F32;
         }
         let rounded = |(x, dtype): (Tensor, DType)| if x.dtype() == dtype { Ok(x) } else { x.copy_as(dtype) };
-        self.record(groups)?.into_iter().zip(asked).map(rounded).collect()
+        self.record(groups)?.into_iter().zip(wanted_dtypes).map(rounded).collect()
     }
 
     fn record(self, groups: usize) -> Result<Vec<Tensor>> {
         let Self { device, interface, inputs, words, outputs, flops, .. } = self;
-        let launch = Launch { interface, outputs: outputs.iter().map(|output| output.0).collect(), groups, flops };
+        let launch = Launch { interface, outputs: outputs.iter().map(|(slot, _)| *slot).collect(), groups, flops };
         let (nodes, overdue) = Node::launch(Arc::new(launch), inputs, words);
         if overdue {
             device.evaluate(&nodes.iter().collect::<Vec<_>>())?;
@@ -182,13 +191,14 @@ impl Launcher {
 }
 
 impl Tensor {
-    /// Whether its buffer's size is no multiple of 16 bytes, which happens to a buffer that a user has lent us.
+    /// Whether its buffer's size is no multiple of 16 bytes, which happens to a buffer that a user has supplied.
     /// A 16-byte load would then miss the last elements.
     pub(crate) fn ends_within_a_pack(&self) -> bool {
         matches!(&*self.view().node.state(), State::Ready(stored) if !stored.storage.bytes().is_multiple_of(16))
     }
 
-    /// The same values with no gradient, in a buffer of whole 16-byte packs. A constant or a range has none.
+    /// The same values with no gradient, in a real buffer of whole 16-byte packs. A constant or an index range is
+    /// copied.
     pub(crate) fn in_buffer(&self) -> Result<Self> {
         if self.ends_within_a_pack() || self.view().node.is_implicit() {
             self.detach().copy()

@@ -1,7 +1,7 @@
 //! Batch normalisation's statistics and gradients, in two dispatches each. The fuser applies the statistics, together
 //! with whatever activation and residual follow.
 
-use super::{HandWritten, Launcher, hardware};
+use super::{HandWritten, Launcher, Pass, hardware};
 use crate::layout::{Shape, inverse};
 use crate::{DType, Result, Tensor};
 
@@ -15,20 +15,29 @@ static MOMENTS: HandWritten = HandWritten {
 /// The channels that a workgroup takes of each position, where they lie side by side.
 const BLOCK: usize = 64;
 
-/// A batch, measured.
+/// A batch's statistics, and what the gradient kernels need of the forward pass.
 pub struct Moments {
-    walk: Walk,
+    partition: Partition,
     /// The input, with its axes in the order of memory.
     x: Tensor,
-    /// Rows of the mean, the reciprocal deviation, and the running mean and variance as they were.
+    /// Four rows: the mean, the reciprocal standard deviation, and the running mean and variance before this batch.
     statistics: Tensor,
 }
 
 /// The running mean, variance and count of batches.
 pub type Running = [Tensor; 3];
 
+/// The two dispatches of a pass.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Sums each part of the positions.
+    SumParts,
+    /// Combines the parts' sums into the results.
+    Combine,
+}
+
 /// How workgroups share out `[outer, channels, inner]`.
-struct Walk {
+struct Partition {
     /// The input's axes, from the slowest in memory.
     order: Shape,
     channels: usize,
@@ -40,7 +49,7 @@ struct Walk {
     part_len: usize,
 }
 
-impl Walk {
+impl Partition {
     fn of(x: &Tensor) -> Option<Self> {
         let hardware = hardware(x.device()).filter(|hardware| hardware.policy.layer_families && !x.is_empty())?;
         let threads = hardware.can.threads;
@@ -81,11 +90,11 @@ impl Walk {
         (self.channels / self.pack).div_ceil(self.lanes)
     }
 
-    fn launcher(&self, x: &Tensor, backward: bool, second: bool) -> Launcher {
+    fn launcher(&self, x: &Tensor, pass: Pass, stage: Stage) -> Launcher {
         let mut launcher = Launcher::new(&MOMENTS, x.device());
         launcher.set("THREADS", self.threads).set("PACK", self.pack).set("INTERLEAVED", self.inner == 1);
         launcher.set("Item", if self.pack == 4 { "vec4<f32>" } else { "f32" });
-        launcher.set("BACKWARD", backward).set("SECOND", second);
+        launcher.set("BACKWARD", pass == Pass::Backward).set("SECOND", stage == Stage::Combine);
         launcher.word("items", self.channels / self.pack).word("inner", self.inner).word("lanes", self.lanes);
         launcher.word("positions", self.positions).word("part_len", self.part_len);
         launcher
@@ -99,52 +108,59 @@ impl Walk {
 }
 
 impl Moments {
-    /// Measures `x`, `[batch, channels, …]`, and gives the running statistics before and after it.
+    /// Computes the statistics of `x`, `[batch, channels, …]`, and the running statistics before and after it.
     pub fn measure(x: &Tensor, running: &Running, epsilon: f64, momentum: f64) -> Result<Option<(Self, [Running; 2])>> {
         let usual = running.each_ref().map(Tensor::dtype) == [DType::F32, DType::F32, DType::I32];
-        let Some(walk) = Walk::of(x).filter(|_| usual) else { return Ok(None) };
-        let x = walk.arranged(x)?;
-        let pack = walk.pack;
-        let mut first = walk.launcher(&x, false, false);
+        let Some(partition) = Partition::of(x).filter(|_| usual) else { return Ok(None) };
+        let x = partition.arranged(x)?;
+        let pack = partition.pack;
+        let mut first = partition.launcher(&x, Pass::Forward, Stage::SumParts);
         first.read("x", &x, pack);
-        let Some(parts) = walk.sum_parts(first)? else { return Ok(None) };
+        let Some(parts) = partition.sum_parts(first)? else { return Ok(None) };
 
-        let mut second = walk.launcher(&x, false, true);
+        let [running_mean, running_variance, running_batches] = running;
+        let mut second = partition.launcher(&x, Pass::Forward, Stage::Combine);
         second.float("epsilon", epsilon).float("momentum", momentum).float("memory", 1.0 - momentum);
-        second.read("parts", &parts, pack).write("statistics", &[4, walk.channels], DType::F32, pack)?;
-        second.write("earlier_batches", &[], DType::I32, 1)?.overwrite("running_mean", &running[0], pack)?;
-        second.overwrite("running_variance", &running[1], pack)?.overwrite("batches", &running[2], 1)?;
+        second.read("parts", &parts, pack).write("statistics", &[4, partition.channels], DType::F32, pack)?;
+        second.write("earlier_batches", &[], DType::I32, 1)?.overwrite("running_mean", running_mean, pack)?;
+        second.overwrite("running_variance", running_variance, pack)?.overwrite("batches", running_batches, 1)?;
         let Some(Ok([statistics, earlier_batches, mean, variance, batches])) =
-            second.run(walk.blocks())?.map(<[Tensor; 5]>::try_from)
+            second.run(partition.blocks())?.map(<[Tensor; 5]>::try_from)
         else {
             return Ok(None);
         };
         let before = [statistics.select(0, 2)?, statistics.select(0, 3)?, earlier_batches];
-        Ok(Some((Self { walk, x, statistics }, [before, [mean, variance, batches]])))
+        Ok(Some((Self { partition, x, statistics }, [before, [mean, variance, batches]])))
     }
 
-    /// Each channel's mean, and the reciprocal of its deviation.
+    /// Each channel's mean, and the reciprocal of its standard deviation.
     pub fn mean_and_scale(&self) -> Result<[Tensor; 2]> {
         Ok([self.statistics.select(0, 0)?, self.statistics.select(0, 1)?])
     }
 
-    /// Those of the input, the weight and the bias.
+    /// The gradients of the input, the weight and the bias.
     pub fn gradients(&self, dy: &Tensor, weight: &Tensor) -> Result<Option<[Tensor; 3]>> {
-        let Self { walk, x, statistics } = self;
-        let pack = self.walk.pack;
-        let dy = walk.arranged(dy)?;
-        let launcher = |second: bool| {
-            let mut launcher = walk.launcher(x, true, second);
+        let Self { partition, x, statistics } = self;
+        let pack = self.partition.pack;
+        let dy = partition.arranged(dy)?;
+        let launcher = |stage: Stage| {
+            let mut launcher = partition.launcher(x, Pass::Backward, stage);
             launcher.read("x", x, pack).read("dy", &dy, pack).read("statistics", statistics, pack);
             launcher
         };
-        let Some(parts) = walk.sum_parts(launcher(false))? else { return Ok(None) };
+        let Some(parts) = partition.sum_parts(launcher(Stage::SumParts))? else { return Ok(None) };
 
-        let mut second = launcher(true);
+        let mut second = launcher(Stage::Combine);
         second.read("parts", &parts, pack).read("weight", &weight.cast(DType::F32)?.whole()?, pack);
-        second.write("by_x", x.shape(), x.dtype(), pack)?.write("by_weight", &[walk.channels], DType::F32, pack)?;
-        second.write("by_bias", &[walk.channels], DType::F32, pack)?;
-        let outputs = second.run(walk.parts() * walk.blocks())?;
-        Ok(outputs.map(|outputs| [outputs[0].permuted(&inverse(&walk.order)), outputs[1].clone(), outputs[2].clone()]))
+        second.write("by_x", x.shape(), x.dtype(), pack)?.write(
+            "by_weight",
+            &[partition.channels],
+            DType::F32,
+            pack,
+        )?;
+        second.write("by_bias", &[partition.channels], DType::F32, pack)?;
+        let outputs = second.run(partition.parts() * partition.blocks())?;
+        Ok(outputs
+            .map(|outputs| [outputs[0].permuted(&inverse(&partition.order)), outputs[1].clone(), outputs[2].clone()]))
     }
 }

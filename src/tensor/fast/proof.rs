@@ -1,10 +1,10 @@
-//! Trying a family's shader on tensor cores before it is trusted: see `gpu/proof.rs`.
+//! The known-answer test of a family's shader on tensor cores, before it is trusted: see `gpu/proof.rs`.
 
 use crate::gpu::Tile;
 use crate::{Device, Result, no_grad};
 
-/// Whether `variant` is right on this device. At its first use, `gives_known_answer` runs it on a sibling device,
-/// which trusts it, and gives every product `tile`.
+/// Whether `variant` is right on this device. At its first use, `gives_known_answer` runs it on a sibling device that
+/// skips this test and uses `tile` for every matmul.
 pub fn is_proved(
     variant: String,
     tile: Option<Tile>,

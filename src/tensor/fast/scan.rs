@@ -1,4 +1,4 @@
-//! Running sums and products, in one dispatch or three.
+//! Cumulative sums and products, in one dispatch or three.
 
 use super::{HandWritten, Host, Launcher, hardware};
 use crate::cpu::threads::for_each_part;
@@ -13,39 +13,48 @@ static SCAN: HandWritten = HandWritten {
     on_cpu: Some(on_cpu),
 };
 
-/// The neighbours that an invocation takes at a time.
+/// The consecutive elements that an invocation takes at a time.
 const SHARE: usize = 8;
-/// The invocations that share a part, where they do.
+/// How many invocations cooperate on a part, if more than one does.
 const LANES: usize = 128;
-/// The fewest and the most elements of a part for each invocation, unless the axis is so long that they must be more.
-const PER_LANE: [usize; 2] = [64, 4096];
+/// The fewest elements of a part for each invocation.
+const MIN_PER_LANE: usize = 64;
+/// The most elements of a part for each invocation, unless a very long axis needs more.
+const MAX_PER_LANE: usize = 4096;
 
-/// The running sums or products along the middle axis of `x`, which is f32 or i32 and `[outer, len, inner]`.
+/// The cumulative sums or products along the middle axis of `x`, which is f32 or i32 and `[outer, len, inner]`.
 pub fn running(x: &Tensor, op: Reduction) -> Result<Option<Tensor>> {
     let x = x.in_buffer()?;
     let [outer, len, inner] = x.dims()?;
     let floats = x.dtype().is_float();
     let layout = x.layout().clone();
     let scan = Scan { x: &x, layout, op, floats, of_totals: false, part_len: len };
-    let Some(hardware) = hardware(x.device()) else { return scan.launch(false, None) };
+    let Some(hardware) = hardware(x.device()) else { return scan.launch(Output::Scan, None) };
     let lanes = scan.lanes();
-    let per_lane = (x.len() / (4 * hardware.policy.busy_invocations)).clamp(PER_LANE[0], PER_LANE[1]);
+    let per_lane = (x.len() / (4 * hardware.policy.busy_invocations)).clamp(MIN_PER_LANE, MAX_PER_LANE);
     let part_len = (per_lane * lanes).max(len.isqrt()).next_multiple_of(lanes * SHARE);
-    if len <= part_len.max(4 * PER_LANE[0]) {
-        return scan.launch(false, None);
+    if len <= part_len.max(4 * MIN_PER_LANE) {
+        return scan.launch(Output::Scan, None);
     }
     let scan = Scan { part_len, ..scan };
     let parts = len.div_ceil(part_len);
-    let Some(totals) = scan.launch(true, None)? else { return Ok(None) };
+    let Some(totals) = scan.launch(Output::PartTotals, None)? else { return Ok(None) };
     let layout = Layout::contiguous(&[outer * inner, parts, 1]);
     let of_totals = Scan { x: &totals, layout, op, floats, of_totals: true, part_len: parts };
-    let Some(carries) = of_totals.launch(false, None)? else { return Ok(None) };
-    scan.launch(false, Some(&carries))
+    let Some(carries) = of_totals.launch(Output::Scan, None)? else { return Ok(None) };
+    scan.launch(Output::Scan, Some(&carries))
+}
+
+/// What a dispatch writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Output {
+    Scan,
+    PartTotals,
 }
 
 struct Scan<'a> {
     x: &'a Tensor,
-    /// Of the elements, or of the pairs that totals are.
+    /// The layout of the elements or, if `of_totals`, of the parts' totals, each of which is two words.
     layout: Layout,
     op: Reduction,
     floats: bool,
@@ -54,14 +63,15 @@ struct Scan<'a> {
 }
 
 impl Scan<'_> {
-    /// One, where the invocations' loads are neighbours without sharing a part, or where barriers are slow.
+    /// How many invocations cooperate on a part: one if loads are coalesced anyway, or if barriers are slow.
     fn lanes(&self) -> usize {
         let is_long = self.layout.shape[1] >= 2 * LANES && self.layout.shape[2] < 16;
         let shared = hardware(self.x.device()).filter(|hardware| is_long && hardware.policy.cheap_barriers);
         shared.map_or(1, |hardware| LANES.min(hardware.can.threads))
     }
 
-    fn launch(&self, totals: bool, carries: Option<&Tensor>) -> Result<Option<Tensor>> {
+    fn launch(&self, output: Output, carries: Option<&Tensor>) -> Result<Option<Tensor>> {
+        let totals = output == Output::PartTotals;
         let [outer, len, inner] = [0, 1, 2].map(|axis| self.layout.shape[axis]);
         let strides = &self.layout.strides;
         let lanes = self.lanes();
@@ -88,7 +98,7 @@ impl Scan<'_> {
     }
 }
 
-/// In the plain order, with floats in f64.
+/// A sequential scan, with floats accumulated in f64.
 fn on_cpu(host: Host) {
     let float = |word| f64::from(f32::from_bits(word));
     let rounded = |total| (total as f32).to_bits();

@@ -14,7 +14,7 @@ static SCATTER: HandWritten = HandWritten {
 const THREADS: usize = 64;
 /// Up to this many indices, walking them all in each invocation is quicker than sorting them.
 const FEW: usize = 256;
-/// The same, where there are enough rows to keep the device busy with one walk each.
+/// The higher limit for when there are enough rows to keep the device busy with one invocation each.
 const FEW_FOR_MANY_ROWS: usize = 4096;
 
 /// `table` with `values` added at `indices` along `axis`, or `None` where the primitive does as well.
@@ -23,21 +23,22 @@ pub fn add(table: &Tensor, indices: &Tensor, values: &Tensor, axis: usize) -> Re
     let Some(hardware) = hardware(table.device()) else { return Ok(None) };
     let shape = values.shape();
     let size = table.shape()[axis];
-    let [outer, len, inner] = [count(&shape[..axis]), shape[axis], count(&shape[axis + 1..])];
+    let outer = count(&shape[..axis]);
+    let len = shape[axis];
+    let inner = count(&shape[axis + 1..]);
     let is_busy = outer * inner >= hardware.policy.busy_invocations || !hardware.policy.spreads_small_work;
-    if len <= if is_busy { FEW_FOR_MANY_ROWS } else { FEW } {
+    let few = if is_busy { FEW_FOR_MANY_ROWS } else { FEW };
+    if len <= few {
         return Ok(None);
     }
     if table.len() != outer * size * inner {
         // The indices reach only a corner of the table.
-        let corner = |x: &Layout| {
-            (0..shape.len())
-                .filter(|&other| other != axis)
-                .fold(x.clone(), |x, other| x.slice(other, 0, shape[other], 1))
-        };
-        let region = corner(&Layout::contiguous(table.shape()));
+        let mut region = Layout::contiguous(table.shape());
+        for other in (0..shape.len()).filter(|&other| other != axis) {
+            region = region.slice(other, 0, shape[other], 1);
+        }
         let Some(sum) = add(&table.detach().region(&region)?, indices, values, axis)? else { return Ok(None) };
-        return table.detach().update(region, &sum, false).map(Some);
+        return table.detach().write_region(region, &sum).map(Some);
     }
 
     // Indices that are the same for every outer or inner position are sorted once.
@@ -54,10 +55,10 @@ pub fn add(table: &Tensor, indices: &Tensor, values: &Tensor, axis: usize) -> Re
     let values = values.in_buffer()?.reshaped(&[outer, len, inner])?;
     // A run takes up to two chunks' worth of single items, and then its chunks: this balances the two.
     let chunk = (len / 2).isqrt().next_power_of_two();
-    let launcher = |chunks: bool| {
+    let launcher = |sums_chunks: bool| {
         let mut launcher = Launcher::new(&SCATTER, table.device());
         let strides = &values.layout().strides;
-        launcher.set("THREADS", THREADS).set("Element", values.dtype()).set("CHUNKS", chunks);
+        launcher.set("THREADS", THREADS).set("Element", values.dtype()).set("CHUNKS", sums_chunks);
         launcher.word("outer", outer).word("len", len).word("inner", inner).word("size", size).word("chunk", chunk);
         launcher.word("outer_stride", strides[0]).word("stride", strides[1]).word("inner_stride", strides[2]);
         launcher.word("items_outer", if before > 1 { after * len } else { 0 });

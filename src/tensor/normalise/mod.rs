@@ -26,7 +26,7 @@ impl Tensor {
             if x.dtype() == DType::F32 {
                 return Ok(result.made_by(Rule::Softmax(axis), &[&x]));
             }
-            // A weight too small for f16 can still have a gradient that is not, so this works from the input.
+            // A weight too small for f16 can still have a gradient that is not, so recompute it from the input.
             Ok(result.with_rule(&[&x.clone()], move |_, dy| {
                 let y = x.cast(DType::F32)?.softmax(axis as isize)?;
                 y.mul(dy.sub(y.mul(dy)?.reduce(Sum, &[axis])))

@@ -8,12 +8,12 @@ use crate::{DType, Result, Tensor};
 pub struct Rows {
     /// How many axes make a row.
     pub rank: usize,
-    /// Whether the mean is taken off.
+    /// Whether the mean is subtracted: true for layer norm, false for RMS norm.
     pub centred: bool,
     pub epsilon: f64,
 }
 
-/// Each row's mean, and the reciprocal of its deviation, in f32.
+/// Each row's mean, and the reciprocal of its standard deviation, in f32.
 struct Statistics {
     mean: Option<Tensor>,
     scale: Tensor,
@@ -35,9 +35,9 @@ impl Rows {
             bias.map_or(Ok(scaled.clone()), |bias| scaled.add(bias))?.cast(x.dtype())
         })?;
         let rule = Rule::own(Reads::Inputs, move |context| {
-            // What the forward pass kept has no gradient of its own.
-            let again = is_tracking().then(|| self.statistics(&context.input(0)?)).transpose()?;
-            context.each(|place| self.gradient(place, context, again.as_ref().unwrap_or(&statistics)))
+            // The saved statistics are not on the tape, so a second derivative recomputes them.
+            let recomputed = is_tracking().then(|| self.statistics(&context.input(0)?)).transpose()?;
+            context.each(|index| self.gradient(index, context, recomputed.as_ref().unwrap_or(&statistics)))
         });
         Ok(y.made_by(rule, &[&x, weight].into_iter().chain(bias).collect::<Vec<_>>()))
     }
@@ -52,18 +52,19 @@ impl Rows {
         Ok(Statistics { mean, scale: variance.add(self.epsilon)?.rsqrt()? })
     }
 
-    /// Each works out the normalised input for itself, since one that they shared would be stored in f32.
-    fn gradient(self, place: usize, context: &Context, statistics: &Statistics) -> Result<Tensor> {
+    /// The gradient of `x` (index 0), the weight (1) or the bias (2). Each recomputes the normalised input, since a
+    /// shared one would be stored in f32.
+    fn gradient(self, index: usize, context: &Context, statistics: &Statistics) -> Result<Tensor> {
         let dy = context.dy.cast(DType::F32)?;
         let normalised = || statistics.normalise(&context.input(0)?);
-        match place {
+        match index {
             0 => {
-                let slope = dy.mul(context.input(1))?;
+                let d_normalised = dy.mul(context.input(1))?;
                 let normalised = normalised()?;
                 let axes = self.axes(&dy);
-                let stretch = slope.mul(&normalised)?.average(&axes)?;
-                let shift = self.centred.then(|| slope.average(&axes)).transpose()?;
-                centre(&slope, shift.as_ref())?.sub(normalised * stretch)?.mul(&statistics.scale)
+                let projection = d_normalised.mul(&normalised)?.average(&axes)?;
+                let shift = self.centred.then(|| d_normalised.average(&axes)).transpose()?;
+                centre(&d_normalised, shift.as_ref())?.sub(normalised * projection)?.mul(&statistics.scale)
             }
             1 => dy * normalised(),
             _ => Ok(dy),

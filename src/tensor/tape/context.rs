@@ -1,4 +1,4 @@
-//! What a gradient rule is handed, and what it gives back.
+//! The inputs and outputs of a gradient rule.
 
 use std::sync::Arc;
 
@@ -9,10 +9,11 @@ use crate::graph::View;
 use crate::layout::Layout;
 use crate::{DType, Error, Result, Tensor};
 
-/// What a rule is handed.
+/// What a gradient rule can read.
 pub struct Context<'a> {
     pub step: &'a Arc<Step>,
     pub record: &'a Record,
+    /// The upstream gradient.
     pub dy: &'a Tensor,
     /// For each input, whether its gradient is needed.
     pub wanted: SmallVec<[bool; 4]>,
@@ -20,12 +21,12 @@ pub struct Context<'a> {
 
 /// What a rule adds to an input's gradient.
 pub enum Contribution {
-    /// A gradient for all of it, perhaps still broadcast, and of any float type.
+    /// A gradient for the whole input, perhaps still broadcast, and of any float type.
     Whole(Tensor),
-    /// A gradient for all of it as a matrix, which is the sum of these pairs' products. Those from the layers that
-    /// read one input are added up in one pass.
-    Products(Vec<[Tensor; 2]>),
-    /// A gradient for a region of it. Adding in place keeps many slices of one tensor cheap.
+    /// A gradient for the whole input as a matrix: the sum of these pairs' matmuls. The pairs from all the layers that
+    /// read one input are summed in one pass.
+    Matmuls(Vec<[Tensor; 2]>),
+    /// A gradient for a region of the input. Adding in place keeps many slices of one tensor cheap.
     Part(Layout, Tensor),
     /// Gradients for the positions along `axis` that `indices` name.
     Scattered { values: Tensor, indices: Tensor, axis: usize },
@@ -35,8 +36,8 @@ pub enum Contribution {
 pub type Contributions = SmallVec<[Option<Contribution>; 2]>;
 
 impl Context<'_> {
-    pub fn input(&self, place: usize) -> Result<Tensor> {
-        let input = &self.record.inputs[place];
+    pub fn input(&self, index: usize) -> Result<Tensor> {
+        let input = &self.record.inputs[index];
         self.restore(input.value.as_ref(), input.step.as_ref())
     }
 
@@ -45,18 +46,18 @@ impl Context<'_> {
     }
 
     /// The shape of an input whose gradient is wanted.
-    pub fn shape(&self, place: usize) -> &[usize] {
-        self.record.inputs[place].step.as_ref().map_or(&[], |step| &step.shape)
+    pub fn shape(&self, index: usize) -> &[usize] {
+        self.record.inputs[index].step.as_ref().map_or(&[], |step| &step.shape)
     }
 
     /// The type in which an input's gradient is wanted: f32 for an f16 copy of an f32 parameter.
-    pub fn dtype(&self, place: usize) -> DType {
-        self.record.inputs[place].step.as_ref().map_or(self.dy.dtype(), |step| step.dtype)
+    pub fn dtype(&self, index: usize) -> DType {
+        self.record.inputs[index].step.as_ref().map_or(self.dy.dtype(), |step| step.dtype)
     }
 
     /// Runs `rule` for each input whose gradient is wanted.
     pub fn each(&self, mut rule: impl FnMut(usize) -> Result<Tensor>) -> Result<Contributions> {
-        let run = |(place, &wanted): (usize, &bool)| wanted.then(|| rule(place).map(Contribution::Whole)).transpose();
+        let run = |(index, &wanted): (usize, &bool)| wanted.then(|| rule(index).map(Contribution::Whole)).transpose();
         self.wanted.iter().enumerate().map(run).collect()
     }
 

@@ -1,6 +1,6 @@
-//! The record of how tensors that need a gradient were made. Tensors own it; there is no global tape.
+//! The autograd tape: how each tensor that needs a gradient was computed. Tensors own it; there is no global tape.
 //!
-//! It is apart from the graph of values, and holds only the values that each rule reads. So a value is stored
+//! It is separate from the graph of values, and holds only the values that each rule reads. So a value is stored
 //! exactly when a user's handle or a gradient needs it.
 
 mod context;
@@ -24,12 +24,13 @@ use crate::kernel::Binary;
 use crate::layout::Shape;
 use crate::{DType, Device, Result};
 
-/// One tensor's place in the record.
+/// One tensor's node on the tape.
 pub struct Step {
     /// Grows with time, so that inputs sort before their users.
     pub id: u64,
     pub shape: Shape,
-    /// The gradient's. It is the tensor's own, except for a narrowed parameter and its views, which keep the wider one.
+    /// The gradient's dtype. It is the tensor's own, except that the f16 copy of an f32 parameter, and its views, keep
+    /// f32.
     pub dtype: DType,
     pub device: Device,
     pub origin: Mutex<Origin>,
@@ -41,7 +42,7 @@ pub struct Step {
 pub enum Origin {
     Leaf,
     Op(Arc<Record>),
-    /// `backward` has passed through and let the saved values go.
+    /// `backward` has passed through and freed the saved values.
     Released,
 }
 
@@ -50,7 +51,7 @@ pub struct Record {
     pub call: Call,
     pub inputs: SmallVec<[Saved; 2]>,
     pub result: Option<View>,
-    /// By-products of the forward pass. They have no gradient, so only first derivatives use them.
+    /// Intermediates saved by the forward pass. They are not on the tape, so only first derivatives use them.
     pub kept: Vec<Tensor>,
 }
 
@@ -80,7 +81,7 @@ impl Step {
         Arc::new(Self { id, shape, dtype, device, origin: Mutex::new(origin), version: AtomicU64::new(0) })
     }
 
-    fn give_up_inputs(&mut self, orphans: &mut Vec<Arc<Step>>) {
+    fn release_inputs(&mut self, orphans: &mut Vec<Arc<Step>>) {
         if let Origin::Op(record) = std::mem::replace(self.origin.get_mut(), Origin::Released) {
             orphans.extend(record.inputs.iter().filter_map(|input| input.step.clone()));
         }
@@ -91,10 +92,10 @@ impl Drop for Step {
     // A loop, because a long chain would overflow the stack.
     fn drop(&mut self) {
         let mut orphans = Vec::new();
-        self.give_up_inputs(&mut orphans);
+        self.release_inputs(&mut orphans);
         while let Some(step) = orphans.pop() {
             if let Some(mut step) = Arc::into_inner(step) {
-                step.give_up_inputs(&mut orphans);
+                step.release_inputs(&mut orphans);
             }
         }
     }
@@ -125,7 +126,7 @@ pub fn is_tracking() -> bool {
 }
 
 impl Tensor {
-    /// The same values as a new input to differentiate by, as PyTorch's `detach().requires_grad_()`.
+    /// The same values as a new leaf that needs a gradient, as PyTorch's `detach().requires_grad_()`.
     #[track_caller]
     pub fn with_grad(&self) -> Result<Self> {
         named("with_grad", &[self], || {
@@ -153,11 +154,12 @@ impl Tensor {
         Self::from_parts(self.view().clone(), self.device(), step)
     }
 
-    /// Notes that this was made from `inputs`, if any of them needs a gradient.
+    /// Records on the tape that this was computed from `inputs`, if any of them needs a gradient.
     pub(crate) fn made_by(self, rule: Rule, inputs: &[&Self]) -> Self {
         self.made_keeping(rule, inputs, Vec::new())
     }
 
+    /// [`made_by`](Self::made_by), which also saves the intermediates `kept` for the rule.
     pub(crate) fn made_keeping(self, rule: Rule, inputs: &[&Self], kept: Vec<Self>) -> Self {
         if !(self.dtype().is_float() && will_track(inputs)) {
             return self;
@@ -165,9 +167,9 @@ impl Tensor {
         let reads = rule.reads();
         // In a product, each input is needed only for the other's gradient.
         let bilinear = matches!(rule, Rule::Binary(Binary::Mul));
-        let save = |(place, input): (usize, &&Self)| {
+        let save = |(index, input): (usize, &&Self)| {
             let needed =
-                if bilinear { inputs[1 - place].requires_grad() } else { matches!(reads, Reads::Inputs | Reads::Both) };
+                if bilinear { inputs[1 - index].requires_grad() } else { matches!(reads, Reads::Inputs | Reads::Both) };
             Saved {
                 value: (needed || !input.dtype().is_float()).then(|| input.view().clone()),
                 step: input.step().cloned(),
@@ -182,7 +184,7 @@ impl Tensor {
         self.made_from(Record { rule, call: Call::current(), inputs, result, kept }, dtype)
     }
 
-    /// `dtype` is the gradient's.
+    /// Attaches `record` as this tensor's step on the tape. `dtype` is its gradient's dtype.
     pub(crate) fn made_from(mut self, record: Record, dtype: DType) -> Self {
         let step = Some(Step::numbered(Step::next_id(), &self, dtype, Origin::Op(Arc::new(record))));
         match Arc::get_mut(&mut self.0) {

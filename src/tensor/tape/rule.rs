@@ -24,12 +24,13 @@ pub enum Rule {
     Unary(Unary),
     Binary(Binary),
     Select,
-    /// Of a value, its lower bound and its upper bound.
+    /// Its inputs are the value, the lower bound and the upper bound.
     Clamp,
-    /// A cast, a copy or a broadcast: the walk itself restores the input's dtype and shape.
+    /// A cast, a copy or a broadcast: the backward pass itself restores the input's dtype and shape.
     Identity,
-    /// The same, but the walk starts the work behind every gradient that it has found so far.
+    /// An identity at which the backward pass starts computing every gradient that it has recorded so far.
     Stage,
+    /// A copy to another device.
     Transfer,
     /// The result keeps the reduced axes.
     Reduce(Reduction, Shape),

@@ -1,14 +1,14 @@
 //! Attention composed of ordinary ops in f32, one block of keys at a time with an online softmax.
 //!
-//! Only a block's scores exist at once, forward or backward. Tensors here have five axes,
-//! `[batch, key heads, group, rows, columns]`, so that grouped queries share their keys by broadcasting.
+//! Only one block's scores exist at once, forward or backward. Tensors here have five axes, `[batch, KV heads, group,
+//! rows, columns]`, so that grouped-query attention shares keys by broadcasting.
 
 use std::ops::Range;
 
 use super::problem::{Attended, Problem, Sizes};
 use crate::kernel::{Binary, Reduction};
 use crate::layout::{Layout, broadcast_axes, inverse};
-use crate::tensor::random::STEPS;
+use crate::tensor::random::UNIFORM_LEVELS;
 use crate::tensor::tape::will_track;
 use crate::{DType, Result, Tensor};
 
@@ -39,11 +39,13 @@ impl Block {
 
     /// The block's part of a layout that broadcasts to the scores.
     fn within(&self, layout: &Layout) -> Layout {
-        let cut = |layout: Layout, (axis, range): (usize, &Range<usize>)| match layout.shape[axis] {
-            1 => layout,
-            _ => layout.slice(axis, range.start, range.len(), 1),
-        };
-        [(ROWS, &self.queries), (COLUMNS, &self.keys)].into_iter().fold(layout.clone(), cut)
+        let mut part = layout.clone();
+        for (axis, range) in [(ROWS, &self.queries), (COLUMNS, &self.keys)] {
+            if part.shape[axis] != 1 {
+                part = part.slice(axis, range.start, range.len(), 1);
+            }
+        }
+        part
     }
 
     fn of_scores(&self, x: &Tensor) -> Tensor {
@@ -57,17 +59,17 @@ pub struct Blocks<'a> {
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    /// How many keys count, if the blocks may depend on that.
-    known: Option<usize>,
+    /// How many keys are in use, if the blocks may depend on that: see [`Problem::known_keys`].
+    known_keys: Option<usize>,
 }
 
 impl<'a> Blocks<'a> {
     pub fn new(problem: &'a Problem) -> Result<Self> {
         let sizes = problem.sizes();
-        let known = problem.known_keys();
-        let held = |x: &Tensor| x.narrow(2, 0, known.unwrap_or(sizes.keys)).cast(DType::F32)?.unsqueeze(2);
+        let known_keys = problem.known_keys();
+        let held = |x: &Tensor| x.narrow(2, 0, known_keys.unwrap_or(sizes.keys)).cast(DType::F32)?.unsqueeze(2);
         let queries = grouped(&problem.queries.cast(DType::F32)?, sizes)?;
-        Ok(Self { problem, sizes, queries, keys: held(&problem.keys)?, values: held(&problem.values)?, known })
+        Ok(Self { problem, sizes, queries, keys: held(&problem.keys)?, values: held(&problem.values)?, known_keys })
     }
 
     pub fn forward(&self) -> Result<Attended> {
@@ -76,80 +78,83 @@ impl<'a> Blocks<'a> {
             Tensor::constant(value, DType::F32, &shape, self.queries.device())
         };
         let mut result = rows(0.0, self.sizes.out);
-        let mut top = rows(f32::MIN.into(), 1);
+        let mut row_max = rows(f32::MIN.into(), 1);
         let mut total = rows(0.0, 1);
-        // A value that is not finite goes into its key's scores, where a mask can hide it.
+        // A NaN or infinity in a value is moved into its key's scores, where a mask can hide it.
         let values = self.finite(&self.values)?;
-        let lost = || self.values.sub(&values)?.detach().abs()?.reduce(Reduction::Sum, &[COLUMNS]);
-        let lost = self.hides().then(lost).transpose()?;
+        let poison = || self.values.sub(&values)?.detach().abs()?.reduce(Reduction::Sum, &[COLUMNS]);
+        let poison = self.is_masked().then(poison).transpose()?;
         for (index, block) in self.all().enumerate() {
-            let scores = self.scores(&block, lost.as_ref())?;
-            let earlier_top = block.of_queries(&top);
-            let new_top = scores.detach().reduce(Reduction::Max, &[COLUMNS])?.maximum(&earlier_top)?;
-            let weights = scores.sub(&new_top)?.exp()?;
+            let scores = self.scores(&block, poison.as_ref())?;
+            let old_max = block.of_queries(&row_max);
+            let new_max = scores.detach().reduce(Reduction::Max, &[COLUMNS])?.maximum(&old_max)?;
+            let weights = scores.sub(&new_max)?.exp()?;
             let mut new_total = weights.reduce(Reduction::Sum, &[COLUMNS])?;
-            let carried = (index > 0).then(|| earlier_top.sub(&new_top)?.exp()?.mul(block.of_queries(&total)));
+            let carried = (index > 0).then(|| old_max.sub(&new_max)?.exp()?.mul(block.of_queries(&total)));
             let carried = carried.transpose()?;
             if let Some(carried) = &carried {
                 new_total = new_total.add(carried)?;
             }
             // A total is at least 1, unless the query has seen nothing.
             let divisor = new_total.maximum(1)?;
-            let mut mixed = mix(&self.dropped(&block, weights.div(&divisor)?)?, &block.of_keys(&values))?;
+            let mut mixed = sum_over_keys(&self.dropped(&block, weights.div(&divisor)?)?, &block.of_keys(&values))?;
             if let Some(carried) = carried {
                 mixed = block.of_queries(&result).mul(carried.div(divisor))?.add(mixed)?;
             }
-            result = put(&result, &block.queries, &mixed, false)?;
-            top = put(&top, &block.queries, &new_top, false)?;
-            total = put(&total, &block.queries, &new_total, false)?;
+            result = write_rows(&result, &block.queries, &mixed)?;
+            row_max = write_rows(&row_max, &block.queries, &new_max)?;
+            total = write_rows(&total, &block.queries, &new_total)?;
         }
         let result = result.permuted(&BY_TIME).cast(self.problem.queries.dtype())?.permuted(&inverse(&BY_TIME));
         let log_total = ungrouped(&total.maximum(1)?.log()?)?;
-        Ok(Attended { result: ungrouped(&result)?, top: ungrouped(&top)?, log_total })
+        Ok(Attended { result: ungrouped(&result)?, row_max: ungrouped(&row_max)?, log_total })
     }
 
-    /// The gradients of the queries, keys and values, and of the bias if `of_bias`.
-    pub fn backward(&self, attended: &Attended, dy: &Tensor, of_bias: bool) -> Result<Vec<Tensor>> {
+    /// The gradients of the queries, keys and values, and of the bias if `wants_bias`.
+    pub fn backward(&self, attended: &Attended, dy: &Tensor, wants_bias: bool) -> Result<Vec<Tensor>> {
         let Self { problem, sizes, .. } = *self;
         let wide = |x: &Tensor| grouped(&x.cast(DType::F32)?, sizes);
         let dy = wide(dy)?;
-        let top = wide(&attended.top)?;
+        let row_max = wide(&attended.row_max)?;
         let expected = dy.mul(wide(&attended.result)?)?.reduce(Reduction::Sum, &[COLUMNS])?;
-        // A gradient that is not finite goes into its query's weights, where a mask can hide it.
+        // A NaN or infinity in `dy` is moved into its query's weights, where a mask can hide it.
         let log_total = expected.is_finite()?.where_cond(wide(&attended.log_total)?, f64::NAN)?;
         let finite_queries = self.finite(&self.queries)?;
         let finite_keys = self.finite(&self.keys)?;
         let finite_dy = self.finite(&dy)?;
 
         let zeros = |group: usize, rows: usize, columns: usize| {
-            let shape = [sizes.batch, sizes.key_heads, group, rows, columns];
+            let shape = [sizes.batch, sizes.kv_heads, group, rows, columns];
             Tensor::constant(0.0, DType::F32, &shape, dy.device())
         };
-        let mut by_queries = zeros(sizes.group(), sizes.queries, sizes.width);
-        let mut by_keys = zeros(1, sizes.keys, sizes.width);
-        let mut by_values = zeros(1, sizes.keys, sizes.out);
-        let mut by_bias = problem.bias.as_ref().filter(|_| of_bias).map(|bias| wide(&bias.zeros_like())).transpose()?;
+        let mut d_queries = zeros(sizes.group(), sizes.queries, sizes.width);
+        let mut d_keys = zeros(1, sizes.keys, sizes.width);
+        let mut d_values = zeros(1, sizes.keys, sizes.out);
+        let mut d_bias =
+            problem.bias.as_ref().filter(|_| wants_bias).map(|bias| wide(&bias.zeros_like())).transpose()?;
         for (index, block) in self.all().enumerate() {
             let scores = self.scores(&block, None)?;
-            let seen = |x: Tensor| if self.hides() { scores.ne(f64::NEG_INFINITY)?.where_cond(x, 0) } else { Ok(x) };
-            let weights = seen(scores.sub(block.of_queries(&top))?.sub(block.of_queries(&log_total))?.exp()?)?;
-            let rows = gather(&self.dropped(&block, weights.clone())?, &block.of_queries(&finite_dy))?;
-            by_values = put(&by_values, &block.keys, &rows, false)?;
+            let seen =
+                |x: Tensor| if self.is_masked() { scores.ne(f64::NEG_INFINITY)?.where_cond(x, 0) } else { Ok(x) };
+            let weights = seen(scores.sub(block.of_queries(&row_max))?.sub(block.of_queries(&log_total))?.exp()?)?;
+            let rows = sum_over_queries(&self.dropped(&block, weights.clone())?, &block.of_queries(&finite_dy))?;
+            d_values = write_rows(&d_values, &block.keys, &rows)?;
 
-            let by_weights = self.products(&block.of_queries(&dy), &block.of_keys(&self.values))?;
-            let by_scores = self.dropped(&block, by_weights)?.sub(block.of_queries(&expected))?.mul(&weights)?;
-            let by_scores = if self.hides() { weights.ne(0)?.where_cond(by_scores, 0)? } else { by_scores };
-            if let Some(sum) = &mut by_bias {
+            let d_weights = self.dots(&block.of_queries(&dy), &block.of_keys(&self.values))?;
+            let d_scores = self.dropped(&block, d_weights)?.sub(block.of_queries(&expected))?.mul(&weights)?;
+            let d_scores = if self.is_masked() { weights.ne(0)?.where_cond(d_scores, 0)? } else { d_scores };
+            if let Some(sum) = &mut d_bias {
                 let region = block.within(&Layout::contiguous(sum.shape()));
-                let part = by_scores.reduce(Reduction::Sum, &broadcast_axes(&region.shape, by_scores.shape()))?;
-                *sum = sum.update(region, &part, true)?;
+                let part = d_scores.reduce(Reduction::Sum, &broadcast_axes(&region.shape, d_scores.shape()))?;
+                *sum = sum.add_to_region(region, &part)?;
             }
-            let by_products = by_scores.mul(problem.scale)?;
-            by_keys = put(&by_keys, &block.keys, &gather(&by_products, &block.of_queries(&finite_queries))?, false)?;
-            by_queries =
-                put(&by_queries, &block.queries, &mix(&by_products, &block.of_keys(&finite_keys))?, index > 0)?;
+            let d_products = d_scores.mul(problem.scale)?;
+            d_keys =
+                write_rows(&d_keys, &block.keys, &sum_over_queries(&d_products, &block.of_queries(&finite_queries))?)?;
+            let update = if index == 0 { write_rows } else { add_rows };
+            d_queries = update(&d_queries, &block.queries, &sum_over_keys(&d_products, &block.of_keys(&finite_keys))?)?;
         }
-        [by_queries, by_keys, by_values].iter().chain(&by_bias).map(ungrouped).collect()
+        [d_queries, d_keys, d_values].iter().chain(&d_bias).map(ungrouped).collect()
     }
 
     /// The blocks that some query can see.
@@ -157,10 +162,10 @@ impl<'a> Blocks<'a> {
         let queries = self.sizes.queries;
         let keys = self.keys.shape()[ROWS];
         let size = BLOCK_KEYS.max(MIN_BLOCK_SCORES / queries.max(1));
-        let window = self.known.and(self.problem.window);
+        let window = self.known_keys.and(self.problem.window);
         let block = move |first: usize| {
             let end = keys.min(first + size);
-            // The first query whose own place is at or after a key's.
+            // The first query whose own position is at or after a key's.
             let reaching = |key: usize| (key + queries).saturating_sub(keys).min(queries);
             let queries = window.map_or(0..queries, |window| reaching(first)..reaching(end - 1 + window));
             Block { keys: first..end, queries }
@@ -168,39 +173,41 @@ impl<'a> Blocks<'a> {
         (0..keys).step_by(size).map(block).filter(|block| !block.queries.is_empty())
     }
 
-    fn hides(&self) -> bool {
+    /// Whether anything can hide a key from a query.
+    fn is_masked(&self) -> bool {
         let Problem { bias, visible, lengths, window, .. } = self.problem;
-        bias.is_some() || visible.is_some() || lengths.is_some() || window.is_some() || self.known.is_none()
+        bias.is_some() || visible.is_some() || lengths.is_some() || window.is_some() || self.known_keys.is_none()
     }
 
-    /// `x` as a factor beside weights, some of which are zeros that must stay so.
+    /// Zeroes the non-finite elements of `x` if there is a mask, so that a masked weight of 0 times `x` stays 0.
     fn finite(&self, x: &Tensor) -> Result<Tensor> {
-        if self.hides() { x.is_finite()?.where_cond(x, 0) } else { Ok(x.clone()) }
+        if self.is_masked() { x.is_finite()?.where_cond(x, 0) } else { Ok(x.clone()) }
     }
 
-    /// Each query's row times each key's. A second derivative multiplies a hidden pair's zero by those rows, so there
-    /// it must go through finite ones.
-    fn products(&self, of_queries: &Tensor, of_keys: &Tensor) -> Result<Tensor> {
+    /// The dot product of each query's row with each key's. A second derivative multiplies those rows by a masked
+    /// pair's zero, so there it must use finite ones.
+    fn dots(&self, of_queries: &Tensor, of_keys: &Tensor) -> Result<Tensor> {
         let product = |first: &Tensor, second: &Tensor| first.matmul_transposed(second, false, true);
-        if !self.hides() || !will_track(&[of_queries, of_keys]) {
+        if !self.is_masked() || !will_track(&[of_queries, of_keys]) {
             return product(of_queries, of_keys);
         }
         let plain = product(&of_queries.detach(), &of_keys.detach())?;
         plain.is_finite()?.where_cond(product(&self.finite(of_queries)?, &self.finite(of_keys)?)?, &plain)
     }
 
-    /// The scaled and biased scores: -∞ where hidden. `lost` is added for each key: 0, unless its value is not finite.
-    fn scores(&self, block: &Block, lost: Option<&Tensor>) -> Result<Tensor> {
+    /// The scaled and biased scores, with -∞ where masked. `poison` is added for each key: 0, unless its value is not
+    /// finite.
+    fn scores(&self, block: &Block, poison: Option<&Tensor>) -> Result<Tensor> {
         let Problem { bias, visible, lengths, window, filled, scale, .. } = self.problem;
-        let products = self.products(&block.of_queries(&self.queries), &block.of_keys(&self.keys))?;
-        let mut scores = products.mul(*scale)?;
-        if let Some(lost) = lost {
-            scores = scores.add(block.of_keys(lost).t())?;
+        let dots = self.dots(&block.of_queries(&self.queries), &block.of_keys(&self.keys))?;
+        let mut scores = dots.mul(*scale)?;
+        if let Some(poison) = poison {
+            scores = scores.add(block.of_keys(poison).t())?;
         }
         // Each test is made on whole blocks, so that it fuses with the scores.
-        let whole = |x: Tensor| x.broadcast_to(products.shape());
+        let whole = |x: Tensor| x.broadcast_to(dots.shape());
         let given = |x: &Tensor| whole(block.of_scores(&grouped(x, self.sizes)?));
-        let key = whole(self.places(&block.keys)?)?;
+        let key = whole(self.positions(&block.keys)?)?;
         let filled = filled.unwrap_or(self.sizes.keys) as i32;
         let mut tests = Vec::new();
         if let Some(bias) = bias {
@@ -209,19 +216,25 @@ impl<'a> Blocks<'a> {
             tests.push(bias.ne(f64::NEG_INFINITY)?);
         }
         if let Some(window) = *window {
-            let query = self.places(&block.queries)?.unsqueeze(1)?;
-            let behind = query.sub(&key)?.add(filled - self.sizes.queries as i32)?;
-            tests.push(behind.ge(0)?);
-            tests.extend((window < self.sizes.keys).then(|| behind.lt(window as i32)).transpose()?);
-        } else if self.known.is_none() {
+            let query = self.positions(&block.queries)?.unsqueeze(1)?;
+            let distance = query.sub(&key)?.add(filled - self.sizes.queries as i32)?;
+            tests.push(distance.ge(0)?);
+            if window < self.sizes.keys {
+                tests.push(distance.lt(window as i32)?);
+            }
+        } else if self.known_keys.is_none() {
             tests.push(key.lt(filled)?);
         }
-        tests.extend(lengths.as_ref().map(|lengths| key.lt(given(lengths))).transpose()?);
-        tests.extend(visible.as_ref().map(given).transpose()?);
+        if let Some(lengths) = lengths {
+            tests.push(key.lt(given(lengths))?);
+        }
+        if let Some(visible) = visible {
+            tests.push(given(visible)?);
+        }
         tests.iter().try_fold(scores, |scores, seen| seen.where_cond(scores, f64::NEG_INFINITY))
     }
 
-    fn places(&self, range: &Range<usize>) -> Result<Tensor> {
+    fn positions(&self, range: &Range<usize>) -> Result<Tensor> {
         Ok(Tensor::iota(&[range.end], self.queries.device())?.narrow(0, range.start, range.len()))
     }
 
@@ -229,40 +242,44 @@ impl<'a> Blocks<'a> {
     fn dropped(&self, block: &Block, x: Tensor) -> Result<Tensor> {
         let Some(dropout) = self.problem.dropout else { return Ok(x) };
         let rows = [&self.queries.shape()[..COLUMNS], &[1]].concat();
-        let seeds = block.of_queries(&Tensor::hashed_places(&rows, dropout.key, x.device())?);
-        let low_bits = Tensor::constant((STEPS - 1).into(), DType::I32, &[], x.device());
-        let draws = self.places(&block.keys)?.binary(Binary::Hash, &seeds)?.binary(Binary::BitAnd, &low_bits)?;
+        let seeds = block.of_queries(&Tensor::hashed_indices(&rows, dropout.key, x.device())?);
+        let low_bits = Tensor::constant((UNIFORM_LEVELS - 1).into(), DType::I32, &[], x.device());
+        let draws = self.positions(&block.keys)?.binary(Binary::Hash, &seeds)?.binary(Binary::BitAnd, &low_bits)?;
         draws.ge(dropout.threshold)?.where_cond(x.mul(dropout.gain), 0)
     }
 }
 
-/// Splits the heads, or an axis of 1 that stands for them.
+/// Splits the head axis into `[KV heads, group]`. A broadcast head axis of 1 becomes `[1, 1]`.
 fn grouped(x: &Tensor, sizes: Sizes) -> Result<Tensor> {
     let [batch, heads, rows, columns] = x.dims()?;
-    let (key_heads, group) = if heads == 1 { (1, 1) } else { (sizes.key_heads, sizes.group()) };
-    x.reshaped(&[batch, key_heads, group, rows, columns])
+    let (kv_heads, group) = if heads == 1 { (1, 1) } else { (sizes.kv_heads, sizes.group()) };
+    x.reshaped(&[batch, kv_heads, group, rows, columns])
 }
 
 fn ungrouped(x: &Tensor) -> Result<Tensor> {
-    let [batch, key_heads, group, rows, columns] = x.dims()?;
-    x.reshaped(&[batch, key_heads * group, rows, columns])
+    let [batch, kv_heads, group, rows, columns] = x.dims()?;
+    x.reshaped(&[batch, kv_heads * group, rows, columns])
 }
 
 /// For each query, the weighted sum of rows that belong to keys.
-fn mix(weights: &Tensor, rows: &Tensor) -> Result<Tensor> {
+fn sum_over_keys(weights: &Tensor, rows: &Tensor) -> Result<Tensor> {
     let order = [&BY_TIME[..], &[5]].concat();
-    weights
-        .unsqueeze(-2)?
-        .contract_in_order(&rows.t()?.unsqueeze(-3)?, &[5], &order, weights.dtype())?
-        .without_axes(&[5])
+    let weights = weights.unsqueeze(-2)?;
+    let rows = rows.t()?.unsqueeze(-3)?;
+    weights.contract_in_order(&rows, &[5], &order, weights.dtype())?.without_axes(&[5])
 }
 
 /// For each key, the weighted sum of rows that belong to the queries of its whole group.
-fn gather(weights: &Tensor, rows: &Tensor) -> Result<Tensor> {
+fn sum_over_queries(weights: &Tensor, rows: &Tensor) -> Result<Tensor> {
     weights.unsqueeze(-1)?.contract(&rows.unsqueeze(-2)?, &[GROUP, ROWS])?.without_axes(&[ROWS])
 }
 
-/// `x` with `rows` written or added at `range`.
-fn put(x: &Tensor, range: &Range<usize>, rows: &Tensor, add: bool) -> Result<Tensor> {
-    x.update(Layout::contiguous(x.shape()).slice(ROWS, range.start, range.len(), 1), rows, add)
+/// `x` with `rows` written at `range`.
+fn write_rows(x: &Tensor, range: &Range<usize>, rows: &Tensor) -> Result<Tensor> {
+    x.write_region(Layout::contiguous(x.shape()).slice(ROWS, range.start, range.len(), 1), rows)
+}
+
+/// `x` with `rows` added at `range`.
+fn add_rows(x: &Tensor, range: &Range<usize>, rows: &Tensor) -> Result<Tensor> {
+    x.add_to_region(Layout::contiguous(x.shape()).slice(ROWS, range.start, range.len(), 1), rows)
 }

@@ -1,5 +1,5 @@
-//! Fused attention: one launch forward, two backward, and a third for a bias's gradient. No score is ever stored.
-//! [`Blocks`] is the composed form, which the kernels are proved against.
+//! Flash attention: one launch forward, two backward, and a third for a bias's gradient. No score is ever stored.
+//! [`Blocks`] is the composed form, which the kernels are checked against.
 
 mod blocks;
 pub(super) mod operands;
@@ -23,13 +23,13 @@ use tiles::Tile;
 pub const MAX_WIDTH: usize = 256;
 
 /// A forward pass that the kernels made, and what their backward passes need of it.
-pub struct Fused {
+pub struct FlashAttention {
     passes: Passes,
-    /// `[batch, heads, queries, 2]`: each query's top score, and the log of its total.
+    /// `[batch, heads, queries, 2]`: each query's maximum score, and the log of its softmax denominator.
     statistics: Tensor,
 }
 
-impl Fused {
+impl FlashAttention {
     /// `None` where the composed form is faster, or a launch does not fit.
     pub fn forward(problem: &Problem) -> Result<Option<(Self, Attended)>> {
         let sizes = problem.sizes();
@@ -41,7 +41,7 @@ impl Fused {
             return Ok(None);
         }
         let mut cores = hardware.tensor_cores.filter(|_| dtype == DType::F16);
-        for pass in [AttentionPass::Forward, AttentionPass::OfQueries, AttentionPass::OfKeys] {
+        for pass in [AttentionPass::Forward, AttentionPass::QueryGradient, AttentionPass::KeyValueGradient] {
             if cores.is_some() && Tile::new(pass, sizes, hardware, cores)?.is_none() {
                 cores = None;
             }
@@ -62,42 +62,50 @@ impl Fused {
         let Some([result, statistics]) = written.as_deref() else { return Ok(None) };
         let result = unpadded(result, &layout, sizes.out)?;
         let statistics = statistics.reshaped(&shape)?;
-        let attended = Attended { result, top: statistics.narrow(3, 0, 1), log_total: statistics.narrow(3, 1, 1) };
+        let attended = Attended { result, row_max: statistics.narrow(3, 0, 1), log_total: statistics.narrow(3, 1, 1) };
         Ok(Some((Self { passes, statistics }, attended)))
     }
 
-    /// The gradients of the queries, keys and values, and if `of_bias` that of a bias that varies by key. `None` if a
+    /// The gradients of the queries, keys and values, and with `wants_bias`, of a bias that varies by key. `None` if a
     /// launch does not fit.
-    pub fn backward(&self, result: &Tensor, dy: &Tensor, of_bias: bool) -> Result<Option<Vec<Tensor>>> {
+    pub fn backward(&self, result: &Tensor, dy: &Tensor, wants_bias: bool) -> Result<Option<Vec<Tensor>>> {
         let Self { passes, statistics } = self;
         let Sizes { batch, heads, queries, width, out, .. } = passes.sizes;
         let piece = passes.operands.piece;
         let result = in_pieces(result, piece)?;
         let dy = in_pieces(&dy.cast(result.dtype())?, piece)?;
         let layouts = passes.operands.gradient_layouts();
-        let all_three = || Output::new("output", layouts.iter().map(Layout::len).sum(), dy.dtype(), 4);
+        let [dq_layout, dk_layout, dv_layout] = &layouts;
+        let qkv_gradients = || Output::new("output", layouts.iter().map(Layout::len).sum(), dy.dtype(), 4);
 
-        let outputs = [all_three(), Output::new("summaries", batch * heads * queries * 4, DType::I32, 4)];
+        let outputs = [qkv_gradients(), Output::new("summaries", batch * heads * queries * 4, DType::I32, 4)];
         let peaks = passes.cores.map(|_| Output::new("peaks", batch * heads * queries, DType::F32, 1));
-        let written = passes.run(AttentionPass::OfQueries, outputs.into_iter().chain(peaks), |launcher, piece| {
-            launcher.read("statistics", statistics, 2);
-            DY.read(launcher, &dy, piece);
-            RESULT.read(launcher, &result, piece);
-            DQ.place(launcher, &layouts[0]);
-        })?;
-        let Some([partly, summaries, peaks @ ..]) = written.as_deref() else { return Ok(None) };
-        let written = passes.run(AttentionPass::OfKeys, [all_three().after(partly.clone())], |launcher, piece| {
-            launcher.read("summaries", summaries, 4);
-            peaks.iter().for_each(|peaks| _ = launcher.read("peaks", peaks, 1));
-            DY.read(launcher, &dy, piece);
-            DK.place(launcher, &layouts[1]);
-            DV.place(launcher, &layouts[2]);
-        })?;
+        let written =
+            passes.run(AttentionPass::QueryGradient, outputs.into_iter().chain(peaks), |launcher, piece| {
+                launcher.read("statistics", statistics, 2);
+                DY.read(launcher, &dy, piece);
+                RESULT.read(launcher, &result, piece);
+                DQ.place(launcher, dq_layout);
+            })?;
+        let Some([with_dq, summaries, peaks @ ..]) = written.as_deref() else { return Ok(None) };
+        let written = passes.run(
+            AttentionPass::KeyValueGradient,
+            [qkv_gradients().after(with_dq.clone())],
+            |launcher, piece| {
+                launcher.read("summaries", summaries, 4);
+                if let [peaks] = peaks {
+                    launcher.read("peaks", peaks, 1);
+                }
+                DY.read(launcher, &dy, piece);
+                DK.place(launcher, dk_layout);
+                DV.place(launcher, dv_layout);
+            },
+        )?;
         let Some([gradients]) = written.as_deref() else { return Ok(None) };
 
         let views = layouts.iter().zip([width, width, out]).map(|(layout, width)| unpadded(gradients, layout, width));
         let mut gradients = views.collect::<Result<Vec<_>>>()?;
-        if let Some(shape) = passes.bias_shape.filter(|_| of_bias) {
+        if let Some(shape) = passes.bias_shape.filter(|_| wants_bias) {
             let Some(gradient) = self.bias_gradient(shape, &dy, summaries)? else { return Ok(None) };
             gradients.push(gradient);
         }
@@ -106,15 +114,13 @@ impl Fused {
 
     fn bias_gradient(&self, shape: [usize; 4], dy: &Tensor, summaries: &Tensor) -> Result<Option<Tensor>> {
         let plain = Passes { operands: self.passes.operands.clone(), cores: None, ..self.passes };
-        let written = plain.run(
-            AttentionPass::OfBias,
-            [Output::new("dbias", count(&shape), DType::F32, 1)],
-            |launcher, piece| {
-                launcher.read("summaries", summaries, 4);
-                DY.read(launcher, dy, piece);
-                launcher.word("bias_sequences", shape[0]).word("bias_heads", shape[1]).word("bias_queries", shape[2]);
-            },
-        )?;
+        let [sequences, heads, queries, _] = shape;
+        let output = Output::new("dbias", count(&shape), DType::F32, 1);
+        let written = plain.run(AttentionPass::BiasGradient, [output], |launcher, piece| {
+            launcher.read("summaries", summaries, 4);
+            DY.read(launcher, dy, piece);
+            launcher.word("bias_sequences", sequences).word("bias_heads", heads).word("bias_queries", queries);
+        })?;
         written.map(|written| written[0].reshaped(&shape)).transpose()
     }
 }

@@ -1,11 +1,11 @@
 //! A problem's tensors and numbers, as `shaders/attention.wgsl` takes them.
 
-use super::problem::{Problem, Sizes};
+use super::problem::{Dropout, Problem, Sizes};
 use crate::layout::{Layout, inverse};
 use crate::tensor::fast::{Launcher, Setting, hardware};
 use crate::{DType, Result, Tensor};
 
-/// A window that hides nothing, and that no sum of places overflows.
+/// A sliding window so long that it hides nothing, yet adding a position to it cannot overflow.
 const ENDLESS: usize = 1 << 30;
 const HEADS: usize = 1;
 const ROWS: usize = 2;
@@ -36,7 +36,7 @@ impl Names {
         self.give_strides(launcher, tensor.layout());
     }
 
-    /// Says where this lies in the launch's output.
+    /// Gives the shader this tensor's offset and strides within the launch's output buffer.
     pub fn place(&self, launcher: &mut Launcher, layout: &Layout) {
         launcher.word(self.start, layout.offset);
         self.give_strides(launcher, layout);
@@ -52,15 +52,15 @@ impl Names {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AttentionPass {
     Forward,
-    OfQueries,
-    OfKeys,
-    OfBias,
+    QueryGradient,
+    KeyValueGradient,
+    BiasGradient,
 }
 
 impl AttentionPass {
     /// How a shader is told which pass it is.
     pub fn settings(self) -> [(&'static str, Setting); 3] {
-        [("FORWARD", Self::Forward), ("OF_QUERIES", Self::OfQueries), ("OF_KEYS", Self::OfKeys)]
+        [("FORWARD", Self::Forward), ("OF_QUERIES", Self::QueryGradient), ("OF_KEYS", Self::KeyValueGradient)]
             .map(|(name, pass)| (name, (self == pass).into()))
     }
 }
@@ -87,7 +87,7 @@ impl Operands {
         Ok(Self { problem, piece })
     }
 
-    /// Binds the inputs, and gives the settings and words that every pass has. `piece` must divide its own.
+    /// Binds the inputs, and sets the settings and parameters that every pass has. `piece` must divide `self.piece`.
     pub fn describe(&self, launcher: &mut Launcher, pass: AttentionPass, piece: usize) {
         let problem = &self.problem;
         let sizes = self.problem.sizes();
@@ -100,7 +100,9 @@ impl Operands {
             ("HAS_LENGTHS", LENGTHS, &problem.lengths),
         ] {
             launcher.set(setting, tensor.is_some());
-            tensor.iter().for_each(|tensor| names.read(launcher, tensor, 1));
+            if let Some(tensor) = tensor {
+                names.read(launcher, tensor, 1);
+            }
         }
         let piece_type = match (piece, problem.queries.dtype()) {
             (8, _) => "vec4<u32>",
@@ -121,7 +123,8 @@ impl Operands {
         // With no window, every query is placed after every key.
         let lead = if problem.window.is_some() { filled as i64 - queries as i64 } else { keys as i64 };
         launcher.word("filled", filled).word("lead", lead).word("window", problem.window.unwrap_or(ENDLESS));
-        let (seed, threshold, gain) = problem.dropout.map_or((0, 0, 1.0), |x| (x.key, x.threshold, x.gain));
+        let Dropout { key: seed, threshold, gain } =
+            problem.dropout.unwrap_or(Dropout { key: 0, threshold: 0, gain: 1.0 });
         launcher.word("seed_low", seed as u32).word("seed_high", seed >> 32).word("threshold", threshold);
         launcher.float("gain", gain).float("scale", problem.scale);
     }
@@ -131,11 +134,11 @@ impl Operands {
         by_time(&[batch, heads, queries, out])
     }
 
-    /// Where the gradients of the queries, keys and values go in one buffer. Inputs that were thirds of one tensor
-    /// get the same thirds, so that its gradient is the buffer as it stands.
+    /// Where the gradients of the queries, keys and values go in one buffer. Inputs that were split from one fused QKV
+    /// projection keep their layouts, so that the buffer is that projection's gradient with no copy.
     pub fn gradient_layouts(&self) -> [Layout; 3] {
         let inputs = [&self.problem.queries, &self.problem.keys, &self.problem.values];
-        if are_thirds(inputs) {
+        if are_fused_qkv(inputs) {
             return inputs.map(|x| x.layout().clone());
         }
         let mut end = 0;
@@ -154,7 +157,8 @@ fn by_time(shape: &[usize]) -> Layout {
     Layout::contiguous(&order.map(|axis| shape[axis])).permute(&inverse(&order))
 }
 
-fn are_thirds(inputs: [&Tensor; 3]) -> bool {
+/// Whether the inputs are three equal, evenly spaced views that together cover one buffer.
+fn are_fused_qkv(inputs: [&Tensor; 3]) -> bool {
     let node = &inputs[0].view().node;
     let [first, second, third] = inputs.map(Tensor::layout);
     let alike = |x: &&Tensor| x.view().node.id == node.id && x.layout().dims().eq(first.dims());
@@ -163,7 +167,7 @@ fn are_thirds(inputs: [&Tensor; 3]) -> bool {
     inputs.iter().all(alike) && third.offset == second.offset + gap && whole.len() == node.len && whole.covers(node.len)
 }
 
-/// `x` where it lies if its rows are whole, aligned pieces in rising order, and otherwise a copy that is padded with zeros.
+/// `x` with no copy if its rows are whole, aligned pieces in ascending order, and otherwise a zero-padded copy.
 pub fn in_pieces(x: &Tensor, piece: usize) -> Result<Tensor> {
     let layout = x.layout();
     let width = x.shape()[COLUMNS];

@@ -4,8 +4,8 @@ use crate::Tensor;
 
 /// Which keys each query of [`Tensor::attention`] sees, and how it weighs them.
 ///
-/// A key must pass every option to be seen, and a query that sees none gives zeros. What a query does not see has no
-/// say in its result or in the gradients, even if it is NaN or infinite.
+/// A key is attended to only if every option allows it, and a query with no such key gives zeros. A masked key or value
+/// affects neither the result nor the gradients, even if it is NaN or infinite.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct AttentionOptions {
@@ -25,7 +25,8 @@ impl AttentionOptions {
         Self::default()
     }
 
-    /// Whether the last query sees every key, and each earlier query one fewer.
+    /// Whether to apply a causal mask, aligned at the end: the last query sees every key, and each earlier query one
+    /// fewer.
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
     }
@@ -35,8 +36,8 @@ impl AttentionOptions {
         Self { window: Some(keys), ..self }
     }
 
-    /// For a cache: the result is that of the first `keys` keys and values alone. Unlike a slice, a number that changes
-    /// with each token replays one plan.
+    /// For a KV cache: attends to the first `keys` keys and values only. Unlike a slice, this reuses one plan as the
+    /// number grows with each token.
     pub fn filled(self, keys: usize) -> Self {
         Self { filled: Some(keys), ..self }
     }
@@ -57,7 +58,7 @@ impl AttentionOptions {
         Self { bias: Some(bias.clone()), ..self }
     }
 
-    /// What the products of queries and keys are multiplied by, in place of `1 / √width`.
+    /// What the dot products of queries and keys are multiplied by, in place of `1 / √width`.
     pub fn scale(self, scale: f64) -> Self {
         Self { scale: Some(scale), ..self }
     }

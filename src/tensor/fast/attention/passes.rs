@@ -1,4 +1,4 @@
-//! Turning one pass of attention into launches.
+//! Recording the launches of one pass of flash attention.
 
 use super::operands::{AttentionPass, Operands};
 use super::problem::Sizes;
@@ -11,8 +11,9 @@ use crate::{DType, Result, Tensor};
 pub struct Passes {
     pub operands: Operands,
     pub cores: Option<TensorCores>,
-    /// These two are of the problem as it was given, before any padding.
+    /// The problem's sizes before any padding.
     pub sizes: Sizes,
+    /// The bias's shape before any padding.
     pub bias_shape: Option<[usize; 4]>,
 }
 
@@ -37,7 +38,7 @@ impl Output {
 }
 
 impl Passes {
-    /// Records a pass. `None` if it does not fit. `describe` is told how many numbers a load brings.
+    /// Records a pass. `None` if it does not fit. `describe` is told how many elements one load reads.
     pub fn run(
         &self,
         pass: AttentionPass,
@@ -48,14 +49,14 @@ impl Passes {
         let Some(hardware) = hardware(device) else { return Ok(None) };
         let Some(tile) = Tile::new(pass, self.sizes, hardware, self.cores)? else { return Ok(None) };
         let (groups, steps) = self.groups_and_steps(pass, &tile);
-        if steps.saturating_mul(tile.turns) > hardware.can.loop_steps {
+        if steps.saturating_mul(tile.iterations) > hardware.can.loop_steps {
             return Ok(None);
         }
         let mut launcher = Launcher::new(tile.family, device);
         self.operands.describe(&mut launcher, pass, tile.piece);
         tile.describe(&mut launcher);
         describe(&mut launcher, tile.piece);
-        launcher.products(self.flops(pass), self.cores.is_some());
+        launcher.matmul_flops(self.flops(pass), self.cores.is_some());
         for Output { name, len, dtype, pack, so_far } in outputs {
             match so_far {
                 Some(base) => launcher.overwrite(name, &base, pack)?,
@@ -68,16 +69,16 @@ impl Passes {
 
     /// The workgroups of a pass, and the most steps that one takes.
     fn groups_and_steps(&self, pass: AttentionPass, tile: &Tile) -> (usize, usize) {
-        let Sizes { batch, heads, key_heads, queries, keys, .. } = self.sizes;
+        let Sizes { batch, heads, kv_heads, queries, keys, .. } = self.sizes;
         let window = self.operands.problem.window.map_or(usize::MAX, |window| window + tile.rows);
         let tiles = |rows: usize| rows.div_ceil(tile.rows);
         let blocks = |rows: usize| rows.min(window).div_ceil(tile.block);
         match (pass, self.bias_shape) {
-            (AttentionPass::OfKeys, _) => {
-                (batch * key_heads * tiles(keys) * tile.slices, self.sizes.group() * blocks(queries))
+            (AttentionPass::KeyValueGradient, _) => {
+                (batch * kv_heads * tiles(keys) * tile.slices, self.sizes.group() * blocks(queries))
             }
-            (AttentionPass::OfBias, Some([sequences, own_heads, rows, _])) => {
-                let owned = sequences * own_heads * tiles(rows);
+            (AttentionPass::BiasGradient, Some([sequences, bias_heads, rows, _])) => {
+                let owned = sequences * bias_heads * tiles(rows);
                 (owned * keys.div_ceil(tile.block), batch * heads * tiles(queries) / owned)
             }
             _ => (batch * heads * tiles(queries) * tile.slices, blocks(keys)),
@@ -87,9 +88,9 @@ impl Passes {
     fn flops(&self, pass: AttentionPass) -> f64 {
         let Sizes { width, out, .. } = self.sizes;
         let terms = match pass {
-            AttentionPass::Forward | AttentionPass::OfBias => width + out,
-            AttentionPass::OfQueries => 2 * width + out,
-            AttentionPass::OfKeys => 2 * (width + out),
+            AttentionPass::Forward | AttentionPass::BiasGradient => width + out,
+            AttentionPass::QueryGradient => 2 * width + out,
+            AttentionPass::KeyValueGradient => 2 * (width + out),
         };
         2.0 * terms as f64 * self.operands.problem.scores()
     }
@@ -100,7 +101,7 @@ mod tests {
     use crate::{AdapterClass, AttentionOptions, Device, DeviceOptions, Result, Tensor, eval, no_grad};
 
     #[test]
-    fn passes_cut_for_a_slow_adapter_give_the_same_bits() -> Result<()> {
+    fn passes_split_for_a_slow_gpu_give_the_same_bits() -> Result<()> {
         let run = |flops_per_second: Option<u32>| -> Result<(u64, Vec<Vec<f32>>)> {
             let options = DeviceOptions::new().policy(AdapterClass::Nvidia);
             let device = Device::gpu_with(&DeviceOptions { flops_per_second, ..options })?;
@@ -116,8 +117,8 @@ mod tests {
             Ok((dispatches, results.iter().map(Tensor::to_vec).collect::<Result<_>>()?))
         };
         let (whole, expected) = run(None)?;
-        let (cut, actual) = run(Some(10_000_000))?;
-        assert_eq!((whole, cut), (3, 2 + 2 + 3));
+        let (split, actual) = run(Some(10_000_000))?;
+        assert_eq!((whole, split), (3, 2 + 2 + 3));
         assert!(actual == expected);
         Ok(())
     }

@@ -1,35 +1,37 @@
-//! A call of attention, checked and brought to four axes, as each of its forms takes it.
+//! The arguments of an attention call, checked and reshaped to four axes, as every implementation takes them.
 
 use super::AttentionOptions;
 use crate::error::ensure;
 use crate::layout::{Shape, broadcast_shapes, count};
-use crate::tensor::random::{STEPS, next_key};
+use crate::tensor::random::{UNIFORM_LEVELS, next_key};
 use crate::{DType, Error, Result, Tensor};
 
-/// Up to this many queries can be a step of decoding, whose plan must not depend on how full the cache is.
+/// Up to this many queries can be a step of decoding, whose plan must not depend on how full the KV cache is.
 pub const FEW_QUERIES: usize = 16;
 
 #[derive(Clone)]
 pub struct Problem {
     /// `[batch, heads, queries, width]`.
     pub queries: Tensor,
-    /// `[batch, key heads, keys, width]`. Each key head serves a run of heads.
+    /// `[batch, KV heads, keys, width]`. In grouped-query attention, each KV head serves a group of query heads.
     pub keys: Tensor,
-    /// `[batch, key heads, keys, out]`.
+    /// `[batch, KV heads, keys, out]`.
     pub values: Tensor,
     /// This and `visible` have four axes, and broadcast to `[batch, heads, queries, keys]`.
     pub bias: Option<Tensor>,
     pub visible: Option<Tensor>,
     /// `[batch or 1, 1, 1, 1]`.
     pub lengths: Option<Tensor>,
-    /// How many keys a query sees, back from its own place. Causal attention has one that is as long as the keys.
+    /// The sliding window: how many keys a query sees, back from its own position. Plain causal attention has a window
+    /// as long as the keys.
     pub window: Option<usize>,
+    /// How many of a KV cache's keys are in use.
     pub filled: Option<usize>,
     pub scale: f64,
     pub dropout: Option<Dropout>,
 }
 
-/// A weight is kept if the low bits of `hash(key's place, the query's random bits)` reach the threshold.
+/// A weight is kept if the low bits of `hash(key's position, the query's random bits)` reach the threshold.
 #[derive(Clone, Copy)]
 pub struct Dropout {
     pub key: u64,
@@ -42,25 +44,28 @@ pub struct Dropout {
 pub struct Sizes {
     pub batch: usize,
     pub heads: usize,
-    pub key_heads: usize,
+    pub kv_heads: usize,
     pub queries: usize,
     pub keys: usize,
+    /// The head dimension of the queries and keys.
     pub width: usize,
+    /// The head dimension of the values.
     pub out: usize,
 }
 
-/// A result, `[batch, heads, queries, out]`, and what its gradient needs. A weight is `exp(score - top - log_total)`.
-/// The two are f32 `[batch, heads, queries, 1]`, and are kept apart since a huge bias would swallow the second.
+/// A result, `[batch, heads, queries, out]`, and the softmax statistics that its gradient needs: a weight is `exp(score
+/// - row_max - log_total)`. Both are f32 `[batch, heads, queries, 1]`. They are not summed into one log-sum-exp, since
+/// a huge bias would swamp `log_total`.
 pub struct Attended {
     pub result: Tensor,
-    pub top: Tensor,
+    pub row_max: Tensor,
     pub log_total: Tensor,
 }
 
 impl Sizes {
-    /// The heads that share a key head.
+    /// How many query heads share a KV head.
     pub fn group(&self) -> usize {
-        self.heads / self.key_heads.max(1)
+        self.heads / self.kv_heads.max(1)
     }
 }
 
@@ -69,12 +74,12 @@ impl Problem {
     pub fn new(given: [&Tensor; 3], options: &AttentionOptions) -> Result<(Self, Shape)> {
         let [queries, keys, values] = given;
         ensure!(given.iter().all(|x| x.rank() >= 2), "all three need rank 2 or more");
-        let asked = queries.size(-2)?;
-        let held = keys.size(-2)?;
+        let query_len = queries.size(-2)?;
+        let key_len = keys.size(-2)?;
         let width = queries.size(-1)?;
         ensure!(width == keys.size(-1)?, "the queries and keys differ in width");
-        ensure!(held == values.size(-2)?, "the keys and values differ in length");
-        check_numbers(options, asked, held)?;
+        ensure!(key_len == values.size(-2)?, "the keys and values differ in length");
+        check_numbers(options, query_len, key_len)?;
 
         let axes = Axes::of(given)?;
         let dtype = given.iter().fold(DType::Bool, |dtype, x| dtype.promote(x.dtype())).or_float();
@@ -82,7 +87,7 @@ impl Problem {
             let x = axes.merge(&x.cast(dtype)?)?;
             x.broadcast_to([count(axes.batch()), heads, x.shape()[2], x.shape()[3]])
         };
-        let scores = [&axes.leading[..], &[asked, held]].concat();
+        let scores = [&axes.leading[..], &[query_len, key_len]].concat();
         let per_score = |x: &Tensor, fits: bool, rule: &str| {
             let fits = fits && broadcast_shapes(x.shape(), &scores).as_deref() == Some(&scores);
             ensure!(fits, "{rule} and broadcast to {scores:?}");
@@ -92,48 +97,44 @@ impl Problem {
         let mask = options.visible.as_ref();
         let problem = Self {
             queries: whole(queries, axes.heads)?,
-            keys: whole(keys, axes.key_heads)?,
-            values: whole(values, axes.key_heads)?,
+            keys: whole(keys, axes.kv_heads)?,
+            values: whole(values, axes.kv_heads)?,
             bias: bias.map(|x| per_score(x, x.dtype().is_float(), "the bias must be float")).transpose()?,
             visible: mask.map(|x| per_score(x, x.dtype() == DType::Bool, "the mask must be bool")).transpose()?,
-            lengths: options.key_lengths.as_ref().map(|x| lengths(x, axes.batch(), held)).transpose()?,
-            window: options.window.or(options.causal.then_some(held)).map(|window| window.min(held)),
+            lengths: options.key_lengths.as_ref().map(|x| lengths(x, axes.batch(), key_len)).transpose()?,
+            window: options.window.or(options.causal.then_some(key_len)).map(|window| window.min(key_len)),
             filled: options.filled,
             scale: options.scale.unwrap_or((width.max(1) as f64).sqrt().recip()),
             dropout: (options.dropout > 0.0).then(|| Dropout {
                 key: next_key(queries.device()),
-                threshold: (options.dropout * f64::from(STEPS)).round() as i32,
+                threshold: (options.dropout * f64::from(UNIFORM_LEVELS)).round() as i32,
                 gain: if options.dropout < 1.0 { (1.0 - options.dropout).recip() } else { 0.0 },
             }),
         };
-        Ok((problem, axes.leading.iter().copied().chain([asked, values.size(-1)?]).collect()))
+        Ok((problem, axes.leading.iter().copied().chain([query_len, values.size(-1)?]).collect()))
     }
 
     pub fn sizes(&self) -> Sizes {
-        let asking = self.queries.shape();
-        let held = self.values.shape();
-        let batch = asking[0];
-        let heads = asking[1];
-        let queries = asking[2];
-        let width = asking[3];
-        Sizes { batch, heads, key_heads: held[1], queries, keys: held[2], width, out: held[3] }
+        let q = self.queries.shape();
+        let v = self.values.shape();
+        Sizes { batch: q[0], heads: q[1], queries: q[2], width: q[3], kv_heads: v[1], keys: v[2], out: v[3] }
     }
 
     pub fn is_empty(&self) -> bool {
         [&self.queries, &self.keys, &self.values].iter().any(|x| x.is_empty())
     }
 
-    /// How many keys count, if a plan may depend on that.
+    /// How many keys are in use, or `None` in a decoding step, whose plan must not depend on that.
     pub fn known_keys(&self) -> Option<usize> {
         let Sizes { queries, keys, .. } = self.sizes();
         self.filled.map_or(Some(keys), |filled| (queries > FEW_QUERIES).then_some(filled))
     }
 
-    /// How many scores the window leaves, taking a cache of unknown length to be full.
+    /// How many scores the window leaves, taking a KV cache of unknown length to be full.
     pub fn scores(&self) -> f64 {
         let Sizes { batch, heads, queries, keys, .. } = self.sizes();
         let keys = self.known_keys().unwrap_or(keys);
-        // What the first `rows` of a causal square see.
+        // How many scores the first `rows` rows of a square causal mask leave.
         let seen = |rows: usize, window: usize| {
             let window = window.min(rows) as f64;
             let rows = rows as f64;
@@ -145,11 +146,11 @@ impl Problem {
 
     /// The tensors that get a gradient: the queries, keys and values, and the bias if it needs one.
     pub fn inputs(&self) -> Vec<&Tensor> {
-        let learnt = self.bias.as_ref().filter(|bias| bias.requires_grad());
-        [&self.queries, &self.keys, &self.values].into_iter().chain(learnt).collect()
+        let trainable_bias = self.bias.as_ref().filter(|bias| bias.requires_grad());
+        [&self.queries, &self.keys, &self.values].into_iter().chain(trainable_bias).collect()
     }
 
-    /// The same problem of other [`inputs`](Self::inputs).
+    /// The same problem with other [`inputs`](Self::inputs).
     pub fn with_inputs(&self, inputs: &[Tensor]) -> Self {
         let queries = inputs[0].clone();
         let keys = inputs[1].clone();
@@ -158,15 +159,16 @@ impl Problem {
     }
 }
 
-fn check_numbers(options: &AttentionOptions, asked: usize, held: usize) -> Result<()> {
+fn check_numbers(options: &AttentionOptions, query_len: usize, key_len: usize) -> Result<()> {
     let &AttentionOptions { causal, window, filled, scale, dropout, .. } = options;
-    let filled = filled.unwrap_or(held);
-    ensure!(filled <= held, "{filled} keys cannot be filled, of {held}");
+    let filled = filled.unwrap_or(key_len);
+    ensure!(filled <= key_len, "{filled} keys cannot be filled, of {key_len}");
     ensure!(window != Some(0), "the window must hold at least one key");
     ensure!(scale.is_none_or(|scale| (scale as f32).is_finite()), "the scale must be finite");
     ensure!((0.0..=1.0).contains(&dropout), "dropout {dropout} is not between 0 and 1");
-    let blind = (causal || window.is_some()) && options.visible.is_none() && filled > 0 && asked > filled;
-    ensure!(!blind, "with causal, the first of {asked} queries would see none of the {filled} keys");
+    let masks_a_whole_row =
+        (causal || window.is_some()) && options.visible.is_none() && filled > 0 && query_len > filled;
+    ensure!(!masks_a_whole_row, "with causal, the first of {query_len} queries would see none of the {filled} keys");
     Ok(())
 }
 
@@ -185,26 +187,26 @@ fn lengths(given: &Tensor, batch: &[usize], keys: usize) -> Result<Tensor> {
 struct Axes {
     leading: Shape,
     heads: usize,
-    key_heads: usize,
+    kv_heads: usize,
 }
 
 impl Axes {
     fn of(given: [&Tensor; 3]) -> Result<Self> {
         let unfit =
             || Error::invalid("", "the batch axes do not broadcast, nor do the keys' heads divide the queries'");
-        let [asking, keys, values] = given.map(|x| &x.shape()[..x.rank() - 2]);
-        let mut held = broadcast_shapes(keys, values).ok_or_else(unfit)?;
-        let key_heads = held.last().copied().unwrap_or(1);
-        let has_heads = asking.len().max(held.len()) >= 2;
-        if let (true, Some(&heads), Some(shared)) = (has_heads, asking.last(), held.last_mut())
+        let [query_axes, keys, values] = given.map(|x| &x.shape()[..x.rank() - 2]);
+        let mut kv_axes = broadcast_shapes(keys, values).ok_or_else(unfit)?;
+        let kv_heads = kv_axes.last().copied().unwrap_or(1);
+        let has_heads = query_axes.len().max(kv_axes.len()) >= 2;
+        if let (true, Some(&heads), Some(shared)) = (has_heads, query_axes.last(), kv_axes.last_mut())
             && heads > 0
-            && heads.is_multiple_of(key_heads)
+            && heads.is_multiple_of(kv_heads)
         {
             *shared = heads;
         }
-        let leading = broadcast_shapes(asking, &held).ok_or_else(unfit)?;
-        let (heads, key_heads) = if has_heads { (leading[leading.len() - 1], key_heads) } else { (1, 1) };
-        Ok(Self { leading, heads, key_heads })
+        let leading = broadcast_shapes(query_axes, &kv_axes).ok_or_else(unfit)?;
+        let (heads, kv_heads) = if has_heads { (leading[leading.len() - 1], kv_heads) } else { (1, 1) };
+        Ok(Self { leading, heads, kv_heads })
     }
 
     fn batch(&self) -> &[usize] {

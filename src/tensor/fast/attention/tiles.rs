@@ -1,4 +1,4 @@
-//! The tile for each pass: the largest that fits an adapter's workgroup memory and registers.
+//! The tile for each pass: the largest that fits a GPU's workgroup memory and registers.
 
 use super::operands::AttentionPass;
 use super::problem::Sizes;
@@ -13,33 +13,39 @@ macro_rules! shader {
 }
 
 const fn family(name: &'static str, shader: &'static str) -> HandWritten {
-    // Lengths come from data, but only ever shorten a walk.
+    // Lengths come from data, but only ever shorten a loop.
     HandWritten { name, shader, is_tiled: true, on_cpu: None }
 }
 
 static PLAIN: HandWritten = family("attention", shader!("_plain", "_products", "_walk", ""));
-static OF_BIAS: HandWritten = family("attention_bias", shader!("_bias", "_products", "_walk", ""));
+static BIAS_GRADIENT: HandWritten = family("attention_bias", shader!("_bias", "_products", "_walk", ""));
 static COOPERATIVE: HandWritten = family("attention_cooperative", shader!("_cooperative", "_stage", "_walk", ""));
 
 type Settings = Vec<(&'static str, Setting)>;
 
 pub struct Tile {
     pub family: &'static HandWritten,
-    /// The rows that a workgroup owns, and those of the other side in one step.
+    /// The rows that a workgroup owns: queries, or keys in the pass for their gradient.
     pub rows: usize,
+    /// The rows of the other side that it takes in one step.
     pub block: usize,
     /// The workgroups that share the columns of those rows.
     pub slices: usize,
-    /// The numbers that one load brings.
+    /// The elements that one load reads.
     pub piece: usize,
-    /// About how many turns an invocation's loops take in one step.
-    pub turns: usize,
+    /// About how many iterations an invocation's loops take in one step.
+    pub iterations: usize,
     settings: Settings,
 }
 
-/// How many tensors' rows a pass multiplies with its own, and how many it sums.
-fn planes(pass: AttentionPass) -> (usize, usize) {
-    (if pass == AttentionPass::Forward { 1 } else { 2 }, if pass == AttentionPass::OfKeys { 2 } else { 1 })
+/// How many tensors a pass holds rows of, to multiply with the other side's.
+fn held_tensors(pass: AttentionPass) -> usize {
+    if pass == AttentionPass::Forward { 1 } else { 2 }
+}
+
+/// How many tensors a pass accumulates.
+fn summed_tensors(pass: AttentionPass) -> usize {
+    if pass == AttentionPass::KeyValueGradient { 2 } else { 1 }
 }
 
 impl Tile {
@@ -67,25 +73,26 @@ impl Tile {
         // For every `block` columns of its slice, an invocation has 16 sums, and about as much again in a gradient.
         let block = 4 * across;
         let sums = hardware.policy.attention_sums;
-        let most_blocks = (sums / (16 * planes(pass).0)).clamp(1, 4);
-        let slices = if pass == AttentionPass::OfBias { 1 } else { width.div_ceil(most_blocks * block) };
+        let most_blocks = (sums / (16 * held_tensors(pass))).clamp(1, 4);
+        let slices = if pass == AttentionPass::BiasGradient { 1 } else { width.div_ceil(most_blocks * block) };
         let slice = width.div_ceil(slices).next_multiple_of(block);
-        let family = if pass == AttentionPass::OfBias { &OF_BIAS } else { &PLAIN };
+        let family = if pass == AttentionPass::BiasGradient { &BIAS_GRADIENT } else { &PLAIN };
         let settings = [("ACROSS", across), ("DOWN", down), ("WIDTH", slices * slice), ("SLICE", slice)];
         let settings = settings.into_iter().map(|(name, number)| (name, number.into()));
         let settings = settings.chain([("FEW_REGISTERS", hardware.policy.few_registers.into())]).collect();
-        Ok(Some(Self { family, rows: 4 * down, block, slices, piece: 4, turns: width + 2 * block, settings }))
+        Ok(Some(Self { family, rows: 4 * down, block, slices, piece: 4, iterations: width + 2 * block, settings }))
     }
 
     fn cooperative(pass: AttentionPass, sizes: Sizes, hardware: &Hardware, cores: TensorCores) -> Result<Option<Self>> {
-        /// The best first: the bands and their slices; a block and the padding of its products.
+        /// `[bands of rows, subgroups that split each band]`, best first.
         const SUBGROUPS: [[usize; 2]; 4] = [[4, 1], [2, 2], [1, 4], [1, 2]];
+        /// `(rows in a block, padding of its scores)`, best first.
         const BLOCKS: [(usize, usize); 4] = [(32, 4), (32, 0), (16, 4), (16, 0)];
         let head = sizes.width.max(sizes.out);
         let in_bands = |[bands, split]: [usize; 2]| {
             let width = head.next_multiple_of(16 * split);
-            let blocks = move |turns| {
-                BLOCKS.map(|(block, pad)| Cooperative { pass, cores, bands, split, block, width, turns, pad })
+            let blocks = move |transposes| {
+                BLOCKS.map(|(block, pad)| Cooperative { pass, cores, bands, split, block, width, transposes, pad })
             };
             [cores.turns_factors, false].into_iter().flat_map(blocks)
         };
@@ -104,7 +111,7 @@ impl Tile {
                     block: tile.block,
                     slices: 1,
                     piece: tile.piece(),
-                    turns: 2 * tile.block,
+                    iterations: 2 * tile.block,
                     settings,
                 }));
             }
@@ -137,7 +144,8 @@ struct Cooperative {
     split: usize,
     block: usize,
     width: usize,
-    turns: bool,
+    /// Whether operands are transposed as they are staged in workgroup memory.
+    transposes: bool,
     pad: usize,
 }
 
@@ -146,17 +154,18 @@ impl Cooperative {
         self.bands * self.split * self.cores.lanes
     }
 
-    /// The longest piece that leaves a move for every invocation.
+    /// The widest load that still leaves one for every invocation.
     fn piece(&self) -> usize {
-        let for_each = self.block * self.width / self.threads() / (1 + usize::from(self.turns));
-        1 << for_each.clamp(if self.turns { 2 } else { 4 }, 8).ilog2()
+        let for_each = self.block * self.width / self.threads() / (1 + usize::from(self.transposes));
+        1 << for_each.clamp(if self.transposes { 2 } else { 4 }, 8).ilog2()
     }
 
-    /// Those that an invocation gives to fragments, and to rows on their way to workgroup memory.
+    /// The registers that an invocation needs for fragments, and for rows on their way to workgroup memory.
     fn registers(&self, repeats_fragments: bool) -> usize {
         let TensorCores { side, lanes, .. } = self.cores;
-        let (held, summed) = planes(self.pass);
-        // A software adapter's few lanes have no registers to run out of.
+        let held = held_tensors(self.pass);
+        let summed = summed_tensors(self.pass);
+        // A software GPU's few lanes have no registers to run out of.
         let sum = side * side / lanes.max(32);
         let factor = if repeats_fragments { side / 2 } else { sum / 2 };
         self.width / self.split / side * (held * factor + summed * sum)
@@ -164,7 +173,7 @@ impl Cooperative {
     }
 
     fn settings(&self) -> Settings {
-        let unit: usize = match (self.cores.scalar_fragments, self.turns) {
+        let unit: usize = match (self.cores.scalar_fragments, self.transposes) {
             (true, _) => 1,
             (false, true) => 2,
             (false, false) => 4,
@@ -178,11 +187,11 @@ impl Cooperative {
             ("SPLIT", self.split.into()),
             ("BLOCK", self.block.into()),
             ("WIDTH", self.width.into()),
-            ("TURNS", self.turns.into()),
+            ("TURNS", self.transposes.into()),
         ]
     }
 
-    /// Of workgroup memory.
+    /// The workgroup memory that the shader declares.
     fn bytes(&self) -> Result<usize> {
         let mut settings = self.settings();
         settings.extend(self.pass.settings());

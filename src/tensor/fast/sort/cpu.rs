@@ -1,11 +1,12 @@
-//! Sorting and selection on the CPU. An item is a key above its index in the row, so items sort as plain integers.
+//! Sorting and top-k on the CPU. An item is a `u64` with the key in its high half and the index in its low half, so
+//! items sort as plain integers.
 
 use crate::cpu::threads::for_each_part;
 use crate::tensor::fast::Host;
 
 /// A shorter row is not worth the counters of a radix sort.
 const RADIX_LEN: usize = 512;
-/// Keys are worked out, and tested against the bar, this many at a time.
+/// Keys are computed, and compared with the threshold, this many at a time.
 const BLOCK: usize = 64;
 
 pub fn sort(mut host: Host) {
@@ -34,7 +35,7 @@ pub fn sort(mut host: Host) {
     });
 }
 
-/// An integer in the order of the floats, with one zero, and one NaN above infinity.
+/// An integer that sorts as the float does. Both zeros are equal, and every NaN is above infinity.
 #[inline(always)]
 fn float_key(bits: u32) -> i32 {
     let size = (bits & 0x7fff_ffff) as i32;
@@ -42,11 +43,12 @@ fn float_key(bits: u32) -> i32 {
     if size > 0x7f80_0000 { i32::MAX } else { signed }
 }
 
-/// Leaves in `items` the row's first `keep` among others. If it keeps the whole row they are in the row's order.
+/// Fills `items` with a superset of the row's first `keep` in sorted order. If that is the whole row, they are in the
+/// row's order.
 fn candidates(row: &[u32], keep: usize, floats: bool, flip: u32, items: &mut Vec<u64>) {
     const SIGN: u32 = 1 << 31;
     let mut keys = [0; BLOCK];
-    let mut bar = None;
+    let mut threshold = None;
     items.clear();
     for (start, block) in (0_u64..).step_by(BLOCK).zip(row.chunks(BLOCK)) {
         let keys = &mut keys[..block.len()];
@@ -54,17 +56,17 @@ fn candidates(row: &[u32], keep: usize, floats: bool, flip: u32, items: &mut Vec
             *key = (if floats { float_key(word) } else { word as i32 }) ^ flip as i32;
         }
         let item = |(index, &key): (u64, &i32)| u64::from(key as u32 ^ SIGN) << 32 | index;
-        match bar {
+        match threshold {
             None => items.extend((start..).zip(&*keys).map(item)),
-            // A later key that only equals the bar loses by its index.
-            Some(bar) if keys.iter().fold(false, |any, &key| any | (key < bar)) => {
-                items.extend((start..).zip(&*keys).filter(|&(_, &key)| key < bar).map(item));
+            // A later key that only equals the threshold loses by its index.
+            Some(threshold) if keys.iter().fold(false, |any, &key| any | (key < threshold)) => {
+                items.extend((start..).zip(&*keys).filter(|&(_, &key)| key < threshold).map(item));
             }
             Some(_) => {}
         }
         if items.len() >= 2 * keep + BLOCK {
             keep_first(items, keep);
-            bar = Some(((items[keep - 1] >> 32) as u32 ^ SIGN) as i32);
+            threshold = Some(((items[keep - 1] >> 32) as u32 ^ SIGN) as i32);
         }
     }
 }
@@ -82,12 +84,20 @@ fn radix_sort(items: &mut Vec<u64>, spare: &mut Vec<u64>) {
     spare.resize(items.len(), 0);
     for shift in (32..64).step_by(BITS) {
         let digit = |item: u64| (item >> shift) as usize % (1 << BITS);
-        let mut places = [0_u32; 1 << BITS];
-        items.iter().for_each(|&item| places[digit(item)] += 1);
-        places.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        let mut offsets = [0_u32; 1 << BITS];
         for &item in &*items {
-            spare[places[digit(item)] as usize] = item;
-            places[digit(item)] += 1;
+            offsets[digit(item)] += 1;
+        }
+        // Turn each digit's count into the offset of its first item.
+        let mut start = 0;
+        for offset in &mut offsets {
+            let count = *offset;
+            *offset = start;
+            start += count;
+        }
+        for &item in &*items {
+            spare[offsets[digit(item)] as usize] = item;
+            offsets[digit(item)] += 1;
         }
         std::mem::swap(items, spare);
     }

@@ -1,4 +1,4 @@
-//! A stable merge sort of rows, and the selection of a row's first few elements in that order.
+//! A stable merge sort of rows, and top-k selection in the same order.
 
 mod cpu;
 
@@ -24,14 +24,23 @@ static MERGE: HandWritten = stage!("merge", "../../../../shaders/sort_merge.wgsl
 /// Counting takes a load for each pair of items, so it suits only runs this short.
 const SHORT_RUN: usize = 32;
 /// The most items that a workgroup holds, at 8 bytes each.
-const MAX_ROOM: usize = 1024;
-/// The shortest and the longest run that a workgroup selects from. The second bounds its loops.
-const SELECTED_RUN: [usize; 2] = [4096, 16_384];
+const MAX_CAPACITY: usize = 1024;
+/// The shortest run that a workgroup selects from.
+const MIN_SELECTED_RUN: usize = 4096;
+/// The longest run that a workgroup selects from, which bounds its loops.
+const MAX_SELECTED_RUN: usize = 16_384;
 /// The items that an invocation merges.
 const SHARE: usize = 8;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Ascending,
+    Descending,
+}
+
 /// The first `keep` elements of each row of the matrix `x` once it is sorted, and their indices.
-pub fn first(x: &Tensor, keep: usize, descending: bool) -> Result<Option<(Tensor, Tensor)>> {
+pub fn first(x: &Tensor, keep: usize, order: Order) -> Result<Option<(Tensor, Tensor)>> {
+    let descending = order == Order::Descending;
     let job = Job { x: x.in_buffer()?, keep, descending, wrap: 0, gives_items: false };
     Ok(job.run()?.map(|results| (results[0].clone(), results[1].clone())))
 }
@@ -45,20 +54,21 @@ pub fn positions(indices: &Tensor, size: usize) -> Result<Option<Tensor>> {
 }
 
 /// The items that a workgroup holds: a power of two that leaves a little memory over.
-fn room(hardware: &Hardware) -> usize {
-    MAX_ROOM.min(1 << (hardware.can.workgroup_bytes / 8 - 8).ilog2())
+fn capacity(hardware: &Hardware) -> usize {
+    MAX_CAPACITY.min(1 << (hardware.can.workgroup_bytes / 8 - 8).ilog2())
 }
 
 struct Job {
     x: Tensor,
     keep: usize,
     descending: bool,
-    /// What a negative integer has added to it.
+    /// Added to negative integers, so that indices from the end sort with the positions that they name.
     wrap: usize,
+    /// Whether the result is `(key, index)` items, in place of separate values and indices.
     gives_items: bool,
 }
 
-/// A launch on rows of `len` items in runs of `run`, each of which it leaves `keep` of.
+/// One launch, on rows of `len` items in runs of `run`. It keeps the first `keep` of each run.
 #[derive(Clone, Copy)]
 struct Stage {
     family: &'static HandWritten,
@@ -75,14 +85,16 @@ impl Job {
             return Ok(None);
         }
         let stages = match hardware(self.x.device()) {
-            Some(hardware) if len > SHORT_RUN && self.keep <= room(hardware) / 4 => self.selection(hardware),
-            Some(hardware) if len > SHORT_RUN && hardware.policy.cheap_barriers => self.merges(&SELECT, room(hardware)),
+            Some(hardware) if len > SHORT_RUN && self.keep <= capacity(hardware) / 4 => self.selection(hardware),
+            Some(hardware) if len > SHORT_RUN && hardware.policy.cheap_barriers => {
+                self.merges(&SELECT, capacity(hardware))
+            }
             Some(_) if len > SHORT_RUN => self.merges(&COUNT, SHORT_RUN / 2),
             _ => self.merges(&COUNT, len),
         };
         let mut results = Vec::new();
-        for (place, stage) in stages.iter().enumerate() {
-            let is_last = place + 1 == stages.len() && !self.gives_items;
+        for (index, stage) in stages.iter().enumerate() {
+            let is_last = index + 1 == stages.len() && !self.gives_items;
             let Some(next) = self.launch(stage, results.first(), is_last)? else { return Ok(None) };
             results = next;
         }
@@ -96,7 +108,7 @@ impl Job {
         let keep = self.keep;
         let mut stages = Vec::new();
         loop {
-            let run = (rows * len).div_ceil(4 * hardware.policy.cores).clamp(SELECTED_RUN[0], SELECTED_RUN[1]);
+            let run = (rows * len).div_ceil(4 * hardware.policy.cores).clamp(MIN_SELECTED_RUN, MAX_SELECTED_RUN);
             let runs = len.div_ceil(run);
             stages.push(Stage { family: &SELECT, len, run: len.div_ceil(runs), keep, result_len: runs * keep });
             if runs == 1 {
@@ -132,8 +144,8 @@ impl Job {
         let mut launcher = Launcher::new(family, x.device());
         let mut threads = 64;
         if let Some(hardware) = hardware(x.device()).filter(|_| *family == SELECT) {
-            threads = hardware.can.threads.min(hardware.policy.team_threads).min(room(hardware) / 2);
-            launcher.set("ROOM", room(hardware)).set("CHECKS_UNIFORMITY", hardware.can.checks_uniformity);
+            threads = hardware.can.threads.min(hardware.policy.team_threads).min(capacity(hardware) / 2);
+            launcher.set("ROOM", capacity(hardware)).set("CHECKS_UNIFORMITY", hardware.can.checks_uniformity);
         }
         launcher.set("THREADS", threads).set("SHARE", SHARE);
         launcher.set("FIRST", items.is_none()).set("LAST", is_last);

@@ -1,4 +1,4 @@
-//! An optimiser's work on many tensors in one dispatch: as many as the adapter can bind.
+//! Fused multi-tensor optimiser steps: one dispatch updates as many tensors as the GPU can bind.
 
 mod restore;
 mod squares;
@@ -20,9 +20,9 @@ static UPDATE: HandWritten = HandWritten {
 };
 
 /// The elements that an invocation updates.
-const TURNS: usize = 8;
+const PER_INVOCATION: usize = 8;
 /// The most tensors in a launch.
-const MOST: usize = 64;
+const MAX_TENSORS: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Method {
@@ -30,7 +30,7 @@ pub enum Method {
     Adam { betas: [f64; 2], epsilon: f64, decoupled: bool },
 }
 
-/// A parameter's state. A step gives the next.
+/// A parameter's state. A step computes the next one.
 #[derive(Clone)]
 pub struct ParamState {
     pub value: Tensor,
@@ -49,12 +49,12 @@ pub struct Update {
     pub weight_decay: f64,
 }
 
-/// What parameters with the same history share. The tensors are scalars.
+/// The terms of a step that parameters with the same step counts share. The tensors are scalars.
 #[derive(Clone, Copy)]
 pub struct SharedTerms<'a> {
     pub factor: Option<&'a Tensor>,
     pub overflowed: Option<&'a Tensor>,
-    /// Counting this one, and those that were skipped.
+    /// The number of steps, including this one and any that were skipped.
     pub steps: i32,
     /// How many of them a loss scaler has skipped, which only the device knows.
     pub skipped: Option<&'a Tensor>,
@@ -72,33 +72,33 @@ struct Names {
     decay: String,
 }
 
-static NAMES: LazyLock<[Names; MOST]> = LazyLock::new(|| {
-    std::array::from_fn(|place| {
+static NAMES: LazyLock<[Names; MAX_TENSORS]> = LazyLock::new(|| {
+    std::array::from_fn(|index| {
         let [value, mean, square, copy, gradient, len, end, rate, decay] =
             ["value", "mean", "square", "copy", "gradient", "len", "end", "rate", "decay"]
-                .map(|x| format!("{x}{place}"));
+                .map(|x| format!("{x}{index}"));
         Names { value, moments: [mean, square], copy, gradient, len, end, rate, decay }
     })
 });
 
-/// The adapter, if these kernels serve `tensor`. Where a dispatch is cheap, the fuser's kernels stay.
+/// The GPU, if these kernels apply to `tensor`. Where a dispatch is cheap, the fuser's kernels are used instead.
 pub fn serves(tensor: &Tensor) -> Option<&Hardware> {
     let bytes = tensor.len() as u64 * DType::F32.bytes();
     hardware(tensor.device())
         .filter(|Hardware { can, policy, .. }| policy.costly_dispatches && (1..=can.window_bytes()).contains(&bytes))
 }
 
-/// How many of `count` tensors go in a launch, if there is room for `most`. Even shares often need one shader.
-fn share(count: usize, most: usize) -> Option<usize> {
-    (most > 0).then(|| count.div_ceil(count.div_ceil(most.min(MOST))))
+/// How many of `count` tensors go in each launch, if at most `most` fit. Equal launches can often share one pipeline.
+fn per_launch(count: usize, most: usize) -> Option<usize> {
+    (most > 0).then(|| count.div_ceil(count.div_ceil(most.min(MAX_TENSORS))))
 }
 
-/// The elements in row-major order with no gaps, in a buffer.
-fn in_order(tensor: &Tensor) -> Result<Tensor> {
+/// The tensor as contiguous row-major elements in a buffer.
+fn contiguous(tensor: &Tensor) -> Result<Tensor> {
     if tensor.layout().is_contiguous() { tensor.in_buffer() } else { tensor.detach().copy() }
 }
 
-/// The next state of each of `updates`, which are alike in device, dtype and whether they have a copy.
+/// The next state of each of `updates`, which are alike in device, dtype and whether they have an f16 copy.
 /// `None` if the kernel does not serve them.
 pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Option<Vec<ParamState>>> {
     let Some(ParamState { value, moments, copy }) = updates.first().map(|first| &first.state) else { return Ok(None) };
@@ -110,12 +110,12 @@ pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Op
     let bound = |(name, scalar): (&'static str, Option<&Tensor>)| Some(scalar?.in_buffer().map(|x| (name, x)));
     let scalars = scalars.into_iter().filter_map(bound).collect::<Result<Vec<_>>>()?;
     let room = can.storage_buffers.saturating_sub(scalars.len()) / (2 + moments.len() + usize::from(has_copy));
-    let Some(share) = share(updates.len(), room) else { return Ok(None) };
+    let Some(per_launch) = per_launch(updates.len(), room) else { return Ok(None) };
 
     let mut states = Vec::with_capacity(updates.len());
-    for updates in updates.chunks(share) {
+    for updates in updates.chunks(per_launch) {
         let mut launcher = Launcher::new(&UPDATE, value.device());
-        launcher.set("THREADS", can.threads).set("TURNS", TURNS).set("TENSORS", updates.len());
+        launcher.set("THREADS", can.threads).set("TURNS", PER_INVOCATION).set("TENSORS", updates.len());
         launcher.set("ADAM", adam).set("MOMENTS", moments.len());
         launcher.set("COPIES", has_copy);
         launcher.set("FACTORED", step.factor.is_some()).set("GUARDED", step.overflowed.is_some());
@@ -123,10 +123,10 @@ pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Op
         for (name, scalar) in &scalars {
             launcher.read(*name, scalar, 1);
         }
-        method.give_words(&mut launcher, step.steps);
+        method.set_params(&mut launcher, step.steps);
         let mut groups = 0;
         for (update, names) in updates.iter().zip(&*NAMES) {
-            groups += update.gradient.len().div_ceil(can.threads * TURNS);
+            groups += update.gradient.len().div_ceil(can.threads * PER_INVOCATION);
             update.bind(launcher.word(&*names.end, groups), names)?;
         }
         let Some(outputs) = launcher.run(groups)? else { return Ok(None) };
@@ -140,17 +140,17 @@ pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Op
 }
 
 impl Method {
-    fn give_words(self, launcher: &mut Launcher, steps: i32) {
+    fn set_params(self, launcher: &mut Launcher, steps: i32) {
         match self {
             Self::Sgd { momentum, nesterov } => {
                 launcher.word("decoupled", 0).float("momentum", momentum).word("nesterov", nesterov);
             }
-            Self::Adam { betas: [first, second], epsilon, decoupled } => {
+            Self::Adam { betas: [beta1, beta2], epsilon, decoupled } => {
                 // A beta of 0 has no finite logarithm.
                 let log = |beta: f64| libm::log(beta).max(-100.0);
                 launcher.word("decoupled", decoupled).word("steps", steps).float("epsilon", epsilon);
-                launcher.float("first", first).float("first_rest", 1.0 - first).float("log_first", log(first));
-                launcher.float("second", second).float("second_rest", 1.0 - second).float("log_second", log(second));
+                launcher.float("first", beta1).float("first_rest", 1.0 - beta1).float("log_first", log(beta1));
+                launcher.float("second", beta2).float("second_rest", 1.0 - beta2).float("log_second", log(beta2));
             }
         }
     }
@@ -160,11 +160,8 @@ impl Update {
     fn bind(&self, launcher: &mut Launcher, names: &'static Names) -> Result<()> {
         launcher.word(&*names.len, self.gradient.len());
         launcher.float(&*names.rate, self.rate).float(&*names.decay, self.weight_decay);
-        launcher.read(&*names.gradient, &in_order(&self.gradient)?, 1).overwrite(
-            &*names.value,
-            &self.state.value,
-            1,
-        )?;
+        launcher.read(&*names.gradient, &contiguous(&self.gradient)?, 1);
+        launcher.overwrite(&*names.value, &self.state.value, 1)?;
         let copy = self.state.copy.iter().map(|copy| (copy, &names.copy));
         for (tensor, name) in self.state.moments.iter().zip(&names.moments).chain(copy) {
             launcher.overwrite(&**name, tensor, 1)?;

@@ -1,4 +1,4 @@
-//! Values that wait in the host's memory, and go to the device when they are used.
+//! Values offloaded to host RAM, which are uploaded to the device when they are used.
 
 use super::Tensor;
 use crate::backend::Upload;
@@ -6,15 +6,15 @@ use crate::graph::{Node, View};
 use crate::layout::{Layout, Shape, count};
 use crate::{DType, Device, Result};
 
-pub struct Parked {
-    /// A dry run has none.
+pub struct Offloaded {
+    /// Empty in a dry run.
     words: Vec<u32>,
     dtype: DType,
     shape: Shape,
     device: Device,
 }
 
-impl Parked {
+impl Offloaded {
     /// `words` is not called in a dry run.
     pub fn new(
         shape: &[usize],
@@ -36,17 +36,17 @@ impl Parked {
         Self::new(tensor.shape(), tensor.dtype(), tensor.device(), || tensor.device().block_on("", tensor.words()))
     }
 
-    pub fn fetch(&self, manner: Upload) -> Result<Tensor> {
+    pub fn fetch(&self, upload_kind: Upload) -> Result<Tensor> {
         let len = count(&self.shape);
         if len == 0 {
             return Ok(Tensor::constant(0.0, self.dtype, &self.shape, &self.device));
         }
-        let node = Node::stored(self.device.upload(&self.words, len, self.dtype, manner)?, self.dtype, len, None);
+        let node = Node::stored(self.device.upload(&self.words, len, self.dtype, upload_kind)?, self.dtype, len, None);
         Ok(Tensor::from_parts(View { node, layout: Layout::contiguous(&self.shape) }, &self.device, None))
     }
 }
 
-impl Drop for Parked {
+impl Drop for Offloaded {
     fn drop(&mut self) {
         self.device.backend().update_counters(|counters| counters.host_bytes -= 4 * count(&self.shape) as u64);
     }
