@@ -23,7 +23,7 @@ var<private> batch: u32;
 var<private> key_count: u32;
 
 // The bound of a loop that is best unrolled, except on lavapipe, which would take minutes to compile the result.
-fn turns(count: u32) -> u32 { return count + select(params.zero, 0u, UNROLLS); }
+fn trip_count(count: u32) -> u32 { return count + select(params.zero, 0u, UNROLLS); }
 
 // Gives `key_count` too, for the bounds of loops with barriers: a browser treats a private variable as non-uniform.
 fn enter_sequence(index: u32) -> u32 {

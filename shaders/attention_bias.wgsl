@@ -25,7 +25,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index
         for (var own = 0u; own < 4u; own++) { asking[own] = summary_of(tile.head, tile.own + 4u * down + own); }
         let products = products_of(QUERIES, KEYS, tile);
         let by_weights = products_of(DY, VALUES, tile);
-        for (var column = 0u; column < turns(4u); column++) {
+        for (var column = 0u; column < trip_count(4u); column++) {
             let pairs = column_pairs(tile, column);
             sums[column] += slopes_of(scores_of(products[column], pairs, true), by_weights[column], pairs.key, asking).scores;
         }
@@ -35,8 +35,8 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index
     exchange[thread] = vec4(1.0) * mat4x4(sums[0], sums[1], sums[2], sums[3]);
     workgroupBarrier();
     var over_queries = vec4f();
-    for (var i = 0u; i < turns(DOWN); i++) { over_queries += exchange[i * ACROSS + across]; }
-    for (var column = 0u; column < turns(4u); column++) {
+    for (var i = 0u; i < trip_count(DOWN); i++) { over_queries += exchange[i * ACROSS + across]; }
+    for (var column = 0u; column < trip_count(4u); column++) {
         for (var own = 0u; own < 4u; own++) {
             let query = place.z * ROWS + 4u * down + own;
             let key = first_key + across + column * ACROSS;

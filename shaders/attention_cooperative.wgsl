@@ -111,7 +111,7 @@ var<private> total = 0.0;
 fn put_weights(tile: Tile, step: u32, seed: u32) -> f32 {
     var scores: array<vec4f, QUADS>;
     var highest = LOWEST;
-    for (var quad = 0u; quad < turns(QUADS); quad++) {
+    for (var quad = 0u; quad < trip_count(QUADS); quad++) {
         scores[quad] = quad_scores(tile, quad);
         highest = max(highest, largest_of(scores[quad]));
     }
@@ -123,7 +123,7 @@ fn put_weights(tile: Tile, step: u32, seed: u32) -> f32 {
         total *= carried;
         level = highest;
     }
-    for (var quad = 0u; quad < turns(QUADS); quad++) {
+    for (var quad = 0u; quad < trip_count(QUADS); quad++) {
         let weights = exp(scores[quad] - level);
         total += weights.x + weights.y + weights.z + weights.w;
         put_factors(0u, quad, dropped(weights, vec4(seed), quad_pairs(tile, quad).key));
@@ -136,7 +136,7 @@ var<private> gain: f32;
 var<private> peak = 0.0;
 
 fn put_slopes(tile: Tile, own_summary: vec4u) {
-    for (var quad = 0u; quad < turns(QUADS); quad++) {
+    for (var quad = 0u; quad < trip_count(QUADS); quad++) {
         var asking = array(own_summary, own_summary, own_summary, own_summary);
         # if OF_KEYS
         for (var i = 0u; i < 4u; i++) { asking[i] = staged_summaries[quad_column(quad) + i]; }
@@ -153,7 +153,7 @@ fn gain_for(size: f32) -> f32 { return LIFT / max(size, 1e-30); }
 // This function and the next work on a chunk of each slice's sums, while it lies in `products`.
 fn scale_sums(factor: f32) {
     if !has_a_row() { return; }
-    for (var quad = 0u; quad < turns(SPLIT * OWN_PLANES * QUADS); quad++) {
+    for (var quad = 0u; quad < trip_count(SPLIT * OWN_PLANES * QUADS); quad++) {
         let at = first_product + in_products(0u, 4u * quad * PARTS);
         put_products(at, get_products(at) * factor);
     }
@@ -161,7 +161,7 @@ fn scale_sums(factor: f32) {
 
 fn store_sums(tensor: u32, walk: Walk, first: u32, factor: f32) {
     if !has_a_row() { return; }
-    for (var quad = 0u; quad < turns(SPLIT * OWN_PLANES * QUADS); quad++) {
+    for (var quad = 0u; quad < trip_count(SPLIT * OWN_PLANES * QUADS); quad++) {
         let column = quad_column(quad);
         let in_slice = first + column % CHUNK;
         if in_slice < SLICE {
@@ -178,7 +178,7 @@ fn own_summary_of(walk: Walk, keeps: bool) -> vec4u {
     const HEADROOM = 4096.0;
     var expected = 0.0;
     var sizes = vec4f();
-    for (var piece = thread % PARTS; piece < turns(PIECES); piece += PARTS) {
+    for (var piece = thread % PARTS; piece < trip_count(PIECES); piece += PARTS) {
         let a = load(DY, walk.head, walk.first + own_row, piece);
         let b = load(RESULT, walk.head, walk.first + own_row, piece);
         for (var word = 0u; word < PIECE / 2u; word++) {
@@ -308,7 +308,7 @@ fn main(
         }
         if holds {
             # for plane in own_planes
-            for (var row = 0u; row < turns(BLOCK); row += SIDE) {
+            for (var row = 0u; row < trip_count(BLOCK); row += SIDE) {
                 var x = zeros;
                 let start = in_scored({{ plane }}u, row, slice);
                 # for column in columns
@@ -353,11 +353,11 @@ fn main(
         # endif
         if holds {
             # for plane in sum_planes
-            for (var row = 0u; row < turns(BLOCK); row += SIDE) {
+            for (var row = 0u; row < trip_count(BLOCK); row += SIDE) {
                 let x = coopLoadT<Left>(&factors[in_factors({{ plane }}u, band, row)], FACTOR_PITCH);
                 let start = in_mixed({{ plane }}u, row, slice);
                 # for column in columns
-                sum{{ plane }}_{{ column }} = coopMultiplyAdd(x, coopLoad{{ "T" if not TURNS }}<Right>(&staged[start + {{ column }}u * MIXED_STEP / UNIT], MIXED_PITCH), sum{{ plane }}_{{ column }});
+                sum{{ plane }}_{{ column }} = coopMultiplyAdd(x, coopLoad{{ "T" if not TRANSPOSES }}<Right>(&staged[start + {{ column }}u * MIXED_STEP / UNIT], MIXED_PITCH), sum{{ plane }}_{{ column }});
                 # endfor
             }
             # endfor

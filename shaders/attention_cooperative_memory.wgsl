@@ -16,12 +16,12 @@ const FACTOR_PITCH = (SUM_PLANES * BLOCK + 8u) / UNIT;
 
 // The rows that are scored and those that are mixed (summed with weights) have separate arrays, so that one can be
 // replaced while the other is in use.
-const APART = FORWARD || TURNS;
+const APART = FORWARD || TRANSPOSES;
 // Lines are padded by 16 bytes, to avoid bank conflicts.
 const SCORED_PITCH = (WIDTH + 8u) / UNIT;
 const SCORED_LEN = OWN_PLANES * BLOCK * SCORED_PITCH;
-const MIXED_PITCH = select(SCORED_PITCH, FACTOR_PITCH, TURNS);
-const MIXED_LEN = select(0u, select(BLOCK, WIDTH, TURNS) * MIXED_PITCH, APART);
+const MIXED_PITCH = select(SCORED_PITCH, FACTOR_PITCH, TRANSPOSES);
+const MIXED_LEN = select(0u, select(BLOCK, WIDTH, TRANSPOSES) * MIXED_PITCH, APART);
 
 var<workgroup> products: array<{{ "f32" if UNIT == 1 else "vec4f" }}, ROWS * PRODUCT_PITCH>;
 var<workgroup> factors: array<Unit, ROWS * FACTOR_PITCH>;

@@ -23,7 +23,7 @@ fn over_rows(x: vec4f, sums: bool) -> vec4f {
     exchange[thread] = x;
     workgroupBarrier();
     var whole = exchange[down * ACROSS];
-    for (var i = 1u; i < turns(ACROSS); i++) {
+    for (var i = 1u; i < trip_count(ACROSS); i++) {
         let part = exchange[down * ACROSS + i];
         whole = select(max(whole, part), whole + part, sums);
     }
@@ -57,7 +57,7 @@ fn add_rows(sums: ptr<function, Sums>, factors: Square, tensor: u32, tile: Tile)
     for (var column = 0u; column < 4u; column++) {
         weights[(across + column * ACROSS) * (DOWN + 1u) + down] = factors[column];
     }
-    for (var first = 0u; first < turns(BLOCK); first += RUN) {
+    for (var first = 0u; first < trip_count(BLOCK); first += RUN) {
         if FEW_REGISTERS { next = fetch_rows(tensor, tile, first); }
         if first > 0u { workgroupBarrier(); }
         for (var i = 0u; i < RUN_MOVES; i++) {
@@ -69,7 +69,7 @@ fn add_rows(sums: ptr<function, Sums>, factors: Square, tensor: u32, tile: Tile)
         workgroupBarrier();
         if !FEW_REGISTERS { next = fetch_rows(tensor, tile, first + RUN); }
         if atomicLoad(&tainted) == 0u {
-            for (var row = 0u; row < select(turns(RUN), RUN + params.zero, FEW_REGISTERS); row++) { add_row(sums, first, row, false); }
+            for (var row = 0u; row < select(trip_count(RUN), RUN + params.zero, FEW_REGISTERS); row++) { add_row(sums, first, row, false); }
         } else {
             for (var row = 0u; row < RUN + params.zero; row++) { add_row(sums, first, row, true); }
         }
@@ -83,8 +83,8 @@ fn scale_rows(sums: ptr<function, Sums>, factors: vec4f) {
 }
 
 fn store_rows(tensor: u32, walk: Walk, sums: ptr<function, Sums>, factors: vec4f) {
-    for (var column = 0u; column < turns(COLUMNS); column++) {
-        for (var own = 0u; own < turns(4u); own++) {
+    for (var column = 0u; column < trip_count(COLUMNS); column++) {
+        for (var own = 0u; own < trip_count(4u); own++) {
             let row = walk.first + 4u * down + own;
             store(tensor, walk.head, row, first_quad + across + column * ACROSS, (*sums)[column][own] * factors[own]);
         }
@@ -102,7 +102,7 @@ fn attend(walk: Walk) {
     for (var step = 0u; step < walk.steps; step++) {
         var scores = products_of(QUERIES, KEYS, tile);
         var highest = top;
-        for (var column = 0u; column < turns(4u); column++) {
+        for (var column = 0u; column < trip_count(4u); column++) {
             scores[column] = scores_of(scores[column], column_pairs(tile, column), tile_is_edge(tile));
             highest = max(highest, scores[column]);
         }
@@ -148,7 +148,7 @@ fn attend(walk: Walk) {
     for (var step = 0u; step < walk.steps; step++) {
         let products = products_of(QUERIES, KEYS, tile);
         var slopes = products_of(DY, VALUES, tile);
-        for (var column = 0u; column < turns(4u); column++) {
+        for (var column = 0u; column < trip_count(4u); column++) {
             let pairs = column_pairs(tile, column);
             let scores = scores_of(products[column], pairs, tile_is_edge(tile));
             slopes[column] = slopes_of(scores, slopes[column], pairs.key, asking).scores;
@@ -166,7 +166,7 @@ fn attend(walk: Walk) {
     for (var step = 0u; step < walk.steps; step++) {
         var factors = products_of(KEYS, QUERIES, tile);
         var slopes = products_of(VALUES, DY, tile);
-        for (var column = 0u; column < turns(4u); column++) {
+        for (var column = 0u; column < trip_count(4u); column++) {
             let pairs = column_pairs(tile, column);
             let scores = scores_of(factors[column], pairs, tile_is_edge(tile));
             let asking = summary_of(tile.head, pairs.query.x);

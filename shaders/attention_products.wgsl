@@ -46,7 +46,7 @@ fn products_of(own: u32, other: u32, tile: Tile) -> Square {
         }
         workgroupBarrier();
         if !FEW_REGISTERS { next = fetch_terms(own, other, tile, first + DEPTH); }
-        for (var quad = 0u; quad < select(turns(DEPTH), DEPTH + params.zero, FEW_REGISTERS); quad++) {
+        for (var quad = 0u; quad < select(trip_count(DEPTH), DEPTH + params.zero, FEW_REGISTERS); quad++) {
             let at = own_rows() * PITCH + quad;
             let a = transpose(mat4x4(stage[at.x], stage[at.y], stage[at.z], stage[at.w]));
             for (var column = 0u; column < 4u; column++) {

@@ -1,18 +1,18 @@
 // How `attention_cooperative.wgsl` brings a block of the other side's rows into workgroup memory. They are `scored`,
-// along their width, and `mixed`, along the rows. With TURNS, the mixed ones get a transposed copy.
+// along their width, and `mixed`, along the rows. With TRANSPOSES, the mixed ones get a transposed copy.
 
 // The numbers from one mixed column to the next.
-const MIXED_STEP = select(1u, MIXED_PITCH * UNIT, TURNS);
+const MIXED_STEP = select(1u, MIXED_PITCH * UNIT, TRANSPOSES);
 
 fn in_scored(plane: u32, row: u32, column: u32) -> u32 { return (plane * BLOCK + row) * SCORED_PITCH + column / UNIT; }
 
 fn in_mixed(plane: u32, row: u32, column: u32) -> u32 {
-    if TURNS { return SCORED_LEN + column * MIXED_PITCH + (plane * BLOCK + row) / UNIT; }
+    if TRANSPOSES { return SCORED_LEN + column * MIXED_PITCH + (plane * BLOCK + row) / UNIT; }
     return select(0u, SCORED_LEN, APART) + in_scored(plane, row, column);
 }
 
 // An invocation moves pieces of both tensors: in each move, one from each of TALL neighbouring rows.
-const TALL = select(1u, 2u, TURNS);
+const TALL = select(1u, 2u, TRANSPOSES);
 const PIECES = WIDTH / PIECE;
 const MOVES = (BLOCK / TALL * PIECES + THREADS - 1u) / THREADS;
 
@@ -28,11 +28,11 @@ var<private> first_mixed: u32;
 fn place_of(invocation: u32, i: u32) -> vec2u {
     const LINES = BLOCK / TALL;
     let at = (invocation + i / TALL * THREADS) % (LINES * PIECES);
-    return select(vec2(at / PIECES, at % PIECES), vec2(at % LINES * TALL + i % TALL, at / LINES), TURNS);
+    return select(vec2(at / PIECES, at % PIECES), vec2(at % LINES * TALL + i % TALL, at / LINES), TRANSPOSES);
 }
 
 // Whether all invocations' moves are the same distances from their first.
-const IN_STEP = MOVES == 1u || (BLOCK / TALL * PIECES % THREADS == 0u && THREADS % select(PIECES, BLOCK / TALL, TURNS) == 0u);
+const IN_STEP = MOVES == 1u || (BLOCK / TALL * PIECES % THREADS == 0u && THREADS % select(PIECES, BLOCK / TALL, TRANSPOSES) == 0u);
 
 fn scored_place(plane: u32, i: u32) -> u32 {
     let place = place_of(select(thread, 0u, IN_STEP), i);
@@ -53,7 +53,7 @@ fn find_moves() {
     first_scored = in_scored(0u, first.x, first.y * PIECE);
     first_mixed = in_mixed(0u, first.x, first.y * PIECE) - in_mixed(0u, 0u, 0u);
     let last = select(params.keys, params.queries, OF_KEYS) - 1u;
-    for (var i = 0u; i < turns(MOVES * TALL); i++) {
+    for (var i = 0u; i < trip_count(MOVES * TALL); i++) {
         let place = place_of(thread, i);
         for (var plane = 0u; plane < 2u; plane++) {
             let piece = select(place.y, 0u, is_padding(plane, i));
@@ -67,7 +67,7 @@ fn fetch(tile: Tile) {
     for (var plane = 0u; plane < 2u; plane++) {
         let start = start_of(other_tensor(plane), tile.head, 0u) / PIECE;
         let block = row_distance(plane, tile.other) / PIECE;
-        for (var i = 0u; i < turns(MOVES * TALL); i++) {
+        for (var i = 0u; i < trip_count(MOVES * TALL); i++) {
             let at = start + min(block + sources[i][plane].x, sources[i][plane].y);
             fetched[i][plane] = select(piece_at(other_tensor(plane), at), Piece(0), is_padding(plane, i));
         }
@@ -92,14 +92,14 @@ fn put_piece(at: u32, piece: Piece) {
 
 // Before the walk, the workgroup's own rows of a tensor pass through the same memory.
 fn stage_own(tensor: u32, walk: Walk) {
-    for (var at = thread; at < turns(ROWS * PIECES); at += THREADS) {
+    for (var at = thread; at < trip_count(ROWS * PIECES); at += THREADS) {
         let place = vec2(at / PIECES, at % PIECES);
         put_piece(in_scored(0u, place.x, place.y * PIECE), load(tensor, walk.head, walk.first + place.x, place.y));
     }
 }
 
 fn stage_scored(edge: bool) {
-    for (var i = 0u; i < turns(MOVES * TALL); i++) {
+    for (var i = 0u; i < trip_count(MOVES * TALL); i++) {
         for (var plane = 0u; plane < SUM_PLANES; plane++) { waiting[i][plane] = fetched[i][select(plane, 1u, FORWARD)]; }
     }
     var scored = fetched;
@@ -107,7 +107,7 @@ fn stage_scored(edge: bool) {
     // unmasked rows another way: in the forward pass through the key, and in the others through the scores or the
     // query's summary.
     if edge {
-        for (var i = 0u; i < turns(MOVES * TALL); i++) {
+        for (var i = 0u; i < trip_count(MOVES * TALL); i++) {
             for (var plane = 0u; plane < SUM_PLANES; plane++) {
                 // The top bit of the exponent of each half that is NaN or infinite.
                 let special = (((waiting[i][plane] & Piece(0x7c007c00u)) + Piece(0x04000400u)) >> Piece(1u)) & Piece(0x40004000u);
@@ -117,16 +117,16 @@ fn stage_scored(edge: bool) {
             }
         }
     }
-    for (var i = 0u; i < turns(MOVES * TALL); i++) {
+    for (var i = 0u; i < trip_count(MOVES * TALL); i++) {
         for (var plane = 0u; plane < OWN_PLANES; plane++) { put_piece(scored_place(plane, i), scored[i][plane]); }
     }
 }
 
 fn stage_mixed() {
     for (var plane = 0u; plane < SUM_PLANES; plane++) {
-        for (var i = 0u; i < turns(MOVES * TALL); i += TALL) {
+        for (var i = 0u; i < trip_count(MOVES * TALL); i += TALL) {
             let at = mixed_place(plane, i);
-            # if TURNS
+            # if TRANSPOSES
             for (var word = 0u; word < PIECE / 2u; word++) {
                 let upper = bitcast<Unit>(word_of(waiting[i][plane], word));
                 let lower = bitcast<Unit>(word_of(waiting[i + 1u][plane], word));

@@ -89,15 +89,15 @@ fn b_item(tile: Tile, place: u32, term: u32) -> OtherItem {
 # endif
 
 // An item is a whole pack where the channels allow it, and otherwise half of one or a single element.
-# for x, X, along_terms, is_source in [("a", "A", A_ALONG_TERMS, not BY_FILTERS), ("b", "B", B_ALONG_TERMS, BY_FILTERS)]
+# for x, X, k_major, is_source in [("a", "A", A_K_MAJOR, not BY_FILTERS), ("b", "B", B_K_MAJOR, BY_FILTERS)]
 # set Item, width = ("SourceItem", SOURCE_PACK) if is_source else ("OtherItem", OTHER_PACK)
 # set starts = range(0, PACK, width)
-alias {{ X }}Side = array<{{ X }}Place, {{ 1 if along_terms else starts | length }}>;
+alias {{ X }}Side = array<{{ X }}Place, {{ 1 if k_major else starts | length }}>;
 alias {{ X }}Fetched = array<{{ Item }}, {{ starts | length }}>;
 
 fn {{ x }}_side(tile: Tile, index: u32, within: u32) -> {{ X }}Side {
     var places: {{ X }}Side;
-    # for e in ([0] if along_terms else starts)
+    # for e in ([0] if k_major else starts)
     places[{{ loop.index0 }}] = {{ x }}_place(tile, index + {{ e }}u);
     # endfor
     return places;
@@ -108,7 +108,7 @@ fn {{ x }}_fetch(tile: Tile, side: {{ X }}Side, first: u32, within: u32) -> {{ X
     var fetched: {{ X }}Fetched;
     # for e in starts
     # set later_term = "or_first(term + %du, tile.terms)" | format(e)
-    fetched[{{ loop.index0 }}] = {{ x }}_item(tile, side[{{ 0 if along_terms else loop.index0 }}], {{ later_term if along_terms and e > 0 else "term" }});
+    fetched[{{ loop.index0 }}] = {{ x }}_item(tile, side[{{ 0 if k_major else loop.index0 }}], {{ later_term if k_major and e > 0 else "term" }});
     # endfor
     return fetched;
 }
@@ -126,7 +126,7 @@ fn {{ x }}_pack(x: {{ X }}Fetched) -> Pack {
 }
 
 # endfor
-{{ walk("", [TURNS and not A_ALONG_TERMS, TURNS and not B_ALONG_TERMS]) }}
+{{ walk("", [TRANSPOSES and not A_K_MAJOR, TRANSPOSES and not B_K_MAJOR]) }}
 
 // The rows and columns of the matmul.
 fn product_size() -> vec2<u32> {

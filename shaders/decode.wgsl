@@ -14,10 +14,10 @@ var<workgroup> parts: array<vec4f, 4u * THREADS>;
 var<workgroup> scores: array<vec4f, THREADS>;
 
 fn put_products(head: u32, first: u32, thread: u32) {
-    for (var i = 0u; i < turns(4u); i++) {
+    for (var i = 0u; i < trip_count(4u); i++) {
         let at = thread + i * THREADS;
         var sum = vec4f();
-        for (var step = 0u; step < turns(QUADS); step += 4u) {
+        for (var step = 0u; step < trip_count(QUADS); step += 4u) {
             let quad = step + thread % 4u;
             sum += asking[quad] * widened(load(KEYS, head, first + at / 4u, quad));
         }
@@ -61,12 +61,12 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         workgroupBarrier();
 
         var highest = top;
-        for (var i = 0u; i < turns(QUADS); i++) { highest = max(highest, scores[lane + i * LANES]); }
+        for (var i = 0u; i < trip_count(QUADS); i++) { highest = max(highest, scores[lane + i * LANES]); }
         let carried = exp(top - highest);
         top = highest;
         total *= carried;
         for (var row = 0u; row < 4u; row++) { sums[row] *= carried[row]; }
-        for (var i = 0u; i < turns(QUADS); i++) {
+        for (var i = 0u; i < trip_count(QUADS); i++) {
             let key = lane + i * LANES;
             let value = widened(load(VALUES, heads.x, first + key, quad));
             let weights = exp(scores[key] - top);
@@ -86,15 +86,15 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     }
     workgroupBarrier();
     var highest = top;
-    for (var i = 0u; i < turns(LANES); i++) { highest = max(highest, scores[i]); }
+    for (var i = 0u; i < trip_count(LANES); i++) { highest = max(highest, scores[i]); }
     total = vec4f();
-    for (var i = 0u; i < turns(LANES); i++) { total += scores[LANES + i] * exp(scores[i] - highest); }
+    for (var i = 0u; i < trip_count(LANES); i++) { total += scores[LANES + i] * exp(scores[i] - highest); }
     let factors = exp(top - highest) * params.gain / divisors_of(total);
     for (var row = 0u; row < 4u; row++) { parts[row * THREADS + thread] = sums[row] * factors[row]; }
     workgroupBarrier();
     for (var row = lane; row < count; row += LANES) {
         var sum = vec4f();
-        for (var i = 0u; i < turns(LANES); i++) { sum += parts[row * THREADS + i * QUADS + quad]; }
+        for (var i = 0u; i < trip_count(LANES); i++) { sum += parts[row * THREADS + i * QUADS + quad]; }
         # if SPLITS
         let at = start_of(RESULT, heads[row], places[row]) / params.out * params.shares + share;
         if quad == 0u { statistics[params.statistics_start / 2u + at] = vec2(highest[row], total[row]); }

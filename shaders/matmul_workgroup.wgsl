@@ -33,7 +33,7 @@ fn realigned(x: Straddled) -> Pack {
 # set s = pair.s
 # for x, X, i, side in [("a", "A", pair.a, "m"), ("b", "B", pair.b, "n")]
 # set operand, data = operands[i], "buffer" ~ operands[i].buffer
-# set along_terms = operand.along == "k"
+# set k_major = operand.along == "k"
 # if operand.whole_pack
 # set origin = "params.base%d + batch%d(tile.batch) + %s%d(select(index, 0u, index >= params.%s_count%s))" | format(i, i, side, i, side, s)
 alias {{ X }}Side{{ s }} = u32;
@@ -72,7 +72,7 @@ struct {{ X }}Fetched{{ s }} { elements: array<{{ operand.computed }}, PACK> }
 
 fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> {{ X }}Side{{ s }} {
     let origin = params.base{{ i }} + batch{{ i }}(tile.batch);
-    # if along_terms
+    # if k_major
     return {{ X }}Side{{ s }}(origin + {{ side }}{{ i }}(min(index, params.{{ side }}_count{{ s }} - 1u)), locate{{ i }}(0u));
     # else
     return {{ X }}Side{{ s }}(origin, locate{{ i }}(index));
@@ -81,7 +81,7 @@ fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> {{ X }}Side{{ s }
 
 fn {{ x }}_fetch{{ s }}(tile: Tile, side: {{ X }}Side{{ s }}, first: u32, within: u32) -> {{ X }}Fetched{{ s }} {
     let term = first + within;
-    # if along_terms
+    # if k_major
     return {{ X }}Fetched{{ s }}(load{{ i }}(side.origin, locate{{ i }}(term)));
     # else
     return {{ X }}Fetched{{ s }}(load{{ i }}(side.origin + k{{ i }}(term), side.places));
@@ -100,7 +100,7 @@ fn {{ x }}_pack{{ s }}(fetched: {{ X }}Fetched{{ s }}) -> Pack {
 # endif
 
 # endfor
-{{ walk(s, [TURNS and not A_ALONG_TERMS, TURNS and not B_ALONG_TERMS]) }}
+{{ walk(s, [TRANSPOSES and not A_K_MAJOR, TRANSPOSES and not B_K_MAJOR]) }}
 
 # endfor
 fn multiply_part{{ part.s }}(share: Share, thread: u32, subgroup: u32) -> Tile {

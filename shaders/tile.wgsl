@@ -30,27 +30,27 @@ fn tiles_in(rows: u32, columns: u32) -> u32 {
 
 // Where an invocation's pack begins within a step: along the operand's side, and along K. An operand that is transposed
 // moves two packs at a time, for neighbouring k.
-fn pack_place(thread: u32, pack: u32, side: u32, along_terms: bool) -> vec2<u32> {
-    if TURNS && !along_terms {
+fn pack_place(thread: u32, pack: u32, side: u32, k_major: bool) -> vec2<u32> {
+    if TRANSPOSES && !k_major {
         const TWOS = DEPTH / 2u;
         return vec2((thread / TWOS + pack / 2u * (THREADS / TWOS)) * PACK, thread % TWOS * 2u + pack % 2u);
     }
-    let in_line = select(side, DEPTH, along_terms) / PACK;
+    let in_line = select(side, DEPTH, k_major) / PACK;
     let place = vec2(thread / in_line + pack * (THREADS / in_line), thread % in_line * PACK);
-    return select(place.yx, place, along_terms);
+    return select(place.yx, place, k_major);
 }
 
 // A pack with zeros for the terms from `end` on.
-fn before_end(pack: Pack, term: u32, end: u32, along_terms: bool) -> Pack {
-    let first = term + select(vec4(0u), vec4(0u, 1u, 2u, 3u) * (PACK / 4u), along_terms);
-    let second = first + select(0u, PACK / 4u - 1u, along_terms);
+fn before_end(pack: Pack, term: u32, end: u32, k_major: bool) -> Pack {
+    let first = term + select(vec4(0u), vec4(0u, 1u, 2u, 3u) * (PACK / 4u), k_major);
+    let second = first + select(0u, PACK / 4u - 1u, k_major);
     let low = select(Pack(0), Pack(0xffffu), first < vec4(end));
     return pack & (low | select(Pack(0), Pack(0xffff0000u), second < vec4(end)));
 }
 
 # for X, SIZE in [("A", "TILE_ROWS"), ("B", "TILE_COLUMNS")]
 // The packs of a step that each of the first MOVERS invocations moves.
-const {{ X }}_PACKS = max({{ SIZE }} * DEPTH / PACK / THREADS, select(1u, 2u, TURNS && !{{ X }}_ALONG_TERMS));
+const {{ X }}_PACKS = max({{ SIZE }} * DEPTH / PACK / THREADS, select(1u, 2u, TRANSPOSES && !{{ X }}_K_MAJOR));
 const {{ X }}_MOVERS = {{ SIZE }} * DEPTH / PACK / {{ X }}_PACKS;
 const_assert {{ X }}_PACKS * PACK * {{ X }}_MOVERS == {{ SIZE }} * DEPTH;
 # endfor

@@ -20,7 +20,7 @@ fn put_b(copy: u32, place: vec2<u32>, pack: Pack) {
     b_tile[copy * DEPTH + place.y + place.x % 4u][place.x / 4u] = bitcast<Quad>(pack);
 }
 
-fn turned(x: Block) -> Block {
+fn transposed(x: Block) -> Block {
     return Block(
         Quad(x[0].x, x[1].x, x[2].x, x[3].x),
         Quad(x[0].y, x[1].y, x[2].y, x[3].y),
@@ -32,14 +32,14 @@ fn turned(x: Block) -> Block {
 // By row, then term.
 fn a_block(line: u32, place: u32) -> Block {
     let block = Block(a_tile[line][place], a_tile[line + 1u][place], a_tile[line + 2u][place], a_tile[line + 3u][place]);
-    if A_ALONG_TERMS { return block; }
-    return turned(block);
+    if A_K_MAJOR { return block; }
+    return transposed(block);
 }
 
 // By term, then column.
 fn b_block(line: u32, place: u32) -> Block {
     let block = Block(b_tile[line][place], b_tile[line + 1u][place], b_tile[line + 2u][place], b_tile[line + 3u][place]);
-    if B_ALONG_TERMS { return turned(block); }
+    if B_K_MAJOR { return transposed(block); }
     return block;
 }
 

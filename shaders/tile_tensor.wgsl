@@ -9,10 +9,10 @@ alias AFragment = {{ matrix }}<f16, A>;
 alias BFragment = {{ matrix }}<f16, B>;
 
 const BLOCK = vec2(TILE_ROWS / DOWN, TILE_COLUMNS / ACROSS);
-// Operands keep the layout that they have in memory, unless TURNS transposes them to be K-major. A pack of padding
+// Operands keep the layout that they have in memory, unless TRANSPOSES transposes them to be K-major. A pack of padding
 // after each line avoids bank conflicts.
-const A_BY_TERMS = A_ALONG_TERMS || TURNS;
-const B_BY_TERMS = B_ALONG_TERMS || TURNS;
+const A_BY_TERMS = A_K_MAJOR || TRANSPOSES;
+const B_BY_TERMS = B_K_MAJOR || TRANSPOSES;
 const A_PITCH = select(TILE_ROWS, DEPTH, A_BY_TERMS) + PACK;
 const B_PITCH = select(TILE_COLUMNS, DEPTH, B_BY_TERMS) + PACK;
 const A_LEN = select(DEPTH, TILE_ROWS, A_BY_TERMS) * A_PITCH;
@@ -21,7 +21,7 @@ const B_LEN = select(DEPTH, TILE_COLUMNS, B_BY_TERMS) * B_PITCH;
 const STRIP_QUADS = SIDE * STRIP / 4u;
 
 // Fragments must begin at multiples of 16 bytes, so every array in workgroup memory is a multiple of that.
-# set unit = 1 if SCALAR_FRAGMENTS else 2 if TURNS else 4
+# set unit = 1 if SCALAR_FRAGMENTS else 2 if TRANSPOSES else 4
 # set Unit = "f16" if unit == 1 else "vec%d<f16>" | format(unit)
 const UNIT = {{ unit }}u;
 var<workgroup> a_tile: array<{{ Unit }}, COPIES * A_LEN / UNIT>;
@@ -40,7 +40,7 @@ var<workgroup> strips: array<vec4<f32>, DOWN * ACROSS * STRIP_QUADS>;
 fn strip_quad(at: u32) -> vec4<f32> { return strips[at]; }
 # endif
 
-# for x, X, by_rows in [("a", "A", A_ALONG_TERMS or TURNS), ("b", "B", not (B_ALONG_TERMS or TURNS))]
+# for x, X, by_rows in [("a", "A", A_K_MAJOR or TRANSPOSES), ("b", "B", not (B_K_MAJOR or TRANSPOSES))]
 // The unit that holds a place along the side and along K.
 fn {{ x }}_unit(copy: u32, place: vec2<u32>) -> u32 {
     let line = select(place.yx, place, {{ X }}_BY_TERMS);
@@ -55,9 +55,9 @@ fn put_{{ x }}(copy: u32, place: vec2<u32>, pack: Pack) {
     # endfor
 }
 
-# if TURNS
+# if TRANSPOSES
 // Transposes the packs of two neighbouring k into a pair of elements in each of eight lines.
-fn put_turned_{{ x }}(copy: u32, place: vec2<u32>, first: Pack, second: Pack) {
+fn put_transposed_{{ x }}(copy: u32, place: vec2<u32>, first: Pack, second: Pack) {
     let at = {{ x }}_unit(copy, place);
     for (var word = 0u; word < 4u; word++) {
         let one = bitcast<vec2<f16>>(first[word]);

@@ -1,19 +1,19 @@
 // The K loop of `tile.wgsl`, for the pair of operands whose names end in `s`.
-# macro walk(s, turned)
+# macro walk(s, transposed)
 # for x, X, SIZE, start in [("a", "A", "TILE_ROWS", "row"), ("b", "B", "TILE_COLUMNS", "column")]
 var<private> {{ x }}_sides{{ s }}: array<{{ X }}Side{{ s }}, {{ X }}_PACKS>;
 var<private> {{ x }}_next{{ s }}: array<{{ X }}Fetched{{ s }}, {{ X }}_PACKS>;
 
 fn find_{{ x }}{{ s }}(tile: Tile, thread: u32) {
     for (var i = 0u; i < {{ X }}_PACKS; i++) {
-        let place = pack_place(thread, i, {{ SIZE }}, {{ X }}_ALONG_TERMS);
+        let place = pack_place(thread, i, {{ SIZE }}, {{ X }}_K_MAJOR);
         {{ x }}_sides{{ s }}[i] = {{ x }}_side{{ s }}(tile, tile.{{ start }} + place.x, place.y);
     }
 }
 
 fn fetch_{{ x }}{{ s }}(tile: Tile, thread: u32, first: u32, ragged: bool) {
     for (var i = 0u; i < {{ X }}_PACKS; i++) {
-        let within = pack_place(thread, i, {{ SIZE }}, {{ X }}_ALONG_TERMS).y;
+        let within = pack_place(thread, i, {{ SIZE }}, {{ X }}_K_MAJOR).y;
         // A term past the end goes back to the first.
         let start = select(first, 0u - within, ragged && first + within >= tile.terms);
         {{ x }}_next{{ s }}[i] = {{ x }}_fetch{{ s }}(tile, {{ x }}_sides{{ s }}[i], start, within);
@@ -24,11 +24,11 @@ fn stage_{{ x }}{{ s }}(thread: u32, copy: u32, terms: u32, ragged: bool) {
     if {{ X }}_MOVERS < THREADS && thread >= {{ X }}_MOVERS { return; }
     var earlier = Pack(0);
     for (var i = 0u; i < {{ X }}_PACKS; i++) {
-        let place = pack_place(thread, i, {{ SIZE }}, {{ X }}_ALONG_TERMS);
+        let place = pack_place(thread, i, {{ SIZE }}, {{ X }}_K_MAJOR);
         var pack = {{ x }}_pack{{ s }}({{ x }}_next{{ s }}[i]);
-        if ragged { pack = before_end(pack, place.y, terms, {{ X }}_ALONG_TERMS); }
-        # if turned[loop.index0]
-        if i % 2u == 1u { put_turned_{{ x }}(copy, place - vec2(0u, 1u), earlier, pack); }
+        if ragged { pack = before_end(pack, place.y, terms, {{ X }}_K_MAJOR); }
+        # if transposed[loop.index0]
+        if i % 2u == 1u { put_transposed_{{ x }}(copy, place - vec2(0u, 1u), earlier, pack); }
         earlier = pack;
         # else
         put_{{ x }}(copy, place, pack);

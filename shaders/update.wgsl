@@ -1,5 +1,5 @@
 // A step of Adam or SGD on TENSORS parameters at once, in place. Each has a run of workgroups, which ends at its
-// `end`, and each of those takes THREADS × TURNS elements. A step that has overflowed writes nothing.
+// `end`, and each of those takes THREADS × PER_INVOCATION elements. A step that has overflowed writes nothing.
 
 // One element of a parameter. SGD keeps its velocity in `mean`.
 struct State { value: f32, mean: f32, square: f32 }
@@ -54,8 +54,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     # for i in range(TENSORS)
 
     if group < params.end{{ i }} {
-        for (var turn = 0u; turn < TURNS; turn++) {
-            let at = ((group - first) * TURNS + turn) * THREADS + local;
+        for (var turn = 0u; turn < PER_INVOCATION; turn++) {
+            let at = ((group - first) * PER_INVOCATION + turn) * THREADS + local;
             if at >= params.len{{ i }} { break; }
             var old = State(read_value{{ i }}(at), 0.0, 0.0);
             # for moment in ["mean", "square"][:MOMENTS]

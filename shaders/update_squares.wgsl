@@ -1,5 +1,5 @@
 // Sums of the squares of TENSORS gradients at once, one for each workgroup. Each gradient has a run of workgroups,
-// which ends at its `end`, and each of those takes THREADS × TURNS elements.
+// which ends at its `end`, and each of those takes THREADS × PER_INVOCATION elements.
 
 var<workgroup> sums: array<f32, THREADS>;
 
@@ -12,8 +12,8 @@ fn own_sum(group: u32, local: u32) -> f32 {
     # for i in range(TENSORS)
 
     if first <= group && group < params.end{{ i }} {
-        for (var turn = 0u; turn < TURNS; turn++) {
-            let at = ((group - first) * TURNS + turn) * THREADS + local;
+        for (var turn = 0u; turn < PER_INVOCATION; turn++) {
+            let at = ((group - first) * PER_INVOCATION + turn) * THREADS + local;
             if at >= params.len{{ i }} { break; }
             let term = read_gradient{{ i }}(params.gradient{{ i }}_start + at) * scale;
             sum += term * term;

@@ -113,8 +113,8 @@ impl Backend {
     }
 
     /// Frees pooled buffers as new ones are allocated, so as to hold no more than `bytes` in all.
-    pub fn aim_for(&self, bytes: u64) {
-        on_either!(Self, self, |device| device.pool.aim_for(bytes));
+    pub fn set_memory_target(&self, bytes: u64) {
+        on_either!(Self, self, |device| device.pool.set_memory_target(bytes));
     }
 
     pub fn update_counters<R>(&self, access: impl FnOnce(&mut Counters) -> R) -> R {
@@ -147,7 +147,7 @@ impl Backend {
     }
 
     /// Runs `attempt`. If a GPU runs out of memory, frees the pooled buffers and tries once more.
-    pub fn with_room<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
+    pub fn retry_on_oom<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
         match (attempt(), self) {
             (Err(Error::OutOfMemory { .. }), Self::Gpu(gpu)) => {
                 gpu.trim();

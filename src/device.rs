@@ -187,7 +187,7 @@ impl Device {
 
     /// Frees pooled buffers as new ones are allocated, so that the device holds no more than `bytes` unless it must.
     pub fn set_memory_target(&self, bytes: u64) {
-        self.backend().aim_for(bytes);
+        self.backend().set_memory_target(bytes);
     }
 
     /// The most host RAM that this process could take now, if that is known.
@@ -213,7 +213,7 @@ impl Device {
     }
 
     pub(crate) fn upload(&self, words: &[u32], len: usize, dtype: DType, purpose: Upload) -> Result<Stored> {
-        let (storage, verdict) = self.backend().with_room(|| self.backend().upload(words, len, dtype, purpose))?;
+        let (storage, verdict) = self.backend().retry_on_oom(|| self.backend().upload(words, len, dtype, purpose))?;
         Ok(Stored { storage: Arc::new(storage), verdicts: verdict.into_iter().collect() })
     }
 

@@ -123,7 +123,7 @@ impl<B: Clone> Pool<B> {
         Some(self.budget?.saturating_sub(self.state.lock().counters.live_bytes))
     }
 
-    pub fn aim_for(&self, bytes: u64) {
+    pub fn set_memory_target(&self, bytes: u64) {
         self.state.lock().target = bytes;
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tilegrad::io::Config;
 use tilegrad::models::{Blocks, Decoder, LanguageModel, LoadOptions, Outline, Sampling, Start, Tokenizer};
 use tilegrad::nn::{Embedding, Layer, Linear, Lora, module};
-use tilegrad::train::{Finetune, FitChoices, Trainer};
+use tilegrad::train::{Finetune, MemoryOptions, Trainer};
 use tilegrad::*;
 
 /// One block of attention, with one head and no positions.
@@ -59,15 +59,9 @@ fn a_decoder_of_ones_own_gets_the_trainer_adapters_and_generation() -> Result<()
     Tokenizer::bytes()?.save(&base)?;
     std::fs::write(&text, "abc".repeat(40))?;
     let model = base.display().to_string();
-    let job = Finetune {
-        model,
-        architecture: Some(plain),
-        data: text,
-        lora: Some(4),
-        fit: FitChoices { recompute: Some(true), ..FitChoices::default() },
-        ..Finetune::default()
-    };
-    Trainer::new(&device).out(&out).settings(|run| (run.epochs, run.lr) = (Some(40), 0.03)).run(&job)?;
+    let job = Finetune { model, architecture: Some(plain), data: text, lora: Some(4), ..Finetune::default() };
+    let memory = MemoryOptions { recompute: Some(true), ..MemoryOptions::default() };
+    Trainer::new(&device).out(&out).memory(memory).settings(|run| (run.epochs, run.lr) = (Some(40), 0.03)).run(&job)?;
 
     let model =
         LanguageModel::load_with(&base, LoadOptions { architecture: plain, ..LoadOptions::default() }, &device)?;

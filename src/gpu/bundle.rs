@@ -63,7 +63,7 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
 /// The slots that quantised weights are dequantised into.
 fn dequantized_slots(kernels: &[Kernel]) -> FxHashSet<usize> {
     let dequantizes = |kernel: &&Kernel| match &kernel.body {
-        Body::Launch(launch, _) => launch.interface.family.name == HandWritten::EXPAND,
+        Body::Launch(launch, _) => launch.interface.family.name == HandWritten::DEQUANTISE,
         _ => false,
     };
     kernels

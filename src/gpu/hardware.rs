@@ -34,8 +34,8 @@ pub struct TensorCores {
     pub lanes: usize,
     /// Tiles in workgroup memory must be arrays of scalars.
     pub scalar_fragments: bool,
-    /// Operands are transposed to be K-major in workgroup memory. See [`Policy::turns_factors`].
-    pub turns_factors: bool,
+    /// Operands are transposed to be K-major in workgroup memory. See [`Policy::transposes_operands`].
+    pub transposes_operands: bool,
 }
 
 /// A workgroup's part of a matmul, as a device runs it. `tile.rs` chooses one.
@@ -99,7 +99,7 @@ impl Hardware {
                 side,
                 lanes: lanes.max,
                 scalar_fragments: can.scalar_fragments,
-                turns_factors: policy.turns_factors && !can.scalar_fragments,
+                transposes_operands: policy.transposes_operands && !can.scalar_fragments,
             }),
             _ => None,
         };

@@ -41,7 +41,7 @@ pub struct Policy {
     pub tensor_gain: Option<f64>,
     /// A fragment is slow to load unless it is K-major in workgroup memory, so an operand that is not is transposed as
     /// it is staged.
-    pub turns_factors: bool,
+    pub transposes_operands: bool,
     /// Each lane holds a whole line of an operand's fragment, as on RDNA 3, and not just its share.
     pub repeats_fragments: bool,
     /// The most registers that an invocation of attention gives to fragments, on tensor cores.
@@ -51,7 +51,7 @@ pub struct Policy {
     /// An invocation has only about 128 registers, so plain tiles unroll less and prefetch less.
     pub few_registers: bool,
     /// Past this much workgroup memory, occupancy is too low.
-    pub roomy_bytes: usize,
+    pub occupancy_bytes: usize,
     pub split: SplitRule,
     /// The most small kernels that share a dispatch.
     pub bundle: usize,
@@ -102,12 +102,12 @@ const OTHER: Policy = Policy {
     tiles: MEDIUM_TILES,
     tensor_tiles: &[tile(64, 64, 32, [2, 2])],
     tensor_gain: None,
-    turns_factors: false,
+    transposes_operands: false,
     repeats_fragments: false,
     fragment_registers: 160,
     attention_sums: 64,
     few_registers: false,
-    roomy_bytes: 32 << 10,
+    occupancy_bytes: 32 << 10,
     split: SplitRule::FillCores,
     bundle: 6,
     fuses_addends: true,
@@ -145,7 +145,7 @@ const POLICIES: [Policy; 6] = [
         // step.
         tensor_tiles: &[tile(128, 128, 32, [2, 2]), tile(128, 64, 32, [2, 1]), tile(64, 64, 32, [1, 1])],
         tensor_gain: Some(2.0),
-        turns_factors: true,
+        transposes_operands: true,
         repeats_fragments: true,
         attention_sums: 128,
         cores: 48,

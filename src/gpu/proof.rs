@@ -13,7 +13,7 @@ use crate::{DType, Error, Result};
 impl Gpu {
     /// Whether the shader that `variant` describes is right. `gives_known_answer` runs it, at its first use. Running
     /// out of memory says nothing about it, and is an error.
-    pub fn is_proved(&self, variant: String, gives_known_answer: impl FnOnce() -> Result<bool>) -> Result<bool> {
+    pub fn passes_self_test(&self, variant: String, gives_known_answer: impl FnOnce() -> Result<bool>) -> Result<bool> {
         let Some(proofs) = &self.proofs else { return Ok(true) };
         if let Some(problem) = proofs.lock().get(&variant) {
             return Ok(problem.is_none());
@@ -34,7 +34,7 @@ impl Gpu {
 
     /// A line for each shader that failed its test and fell back to plain tiles.
     #[cfg(feature = "cli")]
-    pub fn failed_proofs(&self) -> Vec<String> {
+    pub fn failed_self_tests(&self) -> Vec<String> {
         let Some(proofs) = &self.proofs else { return Vec::new() };
         let line = |(variant, problem): (&String, &Option<String>)| Some(format!("{variant} {}", problem.as_ref()?));
         proofs.lock().iter().filter_map(line).collect()
@@ -45,7 +45,7 @@ impl Gpu {
         let tiles = kernels.iter().filter_map(|kernel| matmul::workgroup_tile(kernel, &self.hardware));
         for (tile, k_major) in tiles.filter(|(tile, _)| tile.tensor_cores.is_some()) {
             let variant = format!("matmul in {tile}, K-major {k_major:?},");
-            if !self.is_proved(variant, || self.sibling(Some(tile))?.matmul_is_exact(tile, k_major))? {
+            if !self.passes_self_test(variant, || self.sibling(Some(tile))?.matmul_is_exact(tile, k_major))? {
                 self.hardware.tensor_cores_failed.store(true, Relaxed);
                 return Ok(false);
             }

@@ -44,7 +44,11 @@ impl Tile {
                 few_registers: hardware.policy.few_registers,
             });
             let room = |tile: &Self| {
-                hardware.can.workgroup_bytes.min(if tile.copies > 1 { hardware.policy.roomy_bytes } else { usize::MAX })
+                hardware.can.workgroup_bytes.min(if tile.copies > 1 {
+                    hardware.policy.occupancy_bytes
+                } else {
+                    usize::MAX
+                })
             };
             tiles.into_iter().find(|tile| tile.bytes() <= room(tile) && tile.threads() <= hardware.can.threads)
         };
@@ -115,9 +119,9 @@ impl Tile {
             ("SIDE", self.tensor_cores.map_or(0, |cores| cores.side).into()),
             ("STRIP", self.strip().into()),
             ("SCALAR_FRAGMENTS", self.tensor_cores.is_some_and(|cores| cores.scalar_fragments).into()),
-            ("TURNS", self.tensor_cores.is_some_and(|cores| cores.turns_factors).into()),
-            ("A_ALONG_TERMS", a_k_major.into()),
-            ("B_ALONG_TERMS", b_k_major.into()),
+            ("TRANSPOSES", self.tensor_cores.is_some_and(|cores| cores.transposes_operands).into()),
+            ("A_K_MAJOR", a_k_major.into()),
+            ("B_K_MAJOR", b_k_major.into()),
             ("Number", number.into()),
         ]
     }

@@ -22,7 +22,7 @@ pub struct HandWritten {
 
 impl HandWritten {
     /// The name of the kernel that dequantises a weight into a buffer.
-    pub const EXPAND: &str = "expand";
+    pub const DEQUANTISE: &str = "expand";
 }
 
 impl PartialEq for HandWritten {

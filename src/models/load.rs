@@ -62,7 +62,7 @@ impl LanguageModel {
     pub fn load_with(path: impl AsRef<Path>, options: LoadOptions, device: &Device) -> Result<Self> {
         let path = path.as_ref();
         let start = Start::unloaded(options.dtype, device);
-        let (mut model, weights) = if Gguf::is_one(path) {
+        let (mut model, weights) = if Gguf::is_gguf(path) {
             let file = Gguf::open(path)?;
             let config = gguf::config(&file)?;
             let mut model = Self::build(options.architecture, config.clone(), start)?;

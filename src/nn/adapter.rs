@@ -10,7 +10,7 @@ use super::Mode;
 use crate::autograd::replay;
 use crate::error::ensure;
 use crate::tensor::call::{check_same_device, scoped};
-use crate::tensor::linear::{LowRank, Matrix};
+use crate::tensor::linear::{LoraTerm, Matrix};
 use crate::{DType, Param, Result, Tensor};
 
 thread_local! {
@@ -72,33 +72,33 @@ impl AdapterSlot {
 
     /// `x · weightᵀ + bias`, with the adapter's part if there is one.
     pub fn affine(&self, x: &Tensor, weight: &Param, bias: Option<&Param>) -> Result<Tensor> {
-        let product = self.product(x, weight, DType::F16)?;
+        let product = self.matmul(x, weight, DType::F16)?;
         bias.map_or_else(|| Ok(product.clone()), |bias| product.add(bias.value_for(x)?))
     }
 
-    /// The result has the factors' type, or `least` if that is wider.
-    pub(super) fn product(&self, x: &Tensor, weight: &Param, least: DType) -> Result<Tensor> {
+    /// The result has the factors' type, or `min_dtype` if that is wider.
+    pub(super) fn matmul(&self, x: &Tensor, weight: &Param, min_dtype: DType) -> Result<Tensor> {
         ensure!(weight.shape().len() == 2, "the weight must be a matrix");
         let inputs = weight.shape()[usize::from(!self.is_transposed)];
         ensure!(x.shape().last() == Some(&inputs), "the last axis must have size {inputs}");
         check_same_device(x.device(), weight.device())?;
         let matrix = match (weight.packed(), self.is_transposed) {
-            (Some(packed), false) => Matrix::Packed(packed.fetched()?),
-            (Some(packed), true) => Matrix::Packed(packed.fetched()?.transposed()),
+            (Some(packed), false) => Matrix::Packed(packed.on_device()?),
+            (Some(packed), true) => Matrix::Packed(packed.on_device()?.transposed()),
             (None, false) => Matrix::Dense(weight.value_for(x)?),
             (None, true) => Matrix::Dense(weight.value_for(x)?.t()?),
         };
         // A checkpointed block may be recomputed outside the scope that it first ran in.
         let adapter = self.get().filter(|_| replay::mode(ADAPTERS_ARE_ON.get()));
         match (adapter, matrix) {
-            (None, Matrix::Dense(weight)) if least == DType::F16 => affine(x, &weight, None),
-            (None, matrix) => matrix.applied_to(&x.as_float()?, least),
+            (None, Matrix::Dense(weight)) if min_dtype == DType::F16 => affine(x, &weight, None),
+            (None, matrix) => matrix.matmul(&x.as_float()?, min_dtype),
             (Some(adapter), matrix) => {
                 let drops = adapter.dropout > 0.0 && adapter.mode.is_training();
                 let input = drops.then(|| x.dropped_out(adapter.dropout)).transpose()?;
                 let down = adapter.down.value_for(x)?;
                 let up = adapter.up.value_for(x)?;
-                LowRank { input, down, up, scale: adapter.scale }.added_to(x, matrix, least)
+                LoraTerm { input, down, up, scale: adapter.scale }.matmul_with(x, matrix, min_dtype)
             }
         }
     }

@@ -71,7 +71,7 @@ impl Linear {
     #[track_caller]
     pub fn forward_scaled(&self, x: &Tensor, scale: &Tensor) -> Result<Tensor> {
         op("Linear", &[x, scale], || {
-            let y = self.adapter.product(x, &self.weight, DType::F32)?.mul(scale)?;
+            let y = self.adapter.matmul(x, &self.weight, DType::F32)?.mul(scale)?;
             self.bias.as_ref().map_or(Ok(y.clone()), |bias| y.add(bias.value()))
         })
     }

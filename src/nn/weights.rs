@@ -44,7 +44,7 @@ impl Weights {
 
     /// `path` is a safetensors or GGUF file, or a folder with `model.safetensors` or with its shards and their index.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        if Gguf::is_one(&path) {
+        if Gguf::is_gguf(&path) {
             return Self::of_gguf(&Gguf::open(path)?);
         }
         let folder = path.as_ref();

@@ -37,7 +37,7 @@ impl Evaluator {
     pub fn evaluate(&self, roots: &[&Arc<Node>], ending: Ending) -> Result<()> {
         // Every wait for the device happens outside the lock, so that other threads can go on meanwhile.
         let mut timings = Vec::new();
-        let outcome = self.backend.with_room(|| self.start(roots, ending, &mut timings));
+        let outcome = self.backend.retry_on_oom(|| self.start(roots, ending, &mut timings));
         if outcome.is_err() {
             self.failures.fetch_add(1, Relaxed);
             return outcome;

@@ -8,7 +8,7 @@ use crate::layout::count;
 use crate::{DType, Result};
 
 /// A LoRA adapter's term, `input · downᵀ · scale · upᵀ`, which is added to the layer's own matmul.
-pub struct LowRank {
+pub struct LoraTerm {
     /// The layer's input after dropout, if the LoRA adapter has any.
     pub input: Option<Tensor>,
     /// LoRA's A, `[rank, inputs]`.
@@ -34,7 +34,7 @@ const DROPOUT_INPUT: usize = 4;
 impl Matrix {
     /// `x · selfᵀ`, for floats `x` of `[…, inputs]` and a matrix of the same dtype. The result is at least as wide as
     /// `min_dtype`; the gradients' matmuls still run in the operands' dtype.
-    pub fn applied_to(self, x: &Tensor, min_dtype: DType) -> Result<Tensor> {
+    pub fn matmul(self, x: &Tensor, min_dtype: DType) -> Result<Tensor> {
         let dtype = x.dtype();
         let rows = as_rows(&x.detach())?;
         let shaped = |y: Tensor| y.reshaped(&[&x.shape()[..x.rank() - 1], &y.shape()[1..]].concat());
@@ -68,9 +68,9 @@ impl Matrix {
     }
 }
 
-impl LowRank {
+impl LoraTerm {
     /// `x · weightᵀ` plus the LoRA term, for `x` of `[…, inputs]`.
-    pub fn added_to(self, x: &Tensor, weight: Matrix, min_dtype: DType) -> Result<Tensor> {
+    pub fn matmul_with(self, x: &Tensor, weight: Matrix, min_dtype: DType) -> Result<Tensor> {
         // A packed weight has no gradient, so a constant takes its place among the inputs.
         let (weight, packed) = match weight {
             Matrix::Dense(weight) => (weight, None),

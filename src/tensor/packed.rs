@@ -137,7 +137,7 @@ impl Packed {
     }
 
     /// The same matrix on its device. An uploaded copy is freed when the result is dropped.
-    pub fn fetched(&self) -> Result<Self> {
+    pub fn on_device(&self) -> Result<Self> {
         if self.is_on_host() { self.moved(|words| Ok(Storage::Device(words))) } else { Ok(self.clone()) }
     }
 

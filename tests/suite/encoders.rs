@@ -1,5 +1,4 @@
 //! Published encoders, whose results `tests/pytorch/encoders.py` has recorded.
-#![cfg(feature = "hub")]
 
 use tilegrad::io::load_safetensors;
 use tilegrad::models::{Encoder, Outputs, Repo};

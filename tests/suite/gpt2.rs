@@ -142,7 +142,7 @@ fn a_full_context_keeps_its_start_and_a_cache_grows_with_its_tokens() -> Result<
         context.push(token?);
         assert_eq!(Some(&logits.select(1, -1)?.argmax(-1)?.item::<i32>()?), context.last());
     }
-    assert_eq!(generation.forgotten(), 12);
+    assert_eq!(generation.dropped_tokens(), 12);
 
     config["n_positions"] = json!(600);
     let model = small_model(&config, &device)?;

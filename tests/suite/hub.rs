@@ -1,5 +1,4 @@
 //! The hub's client against a mock. It runs in the program, since it is steered by the environment.
-#![cfg(feature = "cli")]
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};

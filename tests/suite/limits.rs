@@ -149,13 +149,13 @@ fn empty_tensors_give_empty_results_and_identities() -> Result<()> {
 #[test]
 fn rank_eight_works_though_ops_add_axes_on_the_way() -> Result<()> {
     let a = Array::random(1, &[2; 8]);
-    let turned = (0..4).fold(a.clone(), |x, axis| x.transpose(axis, 7 - axis));
-    let tiled = Array::from_fn(&[4; 8], |at| turned.at(at));
+    let transposed = (0..4).fold(a.clone(), |x, axis| x.transpose(axis, 7 - axis));
+    let tiled = Array::from_fn(&[4; 8], |at| transposed.at(at));
     for device in both() {
         let x = a.on(&device);
         let reversed = x.permute([7, 6, 5, 4, 3, 2, 1, 0])?;
-        a.zip(&turned, |x, y| x + y).assert_matches(&x.add(&reversed)?, TOLERANCE, "add");
-        turned.matmul(&a).assert_matches(&reversed.matmul(&x)?, TOLERANCE, "matmul");
+        a.zip(&transposed, |x, y| x + y).assert_matches(&x.add(&reversed)?, TOLERANCE, "add");
+        transposed.matmul(&a).assert_matches(&reversed.matmul(&x)?, TOLERANCE, "matmul");
         tiled.assert_matches(&reversed.tile([2; 8])?, 0.0, "tile");
     }
     Ok(())

@@ -29,8 +29,8 @@ fn check_product(device: &Device, dtype: DType, [m, k, n]: [usize; 3], [ta, tb]:
     let a = quarters(1, &[2, m, k]);
     let b = quarters(2, &[2, k, n]);
     let bias = quarters(3, &[n]);
-    let turned = |x: &Array, turn: bool| stored(&if turn { x.t() } else { x.clone() }, dtype, device);
-    let product = turned(&a, ta)?.matmul_transposed(&turned(&b, tb)?, ta, tb)?;
+    let transposed = |x: &Array, turn: bool| stored(&if turn { x.t() } else { x.clone() }, dtype, device);
+    let product = transposed(&a, ta)?.matmul_transposed(&transposed(&b, tb)?, ta, tb)?;
     let got = product.cast(DType::F32)?.add(bias.on(device))?;
     drop(product);
     let sums = a.matmul(&b);

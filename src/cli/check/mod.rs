@@ -73,7 +73,7 @@ fn compare(families: &[&ProbeGroup], options: DeviceOptions) -> Result<()> {
     }
     // Plain tiles answer for a shader that has failed its proof, so no probe can show that.
     for (variant, device) in &variants {
-        for proof in device.backend().gpu()?.failed_proofs() {
+        for proof in device.backend().gpu()?.failed_self_tests() {
             failures.push(format!("FAIL tensor cores ({variant}): {proof}"));
             total += 1;
         }

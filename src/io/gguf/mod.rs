@@ -33,15 +33,15 @@ pub struct Gguf {
 
 impl Gguf {
     /// Whether a file's name ends in `.gguf`, or its first bytes say that it is one.
-    pub fn is_one(path: impl AsRef<Path>) -> bool {
+    pub fn is_gguf(path: impl AsRef<Path>) -> bool {
         let path = path.as_ref();
         let mut start = [0; 4];
         let mut read = || std::io::Read::read_exact(&mut std::fs::File::open(path)?, &mut start);
-        !path.is_dir() && (Self::is_named_as_one(path) || (path.is_file() && read().is_ok() && start == *MAGIC))
+        !path.is_dir() && (Self::has_gguf_extension(path) || (path.is_file() && read().is_ok() && start == *MAGIC))
     }
 
     /// Whether `path` ends in `.gguf`, in any letter case.
-    pub fn is_named_as_one(path: impl AsRef<Path>) -> bool {
+    pub fn has_gguf_extension(path: impl AsRef<Path>) -> bool {
         path.as_ref().extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
     }
 

@@ -71,13 +71,13 @@ impl<'a> Repo<'a> {
         };
         let with =
             |remote| Self { name: name.to_owned(), remote, tag: tag.map(Into::into), on_progress: Box::new(|_| {}) };
-        if path.is_dir() || (path.exists() && Gguf::is_one(path)) {
+        if path.is_dir() || (path.exists() && Gguf::is_gguf(path)) {
             return Ok(with(None));
         }
         if path.exists() {
             return Err(Error::file(name, "this is a file, and not GGUF; give the folder that holds it"));
         }
-        if Gguf::is_one(address) {
+        if Gguf::is_gguf(address) {
             return Err(Error::file(name, "there is no such file; one on the hub is named as in OWNER/NAME:Q4_K_M"));
         }
         let (repository, revision) = address.split_once('@').unwrap_or((address, "main"));
@@ -349,5 +349,5 @@ fn is_hash(text: &str) -> bool {
 
 fn first_gguf_in(folder: &str) -> Option<PathBuf> {
     let files = Path::new(folder).read_dir().ok()?.filter_map(|entry| Some(entry.ok()?.path()));
-    files.filter(|file| Gguf::is_named_as_one(file)).min()
+    files.filter(|file| Gguf::has_gguf_extension(file)).min()
 }

@@ -69,7 +69,7 @@ impl Tokenizer {
     /// Reads the tokenizer of a GGUF file, or `tokenizer.json` in a folder, with the special tokens and the chat template.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        if Gguf::is_one(path) {
+        if Gguf::is_gguf(path) {
             let [tokenizer, config] = gguf::files(&Gguf::open(path)?.metadata)?;
             return Self::of_files([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)].into(), false, |_| {
                 path.to_owned()

@@ -3,7 +3,7 @@
 //!
 //! A convolution, its transpose and its filters' gradient are each other's gradients, so all derivatives are here.
 
-use super::{HandWritten, Launcher, hardware, is_proved};
+use super::{HandWritten, Launcher, hardware, passes_self_test};
 use crate::gpu::{Hardware, Tile};
 use crate::graph::View;
 use crate::kernel::Reduction::Sum;
@@ -183,7 +183,7 @@ impl Convolution {
         let mut tile = Tile::candidates(sizes, cores, hardware)[0];
         let variant = format!("convolution's {wanted:?} in {tile}");
         let prove = |device: &Device| gives_known_answer(wanted, device);
-        if tile.tensor_cores.is_some() && !is_proved(variant, Some(tile), source.device(), prove)? {
+        if tile.tensor_cores.is_some() && !passes_self_test(variant, Some(tile), source.device(), prove)? {
             tile = Tile::candidates(sizes, None, hardware)[0];
         }
         let parts = match is_depthwise {

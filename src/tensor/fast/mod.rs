@@ -29,7 +29,7 @@ pub mod update;
 use std::sync::Arc;
 
 pub use crate::kernel::{HandWritten, Host, Setting};
-pub use proof::is_proved;
+pub use proof::passes_self_test;
 
 use crate::gpu::Hardware;
 use crate::graph::{Inputs, Node, State, View};

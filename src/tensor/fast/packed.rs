@@ -8,7 +8,7 @@ use crate::format::{Coarse, Fine, Level, SPECS};
 use crate::{DType, Error, Format, Result, Tensor};
 
 static DEQUANTISE: HandWritten = HandWritten {
-    name: HandWritten::EXPAND,
+    name: HandWritten::DEQUANTISE,
     shader: include_str!("../../../shaders/expand.wgsl"),
     is_tiled: false,
     on_cpu: Some(dequantise_on_cpu),

@@ -5,14 +5,14 @@ use crate::{Device, Result, no_grad};
 
 /// Whether `variant` is right on this device. At its first use, `gives_known_answer` runs it on a sibling device that
 /// skips this test and uses `tile` for every matmul.
-pub fn is_proved(
+pub fn passes_self_test(
     variant: String,
     tile: Option<Tile>,
     device: &Device,
     gives_known_answer: impl FnOnce(&Device) -> Result<bool>,
 ) -> Result<bool> {
     let prove = || device.sibling(tile).and_then(|sibling| no_grad(|| gives_known_answer(&sibling)));
-    device.backend().gpu()?.is_proved(variant, prove)
+    device.backend().gpu()?.passes_self_test(variant, prove)
 }
 
 #[cfg(test)]

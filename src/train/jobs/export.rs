@@ -36,7 +36,7 @@ impl Export {
     /// Fetches the model if need be, and writes it.
     pub fn run(&self, on_download: impl FnMut(Progress)) -> Result<()> {
         let out = &self.out;
-        let writes_gguf = Gguf::is_named_as_one(out);
+        let writes_gguf = Gguf::has_gguf_extension(out);
         self.check(writes_gguf)?;
         let files = ModelFiles::fetch(&self.model, self.adapter.as_deref(), built_in_decoder, on_download)?;
         require!(in out, !is_among(out, &files), "{OUT} cannot be {MODEL} or {ADAPTER}, which are being read");
@@ -50,7 +50,7 @@ impl Export {
         }
         let tokenizer = Tokenizer::load(&files.model)?;
         // llama.cpp knows the end of a turn by its text, so its files need not name it.
-        if Gguf::is_one(&files.model)
+        if Gguf::is_gguf(&files.model)
             && let Ok(Some(token)) = tokenizer.end_of_turn()
         {
             model.add_stop_token(token);

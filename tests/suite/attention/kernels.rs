@@ -89,7 +89,7 @@ fn tensor_cores_neither_overflow_nor_spread_what_is_hidden() -> Result<()> {
 }
 
 #[test]
-fn turned_and_split_tiles_agree_with_f64() -> Result<()> {
+fn transposed_and_split_tiles_agree_with_f64() -> Result<()> {
     let case = Case { batch: 1, key_heads: 1, group: 2, keys: 90, width: 120, out: 72, window: Some(70), ..HALF };
     check_on_tensor_cores(Amd, |device| check_partly_hidden_junk(case, device, true))
 }

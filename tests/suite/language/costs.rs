@@ -1,8 +1,8 @@
 //! What a token and a step cost on a card, by the counters of a dry run.
 
 use serde_json::json;
-use tilegrad::models::{LanguageModel, Sampling, Thrift};
-use tilegrad::nn::{Lora, LoraOptions, Module};
+use tilegrad::models::{LanguageModel, Sampling};
+use tilegrad::nn::{Lora, LoraOptions, MemoryPlan, Module};
 use tilegrad::optim::{AdamW, Optimizer};
 use tilegrad::{AdapterClass, DType, Device, Result, Tensor};
 
@@ -41,7 +41,7 @@ fn a_step_of_adapters_holds_less_on_f16_weights_and_less_again_if_it_recomputes(
     let peak = |dtype, recompute| -> Result<f64> {
         let device = dry_run(AdapterClass::Nvidia);
         let mut model = model("llama", 4, dtype, &device)?;
-        model.set_thrift(Thrift { recompute, ..Thrift::default() });
+        model.set_memory_plan(&MemoryPlan { recompute, ..MemoryPlan::default() })?;
         let mut optimizer = AdamW::new(Lora::attach(&model, LoraOptions::new(8))?.parameters(), 1e-4);
         let tokens = Tensor::from_slice(&[1; 2 * 257], [2, 257], &device)?;
         optimizer.step(&loss(&model, &tokens)?.backward()?)?;

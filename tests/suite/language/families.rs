@@ -1,8 +1,8 @@
 //! The families that depart from Llama. `.ci/language` holds their arithmetic to that of `transformers`.
 
 use serde_json::{Value, json};
-use tilegrad::models::{LanguageModel, Sampling, Thrift};
-use tilegrad::nn::{KvCache, Layer};
+use tilegrad::models::{LanguageModel, Sampling};
+use tilegrad::nn::{KvCache, Layer, MemoryPlan};
 use tilegrad::{DType, Device, Result, Tensor, no_grad};
 
 use super::{config, model};
@@ -90,8 +90,7 @@ fn streamed_layers_write_the_same_tokens() -> Result<()> {
             model.generate(&[3, 1, 4, 1, 5, 9], 8, Sampling::greedy())?.collect()
         };
         let expected = written(&model)?;
-        model.stream_layers(usize::MAX)?;
-        model.set_thrift(Thrift { staged: true, ..Thrift::default() });
+        model.set_memory_plan(&MemoryPlan { stream_layers: usize::MAX, ..MemoryPlan::default() })?;
         assert!(model.outline().embedding.weight.is_on_host());
         assert_eq!(written(&model)?, expected, "{changes}");
     }
@@ -134,26 +133,27 @@ fn what_does_not_run_is_refused_with_what_does() {
 }
 
 #[test]
-#[cfg(feature = "hub")]
 fn a_recurrent_model_keeps_its_cache_though_the_opening_of_its_answer_is_not_history() -> Result<()> {
-    use tilegrad::models::{Dialogue, Message};
+    use tilegrad::models::{Message, ReplyOptions, Session};
 
     let [.., mut changes] = newer_families();
     changes["vocab_size"] = json!(256);
     changes["max_position_embeddings"] = json!(200);
     let template =
         "{% for m in messages %}{{ m.content }}${% endfor %}{% if add_generation_prompt %}<think>{% endif %}";
-    let model = model(changes, &Device::cpu())?;
     let (tokenizer, _) = super::tokenizer::bytes_with(json!({ "chat_template": template }))?;
     let turns = [("user", "x".repeat(40)), ("assistant", "y".into()), ("user", "z".repeat(20))]
         .map(|(role, text)| Message::new(role, text));
-    let answer = |dialogue: &mut Dialogue, count: usize| {
-        let answer = dialogue.answer(&turns[..count], 5)?;
-        Ok::<_, tilegrad::Error>((answer.cached, answer.collect::<Result<String>>()?))
+    let options = ReplyOptions { tokens: 5, temperature: Some(0.0), ..ReplyOptions::default() };
+    let answer = |session: &Session, count: usize| {
+        let reply = session.chat(&turns[..count].into(), &options)?;
+        Ok::<_, tilegrad::Error>((reply.cached_tokens, reply.collect::<Result<String>>()?))
     };
-    let [mut going_on, mut fresh] = [(); 2].map(|()| Dialogue::new(&model, &tokenizer, Sampling::greedy()));
-    answer(&mut going_on, 1)?;
-    assert_eq!(answer(&mut going_on, 3)?, (32, answer(&mut fresh, 3)?.1));
+    let new_session = || model(changes.clone(), &Device::cpu()).map(|model| Session::new(model, tokenizer.clone()));
+    let going_on = new_session()?;
+    answer(&going_on, 1)?;
+    let (_, afresh) = answer(&new_session()?, 3)?;
+    assert_eq!(answer(&going_on, 3)?, (32, afresh));
     Ok(())
 }
 
@@ -177,7 +177,6 @@ fn yarn_lengthens_a_context_that_the_config_leaves_as_it_was() -> Result<()> {
 }
 
 #[test]
-#[cfg(feature = "hub")]
 fn a_gguf_file_holds_the_same_model_or_is_refused() -> Result<()> {
     use tilegrad::models::{Tokenizer, save_gguf};
 

@@ -48,7 +48,7 @@ fn a_run_whose_memory_is_taken_after_its_plan_steps_down_and_gives_the_same_loss
         let trainer = trainer.on_event(|event| {
             match event {
                 Event::Began { .. } => eval([&*held.borrow_mut().insert(Tensor::rand([taken / 4], &device)?)])?,
-                Event::Refitted(_) => refits += 1,
+                Event::Replanned(_) => refits += 1,
                 _ => {}
             }
             Ok(())

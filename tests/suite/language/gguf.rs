@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tilegrad::io::{Gguf, GgufTensor};
 use tilegrad::models::{LanguageModel, LoadOptions, Storage, Tokenizer, save_gguf, save_gguf_adapters};
-use tilegrad::nn::{Layer, Lora, LoraOptions, Module};
+use tilegrad::nn::{Layer, Lora, LoraOptions, MemoryPlan, Module};
 use tilegrad::{DType, Device, Format, Result, Tensor};
 
 use super::families::newer_families;
@@ -41,7 +41,8 @@ fn each_family_comes_back_with_its_logits_and_its_tokenizer() -> Result<()> {
     ] {
         let expected = written(&path, changes.clone(), Format::F32, &device)?.forward(&tokens(&device)?)?;
         let logits = |storage| {
-            let options = LoadOptions { storage, streamed_layers: 1, ..LoadOptions::default() };
+            let memory_plan = MemoryPlan { stream_layers: 1, ..MemoryPlan::default() };
+            let options = LoadOptions { storage, memory_plan, ..LoadOptions::default() };
             LanguageModel::load_with(&path, options, &device)?.forward(&tokens(&device)?)
         };
         assert_within(&logits(Storage::Quantized)?, &expected, 1e-4, &changes.to_string());

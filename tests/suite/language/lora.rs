@@ -3,8 +3,8 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use tilegrad::models::{LanguageModel, Thrift};
-use tilegrad::nn::{Layer, Linear, Lora, LoraOptions, Module};
+use tilegrad::models::LanguageModel;
+use tilegrad::nn::{Layer, Linear, Lora, LoraOptions, MemoryPlan, Module};
 use tilegrad::optim::{AdamW, Optimizer};
 use tilegrad::{DType, Device, Result, Tensor};
 
@@ -69,7 +69,7 @@ fn recomputing_gives_the_same_gradients() -> Result<()> {
     let device = Device::cpu();
     let gradients = |recompute| -> Result<Vec<Tensor>> {
         let mut model = model(json!({ "attention_dropout": 0.3 }), &device)?;
-        model.set_thrift(Thrift { recompute, ..Thrift::default() });
+        model.set_memory_plan(&MemoryPlan { recompute, ..MemoryPlan::default() })?;
         let lora = Lora::attach(&model, LoraOptions::new(2).dropout(0.3))?;
         scramble(&lora, &device)?;
         device.set_seed(1);

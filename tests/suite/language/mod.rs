@@ -1,20 +1,16 @@
 //! The Llama family at a small size: its arithmetic, its cache and its sampling.
 
-#[cfg(feature = "hub")]
 mod chats;
 mod costs;
 mod families;
 mod files;
-#[cfg(feature = "hub")]
 mod fitting;
-#[cfg(feature = "hub")]
 mod gguf;
 mod lora;
 mod loss;
 mod reference;
-#[cfg(feature = "hub")]
+mod session;
 mod templates;
-#[cfg(feature = "hub")]
 mod tokenizer;
 mod transformers;
 

@@ -12,7 +12,7 @@ mod tiles;
 pub use blocks::Blocks;
 pub use options::AttentionOptions;
 
-use super::{hardware, is_proved};
+use super::{hardware, passes_self_test};
 use crate::layout::{Layout, count};
 use crate::{DType, Result, Tensor};
 use operands::{AttentionPass, DK, DQ, DV, DY, Operands, RESULT, in_pieces, unpadded};
@@ -47,7 +47,9 @@ impl FlashAttention {
             }
         }
         let variant = || format!("attention of widths {} and {}", sizes.width, sizes.out);
-        if cores.is_some() && !is_proved(variant(), None, device, |device| proof::gives_known_answer(sizes, device))? {
+        if cores.is_some()
+            && !passes_self_test(variant(), None, device, |device| proof::gives_known_answer(sizes, device))?
+        {
             cores = None;
         }
         let operands = Operands::new(problem, if cores.is_some() { 8 } else { 4 })?;

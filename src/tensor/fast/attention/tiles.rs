@@ -94,11 +94,11 @@ impl Tile {
             let blocks = move |transposes| {
                 BLOCKS.map(|(block, pad)| Cooperative { pass, cores, bands, split, block, width, transposes, pad })
             };
-            [cores.turns_factors, false].into_iter().flat_map(blocks)
+            [cores.transposes_operands, false].into_iter().flat_map(blocks)
         };
         let policy = &hardware.policy;
         let fits_registers = |tile: &Cooperative| tile.registers(policy.repeats_fragments) <= policy.fragment_registers;
-        for room in [policy.roomy_bytes.min(hardware.can.workgroup_bytes), hardware.can.workgroup_bytes] {
+        for room in [policy.occupancy_bytes.min(hardware.can.workgroup_bytes), hardware.can.workgroup_bytes] {
             for tile in SUBGROUPS.into_iter().flat_map(in_bands).filter(fits_registers) {
                 if tile.bytes()? > room {
                     continue;
@@ -187,7 +187,7 @@ impl Cooperative {
             ("SPLIT", self.split.into()),
             ("BLOCK", self.block.into()),
             ("WIDTH", self.width.into()),
-            ("TURNS", self.transposes.into()),
+            ("TRANSPOSES", self.transposes.into()),
         ]
     }
 

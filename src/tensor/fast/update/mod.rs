@@ -115,7 +115,7 @@ pub fn apply(method: Method, step: SharedTerms, updates: &[Update]) -> Result<Op
     let mut states = Vec::with_capacity(updates.len());
     for updates in updates.chunks(per_launch) {
         let mut launcher = Launcher::new(&UPDATE, value.device());
-        launcher.set("THREADS", can.threads).set("TURNS", PER_INVOCATION).set("TENSORS", updates.len());
+        launcher.set("THREADS", can.threads).set("PER_INVOCATION", PER_INVOCATION).set("TENSORS", updates.len());
         launcher.set("ADAM", adam).set("MOMENTS", moments.len());
         launcher.set("COPIES", has_copy);
         launcher.set("FACTORED", step.factor.is_some()).set("GUARDED", step.overflowed.is_some());

@@ -28,7 +28,7 @@ pub fn sums_of_squares(gradients: &[&Tensor], factor: Option<&Tensor>) -> Result
     let mut first_total = 0;
     for gradients in gradients.chunks(per_launch) {
         let mut launcher = Launcher::new(&SQUARES, device);
-        launcher.set("THREADS", can.threads).set("TURNS", PER_INVOCATION);
+        launcher.set("THREADS", can.threads).set("PER_INVOCATION", PER_INVOCATION);
         launcher.set("TENSORS", per_launch).set("FACTORED", factor.is_some());
         launcher.word("first_total", first_total).overwrite("totals", &totals, 1)?;
         if let Some(factor) = &factor {
