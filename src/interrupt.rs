@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::{Error, Result};
 
@@ -29,12 +29,12 @@ pub struct Interrupt(Arc<AtomicBool>);
 impl Interrupt {
     /// Asks the work that watches this to stop.
     pub fn raise(&self) {
-        self.0.store(true, Relaxed);
+        self.0.store(true, SeqCst);
     }
 
     /// Whether it has been raised.
     pub fn is_raised(&self) -> bool {
-        self.0.load(Relaxed)
+        self.0.load(SeqCst)
     }
 
     /// Runs `body`, in which [`check`](Self::check) follows this interrupt.

@@ -10,7 +10,7 @@ use super::report::Report;
 use super::values::{Count, NotNegative, Positive, Quantize};
 use crate::distributed::World;
 use crate::train::{Job, Keep, LrSchedule, MemoryOptions, OptimizerKind, Precision, Settings, Trainer};
-use crate::{Device, Result};
+use crate::{Device, Interrupt, Result};
 
 declare! {
     #[command(next_help_heading = "LoRA")]
@@ -134,6 +134,8 @@ impl TrainingArgs {
             .on_event(|event| if reports { Ok(report.show(event)?) } else { Ok(()) })
             .prepare(job)?;
         frontend.training_begins();
+        // Before the first step there is nothing to save.
+        Interrupt::check()?;
         let outcome = if reports { self.device.profiled(&device, frontend, || run.train())? } else { run.train()? };
         if reports {
             report.end(&outcome, self.out.is_some())?;

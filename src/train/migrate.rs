@@ -102,3 +102,14 @@ fn migrate_classifier(record: &mut Value, identity: &Identity) -> Option<()> {
     record["files"] = json!(files);
     Some(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_name_of_a_users_task_loses_its_tag() {
+        let migrated = migrate(json!({ "subject": { "other": "linear" }, "step": 3 }), Path::new(""));
+        assert_eq!(migrated, Some(json!({ "subject": "linear", "step": 3 })));
+    }
+}

@@ -10,6 +10,7 @@ mod language;
 mod mpi;
 mod pictures;
 mod program;
+mod python;
 mod released;
 mod resume;
 mod shaders;

@@ -19,7 +19,7 @@ fn copy(from: &Path, to: &Path) {
 
 fn released() -> Scratch {
     let scratch = Scratch::new();
-    for commit in ["5a962ed", "78f8938"] {
+    for commit in ["5a962ed", "78f8938", "593d936"] {
         copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/files/runs").join(commit), &scratch.path(""));
     }
     scratch
@@ -80,4 +80,31 @@ fn runs_of_each_kind_predict_and_resume_with_their_own_split_and_preparation() {
     let lines =
         scratch.json("finetune --model small --data pairs.jsonl --resume --steps 12 --device cpu --out adapters");
     assert_figures(lines.last().unwrap(), &[("loss", 5.648592), ("validation_loss", 5.849766)]);
+}
+
+#[test]
+fn runs_of_format_2_predict_and_resume_as_they_did() {
+    let scratch = released();
+    // The encoder's run names the folder that its model had then.
+    for (run, data, model, score, [before, loss, test_loss, after]) in [
+        ("best_epoch", "sales.csv", "", "accuracy", [0.305556, 2.481604, 1.541644, 0.361111]),
+        ("encoder", "reviews.csv", "--model ./bert", "rmse", [1.507184, 1.001948, 0.999543, 1.507073]),
+    ] {
+        let predict = || scratch.json(&format!("predict --checkpoint {run} {data} --device cpu")).remove(0);
+        assert_figures(&predict(), &[(score, before)]);
+        let lines = scratch.json(&format!("train --data {data} {model} --resume --steps 12 --device cpu --out {run}"));
+        assert_figures(lines.last().unwrap(), &[("loss", loss), ("test_loss", test_loss)]);
+        assert_figures(&predict(), &[(score, after)]);
+    }
+    for (run, data, result, [loss, validation_loss, after]) in [
+        ("lora", "pairs.jsonl", "--model small --adapter lora", [5.576659, 6.099387, 5.736143]),
+        ("whole", "text.txt", "--model whole", [5.454329, 5.216173, 5.463827]),
+    ] {
+        let rows_before = scratch.bytes(&format!("{run}/metrics.csv"));
+        let lines = scratch.json(&format!("finetune --model small --data {data} --resume --steps 12 --device cpu --out {run}"));
+        assert_figures(lines.last().unwrap(), &[("loss", loss), ("validation_loss", validation_loss)]);
+        assert_figures(&scratch.json(&format!("evaluate {result} --data {data} --device cpu"))[0], &[("loss", after)]);
+        // The first run had ended an epoch, whose row stays.
+        assert!(run != "lora" || scratch.bytes("lora/metrics.csv").starts_with(&rows_before));
+    }
 }

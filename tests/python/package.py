@@ -1,7 +1,11 @@
 """The installed package, as a user would call it. It writes in the current folder."""
 
+import contextlib
+import inspect
+import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,11 +14,15 @@ import time
 import unittest
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
+import datasets
 import numpy as np
+import pandas as pd
 import tilegrad
 
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Tiles!"}]
+CHATTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -34,7 +42,7 @@ class Package(unittest.TestCase):
         self.assertEqual(command("--version").stdout.split(), ["tilegrad", tilegrad.__version__])
 
     def test_a_gguf_file_learns_from_dicts_and_chats(self):
-        tilegrad.export("HuggingFaceTB/SmolLM2-135M-Instruct", "model.gguf", quantize="q8_0")
+        tilegrad.export(CHATTER, "model.gguf", quantize="q8_0")
         chats, steps, flags = ({"messages": CHAT} for _ in range(2)), [], {"device": "cpu"}
         settings = {"lora": 4, "lora_targets": ["up_proj", "v_proj"], "steps": 15, "lr": 3e-3, "validation": 0}
         run = tilegrad.finetune("model.gguf", data=chats, out="adapters", on_step=steps.append, **settings, **flags)
@@ -60,12 +68,115 @@ class Package(unittest.TestCase):
         run = tilegrad.train(out="digits", epochs=10, device="cpu")
         self.assertAlmostEqual(tilegrad.predict("digits", device="cpu")["accuracy"], run["epochs"][-1]["test_accuracy"])
 
-    def test_errors_have_the_commands_messages(self):
-        with self.assertRaises(tilegrad.Error) as caught:
+    def test_chat_takes_tools_and_keeps_its_cache_and_its_draws(self):
+        tilegrad.finetune("tiny", "text.txt", out="tools", steps=1, context=128, device="cpu")
+        template = "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}{% for m in messages %}{{ m.content }}{% endfor %}"
+        Path("tools/chat_template.jinja").write_text(template)
+        model = tilegrad.LanguageModel("tools", device="cpu")
+        first = model.chat(CHAT[:1], tools=[{"name": "weather"}], tokens=20)
+        text = "".join(first)
+        self.assertEqual((first.prompt_tokens, first.cached_tokens), (len("weatherhi"), 0))
+        again = model.chat(CHAT[:1], tools=[{"name": "weather"}], tokens=20)
+        self.assertEqual(again.cached_tokens, len("weatherh"))
+        self.assertNotEqual("".join(again), text)
+        self.assertEqual("".join(model.chat(CHAT[:1], tools=[{"name": "weather"}], tokens=20, seed=0)), text)
+
+    def test_examples_in_memory_are_those_of_a_file(self):
+        rows = [{"prompt": f"{a}+1=", "completion": str(a + 1)} for a in range(9)] + [{"text": "no sum"}]
+        Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        expected = tilegrad.evaluate("base", "sums.jsonl", device="cpu")
+        frame = pd.DataFrame(rows)
+        for data in [rows, iter(rows), frame, frame.convert_dtypes(), datasets.Dataset.from_pandas(frame)]:
+            self.assertEqual(tilegrad.evaluate("base", data, device="cpu"), expected)
+        with self.assertRaisesRegex(tilegrad.FileError, "data: example 2: "):
+            tilegrad.evaluate("base", [rows[0], {"question": "?"}], device="cpu")
+        with self.assertRaisesRegex(TypeError, "one split"):
+            tilegrad.evaluate("base", datasets.DatasetDict(train=datasets.Dataset.from_pandas(frame)))
+
+        job = {"validation": frame[:2], "device": "cpu", "schedule": "constant"}
+        tilegrad.finetune("base", frame, out="whole", epochs=2, **job)
+        tilegrad.finetune("base", frame, out="parts", epochs=1, **job)
+        tilegrad.finetune("base", rows, out="parts", epochs=2, resume=True, **job)
+        self.assertEqual(*(Path(run, "checkpoint.safetensors").read_bytes() for run in ["whole", "parts"]))
+
+    def test_a_frame_trains_and_predicts_as_its_csv_does(self):
+        frame = pd.DataFrame({"size": np.arange(60) % 7 + 0.125, "kind": ["a", "b", None] * 20})
+        frame["sold"] = pd.date_range("2024-01-01", periods=60)
+        frame["price"] = frame["size"] * 3.5 + np.arange(60) % 11
+        frame.loc[3, "size"] = np.nan
+        frame.to_csv("houses.csv", index=False)
+        for data, out in [(frame, "frame"), ("houses.csv", "file")]:
+            tilegrad.train(data, target="price", out=out, epochs=2, device="cpu")
+        found = tilegrad.predict("frame", frame, device="cpu")
+        self.assertEqual(found, tilegrad.predict("file", ["houses.csv"], device="cpu"))
+        self.assertEqual(len(found["predictions"]), 60)
+
+    def test_every_flag_is_a_documented_keyword(self):
+        for function in [tilegrad.finetune, tilegrad.train, tilegrad.predict, tilegrad.evaluate, tilegrad.export]:
+            flags = re.findall(r"^ +--([a-z-]+)", command(f"{function.__name__} -h").stdout, re.MULTILINE)
+            keywords = inspect.signature(function).parameters
+            self.assertEqual({flag.replace("-", "_") for flag in flags}, set(keywords) - {"on_step", "progress"})
+            self.assertTrue(all(f" {name}: " in function.__doc__ for name in keywords))
+
+    def test_false_is_a_choice_and_not_an_omission(self):
+        job = {"lora": 2, "dry_run": "nvidia", "memory_budget": "1MiB", "context": 32}
+        self.assertTrue(tilegrad.finetune("base", **job)["recompute"])
+        self.assertFalse(tilegrad.finetune("base", recompute=False, **job)["recompute"])
+        with self.assertRaisesRegex(TypeError, "nonsense"):
+            tilegrad.train(nonsense=False)
+
+    def test_the_type_checker_knows_keywords_and_results(self):
+        Path("right.py").write_text(
+            "import tilegrad\n"
+            "step: int = tilegrad.finetune('m', [{'text': 'a'}], epochs=3, quantize='q4_k', out='o')['step']\n"
+            "fits: bool = tilegrad.finetune('m', dry_run='nvidia')['fits']\n"
+            "text: str = ''.join(tilegrad.LanguageModel('m').chat([{'role': 'user', 'content': 'a'}], top_k=3))\n"
+        )
+        Path("wrong.py").write_text(
+            "import tilegrad\ntilegrad.train(epohcs=3)\ntilegrad.train(keep='first')\ntilegrad.train()['steps']\n"
+        )
+        check = [sys.executable, "-m", "mypy", "--strict", "right.py", "wrong.py"]
+        found = subprocess.run(check, check=False, capture_output=True, text=True).stdout
+        self.assertEqual(re.findall(r"^(\S+:\d+): error", found, re.MULTILINE), [f"wrong.py:{line}" for line in [2, 3, 4]])
+
+    def test_errors_have_classes_and_name_keywords(self):
+        with self.assertRaises(tilegrad.FileError) as caught:
             tilegrad.evaluate("base", "absent.txt")
         self.assertEqual(f"error: {caught.exception}\n", command("evaluate --model base --data absent.txt").stderr)
-        with self.assertRaisesRegex(tilegrad.Error, "--no-such"):
-            tilegrad.train(no_such=1)
+        with self.assertRaisesRegex(tilegrad.InputError, "^`lora_alpha` and `lora_targets` are for `lora`$"):
+            tilegrad.finetune("base", "text.txt", lora_alpha=4, out="never", device="cpu")
+        with self.assertRaisesRegex(tilegrad.InputError, "`lr`"):
+            tilegrad.train(lr=float("nan"))
+        with self.assertRaisesRegex(tilegrad.OutOfMemoryError, 'memory_budget="'):
+            tilegrad.finetune("base", "text.txt", out="never", device="cpu", memory_budget=10**5)
+        with self.assertRaises(tilegrad.DeviceError):
+            tilegrad.train(device="no such GPU")
+
+    def test_progress_goes_where_a_notebook_shows_it(self):
+        for modules, is_shown in [({"ipykernel": mock.Mock()}, True), ({}, False)]:
+            with mock.patch.dict(sys.modules, modules), contextlib.redirect_stderr(io.StringIO()) as shown:
+                tilegrad.train(epochs=2, device="cpu")
+            self.assertIn("examples: 1797 read", shown.getvalue())
+            self.assertEqual("\repoch 2/2 [" in shown.getvalue(), is_shown)
+
+    def test_ctrl_c_ends_an_export_and_leaves_no_file(self):
+        def interrupt_once_it_writes():
+            while not list(Path().glob("cut.gguf*")):
+                time.sleep(0.005)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt_once_it_writes, daemon=True).start()
+        with self.assertRaises(KeyboardInterrupt):
+            tilegrad.export(CHATTER, "cut.gguf", quantize="q4_k")
+        self.assertEqual(list(Path().glob("cut.gguf*")), [])
+
+    def test_an_exception_from_on_step_saves_at_that_step(self):
+        def stop(step):
+            raise LookupError(step["step"])
+
+        with self.assertRaises(LookupError) as caught:
+            tilegrad.train(out="raised", epochs=10**6, device="cpu", on_step=stop)
+        self.assertEqual(tilegrad.train(out="raised", steps=1, resume=True, device="cpu")["step"], caught.exception.args[0])
 
     def test_ctrl_c_from_another_thread_saves_and_raises(self):
         stepped = threading.Event()

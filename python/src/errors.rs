@@ -1,0 +1,22 @@
+//! The library's errors as the package's exceptions.
+
+use pyo3::{PyErr, import_exception};
+use tilegrad::Error;
+
+import_exception!(tilegrad._errors, DeviceError);
+import_exception!(tilegrad._errors, FileError);
+import_exception!(tilegrad._errors, InputError);
+import_exception!(tilegrad._errors, OutOfMemoryError);
+
+pub fn exception(error: &Error) -> PyErr {
+    let message = error.to_string();
+    let cause = if let Error::Resumable { cause, .. } = error { cause } else { error };
+    match cause {
+        Error::File { .. } | Error::Io { .. } => FileError::new_err(message),
+        Error::OutOfMemory { .. } | Error::DoesNotFit { .. } => OutOfMemoryError::new_err(message),
+        Error::NoAdapter { .. } | Error::DeviceLost { .. } | Error::Device { .. } | Error::Shader { .. } => {
+            DeviceError::new_err(message)
+        }
+        _ => InputError::new_err(message),
+    }
+}

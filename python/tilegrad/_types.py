@@ -1,0 +1,118 @@
+"""The types of arguments and results. The results are plain dicts."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
+
+
+class Frame(Protocol):
+    """A DataFrame of pandas or Polars, or a table of PyArrow."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Data: TypeAlias = StrPath | Iterable[Mapping[str, Any]] | Frame
+"""A path, or examples in memory: any iterable of dicts, a `datasets.Dataset`, or a DataFrame."""
+
+
+class Step(TypedDict):
+    """The latest step, and the mean loss since the last report. Fast steps are reported up to four times a second."""
+
+    step: int
+    loss: float
+    examples_per_second: float
+
+
+class _Scores(TypedDict, total=False):
+    # Of `finetune`. They are None without a validation set.
+    first_validation_loss: float
+    validation_loss: float | None
+    validation_accuracy: float | None
+    # Of `train`, whose score is the accuracy or the RMSE.
+    test_loss: float
+    test_accuracy: float
+    test_rmse: float
+
+
+class Epoch(_Scores):
+    """An epoch's mean loss and its scores on the validation set. `adapter` names the device."""
+
+    epoch: int
+    step: int
+    loss: float
+    seconds: float
+    examples_per_second: float
+    adapter: str
+    peak_bytes: int
+
+
+class Run(TypedDict):
+    """The run's folder, its last step, and each epoch that this call ended."""
+
+    out: str | None
+    step: int
+    epochs: list[Epoch]
+
+
+class Plan(TypedDict):
+    """A dry run's memory plan, and the cost of a step. `parts` are those of `peak_bytes`."""
+
+    adapter: str
+    fits: bool
+    limit_bytes: int | None
+    precision: Literal["f32", "mixed"]
+    context: int
+    micro_batch: int
+    recompute: bool
+    offload: bool
+    streamed_layers: int
+    parts: dict[str, int]
+    peak_bytes: int
+    host_bytes: int
+    uploaded_bytes: int
+    dispatches: int
+    flops: int
+    tensor_core_flops: int
+
+
+class Evaluation(TypedDict):
+    """The mean cross-entropy of the scored tokens, its exponential, and their number."""
+
+    loss: float
+    perplexity: float
+    tokens: int
+
+
+class _PredictionDetails(TypedDict, total=False):
+    # For classes.
+    probabilities: list[float]
+    # For images.
+    files: list[str]
+    # If the data has the right answers.
+    accuracy: float
+    rmse: float
+
+
+class Predictions(_PredictionDetails):
+    """Each example's class or value, in order."""
+
+    examples: int
+    predictions: list[Any]
+    adapter: str
+
+
+Gpu = TypedDict(
+    "Gpu",
+    {
+        "index": int,
+        "name": str,
+        "backend": str,
+        "kind": str,
+        "class": str,
+        "driver": str,
+        "features": list[str],
+        "limits": dict[str, int],
+    },
+)
