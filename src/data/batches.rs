@@ -12,8 +12,9 @@ pub struct Batches {
     size: usize,
     seed: Option<u64>,
     order: Vec<usize>,
-    /// How many examples have been given out, and will be in all.
+    /// How many examples have been yielded.
     done: usize,
+    /// How many examples the whole pass yields.
     end: usize,
 }
 
@@ -27,7 +28,8 @@ impl Examples {
 }
 
 impl Batches {
-    /// Takes the examples in the order of [`permutation`], and [augmented](Examples::augmented_batch). Give each epoch a seed of its own.
+    /// Shuffles the examples by [`permutation`], and turns on [augmentation](Examples::augmented_batch). Give each
+    /// epoch its own seed.
     pub fn shuffled(self, seed: u64) -> Self {
         Self { order: permutation(self.examples.len(), seed), seed: Some(seed), ..self }
     }

@@ -5,18 +5,19 @@ use std::sync::Arc;
 
 use flate2::Crc;
 
-use super::split::chosen;
+use super::split::select;
 use crate::error::with_room;
 use crate::io::Parsed;
 use crate::{Device, Error, Result, Tensor};
 
-/// Inputs from any source, each with its class, its value or its next tokens. A clone shares the data.
+/// Inputs from any source, each with its class, its regression target or its next tokens. A clone shares the data.
 ///
 /// ```
 /// # use tilegrad::{Device, data::Examples};
 /// let examples = Examples::from_bytes(vec![0, 255, 51, 102], [2], vec![1, 0])?;
 /// let (inputs, labels) = examples.batch(&[1], &Device::cpu())?;
-/// assert_eq!((inputs.to_vec::<f32>()?, labels.to_vec::<i32>()?), (vec![0.2, 0.4], vec![0]));
+/// assert_eq!(inputs.to_vec::<f32>()?, [0.2, 0.4]);
+/// assert_eq!(labels.to_vec::<i32>()?, [0]);
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 #[derive(Clone)]
@@ -34,11 +35,12 @@ pub trait Source: Send + Sync {
     /// The inputs, and the targets if they follow from the inputs. With a `seed`, images are augmented.
     fn upload(&self, indices: &[usize], seed: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)>;
 
+    /// How many targets an example adds to the loss.
     fn weight(&self, _index: usize) -> usize {
         1
     }
 
-    /// For examples that differ in length.
+    /// An example's length, if they are sequences.
     fn length(&self, _index: usize) -> Length {
         Length::ONE
     }
@@ -52,25 +54,25 @@ pub trait Source: Send + Sync {
 /// An example's length, in tokens.
 #[derive(Clone, Copy)]
 pub struct Length {
-    pub own: usize,
-    /// That of a batch in which it is the longest.
+    pub unpadded: usize,
+    /// The sequence length of a batch in which this example is the longest.
     pub padded: usize,
 }
 
 impl Length {
-    const ONE: Self = Self { own: 1, padded: 1 };
+    const ONE: Self = Self { unpadded: 1, padded: 1 };
 }
 
 pub enum Targets {
     Classes(Vec<i32>),
-    /// They have been standardised.
+    /// Standardised regression targets.
     Values(Vec<f32>),
-    /// The source gives them, or nothing does.
+    /// The source supplies the targets, or there are none.
     None,
 }
 
 impl Targets {
-    /// For a checksum.
+    /// The bytes that stand for the targets in a fingerprint.
     pub fn bytes(&self) -> Result<Vec<u8>> {
         match self {
             Self::Values(values) => serde_json::to_vec(values).map_err(Error::job),
@@ -81,7 +83,7 @@ impl Targets {
 }
 
 pub enum Numbers {
-    /// Divided by `white` on their way to the device.
+    /// Divided by `white`, the value that becomes 1, on their way to the device.
     Bytes {
         values: Vec<u8>,
         white: f32,
@@ -169,31 +171,32 @@ impl Examples {
         self.source.weight(index)
     }
 
-    /// Splits `indices` into batches of at most `rows` examples and `tokens` tokens, with padding. Examples of like length
-    /// go together, so that little is padding. If all have one length, they keep their order.
+    /// Splits `indices` into batches of at most `rows` examples and `tokens` tokens, with padding. Examples of similar
+    /// length go together, to keep padding low. If all have one length, they keep their order.
     pub fn grouped(&self, indices: &[usize], rows: usize, tokens: usize) -> Vec<Vec<usize>> {
         /// The share of padding that is worth a batch of its own, beyond a few tokens.
-        const WASTE: f64 = 0.08;
+        const MAX_PADDING_SHARE: f64 = 0.08;
         let length = |index: usize| if index < self.len() { self.source.length(index) } else { Length::ONE };
         let mut sorted = indices.to_vec();
         let mut batches = Vec::<Vec<usize>>::new();
-        let mut used = 0;
+        let mut unpadded_tokens = 0;
         sorted.sort_by_key(|&index| std::cmp::Reverse(length(index).padded));
         for index in sorted {
-            let Length { own, padded } = length(index);
-            let takes = |batch: &&mut Vec<usize>| {
-                let time = length(batch[0]).padded;
+            let Length { unpadded, padded } = length(index);
+            let has_room = |batch: &&mut Vec<usize>| {
+                let batch_length = length(batch[0]).padded;
                 let count = batch.len() + 1;
-                let is_tight = time == padded
-                    || (time * count) as f64 <= (used + own + self.source.batch_cost()) as f64 * (1.0 + WASTE);
-                count <= rows && time * count <= tokens && is_tight
+                let pads_little = batch_length == padded
+                    || (batch_length * count) as f64
+                        <= (unpadded_tokens + unpadded + self.source.batch_cost()) as f64 * (1.0 + MAX_PADDING_SHARE);
+                count <= rows && batch_length * count <= tokens && pads_little
             };
-            if let Some(batch) = batches.last_mut().filter(takes) {
+            if let Some(batch) = batches.last_mut().filter(has_room) {
                 batch.push(index);
-                used += own;
+                unpadded_tokens += unpadded;
             } else {
                 batches.push(vec![index]);
-                used = own;
+                unpadded_tokens = unpadded;
             }
         }
         batches
@@ -206,7 +209,7 @@ impl Examples {
 
     /// The index of the longest example.
     pub fn longest_index(&self) -> usize {
-        (0..self.len()).max_by_key(|&index| self.source.length(index).own).unwrap_or(0)
+        (0..self.len()).max_by_key(|&index| self.source.length(index).unpadded).unwrap_or(0)
     }
 
     /// The inputs, `[indices.len(), …shape]`, and the targets of the chosen examples: i32 classes or tokens, or f32 values.
@@ -214,16 +217,17 @@ impl Examples {
         self.augmented_batch(indices, None, device)
     }
 
-    /// A [`batch`](Self::batch) to train on. With a `seed`, pictures get the random crops that it decides.
+    /// A [`batch`](Self::batch) to train on. With a `seed`, images are augmented with the random crops that it
+    /// determines.
     pub fn augmented_batch(&self, indices: &[usize], seed: Option<u64>, device: &Device) -> Result<(Tensor, Tensor)> {
         if let Some(index) = indices.iter().find(|&&index| index >= self.len()) {
             return Err(Error::invalid("batch", format_args!("index {index} is past the {} examples", self.len())));
         }
-        let (inputs, own_targets) = self.source.upload(indices, seed, device)?;
+        let (inputs, source_targets) = self.source.upload(indices, seed, device)?;
         let targets = match &*self.targets {
-            Targets::Classes(all) => Tensor::from_slice(&chosen(all, indices), [indices.len()], device)?,
-            Targets::Values(values) => Tensor::from_slice(&chosen(values, indices), [indices.len(), 1], device)?,
-            Targets::None => own_targets.map_or_else(|| Tensor::zeros([indices.len(), 0], device), Ok)?,
+            Targets::Classes(all) => Tensor::from_slice(&select(all, indices), [indices.len()], device)?,
+            Targets::Values(values) => Tensor::from_slice(&select(values, indices), [indices.len(), 1], device)?,
+            Targets::None => source_targets.map_or_else(|| Tensor::zeros([indices.len(), 0], device), Ok)?,
         };
         Ok((inputs, targets))
     }
@@ -253,14 +257,14 @@ impl Source for Arrays {
     }
 }
 
-/// Room for a batch of `examples`, each of `width` values.
+/// A zeroed buffer for a batch of `examples`, each of `width` values.
 pub fn zeros(examples: usize, width: usize) -> Result<Vec<f32>> {
     let mut values = with_room(examples.saturating_mul(width))?;
     values.resize(examples * width, 0.0);
     Ok(values)
 }
 
-/// Fails unless there is so much memory. Most libraries end the process when they find none.
+/// Fails unless `bytes` of memory can be allocated. Most libraries abort the process when an allocation fails.
 pub fn check_room(bytes: u64) -> Result<()> {
     // An allocation that nothing uses may be optimised away.
     with_room::<u8>(bytes.try_into().unwrap_or(usize::MAX)).map(|room| drop(std::hint::black_box(room)))

@@ -8,7 +8,7 @@ pub fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// A name in lower case, with its accents in one form: macOS saves them apart from their letters.
+/// A name in lower case, and in Unicode NFC, since macOS stores accents apart from their letters.
 pub fn folded(name: &str) -> String {
     name.nfc().collect::<String>().to_lowercase()
 }

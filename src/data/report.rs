@@ -1,4 +1,4 @@
-//! What became of a user's data. All of it is used, or counted and named.
+//! A report on loading a user's data. Whatever is not used is counted and named.
 
 use super::names::some_of;
 
@@ -16,16 +16,20 @@ pub struct DataReport {
 
 impl DataReport {
     pub(super) fn skip(&mut self, count: usize, reason: impl Into<String>) {
-        self.skipped.extend((count > 0).then(|| (reason.into(), count)));
+        if count > 0 {
+            self.skipped.push((reason.into(), count));
+        }
     }
 
-    /// Notes some names, if there are any.
+    /// Adds a note that lists `names` after `title`, unless there are none.
     pub(super) fn list<'a>(&mut self, title: &str, names: impl IntoIterator<Item = &'a String>) {
         let names = some_of(names);
-        self.notes.extend((!names.is_empty()).then(|| format!("{title}: {names}")));
+        if !names.is_empty() {
+            self.notes.push(format!("{title}: {names}"));
+        }
     }
 
-    /// All of it, as lines.
+    /// A line for each reason for skipping examples, followed by the notes.
     pub(super) fn into_notes(self) -> Vec<String> {
         let skipped = self.skipped.iter().map(|(reason, count)| format!("skipped {count} {reason}"));
         skipped.chain(self.notes).collect()

@@ -5,11 +5,12 @@ use crate::tensor::call::named;
 use crate::tensor::checked_len;
 use crate::{Device, Element, Result, Tensor};
 
-/// The sequences as the rows of `[batch, longest]`, each filled out with `padding`, and their i32 lengths, `[batch]`.
+/// The sequences as the rows of `[batch, longest]`, each padded with `padding`, and their i32 lengths, `[batch]`.
 ///
 /// ```
 /// let (tokens, lengths) = tilegrad::data::pad_sequences(&[vec![7, 8], vec![9]], 0, &tilegrad::Device::cpu())?;
-/// assert_eq!((tokens.to_vec::<i32>()?, lengths.to_vec::<i32>()?), (vec![7, 8, 9, 0], vec![2, 1]));
+/// assert_eq!(tokens.to_vec::<i32>()?, [7, 8, 9, 0]);
+/// assert_eq!(lengths.to_vec::<i32>()?, [2, 1]);
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
 #[track_caller]
@@ -22,7 +23,7 @@ pub fn pad_sequences<T: Element>(
     pad_sequences_to(sequences, longest, padding, device)
 }
 
-/// [`pad_sequences`] to a set length, which no sequence may exceed. Each shape of batch is planned afresh, so a few
+/// [`pad_sequences`] to a fixed length, which no sequence may exceed. Each shape of batch is planned afresh, so a few
 /// lengths, such as the multiples of 16, train faster than many.
 #[track_caller]
 pub fn pad_sequences_to<T: Element>(

@@ -1,4 +1,4 @@
-//! Ordering examples, and choosing those to hold out.
+//! Shuffling examples, and splitting off a validation set.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -7,8 +7,8 @@ use crate::Result;
 use crate::error::require;
 use crate::kernel::math::mix;
 
-/// One example in this many is held out, where the data has no test set.
-const HELD_OUT_EVERY: usize = 5;
+/// One example in this many goes to the validation set, where the data has no test set.
+const VALIDATION_EVERY: usize = 5;
 
 /// The numbers below `len` in a random order, which depends on nothing but `len` and `seed`, on any platform.
 pub fn permutation(len: usize, seed: u64) -> Vec<usize> {
@@ -21,18 +21,30 @@ pub fn permutation(len: usize, seed: u64) -> Vec<usize> {
     order
 }
 
-/// The indices to train on and those to hold out: a fifth of each class, whatever the run's seed.
-pub fn hold_out(classes: &[i32], path: &Path) -> Result<[Vec<usize>; 2]> {
-    let mut seen = HashMap::<i32, usize>::new();
-    let (test, train): (Vec<_>, _) = permutation(classes.len(), 0).into_iter().partition(|&index| {
-        let count = seen.entry(classes[index]).or_default();
-        *count += 1;
-        *count % HELD_OUT_EVERY == HELD_OUT_EVERY.div_ceil(2)
-    });
-    require!(in path, !test.is_empty(), "{} examples are too few to split off a validation set", classes.len());
-    Ok([train, test])
+/// One `T` for the training set and one for the validation set.
+pub struct TrainValidation<T> {
+    pub train: T,
+    pub validation: T,
 }
 
-pub fn chosen<T: Clone>(all: &[T], indices: &[usize]) -> Vec<T> {
+impl<T> TrainValidation<T> {
+    pub fn map<U>(&self, convert: impl Fn(&T) -> U) -> TrainValidation<U> {
+        TrainValidation { train: convert(&self.train), validation: convert(&self.validation) }
+    }
+}
+
+/// Splits the indices of `classes` so that a fifth of each class is the validation set, whatever the run's seed.
+pub fn stratified_split(classes: &[i32], path: &Path) -> Result<TrainValidation<Vec<usize>>> {
+    let mut seen = HashMap::<i32, usize>::new();
+    let (validation, train): (Vec<_>, _) = permutation(classes.len(), 0).into_iter().partition(|&index| {
+        let count = seen.entry(classes[index]).or_default();
+        *count += 1;
+        *count % VALIDATION_EVERY == VALIDATION_EVERY.div_ceil(2)
+    });
+    require!(in path, !validation.is_empty(), "{} examples are too few to split off a validation set", classes.len());
+    Ok(TrainValidation { train, validation })
+}
+
+pub fn select<T: Clone>(all: &[T], indices: &[usize]) -> Vec<T> {
     indices.iter().map(|&index| all[index].clone()).collect()
 }

@@ -1,4 +1,4 @@
-//! Finding a data set's arrays in files, and making examples of them.
+//! Finding a data set's arrays in files, and turning them into examples.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// An image's last axis is its channels, as in Keras, if it is no longer than this.
 const MAX_CHANNELS: usize = 4;
 
-/// The words in the names of an archive's arrays. An earlier one is preferred.
+/// Words that name the input and label arrays of an `.npz` file. An earlier one is preferred.
 const INPUT_WORDS: [&str; 9] = ["x", "images", "image", "imgs", "inputs", "input", "features", "data", "samples"];
 const LABEL_WORDS: [&str; 6] = ["y", "labels", "label", "targets", "target", "classes"];
 
@@ -40,14 +40,15 @@ impl Dataset {
         Err(Error::file(path, mismatch))
     }
 
-    /// The test examples of some arrays alone, prepared as a model's training examples were. Those need not be there.
+    /// Reads only the test arrays, prepared as a model's training examples were. The training arrays may be absent.
     pub fn load_test_with(path: impl AsRef<Path>, preparation: &Preparation) -> Result<Examples> {
         let given = match preparation {
             Preparation::Arrays(given) => Some(given),
             Preparation::Unknown => None,
             _ => return Err(Error::invalid("Dataset::load_test_with", "the preparation is not that of arrays")),
         };
-        Ok(ArrayFiles::open(path.as_ref())?.examples(Split::Test, given)?.0)
+        let (test, _) = ArrayFiles::open(path.as_ref())?.examples(Split::Test, given)?;
+        Ok(test)
     }
 }
 
@@ -58,7 +59,7 @@ enum Split {
 }
 
 impl Split {
-    /// What files and arrays call it. An earlier word is preferred.
+    /// The words for this split in file and array names. An earlier word is preferred.
     fn words(self) -> &'static [&'static str] {
         match self {
             Self::Train => &["train", "training"],
@@ -69,10 +70,10 @@ impl Split {
 
 enum ArrayFiles<'a> {
     Idx(&'a Path),
-    Npz(&'a Path, Box<Npz>, Vec<String>),
+    Npz { path: &'a Path, archive: Box<Npz>, unused: Vec<String> },
 }
 
-/// Where an array is from: a file, and its name if that is an archive.
+/// Where an array is from: a file, and the array's name if the file is an archive.
 struct Origin {
     file: PathBuf,
     name: Option<String>,
@@ -94,26 +95,26 @@ impl<'a> ArrayFiles<'a> {
         }
         let archive = Npz::open(path)?;
         let unused = archive.names.clone();
-        Ok(Self::Npz(path, Box::new(archive), unused))
+        Ok(Self::Npz { path, archive: Box::new(archive), unused })
     }
 
-    /// The examples, prepared as `given` says, or else as they themselves suggest.
+    /// A split's examples, prepared as `given` says, or else as is inferred from their values.
     pub fn examples(&mut self, split: Split, given: Option<&ArrayPreparation>) -> Result<(Examples, ArrayPreparation)> {
-        let (inputs, x) = self.array(split, "images-idx3-ubyte", &INPUT_WORDS)?;
-        let (labels, y) = self.array(split, "labels-idx1-ubyte", &LABEL_WORDS)?;
-        let labels = whole_labels(&labels).map_err(|cause| y.error(cause))?;
-        let labels_name = y.name.clone().unwrap_or_else(|| y.file.display().to_string());
-        let inputs = channels_first(inputs, labels.len(), &labels_name).map_err(|cause| x.error(cause))?;
+        let (inputs, inputs_origin) = self.array(split, "images-idx3-ubyte", &INPUT_WORDS)?;
+        let (labels, labels_origin) = self.array(split, "labels-idx1-ubyte", &LABEL_WORDS)?;
+        let labels = whole_labels(&labels).map_err(|cause| labels_origin.error(cause))?;
+        let labels_name = labels_origin.name.clone().unwrap_or_else(|| labels_origin.file.display().to_string());
+        let inputs = channels_first(inputs, labels.len(), &labels_name).map_err(|cause| inputs_origin.error(cause))?;
         let preparation = given.cloned().unwrap_or_else(|| ArrayPreparation::decide(&inputs, &labels));
-        let classes = preparation.classes(labels).map_err(|cause| y.error(cause))?;
+        let classes = preparation.classes(labels).map_err(|cause| labels_origin.error(cause))?;
         let shape = inputs.shape.clone();
         let examples = preparation.inputs(inputs).and_then(|inputs| Examples::of_numbers(inputs, &shape[1..], classes));
-        Ok((examples.map_err(|cause| x.error(cause))?, preparation))
+        Ok((examples.map_err(|cause| inputs_origin.error(cause))?, preparation))
     }
 
     /// The arrays of an archive that have not been asked for.
     pub fn unused(&self) -> &[String] {
-        if let Self::Npz(_, _, unused) = self { unused } else { &[] }
+        if let Self::Npz { unused, .. } = self { unused } else { &[] }
     }
 
     fn array(&mut self, split: Split, idx_ending: &str, words: &[&str]) -> Result<(Array<'static>, Origin)> {
@@ -122,7 +123,7 @@ impl<'a> ArrayFiles<'a> {
                 let path = find_idx(folder, split, idx_ending)?;
                 Ok((idx::read(&path)?, Origin { file: path, name: None }))
             }
-            Self::Npz(path, archive, unused) => {
+            Self::Npz { path, archive, unused } => {
                 let name = find_array(&archive.names, split, words).map_err(|cause| Error::file(&path, cause))?;
                 let array = archive.array(&name).map_err(|cause| Error::file(&path, cause))?;
                 unused.retain(|other| *other != name);
@@ -134,14 +135,14 @@ impl<'a> ArrayFiles<'a> {
 
 /// The array that is named by a word for the split and one of `words`, in either order, case and spelling.
 fn find_array(names: &[String], split: Split, words: &[&str]) -> Parsed<String> {
-    let plain = |name: &str| name.to_lowercase().replace(['_', '-', '.', ' '], "");
+    let normalise = |name: &str| name.to_lowercase().replace(['_', '-', '.', ' '], "");
     let usual = format!("{}_{}", words[0], if matches!(split, Split::Train) { "train" } else { "test" });
     if names.contains(&usual) {
         return Ok(usual);
     }
     for part in split.words() {
         let fits = |name: &&String| {
-            let name = plain(name);
+            let name = normalise(name);
             name.strip_prefix(part).or(name.strip_suffix(part)).is_some_and(|rest| words.contains(&rest))
         };
         match names.iter().filter(fits).collect::<Vec<_>>()[..] {
@@ -156,11 +157,11 @@ fn find_array(names: &[String], split: Split, words: &[&str]) -> Parsed<String> 
 /// The file whose name ends as MNIST's does, with any of the separators that copies of it use. It is in `folder`, or
 /// where torchvision puts it: in `raw`, under a folder that is named for the data set.
 fn find_idx(folder: &Path, split: Split, ending: &str) -> Result<PathBuf> {
-    let own = entries(folder).map_err(|error| Error::file(folder, error))?;
+    let children = entries(folder).map_err(|error| Error::file(folder, error))?;
     let raw_in = |folder: &Path| entries(&folder.join("raw")).unwrap_or_default();
-    let places = [own.clone(), raw_in(folder), own.iter().flat_map(|child| raw_in(child)).collect()];
-    for (paths, word) in places.iter().flat_map(|paths| split.words().iter().map(move |word| (paths, word))) {
-        // A file and its gzipped twin are one match, and the plain one sorts first.
+    let search_order = [children.clone(), raw_in(folder), children.iter().flat_map(|child| raw_in(child)).collect()];
+    for (paths, word) in search_order.iter().flat_map(|paths| split.words().iter().map(move |word| (paths, word))) {
+        // A file and its gzipped copy are one match, and the plain one sorts first.
         let mut matches = BTreeMap::new();
         for path in paths.iter().filter(|path| path.is_file()) {
             let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();

@@ -1,4 +1,4 @@
-//! How a file's numbers become inputs and classes. Training decides it, and all other examples follow.
+//! How a file's numbers become inputs and classes. It is fitted to the training set, and applied to all other examples.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,15 +10,16 @@ use crate::io::array::{Array, Number, gather};
 /// A larger label is an id or a regression target, and would make a vast output layer.
 const MAX_LABEL: f64 = 99_999.0;
 const LARGEST_BYTE: f64 = 255.0;
-/// Integers and floats whose sizes differ by more than this are in different units.
-const MOST_RATIO: f64 = 8.0;
+/// Integers and floats whose magnitudes differ by more than this factor are in different units.
+const MAX_MAGNITUDE_RATIO: f64 = 8.0;
 
-/// What was done to the numbers and labels of some arrays.
+/// How the inputs of an array data set are scaled, and how its labels map to classes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ArrayPreparation {
     divisor: f32,
-    /// Whether the training inputs were of an integer type, and their largest magnitude.
+    /// Whether the training inputs were of an integer type.
     integers: bool,
+    /// The largest magnitude among the training inputs.
     largest: f64,
     /// Each class's label, in order, if some are negative. Otherwise a label is its class.
     labels: Vec<i32>,
@@ -60,35 +61,37 @@ impl ArrayPreparation {
     }
 
     pub(super) fn inputs(&self, array: Array) -> Parsed<Numbers> {
-        let white = self.divisor_for(&array)?;
+        let divisor = self.divisor_for(&array)?;
         Ok(match array.number {
-            Number::U8 => Numbers::Bytes { values: array.bytes.into_owned(), white },
-            _ if are_bytes(&array) => Numbers::Bytes { values: gather(array.values().map(|x| x as u8))?, white },
-            _ => Numbers::Floats(gather(array.values().map(|x| x as f32 / white))?),
+            Number::U8 => Numbers::Bytes { values: array.bytes.into_owned(), white: divisor },
+            _ if are_bytes(&array) => {
+                Numbers::Bytes { values: gather(array.values().map(|x| x as u8))?, white: divisor }
+            }
+            _ => Numbers::Floats(gather(array.values().map(|x| x as f32 / divisor))?),
         })
     }
 
-    /// Training's divisor, unless the array's type and size show that it is in other units.
+    /// The training set's divisor, unless the array's type and range show that it is in other units.
     fn divisor_for(&self, array: &Array) -> Parsed<f32> {
-        let trained = self.largest;
+        let training_max = self.largest;
         let scaled = self.divisor > 1.0;
         if scaled && array.number.dtype().is_float() && array.values().any(|x| x.fract() != 0.0) {
             if array.values().all(|x| (0.0..=1.0).contains(&x)) {
                 return Ok(1.0);
             }
-            if largest(array) * MOST_RATIO < trained {
+            if largest(array) * MAX_MAGNITUDE_RATIO < training_max {
                 return Err(format!(
-                    "these are fractions up to {}, but the training inputs were integers up to {trained}, divided by \
-                     {}; give both the same units",
+                    "these are fractions up to {}, but the training inputs were integers up to {training_max}, \
+                     divided by {}; give both the same units",
                     largest(array),
                     self.divisor
                 ));
             }
         }
-        if !self.integers && are_bytes(array) && largest(array) > trained * MOST_RATIO {
+        if !self.integers && are_bytes(array) && largest(array) > training_max * MAX_MAGNITUDE_RATIO {
             return Err(format!(
-                "these are integers up to {}, but the training inputs were floats up to {trained}, as if divided by \
-                 255; give both the same units",
+                "these are integers up to {}, but the training inputs were floats up to {training_max}, as if \
+                 divided by 255; give both the same units",
                 largest(array)
             ));
         }
@@ -118,8 +121,8 @@ pub fn whole_labels(array: &Array) -> Parsed<Vec<i32>> {
     let mut labels = gather(std::iter::repeat_n(0, count))?;
     let mut values = array.values();
     for (index, label) in labels.iter_mut().enumerate() {
-        let mut set = values.by_ref().take(width).enumerate().filter(|&(_, value)| value != 0.0);
-        *label = match (width, set.next(), set.next()) {
+        let mut nonzero = values.by_ref().take(width).enumerate().filter(|&(_, value)| value != 0.0);
+        *label = match (width, nonzero.next(), nonzero.next()) {
             (1, None, _) => 0,
             (1, Some((_, value)), _) if value.fract() == 0.0 && value.abs() <= MAX_LABEL => value as i32,
             (1, Some((_, value)), _) => {

@@ -6,29 +6,29 @@ use serde::Serialize;
 
 use crate::data::Examples;
 
-/// What a model gives for an example, or should.
+/// A model's prediction for an example, or the ground truth.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Answer {
     /// A class, by its name in the training data.
     Class(String),
-    /// A quantity, in its own units.
+    /// A regression value, in the target's original units.
     Value(f64),
 }
 
-/// Pictures, rows or test arrays, prepared as a model's training examples were.
+/// Images, rows or test arrays, prepared as a model's training examples were.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PredictionInputs {
     /// The inputs.
     pub examples: Examples,
-    /// A file's path or a row's number, for each.
+    /// A file's path or a row's number, for each input.
     pub names: Vec<String>,
-    /// The right answers, where the data has them.
+    /// The ground truth, where the data has it.
     pub answers: Vec<Option<Answer>>,
     /// What was decided about the data, or skipped.
     pub notes: Vec<String>,
-    /// Their file or folder, for a message.
+    /// The file or folder of the inputs, for messages.
     pub source: PathBuf,
 }
 

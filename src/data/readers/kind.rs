@@ -17,7 +17,7 @@ pub enum DataKind {
 }
 
 impl DataKind {
-    /// Going by a file's name, or by the names of a folder's files.
+    /// Infers the kind from a file's name, or from the names of a folder's files.
     pub fn of(source: DataSource) -> Result<Self> {
         let DataSource::Path(path) = source else { return Ok(Self::Table) };
         if path.is_dir() {

@@ -1,4 +1,4 @@
-//! From a picture's file to a network's input.
+//! From an image file to a network's input.
 
 use std::io::Cursor;
 use std::path::Path;
@@ -6,44 +6,52 @@ use std::path::Path;
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 
-use super::PicturePreparation;
+use super::{Augmentation, ImageSummary, PicturePreparation};
 use crate::data::examples::check_room;
 use crate::io::Parsed;
 use crate::models::Interpolation;
 use crate::{Error, Result};
 
 const MAX_PIXELS: u64 = 1 << 28;
-/// A picture whose sides are in a greater ratio would be too large once scaled whole.
-const LONGEST_SHAPE: u32 = 16;
+/// An image with a greater aspect ratio would be too large if it were resized before it is cropped.
+const MAX_ASPECT_RATIO: u32 = 16;
 /// A random crop takes at least this share of the shorter side.
-const LEAST_CROP: f64 = 0.85;
+const MIN_CROP_SHARE: f64 = 0.85;
 
-/// A picture's shorter side and its file's checksum, if it seems whole. One of up to `most_pixels` is decoded too.
-pub fn check(path: &Path, most_pixels: u64) -> Result<(usize, u32)> {
+/// Checks that an image file is complete. An image of up to `decode_limit` pixels is decoded too.
+pub fn check(path: &Path, decode_limit: u64) -> Result<ImageSummary> {
     with_file(path, |bytes| {
         let decoder = open(bytes)?;
         let (width, height) = decoder.dimensions();
-        if u64::from(width) * u64::from(height) <= most_pixels {
-            upright(decoder)?;
+        if u64::from(width) * u64::from(height) <= decode_limit {
+            decode_upright(decoder)?;
         }
         let mut checksum = flate2::Crc::new();
         checksum.update(bytes);
-        Ok((width.min(height) as usize, checksum.sum()))
+        Ok(ImageSummary { shorter_side: width.min(height) as usize, checksum: checksum.sum() })
     })
 }
 
-/// Fills `planes`, red then green then blue, from a square of the picture: the central one, or that which `draws` choose.
-pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>, planes: &mut [f32]) -> Result<()> {
-    let picture = with_file(path, |bytes| upright(open(bytes)?))?;
-    let is_a_strip = picture.width().max(picture.height()) / picture.width().min(picture.height()) > LONGEST_SHAPE;
-    let pixels = match draws {
-        None if recipe.scales_whole && (recipe.squeezes || !is_a_strip) => scaled_then_cropped(picture, recipe),
-        _ => cropped_then_scaled(picture, recipe, draws),
+/// Fills `planes`, red then green then blue, from the image's centre crop, or from the crop that `augmentation` picks.
+pub fn prepare(
+    path: &Path,
+    preparation: &PicturePreparation,
+    augmentation: Option<Augmentation>,
+    planes: &mut [f32],
+) -> Result<()> {
+    let image = with_file(path, |bytes| decode_upright(open(bytes)?))?;
+    let aspect_ratio = image.width().max(image.height()) / image.width().min(image.height());
+    let is_a_strip = aspect_ratio > MAX_ASPECT_RATIO;
+    let pixels = match augmentation {
+        None if preparation.scales_whole && (preparation.squeezes || !is_a_strip) => {
+            scaled_then_cropped(image, preparation)
+        }
+        _ => cropped_then_scaled(image, preparation, augmentation),
     };
     let pixels = pixels.into_rgb8().into_raw();
-    for (channel, plane) in planes.chunks_mut(recipe.size * recipe.size).enumerate() {
-        let mean = recipe.mean[channel] as f32;
-        let std = recipe.std[channel] as f32;
+    for (channel, plane) in planes.chunks_mut(preparation.size * preparation.size).enumerate() {
+        let mean = preparation.mean[channel] as f32;
+        let std = preparation.std[channel] as f32;
         for (value, pixel) in plane.iter_mut().zip(pixels.as_chunks::<3>().0) {
             *value = (f32::from(pixel[channel]) / 255.0 - mean) / std;
         }
@@ -51,44 +59,55 @@ pub fn prepare(path: &Path, recipe: &PicturePreparation, draws: Option<[f64; 4]>
     Ok(())
 }
 
-fn scaled_then_cropped(picture: DynamicImage, recipe: &PicturePreparation) -> DynamicImage {
-    let size = recipe.size as u32;
-    let sides = [picture.width(), picture.height()];
-    let scaled = (f64::from(size) / recipe.crop) as u64;
-    let shorter = sides[0].min(sides[1]);
-    let [width, height] =
-        sides.map(|side| if recipe.squeezes { scaled } else { scaled * u64::from(side) / u64::from(shorter) } as u32);
-    // Pillow scales across and then down, and rounds each time. `image` is quick at scaling down alone, hence the turn.
+fn scaled_then_cropped(image: DynamicImage, preparation: &PicturePreparation) -> DynamicImage {
+    let size = preparation.size as u32;
+    let scaled = (f64::from(size) / preparation.crop) as u64;
+    let shorter = image.width().min(image.height());
+    let resized =
+        |side: u32| if preparation.squeezes { scaled } else { scaled * u64::from(side) / u64::from(shorter) } as u32;
+    let width = resized(image.width());
+    let height = resized(image.height());
+    // Pillow resizes horizontally and then vertically, and rounds each time. The `image` crate is only fast vertically,
+    // hence the rotation.
     let to_height =
-        |picture: DynamicImage, height| picture.resize_exact(picture.width(), height, filter(recipe.interpolation));
-    let whole = to_height(to_height(on_white(picture).rotate90(), width).rotate270(), height);
+        |image: DynamicImage, height| image.resize_exact(image.width(), height, filter(preparation.interpolation));
+    let at_width = to_height(on_white(image).rotate90(), width).rotate270();
+    let whole = to_height(at_width, height);
     whole.crop_imm((width - size) / 2, (height - size) / 2, size, size)
 }
 
-fn cropped_then_scaled(picture: DynamicImage, recipe: &PicturePreparation, draws: Option<[f64; 4]>) -> DynamicImage {
-    let [share, across, down, flip] = match draws {
-        Some([share, across, down, flip]) => [LEAST_CROP + (1.0 - LEAST_CROP) * share, across, down, flip],
-        None => [1.0, 0.5, 0.5, 0.0],
+fn cropped_then_scaled(
+    image: DynamicImage,
+    preparation: &PicturePreparation,
+    augmentation: Option<Augmentation>,
+) -> DynamicImage {
+    const CENTRE: Augmentation = Augmentation { size: 1.0, left: 0.5, top: 0.5, flip: 0.0 };
+    let Augmentation { left, top, flip, .. } = augmentation.unwrap_or(CENTRE);
+    let share = augmentation.map_or(1.0, |random| MIN_CROP_SHARE + (1.0 - MIN_CROP_SHARE) * random.size);
+    let width = image.width();
+    let height = image.height();
+    let size = preparation.size as u32;
+    let crop_side = |side: u32| {
+        let available = if preparation.squeezes { side } else { width.min(height) };
+        ((f64::from(available) * share).round() as u32).max(1)
     };
-    let width = picture.width();
-    let height = picture.height();
-    let size = recipe.size as u32;
-    let shared = |length: u32| ((f64::from(length) * share).round() as u32).max(1);
-    let sides = (if recipe.squeezes { [width, height] } else { [width.min(height); 2] }).map(shared);
+    let crop_width = crop_side(width);
+    let crop_height = crop_side(height);
     let offset = |length: u32, side: u32, draw: f64| (f64::from(length - side + 1) * draw) as u32;
     let mut square =
-        picture.crop_imm(offset(width, sides[0], across), offset(height, sides[1], down), sides[0], sides[1]);
-    drop(picture);
+        image.crop_imm(offset(width, crop_width, left), offset(height, crop_height, top), crop_width, crop_height);
+    drop(image);
     square = on_white(square);
-    // The central crop is taken after scaling, as timm takes it: a small picture's own pixels are too coarse.
-    let scaled = if draws.is_some() { size } else { (f64::from(size) / recipe.crop) as u32 };
+    // The centre crop is taken after resizing, as timm takes it: a small image's own pixels are too coarse.
+    let scaled = if augmentation.is_some() { size } else { (f64::from(size) / preparation.crop) as u32 };
     let margin = (f64::from(scaled - size) / 2.0).round_ties_even() as u32;
     // Averaging blocks is far quicker than a wide filter, and as good for the first part of the way.
-    if sides[0].min(sides[1]) > 4 * scaled && recipe.interpolation != Interpolation::Nearest {
+    if crop_width.min(crop_height) > 4 * scaled && preparation.interpolation != Interpolation::Nearest {
         square = square.thumbnail_exact(2 * scaled, 2 * scaled);
     }
-    let square = square.resize_exact(scaled, scaled, filter(recipe.interpolation)).crop_imm(margin, margin, size, size);
-    if flip < 0.5 || !recipe.mirror { square } else { square.fliph() }
+    let resized = square.resize_exact(scaled, scaled, filter(preparation.interpolation));
+    let square = resized.crop_imm(margin, margin, size, size);
+    if flip < 0.5 || !preparation.mirror { square } else { square.fliph() }
 }
 
 fn filter(interpolation: Interpolation) -> FilterType {
@@ -104,7 +123,7 @@ fn with_file<R>(path: &Path, read: impl FnOnce(&[u8]) -> Parsed<R>) -> Result<R>
     read(&crate::io::file::read(path)?).map_err(|cause| Error::file(path, cause))
 }
 
-/// The format is told by the contents, since pictures from the web are often misnamed.
+/// The format is detected from the contents, since images from the web are often misnamed.
 fn open(bytes: &[u8]) -> Parsed<impl ImageDecoder> {
     let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(|error| error.to_string())?;
     let whole = match reader.format() {
@@ -145,25 +164,26 @@ fn jpeg_ends(bytes: &[u8]) -> bool {
     }
 }
 
-fn upright(mut decoder: impl ImageDecoder) -> Parsed<DynamicImage> {
-    // The picture, and one turned or cropped copy.
+/// Decodes an image and applies its EXIF orientation.
+fn decode_upright(mut decoder: impl ImageDecoder) -> Parsed<DynamicImage> {
+    // The image, and one rotated or cropped copy.
     check_room(2 * decoder.total_bytes()).map_err(|error| error.to_string())?;
     let orientation = decoder.orientation().map_err(damaged)?;
-    let mut picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
-    picture.apply_orientation(orientation);
-    Ok(picture)
+    let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    image.apply_orientation(orientation);
+    Ok(image)
 }
 
 fn damaged(error: image::ImageError) -> String {
     format!("the picture is damaged, or of a kind that is not supported: {}", error.to_string().trim())
 }
 
-/// As a viewer shows it. What lies under a transparent pixel is often the colour of the drawing itself.
-fn on_white(picture: DynamicImage) -> DynamicImage {
-    if !picture.color().has_alpha() {
-        return picture;
+/// Composites onto white, as a viewer does. A transparent pixel often has the colour of the drawing itself.
+fn on_white(image: DynamicImage) -> DynamicImage {
+    if !image.color().has_alpha() {
+        return image;
     }
-    let mut pixels = picture.into_rgba8();
+    let mut pixels = image.into_rgba8();
     for [colours @ .., alpha] in pixels.as_chunks_mut::<4>().0 {
         for colour in colours {
             *colour = 255 - (u16::from(255 - *colour) * u16::from(*alpha) / 255) as u8;

@@ -1,4 +1,4 @@
-//! Finding pictures among whatever else a folder holds.
+//! Finding images among whatever else a folder holds.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,15 +9,15 @@ use crate::setting::DATA;
 use crate::{Error, Result};
 
 const EXTENSIONS: [&str; 6] = ["jpg", "jpeg", "jpe", "jfif", "png", "webp"];
-/// Pictures that cannot be read. Unlike other stray files, they are worth a word.
-const OTHER_EXTENSIONS: [&str; 10] = ["avif", "bmp", "gif", "heic", "heif", "jxl", "pgm", "ppm", "tif", "tiff"];
+/// Image formats that cannot be read. Unlike other stray files, these are reported.
+const UNSUPPORTED_EXTENSIONS: [&str; 10] = ["avif", "bmp", "gif", "heic", "heif", "jxl", "pgm", "ppm", "tif", "tiff"];
 /// What archivers and file servers leave, besides names that begin with a dot.
-const LITTER: [&str; 3] = ["__MACOSX", "@eaDir", "$RECYCLE.BIN"];
+const JUNK_NAMES: [&str; 3] = ["__MACOSX", "@eaDir", "$RECYCLE.BIN"];
 
 const TRAIN_NAMES: [&str; 2] = ["train", "training"];
 /// An earlier one is preferred, which leaves `test` unseen if there is a `val`.
 const TEST_NAMES: [&str; 7] = ["val", "valid", "validation", "dev", "eval", "test", "testing"];
-/// What may stand beside those words in a folder's name.
+/// Words that may accompany a split's name in a folder's name, as in `training_set`.
 const FILLERS: [&str; 7] = ["set", "data", "dataset", "images", "imgs", "split", "seg"];
 
 pub fn has_picture_name(path: &Path) -> bool {
@@ -32,12 +32,12 @@ fn name_of(path: &Path) -> String {
 fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>();
     let mut paths = list().map_err(|error| Error::file(folder, error))?;
-    paths.retain(|path| !name_of(path).starts_with('.') && !LITTER.contains(&&*name_of(path)));
+    paths.retain(|path| !name_of(path).starts_with('.') && !JUNK_NAMES.contains(&&*name_of(path)));
     paths.sort();
     Ok(paths)
 }
 
-/// The first of `names` that one of `folders` has, as in `Train`, `training_set` or `testset`.
+/// The folder that matches the earliest of `names`, as in `Train`, `training_set` or `testset`.
 fn named<'a>(folders: &'a [PathBuf], names: &[&str]) -> Option<&'a PathBuf> {
     let is_filler = |rest: &str| rest.is_empty() || FILLERS.contains(&rest);
     let has_name = |folder: &Path, name: &str| {
@@ -68,8 +68,8 @@ pub struct Class {
 /// A walk through folders, which remembers what it has skipped.
 #[derive(Default)]
 pub struct Search {
-    /// The real paths of the folders that the walk is in. A link to one of them would never end.
-    within: Vec<PathBuf>,
+    /// The canonical paths of the folders that the walk is in. A symlink to one of them would be a cycle.
+    ancestors: Vec<PathBuf>,
     unreadable: Vec<PathBuf>,
     classless: Vec<PathBuf>,
     unused: Vec<PathBuf>,
@@ -77,20 +77,25 @@ pub struct Search {
 }
 
 impl Search {
-    /// The folder of the classes to train on, and that of the classes to hold out.
+    /// The training folder, and the validation folder if there is one. Each holds a folder for each class.
     pub fn splits(&mut self, root: &Path) -> Result<(PathBuf, Option<PathBuf>)> {
         let children = folders_in(root)?;
         let Some(train) = named(&children, &TRAIN_NAMES) else { return Ok((root.to_owned(), None)) };
         let test = named(&children, &TEST_NAMES);
         let mut others = Vec::new();
         for child in children.iter().filter(|child| *child != train && Some(*child) != test) {
-            others.extend(Some(Self::default().pictures(child)?).filter(|pictures| !pictures.is_empty()));
+            let pictures = Self::default().pictures(child)?;
+            if !pictures.is_empty() {
+                others.push(pictures);
+            }
         }
         // `train` can be a class too, beside `car` and `ship`, and may have folders of its own.
         let train = unwrapped(train)?;
         let test = test.map(|test| unwrapped(test)).transpose()?;
         let classes = |folder: &PathBuf| folders_in(folder).map(|folders| folders.len());
-        match (classes(&train)? > 1, test.as_ref().map(classes).transpose()?, others.len()) {
+        let train_holds_classes = classes(&train)? > 1;
+        let test_classes = test.as_ref().map(classes).transpose()?;
+        match (train_holds_classes, test_classes, others.len()) {
             (_, _, 0) | (true, Some(_), _) => self.unused.extend(others.into_iter().flatten()),
             (true, None, 1) => {
                 let cause =
@@ -103,13 +108,15 @@ impl Search {
         Ok((train, test))
     }
 
-    /// The folders in `root` that hold pictures, in order of name.
+    /// The folders in `root` that hold images, in order of name.
     pub fn classes(&mut self, root: &Path) -> Result<Vec<Class>> {
         let mut classes = Vec::new();
         self.enter(root)?;
         for path in entries(root)? {
             if !path.is_dir() {
-                self.classless.extend(has_picture_name(&path).then_some(path));
+                if has_picture_name(&path) {
+                    self.classless.push(path);
+                }
                 continue;
             }
             match self.pictures(&path)? {
@@ -117,11 +124,11 @@ impl Search {
                 pictures => classes.push(Class { name: name_of(&path), folder: path, pictures }),
             }
         }
-        self.within.pop();
+        self.ancestors.pop();
         Ok(classes)
     }
 
-    /// The pictures at any depth under `folder`.
+    /// The images at any depth under `folder`.
     pub fn pictures(&mut self, folder: &Path) -> Result<Vec<PathBuf>> {
         let mut pictures = Vec::new();
         self.enter(folder)?;
@@ -130,20 +137,20 @@ impl Search {
                 pictures.extend(self.pictures(&path)?);
             } else if has_picture_name(&path) {
                 pictures.push(path);
-            } else if OTHER_EXTENSIONS.contains(&&*extension(&path)) {
+            } else if UNSUPPORTED_EXTENSIONS.contains(&&*extension(&path)) {
                 self.unreadable.push(path);
             }
         }
-        self.within.pop();
+        self.ancestors.pop();
         Ok(pictures)
     }
 
     fn enter(&mut self, folder: &Path) -> Result<()> {
         let real = folder.canonicalize().map_err(|error| Error::file(folder, error))?;
-        if self.within.contains(&real) {
+        if self.ancestors.contains(&real) {
             return Err(Error::file(folder, "this links to a folder that holds it; remove the link"));
         }
-        self.within.push(real);
+        self.ancestors.push(real);
         Ok(())
     }
 
@@ -154,10 +161,9 @@ impl Search {
             (&self.classless, "pictures that are in no class's folder"),
             (&self.unused, "pictures in neither the training nor the validation folder"),
         ] {
-            paths
-                .first()
-                .into_iter()
-                .for_each(|first| report.skip(paths.len(), format!("{kind}, such as {}", first.display())));
+            if let Some(first) = paths.first() {
+                report.skip(paths.len(), format!("{kind}, such as {}", first.display()));
+            }
         }
         let empty: Vec<String> = self.empty.iter().map(|folder| folder.display().to_string()).collect();
         report.list("folders with no JPEG, PNG or WebP pictures", &empty);

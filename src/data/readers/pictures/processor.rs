@@ -1,4 +1,4 @@
-//! The `preprocessor_config.json` of `transformers`, which says how a model's pictures are prepared.
+//! The `preprocessor_config.json` of `transformers`, which says how a model's images are preprocessed.
 
 use serde_json::{Value, json};
 
@@ -7,37 +7,42 @@ use crate::Result;
 use crate::io::Config;
 use crate::models::Interpolation;
 
-/// By Pillow's numbers.
+/// Indexed by Pillow's `resample` numbers.
 const FILTERS: [Interpolation; 4] =
     [Interpolation::Nearest, Interpolation::Lanczos, Interpolation::Bilinear, Interpolation::Bicubic];
 
-/// Each class by the start of its name, with its defaults. `square` says whether a bare `size` is both sides, or the shorter.
+/// The defaults of each image processor class, by the prefix of its name. `square` says whether a bare `size` is both
+/// sides, or the shorter.
 const CLASSES: [(&str, &str); 4] = [
     ("ViT", r#"{"square": true, "resample": 2}"#),
     ("DeiT", r#"{"square": true, "resample": 3, "size": 256, "do_center_crop": true}"#),
-    ("Bit", AS_CLIP),
-    ("CLIP", AS_CLIP),
+    ("Bit", CLIP_DEFAULTS),
+    ("CLIP", CLIP_DEFAULTS),
 ];
-const AS_CLIP: &str = r#"{"resample": 3, "do_center_crop": true, "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711]}"#;
+const CLIP_DEFAULTS: &str = r#"{"resample": 3, "do_center_crop": true,
+    "image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}"#;
 
 fn with_defaults(config: &Config) -> Result<Config> {
     let class = config.get::<String>("image_processor_type")?.or(config.get("feature_extractor_type")?);
-    let class = class.unwrap_or(CLASSES[0].0.into());
-    let is_it =
+    let class = class.unwrap_or("ViT".into());
+    // `ImageProcessor` or `FeatureExtractor` may follow the prefix.
+    let is_prefix =
         |name: &str| class.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(['I', 'F']));
-    let found = CLASSES.iter().find(|(name, _)| is_it(name));
-    config.with_defaults(found.ok_or_else(|| config.error(format_args!("{class} is not supported")))?.1)
+    let found = CLASSES.iter().find(|(name, _)| is_prefix(name));
+    let (_, defaults) = found.ok_or_else(|| config.error(format_args!("{class} is not supported")))?;
+    config.with_defaults(defaults)
 }
 
 impl PicturePreparation {
-    /// The name of that file.
+    /// The name of the file in which `transformers` keeps an image processor's settings.
     pub const FILE: &str = "preprocessor_config.json";
 
-    /// As such a file says, for these `classes`.
+    /// The preprocessing that a `preprocessor_config.json` describes, for a model with these `classes`.
     pub fn of_processor(config: &Config, classes: &[String]) -> Result<Self> {
         let config = &with_defaults(config)?;
-        ["do_resize", "do_rescale"].iter().try_for_each(|key| config.only(key, &[json!(true)]))?;
+        for key in ["do_resize", "do_rescale"] {
+            config.only(key, &[json!(true)])?;
+        }
         if config.get::<f64>("rescale_factor")?.is_some_and(|factor| (factor * 255.0 - 1.0).abs() > 1e-6) {
             return Err(config.error("rescale_factor is not 1/255, which alone is supported"));
         }
@@ -61,12 +66,12 @@ impl PicturePreparation {
             return Err(config
                 .error("its size and crop_size do not give a square from within the picture, which is not supported"));
         }
-        let colours = |key: &str, otherwise: f64| match config.get("do_normalize")? {
+        let per_channel = |key: &str, otherwise: f64| match config.get("do_normalize")? {
             Some(false) => Ok([otherwise; 3]),
             _ => config.get(key).map(|given| given.unwrap_or([0.5; 3])),
         };
-        let mean = colours("image_mean", 0.0)?;
-        let std = colours("image_std", 1.0)?;
+        let mean = per_channel("image_mean", 0.0)?;
+        let std = per_channel("image_std", 1.0)?;
         let interpolation = FILTERS.get(config.need::<usize>("resample")?).filter(|_| std.iter().all(|&std| std > 0.0));
         let interpolation =
             *interpolation.ok_or_else(|| config.error("resample must be from 0 to 3, and image_std above 0"))?;
@@ -86,7 +91,7 @@ impl PicturePreparation {
         })
     }
 
-    /// Notes its size in such a file, for the programs that will load the model.
+    /// Writes the image size into a `preprocessor_config.json`, for the programs that will load the model.
     pub(crate) fn describe_in(&self, config: &mut Config) {
         let square = |side: usize| json!({ "height": side, "width": side });
         let scaled = (self.size as f64 / self.crop) as usize;

@@ -1,43 +1,44 @@
-//! How a column's cells become a network's inputs.
+//! How a column's cells become features: standardised numbers or one-hot categories.
 
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::reading::Reading;
+use super::parser::TableParser;
 use crate::Result;
 use crate::data::names::some_of;
 use crate::setting::{CATEGORICAL, IGNORE, MODEL, TEXT};
 
-/// A column's commonest words get an input each.
+/// Only this many of a column's commonest categories get a one-hot feature.
 const MAX_CATEGORIES: usize = 256;
-/// Cells of this many words, on average, are prose.
+/// Cells of this many words, on average, are free text.
 const PROSE_WORDS: usize = 5;
-/// Measures in several units may be names, such as `1 year` and `6 months`, while there are no more than this.
-const MAX_NAMED_MEASURES: usize = 20;
+/// Values in several units, such as `1 year` and `6 months`, count as categories if there are no more than this.
+const MAX_CATEGORIES_WITH_UNITS: usize = 20;
 
-/// The first spelling and the count of each different `key` of some cells, in order of appearance.
-pub fn census<'a>(cells: impl Iterator<Item = &'a str>, key: impl Fn(&str) -> String) -> Vec<(&'a str, usize)> {
-    let mut places = HashMap::new();
+/// Counts the cells that share each `key`. Gives each group's first cell and its count, in order of appearance.
+pub fn value_counts<'a>(cells: impl Iterator<Item = &'a str>, key: impl Fn(&str) -> String) -> Vec<(&'a str, usize)> {
+    let mut indices = HashMap::new();
     let mut counts = Vec::new();
     for cell in cells {
-        let place = *places.entry(key(cell)).or_insert(counts.len());
-        if place == counts.len() {
+        let index = *indices.entry(key(cell)).or_insert(counts.len());
+        if index == counts.len() {
             counts.push((cell, 0));
         }
-        counts[place].1 += 1;
+        let (_, count) = &mut counts[index];
+        *count += 1;
     }
     counts
 }
 
-/// The place among `names` of the one with each cell's `key`.
-pub fn places<'a>(
+/// For each cell, the index of the one of `names` that has the same `key`.
+pub fn indices_in<'a>(
     names: &[String],
     cells: impl Iterator<Item = &'a str>,
     key: impl Fn(&str) -> String,
 ) -> Vec<Option<usize>> {
-    let places: HashMap<String, usize> = names.iter().map(|name| key(name)).zip(0..).collect();
-    cells.map(|cell| places.get(&key(cell)).copied()).collect()
+    let indices: HashMap<String, usize> = names.iter().map(|name| key(name)).zip(0..).collect();
+    cells.map(|cell| indices.get(&key(cell)).copied()).collect()
 }
 
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -47,10 +48,10 @@ pub struct Scale {
 }
 
 impl Scale {
-    /// That which changes nothing.
-    pub const PLAIN: Self = Self { mean: 0.0, deviation: 1.0 };
+    /// The identity, which leaves values as they are.
+    pub const IDENTITY: Self = Self { mean: 0.0, deviation: 1.0 };
 
-    /// That of the numbers in `rows`.
+    /// The mean and standard deviation of the numbers in `rows`.
     pub fn of(numbers: &[Option<f64>], rows: &[usize]) -> Self {
         let values = || rows.iter().filter_map(|&row| numbers[row]);
         let count = values().count().max(1) as f64;
@@ -58,7 +59,7 @@ impl Scale {
         // Measured from one of them, equal values have no deviation at all, rather than a rounding error's.
         let mean = first + values().map(|x| x - first).sum::<f64>() / count;
         let deviation = (values().map(|x| (x - mean).powi(2)).sum::<f64>() / count).sqrt();
-        // Nor do values that differ only by the rounding of whatever worked them out.
+        // Values that differ only by rounding errors count as constant too.
         Self { mean, deviation: if deviation > 1e-12 * mean.abs() { deviation } else { 1.0 } }
     }
 
@@ -74,47 +75,50 @@ impl Scale {
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Encoding {
-    /// A missing number counts as the mean. If training had `gaps`, a second input marks them.
+    /// A standardised number. A missing one is imputed with the mean. If the training set had missing values
+    /// (`gaps`), a second feature marks them.
     Number {
         scale: Scale,
         gaps: bool,
         /// What follows each number, such as `kg`.
         unit: Option<String>,
-        /// Beyond these, a network's answers mean nothing, so a number is held to them.
+        /// Numbers are clamped to these, since a network's predictions mean nothing far outside its training range.
         bounds: Option<[f64; 2]>,
     },
-    /// An input for each category, which is 1 in its rows. Any other word leaves them all 0.
+    /// One-hot over these categories. An unknown category is all zeros.
     Categories(Vec<String>),
 }
 
-/// A cell as a network takes it: the one input of its column that is not 0, and that input's value.
-pub type Input = Option<(u16, f32)>;
+/// An encoded cell: the index and value of the one feature of its column that is not 0. Fingerprints hash its JSON.
+pub type EncodedCell = Option<(u16, f32)>;
 
 impl Encoding {
-    /// Decides from the training `rows`. There is nothing to learn from words that hardly repeat.
-    pub fn decide(reading: &Reading, column: usize, rows: &[usize], categorical: bool) -> Result<Option<Self>> {
-        let table = &reading.table;
-        let units = reading.units(column);
-        if !categorical && (units.len() == 1 || reading.is_numeric(column)) {
+    /// Fits an encoding to the training `rows`. `None` if the column holds words that hardly repeat.
+    pub fn decide(parser: &TableParser, column: usize, rows: &[usize], categorical: bool) -> Result<Option<Self>> {
+        let table = &parser.table;
+        let units = parser.units(column);
+        if !categorical && (units.len() == 1 || parser.is_numeric(column)) {
             let unit = units.into_iter().next();
-            let numbers = reading.numbers(
+            let numbers = parser.numbers(
                 column,
                 unit.as_deref(),
                 &format!("correct it, or name the column in {CATEGORICAL} or {IGNORE}"),
             )?;
             let scale = Scale::of(&numbers, rows);
             let gaps = rows.iter().any(|&row| numbers[row].is_none());
-            let [low, high] = [f64::min, f64::max].map(|pick| numbers.iter().flatten().copied().fold(scale.mean, pick));
+            let low = numbers.iter().flatten().copied().fold(scale.mean, f64::min);
+            let high = numbers.iter().flatten().copied().fold(scale.mean, f64::max);
             let margin = (high - low) / 2.0 + 1e-9 * high.abs();
             return Ok(Some(Self::Number { scale, gaps, unit, bounds: Some([low - margin, high + margin]) }));
         }
-        let mut counts = census(rows.iter().map(|&row| table.rows[row].cell(column)), |cell| reading.category(cell));
-        let said: Vec<_> = counts.iter().filter(|(cell, _)| !reading.category(cell).is_empty()).collect();
-        let (filled, words) =
-            said.iter().fold((0, 0), |(filled, words), (cell, count)| (filled + count, words + count * words_in(cell)));
-        let hardly_repeats = 2 * said.iter().filter(|(_, count)| *count == 1).count() > filled;
+        let mut counts =
+            value_counts(rows.iter().map(|&row| table.rows[row].cell(column)), |cell| parser.category(cell));
+        let present: Vec<_> = counts.iter().filter(|(cell, _)| !parser.category(cell).is_empty()).collect();
+        let filled: usize = present.iter().map(|(_, count)| count).sum();
+        let words: usize = present.iter().map(|(cell, count)| count * words_in(cell)).sum();
+        let hardly_repeats = 2 * present.iter().filter(|(_, count)| *count == 1).count() > filled;
         let refuse = |what: String| Err(table.error(format_args!("{:?} {what}", table.header[column])));
-        if !categorical && units.len() > 1 && said.len() > MAX_NAMED_MEASURES {
+        if !categorical && units.len() > 1 && present.len() > MAX_CATEGORIES_WITH_UNITS {
             return refuse(format!(
                 "has several units, {}; give it one, or name it in {CATEGORICAL} or {IGNORE}",
                 some_of(&units)
@@ -130,7 +134,7 @@ impl Encoding {
         counts.retain(|&(_, count)| count > 1 && (categorical || !hardly_repeats));
         counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
         let names: Vec<String> =
-            counts.into_iter().take(MAX_CATEGORIES).map(|(name, _)| reading.category(name)).collect();
+            counts.into_iter().take(MAX_CATEGORIES).map(|(name, _)| parser.category(name)).collect();
         Ok(names.iter().any(|name| !name.is_empty()).then_some(Self::Categories(names)))
     }
 
@@ -141,11 +145,11 @@ impl Encoding {
         }
     }
 
-    /// The column's inputs. `notes` are told of the cells that the model cannot take as they are.
-    pub fn encode(&self, reading: &Reading, column: usize, notes: &mut Vec<String>) -> Result<Vec<Input>> {
-        let table = &reading.table;
-        let mut note = |what: &str, is_so: &dyn Fn(usize) -> bool| {
-            let mut rows = (0..table.rows.len()).filter(|&row| is_so(row));
+    /// Encodes the column's cells, and adds `notes` about those that are out of range or unknown.
+    pub fn encode(&self, parser: &TableParser, column: usize, notes: &mut Vec<String>) -> Result<Vec<EncodedCell>> {
+        let table = &parser.table;
+        let mut note = |what: &str, applies_to: &dyn Fn(usize) -> bool| {
+            let mut rows = (0..table.rows.len()).filter(|&row| applies_to(row));
             if let Some(first) = rows.next().map(|row| &table.rows[row]) {
                 let name = &table.header[column];
                 let count = 1 + rows.count();
@@ -153,21 +157,23 @@ impl Encoding {
                 notes.push(format!("rows whose {name:?} {what}: {count}, such as {cell:?} at line {}", first.line));
             }
         };
-        let inputs: Vec<Input> = match self {
+        let inputs: Vec<EncodedCell> = match self {
             Self::Number { scale, gaps, unit, bounds } => {
-                let numbers = reading.numbers(column, unit.as_deref(), "correct it, or leave the cell empty")?;
-                let held = |number: f64| bounds.map_or(number, |[low, high]| number.max(low).min(high));
-                note("is far outside the training range, and is held to its edge", &|row| {
-                    numbers[row].is_some_and(|x| held(x) != x)
+                let numbers = parser.numbers(column, unit.as_deref(), "correct it, or leave the cell empty")?;
+                let clamp = |number: f64| bounds.map_or(number, |[low, high]| number.max(low).min(high));
+                note("is far outside the training range, and is clamped", &|row| {
+                    numbers[row].is_some_and(|x| clamp(x) != x)
                 });
-                numbers
-                    .iter()
-                    .map(|number| number.map_or(gaps.then_some((1, 1.0)), |x| Some((0, scale.standardise(held(x))))))
-                    .collect()
+                let encode = |number: &Option<f64>| match *number {
+                    Some(x) => Some((0, scale.standardise(clamp(x)))),
+                    // The second feature marks a missing value.
+                    None => gaps.then_some((1, 1.0)),
+                };
+                numbers.iter().map(encode).collect()
             }
             Self::Categories(names) => {
-                let found = places(names, table.cells(column), |cell| reading.category(cell));
-                found.into_iter().map(|place| Some((place? as u16, 1.0))).collect()
+                let found = indices_in(names, table.cells(column), |cell| parser.category(cell));
+                found.into_iter().map(|index| Some((index? as u16, 1.0))).collect()
             }
         };
         note("the model does not know and does without", &|row| inputs[row].is_none());

@@ -27,9 +27,9 @@ impl DateOrder {
             Some(None) => return seconds(cell).filter(|_| is_a_time(cell)).map(|seconds| seconds / 86_400.0),
             None => (cell, " 0:0"),
         };
-        let named = |field: &str| {
-            let is_it = |month: &str| field.len() >= 3 && month.starts_with(&field.to_lowercase());
-            MONTHS.split(' ').position(is_it).map(|month| month as u32 + 1)
+        let month_number = |field: &str| {
+            let is_abbreviated = |month: &str| field.len() >= 3 && month.starts_with(&field.to_lowercase());
+            MONTHS.split(' ').position(is_abbreviated).map(|month| month as u32 + 1)
         };
         let is_year = |field: &str| field.len() == 4 && field.starts_with(['1', '2']);
         let fields: Vec<&str> = date.split(['-', '/', '.', ',', ' ']).filter(|field| !field.is_empty()).collect();
@@ -37,43 +37,41 @@ impl DateOrder {
             // A month counts as its first day. With a point or a comma, it would be a number.
             [year, month] | [month, year]
                 if is_year(year)
-                    && (named(month).is_some()
+                    && (month_number(month).is_some()
                         || !date.contains(['.', ',', ' ']) && date.starts_with(char::is_numeric)) =>
             {
                 (year, month, "1")
             }
-            [month, day, year] if named(month).is_some() => (year, month, day),
+            [month, day, year] if month_number(month).is_some() => (year, month, day),
             [year, month, day] if year.len() == 4 => (year, month, day),
-            [month, day, year] if self == Self::MonthFirst && named(day).is_none() => (year, month, day),
+            [month, day, year] if self == Self::MonthFirst && month_number(day).is_none() => (year, month, day),
             [day, month, year] => (year, month, day),
             _ => return None,
         };
         let year = match (year.len(), year.parse::<u32>().ok()?) {
             (4, year @ 1..) => year,
             // Otherwise, it may as well be a version or a code.
-            (2, year) if date.contains('/') || named(month).is_some() => {
+            (2, year) if date.contains('/') || month_number(month).is_some() => {
                 LAST_SHORT_YEAR - (LAST_SHORT_YEAR - year) % 100
             }
             _ => return None,
         };
-        let month = named(month).or(month.parse().ok())?;
+        let month = month_number(month).or(month.parse().ok())?;
         let day = day.parse().ok()?;
         let date = Date::new(year as i16, month.try_into().ok()?, day).ok()?;
-        Some(
-            date.duration_since(Date::constant(1899, 12, 30)).as_hours() as f64 / 24.0
-                + seconds(&time[1..])? / 86_400.0,
-        )
+        let days = date.duration_since(Date::constant(1899, 12, 30)).as_hours() as f64 / 24.0;
+        Some(days + seconds(&time[1..])? / 86_400.0)
     }
 }
 
-/// As `14:30` is, and `16:9` is not.
+/// Whether a cell is a time of day: `14:30` is, and `16:9` is not.
 fn is_a_time(cell: &str) -> bool {
     let digits = cell.trim_end_matches(['a', 'p', 'm', 'A', 'P', 'M', ' ']).split('.').next().unwrap_or_default();
     digits.split(':').skip(1).all(|field| field.len() == 2)
         && digits.bytes().all(|byte| byte.is_ascii_digit() || byte == b':')
 }
 
-/// Since midnight, by the local clock: `14:30`, `2:30:05 PM` or `14:30:05.5+01:00`.
+/// The seconds since local midnight of `14:30`, `2:30:05 PM` or `14:30:05.5+01:00`.
 fn seconds(time: &str) -> Option<f64> {
     let end = time.find(|letter: char| !letter.is_ascii_digit() && !":.".contains(letter)).unwrap_or(time.len());
     let mut fields = time[..end].split(':').map(|field| field.parse::<f64>().ok().filter(|&count| count < 61.0));

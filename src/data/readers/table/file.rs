@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const SEPARATORS: [u8; 4] = [b',', b'|', b';', b'\t'];
 /// The header is among this many rows that are not empty.
 const HEADER_SEARCH: usize = 100;
-/// What a cell and a row cost beyond their text, until they have become inputs.
+/// The memory that a cell and a row take beyond their text, until they are encoded.
 const CELL_BYTES: u64 = 48;
 const ROW_BYTES: u64 = 400;
 
@@ -25,12 +25,12 @@ pub struct Table {
     pub header: Vec<String>,
     pub rows: Vec<Row>,
     pub separator: u8,
-    /// The rows that are not empty above the header.
+    /// The number of non-empty rows above the header.
     pub title_rows: usize,
     /// Whether a space follows each separator, as the header shows.
     is_spaced: bool,
-    /// Each column, by its name's key.
-    places: HashMap<String, usize>,
+    /// Each column's index, by the `name_key` of its name.
+    column_indices: HashMap<String, usize>,
 }
 
 pub struct Row {
@@ -50,13 +50,13 @@ impl Row {
         row
     }
 
-    /// Just as it is in the file.
+    /// A cell's text, untrimmed.
     fn exact_cell(&self, column: usize) -> &str {
         let start = column.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before));
         start.zip(self.ends.get(column)).map_or("", |(&start, &end)| &self.text[start..end])
     }
 
-    /// Without the spaces around it, nor the quotes that a space before them has kept from the parser.
+    /// A cell's text without surrounding spaces, or the quotes that the parser leaves when a space precedes them.
     pub fn cell(&self, column: usize) -> &str {
         let cell = self.exact_cell(column).trim();
         cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell)
@@ -71,12 +71,12 @@ impl Row {
     }
 }
 
-/// What two spellings of a column's name have in common.
+/// A column's name without case, spaces or underscores, so that its spellings compare equal.
 pub fn name_key(name: &str) -> String {
     folded(name).replace(|letter: char| letter.is_whitespace() || letter == '_', "")
 }
 
-/// The rows that are not empty, each with its own text.
+/// The rows that are not empty, each with its raw text.
 #[cfg(feature = "tables")]
 fn rows(text: &str, separator: u8) -> impl Iterator<Item = Result<(Row, &str), String>> {
     let mut reader =
@@ -85,11 +85,11 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Result<(Row, &str), S
         let start = reader.position().clone();
         let mut cells = csv::StringRecord::new();
         let found = reader.read_record(&mut cells).map_err(|error| error.to_string());
-        let own = text.get(start.byte() as usize..reader.position().byte() as usize).unwrap_or_default();
-        let line = start.line() + own.bytes().take_while(|&byte| byte == b'\n').count() as u64;
+        let raw = text.get(start.byte() as usize..reader.position().byte() as usize).unwrap_or_default();
+        let line = start.line() + raw.bytes().take_while(|&byte| byte == b'\n').count() as u64;
         let ends = (0..cells.len()).filter_map(|column| Some(cells.range(column)?.end)).collect();
         let row = Row { line, text: cells.as_slice().to_owned(), ends };
-        found.map(|found| found.then_some((row, own.trim_matches('\n')))).transpose()
+        found.map(|found| found.then_some((row, raw.trim_matches('\n')))).transpose()
     };
     std::iter::from_fn(next).filter(|row| !matches!(row, Ok((row, _)) if row.cells().all(str::is_empty)))
 }
@@ -99,18 +99,36 @@ fn rows(_: &str, _: u8) -> impl Iterator<Item = Result<(Row, &str), String>> {
     std::iter::once(Err("reading a table needs tilegrad's `tables` feature".into()))
 }
 
-/// The header's place among the rows, and how well it fits: by the `wanted` names that it has, then by its words.
-fn find_header(text: &str, separator: u8, wanted: &HashSet<String>) -> Option<(usize, [usize; 2])> {
-    let top: Vec<Row> = rows(text, separator).take(HEADER_SEARCH).flatten().map(|(row, _)| row).collect();
-    let fit = |row: &Row| [row.cells().filter(|cell| wanted.contains(&name_key(cell))).count(), row.words()];
-    let (place, best) = top.iter().enumerate().rev().max_by_key(|(_, row)| fit(row))?;
-    // A row of data can hold a wanted name by chance. Then the header is above it, as wide and with more words.
-    let is_header = |row: &Row| row.ends.len() == best.ends.len() && row.words() > best.words();
-    Some((top[..place].iter().position(is_header).unwrap_or(place), fit(best)))
+/// How much a row looks like the header. The fields are compared in order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct HeaderScore {
+    wanted_names: usize,
+    words: usize,
 }
 
-/// For texts under a header whose names are unknown: the separator that gives all rows the same width, and the greatest.
-fn even_separator(text: &str) -> Option<u8> {
+/// Where the header is, if the file is read with `separator`.
+struct Header {
+    separator: u8,
+    row: usize,
+    score: HeaderScore,
+}
+
+fn find_header(text: &str, separator: u8, wanted: &HashSet<String>) -> Option<Header> {
+    let top: Vec<Row> = rows(text, separator).take(HEADER_SEARCH).flatten().map(|(row, _)| row).collect();
+    let score = |row: &Row| HeaderScore {
+        wanted_names: row.cells().filter(|cell| wanted.contains(&name_key(cell))).count(),
+        words: row.words(),
+    };
+    let (best_index, best) = top.iter().enumerate().rev().max_by_key(|(_, row)| score(row))?;
+    // A row of data can hold a wanted name by chance. Then the header is above it, as wide and with more words.
+    let is_header = |row: &Row| row.ends.len() == best.ends.len() && row.words() > best.words();
+    let row = top[..best_index].iter().position(is_header).unwrap_or(best_index);
+    Some(Header { separator, row, score: score(best) })
+}
+
+/// Of the separators that give all rows the same width, the one with the most columns. It is for a table of texts whose
+/// column names are unknown.
+fn consistent_separator(text: &str) -> Option<u8> {
     let width = |separator| {
         let widths: HashSet<usize> =
             rows(text, separator).take(HEADER_SEARCH).flatten().map(|(row, _)| row.ends.len()).collect();
@@ -143,12 +161,12 @@ fn has_stray_quote(record: &str, separator: u8, width: usize, has_prose: bool) -
     let is_a_row = |line: &str| line.is_empty() || line.bytes().filter(|&byte| byte == separator).count() + 1 == width;
     // A few sentences may have so many commas by chance.
     let lines = record.lines().filter(|line| !line.is_empty());
-    let lines_that_tell = if width > 2 && !has_prose { 2 } else { 6 };
-    is_quoted || (width > 1 && lines.count() >= lines_that_tell && record.lines().all(is_a_row))
+    let min_lines = if width > 2 && !has_prose { 2 } else { 6 };
+    is_quoted || (width > 1 && lines.count() >= min_lines && record.lines().all(is_a_row))
 }
 
 impl Table {
-    /// [`read`](Self::read), or a table from memory.
+    /// Reads a file as [`read`](Self::read) does, or takes a table from memory.
     pub fn open(source: DataSource, wanted: &[&str], has_prose: bool) -> Result<Self> {
         match source {
             DataSource::Path(path) => Self::read(path, wanted, has_prose),
@@ -164,11 +182,11 @@ impl Table {
             separator,
             title_rows: 0,
             is_spaced: false,
-            places: HashMap::new(),
+            column_indices: HashMap::new(),
         }
     }
 
-    /// Each key of any object is a column, and an object's place, from 1, is its line.
+    /// Each key of any object is a column, and an object's position, from 1, is its line number.
     fn of_objects(name: &Path, objects: &[Value]) -> Result<Self> {
         let mut table = Self::empty(name, b',');
         let mut known = HashSet::new();
@@ -195,19 +213,22 @@ impl Table {
         reserve(4 * path.metadata().map_or(0, |file| file.len()))?;
         let text = crate::io::read_text(path)?;
         let wanted = wanted.iter().copied().map(name_key).collect::<HashSet<_>>();
-        let headers =
-            SEPARATORS.iter().filter_map(|&separator| Some((separator, find_header(&text, separator, &wanted)?)));
-        let (separator, (place, _)) = headers.max_by_key(|(_, (_, fit))| *fit).unwrap_or((b',', (0, [0; 2])));
-        let even = (has_prose && wanted.is_empty()).then(|| even_separator(&text)).flatten();
-        let (separator, place) = even.map_or((separator, place), |even| (even, 0));
+        let headers = SEPARATORS.iter().filter_map(|&separator| find_header(&text, separator, &wanted));
+        let best = headers.max_by_key(|header| header.score);
+        let consistent = if has_prose && wanted.is_empty() { consistent_separator(&text) } else { None };
+        let (separator, title_rows) = match (consistent, best) {
+            (Some(separator), _) => (separator, 0),
+            (None, Some(header)) => (header.separator, header.row),
+            (None, None) => (b',', 0),
+        };
         let count = |byte: u8| text.bytes().filter(|&other| other == byte).count() as u64;
         reserve(2 * text.len() as u64 + CELL_BYTES * count(separator) + ROW_BYTES * count(b'\n'))?;
-        let mut table = Self { title_rows: place, ..Self::empty(path, separator) };
-        for row in rows(&text, separator).skip(place) {
-            let (row, own) = row.map_err(|error| table.error(error))?;
-            if own.contains('\n') && has_stray_quote(own, separator, table.header.len(), has_prose) {
+        let mut table = Self { title_rows, ..Self::empty(path, separator) };
+        for row in rows(&text, separator).skip(title_rows) {
+            let (row, raw) = row.map_err(|error| table.error(error))?;
+            if raw.contains('\n') && has_stray_quote(raw, separator, table.header.len(), has_prose) {
                 let first = row.line;
-                let last = row.line + own.matches('\n').count() as u64;
+                let last = row.line + raw.matches('\n').count() as u64;
                 return Err(table.error(format_args!(
                     "line {first} opens a quote that runs on over other rows, to line {last}; close or remove it"
                 )));
@@ -219,7 +240,7 @@ impl Table {
 
     fn with_columns_indexed(mut self) -> Result<Self> {
         for (column, name) in self.header.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            if self.places.insert(name_key(name), column).is_some() {
+            if self.column_indices.insert(name_key(name), column).is_some() {
                 let cause = format!("two columns are named {name:?}; the first full row must name each one");
                 return Err(self.error(cause));
             }
@@ -258,12 +279,12 @@ impl Table {
     }
 
     pub fn column(&self, name: &str) -> Result<usize> {
-        let found = self.places.get(&name_key(name)).copied();
+        let found = self.column_indices.get(&name_key(name)).copied();
         let absent = || self.error(format_args!("there is no column {name:?}, only {}", some_of(&self.header)));
         found.ok_or_else(absent)
     }
 
-    /// A cell of prose, whose spaces and quotes are its own, unless a space follows every separator.
+    /// A cell of prose, with its spaces and quotes kept, unless a space follows every separator.
     pub fn text<'a>(&self, row: &'a Row, column: usize) -> &'a str {
         if self.is_spaced { row.cell(column) } else { row.exact_cell(column) }
     }

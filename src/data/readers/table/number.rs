@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
-/// What may stand between thousands, besides the mark that is not the decimal one.
+/// Thousands separators, besides the mark that is not the decimal one.
 const GROUP_MARKS: [char; 6] = [' ', '\u{a0}', '\u{2009}', '\u{202f}', '\'', '’'];
 
-/// What stands before a number's fraction.
+/// The decimal mark.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum Decimal {
@@ -22,11 +22,11 @@ impl Decimal {
     /// The value of a cell such as `-1,234.5`, `1e3`, `$12`, `(12)` or `12%`, if it is within f32's range.
     pub(super) fn parse(self, cell: &str) -> Option<f64> {
         let (mark, other) = if self == Self::Point { ('.', ',') } else { (',', '.') };
-        let is_trim = |letter: char| letter.is_whitespace() || CURRENCIES.contains(&letter);
-        let cell = cell.trim_matches(is_trim);
+        let is_padding = |letter: char| letter.is_whitespace() || CURRENCIES.contains(&letter);
+        let cell = cell.trim_matches(is_padding);
         let in_brackets = || cell.strip_prefix('(')?.strip_suffix(')');
         let negated = cell.strip_prefix(['-', '−', '–']).or_else(in_brackets);
-        let cell = negated.or(cell.strip_prefix('+')).unwrap_or(cell).trim_matches(is_trim);
+        let cell = negated.or(cell.strip_prefix('+')).unwrap_or(cell).trim_matches(is_padding);
         let (cell, shift) = cell.strip_suffix('%').map_or((cell, 0), |share| (share.trim_end(), -2));
         let (digits, exponent) = cell.split_once(['e', 'E']).unwrap_or((cell, "0"));
         let (whole, fraction) = digits.split_once(mark).unwrap_or((digits, ""));
@@ -45,12 +45,12 @@ impl Decimal {
             return None;
         }
         let exponent = i64::from(exponent.parse::<i32>().ok()?) + shift;
-        let size: f64 = format!("{}.{fraction}e{exponent}", groups.concat()).parse().ok()?;
-        (size <= f32::MAX.into()).then_some(if negated.is_some() { 0.0 - size } else { size })
+        let magnitude: f64 = format!("{}.{fraction}e{exponent}", groups.concat()).parse().ok()?;
+        (magnitude <= f32::MAX.into()).then_some(if negated.is_some() { 0.0 - magnitude } else { magnitude })
     }
 }
 
-/// A cell's value with either mark.
+/// A cell's value with either decimal mark.
 pub fn any_number(cell: &str) -> Option<f64> {
     Decimal::Point.parse(cell).or_else(|| Decimal::Comma.parse(cell))
 }

@@ -2,11 +2,11 @@
 
 use super::columns::Scale;
 use super::file::name_key;
-use super::reading::Reading;
-use super::{Kind, Output, Spelling, Split, TableOptions, TablePreparation, answers, read, split};
+use super::parser::TableParser;
+use super::{Output, Spelling, Split, TableKind, TableOptions, TablePreparation, answers, read, split};
 use crate::data::examples::{Length, Source, Targets};
 use crate::data::names::{extension, some_of};
-use crate::data::split::chosen;
+use crate::data::split::select;
 use crate::data::{DataReport, DataSource, Dataset, Examples, PredictionInputs, Preparation, pad_sequences_to};
 use crate::error::require;
 use crate::models::{Tokenizer, padded_len};
@@ -50,13 +50,14 @@ impl Source for Texts {
     }
 
     fn upload(&self, indices: &[usize], _: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)> {
-        let time = indices.iter().map(|&index| self.length(index).padded).max().unwrap_or(1);
-        Ok((pad_sequences_to(&chosen(&self.rows, indices), time, -1, device)?.0, None))
+        let length = indices.iter().map(|&index| self.length(index).padded).max().unwrap_or(1);
+        let (tokens, _) = pad_sequences_to(&select(&self.rows, indices), length, -1, device)?;
+        Ok((tokens, None))
     }
 
     fn length(&self, index: usize) -> Length {
-        let own = self.rows[index].len();
-        Length { own, padded: padded_len(own.max(1)).min(self.max_length) }
+        let unpadded = self.rows[index].len();
+        Length { unpadded, padded: padded_len(unpadded.max(1)).min(self.max_length) }
     }
 
     /// Each batch gives a gradient for every weight, and only attention works on the padding.
@@ -65,17 +66,16 @@ impl Source for Texts {
     }
 }
 
-/// The column that is named, or else the only one but for the target.
-fn text_column(reading: &Reading, options: &TableOptions) -> Result<usize> {
-    let table = &reading.table;
+/// The column that is named, or else the only one besides the target.
+fn text_column(parser: &TableParser, options: &TableOptions) -> Result<usize> {
+    let table = &parser.table;
     if let Some(name) = &options.text {
         return table.column(name);
     }
     let target = options.target.as_ref().and_then(|name| table.column(name).ok());
-    match (0..table.header.len())
-        .filter(|&column| Some(column) != target && !table.header[column].is_empty())
-        .collect::<Vec<_>>()[..]
-    {
+    let is_candidate = |&column: &usize| Some(column) != target && !table.header[column].is_empty();
+    let candidates: Vec<usize> = (0..table.header.len()).filter(is_candidate).collect();
+    match candidates[..] {
         [only] => Ok(only),
         _ => Err(table.error(format_args!(
             "give {TEXT}, the column that the model is to read: one of {}",
@@ -90,45 +90,48 @@ pub fn load(
     resumed: Option<&TablePreparation>,
     encoder: &TextEncoder,
 ) -> Result<Dataset> {
-    let mut options = options.over(resumed.map(|saved| saved.options.clone()).unwrap_or_default());
+    let mut options = options.or_saved(resumed.map(|saved| saved.options.clone()).unwrap_or_default());
     let mut report = DataReport::default();
     let wanted = Vec::from_iter(options.target.iter().chain(&options.text).map(String::as_str));
-    let mut reading = read(source, &wanted, options.spelling, Kind::Prose, &mut report)?;
-    let column = text_column(&reading, &options)?;
-    let rows = reading.table.rows.len();
-    reading.table.rows.retain(|row| !row.cell(column).is_empty());
-    let name = reading.table.header[column].clone();
-    report.skip(rows - reading.table.rows.len(), format!("rows with no {name:?}"));
-    let Split { target, output, parts, targets: [train_targets, test_targets], .. } =
-        split(&mut reading, &mut options, &mut report)?;
+    let mut parser = read(source, &wanted, options.spelling, TableKind::Prose, &mut report)?;
+    let column = text_column(&parser, &options)?;
+    let rows_read = parser.table.rows.len();
+    parser.table.rows.retain(|row| !row.cell(column).is_empty());
+    let name = parser.table.header[column].clone();
+    report.skip(rows_read - parser.table.rows.len(), format!("rows with no {name:?}"));
+    let Split { target, output, rows, targets, .. } = split(&mut parser, &mut options, &mut report)?;
     require!(in source.name(), target != column, "{name:?} cannot be both {TEXT} and {TARGET}");
-    let others = reading.table.header.iter().enumerate().filter(|(place, _)| ![target, column].contains(place));
+    let others = parser.table.header.iter().enumerate().filter(|(index, _)| ![target, column].contains(index));
     report.list("columns that are not used", others.map(|(_, name)| name));
 
-    let all = Texts::of(reading.table.texts(column), encoder, &mut report)?;
+    let all = Texts::of(parser.table.texts(column), encoder, &mut report)?;
     let mut checksum = flate2::Crc::new();
-    parts[0].iter().for_each(|&row| checksum.update(bytemuck::cast_slice(&all.rows[row])));
-    checksum.update(&train_targets.bytes()?);
-    let of = |part: &[usize], targets| {
-        Examples::new(Texts { rows: chosen(&all.rows, part), ..all }, targets, &[all.max_length], checksum.sum())
+    for &row in &rows.train {
+        checksum.update(bytemuck::cast_slice(&all.rows[row]));
+    }
+    checksum.update(&targets.train.bytes()?);
+    let examples = |part: &[usize], targets| {
+        Examples::new(Texts { rows: select(&all.rows, part), ..all }, targets, &[all.max_length], checksum.sum())
     };
-    let style = Some((reading.table.separator.into(), reading.spelling));
-    let own =
+    let style = Some((parser.table.separator.into(), parser.spelling));
+    let preparation =
         TablePreparation { options: TableOptions { text: Some(name), ..options }, columns: Vec::new(), output, style };
     Ok(Dataset {
-        train: of(&parts[0], train_targets),
-        test: of(&parts[1], test_targets),
-        preparation: Preparation::Table(own),
+        train: examples(&rows.train, targets.train),
+        test: examples(&rows.validation, targets.validation),
+        preparation: Preparation::Table(preparation),
         report,
     })
 }
 
 impl TablePreparation {
-    /// That of a finished model of texts, which gives these `classes`, or with none a quantity in its own units.
+    /// The preparation for a trained text model that predicts these `classes`, or with none an unscaled regression
+    /// target.
     pub(crate) fn of_texts(trained_with: Option<&Self>, classes: &[String]) -> Self {
-        let output = if classes.is_empty() { Output::Value(Scale::PLAIN) } else { Output::Classes(classes.to_vec()) };
+        let output =
+            if classes.is_empty() { Output::Value(Scale::IDENTITY) } else { Output::Classes(classes.to_vec()) };
         Self {
-            options: trained_with.map(|own| own.options.clone()).unwrap_or_default(),
+            options: trained_with.map(|preparation| preparation.options.clone()).unwrap_or_default(),
             columns: Vec::new(),
             output,
             style: None,
@@ -139,17 +142,18 @@ impl TablePreparation {
 /// Whether `line` is a header with the column that was trained on, and not a text that has that word between commas.
 fn is_header(line: &str, options: &TableOptions) -> bool {
     let cells = Vec::from_iter(line.split(['\t', ',', ';', '|']).map(|cell| cell.trim().trim_matches('"')));
-    let names = |column: &Option<String>| {
+    let has_column = |column: &Option<String>| {
         column.as_ref().is_some_and(|x| cells.iter().any(|cell| name_key(cell) == name_key(x)))
     };
     let has_only_words = cells.iter().all(|cell| !cell.contains(' ') || options.text.as_deref() == Some(cell));
-    names(&options.text) && (has_only_words || line.contains('\t') || names(&options.target))
+    has_column(&options.text) && (has_only_words || line.contains('\t') || has_column(&options.target))
 }
 
-/// The rows of a table, or the lines of a file that neither its name, its first line nor `text` shows to be one.
+/// The texts to predict: a table's column, or a file's lines if neither its extension, its first line nor a given
+/// `text` column shows that it is a table.
 pub fn prediction_inputs(
     source: DataSource,
-    own: &TablePreparation,
+    preparation: &TablePreparation,
     text: Option<&str>,
     spelling: Spelling,
     encoder: &TextEncoder,
@@ -160,22 +164,29 @@ pub fn prediction_inputs(
     require!(in path, !ending.starts_with("json"), "texts are not read from JSON; give a CSV file, or a text on each line");
     let is_a_file = matches!(source, DataSource::Path(_));
     let may_be_lines = ending == "txt"
-        || (is_a_file && own.options.text.is_none() && !["csv", "tsv", "tab", "psv"].contains(&&*ending));
-    let lines = (text.is_none() && may_be_lines).then(|| io::read_text(path)).transpose()?;
-    let (texts, answers) = if let Some(all) =
-        lines.filter(|all| !all.lines().take(1).any(|x| is_header(x, &own.options)))
-    {
+        || (is_a_file && preparation.options.text.is_none() && !["csv", "tsv", "tab", "psv"].contains(&&*ending));
+    let contents = if text.is_none() && may_be_lines { Some(io::read_text(path)?) } else { None };
+    let has_header = |all: &str| all.lines().next().is_some_and(|line| is_header(line, &preparation.options));
+    let (texts, answers) = if let Some(all) = contents.filter(|all| !has_header(all)) {
         (Texts::of(all.lines(), encoder, &mut report)?, vec![None; all.lines().count()])
     } else {
-        let options = TableOptions { text: text.map(Into::into).or(own.options.text.clone()), ..own.options.clone() };
-        let reading =
-            read(source, options.text.as_deref().as_slice(), spelling.or(options.spelling), Kind::Prose, &mut report)?;
-        require!(in path, !reading.table.rows.is_empty(), "there are no rows under the header");
-        let column = text_column(&reading, &options)?;
-        if text.is_none() && (may_be_lines || own.options.text.is_none()) {
-            report.notes.push(format!("the texts are those under the header {:?}", reading.table.header[column]));
+        let options = TableOptions {
+            text: text.map(Into::into).or(preparation.options.text.clone()),
+            ..preparation.options.clone()
+        };
+        let parser = read(
+            source,
+            options.text.as_deref().as_slice(),
+            spelling.or(options.spelling),
+            TableKind::Prose,
+            &mut report,
+        )?;
+        require!(in path, !parser.table.rows.is_empty(), "there are no rows under the header");
+        let column = text_column(&parser, &options)?;
+        if text.is_none() && (may_be_lines || preparation.options.text.is_none()) {
+            report.notes.push(format!("the texts are those under the header {:?}", parser.table.header[column]));
         }
-        (Texts::of(reading.table.texts(column), encoder, &mut report)?, answers(&reading, own)?)
+        (Texts::of(parser.table.texts(column), encoder, &mut report)?, answers(&parser, preparation)?)
     };
     Ok(PredictionInputs::numbered(
         path,

@@ -1,4 +1,4 @@
-//! A column's numbers or dates. How they are spelt is told from the table as a whole, and never guessed.
+//! A column's numbers or dates. Their format is inferred from the table as a whole, and never guessed.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use super::date::DateOrder;
 use super::number::{Decimal, any_number};
 
 const MISSING: [&str; 8] = ["", "na", "n/a", "#n/a", "nan", "null", "<na>", "?"];
-/// Among words, these may mean something.
+/// These mark a missing value among numbers, but may be real categories among words.
 const NO_VALUE: [&str; 5] = ["none", "-", "–", "—", "."];
 
 /// How a table's numbers and dates are written, for one whose cells do not show it.
@@ -30,16 +30,17 @@ impl Spelling {
         Self { decimal: agreed(decimals), dates: agreed(dates) }
     }
 
-    /// That of the first cells that can be read in one way alone.
+    /// The formats of the first number and the first date that can be read in only one way.
     pub(super) fn shown_by<'a>(cells: impl Iterator<Item = &'a str> + Clone) -> Self {
         Self {
-            decimal: cells.clone().find_map(|cell| only(Decimal::ALL, |decimal| decimal.parse(cell))),
-            dates: cells.clone().find_map(|cell| only(DateOrder::ALL, |order| order.parse(cell))),
+            decimal: cells.clone().find_map(|cell| unambiguous(Decimal::ALL, |decimal| decimal.parse(cell))),
+            dates: cells.clone().find_map(|cell| unambiguous(DateOrder::ALL, |order| order.parse(cell))),
         }
     }
 }
 
-fn only<T: Copy>([first, second]: [T; 2], read: impl Fn(T) -> Option<f64>) -> Option<T> {
+/// The one of two formats with which `read` succeeds, unless it does with both or neither.
+fn unambiguous<T: Copy>([first, second]: [T; 2], read: impl Fn(T) -> Option<f64>) -> Option<T> {
     match (read(first), read(second)) {
         (Some(_), None) => Some(first),
         (None, Some(_)) => Some(second),
@@ -56,7 +57,8 @@ pub fn is_missing(cell: &str) -> bool {
     MISSING.iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
-pub fn is_gap(cell: &str) -> bool {
+/// Whether a cell is missing, or is a marker such as `-` that may mean so.
+pub fn is_placeholder(cell: &str) -> bool {
     is_missing(cell) || NO_VALUE.iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
@@ -68,8 +70,9 @@ pub fn is_value(cell: &str) -> bool {
     any_number(cell).is_some() || is_date(cell)
 }
 
+/// Whether more than half of the cells that are not placeholders pass `test`.
 pub fn mostly<'a>(cells: impl Iterator<Item = &'a str>, test: fn(&str) -> bool) -> bool {
-    cells.filter(|cell| !is_gap(cell)).map(|cell| if test(cell) { 1 } else { -1 }).sum::<i64>() > 0
+    cells.filter(|cell| !is_placeholder(cell)).map(|cell| if test(cell) { 1 } else { -1 }).sum::<i64>() > 0
 }
 
 /// The number and the unit of a cell such as `12 kg`. The unit is in lower case, and is not plural.
@@ -77,6 +80,6 @@ pub fn with_unit(cell: &str) -> Option<(&str, String)> {
     let (number, unit) = cell.split_at(cell.find(|letter: char| letter.is_alphabetic() || letter == '°')?);
     let is_a_measure =
         any_number(number).is_some() && unit.len() <= 12 && !unit.contains(char::is_whitespace) && !is_value(cell);
-    is_a_measure
-        .then(|| (number.trim(), unit.strip_suffix('s').filter(|one| one.len() > 1).unwrap_or(unit).to_lowercase()))
+    let singular = unit.strip_suffix('s').filter(|stem| stem.len() > 1).unwrap_or(unit);
+    is_a_measure.then(|| (number.trim(), singular.to_lowercase()))
 }

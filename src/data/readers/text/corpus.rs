@@ -29,7 +29,7 @@ pub struct Corpus {
 #[derive(Debug)]
 enum Contents {
     Text(String),
-    /// Each with its place in the file.
+    /// Each record with its location in the file, for messages.
     Records(Vec<(String, Record)>),
 }
 
@@ -54,19 +54,19 @@ impl Corpus {
         match source {
             DataSource::Path(path) => Self::read(path),
             DataSource::Records(records) => {
-                let places = (1..).map(|number| format!("example {number}"));
-                Self::of_objects(source.name(), places.zip(records.objects()))
+                let locations = (1..).map(|number| format!("example {number}"));
+                Self::of_objects(source.name(), locations.zip(records.objects()))
             }
         }
     }
 
-    /// Each object comes with its place, for messages.
+    /// Each object comes with its location, for messages.
     fn of_objects(path: &Path, objects: impl IntoIterator<Item = (String, impl Borrow<Value>)>) -> Result<Self> {
         let mut records = Vec::new();
-        for (place, object) in objects {
+        for (location, object) in objects {
             match Record::read(object.borrow()) {
-                Ok(record) => records.push((place, record)),
-                Err(cause) => return Err(Error::file(path, format_args!("{place}: {cause}"))),
+                Ok(record) => records.push((location, record)),
+                Err(cause) => return Err(Error::file(path, format_args!("{location}: {cause}"))),
             }
         }
         Ok(Self { path: path.to_owned(), contents: Contents::Records(records), keeps_tail: false })
@@ -78,12 +78,12 @@ impl Corpus {
         Self { keeps_tail: true, ..self }
     }
 
-    /// The usual number of tokens in an example of this kind.
+    /// The default context length, in tokens: 128 for plain text, and 1,024 for examples.
     pub fn default_context(&self) -> usize {
         if let Contents::Text(_) = self.contents { 128 } else { 1024 }
     }
 
-    /// Whether any example is written by the tokenizer's chat template.
+    /// Whether any example is rendered by the tokenizer's chat template.
     pub fn has_chats(&self, tokenizer: &Tokenizer) -> bool {
         matches!(&self.contents, Contents::Records(records) if records.iter().any(|(_, record)| record.is_a_chat(tokenizer)))
     }
@@ -102,40 +102,47 @@ impl Corpus {
         let (groups, amount) = self.tokenize(tokenizer, context, &mut checksum, &mut report)?;
         let count = groups.len();
         let validation = validation.unwrap_or(Validation::Drawn((count / 10).clamp(1, MAX_VALIDATION_EXAMPLES)));
-        let taken = if let Validation::Drawn(taken) | Validation::Last(taken) = validation { taken } else { 0 };
+        let validation_count =
+            if let Validation::Drawn(validation_count) | Validation::Last(validation_count) = validation {
+                validation_count
+            } else {
+                0
+            };
         require!(in &self.path, count > 0 || !self.keeps_tail, "it has nothing to score: only {amount}");
         require!(
-            count > taken,
+            count > validation_count,
             "{} is too short: it has {amount}, and needs an example of up to {context} tokens ({CONTEXT}) to train on, and \
-             {taken} to validate on",
+             {validation_count} to validate on",
             self.path.display()
         );
         let mut drawn = BTreeSet::new();
         let mut other_source = None;
         match &validation {
             // The seed is inverted to be far from those of the epochs' orders.
-            Validation::Drawn(_) => drawn.extend(permutation(count, !seed).into_iter().take(taken)),
-            Validation::Last(_) => drawn.extend(count - taken..count),
+            Validation::Drawn(_) => drawn.extend(permutation(count, !seed).into_iter().take(validation_count)),
+            Validation::Last(_) => drawn.extend(count - validation_count..count),
             Validation::File(path) => other_source = Some(DataSource::Path(path)),
             Validation::Records(records) => other_source = Some(DataSource::Records(records)),
         }
         let mut train = Vec::new();
         let mut test = Vec::new();
-        for (place, group) in groups.into_iter().enumerate() {
-            if drawn.contains(&place) { test.extend(group) } else { train.extend(group) }
+        for (index, group) in groups.into_iter().enumerate() {
+            if drawn.contains(&index) { test.extend(group) } else { train.extend(group) }
         }
         if let Some(source) = other_source {
             let (groups, amount) = Self::open(source)?.tokenize(tokenizer, context, &mut checksum, &mut report)?;
             require!(in source.name(), !groups.is_empty(), "it is too short to validate on: it has {amount}");
             test.extend(groups.into_iter().flatten());
         }
-        let of = |examples| Examples::new(Tokens { examples, context }, Targets::None, &[context], checksum.sum());
+        let to_examples =
+            |examples| Examples::new(Tokens { examples, context }, Targets::None, &[context], checksum.sum());
         let date = tokenizer.template_date().filter(|_| self.has_chats(tokenizer));
         let preparation = Preparation::Text(TextPreparation { context, validation, date });
-        Ok(Dataset { train: of(train), test: of(test), preparation, report })
+        Ok(Dataset { train: to_examples(train), test: to_examples(test), preparation, report })
     }
 
-    /// The examples, with those that come from one conversation together, and how much that is, in words.
+    /// The examples, grouped by the conversation that they come from, and a phrase for messages that says how much
+    /// data there is.
     fn tokenize(
         &self,
         tokenizer: &Tokenizer,
@@ -152,8 +159,8 @@ impl Corpus {
                 checksum.update(bytemuck::cast_slice(&tokens));
                 let rest = tokens.len().saturating_sub(1) % context;
                 let tail = (self.keeps_tail && rest > 0).then(|| &tokens[tokens.len() - rest - 1..]);
-                let left = usize::from(rest > 0 && tail.is_none());
-                report.skip(left, format!("of only {rest} tokens, at the end of {}", self.path.display()));
+                let skipped = usize::from(rest > 0 && tail.is_none());
+                report.skip(skipped, format!("of only {rest} tokens, at the end of {}", self.path.display()));
                 let pieces = tokens.windows(longest).step_by(context).chain(tail);
                 let pieces = pieces.map(|piece| vec![Example::new(piece.to_vec(), 0)]);
                 return Ok((pieces.collect(), format!("{} tokens", tokens.len())));
@@ -161,28 +168,37 @@ impl Corpus {
         };
         let mut groups = Vec::new();
         let mut unanswered = Vec::new();
-        let mut split = 0;
-        for (place, record) in records {
+        let mut split_chats = 0;
+        for (location, record) in records {
             Interrupt::check()?;
             let mut group = record
                 .examples(tokenizer, longest)
-                .map_err(|error| Error::file(&self.path, format_args!("{place}: {error}")))?;
-            split += usize::from(group.len() > 1);
-            unanswered.extend(group.is_empty().then_some(place));
+                .map_err(|error| Error::file(&self.path, format_args!("{location}: {error}")))?;
+            split_chats += usize::from(group.len() > 1);
+            if group.is_empty() {
+                unanswered.push(location);
+            }
             group.retain_mut(|example| {
-                let is_cut = example.tokens.len() > longest;
+                let is_truncated = example.tokens.len() > longest;
                 example.tokens.truncate(longest);
                 example.is_answer.truncate(longest);
                 if example.labels() > 0 {
-                    report.truncated += usize::from(is_cut)
+                    report.truncated += usize::from(is_truncated)
                 } else {
-                    unanswered.push(place)
+                    unanswered.push(location)
                 }
                 example.labels() > 0
             });
-            let all = group.iter().flat_map(|example| example.tokens.iter().zip(&example.is_answer));
-            all.for_each(|(&token, &counts)| checksum.update(&if counts { token } else { !token }.to_le_bytes()));
-            groups.extend((!group.is_empty()).then_some(group));
+            for example in &group {
+                for (&token, &is_answer) in example.tokens.iter().zip(&example.is_answer) {
+                    // Masked tokens are inverted, so that the checksum covers the loss mask too.
+                    let marked = if is_answer { token } else { !token };
+                    checksum.update(&marked.to_le_bytes());
+                }
+            }
+            if !group.is_empty() {
+                groups.push(group);
+            }
         }
         if let Some(first) = unanswered.first() {
             report.skip(
@@ -190,9 +206,10 @@ impl Corpus {
                 format!("with no answer to learn within {}, such as at {first}", CONTEXT.set_to(context)),
             );
         }
-        report.notes.extend((split > 0).then(|| {
-            format!("chats with an example for each answer, since the template rewrites earlier turns: {split}")
-        }));
+        if split_chats > 0 {
+            let what = "chats with an example for each answer, since the template rewrites earlier turns";
+            report.notes.push(format!("{what}: {split_chats}"));
+        }
         report.list(
             "fields that are not used",
             records.iter().flat_map(|(_, record)| &record.unused).collect::<BTreeSet<_>>(),
@@ -203,14 +220,14 @@ impl Corpus {
 }
 
 impl Dataset {
-    /// One example of `context` tokens, all scored, for a dry run.
+    /// One example of `context` tokens, with none masked, for a dry run.
     pub(crate) fn of_blank_tokens(context: usize) -> Self {
         let example = Example::new(vec![0; context + 1], 0);
-        let of = |count| {
+        let copies = |count| {
             Examples::new(Tokens { examples: vec![example.clone(); count], context }, Targets::None, &[context], 0)
         };
         let preparation = Preparation::Text(TextPreparation { context, validation: Validation::Drawn(0), date: None });
-        Self { train: of(1), test: of(0), preparation, report: DataReport::default() }
+        Self { train: copies(1), test: copies(0), preparation, report: DataReport::default() }
     }
 }
 
@@ -230,6 +247,6 @@ impl Source for Tokens {
 
     fn length(&self, index: usize) -> Length {
         let example = &self.examples[index];
-        Length { own: example.tokens.len() - 1, padded: example.padded_len(self.context) }
+        Length { unpadded: example.tokens.len() - 1, padded: example.padded_len(self.context) }
     }
 }

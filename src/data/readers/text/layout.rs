@@ -9,10 +9,10 @@ use crate::data::names::extension;
 use crate::data::readers::table::file::{Row, Table};
 use crate::{Error, Result};
 
-/// Each example's fields, and where it is.
+/// Each example's location in the file, for messages, and its fields.
 pub type Objects = Vec<(String, Value)>;
 
-/// `None` for plain text. The name of a file may not tell, since editors add `.txt`.
+/// A file's examples, or `None` for plain text. The extension may mislead, since editors add `.txt`.
 pub fn objects(path: &Path, text: &str) -> Result<Option<Objects>> {
     let opening: String = text.chars().filter(|letter| !letter.is_whitespace()).take(3).collect();
     match &*extension(path) {
@@ -34,18 +34,17 @@ fn is_a_header(line: &str) -> bool {
 }
 
 fn rows(path: &Path) -> Result<Objects> {
-    let table = Table::read(path, FIELDS, true)?;
+    let has_prose = true;
+    let table = Table::read(path, FIELDS, has_prose)?;
     let object = |row: &Row| {
-        let cell = |column| table.text(row, column);
-        (
-            format!("line {}", row.line),
-            table.header.iter().enumerate().map(|(column, name)| (name.clone(), cell(column))).collect(),
-        )
+        let field = |(column, name): (usize, &String)| (name.clone(), table.text(row, column));
+        let fields = table.header.iter().enumerate().map(field).collect();
+        (format!("line {}", row.line), fields)
     };
     Ok(table.rows.iter().map(object).collect())
 }
 
-/// Objects one after another, or in a list.
+/// Parses JSON Lines, or any other sequence of objects and arrays of objects.
 fn json(text: &str) -> Result<Objects, String> {
     let mut values = Deserializer::from_str(text).into_iter::<Value>();
     let mut objects = Vec::new();
@@ -58,7 +57,7 @@ fn json(text: &str) -> Result<Objects, String> {
         match values.next().transpose().map_err(|error| format!("the example at line {line} is not JSON: {error}"))? {
             None => return Ok(objects),
             Some(Value::Array(items)) => {
-                objects.extend((1..).zip(items).map(|(place, item)| (format!("line {line}, item {place}"), item)))
+                objects.extend((1..).zip(items).map(|(number, item)| (format!("line {line}, item {number}"), item)))
             }
             Some(value) => objects.push((format!("line {line}"), value)),
         }

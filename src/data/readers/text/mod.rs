@@ -16,11 +16,11 @@ use super::Records;
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TextPreparation {
-    /// The most tokens in an example.
+    /// The context length: the most tokens in an example.
     pub context: usize,
     /// The validation set.
     pub validation: Validation,
-    /// The day that the chat template was told, if it asks.
+    /// The date given to the chat template, if it uses one.
     pub date: Option<String>,
 }
 
@@ -39,7 +39,7 @@ pub enum Validation {
     Records(Records),
 }
 
-/// A number, or else a file.
+/// Parses a number of examples to draw, or else takes the text as a file's path.
 impl From<&str> for Validation {
     fn from(text: &str) -> Self {
         text.parse().map_or_else(|_| Self::File(text.into()), Self::Drawn)

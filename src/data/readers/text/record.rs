@@ -24,8 +24,11 @@ pub struct Record {
 
 #[derive(Debug)]
 enum Form {
-    /// A prompt, which may be empty, and what is to be learnt after it.
-    Plain(String, String),
+    /// A prompt, which may be empty, and the completion that the loss is computed on.
+    Plain {
+        prompt: String,
+        completion: String,
+    },
     Chat(Chat),
     /// A chat if the model has a template, and otherwise text under Alpaca's headings.
     Instruction(Chat),
@@ -35,7 +38,7 @@ enum Form {
 struct Fields(Map<String, Value>);
 
 impl Fields {
-    /// Their names may be in any letter case. A table that is written as JSON has null for what a row lacks.
+    /// Names are matched in any letter case. Nulls are dropped: a table exported as JSON has them for missing cells.
     fn of(value: &Value) -> Option<Self> {
         let present = value.as_object()?.iter().filter(|(_, value)| !value.is_null());
         Some(Self(present.map(|(name, value)| (name.trim().to_lowercase(), value.clone())).collect()))
@@ -49,7 +52,7 @@ impl Fields {
         names.iter().find_map(|name| self.0.shift_remove(*name))
     }
 
-    /// Empty if it is absent.
+    /// Takes the first of `names` that is present, as a string, which is empty if none is.
     fn text(&mut self, names: &[&str]) -> Parsed<String> {
         self.take(names).map_or(Ok(String::new()), |value| string(&value, names[0]))
     }
@@ -63,9 +66,8 @@ impl Record {
         let texts = form.texts();
         // Some sets repeat a part of the example, or the whole of it, in a field of its own.
         let is_a_copy = |value: &Value| {
-            let (Some(copy), all) = (value.as_str().map(plain_text), texts.iter().map(|text| text.trim())) else {
-                return false;
-            };
+            let Some(copy) = value.as_str().map(plain_text) else { return false };
+            let all = texts.iter().map(|text| text.trim());
             all.clone().any(|text| text == copy.trim()) || all.flat_map(str::lines).all(|line| copy.contains(line))
         };
         if let Some((name, _)) =
@@ -83,7 +85,7 @@ impl Record {
 
     pub fn examples(&self, tokenizer: &Tokenizer, context: usize) -> crate::Result<Vec<Example>> {
         let (prompt, completion) = match &self.form {
-            Form::Plain(prompt, completion) => (prompt.clone(), completion.as_str()),
+            Form::Plain { prompt, completion } => (prompt.clone(), completion.as_str()),
             Form::Instruction(Chat { messages, variables })
                 if !self.is_a_chat(tokenizer) && messages.len() <= 3 && variables.is_empty() =>
             {
@@ -107,7 +109,9 @@ impl Form {
             Ok(Self::Chat(chat(messages(&all)?, fields)?))
         } else if fields.has("prompt") && (fields.has("completion") || fields.has("response")) {
             if !has_lists && !has_system {
-                return Ok(Self::Plain(fields.text(&["prompt"])?, fields.text(&["completion", "response"])?));
+                let prompt = fields.text(&["prompt"])?;
+                let completion = fields.text(&["completion", "response"])?;
+                return Ok(Self::Plain { prompt, completion });
             }
             let mut turns = |names: &[&str], role| match fields.take(names).unwrap_or_default() {
                 list @ Value::Array(_) => messages(&list),
@@ -115,7 +119,9 @@ impl Form {
             };
             let mut all = turns(&["prompt"], "user")?;
             let completion = turns(&["completion", "response"], "assistant")?;
-            all.iter_mut().for_each(|message| message.is_in_loss = false);
+            for message in &mut all {
+                message.is_in_loss = false;
+            }
             Ok(Self::Chat(chat([all, completion].concat(), fields)?))
         } else if fields.has("instruction") && (fields.has("output") || fields.has("response")) {
             let asked = [fields.text(&["instruction"])?, fields.text(&["input", "context"])?];
@@ -124,7 +130,7 @@ impl Form {
                 vec![Message::new("user", question), Message::new("assistant", fields.text(&["output", "response"])?)];
             Ok(Self::Instruction(chat(turns, fields)?))
         } else if fields.has("text") {
-            Ok(Self::Plain(String::new(), fields.text(&["text"])?))
+            Ok(Self::Plain { prompt: String::new(), completion: fields.text(&["text"])? })
         } else {
             Err(format!("an example needs {FORMS}, and this has {:?}", fields.0.keys().collect::<Vec<_>>()))
         }
@@ -132,7 +138,7 @@ impl Form {
 
     fn texts(&self) -> Vec<&str> {
         match self {
-            Self::Plain(prompt, completion) => vec![prompt, completion],
+            Self::Plain { prompt, completion } => vec![prompt, completion],
             Self::Chat(chat) | Self::Instruction(chat) => {
                 chat.messages.iter().map(|message| &*message.content).collect()
             }
@@ -173,9 +179,12 @@ fn with_variables(mut messages: Vec<Message>, fields: &mut Fields) -> Parsed<Cha
     }
     let mut variables = Map::new();
     for name in ["chat_template_kwargs", "tools", "documents"] {
-        match fields.take(&[name]).filter(|value| !is_empty(value)).map(|value| unpacked(&value)) {
+        match fields.take(&[name]).filter(|value| !is_empty(value)).map(|value| parse_embedded_json(&value)) {
             Some(Value::Object(entries)) if name == "chat_template_kwargs" => variables.extend(entries),
-            Some(list @ Value::Array(_)) => variables.extend((!is_empty(&list)).then(|| (name.to_owned(), list))),
+            Some(Value::Array(list)) if list.is_empty() => {}
+            Some(list @ Value::Array(_)) => {
+                variables.insert(name.to_owned(), list);
+            }
             Some(_) => return Err(format!("its `{name}` is not of the form that templates take")),
             None => {}
         }
@@ -187,17 +196,16 @@ fn messages(list: &Value) -> Parsed<Vec<Message>> {
     const FORM: &str = "messages must be a list of objects with `role` and `content`";
     let message = |turn: &Value| {
         let mut fields = Fields::of(turn).ok_or(FORM)?;
-        let mut message = Message::new(role(&string(&fields.take(&["role", "from"]).ok_or(FORM)?, "role")?)?, "");
+        let given_role = string(&fields.take(&["role", "from"]).ok_or(FORM)?, "role")?;
+        let mut message = Message::new(role(&given_role)?, "");
         match fields.take(&["content", "value"]) {
             Some(Value::Array(parts)) => message.parts = parts.iter().map(text_part).collect::<Parsed<_>>()?,
             Some(text) => message.content = string(&text, "content")?,
             None if fields.has("tool_calls") => {}
             None => return Err(FORM.to_owned()),
         }
-        message.is_in_loss = match fields
-            .take(&["weight", "train", "loss"])
-            .map(|weight| weight.as_bool().map(f64::from).or(weight.as_f64()))
-        {
+        let weight = fields.take(&["weight", "train", "loss"]);
+        message.is_in_loss = match weight.map(|weight| weight.as_bool().map(f64::from).or(weight.as_f64())) {
             None | Some(Some(1.0)) => true,
             Some(Some(0.0)) => false,
             Some(_) => return Err("a message's `weight` must be 0 or 1".to_owned()),
@@ -208,7 +216,7 @@ fn messages(list: &Value) -> Parsed<Vec<Message>> {
         message.fields = fields.0.into_iter().filter(|(_, value)| !is_empty(value)).collect();
         Ok(message)
     };
-    unpacked(list).as_array().ok_or(FORM)?.iter().map(message).collect()
+    parse_embedded_json(list).as_array().ok_or(FORM)?.iter().map(message).collect()
 }
 
 fn role(given: &str) -> Parsed<String> {
@@ -223,14 +231,12 @@ fn role(given: &str) -> Parsed<String> {
 
 fn text_part(part: &Value) -> Parsed<String> {
     let text = if part.is_string() { Some(part) } else { part.get("text") };
-    string(
-        text.ok_or_else(|| format!("a part of a `content` is of type {}, and only text can be read", part["type"]))?,
-        "text",
-    )
+    let not_text = || format!("a part of a `content` is of type {}, and only text can be read", part["type"]);
+    string(text.ok_or_else(not_text)?, "text")
 }
 
-/// A table holds a list as its JSON.
-fn unpacked(value: &Value) -> Value {
+/// Parses a string that holds JSON, which is how a CSV cell holds a list. Any other value is unchanged.
+fn parse_embedded_json(value: &Value) -> Value {
     value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| value.clone())
 }
 
@@ -238,7 +244,7 @@ fn is_empty(value: &Value) -> bool {
     value.as_str().is_some_and(|text| text.trim().is_empty()) || value.as_array().is_some_and(Vec::is_empty)
 }
 
-/// A number will do, since an answer may well be one.
+/// A field's text. A number is accepted too, since an answer may well be one.
 fn string(value: &Value, name: &str) -> Parsed<String> {
     match value {
         Value::String(text) => Ok(plain_text(text)),
