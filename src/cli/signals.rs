@@ -3,8 +3,8 @@
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
-/// A launcher passes on a signal that its whole group has had, so one request can arrive twice.
-const ECHO_TIME: Duration = Duration::from_secs(1);
+/// A launcher forwards a signal that its whole process group has already received, so one request can arrive twice.
+const DUPLICATE_WINDOW: Duration = Duration::from_secs(1);
 
 static FIRST_REQUEST: OnceLock<Instant> = OnceLock::new();
 
@@ -12,12 +12,13 @@ pub fn asked_to_stop() -> bool {
     FIRST_REQUEST.get().is_some()
 }
 
-/// The first request asks the loop to stop after its step. A later one ends the process, which loses no saved file.
+/// Installs the signal handler. The first signal asks the training loop to stop after its step. A later one ends the
+/// process, which loses no saved file.
 pub fn catch() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         let handler = || {
-            if FIRST_REQUEST.get_or_init(Instant::now).elapsed() > ECHO_TIME {
+            if FIRST_REQUEST.get_or_init(Instant::now).elapsed() > DUPLICATE_WINDOW {
                 std::process::exit(crate::cli::INTERRUPTED_STATUS.into());
             }
         };

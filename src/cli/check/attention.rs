@@ -4,22 +4,23 @@ use super::probes::{Probe, ProbeGroup, probe, with_gradients};
 use crate::{AttentionOptions, DType, Tensor};
 
 pub const GROUPS: &[ProbeGroup] = &[
-    ProbeGroup { name: "attention", dtype: DType::F32, probes: || fused(DType::F32) },
-    ProbeGroup { name: "attention in f16", dtype: DType::F16, probes: || fused(DType::F16) },
+    ProbeGroup { name: "attention", dtype: DType::F32, probes: || flash_attention(DType::F32) },
+    ProbeGroup { name: "attention in f16", dtype: DType::F16, probes: || flash_attention(DType::F16) },
     ProbeGroup { name: "decoding", dtype: DType::F32, probes: decoding },
 ];
 
-fn fused(dtype: DType) -> Vec<Probe> {
+fn flash_attention(dtype: DType) -> Vec<Probe> {
     let packed = probe("causal, packed", [&[1, 100, 6, 64]], move |inputs| {
         let results = with_gradients(inputs, |[packed]| {
             let [queries, keys, values] = packed.cast(dtype)?.transpose(1, 2)?.chunk(1)?;
             queries.attention(&keys, &values, AttentionOptions::new().causal(true))
         })?;
-        Ok(results[0].chunk::<3>(2)?.into_iter().chain([results[1].clone()]).collect())
+        let [packed_gradient, output] = &results[..] else { unreachable!("one input has one gradient") };
+        Ok(packed_gradient.chunk::<3>(2)?.into_iter().chain([output.clone()]).collect())
     });
     // Tensor cores take the weights as f16, each off by up to 2⁻¹¹ of itself. A query that sees few keys has weights
     // near 1, so its terms are as large as the largest element, even in a sum where they cancel.
-    let packed = packed.allowing(if dtype == DType::F16 { 2.0_f32.powi(-11) } else { 0.0 });
+    let packed = packed.with_extra_tolerance(if dtype == DType::F16 { 2.0_f32.powi(-11) } else { 0.0 });
     let shapes: [&[usize]; 4] = [&[2, 2, 40, 20], &[2, 1, 70, 20], &[2, 1, 70, 12], &[2, 40, 70]];
     let every_option = probe("every option", shapes, move |inputs| {
         with_gradients(inputs, |[queries, keys, values, bias]| {
@@ -33,9 +34,9 @@ fn fused(dtype: DType) -> Vec<Probe> {
 
 fn decoding() -> Vec<Probe> {
     let cache = |capacity: usize| {
-        probe("a cache", [&[2, 6, 1, 64], &[2, 2, capacity, 64]], move |[queries, held]| {
+        probe("a KV cache", [&[2, 6, 1, 64], &[2, 2, capacity, 64]], move |[queries, kv_cache]| {
             let options = AttentionOptions::new().causal(true).filled(capacity - 30).scale(1.0);
-            Ok(vec![queries.attention(held, held, options)?])
+            Ok(vec![queries.attention(kv_cache, kv_cache, options)?])
         })
     };
     vec![cache(300), cache(1500)]

@@ -1,4 +1,4 @@
-//! Probes of the kernels for sorting, scans, scatter-add, max-pooling, cross-entropy and weights in few bits.
+//! Probes of the kernels for sorting, scans, scatter-add, max-pooling, cross-entropy and quantised weights.
 
 use super::probes::{Probe, ProbeGroup, probe, with_gradients};
 use crate::cli::bench::cases::packed::layer;
@@ -10,7 +10,7 @@ pub const GROUPS: &[ProbeGroup] = &[
     ProbeGroup { name: "scans", dtype: DType::F32, probes: scans },
     ProbeGroup { name: "long rows", dtype: DType::F32, probes: long_rows },
     ProbeGroup { name: "max pooling", dtype: DType::F32, probes: || vec![max_pool(DType::F32)] },
-    ProbeGroup { name: "formats", dtype: DType::F32, probes: || Format::all().map(packed).collect() },
+    ProbeGroup { name: "formats", dtype: DType::F32, probes: || Format::all().map(quantised_linear).collect() },
     ProbeGroup {
         name: "f16 pool and loss",
         dtype: DType::F16,
@@ -19,26 +19,26 @@ pub const GROUPS: &[ProbeGroup] = &[
 ];
 
 /// Whole numbers from `-size` to `size`, the same on every device.
-fn whole(x: &Tensor, size: i32) -> crate::Result<Tensor> {
+fn integers(x: &Tensor, size: i32) -> crate::Result<Tensor> {
     x.mul(size)?.floor()
 }
 
 fn sorts() -> Vec<Probe> {
     let both = |(values, indices)| vec![values, indices];
-    let sort = |shape| probe("sort", [shape], move |[x]| whole(x, 256)?.sort(-1).map(both));
-    let topk = probe("topk", [&[3, 9001]], move |[x]| whole(x, 256)?.topk(-1, 40).map(both));
+    let sort = |shape| probe("sort", [shape], move |[x]| integers(x, 256)?.sort(-1).map(both));
+    let topk = probe("topk", [&[3, 9001]], move |[x]| integers(x, 256)?.topk(-1, 40).map(both));
     vec![sort(&[50, 9]), sort(&[2, 3001]), topk]
 }
 
 fn scans() -> Vec<Probe> {
-    let sums = |shape, axis| probe("cumsum", [shape], move |[x]| Ok(vec![whole(x, 8)?.cumsum(axis)?]));
+    let sums = |shape, axis| probe("cumsum", [shape], move |[x]| Ok(vec![integers(x, 8)?.cumsum(axis)?]));
     let products = probe("cumprod", [&[2, 3001]], |[x]| Ok(vec![x.div(64)?.add(1)?.cumprod(1)?]));
     vec![sums(&[20_001], 0), sums(&[300, 20], 0), products]
 }
 
 fn long_rows() -> Vec<Probe> {
     let sum_runs = probe("index_add", [&[16, 3], &[5000], &[5000, 3]], |[table, indices, values]| {
-        Ok(vec![table.index_add(0, &whole(indices, 16)?.cast(DType::I32)?, &whole(values, 8)?)?])
+        Ok(vec![table.index_add(0, &integers(indices, 16)?.cast(DType::I32)?, &integers(values, 8)?)?])
     });
     vec![sum_runs, loss(DType::F32)]
 }
@@ -58,7 +58,7 @@ fn max_pool(dtype: DType) -> Probe {
     })
 }
 
-fn packed(format: Format) -> Probe {
+fn quantised_linear(format: Format) -> Probe {
     probe(format, [&[1, 1280]], move |[x]| {
         let layer = layer(format, [13, 1280], x.device())?;
         Ok(vec![layer.weight.value(), layer.forward(x)?])

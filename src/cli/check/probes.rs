@@ -30,24 +30,25 @@ pub const GROUPS: &[ProbeGroup] = &[
 pub type Results = crate::Result<Vec<Tensor>>;
 type Program = Box<dyn Fn(&[Tensor]) -> Results>;
 
-/// A function of inputs that hold noise.
+/// A function of pseudo-random inputs, whose results on a GPU are compared with the CPU's.
 pub struct Probe {
     pub name: String,
     shapes: Vec<Vec<usize>>,
     program: Program,
-    /// A further error that it may have, as a share of a result's largest element.
-    pub rounding: f32,
+    /// The error allowed on top of the usual tolerance, as a share of a result's largest element.
+    pub extra_tolerance: f32,
 }
 
 impl Probe {
-    pub fn allowing(self, rounding: f32) -> Self {
-        Self { rounding, ..self }
+    pub fn with_extra_tolerance(self, extra_tolerance: f32) -> Self {
+        Self { extra_tolerance, ..self }
     }
 
     pub fn results(&self, device: &Device) -> Result<Vec<Tensor>> {
         let input = |(seed, shape): (u32, &Vec<usize>)| Ok(Tensor::from_slice(&noise(seed, shape)?, shape, device)?);
         device.set_seed(0);
-        Ok((self.program)(&(1..).zip(&self.shapes).map(input).collect::<Result<Vec<_>>>()?)?)
+        let inputs = (1..).zip(&self.shapes).map(input).collect::<Result<Vec<_>>>()?;
+        Ok((self.program)(&inputs)?)
     }
 }
 
@@ -58,13 +59,13 @@ pub fn probe<const N: usize>(
 ) -> Probe {
     Probe {
         name: format!("{name} of {shapes:?}"),
-        rounding: 0.0,
+        extra_tolerance: 0.0,
         shapes: shapes.map(<[usize]>::to_vec).into(),
-        program: Box::new(move |inputs| program(&std::array::from_fn(|place| inputs[place].clone()))),
+        program: Box::new(move |inputs| program(&std::array::from_fn(|index| inputs[index].clone()))),
     }
 }
 
-/// A result, and its gradient by each input as training would find it.
+/// The gradient of each input, as training would compute it, followed by the function's result.
 pub fn with_gradients<const N: usize>(
     inputs: &[Tensor; N],
     function: impl Fn(&[Tensor; N]) -> crate::Result<Tensor>,
@@ -80,7 +81,7 @@ pub fn with_gradients<const N: usize>(
     Ok(results)
 }
 
-/// Evaluated together, so that the results share a few shaders.
+/// Evaluates the results together, so that they share a few shaders.
 fn together(results: impl IntoIterator<Item = crate::Result<Tensor>>) -> Results {
     let results = results.into_iter().collect::<Results>()?;
     crate::eval(&results)?;
@@ -111,7 +112,7 @@ fn elementwise() -> Vec<Probe> {
             together([a.abs()?.pow(b), a.pow(3), a.mul(64)?.remainder(-8), a.mul(64)?.floor_div(8)])
         }),
         probe("views", [&[7, 9, 11], &[11, 1, 7]], |[a, b]| together([a.permute([2, 1, 0])?.flip(1)? * b])),
-        probe("a long product", [&[300_001], &[300_001]], |[a, b]| together([a * b])),
+        probe("a long multiply", [&[300_001], &[300_001]], |[a, b]| together([a * b])),
         probe("writes to regions", [&[30, 8], &[30, 5]], |[a, b]| {
             together([Tensor::concat(&[a, b], 1), a.pad(&[[1, 2], [3, 0]], 0.5), a.slice_update(1, 2, b), a.cumsum(0)])
         }),
@@ -172,10 +173,12 @@ fn matmul() -> Vec<Probe> {
     let vector_and_long_inner = [[1, 300, 257], [257, 300, 1], [3, 40_000, 2]];
     let mut probes = Vec::new();
     for [m, k, n] in [aligned_odd_and_narrow, vector_and_long_inner].concat() {
-        for (ta, tb) in [(false, false), (false, true), (true, false), (true, true)] {
-            let shapes: [&[usize]; 2] = [&if ta { [k, m] } else { [m, k] }, &if tb { [n, k] } else { [k, n] }];
-            let name = format!("transposes {ta} and {tb}");
-            probes.push(probe(name, shapes, move |[a, b]| together([a.matmul_transposed(b, ta, tb)])));
+        for (transpose_a, transpose_b) in [(false, false), (false, true), (true, false), (true, true)] {
+            let shapes: [&[usize]; 2] =
+                [&if transpose_a { [k, m] } else { [m, k] }, &if transpose_b { [n, k] } else { [k, n] }];
+            let name = format!("transposes {transpose_a} and {transpose_b}");
+            probes
+                .push(probe(name, shapes, move |[a, b]| together([a.matmul_transposed(b, transpose_a, transpose_b)])));
         }
     }
     probes.push(probe("batches", [&[3, 1, 40, 24], &[2, 24, 48]], |[a, b]| together([a.matmul(b)])));
@@ -201,34 +204,36 @@ fn convolution() -> Vec<Probe> {
 }
 
 fn indexing() -> Vec<Probe> {
-    let places = |x: &Tensor, size: i32| x.detach().mul(size - 1)?.cast(DType::I32);
+    let indices = |x: &Tensor, size: i32| x.detach().mul(size - 1)?.cast(DType::I32);
     vec![
         probe("take", [&[1100, 65], &[3, 200]], move |[table, at]| {
-            with_gradients(std::array::from_ref(table), |[table]| table.take(0, &places(at, 1100)?))
+            with_gradients(std::array::from_ref(table), |[table]| table.take(0, &indices(at, 1100)?))
         }),
         probe("take_along_axis", [&[20, 9], &[20, 30]], move |[x, at]| {
-            with_gradients(std::array::from_ref(x), |[x]| x.take_along_axis(1, &places(at, 9)?))
+            with_gradients(std::array::from_ref(x), |[x]| x.take_along_axis(1, &indices(at, 9)?))
         }),
         probe("an index out of range", [&[5]], move |[x]| {
-            let refused = x.take(0, &places(x, 5)?.add(10)?)?.to_vec::<f32>().is_err();
+            let refused = x.take(0, &indices(x, 5)?.add(10)?)?.to_vec::<f32>().is_err();
             together([Tensor::new(refused, x.device())])
         }),
     ]
 }
 
 fn integers() -> Vec<Probe> {
-    let whole = |x: &Tensor, scale: i32| x.mul(scale)?.cast(DType::I32);
+    let to_integers = |x: &Tensor, scale: i32| x.mul(scale)?.cast(DType::I32);
     vec![
         probe("arithmetic", [&[999], &[999]], move |[a, b]| {
-            let a = whole(a, 1 << 30)?;
-            let b = whole(b, 8)?;
+            let a = to_integers(a, 1 << 30)?;
+            let b = to_integers(b, 8)?;
             together([&a + &a, &a * &b, a.floor_div(&b), a.remainder(&b), a.pow(b.abs()), a.maximum(&b), a.lt(&b)])
         }),
         probe("reductions", [&[40, 300]], move |[x]| {
-            let x = whole(x, 1 << 20)?;
+            let x = to_integers(x, 1 << 20)?;
             together([x.sum(1), x.min(KeepDims(0)), x.gt(1_040_000)?.any(1)])
         }),
-        probe("matmul", [&[67, 35], &[35, 41]], move |[a, b]| together([whole(a, 4096)?.matmul(&whole(b, 4096)?)])),
+        probe("matmul", [&[67, 35], &[35, 41]], move |[a, b]| {
+            together([to_integers(a, 4096)?.matmul(&to_integers(b, 4096)?)])
+        }),
     ]
 }
 
@@ -238,12 +243,15 @@ fn random_draws() -> Vec<Probe> {
     })]
 }
 
-/// Products that share a pass or a dispatch: two adapted layers on one input, and a norm before one token's.
+/// Matmuls that share a pass or a dispatch: two layers with LoRA adapters on one input, and an RMSNorm before the
+/// matmuls of a single token.
 fn adapters() -> Vec<Probe> {
     let adapted = probe("two layers", [&[70, 40], &[48, 40], &[48, 40]], |[x, gate, up]| {
         let layers = vec![Linear::from_weights(gate, None)?, Linear::from_weights(up, None)?];
         let params = Lora::attach(&layers, LoraOptions::new(8))?.parameters();
-        params.iter().try_for_each(|param| param.set(&Tensor::uniform(param.shape(), -0.3, 0.3, x.device())?))?;
+        for param in &params {
+            param.set(&Tensor::uniform(param.shape(), -0.3, 0.3, x.device())?)?;
+        }
         let x = x.with_grad()?;
         let y = (layers[0].forward(&x)?.silu()? * layers[1].forward(&x)?)?;
         let values: Vec<Tensor> = params.iter().map(Param::value).chain([x]).collect();
@@ -251,10 +259,10 @@ fn adapters() -> Vec<Probe> {
     });
     let token =
         probe("one token", [&[1, 96], &[96], &[80, 96], &[80, 96], &[24, 96]], |[x, scale, gate, up, other]| {
-            let normal = crate::no_grad(|| RmsNorm::new(96, x.device())?.forward(x))?.mul(scale)?;
-            let times = |weight: &Tensor| normal.matmul_transposed(weight, false, true);
-            let results = [times(gate)?.silu()? * times(up)?, times(other)];
-            drop(normal);
+            let normalised = crate::no_grad(|| RmsNorm::new(96, x.device())?.forward(x))?.mul(scale)?;
+            let project = |weight: &Tensor| normalised.matmul_transposed(weight, false, true);
+            let results = [project(gate)?.silu()? * project(up)?, project(other)];
+            drop(normalised);
             together(results)
         });
     vec![adapted, token]
@@ -276,7 +284,7 @@ fn half_precision() -> Vec<Probe> {
         probe("conv2d", [&[2, 8, 9, 9], &[16, 8, 3, 3]], move |[x, w]| {
             with_gradients(&[half(x)?, half(w)?], |[x, w]| x.conv2d(w, ConvOptions::new().stride(2).padding(1)))
         }),
-        probe("conv2d of a picture", [&[2, 3, 9, 9], &[16, 3, 3, 3]], move |[x, w]| {
+        probe("conv2d of an image", [&[2, 3, 9, 9], &[16, 3, 3, 3]], move |[x, w]| {
             with_gradients(&[half(x)?, half(w)?], |[x, w]| x.conv2d(w, ConvOptions::new().padding(1)))
         }),
         probe("take", [&[9, 7]], move |[x]| together([half(x)?.take(0, &Tensor::new([8, 0, 3], x.device())?)])),

@@ -10,15 +10,16 @@ pub const GROUPS: &[ProbeGroup] = &[
     ProbeGroup { name: "f16 training steps", dtype: DType::F16, probes: || steps(DType::F16) },
 ];
 
-type Maker = fn(Vec<Param>) -> Box<dyn Optimizer>;
+type MakeOptimizer = fn(Vec<Param>) -> Box<dyn Optimizer>;
 
 fn steps(dtype: DType) -> Vec<Probe> {
-    let optimisers: [(&str, Maker); 3] = [
+    let optimisers: [(&str, MakeOptimizer); 3] = [
         ("SGD", |params| Box::new(Sgd::new(params, 0.5).momentum(0.9).nesterov(true).weight_decay(0.1))),
         ("Adam", |params| Box::new(Adam::new(params, 0.1).epsilon(1e-3).weight_decay(0.1))),
         ("AdamW", |params| Box::new(AdamW::new(params, 0.1).epsilon(1e-3))),
     ];
-    let update = |(name, make): (&str, Maker)| probe(name, [&[70, 301], &[5], &[]], move |x| trained(x, make, dtype));
+    let update =
+        |(name, make): (&str, MakeOptimizer)| probe(name, [&[70, 301], &[5], &[]], move |x| trained(x, make, dtype));
     let norms = [
         probe("batch norm", [&[5, 3, 9, 7]], move |[x]| normalised(x, dtype)),
         probe("batch norm, channels last", [&[6, 7, 7, 72]], move |[x]| normalised(&x.permute([0, 3, 1, 2])?, dtype)),
@@ -28,7 +29,7 @@ fn steps(dtype: DType) -> Vec<Probe> {
 }
 
 /// The weights after three clipped steps, of which the second overflows.
-fn trained(values: &[Tensor], make: Maker, dtype: DType) -> Results {
+fn trained(values: &[Tensor], make: MakeOptimizer, dtype: DType) -> Results {
     let params: Vec<Param> = values.iter().map(Param::new).collect();
     let mut optimizer = make(params.clone());
     let scaler = LossScaler::new(values[0].device())?;
@@ -42,7 +43,7 @@ fn trained(values: &[Tensor], make: Maker, dtype: DType) -> Results {
     params.iter().flat_map(|param| [Ok(param.value()), param.value_as(dtype)]).collect()
 }
 
-/// A layer's result and gradients, and its statistics after that pass and a skipped step.
+/// A batch norm layer's output and gradients, and its running statistics after that pass and a skipped step.
 fn normalised(x: &Tensor, dtype: DType) -> Results {
     let norm = BatchNorm::new(x.size(1)?, x.device())?;
     let scaler = LossScaler::new(x.device())?;

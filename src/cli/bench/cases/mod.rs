@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::{DType, Device, Format, Tensor};
-use kernels::{Product, Square};
+use kernels::{Matmul, Square};
 use large::Large;
 use steps::Model;
 
@@ -24,7 +24,7 @@ pub const DEFAULT_CASES: &str = "matmul_256 matmul_512 matmul_1024 matmul_512_nt
 
 const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt), \
     linear_FORMAT_MxKxN (such as linear_q4_k_1x4096x4096), gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
-    a size is 1 or more, and may end in k or m. These fill a card, and may end in _f16: gpt2_step, resnet18_step, \
+    a size is 1 or more, and may end in k or m. These fill a GPU, and may end in _f16: gpt2_step, resnet18_step, \
     gpt2_decode, llama_step, llama_decode, attention, attention_128, attention_256, conv, cross_entropy, embedding, \
     lstm, cumsum, sort, topk, transpose, upload, readback and item";
 
@@ -34,19 +34,19 @@ const WARM_UP_RUNS: usize = 5;
 #[derive(Clone, Debug)]
 pub struct Case {
     pub name: String,
-    kind: Kind,
+    workload: Workload,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Kind {
-    Product(Product),
-    Packed(Format, [usize; 3], DType),
+enum Workload {
+    Matmul(Matmul),
+    QuantisedLinear { format: Format, sizes: [usize; 3], dtype: DType },
     Square(Square, usize, DType),
     Multiply(usize, DType),
     Chain(usize),
     Step(Model),
     Large(Large, DType),
-    Whole(fn(DType, &Device) -> Result<Setup>, DType),
+    FullModel(fn(DType, &Device) -> Result<Setup>, DType),
 }
 
 /// What a run does, in the unit that bounds its speed.
@@ -60,42 +60,43 @@ impl FromStr for Case {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let kind = Kind::parse(name).ok_or_else(|| format!("the cases are {FORMS}"))?;
-        Ok(Self { name: name.to_owned(), kind })
+        let workload = Workload::parse(name).ok_or_else(|| format!("the cases are {FORMS}"))?;
+        Ok(Self { name: name.to_owned(), workload })
     }
 }
 
-impl Kind {
+impl Workload {
     fn parse(name: &str) -> Option<Self> {
         let (name, dtype) = name.strip_suffix("_f16").map_or((name, DType::F32), |rest| (rest, DType::F16));
         if let Some(large) = Large::named(name) {
             return Some(Self::Large(large, dtype));
         }
         Some(match name.split('_').collect::<Vec<_>>()[..] {
-            ["gpt2", "step"] => Self::Whole(models::gpt2_step, dtype),
-            ["gpt2", "decode"] => Self::Whole(language::gpt2_decode, dtype),
-            ["llama", "step"] => Self::Whole(language::llama_step, dtype),
-            ["llama", "decode"] => Self::Whole(language::llama_decode, dtype),
-            ["resnet18", "step"] => Self::Whole(models::resnet18_step, dtype),
+            ["gpt2", "step"] => Self::FullModel(models::gpt2_step, dtype),
+            ["gpt2", "decode"] => Self::FullModel(language::gpt2_decode, dtype),
+            ["llama", "step"] => Self::FullModel(language::llama_step, dtype),
+            ["llama", "decode"] => Self::FullModel(language::llama_decode, dtype),
+            ["resnet18", "step"] => Self::FullModel(models::resnet18_step, dtype),
             [family @ ("matmul" | "bmm"), sizes, ref suffixes @ ..] => {
-                let (batch, sizes) = match (family, &sizes.split('x').map(size).collect::<Option<Vec<_>>>()?[..]) {
+                let sizes = sizes.split('x').map(size).collect::<Option<Vec<_>>>()?;
+                let (batch, sizes) = match (family, &sizes[..]) {
                     ("matmul", &[n]) => (1, [n; 3]),
                     ("matmul", &[m, k, n]) => (1, [m, k, n]),
                     ("bmm", &[batch, m, k, n]) => (batch, [m, k, n]),
                     _ => return None,
                 };
-                let transposed = match suffixes {
-                    [] | ["nn"] => [false, false],
-                    ["nt"] => [false, true],
-                    ["tn"] => [true, false],
-                    ["tt"] => [true, true],
+                let (transpose_a, transpose_b) = match suffixes {
+                    [] | ["nn"] => (false, false),
+                    ["nt"] => (false, true),
+                    ["tn"] => (true, false),
+                    ["tt"] => (true, true),
                     _ => return None,
                 };
-                Self::Product(Product { batch, sizes, transposed, dtype })
+                Self::Matmul(Matmul { batch, sizes, transpose_a, transpose_b, dtype })
             }
             ["linear", ref format @ .., sizes] => {
                 let sizes = sizes.split('x').map(size).collect::<Option<Vec<_>>>()?;
-                Self::Packed(format.join("_").parse().ok()?, sizes.try_into().ok()?, dtype)
+                Self::QuantisedLinear { format: format.join("_").parse().ok()?, sizes: sizes.try_into().ok()?, dtype }
             }
             ["gemv", n] => Self::Square(Square::Gemv, size(n)?, dtype),
             ["sum", "rows", n] => Self::Square(Square::SumRows, size(n)?, dtype),
@@ -129,50 +130,54 @@ pub struct Setup {
 }
 
 /// A case that is warm, and has given the right answer.
-pub struct Ready {
+pub struct PreparedCase {
     record: Box<dyn FnMut() -> crate::Result<Tensor>>,
     device: Device,
     pub work: Option<Work>,
     /// The time of the first run, which plans and compiles.
-    pub first: Duration,
+    pub first_run: Duration,
 }
 
 impl Case {
-    pub fn prepare(&self, device: &Device) -> Result<Ready> {
-        let checked = |(mut ready, check): (Ready, Check)| {
-            check(&ready.run()?.to_vec()?).context("the result is wrong")?;
-            Ok(ready)
+    pub fn prepare(&self, device: &Device) -> Result<PreparedCase> {
+        let checked = |(mut prepared, check): (PreparedCase, Check)| {
+            check(&prepared.run()?.to_vec()?).context("the result is wrong")?;
+            Ok(prepared)
         };
         self.warm_up(device).and_then(checked).with_context(|| format!("{} on {device}", self.name))
     }
 
-    /// For a dry run, which has no results.
-    pub fn prepare_unchecked(&self, device: &Device) -> Result<Ready> {
-        Ok(self.warm_up(device).with_context(|| format!("{} on {device}", self.name))?.0)
+    /// Warms up without checking the result, since a dry run has none.
+    pub fn prepare_unchecked(&self, device: &Device) -> Result<PreparedCase> {
+        let (prepared, _) = self.warm_up(device).with_context(|| format!("{} on {device}", self.name))?;
+        Ok(prepared)
     }
 
-    fn warm_up(&self, device: &Device) -> Result<(Ready, Check)> {
-        let Setup { record, check, work } = match self.kind {
-            Kind::Product(product) => product.set_up(device),
-            Kind::Packed(format, sizes, dtype) => packed::product(format, sizes, dtype, device),
-            Kind::Square(op, size, dtype) => op.set_up(size, dtype, device),
-            Kind::Multiply(len, dtype) => kernels::multiply(len, dtype, device),
-            Kind::Chain(ops) => kernels::chain(ops, device),
-            Kind::Step(model) => model.set_up(device),
-            Kind::Large(large, dtype) => large.set_up(dtype, device),
-            Kind::Whole(set_up, dtype) => set_up(dtype, device),
+    fn warm_up(&self, device: &Device) -> Result<(PreparedCase, Check)> {
+        let Setup { record, check, work } = match self.workload {
+            Workload::Matmul(matmul) => matmul.set_up(device),
+            Workload::QuantisedLinear { format, sizes, dtype } => packed::linear(format, sizes, dtype, device),
+            Workload::Square(op, size, dtype) => op.set_up(size, dtype, device),
+            Workload::Multiply(len, dtype) => kernels::multiply(len, dtype, device),
+            Workload::Chain(ops) => kernels::chain(ops, device),
+            Workload::Step(model) => model.set_up(device),
+            Workload::Large(large, dtype) => large.set_up(dtype, device),
+            Workload::FullModel(set_up, dtype) => set_up(dtype, device),
         }?;
-        let mut ready = Ready { record, device: device.clone(), work, first: Duration::ZERO };
+        let mut prepared = PreparedCase { record, device: device.clone(), work, first_run: Duration::ZERO };
         device.synchronize()?;
         let start = Instant::now();
-        drop(ready.run()?);
-        ready.first = start.elapsed();
-        (2..WARM_UP_RUNS).try_for_each(|_| ready.run().map(drop))?;
-        Ok((ready, check))
+        drop(prepared.run()?);
+        prepared.first_run = start.elapsed();
+        // The first run is above, and the last is the one that is checked.
+        for _ in 2..WARM_UP_RUNS {
+            drop(prepared.run()?);
+        }
+        Ok((prepared, check))
     }
 }
 
-impl Ready {
+impl PreparedCase {
     /// What is timed: it records the ops, runs them and waits for the device. It reads nothing back.
     pub fn run(&mut self) -> crate::Result<Tensor> {
         let result = (self.record)()?;
@@ -187,20 +192,22 @@ pub fn noise(seed: u32, shape: &[usize]) -> Result<Vec<f32>> {
     let len =
         shape.iter().try_fold(1_usize, |len, &size| len.checked_mul(size)).and_then(|len| i32::try_from(len).ok());
     let len = len.with_context(|| format!("shape {shape:?} is past the limit of {} elements", i32::MAX))?;
-    let element = |place: u32| {
+    let element = |index: u32| {
         let mix = |bits: u32, shift: u32, factor| (bits ^ (bits >> shift)).wrapping_mul(factor);
-        let bits = place.wrapping_add(seed.wrapping_mul(0x9e37_79b9));
-        let bits = mix(mix(mix(bits, 16, 0x85eb_ca6b), 13, 0xc2b2_ae35), 16, 1);
+        let bits = index.wrapping_add(seed.wrapping_mul(0x9e37_79b9));
+        let bits = mix(bits, 16, 0x85eb_ca6b);
+        let bits = mix(bits, 13, 0xc2b2_ae35);
+        let bits = mix(bits, 16, 1);
         (bits >> 8) as f32 / (1 << 23) as f32 - 1.0
     };
     Ok((0..len as u32).map(element).collect())
 }
 
-fn compare(got: impl IntoIterator<Item = impl Into<f64>>, want: &[f64], allowed: f64) -> Result<()> {
+fn compare(got: impl IntoIterator<Item = impl Into<f64>>, want: &[f64], tolerance: f64) -> Result<()> {
     let got: Vec<f64> = got.into_iter().map(Into::into).collect();
     ensure!(got.len() == want.len(), "there are {} values, not {}", got.len(), want.len());
-    for (place, (got, want)) in got.iter().zip(want).enumerate() {
-        ensure!((got - want).abs() <= allowed, "value {place} is {got}, not {want}");
+    for (index, (got, want)) in got.iter().zip(want).enumerate() {
+        ensure!((got - want).abs() <= tolerance, "value {index} is {got}, not {want}");
     }
     Ok(())
 }

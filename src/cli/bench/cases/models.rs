@@ -1,4 +1,4 @@
-//! Whole models at sizes that fill a card.
+//! Whole models at sizes that fill a GPU.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -25,7 +25,7 @@ pub fn gpt2_step(dtype: DType, device: &Device) -> Result<Setup> {
     training(model, optimizer, text.select(0, 0)?, text.select(0, 1)?, dtype)
 }
 
-/// ResNet-18 on 64 pictures of 224 × 224, with SGD and momentum.
+/// ResNet-18 on 64 images of 224 × 224, with SGD and momentum.
 pub fn resnet18_step(dtype: DType, device: &Device) -> Result<Setup> {
     let model = ResNet::new(&ResNetConfig::new("resnet18", 1000), device)?;
     let optimizer = Sgd::new(model.parameters(), 1e-2).momentum(0.9);
@@ -42,10 +42,10 @@ pub fn training(
 ) -> Result<Setup> {
     let scaler = (dtype == DType::F16).then(|| LossScaler::new(inputs.device())).transpose()?;
     let first_loss = Rc::new(OnceCell::new());
-    let noted = first_loss.clone();
+    let first_loss_for_step = first_loss.clone();
     let step = move || {
         let loss = model.forward(&inputs)?.cross_entropy(&targets)?;
-        noted.get_or_init(|| loss.detach());
+        first_loss_for_step.get_or_init(|| loss.detach());
         match &scaler {
             Some(scaler) => {
                 let mut gradients = scaler.backward(&loss)?;

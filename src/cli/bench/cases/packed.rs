@@ -1,4 +1,4 @@
-//! A linear layer whose weight is stored in a format.
+//! A linear layer whose weight is quantised.
 
 use anyhow::{Result, ensure};
 
@@ -8,38 +8,37 @@ use crate::{DType, Device, Format, Tensor};
 
 /// A layer of random blocks, with weights below 4.
 pub fn layer(format: Format, [outputs, inputs]: [usize; 2], device: &Device) -> crate::Result<Linear> {
-    /// So many are drawn, and repeated. It is prime, so that rows differ.
-    const DISTINCT: usize = 509;
-    let size = format.bytes(format.block_len());
+    /// This many blocks are drawn, and then repeated. It is prime, so that rows differ.
+    const DISTINCT_BLOCKS: usize = 509;
+    let block_bytes = format.bytes(format.block_len());
     let mut blocks = Vec::new();
     let mut state = 1_u32;
-    while blocks.len() < DISTINCT * size {
+    while blocks.len() < DISTINCT_BLOCKS * block_bytes {
         let byte = |_| {
             state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
             (state >> 24) as u8
         };
-        let block: Vec<u8> = (0..size).map(byte).collect();
+        let block: Vec<u8> = (0..block_bytes).map(byte).collect();
         let weights = format.decode(&block)?;
         if weights.iter().all(|x| x.abs() < 4.0) && weights.iter().any(|x| x.abs() > 0.1) {
             blocks.extend(block);
         }
     }
     let layer = Linear::from_weights(&Tensor::zeros([outputs, inputs], device)?, None)?;
-    layer
-        .weight
-        .set_blocks(format, &Vec::from_iter(blocks.into_iter().cycle().take(outputs * format.bytes(inputs))))?;
+    let bytes: Vec<u8> = blocks.into_iter().cycle().take(outputs * format.bytes(inputs)).collect();
+    layer.weight.set_blocks(format, &bytes)?;
     Ok(layer)
 }
 
-pub fn product(format: Format, [rows, inputs, outputs]: [usize; 3], dtype: DType, device: &Device) -> Result<Setup> {
+pub fn linear(format: Format, [rows, inputs, outputs]: [usize; 3], dtype: DType, device: &Device) -> Result<Setup> {
     ensure!(format.suits(inputs), "{format} cannot hold rows of {inputs}");
     let layer = layer(format, [outputs, inputs], device)?;
     let x = Tensor::from_slice(&noise(1, &[rows, inputs])?, [rows, inputs], device)?.cast(dtype)?;
     let last = x.select(0, -1)?.to_vec::<f32>()?;
     let weights = layer.weight.rows(outputs - 1..outputs)?.to_vec::<f32>()?;
     let expected = last.iter().zip(weights).map(|(&x, weight)| f64::from(x) * f64::from(weight)).sum();
-    let allowed = (inputs as f64).sqrt() * if dtype == DType::F16 { 1e-2 } else { 1e-4 };
-    let check = move |result: &[f32]| compare(result.last().copied(), &[expected], allowed);
+    let tolerance = (inputs as f64).sqrt() * if dtype == DType::F16 { 1e-2 } else { 1e-4 };
+    let check = move |result: &[f32]| compare(result.last().copied(), &[expected], tolerance);
     let work = Work::Flops(2.0 * rows as f64 * inputs as f64 * outputs as f64);
     Ok(Setup { record: Box::new(move || layer.forward(&x)), check: Box::new(check), work: Some(work) })
 }

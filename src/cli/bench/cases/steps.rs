@@ -1,4 +1,4 @@
-//! The cases that time a whole training step. Each is checked against PyTorch's loss from the same start.
+//! The cases that time a whole training step. Each is checked against PyTorch's loss from the same weights.
 
 use anyhow::Result;
 
@@ -74,13 +74,13 @@ fn images(batch: usize, device: &Device) -> Result<(Tensor, Tensor)> {
     Ok((Tensor::from_slice(&noise(1, &shape)?, shape, device)?, Tensor::new(labels, device)?))
 }
 
-fn tokens(batch: usize, time: usize, device: &Device) -> Result<(Tensor, Tensor)> {
-    let text: Vec<i32> = noise(1, &[batch * time + 1])?.into_iter().map(|x| ((x + 1.0) * 128.0) as i32).collect();
-    let rows = |tokens| Tensor::from_slice(tokens, [batch, time], device);
-    Ok((rows(&text[..batch * time])?, rows(&text[1..])?))
+fn tokens(batch: usize, length: usize, device: &Device) -> Result<(Tensor, Tensor)> {
+    let text: Vec<i32> = noise(1, &[batch * length + 1])?.into_iter().map(|x| ((x + 1.0) * 128.0) as i32).collect();
+    let rows = |tokens| Tensor::from_slice(tokens, [batch, length], device);
+    Ok((rows(&text[..batch * length])?, rows(&text[1..])?))
 }
 
-/// Weights that another library can make too. Layer norms keep their ones and zeros.
+/// Sets weights that another library can reproduce. Layer norms keep their ones and zeros.
 fn initialise(model: &dyn Layer, device: &Device) -> Result<()> {
     let drawn = model.named_parameters().into_iter().filter(|(name, _)| !name.contains("ln_"));
     for (seed, (_, param)) in (10..).zip(drawn) {
