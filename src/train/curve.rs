@@ -43,8 +43,11 @@ mod tests {
     #[test]
     fn a_long_curve_keeps_the_mean_of_each_span() {
         let mut curve = Curve::default();
-        (0..1003).for_each(|step| curve.push(f64::from(step)));
+        for step in 0..1003 {
+            curve.push(f64::from(step));
+        }
         let means = curve.means();
-        assert_eq!((means.len(), means[0], means[1], means[125]), (126, 3.5, 11.5, 1001.0));
+        assert_eq!(means.len(), 126);
+        assert_eq!([means[0], means[1], means[125]], [3.5, 11.5, 1001.0]);
     }
 }

@@ -28,9 +28,9 @@ pub struct Folder {
     pub path: PathBuf,
     created: bool,
     may_replace: bool,
-    /// What an earlier run exported, and is to go once this one has something in its place.
+    /// Files that an earlier run exported, to be removed once this run has something to replace them.
     outdated: Vec<String>,
-    /// The system releases it however the process ends. Some network drives have no locks.
+    /// The operating system releases the lock however the process ends. Some network drives have no locks.
     lock: Option<File>,
 }
 
@@ -58,16 +58,11 @@ impl Folder {
                 "{name} already holds {file}; pass {resume}{OVERWRITE} to replace it, or another {OUT}"
             )));
         }
-        // What a killed run left half written.
+        // Remove the files that a killed run left half written.
         for entry in fs::read_dir(path).map_err(|error| Error::file(path, error))?.flatten() {
             let file = entry.file_name().to_string_lossy().into_owned();
-            if file.ends_with(".partial")
-                && [CHECKPOINT, METRICS]
-                    .iter()
-                    .chain(&WHOLE_MODEL)
-                    .chain(&Lora::FILES)
-                    .any(|output| file.starts_with(output))
-            {
+            let mut outputs = [CHECKPOINT, METRICS].into_iter().chain(WHOLE_MODEL).chain(Lora::FILES);
+            if file.ends_with(".partial") && outputs.any(|output| file.starts_with(output)) {
                 let _ = fs::remove_file(entry.path());
             }
         }
@@ -77,8 +72,9 @@ impl Folder {
         Ok(Self { path: path.to_owned(), created, may_replace: resume || overwrite, outdated: Vec::new(), lock })
     }
 
-    /// Makes sure that exporting `files` will destroy nothing that no run wrote, and will leave one model here.
-    /// `earlier` are the files of the run that is here, if it can be read. With `keeps_earlier`, it is being resumed.
+    /// Checks that exporting `files` will overwrite only what a run wrote, and will leave a single model in the folder.
+    /// `earlier` are the files of the run that is here, if it can be read. With `keeps_earlier`, that run is being
+    /// resumed. `source` is the folder of the model that is being fine-tuned.
     pub fn make_room(
         &mut self,
         files: &[String],
@@ -86,23 +82,25 @@ impl Folder {
         keeps_earlier: bool,
         source: Option<&Path>,
     ) -> Result<()> {
-        let has_our_table =
+        let has_our_metrics =
             fs::read(self.path.join(METRICS)).is_ok_and(|table| table.starts_with(METRICS_START.as_bytes()));
         let is_the_source = source.is_some_and(|source| source.canonicalize().ok() == self.path.canonicalize().ok());
         let mut replaced: Vec<&str> = files.iter().map(String::as_str).chain([CHECKPOINT, METRICS]).collect();
-        replaced.extend(WHOLE_MODEL.into_iter().filter(|_| files.iter().any(|file| file == "tokenizer.json")));
+        if files.iter().any(|file| file == "tokenizer.json") {
+            replaced.extend(WHOLE_MODEL);
+        }
         let is_ours = |file: &str| match (file, earlier) {
-            (METRICS, _) => has_our_table,
+            (METRICS, _) => has_our_metrics,
             (_, Some(earlier)) => file == CHECKPOINT || earlier.iter().any(|other| other == file),
-            (_, None) => has_our_table && replaced.contains(&file),
+            (_, None) => has_our_metrics && replaced.contains(&file),
         };
-        // Of a link, nothing is lost. A model that is tuned in its own folder is replaced by request.
-        let may_go = |file: &str| {
+        // Replacing a symlink loses nothing. A model that is fine-tuned in its own folder is replaced on request.
+        let is_replaceable = |file: &str| {
             self.may_replace && replaced.contains(&file) && (is_the_source || self.path.join(file).is_symlink())
         };
         let other_weights =
             [Weights::FILE, Weights::INDEX_FILE].into_iter().filter(|_| !is_the_source).chain(Lora::FILES);
-        let is_in_the_way = |file: &&str| self.path.join(file).exists() && !is_ours(file) && !may_go(file);
+        let is_in_the_way = |file: &&str| self.path.join(file).exists() && !is_ours(file) && !is_replaceable(file);
         if let Some(file) = replaced.iter().copied().chain(other_weights).find(is_in_the_way) {
             let overwrite =
                 if is_the_source && !self.may_replace { format!("pass {OVERWRITE}, ") } else { String::new() };
@@ -116,10 +114,12 @@ impl Folder {
         Ok(())
     }
 
-    /// Whether there was anything to remove.
+    /// Removes an earlier run's outdated files, and returns whether there were any.
     pub fn remove_outdated(&mut self) -> Result<bool> {
         let outdated = std::mem::take(&mut self.outdated);
-        outdated.iter().try_for_each(|file| io::remove_file(io::path_within(&self.path, file)?))?;
+        for file in &outdated {
+            io::remove_file(io::path_within(&self.path, file)?)?;
+        }
         Ok(!outdated.is_empty())
     }
 
@@ -139,8 +139,8 @@ impl Folder {
             writeln!(file, "{METRICS_START}{}", names.join(","))?;
             for row in rows {
                 write!(file, "{},{},{}", row.epoch, row.step, row.loss)?;
-                for (_, figure) in info.figures(row) {
-                    write!(file, ",{}", figure.map_or(String::new(), |figure| figure.to_string()))?;
+                for (_, value) in info.figures(row) {
+                    write!(file, ",{}", value.map_or(String::new(), |value| value.to_string()))?;
                 }
                 writeln!(file)?;
             }

@@ -1,4 +1,4 @@
-//! Adapters in the files of Hugging Face's `peft`.
+//! LoRA adapters in the file format of Hugging Face's `peft`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,13 +14,16 @@ const PREFIX: &str = "base_model.model.";
 
 /// The settings that are read, or that cannot change what the adapters compute. The weights' names say which layers
 /// have one. `peft` keeps gaining variants, so any other setting must be off.
-const KNOWN: &str = "auto_mapping base_model_name_or_path bias eva_config exclude_modules fan_in_fan_out inference_mode \
-    init_lora_weights layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core peft_type peft_version \
-    qalora_group_size r revision runtime_config target_modules task_type use_rslora";
+const KNOWN_SETTINGS: &str = "auto_mapping base_model_name_or_path bias eva_config exclude_modules fan_in_fan_out \
+    inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core \
+    peft_type peft_version qalora_group_size r revision runtime_config target_modules task_type use_rslora";
+
+const CONFIG_FILE: &str = "adapter_config.json";
+const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 
 impl Lora {
-    /// The files of adapters in their folder: the settings, and the weights.
-    pub const FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+    /// The files in a folder of LoRA adapters: the configuration, then the weights.
+    pub const FILES: [&str; 2] = [CONFIG_FILE, WEIGHTS_FILE];
 
     /// Attaches the adapters that `peft` or [`save`](Self::save) wrote in `folder`, in evaluation mode. After an error
     /// the model has none.
@@ -34,12 +37,13 @@ impl Lora {
         folder: impl AsRef<Path>,
         rename: impl Fn(&str) -> Option<String>,
     ) -> Result<Self> {
-        let [config, path] = Self::FILES.map(|name| folder.as_ref().join(name));
-        let config = Config::load(config)?;
+        let path = folder.as_ref().join(WEIGHTS_FILE);
+        let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
         let options = options(&config)?;
         let weights = Weights::open(&path)?.renamed(|name| rename(name.trim_start_matches(PREFIX)))?;
-        let firsts = weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
-        let (layers, shapes): (Vec<&str>, Vec<&[usize]>) = firsts.unzip();
+        let a_matrices =
+            weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
+        let (layers, shapes): (Vec<&str>, Vec<&[usize]>) = a_matrices.unzip();
         if layers.is_empty() || shapes.iter().any(|shape| shape.first() != Some(&options.rank)) {
             return Err(Error::file(&path, format_args!("these are not adapters of rank {}", options.rank)));
         }
@@ -48,12 +52,14 @@ impl Lora {
             Error::Invalid { message, .. } => Error::file(&path, message),
             other => other,
         })?;
-        // A whole name can also be the end of another.
+        // Targets match by suffix, so one layer's full name may have matched another layer too.
         lora.layers.retain(|(site, _)| layers.contains(&&*site.name));
-        let mut own: BTreeMap<String, Param> = model.named_parameters().into_iter().collect();
-        own.extend(lora.layers.iter().map(|(site, _)| (format!("{}.weight", site.name), site.weight.clone())));
-        let carried =
-            |(name, _): (&str, _)| Some((name.to_owned(), own.get(&name.replace(".base_layer", ""))?.clone()));
+        let mut base_weights: BTreeMap<String, Param> = model.named_parameters().into_iter().collect();
+        base_weights.extend(lora.layers.iter().map(|(site, _)| (format!("{}.weight", site.name), site.weight.clone())));
+        let carried = |(name, _): (&str, _)| {
+            let weight = base_weights.get(&name.replace(".base_layer", ""))?;
+            Some((name.to_owned(), weight.clone()))
+        };
         lora.carried = weights.shapes().filter_map(carried).collect();
         lora.base_model = config.get("base_model_name_or_path")?;
         weights.load_into(&lora)?;
@@ -62,7 +68,7 @@ impl Lora {
         Ok(lora)
     }
 
-    /// Logs a warning if these were loaded from files that name another base than `model`, a hub name or a folder.
+    /// Logs a warning if the adapters' files name a base model other than `model`, which is a hub name or a folder.
     pub fn warn_of_other_base(&self, model: &str) {
         let Some(base) = self.base_model.as_deref().filter(|base| !base.is_empty()) else { return };
         // A model keeps the last part of its name when it is copied or fetched, and the name may be from Windows.
@@ -82,8 +88,8 @@ impl Lora {
         self.save_within(folder, base_model, None)
     }
 
-    /// [`save`](Self::save), for a model that `peft` knows as a part of a larger one: where a name begins with the first
-    /// of `nesting`, the files have the second.
+    /// [`save`](Self::save), for a model that `peft` knows as a part of a larger one. `nesting` is the model's own
+    /// prefix of weight names, then the prefix that replaces it in the files.
     pub fn save_within(
         &self,
         folder: impl AsRef<Path>,
@@ -91,14 +97,13 @@ impl Lora {
         nesting: Option<[&str; 2]>,
     ) -> Result<()> {
         let rename = |name: &str| {
-            nesting
-                .and_then(|[own, whole]| Some(format!("{whole}{}", name.strip_prefix(own)?)))
-                .unwrap_or(name.to_owned())
+            let Some([model_prefix, file_prefix]) = nesting else { return name.to_owned() };
+            name.strip_prefix(model_prefix).map_or(name.to_owned(), |rest| format!("{file_prefix}{rest}"))
         };
         let weights = self.state_dict().into_iter().map(|(name, value)| (format!("{PREFIX}{}", rename(&name)), value));
-        Weights::save(&folder, Self::FILES[1], &weights.collect())?;
+        Weights::save(&folder, WEIGHTS_FILE, &weights.collect())?;
         let LoraOptions { rank, alpha, dropout, targets } = &self.options;
-        // The other parts may have layers whose names end alike.
+        // Full names are needed, since the larger model's other parts may have layers with the same suffixes.
         let targets = if nesting.is_some() {
             self.layers.iter().map(|(site, _)| rename(&site.name)).collect()
         } else {
@@ -116,20 +121,20 @@ impl Lora {
             "bias": "none",
             "inference_mode": true,
         });
-        Config::parse(&config.to_string())?.save(io::path_to_write(folder, Self::FILES[0])?)
+        Config::parse(&config.to_string())?.save(io::path_to_write(folder, CONFIG_FILE)?)
     }
 }
 
 fn options(config: &Config) -> Result<LoraOptions> {
     config.only("peft_type", &[json!("LORA")])?;
     config.only("bias", &[json!("none")])?;
-    // The other ways to start change the base model's weights too.
+    // The other initialisations change the base model's weights too.
     config.only(
         "init_lora_weights",
         &[json!(true), json!(false), json!("gaussian"), json!("eva"), json!("orthogonal")],
     )?;
     let off = [Value::Null, json!(false), json!({}), json!([])];
-    let is_known = |name: &str| KNOWN.split(' ').any(|known| known == name);
+    let is_known = |name: &str| KNOWN_SETTINGS.split(' ').any(|known| known == name);
     if let Some((name, value)) = config.entries.iter().find(|(name, value)| !is_known(name) && !off.contains(value)) {
         return Err(config.error(format_args!("{name} is {value}, which is not supported")));
     }

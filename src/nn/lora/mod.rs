@@ -11,7 +11,7 @@ use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::{Error, Param, Result, Tensor, no_grad};
 
-/// `peft` leaves it out of `all-linear`.
+/// The layer that `peft` leaves out of `all-linear`.
 const OUTPUT_LAYER: &str = "lm_head";
 
 /// The settings of [`Lora::attach`].
@@ -47,7 +47,7 @@ impl LoraOptions {
     }
 }
 
-/// The low-rank adapters of a model: a [`Module`] of them alone, under `peft`'s names.
+/// The low-rank adapters of a model: a [`Module`] that holds only their weights, under `peft`'s names.
 ///
 /// ```
 /// # use tilegrad::{Device, Tensor, nn::{Layer, Linear, Lora, LoraOptions, Module, Sequential}};
@@ -57,7 +57,8 @@ impl LoraOptions {
 /// let lora = Lora::attach(&model, LoraOptions::new(2))?;
 /// assert!(lora.state_dict().keys().eq(["0.lora_A.weight", "0.lora_B.weight"]));
 /// let mut optimizer = AdamW::new(lora.parameters(), 1e-3);
-/// optimizer.step(&model.forward(&Tensor::ones([4, 16], &device)?)?.sum(..)?.backward()?)?;
+/// let loss = model.forward(&Tensor::ones([4, 16], &device)?)?.sum(..)?;
+/// optimizer.step(&loss.backward()?)?;
 /// lora.merge()?;
 /// # Ok::<(), tilegrad::Error>(())
 /// ```
@@ -65,13 +66,13 @@ impl LoraOptions {
 pub struct Lora {
     options: LoraOptions,
     layers: Vec<(Site, Arc<Adapter>)>,
-    /// The model's own weights that came in the adapters' file, as `peft` saves those of an adapted output layer.
+    /// Base weights that came in the adapters' file: `peft` saves those of an adapted output layer there.
     carried: Vec<(String, Param)>,
     base_model: Option<String>,
 }
 
 impl Lora {
-    /// Freezes `model`, and gives its [`Linear`](super::Linear) layers adapters that start by adding nothing.
+    /// Freezes `model`, and gives its [`Linear`](super::Linear) layers LoRA adapters whose output is zero at first.
     #[track_caller]
     pub fn attach(model: &(impl Module + ?Sized), options: LoraOptions) -> Result<Self> {
         let lora = named("Lora::attach", &[], || Self::new(model, options))?;
@@ -84,7 +85,7 @@ impl Lora {
         Visitor::over(model).sites.iter().any(|site| site.slot.get().is_some())
     }
 
-    /// Adapters that the model does not use yet.
+    /// Creates the adapters, without installing them in the model.
     fn new(model: &(impl Module + ?Sized), mut options: LoraOptions) -> Result<Self> {
         let LoraOptions { rank, alpha, dropout, .. } = options;
         ensure!(rank > 0 && alpha.is_finite(), "the rank must be 1 or more and alpha finite, not {rank} and {alpha}");
@@ -92,15 +93,15 @@ impl Lora {
         ensure!(!Self::is_attached_to(model), "the model has adapters already; merge them first");
         let Visitor { params, mut sites, .. } = Visitor::over(model);
         ensure!(!sites.is_empty(), "the model has no linear layers");
-        let kind = |site: &Site| site.name.rsplit('.').next().unwrap_or_default().to_owned();
-        let kinds: BTreeSet<String> = sites.iter().map(kind).collect();
+        let suffix = |site: &Site| site.name.rsplit('.').next().unwrap_or_default().to_owned();
+        let suffixes: BTreeSet<String> = sites.iter().map(suffix).collect();
         if options.targets.is_empty() {
             let usual = sites.iter().filter(|site| !site.slot.only_if_named && !site.is_named(OUTPUT_LAYER));
-            options.targets = usual.map(kind).collect::<BTreeSet<_>>().into_iter().collect();
+            options.targets = usual.map(suffix).collect::<BTreeSet<_>>().into_iter().collect();
         }
         for target in &options.targets {
             let found = sites.iter().any(|site| site.is_named(target));
-            ensure!(found, "no linear layer is named {target}; the model has {}", Vec::from_iter(kinds).join(", "));
+            ensure!(found, "no linear layer is named {target}; the model has {}", Vec::from_iter(suffixes).join(", "));
         }
         // A layer that is used in two places is listed twice.
         let mut seen = BTreeSet::new();
@@ -127,7 +128,9 @@ impl Lora {
 
     fn install(&self, model: &(impl Module + ?Sized)) {
         model.freeze();
-        self.layers.iter().for_each(|(site, adapter)| *site.slot.adapter.lock() = Some(adapter.clone()));
+        for (site, adapter) in &self.layers {
+            *site.slot.adapter.lock() = Some(adapter.clone());
+        }
     }
 
     /// What each adapter's output is multiplied by.
@@ -146,7 +149,7 @@ impl Lora {
     }
 
     /// Adds each adapter to its layer's weight and takes it off the model, which stays frozen. A weight that
-    /// was stored in a [`Format`](crate::Format) becomes a tensor; [`Merged`](super::Merged) needs no such memory.
+    /// was stored in a [`Format`](crate::Format) is dequantised; [`Merged`](super::Merged) avoids that memory cost.
     pub fn merge(&self) -> Result<()> {
         self.check_can_merge()?;
         for (site, adapter) in &self.layers {
@@ -163,7 +166,11 @@ impl Lora {
 
 impl Module for Lora {
     fn visit(&self, visitor: &mut Visitor) {
-        self.layers.iter().for_each(|(site, adapter)| visitor.child(&site.name, adapter));
-        self.carried.iter().for_each(|(name, weight)| visitor.child(name, weight));
+        for (site, adapter) in &self.layers {
+            visitor.child(&site.name, adapter);
+        }
+        for (name, weight) in &self.carried {
+            visitor.child(name, weight);
+        }
     }
 }
