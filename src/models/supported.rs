@@ -7,9 +7,10 @@ use crate::io::Config;
 /// The end of a refusal, which lists what does run.
 pub fn supported_models() -> String {
     let published_as = |family: &Family| family.multimodal.map_or(family.model_type, |whole| whole.model_type);
+    // The encoders import this module, so their names are written out. A test of theirs checks that none is missing.
     format!(
         "those that run are the language models {}; the text encoders bert, distilbert, roberta and xlm-roberta; and for \
-        pictures vit, dinov2 and timm's ResNets",
+        images vit, dinov2 and timm's ResNets",
         Vec::from_iter(FAMILIES.iter().map(published_as)).join(", ")
     )
 }

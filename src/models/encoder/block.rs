@@ -1,99 +1,128 @@
-//! One block of an encoder.
+//! One block of an encoder: bidirectional attention and an MLP, each with a residual connection and a LayerNorm.
 
-use super::families::Family;
+use super::config::{Activation, EncoderConfig, NormPlacement};
+use super::descriptor::BlockNames;
 use super::rows::Rows;
-use crate::io::Config;
 use crate::models::Start;
 use crate::nn::{Dropout, Layer, LayerNorm, Linear, Module, Visitor};
 use crate::{AttentionOptions, Param, Result, Tensor};
 
 #[derive(Debug)]
 pub struct Block {
-    family: &'static Family,
-    /// The queries, keys and values, attention's output, and the MLP's two.
-    layers: [Linear; 6],
-    norms: [LayerNorm; 2],
-    /// What each of the two parts' results is multiplied by.
-    scales: Option<[Param; 2]>,
+    names: &'static BlockNames,
+    query: Linear,
+    key: Linear,
+    value: Linear,
+    attention_output: Linear,
+    mlp_up: Linear,
+    mlp_down: Linear,
+    attention_residual: Residual,
+    mlp_residual: Residual,
     dropout: Dropout,
     attention_dropout: Dropout,
+    has_attention_output_dropout: bool,
     heads: usize,
-    has_exact_gelu: bool,
+    activation: Activation,
 }
 
 impl Module for Block {
     fn visit(&self, visitor: &mut Visitor) {
-        let [query, key, value, output, widen, narrow] = &self.layers;
-        let [first, second] = &self.norms;
-        let parts: [&dyn Module; 8] = [query, key, value, output, first, widen, narrow, second];
-        self.family.parts.iter().zip(parts).for_each(|(name, part)| visitor.child(name, part));
-        for (number, scale) in (1..).zip(self.scales.iter().flatten()) {
-            visitor.child(format_args!("layer_scale{number}.lambda1"), scale);
-        }
+        let names = self.names;
+        visitor.child(names.query, &self.query);
+        visitor.child(names.key, &self.key);
+        visitor.child(names.value, &self.value);
+        visitor.child(names.attention_output, &self.attention_output);
+        visitor.child(names.attention_norm, &self.attention_residual.norm);
+        visitor.child(names.mlp_up, &self.mlp_up);
+        visitor.child(names.mlp_down, &self.mlp_down);
+        visitor.child(names.mlp_norm, &self.mlp_residual.norm);
+        visitor.child("layer_scale1.lambda1", &self.attention_residual.layer_scale);
+        visitor.child("layer_scale2.lambda1", &self.mlp_residual.layer_scale);
         visitor.child("dropout", &self.dropout);
         visitor.child("attention_dropout", &self.attention_dropout);
     }
 }
 
-pub fn norm(config: &Config, start: Start) -> Result<LayerNorm> {
-    Ok(LayerNorm::new(config.size("hidden_size")?, start.device)?.epsilon(config.need("layer_norm_eps")?))
+impl Block {
+    pub fn new(config: &EncoderConfig, names: &'static BlockNames, start: Start) -> Result<Self> {
+        let width = config.hidden_size;
+        let block = &config.block;
+        Ok(Self {
+            names,
+            query: start.linear(width, width, block.has_qkv_bias)?,
+            key: start.linear(width, width, block.has_qkv_bias)?,
+            value: start.linear(width, width, block.has_qkv_bias)?,
+            attention_output: start.linear(width, width, true)?,
+            mlp_up: start.linear(width, block.intermediate_size, true)?,
+            mlp_down: start.linear(block.intermediate_size, width, true)?,
+            attention_residual: Residual::new(config, start)?,
+            mlp_residual: Residual::new(config, start)?,
+            dropout: Dropout::new(block.hidden_dropout)?,
+            attention_dropout: Dropout::new(block.attention_dropout)?,
+            has_attention_output_dropout: block.has_attention_output_dropout,
+            heads: block.num_attention_heads,
+            activation: block.activation,
+        })
+    }
+
+    /// `x` is `[rows, width]`, as [`Rows::pack`] gives it.
+    pub fn forward(&self, x: &Tensor, rows: &Rows) -> Result<Tensor> {
+        let x = self.attention_residual.around(x, |x| self.attention(x, rows))?;
+        self.mlp_residual.around(&x, |x| self.mlp(x))
+    }
+
+    fn attention(&self, x: &Tensor, rows: &Rows) -> Result<Tensor> {
+        let project = |layer: &Linear| {
+            let y = rows.unpack(&layer.forward(x)?)?;
+            let [batch, time, width] = y.dims()?;
+            y.reshape([batch, time, self.heads, width / self.heads])?.transpose(1, 2)
+        };
+        let mut options = AttentionOptions::new().dropout(self.attention_dropout.rate());
+        if let Some(lengths) = &rows.lengths {
+            options = options.key_lengths(lengths);
+        }
+        let mixed = project(&self.query)?.attention(&project(&self.key)?, &project(&self.value)?, options)?;
+        let packed = rows.pack(&mixed.transpose(1, 2)?.flatten(2)?)?;
+        let output = self.attention_output.forward(&packed)?;
+        if self.has_attention_output_dropout { self.dropout.forward(&output) } else { Ok(output) }
+    }
+
+    fn mlp(&self, x: &Tensor) -> Result<Tensor> {
+        let hidden = self.activation.apply(&self.mlp_up.forward(x)?)?;
+        self.dropout.forward(&self.mlp_down.forward(&hidden)?)
+    }
 }
 
-impl Block {
-    pub fn new(family: &'static Family, config: &Config, start: Start) -> Result<Self> {
-        let width = config.size("hidden_size")?;
-        let heads = config.size("num_attention_heads")?;
-        if !width.is_multiple_of(heads) {
-            return Err(config.error(format_args!("width {width} does not divide into {heads} heads")));
-        }
-        let inner = match config.get::<f64>("mlp_ratio")? {
-            Some(ratio) if family.is_dino => (width as f64 * ratio) as usize,
-            _ => config.size("intermediate_size")?,
+/// A residual connection, with its norm and any LayerScale.
+#[derive(Debug)]
+struct Residual {
+    norm: LayerNorm,
+    norm_placement: NormPlacement,
+    layer_scale: Option<Param>,
+}
+
+impl Residual {
+    fn new(config: &EncoderConfig, start: Start) -> Result<Self> {
+        let norm = config.layer_norm(start)?;
+        let layer_scale = if config.block.has_layer_scale {
+            Some(Param::new(&Tensor::ones([config.hidden_size], start.device)?))
+        } else {
+            None
         };
-        let by_head = || start.linear(width, width, config.flag("qkv_bias")?);
-        let scale = || Tensor::ones([width], start.device);
-        Ok(Self {
-            layers: [
-                by_head()?,
-                by_head()?,
-                by_head()?,
-                start.linear(width, width, true)?,
-                start.linear(width, inner, true)?,
-                start.linear(inner, width, true)?,
-            ],
-            norms: [norm(config, start)?, norm(config, start)?],
-            scales: if family.is_dino { Some([Param::new(&scale()?), Param::new(&scale()?)]) } else { None },
-            dropout: Dropout::new(config.need("hidden_dropout_prob")?)?,
-            attention_dropout: Dropout::new(config.need("attention_probs_dropout_prob")?)?,
-            has_exact_gelu: config.get::<String>("hidden_act")?.is_none_or(|name| name == "gelu"),
-            family,
-            heads,
-        })
+        Ok(Self { norm, norm_placement: config.block.norm_placement, layer_scale })
     }
 
-    pub fn forward(&self, x: &Tensor, rows: &Rows) -> Result<Tensor> {
-        let [query, key, value, output, widen, narrow] = &self.layers;
-        let x = self.with_residual(0, x, |x| {
-            let by_head = |layer: &Linear| {
-                let y = rows.unpack(&layer.forward(x)?)?;
-                let [batch, time, width] = y.dims()?;
-                y.reshape([batch, time, self.heads, width / self.heads])?.transpose(1, 2)
-            };
-            let options = AttentionOptions::new().dropout(self.attention_dropout.rate());
-            let options = rows.lengths.iter().fold(options, AttentionOptions::key_lengths);
-            let mixed = by_head(query)?.attention(&by_head(key)?, &by_head(value)?, options)?;
-            output.forward(&rows.pack(&mixed.transpose(1, 2)?.flatten(2)?)?)
-        })?;
-        self.with_residual(1, &x, |x| {
-            narrow.forward(&widen.forward(x).and_then(|x| if self.has_exact_gelu { x.gelu() } else { x.gelu_tanh() })?)
-        })
+    fn around(&self, x: &Tensor, sublayer: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        match self.norm_placement {
+            NormPlacement::Pre => self.add(x, &sublayer(&self.norm.forward(x)?)?),
+            NormPlacement::Post => self.norm.forward(&self.add(x, &sublayer(x)?)?),
+        }
     }
 
-    fn with_residual(&self, place: usize, x: &Tensor, part: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        let change = if self.family.sees { part(&self.norms[place].forward(x)?)? } else { part(x)? };
-        let change = if place == 1 || self.family.drops_attention { self.dropout.forward(&change)? } else { change };
-        let sum =
-            x.add(self.scales.as_ref().map_or(Ok(change.clone()), |scales| change.mul(scales[place].value_for(x)?)))?;
-        if self.family.sees { Ok(sum) } else { self.norms[place].forward(&sum) }
+    fn add(&self, x: &Tensor, update: &Tensor) -> Result<Tensor> {
+        match &self.layer_scale {
+            Some(scale) => x.add(update.mul(scale.value_for(x)?)?),
+            None => x.add(update),
+        }
     }
 }

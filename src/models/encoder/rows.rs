@@ -1,46 +1,67 @@
-//! A batch's tokens as the rows of one matrix. Only attention needs them side by side, so only it pays for padding.
+//! Unpadding: a batch's tokens as the rows of one matrix. Only attention needs `[batch, time]`, so only it pays for
+//! padding.
 
 use crate::models::padded_len;
 use crate::{Result, Tensor};
 
 pub struct Rows {
-    /// The batch, and the time.
-    shape: [usize; 2],
-    /// The place in the batch of each row, and the row of each place, unless the two are the same.
-    packing: Option<[Tensor; 2]>,
-    /// Those of the texts before their padding.
+    batch: usize,
+    time: usize,
+    /// `None` if the padding is kept.
+    packing: Option<Packing>,
+    /// The length of each text before its padding.
     pub lengths: Option<Tensor>,
 }
 
+/// Indices between the rows and the positions of the flattened batch.
+struct Packing {
+    position_of_row: Tensor,
+    row_of_position: Tensor,
+}
+
 impl Rows {
-    pub fn whole(shape: [usize; 2]) -> Self {
-        Self { shape, packing: None, lengths: None }
+    /// For a batch with no padding.
+    pub fn whole(batch: usize, time: usize) -> Self {
+        Self { batch, time, packing: None, lengths: None }
     }
 
-    /// Leaves out the padding of `tokens`, if the host knows them and an eighth would go.
+    /// Leaves out the padding of `tokens`, if the host knows them and that saves an eighth of the rows.
     pub fn of_tokens(tokens: &Tensor) -> Result<Self> {
         let known = tokens.known_values().unwrap_or_default();
-        let mut places = Vec::from_iter((0..known.len()).filter(|&place| known[place] != -1));
-        let count = padded_len(places.len());
+        let mut positions = Vec::from_iter((0..known.len()).filter(|&position| known[position] != -1));
+        let count = padded_len(positions.len());
         let mut packing = None;
-        if !places.is_empty() && 8 * count <= 7 * known.len() {
-            // Padding reads the first row, and spare rows the first place. Nothing reads what they make of it.
+        if !positions.is_empty() && 8 * count <= 7 * known.len() {
+            // Padding reads the first row, and spare rows the first position. Their results are never used.
             let mut rows = vec![0; known.len()];
-            places.iter().enumerate().for_each(|(row, &place)| rows[place] = row);
-            places.resize(count, 0);
-            packing = Some([Tensor::new(places, tokens.device())?, Tensor::new(rows, tokens.device())?]);
+            for (row, &position) in positions.iter().enumerate() {
+                rows[position] = row;
+            }
+            positions.resize(count, 0);
+            packing = Some(Packing {
+                position_of_row: Tensor::new(positions, tokens.device())?,
+                row_of_position: Tensor::new(rows, tokens.device())?,
+            });
         }
-        Ok(Self { shape: tokens.dims()?, packing, lengths: Some(tokens.ne(-1)?.sum(-1)?) })
+        let [batch, time] = tokens.dims()?;
+        Ok(Self { batch, time, packing, lengths: Some(tokens.ne(-1)?.sum(-1)?) })
     }
 
-    /// From `[batch, time, width]`.
+    /// From `[batch, time, width]` to `[rows, width]`.
     pub fn pack(&self, x: &Tensor) -> Result<Tensor> {
-        let all = x.reshape([self.shape[0] * self.shape[1], x.size(-1)?])?;
-        self.packing.as_ref().map_or(Ok(all.clone()), |[places, _]| all.take(0, places))
+        let flat = x.reshape([self.batch * self.time, x.size(-1)?])?;
+        match &self.packing {
+            Some(packing) => flat.take(0, &packing.position_of_row),
+            None => Ok(flat),
+        }
     }
 
+    /// From `[rows, width]` to `[batch, time, width]`.
     pub fn unpack(&self, x: &Tensor) -> Result<Tensor> {
-        let all = self.packing.as_ref().map_or(Ok(x.clone()), |[_, rows]| x.take(0, rows))?;
-        all.reshape([self.shape[0], self.shape[1], x.size(-1)?])
+        let shape = [self.batch, self.time, x.size(-1)?];
+        match &self.packing {
+            Some(packing) => x.take(0, &packing.row_of_position)?.reshape(shape),
+            None => x.reshape(shape),
+        }
     }
 }

@@ -10,7 +10,11 @@ use super::super::parts::{
 use crate::Result;
 use crate::io::Config;
 
-pub const UNIFIED_MODEL_TYPE: &str = "gemma4_unified_text";
+#[derive(Clone, Copy, PartialEq)]
+pub enum Variant {
+    Standard,
+    Unified,
+}
 
 const NAMES: Names = Names { family: "Gemma 4", class: "Gemma4ForCausalLM", usual_eos: Some(1) };
 const UNIFIED_NAMES: Names = Names { class: "Gemma4UnifiedForCausalLM", ..NAMES };
@@ -50,12 +54,10 @@ impl LayerConfig {
 }
 
 impl Gemma4Config {
-    pub fn read(config: &Config) -> Result<Self> {
-        let is_unified = config.need::<String>("model_type")? == UNIFIED_MODEL_TYPE;
-        let mut common = CommonConfig::read_allowing_per_layer_config(
-            config,
-            if is_unified { &UNIFIED_DEFAULTS } else { &DEFAULTS },
-        )?;
+    pub fn read(config: &Config, variant: Variant) -> Result<Self> {
+        let is_unified = variant == Variant::Unified;
+        let defaults = if is_unified { &UNIFIED_DEFAULTS } else { &DEFAULTS };
+        let mut common = CommonConfig::read_allowing_per_layer_config(config, defaults)?;
         if !config.entries.contains_key("rope_parameters") {
             let global = json!({ "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6 });
             common.rope.rope_parameters.set(LayerType::Sliding.name(), json!({ "rope_theta": 1e4 }));

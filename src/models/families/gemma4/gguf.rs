@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::super::gguf::{GgufFamily, MetadataReader, MetadataWriter, ROPE_FACTORS, TensorName, TensorNames};
 use super::super::parts::{Activation, LayerType, RopeScaling};
-use super::config::Gemma4Config;
+use super::config::{Gemma4Config, Variant};
 use crate::Result;
 
 pub const FAMILY: GgufFamily = GgufFamily {
@@ -16,8 +16,10 @@ pub const FAMILY: GgufFamily = GgufFamily {
     },
     was_multimodal: |_| Ok(true),
     ignores_lora_on: &["per_layer_model_proj"],
-    ..GgufFamily::plain("gemma4", write)
+    ..GgufFamily::plain("gemma4", |writer| write(writer, Variant::Standard))
 };
+
+pub const UNIFIED: GgufFamily = GgufFamily { write: |writer| write(writer, Variant::Unified), ..FAMILY };
 
 const BLOCK_TENSORS: &[TensorName] = &[
     TensorName::new("inp_gate", "per_layer_input_gate"),
@@ -46,8 +48,12 @@ fn read(reader: &mut MetadataReader) -> Result<()> {
     reader.copy("final_logit_softcapping", "final_logit_softcapping")?;
     reader.copy("attention.shared_kv_layers", "num_kv_shared_layers")?;
     reader.copy("embedding_length_per_layer_input", "hidden_size_per_layer_input")?;
-    GLOBAL_HEAD_DIM.iter().try_for_each(|name| reader.copy(name, "global_head_dim"))?;
-    SLIDING_HEAD_DIM.iter().try_for_each(|name| reader.copy(name, "head_dim"))?;
+    for name in GLOBAL_HEAD_DIM {
+        reader.copy(name, "global_head_dim")?;
+    }
+    for name in SLIDING_HEAD_DIM {
+        reader.copy(name, "head_dim")?;
+    }
 
     let is_sliding: Vec<bool> = reader.need("attention.sliding_window_pattern")?;
     let layer_type = |&is_sliding: &bool| if is_sliding { LayerType::Sliding } else { LayerType::Full }.name();
@@ -81,8 +87,8 @@ fn read(reader: &mut MetadataReader) -> Result<()> {
     Ok(())
 }
 
-fn write(writer: &mut MetadataWriter) -> Result<()> {
-    let config = Gemma4Config::read(writer.config)?;
+fn write(writer: &mut MetadataWriter, variant: Variant) -> Result<()> {
+    let config = Gemma4Config::read(writer.config, variant)?;
     let model = config.model()?;
     let layers = &config.layers;
     let rope = writer.all_but_rope_scaling(&model, Activation::GeluTanh)?;
@@ -96,7 +102,9 @@ fn write(writer: &mut MetadataWriter) -> Result<()> {
     writer.set("attention.head_count_kv", Vec::from_iter(layers.iter().map(|layer| layer.heads.kv)));
     for (names, is_sliding) in [(GLOBAL_HEAD_DIM, false), (SLIDING_HEAD_DIM, true)] {
         let first = layers.iter().find(|layer| layer.window.is_some() == is_sliding).unwrap_or(&layers[0]);
-        names.iter().for_each(|name| writer.set(name, first.heads.dim));
+        for name in names {
+            writer.set(name, first.heads.dim);
+        }
     }
 
     writer.sliding_rope(&model)?;

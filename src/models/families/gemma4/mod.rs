@@ -6,10 +6,11 @@ mod gguf;
 mod model;
 
 use super::descriptor::{Family, Multimodal};
+use config::Variant;
 
 pub const FAMILY: Family = Family {
     model_type: "gemma4_text",
-    build: model::build,
+    build: |config, start| model::build(config, Variant::Standard, start),
     multimodal: Some(Multimodal {
         model_type: "gemma4",
         other_parts: &["vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."],
@@ -18,13 +19,14 @@ pub const FAMILY: Family = Family {
     gguf: gguf::FAMILY,
 };
 
-/// The variant with no towers for pictures and sound, and no per-layer embeddings.
+/// The variant with no vision or audio tower, and no per-layer embeddings.
 pub const UNIFIED: Family = Family {
-    model_type: config::UNIFIED_MODEL_TYPE,
+    model_type: "gemma4_unified_text",
+    build: |config, start| model::build(config, Variant::Unified, start),
     multimodal: Some(Multimodal {
         model_type: "gemma4_unified",
         other_parts: &["vision_embedder.", "embed_vision.", "embed_audio."],
         is_loaded_whole: true,
     }),
-    ..FAMILY
+    gguf: gguf::UNIFIED,
 };

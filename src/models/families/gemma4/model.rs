@@ -1,7 +1,7 @@
 //! What Gemma 4 adds to the shared decoder: per-layer embeddings, a scalar for each layer, and shared keys and values.
 
 use super::super::parts::{Activation, Block, KvSource, Pass, Precision, Transformer, TransformerConfig};
-use super::config::{Gemma4Config, PerLayerInputs};
+use super::config::{Gemma4Config, PerLayerInputs, Variant};
 use crate::io::Config;
 use crate::models::{Blocks, Decoder, Outline, Start};
 use crate::nn::{Embedding, KvCache, Layer, Linear, Module, RmsNorm, Visitor, module};
@@ -42,8 +42,8 @@ struct PerLayerGate {
 }
 module!(PerLayerGate { per_layer_input_gate, per_layer_projection, post_per_layer_input_norm, .. });
 
-pub fn build(config: &Config, start: Start) -> Result<Box<dyn Decoder>> {
-    let config = Gemma4Config::read(config)?;
+pub fn build(config: &Config, variant: Variant, start: Start) -> Result<Box<dyn Decoder>> {
+    let config = Gemma4Config::read(config, variant)?;
     let hidden_size = config.common.hidden_size;
     let new_gate = |inputs: PerLayerInputs| -> Result<PerLayerGate> {
         Ok(PerLayerGate {
