@@ -1,4 +1,4 @@
-//! What `huggingface_hub` keeps on disk, and the variables that say where.
+//! What `huggingface_hub` keeps on disk, and the environment variables that say where.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 const COMMIT_DIGITS: usize = 40;
 
-/// The first of these variables that is set and not empty.
+/// The first of these environment variables that is set and not empty.
 pub fn variable(names: &[&str]) -> Option<String> {
     names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.trim().is_empty()))
 }
@@ -33,7 +33,7 @@ fn path_in(names: &[&str]) -> Option<PathBuf> {
     }
 }
 
-/// It is under `~/.cache` on every system.
+/// `HF_HOME`, which by default is under `~/.cache` on every system.
 fn home() -> Option<PathBuf> {
     let caches = || path_in(&["XDG_CACHE_HOME"]).or_else(|| Some(dirs::home_dir()?.join(".cache")));
     path_in(&["HF_HOME"]).or_else(|| Some(caches()?.join("huggingface")))
@@ -47,20 +47,22 @@ pub fn token() -> Result<Option<String>> {
     let Some(path) = path_in(&["HF_TOKEN_PATH"]).or_else(|| Some(home()?.join("token"))) else { return Ok(None) };
     match fs::read_to_string(&path) {
         Ok(token) => Ok(tidy(token)),
-        // A shared cache may hold someone else's.
+        // A shared cache may hold someone else's token.
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(None),
         Err(error) => Err(Error::file(path, error)),
     }
 }
 
 /// One repository's folder in the cache.
-pub struct Cache(PathBuf);
+pub struct Cache {
+    folder: PathBuf,
+}
 
 impl Cache {
     pub fn of(repository: &str) -> Result<Self> {
         let root = path_in(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(home()?.join("hub")));
         let root = root.ok_or_else(|| Error::file(repository, "there is no home folder for the cache; set HF_HOME"))?;
-        Ok(Self(root.join(format!("models--{}", repository.replace('/', "--")))))
+        Ok(Self { folder: root.join(format!("models--{}", repository.replace('/', "--"))) })
     }
 
     /// The commit that `revision` is, or was last found at.
@@ -68,28 +70,28 @@ impl Cache {
         if is_commit(revision) {
             return Some(revision.to_owned());
         }
-        let commit = fs::read_to_string(self.0.join("refs").join(revision)).ok()?;
+        let commit = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
         Some(commit.trim().to_owned()).filter(|commit| is_hash(commit))
     }
 
     pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
-        write(&self.0.join("refs").join(revision), commit)
+        write(&self.folder.join("refs").join(revision), commit)
     }
 
     pub fn path(&self, commit: &str, file: &str) -> PathBuf {
-        self.0.join("snapshots").join(commit).join(file)
+        self.folder.join("snapshots").join(commit).join(file)
     }
 
     /// Whether the hub has said that a commit lacks a file.
     pub fn knows_absent(&self, commit: &str, file: &str) -> bool {
-        self.absence(commit, file).exists()
+        self.absence_marker(commit, file).exists()
     }
 
-    fn absence(&self, commit: &str, file: &str) -> PathBuf {
-        self.0.join(".no_exist").join(commit).join(file)
+    fn absence_marker(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    /// The files that it has of a commit, in its folder and those within that.
+    /// The cached files of a commit, up to one folder deep.
     pub fn files(&self, commit: &str) -> Vec<String> {
         let within = |folder: &str| {
             let entries = fs::read_dir(self.path(commit, folder)).into_iter().flatten().flatten();
@@ -98,8 +100,8 @@ impl Cache {
         within("").into_iter().flat_map(|name| within(&format!("{name}/")).into_iter().chain([name])).collect()
     }
 
-    /// Has `download` add to what earlier tries left of a file. It is told of a way to ask whether some contents, by
-    /// their hash, are here already.
+    /// The path of a file, which is downloaded if need be. `download` gets the partial file to resume, and a function
+    /// that says whether the blob with a given hash is cached already.
     pub fn fetch(
         &self,
         commit: &str,
@@ -107,22 +109,22 @@ impl Cache {
         download: impl FnOnce(&mut File, &dyn Fn(&str) -> bool) -> Result<Download>,
     ) -> Result<Option<PathBuf>> {
         let path = self.path(commit, file);
-        let absence = self.absence(commit, file);
-        if absence.exists() {
+        let absence_marker = self.absence_marker(commit, file);
+        if absence_marker.exists() {
             return Ok(None);
         }
-        let blobs = self.0.join("blobs");
-        let own_name = format!("{commit}-{}", file.replace('/', "--"));
+        let blobs = self.folder.join("blobs");
+        let flat_name = format!("{commit}-{}", file.replace('/', "--"));
         // The ranks of one job all ask at once. The lock is a file of its own, since the download is renamed.
-        let lock = open(&self.0.join(".locks").join(&own_name))?;
+        let lock = open(&self.folder.join(".locks").join(&flat_name))?;
         // Some network drives have no locks.
         let _ = lock.lock();
-        if !path.exists() && !absence.exists() {
-            let partial_path = blobs.join(format!("{own_name}.incomplete"));
+        if !path.exists() && !absence_marker.exists() {
+            let partial_path = blobs.join(format!("{flat_name}.incomplete"));
             let mut partial = open(&partial_path)?;
             match download(&mut partial, &|hash| blobs.join(hash).exists())? {
-                Download::Whole(hash) => {
-                    let blob = blobs.join(hash.unwrap_or(own_name));
+                Download::Complete(hash) => {
+                    let blob = blobs.join(hash.unwrap_or(flat_name));
                     if !blob.exists() {
                         let renamed = partial.sync_all().and_then(|()| fs::rename(&partial_path, &blob));
                         renamed.map_err(|error| Error::file(&partial_path, error))?;
@@ -130,8 +132,8 @@ impl Cache {
                     create_parent(&path)?;
                     link(&blob, &path, file).map_err(|error| Error::file(&path, error))?;
                 }
-                Download::Absent { for_good: true } => write(&absence, "")?,
-                Download::Absent { for_good: false } => {}
+                Download::Absent { is_permanent: true } => write(&absence_marker, "")?,
+                Download::Absent { is_permanent: false } => {}
             }
             let _ = fs::remove_file(&partial_path);
         }
@@ -142,21 +144,20 @@ impl Cache {
 /// How a request for a file has ended.
 pub enum Download {
     /// With the hash of its contents, if the hub told it.
-    Whole(Option<String>),
-    /// It is `for_good` if the hub itself said that the commit lacks it, and not some proxy.
-    Absent { for_good: bool },
+    Complete(Option<String>),
+    /// `is_permanent` if the hub itself, and not some proxy, said that the commit lacks the file.
+    Absent { is_permanent: bool },
 }
 
-/// Commits share the contents that they have in common.
+/// Links a snapshot's file to its blob, so that commits share the files that they have in common.
 #[cfg_attr(not(unix), expect(unused_variables))]
 fn link(blob: &Path, path: &Path, file: &str) -> std::io::Result<()> {
     let _ = fs::remove_file(path);
     #[cfg(unix)]
     {
         let up = "../".repeat(2 + file.matches('/').count());
-        if std::os::unix::fs::symlink(Path::new(&up).join("blobs").join(blob.file_name().unwrap_or_default()), path)
-            .is_ok()
-        {
+        let target = Path::new(&up).join("blobs").join(blob.file_name().unwrap_or_default());
+        if std::os::unix::fs::symlink(target, path).is_ok() {
             return Ok(());
         }
     }

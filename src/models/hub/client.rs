@@ -1,4 +1,4 @@
-//! Requests to the hub, which are tried again while there is hope.
+//! Requests to the hub, with retries and exponential backoff.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -12,23 +12,23 @@ use ureq::{Agent, Body};
 use super::cache::{Download, variable};
 use super::{is_hash, verify};
 
-/// The longest silence in one try. `HF_HUB_DOWNLOAD_TIMEOUT` can shorten it.
-const SILENCE: Duration = Duration::from_secs(25);
-/// The longest time, and the most tries, with no new byte.
-const PATIENCE: Duration = Duration::from_secs(55);
-const TRIES: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const REDIRECTS: usize = 5;
+/// The longest wait for a connection, a read or a write. `HF_HUB_DOWNLOAD_TIMEOUT` can shorten it.
+const TIMEOUT: Duration = Duration::from_secs(25);
+/// Retries stop after this long, or this many attempts, with no progress.
+const MAX_STALL: Duration = Duration::from_secs(55);
+const MAX_ATTEMPTS: u32 = 5;
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_REDIRECTS: usize = 5;
 
 pub struct Client {
     agent: Agent,
     endpoint: String,
     repository: String,
     token: Option<String>,
-    silence: Duration,
+    timeout: Duration,
 }
 
-/// The answer at the end of any redirects, and what the hub itself said on the way.
+/// The response after any redirects, and what the hub itself said on the way.
 struct Reply {
     response: Response<Body>,
     commit: Option<String>,
@@ -37,15 +37,42 @@ struct Reply {
 }
 
 enum Failure {
-    Lasting(String),
-    /// With the pause that the hub asked for.
-    Passing(String, Option<Duration>),
+    Permanent(String),
+    /// Worth a retry. `retry_after` is the wait that the hub asked for.
+    Transient {
+        message: String,
+        retry_after: Option<Duration>,
+    },
+}
+
+impl Failure {
+    fn transient(message: String) -> Self {
+        Self::Transient { message, retry_after: None }
+    }
+
+    fn into_message(self) -> String {
+        match self {
+            Self::Permanent(message) | Self::Transient { message, .. } => message,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Retry {
+    Never,
+    WithBackoff,
+}
+
+/// A commit and the names of its files.
+pub struct Listing {
+    pub commit: String,
+    pub files: Vec<String>,
 }
 
 impl Client {
     pub fn new(repository: &str, token: Option<String>) -> Self {
         let asked = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|seconds| seconds.parse().ok());
-        let silence = asked.filter(|&seconds| seconds > 0).map_or(SILENCE, Duration::from_secs).min(SILENCE);
+        let timeout = asked.filter(|&seconds| seconds > 0).map_or(TIMEOUT, Duration::from_secs).min(TIMEOUT);
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster than aws-lc")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
@@ -54,24 +81,22 @@ impl Client {
             .tls_config(tls.build())
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_resolve(Some(silence))
-            .timeout_connect(Some(silence))
-            .timeout_per_read(Some(silence))
-            .timeout_per_write(Some(silence));
+            .timeout_resolve(Some(timeout))
+            .timeout_connect(Some(timeout))
+            .timeout_per_read(Some(timeout))
+            .timeout_per_write(Some(timeout));
         let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = endpoint.trim_end_matches('/').to_owned();
-        Self { agent: config.build().into(), endpoint, repository: repository.to_owned(), token, silence }
+        Self { agent: config.build().into(), endpoint, repository: repository.to_owned(), token, timeout }
     }
 
-    /// The commit that `revision` is at. The hub tells it in its answer about any file, even one that it lacks.
-    /// Unless it is `patient`, it asks only once.
-    pub fn commit(&self, revision: &str, file: &str, patient: bool) -> Result<String, String> {
+    /// The commit that `revision` is at. The hub gives it in its response for any file, even one that it lacks.
+    pub fn commit(&self, revision: &str, file: &str, retry: Retry) -> Result<String, String> {
         let ask = || self.follow(Method::HEAD, self.url(revision, file), 0);
-        let reply = if patient {
-            self.retrying(|_| ask())
-        } else {
-            ask().map_err(|(Failure::Lasting(cause) | Failure::Passing(cause, _))| cause)
-        }?;
+        let reply = match retry {
+            Retry::WithBackoff => self.with_retries(|_| ask())?,
+            Retry::Never => ask().map_err(Failure::into_message)?,
+        };
         reply.commit.ok_or_else(|| match reply.response.status() {
             status if status.is_success() => format!("{} did not answer as a model hub does", self.endpoint),
             status => refusal(file, status),
@@ -79,9 +104,9 @@ impl Client {
     }
 
     /// The commit that `revision` is at, and its files.
-    pub fn listing(&self, revision: &str) -> Result<(String, Vec<String>), String> {
+    pub fn listing(&self, revision: &str) -> Result<Listing, String> {
         let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.repository, revision.replace('/', "%2F"));
-        let mut response = self.retrying(|_| self.follow(Method::GET, url.clone(), 0))?.response;
+        let mut response = self.with_retries(|_| self.follow(Method::GET, url.clone(), 0))?.response;
         if !response.status().is_success() {
             return Err(refusal("list of files", response.status()));
         }
@@ -90,22 +115,23 @@ impl Client {
         let files = reply["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
         let commit = reply["sha"].as_str().filter(|commit| is_hash(commit));
         let commit = commit.ok_or_else(|| format!("{} did not answer as a model hub does", self.endpoint))?;
-        Ok((commit.to_owned(), files.map(Into::into).collect()))
+        Ok(Listing { commit: commit.to_owned(), files: files.map(Into::into).collect() })
     }
 
-    /// Completes `partial`, unless the contents are `cached` already. `report` gets the bytes done and in all.
+    /// Completes `partial`, unless the contents are `cached` already. `report` gets the bytes so far and the total.
     pub fn download(
         &self,
-        [commit, file]: [&str; 2],
+        commit: &str,
+        file: &str,
         partial: &mut File,
         cached: &dyn Fn(&str) -> bool,
         mut report: impl FnMut(u64, Option<u64>),
     ) -> Result<Download, String> {
-        let unwritable = |error| Failure::Lasting(format!("{file} cannot be written to the cache: {error}"));
-        let mut was_spoilt = false;
-        self.retrying(|reached| {
+        let unwritable = |error| Failure::Permanent(format!("{file} cannot be written to the cache: {error}"));
+        let mut was_corrupt = false;
+        self.with_retries(|on_progress| {
             let mut done = partial.seek(SeekFrom::End(0)).map_err(unwritable)?;
-            let Reply { mut response, commit: said_commit, hash, size } =
+            let Reply { mut response, commit: reported_commit, hash, size } =
                 self.follow(Method::GET, self.url(commit, file), done)?;
             let status = response.status();
             let range = header(&response, "content-range").unwrap_or_default();
@@ -113,56 +139,59 @@ impl Client {
             let whole = range.rsplit('/').next().and_then(|size| size.parse().ok());
             let total = size.or(if resumes { whole } else { response.body().content_length() });
             match status {
-                _ if status.is_success() && hash.as_deref().is_some_and(cached) => return Ok(Download::Whole(hash)),
+                _ if status.is_success() && hash.as_deref().is_some_and(cached) => return Ok(Download::Complete(hash)),
                 _ if resumes => {}
                 StatusCode::OK | StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE => {
-                    done = partial.set_len(0).and_then(|()| partial.seek(SeekFrom::Start(0))).map_err(unwritable)?;
+                    partial.set_len(0).map_err(unwritable)?;
+                    done = partial.seek(SeekFrom::Start(0)).map_err(unwritable)?;
                     if status != StatusCode::OK {
-                        return Err(Failure::Passing(format!("the download of {file} cannot be resumed"), None));
+                        return Err(Failure::transient(format!("the download of {file} cannot be resumed")));
                     }
                 }
-                // A store that lacks what the hub has sent us to is no sign that the model lacks it.
+                // With a hash, the hub has the file, and the 404 came from the CDN that it redirected to.
                 StatusCode::NOT_FOUND if hash.is_none() => {
-                    let for_good = said_commit.is_some() && header(&response, "x-error-code") == Some("EntryNotFound");
-                    return Ok(Download::Absent { for_good });
+                    let is_permanent =
+                        reported_commit.is_some() && header(&response, "x-error-code") == Some("EntryNotFound");
+                    return Ok(Download::Absent { is_permanent });
                 }
-                _ => return Err(Failure::Lasting(refusal(file, status))),
+                _ => return Err(Failure::Permanent(refusal(file, status))),
             }
-            let stopped = |cause: String| Failure::Passing(format!("the download stopped in {file}: {cause}"), None);
-            let is_a_page = response.body().mime_type() == Some("text/html") && hash.is_none();
+            let stopped = |cause: String| Failure::transient(format!("the download stopped in {file}: {cause}"));
+            let is_web_page = response.body().mime_type() == Some("text/html") && hash.is_none();
             let mut body = response.body_mut().as_reader();
             let mut buffer = vec![0; 1 << 16];
             report(done, total);
             while let count @ 1.. = body.read(&mut buffer).map_err(|error| stopped(error.to_string()))? {
-                crate::Interrupt::check().map_err(|error| Failure::Lasting(error.to_string()))?;
+                crate::Interrupt::check().map_err(|error| Failure::Permanent(error.to_string()))?;
                 partial.write_all(&buffer[..count]).map_err(unwritable)?;
                 done += count as u64;
-                reached(done);
+                on_progress(done);
                 report(done, total);
             }
-            if total.is_some_and(|total| done < total) && !is_a_page {
+            if total.is_some_and(|total| done < total) && !is_web_page {
                 return Err(stopped(format!("it ended after {done} bytes")));
             }
             let found = verify::fault(file, partial, hash.as_deref()).map_err(unwritable)?;
-            let Some(fault) = is_a_page.then_some("it is a web page").or(found) else {
-                return Ok(Download::Whole(hash));
+            let Some(fault) = is_web_page.then_some("it is a web page").or(found) else {
+                return Ok(Download::Complete(hash));
             };
             partial.set_len(0).map_err(unwritable)?;
             let message = format!("the download of {file} is not kept: {fault}");
-            Err(if std::mem::replace(&mut was_spoilt, true) {
-                Failure::Lasting(message)
-            } else {
-                Failure::Passing(message, None)
-            })
+            // A corrupt download is retried once.
+            if was_corrupt {
+                return Err(Failure::Permanent(message));
+            }
+            was_corrupt = true;
+            Err(Failure::transient(message))
         })
     }
 
-    /// Follows redirects, from byte `from` on. A HEAD goes no further than the first answer that names a commit.
+    /// Follows redirects, from byte `from` on. A HEAD goes no further than the first response that names a commit.
     fn follow(&self, method: Method, mut url: String, from: u64) -> Result<Reply, Failure> {
         let mut commit = None;
         let mut hash = None;
         let mut size = None;
-        for _ in 0..=REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let response = self.send(&method, &url, from)?;
             let hex = |name| {
                 header(&response, name)
@@ -170,10 +199,10 @@ impl Client {
                     .filter(|text| is_hash(text))
             };
             commit = commit.or(hex("x-repo-commit"));
-            // A store's own tags are of other kinds, and a redirect's is that of its message.
-            let own_tag =
+            // A CDN's ETag is another kind of hash, and a redirect's is the hash of its own body.
+            let hub_etag =
                 hex("etag").filter(|_| origin(&url) == origin(&self.endpoint) && response.status().is_success());
-            hash = hash.or(hex("x-linked-etag").or(own_tag).filter(|hash| [40, 64].contains(&hash.len())));
+            hash = hash.or(hex("x-linked-etag").or(hub_etag).filter(|hash| [40, 64].contains(&hash.len())));
             size = size.or(header(&response, "x-linked-size").and_then(|size| size.parse().ok()));
             url = match header(&response, "location").filter(|_| response.status().is_redirection()) {
                 Some(_) if method == Method::HEAD && commit.is_some() => {
@@ -185,13 +214,16 @@ impl Client {
                 None => return Ok(Reply { response, commit, hash, size }),
             };
         }
-        Err(Failure::Lasting(format!("{} redirects too often", self.endpoint)))
+        Err(Failure::Permanent(format!("{} redirects too often", self.endpoint)))
     }
 
     fn url(&self, revision: &str, file: &str) -> String {
-        let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_./".contains(&byte) {
-            true => char::from(byte).to_string(),
-            false => format!("%{byte:02X}"),
+        let escape = |byte: u8| {
+            if byte.is_ascii_alphanumeric() || b"-_./".contains(&byte) {
+                char::from(byte).to_string()
+            } else {
+                format!("%{byte:02X}")
+            }
         };
         let revision = revision.replace('/', "%2F");
         let file = file.bytes().map(escape).collect::<String>();
@@ -206,53 +238,58 @@ impl Client {
         if from > 0 {
             request = request.header("Range", format!("bytes={from}-"));
         }
-        let response =
-            request.body(()).map_err(Into::into).and_then(|request| self.agent.run(request)).map_err(|error| {
-                use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
-                let message = format!("{url} cannot be fetched: {error}");
-                match error {
-                    ureq::Error::Timeout(_) => Failure::Passing(message, None),
-                    ureq::Error::Io(error)
-                        if matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof) =>
-                    {
-                        Failure::Passing(message, None)
-                    }
-                    _ => Failure::Lasting(message),
-                }
-            })?;
+        let outcome = request.body(()).map_err(Into::into).and_then(|request| self.agent.run(request));
+        let response = outcome.map_err(|error| {
+            let message = format!("{url} cannot be fetched: {error}");
+            if is_transient(&error) { Failure::transient(message) } else { Failure::Permanent(message) }
+        })?;
         let status = response.status();
         if status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() {
-            let pause = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
+            let seconds = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
             let message = format!("{url} cannot be fetched: the hub answers HTTP {status}; try again later");
-            return Err(Failure::Passing(message, pause.map(Duration::from_secs)));
+            return Err(Failure::Transient { message, retry_after: seconds.map(Duration::from_secs) });
         }
         Ok(response)
     }
 
-    /// Repeats `attempt` after passing failures. It says how many bytes it has reached, and a new most is fresh hope.
-    fn retrying<T>(&self, mut attempt: impl FnMut(&mut dyn FnMut(u64)) -> Result<T, Failure>) -> Result<T, String> {
-        let mut most = 0;
-        let mut since = Instant::now();
+    /// Retries `attempt` after transient failures. It reports how many bytes it has, and getting further than any
+    /// earlier attempt resets the backoff and the limits.
+    fn with_retries<T>(&self, mut attempt: impl FnMut(&mut dyn FnMut(u64)) -> Result<T, Failure>) -> Result<T, String> {
+        let mut furthest = 0;
+        let mut last_progress = Instant::now();
         let mut failures = 0;
         loop {
-            let mut reached = |bytes| {
-                if bytes > most {
-                    most = bytes;
-                    since = Instant::now();
+            let mut on_progress = |bytes| {
+                if bytes > furthest {
+                    furthest = bytes;
+                    last_progress = Instant::now();
                     failures = 0;
                 }
             };
-            let (message, pause) = match attempt(&mut reached) {
+            let (message, retry_after) = match attempt(&mut on_progress) {
                 Ok(result) => return Ok(result),
-                Err(Failure::Lasting(message)) => return Err(message),
-                Err(Failure::Passing(message, asked)) => (message, asked.unwrap_or(FIRST_PAUSE * (1 << failures))),
+                Err(Failure::Permanent(message)) => return Err(message),
+                Err(Failure::Transient { message, retry_after }) => (message, retry_after),
             };
+            let backoff = retry_after.unwrap_or(FIRST_BACKOFF * (1 << failures));
             failures += 1;
-            if failures == TRIES || (since.elapsed() + self.silence).saturating_add(pause) > PATIENCE {
+            let stall_if_retry_fails = (last_progress.elapsed() + self.timeout).saturating_add(backoff);
+            if failures == MAX_ATTEMPTS || stall_if_retry_fails > MAX_STALL {
                 return Err(message);
             }
-            std::thread::sleep(pause);
+            std::thread::sleep(backoff);
         }
+    }
+}
+
+fn is_transient(error: &ureq::Error) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    match error {
+        ureq::Error::Timeout(_) => true,
+        ureq::Error::Io(error) => {
+            matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+        }
+        _ => false,
     }
 }
 

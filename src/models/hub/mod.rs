@@ -15,7 +15,7 @@ use crate::nn::{Lora, Weights};
 use crate::setting::{ADAPTER, MODEL};
 use crate::{DType, Device, Error, Result};
 use cache::Cache;
-use client::Client;
+use client::{Client, Listing, Retry};
 
 /// How far a download has got.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +34,8 @@ pub struct Progress<'a> {
 /// The files of one model: a folder, or one commit of a repository on the hub.
 ///
 /// A file is downloaded when it is first asked for, and checked against its hash. A branch is looked up once, and
-/// if the hub is out of reach, the cache serves. The cache, the token and the hub's address are found as `huggingface_hub` finds them.
+/// if the hub is out of reach, the cached files are used. The cache, the token and the hub's address are found as
+/// `huggingface_hub` finds them.
 ///
 /// ```no_run
 /// let mut repo = tilegrad::models::Repo::open("timm/resnet18.a1_in1k")?;
@@ -69,10 +70,10 @@ impl<'a> Repo<'a> {
             Some((address, tag)) if !path.exists() && !is_windows_path(name) => (address, Some(tag)),
             _ => (name, None),
         };
-        let with =
+        let repo =
             |remote| Self { name: name.to_owned(), remote, tag: tag.map(Into::into), on_progress: Box::new(|_| {}) };
         if path.is_dir() || (path.exists() && Gguf::is_gguf(path)) {
-            return Ok(with(None));
+            return Ok(repo(None));
         }
         if path.exists() {
             return Err(Error::file(name, "this is a file, and not GGUF; give the folder that holds it"));
@@ -81,13 +82,13 @@ impl<'a> Repo<'a> {
             return Err(Error::file(name, "there is no such file; one on the hub is named as in OWNER/NAME:Q4_K_M"));
         }
         let (repository, revision) = address.split_once('@').unwrap_or((address, "main"));
-        if !is_plain(repository) || repository.split('/').count() > 2 || !is_plain(revision) {
-            return Err(absent(name, "it is not a hub name such as distilbert/distilgpt2"));
+        if !is_safe_name(repository) || repository.split('/').count() > 2 || !is_safe_name(revision) {
+            return Err(no_such_model(name, "it is not a hub name such as distilbert/distilgpt2"));
         }
         let cache = Cache::of(repository)?;
         let client = if cache::is_offline() { None } else { Some(Client::new(repository, cache::token()?)) };
         let may_have_moved = !cache::is_commit(revision);
-        Ok(with(Some(Remote {
+        Ok(repo(Some(Remote {
             may_have_moved,
             commit: cache.commit(revision),
             revision: revision.to_owned(),
@@ -104,7 +105,7 @@ impl<'a> Repo<'a> {
 
     /// The path of a file, such as `config.json` or `1_Pooling/config.json`.
     pub fn file(&mut self, file: &str) -> Result<PathBuf> {
-        self.optional_file(file)?.ok_or_else(|| self.lacks(file))
+        self.optional_file(file)?.ok_or_else(|| self.missing_file(file))
     }
 
     /// The path of a file, if the model has it. Offline, a file that is not in the cache counts as absent.
@@ -119,44 +120,41 @@ impl<'a> Repo<'a> {
         };
         cache.fetch(commit, file, |partial, cached| {
             let report = |done, total| (self.on_progress)(Progress { model: &self.name, file, done, total });
-            client.download([commit, file], partial, cached, report).map_err(|cause| Error::file(&self.name, cause))
+            client.download(commit, file, partial, cached, report).map_err(|cause| Error::file(&self.name, cause))
         })
     }
 
-    /// [`optional_file`](Self::optional_file), for one whose absence changes a result. Offline, that must be known.
+    /// [`optional_file`](Self::optional_file), for one whose absence changes a result. Offline, it is an error unless
+    /// the cache has the file or knows that the model lacks it.
     pub fn deciding_file(&mut self, file: &str) -> Result<Option<PathBuf>> {
         match (self.optional_file(file)?, &self.remote) {
             (None, Some(Remote { cache, client: None, commit: Some(commit), .. }))
                 if !cache.knows_absent(commit, file) =>
             {
-                Err(self.lacks(file))
+                Err(self.missing_file(file))
             }
             (found, _) => Ok(found),
         }
     }
 
-    /// Asks where the revision is now, by way of `file`.
+    /// Resolves the revision to a commit, with a request for `file`.
     fn find_commit(&mut self, file: &str) -> Result<()> {
         let is_cached = self.on_disk(file).is_some();
-        let Some(remote @ Remote { client: Some(_), may_have_moved: true, .. }) = &mut self.remote else {
-            return Ok(());
-        };
-        match remote.client.as_ref().map(|client| client.commit(&remote.revision, file, !is_cached)) {
-            Some(Ok(commit)) => {
+        let Some(remote) = self.remote.as_mut().filter(|remote| remote.may_have_moved) else { return Ok(()) };
+        let Some(client) = &remote.client else { return Ok(()) };
+        let retry = if is_cached { Retry::Never } else { Retry::WithBackoff };
+        match client.commit(&remote.revision, file, retry) {
+            Ok(commit) => {
                 if remote.commit.as_ref() != Some(&commit) {
                     remote.cache.set_commit(&remote.revision, &commit)?;
                 }
                 remote.commit = Some(commit);
             }
-            Some(Err(cause)) if !is_cached => return Err(absent(&self.name, cause)),
-            outcome => {
-                log::warn!(
-                    "using the files of {} in the cache: {}",
-                    self.name,
-                    outcome.and_then(Result::err).unwrap_or_default()
-                );
+            Err(cause) if is_cached => {
+                log::warn!("using the files of {} in the cache: {cause}", self.name);
                 remote.client = None;
             }
+            Err(cause) => return Err(no_such_model(&self.name, cause)),
         }
         remote.may_have_moved = false;
         Ok(())
@@ -170,21 +168,28 @@ impl<'a> Repo<'a> {
             return Ok(folder_of(path));
         }
         let Some(index) = self.optional_file(Weights::INDEX_FILE)? else {
-            // `Weights` says more about a folder.
-            return if self.remote.is_none() { Ok(self.name.clone().into()) } else { Err(self.lacks(Weights::FILE)) };
+            // For a local folder, `Weights::open` gives the better error.
+            return if self.remote.is_none() {
+                Ok(self.name.clone().into())
+            } else {
+                Err(self.missing_file(Weights::FILE))
+            };
         };
-        Weights::shard_names(&index)?.iter().try_for_each(|shard| self.file(shard).map(drop))?;
+        for shard in Weights::shard_names(&index)? {
+            self.file(&shard)?;
+        }
         Ok(folder_of(index))
     }
 
     /// The folder, once it holds what [`Tokenizer::load`] reads.
     pub fn tokenizer(&mut self) -> Result<PathBuf> {
-        let [words, added] = Tokenizer::WORD_FILES;
-        let has_only_words = self.optional_file(Tokenizer::FILES[0])?.is_none() && self.optional_file(words)?.is_some();
-        if has_only_words {
-            return self.file_with_extras(words, &[&Tokenizer::FILES[1..], &[added]].concat());
+        let [tokenizer, extras @ ..] = Tokenizer::FILES;
+        let [vocab, added_tokens] = Tokenizer::WORD_FILES;
+        let has_only_vocab = self.optional_file(tokenizer)?.is_none() && self.optional_file(vocab)?.is_some();
+        if has_only_vocab {
+            return self.file_with_extras(vocab, &[&extras[..], &[added_tokens]].concat());
         }
-        self.file_with_extras(Tokenizer::FILES[0], &Tokenizer::FILES[1..])
+        self.file_with_extras(tokenizer, &extras)
     }
 
     /// The GGUF file, or the folder once it holds a [`LanguageModel`](super::LanguageModel) and its tokenizer. A model
@@ -199,7 +204,7 @@ impl<'a> Repo<'a> {
         if path.is_dir() { self.weights() } else { Ok(path) }
     }
 
-    /// The same with only the config and the tokenizer, which is enough for a dry run. A GGUF file comes whole.
+    /// Fetches only the config and the tokenizer, which is enough for a dry run. A GGUF file is fetched whole.
     pub fn without_weights(&mut self, architecture: Architecture) -> Result<PathBuf> {
         if let Some(tag) = self.tag.clone() {
             return self.gguf_file(&tag);
@@ -207,7 +212,8 @@ impl<'a> Repo<'a> {
         if Path::new(&self.name).is_file() {
             return Ok(self.name.clone().into());
         }
-        if self.on_disk(Config::FILE).is_none() && self.on_disk(Lora::FILES[0]).is_some() {
+        let [lora_config, _] = Lora::FILES;
+        if self.on_disk(Config::FILE).is_none() && self.on_disk(lora_config).is_some() {
             let advice = format!("give it as {ADAPTER}, and the model that they adapt as {MODEL}");
             return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
         }
@@ -219,7 +225,8 @@ impl<'a> Repo<'a> {
                 format_args!("this holds GGUF files; name one, such as {}", file.display()),
             ));
         }
-        let config = Config::load(self.file_with_extras(Config::FILE, &[GENERATION_FILE])?.join(Config::FILE))?;
+        let folder = self.file_with_extras(Config::FILE, &[GENERATION_FILE])?;
+        let config = Config::load(folder.join(Config::FILE))?;
         let (config, _) = text_part(config)?;
         architecture(&config, Start::unloaded(DType::F16, &Device::cpu())).map_err(|error| config.blamed_for(error))?;
         self.tokenizer()
@@ -227,10 +234,10 @@ impl<'a> Repo<'a> {
 
     /// The first part of the GGUF file that `tag` picks, once all its parts are here.
     fn gguf_file(&mut self, tag: &str) -> Result<PathBuf> {
-        let Some(remote) = &mut self.remote else { return Err(self.lacks(tag)) };
+        let Some(remote) = &mut self.remote else { return Err(self.missing_file(tag)) };
         let cached = remote.commit.as_ref().map(|commit| remote.cache.files(commit)).unwrap_or_default();
         let files = match remote.client.as_ref().map(|client| client.listing(&remote.revision)) {
-            Some(Ok((commit, files))) => {
+            Some(Ok(Listing { commit, files })) => {
                 if remote.may_have_moved {
                     remote.cache.set_commit(&remote.revision, &commit)?;
                 }
@@ -238,15 +245,16 @@ impl<'a> Repo<'a> {
                 remote.may_have_moved = false;
                 files
             }
-            Some(Err(cause)) if tagged(&cached, tag).is_err() => return Err(absent(&self.name, cause)),
-            None if cached.is_empty() => return Err(self.lacks(tag)),
+            Some(Err(cause)) if parts_for_tag(&cached, tag).is_err() => return Err(no_such_model(&self.name, cause)),
+            None if cached.is_empty() => return Err(self.missing_file(tag)),
             _ => {
                 remote.client = None;
                 cached
             }
         };
-        let parts = tagged(&files, tag).map_err(|cause| Error::file(&self.name, cause))?;
-        Ok(parts.iter().map(|part| self.file(part)).collect::<Result<Vec<_>>>()?.swap_remove(0))
+        let parts = parts_for_tag(&files, tag).map_err(|cause| Error::file(&self.name, cause))?;
+        let mut paths = parts.iter().map(|part| self.file(part)).collect::<Result<Vec<_>>>()?;
+        Ok(paths.swap_remove(0))
     }
 
     /// The folder, once it holds what [`Lora::load`] reads.
@@ -254,10 +262,12 @@ impl<'a> Repo<'a> {
         if Path::new(&self.name).is_file() {
             return Err(Error::file(&self.name, "adapters are read from a folder, as `finetune` and peft write it"));
         }
-        self.file(Lora::FILES[0])?;
-        self.file(Lora::FILES[1]).map(folder_of)
+        let [config, weights] = Lora::FILES;
+        self.file(config)?;
+        self.file(weights).map(folder_of)
     }
 
+    /// The folder, once it holds `file` and those of `extras` that the model has.
     fn file_with_extras(&mut self, file: &str, extras: &[&str]) -> Result<PathBuf> {
         let was_usable = self.on_disk(file).is_some() && self.on_disk(Weights::FILE).is_some();
         let folder = folder_of(self.file(file)?);
@@ -277,7 +287,7 @@ impl<'a> Repo<'a> {
         Some(path).filter(|path| path.exists())
     }
 
-    fn lacks(&self, file: &str) -> Error {
+    fn missing_file(&self, file: &str) -> Error {
         match &self.remote {
             None if Path::new(&self.name).is_file() => Error::file(
                 &self.name,
@@ -285,7 +295,7 @@ impl<'a> Repo<'a> {
             ),
             None => Error::file(Path::new(&self.name).join(file), "this is missing"),
             Some(Remote { client: Some(_), .. }) => Error::file(&self.name, client::not_found(file, 404)),
-            Some(_) => absent(
+            Some(_) => no_such_model(
                 &self.name,
                 format!(
                     "the cache has no whole copy (no {file}), and HF_HUB_OFFLINE is set or the hub is out of reach"
@@ -302,7 +312,7 @@ impl fmt::Debug for Repo<'_> {
 }
 
 /// The parts of the one model among `files` whose name is `tag`, or ends in it.
-fn tagged(files: &[String], tag: &str) -> Result<Vec<String>, String> {
+fn parts_for_tag(files: &[String], tag: &str) -> Result<Vec<String>, String> {
     let is_a_model = |file: &&String| file.ends_with(".gguf") && !file.to_lowercase().contains("mmproj");
     let mut models: Vec<Vec<String>> = files.iter().filter(is_a_model).map(|file| Gguf::part_names(file)).collect();
     models.retain(|parts| !parts.is_empty());
@@ -323,7 +333,7 @@ fn tagged(files: &[String], tag: &str) -> Result<Vec<String>, String> {
     }
 }
 
-fn absent(name: &str, reason: impl fmt::Display) -> Error {
+fn no_such_model(name: &str, reason: impl fmt::Display) -> Error {
     Error::file(name, format_args!("there is no such folder, and {reason}"))
 }
 
@@ -337,8 +347,8 @@ fn is_windows_path(name: &str) -> bool {
     name.contains('\\') || matches!(name.as_bytes(), [drive, b':', ..] if drive.is_ascii_alphabetic())
 }
 
-/// Whether this is safe as a part of both a path and an address.
-fn is_plain(name: &str) -> bool {
+/// Whether this is safe as a part of both a path and a URL.
+fn is_safe_name(name: &str) -> bool {
     let allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
     name.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed))
 }
