@@ -1,18 +1,18 @@
-//! Models and adapters as GGUF files, for llama.cpp.
+//! Models and LoRA adapters as GGUF files, for llama.cpp.
 
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
 use super::families::gguf::{GgufFamily, Layout, MetadataWriter, Order, TensorInfo};
-use super::gguf::{NESTED, SAMPLING, STOP_TOKENS};
+use super::gguf::{NESTED, SAMPLING, STOP_TOKENS, SamplingKey};
 use super::{LanguageModel, Outline, Tokenizer, families};
 use crate::io::{Config, Gguf, GgufTensor};
 use crate::nn::{Lora, Merged, Module};
 use crate::{DType, Device, Error, Format, Result, Tensor, f16};
 
-/// Writes a model, with any adapters merged in. Its matrices get `format`: F32, F16, Q8_0 or Q4_K. That of the output
-/// layer gets no less than Q8_0.
+/// Writes a model, with any LoRA adapters merged in. Its matrices get `format`: F32, F16, Q8_0 or Q4_K. The LM head
+/// gets at least Q8_0.
 pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Tokenizer, format: Format) -> Result<()> {
     let (family, written) = family_and_metadata(&model.config)?;
     let Outline { embedding, head, .. } = model.outline();
@@ -27,15 +27,15 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
     if model.stop_tokens().len() > 1 {
         metadata.insert(STOP_TOKENS.into(), json!(model.stop_tokens()));
     }
-    metadata.extend(tokenizer.gguf_settings(embedding.weight.shape()[0], model.stop_tokens())?);
+    metadata.extend(tokenizer.gguf_metadata(embedding.weight.shape()[0], model.stop_tokens())?);
 
     let weights = Merged::all(model)?;
     let mut tensors = Vec::new();
     for (name, values) in written.tensors {
-        tensors.push(whole(name.into(), Tensor::new(values, &Device::cpu())?));
+        tensors.push(f32_tensor(name.into(), Tensor::new(values, &Device::cpu())?));
     }
     for weight in &weights {
-        let name = name_of(family, &weight.name, &model.config)?;
+        let name = gguf_name(family, &weight.name, &model.config)?;
         let mut shape = weight.param.shape().to_vec();
         let layout = (family.layout)(TensorInfo::new(&name, &shape), &model.config)?;
         if layout.is_transposed {
@@ -45,18 +45,19 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
         }
         let pieces: Box<dyn Iterator<Item = _>> = match layout {
             Layout { order: None, conversion: None, is_transposed: false, .. } => Box::new(weight.pieces()),
-            layout => {
-                Box::new(std::iter::once_with(move || laid_out(weight.rows(0..weight.param.shape()[0])?, &layout)))
-            }
+            layout => Box::new(std::iter::once_with(move || {
+                in_file_layout(weight.rows(0..weight.param.shape()[0])?, &layout)
+            })),
         };
-        let is_output = weight.param.id() == head.map_or(&embedding.weight, |head| &head.weight).id();
+        let is_lm_head = weight.param.id() == head.map_or(&embedding.weight, |head| &head.weight).id();
+        let needs_f32 = shape.len() != 2 || name.starts_with("position_embd") || name.contains("conv1d");
         let format = match format {
-            _ if shape.len() != 2 || name.starts_with("position_embd") || name.contains("conv1d") => Format::F32,
+            _ if needs_f32 => Format::F32,
             Format::F32 => format,
-            Format::Q4_K if is_output => Format::Q8_0.or_finer(shape[1]),
+            Format::Q4_K if is_lm_head => Format::Q8_0.or_finer(shape[1]),
             _ => format.or_finer(shape[1]),
         };
-        let pieces = Box::new(pieces.map(move |piece| within_range(piece?, &weight.name, format)));
+        let pieces = Box::new(pieces.map(move |piece| check_range(piece?, &weight.name, format)));
         tensors.push(GgufTensor { name, shape, format, pieces });
     }
     Gguf::write(path, &metadata, tensors)
@@ -69,24 +70,24 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
         .map_err(|error| Error::file(&path, format_args!("llama.cpp cannot apply these adapters: {error}")))?;
     let mut tensors = Vec::new();
     let mut rank = 0;
-    for (own_name, value) in lora.state_dict() {
-        let Some((layer, part)) = own_name.strip_suffix(".weight").and_then(|name| name.rsplit_once(".lora_")) else {
+    for (parameter, value) in lora.state_dict() {
+        let Some((layer, part)) = parameter.strip_suffix(".weight").and_then(|name| name.rsplit_once(".lora_")) else {
             let cause =
-                format_args!("the adapters replace {own_name}, which llama.cpp's cannot; export the whole model");
+                format_args!("the adapters replace {parameter}, which llama.cpp's cannot; export the whole model");
             return Err(Error::file(&path, cause));
         };
-        let name = name_of(family, &format!("{layer}.weight"), &model.config)?;
+        let name = gguf_name(family, &format!("{layer}.weight"), &model.config)?;
         let tensor = TensorInfo::new(&name, value.shape());
         if family.ignores_lora_on.contains(&tensor.kind) {
             let cause = format_args!("llama.cpp would ignore the adapter on {layer}; export the whole model");
             return Err(Error::file(&path, cause));
         }
         // B has the layer's rows, and A its columns. Their other axis is the rank.
-        let layers_axis = usize::from(part == "A");
-        let order = (family.layout)(tensor, &model.config)?.order.filter(|order| order.axis == layers_axis);
-        let value = in_the_files_order(value, order.as_ref())?;
-        rank = value.shape()[1 - layers_axis];
-        tensors.push(whole(format!("{name}.lora_{}", part.to_lowercase()), value));
+        let layer_axis = usize::from(part == "A");
+        let order = (family.layout)(tensor, &model.config)?.order.filter(|order| order.axis == layer_axis);
+        let value = in_file_order(value, order.as_ref())?;
+        rank = value.shape()[1 - layer_axis];
+        tensors.push(f32_tensor(format!("{name}.lora_{}", part.to_lowercase()), value));
     }
     let mut metadata = header(family, "adapter");
     metadata.insert("adapter.type".into(), json!("lora"));
@@ -96,10 +97,10 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
 
 fn sampling_metadata(generation: &Config) -> Result<Map<String, Value>> {
     let mut metadata = Map::new();
-    for (name, key) in SAMPLING {
-        if let Some(value) = generation.get::<f64>(key)? {
-            let value = if key == "top_k" { json!(value as i32) } else { json!(value) };
-            metadata.insert(format!("general.sampling.{name}"), value);
+    for SamplingKey { in_gguf, in_config } in SAMPLING {
+        if let Some(value) = generation.get::<f64>(in_config)? {
+            let value = if in_config == "top_k" { json!(value as i32) } else { json!(value) };
+            metadata.insert(format!("general.sampling.{in_gguf}"), value);
         }
     }
     if generation.get("do_sample")? == Some(false) {
@@ -109,8 +110,8 @@ fn sampling_metadata(generation: &Config) -> Result<Map<String, Value>> {
 }
 
 /// A whole weight as the file has it.
-fn laid_out(weight: Tensor, layout: &Layout) -> Result<Tensor> {
-    let weight = in_the_files_order(weight, layout.order.as_ref())?;
+fn in_file_layout(weight: Tensor, layout: &Layout) -> Result<Tensor> {
+    let weight = in_file_order(weight, layout.order.as_ref())?;
     match layout.conversion {
         Some(conversion) => {
             let values = weight.to_vec()?.into_iter().map(|x| conversion.gain * (conversion.to_file)(x));
@@ -121,8 +122,8 @@ fn laid_out(weight: Tensor, layout: &Layout) -> Result<Tensor> {
     }
 }
 
-/// Rounding would hide what is not finite, or make it.
-fn within_range(values: Tensor, name: &str, format: Format) -> Result<Tensor> {
+/// Refuses NaNs and infinities, which quantisation would hide, and values that would overflow `format`.
+fn check_range(values: Tensor, name: &str, format: Format) -> Result<Tensor> {
     let largest = values.cast(DType::F32)?.abs()?.max(..)?.item::<f32>()?;
     let cause = match largest {
         _ if !largest.is_finite() => format!("{name} holds {largest}: the weights are damaged"),
@@ -151,23 +152,28 @@ fn header(family: &GgufFamily, kind: &str) -> Map<String, Value> {
 
 /// llama.cpp's number for a file that is mostly of `format`.
 fn file_type(format: Format) -> Result<u32> {
-    let known = [(Format::F32, 0), (Format::F16, 1), (Format::Q8_0, 7), (Format::Q4_K, 14)];
-    let number = known.into_iter().find(|(own, _)| *own == format).map(|(_, number)| number);
-    number
-        .ok_or_else(|| Error::invalid("save_gguf", format!("{format} cannot be written; F32, F16, Q8_0 and Q4_K can")))
+    match format {
+        Format::F32 => Ok(0),
+        Format::F16 => Ok(1),
+        Format::Q8_0 => Ok(7),
+        Format::Q4_K => Ok(14),
+        _ => Err(Error::invalid("save_gguf", format!("{format} cannot be written; F32, F16, Q8_0 and Q4_K can"))),
+    }
 }
 
-fn name_of(family: &GgufFamily, name: &str, config: &Config) -> Result<String> {
+fn gguf_name(family: &GgufFamily, name: &str, config: &Config) -> Result<String> {
     family.names.in_gguf(name).ok_or_else(|| config.error(format_args!("llama.cpp has no name for {name}")))
 }
 
-fn whole(name: String, value: Tensor) -> GgufTensor<'static> {
+fn f32_tensor(name: String, value: Tensor) -> GgufTensor<'static> {
     GgufTensor { name, shape: value.shape().to_vec(), format: Format::F32, pieces: Box::new([Ok(value)].into_iter()) }
 }
 
-fn in_the_files_order(x: Tensor, order: Option<&Order>) -> Result<Tensor> {
+fn in_file_order(x: Tensor, order: Option<&Order>) -> Result<Tensor> {
     let Some(Order { axis, places }) = order else { return Ok(x) };
     let mut sources = vec![0; places.len()];
-    places.iter().enumerate().for_each(|(source, &place)| sources[place] = source);
+    for (source, &place) in places.iter().enumerate() {
+        sources[place] = source;
+    }
     x.take(*axis as isize, &Tensor::new(sources, x.device())?)
 }

@@ -8,21 +8,29 @@ use crate::Result;
 use crate::io::{Config, Gguf};
 use crate::nn::Weights;
 
-/// The name of each setting after `general.sampling.`, and its key in `generation_config.json`.
-pub const SAMPLING: [(&str, &str); 5] = [
-    ("temp", "temperature"),
-    ("top_k", "top_k"),
-    ("top_p", "top_p"),
-    ("min_p", "min_p"),
-    ("penalty_repeat", "repetition_penalty"),
+/// The two names of a sampling setting.
+pub struct SamplingKey {
+    /// After `general.sampling.`.
+    pub in_gguf: &'static str,
+    /// In `generation_config.json`.
+    pub in_config: &'static str,
+}
+
+pub const SAMPLING: [SamplingKey; 5] = [
+    SamplingKey { in_gguf: "temp", in_config: "temperature" },
+    SamplingKey { in_gguf: "top_k", in_config: "top_k" },
+    SamplingKey { in_gguf: "top_p", in_config: "top_p" },
+    SamplingKey { in_gguf: "min_p", in_config: "min_p" },
+    SamplingKey { in_gguf: "penalty_repeat", in_config: "repetition_penalty" },
 ];
 
 /// Our own key for [`is_nested`].
 pub const NESTED: &str = "tilegrad.nested";
-/// And for all the stop tokens, since llama.cpp's keys hold three.
+/// Our own key for all the stop tokens, since llama.cpp's keys hold only three.
 pub const STOP_TOKENS: &str = "tilegrad.stop_tokens";
 
-/// Whether it was made from the text part of a multimodal model that `peft` loads whole. Others' files do not say.
+/// Whether the file was made from the text part of a multimodal model that `peft` loads whole. Files from other
+/// converters do not say, so the family guesses.
 pub fn is_nested(file: &Gguf, config: &Config) -> Result<bool> {
     match file.metadata.get(NESTED)? {
         Some(is_nested) => Ok(is_nested),
@@ -46,7 +54,7 @@ fn family(file: &Gguf) -> Result<&'static Family> {
     })
 }
 
-/// Its `config.json`.
+/// The file's `config.json`.
 pub fn config(file: &Gguf) -> Result<Config> {
     let family = family(file)?;
     let mut reader = MetadataReader::new(file, family.gguf.architecture, family.model_type);
@@ -63,16 +71,16 @@ pub fn config(file: &Gguf) -> Result<Config> {
     Ok(config)
 }
 
-/// Its `generation_config.json`.
+/// The file's `generation_config.json`.
 pub fn generation(settings: &Config) -> Result<Config> {
     let mut generation = Config::from_entries(settings.path(), Map::new());
-    for (name, key) in SAMPLING {
-        if let Some(value) = settings.get::<Value>(&format!("general.sampling.{name}"))? {
-            generation.set(key, value);
+    for SamplingKey { in_gguf, in_config } in SAMPLING {
+        if let Some(value) = settings.get::<Value>(&format!("general.sampling.{in_gguf}"))? {
+            generation.set(in_config, value);
         }
     }
     if generation.get("temperature")? == Some(0.0) {
-        // `transformers` refuses to draw at that temperature.
+        // `transformers` refuses to sample at that temperature.
         generation.entries.retain(|key, _| key == "repetition_penalty");
         generation.set("do_sample", false);
     } else if generation.entries.keys().any(|key| key != "repetition_penalty") {
@@ -87,11 +95,12 @@ pub fn generation(settings: &Config) -> Result<Config> {
     Ok(generation)
 }
 
-/// Its weights, as `transformers` names and lays them out.
+/// The file's weights, as `transformers` names and lays them out.
 pub fn weights(file: &Gguf, config: &Config) -> Result<Weights> {
     let family = &family(file)?.gguf;
     let mut weights = Weights::of_gguf(file)?;
-    for (name, shape) in Vec::from_iter(weights.shapes().map(|(name, shape)| (name.to_owned(), shape.to_vec()))) {
+    let shapes = Vec::from_iter(weights.shapes().map(|(name, shape)| (name.to_owned(), shape.to_vec())));
+    for (name, shape) in shapes {
         let Layout { order, conversion, is_transposed, is_squeezed } =
             (family.layout)(TensorInfo::new(&name, &shape), config)?;
         if let Some(order) = order {

@@ -2,7 +2,7 @@
 
 use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings};
 
-use super::{Tokenizer, failed};
+use super::{Tokenizer, failed, token_ids};
 use crate::{Device, Error, Result, Tensor};
 
 const OP: &str = "Tokenizer::batch";
@@ -14,17 +14,17 @@ pub struct BatchOptions {
     special_tokens: bool,
     max_length: usize,
     multiple: usize,
-    cut_side: TruncationDirection,
+    truncation_side: TruncationDirection,
 }
 
 impl Default for BatchOptions {
     fn default() -> Self {
-        Self { special_tokens: true, max_length: usize::MAX, multiple: 1, cut_side: TruncationDirection::Right }
+        Self { special_tokens: true, max_length: usize::MAX, multiple: 1, truncation_side: TruncationDirection::Right }
     }
 }
 
 impl BatchOptions {
-    /// Special tokens are added, nothing is cut, and rows are padded to the longest.
+    /// Special tokens are added, nothing is truncated, and rows are padded to the longest.
     pub fn new() -> Self {
         Self::default()
     }
@@ -34,12 +34,12 @@ impl BatchOptions {
         Self { special_tokens: add, ..self }
     }
 
-    /// Cuts each row to this many tokens, special ones included. Of a pair, the longer text is cut first.
+    /// Truncates each row to this many tokens, special ones included. Of a pair, the longer text is truncated first.
     pub fn truncate(self, max_length: usize) -> Self {
         Self { max_length, ..self }
     }
 
-    /// Pads to a multiple of this many tokens. Batches of few lengths share plans.
+    /// Pads to a multiple of this many tokens. Batches of the same length share a plan.
     pub fn pad_to_multiple_of(self, multiple: usize) -> Self {
         Self { multiple, ..self }
     }
@@ -73,32 +73,31 @@ impl Tokenizer {
         self.padded(texts.iter().map(|text| (text.as_ref(), None)), options, device)
     }
 
-    /// The tokens of one text with its special ones, in no more than `most`, and whether it had to be cut.
-    pub fn encode_within(&self, text: &str, most: usize) -> Result<(Vec<i32>, bool)> {
-        // A token is rarely so long, and a whole book need not be tokenized for one page.
-        let letters = most.saturating_mul(64).max(1 << 12);
-        let mut places = text.char_indices().map(|(at, _)| at);
-        let (part, cut_side) = match self.settings.entries.get("truncation_side").is_some_and(|side| side == "left") {
-            true => (&text[places.nth_back(letters).unwrap_or(0)..], TruncationDirection::Left),
-            false => (&text[..places.nth(letters).unwrap_or(text.len())], TruncationDirection::Right),
+    /// The tokens of one text with its special ones, at most `max_length` in all, and whether it was truncated.
+    pub fn encode_within(&self, text: &str, max_length: usize) -> Result<(Vec<i32>, bool)> {
+        // Tokens average far fewer than 64 characters, so the rest of a long text need not be tokenized.
+        let max_chars = max_length.saturating_mul(64).max(1 << 12);
+        let mut offsets = text.char_indices().map(|(offset, _)| offset);
+        let truncates_left = self.settings.entries.get("truncation_side").is_some_and(|side| side == "left");
+        let (part, truncation_side) = if truncates_left {
+            (&text[offsets.nth_back(max_chars).unwrap_or(0)..], TruncationDirection::Left)
+        } else {
+            (&text[..offsets.nth(max_chars).unwrap_or(text.len())], TruncationDirection::Right)
         };
-        let options = BatchOptions { cut_side, ..BatchOptions::new() };
-        let row = |most| self.row(part, None, options.truncate(most)).map_err(failed(OP));
-        let longer = row(most.saturating_add(1))?;
-        let is_cut = longer.len() > most || part.len() < text.len();
-        Ok((
-            if longer.len() > most { row(most)? } else { longer }.get_ids().iter().map(|&id| id as i32).collect(),
-            is_cut,
-        ))
+        let options = BatchOptions { truncation_side, ..BatchOptions::new() };
+        let encode = |length| self.row(part, None, options.truncate(length)).map_err(failed(OP));
+        // Room for one more token shows whether the text fits.
+        let encoding = encode(max_length.saturating_add(1))?;
+        if encoding.len() > max_length {
+            return Ok((token_ids(&encode(max_length)?), true));
+        }
+        Ok((token_ids(&encoding), part.len() < text.len()))
     }
 
     /// The most tokens that its settings allow a text.
     pub fn max_length(&self) -> usize {
-        self.settings
-            .entries
-            .get("model_max_length")
-            .and_then(|most| most.as_f64())
-            .map_or(usize::MAX, |most| most as usize)
+        let limit = self.settings.entries.get("model_max_length").and_then(|limit| limit.as_f64());
+        limit.map_or(usize::MAX, |limit| limit as usize)
     }
 
     /// A row for each pair of texts, such as a question and a passage.
@@ -137,16 +136,17 @@ impl Tokenizer {
         })
     }
 
-    /// The crate's own steps, taken here since it keeps its limit of length in the tokenizer.
+    /// Encodes, truncates and post-processes. `tokenizers` would do all three, but only with a length that is fixed in
+    /// the tokenizer.
     fn row(&self, first: &str, second: Option<&str>, options: BatchOptions) -> tokenizers::Result<Encoding> {
-        let BatchOptions { special_tokens, max_length, cut_side, .. } = options;
+        let BatchOptions { special_tokens, max_length, truncation_side, .. } = options;
         let processor = self.inner.get_post_processor().filter(|_| special_tokens);
         let added = processor.map_or(0, |processor| processor.added_tokens(second.is_some()));
         let room = max_length.checked_sub(added);
         let max_length =
             room.ok_or_else(|| format!("{added} special tokens do not fit in a length of {max_length}"))?;
         let encode = |text: &str| self.inner.encode_fast(text, false);
-        let limit = TruncationParams { max_length, direction: cut_side, ..TruncationParams::default() };
+        let limit = TruncationParams { max_length, direction: truncation_side, ..TruncationParams::default() };
         let (mut first, mut second) = truncate_encodings(encode(first)?, second.map(encode).transpose()?, &limit)?;
         first.take_overflowing();
         if let Some(second) = &mut second {

@@ -3,9 +3,9 @@
 use jiff::ZonedDateTime;
 use serde_json::{Value, json};
 
-use super::conversation::{Conversation, Lesson};
+use super::conversation::{Conversation, TrainingText};
 use super::template::{OP, Template};
-use super::{Chat, Example, Message, Tokenizer, failed, special_text};
+use super::{Chat, Example, Message, Tokenizer, failed, special_text, token_ids};
 use crate::{Error, Result};
 
 impl Tokenizer {
@@ -14,7 +14,7 @@ impl Tokenizer {
         self.templates.contains_key("default")
     }
 
-    /// The tokens of a conversation, up to where the assistant begins to answer.
+    /// The tokens of a conversation, with the generation prompt at its end.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Vec<i32>> {
         self.chat_prompt_with(&messages.into())
     }
@@ -33,19 +33,19 @@ impl Tokenizer {
             let messages = system.clone().chain([Message::new("user", question)]).collect();
             self.chat_prompt_with(&Chat { messages, variables: chat.variables.clone() })
         };
-        Ok(common_start(&asking("a")?, &asking("b")?))
+        Ok(common_prefix_len(&asking("a")?, &asking("b")?))
     }
 
     /// The special token with which the template closes an answer, if it has one.
     pub fn end_of_turn(&self) -> Result<Option<i32>> {
         let example = self.chat_example(&[Message::new("user", "a"), Message::new("assistant", "b")])?;
         let added = self.inner.get_added_tokens_decoder();
-        let end = self.special_token("eos_token");
+        let eos = self.special_token("eos_token");
         let text = self.encode("b")?;
-        let learnt = example.tokens.iter().zip(&example.is_answer).filter(|(_, counts)| **counts);
+        let in_loss = example.tokens.iter().zip(&example.is_answer).filter(|(_, is_in_loss)| **is_in_loss);
         let closing: Vec<i32> =
-            learnt.rev().map(|(&token, _)| token).take_while(|&token| !text.contains(&token)).collect();
-        let is_special = |token: &i32| added.contains_key(&(*token as u32)) || Some(*token) == end;
+            in_loss.rev().map(|(&token, _)| token).take_while(|&token| !text.contains(&token)).collect();
+        let is_special = |token: &i32| added.contains_key(&(*token as u32)) || Some(*token) == eos;
         Ok(closing.into_iter().take(4).rfind(is_special))
     }
 
@@ -57,15 +57,15 @@ impl Tokenizer {
     }
 
     /// [`chat_example`](Self::chat_example), with tools and other variables. It is an error if the template leaves
-    /// any of the text out. Where it writes the system text or the reasoning only at the end of a conversation, there is
-    /// an example for each answer, up to the first that is longer than `context` tokens.
+    /// any of the text out. Where it writes the system prompt or the reasoning only at the end of a conversation,
+    /// there is an example for each answer, up to the first that is longer than `context` tokens.
     pub fn chat_examples(&self, chat: &Chat, context: usize) -> Result<Vec<Example>> {
         let conversation = self.conversation(chat)?;
         let mut examples = Vec::new();
-        for lesson in conversation.lessons()? {
-            let lesson = lesson?;
-            check_shows_tools(chat, &lesson.text)?;
-            examples.push(self.example(&lesson)?);
+        for training_text in conversation.training_texts()? {
+            let training_text = training_text?;
+            check_shows_tools(chat, &training_text.text)?;
+            examples.push(self.example(&training_text)?);
             if examples.last().is_some_and(|example| example.tokens.len() > context) {
                 break;
             }
@@ -73,12 +73,12 @@ impl Tokenizer {
         Ok(examples)
     }
 
-    /// Plain text whose answer is `completion` and the end-of-text token. `prompt` may be empty.
+    /// Plain text whose answer is `completion` and the EOS token. `prompt` may be empty.
     pub fn completion_example(&self, prompt: &str, completion: &str) -> Result<Example> {
         let mut tokens = self.encode_with_special_tokens(&format!("{prompt}{completion}"))?;
-        tokens.extend(self.special_token("eos_token").filter(|end| tokens.last() != Some(end)));
-        let given = common_start(&tokens, &self.encode_with_special_tokens(prompt)?);
-        Ok(Example::new(tokens, given))
+        tokens.extend(self.special_token("eos_token").filter(|eos| tokens.last() != Some(eos)));
+        let prompt_len = common_prefix_len(&tokens, &self.encode_with_special_tokens(prompt)?);
+        Ok(Example::new(tokens, prompt_len))
     }
 
     /// Today's date, if the template may write it. Give it to [`on_date`](Self::on_date) to get the same tokens later.
@@ -86,7 +86,7 @@ impl Tokenizer {
         self.templates.values().any(|source| source.contains("strftime_now")).then(|| self.now().date().to_string())
     }
 
-    /// A tokenizer whose template takes it to be the start of a day, such as `2025-03-14`.
+    /// A tokenizer whose template is told that it is the start of a day, such as `2025-03-14`.
     pub fn on_date(&self, date: &str) -> Result<Self> {
         let day = date.parse::<jiff::civil::Date>().and_then(|date| date.to_zoned_datetime(jiff::tz::TimeZone::UTC));
         Ok(Self { clock: Some(day.map_err(|error| Error::invalid(OP, error))?), ..self.clone() })
@@ -102,10 +102,13 @@ impl Tokenizer {
         let source = source.ok_or_else(|| Error::invalid(OP, "the model has no chat template; it takes plain text"))?;
         let special = self.settings.entries.iter().filter(|(name, _)| name.ends_with("_token"));
         let special = special.filter_map(|(name, entry)| Some((name.clone(), json!(special_text(entry)?)))).collect();
-        Ok(Conversation::new(Template::new(source, format!("{chat:?}").len(), self.now())?, chat, special))
+        let input_bytes = format!("{chat:?}").len();
+        let template = Template::new(source, input_bytes, self.now())?;
+        Ok(Conversation::new(template, chat, special))
     }
 
-    fn example(&self, Lesson { text, answers, is_exact }: &Lesson) -> Result<Example> {
+    /// Tokenizes a text, and turns the byte ranges of its answers into a loss mask.
+    fn example(&self, TrainingText { text, answers, is_exact }: &TrainingText) -> Result<Example> {
         let encoding = self.inner.encode(text.as_str(), false).map_err(failed(OP))?;
         let mut answers = answers.iter().peekable();
         let mut is_closed = false;
@@ -114,13 +117,14 @@ impl Tokenizer {
             while answers.next_if(|answer| answer.end <= from).is_some() {
                 is_closed = false;
             }
-            // After its closing token, an answer can run into what only begins alike, such as the next turn's header.
-            let counts =
+            // A range that was found by comparing texts can overrun the closing token into something that merely
+            // starts the same way, such as the next turn's header.
+            let is_in_loss =
                 answers.peek().is_some_and(|answer| to > answer.start && (to <= answer.end || *is_exact || !is_closed));
-            is_closed |= counts && self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
-            is_answer.push(counts);
+            is_closed |= is_in_loss && self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
+            is_answer.push(is_in_loss);
         }
-        Ok(Example { tokens: encoding.get_ids().iter().map(|&id| id as i32).collect(), is_answer })
+        Ok(Example { tokens: token_ids(&encoding), is_answer })
     }
 }
 
@@ -133,6 +137,6 @@ fn check_shows_tools(chat: &Chat, rendered: &str) -> Result<()> {
     }
 }
 
-fn common_start(first: &[i32], second: &[i32]) -> usize {
+fn common_prefix_len(first: &[i32], second: &[i32]) -> usize {
     first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }

@@ -16,16 +16,16 @@ const UNUSED: i32 = 5;
 const BYTE: i32 = 6;
 
 /// No real token is near this long, and finding its merges takes time in the square of its length.
-const LONGEST_MERGED: usize = 512;
+const MAX_MERGED_LEN: usize = 512;
 
-/// How a text is cut before its bytes are merged. A file gives only a name.
-struct Splitting {
+/// How a text is split before its bytes are merged. A file gives only a name.
+struct PreTokenizer {
     /// The first is the one that is written.
     names: &'static [&'static str],
-    /// Each cuts the pieces of the one before.
+    /// Each splits the pieces of the one before.
     patterns: &'static [&'static str],
-    /// A piece that is a token is not merged up from its bytes, and a text begins with the start token.
-    takes_whole_words: bool,
+    /// Whether a piece that is in the vocabulary skips the merges. These tokenizers also add a BOS token by default.
+    ignore_merges: bool,
 }
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
@@ -36,86 +36,114 @@ const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GPT4O: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-const SPLITTINGS: [Splitting; 9] = [
-    Splitting { names: &["gpt-2", "phi-2", "olmo", "mpt"], patterns: &[GPT2], takes_whole_words: false },
-    Splitting {
+const PRE_TOKENIZERS: [PreTokenizer; 9] = [
+    PreTokenizer { names: &["gpt-2", "phi-2", "olmo", "mpt"], patterns: &[GPT2], ignore_merges: false },
+    PreTokenizer {
         names: &["smollm", "starcoder", "refact", "command-r"],
         patterns: &[r"\p{N}", GPT2],
-        takes_whole_words: false,
+        ignore_merges: false,
     },
-    Splitting { names: &["llama-bpe", "llama3", "llama-v3", "falcon3"], patterns: &[LLAMA3], takes_whole_words: true },
-    Splitting { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], takes_whole_words: false },
-    Splitting { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], takes_whole_words: false },
-    Splitting { names: &["qwen35"], patterns: &[QWEN35], takes_whole_words: false },
-    Splitting { names: &["tekken"], patterns: &[TEKKEN], takes_whole_words: true },
-    Splitting { names: &["gpt-4o"], patterns: &[GPT4O], takes_whole_words: false },
-    Splitting {
+    PreTokenizer { names: &["llama-bpe", "llama3", "llama-v3", "falcon3"], patterns: &[LLAMA3], ignore_merges: true },
+    PreTokenizer { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], ignore_merges: false },
+    PreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], ignore_merges: false },
+    PreTokenizer { names: &["qwen35"], patterns: &[QWEN35], ignore_merges: false },
+    PreTokenizer { names: &["tekken"], patterns: &[TEKKEN], ignore_merges: true },
+    PreTokenizer { names: &["gpt-4o"], patterns: &[GPT4O], ignore_merges: false },
+    PreTokenizer {
         names: &["default"],
         patterns: &[r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]"],
-        takes_whole_words: false,
+        ignore_merges: false,
     },
 ];
 
 /// The texts of `tokenizer.json` and `tokenizer_config.json`.
-pub fn files(file: &Config) -> Result<[String; 2]> {
+pub struct Files {
+    pub tokenizer: String,
+    pub config: String,
+}
+
+#[derive(Clone, Copy)]
+struct SpecialToken<'a> {
+    id: usize,
+    text: &'a str,
+}
+
+pub fn files(file: &Config) -> Result<Files> {
     let key = |name: &str| format!("tokenizer.ggml.{name}");
     let tokens: Vec<String> = list(file, &key("tokens"))?.ok_or_else(|| file.error("it has no tokenizer"))?;
     let kinds: Vec<i32> = list(file, &key("token_type"))?.unwrap_or_default();
-    let text_of = |role: &str| {
-        Ok::<_, crate::Error>(
-            file.get::<usize>(&key(&format!("{role}_token_id")))?.and_then(|id| Some((id, tokens.get(id)?))),
-        )
+    let special_token = |role: &str| -> Result<Option<SpecialToken>> {
+        let id = file.get::<usize>(&key(&format!("{role}_token_id")))?;
+        Ok(id.and_then(|id| Some(SpecialToken { id, text: tokens.get(id)? })))
     };
-    let vocabulary: Map<String, Value> =
-        tokens.iter().enumerate().map(|(id, token)| (token.clone(), json!(id))).collect();
-    let (mut whole, usually_starts) = match &*file.need::<String>(&key("model"))? {
-        "gpt2" => of_bytes(file)?,
-        "llama" | "gemma4" => (of_pieces(file, &tokens)?, true),
+    let model: String = file.need(&key("model"))?;
+    let (mut tokenizer, adds_bos_by_default) = match model.as_str() {
+        "gpt2" => {
+            let pre_tokenizer = read_pre_tokenizer(file)?;
+            (byte_level_bpe(file, pre_tokenizer)?, pre_tokenizer.ignore_merges)
+        }
+        "llama" | "gemma4" => (sentencepiece_bpe(file, &tokens)?, true),
         other => {
             return Err(file.error(format_args!(
                 "its tokenizer is of the kind {other:?}, and only gpt2, llama and gemma4 are supported"
             )));
         }
     };
-    whole["model"]["vocab"] = vocabulary.into();
-    whole["model"]["unk_token"] = json!(kinds.iter().position(|&kind| kind == UNKNOWN).and_then(|id| tokens.get(id)));
-    let added =
-        tokens.iter().zip(&kinds).enumerate().filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
-    // llama.cpp tells by the model's name that its special tokens take the spaces after them, and no file says so.
-    let name = file.get::<String>("general.name")?.unwrap_or_default().to_lowercase();
-    let strips = |token: &str| {
-        (name.contains("phi-3") || name.contains("phi3")) && !["<unk>", "<s>", "<|endoftext|>"].contains(&token)
-    };
-    let added = added.map(|(id, (token, &kind))| {
-        json!({ "id": id, "content": token, "special": kind != USER_DEFINED, "normalized": false, "single_word": false, "lstrip": false, "rstrip": strips(token) })
-    });
-    whole["added_tokens"] = added.collect();
+    let vocabulary = Map::from_iter(tokens.iter().enumerate().map(|(id, token)| (token.clone(), json!(id))));
+    let unknown = kinds.iter().position(|&kind| kind == UNKNOWN).and_then(|id| tokens.get(id));
+    tokenizer["model"]["vocab"] = vocabulary.into();
+    tokenizer["model"]["unk_token"] = json!(unknown);
+    tokenizer["added_tokens"] = added_tokens(file, &tokens, &kinds)?.into();
 
-    let start = text_of("bos")?;
-    let end = text_of("eos")?;
-    // Some files of Gemma 4 say that it has no start token, and llama.cpp overrules them.
-    let starts = file.get(&key("add_bos_token"))?.unwrap_or(usually_starts) || file.entries[&key("model")] == "gemma4";
-    let before = start.filter(|_| starts);
-    let after = end.filter(|_| file.flag(&key("add_eos_token")).unwrap_or(false));
-    let special = |token: Option<(usize, &String)>| {
-        token.map(|(_, text)| json!({ "SpecialToken": { "id": text, "type_id": 0 } }))
-    };
-    let framed = |id: &str| {
-        [special(before), Some(json!({ "Sequence": { "id": id, "type_id": 0 } })), special(after)].into_iter().flatten()
-    };
-    let named = before
-        .into_iter()
-        .chain(after)
-        .map(|(id, text)| (text.clone(), json!({ "id": text, "ids": [id], "tokens": [text] })));
-    whole["post_processor"] = json!({
-        "type": "TemplateProcessing", "single": Vec::from_iter(framed("A")), "pair": Vec::from_iter(framed("A").chain(framed("B"))),
-        "special_tokens": Map::from_iter(named),
-    });
-    let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "chat_template": file.get::<String>("tokenizer.chat_template")? });
+    let bos = special_token("bos")?;
+    let eos = special_token("eos")?;
+    // Some files of Gemma 4 say that it has no BOS token, and llama.cpp overrules them.
+    let adds_bos = file.get(&key("add_bos_token"))?.unwrap_or(adds_bos_by_default) || model == "gemma4";
+    let adds_eos = file.flag(&key("add_eos_token")).unwrap_or(false);
+    tokenizer["post_processor"] = post_processor(bos.filter(|_| adds_bos), eos.filter(|_| adds_eos));
+
+    let chat_template: Option<String> = file.get("tokenizer.chat_template")?;
+    let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "chat_template": chat_template });
     for (role, name) in [("bos", "bos"), ("eos", "eos"), ("unknown", "unk"), ("padding", "pad")] {
-        config[format!("{name}_token")] = json!(text_of(role)?.map(|(_, text)| text));
+        config[format!("{name}_token")] = json!(special_token(role)?.map(|token| token.text));
     }
-    Ok([whole.to_string(), format!("{config:#}\n")])
+    Ok(Files { tokenizer: tokenizer.to_string(), config: format!("{config:#}\n") })
+}
+
+fn added_tokens(file: &Config, tokens: &[String], kinds: &[i32]) -> Result<Vec<Value>> {
+    // No key says that special tokens strip the spaces after them: llama.cpp tells by the model's name.
+    let name = file.get::<String>("general.name")?.unwrap_or_default().to_lowercase();
+    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+    let mut added = Vec::new();
+    for (id, (token, &kind)) in tokens.iter().zip(kinds).enumerate() {
+        if [UNKNOWN, CONTROL, USER_DEFINED].contains(&kind) {
+            let rstrip = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.as_str());
+            added.push(json!({
+                "id": id, "content": token, "special": kind != USER_DEFINED, "normalized": false,
+                "single_word": false, "lstrip": false, "rstrip": rstrip,
+            }));
+        }
+    }
+    Ok(added)
+}
+
+/// The step that puts each text between `bos` and `eos`.
+fn post_processor(bos: Option<SpecialToken>, eos: Option<SpecialToken>) -> Value {
+    let special = |token: SpecialToken| json!({ "SpecialToken": { "id": token.text, "type_id": 0 } });
+    let framed = |id: &str| {
+        let text = json!({ "Sequence": { "id": id, "type_id": 0 } });
+        [bos.map(special), Some(text), eos.map(special)].into_iter().flatten()
+    };
+    let mut special_tokens = Map::new();
+    for SpecialToken { id, text } in bos.into_iter().chain(eos) {
+        special_tokens.insert(text.to_owned(), json!({ "id": text, "ids": [id], "tokens": [text] }));
+    }
+    json!({
+        "type": "TemplateProcessing",
+        "single": Vec::from_iter(framed("A")),
+        "pair": Vec::from_iter(framed("A").chain(framed("B"))),
+        "special_tokens": special_tokens,
+    })
 }
 
 /// An error of [`Config::get`] would quote the whole list.
@@ -126,49 +154,50 @@ fn list<T: serde::de::DeserializeOwned>(file: &Config, name: &str) -> Result<Opt
     file.entries.get(name).map(read).transpose()
 }
 
-/// Byte-level BPE, and whether a text usually begins with the start token.
-fn of_bytes(file: &Config) -> Result<(Value, bool)> {
+fn read_pre_tokenizer(file: &Config) -> Result<&'static PreTokenizer> {
     let name = file.get::<String>("tokenizer.ggml.pre")?.unwrap_or("default".into());
-    let splitting = SPLITTINGS.iter().find(|splitting| splitting.names.contains(&&*name));
-    let splitting =
-        splitting.ok_or_else(|| file.error(format_args!("its way to split text, {name:?}, is not supported")))?;
+    let found = PRE_TOKENIZERS.iter().find(|pre_tokenizer| pre_tokenizer.names.contains(&&*name));
+    found.ok_or_else(|| file.error(format_args!("its way to split text, {name:?}, is not supported")))
+}
+
+fn byte_level_bpe(file: &Config, pre_tokenizer: &PreTokenizer) -> Result<Value> {
     let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false });
     let split =
         |pattern| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
     let merges: Vec<String> = list(file, "tokenizer.ggml.merges")?.unwrap_or_default();
-    let whole = json!({
+    let steps = Vec::from_iter(pre_tokenizer.patterns.iter().map(split).chain([bytes.clone()]));
+    Ok(json!({
         "version": "1.0",
-        "pre_tokenizer": { "type": "Sequence", "pretokenizers": Vec::from_iter(splitting.patterns.iter().map(split).chain([bytes.clone()])) },
+        "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
         "decoder": bytes,
-        "model": { "type": "BPE", "merges": merges, "ignore_merges": splitting.takes_whole_words },
-    });
-    Ok((whole, splitting.takes_whole_words))
+        "model": { "type": "BPE", "merges": merges, "ignore_merges": pre_tokenizer.ignore_merges },
+    }))
 }
 
-/// SentencePiece's BPE, which joins first the neighbours whose token has the best score.
-fn of_pieces(file: &Config, tokens: &[String]) -> Result<Value> {
+/// SentencePiece's BPE, which first merges the pair whose token has the best score.
+fn sentencepiece_bpe(file: &Config, tokens: &[String]) -> Result<Value> {
     let scores: Vec<Option<f64>> = list(file, "tokenizer.ggml.scores")?.unwrap_or_default();
     let ids: HashMap<&str, usize> = tokens.iter().map(|token| &**token).zip(0..).collect();
     let mut merges = Vec::new();
-    for (id, token) in tokens.iter().enumerate().filter(|(_, token)| token.len() <= LONGEST_MERGED) {
+    for (id, token) in tokens.iter().enumerate().filter(|(_, token)| token.len() <= MAX_MERGED_LEN) {
         let halves = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
         let score = scores.get(id).copied().flatten().unwrap_or(0.0);
         merges.extend(
             halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)).map(|pair| (score, pair)),
         );
     }
-    merges.sort_by(|a, b| b.0.total_cmp(&a.0));
+    merges.sort_by(|(score, _), (other_score, _)| other_score.total_cmp(score));
     let listed: Option<Vec<String>> =
         if file.entries["tokenizer.ggml.model"] == "gemma4" { list(file, "tokenizer.ggml.merges")? } else { None };
     let merges = match &listed {
         Some(listed) => Vec::from_iter(listed.iter().filter_map(|pair| pair.split_once(' '))),
         None => Vec::from_iter(merges.into_iter().map(|(_, pair)| pair)),
     };
-    let leads = file.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(listed.is_none());
+    let adds_space_prefix = file.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(listed.is_none());
     let replace = |from: &str, to: &str| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
     let normalizers =
-        leads.then(|| json!({ "type": "Prepend", "prepend": "▁" })).into_iter().chain([replace(" ", "▁")]);
-    let strip = leads.then(|| json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
+        adds_space_prefix.then(|| json!({ "type": "Prepend", "prepend": "▁" })).into_iter().chain([replace(" ", "▁")]);
+    let strip = adds_space_prefix.then(|| json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
     let decoders =
         [replace("▁", " "), json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })].into_iter().chain(strip);
     Ok(json!({
@@ -179,51 +208,55 @@ fn of_pieces(file: &Config, tokens: &[String]) -> Result<Value> {
     }))
 }
 
-/// The vocabulary of a `tokenizer.json`, filled out to `count` tokens.
-pub fn settings(whole: &Value, count: usize) -> Result<Map<String, Value>, String> {
-    let model = &whole["model"];
+/// The vocabulary of a `tokenizer.json` as GGUF metadata, padded to `vocab_size` tokens.
+pub fn metadata(tokenizer: &Value, vocab_size: usize) -> Result<Map<String, Value>, String> {
+    let model = &tokenizer["model"];
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let vocabulary =
         model["vocab"].as_object().filter(|_| model["type"] == "BPE").ok_or("only a BPE tokenizer can be written")?;
-    let has_pieces = model["byte_fallback"] == true;
-    let is_byte = |token: &str| has_pieces && token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
+    let is_sentencepiece = model["byte_fallback"] == true;
+    let is_byte =
+        |token: &str| is_sentencepiece && token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
     let plain = vocabulary.iter().map(|(token, id)| (id, token.clone(), if is_byte(token) { BYTE } else { NORMAL }));
-    let added = whole["added_tokens"].as_array().into_iter().flatten().map(|token| {
+    let added = tokenizer["added_tokens"].as_array().into_iter().flatten().map(|token| {
         let kind = if token["special"] == true { CONTROL } else { USER_DEFINED };
         // llama.cpp reads and writes such a token just as it stands.
-        let content = text(&token["content"]).replace('▁', if has_pieces && kind == USER_DEFINED { " " } else { "▁" });
+        let content =
+            text(&token["content"]).replace('▁', if is_sentencepiece && kind == USER_DEFINED { " " } else { "▁" });
         (&token["id"], content, if token["content"] == model["unk_token"] { UNKNOWN } else { kind })
     });
-    let mut tokens: Vec<(String, i32)> = (0..count).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
+    let mut tokens: Vec<(String, i32)> = (0..vocab_size).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
     for (id, token, kind) in plain.chain(added) {
-        // A token past the model's table can be neither read nor written.
-        id.as_u64()
-            .and_then(|id| tokens.get_mut(id as usize))
-            .into_iter()
-            .for_each(|place| *place = (token.clone(), kind));
+        // A token past the model's embedding can be neither read nor written.
+        if let Some(slot) = id.as_u64().and_then(|id| tokens.get_mut(id as usize)) {
+            *slot = (token, kind);
+        }
     }
     let merges = model["merges"].as_array().into_iter().flatten().map(|pair| [text(&pair[0]), text(&pair[1])]);
-    let own = if has_pieces {
+    let model_entries = if is_sentencepiece {
         let mut ranks = HashMap::new();
-        merges.enumerate().for_each(|(rank, pair)| _ = ranks.entry(pair.concat()).or_insert(rank as f64));
+        for (rank, pair) in merges.enumerate() {
+            ranks.entry(pair.concat()).or_insert(rank as f64);
+        }
         let scores = Vec::from_iter(tokens.iter().map(|(token, _)| -ranks.get(token).copied().unwrap_or(1e9)));
-        let steps = json!([whole["normalizer"], whole["pre_tokenizer"]]).to_string();
-        let leads = steps.contains(r#""Prepend""#) || (steps.contains("Metaspace") && !steps.contains(r#""never""#));
-        [("model", json!("llama")), ("scores", json!(scores)), ("add_space_prefix", json!(leads))]
+        let steps = json!([tokenizer["normalizer"], tokenizer["pre_tokenizer"]]).to_string();
+        let adds_space_prefix =
+            steps.contains(r#""Prepend""#) || (steps.contains("Metaspace") && !steps.contains(r#""never""#));
+        [("model", json!("llama")), ("scores", json!(scores)), ("add_space_prefix", json!(adds_space_prefix))]
     } else {
         [
             ("model", json!("gpt2")),
-            ("pre", json!(splitting_of(whole)?)),
+            ("pre", json!(pre_tokenizer_name(tokenizer)?)),
             ("merges", merges.map(|pair| pair.join(" ")).collect()),
         ]
     };
     let (tokens, kinds): (Vec<String>, Vec<i32>) = tokens.into_iter().unzip();
-    let all = own.into_iter().chain([("tokens", json!(tokens)), ("token_type", json!(kinds))]);
+    let all = model_entries.into_iter().chain([("tokens", json!(tokens)), ("token_type", json!(kinds))]);
     Ok(all.map(|(name, value)| (format!("tokenizer.ggml.{name}"), value)).collect())
 }
 
-fn splitting_of(whole: &Value) -> Result<&'static str, String> {
-    let given = &whole["pre_tokenizer"];
+fn pre_tokenizer_name(tokenizer: &Value) -> Result<&'static str, String> {
+    let given = &tokenizer["pre_tokenizer"];
     let steps = given["pretokenizers"].as_array().map_or(std::slice::from_ref(given), |steps| steps);
     let pattern = |step: &Value| match step["type"].as_str() {
         Some("Digits") if step["individual_digits"] == true => Some(r"\p{N}".to_owned()),
@@ -231,10 +264,12 @@ fn splitting_of(whole: &Value) -> Result<&'static str, String> {
         _ => Some(step["pattern"]["Regex"].as_str().unwrap_or_default().to_owned()),
     };
     let patterns: Vec<String> = steps.iter().filter_map(pattern).collect();
-    // With nothing to merge, every way gives the same tokens.
-    let has_merges = whole["model"]["merges"].as_array().is_some_and(|merges| !merges.is_empty());
-    let mut alike = SPLITTINGS.iter().filter(|splitting| splitting.patterns == patterns || !has_merges);
-    let best = alike.clone().find(|splitting| splitting.takes_whole_words == (whole["model"]["ignore_merges"] == true));
+    // With nothing to merge, every pre-tokenizer gives the same tokens.
+    let has_merges = tokenizer["model"]["merges"].as_array().is_some_and(|merges| !merges.is_empty());
+    let mut alike = PRE_TOKENIZERS.iter().filter(|pre_tokenizer| pre_tokenizer.patterns == patterns || !has_merges);
+    let best = alike
+        .clone()
+        .find(|pre_tokenizer| pre_tokenizer.ignore_merges == (tokenizer["model"]["ignore_merges"] == true));
     let found = best.or(alike.next()).ok_or("llama.cpp has no name for the way that this tokenizer splits text")?;
     Ok(found.names[0])
 }

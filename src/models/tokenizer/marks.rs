@@ -1,18 +1,19 @@
 //! Finding where a template has put each message.
 //!
-//! A conversation is written twice: as it is, and with a numbered mark inside each of its texts. Taking the marks out
+//! A conversation is rendered twice: as it is, and with a numbered mark inside each of its texts. Taking the marks out
 //! of the second gives the first, and the place of every text in it. A mark that is missing is a text that was dropped.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::template::GENERATION_MARKS;
+use super::template::{GENERATION_END, GENERATION_START};
 
 /// A non-character, which no text holds.
 const MARK: char = '\u{fdd0}';
-pub const END_OF_THOUGHT: &str = "</think>";
+pub const THINK_END: &str = "</think>";
 
-/// `text` with mark `number` after its last word. Templates trim a text, and look at the tags that it ends with.
+/// `text` with mark `number` after its last word. It goes before any trailing spaces and tags, since
+/// templates trim the one and look at the other.
 pub fn marked(text: &str, number: usize) -> Option<String> {
     let mut words = text.trim_end();
     while let Some(before) = without_last_tag(words) {
@@ -31,7 +32,7 @@ fn without_last_tag(text: &str) -> Option<&str> {
 
 /// A template's output, with its marks taken out.
 #[derive(Default)]
-pub struct Written {
+pub struct Rendered {
     pub text: String,
     /// Where each mark first was, by its number.
     pub marks: HashMap<usize, usize>,
@@ -39,36 +40,35 @@ pub struct Written {
     pub generated: Vec<Range<usize>>,
 }
 
-impl Written {
+impl Rendered {
     pub fn read(output: &str) -> Self {
-        let mut written = Self::default();
+        let mut rendered = Self::default();
         let mut start = 0;
         for (place, piece) in output.split(MARK).enumerate() {
             if place % 2 == 1 {
-                piece
-                    .parse()
-                    .into_iter()
-                    .for_each(|number| _ = written.marks.entry(number).or_insert(written.text.len()));
+                if let Ok(number) = piece.parse() {
+                    rendered.marks.entry(number).or_insert(rendered.text.len());
+                }
                 continue;
             }
             for letter in piece.chars() {
-                match GENERATION_MARKS.iter().position(|&mark| mark == letter) {
-                    Some(0) => start = written.text.len(),
-                    Some(_) => written.generated.push(start..written.text.len()),
-                    None => written.text.push(letter),
+                match letter {
+                    GENERATION_START => start = rendered.text.len(),
+                    GENERATION_END => rendered.generated.push(start..rendered.text.len()),
+                    _ => rendered.text.push(letter),
                 }
             }
         }
-        written
+        rendered
     }
 
-    /// Where this stops being the same as `other`, from the last of `marks` that both have.
-    pub fn parting_from(&self, other: &Self, marks: Range<usize>) -> Option<usize> {
+    /// Where this first differs from `other`, comparing from the last of `marks` that both have.
+    pub fn divergence_from(&self, other: &Self, marks: Range<usize>) -> Option<usize> {
         let (&here, &there) = marks.rev().find_map(|mark| self.marks.get(&mark).zip(other.marks.get(&mark)))?;
-        Some(here + common_bytes(&self.text[here..], &other.text[there..]))
+        Some(here + common_prefix_bytes(&self.text[here..], &other.text[there..]))
     }
 }
 
-pub fn common_bytes(first: &str, second: &str) -> usize {
+pub fn common_prefix_bytes(first: &str, second: &str) -> usize {
     first.chars().zip(second.chars()).take_while(|(a, b)| a == b).map(|(letter, _)| letter.len_utf8()).sum()
 }

@@ -14,7 +14,7 @@ pub struct Message {
     pub parts: Vec<String>,
     /// Whatever else the template is to get, such as `reasoning_content` or `tool_calls`.
     pub fields: Map<String, Value>,
-    /// Whether the loss is on it, if it is the assistant's.
+    /// Whether it counts in the loss, if it is the assistant's.
     pub is_in_loss: bool,
 }
 
@@ -24,7 +24,7 @@ impl Message {
         Self { role: role.into(), content: content.into(), parts: Vec::new(), fields: Map::new(), is_in_loss: true }
     }
 
-    /// Whether it is an answer to learn.
+    /// Whether it is an assistant's turn that counts in the loss.
     pub fn is_answer(&self) -> bool {
         self.role == "assistant" && self.is_in_loss
     }

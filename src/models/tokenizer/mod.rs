@@ -51,52 +51,61 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// The entries of `tokenizer_config.json` and `special_tokens_map.json`.
     settings: Config,
-    /// The text of each file, to be saved as it came.
+    /// The text of each file, to be saved unchanged.
     files: BTreeMap<&'static str, String>,
     /// The chat templates, by name.
     templates: BTreeMap<String, String>,
-    /// The time that they are told, if not the present.
+    /// The time that templates get from `strftime_now`, if not the present.
     clock: Option<jiff::ZonedDateTime>,
+}
+
+/// What becomes of the `tokenizer_class` in `tokenizer_config.json`.
+#[derive(Clone, Copy, PartialEq)]
+enum TokenizerClass {
+    Honoured,
+    Ignored,
 }
 
 impl Tokenizer {
     /// The files of a tokenizer in its folder. All but the first are optional.
     pub const FILES: [&str; 4] = [TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
 
-    /// What an older BERT has in place of the first: its words, and perhaps some added ones.
+    /// What an older BERT has in place of `tokenizer.json`: its WordPiece vocabulary, and perhaps added tokens.
     pub const WORD_FILES: [&str; 2] = ["vocab.txt", "added_tokens.json"];
 
     /// Reads the tokenizer of a GGUF file, or `tokenizer.json` in a folder, with the special tokens and the chat template.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if Gguf::is_gguf(path) {
-            let [tokenizer, config] = gguf::files(&Gguf::open(path)?.metadata)?;
-            return Self::of_files([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)].into(), false, |_| {
-                path.to_owned()
-            });
+            let gguf::Files { tokenizer, config } = gguf::files(&Gguf::open(path)?.metadata)?;
+            let files = BTreeMap::from([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)]);
+            return Self::from_files(files, TokenizerClass::Honoured, |_| path.to_owned());
         }
-        let has_only_words = !path.join(TOKENIZER_FILE).exists() && path.join(Self::WORD_FILES[0]).exists();
-        let present = Self::FILES
-            .into_iter()
-            .filter(|&name| (name == TOKENIZER_FILE && !has_only_words) || path.join(name).exists());
-        let mut files: BTreeMap<_, _> =
-            present.map(|name| Ok((name, read_text(path.join(name))?))).collect::<Result<_>>()?;
-        if has_only_words {
-            let [words, added] = Self::WORD_FILES.map(|name| path.join(name));
+        let [vocab, added_tokens] = Self::WORD_FILES.map(|name| path.join(name));
+        let has_only_vocab = !path.join(TOKENIZER_FILE).exists() && vocab.exists();
+        let mut files = BTreeMap::new();
+        for name in Self::FILES {
+            let is_required = name == TOKENIZER_FILE && !has_only_vocab;
+            if is_required || path.join(name).exists() {
+                files.insert(name, read_text(path.join(name))?);
+            }
+        }
+        if has_only_vocab {
             let optional = |path: PathBuf| if path.exists() { Config::load(path) } else { Ok(Config::default()) };
             let settings = optional(path.join(CONFIG_FILE))?;
-            let added = optional(added)?;
-            files.insert(TOKENIZER_FILE, word_pieces::tokenizer(&read_text(words)?, &added, &settings)?);
+            let added_tokens = optional(added_tokens)?;
+            files.insert(TOKENIZER_FILE, word_pieces::tokenizer(&read_text(vocab)?, &added_tokens, &settings)?);
         }
-        // Phi-3's files name Llama's class, and `transformers` knows better than to believe them.
-        let is_misnamed = Config::load(path.join(Config::FILE))
-            .is_ok_and(|model| model.entries.get("model_type") == Some(&json!("phi3")));
-        Self::of_files(files, is_misnamed, |name| path.join(name))
+        // Phi-3's files wrongly name Llama's tokenizer class, which `transformers` ignores.
+        let model = Config::load(path.join(Config::FILE));
+        let is_phi3 = model.is_ok_and(|model| model.entries.get("model_type") == Some(&json!("phi3")));
+        let class = if is_phi3 { TokenizerClass::Ignored } else { TokenizerClass::Honoured };
+        Self::from_files(files, class, |name| path.join(name))
     }
 
-    fn of_files(
+    fn from_files(
         files: BTreeMap<&'static str, String>,
-        is_misnamed: bool,
+        class: TokenizerClass,
         path_of: impl Fn(&str) -> PathBuf,
     ) -> Result<Self> {
         let damaged = |name, error| Error::file(path_of(name), format_args!("this is damaged or cut short: {error}"));
@@ -105,54 +114,73 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(|error| damaged(TOKENIZER_FILE, error))?;
         let mut settings = Config::default();
         for name in [CONFIG_FILE, SPECIAL_TOKENS_FILE] {
-            // With that list, the settings are of a kind that has outgrown the map, which may have been left stale.
+            // A config with `added_tokens_decoder` supersedes `special_tokens_map.json`, which may be stale.
             if let Some(text) = files.get(name).filter(|_| !settings.entries.contains_key(settings::ADDED_TOKENS)) {
                 let entries: Map<_, _> = serde_json::from_str(text).map_err(|error| damaged(name, error.into()))?;
                 settings.entries.extend(entries);
             }
         }
-        if is_misnamed {
+        if class == TokenizerClass::Ignored {
             settings.entries.shift_remove("tokenizer_class");
         }
         settings::apply(&settings, &mut inner).map_err(|cause| Error::file(path_of(CONFIG_FILE), cause))?;
         Ok(Self::with_default_settings(inner, settings, files))
     }
 
-    /// The settings by which a GGUF file holds it, for a model with `count` rows in its table and these `stops`.
-    pub(super) fn gguf_settings(&self, count: usize, stops: &[i32]) -> Result<Map<String, Value>> {
-        let whole = serde_json::to_value(&self.inner).map_err(|error| Error::invalid("save_gguf", error))?;
-        let mut settings = gguf::settings(&whole, count).map_err(|cause| Error::invalid("save_gguf", cause))?;
-        let start = self.special_token("bos_token");
-        let end = self.special_token("eos_token").or(stops.first().copied());
-        let other_stops = self.end_of_turn().ok().flatten().into_iter().chain(stops.iter().copied());
-        let mut other_stops = other_stops.filter(|&token| Some(token) != end);
-        let turn = other_stops.next();
-        let frame = self.encode_with_special_tokens("")?;
-        let template = self.files.get(TEMPLATE_FILE).map(|text| json!(text)).or(self
-            .settings
-            .entries
-            .get("chat_template")
-            .cloned());
-        let by_name =
-            |list: &Vec<Value>| Some(list.iter().find(|entry| entry["name"] == "default")?["template"].clone());
-        let more = json!({
-            "ggml.bos_token_id": start, "ggml.eos_token_id": end, "ggml.eot_token_id": turn,
-            "ggml.eom_token_id": other_stops.find(|&token| Some(token) != turn),
-            "ggml.unknown_token_id": self.special_token("unk_token"), "ggml.padding_token_id": self.special_token("pad_token"),
-            "ggml.add_bos_token": start.is_some() && frame.first().copied() == start,
-            "ggml.add_eos_token": frame.len() > usize::from(frame.first().copied() == start) && frame.last().copied() == end,
-            "chat_template": template.as_ref().and_then(Value::as_array).map_or(template.clone(), by_name),
-        });
-        let more = more.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-        let mut added = whole["added_tokens"].as_array().into_iter().flatten();
-        if added.any(|token| token["content"] == "<|end|>" && token["rstrip"] == true)
-            && ["<unk>", "<s>", "</s>", END_OF_TEXT].iter().all(|token| self.inner.token_to_id(token).is_some())
-        {
-            // By this name llama.cpp has special tokens take the spaces after them, and it then needs those four.
-            settings.insert("general.name".into(), json!("Phi-3"));
+    /// Its GGUF metadata, for a model with `vocab_size` rows in its embedding and these stop tokens.
+    pub(super) fn gguf_metadata(&self, vocab_size: usize, stops: &[i32]) -> Result<Map<String, Value>> {
+        let tokenizer = serde_json::to_value(&self.inner).map_err(|error| Error::invalid("save_gguf", error))?;
+        let mut metadata =
+            gguf::metadata(&tokenizer, vocab_size).map_err(|cause| Error::invalid("save_gguf", cause))?;
+        if self.is_like_phi3(&tokenizer) {
+            metadata.insert("general.name".into(), json!("Phi-3"));
         }
-        settings.extend(more.map(|(name, value)| (format!("tokenizer.{name}"), value.clone())));
-        Ok(settings)
+
+        let bos = self.special_token("bos_token");
+        let eos = self.special_token("eos_token").or(stops.first().copied());
+        let all_stops = self.end_of_turn().ok().flatten().into_iter().chain(stops.iter().copied());
+        let mut other_stops = all_stops.filter(|&token| Some(token) != eos);
+        let end_of_turn = other_stops.next();
+        let end_of_message = other_stops.find(|&token| Some(token) != end_of_turn);
+        let added = self.encode_with_special_tokens("")?;
+        let starts_with_bos = added.first().copied() == bos;
+        let ends_with_eos = added.len() > usize::from(starts_with_bos) && added.last().copied() == eos;
+        let entries = [
+            ("ggml.bos_token_id", json!(bos)),
+            ("ggml.eos_token_id", json!(eos)),
+            ("ggml.eot_token_id", json!(end_of_turn)),
+            ("ggml.eom_token_id", json!(end_of_message)),
+            ("ggml.unknown_token_id", json!(self.special_token("unk_token"))),
+            ("ggml.padding_token_id", json!(self.special_token("pad_token"))),
+            ("ggml.add_bos_token", json!(bos.is_some() && starts_with_bos)),
+            ("ggml.add_eos_token", json!(ends_with_eos)),
+            ("chat_template", json!(self.default_template_source())),
+        ];
+        for (name, value) in entries {
+            if !value.is_null() {
+                metadata.insert(format!("tokenizer.{name}"), value);
+            }
+        }
+        Ok(metadata)
+    }
+
+    /// Only in a model named Phi-3 does llama.cpp have special tokens strip the spaces after them. It then needs four
+    /// particular tokens to exist.
+    fn is_like_phi3(&self, tokenizer_json: &Value) -> bool {
+        let mut added = tokenizer_json["added_tokens"].as_array().into_iter().flatten();
+        added.any(|token| token["content"] == "<|end|>" && token["rstrip"] == true)
+            && ["<unk>", "<s>", "</s>", END_OF_TEXT].iter().all(|token| self.inner.token_to_id(token).is_some())
+    }
+
+    /// The default chat template, as the files have it.
+    fn default_template_source(&self) -> Option<Value> {
+        if let Some(text) = self.files.get(TEMPLATE_FILE) {
+            return Some(json!(text));
+        }
+        match self.settings.entries.get("chat_template")? {
+            Value::Array(named) => Some(named.iter().find(|entry| entry["name"] == "default")?["template"].clone()),
+            single => Some(single.clone()),
+        }
     }
 
     /// The tokenizer whose tokens are the bytes of UTF-8.
@@ -171,17 +199,18 @@ impl Tokenizer {
         Ok(Self::with_default_settings(inner, Config::default(), BTreeMap::from([(TOKENIZER_FILE, text)])))
     }
 
-    /// GPT-2's files leave its special token unsaid, and `transformers` needs a class for a bare `tokenizer.json`.
+    /// GPT-2's files do not name its BOS and EOS token, and `transformers` needs a class for a bare `tokenizer.json`.
     fn with_default_settings(
         inner: tokenizers::Tokenizer,
         mut settings: Config,
         mut files: BTreeMap<&'static str, String>,
     ) -> Self {
-        let end = inner.token_to_id(END_OF_TEXT).map(|_| END_OF_TEXT);
+        let end_of_text = inner.token_to_id(END_OF_TEXT).map(|_| END_OF_TEXT);
         for name in ["bos_token", "eos_token"] {
-            settings.entries.entry(name).or_insert(json!(end));
+            settings.entries.entry(name).or_insert(json!(end_of_text));
         }
-        let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end });
+        let mut config =
+            json!({ "tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end_of_text, "eos_token": end_of_text });
         if let Some(padding) = ["[PAD]", "<pad>"].into_iter().find(|token| inner.token_to_id(token).is_some()) {
             config["pad_token"] = json!(padding);
         }
@@ -192,8 +221,12 @@ impl Tokenizer {
             Some(Value::String(source)) => [("default".into(), source.clone())].into(),
             _ => BTreeMap::new(),
         };
-        templates.extend(files.get(TEMPLATE_FILE).map(|source| ("default".into(), source.clone())));
-        templates.values_mut().for_each(|source| *source = template::with_generation_filters(&io::plain_text(source)));
+        if let Some(source) = files.get(TEMPLATE_FILE) {
+            templates.insert("default".into(), source.clone());
+        }
+        for source in templates.values_mut() {
+            *source = template::with_generation_filters(&io::plain_text(source));
+        }
         Self { inner, settings, files, templates, clock: None }
     }
 
@@ -222,12 +255,13 @@ impl Tokenizer {
     /// The tokens of `text` between the special ones that the model expects, such as `<s>`, or `[CLS]` and `[SEP]`.
     /// Those that the text has already are not added again.
     pub fn encode_with_special_tokens(&self, text: &str) -> Result<Vec<i32>> {
-        // They go around a stand-in, since a whole text's encoding is a hundred times its size.
-        let stand_in = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
-        let frame = self.inner.post_process(stand_in, None, true).map_err(failed("Tokenizer::encode"))?;
-        let (frame, tokens): (Vec<i32>, _) =
-            (frame.get_ids().iter().map(|&id| id as i32).collect(), self.encode(text)?);
-        let mut sides = frame.split(|&id| id == u32::MAX as i32);
+        const PLACEHOLDER: u32 = u32::MAX;
+        // The post-processor gets a placeholder, since a whole text's `Encoding` is a hundred times its size.
+        let placeholder = Encoding::from_tokens(vec![Token::new(PLACEHOLDER, String::new(), (0, 0))], 0);
+        let frame = self.inner.post_process(placeholder, None, true).map_err(failed("Tokenizer::encode"))?;
+        let frame = token_ids(&frame);
+        let tokens = self.encode(text)?;
+        let mut sides = frame.split(|&id| id == PLACEHOLDER as i32);
         let before = sides.next().filter(|before| !tokens.starts_with(before)).unwrap_or_default();
         let after = sides.next().filter(|after| !tokens.ends_with(after)).unwrap_or_default();
         Ok([before, &tokens, after].concat())
@@ -239,12 +273,12 @@ impl Tokenizer {
         self.inner.decode(&ids, true).map_err(failed("Tokenizer::decode"))
     }
 
-    /// The number of a token, such as `[MASK]`.
+    /// The id of a token, such as `[MASK]`.
     pub fn token_id(&self, token: &str) -> Option<i32> {
         self.inner.token_to_id(token).map(|id| id as i32)
     }
 
-    /// The number of the special token that has a role, such as `"eos_token"` or `"pad_token"`.
+    /// The id of the special token that has a role, such as `"eos_token"` or `"pad_token"`.
     pub fn special_token(&self, role: &str) -> Option<i32> {
         self.token_id(special_text(self.settings.entries.get(role)?)?)
     }
@@ -254,6 +288,10 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Tokenizer({} tokens)", self.inner.get_vocab_size(true))
     }
+}
+
+fn token_ids(encoding: &Encoding) -> Vec<i32> {
+    encoding.get_ids().iter().map(|&id| id as i32).collect()
 }
 
 fn failed(op: &'static str) -> impl Fn(tokenizers::Error) -> Error {

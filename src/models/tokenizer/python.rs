@@ -1,4 +1,4 @@
-//! What a template does in Python, where MiniJinja's own way differs.
+//! Python's Jinja behaviour, where MiniJinja's differs.
 
 use jiff::ZonedDateTime;
 use jiff::fmt::strtime::{self, BrokenDownTime, PosixCustom};
@@ -26,7 +26,7 @@ pub fn failure(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
-/// Python's time knows no zone here, and counts microseconds.
+/// As for Python's naive `datetime`: `%z` and `%Z` are empty, and `%f` is microseconds.
 fn strftime(now: &ZonedDateTime, format: &str) -> Result<String, Error> {
     let in_our_codes = |part: &str| part.replace("%f", "%6f").replace("%z", "").replace("%Z", "");
     let format = format.split("%%").map(in_our_codes).collect::<Vec<_>>().join("%%");
@@ -38,24 +38,32 @@ fn strftime(now: &ZonedDateTime, format: &str) -> Result<String, Error> {
 struct Style {
     is_json: bool,
     indent: Option<usize>,
-    /// After an item, and after a key.
-    separators: [String; 2],
+    item_separator: String,
+    key_separator: String,
     sort_keys: bool,
 }
 
 /// Python's `str`.
 pub fn text_of(value: &Value) -> String {
-    let style = Style { is_json: false, indent: None, separators: [", ", ": "].map(Into::into), sort_keys: false };
+    let style = Style {
+        is_json: false,
+        indent: None,
+        item_separator: ", ".into(),
+        key_separator: ": ".into(),
+        sort_keys: false,
+    };
     if value.is_undefined() || value.as_str().is_some() { value.to_string() } else { style.write(value, 0) }
 }
 
 /// `json.dumps`, with the defaults that `transformers` gives it.
 fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get::<Option<usize>>("indent")?.map(|spaces| spaces.min(64));
-    let given = options.get::<Option<Vec<String>>>("separators")?.and_then(|pair| pair.try_into().ok());
-    let separators = given.unwrap_or([if indent.is_some() { "," } else { ", " }, ": "].map(Into::into));
+    let given = options.get::<Option<Vec<String>>>("separators")?.and_then(|pair| <[String; 2]>::try_from(pair).ok());
+    let default_item_separator = if indent.is_some() { "," } else { ", " };
+    let [item_separator, key_separator] = given.unwrap_or([default_item_separator.into(), ": ".into()]);
     let is_set = |name| options.get::<Option<bool>>(name).map(Option::unwrap_or_default);
-    let text = Style { is_json: true, indent, separators, sort_keys: is_set("sort_keys")? }.write(value, 0);
+    let style = Style { is_json: true, indent, item_separator, key_separator, sort_keys: is_set("sort_keys")? };
+    let text = style.write(value, 0);
     let escaped =
         |unit: u16| char::from_u32(unit.into()).filter(char::is_ascii).map_or(format!("\\u{unit:04x}"), Into::into);
     Ok(if is_set("ensure_ascii")? { text.encode_utf16().map(escaped).collect() } else { text })
@@ -63,9 +71,9 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
 
 impl Style {
     fn write(&self, value: &Value, depth: usize) -> String {
-        const DEEPEST: usize = 128;
+        const MAX_DEPTH: usize = 128;
         let mut items: Vec<Value> = match (value.kind(), self.is_json) {
-            (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map, _) if depth < DEEPEST => {
+            (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map, _) if depth < MAX_DEPTH => {
                 value.try_iter().into_iter().flatten().collect()
             }
             (ValueKind::String, true) => return serde_json::Value::from(value.as_str()).to_string(),
@@ -76,27 +84,29 @@ impl Style {
             (_, is_json) => return if is_json { "null" } else { "None" }.into(),
         };
         let is_map = value.kind() == ValueKind::Map;
-        let [comma, colon] = &self.separators;
         if is_map && self.sort_keys {
             items.sort();
         }
         let line =
             |depth: usize| self.indent.map_or(String::new(), |spaces| format!("\n{}", " ".repeat(spaces * depth)));
         let entry = |item: &Value| {
-            let of_key =
-                is_map.then(|| format!("{colon}{}", self.write(&value.get_item(item).unwrap_or_default(), depth + 1)));
-            line(depth + 1) + &self.write(item, depth + 1) + &of_key.unwrap_or_default()
+            let mut text = line(depth + 1) + &self.write(item, depth + 1);
+            if is_map {
+                text += &self.key_separator;
+                text += &self.write(&value.get_item(item).unwrap_or_default(), depth + 1);
+            }
+            text
         };
         let inside = if items.is_empty() {
             String::new()
         } else {
-            items.iter().map(entry).collect::<Vec<_>>().join(comma) + &line(depth)
+            items.iter().map(entry).collect::<Vec<_>>().join(&self.item_separator) + &line(depth)
         };
         if is_map { format!("{{{inside}}}") } else { format!("[{inside}]") }
     }
 }
 
-/// A float's exponent has a sign and two digits.
+/// As in Python, a float's exponent has a sign and at least two digits.
 fn number(value: &Value) -> String {
     let Some(float) = f64::try_from(value.clone()).ok().filter(|_| !value.is_integer()) else {
         return value.to_string();

@@ -9,14 +9,18 @@ use crate::io::Config;
 pub const ADDED_TOKENS: &str = "added_tokens_decoder";
 
 pub fn apply(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
-    // Llama 2's file puts a `▁` after every special token, and its class decides that anew.
+    // Llama 2's file puts a `▁` after every special token, and its class in `transformers` overrides that.
     let is_llama = settings.get::<String>("tokenizer_class")?.is_some_and(|class| class.starts_with("LlamaTokenizer"));
     if is_llama && serde_json::to_string(&(tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer()))?.contains('▁')
     {
-        let scheme = match (settings.get("add_prefix_space")?.unwrap_or(true), settings.flag("legacy")?) {
-            (false, _) => PrependScheme::Never,
-            (true, true) => PrependScheme::Always,
-            (true, false) => PrependScheme::First,
+        let add_prefix_space = settings.get("add_prefix_space")?.unwrap_or(true);
+        let is_legacy = settings.flag("legacy")?;
+        let scheme = if !add_prefix_space {
+            PrependScheme::Never
+        } else if is_legacy {
+            PrependScheme::Always
+        } else {
+            PrependScheme::First
         };
         tokenizer
             .with_normalizer(None::<NormalizerWrapper>)
@@ -24,7 +28,7 @@ pub fn apply(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
         // The added tokens that are normalised have to be matched afresh.
         tokenizer.add_tokens(&[]);
     }
-    follow_switches(settings, tokenizer)?;
+    apply_class_overrides(settings, tokenizer)?;
     let listed = settings.section(ADDED_TOKENS)?.entries.into_iter().map(|(id, entry)| Ok((id.parse::<u32>()?, entry)));
     for (id, entry) in listed.collect::<Result<std::collections::BTreeMap<_, _>>>()? {
         let text = special_text(&entry).ok_or("an added token has no content")?;
@@ -51,22 +55,23 @@ pub fn apply(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
 }
 
 /// BERT's, RoBERTa's and GPT-2's classes set these from the settings, whatever `tokenizer.json` says.
-fn follow_switches(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
+fn apply_class_overrides(settings: &Config, tokenizer: &mut Tokenizer) -> Result<()> {
     let class = settings.get::<String>("tokenizer_class")?;
     let is_of = |names: [&str; 2]| class.as_ref().is_none_or(|class| names.iter().any(|name| class.starts_with(name)));
-    if let Some(&NormalizerWrapper::BertNormalizer(mut own)) = tokenizer.get_normalizer()
+    if let Some(&NormalizerWrapper::BertNormalizer(mut normalizer)) = tokenizer.get_normalizer()
         && is_of(["Bert", "DistilBert"])
     {
-        own.lowercase = settings.get("do_lower_case")?.unwrap_or(own.lowercase);
-        own.strip_accents = settings.get("strip_accents")?.or(own.strip_accents);
-        own.handle_chinese_chars = settings.get("tokenize_chinese_chars")?.unwrap_or(own.handle_chinese_chars);
-        tokenizer.with_normalizer(Some(own)).add_tokens(&[]);
+        normalizer.lowercase = settings.get("do_lower_case")?.unwrap_or(normalizer.lowercase);
+        normalizer.strip_accents = settings.get("strip_accents")?.or(normalizer.strip_accents);
+        normalizer.handle_chinese_chars =
+            settings.get("tokenize_chinese_chars")?.unwrap_or(normalizer.handle_chinese_chars);
+        tokenizer.with_normalizer(Some(normalizer)).add_tokens(&[]);
     }
-    if let Some(&PreTokenizerWrapper::ByteLevel(mut own)) = tokenizer.get_pre_tokenizer()
+    if let Some(&PreTokenizerWrapper::ByteLevel(mut byte_level)) = tokenizer.get_pre_tokenizer()
         && is_of(["Roberta", "GPT2"])
     {
-        own.add_prefix_space = settings.get("add_prefix_space")?.unwrap_or(own.add_prefix_space);
-        tokenizer.with_pre_tokenizer(Some(own));
+        byte_level.add_prefix_space = settings.get("add_prefix_space")?.unwrap_or(byte_level.add_prefix_space);
+        tokenizer.with_pre_tokenizer(Some(byte_level));
     }
     Ok(())
 }

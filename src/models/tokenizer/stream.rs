@@ -17,7 +17,7 @@ use crate::Result;
 #[derive(Debug)]
 pub struct TextStream<T> {
     tokenizer: T,
-    /// The latest tokens. The first `shown` of them have been given, as `prefix`.
+    /// The latest tokens. The first `shown` of them have been returned, as `prefix`.
     ids: Vec<u32>,
     prefix: String,
     shown: usize,
@@ -42,7 +42,7 @@ impl<T: Deref<Target = Tokenizer> + Clone> TextStream<T> {
         let Self { tokenizer, ids, prefix, shown } = self;
         match tokenizers::step_decode_stream(&tokenizer.inner, vec![token as u32], true, ids, prefix, shown) {
             Ok(text) => Ok(text.unwrap_or_default()),
-            // A stray byte can change the text that has already been given.
+            // A stray byte can change the text that has already been returned.
             Err(_) => self.finish(),
         }
     }

@@ -1,4 +1,4 @@
-//! Running a chat template as `transformers` does. It is a program from a stranger, so its time and memory are bounded.
+//! Running a chat template as `transformers` does. It is untrusted code, so its time and memory are bounded.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,21 +13,33 @@ use crate::{Error, Result};
 
 pub const OP: &str = "Tokenizer::chat";
 /// What stands before and after the text of a `{% generation %}` block. No text holds these non-characters.
-pub const GENERATION_MARKS: [char; 2] = ['\u{fdd1}', '\u{fdd2}'];
+pub const GENERATION_START: char = '\u{fdd1}';
+pub const GENERATION_END: char = '\u{fdd2}';
 
-/// The instructions that a template may take, and more for each byte that it is given.
-const FUEL: [u64; 2] = [2_000_000, 2_000];
-/// Likewise, the bytes of one value.
-const LONGEST: [usize; 2] = [1 << 20, 16];
+/// The instructions that a template may run, and more for each byte of its input.
+const BASE_FUEL: u64 = 2_000_000;
+const FUEL_PER_BYTE: u64 = 2_000;
+/// The size in bytes that one value may have, and more for each byte of the input.
+const BASE_VALUE_SIZE: usize = 1 << 20;
+const VALUE_SIZE_PER_BYTE: usize = 16;
+/// How much one run may build and write in all, in multiples of the largest value.
+const MAX_BUILT: usize = 256;
+const MAX_WRITTEN: usize = 8;
 
 pub struct Template<'a> {
     jinja: Environment<'a>,
     program: Instructions<'a>,
-    /// The bytes that this run has made, and those that it has written.
-    spent: Arc<[AtomicUsize; 2]>,
+    usage: Arc<Usage>,
 }
 
-/// `source` with each `{% generation %}` as a filter's block, which MiniJinja has.
+/// The bytes that the current run has used.
+#[derive(Default)]
+struct Usage {
+    built: AtomicUsize,
+    written: AtomicUsize,
+}
+
+/// `source` with each `{% generation %}` rewritten as a filter block, since MiniJinja has no custom tags.
 pub fn with_generation_filters(source: &str) -> String {
     let rewritten = |after_opening: &str| match after_opening.split_once("%}") {
         Some((tag, rest)) => match tag.trim_matches(|letter: char| letter.is_whitespace() || "+-".contains(letter)) {
@@ -41,27 +53,28 @@ pub fn with_generation_filters(source: &str) -> String {
 }
 
 impl<'a> Template<'a> {
-    /// A template for conversations of up to so many `bytes`.
-    pub fn new(source: &'a str, bytes: usize, now: ZonedDateTime) -> Result<Self> {
+    /// A template for conversations of up to `input_bytes`.
+    pub fn new(source: &'a str, input_bytes: usize, now: ZonedDateTime) -> Result<Self> {
         let mut jinja = Environment::new();
-        let spent = Arc::<[AtomicUsize; 2]>::default();
+        let usage = Arc::<Usage>::default();
         python::imitate(&mut jinja, now);
-        jinja.set_fuel(Some(FUEL[0] + FUEL[1] * bytes as u64));
-        let longest = LONGEST[0] + LONGEST[1] * bytes;
-        let [made, written] = [spent.clone(), spent.clone()];
+        jinja.set_fuel(Some(BASE_FUEL + FUEL_PER_BYTE * input_bytes as u64));
+        let max_size = BASE_VALUE_SIZE + VALUE_SIZE_PER_BYTE * input_bytes;
+        let filter_usage = usage.clone();
         jinja.add_filter("bounded", move |value: Value| {
             let size = value.as_str().map(str::len).or(value.len()).unwrap_or(0);
-            let fits = size <= longest && made[0].fetch_add(size, Relaxed) / longest < 256;
+            let fits = size <= max_size && filter_usage.built.fetch_add(size, Relaxed) / max_size < MAX_BUILT;
             if fits { Ok(value) } else { Err(failure("it builds too much text")) }
         });
+        let formatter_usage = usage.clone();
         jinja.set_formatter(move |out, _, value| {
             let text = python::text_of(value);
-            let fits = written[1].fetch_add(text.len(), Relaxed) / longest < 8;
+            let fits = formatter_usage.written.fetch_add(text.len(), Relaxed) / max_size < MAX_WRITTEN;
             if fits { Ok(out.write_str(&text)?) } else { Err(failure("it writes too much text")) }
         });
         jinja.add_filter("generation", |state: &minijinja::State, text: String| {
             match state.lookup("marks_generation") {
-                Some(wanted) if wanted.is_true() => format!("{}{text}{}", GENERATION_MARKS[0], GENERATION_MARKS[1]),
+                Some(wanted) if wanted.is_true() => format!("{GENERATION_START}{text}{GENERATION_END}"),
                 _ => text,
             }
         });
@@ -75,11 +88,12 @@ impl<'a> Template<'a> {
             default_auto_escape: Arc::new(|_| AutoEscape::None),
         };
         let compiled = machinery::CompiledTemplate::new("chat", source, &settings).map_err(failed)?;
-        Ok(Self { jinja, program: bounded(compiled.instructions), spent })
+        Ok(Self { jinja, program: bounded(compiled.instructions), usage })
     }
 
     pub fn render(&self, variables: Value) -> Result<String> {
-        self.spent.iter().for_each(|bytes| bytes.store(0, Relaxed));
+        self.usage.built.store(0, Relaxed);
+        self.usage.written.store(0, Relaxed);
         let mut text = String::new();
         let blocks = BTreeMap::new();
         let out = &mut machinery::make_string_output(&mut text);
@@ -104,7 +118,9 @@ fn bounded(mut program: Instructions) -> Instructions {
         let line = program.get_line(place).unwrap_or(0) as u16;
         let [copy, _] = steps.map(|step| program.add_with_line(step, line));
         program.add(Jump(place + 1));
-        program.get_mut(place).into_iter().for_each(|original| *original = Jump(copy));
+        if let Some(original) = program.get_mut(place) {
+            *original = Jump(copy);
+        }
     }
     program
 }
