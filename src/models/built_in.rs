@@ -21,7 +21,8 @@ pub fn built_in_decoder(config: &Config, start: Start) -> Result<Box<dyn Decoder
     let family = family.ok_or_else(|| unsupported_model(config, "a language model that writes text"))?;
     // Others, such as `LlamaForSequenceClassification`, have another head.
     let is_other_task = |name: &&String| name.contains("For") && !name.ends_with("ForCausalLM");
-    if let Some(name) = config.get::<Vec<String>>("architectures")?.unwrap_or_default().iter().find(is_other_task) {
+    let architectures: Vec<String> = config.get("architectures")?.unwrap_or_default();
+    if let Some(name) = architectures.iter().find(is_other_task) {
         return Err(config.error(format_args!("the architecture is {name}, which does not write text")));
     }
     check_quantization(&config.section("quantization_config")?)?;

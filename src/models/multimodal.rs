@@ -1,10 +1,14 @@
-//! The text part of a checkpoint that also sees or hears.
+//! The text part of a multimodal checkpoint.
 
 use super::families::FAMILIES;
 use crate::Result;
 use crate::io::Config;
 
-/// The config of the text part, or else `config` itself, and whether `peft` knows that part as one within a whole.
+/// Keys of the outer config that apply to the text part too.
+const INHERITED_KEYS: [&str; 6] =
+    ["bos_token_id", "eos_token_id", "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config"];
+
+/// The config of the text part, or else `config` itself, and whether `peft` knows that part as `model.language_model`.
 pub fn text_part(config: Config) -> Result<(Config, bool)> {
     let model_type: Option<String> = config.get("model_type")?;
     for family in FAMILIES {
@@ -12,9 +16,7 @@ pub fn text_part(config: Config) -> Result<(Config, bool)> {
             continue;
         };
         let mut text = config.section("text_config")?;
-        for key in
-            ["bos_token_id", "eos_token_id", "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config"]
-        {
+        for key in INHERITED_KEYS {
             if let Some(value) = config.get::<serde_json::Value>(key)? {
                 text.set(key, value);
             }
@@ -25,7 +27,7 @@ pub fn text_part(config: Config) -> Result<(Config, bool)> {
     Ok((config, false))
 }
 
-/// A tensor's name in the text part, unless it belongs to another.
+/// A tensor's name in the text part, unless it belongs to another part.
 pub fn text_name(name: &str) -> Option<String> {
     let inner = name.strip_prefix("model.").unwrap_or(name);
     let mut other_parts = FAMILIES.iter().filter_map(|family| family.multimodal).flat_map(|whole| whole.other_parts);

@@ -9,9 +9,10 @@ use crate::io::{self, Config};
 use crate::models::unsupported_model;
 use crate::nn::{BatchNorm, Conv2d, Layer, Linear, Module, Sequential, Visitor, Weights, module};
 use crate::{ConvOptions, Device, Error, PoolOptions, Result, Tensor};
+use BlockKind::{Basic, Bottleneck};
 
 const STEM_CHANNELS: usize = 64;
-/// What `timm` notes of how a model was made and trained, which its weights have already taken in.
+/// The `model_args` of `timm` that do not change what a trained model computes.
 const HARMLESS_ARGUMENTS: [&str; 5] =
     ["num_classes", "zero_init_last", "drop_rate", "drop_path_rate", "drop_block_rate"];
 
@@ -23,34 +24,37 @@ enum BlockKind {
     Bottleneck { groups: usize, width: usize },
 }
 
-const fn bottleneck(groups: usize, width: usize) -> BlockKind {
-    BlockKind::Bottleneck { groups, width }
+#[derive(Clone, Copy)]
+struct Variant {
+    name: &'static str,
+    block: BlockKind,
+    /// The number of blocks in each stage.
+    depths: [usize; 4],
 }
 
-/// Each architecture's name, its kind of block, and the number of blocks in each stage.
-const FAMILY: [(&str, BlockKind, [usize; 4]); 12] = [
-    ("resnet18", BlockKind::Basic, [2, 2, 2, 2]),
-    ("resnet34", BlockKind::Basic, [3, 4, 6, 3]),
-    ("resnet26", bottleneck(1, 64), [2, 2, 2, 2]),
-    ("resnet50", bottleneck(1, 64), [3, 4, 6, 3]),
-    ("resnet101", bottleneck(1, 64), [3, 4, 23, 3]),
-    ("resnet152", bottleneck(1, 64), [3, 8, 36, 3]),
-    ("wide_resnet50_2", bottleneck(1, 128), [3, 4, 6, 3]),
-    ("wide_resnet101_2", bottleneck(1, 128), [3, 4, 23, 3]),
-    ("resnext50_32x4d", bottleneck(32, 4), [3, 4, 6, 3]),
-    ("resnext101_32x4d", bottleneck(32, 4), [3, 4, 23, 3]),
-    ("resnext101_32x8d", bottleneck(32, 8), [3, 4, 23, 3]),
-    ("resnext101_64x4d", bottleneck(64, 4), [3, 4, 23, 3]),
+const VARIANTS: [Variant; 12] = [
+    Variant { name: "resnet18", block: Basic, depths: [2, 2, 2, 2] },
+    Variant { name: "resnet34", block: Basic, depths: [3, 4, 6, 3] },
+    Variant { name: "resnet26", block: Bottleneck { groups: 1, width: 64 }, depths: [2, 2, 2, 2] },
+    Variant { name: "resnet50", block: Bottleneck { groups: 1, width: 64 }, depths: [3, 4, 6, 3] },
+    Variant { name: "resnet101", block: Bottleneck { groups: 1, width: 64 }, depths: [3, 4, 23, 3] },
+    Variant { name: "resnet152", block: Bottleneck { groups: 1, width: 64 }, depths: [3, 8, 36, 3] },
+    Variant { name: "wide_resnet50_2", block: Bottleneck { groups: 1, width: 128 }, depths: [3, 4, 6, 3] },
+    Variant { name: "wide_resnet101_2", block: Bottleneck { groups: 1, width: 128 }, depths: [3, 4, 23, 3] },
+    Variant { name: "resnext50_32x4d", block: Bottleneck { groups: 32, width: 4 }, depths: [3, 4, 6, 3] },
+    Variant { name: "resnext101_32x4d", block: Bottleneck { groups: 32, width: 4 }, depths: [3, 4, 23, 3] },
+    Variant { name: "resnext101_32x8d", block: Bottleneck { groups: 32, width: 8 }, depths: [3, 4, 23, 3] },
+    Variant { name: "resnext101_64x4d", block: Bottleneck { groups: 64, width: 4 }, depths: [3, 4, 23, 3] },
 ];
 
-fn stages_of(architecture: &str) -> Result<(BlockKind, [usize; 4]), String> {
-    let found = FAMILY.iter().find(|(name, ..)| *name == architecture).map(|&(_, kind, depths)| (kind, depths));
-    found.ok_or_else(|| {
-        format!("the architecture {architecture} is not supported; these are: {}", FAMILY.map(|row| row.0).join(", "))
+fn find_variant(architecture: &str) -> Result<Variant, String> {
+    VARIANTS.into_iter().find(|variant| variant.name == architecture).ok_or_else(|| {
+        let names = VARIANTS.map(|variant| variant.name).join(", ");
+        format!("the architecture {architecture} is not supported; these are: {names}")
     })
 }
 
-/// Which [`ResNet`] a model is, and how pictures are prepared for it.
+/// Which [`ResNet`] a model is, and how images are preprocessed for it.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ResNetConfig {
@@ -60,19 +64,19 @@ pub struct ResNetConfig {
     pub classes: usize,
     /// The classes' names, or none.
     pub class_names: Vec<String>,
-    /// The side of the square pictures that it was trained on. It takes any size.
+    /// The side of the square images that it was trained on. It takes any size.
     pub image_size: usize,
-    /// The share of a picture's shorter side that the central square takes, in evaluation.
+    /// The share of an image's shorter side that the centre crop keeps, in evaluation.
     pub crop: f64,
-    /// What is taken from red, green and blue, once they run from 0 to 1.
+    /// What is subtracted from red, green and blue, once they run from 0 to 1.
     pub mean: [f64; 3],
     /// What they are then divided by.
     pub std: [f64; 3],
-    /// How pictures are scaled.
+    /// How images are resized.
     pub interpolation: Interpolation,
 }
 
-/// A way to scale a picture, as Pillow names it.
+/// A way to resize an image, as Pillow names it.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs, reason = "the names say it")]
@@ -85,7 +89,7 @@ pub enum Interpolation {
 }
 
 impl ResNetConfig {
-    /// An architecture with `classes` logits, for pictures that are prepared as ImageNet's usually are.
+    /// An architecture with `classes` logits, for images that are prepared as ImageNet's usually are.
     pub fn new(architecture: &str, classes: usize) -> Self {
         Self {
             architecture: architecture.to_owned(),
@@ -105,9 +109,9 @@ impl ResNetConfig {
         let Some(architecture) = config.get::<String>("architecture")? else {
             return Err(unsupported_model(&config, "a timm model such as timm/resnet18.a1_in1k"));
         };
-        stages_of(&architecture).map_err(|cause| config.error(cause))?;
+        find_variant(&architecture).map_err(|cause| config.error(cause))?;
         let arguments = config.section("model_args")?;
-        let pictures = config.section("pretrained_cfg")?;
+        let preprocessing = config.section("pretrained_cfg")?;
         for key in arguments.entries.keys().filter(|key| !HARMLESS_ARGUMENTS.contains(&key.as_str())) {
             match key.as_str() {
                 "in_chans" => arguments.only(key, &[json!(3)]),
@@ -116,21 +120,20 @@ impl ResNetConfig {
             }?;
         }
         config.only("global_pool", &[json!("avg")])?;
-        let (crop, mean, std): (f64, _, [f64; 3]) =
-            (pictures.need("crop_pct")?, pictures.need("mean")?, pictures.need("std")?);
-        let input_size: [usize; 3] = pictures.need("input_size")?;
+        let crop: f64 = preprocessing.need("crop_pct")?;
+        let mean = preprocessing.need("mean")?;
+        let std: [f64; 3] = preprocessing.need("std")?;
+        let input_size: [usize; 3] = preprocessing.need("input_size")?;
         let [3, image_size @ (1..), _] = input_size else {
-            return Err(
-                config.error(format_args!("input_size is {input_size:?}, which is not that of a colour picture"))
-            );
+            return Err(config.error(format_args!("input_size is {input_size:?}, which is not that of a colour image")));
         };
         if !(0.1..=1.0).contains(&crop) || std.iter().any(|&std| std <= 0.0) {
             return Err(config.error(format_args!("crop_pct {crop} must be from 0.1 to 1, and std {std:?} above 0")));
         }
         let classes = config.need("num_classes")?;
         let class_names = config.get("label_names")?.unwrap_or_default();
-        pictures.only("crop_mode", &[json!("center")])?;
-        let interpolation = pictures.get("interpolation")?.unwrap_or_default();
+        preprocessing.only("crop_mode", &[json!("center")])?;
+        let interpolation = preprocessing.get("interpolation")?.unwrap_or_default();
         Ok(Self { architecture, classes, class_names, image_size, crop, mean, std, interpolation })
     }
 
@@ -151,7 +154,7 @@ impl ResNetConfig {
     }
 }
 
-/// A residual network, from pictures `[batch, 3, height, width]` to logits. Given f16, it computes in f16.
+/// A residual network, from images `[batch, 3, height, width]` to logits. Given f16, it computes in f16.
 ///
 /// ```
 /// use tilegrad::models::{ResNet, ResNetConfig};
@@ -178,15 +181,17 @@ module!(ResNet { conv1, bn1, layer1, layer2, layer3, layer4, fc, .. });
 impl ResNet {
     /// A model with random weights.
     pub fn new(config: &ResNetConfig, device: &Device) -> Result<Self> {
-        let (kind, depths) = stages_of(&config.architecture).map_err(|cause| Error::invalid("ResNet::new", cause))?;
+        let variant = find_variant(&config.architecture).map_err(|cause| Error::invalid("ResNet::new", cause))?;
         let mut channels = STEM_CHANNELS;
         let mut stage = |stage: usize| {
-            (0..depths[stage]).try_fold(Sequential::new(), |blocks, place| {
-                let stride = if stage > 0 && place == 0 { 2 } else { 1 };
-                let block = Block::new(kind, channels, 1 << stage, stride, device)?;
+            let mut blocks = Sequential::new();
+            for index in 0..variant.depths[stage] {
+                let stride = if stage > 0 && index == 0 { 2 } else { 1 };
+                let block = Block::new(variant.block, channels, 1 << stage, stride, device)?;
                 channels = block.outputs;
-                Ok::<_, Error>(blocks.with(block))
-            })
+                blocks = blocks.with(block);
+            }
+            Ok::<_, Error>(blocks)
         };
         Ok(Self {
             conv1: conv(3, STEM_CHANNELS, 7, ConvOptions::new().stride(2), device)?,
@@ -200,7 +205,7 @@ impl ResNet {
         })
     }
 
-    /// Reads `config.json` and `model.safetensors`, as `timm` writes them. The model is set to evaluate.
+    /// Reads `config.json` and `model.safetensors`, as `timm` writes them. The model is in evaluation mode.
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let config = ResNetConfig::load(&folder)?;
         let weights = Weights::open(&folder)?;
@@ -216,7 +221,7 @@ impl ResNet {
         Weights::save(folder, Weights::FILE, &self.state_dict())
     }
 
-    /// The same network with a random head, for the classes and pictures of `config`, which must have its architecture.
+    /// The same network with a random head, for the classes and images of `config`, which must have its architecture.
     pub fn with_new_head(self, config: &ResNetConfig) -> Result<Self> {
         let own = &self.config.architecture;
         let given = &config.architecture;
@@ -242,26 +247,28 @@ impl ResNet {
     }
 
     /// What the head is given: the mean of each of the last stage's channels, `[batch, channels]`.
-    pub fn features(&self, pictures: &Tensor) -> Result<Tensor> {
-        let x = self.bn1.forward(&self.conv1.forward(pictures)?)?.relu()?;
-        let x = x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))?;
-        let stages = [&self.layer1, &self.layer2, &self.layer3, &self.layer4];
-        stages.into_iter().try_fold(x, |x, stage| stage.forward(&x))?.mean([2, 3])
+    pub fn features(&self, images: &Tensor) -> Result<Tensor> {
+        let x = self.bn1.forward(&self.conv1.forward(images)?)?.relu()?;
+        let mut x = x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))?;
+        for stage in [&self.layer1, &self.layer2, &self.layer3, &self.layer4] {
+            x = stage.forward(&x)?;
+        }
+        x.mean([2, 3])
     }
 }
 
 impl Layer for ResNet {
-    fn forward(&self, pictures: &Tensor) -> Result<Tensor> {
-        self.fc.forward(&self.features(pictures)?)
+    fn forward(&self, images: &Tensor) -> Result<Tensor> {
+        self.fc.forward(&self.features(images)?)
     }
 }
 
-/// A convolution that keeps a picture's size, but for its stride. Batch norm follows, so it needs no bias.
+/// A convolution that keeps an image's size, but for its stride. Batch norm follows, so it needs no bias.
 fn conv(inputs: usize, outputs: usize, size: usize, options: ConvOptions, device: &Device) -> Result<Conv2d> {
     Ok(Conv2d::new(inputs, outputs, size, options.padding(size / 2), device)?.without_bias())
 }
 
-/// Convolutions with their norms, whose result is added to their input.
+/// A residual block: convolutions with their norms, whose result is added to their input.
 struct Block {
     steps: Vec<(Conv2d, BatchNorm)>,
     /// Gives the input the result's shape, where they differ.
@@ -278,11 +285,11 @@ impl Block {
             Ok::<_, Error>((conv(inputs, outputs, size, options, device)?, BatchNorm::new(outputs, device)?))
         };
         let (steps, outputs) = match kind {
-            BlockKind::Basic => {
+            Basic => {
                 let outputs = STEM_CHANNELS * scale;
                 (vec![step(inputs, outputs, 3, strided)?, step(outputs, outputs, 3, plain)?], outputs)
             }
-            BlockKind::Bottleneck { groups, width } => {
+            Bottleneck { groups, width } => {
                 let inner = groups * width * scale;
                 let outputs = 4 * STEM_CHANNELS * scale;
                 let narrow = step(inputs, inner, 1, plain)?;
@@ -290,8 +297,12 @@ impl Block {
                 (vec![narrow, mix, step(inner, outputs, 1, plain)?], outputs)
             }
         };
-        let downsample = (stride > 1 || inputs != outputs).then(|| step(inputs, outputs, 1, strided)).transpose()?;
-        Ok(Self { steps, downsample: downsample.map(|(conv, norm)| Sequential::new().with(conv).with(norm)), outputs })
+        let mut downsample = None;
+        if stride > 1 || inputs != outputs {
+            let (conv, norm) = step(inputs, outputs, 1, strided)?;
+            downsample = Some(Sequential::new().with(conv).with(norm));
+        }
+        Ok(Self { steps, downsample, outputs })
     }
 }
 
@@ -309,7 +320,10 @@ impl Layer for Block {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let mut y = x.clone();
         for (place, (conv, norm)) in self.steps.iter().enumerate() {
-            y = norm.forward(&conv.forward(&if place == 0 { y } else { y.relu()? })?)?;
+            if place > 0 {
+                y = y.relu()?;
+            }
+            y = norm.forward(&conv.forward(&y)?)?;
         }
         match &self.downsample {
             Some(downsample) => y.add(downsample.forward(x)?)?.relu(),

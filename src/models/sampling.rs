@@ -3,8 +3,8 @@
 use crate::io::Config;
 use crate::{DType, Error, KeepDims, Result, Tensor};
 
-/// Other settings of `generation_config.json` that change a text, each with the value at which it does nothing.
-const NOT_FOLLOWED: [(&str, f64); 7] = [
+/// Other settings of `generation_config.json` that would change the output, each with the value that turns it off.
+const UNSUPPORTED: [(&str, f64); 7] = [
     ("no_repeat_ngram_size", 0.0),
     ("num_beams", 1.0),
     ("typical_p", 1.0),
@@ -31,23 +31,23 @@ impl Sampling {
         Self::temperature(0.0)
     }
 
-    /// A draw from the softmax of the logits over `temperature`. Zero is greedy.
+    /// Samples from the softmax of the logits divided by `temperature`. Zero is greedy.
     pub fn temperature(temperature: f64) -> Self {
         Self { temperature, top_k: usize::MAX, top_p: 1.0, min_p: 0.0, penalty: 1.0 }
     }
 
-    /// Draws among the `count` likeliest tokens alone.
+    /// Samples only from the `count` likeliest tokens.
     pub fn top_k(self, count: usize) -> Self {
         Self { top_k: count, ..self }
     }
 
-    /// Draws among the fewest of the likeliest tokens that hold this share of the probability, after
+    /// Nucleus sampling: from the fewest of the likeliest tokens that hold this share of the probability, after
     /// [`top_k`](Self::top_k).
     pub fn top_p(self, share: f64) -> Self {
         Self { top_p: share, ..self }
     }
 
-    /// Draws only tokens that have at least this share of the likeliest one's probability.
+    /// Samples only tokens that have at least this share of the likeliest one's probability.
     pub fn min_p(self, share: f64) -> Self {
         Self { min_p: share, ..self }
     }
@@ -63,22 +63,29 @@ impl Sampling {
         Self { penalty, ..self }
     }
 
-    /// These settings, with those of a `generation_config.json` in their place.
+    /// These settings, overridden by those of a `generation_config.json`.
     pub(super) fn following(self, file: &Config) -> Result<Self> {
-        let draws: Option<bool> = file.get("do_sample")?;
+        let do_sample: Option<bool> = file.get("do_sample")?;
         // What `transformers` takes for a key that is absent.
-        let usual = if draws == Some(true) { Self::temperature(1.0).top_k(50) } else { self };
-        for (key, _) in NOT_FOLLOWED.iter().filter(|(key, off)| file.get(key).ok().flatten().unwrap_or(*off) != *off) {
-            log::warn!("the model's {key} is not followed");
+        let defaults = if do_sample == Some(true) { Self::temperature(1.0).top_k(50) } else { self };
+        for (key, off) in UNSUPPORTED {
+            if matches!(file.get::<f64>(key), Ok(Some(value)) if value != off) {
+                log::warn!("the model's {key} is not followed");
+            }
         }
+        let temperature =
+            if do_sample == Some(false) { 0.0 } else { file.get("temperature")?.unwrap_or(defaults.temperature) };
+        let top_k = match file.get::<i64>("top_k")? {
+            None => defaults.top_k,
+            Some(..=0) => usize::MAX,
+            Some(count) => count as usize,
+        };
         Ok(Self {
-            temperature: if draws == Some(false) { 0.0 } else { file.get("temperature")?.unwrap_or(usual.temperature) },
-            top_k: file
-                .get::<i64>("top_k")?
-                .map_or(usual.top_k, |count| if count > 0 { count as usize } else { usize::MAX }),
-            top_p: file.get("top_p")?.unwrap_or(usual.top_p),
-            min_p: file.get("min_p")?.unwrap_or(usual.min_p),
-            penalty: file.get("repetition_penalty")?.unwrap_or(usual.penalty),
+            temperature,
+            top_k,
+            top_p: file.get("top_p")?.unwrap_or(defaults.top_p),
+            min_p: file.get("min_p")?.unwrap_or(defaults.min_p),
+            penalty: file.get("repetition_penalty")?.unwrap_or(defaults.penalty),
         })
     }
 
@@ -89,32 +96,34 @@ impl Sampling {
         let vocabulary = logits.size(-1)?;
         let top = logits.max(KeepDims(-1))?;
         let count = self.top_k.min(vocabulary);
-        // From the maximum, so that a low temperature cannot overflow.
+        // The maximum is subtracted first, so that a low temperature cannot overflow.
         let scaled = |logits: &Tensor| logits.sub(&top)?.mul(self.temperature.recip().min(f32::MAX.into()));
         let token = if self.temperature == 0.0 || count == 1 {
             let places = Tensor::arange(0, vocabulary, 1, logits.device())?;
             logits.eq(&top)?.where_cond(places, i32::MAX)?.min(KeepDims(-1))?
         } else if count == vocabulary && self.top_p == 1.0 {
-            self.within_min_p(scaled(&logits)?)?.categorical(-1)?.unsqueeze(-1)?
+            self.apply_min_p(scaled(&logits)?)?.categorical(-1)?.unsqueeze(-1)?
         } else {
             let (likeliest, tokens) = logits.topk(-1, count)?;
-            let place = self.within_min_p(self.within_top_p(scaled(&likeliest)?)?)?.categorical(-1)?;
+            let nucleus = self.apply_top_p(scaled(&likeliest)?)?;
+            let place = self.apply_min_p(nucleus)?.categorical(-1)?;
             tokens.take_along_axis(-1, &place.unsqueeze(-1)?)?
         };
         top.is_finite()?.where_cond(token, -1)?.squeeze(-1)
     }
 
-    /// Hides each of these falling logits whose betters already hold the share.
-    fn within_top_p(&self, logits: Tensor) -> Result<Tensor> {
+    /// Masks each token whose likelier ones already hold more than `top_p`. `logits` are in descending order.
+    fn apply_top_p(&self, logits: Tensor) -> Result<Tensor> {
         if self.top_p == 1.0 {
             return Ok(logits);
         }
-        let shares = logits.softmax(-1)?;
-        logits.masked_fill(&shares.cumsum(-1)?.sub(&shares)?.gt(self.top_p)?, f64::NEG_INFINITY)
+        let probabilities = logits.softmax(-1)?;
+        let mass_before = probabilities.cumsum(-1)?.sub(&probabilities)?;
+        logits.masked_fill(&mass_before.gt(self.top_p)?, f64::NEG_INFINITY)
     }
 
-    /// The largest of these logits is 0.
-    fn within_min_p(&self, logits: Tensor) -> Result<Tensor> {
+    /// Masks the tokens below `min_p`. The largest of `logits` must be 0.
+    fn apply_min_p(&self, logits: Tensor) -> Result<Tensor> {
         if self.min_p == 0.0 {
             return Ok(logits);
         }

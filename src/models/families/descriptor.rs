@@ -12,7 +12,7 @@ pub struct Family {
     pub gguf: GgufFamily,
 }
 
-/// A model that also sees or hears, and has one of the family as its text part.
+/// A model that also takes images or audio, and has one of the family as its text part.
 #[derive(Clone, Copy)]
 pub struct Multimodal {
     pub model_type: &'static str,

@@ -23,7 +23,7 @@ pub const FAMILY: Family = Family {
             ..TensorNames::LLAMA
         },
         layout,
-        // The 4B, the 12B and the 27B see, and the smaller ones do not.
+        // The 4B, the 12B and the 27B have a vision tower, and the smaller ones do not.
         was_multimodal: |config| Ok(matches!(config.get("num_hidden_layers")?, Some(34 | 48 | 62))),
         ..GgufFamily::plain("gemma3", write_gguf)
     },

@@ -33,7 +33,7 @@ pub struct Layout {
     pub is_squeezed: bool,
 }
 
-/// For each place along an axis in `transformers`, that in the file.
+/// For each index along an axis in `transformers`, the index in the file.
 pub struct Order {
     pub axis: usize,
     pub places: Vec<usize>,
@@ -48,7 +48,7 @@ pub struct Conversion {
 }
 
 impl Conversion {
-    /// llama.cpp has no zero-centred norm, so the file has one more than its weights.
+    /// llama.cpp has no zero-centred norm, so the file holds `1 + weight`.
     pub const ZERO_CENTRED_NORM: Self = Self { from_file: |x| x - 1.0, to_file: |x| x + 1.0, gain: 1.0 };
 }
 

@@ -13,7 +13,7 @@ pub use writer::MetadataWriter;
 use crate::Result;
 use crate::io::Config;
 
-/// The tensors of what each RoPE frequency is divided by: always; and LongRoPE's, in short texts and in long ones.
+/// The tensors of what each RoPE frequency is divided by. LongRoPE has one for short texts and one for long ones.
 pub const ROPE_FACTORS: &str = "rope_freqs.weight";
 pub const ROPE_SHORT_FACTORS: &str = "rope_factors_short.weight";
 pub const ROPE_LONG_FACTORS: &str = "rope_factors_long.weight";
@@ -35,7 +35,7 @@ pub struct GgufFamily {
 }
 
 impl GgufFamily {
-    /// An architecture whose tensors have Llama's names, and lie as in `transformers`.
+    /// An architecture whose tensors have Llama's names, and the same layout as in `transformers`.
     pub const fn plain(architecture: &'static str, write: fn(&mut MetadataWriter) -> Result<()>) -> Self {
         Self {
             architecture,
@@ -49,7 +49,7 @@ impl GgufFamily {
     }
 }
 
-/// Whether a key or a tensor is one of those that some files hold for pictures and sound.
+/// Whether a key or a tensor is one of those that some files hold for images and audio.
 pub fn is_of_another_modality(name: &str) -> bool {
     ["vision.", "audio.", "mm.", "v.", "a."].iter().any(|start| name.starts_with(start))
 }

@@ -13,7 +13,7 @@ impl TensorName {
     }
 }
 
-/// In each list of tables, the first entry that matches holds.
+/// In each list of tables, the first entry that matches wins.
 #[derive(Clone, Copy)]
 pub struct TensorNames {
     /// What comes before a block's number in `transformers`.

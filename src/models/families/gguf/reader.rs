@@ -25,7 +25,7 @@ impl<'a> MetadataReader<'a> {
         let own = file.metadata.after_prefix(&format!("{architecture}."));
         let mut config = Config::from_entries(own.path(), Map::new());
         config.set("model_type", model_type);
-        // With no count of key heads, there are as many as of the others, whatever the class would assume.
+        // With no count of KV heads, there are as many as query heads, whatever the class would assume.
         config.set("num_key_value_heads", Value::Null);
         // These say nothing more than the tensors' shapes and the other keys do.
         let read = ["vocab_size", "attention.causal"].into();
@@ -85,7 +85,7 @@ impl<'a> MetadataReader<'a> {
         Ok(())
     }
 
-    /// Those, and the sizes and RoPE of layers that are all alike.
+    /// [`common`](Self::common), and the sizes and RoPE of layers that are all alike.
     pub fn llama(&mut self) -> Result<()> {
         self.common()?;
         self.copy("feed_forward_length", "intermediate_size")?;

@@ -22,7 +22,7 @@ pub struct DeltaNetConfig {
 }
 
 impl DeltaNetConfig {
-    /// Of all the value heads.
+    /// The width of all the value heads together.
     pub fn values_width(&self) -> usize {
         self.value_heads * self.value_dim
     }

@@ -6,7 +6,7 @@ use crate::io::Config;
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
     pub queries: usize,
-    /// Of the keys, and of the values.
+    /// The number of key-value heads.
     pub kv: usize,
     pub dim: usize,
 }

@@ -38,7 +38,7 @@ pub struct MlpConfig {
     pub intermediate_size: usize,
     pub activation: Activation,
     pub has_bias: bool,
-    /// Whether one matrix gives both the gate and its operand, as in Phi-3.
+    /// Whether one matrix gives both the gate and the up projection, as in Phi-3.
     pub is_fused: bool,
 }
 
@@ -70,7 +70,7 @@ impl Mlp {
     pub fn forward(&self, x: &Tensor, precision: Precision) -> Result<Tensor> {
         let x = precision.input(x)?;
         let gated = match &self.inputs {
-            // In this order, each product's dispatch takes in the op that follows it.
+            // In this order, each matmul is fused with the op that follows it.
             Inputs::Separate { gate_proj, up_proj } => {
                 self.activation.apply(&x.through(gate_proj)?)?.mul(x.through(up_proj))?
             }

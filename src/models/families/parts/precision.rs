@@ -7,7 +7,7 @@ use crate::{DType, KeepDims, Result, Tensor};
 pub enum Precision {
     /// The activations all have this type.
     Plain(DType),
-    /// They may outgrow f16, so they are f32. Only a product's factors are f16, once they have been scaled to fit.
+    /// They may outgrow f16, so they are f32. Only a matmul's operands are f16, once they have been scaled to fit.
     Guarded,
 }
 
@@ -29,7 +29,7 @@ impl Precision {
     }
 }
 
-/// The root of a mean square, but never zero.
+/// The root mean square, but never zero.
 pub fn size_of(mean_square: &Tensor) -> Result<Tensor> {
     mean_square.add(1e-30)?.sqrt()
 }

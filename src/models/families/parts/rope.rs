@@ -4,11 +4,11 @@ use super::rope_config::RopeConfig;
 use crate::nn::{Rotary, Rotation};
 use crate::{Device, Result, Tensor};
 
-/// Those of all layers. Layers with the same config share one table, and so its angles.
+/// The RoPE tables of all layers. Layers with the same config share one table, and so its angles.
 #[derive(Debug)]
 pub struct Ropes {
     distinct: Vec<Rope>,
-    /// Each layer's place among those.
+    /// The index of each layer's table.
     of_layers: Vec<Option<usize>>,
 }
 

@@ -16,7 +16,7 @@ pub struct RopeConfig {
     pub theta: f64,
     /// What each plain frequency is divided by. There is one for each pair of features that are rotated.
     pub factors: Vec<f64>,
-    /// Those of a text that is longer than `original_context`, if they differ.
+    /// The factors for a text that is longer than `original_context`, if they differ.
     pub long_factors: Option<Vec<f64>>,
     /// The context that it was first trained with.
     pub original_context: usize,

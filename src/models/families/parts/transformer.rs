@@ -1,4 +1,4 @@
-//! The whole decoder: an embedding, the blocks, a last norm and the output layer.
+//! The whole decoder: an embedding, the blocks, a final norm and the LM head.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub struct TransformerConfig {
     pub names: Names,
     pub common: CommonConfig,
     pub blocks: Vec<BlockConfig>,
-    /// Whether embeddings are multiplied by the root of their width.
+    /// Whether embeddings are multiplied by the square root of their width.
     pub scales_embeddings: bool,
     pub logit_softcap: Option<f64>,
     /// See [`Decoder::outgrows_f16`].
