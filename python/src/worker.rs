@@ -27,7 +27,10 @@ enum Message {
     Print(String),
     Progress(Option<Bar>),
     /// The job waits until `handled` is dropped, so that an exception from `on_step` stops it at this step.
-    Stepped { news: Value, handled: Sender<()> },
+    Stepped {
+        news: Value,
+        handled: Sender<()>,
+    },
 }
 
 #[derive(Default)]
@@ -136,7 +139,8 @@ fn attend(console: &Bound<PyAny>, mut receiver: Receiver<Message>, shared: &Shar
             }
             raised.get_or_insert((error, Instant::now()));
         }
-        let is_stuck = |(_, since): &mut (PyErr, Instant)| since.elapsed() > PATIENCE && !shared.is_training.load(SeqCst);
+        let is_stuck =
+            |(_, since): &mut (PyErr, Instant)| since.elapsed() > PATIENCE && !shared.is_training.load(SeqCst);
         if let Some((error, _)) = raised.take_if(is_stuck) {
             return Err(error);
         }

@@ -14,7 +14,7 @@ pub fn asked_to_stop() -> bool {
 
 /// Installs the signal handler. The first signal asks the training loop to stop after its step. A later one ends the
 /// process, which loses no saved file.
-pub fn catch() {
+pub fn install_handler() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         let handler = || {

@@ -49,7 +49,7 @@ impl Frontend for Terminal {
 
     fn training_begins(&self) {
         if self.catches_signals {
-            signals::catch();
+            signals::install_handler();
         }
     }
 

@@ -188,7 +188,7 @@ impl<'a> Report<'a> {
         if self.json {
             return Ok(());
         }
-        if let Some(plot) = record.curve.picture() {
+        if let Some(plot) = record.curve.plot() {
             frontend.print(&format!("\n{plot}\n"))?;
         }
         if let (Some(metric), Some(score)) = (self.info.metrics.first(), metrics.score) {

@@ -83,10 +83,10 @@ impl Targets {
 }
 
 pub enum Numbers {
-    /// Divided by `white`, the value that becomes 1, on their way to the device.
+    /// Divided by `divisor`, the value that becomes 1, on their way to the device.
     Bytes {
         values: Vec<u8>,
-        white: f32,
+        divisor: f32,
     },
     Floats(Vec<f32>),
 }
@@ -94,7 +94,7 @@ pub enum Numbers {
 impl Examples {
     /// Examples of `shape`, one after another, whose bytes reach the device as floats from 0 to 1.
     pub fn from_bytes(values: Vec<u8>, shape: impl AsRef<[usize]>, labels: Vec<i32>) -> Result<Self> {
-        Self::of_numbers(Numbers::Bytes { values, white: 255.0 }, shape.as_ref(), labels)
+        Self::of_numbers(Numbers::Bytes { values, divisor: 255.0 }, shape.as_ref(), labels)
             .map_err(|cause| Error::invalid("Examples::from_bytes", cause))
     }
 
@@ -249,7 +249,9 @@ impl Source for Arrays {
         let mut inputs = with_room(indices.len().saturating_mul(width))?;
         for row in indices.iter().map(|index| index * width..(index + 1) * width) {
             match &self.inputs {
-                Numbers::Bytes { values, white } => inputs.extend(values[row].iter().map(|&x| f32::from(x) / white)),
+                Numbers::Bytes { values, divisor } => {
+                    inputs.extend(values[row].iter().map(|&x| f32::from(x) / divisor))
+                }
                 Numbers::Floats(values) => inputs.extend_from_slice(&values[row]),
             }
         }

@@ -1,9 +1,10 @@
-//! Data sets of arrays, pictures, tables, texts and chats, which stay on the host and reach the device a batch at a time.
+//! Data sets of arrays, images, tables, texts and chats, which stay on the host and reach the device a batch at a time.
 //! Reading arrays from files needs the `data` feature, and reading the others `hub`.
 //!
 //! ```
 //! # use tilegrad::{Device, data::Dataset};
-//! let (digits, device) = (Dataset::digits(), Device::cpu());
+//! let digits = Dataset::digits();
+//! let device = Device::cpu();
 //! for epoch in 0..2 {
 //!     for batch in digits.train.batches(128, &device).shuffled(epoch) {
 //!         let (images, labels) = batch?;
@@ -108,7 +109,7 @@ impl Dataset {
             let rows = table.bytes.as_chunks::<65>().0.iter().enumerate().filter(|(index, _)| (index % 5 == 4) == test);
             let (pixels, labels): (Vec<_>, _) =
                 rows.map(|(_, [pixels @ .., label])| (*pixels, i32::from(*label))).unzip();
-            let inputs = examples::Numbers::Bytes { values: pixels.into_flattened(), white: FULL_INK };
+            let inputs = examples::Numbers::Bytes { values: pixels.into_flattened(), divisor: FULL_INK };
             Examples::of_numbers(inputs, &SHAPE, labels).expect("the built-in file is whole")
         };
         Self {

@@ -87,7 +87,7 @@ impl Embedder {
     /// Fetches and loads a model. One that is not supported is refused before its weights are fetched.
     pub fn load(repo: &mut Repo, device: &Device) -> Result<Self> {
         let config = Config::load(repo.file(Config::FILE)?)?;
-        if Encoder::reads_pictures(&config)? {
+        if Encoder::reads_images(&config)? {
             return Err(config.error("this model reads images, and not texts"));
         }
         let context = Encoder::check(&config, Outputs::None)?;
@@ -154,7 +154,7 @@ impl Embedder {
         for (place, text) in texts.iter().enumerate() {
             let text = format!("{}{}", self.prompt, text.as_ref());
             let text = if self.lowercases { text.to_lowercase() } else { text };
-            let (tokens, is_truncated) = self.tokenizer.encode_within(&text, self.length)?;
+            let (tokens, is_truncated) = self.tokenizer.encode_truncated(&text, self.length)?;
             truncated += usize::from(is_truncated);
             rows.push((place, tokens));
         }

@@ -31,7 +31,7 @@ impl Curve {
     }
 
     /// A plot in a dozen lines of text, if there are enough steps for one.
-    pub fn picture(&self) -> Option<String> {
+    pub fn plot(&self) -> Option<String> {
         super::plot::draw(&self.means(), self.steps)
     }
 }

@@ -75,7 +75,7 @@ impl Folder {
     /// Checks that exporting `files` will overwrite only what a run wrote, and will leave a single model in the folder.
     /// `earlier` are the files of the run that is here, if it can be read. With `keeps_earlier`, that run is being
     /// resumed. `source` is the folder of the model that is being fine-tuned.
-    pub fn make_room(
+    pub fn check_can_export(
         &mut self,
         files: &[String],
         earlier: Option<&[String]>,

@@ -112,7 +112,7 @@ impl<'a> Trainer<'a> {
         if let Some(folder) = &mut folder {
             let overwritten = if self.overwrite { Checkpoint::load(&folder.path).ok() } else { None };
             let earlier = checkpoint.as_ref().or(overwritten.as_ref()).map(|earlier| &*earlier.record.files);
-            folder.make_room(&learner.info.files, earlier, self.resume, learner.info.source.as_deref())?;
+            folder.check_can_export(&learner.info.files, earlier, self.resume, learner.info.source.as_deref())?;
         }
         let mut run = Run::new(learner, settings, self.controls, folder);
         if let Some(checkpoint) = checkpoint {

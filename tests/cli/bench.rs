@@ -103,7 +103,7 @@ fn a_dry_run_counts_by_kernel_and_refuses_an_unknown_class() {
     assert_eq!(number(&line, "bytes"), f64::from(2 * (64 * 128 + 128 * 32 + 64 * 32)));
     scratch.fails("bench --dry-run voodoo", &["voodoo", "nvidia, amd"]);
     scratch.fails("bench --dry-run amd --device 0", &["--dry-run gpu"]);
-    scratch.fails("bench --dry-run gpu --device cpu", &["needs an adapter"]);
+    scratch.fails("bench --dry-run gpu --device cpu", &["needs a GPU"]);
     let on_adapter = scratch.json("bench matmul_64x128x32_f16 --dry-run gpu --device 0").remove(0);
     assert_eq!(on_adapter["adapter"], tilegrad::Device::gpu().unwrap().to_string());
 }

@@ -77,7 +77,7 @@ fn what_would_be_lost_is_an_error_that_names_it() {
 }
 
 #[test]
-fn held_out_examples_are_drawn_from_the_whole_file_or_are_another_or_none() {
+fn validation_examples_are_drawn_from_the_whole_file_or_are_another_or_none() {
     let folder = chat_workspace();
     let topics = chat_line("1", "x").repeat(36)
         + &chat_line("2", "y").repeat(4)
@@ -88,7 +88,7 @@ fn held_out_examples_are_drawn_from_the_whole_file_or_are_another_or_none() {
     let run = format!("{LORA} --lora 8 --lr 0.01 --epochs 6 --context 16 --out run --overwrite");
     let notes = folder.notes(&run);
     assert!(
-        notes.contains("42 read, 37 used, 4 held out, 1 cut, 1 passed over; 1 with no answer")
+        notes.contains("42 read, 37 used, 4 for validation, 1 truncated, 1 skipped; 1 with no answer")
             && notes.contains("not used: \"id\""),
         "{notes}"
     );
@@ -126,6 +126,6 @@ fn a_base_model_stops_at_its_templates_end_of_turn_and_another_base_is_noticed()
     assert!(
         folder
             .notes("generate --model small --prompt a --tokens 20 --device cpu")
-            .contains("the context of 16 tokens filled")
+            .contains("the context window filled")
     );
 }

@@ -67,7 +67,7 @@ fn classes_are_learnt_from_folders_and_named_for_new_pictures() {
     assert_eq!((&line["predictions"], &line["files"][2]), (&json!(["=top", "bottom", "=top"]), &json!("@c.png")));
     assert!(line["accuracy"].is_null() && (0..3).all(|at| line["probabilities"][at].as_f64().unwrap() > 0.9), "{line}");
     assert!(scratch.run(&format!("{PREDICT} @c.png --csv")).starts_with("file,class,probability\n'@c.png,'=top,"));
-    scratch.fails(PREDICT, &["trained on pictures"]);
+    scratch.fails(PREDICT, &["trained on images"]);
     scratch.fails(&format!("{PREDICT} absent.png"), &["absent.png"]);
 }
 
@@ -137,12 +137,22 @@ fn folders_are_told_apart_as_splits_or_as_classes() {
         scratch.notes("train --data set --device cpu --steps 1")
     };
     for (folders, said) in [
-        (&["training_set", "test_set"][..], "6 used, 6 held out, 0 cut, 0 passed over\n2 classes: \"=top\""),
-        (&["seg_train/seg_train", "seg_test/seg_test", "seg_pred"], "6 passed over; 6 pictures in neither"),
+        (&["training_set", "test_set"][..], "6 used, 6 for validation, 0 truncated, 0 skipped\n2 classes: \"=top\""),
+        (&["seg_train/seg_train", "seg_test/seg_test", "seg_pred"], "6 skipped; 6 images in neither"),
         (&["car", "ship", "train"], "3 classes: \"car\", \"ship\", \"train\""),
     ] {
         assert!(classes_of(folders).contains(said), "{}", classes_of(folders));
     }
+}
+
+#[test]
+fn an_image_of_another_format_beside_the_splits_is_counted() {
+    let scratch = Scratch::new();
+    write_classes(&scratch, "set/train", 0..3);
+    write_classes(&scratch, "set/val", 0..3);
+    scratch.write("set/scans/1.tiff", "");
+    let notes = scratch.notes("train --data set --device cpu --steps 1");
+    assert!(notes.contains("1 skipped; 1 images that are not JPEG"), "{notes}");
 }
 
 #[test]
@@ -170,7 +180,7 @@ fn a_damaged_picture_or_folder_is_named_before_the_first_step() {
     scratch.fails(&format!("{train} --freeze"), &["--freeze is for a pretrained"]);
     write_classes(&scratch, "set/test", 0..1);
     fs::rename(scratch.path("set/test/bottom"), scratch.path("set/test/side")).unwrap();
-    scratch.fails(train, &["side", "no training pictures"]);
+    scratch.fails(train, &["side", "no training images"]);
     #[cfg(unix)]
     {
         std::os::unix::fs::symlink(scratch.path("set/train"), scratch.path("set/train/bottom/loop")).unwrap();

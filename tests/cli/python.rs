@@ -71,7 +71,8 @@ fn the_committed_signatures_are_up_to_date() {
 #[test]
 fn keywords_are_checked_as_flags_are_and_none_is_dropped() {
     let read = |text: &str| FinetuneArgs::from_keywords(serde_json::from_str(text).unwrap());
-    let args = read(r#"{"model": "m", "recompute": false, "offload": null, "lr": "1e-3", "quantize": "Q4_K"}"#).unwrap();
+    let args =
+        read(r#"{"model": "m", "recompute": false, "offload": null, "lr": "1e-3", "quantize": "Q4_K"}"#).unwrap();
     assert!(args.no_recompute && !args.no_offload && args.lora.quantize.is_some());
     assert_eq!(args.training.lr.map(|lr| lr.get()), Some(1e-3));
     for (keywords, cause) in [

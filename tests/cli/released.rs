@@ -101,7 +101,8 @@ fn runs_of_format_2_predict_and_resume_as_they_did() {
         ("whole", "text.txt", "--model whole", [5.454329, 5.216173, 5.463827]),
     ] {
         let rows_before = scratch.bytes(&format!("{run}/metrics.csv"));
-        let lines = scratch.json(&format!("finetune --model small --data {data} --resume --steps 12 --device cpu --out {run}"));
+        let lines =
+            scratch.json(&format!("finetune --model small --data {data} --resume --steps 12 --device cpu --out {run}"));
         assert_figures(lines.last().unwrap(), &[("loss", loss), ("validation_loss", validation_loss)]);
         assert_figures(&scratch.json(&format!("evaluate {result} --data {data} --device cpu"))[0], &[("loss", after)]);
         // The first run had ended an epoch, whose row stays.

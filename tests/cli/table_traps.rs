@@ -54,8 +54,8 @@ fn a_targets_words_are_classes_unless_they_are_gaps() {
     for (names, odd, flags, said) in [
         (&["none", "1", "2"][..], "1", "", "3 classes: \"none\", \"1\", \"2\""),
         (&["NA", "EU"], "EU", "", "2 classes: \"EU\", \"NA\""),
-        (&["0", "1"], "-", "", "1 passed over; 1 rows with no \"y\"\n\"y\" has 2 classes"),
-        (&["cat", "dog"], "NA", "", "1 passed over"),
+        (&["0", "1"], "-", "", "1 skipped; 1 rows with no \"y\"\n\"y\" has 2 classes"),
+        (&["cat", "dog"], "NA", "", "1 skipped"),
         (&["011", "0011"], "011", "", "2 classes: \"0011\", \"011\""),
         (&["3.1", "3.10"], "3.1", "--task classify", "2 classes: \"3.1\", \"3.10\""),
         (&["1", "2"], "1.0", "", "2 classes"),

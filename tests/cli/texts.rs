@@ -48,7 +48,7 @@ fn a_classifier_learns_whole_or_by_adapters_and_predicts_rows_and_lines() {
     folder.write("new.txt", "bad film\r\ngood and good\r\n");
     for flags in ["", "--lora 2"] {
         let notes = folder.notes(&format!("{TRAIN} --epochs 10 --keep last --out run --overwrite {flags}"));
-        assert!(notes.contains("cut at the model's 12 tokens"), "{notes}");
+        assert!(notes.contains("truncated at the model's 12 tokens"), "{notes}");
         assert_eq!(folder.json("predict --checkpoint run --data reviews.csv --device cpu")[0]["accuracy"], 1.0);
         assert_eq!(folder.json("predict --checkpoint run --data new.txt")[0]["predictions"], json!(["down", "up"]));
     }
@@ -234,7 +234,7 @@ fn a_cache_that_may_lack_a_sentence_models_files_is_not_guessed_at() {
 #[test]
 fn what_cannot_be_done_is_told_what_can() {
     let folder = workspace();
-    folder.fails("train --data reviews.csv --target label --device cpu", &["--text \"review\" --model distilbert"]);
+    folder.fails("train --data reviews.csv --target label --device cpu", &["--text review --model distilbert"]);
     let rows: String = (0..20).map(|at| format!("这部电影的第{at}段真的非常好看,{},{}\n", at % 3, at % 2)).collect();
     folder.write("chinese.csv", format!("review,year,label\n{rows}"));
     folder.fails("train --data chinese.csv --target label --device cpu", &["free text", "--model distilbert"]);

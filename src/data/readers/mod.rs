@@ -1,4 +1,4 @@
-//! The readers of pictures, tables, texts and chats.
+//! The readers of images, tables, texts and chats.
 
 mod inputs;
 mod kind;
@@ -24,7 +24,7 @@ use crate::setting::DATA;
 use crate::{Error, Result};
 
 impl Dataset {
-    /// Reads a folder that holds a folder of pictures for each class. It needs the `pictures` feature.
+    /// Reads a folder that holds a folder of images for each class. It needs the `pictures` feature.
     pub fn pictures(root: impl AsRef<Path>, options: &PictureOptions) -> Result<Self> {
         load_pictures(root.as_ref(), options, None)
     }
@@ -36,7 +36,7 @@ impl Dataset {
 }
 
 impl PredictionInputs {
-    /// Reads pictures and folders of them, one table, or the test arrays of one file or folder. With no `sources`, the
+    /// Reads images and folders of them, one table, or the test arrays of one file or folder. With no `sources`, the
     /// arrays are the built-in digits. `spelling` is for a table.
     pub fn load(sources: &[DataSource], preparation: &Preparation, spelling: Spelling) -> Result<Self> {
         let kinds = sources.iter().copied().map(DataKind::of).collect::<Result<Vec<_>>>()?;
@@ -49,7 +49,7 @@ impl PredictionInputs {
             (Preparation::Table(own), &[source]) if kinds != [DataKind::Pictures] => {
                 return table::prediction_inputs(source, own, spelling);
             }
-            (Preparation::Pictures(_), _) => return refused("pictures; give some, or folders of them"),
+            (Preparation::Pictures(_), _) => return refused("images; give some, or folders of them"),
             (Preparation::Table(_), _) => return refused("a table; give one CSV file with its columns"),
             (_, []) => Dataset::digits().test,
             (_, [source]) if kinds == [DataKind::Arrays] => Dataset::load_test_with(source.name(), preparation)?,

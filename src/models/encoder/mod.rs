@@ -71,7 +71,7 @@ fn is_in_head(name: &str) -> bool {
 
 impl Encoder {
     /// Whether the model of a `config.json` reads images, and not texts. One that is not an encoder is refused.
-    pub fn reads_pictures(config: &Config) -> Result<bool> {
+    pub fn reads_images(config: &Config) -> Result<bool> {
         Ok(family_of(config)?.modality == Modality::Image)
     }
 

@@ -184,7 +184,7 @@ impl<'a> Repo<'a> {
     /// The folder, once it holds what [`Tokenizer::load`] reads.
     pub fn tokenizer(&mut self) -> Result<PathBuf> {
         let [tokenizer, extras @ ..] = Tokenizer::FILES;
-        let [vocab, added_tokens] = Tokenizer::WORD_FILES;
+        let [vocab, added_tokens] = Tokenizer::VOCAB_FILES;
         let has_only_vocab = self.optional_file(tokenizer)?.is_none() && self.optional_file(vocab)?.is_some();
         if has_only_vocab {
             return self.file_with_extras(vocab, &[&extras[..], &[added_tokens]].concat());

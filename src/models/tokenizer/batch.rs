@@ -74,7 +74,7 @@ impl Tokenizer {
     }
 
     /// The tokens of one text with its special ones, at most `max_length` in all, and whether it was truncated.
-    pub fn encode_within(&self, text: &str, max_length: usize) -> Result<(Vec<i32>, bool)> {
+    pub fn encode_truncated(&self, text: &str, max_length: usize) -> Result<(Vec<i32>, bool)> {
         // Tokens average far fewer than 64 characters, so the rest of a long text need not be tokenized.
         let max_chars = max_length.saturating_mul(64).max(1 << 12);
         let mut offsets = text.char_indices().map(|(offset, _)| offset);

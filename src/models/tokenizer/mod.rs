@@ -71,7 +71,7 @@ impl Tokenizer {
     pub const FILES: [&str; 4] = [TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
 
     /// What an older BERT has in place of `tokenizer.json`: its WordPiece vocabulary, and perhaps added tokens.
-    pub const WORD_FILES: [&str; 2] = ["vocab.txt", "added_tokens.json"];
+    pub const VOCAB_FILES: [&str; 2] = ["vocab.txt", "added_tokens.json"];
 
     /// Reads the tokenizer of a GGUF file, or `tokenizer.json` in a folder, with the special tokens and the chat template.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
@@ -81,7 +81,7 @@ impl Tokenizer {
             let files = BTreeMap::from([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)]);
             return Self::from_files(files, TokenizerClass::Honoured, |_| path.to_owned());
         }
-        let [vocab, added_tokens] = Self::WORD_FILES.map(|name| path.join(name));
+        let [vocab, added_tokens] = Self::VOCAB_FILES.map(|name| path.join(name));
         let has_only_vocab = !path.join(TOKENIZER_FILE).exists() && vocab.exists();
         let mut files = BTreeMap::new();
         for name in Self::FILES {

@@ -138,7 +138,7 @@ fn open(bytes: &[u8]) -> Parsed<impl ImageDecoder> {
         }
     };
     if !whole {
-        return Err("the picture is cut short".into());
+        return Err("the image is cut short".into());
     }
     let decoder = reader.into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
@@ -175,7 +175,7 @@ fn decode_upright(mut decoder: impl ImageDecoder) -> Parsed<DynamicImage> {
 }
 
 fn damaged(error: image::ImageError) -> String {
-    format!("the picture is damaged, or of a kind that is not supported: {}", error.to_string().trim())
+    format!("the image is damaged, or of a kind that is not supported: {}", error.to_string().trim())
 }
 
 /// Composites onto white, as a viewer does. A transparent pixel often has the colour of the drawing itself.

@@ -83,8 +83,10 @@ impl Search {
         let Some(train) = named(&children, &TRAIN_NAMES) else { return Ok((root.to_owned(), None)) };
         let test = named(&children, &TEST_NAMES);
         let mut others = Vec::new();
+        // If they turn out to be classes, they are searched again, and must not be counted twice.
+        let mut beside = Self::default();
         for child in children.iter().filter(|child| *child != train && Some(*child) != test) {
-            let pictures = Self::default().pictures(child)?;
+            let pictures = beside.pictures(child)?;
             if !pictures.is_empty() {
                 others.push(pictures);
             }
@@ -104,6 +106,7 @@ impl Search {
             }
             _ => return Ok((root.to_owned(), None)),
         }
+        self.unreadable.extend(beside.unreadable);
         self.classless.extend(entries(root)?.into_iter().filter(|path| has_picture_name(path)));
         Ok((train, test))
     }
@@ -157,16 +160,16 @@ impl Search {
     pub fn report(&self) -> DataReport {
         let mut report = DataReport::default();
         for (paths, kind) in [
-            (&self.unreadable, "pictures that are not JPEG, PNG or WebP"),
-            (&self.classless, "pictures that are in no class's folder"),
-            (&self.unused, "pictures in neither the training nor the validation folder"),
+            (&self.unreadable, "images that are not JPEG, PNG or WebP"),
+            (&self.classless, "images that are in no class's folder"),
+            (&self.unused, "images in neither the training nor the validation folder"),
         ] {
             if let Some(first) = paths.first() {
                 report.skip(paths.len(), format!("{kind}, such as {}", first.display()));
             }
         }
         let empty: Vec<String> = self.empty.iter().map(|folder| folder.display().to_string()).collect();
-        report.list("folders with no JPEG, PNG or WebP pictures", &empty);
+        report.list("folders with no JPEG, PNG or WebP images", &empty);
         report
     }
 }

@@ -27,7 +27,7 @@ mod decode {
     use super::{Augmentation, Error, ImageSummary, Path, PicturePreparation, Result};
 
     pub fn check(path: &Path, _: u64) -> Result<ImageSummary> {
-        Err(Error::file(path, "reading pictures needs tilegrad's `pictures` feature"))
+        Err(Error::file(path, "reading images needs tilegrad's `pictures` feature"))
     }
 
     pub fn prepare(path: &Path, _: &PicturePreparation, _: Option<Augmentation>, _: &mut [f32]) -> Result<()> {
@@ -172,7 +172,7 @@ impl Augmentation {
 
 /// Reads the images under `root`. `base` is how the resumed run or the pretrained model prepares them.
 pub fn load(root: &Path, options: &PictureOptions, base: Option<PicturePreparation>) -> Result<Dataset> {
-    require!(in root, root.is_dir(), "give a folder that holds a folder of pictures for each class");
+    require!(in root, root.is_dir(), "give a folder that holds a folder of images for each class");
     let mut search = Search::default();
     let (train_root, test_root) = search.splits(root)?;
     let found = search.classes(&train_root)?;
@@ -256,7 +256,7 @@ fn label(found: Vec<Class>, classes: &[String]) -> Result<Vec<(PathBuf, i32)>> {
         let Some(class) = class_named(&name, classes) else {
             return Err(Error::file(
                 folder,
-                format_args!("no training pictures are of this class, only of {}", some_of(classes)),
+                format_args!("no training images are of this class, only of {}", some_of(classes)),
             ));
         };
         labelled.extend(pictures.into_iter().map(|path| (path, class as i32)));
@@ -278,11 +278,11 @@ pub fn prediction_inputs(given: &[PathBuf], preparation: &PicturePreparation) ->
         }
         let test_root = Search::default().splits(path).map_or(None, |(_, test)| test);
         if let Some(folder) = &test_root {
-            notes.push(format!("the pictures are those of {}", folder.display()));
+            notes.push(format!("the images are those of {}", folder.display()));
         }
         let root = test_root.as_ref().unwrap_or(path);
         let found = search.pictures(root)?;
-        require!(in root, !found.is_empty(), "the folder holds no JPEG, PNG or WebP pictures");
+        require!(in root, !found.is_empty(), "the folder holds no JPEG, PNG or WebP images");
         for picture in found {
             let folder = picture.parent().and_then(|parent| parent.strip_prefix(root).ok()?.iter().next());
             let class = folder.and_then(|name| class_named(&name.to_string_lossy(), &preparation.classes));

@@ -64,7 +64,7 @@ impl PicturePreparation {
         };
         if size > scaled || !(squeezes || crops) {
             return Err(config
-                .error("its size and crop_size do not give a square from within the picture, which is not supported"));
+                .error("its size and crop_size do not give a square from within the image, which is not supported"));
         }
         let per_channel = |key: &str, otherwise: f64| match config.get("do_normalize")? {
             Some(false) => Ok([otherwise; 3]),

@@ -207,7 +207,7 @@ fn split(parser: &mut TableParser, options: &mut TableOptions, report: &mut Data
             Split { target, output: Output::Classes(names), rows, targets, is_sorted_by_target }
         }
         Target::Values(values) => {
-            report.notes.push(format!("{name:?} is a quantity"));
+            report.notes.push(format!("{name:?} is a quantity, so this is regression"));
             let known: Vec<usize> = (0..values.len()).filter(|&row| values[row].is_some()).collect();
             let rows = stratified_split(&vec![0; known.len()], path)?.map(|indices| select(&known, indices));
             let scale = Scale::of(&values, &rows.train);

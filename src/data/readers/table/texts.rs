@@ -31,7 +31,7 @@ impl Texts {
         let mut rows = Vec::new();
         for text in texts {
             Interrupt::check()?;
-            let (tokens, is_truncated) = encoder.tokenizer.encode_within(text, max_length)?;
+            let (tokens, is_truncated) = encoder.tokenizer.encode_truncated(text, max_length)?;
             report.truncated += usize::from(is_truncated);
             rows.push(tokens);
         }

@@ -1,4 +1,4 @@
-//! A pretrained transformer of texts or pictures as a backbone.
+//! A pretrained transformer of texts or images as a backbone.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -34,7 +34,7 @@ impl Preprocessor {
             return Err(config.error("timm's models only start a run of `train`, whose folder then predicts"));
         }
         let context = Encoder::check(&config, outputs)?;
-        if Encoder::reads_pictures(&config)? {
+        if Encoder::reads_images(&config)? {
             return Ok(Self::Pictures(Config::load(repo.file(PicturePreparation::FILE)?)?));
         }
         let tokenizer = Tokenizer::load(repo.tokenizer()?)?;
@@ -84,7 +84,7 @@ impl Backbone for EncoderBackbone {
                 require!(kind == DataKind::Table, "this {MODEL} reads texts; give a table in {DATA}, with {TEXT}");
             }
             Preprocessor::Pictures(_) => {
-                require!(kind == DataKind::Pictures, "this pretrained {MODEL} is for a folder of pictures in {DATA}");
+                require!(kind == DataKind::Pictures, "this pretrained {MODEL} is for a folder of images in {DATA}");
             }
         }
         let has_lora = tuning.lora.rank.is_some();

@@ -37,7 +37,7 @@ impl Input<'_> {
         );
         require!(
             kind == DataKind::Pictures || *self.pictures == PictureOptions::default(),
-            "{IMAGE_SIZE}, {MIRROR} and {NO_AUGMENT} are for a folder of pictures in {DATA}"
+            "{IMAGE_SIZE}, {MIRROR} and {NO_AUGMENT} are for a folder of images in {DATA}"
         );
         Ok(kind)
     }
@@ -47,7 +47,7 @@ impl Input<'_> {
         self.source.ok_or_else(|| Error::job(format_args!("give the run's own {DATA}")))
     }
 
-    /// Reads arrays, a table's columns or pictures. `pictures` is how a pretrained model prepares those.
+    /// Reads arrays, a table's columns or images. `pictures` is how a pretrained model prepares those.
     pub fn read(&self, saved: Option<Preparation>, pictures: Option<PicturePreparation>) -> Result<Dataset> {
         require!(
             self.table.text.is_none(),

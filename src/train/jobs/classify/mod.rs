@@ -36,17 +36,17 @@ use crate::setting::{DATA, MODEL};
 use crate::train::{Job, Settings, Setup};
 use crate::{Device, Format, Result};
 
-/// Trains a model to give the class of a picture, a text, a row or an array, or a quantity. Give a
+/// Trains a model to give the class of an image, a text, a row or an array, or a quantity. Give a
 /// [`Trainer`](crate::train::Trainer) a reference to it.
 #[derive(Clone, Debug, Default)]
 pub struct Classify {
-    /// A folder with a folder of pictures for each class, a CSV table, a folder of IDX files or an `.npz`.
+    /// A folder with a folder of images for each class, a CSV table, a folder of IDX files or an `.npz`.
     /// By default it is the built-in digits.
     pub data: Option<PathBuf>,
     /// The rows of a table, from memory, in place of `data`.
     pub records: Option<Records>,
     /// `mlp`, `cnn`, or a pretrained ResNet, ViT, DINOv2 or text encoder by its name on the hub or its folder. By
-    /// default pictures get `cnn`, and the rest `mlp`.
+    /// default images get `cnn`, and the rest `mlp`.
     pub model: Option<String>,
     /// Freeze a pretrained backbone, and train only its new head.
     pub freeze: bool,
@@ -58,7 +58,7 @@ pub struct Classify {
     pub lora_targets: Vec<String>,
     /// Quantise a transformer's frozen matrices to this.
     pub quantize: Option<Format>,
-    /// The options for pictures.
+    /// The options for images.
     pub pictures: PictureOptions,
     /// The options for a table.
     pub table: TableOptions,
@@ -133,7 +133,7 @@ impl Job for &Classify {
         );
         require!(
             kind != DataKind::Arrays,
-            "a pretrained {MODEL} is for a folder of pictures or a table of texts in {DATA}"
+            "a pretrained {MODEL} is for a folder of images or a table of texts in {DATA}"
         );
         let tuning = self.tuning(None)?;
         let is_a_resnet = is_from_timm(&mut Repo::open(name)?)?;

@@ -6,7 +6,7 @@ use crate::data::Answer;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Prediction {
-    /// The picture's path, or the row's number.
+    /// The image's path, or the row's number.
     pub name: String,
     /// The likeliest class, or the quantity.
     pub answer: Answer,

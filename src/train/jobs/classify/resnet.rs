@@ -14,7 +14,7 @@ use crate::train::jobs::subject::NetworkSpec;
 use crate::train::{Keep, Settings};
 use crate::{Device, Result};
 
-/// A ResNet halves a picture five times. Below this size, one picture leaves batch norm a single value.
+/// A ResNet halves an image five times. Below this size, one image leaves batch norm a single value.
 const MIN_TRAINED_SIZE: usize = 33;
 
 pub struct ResNetBackbone {
@@ -42,7 +42,7 @@ struct ResNetNetwork {
 
 impl Backbone for ResNetBackbone {
     fn check(&self, kind: DataKind, tuning: &Tuning) -> Result<()> {
-        require!(kind == DataKind::Pictures, "this pretrained {MODEL} is for a folder of pictures in {DATA}");
+        require!(kind == DataKind::Pictures, "this pretrained {MODEL} is for a folder of images in {DATA}");
         tuning.refuse_lora_and_quantize()
     }
 
@@ -58,7 +58,7 @@ impl Backbone for ResNetBackbone {
         let frozen = blueprint.tuning.freeze;
         require!(
             frozen || blueprint.shape.last().is_some_and(|&side| side >= MIN_TRAINED_SIZE),
-            "without {FREEZE}, a ResNet needs pictures and an {IMAGE_SIZE} of {MIN_TRAINED_SIZE} or more"
+            "without {FREEZE}, a ResNet needs images and an {IMAGE_SIZE} of {MIN_TRAINED_SIZE} or more"
         );
         let mut config = ResNetConfig::new(&self.config.architecture, blueprint.head.outputs());
         if let Preparation::Pictures(pictures) = blueprint.preparation {

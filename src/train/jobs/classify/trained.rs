@@ -86,7 +86,7 @@ impl Trained {
         Err(Error::file(&checkpoint.path, format_args!("the run was stopped before it wrote its model; {advice}")))
     }
 
-    /// Fetches and loads a classifier or a regressor of texts or pictures that `transformers` saved.
+    /// Fetches and loads a classifier or a regressor of texts or images that `transformers` saved.
     pub fn published(repo: &mut Repo, device: &Device) -> Result<Self> {
         Self::of_encoder(repo, None, device)
     }
@@ -146,7 +146,7 @@ impl Trained {
         PredictionInputs::load(sources, &self.preparation, spelling)
     }
 
-    /// Predicts `inputs`, `batch` at a time: by default 32 pictures or texts, or 128 of another kind. `report` is told
+    /// Predicts `inputs`, `batch` at a time: by default 32 images or texts, or 128 of another kind. `report` is told
     /// how many have been started and how many there are, and an error from it ends the work.
     pub fn predict_inputs(
         &self,
