@@ -53,14 +53,14 @@ impl Setup<'_> {
     /// needs the plan only to load streamed layers straight into host RAM. A task that is built without this starts with
     /// no savings, and takes them as it runs out of memory.
     pub fn fit<T: Task>(&mut self, build: impl Fn(&Device, &MemoryPlan) -> Result<T>) -> Result<T> {
-        self.fit_with(|planner, limit| planner.search(&build, limit), |setup, plan| build(setup.device, plan))
+        self.fit_with(|planner, limit| planner.search(&build, limit), |setup, fitted| build(setup.device, &fitted.plan))
     }
 
     /// [`fit`](Self::fit), for a job whose dry runs differ from its real task.
     pub(super) fn fit_with<T>(
         &mut self,
         search: impl Fn(&Planner, Option<u64>) -> Result<FittedPlan>,
-        build: impl Fn(&mut Self, &MemoryPlan) -> Result<T>,
+        build: impl Fn(&mut Self, &FittedPlan) -> Result<T>,
     ) -> Result<T> {
         let mut limit = self.device.free_bytes();
         let held_before = self.device.counters().live_bytes;
@@ -69,10 +69,10 @@ impl Setup<'_> {
             fitted.check_fits()?;
             (self.report)(Event::Planned(&fitted))?;
             let peak = fitted.usage.peak_bytes();
-            self.device.set_memory_target(held_before + peak);
+            self.device.set_memory_target(limit.map_or(u64::MAX, |limit| held_before + limit));
             self.device.set_seed(self.settings.seed);
             self.plan = Some(fitted.plan);
-            match build(self, &fitted.plan) {
+            match build(self, &fitted) {
                 // Something else has taken memory since it was counted.
                 Err(Error::OutOfMemory { live, .. }) => {
                     limit = Some(live.saturating_sub(held_before).min(peak / 8 * 7))

@@ -60,7 +60,7 @@ fn the_committed_signatures_are_up_to_date() {
         reply => keywords::<ReplyArgs>(),
     };
     let read = |path: &Path| tilegrad::io::read_text(path).unwrap();
-    let wanted = templates.render_str(&read(&folder.join("api.py.jinja")), commands).unwrap();
+    let wanted = templates.render_str(&read(&folder.join("api.py.jinja")), commands).unwrap().trim_start().to_owned();
     let path = folder.join("tilegrad/_api.py");
     if std::env::var_os("TILEGRAD_WRITE_PYTHON").is_some() {
         fs::write(&path, &wanted).unwrap();

@@ -63,10 +63,8 @@ impl ArrayPreparation {
     pub(super) fn inputs(&self, array: Array) -> Parsed<Numbers> {
         let divisor = self.divisor_for(&array)?;
         Ok(match array.number {
-            Number::U8 => Numbers::Bytes { values: array.bytes.into_owned(), divisor: divisor },
-            _ if are_bytes(&array) => {
-                Numbers::Bytes { values: gather(array.values().map(|x| x as u8))?, divisor: divisor }
-            }
+            Number::U8 => Numbers::Bytes { values: array.bytes.into_owned(), divisor },
+            _ if are_bytes(&array) => Numbers::Bytes { values: gather(array.values().map(|x| x as u8))?, divisor },
             _ => Numbers::Floats(gather(array.values().map(|x| x as f32 / divisor))?),
         })
     }

@@ -191,11 +191,13 @@ impl Job for &Finetune {
 
         let mut task = setup.fit_with(
             |planner, limit| remedies::search(&recipe, planner, dataset.longest(), limit),
-            |setup, plan| {
+            |setup, fitted| {
                 if recipe.source.as_ref().is_some_and(|source| source.is_dir()) {
                     setup.open(&self.model)?.weights()?;
                 }
-                recipe.task(dataset.clone(), plan, setup.device)
+                // Batches of many lengths would fill the pool, and the run would hold more than its plan has said.
+                setup.device.set_memory_target(setup.device.counters().live_bytes + fitted.usage.peak_bytes());
+                recipe.task(dataset.clone(), &fitted.plan, setup.device)
             },
         )?;
         let end_of_turn = if corpus.has_chats(&tokenizer) { tokenizer.end_of_turn().ok().flatten() } else { None };
