@@ -55,7 +55,8 @@ pub struct Traffic {
 }
 
 impl World {
-    pub(crate) fn alone() -> Self {
+    /// A world of this one process, whatever launched it.
+    pub fn alone() -> Self {
         Self { rank: 0, size: 1, local_rank: 0, link: Arc::default(), traffic: Arc::default() }
     }
 
