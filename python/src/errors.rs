@@ -12,6 +12,10 @@ pub fn exception(error: &Error) -> PyErr {
     let message = error.to_string();
     let cause = if let Error::Resumable { cause, .. } = error { cause } else { error };
     match cause {
+        // Examples in memory have a name such as `<data>` in place of a path.
+        Error::File { path, .. } if path.to_str().is_some_and(|name| name.starts_with('<')) => {
+            InputError::new_err(message)
+        }
         Error::File { .. } | Error::Io { .. } => FileError::new_err(message),
         Error::OutOfMemory { .. } | Error::DoesNotFit { .. } => OutOfMemoryError::new_err(message),
         Error::NoAdapter { .. } | Error::DeviceLost { .. } | Error::Device { .. } | Error::Shader { .. } => {

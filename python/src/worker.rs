@@ -16,7 +16,7 @@ use crate::errors::exception;
 
 /// How long Ctrl-C may go unseen, and the least time between two drawings of a bar.
 const TICK: Duration = Duration::from_millis(50);
-/// How long an interrupted job with nothing to save is waited for. One that is stuck, as on a silent network, ends alone.
+/// How long an interrupted job is waited for. One that is stuck, as on a silent network, ends alone.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// As large as a main thread's, since templates and shader compilers recurse.
 const STACK_BYTES: usize = 8 << 20;
@@ -35,9 +35,8 @@ enum Message {
 
 #[derive(Default)]
 struct Shared {
-    /// Raised by Ctrl-C.
     interrupt: Interrupt,
-    /// Set by any exception.
+    /// Whether a run is to save and end after its step.
     wants_to_stop: AtomicBool,
     is_training: AtomicBool,
 }
@@ -104,9 +103,11 @@ pub fn run<T: Send + 'static>(
     let raised = raised?;
     let result = py.detach(|| thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     let Some(raised) = raised.or(cleared.err()) else { return result.map_err(|error| exception(&error)) };
-    // A run's failure to save matters. Any other error is only the effect of the interrupt.
-    if shared.is_training.load(SeqCst) {
-        raised.set_cause(py, result.err().as_ref().map(exception));
+    // A run's failure to save matters, but not an error that is only the effect of the interrupt.
+    if let Err(error) = &result
+        && !shared.interrupt.is_raised()
+    {
+        raised.set_cause(py, Some(exception(error)));
     }
     Err(raised)
 }
@@ -114,13 +115,14 @@ pub fn run<T: Send + 'static>(
 /// Shows the job's messages until it ends, and gives the first exception. It is an error if the job is given up on.
 fn attend(console: &Bound<PyAny>, mut receiver: Receiver<Message>, shared: &Shared) -> PyResult<Option<PyErr>> {
     let py = console.py();
-    let mut raised: Option<(PyErr, Instant)> = None;
+    let mut raised = None;
+    let mut interrupted_at: Option<Instant> = None;
     loop {
         let receiver = &mut receiver;
         let message = match py.detach(move || receiver.recv_timeout(TICK)) {
             Ok(message) => Some(message),
             Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => return Ok(raised.map(|(error, _)| error)),
+            Err(RecvTimeoutError::Disconnected) => return Ok(raised),
         };
         let shown = match &message {
             Some(Message::Stepped { .. }) if raised.is_some() => Ok(()),
@@ -128,20 +130,15 @@ fn attend(console: &Bound<PyAny>, mut receiver: Receiver<Message>, shared: &Shar
             None => Ok(()),
         };
         if let Err(error) = shown.and_then(|()| py.check_signals()) {
-            let is_ctrl_c = !error.is_instance_of::<pyo3::exceptions::PyException>(py);
-            let is_second_ctrl_c = is_ctrl_c && shared.interrupt.is_raised();
             shared.wants_to_stop.store(true, SeqCst);
-            if is_ctrl_c || !shared.is_training.load(SeqCst) {
+            // A run finishes its step and saves, unless it is asked twice.
+            if raised.is_some() || !shared.is_training.load(SeqCst) {
                 shared.interrupt.raise();
+                interrupted_at.get_or_insert_with(Instant::now);
             }
-            if is_second_ctrl_c {
-                return Err(error);
-            }
-            raised.get_or_insert((error, Instant::now()));
+            raised.get_or_insert(error);
         }
-        let is_stuck =
-            |(_, since): &mut (PyErr, Instant)| since.elapsed() > PATIENCE && !shared.is_training.load(SeqCst);
-        if let Some((error, _)) = raised.take_if(is_stuck) {
+        if let Some(error) = raised.take_if(|_| interrupted_at.is_some_and(|at| at.elapsed() > PATIENCE)) {
             return Err(error);
         }
     }

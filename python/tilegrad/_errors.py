@@ -6,11 +6,11 @@ class Error(Exception):
 
 
 class InputError(Error, ValueError):
-    """A setting is wrong, or does not suit the data, the model or the run's folder; or training has diverged."""
+    """A setting or an example in memory is wrong, the settings do not suit the job, or training has diverged."""
 
 
 class FileError(Error, OSError):
-    """A model or some data is missing, damaged or not supported, or a file cannot be written."""
+    """A file is missing, damaged or not supported, lacks what is asked of it, or cannot be written."""
 
 
 class OutOfMemoryError(Error):

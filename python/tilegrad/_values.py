@@ -43,7 +43,7 @@ def _setting(name: str, value: object) -> object:
     items = _items(name, value)
     are_paths = bool(items) and all(isinstance(item, str | os.PathLike) for item in items)
     if name in _TAKE_EXAMPLES and not are_paths:
-        return {"name": name, "records": _plain(items)}
+        return {"name": f"<{name}>", "records": _plain(items)}
     return [_setting(name, item) for item in items]
 
 

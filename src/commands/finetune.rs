@@ -11,7 +11,7 @@ use crate::data::Validation;
 use crate::distributed::World;
 use crate::error::require;
 use crate::setting::{DRY_RUN, OFFLOAD, OUT, RECOMPUTE, RESUME};
-use crate::train::{Finetune, FittedPlan, MemoryOptions};
+use crate::train::{Finetune, MemoryOptions, PlanReport};
 use crate::{Device, Result};
 
 const MEMORY: &str = "Fitting in VRAM, by default with the fastest plan that fits";
@@ -83,7 +83,7 @@ impl FinetuneArgs {
     }
 
     /// Plans the run on a device that stands in for `target`, and gives that device too.
-    pub fn plan(&self, target: DryRun, frontend: &dyn Frontend) -> Result<(FittedPlan, Device)> {
+    pub fn plan(&self, target: DryRun, frontend: &dyn Frontend) -> Result<(PlanReport, Device)> {
         require!(!self.training.resume, "{DRY_RUN} cannot go with {RESUME}");
         let device = self.training.device.open_dry(target)?;
         let mut report = Report::new(frontend, self.training.json, &device, 1);
@@ -119,8 +119,8 @@ impl FinetuneArgs {
 }
 
 /// The result of a dry run on `device`, as JSON.
-pub fn describe_plan(fitted: &FittedPlan, device: &Device) -> Value {
-    let FittedPlan { plan, usage, .. } = fitted;
+pub fn describe_plan(fitted: &PlanReport, device: &Device) -> Value {
+    let PlanReport { plan, usage, .. } = fitted;
     json!({
         "adapter": device.to_string(),
         "fits": fitted.check_fits().is_ok(),

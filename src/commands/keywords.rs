@@ -95,6 +95,9 @@ pub trait Field: Sized {
 
 /// The type of one value of a setting.
 pub trait KeywordValue: Sized {
+    /// Whether 0 switches its setting off, though the default may not. Then false is unclear; otherwise it is the default.
+    const ZERO_IS_OFF: bool = false;
+
     /// Its type in Python.
     fn annotation() -> String;
 
@@ -107,7 +110,8 @@ pub fn text_of(value: Value) -> Result<String, String> {
     match value {
         Value::String(text) => Ok(text),
         Value::Number(number) => Ok(number.to_string()),
-        Value::Bool(_) => Err("expected a value, or None for the default".into()),
+        Value::Bool(false) => Err("expected 0 for none, or None for the default".into()),
+        Value::Bool(true) => Err("expected a value, and not True".into()),
         _ => Err("expected one string or number".into()),
     }
 }
@@ -126,7 +130,11 @@ fn read<T: KeywordValue>(name: &str, value: Value) -> Result<T> {
 
 impl<T: KeywordValue> Field for Option<T> {
     fn take(name: &str, given: &mut Map<String, Value>) -> Result<Self> {
-        given.remove(name).filter(|value| !value.is_null()).map(|value| read(name, value)).transpose()
+        match given.remove(name) {
+            None | Some(Value::Null) => Ok(None),
+            Some(Value::Bool(false)) if !T::ZERO_IS_OFF => Ok(None),
+            Some(value) => read(name, value).map(Some),
+        }
     }
 
     fn list(name: &'static str, keywords: &mut Vec<Keyword>) {
@@ -150,7 +158,7 @@ impl<T: KeywordValue> Field for T {
 impl<T: KeywordValue> Field for Vec<T> {
     fn take(name: &str, given: &mut Map<String, Value>) -> Result<Self> {
         let values = match given.remove(name) {
-            None | Some(Value::Null) => Vec::new(),
+            None | Some(Value::Null | Value::Bool(false)) => Vec::new(),
             Some(Value::Array(values)) => values,
             Some(value) => vec![value],
         };

@@ -9,6 +9,8 @@ use super::frontend::Frontend;
 use super::report::Report;
 use super::values::{Count, NotNegative, Positive, Quantize};
 use crate::distributed::World;
+use crate::error::require;
+use crate::setting::{OUT, OVERWRITE};
 use crate::train::{Job, Keep, LrSchedule, MemoryOptions, OptimizerKind, Precision, Settings, Trainer};
 use crate::{Device, Interrupt, Result};
 
@@ -118,6 +120,7 @@ impl TrainingArgs {
         world: &World,
         frontend: &dyn Frontend,
     ) -> Result<Finished> {
+        require!(!self.overwrite || self.out.is_some(), "{OVERWRITE} needs {OUT}");
         let device = match self.device.choice() {
             DeviceChoice::Gpu if world.size() > 1 => {
                 self.device.open_choice(&DeviceChoice::Index(world.adapter_index()?))

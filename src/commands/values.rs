@@ -16,8 +16,10 @@ use crate::{AdapterClass, DType, Format};
 
 /// Makes keyword values of types that are read from text, given each one's type in Python.
 macro_rules! from_text {
-    ($($type:ty => $annotation:literal,)+) => {$(
+    ($($type:ty => $annotation:literal $(where ZERO_IS_OFF = $zero_is_off:literal)?,)+) => {$(
         impl $crate::commands::keywords::KeywordValue for $type {
+            $(const ZERO_IS_OFF: bool = $zero_is_off;)?
+
             fn annotation() -> String {
                 $annotation.into()
             }
@@ -34,12 +36,12 @@ from_text! {
     String => "str",
     PathBuf => "StrPath",
     ModelName => "StrPath",
-    usize => "int",
+    usize => "int" where ZERO_IS_OFF = true,
     u64 => "int",
-    f64 => "float",
+    f64 => "float" where ZERO_IS_OFF = true,
     Count => "int",
     Positive => "float",
-    NotNegative => "float",
+    NotNegative => "float" where ZERO_IS_OFF = true,
     Bytes => "int | str",
     AdapterClass => "str",
 }
@@ -224,12 +226,18 @@ impl KeywordValue for Data {
     fn from_json(mut value: Value) -> Result<Self, String> {
         match records_in(&mut value) {
             Some(records) => Ok(Self::Records(records)),
+            // Strings in a list might be the names of files as well as texts.
+            None if value.is_array() => {
+                Err(r#"expected one path, or dicts, as in [{"text": t} for t in texts]"#.into())
+            }
             None => Ok(Self::Path(text_of(value)?.into())),
         }
     }
 }
 
 impl KeywordValue for Validation {
+    const ZERO_IS_OFF: bool = true;
+
     fn annotation() -> String {
         "int | Data".into()
     }

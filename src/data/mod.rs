@@ -19,7 +19,6 @@
 mod arrays;
 mod batches;
 mod examples;
-mod names;
 #[cfg(feature = "hub")]
 mod readers;
 mod report;

@@ -1,7 +1,5 @@
 //! A report on loading a user's data. Whatever is not used is counted and named.
 
-use super::names::some_of;
-
 /// What was decided about some data, and what was left out of it.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -34,4 +32,13 @@ impl DataReport {
         let skipped = self.skipped.iter().map(|(reason, count)| format!("skipped {count} {reason}"));
         skipped.chain(self.notes).collect()
     }
+}
+
+/// The first few of `names`, for a message.
+pub fn some_of<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    const SHOWN: usize = 12;
+    let names: Vec<_> = names.into_iter().collect();
+    let shown: Vec<String> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
+    let more = if names.len() > SHOWN { format!(" and {} more", names.len() - SHOWN) } else { String::new() };
+    shown.join(", ") + &more
 }

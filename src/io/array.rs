@@ -132,6 +132,7 @@ impl<'a> Array<'a> {
     }
 
     /// A copy whose axis `i` is this array's axis `axes[i]`.
+    #[cfg(feature = "data")]
     pub fn permuted(&self, axes: &[usize]) -> Parsed<Array<'static>> {
         let shape: Vec<usize> = axes.iter().map(|&axis| self.shape[axis]).collect();
         let size = self.number.size();

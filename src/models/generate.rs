@@ -93,8 +93,13 @@ impl Sequence {
         }
         // The last token is always read, for its logits.
         let shared = self.tokens.iter().zip(&prompt[..len - 1]).take_while(|(old, new)| old == new).count();
-        self.cache.truncate(shared);
-        self.cache.raise_capacity(len.saturating_add(count).min(context));
+        // Past LongRoPE's threshold, even the first keys were rotated by other factors.
+        let threshold = model.decoder.longrope_threshold().unwrap_or(usize::MAX);
+        let crosses_threshold = (shared..self.cache.len()).contains(&threshold);
+        self.cache.truncate(if crosses_threshold { 0 } else { shared });
+        // A first prompt gets just the room that it needs. Later ones would each have the cache copied and planned again.
+        let is_first = self.tokens.is_empty();
+        self.cache.raise_capacity(if is_first { len.saturating_add(count).min(context) } else { context });
         self.tokens = prompt.to_vec();
         self.sampling = sampling;
         self.stop_tokens = model.stop_tokens().to_vec();

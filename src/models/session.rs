@@ -90,7 +90,7 @@ impl Session {
         }
     }
 
-    /// The model.
+    /// The model. After changing its weights, [clear the cache](Self::clear_cache).
     pub fn model(&self) -> &LanguageModel {
         &self.model
     }
@@ -98,6 +98,12 @@ impl Session {
     /// The tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+
+    /// Empties the KV cache, and frees its memory. Call it after the model has changed: by a training step, by new LoRA
+    /// adapters, or by reading a reply [without them](crate::nn::without_adapters).
+    pub fn clear_cache(&self) {
+        *self.spare.lock() = Sequence::default();
     }
 
     /// Continues `text`.
@@ -118,8 +124,6 @@ impl Session {
         let prompt = self.prompt_within_context(&mut kept, options.tokens)?;
         let system_tokens = self.tokenizer.chat_preamble(&kept)?;
         let mut sequence = self.start(&prompt, options)?;
-        // A cache of just this turn's size would be copied and planned again at every turn.
-        sequence.cache.raise_capacity(self.model.context_length());
         sequence.keep(system_tokens);
         sequence.stop_tokens.extend(self.tokenizer.end_of_turn().ok().flatten());
 

@@ -20,6 +20,8 @@ thread_local! {
 /// Runs `body` with every LoRA adapter switched off on this thread, so that a model gives its base model's outputs. That
 /// is the reference model of DPO, with no second copy of the weights. Adapters that have been merged stay in.
 ///
+/// An iterator of new tokens runs the model as it is read, so read it within `body`.
+///
 /// ```
 /// # use tilegrad::{Device, Tensor, nn::{Layer, Linear, Lora, LoraOptions, Sequential, without_adapters}};
 /// # let device = Device::cpu();

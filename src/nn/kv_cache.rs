@@ -8,8 +8,8 @@ use crate::tensor::call::op;
 use crate::{AttentionOptions, Error, Param, Result, Tensor, eval, no_grad};
 
 /// The tokens that a cache has room for at first.
-const FIRST_ROOM: usize = 256;
-const MOST_LAYERS: usize = 1 << 16;
+const INITIAL_SLOTS: usize = 256;
+const MAX_LAYERS: usize = 1 << 16;
 
 /// What a model's attention layers remember of earlier tokens.
 ///
@@ -196,7 +196,7 @@ impl KvCache {
 
     fn store(&mut self, layer: usize, part: usize, new: &Tensor) -> Result<Tensor> {
         let [batch, heads, time, width] = new.dims()?;
-        if self.len == 0 && (self.layers.len()..MOST_LAYERS).contains(&layer) {
+        if self.len == 0 && (self.layers.len()..MAX_LAYERS).contains(&layer) {
             self.layers.resize(layer + 1, [None, None]);
         }
         ensure!(layer < self.layers.len(), "the cache has not seen layer {layer}; it has {}", self.layers.len());
@@ -210,7 +210,7 @@ impl KvCache {
         let cell = match old {
             Some(cell) if cell.shape()[2] >= self.len + time => cell,
             old => {
-                let room = (self.len + time).next_power_of_two().max(FIRST_ROOM).min(self.capacity);
+                let room = (self.len + time).next_power_of_two().max(INITIAL_SLOTS).min(self.capacity);
                 let empty =
                     Tensor::constant(0.0, new.dtype(), &[], new.device()).broadcast_to([batch, heads, room, width])?;
                 let start = old.map_or_else(|| Ok(empty.clone()), |old| empty.slice_update(2, 0, &old.value()))?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{FittedPlan, Metrics, Record, TaskInfo};
+use super::{Metrics, PlanReport, Record, TaskInfo};
 use crate::distributed::Traffic;
 
 /// What a run tells as it goes. Every rank gets them.
@@ -13,7 +13,7 @@ pub enum Event<'a> {
     /// `done` of the `total` bytes of one of a `model`'s files have arrived.
     Download { model: &'a str, file: &'a str, done: u64, total: Option<u64> },
     /// The run has been fitted to the device's memory.
-    Planned(&'a FittedPlan),
+    Planned(&'a PlanReport),
     /// Memory ran out all the same, and the run continues with the smaller plan that this describes.
     Replanned(&'a str),
     /// The first step is next, or if the `record` has steps, the one after them. `parameters` counts the trained numbers.

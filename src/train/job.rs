@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::planner::Planner;
-use super::{Event, FittedPlan, Record, Settings, Task};
+use super::{Event, PlanReport, Record, Settings, Task};
 use crate::nn::MemoryPlan;
 use crate::{Device, Error, Result};
 
@@ -59,8 +59,8 @@ impl Setup<'_> {
     /// [`fit`](Self::fit), for a job whose dry runs differ from its real task.
     pub(super) fn fit_with<T>(
         &mut self,
-        search: impl Fn(&Planner, Option<u64>) -> Result<FittedPlan>,
-        build: impl Fn(&mut Self, &FittedPlan) -> Result<T>,
+        search: impl Fn(&Planner, Option<u64>) -> Result<PlanReport>,
+        build: impl Fn(&mut Self, &PlanReport) -> Result<T>,
     ) -> Result<T> {
         let mut limit = self.device.free_bytes();
         let held_before = self.device.counters().live_bytes;

@@ -42,7 +42,7 @@ pub use job::{Job, Setup};
 pub use jobs::{
     Classify, Confusion, Evaluation, Export, Finetune, Inference, Prediction, PredictionScore, Trained, Work,
 };
-pub use memory::{FittedPlan, MemoryOptions, StepUsage};
+pub use memory::{MemoryOptions, PlanReport, StepUsage};
 pub use metric::{Loss, Metric};
 pub use record::{Metrics, Record};
 pub use run::{Outcome, Run};

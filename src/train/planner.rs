@@ -2,7 +2,7 @@
 
 use super::learner::Learner;
 use super::memory::{Found, Shortage, Trial, search};
-use super::{FittedPlan, MemoryOptions, Precision, Settings, StepUsage, Task};
+use super::{MemoryOptions, PlanReport, Precision, Settings, StepUsage, Task};
 use crate::distributed::World;
 use crate::nn::{MemoryPlan, Workload};
 use crate::{AdapterKind, Counters, Device, Result};
@@ -30,14 +30,14 @@ impl Planner<'_> {
         &self,
         build: impl Fn(&Device, &MemoryPlan) -> Result<T>,
         limit: Option<u64>,
-    ) -> Result<FittedPlan> {
+    ) -> Result<PlanReport> {
         let dry = self.device.dry_run_twin()?;
         dry.set_memory_target(limit.unwrap_or(u64::MAX));
         let mut trial = self.trial(build(&dry, &self.options.fastest())?, None, dry)?;
         let options = trial.learner.options;
         let first = trial.learner.plan;
         let Found { plan, usage } = search(&mut trial, &options, first, limit)?;
-        Ok(FittedPlan {
+        Ok(PlanReport {
             plan,
             workload: trial.workload(),
             precision: self.settings.precision,
@@ -51,12 +51,12 @@ impl Planner<'_> {
     /// `fitted`, with the counts of all the micro-batches of a step. The planner's own device must be a dry run.
     pub fn with_whole_step<T: Task>(
         &self,
-        fitted: FittedPlan,
+        fitted: PlanReport,
         build: impl Fn(&Device, &MemoryPlan) -> Result<T>,
-    ) -> Result<FittedPlan> {
+    ) -> Result<PlanReport> {
         self.device.set_memory_target(fitted.usage.peak_bytes());
         let mut trial = self.trial(build(self.device, &fitted.plan)?, Some(fitted.plan), self.device.clone())?;
-        Ok(FittedPlan { usage: trial.measure(trial.settings.examples_per_step())?, ..fitted })
+        Ok(PlanReport { usage: trial.measure(trial.settings.examples_per_step())?, ..fitted })
     }
 
     fn trial<T: Task>(&self, task: T, plan: Option<MemoryPlan>, device: Device) -> Result<StepTrial<T>> {

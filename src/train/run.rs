@@ -111,7 +111,10 @@ impl<'a, T: Task> Run<'a, T> {
         for (was, now) in before.iter().zip(&after).filter(|(was, now)| was != now) {
             changes += &format!("\n  {}: {}, and now {}", was.name, was.value, now.value);
         }
-        require!(changes.is_empty(), "give the run's own {DATA} and {MODEL}. It had{changes}");
+        require!(
+            changes.is_empty(),
+            "give the run's own {DATA} and {MODEL}, and its validation set if that was apart. It had{changes}"
+        );
         Ok(())
     }
 

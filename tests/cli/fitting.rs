@@ -118,7 +118,7 @@ fn assert_same_losses(run: &Value, first: &Value) {
 }
 
 #[test]
-fn a_run_takes_the_planned_memory_and_gives_the_same_losses_however_it_is_fitted() {
+fn a_run_takes_the_planned_memory_and_gives_the_same_losses_however_it_plans_memory() {
     let folder = small([256, 64, 256, 6, 2, 1]);
     let job = format!("{JOB} --context 32");
     let first = folder.json(&format!("{job} --out out --device cpu")).remove(0);

@@ -72,14 +72,16 @@ fn the_committed_signatures_are_up_to_date() {
 fn keywords_are_checked_as_flags_are_and_none_is_dropped() {
     let read = |text: &str| FinetuneArgs::from_keywords(serde_json::from_str(text).unwrap());
     let args =
-        read(r#"{"model": "m", "recompute": false, "offload": null, "lr": "1e-3", "quantize": "Q4_K"}"#).unwrap();
+        read(r#"{"model": "m", "recompute": false, "offload": null, "lora": false, "lr": "1e-3", "quantize": "Q4_K"}"#)
+            .unwrap();
     assert!(args.no_recompute && !args.no_offload && args.lora.quantize.is_some());
     assert_eq!(args.training.lr.map(|lr| lr.get()), Some(1e-3));
     for (keywords, cause) in [
         (r#"{}"#, "`model` must be given"),
         (r#"{"model": "m", "nonsense": false}"#, "there is no setting `nonsense`"),
         (r#"{"model": "m", "epochs": 0}"#, "invalid value 0 for `epochs`: expected a whole number, 1 or more"),
-        (r#"{"model": "m", "validation": false}"#, "for `validation`: expected a value, or None"),
+        (r#"{"model": "m", "validation": false}"#, "for `validation`: expected 0 for none, or None"),
+        (r#"{"model": "m", "data": ["a text"]}"#, "for `data`: expected one path, or dicts"),
         (r#"{"model": "m", "merge": "no"}"#, "for `merge`: expected True or False"),
         (r#"{"model": "m", "keep": "first"}"#, "for `keep`: expected one of best, last"),
     ] {

@@ -88,7 +88,7 @@ class Package(unittest.TestCase):
         frame = pd.DataFrame(rows)
         for data in [rows, iter(rows), frame, frame.convert_dtypes(), datasets.Dataset.from_pandas(frame)]:
             self.assertEqual(tilegrad.evaluate("base", data, device="cpu"), expected)
-        with self.assertRaisesRegex(tilegrad.FileError, "data: example 2: "):
+        with self.assertRaisesRegex(tilegrad.InputError, "<data>: example 2: "):
             tilegrad.evaluate("base", [rows[0], {"question": "?"}], device="cpu")
         with self.assertRaisesRegex(TypeError, "one split"):
             tilegrad.evaluate("base", datasets.DatasetDict(train=datasets.Dataset.from_pandas(frame)))
@@ -172,10 +172,11 @@ class Package(unittest.TestCase):
 
     def test_an_exception_from_on_step_saves_at_that_step(self):
         def stop(step):
-            raise LookupError(step["step"])
+            raise LookupError(step["step"]) from ZeroDivisionError()
 
         with self.assertRaises(LookupError) as caught:
             tilegrad.train(out="raised", epochs=10**6, device="cpu", on_step=stop)
+        self.assertIsInstance(caught.exception.__cause__, ZeroDivisionError)
         self.assertEqual(tilegrad.train(out="raised", steps=1, resume=True, device="cpu")["step"], caught.exception.args[0])
 
     def test_ctrl_c_from_another_thread_saves_and_raises(self):

@@ -264,7 +264,7 @@ impl Task for Dpo {
 }
 
 #[test]
-fn dpo_starts_at_ln_2_and_is_fitted_to_a_small_budget_with_the_same_losses() -> Result<()> {
+fn dpo_starts_at_ln_2_and_plans_memory_to_a_small_budget_with_the_same_losses() -> Result<()> {
     let run = |budget: u64| {
         let device = Device::cpu_with(&DeviceOptions::new().memory_budget(budget));
         let mut plans = Vec::new();

@@ -45,6 +45,7 @@ impl Dataset {
         let given = match preparation {
             Preparation::Arrays(given) => Some(given),
             Preparation::Unknown => None,
+            #[cfg(feature = "hub")]
             _ => return Err(Error::invalid("Dataset::load_test_with", "the preparation is not that of arrays")),
         };
         let (test, _) = ArrayFiles::open(path.as_ref())?.examples(Split::Test, given)?;

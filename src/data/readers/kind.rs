@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::DataSource;
 use super::pictures::has_picture_name;
-use crate::data::names::extension;
+use crate::data::readers::names::extension;
 use crate::{Error, Result};
 
 /// A kind of data to classify.

@@ -2,6 +2,7 @@
 
 mod inputs;
 mod kind;
+mod names;
 mod pictures;
 mod records;
 mod table;

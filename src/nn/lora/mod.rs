@@ -28,7 +28,12 @@ impl LoraOptions {
     /// Adapters of `rank` on every linear layer but `lm_head` and those that are
     /// [adapted only if named](super::Linear::adapted_only_if_named), with an alpha of twice the rank.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: 2.0 * rank as f64, dropout: 0.0, targets: Vec::new() }
+        Self { rank, alpha: Self::default_alpha(rank), dropout: 0.0, targets: Vec::new() }
+    }
+
+    /// Twice the rank.
+    pub fn default_alpha(rank: usize) -> f64 {
+        2.0 * rank as f64
     }
 
     /// An adapter's output is multiplied by `alpha / rank`.

@@ -25,9 +25,11 @@ impl LoraSettings {
         let names = named.iter().flat_map(|names| names.split(',')).flat_map(str::split_whitespace);
         let mut targets: Vec<String> = names.filter(|&name| name != "all-linear").map(Into::into).collect();
         targets.sort_unstable();
-        let rank = self.rank.or(saved.rank);
-        let alpha = rank.map(|rank| self.alpha.or(saved.alpha).unwrap_or(2.0 * rank as f64));
-        Ok(Self { rank, alpha, targets })
+        Ok(Self { rank: self.rank.or(saved.rank), alpha: self.alpha.or(saved.alpha), targets }.with_default_alpha())
+    }
+
+    pub fn with_default_alpha(self) -> Self {
+        Self { alpha: self.alpha.or(self.rank.map(LoraOptions::default_alpha)), ..self }
     }
 
     /// With no targets, those are the model's usual ones.

@@ -1,8 +1,17 @@
 //! A [`Dataset`] as the examples of a task.
 
 use crate::data::{Dataset, Examples};
+use crate::error::require;
+use crate::setting::CONTEXT;
 use crate::train::{BatchLimit, BatchRequest, Split, TaskInfo};
 use crate::{Error, Result, Tensor};
+
+/// The most tokens in an example: as many as were `asked` for, or else the `usual` number, up to the `model`'s context length.
+pub fn context_within(asked: Option<usize>, usual: usize, model: usize) -> Result<usize> {
+    let context = asked.unwrap_or(usual.min(model));
+    require!(context <= model, "{} is past the model's context length, {model}", CONTEXT.set_to(context));
+    Ok(context)
+}
 
 /// A batch of a [`Dataset`].
 pub struct Batch {
@@ -13,21 +22,21 @@ pub struct Batch {
 /// What the built-in tasks share.
 pub struct TaskData {
     pub dataset: Dataset,
-    /// See [`Dataset::longest`].
+    /// The padded length of the example that the memory is planned for.
     pub longest: usize,
     /// The parts of a task's info that follow from its data.
     pub info: TaskInfo,
 }
 
 impl TaskData {
-    pub fn new(dataset: Dataset) -> Result<Self> {
+    pub fn new(dataset: Dataset, longest: usize) -> Result<Self> {
         let info = TaskInfo {
             preparation: serde_json::to_value(&dataset.preparation).map_err(Error::job)?,
             fingerprint: dataset.train.fingerprint(),
             notes: [dataset.summary()].into_iter().chain(dataset.report.notes.clone()).collect(),
             ..TaskInfo::default()
         };
-        Ok(Self { longest: dataset.longest(), info, dataset })
+        Ok(Self { longest, info, dataset })
     }
 
     pub fn examples(&self, split: Split) -> &Examples {

@@ -1,10 +1,10 @@
 //! The job of `tilegrad evaluate`.
 
+use super::dataset::context_within;
 use crate::Result;
 use crate::data::{Corpus, DataSource, Validation};
 use crate::error::require;
 use crate::models::{LanguageModel, Tokenizer};
-use crate::setting::CONTEXT;
 
 /// How well a language model predicts some data.
 #[derive(Clone, Debug)]
@@ -32,9 +32,7 @@ impl Evaluation {
         mut report: impl FnMut(usize, usize) -> Result<()>,
     ) -> Result<Self> {
         let corpus = Corpus::open(data)?.with_tail();
-        let most = model.context_length();
-        let context = context.unwrap_or(corpus.default_context().min(most));
-        require!(context <= most, "{} is past the model's context length, {most}", CONTEXT.set_to(context));
+        let context = context_within(context, corpus.default_context(), model.context_length())?;
         let data = corpus.dataset(tokenizer, context, Some(Validation::Drawn(0)), 0)?;
         let examples = &data.train;
         let mut sum = 0.0;

@@ -69,8 +69,8 @@ pub struct AdapterSpec {
 impl EncoderSpec {
     pub fn lora(&self) -> LoraSettings {
         // A run of 0.2 has no alpha, and had the default.
-        let alpha = self.lora_alpha.or(self.lora.map(|rank| 2.0 * rank as f64));
-        LoraSettings { rank: self.lora, alpha, targets: self.lora_targets.clone() }
+        LoraSettings { rank: self.lora, alpha: self.lora_alpha, targets: self.lora_targets.clone() }
+            .with_default_alpha()
     }
 }
 

@@ -7,4 +7,4 @@ mod usage;
 
 pub use options::{MemoryOptions, describe};
 pub use search::{Found, Trial, search};
-pub use usage::{FittedPlan, Shortage, StepUsage};
+pub use usage::{PlanReport, Shortage, StepUsage};

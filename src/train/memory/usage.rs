@@ -80,7 +80,7 @@ pub enum Shortage {
 /// The result of fitting a task to a device. It prints as a table of its memory, and of a step's work if it fits.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct FittedPlan {
+pub struct PlanReport {
     /// The fastest plan that fits, or else the smallest.
     pub plan: MemoryPlan,
     /// The task's savings and sizes.
@@ -96,7 +96,7 @@ pub struct FittedPlan {
     pub(crate) remedies: Vec<String>,
 }
 
-impl FittedPlan {
+impl PlanReport {
     /// The plan's savings, in words.
     pub fn savings(&self) -> String {
         describe(&self.plan, &self.workload)
@@ -133,7 +133,7 @@ impl FittedPlan {
     }
 }
 
-impl fmt::Display for FittedPlan {
+impl fmt::Display for PlanReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let usage = &self.usage;
         for (name, bytes) in usage.parts() {

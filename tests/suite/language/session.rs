@@ -97,3 +97,24 @@ fn tools_reach_the_template_and_a_full_context_drops_whole_exchanges() -> Result
     assert_fails(session(without_tools)?.chat(&chat, &options), "leaves out `tools`, such as sum");
     Ok(())
 }
+
+#[test]
+fn keys_that_longrope_rotated_for_a_long_text_do_not_serve_a_short_one() -> Result<()> {
+    let longrope = json!({ "type": "longrope", "short_factor": [1, 1, 1, 1], "long_factor": [9, 7, 5, 3] });
+    let changes = json!({
+        "model_type": "phi3", "vocab_size": 256, "pad_token_id": null, "rope_scaling": longrope,
+        "max_position_embeddings": 64, "original_max_position_embeddings": 16,
+    });
+    let session = Session::new(model(changes, &Device::cpu())?, bytes_with(json!({}))?.0);
+    let reply = |tokens| {
+        let options = ReplyOptions { tokens, temperature: Some(0.0), ..ReplyOptions::default() };
+        finished(session.generate("Once upon", &options)?)
+    };
+    let short = reply(6)?;
+    assert_eq!(reply(20)?.cached_tokens, 8);
+    let again = reply(6)?;
+    assert_eq!((again.cached_tokens, &again.new_tokens), (0, &short.new_tokens));
+    session.clear_cache();
+    assert_eq!(reply(6)?.cached_tokens, 0);
+    Ok(())
+}

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::data::DataReport;
-use crate::data::names::extension;
+use crate::data::readers::names::extension;
 use crate::setting::DATA;
 use crate::{Error, Result};
 

@@ -14,7 +14,8 @@ pub use folders::has_picture_name;
 use folders::{Class, Search};
 
 use crate::data::examples::{Source, Targets, zeros};
-use crate::data::names::{folded, some_of};
+use crate::data::readers::names::folded;
+use crate::data::report::some_of;
 use crate::data::split::{TrainValidation, select, stratified_split};
 use crate::data::{Answer, Dataset, Examples, PredictionInputs, Preparation};
 use crate::error::require;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::parser::TableParser;
 use crate::Result;
-use crate::data::names::some_of;
+use crate::data::report::some_of;
 use crate::setting::{CATEGORICAL, IGNORE, MODEL, TEXT};
 
 /// Only this many of a column's commonest categories get a one-hot feature.

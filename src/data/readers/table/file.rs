@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::number::any_number;
 use crate::data::DataSource;
 use crate::data::examples::check_room;
-use crate::data::names::{folded, some_of};
+use crate::data::readers::names::folded;
+use crate::data::report::some_of;
 use crate::{Error, Result};
 
 /// Where they fit a header equally, the later one is taken: a lone column may hold decimal commas.

@@ -25,7 +25,7 @@ pub use values::Spelling;
 use values::is_missing;
 
 use crate::data::examples::{Source, Targets, zeros};
-use crate::data::names::some_of;
+use crate::data::report::some_of;
 use crate::data::split::{TrainValidation, select, stratified_split};
 use crate::data::{Answer, DataReport, DataSource, Dataset, Examples, PredictionInputs, Preparation};
 use crate::error::require;

@@ -5,7 +5,7 @@ use super::file::{Row, Table};
 use super::number::{Decimal, any_number};
 use super::values::{Spelling, is_date, is_missing, is_placeholder, is_value, mostly, with_unit};
 use crate::Result;
-use crate::data::names::folded;
+use crate::data::readers::names::folded;
 use crate::setting::{DATES, DECIMAL};
 
 /// Longer numbers are not exact as f64s.

@@ -2,7 +2,7 @@
 
 use super::file::Table;
 use super::number::Decimal;
-use crate::data::names::folded;
+use crate::data::readers::names::folded;
 
 const LABELS: &str = "total totals subtotal sum average mean summe gesamt totale totaal";
 /// Among fewer rows, a number may well be the sum of the others by chance.

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Deserializer, Value};
 
 use super::record::FIELDS;
-use crate::data::names::extension;
+use crate::data::readers::names::extension;
 use crate::data::readers::table::file::{Row, Table};
 use crate::{Error, Result};
 

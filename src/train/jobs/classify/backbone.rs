@@ -23,8 +23,8 @@ pub trait Backbone {
     /// The name or folder of its pretrained weights.
     fn pretrained(&self) -> Option<&str>;
 
-    /// Whether it is fitted to the device's memory. The others are small, or have batch norm, which micro-batches change.
-    fn is_fitted(&self) -> bool {
+    /// Whether its memory is planned before the first step. The others are small, or have batch norm, which micro-batches change.
+    fn plans_memory(&self) -> bool {
         false
     }
 
@@ -49,8 +49,8 @@ pub trait Network {
 
     fn layers(&self) -> &dyn Layer;
 
-    /// What is trained if the backbone is frozen.
-    fn head(&self) -> &dyn Module {
+    /// The head, which is all that is trained if the backbone is frozen.
+    fn trained_when_frozen(&self) -> &dyn Module {
         self.layers()
     }
 

@@ -110,7 +110,7 @@ impl Backbone for EncoderBackbone {
         Some(&self.name)
     }
 
-    fn is_fitted(&self) -> bool {
+    fn plans_memory(&self) -> bool {
         true
     }
 
@@ -155,7 +155,7 @@ impl Network for EncoderNetwork {
         &self.model
     }
 
-    fn head(&self) -> &dyn Module {
+    fn trained_when_frozen(&self) -> &dyn Module {
         &self.trained
     }
 

@@ -150,7 +150,10 @@ impl Job for &Classify {
         let tuning = self.tuning(saved.as_ref())?;
         let backbone = self.backbone(saved.as_ref(), kind, setup)?;
         backbone.check(kind, &tuning)?;
-        let data = Arc::new(TaskData::new(backbone.read(&input, setup.resumed.and_then(preparation_of))?)?);
+        let dataset = backbone.read(&input, setup.resumed.and_then(preparation_of))?;
+        // A longer validation example needs no gradient, and goes in a smaller batch.
+        let longest = dataset.train.longest();
+        let data = Arc::new(TaskData::new(dataset, longest)?);
         let source = backbone.pretrained().map(|name| setup.open(name)?.weights()).transpose()?;
 
         let head = Head::new(&data.dataset.preparation, data.dataset.classes());
@@ -168,11 +171,11 @@ impl Job for &Classify {
                 head: head.clone(),
                 data: data.clone(),
                 trains_only_the_head: tuning.freeze,
-                can_split_batches: backbone.is_fitted(),
+                can_split_batches: backbone.plans_memory(),
                 activations: blueprint.activations,
                 source: source.clone(),
             })
         };
-        if backbone.is_fitted() { setup.fit(|device, _| build(device)) } else { build(setup.device) }
+        if backbone.plans_memory() { setup.fit(|device, _| build(device)) } else { build(setup.device) }
     }
 }

@@ -82,7 +82,7 @@ impl Network for ResNetNetwork {
         &self.model
     }
 
-    fn head(&self) -> &dyn Module {
+    fn trained_when_frozen(&self) -> &dyn Module {
         self.model.head()
     }
 

@@ -35,7 +35,7 @@ impl Task for Supervised {
 
     /// A frozen backbone is left out, so that it stays in evaluation mode.
     fn model(&self) -> &dyn Module {
-        if self.trains_only_the_head { self.network.head() } else { self.network.layers() }
+        if self.trains_only_the_head { self.network.trained_when_frozen() } else { self.network.layers() }
     }
 
     fn training_examples(&self) -> usize {

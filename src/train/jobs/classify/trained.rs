@@ -154,7 +154,7 @@ impl Trained {
         batch: Option<usize>,
         mut report: impl FnMut(usize, usize) -> Result<()>,
     ) -> Result<Vec<Prediction>> {
-        self.check_fit(inputs)?;
+        self.check_shapes(inputs)?;
         let (layers, usual_batch): (&dyn Layer, _) = match (&self.model, &self.preparation) {
             (Model::Encoder { encoder, .. }, _) => (&**encoder, 32),
             (Model::Saved { network, .. }, Preparation::Pictures(_)) => (network.layers(), 32),
@@ -182,7 +182,7 @@ impl Trained {
         Ok(predictions)
     }
 
-    fn check_fit(&self, PredictionInputs { examples, source, .. }: &PredictionInputs) -> Result<()> {
+    fn check_shapes(&self, PredictionInputs { examples, source, .. }: &PredictionInputs) -> Result<()> {
         if let Model::Saved { spec: ClassifierSpec { network, shape, .. }, .. } = &self.model {
             let given = examples.shape();
             let is_flattened = *network == NetworkSpec::Mlp && given == [shape.iter().product::<usize>()];

@@ -10,12 +10,13 @@ use recipe::Recipe;
 use task::{NextToken, Output};
 
 use super::adapters::LoraSettings;
+use super::dataset::context_within;
 use super::subject::{AdapterSpec, Subject, preparation_of};
 use crate::data::{Corpus, DataSource, Preparation, Records, TextPreparation, Validation};
 use crate::error::require;
 use crate::models::{Architecture, Tokenizer, built_in_decoder};
 use crate::setting::{ADAPTER, CONTEXT, DATA, LORA, MERGE, MODEL, OUT, QUANTIZE, STREAM_LAYERS, VALIDATION};
-use crate::train::{FittedPlan, Job, Keep, LrSchedule, OptimizerKind, Precision, Settings, Setup, Trainer};
+use crate::train::{Job, Keep, LrSchedule, OptimizerKind, PlanReport, Precision, Settings, Setup, Trainer};
 use crate::{Device, Error, Format, Result};
 
 /// The tokens in an example, for a plan with no data.
@@ -59,7 +60,7 @@ impl Finetune {
 
     /// Plans the run that `trainer` would make, for examples of the full context. The trainer's device must be a dry
     /// run. It needs only the model's config and tokenizer, and the data only to tell its kind.
-    pub fn plan(&self, trainer: Trainer) -> Result<FittedPlan> {
+    pub fn plan(&self, trainer: Trainer) -> Result<PlanReport> {
         trainer.without_running(&self, |setup| {
             require!(setup.device.is_dry_run(), "a plan needs a device that is a dry run");
             let usual_context = self.corpus()?.map_or(USUAL_CONTEXT, |corpus| corpus.default_context());
@@ -127,15 +128,9 @@ impl Finetune {
             None => None,
         };
         let activations = setup.settings.precision.dtype();
-        let asked = context.unwrap_or(usual_context);
-        let recipe = Recipe { source, architecture, adapters, start, activations, context: asked };
-        let most = recipe.model_context_length()?;
-        require!(
-            context.is_none() || asked <= most,
-            "{} is past the model's context length, {most}",
-            CONTEXT.set_to(asked)
-        );
-        Ok(Recipe { context: asked.min(most), ..recipe })
+        let recipe =
+            Recipe { source, architecture, adapters, start, activations, context: context.unwrap_or(usual_context) };
+        Ok(Recipe { context: context_within(context, usual_context, recipe.model_context_length()?)?, ..recipe })
     }
 
     /// The validation set that is asked for, or else the resumed run's.

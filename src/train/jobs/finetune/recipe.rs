@@ -8,7 +8,7 @@ use super::task::{NextToken, TrainedAdapters};
 use crate::data::Dataset;
 use crate::models::{Architecture, LanguageModel, LoadOptions, Storage};
 use crate::nn::{Lora, MemoryPlan, Merged};
-use crate::train::FittedPlan;
+use crate::train::PlanReport;
 use crate::train::jobs::adapters::checksum;
 use crate::train::jobs::dataset::TaskData;
 use crate::train::jobs::subject::AdapterSpec;
@@ -58,7 +58,8 @@ impl Recipe {
     pub fn task(&self, dataset: Dataset, plan: &MemoryPlan, device: &Device) -> Result<NextToken> {
         let mut model = self.model(plan, device)?.with_activations(self.activations)?;
         let adapters = self.adapters.as_ref().map(|spec| self.attach(&mut model, spec)).transpose()?;
-        Ok(NextToken { model, adapters, data: TaskData::new(dataset)?, output: None })
+        let longest = dataset.longest();
+        Ok(NextToken { model, adapters, data: TaskData::new(dataset, longest)?, output: None })
     }
 
     fn attach(&self, model: &mut LanguageModel, spec: &AdapterSpec) -> Result<TrainedAdapters> {
@@ -75,7 +76,7 @@ impl Recipe {
         move |device, plan| self.task(Dataset::of_blank_tokens(length), plan, device)
     }
 
-    pub fn search(&self, planner: &Planner, length: usize, limit: Option<u64>) -> Result<FittedPlan> {
+    pub fn search(&self, planner: &Planner, length: usize, limit: Option<u64>) -> Result<PlanReport> {
         planner.search(self.on_blank_tokens(length), limit)
     }
 }

@@ -5,13 +5,13 @@ use crate::setting::{CONTEXT, LORA, QUANTIZE};
 use crate::train::jobs::subject::AdapterSpec;
 use crate::train::memory::Shortage;
 use crate::train::planner::Planner;
-use crate::train::{FittedPlan, MemoryOptions};
+use crate::train::{MemoryOptions, PlanReport};
 use crate::{Error, Format, Result};
 
 const USUAL_RANK: usize = 16;
 
 /// [`Recipe::search`], with the remedies if nothing fits.
-pub fn search(recipe: &Recipe, planner: &Planner, length: usize, limit: Option<u64>) -> Result<FittedPlan> {
+pub fn search(recipe: &Recipe, planner: &Planner, length: usize, limit: Option<u64>) -> Result<PlanReport> {
     let mut fitted = match recipe.search(planner, length, limit) {
         Ok(fitted) => fitted,
         Err(error) => return Err(with_a_shorter_context(error, recipe, planner, length)),

@@ -12,12 +12,3 @@ pub fn extension(path: &Path) -> String {
 pub fn folded(name: &str) -> String {
     name.nfc().collect::<String>().to_lowercase()
 }
-
-/// The first few of `names`, for a message.
-pub fn some_of<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    const SHOWN: usize = 12;
-    let names: Vec<_> = names.into_iter().collect();
-    let shown: Vec<String> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
-    let more = if names.len() > SHOWN { format!(" and {} more", names.len() - SHOWN) } else { String::new() };
-    shown.join(", ") + &more
-}
