@@ -51,7 +51,7 @@ impl FromStr for AdapterClass {
         let known = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
         let Some(&(class, _)) = known else {
             let names = Self::NAMES.map(|(_, name)| name).join(", ");
-            return Err(Error::invalid("adapter class", format!("{text:?} is not one of {names}")));
+            return Err(Error::invalid("GPU class", format!("{text:?} is not one of {names}")));
         };
         Ok(class)
     }

@@ -114,7 +114,10 @@ settings! {
     SYSTEM = "system",
     TARGET = "target",
     TASK = "task",
+    TEMPERATURE = "temperature",
     TEXT = "text",
+    TOP_K = "top_k",
+    TOP_P = "top_p",
     VALIDATION = "validation",
     WEIGHT_DECAY = "weight_decay",
 }

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from . import _native
 from ._console import Console
 from ._types import Data, Evaluation, Gpu, Plan, Predictions, Run, Step, StrPath
-from ._values import as_json, keywords_as_json, texts_of
+from ._values import chat_as_json, dicts_of, keywords_as_json, texts_of
 
 
 @overload
@@ -761,9 +761,9 @@ class LanguageModel:
             chat_template_kwargs: The template's other variables, such as `enable_thinking`.
         """
         chat = {
-            "messages": list(messages),
+            "messages": dicts_of("messages", messages),
             "system": system,
-            "tools": None if tools is None else list(tools),
+            "tools": None if tools is None else dicts_of("tools", tools),
             "chat_template_kwargs": chat_template_kwargs,
         }
         keywords = {
@@ -774,7 +774,7 @@ class LanguageModel:
             "repetition_penalty": repetition_penalty,
             "seed": seed,
         }
-        return self._session.chat(as_json(chat), keywords_as_json(keywords))
+        return self._session.chat(chat_as_json(chat), keywords_as_json(keywords))
 
     def generate(
         self,

@@ -95,7 +95,7 @@ impl AdapterInfo {
         ];
         let driver = format!("{} {}", info.driver, info.driver_info).trim().to_owned();
         Self {
-            name: if info.name.is_empty() { "unnamed adapter".into() } else { info.name.clone() },
+            name: if info.name.is_empty() { "unnamed GPU".into() } else { info.name.clone() },
             backend: info.backend.to_string(),
             kind: kind(info),
             class: AdapterClass::of(info),
@@ -166,11 +166,11 @@ fn choose<'a>(adapters: &'a [wgpu::Adapter], choice: &AdapterChoice) -> Result<&
     let named = |name: &str| {
         let found =
             adapters.iter().find(|adapter| adapter.get_info().name.to_lowercase().contains(&name.to_lowercase()));
-        (found, format!("no adapter's name contains {name:?}"))
+        (found, format!("no GPU's name contains {name:?}"))
     };
     let (found, problem) = match (choice, std::env::var("WGPU_ADAPTER_NAME")) {
         _ if adapters.is_empty() => return Err(no_adapter("no GPU adapter was found")),
-        (AdapterChoice::Index(index), _) => (adapters.get(*index), format!("there is no adapter {index}")),
+        (AdapterChoice::Index(index), _) => (adapters.get(*index), format!("there is no GPU {index}")),
         (AdapterChoice::Name(name), _) => named(name),
         (AdapterChoice::Best, Ok(name)) => named(&name),
         (AdapterChoice::Best, Err(_)) => (adapters.first(), String::new()),
@@ -178,7 +178,7 @@ fn choose<'a>(adapters: &'a [wgpu::Adapter], choice: &AdapterChoice) -> Result<&
     found.ok_or_else(|| {
         let list: Vec<String> =
             adapters.iter().enumerate().map(|(index, x)| format!("{index}: {}", describe(x))).collect();
-        Error::NoAdapter { message: format!("{problem}; the adapters are {}", list.join("; ")) }
+        Error::NoAdapter { message: format!("{problem}; the GPUs are {}", list.join("; ")) }
     })
 }
 

@@ -1,6 +1,7 @@
 //! Choosing a token from its logits, on the device.
 
 use crate::io::Config;
+use crate::setting::{TEMPERATURE, TOP_K, TOP_P};
 use crate::{DType, Error, KeepDims, Result, Tensor};
 
 /// Other settings of `generation_config.json` that would change the output, each with the value that turns it off.
@@ -133,18 +134,18 @@ impl Sampling {
     pub(super) fn check(&self) -> Result<()> {
         let Self { temperature, top_k, top_p, min_p, penalty } = *self;
         let message = if top_k == 0 {
-            "top-k must be 1 or more".into()
+            format!("{TOP_K} must be 1 or more")
         } else if !(0.0..f64::INFINITY).contains(&temperature) {
-            format!("the temperature must be 0 or more and finite, not {temperature}")
+            format!("{TEMPERATURE} must be 0 or more and finite, not {temperature}")
         } else if !(top_p > 0.0 && top_p <= 1.0) {
-            format!("top-p must be above 0 and at most 1, not {top_p}")
+            format!("{TOP_P} must be above 0 and at most 1, not {top_p}")
         } else if !(0.0..=1.0).contains(&min_p) {
-            format!("min-p must be from 0 to 1, not {min_p}")
+            format!("min_p must be from 0 to 1, not {min_p}")
         } else if !(penalty > 0.0 && penalty.is_finite()) {
             format!("the repetition penalty must be above 0 and finite, not {penalty}")
         } else {
             return Ok(());
         };
-        Err(Error::invalid("generate", message))
+        Err(Error::invalid("sampling", message))
     }
 }

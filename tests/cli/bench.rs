@@ -121,5 +121,5 @@ fn a_software_adapter_keeps_within_the_memory_that_the_process_may_have() {
     let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(1), "{message}");
-    assert!(message.contains("out of memory") || message.contains("no adapter's name"), "{message}");
+    assert!(message.contains("out of memory") || message.contains("no GPU's name"), "{message}");
 }

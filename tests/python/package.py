@@ -99,6 +99,29 @@ class Package(unittest.TestCase):
         tilegrad.finetune("base", rows, out="parts", epochs=2, resume=True, **job)
         self.assertEqual(*(Path(run, "checkpoint.safetensors").read_bytes() for run in ["whole", "parts"]))
 
+    def test_arrow_does_not_pad_a_tool_call_with_the_others_arguments(self):
+        tilegrad.finetune("tiny", "text.txt", out="calls", steps=1, context=128, device="cpu")
+        template = "{% for m in messages %}{{ m.content or m.tool_calls[0].function.arguments | tojson }}{% endfor %}"
+        Path("calls/chat_template.jinja").write_text(template)
+        calls = [[{"function": {"name": "f", "arguments": given}}] for given in [{"city": "Rome"}, {"ticker": "X"}]]
+        chats = [{"messages": [CHAT[0], {"role": "assistant", "content": None, "tool_calls": call}]} for call in calls]
+        expected = tilegrad.evaluate("calls", chats, device="cpu")
+        dataset = datasets.Dataset.from_list(chats)
+        for data in [dataset, dataset.with_format("pandas"), dataset.to_pandas(), dataset.data.table]:
+            self.assertEqual(tilegrad.evaluate("calls", data, device="cpu"), expected)
+        with self.assertRaisesRegex(TypeError, "tools must be a list of dicts"):
+            tilegrad.LanguageModel("calls", device="cpu").chat(CHAT[:1], tools={"name": "f"})
+
+    def test_a_table_may_have_class_labels_and_intervals(self):
+        frame = pd.DataFrame({"x": np.arange(40) / 40, "y": [0, 1] * 20})
+        dataset = datasets.Dataset.from_pandas(frame).cast_column("y", datasets.ClassLabel(names=["no", "yes"]))
+        tilegrad.train(dataset, target="y", out="named", epochs=1, device="cpu")
+        frame = frame[["x"]].assign(band=pd.cut(frame["x"], 3))
+        predictions = tilegrad.predict("named", frame, device="cpu")["predictions"]
+        self.assertLessEqual(set(predictions), {"no", "yes"})
+        with self.assertRaisesRegex(TypeError, "data: example 1: 'raw' holds a value of type bytes"):
+            tilegrad.predict("named", frame.assign(raw=b"1"), device="cpu")
+
     def test_a_frame_trains_and_predicts_as_its_csv_does(self):
         frame = pd.DataFrame({"size": np.arange(60) % 7 + 0.125, "kind": ["a", "b", None] * 20})
         frame["sold"] = pd.date_range("2024-01-01", periods=60)

@@ -253,7 +253,7 @@ fn a_bad_folder_or_prompt_names_the_cause() -> Result<()> {
 
     assert_fails(model.generate(&[], 1, Sampling::greedy()), "the prompt is empty");
     assert_fails(model.generate(&[0; 25], 1, Sampling::greedy()), "25 tokens are past the context length, 24");
-    assert_fails(model.generate(&[0], 1, Sampling::temperature(-1.0)), "the temperature must be 0 or more");
+    assert_fails(model.generate(&[0], 1, Sampling::temperature(-1.0)), "`temperature` must be 0 or more");
     assert_fails(model.generate(&[11], 1, Sampling::greedy())?.next().unwrap(), "index 11 is out of range");
     assert_fails(model.forward(&tokens(1, 25, &device)?), "25 tokens are past the context length, 24");
     Ok(())

@@ -11,7 +11,7 @@ use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 use super::python::{self, failure};
 use crate::{Error, Result};
 
-pub const OP: &str = "Tokenizer::chat";
+pub const OP: &str = "chat";
 /// What stands before and after the text of a `{% generation %}` block. No text holds these non-characters.
 pub const GENERATION_START: char = '\u{fdd1}';
 pub const GENERATION_END: char = '\u{fdd2}';

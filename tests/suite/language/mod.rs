@@ -128,7 +128,7 @@ fn top_p_keeps_the_fewest_tokens_that_hold_the_share() -> Result<()> {
         }
         let broken = Tensor::new([[0.0, f32::NAN], [f32::INFINITY, 0.0], [f32::NEG_INFINITY, 1.0]], &device)?;
         assert_eq!(Sampling::greedy().choose(&broken)?.to_vec::<i32>()?, [-1, -1, 1]);
-        assert_fails(Sampling::temperature(1.0).top_p(0.0).choose(&broken), "top-p must be above 0");
+        assert_fails(Sampling::temperature(1.0).top_p(0.0).choose(&broken), "`top_p` must be above 0");
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use crate::data::DataSource;
 use crate::data::examples::check_room;
 use crate::data::readers::names::folded;
 use crate::data::report::some_of;
+use crate::error::require;
 use crate::{Error, Result};
 
 /// Where they fit a header equally, the later one is taken: a lone column may hold decimal commas.
@@ -189,6 +190,7 @@ impl Table {
 
     /// Each key of any object is a column, and an object's position, from 1, is its line number.
     fn of_objects(name: &Path, objects: &[Value]) -> Result<Self> {
+        require!(in name, !objects.is_empty(), "it has no rows");
         let mut table = Self::empty(name, b',');
         let mut known = HashSet::new();
         for (line, object) in (1..).zip(objects) {
