@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use super::device::DeviceChoice;
 use super::frontend::{Frontend, downloads};
-use super::values::{FloatType, ModelName, Quantize};
+use super::values::{FloatType, ModelName};
 use crate::Result;
+use crate::models::Quantization;
 use crate::train::Export;
 
 declare! {
@@ -20,9 +21,9 @@ declare! {
         /// A file that ends in .gguf, for llama.cpp, or a folder, for transformers
         #[arg(long, value_name = "FILE.gguf|DIR")]
         out: PathBuf,
-        /// Quantise a GGUF file's matrices
+        /// Quantise a GGUF file's matrices; `same` keeps each one's format in the base model
         #[arg(long, ignore_case = true)]
-        quantize: Option<Quantize>,
+        quantize: Option<Quantization>,
         /// The type of matrices that are not quantised [default: f16 in a GGUF file, and f32 in a folder]
         #[arg(long, ignore_case = true, conflicts_with = "quantize")]
         dtype: Option<FloatType>,
@@ -45,7 +46,7 @@ impl ExportArgs {
             model: self.model.get(),
             adapter: self.adapter.as_ref().map(ModelName::get),
             out: self.out.clone(),
-            quantize: self.quantize.map(Quantize::get),
+            quantize: self.quantize,
             dtype: self.dtype.map(FloatType::get),
             adapter_only: self.adapter_only,
             overwrite: self.overwrite,

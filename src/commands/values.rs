@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::keywords::{KeywordValue, text_of};
 use crate::data::{DataSource, DateOrder, Decimal, Records, TargetKind, Validation};
+use crate::models::Quantization;
 use crate::train::{Keep, LrSchedule, OptimizerKind, Precision};
 use crate::{AdapterClass, DType, Format};
 
@@ -275,6 +276,7 @@ impl FloatType {
 
 choices! {
     Quantize { "q8_0" => Quantize(Format::Q8_0), "q4_k" => Quantize(Format::Q4_K) }
+    Quantization { "q8_0" => Quantization::To(Format::Q8_0), "q4_k" => Quantization::To(Format::Q4_K), "same" => Quantization::Same }
     FloatType { "f32" => FloatType(DType::F32), "f16" => FloatType(DType::F16) }
     LrSchedule { "constant" => LrSchedule::Constant, "cosine" => LrSchedule::Cosine }
     OptimizerKind { "adam" => OptimizerKind::Adam, "adamw" => OptimizerKind::AdamW, "sgd" => OptimizerKind::Sgd }

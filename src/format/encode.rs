@@ -10,13 +10,17 @@ use super::runs::RUN;
 use crate::{Error, Result};
 
 impl Format {
+    pub(super) fn can_encode(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16 | Self::Q8_0 | Self::Q5_0 | Self::Q4_K)
+    }
+
     /// Quantises `weights` into blocks, in their layout in a file. It can write the float formats, Q8_0, Q5_0 and Q4_K.
     pub fn encode(self, weights: &[f32]) -> Result<Vec<u8>> {
         let refuse = |cause: String| Err(Error::invalid("encode", cause));
         match self {
             Self::F32 => return Ok(bytemuck::cast_slice(weights).to_vec()),
             Self::BF16 => return Ok(weights.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes()).collect()),
-            Self::F16 | Self::Q8_0 | Self::Q5_0 | Self::Q4_K => {}
+            _ if self.can_encode() => {}
             _ => return refuse(format!("{self} can be read but not written; use q8_0 or q4_k")),
         }
         if !weights.len().is_multiple_of(self.block_len()) {

@@ -23,6 +23,7 @@ mod encode;
 mod host;
 mod repack;
 pub mod runs;
+mod stochastic;
 
 use std::fmt;
 use std::str::FromStr;

@@ -27,12 +27,14 @@ pub(crate) mod nf4;
 #[cfg(feature = "data")]
 pub(crate) mod numpy;
 pub(crate) mod pieces;
+mod quantize;
 mod safetensors;
 
 pub use checkpoint::{load_checkpoint, save_checkpoint};
 pub use config::Config;
 pub use file::{path_to_write, path_within, plain_text, read_text, remove_file, write_atomically};
-pub use gguf::{Gguf, GgufTensor};
+pub use gguf::{Gguf, GgufPiece, GgufTensor};
+pub use quantize::{Rounding, quantize};
 pub use idx::load_idx;
 #[cfg(feature = "data")]
 pub use numpy::{load_npy, load_npz, save_npy, save_npz};

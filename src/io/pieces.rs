@@ -226,7 +226,7 @@ impl Stored {
     }
 
     /// A range of elements, still in the file's format, but in the model's row order.
-    pub(super) fn bytes(&self, elements: Range<usize>) -> Result<Vec<u8>> {
+    pub fn bytes(&self, elements: Range<usize>) -> Result<Vec<u8>> {
         let Some(order) = &self.row_order else { return self.bytes_in_the_file(elements) };
         let row = self.len() / order.len();
         let rows = &order[elements.start / row..elements.end / row];

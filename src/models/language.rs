@@ -42,6 +42,18 @@ pub struct LanguageModel {
     /// `config.json` and `generation_config.json`, to be saved as they came.
     pub(super) config: Config,
     pub(super) generation: Option<Config>,
+    /// A model with random weights has none.
+    pub(super) source: Option<Source>,
+}
+
+/// The files that a model's weights were loaded from.
+#[derive(Debug)]
+pub(super) struct Source {
+    /// Under the model's own names.
+    pub weights: Weights,
+    pub is_gguf: bool,
+    /// llama.cpp's number for the mix of formats.
+    pub gguf_file_type: Option<u32>,
 }
 
 impl LanguageModel {
@@ -72,6 +84,7 @@ impl LanguageModel {
             stop_tokens,
             config,
             generation: None,
+            source: None,
         })
     }
 

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::decoder::{Architecture, Outline, Start};
+use super::language::Source;
 use super::multimodal::text_name;
 use super::{GENERATION_FILE, LanguageModel, built_in_decoder, gguf};
 use crate::io::{Config, Gguf};
@@ -62,8 +63,11 @@ impl LanguageModel {
     pub fn load_with(path: impl AsRef<Path>, options: LoadOptions, device: &Device) -> Result<Self> {
         let path = path.as_ref();
         let start = Start::unloaded(options.dtype, device);
-        let (mut model, weights) = if Gguf::is_gguf(path) {
+        let is_gguf = Gguf::is_gguf(path);
+        let mut gguf_file_type = None;
+        let (mut model, weights) = if is_gguf {
             let file = Gguf::open(path)?;
+            gguf_file_type = file.metadata.get("general.file_type").ok().flatten();
             let config = gguf::config(&file)?;
             let mut model = Self::build(options.architecture, config.clone(), start)?;
             model.set_generation(gguf::generation(&file.metadata)?)?;
@@ -82,7 +86,9 @@ impl LanguageModel {
             (model, weights?)
         };
         let place = |name: &str, param: &Param, given| model.placement(name, param, given, options);
-        model.renamed_as_own(weights)?.load_placed(&WithTiedHead(&model), place)?;
+        let weights = model.renamed_as_own(weights)?;
+        weights.load_placed(&WithTiedHead(&model), place)?;
+        model.source = Some(Source { weights, is_gguf, gguf_file_type });
         model.memory_plan = options.memory_plan;
         model.set_training(false);
         Ok(model)

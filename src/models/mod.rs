@@ -25,7 +25,7 @@ pub use built_in::built_in_decoder;
 pub use decoder::{Architecture, Blocks, Decoder, Outline, Start, layer_count};
 pub use embedder::{Embedder, Vectors};
 pub use encoder::{Encoder, Outputs};
-pub use export::{save_gguf, save_gguf_adapters};
+pub use export::{Quantization, save_gguf, save_gguf_adapters};
 pub use generate::Generation;
 pub use hub::{Progress, Repo};
 pub use labels::{Labels, padded_len};

@@ -41,6 +41,11 @@ impl Merged {
         Ok(params.into_iter().map(|(name, param)| Self { site: adapted.remove(&param.id()), name, param }).collect())
     }
 
+    /// Whether it has a LoRA adapter to merge.
+    pub fn has_adapter(&self) -> bool {
+        self.site.is_some()
+    }
+
     /// A range of the merged value along its first axis.
     pub fn rows(&self, range: Range<usize>) -> Result<Tensor> {
         crate::Interrupt::check()?;

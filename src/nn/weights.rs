@@ -1,6 +1,7 @@
 //! A model's safetensors or GGUF files, read straight into its parameters.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::state::{StateDict, match_names, tied_but_different};
@@ -145,6 +146,21 @@ impl Weights {
     /// Each tensor's name and shape.
     pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensors.iter().map(|(name, tensor)| (&**name, &*tensor.shape))
+    }
+
+    /// The format that the file has a tensor in, if it has the tensor and that is of floats.
+    pub fn format(&self, name: &str) -> Option<Format> {
+        self.tensors.get(name)?.format()
+    }
+
+    /// Some rows of a matrix, still in its [`format`](Self::format). Of the changes on load, only the order of rows applies.
+    pub fn blocks(&self, name: &str, rows: Range<usize>) -> Result<Vec<u8>> {
+        let lacking = || Error::file(&self.path, format_args!("it has no matrix {name} with the rows {rows:?}"));
+        let tensor = self.tensors.get(name).ok_or_else(lacking)?;
+        match tensor.file_shape()[..] {
+            [all, columns] if !rows.is_empty() && rows.end <= all => tensor.bytes(rows.start * columns..rows.end * columns),
+            _ => Err(lacking()),
+        }
     }
 
     /// [`load_state_dict`](Module::load_state_dict) in little more memory than the model's own: each tensor goes a

@@ -9,7 +9,7 @@ use super::Config;
 use super::pieces::Stored;
 use crate::error::require;
 use crate::{Error, Result};
-pub use write::GgufTensor;
+pub use write::{GgufPiece, GgufTensor};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;

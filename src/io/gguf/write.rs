@@ -14,20 +14,38 @@ use crate::{Error, Format, Result, Tensor};
 const VERSION: u32 = 3;
 
 /// A tensor for [`Gguf::write`].
-pub struct GgufTensor<'a> {
+pub struct GgufTensor<'a, Piece = Tensor> {
     /// Its name in the file.
     pub name: String,
     /// Its row-major shape.
     pub shape: Vec<usize>,
-    /// Its format in the file, which [`Format::encode`] must support.
+    /// Its format in the file.
     pub format: Format,
     /// Its elements in order, some whole rows at a time.
-    pub pieces: Box<dyn Iterator<Item = Result<Tensor>> + 'a>,
+    pub pieces: Box<dyn Iterator<Item = Result<Piece>> + 'a>,
+}
+
+/// Some rows of a [`GgufTensor`]: a tensor, if [`Format::encode`] supports the format, or bytes that have it already.
+pub trait GgufPiece {
+    /// Its bytes in the file.
+    fn encoded(self, format: Format) -> Result<Vec<u8>>;
+}
+
+impl GgufPiece for Tensor {
+    fn encoded(self, format: Format) -> Result<Vec<u8>> {
+        encode(format, &self.to_vec()?)
+    }
+}
+
+impl GgufPiece for Vec<u8> {
+    fn encoded(self, _: Format) -> Result<Vec<u8>> {
+        Ok(self)
+    }
 }
 
 impl Gguf {
     /// Writes a file. A whole number in `metadata` is written as u32, or in a list as i32, and any other number as f32.
-    pub fn write(path: impl AsRef<Path>, metadata: &Map<String, Value>, tensors: Vec<GgufTensor>) -> Result<()> {
+    pub fn write<Piece: GgufPiece>(path: impl AsRef<Path>, metadata: &Map<String, Value>, tensors: Vec<GgufTensor<Piece>>) -> Result<()> {
         let path = path.as_ref();
         let alignment = DEFAULT_ALIGNMENT as usize;
         let counts = [tensors.len(), metadata.len()].map(|count| (count as u64).to_le_bytes());
@@ -37,7 +55,7 @@ impl Gguf {
             header.extend(kind_of(value, U32).to_le_bytes());
             put_value(&mut header, value).ok_or_else(|| Error::file(path, format_args!("{name} cannot be {value}")))?;
         }
-        let size = |tensor: &GgufTensor| tensor.format.bytes(tensor.shape.iter().product());
+        let size = |tensor: &GgufTensor<Piece>| tensor.format.bytes(tensor.shape.iter().product());
         let mut offset = 0;
         for tensor @ GgufTensor { name, shape, format, .. } in &tensors {
             let number = format.gguf_type().ok_or_else(|| Error::file(path, format_args!("GGUF has no {format}")))?;
@@ -55,7 +73,7 @@ impl Gguf {
                 let name = tensor.name;
                 let mut written = 0;
                 for piece in tensor.pieces {
-                    let bytes = encode(tensor.format, &piece?.to_vec()?);
+                    let bytes = piece?.encoded(tensor.format);
                     let bytes = bytes.map_err(|error| Error::file(path, format_args!("{name}: {error}")))?;
                     written += bytes.len();
                     file.write_all(&bytes)?;

@@ -6,7 +6,7 @@ use super::files::ModelFiles;
 use crate::error::require;
 use crate::io::Gguf;
 use crate::models::{
-    GENERATION_FILE, LanguageModel, LoadOptions, Progress, Storage, Tokenizer, built_in_decoder, save_gguf,
+    GENERATION_FILE, LanguageModel, LoadOptions, Progress, Quantization, Storage, Tokenizer, built_in_decoder, save_gguf,
     save_gguf_adapters,
 };
 use crate::nn::Lora;
@@ -22,8 +22,8 @@ pub struct Export {
     pub adapter: Option<String>,
     /// A file that ends in `.gguf`, for llama.cpp, or else a folder, for `transformers`.
     pub out: PathBuf,
-    /// Quantise a GGUF file's matrices to this: Q8_0 or Q4_K.
-    pub quantize: Option<Format>,
+    /// Quantise a GGUF file's matrices to Q8_0 or Q4_K, or keep the model's own formats.
+    pub quantize: Option<Quantization>,
     /// The type of the matrices otherwise: by default f16 in a GGUF file, and f32 in a folder.
     pub dtype: Option<DType>,
     /// Write a GGUF file of the adapters alone, for llama.cpp to apply.
@@ -60,7 +60,8 @@ impl Export {
         if let Some(lora) = lora.as_ref().filter(|_| self.adapter_only) {
             save_gguf_adapters(out, &model, lora)
         } else if writes_gguf {
-            save_gguf(out, &model, &tokenizer, self.quantize.unwrap_or(Format::of(self.dtype.unwrap_or(DType::F16))))
+            let unquantized = Format::of(self.dtype.unwrap_or(DType::F16));
+            save_gguf(out, &model, &tokenizer, self.quantize.unwrap_or(unquantized.into()))
         } else {
             model.save_merged(out)?;
             tokenizer.save(out)

@@ -1,8 +1,13 @@
 //! Models and LoRA adapters as GGUF files, for llama.cpp.
 
+mod encoding;
+
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
+
+use encoding::Encoding;
+pub use encoding::Quantization;
 
 use super::families::gguf::{GgufFamily, Layout, MetadataWriter, Order, TensorInfo};
 use super::gguf::{NESTED, SAMPLING, STOP_TOKENS, SamplingKey};
@@ -11,13 +16,23 @@ use crate::io::{Config, Gguf, GgufTensor};
 use crate::nn::{Lora, Merged, Module};
 use crate::{DType, Device, Error, Format, Result, Tensor, f16};
 
-/// Writes a model, with any LoRA adapters merged in. Its matrices get `format`: F32, F16, Q8_0 or Q4_K. The LM head
-/// gets at least Q8_0.
-pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Tokenizer, format: Format) -> Result<()> {
+/// Writes a model, with any LoRA adapters merged in. Its matrices get a [`Format`], or [`Quantization::Same`].
+///
+/// Where the base model is quantised, the adapters' change is [rounded stochastically](crate::io::Rounding), since rounding to
+/// nearest would erase it. That reads the file that the model was loaded from again.
+pub fn save_gguf(
+    path: impl AsRef<Path>,
+    model: &LanguageModel,
+    tokenizer: &Tokenizer,
+    quantization: impl Into<Quantization>,
+) -> Result<()> {
+    let quantization = quantization.into();
     let (family, written) = family_and_metadata(&model.config)?;
-    let Outline { embedding, head, .. } = model.outline();
+    let Outline { embedding, .. } = model.outline();
     let mut metadata = header(family, "model");
-    metadata.insert("general.file_type".into(), json!(file_type(format)?));
+    if let Some(file_type) = quantization.file_type(model)? {
+        metadata.insert("general.file_type".into(), json!(file_type));
+    }
     metadata.insert("general.quantization_version".into(), json!(2));
     metadata.insert(NESTED.into(), json!(model.is_nested));
     metadata.extend(written.metadata);
@@ -32,7 +47,7 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
     let weights = Merged::all(model)?;
     let mut tensors = Vec::new();
     for (name, values) in written.tensors {
-        tensors.push(f32_tensor(name.into(), Tensor::new(values, &Device::cpu())?));
+        tensors.push(f32_tensor(name.into(), &Tensor::new(values, &Device::cpu())?)?);
     }
     for weight in &weights {
         let name = gguf_name(family, &weight.name, &model.config)?;
@@ -43,24 +58,28 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
         } else if layout.is_squeezed {
             shape.remove(1);
         }
-        let pieces: Box<dyn Iterator<Item = _>> = match layout {
-            Layout { order: None, conversion: None, is_transposed: false, .. } => Box::new(weight.pieces()),
-            layout => Box::new(std::iter::once_with(move || {
-                in_file_layout(weight.rows(0..weight.param.shape()[0])?, &layout)
-            })),
-        };
-        let is_lm_head = weight.param.id() == head.map_or(&embedding.weight, |head| &head.weight).id();
         let needs_f32 = shape.len() != 2 || name.starts_with("position_embd") || name.contains("conv1d");
-        let format = match format {
-            _ if needs_f32 => Format::F32,
-            Format::F32 => format,
-            Format::Q4_K if is_lm_head => Format::Q8_0.or_finer(shape[1]),
-            _ => format.or_finer(shape[1]),
-        };
-        let pieces = Box::new(pieces.map(move |piece| check_range(piece?, &weight.name, format)));
-        tensors.push(GgufTensor { name, shape, format, pieces });
+        let encoding = if needs_f32 { Encoding::F32 } else { Encoding::of(model, weight, shape[1], quantization) };
+        tensors.push(GgufTensor { name, shape, format: encoding.format, pieces: encoded_pieces(weight, layout, encoding) });
     }
     Gguf::write(path, &metadata, tensors)
+}
+
+fn encoded_pieces<'a>(
+    weight: &'a Merged,
+    layout: Layout,
+    encoding: Encoding<'a>,
+) -> Box<dyn Iterator<Item = Result<Vec<u8>>> + 'a> {
+    let pieces: Box<dyn Iterator<Item = _>> = match layout {
+        Layout { order: None, conversion: None, is_transposed: false, .. } => Box::new(weight.pieces()),
+        _ => Box::new(std::iter::once_with(|| weight.rows(0..weight.param.shape()[0]))),
+    };
+    let mut rows = 0..0;
+    Box::new(pieces.map(move |piece| {
+        let piece = check_range(in_file_layout(piece?, &layout)?, &weight.name, encoding.format)?;
+        rows = rows.end..rows.end + piece.shape().first().unwrap_or(&1);
+        encoding.encode(rows.clone(), &piece.to_vec()?, &layout)
+    }))
 }
 
 /// Writes a model's LoRA adapters as a file that llama.cpp applies.
@@ -87,7 +106,7 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
         let order = (family.layout)(tensor, &model.config)?.order.filter(|order| order.axis == layer_axis);
         let value = in_file_order(value, order.as_ref())?;
         rank = value.shape()[1 - layer_axis];
-        tensors.push(f32_tensor(format!("{name}.lora_{}", part.to_lowercase()), value));
+        tensors.push(f32_tensor(format!("{name}.lora_{}", part.to_lowercase()), &value)?);
     }
     let mut metadata = header(family, "adapter");
     metadata.insert("adapter.type".into(), json!("lora"));
@@ -127,7 +146,7 @@ fn check_range(values: Tensor, name: &str, format: Format) -> Result<Tensor> {
     let largest = values.cast(DType::F32)?.abs()?.max(..)?.item::<f32>()?;
     let cause = match largest {
         _ if !largest.is_finite() => format!("{name} holds {largest}: the weights are damaged"),
-        _ if format != Format::F32 && largest > f16::MAX.to_f32() => {
+        _ if ![Format::F32, Format::BF16].contains(&format) && largest > f16::MAX.to_f32() => {
             format!("{name} holds {largest}, which is too large for {format}; F32 can hold it")
         }
         _ => return Ok(values),
@@ -150,23 +169,13 @@ fn header(family: &GgufFamily, kind: &str) -> Map<String, Value> {
     Map::from_iter([("general.architecture".into(), json!(family.architecture)), ("general.type".into(), json!(kind))])
 }
 
-/// llama.cpp's number for a file that is mostly of `format`.
-fn file_type(format: Format) -> Result<u32> {
-    match format {
-        Format::F32 => Ok(0),
-        Format::F16 => Ok(1),
-        Format::Q8_0 => Ok(7),
-        Format::Q4_K => Ok(14),
-        _ => Err(Error::invalid("save_gguf", format!("{format} cannot be written; F32, F16, Q8_0 and Q4_K can"))),
-    }
-}
-
 fn gguf_name(family: &GgufFamily, name: &str, config: &Config) -> Result<String> {
     family.names.in_gguf(name).ok_or_else(|| config.error(format_args!("llama.cpp has no name for {name}")))
 }
 
-fn f32_tensor(name: String, value: Tensor) -> GgufTensor<'static> {
-    GgufTensor { name, shape: value.shape().to_vec(), format: Format::F32, pieces: Box::new([Ok(value)].into_iter()) }
+fn f32_tensor(name: String, value: &Tensor) -> Result<GgufTensor<'static, Vec<u8>>> {
+    let pieces = Box::new(std::iter::once(Format::F32.encode(&value.to_vec()?)));
+    Ok(GgufTensor { name, shape: value.shape().to_vec(), format: Format::F32, pieces })
 }
 
 fn in_file_order(x: Tensor, order: Option<&Order>) -> Result<Tensor> {
