@@ -69,6 +69,7 @@ settings! {
     ACCUMULATE = "accumulate",
     ADAPTER = "adapter",
     ADAPTER_ONLY = "adapter_only",
+    ALLOW_OTHER_BASE = "allow_other_base",
     BATCH = "batch",
     CATEGORICAL = "categorical",
     CHECKPOINT = "checkpoint",

@@ -34,6 +34,9 @@ class _Scores(TypedDict, total=False):
     test_loss: float
     test_accuracy: float
     test_rmse: float
+    # In mixed precision: the steps so far that overflowed f16, and those of them that needed f32.
+    redone_steps: int
+    redone_in_f32: int
 
 
 class Epoch(_Scores):

@@ -12,12 +12,15 @@ use crate::train::Export;
 declare! {
     /// Write a language model with its LoRA adapters merged in, for transformers or llama.cpp, or the adapters for llama.cpp
     pub struct ExportArgs {
-        /// A Hugging Face name, a GGUF file, or a folder
-        #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR")]
-        model: ModelName,
+        /// A Hugging Face name, a GGUF file, or a folder [default: the base model that --adapter names]
+        #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR", required_unless_present = "adapter")]
+        model: Option<ModelName>,
         /// LoRA adapters, such as the --out of `finetune` with --lora
         #[arg(long, value_name = "NAME|DIR")]
         adapter: Option<ModelName>,
+        /// Apply the adapters even if they were trained on other weights
+        #[arg(long, requires = "adapter")]
+        allow_other_base: bool,
         /// A file that ends in .gguf, for llama.cpp, or a folder, for transformers
         #[arg(long, value_name = "FILE.gguf|DIR")]
         out: PathBuf,
@@ -43,8 +46,9 @@ impl ExportArgs {
     /// Writes it.
     pub fn run(&self, frontend: &dyn Frontend) -> Result<()> {
         let export = Export {
-            model: self.model.get(),
+            model: self.model.as_ref().map(ModelName::get).unwrap_or_default(),
             adapter: self.adapter.as_ref().map(ModelName::get),
+            allow_other_base: self.allow_other_base,
             out: self.out.clone(),
             quantize: self.quantize,
             dtype: self.dtype.map(FloatType::get),

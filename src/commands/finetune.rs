@@ -10,7 +10,7 @@ use super::values::{Count, Data, ModelName, Quantize};
 use crate::data::Validation;
 use crate::distributed::World;
 use crate::error::require;
-use crate::setting::{DRY_RUN, OFFLOAD, OUT, RECOMPUTE, RESUME};
+use crate::setting::{DRY_RUN, MERGE, OFFLOAD, OUT, RECOMPUTE, RESUME};
 use crate::train::{Finetune, MemoryOptions, PlanReport};
 use crate::{Device, Result};
 
@@ -26,9 +26,9 @@ declare! {
     #[command(mut_arg("out", |out| out.required_unless_present("dry_run")))]
     pub struct FinetuneArgs {
         /// A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF file, a folder, or
-        /// `tiny` for a new byte-level model
-        #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR|tiny")]
-        model: ModelName,
+        /// `tiny` for a new byte-level model [default: the base model that --adapter names]
+        #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR|tiny", required_unless_present = "adapter")]
+        model: Option<ModelName>,
         /// A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
         #[arg(long, value_name = "FILE", required_unless_present = "dry_run")]
         data: Option<Data>,
@@ -66,9 +66,15 @@ declare! {
         /// Continue training these LoRA adapters, in place of new ones
         #[arg(long, value_name = "NAME|DIR", conflicts_with = "lora", help_heading = "LoRA")]
         adapter: Option<ModelName>,
+        /// Continue the adapters, or resume the run, even on a base model other than its own
+        #[arg(long, help_heading = "LoRA")]
+        allow_other_base: bool,
         /// Write a whole model with the adapters merged in, in place of the adapters
         #[arg(long, help_heading = "LoRA")]
         merge: bool,
+        /// Resume a run that merged, and write its adapters in place of its model
+        #[arg(long, conflicts_with = "merge", help_heading = "LoRA")]
+        no_merge: bool,
 
         #[command(flatten)]
         training: TrainingArgs,
@@ -79,7 +85,7 @@ impl FinetuneArgs {
     /// Trains, as one rank of `world`.
     pub fn run(&self, world: &World, frontend: &dyn Frontend) -> Result<Finished> {
         require!(self.training.out.is_some(), "give {OUT}, the folder for the result");
-        self.training.run(&self.job(), self.memory()?, world, frontend)
+        self.training.run(&self.job()?, self.memory()?, world, frontend)
     }
 
     /// Plans the run on a device that stands in for `target`, and gives that device too.
@@ -88,12 +94,12 @@ impl FinetuneArgs {
         let device = self.training.device.open_dry(target)?;
         let mut report = Report::new(frontend, self.training.json, &device, 1);
         let trainer = self.training.trainer(&device).memory(self.memory()?).on_event(|event| Ok(report.show(event)?));
-        Ok((self.job().plan(trainer)?, device))
+        Ok((self.job()?.plan(trainer)?, device))
     }
 
-    fn job(&self) -> Finetune {
-        Finetune {
-            model: self.model.get(),
+    fn job(&self) -> Result<Finetune> {
+        Ok(Finetune {
+            model: self.model.as_ref().map(ModelName::get).unwrap_or_default(),
             architecture: None,
             data: self.data.as_ref().and_then(Data::path).unwrap_or_default(),
             records: self.data.as_ref().and_then(Data::records),
@@ -104,8 +110,9 @@ impl FinetuneArgs {
             lora_alpha: self.lora.lora_alpha,
             lora_targets: self.lora.lora_targets.clone(),
             adapter: self.adapter.as_ref().map(ModelName::get),
-            merge: self.merge,
-        }
+            allow_other_base: self.allow_other_base,
+            merge: either(MERGE, self.merge, self.no_merge)?,
+        })
     }
 
     fn memory(&self) -> Result<MemoryOptions> {

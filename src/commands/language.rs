@@ -10,12 +10,15 @@ use crate::train::{Inference, Work};
 declare! {
     pub struct LoadArgs {
         /// A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF file, or a folder
-        /// such as the --out of `finetune`
-        #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR")]
-        model: ModelName,
+        /// such as the --out of `finetune` [default: the base model that --adapter names]
+        #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR", required_unless_present = "adapter")]
+        model: Option<ModelName>,
         /// LoRA adapters to apply, such as the --out of `finetune` with --lora
         #[arg(long, value_name = "NAME|DIR")]
         adapter: Option<ModelName>,
+        /// Apply the adapters even if they were trained on other weights
+        #[arg(long, requires = "adapter")]
+        allow_other_base: bool,
         /// The type that the weights compute in, and that of the activations [default: f32]
         #[arg(long, ignore_case = true)]
         dtype: Option<FloatType>,
@@ -32,9 +35,10 @@ impl LoadArgs {
     pub fn load(&self, work: Work, frontend: &dyn Frontend) -> Result<Session> {
         let device = self.device.open()?;
         let inference = Inference {
-            model: self.model.get(),
+            model: self.model.as_ref().map(ModelName::get).unwrap_or_default(),
             architecture: None,
             adapter: self.adapter.as_ref().map(ModelName::get),
+            allow_other_base: self.allow_other_base,
             dtype: self.dtype.map(FloatType::get),
             quantize: self.quantize.map(Quantize::get),
         };

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::frontend::{Bar, Downloads, Frontend};
 use crate::Device;
 use crate::setting::{EPOCHS, KEEP, PRECISION, RESUME, STEPS};
-use crate::train::{Cost, Event, Metrics, Outcome, Precision, Record, TaskInfo};
+use crate::train::{Cost, Event, Metrics, Outcome, Precision, Record, Redone, TaskInfo};
 
 pub struct Report<'a> {
     frontend: &'a dyn Frontend,
@@ -132,6 +132,10 @@ impl<'a> Report<'a> {
         object["examples_per_second"] = json!(cost.examples_per_second);
         object["adapter"] = json!(self.device);
         object["peak_bytes"] = json!(cost.peak_bytes);
+        if let Some(redone) = cost.redone {
+            object["redone_steps"] = json!(redone.steps());
+            object["redone_in_f32"] = json!(redone.in_f32);
+        }
         if let Some(loss) = self.first_loss {
             object[format!("first_{}", self.info.validation_key("loss"))] = json!(loss);
         }
@@ -161,11 +165,28 @@ impl<'a> Report<'a> {
         line
     }
 
+    fn note_redone(&self, record: &Record) {
+        let Redone { rescaled, in_f32, .. } = record.redone;
+        if record.redone.steps() == 0 || record.settings.precision != Precision::Mixed {
+            return;
+        }
+        let mut note = format!(
+            "{} of {} steps overflowed f16 and were redone: {rescaled} with a lower loss scale, and {in_f32} in f32",
+            record.redone.steps(),
+            record.step
+        );
+        if 2 * in_f32 > record.step {
+            note += &format!("; {} would be faster", PRECISION.set_to("f32"));
+        }
+        self.frontend.note(&note);
+    }
+
     pub fn end(&self, Outcome { record, stopped, metrics, .. }: &Outcome, is_saved: bool) -> Result<()> {
         let frontend = self.frontend;
         let validation = self.info.validation_name;
         let step = record.step;
         frontend.progress(None);
+        self.note_redone(record);
         if *stopped {
             let saved = if is_saved { format!(" and saved; {RESUME} goes on from there") } else { String::new() };
             frontend.note(&format!("stopped at step {step}{saved}"));

@@ -206,6 +206,11 @@ impl Format {
         len / self.spec().len * self.spec().bytes
     }
 
+    /// The bits of a weight, with its share of the scales.
+    pub fn bits_per_weight(self) -> f64 {
+        8.0 * self.spec().bytes as f64 / self.block_len() as f64
+    }
+
     /// Whether it is a block-quantised format, rather than plain floats.
     pub fn is_quantized(self) -> bool {
         self.block_len() > 1

@@ -90,8 +90,8 @@ impl Scales {
     }
 }
 
-/// The tensors of a safetensors file, from its header alone.
-pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
+/// The header of a safetensors file, and where its data starts.
+fn header(path: &Path) -> Result<(Metadata, u64)> {
     let unreadable = |error| Error::file(path, error);
     let mut file = File::open(path).map_err(unreadable)?;
     let mut start = Vec::new();
@@ -108,6 +108,18 @@ pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     if header.data_len() as u64 != size - data_start {
         return Err(damaged(SafeTensorError::MetadataIncompleteBuffer));
     }
+    Ok((header, data_start))
+}
+
+/// One of the strings in a safetensors file's header.
+pub fn metadata(path: &Path, key: &str) -> Result<Option<String>> {
+    let (header, _) = header(path)?;
+    Ok(header.metadata().as_ref().and_then(|strings| strings.get(key).cloned()))
+}
+
+/// The tensors of a safetensors file, from its header alone.
+pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
+    let (header, data_start) = header(path)?;
     let stored = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
         let number = number_of(&name, info.dtype).map_err(|cause| Error::file(path, cause))?;
         let offset = data_start + info.data_offsets.0 as u64;
@@ -213,6 +225,14 @@ impl Stored {
             }
         }
         Ok(true)
+    }
+
+    /// Adds its bytes to a checksum.
+    pub fn add_to(&self, checksum: &mut flate2::Crc) -> Result<()> {
+        for piece in self.pieces() {
+            checksum.update(&self.bytes(piece)?);
+        }
+        Ok(())
     }
 
     pub(super) fn len(&self) -> usize {

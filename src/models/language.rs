@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::decoder::{Architecture, Blocks, Decoder, Outline, Start};
 use super::lm_head::LmHead;
-use super::multimodal::{text_name, text_part};
+use super::multimodal::text_part;
 use super::{GENERATION_FILE, Sampling, built_in_decoder};
 use crate::io::{self, Config};
 use crate::nn::{KvCache, Layer, Lora, MemoryPlan, Merged, Module, Visitor, Weights};
@@ -146,29 +146,24 @@ impl LanguageModel {
         }
     }
 
-    /// Attaches the adapters in a folder, as [`Lora::load`] does, and takes the stop tokens of any
-    /// `generation_config.json` there. They may have been made for the multimodal model that this is the text part of.
-    pub fn load_adapters(&mut self, folder: impl AsRef<Path>) -> Result<Lora> {
-        self.add_stop_tokens_of(&folder)?;
-        Lora::load_renamed(self, folder, |name| {
-            text_name(name).filter(|name| !self.decoder.ignores(&name.replace(".lora_A", "").replace(".lora_B", "")))
-        })
-    }
-
-    /// Writes adapters under the names by which `peft` applies them to `base_model`, this model's name or folder.
-    pub fn save_adapters(&self, lora: &Lora, folder: impl AsRef<Path>, base_model: &str) -> Result<()> {
-        lora.save_within(folder, Some(base_model), self.is_nested.then_some(["model.", "model.language_model."]))
-    }
-
-    /// Adds the stop tokens of the `generation_config.json` in a folder of adapters, if it has one.
-    fn add_stop_tokens_of(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        let path = folder.as_ref().join(GENERATION_FILE);
-        if path.exists() {
-            for token in stop_tokens(&Config::load(&path)?)?.unwrap_or_default() {
-                self.add_stop_token(token);
-            }
+    /// Takes the settings of another `generation_config.json` over its own, and stops at the tokens of both.
+    pub(super) fn add_generation(&mut self, mut other: Config) -> Result<()> {
+        for token in stop_tokens(&other)?.unwrap_or_default() {
+            self.add_stop_token(token);
         }
+        other.entries.shift_remove(EOS_KEY);
+        self.generation.get_or_insert_default().entries.extend(other.entries);
         Ok(())
+    }
+
+    /// Its `config.json`, or of a multimodal model the text part's.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The weights on disk that it was loaded from, under its own names.
+    pub fn source_weights(&self) -> Option<&Weights> {
+        self.source.as_ref().map(|source| &source.weights)
     }
 
     pub(super) fn bos_token(&self) -> Option<i32> {
@@ -177,11 +172,17 @@ impl LanguageModel {
 
     /// Sets the float type of the activations and logits, and leaves the weights as they are.
     /// Training in f16 needs a [`LossScaler`](crate::optim::LossScaler).
-    pub fn with_activations(self, dtype: DType) -> Result<Self> {
+    pub fn with_activations(mut self, dtype: DType) -> Result<Self> {
+        self.set_activations(dtype).map(|()| self)
+    }
+
+    /// [`with_activations`](Self::with_activations), in place.
+    pub fn set_activations(&mut self, dtype: DType) -> Result<()> {
         if !dtype.is_float() {
             return Err(Error::invalid("with_activations", format!("activations cannot be {dtype}")));
         }
-        Ok(Self { activations: dtype, ..self })
+        self.activations = dtype;
+        Ok(())
     }
 
     /// The sampling that `generation_config.json` asks for, with `usual` for what it leaves open.
@@ -191,7 +192,7 @@ impl LanguageModel {
 
     /// The model's sizes, and its first and last layers.
     pub fn outline(&self) -> Outline<'_> {
-        self.decoder.outline()
+        self.lm_head.outline()
     }
 
     /// The device that holds the model.

@@ -179,8 +179,7 @@ impl LanguageModel {
     fn renamed_as_own(&self, weights: Weights) -> Result<Weights> {
         // Some files hold buffers that follow from the config: causal masks and rotary frequencies.
         const DERIVED: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
-        let is_table = |(_, param): &(String, Param)| param.id() == self.outline().embedding.weight.id();
-        let table = self.named_parameters().into_iter().find(is_table).map_or(String::new(), |(name, _)| name);
+        let table = self.embedding_name();
         // A file of the model without its head lacks the first part of each name.
         let prefix = table.split_inclusive('.').next().filter(|_| table.matches('.').count() > 1).unwrap_or_default();
         weights.renamed(|name| {

@@ -3,10 +3,8 @@
 
 use super::LanguageModel;
 use super::labels::{Labels, ScoredRows};
+use super::lm_head::GRADIENT_SCALE;
 use crate::{CrossEntropyOptions, DType, Error, Param, Result, Tensor, checkpoint, custom_gradient, eval, no_grad};
-
-/// A chunk's gradients are found before the loss scale is known. This scale keeps f16 from overflow and underflow.
-const CHUNK_SCALE: f64 = 256.0;
 
 /// How well a model predicts a batch, from [`LanguageModel::score`].
 #[derive(Debug)]
@@ -45,6 +43,11 @@ impl LanguageModel {
         let trained = self.lm_head.weights().into_iter().filter(Param::is_trainable);
         let weights: Vec<Tensor> = trained.map(|param| param.value()).filter(Tensor::requires_grad).collect();
         let mut sum = Tensor::zeros([], tokens.device())?;
+        // That is before the loss scale is known, so they have a scale of their own.
+        let chunk_scale = match self.activations {
+            DType::F16 => self.lm_head.gradient_scale(self.memory_plan.logit_bytes)?,
+            _ => sum.full_like(GRADIENT_SCALE),
+        };
         let mut row_gradients = Vec::new();
         let mut weight_gradients: Vec<Tensor> = weights.iter().map(Tensor::zeros_like).collect();
         for chunk in scored.chunks(&scored.hidden_states.detach()) {
@@ -53,7 +56,7 @@ impl LanguageModel {
             let loss = token_losses(&self.logits(&rows)?, &labels)?.sum(..)?;
             if loss.requires_grad() {
                 let inputs = Vec::from_iter([&rows].into_iter().chain(&weights));
-                let mut gradients = no_grad(|| loss.vjp(&loss.full_like(CHUNK_SCALE), &inputs))?;
+                let mut gradients = no_grad(|| loss.vjp(&chunk_scale, &inputs))?;
                 row_gradients.push(gradients.remove(0));
                 for (sum, more) in weight_gradients.iter_mut().zip(gradients) {
                     *sum = sum.add(more)?;
@@ -68,12 +71,12 @@ impl LanguageModel {
         if row_gradients.is_empty() {
             return Ok(mean);
         }
-        let scale = 1.0 / (CHUNK_SCALE * scored.rows.count as f64);
+        let scale = (1.0 / scored.rows.count as f64 / &chunk_scale)?;
         let gradients = Vec::from_iter([Tensor::concat(&row_gradients, 0)?].into_iter().chain(weight_gradients));
         custom_gradient(
             &Vec::from_iter([&scored.hidden_states].into_iter().chain(&weights)),
             |_| Ok(mean),
-            move |_, _, dy| gradients.iter().map(|gradient| gradient.cast(DType::F32)?.mul(dy.mul(scale))).collect(),
+            move |_, _, dy| gradients.iter().map(|gradient| gradient.cast(DType::F32)?.mul(dy.mul(&scale))).collect(),
         )
     }
 

@@ -42,7 +42,7 @@ pub use dropout::Dropout;
 pub use gru::{Gru, GruOptions};
 pub use kv_cache::KvCache;
 pub use linear::{Embedding, Linear};
-pub use lora::{Lora, LoraOptions};
+pub use lora::{AdapterInfo, BaseModel, Lora, LoraOptions};
 pub use lstm::{Lstm, LstmOptions, LstmState};
 pub use memory_plan::{MemoryPlan, Workload};
 pub use merged::Merged;

@@ -148,6 +148,15 @@ impl Weights {
         self.tensors.iter().map(|(name, tensor)| (&**name, &*tensor.shape))
     }
 
+    /// A CRC-32 of every tensor's bytes, which does not depend on how they are split among files.
+    pub fn checksum(&self) -> Result<u32> {
+        let mut checksum = flate2::Crc::new();
+        for tensor in self.tensors.values() {
+            tensor.add_to(&mut checksum)?;
+        }
+        Ok(checksum.sum())
+    }
+
     /// The format that the file has a tensor in, if it has the tensor and that is of floats.
     pub fn format(&self, name: &str) -> Option<Format> {
         self.tensors.get(name)?.format()

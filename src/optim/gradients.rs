@@ -137,7 +137,7 @@ impl Gradients {
     }
 
     /// Multiplies every gradient by an f32 scalar.
-    pub(super) fn multiply(&mut self, by: Tensor) -> Result<()> {
+    pub(crate) fn multiply(&mut self, by: Tensor) -> Result<()> {
         let (raw, earlier) = self.raw_and_factor();
         let factor = earlier.map_or_else(|| Ok(by.clone()), |earlier| earlier.mul(&by))?;
         ensure!(raw.values().all(|raw| raw.device() == by.device()), "the gradients are on several devices");

@@ -33,6 +33,8 @@ pub struct LossScaler {
     scale: Param,
     good_steps: Param,
     growth_interval: i32,
+    /// If it is [halting](Self::halting), the steps from the overflow on.
+    skipped: Option<Param>,
 }
 module!(LossScaler { scale, good_steps, .. });
 
@@ -41,13 +43,32 @@ impl LossScaler {
     pub fn new(device: &Device) -> Result<Self> {
         let scale = Tensor::full([], INITIAL_SCALE as f32, device)?;
         let good_steps = Tensor::full([], 0, device)?;
-        Ok(Self { scale: Param::buffer(&scale), good_steps: Param::buffer(&good_steps), growth_interval: 2000 })
+        Ok(Self { scale: Param::buffer(&scale), good_steps: Param::buffer(&good_steps), growth_interval: 2000, skipped: None })
     }
 
     /// Sets how many good steps in a row double the scale.
     #[must_use]
     pub fn growth_interval(self, steps: usize) -> Self {
         Self { growth_interval: steps.try_into().unwrap_or(i32::MAX), ..self }
+    }
+
+    /// Has it skip every step from an overflow on, and keep its scale, until it is [restarted](Self::restart). A loop that
+    /// asks for the [`skipped_steps`](Self::skipped_steps) now and then can go back and redo them, as the trainer does.
+    pub fn halting(self) -> Result<Self> {
+        let skipped = Param::buffer(&Tensor::full([], 0, self.scale.device())?);
+        Ok(Self { skipped: Some(skipped), ..self })
+    }
+
+    /// How many steps a [halting](Self::halting) scaler has skipped. This waits for the device.
+    pub fn skipped_steps(&self) -> Result<usize> {
+        self.skipped.as_ref().map_or(Ok(0), |skipped| Ok(skipped.value().item::<i32>()? as usize))
+    }
+
+    /// Sets the scale, and lets a [halting](Self::halting) scaler take steps again.
+    pub fn restart(&self, scale: f32) -> Result<()> {
+        let device = self.scale.device();
+        self.scale.set(&Tensor::new(scale, device)?)?;
+        self.skipped.as_ref().map_or(Ok(()), |skipped| skipped.set(&Tensor::new(0, device)?))
     }
 
     /// The present scale, an f32 scalar.
@@ -72,11 +93,16 @@ impl LossScaler {
     pub fn step(&self, optimizer: &mut (impl Optimizer + ?Sized), mut gradients: Gradients) -> Result<()> {
         named("LossScaler::step", &[], || {
             ensure!(self.growth_interval > 0, "the growth interval must be positive");
-            let overflowed = gradients.norm()?.is_finite()?.logical_not()?;
+            let mut overflowed = gradients.norm()?.is_finite()?.logical_not()?;
+            let transaction = gradients.transaction.get_mut();
+            if let Some(skipped) = &self.skipped {
+                overflowed = overflowed.logical_or(skipped.value().gt(0)?)?;
+                transaction.set(skipped, &overflowed.where_cond(skipped.value() + 1, 0)?);
+            }
             let good_steps = overflowed.where_cond(0, self.good_steps.value() + 1)?;
             let grows = good_steps.ge(self.growth_interval)?;
-            let factor = overflowed.where_cond(0.5, grows.where_cond(2.0, 1.0))?;
-            let transaction = gradients.transaction.get_mut();
+            let backoff = if self.skipped.is_some() { 1.0 } else { 0.5 };
+            let factor = overflowed.where_cond(backoff, grows.where_cond(2.0, 1.0))?;
             transaction.set(&self.scale, &self.scale().mul(factor)?.clamp(MIN_SCALE, MAX_SCALE)?);
             transaction.set(&self.good_steps, &grows.where_cond(0, good_steps)?);
             gradients.overflowed = Some(overflowed);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Metrics, PlanReport, Record, TaskInfo};
+use super::{Metrics, PlanReport, Record, Redone, TaskInfo};
 use crate::distributed::Traffic;
 
 /// What a run tells as it goes. Every rank gets them.
@@ -36,6 +36,8 @@ pub struct Cost {
     pub time: Duration,
     /// The steps taken.
     pub steps: usize,
+    /// In mixed precision, the steps that the whole run has redone so far.
+    pub redone: Option<Redone>,
     /// The training throughput, without validation.
     pub examples_per_second: f64,
     /// The most memory that the device has held, with its pooled buffers.

@@ -25,13 +25,29 @@ pub struct Learner<T: Task> {
     settings: Settings,
     params: Vec<Param>,
     optimizer: Box<dyn Optimizer>,
-    scaler: Option<LossScaler>,
+    pub scaler: Option<LossScaler>,
+    /// That of the settings, but while something is redone.
+    precision: Precision,
     /// This rank's part of each recent step's loss. Every step writes one slot, so its plan is the same whenever
     /// they are read, and so are its bits.
     losses: Param,
     /// The same for each training metric.
     metrics: Vec<Param>,
     slots: Tensor,
+}
+
+/// All that decides a step.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    /// From 0.
+    pub number: usize,
+    /// Its examples, on all ranks.
+    pub indices: &'a [usize],
+    pub rate: f64,
+    /// For the device's random draws.
+    pub seed: u64,
+    /// For augmenting examples.
+    pub epoch_seed: u64,
 }
 
 /// This rank's share of a step's examples, on the device.
@@ -69,6 +85,7 @@ impl<T: Task> Learner<T> {
             None => options.fastest_for(&task.workload(), settings.batch.div_ceil(world.size()))?,
         };
         task.set_memory_plan(&plan)?;
+        task.set_precision(settings.precision)?;
         task.model().set_training(true);
         let params: Vec<Param> = task.model().parameters().into_iter().filter(Param::is_trainable).collect();
         require!(!params.is_empty(), "the model has nothing to train: it has no parameter that is not frozen");
@@ -77,7 +94,8 @@ impl<T: Task> Learner<T> {
         let new_slots = || Ok(Param::buffer(&Tensor::from_slice(&[0.0_f32; LOSS_SLOTS], [LOSS_SLOTS], device)?));
         Ok(Self {
             optimizer: new_optimizer(params.clone(), settings),
-            scaler: (settings.precision == Precision::Mixed).then(|| LossScaler::new(device)).transpose()?,
+            scaler: (settings.precision == Precision::Mixed).then(|| LossScaler::new(device)?.halting()).transpose()?,
+            precision: settings.precision,
             losses: new_slots()?,
             metrics: info.training_metrics().map(|_| new_slots()).collect::<Result<_>>()?,
             slots: Tensor::arange(0, LOSS_SLOTS as i32, 1, device)?,
@@ -95,6 +113,11 @@ impl<T: Task> Learner<T> {
     pub fn set_plan(&mut self, plan: MemoryPlan) -> Result<()> {
         self.plan = plan;
         self.task.set_memory_plan(&plan)
+    }
+
+    pub fn set_precision(&mut self, precision: Precision) -> Result<()> {
+        self.precision = precision;
+        self.task.set_precision(precision)
     }
 
     /// Runs `work`. While memory runs out and there is a smaller plan, tells `replanned` and runs it again.
@@ -139,7 +162,7 @@ impl<T: Task> Learner<T> {
 
     fn upload_batch(&self, split: Split, indices: &[usize], seed: Option<u64>) -> Result<WeightedBatch<T::Batch>> {
         let request =
-            BatchRequest { split, indices, seed, dtype: self.settings.precision.dtype(), device: &self.device };
+            BatchRequest { split, indices, seed, dtype: self.precision.dtype(), device: &self.device };
         let weight = self.weight(split, indices);
         require!(
             weight > 0.0 && weight.is_finite(),
@@ -154,6 +177,20 @@ impl<T: Task> Learner<T> {
             batches.push(self.upload_batch(Split::Training, &micro_batch, Some(epoch_seed))?);
         }
         Ok(Share { batches, total_weight: self.weight(Split::Training, indices) })
+    }
+
+    /// [Starts](Self::step) a step, with less memory if need be. Its examples may have been uploaded already.
+    pub fn take_step(
+        &mut self,
+        step: Step,
+        mut prefetched: Option<Share<T::Batch>>,
+        replanned: impl FnMut(&str) -> Result<()>,
+    ) -> Result<()> {
+        self.retrying_with_less_memory(replanned, |learner| {
+            let share = prefetched.take().map_or_else(|| learner.upload(step.indices, step.epoch_seed), Ok)?;
+            learner.device.set_seed(step.seed);
+            learner.step(step.number, step.rate, share)
+        })
     }
 
     /// Starts a step. A single rank neither waits for it nor reads anything back.
@@ -186,6 +223,10 @@ impl<T: Task> Learner<T> {
             }
         }
         self.write_slot(&self.losses, step, mean_loss.mul(own_weight / share.total_weight)?)?;
+        if self.scaler.is_some() {
+            // A label's logit can overflow and leave the gradients finite. Through them, every rank learns of it.
+            gradients.multiply(mean_loss.is_finite()?.where_cond(1.0, f64::INFINITY)?)?;
+        }
         drop(mean_loss);
         for (slots, sum) in self.metrics.iter().zip(metric_sums.sums) {
             self.write_slot(slots, step, sum.div(share.total_weight)?)?;
@@ -284,7 +325,8 @@ impl<T: Task> Learner<T> {
         let TrainingState { model, optimizer, scaler } = &checkpoint.state;
         self.task.saved().load_state_dict(model)?;
         self.optimizer.load_state_dict(optimizer)?;
-        self.scaler.load_state_dict(scaler)
+        // The run may have been in the other precision.
+        if scaler.is_empty() || self.scaler.is_none() { Ok(()) } else { self.scaler.load_state_dict(scaler) }
     }
 }
 

@@ -26,6 +26,7 @@ mod learner;
 mod memory;
 mod metric;
 mod migrate;
+mod overflow;
 mod planner;
 mod plot;
 mod record;
@@ -44,6 +45,7 @@ pub use jobs::{
 };
 pub use memory::{MemoryOptions, PlanReport, StepUsage};
 pub use metric::{Loss, Metric};
+pub use overflow::Redone;
 pub use record::{Metrics, Record};
 pub use run::{Outcome, Run};
 pub use settings::{Keep, LrSchedule, OptimizerKind, Precision, Settings};

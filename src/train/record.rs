@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Curve, Keep, Settings};
+use super::{Curve, Keep, Redone, Settings};
 
 /// What a run is, and how far it has come.
 #[derive(Serialize, Deserialize, Clone, Debug)]
@@ -28,6 +28,9 @@ pub struct Record {
     /// The same for each training metric.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty", deserialize_with = "figures")]
     pub(super) metric_sums: BTreeMap<String, f64>,
+    /// The steps that overflowed in mixed precision.
+    #[serde(default, skip_serializing_if = "Redone::is_none")]
+    pub redone: Redone,
     /// The finished epochs.
     pub history: Vec<Metrics>,
     /// The training loss.

@@ -8,8 +8,8 @@ use web_time::Instant;
 
 use super::checkpoint::Checkpoint;
 use super::folder::Folder;
-use super::learner::{LOSS_SLOTS, Learner, Means};
-use super::{Cost, Curve, Event, Fact, LrSchedule, Metrics, Record, Settings, Task};
+use super::learner::{LOSS_SLOTS, Learner, Means, Step};
+use super::{Cost, Curve, Event, Fact, LrSchedule, Metrics, Precision, Record, Redone, Settings, Task};
 use crate::data::permutation;
 use crate::distributed::World;
 use crate::error::require;
@@ -74,6 +74,7 @@ impl<'a, T: Task> Run<'a, T> {
                 step: 0,
                 loss_sum: 0.0,
                 metric_sums: BTreeMap::new(),
+                redone: Redone::default(),
                 history: Vec::new(),
                 curve: Curve::default(),
                 kept: None,
@@ -91,8 +92,8 @@ impl<'a, T: Task> Run<'a, T> {
         self.check_continues(&checkpoint.record)?;
         self.learner.restore(checkpoint)?;
         self.best = checkpoint.best.clone();
-        let Record { step, loss_sum, metric_sums, history, curve, kept, .. } = checkpoint.record.clone();
-        self.record = Record { step, loss_sum, metric_sums, history, curve, kept, ..self.record.clone() };
+        let Record { step, loss_sum, metric_sums, redone, history, curve, kept, .. } = checkpoint.record.clone();
+        self.record = Record { step, loss_sum, metric_sums, redone, history, curve, kept, ..self.record.clone() };
         self.saved_step = Some(step);
         Ok(())
     }
@@ -229,6 +230,7 @@ impl<'a, T: Task> Run<'a, T> {
         let cost = Cost {
             time: start.elapsed(),
             steps: metrics.step - first_step,
+            redone: (self.record.settings.precision == Precision::Mixed).then_some(self.record.redone),
             examples_per_second,
             peak_bytes: self.controls.device.counters().peak_held_bytes,
             traffic_before,
@@ -261,70 +263,99 @@ impl<'a, T: Task> Run<'a, T> {
 
     fn validate(&mut self) -> Result<Option<Means>> {
         let report = &mut self.controls.report;
-        self.learner.retrying_with_less_memory(|plan| report(Event::Replanned(plan)), |learner| learner.validate())
+        self.learner.validate_safely(|plan| report(Event::Replanned(plan)))
     }
 
     /// Takes a step for each group of examples, and gives the examples a second unless it is stopped.
     fn steps(&mut self, groups: &[&[usize]], epoch_seed: u64) -> Result<Option<f64>> {
-        let Settings { lr, schedule, warmup, .. } = self.record.settings;
-        let floor = if schedule == LrSchedule::Cosine { lr / 10.0 } else { lr };
-        let schedule = Schedule::cosine(lr, floor, self.last_step).warm_up(warmup);
         let start = Instant::now();
+        let first = self.record.step;
+        let end = first + groups.len();
+        let rate_up_to = |step: usize| {
+            let examples: usize = groups[..step - first].iter().map(|group| group.len()).sum();
+            examples as f64 / start.elapsed().as_secs_f64()
+        };
         let mut last_read = Instant::now();
-        // The size of each step whose loss is still on the device.
-        let mut unread = Vec::new();
-        let mut examples = 0;
+        // The losses from this step on are still on the device.
+        let mut first_unread = first;
+        let mut has_just_redone = false;
         let mut prefetched = None;
-        for (place, group) in groups.iter().enumerate() {
-            let step = self.record.step;
-            let next = groups.get(place + 1);
-            let seed = self.seed_for(step * self.controls.world.size() + self.controls.world.rank() + 1);
-            let Controls { report, device, .. } = &mut self.controls;
-            self.learner.retrying_with_less_memory(
-                |plan| report(Event::Replanned(plan)),
-                |learner| {
-                    let share = prefetched.take().map_or_else(|| learner.upload(group, epoch_seed), Ok)?;
-                    device.set_seed(seed);
-                    learner.step(step, schedule.rate(step), share)
-                },
-            )?;
-            unread.push(group.len());
-            examples += group.len();
+        while self.record.step < end {
+            let step = self.next_step(groups[self.record.step - first], epoch_seed);
+            let report = &mut self.controls.report;
+            self.learner.take_step(step, prefetched.take(), |plan| report(Event::Replanned(plan)))?;
             self.record.step += 1;
             // While the device works. After a failure it is tried again with its step, which reports the cause.
+            let next = groups.get(self.record.step - first);
             prefetched = next.and_then(|group| self.learner.upload(group, epoch_seed).ok());
 
             let [is_asked_to_stop, is_time_to_read] =
                 self.on_any_rank([(self.controls.should_stop)(), last_read.elapsed() >= READ_INTERVAL])?;
-            // After the last step, the epoch is validated and saved before anything stops.
-            let stops = next.is_some() && is_asked_to_stop;
-            let saves = next.is_some() && self.record.step.is_multiple_of(self.controls.save_every);
-            if stops || saves || is_time_to_read || next.is_none() || unread.len() == LOSS_SLOTS {
-                let loss = self.record_steps(&unread)?;
-                let step = self.record.step;
-                let examples_per_second = examples as f64 / start.elapsed().as_secs_f64();
-                (self.controls.report)(Event::Stepped { step, steps: unread.len(), loss, examples_per_second })?;
-                unread.clear();
-                last_read = Instant::now();
+            let must_read = next.is_none() || self.is_time_to_save() || self.record.step - first_unread == LOSS_SLOTS;
+            // One overflow is often followed by another, and the steps after that would be wasted.
+            if !(must_read || is_asked_to_stop || is_time_to_read || has_just_redone) {
+                continue;
             }
-            if stops || saves {
+            let skipped = self.learner.skipped_steps()?;
+            has_just_redone = skipped > 0;
+            if has_just_redone {
+                prefetched = None;
+                self.record.step -= skipped;
+                self.redo(groups[self.record.step - first], epoch_seed)?;
+            }
+            let step = self.record.step;
+            let loss = self.record_steps(&groups[first_unread - first..step - first])?;
+            let examples_per_second = rate_up_to(step);
+            (self.controls.report)(Event::Stepped { step, steps: step - first_unread, loss, examples_per_second })?;
+            first_unread = step;
+            last_read = Instant::now();
+
+            // After the last step, the epoch is validated and saved before anything stops.
+            if step < end && (is_asked_to_stop || self.is_time_to_save()) {
                 self.check_weights()?;
                 self.save(None)?;
-            }
-            if stops {
-                return Ok(None);
+                if is_asked_to_stop {
+                    return Ok(None);
+                }
             }
         }
-        Ok(Some(examples as f64 / start.elapsed().as_secs_f64()))
+        Ok(Some(rate_up_to(end)))
+    }
+
+    fn next_step<'b>(&self, indices: &'b [usize], epoch_seed: u64) -> Step<'b> {
+        let Settings { lr, schedule, warmup, .. } = self.record.settings;
+        let floor = if schedule == LrSchedule::Cosine { lr / 10.0 } else { lr };
+        let number = self.record.step;
+        let rate = Schedule::cosine(lr, floor, self.last_step).warm_up(warmup).rate(number);
+        let seed = self.seed_for(number * self.controls.world.size() + self.controls.world.rank() + 1);
+        Step { number, indices, rate, seed, epoch_seed }
+    }
+
+    fn is_time_to_save(&self) -> bool {
+        self.record.step.is_multiple_of(self.controls.save_every)
+    }
+
+    /// Takes the next step, which has overflowed in mixed precision.
+    fn redo(&mut self, indices: &[usize], epoch_seed: u64) -> Result<()> {
+        let step = self.next_step(indices, epoch_seed);
+        let has_succeeded = self.learner.redo(step, &mut self.record.redone)?;
+        self.record.step += 1;
+        if has_succeeded {
+            return Ok(());
+        }
+        // A loss that is not finite says more.
+        self.record_steps(&[indices])?;
+        Err(diverged(format_args!("the gradients of step {} overflow even f32", self.record.step)))
     }
 
     /// Adds the latest steps' figures to the record, one by one so that it is the same whenever they were read.
     /// Gives their mean loss.
-    fn record_steps(&mut self, step_sizes: &[usize]) -> Result<f64> {
-        let steps = self.record.step - step_sizes.len()..self.record.step;
+    fn record_steps(&mut self, groups: &[&[usize]]) -> Result<f64> {
+        let steps = self.record.step - groups.len()..self.record.step;
         let all_means = self.learner.read_steps(steps.clone())?;
         let mut sum = 0.0;
-        for ((step, &size), Means { loss, metrics }) in steps.zip(step_sizes).zip(all_means) {
+        for ((step, group), Means { loss, metrics }) in steps.zip(groups).zip(all_means) {
+            let size = group.len();
             require!(
                 step > 0 || loss.is_finite(),
                 "the loss is {loss} before any update: the weights are damaged, or the data or the activations overflow"
@@ -337,7 +368,7 @@ impl<'a, T: Task> Run<'a, T> {
             }
             sum += loss;
         }
-        Ok(sum / step_sizes.len() as f64)
+        Ok(sum / groups.len() as f64)
     }
 
     /// For when no loss has seen the last update, and a good checkpoint is about to be replaced.

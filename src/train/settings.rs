@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Fact;
 use crate::error::require;
 use crate::setting::{
-    ACCUMULATE, BATCH, CLIP, EPOCHS, KEEP, LR, MOMENTUM, OPTIMIZER, PRECISION, SEED, STEPS, WEIGHT_DECAY,
+    ACCUMULATE, BATCH, CLIP, EPOCHS, KEEP, LR, MOMENTUM, OPTIMIZER, SEED, STEPS, WEIGHT_DECAY,
 };
 use crate::{DType, Result};
 
@@ -35,7 +35,7 @@ pub enum LrSchedule {
 pub enum Precision {
     /// f32 throughout.
     F32,
-    /// f16 activations, with f32 weights and dynamic loss scaling.
+    /// f16 activations, with f32 weights and dynamic loss scaling. A step that overflows is redone.
     Mixed,
 }
 
@@ -153,7 +153,6 @@ impl Settings {
                 Fact::new(OPTIMIZER, format!("{:?}", settings.optimizer).to_lowercase()),
                 Fact::new(KEEP, format!("{:?}", settings.keep).to_lowercase()),
                 Fact::new(MOMENTUM, settings.momentum),
-                Fact::new(PRECISION, format!("{:?}", settings.precision).to_lowercase()),
                 Fact::new(format_args!("{BATCH} times {ACCUMULATE}"), settings.examples_per_step()),
             ]
         };

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{Fact, Loss, Metric, Metrics, Record};
+use super::{Fact, Loss, Metric, Metrics, Precision, Record};
 use crate::error::require;
 use crate::nn::{MemoryPlan, Module, Weights, Workload};
 use crate::{DType, Device, Result};
@@ -73,6 +73,12 @@ pub trait Task {
 
     /// Has the model follow `plan`, which uses only the savings of its [`workload`](Self::workload).
     fn set_memory_plan(&mut self, _plan: &MemoryPlan) -> Result<()> {
+        Ok(())
+    }
+
+    /// Has the model compute in `precision`, unless it follows its inputs' [type](BatchRequest::dtype) anyway. It is called
+    /// before the first step, and around a step that is redone in f32.
+    fn set_precision(&mut self, _precision: Precision) -> Result<()> {
         Ok(())
     }
 

@@ -183,6 +183,11 @@ impl Encoder {
         Self { activations, ..self }
     }
 
+    /// [`with_activations`](Self::with_activations), in place.
+    pub fn set_activations(&mut self, activations: DType) {
+        self.activations = activations;
+    }
+
     /// The most tokens that it reads, unless it reads images.
     pub fn context_length(&self) -> Option<usize> {
         match &self.stem {

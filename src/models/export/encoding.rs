@@ -80,11 +80,11 @@ impl<'a> Encoding<'a> {
             Quantization::To(Format::Q4_K) if is_lm_head => Format::Q8_0.or_finer(columns),
             Quantization::To(format) => format.or_finer(columns),
             Quantization::Same if base.is_some() || !given.is_quantized() => given,
-            Quantization::Same if bits(given) < 4.0 => Format::Q5_0.or_finer(columns),
+            Quantization::Same if given.bits_per_weight() < 4.0 => Format::Q5_0.or_finer(columns),
             Quantization::Same => Format::Q8_0.or_finer(columns),
         };
         // Only the levels of a format that is no finer can coincide with the new ones.
-        let may_coincide = given == format || (given.is_quantized() && bits(given) <= bits(format) + 0.5);
+        let may_coincide = given == format || (given.is_quantized() && given.bits_per_weight() <= format.bits_per_weight() + 0.5);
         let method = match base.filter(|_| format == given).map(|weights| Base { weights, name: &weight.name }) {
             Some(base) if is_changed => Method::KeepScales(base),
             Some(base) => Method::Copy(base),
@@ -116,9 +116,4 @@ impl Base<'_> {
         }
         Ok(reordered)
     }
-}
-
-/// For each weight.
-fn bits(format: Format) -> f64 {
-    8.0 * format.bytes(format.block_len()) as f64 / format.block_len() as f64
 }

@@ -8,6 +8,7 @@ mod gguf;
 mod long;
 mod marks;
 mod message;
+mod overlay;
 mod python;
 mod settings;
 mod stream;

@@ -5,28 +5,42 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{Lora, LoraOptions};
+use super::{AdapterInfo, Lora, LoraOptions};
 use crate::io::{self, Config};
-use crate::nn::{Module, Weights};
+use crate::nn::{Module, Visitor, Weights};
 use crate::{Error, Param, Result};
 
 const PREFIX: &str = "base_model.model.";
 
 /// The settings that are read, or that cannot change what the adapters compute. The weights' names say which layers
 /// have one. `peft` keeps gaining variants, so any other setting must be off.
-const KNOWN_SETTINGS: &str = "auto_mapping base_model_name_or_path bias eva_config exclude_modules fan_in_fan_out \
-    inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core \
+const KNOWN_SETTINGS: &str = "auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config \
+    exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha \
+    lora_dropout megatron_core modules_to_save modules_to_tie \
     peft_type peft_version qalora_group_size r revision runtime_config target_modules task_type use_rslora";
 
-const CONFIG_FILE: &str = "adapter_config.json";
-const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub const CONFIG_FILE: &str = "adapter_config.json";
+pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+/// It is in the header of the weights, since `peft` warns of a setting that it does not know.
+pub const FINGERPRINT_KEY: &str = "tilegrad.base_fingerprint";
+
+/// The model that adapters are saved for.
+#[derive(Clone, Debug, Default)]
+pub struct BaseModel<'a> {
+    /// Its hub name or folder, if it is a language model.
+    pub name: Option<&'a str>,
+    /// If `peft` knows it as a part of a larger model: its own prefix of weight names, then the prefix in the files.
+    pub nesting: Option<[&'a str; 2]>,
+    /// What tells it from other models, as [`AdapterInfo`] will give it back.
+    pub fingerprint: Option<String>,
+}
 
 impl Lora {
     /// The files in a folder of LoRA adapters: the configuration, then the weights.
     pub const FILES: [&str; 2] = [CONFIG_FILE, WEIGHTS_FILE];
 
     /// Attaches the adapters that `peft` or [`save`](Self::save) wrote in `folder`, in evaluation mode. After an error
-    /// the model has none.
+    /// the model has none. Their `modules_to_save` replace the model's, and are trained with them.
     pub fn load(model: &(impl Module + ?Sized), folder: impl AsRef<Path>) -> Result<Self> {
         Self::load_renamed(model, folder, |name| Some(name.to_owned()))
     }
@@ -55,22 +69,24 @@ impl Lora {
         // Targets match by suffix, so one layer's full name may have matched another layer too.
         lora.layers.retain(|(site, _)| layers.contains(&&*site.name));
         let mut base_weights: BTreeMap<String, Param> = model.named_parameters().into_iter().collect();
-        base_weights.extend(lora.layers.iter().map(|(site, _)| (format!("{}.weight", site.name), site.weight.clone())));
+        // A layer whose weight is tied has it under the other layer's name.
+        base_weights.extend(Visitor::over(model).sites.into_iter().map(|site| (format!("{}.weight", site.name), site.weight)));
         let carried = |(name, _): (&str, _)| {
             let weight = base_weights.get(&name.replace(".base_layer", ""))?;
             Some((name.to_owned(), weight.clone()))
         };
         lora.carried = weights.shapes().filter_map(carried).collect();
-        lora.base_model = config.get("base_model_name_or_path")?;
+        lora.info = AdapterInfo::read(folder)?;
         weights.load_into(&lora)?;
         lora.set_training(false);
         lora.install(model);
         Ok(lora)
     }
 
-    /// Logs a warning if the adapters' files name a base model other than `model`, which is a hub name or a folder.
+    /// Logs a warning if the adapters' files name a base model other than `model`, which is a hub name or a folder, and have
+    /// no fingerprint of it to go by.
     pub fn warn_of_other_base(&self, model: &str) {
-        let Some(base) = self.base_model.as_deref().filter(|base| !base.is_empty()) else { return };
+        let Some(base) = self.info.base_model.as_deref().filter(|_| self.info.base_fingerprint.is_none()) else { return };
         // A model keeps the last part of its name when it is copied or fetched, and the name may be from Windows.
         let last_part = |name: &str| {
             let without_revision = || name.replace('\\', "/").split('@').take(1).collect();
@@ -85,23 +101,20 @@ impl Lora {
     /// Writes `adapter_config.json` and `adapter_model.safetensors` in `folder`, which is made if need be.
     /// `base_model` is the hub name or folder of the language model that they adapt, if it is one.
     pub fn save(&self, folder: impl AsRef<Path>, base_model: Option<&str>) -> Result<()> {
-        self.save_within(folder, base_model, None)
+        self.save_for(folder, BaseModel { name: base_model, ..BaseModel::default() })
     }
 
-    /// [`save`](Self::save), for a model that `peft` knows as a part of a larger one. `nesting` is the model's own
-    /// prefix of weight names, then the prefix that replaces it in the files.
-    pub fn save_within(
-        &self,
-        folder: impl AsRef<Path>,
-        base_model: Option<&str>,
-        nesting: Option<[&str; 2]>,
-    ) -> Result<()> {
+    /// [`save`](Self::save), with more about the base model.
+    pub fn save_for(&self, folder: impl AsRef<Path>, base: BaseModel) -> Result<()> {
+        let BaseModel { name: base_model, nesting, fingerprint } = base;
         let rename = |name: &str| {
             let Some([model_prefix, file_prefix]) = nesting else { return name.to_owned() };
             name.strip_prefix(model_prefix).map_or(name.to_owned(), |rest| format!("{file_prefix}{rest}"))
         };
         let weights = self.state_dict().into_iter().map(|(name, value)| (format!("{PREFIX}{}", rename(&name)), value));
-        Weights::save(&folder, WEIGHTS_FILE, &weights.collect())?;
+        let mut metadata = BTreeMap::from([("format".into(), "pt".into())]);
+        metadata.extend(fingerprint.map(|fingerprint| (FINGERPRINT_KEY.into(), fingerprint)));
+        io::save_safetensors_with_metadata(io::path_to_write(&folder, WEIGHTS_FILE)?, &weights.collect(), &metadata)?;
         let LoraOptions { rank, alpha, dropout, targets } = &self.options;
         // Full names are needed, since the larger model's other parts may have layers with the same suffixes.
         let targets = if nesting.is_some() {
@@ -109,7 +122,7 @@ impl Lora {
         } else {
             targets.clone()
         };
-        let config = json!({
+        let mut config = json!({
             "peft_type": "LORA",
             "task_type": base_model.map(|_| "CAUSAL_LM"),
             "base_model_name_or_path": base_model,
@@ -121,6 +134,12 @@ impl Lora {
             "bias": "none",
             "inference_mode": true,
         });
+        if !self.info.modules_to_save.is_empty() {
+            config["modules_to_save"] = json!(self.info.modules_to_save);
+        }
+        if self.info.keeps_ties {
+            config["ensure_weight_tying"] = json!(true);
+        }
         Config::parse(&config.to_string())?.save(io::path_to_write(folder, CONFIG_FILE)?)
     }
 }

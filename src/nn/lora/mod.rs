@@ -1,9 +1,13 @@
 //! LoRA, or low-rank adaptation: training a small correction to each frozen matrix.
 
 mod files;
+mod info;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+
+pub use files::BaseModel;
+pub use info::AdapterInfo;
 
 use super::adapter::{Adapter, Site};
 use super::{Mode, Module, Visitor, default_weights};
@@ -71,9 +75,9 @@ impl LoraOptions {
 pub struct Lora {
     options: LoraOptions,
     layers: Vec<(Site, Arc<Adapter>)>,
-    /// Base weights that came in the adapters' file: `peft` saves those of an adapted output layer there.
+    /// Base weights that came in the adapters' file: its modules to save, and those of an adapted output layer.
     carried: Vec<(String, Param)>,
-    base_model: Option<String>,
+    info: AdapterInfo,
 }
 
 impl Lora {
@@ -127,12 +131,15 @@ impl Lora {
             layers: sites.into_iter().map(adapt).collect::<Result<_>>()?,
             options,
             carried: Vec::new(),
-            base_model: None,
+            info: AdapterInfo::default(),
         })
     }
 
     fn install(&self, model: &(impl Module + ?Sized)) {
         model.freeze();
+        for (_, weight) in self.carried.iter().filter(|(name, _)| self.info.saves(name)) {
+            weight.set_frozen(false);
+        }
         for (site, adapter) in &self.layers {
             *site.slot.adapter.lock() = Some(adapter.clone());
         }

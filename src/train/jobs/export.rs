@@ -16,10 +16,12 @@ use crate::{DType, Device, Error, Format, Result};
 /// Writes a model and its LoRA adapters for another program. It runs on the CPU, a piece of a matrix at a time.
 #[derive(Clone, Debug, Default)]
 pub struct Export {
-    /// A name on the hub, a folder or a GGUF file.
+    /// A name on the hub, a folder or a GGUF file. If it is empty, it is the base model that the adapters name.
     pub model: String,
     /// The name or folder of the adapters to merge in.
     pub adapter: Option<String>,
+    /// Apply the adapters even if they were trained on other weights.
+    pub allow_other_base: bool,
     /// A file that ends in `.gguf`, for llama.cpp, or else a folder, for `transformers`.
     pub out: PathBuf,
     /// Quantise a GGUF file's matrices to Q8_0 or Q4_K, or keep the model's own formats.
@@ -44,11 +46,12 @@ impl Export {
         let dtype = if writes_gguf { DType::F32 } else { self.dtype.unwrap_or(DType::F32) };
         let options = LoadOptions { dtype, storage: Storage::Compact, ..LoadOptions::default() };
         let mut model = LanguageModel::load_with(&files.model, options, &Device::cpu())?;
-        let lora = files.adapter.map(|folder| model.load_adapters(folder)).transpose()?;
+        let lora = files.attach_adapters(&mut model, self.allow_other_base)?;
         if let Some(lora) = &lora {
-            lora.warn_of_other_base(&self.model);
+            lora.warn_of_other_base(&files.name);
         }
-        let tokenizer = Tokenizer::load(&files.model)?;
+        let tokenizer = files.tokenizer()?;
+        files.add_stop_tokens(&mut model, &tokenizer);
         // llama.cpp knows the end of a turn by its text, so its files need not name it.
         if Gguf::is_gguf(&files.model)
             && let Ok(Some(token)) = tokenizer.end_of_turn()
@@ -58,6 +61,12 @@ impl Export {
         self.check_room(&model, writes_gguf)?;
 
         if let Some(lora) = lora.as_ref().filter(|_| self.adapter_only) {
+            if files.adapter_has_tokenizer() {
+                log::warn!(
+                    "llama.cpp takes its tokenizer and chat template from the base model, and not the adapters' own; if those \
+                     differ, leave out {ADAPTER_ONLY}"
+                );
+            }
             save_gguf_adapters(out, &model, lora)
         } else if writes_gguf {
             let unquantized = Format::of(self.dtype.unwrap_or(DType::F16));

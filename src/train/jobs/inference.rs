@@ -38,12 +38,14 @@ pub enum Work<'a> {
 /// layers as need be are [streamed](MemoryPlan::stream_layers) from host RAM.
 #[derive(Clone, Debug, Default)]
 pub struct Inference {
-    /// A name on the hub, a folder or a GGUF file.
+    /// A name on the hub, a folder or a GGUF file. If it is empty, it is the base model that the adapters name.
     pub model: String,
     /// What builds it, if it is not of a family that is built in.
     pub architecture: Option<Architecture>,
     /// The name or folder of the adapters to apply.
     pub adapter: Option<String>,
+    /// Apply the adapters even if they were trained on other weights.
+    pub allow_other_base: bool,
     /// The type that the weights compute in, and that of the activations: by default f32.
     pub dtype: Option<DType>,
     /// Quantise the weights to this as they load: Q8_0 or Q4_K.
@@ -60,9 +62,9 @@ impl Inference {
         let architecture = self.architecture.unwrap_or(built_in_decoder);
         let files = ModelFiles::fetch(&self.model, self.adapter.as_deref(), architecture, on_download)?;
         // A fault of the model says more than one of its tokenizer, so that waits.
-        let tokenizer = Tokenizer::load(&files.model);
+        let tokenizer = files.tokenizer();
         let plan = self.plan(&files, work, tokenizer.as_ref().ok(), device)?;
-        let (model, lora) = self.load_files(&files, plan, device)?;
+        let (mut model, lora) = self.load_files(&files, plan, device)?;
         if plan.stream_layers > 0 {
             let layers = model.outline().layers;
             let streamed = plan.stream_layers.min(layers);
@@ -71,13 +73,15 @@ impl Inference {
             );
         }
         if let Some(lora) = lora {
-            lora.warn_of_other_base(&self.model);
+            lora.warn_of_other_base(&files.name);
             // Merging is faster, but would dequantise the weights.
             if lora.check_can_merge().is_ok() && model.parameters().iter().all(|param| param.format().is_none()) {
                 lora.merge()?;
             }
         }
-        Ok(Session::new(model, tokenizer?))
+        let tokenizer = tokenizer?;
+        files.add_stop_tokens(&mut model, &tokenizer);
+        Ok(Session::new(model, tokenizer))
     }
 
     fn load_files(
@@ -93,7 +97,7 @@ impl Inference {
             memory_plan: plan,
         };
         let mut model = LanguageModel::load_with(&files.model, options, device)?;
-        let lora = files.adapter.as_ref().map(|folder| model.load_adapters(folder)).transpose()?;
+        let lora = files.attach_adapters(&mut model, self.allow_other_base)?;
         Ok((model, lora))
     }
 

@@ -1,7 +1,7 @@
 //! What a run of a built-in job records of its model and its data. This is a part of the checkpoint format.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::adapters::LoraSettings;
 use crate::Format;
@@ -14,8 +14,16 @@ use crate::train::{Fact, Record};
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
     Classifier(ClassifierSpec),
-    /// Its family and sizes, and its LoRA adapters if it is they that are trained.
-    LanguageModel(String, Option<AdapterSpec>),
+    /// Its family and sizes, and its LoRA adapters if it is they that are trained. A run of 0.2 has no base.
+    LanguageModel(String, Option<AdapterSpec>, #[serde(default)] Option<BaseSpec>),
+}
+
+/// What a fine-tune's checkpoint leaves out of its model.
+#[derive(Serialize, Deserialize, Clone, Debug)]
+pub struct BaseSpec {
+    pub config: Map<String, Value>,
+    /// Of all the frozen weights.
+    pub checksum: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize, Clone, Debug)]
@@ -62,8 +70,9 @@ pub struct AdapterSpec {
     pub start: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quantize: Option<Format>,
-    /// The checksum of the frozen weights.
-    pub base: u32,
+    /// What a run of 0.2 has in place of a [`BaseSpec`]: the [checksum](super::adapters::checksum) of the first rows.
+    #[serde(default, skip_serializing)]
+    pub base: Option<u32>,
 }
 
 impl EncoderSpec {
@@ -105,12 +114,12 @@ pub fn facts(record: &Record) -> Option<Vec<Fact>> {
             facts.push(Fact::new("shape", format_args!("{shape:?}")));
             facts.push(Fact::new("classes", outputs));
         }
-        Subject::LanguageModel(model, adapters) => {
+        Subject::LanguageModel(model, adapters, _) => {
             facts.push(Fact::new("model", model));
             if let Some(adapters) = adapters {
                 facts.extend(adapters.lora().facts());
                 facts.push(Fact::new(ADAPTER, adapters.start.as_deref().unwrap_or("none")));
-                facts.extend(frozen_facts(adapters.quantize, adapters.base));
+                facts.push(quantize_fact(adapters.quantize));
             }
         }
     }
@@ -138,15 +147,13 @@ fn network_facts(network: &NetworkSpec) -> Vec<Fact> {
         NetworkSpec::Encoder(encoder) => {
             let mut facts = vec![model("an encoder", encoder.frozen)];
             facts.extend(encoder.lora().facts());
-            facts.extend(frozen_facts(encoder.quantize, encoder.base));
+            facts.push(quantize_fact(encoder.quantize));
+            facts.push(Fact::new("frozen weights", format_args!("checksum {:08x}", encoder.base)));
             facts
         }
     }
 }
 
-fn frozen_facts(quantize: Option<Format>, checksum: u32) -> [Fact; 2] {
-    [
-        Fact::new(QUANTIZE, quantize.map_or("none".into(), |format| format.to_string().to_lowercase())),
-        Fact::new("frozen weights", format_args!("checksum {checksum:08x}")),
-    ]
+fn quantize_fact(quantize: Option<Format>) -> Fact {
+    Fact::new(QUANTIZE, quantize.map_or("none".into(), |format| format.to_string().to_lowercase()))
 }

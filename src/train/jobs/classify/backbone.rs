@@ -40,7 +40,6 @@ pub struct Blueprint<'a> {
     pub tuning: &'a Tuning,
     /// The folder of the [pretrained](Backbone::pretrained) weights.
     pub weights: Option<&'a Path>,
-    pub activations: DType,
 }
 
 /// A backbone with its head.
@@ -48,6 +47,9 @@ pub trait Network {
     fn spec(&self) -> NetworkSpec;
 
     fn layers(&self) -> &dyn Layer;
+
+    /// For a network whose activations do not take the type of its inputs.
+    fn set_activations(&mut self, _dtype: DType) {}
 
     /// The head, which is all that is trained if the backbone is frozen.
     fn trained_when_frozen(&self) -> &dyn Module {

@@ -16,7 +16,7 @@ use crate::setting::{DATA, FREEZE, LORA, MODEL, QUANTIZE, TEXT};
 use crate::train::jobs::adapters::checksum;
 use crate::train::jobs::subject::{EncoderSpec, NetworkSpec};
 use crate::train::{Keep, LrSchedule, OptimizerKind, Settings};
-use crate::{Device, Param, Result};
+use crate::{DType, Device, Param, Result};
 
 /// How an encoder's inputs are made.
 #[derive(Clone)]
@@ -118,7 +118,6 @@ impl Backbone for EncoderBackbone {
         let Blueprint { head, tuning, .. } = *blueprint;
         let folder = blueprint.weights.unwrap_or(self.name.as_ref());
         let model = Encoder::load_quantized(folder, Outputs::New(head.classes()), tuning.quantize, device)?;
-        let model = model.with_activations(blueprint.activations);
         if let Some(options) = tuning.lora.options() {
             let has_targets = !tuning.lora.targets.is_empty();
             Lora::attach(&model, if has_targets { options } else { options.targets(model.block_layers()) })?;
@@ -153,6 +152,10 @@ impl Network for EncoderNetwork {
 
     fn layers(&self) -> &dyn Layer {
         &self.model
+    }
+
+    fn set_activations(&mut self, dtype: DType) {
+        self.model.set_activations(dtype);
     }
 
     fn trained_when_frozen(&self) -> &dyn Module {

@@ -163,8 +163,8 @@ impl Job for &Classify {
             preparation: &data.dataset.preparation,
             tuning: &tuning,
             weights: source.as_deref(),
-            activations: setup.settings.precision.dtype(),
         };
+        let activations = setup.settings.precision.dtype();
         let build = |device: &Device| {
             Ok(Supervised {
                 network: backbone.build(&blueprint, device)?,
@@ -172,7 +172,7 @@ impl Job for &Classify {
                 data: data.clone(),
                 trains_only_the_head: tuning.freeze,
                 can_split_batches: backbone.plans_memory(),
-                activations: blueprint.activations,
+                activations,
                 source: source.clone(),
             })
         };

@@ -8,7 +8,7 @@ use super::head::Head;
 use crate::nn::{Module, Workload};
 use crate::train::jobs::dataset::{Batch, TaskData};
 use crate::train::jobs::subject::{self, ClassifierSpec, Subject};
-use crate::train::{BatchLimit, BatchRequest, Fact, Loss, Record, Split, Task, TaskInfo};
+use crate::train::{BatchLimit, BatchRequest, Fact, Loss, Precision, Record, Split, Task, TaskInfo};
 use crate::{DType, Result, Tensor};
 
 /// The task of [`Classify`](super::Classify).
@@ -86,6 +86,12 @@ impl Task for Supervised {
     fn workload(&self) -> Workload {
         let tokens = Some(self.data.longest).filter(|&longest| longest > 1);
         Workload { can_split_batches: self.can_split_batches, tokens, ..Workload::default() }
+    }
+
+    fn set_precision(&mut self, precision: Precision) -> Result<()> {
+        self.activations = precision.dtype();
+        self.network.set_activations(precision.dtype());
+        Ok(())
     }
 
     fn micro_batches(&self, split: Split, indices: &[usize], limit: BatchLimit) -> Vec<Vec<usize>> {

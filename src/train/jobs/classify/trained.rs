@@ -61,7 +61,6 @@ impl Trained {
             preparation: &preparation,
             tuning: &Tuning { freeze: true, ..Tuning::default() },
             weights: None,
-            activations: DType::F32,
         };
         let network = backbone.build(&blueprint, device)?;
         let loaded = network.layers().load_state_dict(checkpoint.kept_weights());

@@ -1,5 +1,6 @@
 //! The job of `tilegrad finetune`.
 
+mod base;
 mod recipe;
 mod remedies;
 mod task;
@@ -11,13 +12,15 @@ use task::{NextToken, Output};
 
 use super::adapters::LoraSettings;
 use super::dataset::context_within;
-use super::subject::{AdapterSpec, Subject, preparation_of};
+use super::files::{ModelFiles, model_name};
+use super::subject::{AdapterSpec, BaseSpec, Subject, preparation_of};
 use crate::data::{Corpus, DataSource, Preparation, Records, TextPreparation, Validation};
 use crate::error::require;
-use crate::models::{Architecture, Tokenizer, built_in_decoder};
+use crate::models::{Architecture, GENERATION_FILE, Tokenizer, built_in_decoder};
+use crate::nn::{AdapterInfo, Weights};
 use crate::setting::{ADAPTER, CONTEXT, DATA, LORA, MERGE, MODEL, OUT, QUANTIZE, STREAM_LAYERS, VALIDATION};
 use crate::train::{Job, Keep, LrSchedule, OptimizerKind, PlanReport, Precision, Settings, Setup, Trainer};
-use crate::{Device, Error, Format, Result};
+use crate::{DType, Device, Error, Format, Result};
 
 /// The tokens in an example, for a plan with no data.
 const USUAL_CONTEXT: usize = 1024;
@@ -28,7 +31,8 @@ const USUAL_CONTEXT: usize = 1024;
 /// It plans its step before it fetches any weight, and fits it to the memory that the device has free.
 #[derive(Clone, Debug, Default)]
 pub struct Finetune {
-    /// A name on the hub, a folder, a GGUF file, or [`TINY`](Self::TINY).
+    /// A name on the hub, a folder, a GGUF file, or [`TINY`](Self::TINY). If it is empty, it is the base model that the
+    /// `adapter` names.
     pub model: String,
     /// What builds it, if it is not of a family that is built in.
     pub architecture: Option<Architecture>,
@@ -50,8 +54,10 @@ pub struct Finetune {
     pub lora_targets: Vec<String>,
     /// Continue training the adapters of this name or folder, in place of new ones.
     pub adapter: Option<String>,
-    /// Write a whole model with the adapters merged in, in place of the adapters.
-    pub merge: bool,
+    /// Continue the adapters, or resume the run, even on a base model other than its own.
+    pub allow_other_base: bool,
+    /// Write a whole model with the adapters merged in, in place of the adapters: by default, if the resumed run did.
+    pub merge: Option<bool>,
 }
 
 impl Finetune {
@@ -82,14 +88,14 @@ impl Finetune {
     fn adapters(&self, setup: &Setup) -> Result<Option<AdapterSpec>> {
         require!(self.lora.is_none() || self.adapter.is_none(), "give {LORA} or {ADAPTER}, not both");
         let saved = match setup.resumed.and_then(Subject::of) {
-            Some(Subject::LanguageModel(_, saved)) => saved,
+            Some(Subject::LanguageModel(_, saved, _)) => saved,
             _ => None,
         };
         let given = LoraSettings { rank: self.lora, alpha: self.lora_alpha, targets: self.lora_targets.clone() };
         let LoraSettings { rank, alpha, targets } =
             given.over(saved.as_ref().map(AdapterSpec::lora).unwrap_or_default())?;
         if saved.is_none() && !self.has_adapters() {
-            require!(!self.merge, "{MERGE} is for {LORA}");
+            require!(self.merge != Some(true), "{MERGE} is for {LORA}");
             require!(self.quantize.is_none(), "{QUANTIZE} is for {LORA}: only frozen weights can be quantised");
             require!(
                 !setup.planner.options.streams(),
@@ -101,13 +107,10 @@ impl Finetune {
         require!(self.model != Self::TINY, "adapters are for a trained model, and tiny is a new one");
         let saved = saved.unwrap_or_default();
         let start = self.adapter.clone().or(saved.start);
-        let out = setup.out.and_then(|out| out.canonicalize().ok());
-        let is_out = |name: &String| out.is_some() && Path::new(name).canonicalize().ok() == out;
-        require!(
-            !start.iter().chain([&self.model]).any(is_out),
-            "{OUT} cannot be the folder of {MODEL} or {ADAPTER}, which a resumed run loads again"
-        );
-        Ok(Some(AdapterSpec { rank, alpha, targets, start, quantize: self.quantize.or(saved.quantize), base: 0 }))
+        // That checksum is of the weights as they were rounded for the run's precision.
+        let has_same_precision = setup.resumed.is_some_and(|run| run.settings.precision == setup.settings.precision);
+        let base = saved.base.filter(|_| has_same_precision && !self.allow_other_base);
+        Ok(Some(AdapterSpec { rank, alpha, targets, start, quantize: self.quantize.or(saved.quantize), base }))
     }
 
     fn has_adapters(&self) -> bool {
@@ -119,18 +122,71 @@ impl Finetune {
         require!(context != Some(0), "{CONTEXT} must be 1 or more");
         let adapters = self.adapters(setup)?;
         let architecture = self.architecture.unwrap_or(built_in_decoder);
-        let source = match &*self.model {
+        let start = adapters.as_ref().and_then(|adapters| adapters.start.as_deref());
+        let adapter = start.map(|name| setup.open(name)?.adapters()).transpose()?;
+        let name = model_name(&self.model, adapter.as_deref())?;
+        let out = setup.out.and_then(|out| out.canonicalize().ok());
+        let is_out = |name: &str| out.is_some() && Path::new(name).canonicalize().ok() == out;
+        require!(
+            adapters.is_none() || !start.into_iter().chain([&*name]).any(is_out),
+            "{OUT} cannot be the folder of {MODEL} or {ADAPTER}, which a resumed run loads again"
+        );
+        // Weights that are trained must be f32.
+        let info = adapter.as_ref().map(AdapterInfo::read).transpose()?.unwrap_or_default();
+        let frozen_dtype = if info.modules_to_save.is_empty() { setup.settings.precision.dtype() } else { DType::F32 };
+        let files = match &*name {
             Self::TINY => None,
-            name => Some(setup.open(name)?.without_weights(architecture)?),
+            _ => Some(ModelFiles { model: setup.open(&name)?.without_weights(architecture)?, name, adapter }),
         };
-        let start = match adapters.as_ref().and_then(|adapters| adapters.start.as_deref()) {
-            Some(name) => Some(setup.open(name)?.adapters()?),
-            None => None,
+        let recipe = Recipe {
+            files,
+            architecture,
+            adapters,
+            // A resumed run has a stricter check of its own.
+            allow_other_base: self.allow_other_base || setup.resumed.is_some(),
+            frozen_dtype,
+            context: context.unwrap_or(usual_context),
         };
-        let activations = setup.settings.precision.dtype();
-        let recipe =
-            Recipe { source, architecture, adapters, start, activations, context: context.unwrap_or(usual_context) };
         Ok(Recipe { context: context_within(context, usual_context, recipe.model_context_length()?)?, ..recipe })
+    }
+
+    /// The fingerprint of the task's base model, which must be the resumed run's.
+    fn checked_base(&self, task: &NextToken, setup: &Setup) -> Result<BaseSpec> {
+        let base = BaseSpec::of(&task.model, task.adapters.is_some())?;
+        if let Some(Subject::LanguageModel(_, _, Some(saved))) = setup.resumed.and_then(Subject::of)
+            && !self.allow_other_base
+        {
+            base.check_continues(&saved)?;
+        }
+        Ok(base)
+    }
+
+    fn output(
+        &self,
+        task: &mut NextToken,
+        files: Option<ModelFiles>,
+        tokenizer: Tokenizer,
+        setup: &Setup,
+    ) -> Result<Output> {
+        let has_merged = setup.resumed.is_some_and(|run| run.files.iter().any(|file| file == Weights::FILE));
+        let merge = self.merge.unwrap_or(has_merged);
+        if let (Some(files), Some(adapters)) = (&files, &task.adapters) {
+            files.add_stop_tokens(&mut task.model, &tokenizer);
+            adapters.lora.warn_of_other_base(&files.name);
+            if merge {
+                adapters.lora.check_can_merge()?;
+            }
+        }
+        let start = files.as_ref().and_then(|files| files.adapter.as_ref());
+        Ok(Output {
+            has_own_generation: task.model.stop_tokens() != task.base_stop_tokens
+                || start.is_some_and(|folder| folder.join(GENERATION_FILE).exists()),
+            has_own_tokenizer: files.as_ref().is_some_and(ModelFiles::adapter_has_tokenizer),
+            name: files.as_ref().map_or(String::new(), |files| files.name.clone()),
+            source: files.map(|files| files.model),
+            tokenizer,
+            merge,
+        })
     }
 
     /// The validation set that is asked for, or else the resumed run's.
@@ -176,7 +232,7 @@ impl Job for &Finetune {
         };
         let context = self.context.or(saved.as_ref().map(|saved| saved.context));
         let recipe = self.recipe(setup, context, corpus.default_context())?;
-        let mut tokenizer = recipe.source.as_ref().map_or_else(Tokenizer::bytes, Tokenizer::load)?;
+        let mut tokenizer = recipe.files.as_ref().map_or_else(Tokenizer::bytes, ModelFiles::tokenizer)?;
         // A template that writes today's date must give the same tokens when the run is resumed.
         if let Some(date) = saved.as_ref().and_then(|saved| saved.date.clone()).or(tokenizer.template_date()) {
             tokenizer = tokenizer.on_date(&date)?;
@@ -187,32 +243,21 @@ impl Job for &Finetune {
         let mut task = setup.fit_with(
             |planner, limit| remedies::search(&recipe, planner, dataset.longest(), limit),
             |setup, fitted| {
-                if recipe.source.as_ref().is_some_and(|source| source.is_dir()) {
-                    setup.open(&self.model)?.weights()?;
+                if let Some(files) = recipe.files.as_ref().filter(|files| files.model.is_dir()) {
+                    setup.open(&files.name)?.weights()?;
                 }
                 // Batches of many lengths would fill the pool, and the run would hold more than its plan has said.
                 setup.device.set_memory_target(setup.device.counters().live_bytes + fitted.usage.peak_bytes());
                 recipe.task(dataset.clone(), &fitted.plan, setup.device)
             },
         )?;
-        let end_of_turn = if corpus.has_chats(&tokenizer) { tokenizer.end_of_turn().ok().flatten() } else { None };
-        let new_stop_token = end_of_turn.filter(|token| !task.model.stop_tokens().contains(token));
-        if let Some(token) = new_stop_token {
+        if recipe.files.is_some() {
+            task.base = Some(self.checked_base(&task, setup)?);
+        }
+        for token in corpus.end_tokens(&tokenizer) {
             task.model.add_stop_token(token);
         }
-        if let Some(adapters) = &task.adapters {
-            adapters.lora.warn_of_other_base(&self.model);
-            if self.merge {
-                adapters.lora.check_can_merge()?;
-            }
-        }
-        task.output = Some(Output {
-            name: self.model.clone(),
-            source: recipe.source,
-            tokenizer,
-            merge: self.merge,
-            has_new_stop_token: new_stop_token.is_some(),
-        });
+        task.output = Some(self.output(&mut task, recipe.files, tokenizer, setup)?);
         Ok(task)
     }
 }

@@ -1,9 +1,8 @@
 //! Building what a fine-tune trains, on a real device or on a dry-run one.
 
-use std::path::PathBuf;
-
 use serde_json::json;
 
+use super::base::other_weights;
 use super::task::{NextToken, TrainedAdapters};
 use crate::data::Dataset;
 use crate::models::{Architecture, LanguageModel, LoadOptions, Storage};
@@ -11,20 +10,21 @@ use crate::nn::{Lora, MemoryPlan, Merged};
 use crate::train::PlanReport;
 use crate::train::jobs::adapters::checksum;
 use crate::train::jobs::dataset::TaskData;
+use crate::train::jobs::files::ModelFiles;
 use crate::train::jobs::subject::AdapterSpec;
 use crate::train::planner::Planner;
-use crate::{DType, Device, DeviceOptions, Result};
+use crate::{DType, Device, DeviceOptions, Error, Result};
 
 /// All that it takes to build the model.
 #[derive(Clone)]
 pub struct Recipe {
-    /// A folder or a GGUF file. Without one, the model is the tiny one.
-    pub source: Option<PathBuf>,
+    /// With the adapters that it continues. Without files, the model is the tiny one.
+    pub files: Option<ModelFiles>,
     pub architecture: Architecture,
     pub adapters: Option<AdapterSpec>,
-    /// The folder of the adapters that it continues.
-    pub start: Option<PathBuf>,
-    pub activations: DType,
+    pub allow_other_base: bool,
+    /// The type that the weights under the adapters compute in.
+    pub frozen_dtype: DType,
     /// The most tokens in an example.
     pub context: usize,
 }
@@ -37,7 +37,7 @@ impl Recipe {
     }
 
     fn model(&self, plan: &MemoryPlan, device: &Device) -> Result<LanguageModel> {
-        let Some(source) = &self.source else {
+        let Some(files) = &self.files else {
             return LanguageModel::new(&tiny_config(self.context), DType::F32, device);
         };
         let mut options = LoadOptions {
@@ -48,27 +48,34 @@ impl Recipe {
         };
         // Frozen weights need no copy in f32.
         if let Some(adapters) = &self.adapters {
-            options.dtype = self.activations;
+            options.dtype = self.frozen_dtype;
             options.storage = adapters.quantize.map_or(Storage::Compact, Storage::QuantizedTo);
         }
-        LanguageModel::load_with(source, options, device)
+        LanguageModel::load_with(&files.model, options, device)
     }
 
     /// The task on `dataset`, which exports nothing yet.
     pub fn task(&self, dataset: Dataset, plan: &MemoryPlan, device: &Device) -> Result<NextToken> {
-        let mut model = self.model(plan, device)?.with_activations(self.activations)?;
+        let mut model = self.model(plan, device)?;
+        let base_stop_tokens = model.stop_tokens().to_vec();
         let adapters = self.adapters.as_ref().map(|spec| self.attach(&mut model, spec)).transpose()?;
         let longest = dataset.longest();
-        Ok(NextToken { model, adapters, data: TaskData::new(dataset, longest)?, output: None })
+        Ok(NextToken { model, adapters, base: None, base_stop_tokens, data: TaskData::new(dataset, longest)?, output: None })
     }
 
     fn attach(&self, model: &mut LanguageModel, spec: &AdapterSpec) -> Result<TrainedAdapters> {
-        let base = checksum(Merged::all(model)?.iter().map(|weight| &weight.param))?;
-        let lora = match spec.lora().options() {
-            Some(options) => Lora::attach(model, options)?,
-            None => model.load_adapters(self.start.clone().unwrap_or_default())?,
+        if let Some(saved) = spec.base.filter(|_| !model.device().is_dry_run())
+            && saved != checksum(Merged::all(model)?.iter().map(|weight| &weight.param))?
+        {
+            return Err(other_weights());
+        }
+        let continued = self.files.as_ref().map(|files| files.attach_adapters(model, self.allow_other_base));
+        let lora = match (continued.transpose()?.flatten(), spec.lora().options()) {
+            (Some(lora), _) => lora,
+            (None, Some(options)) => Lora::attach(model, options)?,
+            (None, None) => return Err(Error::job("cannot resume: the run's record of its adapters is damaged")),
         };
-        Ok(TrainedAdapters { lora, spec: AdapterSpec { base, ..spec.clone() } })
+        Ok(TrainedAdapters { lora, spec: spec.clone() })
     }
 
     /// Builds the task for a dry run, on an example of `length` tokens that are all scored.

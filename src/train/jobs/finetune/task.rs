@@ -6,8 +6,8 @@ use crate::Result;
 use crate::models::{GENERATION_FILE, LanguageModel, Tokenizer};
 use crate::nn::{Lora, MemoryPlan, Module, Workload};
 use crate::train::jobs::dataset::{Batch, TaskData};
-use crate::train::jobs::subject::{self, AdapterSpec, Subject};
-use crate::train::{BatchLimit, BatchRequest, Fact, Loss, Metric, Record, Split, Task, TaskInfo};
+use crate::train::jobs::subject::{self, AdapterSpec, BaseSpec, Subject};
+use crate::train::{BatchLimit, BatchRequest, Fact, Loss, Metric, Precision, Record, Split, Task, TaskInfo};
 
 /// The share of the scored tokens that are the model's likeliest.
 const ACCURACY: &str = "accuracy";
@@ -16,7 +16,11 @@ const ACCURACY: &str = "accuracy";
 pub struct NextToken {
     pub(super) model: LanguageModel,
     pub(super) adapters: Option<TrainedAdapters>,
+    /// Those of the model without its adapters.
+    pub(super) base_stop_tokens: Vec<i32>,
     pub(super) data: TaskData,
+    /// A dry run has none, and nor has the tiny model.
+    pub(super) base: Option<BaseSpec>,
     /// A dry run has none.
     pub(super) output: Option<Output>,
 }
@@ -33,8 +37,10 @@ pub struct Output {
     pub source: Option<PathBuf>,
     pub tokenizer: Tokenizer,
     pub merge: bool,
-    /// Whether the model has had to be told to stop at the end of a turn.
-    pub has_new_stop_token: bool,
+    /// Whether the tokenizer is that of the adapters that are continued, and so must go with the new ones.
+    pub has_own_tokenizer: bool,
+    /// Likewise for the generation settings, or whether they have a new stop token.
+    pub has_own_generation: bool,
 }
 
 impl NextToken {
@@ -45,7 +51,11 @@ impl NextToken {
 
     fn files(&self, output: &Output) -> Vec<String> {
         let files: Vec<&str> = match self.exported_adapters(output) {
-            Some(_) => Lora::FILES.into_iter().chain(output.has_new_stop_token.then_some(GENERATION_FILE)).collect(),
+            Some(_) => {
+                let generation = output.has_own_generation.then_some(GENERATION_FILE);
+                let tokenizer = output.tokenizer.files().filter(|_| output.has_own_tokenizer);
+                Lora::FILES.into_iter().chain(generation).chain(tokenizer).collect()
+            }
             None => self.model.files().chain(output.tokenizer.files()).collect(),
         };
         files.into_iter().map(Into::into).collect()
@@ -89,7 +99,7 @@ impl Task for NextToken {
         TaskInfo {
             metrics: vec![Metric::mean(ACCURACY).validation_only()],
             validates_first: true,
-            subject: Subject::LanguageModel(self.model.to_string(), adapters).to_json(),
+            subject: Subject::LanguageModel(self.model.to_string(), adapters, self.base.clone()).to_json(),
             files: self.output.as_ref().map_or(Vec::new(), |output| self.files(output)),
             source: self.output.as_ref().and_then(|output| output.source.clone()),
             ..self.data.info.clone()
@@ -114,7 +124,10 @@ impl Task for NextToken {
             return self.model.save_merged(folder);
         };
         self.model.save_adapters(lora, folder, &output.name)?;
-        if output.has_new_stop_token {
+        if output.has_own_tokenizer {
+            output.tokenizer.save(folder)?;
+        }
+        if output.has_own_generation {
             self.model.save_generation_settings(folder)?;
         }
         Ok(())
@@ -126,6 +139,10 @@ impl Task for NextToken {
 
     fn set_memory_plan(&mut self, plan: &MemoryPlan) -> Result<()> {
         self.model.set_memory_plan(plan)
+    }
+
+    fn set_precision(&mut self, precision: Precision) -> Result<()> {
+        self.model.set_activations(precision.dtype())
     }
 
     fn micro_batches(&self, split: Split, indices: &[usize], limit: BatchLimit) -> Vec<Vec<usize>> {

@@ -1,0 +1,79 @@
+//! A language model's LoRA adapters, in their folder.
+
+use std::path::Path;
+
+use super::fingerprint::Fingerprint;
+use super::multimodal::text_name;
+use super::{GENERATION_FILE, LanguageModel};
+use crate::io::Config;
+use crate::nn::{AdapterInfo, BaseModel, Lora, Module};
+use crate::setting::ALLOW_OTHER_BASE;
+use crate::{Error, Result};
+
+const HEAD: &str = "lm_head.weight";
+
+impl LanguageModel {
+    /// Attaches the adapters in a folder, as [`Lora::load`] does, and takes the settings and stop tokens of any
+    /// `generation_config.json` there. They may have been made for the multimodal model that this is the text part of.
+    ///
+    /// Adapters that have the fingerprint of another base model are refused.
+    pub fn load_adapters(&mut self, folder: impl AsRef<Path>) -> Result<Lora> {
+        self.check_is_base_of(folder.as_ref())?;
+        self.load_adapters_of_any_base(folder)
+    }
+
+    /// [`load_adapters`](Self::load_adapters), whichever model they were trained on.
+    pub fn load_adapters_of_any_base(&mut self, folder: impl AsRef<Path>) -> Result<Lora> {
+        let folder = folder.as_ref();
+        let info = AdapterInfo::read(folder)?;
+        let table = self.embedding_name();
+        // `peft` trains a copy of each module to save, which ends any tie.
+        if !info.keeps_ties && [HEAD, &table].into_iter().any(|name| info.saves(name)) {
+            self.untie_head()?;
+        }
+        if folder.join(GENERATION_FILE).exists() {
+            self.add_generation(Config::load(folder.join(GENERATION_FILE))?)?;
+        }
+        Lora::load_renamed(self, folder, |name| {
+            text_name(name).filter(|name| !self.decoder.ignores(&name.replace(".lora_A", "").replace(".lora_B", "")))
+        })
+    }
+
+    /// Writes adapters under the names by which `peft` applies them to `base_model`, this model's name or folder. While
+    /// they are attached, they get a fingerprint of its weights.
+    pub fn save_adapters(&self, lora: &Lora, folder: impl AsRef<Path>, base_model: &str) -> Result<()> {
+        let mut base = BaseModel {
+            name: Some(base_model),
+            nesting: self.is_nested.then_some(["model.", "model.language_model."]),
+            fingerprint: None,
+        };
+        if Lora::is_attached_to(self) {
+            let fingerprint = Fingerprint::of(self, &lora.parameters())?;
+            base.fingerprint = Some(serde_json::to_string(&fingerprint).map_err(|error| Error::file(&folder, error))?);
+        }
+        lora.save_for(folder, base)
+    }
+
+    fn check_is_base_of(&self, folder: &Path) -> Result<()> {
+        let AdapterInfo { base_model, base_fingerprint, .. } = AdapterInfo::read(folder)?;
+        let Some(text) = base_fingerprint.filter(|_| !self.device().is_dry_run()) else { return Ok(()) };
+        let insist = format!("give {ALLOW_OTHER_BASE} to apply them all the same");
+        let fingerprint: Fingerprint = serde_json::from_str(&text)
+            .map_err(|_| Error::file(folder, format_args!("the fingerprint of the base model is damaged; {insist}")))?;
+        let Some(weight) = fingerprint.mismatch(self)? else { return Ok(()) };
+        let base = base_model.unwrap_or_default();
+        let cause = format!("the adapters were made for another base model, {base}, whose weights differ from this one's");
+        Err(Error::file(folder, format_args!("{cause}, as in {weight}; {insist}")))
+    }
+
+    fn untie_head(&mut self) -> Result<()> {
+        self.lm_head.untie()?;
+        self.config.set("tie_word_embeddings", false);
+        Ok(())
+    }
+
+    pub(super) fn embedding_name(&self) -> String {
+        let table = self.outline().embedding.weight.id();
+        self.named_parameters().into_iter().find(|(_, param)| param.id() == table).map_or(String::new(), |(name, _)| name)
+    }
+}

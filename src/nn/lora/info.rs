@@ -1,0 +1,43 @@
+//! What a folder of LoRA adapters says of the model that they go on.
+
+use std::path::Path;
+
+use super::files::{CONFIG_FILE, FINGERPRINT_KEY, WEIGHTS_FILE};
+use crate::Result;
+use crate::io::{Config, pieces};
+
+/// What adapters' files say, apart from the adapters themselves.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct AdapterInfo {
+    /// The name or path of the base model.
+    pub base_model: Option<String>,
+    /// Its revision on the hub.
+    pub revision: Option<String>,
+    /// The [fingerprint](super::BaseModel::fingerprint) that they were saved with. `peft` writes none.
+    pub base_fingerprint: Option<String>,
+    /// The modules that were trained whole, and replace the base model's.
+    pub modules_to_save: Vec<String>,
+    /// Whether tied weights stay so though they are among those: `peft`'s `ensure_weight_tying`.
+    pub keeps_ties: bool,
+}
+
+impl AdapterInfo {
+    /// Reads the configuration, and the header of the weights.
+    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
+        let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
+        let text = |key: &str| -> Result<_> { Ok(config.get::<String>(key)?.filter(|text| !text.is_empty())) };
+        Ok(Self {
+            base_model: text("base_model_name_or_path")?,
+            revision: text("revision")?,
+            modules_to_save: config.get("modules_to_save")?.unwrap_or_default(),
+            keeps_ties: config.flag("ensure_weight_tying")?,
+            base_fingerprint: pieces::metadata(&folder.as_ref().join(WEIGHTS_FILE), FINGERPRINT_KEY)?,
+        })
+    }
+
+    /// Whether the parameter of this dotted name is within one of the [`modules_to_save`](Self::modules_to_save).
+    pub fn saves(&self, parameter: &str) -> bool {
+        self.modules_to_save.iter().any(|module| parameter.contains(&format!("{module}.")))
+    }
+}
