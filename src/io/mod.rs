@@ -34,10 +34,10 @@ pub use checkpoint::{load_checkpoint, save_checkpoint};
 pub use config::Config;
 pub use file::{path_to_write, path_within, plain_text, read_text, remove_file, write_atomically};
 pub use gguf::{Gguf, GgufPiece, GgufTensor};
-pub use quantize::{Rounding, quantize};
 pub use idx::load_idx;
 #[cfg(feature = "data")]
 pub use numpy::{load_npy, load_npz, save_npy, save_npz};
+pub use quantize::{Rounding, quantize};
 pub(crate) use safetensors::save_safetensors_in_pieces;
 pub use safetensors::{
     load_safetensors, load_safetensors_with_metadata, safetensors_from_bytes, safetensors_to_bytes, save_safetensors,

@@ -62,7 +62,8 @@ impl LanguageModel {
             .map_err(|_| Error::file(folder, format_args!("the fingerprint of the base model is damaged; {insist}")))?;
         let Some(weight) = fingerprint.mismatch(self)? else { return Ok(()) };
         let base = base_model.unwrap_or_default();
-        let cause = format!("the adapters were made for another base model, {base}, whose weights differ from this one's");
+        let cause =
+            format!("the adapters were made for another base model, {base}, whose weights differ from this one's");
         Err(Error::file(folder, format_args!("{cause}, as in {weight}; {insist}")))
     }
 
@@ -74,6 +75,9 @@ impl LanguageModel {
 
     pub(super) fn embedding_name(&self) -> String {
         let table = self.outline().embedding.weight.id();
-        self.named_parameters().into_iter().find(|(_, param)| param.id() == table).map_or(String::new(), |(name, _)| name)
+        self.named_parameters()
+            .into_iter()
+            .find(|(_, param)| param.id() == table)
+            .map_or(String::new(), |(name, _)| name)
     }
 }

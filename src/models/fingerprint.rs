@@ -74,7 +74,8 @@ impl Sample {
             whole.reshape([whole.len()])?.slice(0, 0..whole.len().min(SAMPLE_LEN))?.cast(DType::F32)
         };
         let in_the_file = model.source.as_ref().and_then(|source| source.weights.format(name));
-        let tolerance = [in_the_file, param.format()].into_iter().flatten().map(tolerance).fold(FLOAT_TOLERANCE, f32::max);
+        let tolerance =
+            [in_the_file, param.format()].into_iter().flatten().map(tolerance).fold(FLOAT_TOLERANCE, f32::max);
         Ok(Self { name: name.to_owned(), row, tolerance, values: no_grad(read)?.to_vec()? })
     }
 

@@ -167,7 +167,9 @@ impl Weights {
         let lacking = || Error::file(&self.path, format_args!("it has no matrix {name} with the rows {rows:?}"));
         let tensor = self.tensors.get(name).ok_or_else(lacking)?;
         match tensor.file_shape()[..] {
-            [all, columns] if !rows.is_empty() && rows.end <= all => tensor.bytes(rows.start * columns..rows.end * columns),
+            [all, columns] if !rows.is_empty() && rows.end <= all => {
+                tensor.bytes(rows.start * columns..rows.end * columns)
+            }
             _ => Err(lacking()),
         }
     }

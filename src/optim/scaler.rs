@@ -43,7 +43,12 @@ impl LossScaler {
     pub fn new(device: &Device) -> Result<Self> {
         let scale = Tensor::full([], INITIAL_SCALE as f32, device)?;
         let good_steps = Tensor::full([], 0, device)?;
-        Ok(Self { scale: Param::buffer(&scale), good_steps: Param::buffer(&good_steps), growth_interval: 2000, skipped: None })
+        Ok(Self {
+            scale: Param::buffer(&scale),
+            good_steps: Param::buffer(&good_steps),
+            growth_interval: 2000,
+            skipped: None,
+        })
     }
 
     /// Sets how many good steps in a row double the scale.

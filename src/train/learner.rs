@@ -161,8 +161,7 @@ impl<T: Task> Learner<T> {
     }
 
     fn upload_batch(&self, split: Split, indices: &[usize], seed: Option<u64>) -> Result<WeightedBatch<T::Batch>> {
-        let request =
-            BatchRequest { split, indices, seed, dtype: self.precision.dtype(), device: &self.device };
+        let request = BatchRequest { split, indices, seed, dtype: self.precision.dtype(), device: &self.device };
         let weight = self.weight(split, indices);
         require!(
             weight > 0.0 && weight.is_finite(),

@@ -4,9 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Fact;
 use crate::error::require;
-use crate::setting::{
-    ACCUMULATE, BATCH, CLIP, EPOCHS, KEEP, LR, MOMENTUM, OPTIMIZER, SEED, STEPS, WEIGHT_DECAY,
-};
+use crate::setting::{ACCUMULATE, BATCH, CLIP, EPOCHS, KEEP, LR, MOMENTUM, OPTIMIZER, SEED, STEPS, WEIGHT_DECAY};
 use crate::{DType, Result};
 
 /// An optimiser.

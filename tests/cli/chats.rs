@@ -119,10 +119,8 @@ fn a_base_model_stops_at_its_templates_end_of_turn_and_another_base_is_noticed()
     let ask =
         |model: &str| format!("generate --model {model} --adapter run --chat --prompt 1 --temperature 0 --device cpu");
     assert_eq!(folder.run(&ask("llama")), "x$\n");
-    assert!(
-        !folder.notes(&ask("./llama/")).contains("another base")
-            && folder.notes(&ask("merged")).contains("another base model, llama")
-    );
+    assert!(!folder.notes(&ask("./llama/")).contains("another base"));
+    folder.fails(&ask("merged"), &["another base model, llama"]);
     assert!(
         folder
             .notes("generate --model small --prompt a --tokens 20 --device cpu")

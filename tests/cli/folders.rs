@@ -18,9 +18,11 @@ fn adapters_and_their_merged_model_replace_each_other() {
     for (flags, is_merged) in [
         ("--lora 2 --steps 1", false),
         ("--resume --merge", true),
-        ("--resume", false),
+        ("--resume", true),
+        ("--resume --no-merge", false),
         ("--resume --steps 2 --merge", true),
-        ("--resume --steps 3", false),
+        ("--resume --steps 3", true),
+        ("--resume --steps 4 --no-merge", false),
     ] {
         folder.run(&format!("{LORA} --out run {flags}"));
         assert_eq!(holds(), [!is_merged, is_merged, is_merged], "{flags}");

@@ -1,5 +1,6 @@
 //! Tests that run the `tilegrad` program.
 
+mod adapters;
 mod bench;
 mod chats;
 mod fitting;
@@ -8,6 +9,7 @@ mod gguf;
 mod language;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod overflow;
 mod pictures;
 mod program;
 mod python;

@@ -73,6 +73,15 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     # transformers ignores these keys of other families.
     "llama_with_gemmas_keys": ("llama", dict(LLAMA, final_logit_softcapping=1.0, query_pre_attn_scalar=100)),
 }
+# All of these but the first two have a tied LM head.
+MODULES_TO_SAVE = {
+    "llama2": ["lm_head"],
+    "yarn": ["embed_tokens", "norm"],
+    "smollm3": ["lm_head"],
+    "gemma3": ["embed_tokens"],
+    "gemma4_small": ["embed_tokens", "lm_head"],
+    "gemma4_large": ["embed_tokens", "lm_head"],
+}
 
 
 def load(folder: str | Path) -> Any:
@@ -97,6 +106,8 @@ def record_case(case: Path, tokens: torch.Tensor) -> None:
     if case.name in ("mistral", "qwen3"):
         # peft then saves the output layer's own weight too. Qwen3's is tied.
         settings.target_modules = {"q_proj", "down_proj", "lm_head"}
+    settings.modules_to_save = MODULES_TO_SAVE.get(case.name)
+    settings.ensure_weight_tying = case.name == "gemma4_large"
     model = get_peft_model(model, settings).eval()
     model.save_pretrained(case / "first")
     optimizer, losses = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-3), []

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gguf import GGUFReader
 from language import GEMMA3, LARGE_GEMMA4, QWEN35, SMALL_GEMMA4, TEXT, YARN, random_model
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -212,7 +213,14 @@ def real(name: str) -> None:
         "finetune --model Q4_K_M.gguf --data chats.jsonl --lora 8 --steps 25 --lr 2e-3 --validation 0 --device cpu --json --out a"
     )
     ours("export --model Q4_K_M.gguf --adapter a --adapter-only --out a.gguf")
-    ours("export --model Q4_K_M.gguf --adapter a --quantize q8_0 --out whole.gguf")
+    before = loss("--model Q4_K_M.gguf")
+    after = loss("--adapter a")
+    for quantize in ("q4_k", "q8_0", "same"):
+        ours(f"export --adapter a --quantize {quantize} --out whole.gguf --overwrite")
+        kept = (before - loss("--model whole.gguf")) / (before - after)
+        print(f"--quantize {quantize} keeps {kept:.1%} of the gain from {before:.2f} to {after:.2f}")
+        assert kept > 0.9
+    assert formats_in("whole.gguf") == formats_in("Q4_K_M.gguf")
     original = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), "a")
     for question, answer in chats:
         prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
@@ -225,6 +233,14 @@ def real(name: str) -> None:
         ]
         assert all(text.strip().startswith(answer["content"]) for text in texts), texts
     print("llama.cpp and peft give the trained answers")
+
+
+def loss(model: str) -> float:
+    return float(ours(f"evaluate --device cpu --json --data chats.jsonl {model}")[0]["loss"])
+
+
+def formats_in(file: str) -> dict[str, Any]:
+    return {tensor.name: tensor.tensor_type for tensor in GGUFReader(file).tensors}
 
 
 def rounding(name: str) -> None:

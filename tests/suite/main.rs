@@ -32,6 +32,7 @@ mod packed;
 mod pytorch;
 mod random_graphs;
 mod recurrent;
+mod rounding;
 mod shared_work;
 mod small_card;
 mod special_values;

@@ -45,7 +45,11 @@ impl GgufPiece for Vec<u8> {
 
 impl Gguf {
     /// Writes a file. A whole number in `metadata` is written as u32, or in a list as i32, and any other number as f32.
-    pub fn write<Piece: GgufPiece>(path: impl AsRef<Path>, metadata: &Map<String, Value>, tensors: Vec<GgufTensor<Piece>>) -> Result<()> {
+    pub fn write<Piece: GgufPiece>(
+        path: impl AsRef<Path>,
+        metadata: &Map<String, Value>,
+        tensors: Vec<GgufTensor<Piece>>,
+    ) -> Result<()> {
         let path = path.as_ref();
         let alignment = DEFAULT_ALIGNMENT as usize;
         let counts = [tensors.len(), metadata.len()].map(|count| (count as u64).to_le_bytes());

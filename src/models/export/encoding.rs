@@ -70,7 +70,8 @@ impl<'a> Encoding<'a> {
         let given = given.unwrap_or(Format::of(weight.param.dtype()));
         let is_changed = weight.has_adapter() || weight.param.format() != Some(given);
         let is_in_gguf = model.source.as_ref().is_some_and(|source| source.is_gguf);
-        let base = source.filter(|weights| is_in_gguf && given.is_quantized() && weights.format(&weight.name).is_some());
+        let base =
+            source.filter(|weights| is_in_gguf && given.is_quantized() && weights.format(&weight.name).is_some());
         let base = base.filter(|_| !is_changed || given.has_scalar_levels());
 
         let outline = model.outline();
@@ -84,7 +85,8 @@ impl<'a> Encoding<'a> {
             Quantization::Same => Format::Q8_0.or_finer(columns),
         };
         // Only the levels of a format that is no finer can coincide with the new ones.
-        let may_coincide = given == format || (given.is_quantized() && given.bits_per_weight() <= format.bits_per_weight() + 0.5);
+        let may_coincide =
+            given == format || (given.is_quantized() && given.bits_per_weight() <= format.bits_per_weight() + 0.5);
         let method = match base.filter(|_| format == given).map(|weights| Base { weights, name: &weight.name }) {
             Some(base) if is_changed => Method::KeepScales(base),
             Some(base) => Method::Copy(base),
@@ -100,7 +102,9 @@ impl<'a> Encoding<'a> {
         match &self.method {
             Method::NewScales(rounding) => quantize(self.format, values, *rounding),
             Method::Copy(base) => base.blocks(rows, layout),
-            Method::KeepScales(base) => quantize(self.format, values, Rounding::OnScalesOf(&base.blocks(rows, layout)?)),
+            Method::KeepScales(base) => {
+                quantize(self.format, values, Rounding::OnScalesOf(&base.blocks(rows, layout)?))
+            }
         }
     }
 }

@@ -60,7 +60,12 @@ pub fn save_gguf(
         }
         let needs_f32 = shape.len() != 2 || name.starts_with("position_embd") || name.contains("conv1d");
         let encoding = if needs_f32 { Encoding::F32 } else { Encoding::of(model, weight, shape[1], quantization) };
-        tensors.push(GgufTensor { name, shape, format: encoding.format, pieces: encoded_pieces(weight, layout, encoding) });
+        tensors.push(GgufTensor {
+            name,
+            shape,
+            format: encoding.format,
+            pieces: encoded_pieces(weight, layout, encoding),
+        });
     }
     Gguf::write(path, &metadata, tensors)
 }

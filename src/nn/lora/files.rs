@@ -70,7 +70,8 @@ impl Lora {
         lora.layers.retain(|(site, _)| layers.contains(&&*site.name));
         let mut base_weights: BTreeMap<String, Param> = model.named_parameters().into_iter().collect();
         // A layer whose weight is tied has it under the other layer's name.
-        base_weights.extend(Visitor::over(model).sites.into_iter().map(|site| (format!("{}.weight", site.name), site.weight)));
+        base_weights
+            .extend(Visitor::over(model).sites.into_iter().map(|site| (format!("{}.weight", site.name), site.weight)));
         let carried = |(name, _): (&str, _)| {
             let weight = base_weights.get(&name.replace(".base_layer", ""))?;
             Some((name.to_owned(), weight.clone()))
@@ -86,7 +87,9 @@ impl Lora {
     /// Logs a warning if the adapters' files name a base model other than `model`, which is a hub name or a folder, and have
     /// no fingerprint of it to go by.
     pub fn warn_of_other_base(&self, model: &str) {
-        let Some(base) = self.info.base_model.as_deref().filter(|_| self.info.base_fingerprint.is_none()) else { return };
+        let Some(base) = self.info.base_model.as_deref().filter(|_| self.info.base_fingerprint.is_none()) else {
+            return;
+        };
         // A model keeps the last part of its name when it is copied or fetched, and the name may be from Windows.
         let last_part = |name: &str| {
             let without_revision = || name.replace('\\', "/").split('@').take(1).collect();

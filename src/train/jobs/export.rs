@@ -6,8 +6,8 @@ use super::files::ModelFiles;
 use crate::error::require;
 use crate::io::Gguf;
 use crate::models::{
-    GENERATION_FILE, LanguageModel, LoadOptions, Progress, Quantization, Storage, Tokenizer, built_in_decoder, save_gguf,
-    save_gguf_adapters,
+    GENERATION_FILE, LanguageModel, LoadOptions, Progress, Quantization, Storage, Tokenizer, built_in_decoder,
+    save_gguf, save_gguf_adapters,
 };
 use crate::nn::Lora;
 use crate::setting::{ADAPTER, ADAPTER_ONLY, DTYPE, MODEL, OUT, OVERWRITE, QUANTIZE};

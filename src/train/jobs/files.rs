@@ -79,7 +79,8 @@ pub fn model_name(given: &str, adapter: Option<&Path>) -> Result<String> {
     if !given.is_empty() {
         return Ok(given.to_owned());
     }
-    let folder = adapter.ok_or_else(|| Error::job(format_args!("give {MODEL}, or an {ADAPTER} that names its base")))?;
+    let folder =
+        adapter.ok_or_else(|| Error::job(format_args!("give {MODEL}, or an {ADAPTER} that names its base")))?;
     let AdapterInfo { base_model, revision, .. } = AdapterInfo::read(folder)?;
     let name = base_model.ok_or_else(|| Error::file(folder, format_args!("this names no base model; give {MODEL}")))?;
     if Path::new(&name).exists() {

@@ -83,6 +83,11 @@ impl Corpus {
         if let Contents::Text(_) = self.contents { 128 } else { 1024 }
     }
 
+    /// Whether any example is rendered by the tokenizer's chat template.
+    pub fn has_chats(&self, tokenizer: &Tokenizer) -> bool {
+        matches!(&self.contents, Contents::Records(records) if records.iter().any(|(_, record)| record.is_a_chat(tokenizer)))
+    }
+
     /// The tokens that its examples end with: the chat template's end of turn, the EOS token, or both.
     pub fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<i32> {
         let Contents::Records(records) = &self.contents else { return Vec::new() };

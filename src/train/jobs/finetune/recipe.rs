@@ -60,7 +60,14 @@ impl Recipe {
         let base_stop_tokens = model.stop_tokens().to_vec();
         let adapters = self.adapters.as_ref().map(|spec| self.attach(&mut model, spec)).transpose()?;
         let longest = dataset.longest();
-        Ok(NextToken { model, adapters, base: None, base_stop_tokens, data: TaskData::new(dataset, longest)?, output: None })
+        Ok(NextToken {
+            model,
+            adapters,
+            base: None,
+            base_stop_tokens,
+            data: TaskData::new(dataset, longest)?,
+            output: None,
+        })
     }
 
     fn attach(&self, model: &mut LanguageModel, spec: &AdapterSpec) -> Result<TrainedAdapters> {
