@@ -102,7 +102,7 @@ fn adapters_know_their_base_in_any_quantisation_and_refuse_another() {
 
     // As a full fine-tune would leave it.
     folder.run("export --model llama --out v2/llama");
-    let nudged = |x: &Tensor| x.mul(Tensor::randn(x.shape(), x.device()).unwrap() * 0.05 + 1.0).unwrap();
+    let nudged = |x: &Tensor| x.add(x.mul(Tensor::randn(x.shape(), x.device()).unwrap()).unwrap() * 0.05).unwrap();
     change_weights(&folder, "v2/llama/model.safetensors", "", nudged);
     folder.run("export --model v2/llama --out v2.gguf --quantize q4_k");
     for command in [

@@ -21,7 +21,7 @@ use crate::setting::{RESUME, STEPS, TEXT};
 use crate::train::checkpoint::Checkpoint;
 use crate::train::folder::CHECKPOINT;
 use crate::train::jobs::subject::{ClassifierSpec, NetworkSpec, Subject, preparation_of};
-use crate::{DType, Device, Error, Result, eval, no_grad};
+use crate::{Device, Error, Result, eval, no_grad};
 
 /// The model that a [`Classify`](super::Classify) job has saved, or a published classifier, with its classes' names and
 /// its inputs' preparation.

@@ -36,7 +36,7 @@ fn for_the_device(recipe: &Recipe, planner: &Planner, length: usize, limit: u64)
         remedies.push("leaving out the settings that choose how it fits".into());
     }
     let usual_lora = AdapterSpec { rank: Some(USUAL_RANK), alpha: Some(1.0), ..AdapterSpec::default() };
-    if recipe.adapters.is_none() && recipe.source.is_some() && fits(&with_adapters(usual_lora), planner, length) {
+    if recipe.adapters.is_none() && recipe.files.is_some() && fits(&with_adapters(usual_lora), planner, length) {
         remedies.push(LORA.set_to(USUAL_RANK));
     }
     if let Some(adapters) = recipe.adapters.clone().filter(|adapters| adapters.quantize.is_none())
