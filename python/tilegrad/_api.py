@@ -15,7 +15,7 @@ from ._values import chat_as_json, dicts_of, keywords_as_json, texts_of
 
 @overload
 def finetune(
-    model: StrPath,
+    model: StrPath | None = None,
     data: Data | None = None,
     *,
     context: int | None = None,
@@ -31,7 +31,9 @@ def finetune(
     lora_targets: str | Iterable[str] | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
     adapter: StrPath | None = None,
-    merge: bool = False,
+    allow_other_base: bool = False,
+    merge: bool | None = None,
+    no_merge: bool = False,
     epochs: int | None = None,
     steps: int | None = None,
     batch: int | None = None,
@@ -67,7 +69,7 @@ def finetune(
 
 @overload
 def finetune(
-    model: StrPath,
+    model: StrPath | None = None,
     data: Data | None = None,
     *,
     context: int | None = None,
@@ -83,7 +85,9 @@ def finetune(
     lora_targets: str | Iterable[str] | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
     adapter: StrPath | None = None,
-    merge: bool = False,
+    allow_other_base: bool = False,
+    merge: bool | None = None,
+    no_merge: bool = False,
     epochs: int | None = None,
     steps: int | None = None,
     batch: int | None = None,
@@ -118,7 +122,7 @@ def finetune(
 
 
 def finetune(
-    model: StrPath,
+    model: StrPath | None = None,
     data: Data | None = None,
     *,
     context: int | None = None,
@@ -135,7 +139,9 @@ def finetune(
     lora_targets: str | Iterable[str] | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
     adapter: StrPath | None = None,
-    merge: bool = False,
+    allow_other_base: bool = False,
+    merge: bool | None = None,
+    no_merge: bool = False,
     epochs: int | None = None,
     steps: int | None = None,
     batch: int | None = None,
@@ -173,7 +179,7 @@ def finetune(
 
     Args:
         model: A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF
-            file, a folder, or `tiny` for a new byte-level model
+            file, a folder, or `tiny` for a new byte-level model [default: the base model that `adapter` names]
         data: A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
         context: Tokens in an example [default: 128 of a text, up to 1024 of an example, and no more than the
             model reads]
@@ -193,7 +199,9 @@ def finetune(
         lora_targets: The layers to adapt, such as q_proj,v_proj [default: the blocks' linear layers]
         quantize: Quantise the frozen weights as they load: with `lora`, that is QLoRA
         adapter: Continue training these LoRA adapters, in place of new ones
+        allow_other_base: Continue the adapters, or resume the run, even on a base model other than its own
         merge: Write a whole model with the adapters merged in, in place of the adapters
+        no_merge: Resume a run that merged, and write its adapters in place of its model
         epochs: Passes over the training examples, in all
         steps: Optimiser steps, in all. With `epochs` too, the run ends at whichever comes first
         batch: The batch size, over all ranks
@@ -247,7 +255,9 @@ def finetune(
         "lora_targets": lora_targets,
         "quantize": quantize,
         "adapter": adapter,
+        "allow_other_base": allow_other_base,
         "merge": merge,
+        "no_merge": no_merge,
         "epochs": epochs,
         "steps": steps,
         "batch": batch,
@@ -516,12 +526,13 @@ def predict(
 
 
 def evaluate(
-    model: StrPath,
+    model: StrPath | None,
     data: Data,
     *,
     context: int | None = None,
     json: bool = False,
     adapter: StrPath | None = None,
+    allow_other_base: bool = False,
     dtype: Literal["f32", "f16"] | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
     device: int | str | None = None,
@@ -542,8 +553,9 @@ def evaluate(
             model reads]
         json: Has no effect: the result is a dict
         model: A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF
-            file, or a folder such as the `out` of `finetune`
+            file, or a folder such as the `out` of `finetune` [default: the base model that `adapter` names]
         adapter: LoRA adapters to apply, such as the `out` of `finetune` with `lora`
+        allow_other_base: Apply the adapters even if they were trained on other weights
         dtype: The type that the weights compute in, and that of the activations [default: f32]
         quantize: Quantise the weights as they load
         device: Where to run: gpu for the best GPU, cpu, or a GPU from `tilegrad devices` by its index or a part
@@ -566,6 +578,7 @@ def evaluate(
         "json": json,
         "model": model,
         "adapter": adapter,
+        "allow_other_base": allow_other_base,
         "dtype": dtype,
         "quantize": quantize,
         "device": device,
@@ -581,11 +594,12 @@ def evaluate(
 
 
 def export(
-    model: StrPath,
+    model: StrPath | None,
     out: StrPath,
     *,
     adapter: StrPath | None = None,
-    quantize: Literal["q8_0", "q4_k"] | None = None,
+    allow_other_base: bool = False,
+    quantize: Literal["q8_0", "q4_k", "same"] | None = None,
     dtype: Literal["f32", "f16"] | None = None,
     adapter_only: bool = False,
     overwrite: bool = False,
@@ -595,10 +609,11 @@ def export(
     """Writes a language model, or its LoRA adapters, for transformers or llama.cpp.
 
     Args:
-        model: A Hugging Face name, a GGUF file, or a folder
+        model: A Hugging Face name, a GGUF file, or a folder [default: the base model that `adapter` names]
         adapter: LoRA adapters, such as the `out` of `finetune` with `lora`
+        allow_other_base: Apply the adapters even if they were trained on other weights
         out: A file that ends in .gguf, for llama.cpp, or a folder, for transformers
-        quantize: Quantise a GGUF file's matrices
+        quantize: Quantise a GGUF file's matrices; `same` keeps each one's format in the base model
         dtype: The type of matrices that are not quantised [default: f16 in a GGUF file, and f32 in a folder]
         adapter_only: Write only the LoRA adapters, as a GGUF file that llama.cpp applies to the base model
         overwrite: Replace the files that are in the way
@@ -608,6 +623,7 @@ def export(
     keywords = {
         "model": model,
         "adapter": adapter,
+        "allow_other_base": allow_other_base,
         "out": out,
         "quantize": quantize,
         "dtype": dtype,
@@ -676,9 +692,10 @@ class LanguageModel:
 
     def __init__(
         self,
-        model: StrPath,
+        model: StrPath | None = None,
         *,
         adapter: StrPath | None = None,
+        allow_other_base: bool = False,
         dtype: Literal["f32", "f16"] | None = None,
         quantize: Literal["q8_0", "q4_k"] | None = None,
         device: int | str | None = None,
@@ -695,8 +712,9 @@ class LanguageModel:
 
         Args:
             model: A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF
-                file, or a folder such as the `out` of `finetune`
+                file, or a folder such as the `out` of `finetune` [default: the base model that `adapter` names]
             adapter: LoRA adapters to apply, such as the `out` of `finetune` with `lora`
+            allow_other_base: Apply the adapters even if they were trained on other weights
             dtype: The type that the weights compute in, and that of the activations [default: f32]
             quantize: Quantise the weights as they load
             device: Where to run: gpu for the best GPU, cpu, or a GPU from `tilegrad devices` by its index or a part
@@ -716,6 +734,7 @@ class LanguageModel:
         keywords = {
             "model": model,
             "adapter": adapter,
+            "allow_other_base": allow_other_base,
             "dtype": dtype,
             "quantize": quantize,
             "device": device,

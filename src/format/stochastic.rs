@@ -12,6 +12,8 @@ use crate::Result;
 
 /// How much a block's scale grows at a time, to reach weights that have left its range.
 const STRETCH: f32 = 1.05;
+/// The most that a change is enlarged by.
+const MAX_GAIN: f64 = 2.0;
 
 /// What a weight can be: its value at its block's first level, and at the last.
 #[derive(Clone, Copy)]
@@ -47,8 +49,7 @@ impl Format {
         let spans = self.spans(blocks, &levels)?;
         let by_block = weights.chunks(self.block_len()).zip(spans.chunks(self.block_len()));
         for (block, (weights, spans)) in blocks.chunks_mut(self.spec().bytes).zip(by_block) {
-            let Errors { clipping, rounding } = Errors::of(weights, spans, 1.0, &levels);
-            if clipping <= rounding {
+            if Errors::of(weights, spans, 1.0, &levels).allow_these_scales() {
                 self.set_levels(block, |at| levels.round(spans[at].place_of(weights[at]), uniform()));
             } else if self.can_encode() {
                 // So large a change survives rounding to nearest.
@@ -60,6 +61,33 @@ impl Format {
             }
         }
         Ok(())
+    }
+
+    /// `weights`, with their change from `blocks` enlarged by the share of it that the outermost levels cut off. That is a
+    /// quarter with two bits. The loss follows the change along its own direction, which is then whole.
+    pub(crate) fn with_clipping_made_up(self, blocks: &[u8], weights: &[f32]) -> Result<Vec<f32>> {
+        let levels = Levels::of(self);
+        let spans = self.spans(blocks, &levels)?;
+        let mut result = self.decode(blocks)?;
+        let ranges = (0..weights.len()).step_by(self.block_len()).map(|start| start..start + self.block_len());
+        let (kept, outgrown): (Vec<_>, Vec<_>) = ranges.partition(|range| {
+            Errors::of(&weights[range.clone()], &spans[range.clone()], 1.0, &levels).allow_these_scales()
+        });
+        let mut whole = 0.0;
+        let mut within = 0.0;
+        for at in kept.iter().cloned().flatten() {
+            let change = f64::from(weights[at] - result[at]);
+            whole += change * change;
+            within += change * f64::from(spans[at].clamp(weights[at]) - result[at]);
+        }
+        let gain = if within > 0.0 { (whole / within).min(MAX_GAIN) as f32 } else { 1.0 };
+        for at in kept.into_iter().flatten() {
+            result[at] = spans[at].clamp(result[at] + gain * (weights[at] - result[at]));
+        }
+        for range in outgrown {
+            result[range.clone()].copy_from_slice(&weights[range]);
+        }
+        Ok(result)
     }
 
     /// How closely `weights` gather at the levels of their `blocks`: 1 if they lie on them, and 0 if they lie anywhere.
@@ -125,6 +153,10 @@ impl Plane {
 }
 
 impl Span {
+    fn clamp(self, weight: f32) -> f32 {
+        weight.max(self.first.min(self.last)).min(self.first.max(self.last))
+    }
+
     fn place_of(self, weight: f32) -> f32 {
         if self.first == self.last { 0.5 } else { (weight - self.first) / (self.last - self.first) }
     }
@@ -172,13 +204,17 @@ impl Errors {
     fn of(weights: &[f32], spans: &[Span], stretch: f32, levels: &Levels) -> Self {
         let mut errors = Self { clipping: 0.0, rounding: 0.0 };
         for (&weight, span) in weights.iter().zip(spans) {
-            let least = stretch * span.first.min(span.last);
-            let most = stretch * span.first.max(span.last);
-            errors.clipping += (weight - weight.max(least).min(most)).powi(2);
-            errors.rounding += (most - least).powi(2);
+            let span = Span { first: stretch * span.first, last: stretch * span.last };
+            errors.clipping += (weight - span.clamp(weight)).powi(2);
+            errors.rounding += (span.last - span.first).powi(2);
         }
         errors.rounding /= 12.0 * levels.steps().powi(2);
         errors
+    }
+
+    /// Whether new scales would cost more than they save.
+    fn allow_these_scales(&self) -> bool {
+        self.clipping <= self.rounding
     }
 }
 

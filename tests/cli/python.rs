@@ -77,7 +77,6 @@ fn keywords_are_checked_as_flags_are_and_none_is_dropped() {
     assert!(args.no_recompute && !args.no_offload && args.lora.quantize.is_some());
     assert_eq!(args.training.lr.map(|lr| lr.get()), Some(1e-3));
     for (keywords, cause) in [
-        (r#"{}"#, "`model` must be given"),
         (r#"{"model": "m", "nonsense": false}"#, "there is no setting `nonsense`"),
         (r#"{"model": "m", "epochs": 0}"#, "invalid value 0 for `epochs`: expected a whole number, 1 or more"),
         (r#"{"model": "m", "validation": false}"#, "for `validation`: expected 0 for none, or None"),

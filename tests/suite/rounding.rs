@@ -52,9 +52,7 @@ fn a_change_of_any_size_is_kept_on_average() -> Result<()> {
             let change = change_of(format, &base, steps)?;
             let changed = round(&sum(&base, &change))?;
             let share = kept(&base, &change, &format.decode(&changed)?);
-            // Random blocks have a whole share of their weights at the outermost levels, where half of a change is lost.
-            let least = 0.94 - 1.0 / 2_f64.powi(format.bits_per_weight() as i32);
-            assert!((least..1.1).contains(&share), "{format}, {steps} steps: {share}");
+            assert!((0.9..1.1).contains(&share), "{format}, {steps} steps: {share}");
             assert!(changed == round(&sum(&base, &change))?);
         }
     }

@@ -79,7 +79,8 @@ fn steps_are_replayed_and_read_back_only_for_events() -> Result<()> {
         .run(digits)?;
     let (early, start) = seen.borrow()[10];
     let (late, end) = seen.borrow()[198];
-    let reads_for_events = 1 + (4.0 * (end - start).as_secs_f64()) as u64;
+    // An event reads the loss and the accuracy.
+    let reads_for_events = 2 * (1 + (4.0 * (end - start).as_secs_f64()) as u64);
     assert!(late.readbacks - early.readbacks <= reads_for_events, "{early:?} {late:?}");
     assert_eq!((late.plans_built, late.live_bytes), (early.plans_built, early.live_bytes));
     Ok(())
