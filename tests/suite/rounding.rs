@@ -46,8 +46,8 @@ fn a_change_of_any_size_is_kept_on_average() -> Result<()> {
         let base = format.decode(&blocks)?;
         let round = |weights: &[f32]| quantize(format, weights, Rounding::OnScalesOf(&blocks));
         let moved = format.decode(&round(&base)?)?.iter().zip(&base).filter(|(new, old)| new != old).count();
-        // Q8_0's level -128 is not written.
-        assert!(moved <= if format == Format::Q8_0 { LEN / 4 } else { LEN / 10_000 }, "{format}: {moved}");
+        // Q8_0's level -128 is not written, and f32 cannot place a weight whose offset dwarfs its scale.
+        assert!(moved <= if format == Format::Q8_0 { LEN / 4 } else { LEN / 1000 }, "{format}: {moved}");
         for steps in [0.1, 1.0, 10.0] {
             let change = change_of(format, &base, steps)?;
             let changed = round(&sum(&base, &change))?;
