@@ -37,8 +37,7 @@ impl Format {
         matches!(self, Q8_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ4_NL | IQ4_XS)
     }
 
-    /// Gives `blocks` the levels of `weights`, and keeps their scales unless the weights have outgrown them. `uniform`
-    /// draws from 0 to 1. The format must have scalar levels.
+    /// Gives `blocks` levels that are `weights` on average. `uniform` draws from 0 to 1. The format must have scalar levels.
     pub(crate) fn round_stochastically(
         self,
         blocks: &mut [u8],
@@ -47,47 +46,43 @@ impl Format {
     ) -> Result<()> {
         let levels = Levels::of(self);
         let spans = self.spans(blocks, &levels)?;
-        let by_block = weights.chunks(self.block_len()).zip(spans.chunks(self.block_len()));
-        for (block, (weights, spans)) in blocks.chunks_mut(self.spec().bytes).zip(by_block) {
-            if Errors::of(weights, spans, 1.0, &levels).allow_these_scales() {
-                self.set_levels(block, |at| levels.round(spans[at].place_of(weights[at]), uniform()));
-            } else if self.can_encode() {
-                // So large a change survives rounding to nearest.
-                block.copy_from_slice(&self.encode(weights)?);
-            } else {
-                self.scale_by(block, best_stretch(weights, spans, &levels));
-                let spans = self.spans(block, &levels)?;
-                self.set_levels(block, |at| levels.round(spans[at].place_of(weights[at]), 0.5));
-            }
-        }
+        self.set_levels(blocks, |at| levels.round(spans[at].place_of(weights[at]), uniform()));
         Ok(())
     }
 
-    /// `weights`, with their change from `blocks` enlarged by the share of it that the outermost levels cut off. That is a
-    /// quarter with two bits. The loss follows the change along its own direction, which is then whole.
-    pub(crate) fn with_clipping_made_up(self, blocks: &[u8], weights: &[f32]) -> Result<Vec<f32>> {
+    /// The same, for `blocks` that hold the weights as they were before a change. They keep their scales unless the weights
+    /// have outgrown them.
+    pub(crate) fn round_change(
+        self,
+        blocks: &mut [u8],
+        weights: &[f32],
+        mut uniform: impl FnMut() -> f32,
+    ) -> Result<()> {
         let levels = Levels::of(self);
-        let spans = self.spans(blocks, &levels)?;
-        let mut result = self.decode(blocks)?;
-        let ranges = (0..weights.len()).step_by(self.block_len()).map(|start| start..start + self.block_len());
-        let (kept, outgrown): (Vec<_>, Vec<_>) = ranges.partition(|range| {
-            Errors::of(&weights[range.clone()], &spans[range.clone()], 1.0, &levels).allow_these_scales()
+        let before = self.decode(blocks)?;
+        let mut spans = self.spans(blocks, &levels)?;
+        let mut are_outgrown = Vec::new();
+        let by_block = weights.chunks(self.block_len()).zip(spans.chunks_mut(self.block_len()));
+        for (block, (weights, spans)) in blocks.chunks_mut(self.spec().bytes).zip(by_block) {
+            let Errors { clipping, rounding } = Errors::of(weights, spans, 1.0, &levels);
+            are_outgrown.push(clipping > rounding);
+            if clipping <= rounding {
+                continue;
+            }
+            if self.can_encode() {
+                block.copy_from_slice(&self.encode(weights)?);
+            } else {
+                self.scale_by(block, best_stretch(weights, spans, &levels));
+            }
+            spans.copy_from_slice(&self.spans(block, &levels)?);
+        }
+        let gain = gain_for_clipping(&before, weights, &spans);
+        self.set_levels(blocks, |at| {
+            // So large a change survives rounding to nearest, which adds less noise.
+            let threshold = if are_outgrown[at / self.block_len()] { 0.5 } else { uniform() };
+            levels.round(spans[at].place_of(before[at] + gain * (weights[at] - before[at])), threshold)
         });
-        let mut whole = 0.0;
-        let mut within = 0.0;
-        for at in kept.iter().cloned().flatten() {
-            let change = f64::from(weights[at] - result[at]);
-            whole += change * change;
-            within += change * f64::from(spans[at].clamp(weights[at]) - result[at]);
-        }
-        let gain = if within > 0.0 { (whole / within).min(MAX_GAIN) as f32 } else { 1.0 };
-        for at in kept.into_iter().flatten() {
-            result[at] = spans[at].clamp(result[at] + gain * (weights[at] - result[at]));
-        }
-        for range in outgrown {
-            result[range.clone()].copy_from_slice(&weights[range]);
-        }
-        Ok(result)
+        Ok(())
     }
 
     /// How closely `weights` gather at the levels of their `blocks`: 1 if they lie on them, and 0 if they lie anywhere.
@@ -107,9 +102,7 @@ impl Format {
     fn spans(self, blocks: &[u8], levels: &Levels) -> Result<Vec<Span>> {
         let all_at = |level: u8| {
             let mut blocks = blocks.to_vec();
-            for block in blocks.chunks_mut(self.spec().bytes) {
-                self.set_levels(block, |_| level);
-            }
+            self.set_levels(&mut blocks, |_| level);
             self.decode(&blocks)
         };
         let firsts = all_at(levels.first)?;
@@ -117,13 +110,15 @@ impl Format {
         Ok(firsts.into_iter().zip(lasts).map(|(first, last)| Span { first, last }).collect())
     }
 
-    fn set_levels(self, block: &mut [u8], mut level_of: impl FnMut(usize) -> u8) {
-        with_constant!(spec of self => for at in 0..spec.len {
-            // Q8_0 alone is signed.
-            let level = if spec.format == Format::Q8_0 { level_of(at) ^ 0x80 } else { level_of(at) };
-            spec.low.write(block, at, level);
-            if spec.high.bits > 0 {
-                spec.high.write(block, at, level >> (spec.low.bits % 8));
+    fn set_levels(self, blocks: &mut [u8], mut level_of: impl FnMut(usize) -> u8) {
+        with_constant!(spec of self => for (number, block) in blocks.chunks_mut(spec.bytes).enumerate() {
+            for at in 0..spec.len {
+                let level = level_of(number * spec.len + at);
+                // Q8_0 alone is signed.
+                spec.low.write(block, at, if spec.format == Format::Q8_0 { level ^ 0x80 } else { level });
+                if spec.high.bits > 0 {
+                    spec.high.write(block, at, level >> (spec.low.bits % 8));
+                }
             }
         });
     }
@@ -211,11 +206,19 @@ impl Errors {
         errors.rounding /= 12.0 * levels.steps().powi(2);
         errors
     }
+}
 
-    /// Whether new scales would cost more than they save.
-    fn allow_these_scales(&self) -> bool {
-        self.clipping <= self.rounding
+/// What a change is enlarged by, to make up for the share of it that the outermost levels cut off: a quarter, with two bits.
+/// The loss follows the change along its own direction, which is then whole.
+fn gain_for_clipping(before: &[f32], after: &[f32], spans: &[Span]) -> f32 {
+    let mut whole = 0.0;
+    let mut within = 0.0;
+    for ((&before, &after), span) in before.iter().zip(after).zip(spans) {
+        let change = f64::from(after - before);
+        whole += change * change;
+        within += change * f64::from(span.clamp(after) - before);
     }
+    if within > 0.0 { (whole / within).min(MAX_GAIN) as f32 } else { 1.0 }
 }
 
 fn best_stretch(weights: &[f32], spans: &[Span], levels: &Levels) -> f32 {

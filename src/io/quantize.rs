@@ -46,11 +46,11 @@ pub fn quantize(format: Format, weights: &[f32], rounding: Rounding) -> Result<V
     let parts = blocks.chunks_mut(format.bytes(PART_LEN)).zip(weights.chunks(PART_LEN));
     let round = |(blocks, weights): (&mut [u8], &[f32])| {
         let mut draw = draws_for(blocks);
-        let weights = match rounding {
-            Rounding::OnScalesOf(_) => &format.with_clipping_made_up(blocks, weights)?,
-            _ => weights,
-        };
-        format.round_stochastically(blocks, weights, || (draw() as f32 + 0.5) / 65536.0)
+        let uniform = || (draw() as f32 + 0.5) / 65536.0;
+        match rounding {
+            Rounding::OnScalesOf(_) => format.round_change(blocks, weights, uniform),
+            _ => format.round_stochastically(blocks, weights, uniform),
+        }
     };
     threads::map(parts.collect(), round).into_iter().collect::<Result<()>>()?;
     Ok(blocks)
