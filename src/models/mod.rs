@@ -19,6 +19,7 @@ mod resnet;
 mod sampling;
 mod session;
 mod supported;
+mod tokenization;
 mod tokenizer;
 
 pub use built_in::built_in_decoder;
@@ -36,6 +37,7 @@ pub use resnet::{Interpolation, ResNet, ResNetConfig};
 pub use sampling::Sampling;
 pub use session::{Reply, ReplyOptions, Session};
 pub use supported::unsupported_model;
+pub use tokenization::Tokenization;
 pub use tokenizer::{BatchOptions, Chat, Example, Message, TextStream, TokenBatch, Tokenizer};
 
 pub use crate::nn::Weights;

@@ -6,7 +6,16 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::folder::WHOLE_MODEL;
+use crate::models::Tokenization;
 use crate::nn::{Lora, Weights};
+
+/// How examples were tokenised before each rule existed.
+const EARLIEST_TOKENIZATION: Tokenization = Tokenization {
+    starts_pieces_with_bos: false,
+    splits_documents: false,
+    keeps_number_spelling: false,
+    skips_bad_answers: false,
+};
 
 /// `None` if the record is damaged.
 pub fn migrate(mut record: Value, checkpoint: &Path) -> Option<Value> {
@@ -17,7 +26,21 @@ pub fn migrate(mut record: Value, checkpoint: &Path) -> Option<Value> {
     if let Some(name) = record.pointer("/subject/other").filter(|name| name.is_string()) {
         record["subject"] = name.clone();
     }
+    if record.pointer("/subject/language_model").is_some()
+        && let Some(text) = record.pointer_mut("/preparation/text")
+    {
+        migrate_tokenization(text)?;
+    }
     Some(record)
+}
+
+/// A rule that a run has not recorded came after it.
+fn migrate_tokenization(preparation: &mut Value) -> Option<()> {
+    let recorded = preparation.as_object_mut()?.entry("tokenization").or_insert(json!({})).as_object_mut()?;
+    for (rule, earliest) in json!(EARLIEST_TOKENIZATION).as_object()? {
+        recorded.entry(rule).or_insert(earliest.clone());
+    }
+    Some(())
 }
 
 /// The strings in which format 1 described its run.

@@ -11,7 +11,7 @@ use super::{TextPreparation, Validation, layout};
 use crate::data::examples::{Length, Source, Targets};
 use crate::data::{DataReport, DataSource, Dataset, Examples, Preparation, permutation};
 use crate::error::require;
-use crate::models::{Example, Tokenizer};
+use crate::models::{Example, Tokenization, Tokenizer};
 use crate::setting::CONTEXT;
 use crate::{Device, Error, Interrupt, Result, Tensor, io};
 
@@ -24,6 +24,7 @@ pub struct Corpus {
     path: PathBuf,
     contents: Contents,
     keeps_tail: bool,
+    tokenization: Tokenization,
 }
 
 #[derive(Debug)]
@@ -41,27 +42,34 @@ struct Tokens {
 impl Corpus {
     /// Reads a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let text = io::read_text(path)?;
-        match layout::objects(path, &text)? {
-            Some(objects) => Self::of_objects(path, objects),
-            None => Ok(Self { path: path.to_owned(), contents: Contents::Text(text), keeps_tail: false }),
-        }
+        Self::open(DataSource::Path(path.as_ref()))
     }
 
     /// Reads a file, or takes examples from memory.
     pub fn open(source: DataSource) -> Result<Self> {
-        match source {
-            DataSource::Path(path) => Self::read(path),
+        Self::open_with(source, Tokenization::default())
+    }
+
+    /// [`open`](Self::open), by the rules that an earlier run has recorded.
+    pub fn open_with(source: DataSource, tokenization: Tokenization) -> Result<Self> {
+        let contents = match source {
+            DataSource::Path(path) => {
+                let text = io::read_text(path)?;
+                match layout::objects(path, &text)? {
+                    Some(objects) => Self::records(path, objects)?,
+                    None => Contents::Text(text),
+                }
+            }
             DataSource::Records(records) => {
                 let locations = (1..).map(|number| format!("example {number}"));
-                Self::of_objects(source.name(), locations.zip(records.objects()))
+                Self::records(source.name(), locations.zip(records.objects()))?
             }
-        }
+        };
+        Ok(Self { path: source.name().to_owned(), contents, keeps_tail: false, tokenization })
     }
 
     /// Each object comes with its location, for messages.
-    fn of_objects(path: &Path, objects: impl IntoIterator<Item = (String, impl Borrow<Value>)>) -> Result<Self> {
+    fn records(path: &Path, objects: impl IntoIterator<Item = (String, impl Borrow<Value>)>) -> Result<Contents> {
         let mut records = Vec::new();
         for (location, object) in objects {
             match Record::read(object.borrow()) {
@@ -69,7 +77,7 @@ impl Corpus {
                 Err(cause) => return Err(Error::file(path, format_args!("{location}: {cause}"))),
             }
         }
-        Ok(Self { path: path.to_owned(), contents: Contents::Records(records), keeps_tail: false })
+        Ok(Contents::Records(records))
     }
 
     /// Makes the end of a text an example too, though it is shorter than the others.
@@ -130,14 +138,16 @@ impl Corpus {
             if drawn.contains(&index) { test.extend(group) } else { train.extend(group) }
         }
         if let Some(source) = other_source {
-            let (groups, amount) = Self::open(source)?.tokenize(tokenizer, context, &mut checksum, &mut report)?;
+            let other = Self::open_with(source, self.tokenization)?;
+            let (groups, amount) = other.tokenize(tokenizer, context, &mut checksum, &mut report)?;
             require!(in source.name(), !groups.is_empty(), "it is too short to validate on: it has {amount}");
             test.extend(groups.into_iter().flatten());
         }
         let to_examples =
             |examples| Examples::new(Tokens { examples, context }, Targets::None, &[context], checksum.sum());
         let date = tokenizer.template_date().filter(|_| self.has_chats(tokenizer));
-        let preparation = Preparation::Text(TextPreparation { context, validation, date });
+        let tokenization = self.tokenization;
+        let preparation = Preparation::Text(TextPreparation { context, validation, date, tokenization });
         Ok(Dataset { train: to_examples(train), test: to_examples(test), preparation, report })
     }
 
@@ -226,7 +236,12 @@ impl Dataset {
         let copies = |count| {
             Examples::new(Tokens { examples: vec![example.clone(); count], context }, Targets::None, &[context], 0)
         };
-        let preparation = Preparation::Text(TextPreparation { context, validation: Validation::Drawn(0), date: None });
+        let preparation = Preparation::Text(TextPreparation {
+            context,
+            validation: Validation::Drawn(0),
+            date: None,
+            tokenization: Tokenization::default(),
+        });
         Self { train: copies(1), test: copies(0), preparation, report: DataReport::default() }
     }
 }

@@ -11,6 +11,7 @@ pub use record::chat_to_answer;
 use serde::{Deserialize, Serialize};
 
 use super::Records;
+use crate::models::Tokenization;
 
 /// How a text or some chats became examples.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -22,6 +23,9 @@ pub struct TextPreparation {
     pub validation: Validation,
     /// The date given to the chat template, if it uses one.
     pub date: Option<String>,
+    /// The rules by which it was tokenised.
+    #[serde(default)]
+    pub tokenization: Tokenization,
 }
 
 /// The validation set of a text or some chats.

@@ -14,7 +14,7 @@ use super::dataset::context_within;
 use super::subject::{AdapterSpec, Subject, preparation_of};
 use crate::data::{Corpus, DataSource, Preparation, Records, TextPreparation, Validation};
 use crate::error::require;
-use crate::models::{Architecture, Tokenizer, built_in_decoder};
+use crate::models::{Architecture, Tokenization, Tokenizer, built_in_decoder};
 use crate::setting::{ADAPTER, CONTEXT, DATA, LORA, MERGE, MODEL, OUT, QUANTIZE, STREAM_LAYERS, VALIDATION};
 use crate::train::{Job, Keep, LrSchedule, OptimizerKind, PlanReport, Precision, Settings, Setup, Trainer};
 use crate::{Device, Error, Format, Result};
@@ -63,7 +63,8 @@ impl Finetune {
     pub fn plan(&self, trainer: Trainer) -> Result<PlanReport> {
         trainer.without_running(&self, |setup| {
             require!(setup.device.is_dry_run(), "a plan needs a device that is a dry run");
-            let usual_context = self.corpus()?.map_or(USUAL_CONTEXT, |corpus| corpus.default_context());
+            let corpus = self.corpus(Tokenization::default())?;
+            let usual_context = corpus.map_or(USUAL_CONTEXT, |corpus| corpus.default_context());
             let recipe = self.recipe(setup, self.context, usual_context)?;
             let fitted = remedies::search(&recipe, &setup.planner, recipe.context, setup.device.free_bytes())?;
             if fitted.shortage.is_some() {
@@ -73,9 +74,10 @@ impl Finetune {
         })
     }
 
-    fn corpus(&self) -> Result<Option<Corpus>> {
+    fn corpus(&self, tokenization: Tokenization) -> Result<Option<Corpus>> {
         let file = (!self.data.as_os_str().is_empty()).then_some(DataSource::Path(&self.data));
-        self.records.as_ref().map(DataSource::Records).or(file).map(Corpus::open).transpose()
+        let source = self.records.as_ref().map(DataSource::Records).or(file);
+        source.map(|source| Corpus::open_with(source, tokenization)).transpose()
     }
 
     /// The adapters that are asked for, with the resumed run's choices where none is given.
@@ -169,11 +171,12 @@ impl Job for &Finetune {
     }
 
     fn task(self, setup: &mut Setup) -> Result<NextToken> {
-        let corpus = self.corpus()?.ok_or_else(|| Error::job(format_args!("give {DATA} to train on")))?;
         let saved = match setup.resumed.and_then(preparation_of) {
             Some(Preparation::Text(saved)) => Some(saved),
             _ => None,
         };
+        let tokenization = saved.as_ref().map_or_else(Tokenization::default, |saved| saved.tokenization);
+        let corpus = self.corpus(tokenization)?.ok_or_else(|| Error::job(format_args!("give {DATA} to train on")))?;
         let context = self.context.or(saved.as_ref().map(|saved| saved.context));
         let recipe = self.recipe(setup, context, corpus.default_context())?;
         let mut tokenizer = recipe.source.as_ref().map_or_else(Tokenizer::bytes, Tokenizer::load)?;

@@ -1,0 +1,30 @@
+//! The rules by which data becomes tokens, where releases differ.
+
+use serde::{Deserialize, Serialize};
+
+/// The rules by which a run's examples were tokenised. The default is this release's, in which all of them hold.
+///
+/// A run records them and resumes by them, so that a later release gives it the tokens that it began with.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tokenization {
+    /// Each piece of a plain text starts with the BOS token, if the tokenizer adds one.
+    pub starts_pieces_with_bos: bool,
+    /// A `text` example that is longer than the context is split into pieces, and not truncated.
+    pub splits_documents: bool,
+    /// A JSON number that stands for a text keeps its spelling: `1.50` is not `1.5`.
+    pub keeps_number_spelling: bool,
+    /// An example whose `label` marks its answer as bad is skipped.
+    pub skips_bad_answers: bool,
+}
+
+impl Default for Tokenization {
+    fn default() -> Self {
+        Self {
+            starts_pieces_with_bos: true,
+            splits_documents: true,
+            keeps_number_spelling: true,
+            skips_bad_answers: true,
+        }
+    }
+}
