@@ -6,10 +6,12 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::folder::WHOLE_MODEL;
+#[cfg(feature = "hub")]
 use crate::models::Tokenization;
 use crate::nn::{Lora, Weights};
 
 /// How examples were tokenised before each rule existed.
+#[cfg(feature = "hub")]
 const EARLIEST_TOKENIZATION: Tokenization = Tokenization {
     starts_pieces_with_bos: false,
     splits_documents: false,
@@ -26,6 +28,7 @@ pub fn migrate(mut record: Value, checkpoint: &Path) -> Option<Value> {
     if let Some(name) = record.pointer("/subject/other").filter(|name| name.is_string()) {
         record["subject"] = name.clone();
     }
+    #[cfg(feature = "hub")]
     if record.pointer("/subject/language_model").is_some()
         && let Some(text) = record.pointer_mut("/preparation/text")
     {
@@ -35,6 +38,7 @@ pub fn migrate(mut record: Value, checkpoint: &Path) -> Option<Value> {
 }
 
 /// A rule that a run has not recorded came after it.
+#[cfg(feature = "hub")]
 fn migrate_tokenization(preparation: &mut Value) -> Option<()> {
     let recorded = preparation.as_object_mut()?.entry("tokenization").or_insert(json!({})).as_object_mut()?;
     for (rule, earliest) in json!(EARLIEST_TOKENIZATION).as_object()? {
