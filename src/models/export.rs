@@ -5,8 +5,8 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::families::gguf::{GgufFamily, Layout, MetadataWriter, Order, TensorInfo};
-use super::gguf::{NESTED, SAMPLING, STOP_TOKENS, SamplingKey};
-use super::{LanguageModel, Outline, Tokenizer, families};
+use super::gguf::NESTED;
+use super::{LanguageModel, Outline, Tokenizer, families, generation_config};
 use crate::io::{Config, Gguf, GgufTensor};
 use crate::nn::{Lora, Merged, Module};
 use crate::{DType, Device, Error, Format, Result, Tensor, f16};
@@ -21,13 +21,8 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
     metadata.insert("general.quantization_version".into(), json!(2));
     metadata.insert(NESTED.into(), json!(model.is_nested));
     metadata.extend(written.metadata);
-    if let Some(generation) = &model.generation {
-        metadata.extend(sampling_metadata(generation)?);
-    }
-    if model.stop_tokens().len() > 1 {
-        metadata.insert(STOP_TOKENS.into(), json!(model.stop_tokens()));
-    }
-    metadata.extend(tokenizer.gguf_metadata(embedding.weight.shape()[0], model.stop_tokens())?);
+    metadata.extend(generation_config::to_gguf(model.generation.as_ref(), model.stop_tokens())?);
+    metadata.extend(tokenizer.gguf_metadata(family.architecture, embedding.weight.shape()[0], model.stop_tokens())?);
 
     let weights = Merged::all(model)?;
     let mut tensors = Vec::new();
@@ -93,20 +88,6 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
     metadata.insert("adapter.type".into(), json!("lora"));
     metadata.insert("adapter.lora.alpha".into(), json!(lora.scale() * rank as f64));
     Gguf::write(path, &metadata, tensors)
-}
-
-fn sampling_metadata(generation: &Config) -> Result<Map<String, Value>> {
-    let mut metadata = Map::new();
-    for SamplingKey { in_gguf, in_config } in SAMPLING {
-        if let Some(value) = generation.get::<f64>(in_config)? {
-            let value = if in_config == "top_k" { json!(value as i32) } else { json!(value) };
-            metadata.insert(format!("general.sampling.{in_gguf}"), value);
-        }
-    }
-    if generation.get("do_sample")? == Some(false) {
-        metadata.insert("general.sampling.temp".into(), json!(0.0));
-    }
-    Ok(metadata)
 }
 
 /// A whole weight as the file has it.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::logit_bias::LogitBias;
 use super::{LanguageModel, Sampling};
 use crate::nn::KvCache;
 use crate::{DType, Error, Result, Tensor};
@@ -16,7 +17,8 @@ pub struct Generation<'a> {
 
 impl LanguageModel {
     /// Continues `prompt` for `count` tokens, or until a [stop token](Self::stop_tokens), which is then the last one
-    /// given. When the context window fills, its older half is dropped, but for a BOS token.
+    /// given. When the context window fills, its older half is dropped, but for a BOS token. Tokens that the model's
+    /// `generation_config.json` bans, as by `suppress_tokens` or `bad_words_ids`, are never chosen.
     ///
     /// A [`Session`](super::Session) does this for texts and chats.
     pub fn generate(&self, prompt: &[i32], count: usize, sampling: Sampling) -> Result<Generation<'_>> {
@@ -54,6 +56,7 @@ pub(super) struct Sequence {
     /// The tokens in the context window. The cache holds the first of them.
     tokens: Vec<i32>,
     sampling: Sampling,
+    bias: LogitBias,
     pub stop_tokens: Vec<i32>,
     /// The most tokens that are still to come.
     remaining: usize,
@@ -70,6 +73,7 @@ impl Default for Sequence {
             cache: KvCache::new(0),
             tokens: Vec::new(),
             sampling: Sampling::greedy(),
+            bias: LogitBias::default(),
             stop_tokens: Vec::new(),
             remaining: 0,
             kept: 0,
@@ -91,6 +95,9 @@ impl Sequence {
         if len > context {
             return Err(invalid(format!("the prompt's {len} tokens are past the context length, {context}")));
         }
+        // Older models have their generation settings in `config.json`.
+        let settings = model.generation.as_ref().unwrap_or(&model.config);
+        self.bias = LogitBias::read(settings, model.outline().embedding.weight.shape()[0], model.stop_tokens(), len)?;
         // The last token is always read, for its logits.
         let shared = self.tokens.iter().zip(&prompt[..len - 1]).take_while(|(old, new)| old == new).count();
         // Past LongRoPE's threshold, even the first keys were rotated by other factors.
@@ -149,9 +156,13 @@ impl Sequence {
         if penalty != 1.0 {
             self.seen = Some(self.seen_with(&tokens, model)?);
         }
+        let bias = self.bias.next(&self.tokens, &self.stop_tokens, model.device())?;
         // The read starts the work, which includes the cache's: one plan, and four bytes back.
         let token = self.cache.extend_and_read(unread.len(), |cache| {
             let mut logits = model.last_logits(&tokens, cache)?;
+            if let Some(bias) = &bias {
+                logits = logits.cast(DType::F32)?.add(bias)?;
+            }
             if let Some(seen) = &self.seen {
                 let wide = logits.cast(DType::F32)?;
                 logits = seen.where_cond(wide.gt(0)?.where_cond(wide.div(penalty), wide.mul(penalty)), &wide)?;

@@ -1,6 +1,6 @@
 //! A model in a GGUF file, in the terms of `transformers`: its config, and its weights' names and order.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::families::gguf::{Layout, MetadataReader, TensorInfo, is_of_another_modality};
 use super::families::{FAMILIES, Family};
@@ -8,26 +8,8 @@ use crate::Result;
 use crate::io::{Config, Gguf};
 use crate::nn::Weights;
 
-/// The two names of a sampling setting.
-pub struct SamplingKey {
-    /// After `general.sampling.`.
-    pub in_gguf: &'static str,
-    /// In `generation_config.json`.
-    pub in_config: &'static str,
-}
-
-pub const SAMPLING: [SamplingKey; 5] = [
-    SamplingKey { in_gguf: "temp", in_config: "temperature" },
-    SamplingKey { in_gguf: "top_k", in_config: "top_k" },
-    SamplingKey { in_gguf: "top_p", in_config: "top_p" },
-    SamplingKey { in_gguf: "min_p", in_config: "min_p" },
-    SamplingKey { in_gguf: "penalty_repeat", in_config: "repetition_penalty" },
-];
-
 /// Our own key for [`is_nested`].
 pub const NESTED: &str = "tilegrad.nested";
-/// Our own key for all the stop tokens, since llama.cpp's keys hold only three.
-pub const STOP_TOKENS: &str = "tilegrad.stop_tokens";
 
 /// Whether the file was made from the text part of a multimodal model that `peft` loads whole. Files from other
 /// converters do not say, so the family guesses.
@@ -69,30 +51,6 @@ pub fn config(file: &Gguf) -> Result<Config> {
     config.set("pad_token_id", Value::Null);
     config.set("dtype", "float32");
     Ok(config)
-}
-
-/// The file's `generation_config.json`.
-pub fn generation(settings: &Config) -> Result<Config> {
-    let mut generation = Config::from_entries(settings.path(), Map::new());
-    for SamplingKey { in_gguf, in_config } in SAMPLING {
-        if let Some(value) = settings.get::<Value>(&format!("general.sampling.{in_gguf}"))? {
-            generation.set(in_config, value);
-        }
-    }
-    if generation.get("temperature")? == Some(0.0) {
-        // `transformers` refuses to sample at that temperature.
-        generation.entries.retain(|key, _| key == "repetition_penalty");
-        generation.set("do_sample", false);
-    } else if generation.entries.keys().any(|key| key != "repetition_penalty") {
-        generation.set("do_sample", true);
-    }
-    let mut stops: Vec<i32> = settings.get(STOP_TOKENS)?.unwrap_or_default();
-    for role in ["eos", "eot", "eom"] {
-        let token = settings.get::<i32>(&format!("tokenizer.ggml.{role}_token_id"))?;
-        stops.extend(token.filter(|token| !stops.contains(token)));
-    }
-    generation.set("eos_token_id", stops);
-    Ok(generation)
 }
 
 /// The file's weights, as `transformers` names and lays them out.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::decoder::{Architecture, Blocks, Decoder, Outline, Start};
 use super::lm_head::LmHead;
 use super::multimodal::{text_name, text_part};
-use super::{GENERATION_FILE, Sampling, built_in_decoder};
+use super::{GENERATION_FILE, Sampling, built_in_decoder, generation_config};
 use crate::io::{self, Config};
 use crate::nn::{KvCache, Layer, Lora, MemoryPlan, Merged, Module, Visitor, Weights};
 use crate::{DType, Device, Error, Result, Tensor};
@@ -171,9 +171,12 @@ impl LanguageModel {
         Ok(Self { activations: dtype, ..self })
     }
 
-    /// The sampling that `generation_config.json` asks for, with `usual` for what it leaves open.
+    /// The sampling that `generation_config.json` asks for, with `usual` for what it leaves open. It warns of each
+    /// setting that is not followed.
     pub fn sampling(&self, usual: Sampling) -> Result<Sampling> {
-        self.generation.as_ref().map_or(Ok(usual), |generation| usual.following(generation))
+        let Some(generation) = &self.generation else { return Ok(usual) };
+        generation_config::warn_of_unfollowed(generation);
+        usual.following(generation)
     }
 
     /// The model's sizes, and its first and last layers.

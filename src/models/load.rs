@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::decoder::{Architecture, Outline, Start};
 use super::multimodal::text_name;
-use super::{GENERATION_FILE, LanguageModel, built_in_decoder, gguf};
+use super::{GENERATION_FILE, LanguageModel, built_in_decoder, generation_config, gguf};
 use crate::io::{Config, Gguf};
 use crate::nn::{MemoryPlan, Module, Placement, Visitor, Weights, Workload};
 use crate::{DType, Device, Format, Param, Result};
@@ -66,7 +66,7 @@ impl LanguageModel {
             let file = Gguf::open(path)?;
             let config = gguf::config(&file)?;
             let mut model = Self::build(options.architecture, config.clone(), start)?;
-            model.set_generation(gguf::generation(&file.metadata)?)?;
+            model.set_generation(generation_config::from_gguf(&file.metadata)?)?;
             model.is_nested = gguf::is_nested(&file, &config)?;
             (model, gguf::weights(&file, &config)?)
         } else {

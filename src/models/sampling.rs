@@ -4,17 +4,6 @@ use crate::io::Config;
 use crate::setting::{TEMPERATURE, TOP_K, TOP_P};
 use crate::{DType, Error, KeepDims, Result, Tensor};
 
-/// Other settings of `generation_config.json` that would change the output, each with the value that turns it off.
-const UNSUPPORTED: [(&str, f64); 7] = [
-    ("no_repeat_ngram_size", 0.0),
-    ("num_beams", 1.0),
-    ("typical_p", 1.0),
-    ("epsilon_cutoff", 0.0),
-    ("eta_cutoff", 0.0),
-    ("min_length", 0.0),
-    ("min_new_tokens", 0.0),
-];
-
 /// How each token is chosen. Draws follow [`Device::set_seed`](crate::Device::set_seed).
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
@@ -69,11 +58,6 @@ impl Sampling {
         let do_sample: Option<bool> = file.get("do_sample")?;
         // What `transformers` takes for a key that is absent.
         let defaults = if do_sample == Some(true) { Self::temperature(1.0).top_k(50) } else { self };
-        for (key, off) in UNSUPPORTED {
-            if matches!(file.get::<f64>(key), Ok(Some(value)) if value != off) {
-                log::warn!("the model's {key} is not followed");
-            }
-        }
         let temperature =
             if do_sample == Some(false) { 0.0 } else { file.get("temperature")?.unwrap_or(defaults.temperature) };
         let top_k = match file.get::<i64>("top_k")? {

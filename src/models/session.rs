@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::generate::Sequence;
-use super::{Chat, LanguageModel, Message, Sampling, TextStream, Tokenizer};
+use super::{Chat, LanguageModel, Message, Sampling, TextStream, Tokenizer, generation_config};
 use crate::io::plain_text;
 use crate::{Error, Result};
 
@@ -121,6 +121,7 @@ impl Session {
         for message in &mut kept.messages {
             message.content = plain_text(&message.content);
         }
+        self.tokenizer.separate_reasoning(&mut kept)?;
         let prompt = self.prompt_within_context(&mut kept, options.tokens)?;
         let system_tokens = self.tokenizer.chat_preamble(&kept)?;
         let mut sequence = self.start(&prompt, options)?;
@@ -158,7 +159,7 @@ impl Session {
     }
 
     fn start(&self, prompt: &[i32], options: &ReplyOptions) -> Result<Sequence> {
-        let sampling = self.sampling(options)?;
+        let sampling = self.sampling(prompt.len(), options)?;
         let mut spare = self.spare.lock();
         spare.start(&self.model, prompt, options.tokens, sampling)?;
         if let Some(seed) = options.seed {
@@ -180,11 +181,16 @@ impl Session {
         }
     }
 
-    fn sampling(&self, options: &ReplyOptions) -> Result<Sampling> {
-        let of_the_model = || self.model.sampling(Sampling::temperature(0.8).top_k(40));
+    fn sampling(&self, prompt_len: usize, options: &ReplyOptions) -> Result<Sampling> {
+        let of_the_model = self.default_sampling.get_or_init(|| {
+            if let Some(generation) = &self.model.generation {
+                generation_config::warn_of_shorter_limit(generation, prompt_len, options.tokens);
+            }
+            self.model.sampling(Sampling::temperature(0.8).top_k(40))
+        });
         let mut sampling = match options.temperature {
             Some(0.0) => Sampling::greedy(),
-            _ => self.default_sampling.get_or_init(of_the_model).clone()?,
+            _ => of_the_model.clone()?,
         };
         if let Some(temperature) = options.temperature {
             sampling = sampling.at_temperature(temperature);
@@ -222,7 +228,9 @@ impl Iterator for Reply {
         self.dropped_tokens = sequence.dropped;
         Some(token.and_then(|token| {
             self.new_tokens.push(token);
-            self.stream.push(token)
+            // A stop token is no part of the text, unless it is ordinary text, such as a line break.
+            let is_silent = sequence.stop_tokens.contains(&token) && self.session.tokenizer.is_added(token);
+            if is_silent { Ok(String::new()) } else { self.stream.push(token) }
         }))
     }
 }

@@ -3,15 +3,19 @@
 use jiff::ZonedDateTime;
 use serde_json::{Value, json};
 
-use super::conversation::{Conversation, TrainingText};
-use super::template::{OP, Template};
+use super::amendment::{Amended, reads_variable};
+use super::conversation::{Conversation, Ending, TrainingText};
+use super::named_templates::DEFAULT;
+use super::reasoning::{REASONING_KEYS, move_thought_to_field};
+use super::template::{OP, Template, with_generation_filters};
 use super::{Chat, Example, Message, Tokenizer, failed, special_text, token_ids};
+use crate::io::plain_text;
 use crate::{Error, Result};
 
 impl Tokenizer {
     /// Whether the model has a chat template.
     pub fn has_chat_template(&self) -> bool {
-        self.templates.contains_key("default")
+        self.templates.contains_key(DEFAULT)
     }
 
     /// The tokens of a conversation, with the generation prompt at its end.
@@ -24,6 +28,15 @@ impl Tokenizer {
         let text = self.conversation(chat)?.prompt()?;
         check_shows_tools(chat, &text)?;
         self.encode(&text)
+    }
+
+    /// Moves the reasoning of earlier answers out of their text, if the template takes it apart, so that the template
+    /// decides how much of it a prompt keeps.
+    pub(in crate::models) fn separate_reasoning(&self, chat: &mut Chat) -> Result<()> {
+        if reads_variable(self.template_for(chat)?, REASONING_KEYS[0]) {
+            chat.messages.iter_mut().for_each(move_thought_to_field);
+        }
+        Ok(())
     }
 
     /// How many tokens of a chat's prompt come before the user's first message: the system prompt and any tools.
@@ -97,9 +110,21 @@ impl Tokenizer {
     }
 
     fn conversation<'a>(&'a self, chat: &'a Chat) -> Result<Conversation<'a>> {
-        let for_tools = self.templates.get("tool_use").filter(|_| chat.variables.contains_key("tools"));
-        let source = for_tools.or(self.templates.get("default"));
-        let source = source.ok_or_else(|| Error::invalid(OP, "the model has no chat template; it takes plain text"))?;
+        let source = self.template_for(chat)?;
+        let mut conversation = self.conversation_in(source, chat)?;
+        conversation.bos = self.special_text("bos_token").filter(|_| self.starts_chats_with_bos);
+        conversation.shows_each_prompt = Amended::parse(source).is_fine_tuned();
+        Ok(conversation)
+    }
+
+    /// What a template writes for `messages`, unless it refuses them.
+    pub(super) fn probe(&self, source: &str, messages: &[Message], ending: Ending) -> Option<String> {
+        let source = with_generation_filters(&plain_text(source));
+        let chat = Chat::from(messages);
+        self.conversation_in(&source, &chat).ok()?.text(ending).ok()
+    }
+
+    fn conversation_in<'a>(&self, source: &'a str, chat: &'a Chat) -> Result<Conversation<'a>> {
         let special = self.settings.entries.iter().filter(|(name, _)| name.ends_with("_token"));
         let special = special.filter_map(|(name, entry)| Some((name.clone(), json!(special_text(entry)?)))).collect();
         let input_bytes = format!("{chat:?}").len();

@@ -7,14 +7,16 @@ use minijinja::Value;
 use serde_json::{Map, Value as Json, json};
 
 use super::marks::{Rendered, THINK_END, common_prefix_bytes, marked};
+use super::reasoning::REASONING_KEYS;
 use super::template::{OP, Template};
 use super::{Chat, Message};
 use crate::{Error, Result};
 
-/// What a message's reasoning may be called. Templates read the first two.
-const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
-
 pub struct Conversation<'a> {
+    /// The text of the token that it starts with, whether or not the template writes that.
+    pub bos: Option<&'a str>,
+    /// Whether training must show each answer after its own generation prompt, even if that takes a text for each.
+    pub shows_each_prompt: bool,
     template: Template<'a>,
     messages: &'a [Message],
     variables: BTreeMap<String, Value>,
@@ -49,7 +51,7 @@ pub struct TrainingText {
 
 /// How a rendered conversation ends: `add_generation_prompt` in `transformers`.
 #[derive(Clone, Copy, PartialEq)]
-enum Ending {
+pub enum Ending {
     LastMessage,
     GenerationPrompt,
 }
@@ -60,6 +62,8 @@ impl<'a> Conversation<'a> {
         let variables = absent.into_iter().chain(special_tokens).chain(chat.variables.clone());
         let variables = variables.map(|(name, value)| (name, Value::from_serialize(value))).collect();
         let mut conversation = Self {
+            bos: None,
+            shows_each_prompt: false,
             template,
             messages: &chat.messages,
             variables,
@@ -91,7 +95,15 @@ impl<'a> Conversation<'a> {
     fn render(&self, messages: Vec<Value>, ending: Ending, marks_generation: bool) -> Result<String> {
         let add_generation_prompt = ending == Ending::GenerationPrompt;
         let context = minijinja::context! { messages, add_generation_prompt, marks_generation };
-        self.template.render(minijinja::value::merge_maps([Value::from(self.variables.clone()), context]))
+        let text = self.template.render(minijinja::value::merge_maps([Value::from(self.variables.clone()), context]))?;
+        Ok(match self.bos {
+            Some(bos) if !text.starts_with(bos) => format!("{bos}{text}"),
+            _ => text,
+        })
+    }
+
+    pub fn text(&self, ending: Ending) -> Result<String> {
+        self.render_plain(&self.plain, ending)
     }
 
     fn render_plain(&self, messages: &[Value], ending: Ending) -> Result<String> {
@@ -115,11 +127,16 @@ impl<'a> Conversation<'a> {
 
     /// The conversation with the generation prompt at its end.
     pub fn prompt(&self) -> Result<String> {
-        let text = self.render_plain(&self.plain, Ending::GenerationPrompt)?;
+        let text = self.text(Ending::GenerationPrompt)?;
         let count = self.messages.len();
+        // An earlier answer may be reasoning from start to end, in tags that only the template knows.
+        let may_be_reasoning = |piece: &Piece| {
+            let message = &self.messages[piece.message];
+            message.role == "assistant" && !message.fields.contains_key("tool_calls")
+        };
         if let Ok(rendered) = self.render_marked(0..count, Ending::GenerationPrompt)
             && rendered.text == text
-            && let Some(piece) = self.first_dropped(&rendered, count, None)
+            && let Some(piece) = self.dropped(&rendered, count, None).find(|piece| !may_be_reasoning(piece))
         {
             return Err(self.dropped_error(piece));
         }
@@ -132,20 +149,33 @@ impl<'a> Conversation<'a> {
         let whole = self.render_checked(self.messages.len(), Ending::LastMessage)?;
         let answers = (0..self.messages.len()).filter(|&turn| self.messages[turn].is_answer());
         let is_needed = |piece: &Piece| piece.kind != Kind::Reasoning || self.messages[piece.message].is_answer();
-        if self.pieces.iter().enumerate().all(|(mark, piece)| whole.marks.contains_key(&mark) || !is_needed(piece)) {
+        let has_all =
+            self.pieces.iter().enumerate().all(|(mark, piece)| whole.marks.contains_key(&mark) || !is_needed(piece));
+        if has_all && !(self.shows_each_prompt && answers.clone().any(|turn| self.loses_its_prompt(&whole, turn))) {
             return Ok(Box::new(std::iter::once(self.training_text(whole, answers.collect()))));
         }
         Ok(Box::new(answers.map(|turn| self.training_text_for_turn(turn))))
     }
 
+    /// Whether the answer at `turn` follows its generation prompt as the last message, but not in the `whole` chat.
+    fn loses_its_prompt(&self, whole: &Rendered, turn: usize) -> bool {
+        let near = self.short_context(turn);
+        let Ok(before) = self.render_marked(near.iter().copied(), Ending::GenerationPrompt) else { return false };
+        let has_prompt = |rendered: &Rendered| {
+            before.divergence_from(rendered, 0..self.marks_of(turn).start) == Some(before.text.len())
+        };
+        let through = || self.render_marked(near.into_iter().chain([turn]), Ending::LastMessage);
+        !has_prompt(whole) && through().is_ok_and(|through| has_prompt(&through))
+    }
+
     fn training_text_for_turn(&self, turn: usize) -> Result<TrainingText> {
         let through = self.render_checked(turn + 1, Ending::LastMessage)?;
-        if self.first_dropped(&through, turn + 1, Some(turn)).is_none() {
+        if self.dropped(&through, turn + 1, Some(turn)).next().is_none() {
             return self.training_text(through, vec![turn]);
         }
         let before = self.render_checked(turn, Ending::GenerationPrompt)?;
         let own = self.marks_of(turn).find(|mark| !through.marks.contains_key(mark)).map(|mark| self.pieces[mark]);
-        if let Some(piece) = self.first_dropped(&before, turn, None).or(own) {
+        if let Some(piece) = self.dropped(&before, turn, None).next().or(own) {
             return Err(self.dropped_error(piece));
         }
         let text = before.text.clone() + &through.text[self.answer_start(turn, &through, &before)..];
@@ -214,16 +244,13 @@ impl<'a> Conversation<'a> {
         first_of(turn)..first_of(turn + 1)
     }
 
-    /// A text of the first `count` messages that is not in `rendered`. Only the `answer`'s reasoning has to be there.
-    fn first_dropped(&self, rendered: &Rendered, count: usize, answer: Option<usize>) -> Option<Piece> {
-        let is_needed =
-            |piece: &Piece| piece.message < count && (piece.kind != Kind::Reasoning || Some(piece.message) == answer);
-        for (mark, piece) in self.pieces.iter().enumerate() {
-            if is_needed(piece) && !rendered.marks.contains_key(&mark) {
-                return Some(*piece);
-            }
-        }
-        None
+    /// The texts of the first `count` messages that are not in `rendered`. Only the `answer`'s reasoning has to be there.
+    fn dropped(&self, rendered: &Rendered, count: usize, answer: Option<usize>) -> impl Iterator<Item = Piece> {
+        let is_needed = move |piece: &Piece| {
+            piece.message < count && (piece.kind != Kind::Reasoning || Some(piece.message) == answer)
+        };
+        let absent = self.pieces.iter().enumerate().filter(|(mark, _)| !rendered.marks.contains_key(mark));
+        absent.map(|(_, piece)| *piece).filter(is_needed)
     }
 
     fn dropped_error(&self, Piece { message, kind }: Piece) -> Error {

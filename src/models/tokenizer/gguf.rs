@@ -4,13 +4,16 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
+use super::reasoning::GEMMA4_TAGS;
 use crate::Result;
 use crate::io::Config;
+use crate::models::end_tokens::NORMAL;
 
-/// The kinds of token.
-const NORMAL: i32 = 1;
+pub const NFC: &str = "tokenizer.ggml.normalizer.nfc";
+
+/// The other kinds of token.
 const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
+pub const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
 const BYTE: i32 = 6;
@@ -60,6 +63,7 @@ const PRE_TOKENIZERS: [PreTokenizer; 9] = [
 pub struct Files {
     pub tokenizer: String,
     pub config: String,
+    pub adds_bos: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -89,6 +93,12 @@ pub fn files(file: &Config) -> Result<Files> {
             )));
         }
     };
+    if file.flag(NFC)? {
+        let others = tokenizer["normalizer"].take();
+        let nfc = json!({ "type": "NFC" });
+        tokenizer["normalizer"] =
+            if others.is_null() { nfc } else { json!({ "type": "Sequence", "normalizers": [nfc, others] }) };
+    }
     let vocabulary = Map::from_iter(tokens.iter().enumerate().map(|(id, token)| (token.clone(), json!(id))));
     let unknown = kinds.iter().position(|&kind| kind == UNKNOWN).and_then(|id| tokens.get(id));
     tokenizer["model"]["vocab"] = vocabulary.into();
@@ -107,7 +117,7 @@ pub fn files(file: &Config) -> Result<Files> {
     for (role, name) in [("bos", "bos"), ("eos", "eos"), ("unknown", "unk"), ("padding", "pad")] {
         config[format!("{name}_token")] = json!(special_token(role)?.map(|token| token.text));
     }
-    Ok(Files { tokenizer: tokenizer.to_string(), config: format!("{config:#}\n") })
+    Ok(Files { tokenizer: tokenizer.to_string(), config: format!("{config:#}\n"), adds_bos: adds_bos && bos.is_some() })
 }
 
 fn added_tokens(file: &Config, tokens: &[String], kinds: &[i32]) -> Result<Vec<Value>> {
@@ -209,20 +219,30 @@ fn sentencepiece_bpe(file: &Config, tokens: &[String]) -> Result<Value> {
 }
 
 /// The vocabulary of a `tokenizer.json` as GGUF metadata, padded to `vocab_size` tokens.
-pub fn metadata(tokenizer: &Value, vocab_size: usize) -> Result<Map<String, Value>, String> {
+pub fn metadata(tokenizer: &Value, architecture: &str, vocab_size: usize) -> Result<Map<String, Value>, String> {
     let model = &tokenizer["model"];
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let vocabulary =
         model["vocab"].as_object().filter(|_| model["type"] == "BPE").ok_or("only a BPE tokenizer can be written")?;
     let is_sentencepiece = model["byte_fallback"] == true;
+    let steps = json!([tokenizer["normalizer"], tokenizer["pre_tokenizer"]]).to_string();
+    let adds_space_prefix =
+        steps.contains(r#""Prepend""#) || (steps.contains("Metaspace") && !steps.contains(r#""never""#));
+    let merges = model["merges"].as_array().into_iter().flatten().map(|pair| [text(&pair[0]), text(&pair[1])]);
+    // llama.cpp's tokenizer for Gemma 4 splits at line breaks, and puts no space before a text.
+    let spans_lines = |token: String| token.contains('\n') && !token.trim_matches('\n').is_empty();
+    let is_gemma4 = architecture == "gemma4"
+        && is_sentencepiece
+        && !adds_space_prefix
+        && !merges.clone().map(|pair| pair.concat()).any(spans_lines);
     let is_byte =
         |token: &str| is_sentencepiece && token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
     let plain = vocabulary.iter().map(|(token, id)| (id, token.clone(), if is_byte(token) { BYTE } else { NORMAL }));
     let added = tokenizer["added_tokens"].as_array().into_iter().flatten().map(|token| {
-        let kind = if token["special"] == true { CONTROL } else { USER_DEFINED };
+        let kind = added_kind(&text(&token["content"]), token["special"] == true);
         // llama.cpp reads and writes such a token just as it stands.
-        let content =
-            text(&token["content"]).replace('▁', if is_sentencepiece && kind == USER_DEFINED { " " } else { "▁" });
+        let is_verbatim = is_sentencepiece && !is_gemma4 && kind == USER_DEFINED;
+        let content = text(&token["content"]).replace('▁', if is_verbatim { " " } else { "▁" });
         (&token["id"], content, if token["content"] == model["unk_token"] { UNKNOWN } else { kind })
     });
     let mut tokens: Vec<(String, i32)> = (0..vocab_size).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
@@ -232,27 +252,47 @@ pub fn metadata(tokenizer: &Value, vocab_size: usize) -> Result<Map<String, Valu
             *slot = (token, kind);
         }
     }
-    let merges = model["merges"].as_array().into_iter().flatten().map(|pair| [text(&pair[0]), text(&pair[1])]);
-    let model_entries = if is_sentencepiece {
+    let listed_merges = || merges.clone().map(|pair| pair.join(" ")).collect();
+    let model_entries = if is_gemma4 {
+        vec![("model", json!("gemma4")), ("merges", listed_merges()), ("add_space_prefix", json!(false))]
+    } else if is_sentencepiece {
         let mut ranks = HashMap::new();
-        for (rank, pair) in merges.enumerate() {
+        for (rank, pair) in merges.clone().enumerate() {
             ranks.entry(pair.concat()).or_insert(rank as f64);
         }
         let scores = Vec::from_iter(tokens.iter().map(|(token, _)| -ranks.get(token).copied().unwrap_or(1e9)));
-        let steps = json!([tokenizer["normalizer"], tokenizer["pre_tokenizer"]]).to_string();
-        let adds_space_prefix =
-            steps.contains(r#""Prepend""#) || (steps.contains("Metaspace") && !steps.contains(r#""never""#));
-        [("model", json!("llama")), ("scores", json!(scores)), ("add_space_prefix", json!(adds_space_prefix))]
+        vec![("model", json!("llama")), ("scores", json!(scores)), ("add_space_prefix", json!(adds_space_prefix))]
     } else {
-        [
+        vec![
             ("model", json!("gpt2")),
             ("pre", json!(pre_tokenizer_name(tokenizer)?)),
-            ("merges", merges.map(|pair| pair.join(" ")).collect()),
+            ("merges", listed_merges()),
+            ("normalizer.nfc", json!(is_nfc(&tokenizer["normalizer"])?)),
         ]
     };
     let (tokens, kinds): (Vec<String>, Vec<i32>) = tokens.into_iter().unzip();
     let all = model_entries.into_iter().chain([("tokens", json!(tokens)), ("token_type", json!(kinds))]);
     Ok(all.map(|(name, value)| (format!("tokenizer.ggml.{name}"), value)).collect())
+}
+
+/// The kind that llama.cpp's converter gives an added token. It prints those that are user-defined.
+fn added_kind(token: &str, is_special: bool) -> i32 {
+    let is_between = |start: &str, end: &str| token.starts_with(start) && token.ends_with(end);
+    let looks_special = ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&token)
+        || is_between("<|", "|>")
+        || is_between("<｜", "｜>")
+        || is_between("<unused", ">");
+    if (is_special || looks_special) && !GEMMA4_TAGS.contains(&token) { CONTROL } else { USER_DEFINED }
+}
+
+/// NFC is the only normaliser of a byte-level tokenizer that a file can name.
+fn is_nfc(normalizer: &Value) -> Result<bool, String> {
+    let steps = normalizer["normalizers"].as_array().map_or(std::slice::from_ref(normalizer), |steps| steps);
+    let kinds = Vec::from_iter(steps.iter().filter_map(|step| step["type"].as_str()));
+    match kinds.iter().find(|&&kind| kind != "NFC") {
+        Some(other) => Err(format!("llama.cpp does not have this tokenizer's normaliser, {other}")),
+        None => Ok(!kinds.is_empty()),
+    }
 }
 
 fn pre_tokenizer_name(tokenizer: &Value) -> Result<&'static str, String> {

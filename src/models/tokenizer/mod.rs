@@ -1,17 +1,22 @@
 //! Between text and tokens.
 
+mod amendment;
 mod batch;
 mod chat;
 mod conversation;
 mod example;
 mod gguf;
+mod gguf_gaps;
 mod long;
 mod marks;
 mod message;
+mod named_templates;
 mod python;
+mod reasoning;
 mod settings;
 mod stream;
 mod template;
+mod trained_prompt;
 mod word_pieces;
 
 pub use batch::{BatchOptions, TokenBatch};
@@ -29,6 +34,7 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{Encoding, Token};
 
 use crate::io::{self, Config, Gguf, read_text};
+use crate::models::{Tokenization, end_tokens};
 use crate::{Error, Result};
 use settings::special_text;
 
@@ -52,9 +58,12 @@ pub struct Tokenizer {
     /// The entries of `tokenizer_config.json` and `special_tokens_map.json`.
     settings: Config,
     /// The text of each file, to be saved unchanged.
-    files: BTreeMap<&'static str, String>,
-    /// The chat templates, by name.
-    templates: BTreeMap<String, String>,
+    files: BTreeMap<String, String>,
+    /// The chat templates, ready to run.
+    templates: named_templates::Templates,
+    /// Whether a chat gets the BOS token where its template writes none, as in llama.cpp.
+    starts_chats_with_bos: bool,
+    tokenization: Tokenization,
     /// The time that templates get from `strftime_now`, if not the present.
     clock: Option<jiff::ZonedDateTime>,
 }
@@ -73,13 +82,16 @@ impl Tokenizer {
     /// What an older BERT has in place of `tokenizer.json`: its WordPiece vocabulary, and perhaps added tokens.
     pub const VOCAB_FILES: [&str; 2] = ["vocab.txt", "added_tokens.json"];
 
-    /// Reads the tokenizer of a GGUF file, or `tokenizer.json` in a folder, with the special tokens and the chat template.
+    /// Reads the tokenizer of a GGUF file, or `tokenizer.json` in a folder, with the special tokens and the chat templates.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path, Tokenization::default())
+    }
+
+    /// [`load`](Self::load), by the rules that an earlier run has recorded.
+    pub fn load_with(path: impl AsRef<Path>, tokenization: Tokenization) -> Result<Self> {
         let path = path.as_ref();
         if Gguf::is_gguf(path) {
-            let gguf::Files { tokenizer, config } = gguf::files(&Gguf::open(path)?.metadata)?;
-            let files = BTreeMap::from([(TOKENIZER_FILE, tokenizer), (CONFIG_FILE, config)]);
-            return Self::from_files(files, TokenizerClass::Honoured, |_| path.to_owned());
+            return Self::from_gguf(path, tokenization);
         }
         let [vocab, added_tokens] = Self::VOCAB_FILES.map(|name| path.join(name));
         let has_only_vocab = !path.join(TOKENIZER_FILE).exists() && vocab.exists();
@@ -87,24 +99,52 @@ impl Tokenizer {
         for name in Self::FILES {
             let is_required = name == TOKENIZER_FILE && !has_only_vocab;
             if is_required || path.join(name).exists() {
-                files.insert(name, read_text(path.join(name))?);
+                files.insert(name.to_owned(), read_text(path.join(name))?);
             }
         }
         if has_only_vocab {
             let optional = |path: PathBuf| if path.exists() { Config::load(path) } else { Ok(Config::default()) };
             let settings = optional(path.join(CONFIG_FILE))?;
             let added_tokens = optional(added_tokens)?;
-            files.insert(TOKENIZER_FILE, word_pieces::tokenizer(&read_text(vocab)?, &added_tokens, &settings)?);
+            let tokenizer = word_pieces::tokenizer(&read_text(vocab)?, &added_tokens, &settings)?;
+            files.insert(TOKENIZER_FILE.into(), tokenizer);
+        }
+        if tokenization.reads_named_templates {
+            files.extend(named_templates::read_files(path)?);
         }
         // Phi-3's files wrongly name Llama's tokenizer class, which `transformers` ignores.
         let model = Config::load(path.join(Config::FILE));
         let is_phi3 = model.is_ok_and(|model| model.entries.get("model_type") == Some(&json!("phi3")));
         let class = if is_phi3 { TokenizerClass::Ignored } else { TokenizerClass::Honoured };
-        Self::from_files(files, class, |name| path.join(name))
+        Ok(Self { tokenization, ..Self::from_files(files, class, |name| path.join(name))? })
+    }
+
+    fn from_gguf(path: &Path, tokenization: Tokenization) -> Result<Self> {
+        let mut file = Gguf::open(path)?;
+        if tokenization.completes_gguf_tokenizers {
+            gguf_gaps::fill(&mut file)?;
+        } else {
+            file.metadata.entries.shift_remove(gguf::NFC);
+        }
+        let gguf::Files { tokenizer, config, adds_bos } = gguf::files(&file.metadata)?;
+        let files = BTreeMap::from([(TOKENIZER_FILE.into(), tokenizer), (CONFIG_FILE.into(), config)]);
+        let mut tokenizer = Self {
+            starts_chats_with_bos: adds_bos && tokenization.starts_gguf_chats_with_bos,
+            tokenization,
+            ..Self::from_files(files, TokenizerClass::Honoured, |_| path.to_owned())?
+        };
+        let mut templates = tokenizer.template_sources();
+        if tokenization.reads_named_templates {
+            templates.extend(named_templates::additional_in_gguf(&file.metadata)?);
+        }
+        if templates.iter().any(|(name, source)| name != named_templates::DEFAULT || tokenizer.lacks_bos(source)) {
+            tokenizer.set_templates(templates);
+        }
+        Ok(tokenizer)
     }
 
     fn from_files(
-        files: BTreeMap<&'static str, String>,
+        files: BTreeMap<String, String>,
         class: TokenizerClass,
         path_of: impl Fn(&str) -> PathBuf,
     ) -> Result<Self> {
@@ -127,24 +167,36 @@ impl Tokenizer {
         Ok(Self::with_default_settings(inner, settings, files))
     }
 
-    /// Its GGUF metadata, for a model with `vocab_size` rows in its embedding and these stop tokens.
-    pub(super) fn gguf_metadata(&self, vocab_size: usize, stops: &[i32]) -> Result<Map<String, Value>> {
+    /// Its GGUF metadata, for a model of `architecture` with `vocab_size` rows in its embedding and these stop tokens.
+    pub(super) fn gguf_metadata(&self, architecture: &str, vocab_size: usize, stops: &[i32]) -> Result<Map<String, Value>> {
         let tokenizer = serde_json::to_value(&self.inner).map_err(|error| Error::invalid("save_gguf", error))?;
         let mut metadata =
-            gguf::metadata(&tokenizer, vocab_size).map_err(|cause| Error::invalid("save_gguf", cause))?;
+            gguf::metadata(&tokenizer, architecture, vocab_size).map_err(|cause| Error::invalid("save_gguf", cause))?;
         if self.is_like_phi3(&tokenizer) {
             metadata.insert("general.name".into(), json!("Phi-3"));
         }
 
         let bos = self.special_token("bos_token");
         let eos = self.special_token("eos_token").or(stops.first().copied());
-        let all_stops = self.end_of_turn().ok().flatten().into_iter().chain(stops.iter().copied());
+        // Those that llama.cpp knows by their text must not take the two keys from others.
+        let text_of = |token: i32| self.inner.id_to_token(token as u32).unwrap_or_default();
+        let mut stops = stops.to_vec();
+        stops.retain(|&token| !end_tokens::is_file_separator(&text_of(token)));
+        stops.sort_by_key(|&token| end_tokens::is_usual_end(&text_of(token)));
+        let all_stops = self.end_of_turn().ok().flatten().into_iter().chain(stops);
         let mut other_stops = all_stops.filter(|&token| Some(token) != eos);
         let end_of_turn = other_stops.next();
         let end_of_message = other_stops.find(|&token| Some(token) != end_of_turn);
         let added = self.encode_with_special_tokens("")?;
         let starts_with_bos = added.first().copied() == bos;
         let ends_with_eos = added.len() > usize::from(starts_with_bos) && added.last().copied() == eos;
+        let is_gemma4 = metadata["tokenizer.ggml.model"] == "gemma4";
+        let adds_bos = bos.is_some() && (starts_with_bos || self.starts_chats_with_bos || is_gemma4);
+        let default_template = self.template_sources().remove(named_templates::DEFAULT);
+        if adds_bos && !self.starts_chats_with_bos && default_template.is_some_and(|source| !self.writes_bos(&source)) {
+            log::warn!("the chat template writes no BOS token, but from a GGUF file chats start with one, as texts do");
+        }
+        metadata.extend(self.templates_as_gguf());
         let entries = [
             ("ggml.bos_token_id", json!(bos)),
             ("ggml.eos_token_id", json!(eos)),
@@ -152,9 +204,8 @@ impl Tokenizer {
             ("ggml.eom_token_id", json!(end_of_message)),
             ("ggml.unknown_token_id", json!(self.special_token("unk_token"))),
             ("ggml.padding_token_id", json!(self.special_token("pad_token"))),
-            ("ggml.add_bos_token", json!(bos.is_some() && starts_with_bos)),
+            ("ggml.add_bos_token", json!(adds_bos)),
             ("ggml.add_eos_token", json!(ends_with_eos)),
-            ("chat_template", json!(self.default_template_source())),
         ];
         for (name, value) in entries {
             if !value.is_null() {
@@ -172,17 +223,6 @@ impl Tokenizer {
             && ["<unk>", "<s>", "</s>", END_OF_TEXT].iter().all(|token| self.inner.token_to_id(token).is_some())
     }
 
-    /// The default chat template, as the files have it.
-    fn default_template_source(&self) -> Option<Value> {
-        if let Some(text) = self.files.get(TEMPLATE_FILE) {
-            return Some(json!(text));
-        }
-        match self.settings.entries.get("chat_template")? {
-            Value::Array(named) => Some(named.iter().find(|entry| entry["name"] == "default")?["template"].clone()),
-            single => Some(single.clone()),
-        }
-    }
-
     /// The tokenizer whose tokens are the bytes of UTF-8.
     pub fn bytes() -> Result<Self> {
         // The byte-level alphabet keeps the visible Latin-1 characters, and numbers the rest from 256.
@@ -196,14 +236,14 @@ impl Tokenizer {
         let byte_level = ByteLevel::new(false, false, false);
         inner.with_pre_tokenizer(Some(byte_level)).with_decoder(Some(byte_level));
         let text = inner.to_string(false).map_err(failed("Tokenizer::bytes"))?;
-        Ok(Self::with_default_settings(inner, Config::default(), BTreeMap::from([(TOKENIZER_FILE, text)])))
+        Ok(Self::with_default_settings(inner, Config::default(), BTreeMap::from([(TOKENIZER_FILE.into(), text)])))
     }
 
     /// GPT-2's files do not name its BOS and EOS token, and `transformers` needs a class for a bare `tokenizer.json`.
     fn with_default_settings(
         inner: tokenizers::Tokenizer,
         mut settings: Config,
-        mut files: BTreeMap<&'static str, String>,
+        mut files: BTreeMap<String, String>,
     ) -> Self {
         let end_of_text = inner.token_to_id(END_OF_TEXT).map(|_| END_OF_TEXT);
         for name in ["bos_token", "eos_token"] {
@@ -214,29 +254,30 @@ impl Tokenizer {
         if let Some(padding) = ["[PAD]", "<pad>"].into_iter().find(|token| inner.token_to_id(token).is_some()) {
             config["pad_token"] = json!(padding);
         }
-        files.entry(CONFIG_FILE).or_insert(format!("{config:#}\n"));
-        let named = |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
-        let mut templates: BTreeMap<String, String> = match settings.entries.get("chat_template") {
-            Some(Value::Array(entries)) => entries.iter().filter_map(named).collect(),
-            Some(Value::String(source)) => [("default".into(), source.clone())].into(),
-            _ => BTreeMap::new(),
+        files.entry(CONFIG_FILE.into()).or_insert(format!("{config:#}\n"));
+        let mut tokenizer = Self {
+            inner,
+            settings,
+            files,
+            templates: BTreeMap::new(),
+            starts_chats_with_bos: false,
+            tokenization: Tokenization::default(),
+            clock: None,
         };
-        if let Some(source) = files.get(TEMPLATE_FILE) {
-            templates.insert("default".into(), source.clone());
-        }
-        for source in templates.values_mut() {
-            *source = template::with_generation_filters(&io::plain_text(source));
-        }
-        Self { inner, settings, files, templates, clock: None }
+        tokenizer.prepare_templates();
+        tokenizer
     }
 
-    /// Writes the tokenizer, with its special tokens and chat template, in `folder`, which is made if need be.
+    /// Writes the tokenizer, with its special tokens and chat templates, in `folder`, which is made if need be.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        for name in Self::FILES {
+        for (name, text) in &self.files {
             let path = io::path_to_write(&folder, name)?;
-            match self.files.get(name) {
-                Some(text) => io::write_atomically(path, |file| std::io::Write::write_all(file, text.as_bytes()))?,
-                None => io::remove_file(&path)?,
+            io::write_atomically(path, |file| std::io::Write::write_all(file, text.as_bytes()))?;
+        }
+        // Another tokenizer's would be taken for a part of this one.
+        for name in Self::FILES.into_iter().chain([Self::TOOL_TEMPLATE_FILE]) {
+            if !self.files.contains_key(name) {
+                io::remove_file(folder.as_ref().join(name))?;
             }
         }
         Ok(())
@@ -244,7 +285,7 @@ impl Tokenizer {
 
     /// The names of the files that [`save`](Self::save) writes.
     pub fn files(&self) -> impl Iterator<Item = &str> {
-        self.files.keys().copied()
+        self.files.keys().map(String::as_str)
     }
 
     /// The tokens of `text`, with no special ones added.
@@ -280,7 +321,11 @@ impl Tokenizer {
 
     /// The id of the special token that has a role, such as `"eos_token"` or `"pad_token"`.
     pub fn special_token(&self, role: &str) -> Option<i32> {
-        self.token_id(special_text(self.settings.entries.get(role)?)?)
+        self.token_id(self.special_text(role)?)
+    }
+
+    fn special_text(&self, role: &str) -> Option<&str> {
+        special_text(self.settings.entries.get(role)?)
     }
 }
 

@@ -1,0 +1,131 @@
+//! What is added to a chat template's source. It is plain Jinja, so other programs follow it too. Each addition is a
+//! first line that ends in a comment, by which it is found again.
+
+use std::fmt;
+
+use serde_json::Value;
+
+const BOS: &str = "{{- bos_token }}{# tilegrad: the BOS token #}\n";
+const DEFAULT_END: &str = "{# tilegrad: as in fine-tuning #}\n";
+const PROMPT_END: &str = "{# tilegrad: the prompt that fine-tuning showed #}\n";
+const THINKING: &str = "enable_thinking";
+
+/// It turns the template's own generation prompt off, unless thinking is asked for.
+const BEFORE_OWN_PROMPT: &str = "{%- set prompts_as_trained = add_generation_prompt and messages \
+    and messages[-1]['role'] == 'user' and not (enable_thinking is defined and enable_thinking) %}\
+    {%- if prompts_as_trained %}{%- set add_generation_prompt = false %}{%- endif %}";
+const OWN_PROMPT_START: &str = "{% if prompts_as_trained %}";
+
+#[derive(Clone, Default)]
+pub struct Amended {
+    pub adds_bos: bool,
+    /// Statements that give variables their defaults.
+    pub defaults: Vec<String>,
+    /// The statements before and after the original that change its generation prompt.
+    pub prompt: Option<PromptChange>,
+    pub original: String,
+}
+
+#[derive(Clone)]
+pub struct PromptChange {
+    before: String,
+    after: Option<String>,
+}
+
+impl PromptChange {
+    /// Sets the default of the template's own switch.
+    pub fn thinking(is_on: bool) -> Self {
+        Self { before: default_statement(THINKING, &is_on.into()), after: None }
+    }
+
+    /// Puts `text` in place of the generation prompt.
+    pub fn replaced_by(text: &str) -> Self {
+        let after = format!("{{{{ {} }}}}{{% endif %}}", literal(&text.into()));
+        Self { before: BEFORE_OWN_PROMPT.into(), after: Some(after) }
+    }
+}
+
+impl Amended {
+    pub fn parse(source: &str) -> Self {
+        let mut amended = Self { original: source.into(), ..Self::default() };
+        for line in source.split_inclusive('\n') {
+            if line == BOS {
+                amended.adds_bos = true;
+            } else if let Some(statement) = line.strip_suffix(DEFAULT_END) {
+                amended.defaults.push(statement.into());
+            } else if let Some(before) = line.strip_suffix(PROMPT_END) {
+                amended.prompt = Some(PromptChange { before: before.into(), after: None });
+            } else {
+                break;
+            }
+            amended.original.drain(..line.len());
+        }
+        if let Some(prompt) = &mut amended.prompt
+            && let Some((original, after)) = amended.original.rsplit_once(OWN_PROMPT_START)
+        {
+            prompt.after = Some(after.into());
+            amended.original = format!("{original}\n");
+        }
+        amended
+    }
+
+    /// Whether a fine-tune has decided what its prompts are.
+    pub fn is_fine_tuned(&self) -> bool {
+        self.prompt.is_some() || !self.defaults.is_empty()
+    }
+
+    /// Gives a variable a default, if the template reads it.
+    pub fn set_default(&mut self, name: &str, value: &Value) {
+        if reads_variable(&self.original, name) {
+            let statement = default_statement(name, value);
+            match self.defaults.iter_mut().find(|other| other.starts_with(&if_undefined(name))) {
+                Some(earlier) => *earlier = statement,
+                None => self.defaults.push(statement),
+            }
+        }
+    }
+}
+
+impl fmt::Display for Amended {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.adds_bos {
+            f.write_str(BOS)?;
+        }
+        for statement in &self.defaults {
+            write!(f, "{statement}{DEFAULT_END}")?;
+        }
+        let Some(PromptChange { before, after }) = &self.prompt else { return f.write_str(&self.original) };
+        write!(f, "{before}{PROMPT_END}")?;
+        let Some(after) = after else { return f.write_str(&self.original) };
+        // Jinja drops a template's last line break, which would no longer be last.
+        let original = ["\r\n", "\n"].iter().find_map(|end| self.original.strip_suffix(end));
+        write!(f, "{}{OWN_PROMPT_START}{after}", original.unwrap_or(&self.original))
+    }
+}
+
+/// Whether `name` is an identifier that `source` has.
+pub fn reads_variable(source: &str, name: &str) -> bool {
+    let mut words = source.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
+    name.starts_with(|letter: char| !letter.is_ascii_digit()) && words.any(|word| word == name)
+}
+
+fn if_undefined(name: &str) -> String {
+    format!("{{%- if {name} is not defined %}}")
+}
+
+fn default_statement(name: &str, value: &Value) -> String {
+    format!("{}{{%- set {name} = {} %}}{{%- endif %}}", if_undefined(name), literal(value))
+}
+
+/// A value in Jinja, on one line.
+fn literal(value: &Value) -> String {
+    match value {
+        Value::Null => "none".into(),
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(literal)).join(", ")),
+        Value::Object(entries) => {
+            let entry = |(key, value): (&String, &Value)| format!("{}: {}", Value::from(key.as_str()), literal(value));
+            format!("{{ {} }}", Vec::from_iter(entries.iter().map(entry)).join(", "))
+        }
+        _ => value.to_string(),
+    }
+}

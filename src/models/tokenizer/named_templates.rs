@@ -1,0 +1,157 @@
+//! A tokenizer's chat templates by name: where its files and a GGUF file keep them, and which one a chat gets.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::amendment::Amended;
+use super::conversation::Ending;
+use super::template::{OP, with_generation_filters};
+use super::{CONFIG_FILE, Chat, Message, TEMPLATE_FILE, Tokenizer};
+use crate::io::{Config, plain_text, read_text};
+use crate::{Error, Result};
+
+pub const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
+/// The key of the templates in `tokenizer_config.json`, and the variable that chooses one of them.
+pub const KEY: &str = "chat_template";
+const FOLDER: &str = "additional_chat_templates";
+const GGUF_KEY: &str = "tokenizer.chat_template";
+
+/// The source of each template, by its name.
+pub type Templates = BTreeMap<String, String>;
+
+/// The text of each file in a model's `additional_chat_templates/`, by its path in the model's folder.
+pub fn read_files(model: &Path) -> Result<BTreeMap<String, String>> {
+    let folder = model.join(FOLDER);
+    let mut files = BTreeMap::new();
+    if folder.is_dir() {
+        for entry in folder.read_dir().map_err(|error| Error::file(&folder, error))?.flatten() {
+            if let Some(name) = entry.file_name().to_str().and_then(|name| name.strip_suffix(".jinja")) {
+                files.insert(format!("{FOLDER}/{name}.jinja"), read_text(entry.path())?);
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// All but the default one.
+pub fn additional_in_gguf(metadata: &Config) -> Result<Templates> {
+    let section = metadata.after_prefix(&format!("{GGUF_KEY}."));
+    section.entries.keys().map(|name| Ok((name.clone(), section.need(name)?))).collect()
+}
+
+fn file_of(name: &str) -> String {
+    let is_safe = |letter: char| letter.is_alphanumeric() || letter == '-';
+    match name {
+        DEFAULT => TEMPLATE_FILE.into(),
+        _ => format!("{FOLDER}/{}.jinja", name.replace(|letter| !is_safe(letter), "_")),
+    }
+}
+
+fn name_of(file: &str) -> Option<&str> {
+    match file {
+        TEMPLATE_FILE => Some(DEFAULT),
+        _ => file.strip_prefix(FOLDER)?.strip_prefix('/')?.strip_suffix(".jinja"),
+    }
+}
+
+impl Tokenizer {
+    /// The file of the template that chats with tools get, if the model has one for them.
+    pub const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
+
+    /// The templates as they are saved. A file supersedes `tokenizer_config.json`.
+    fn saved_templates(&self) -> Templates {
+        let named = |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
+        let mut templates = match self.settings.entries.get(KEY) {
+            Some(Value::Array(entries)) => entries.iter().filter_map(named).collect(),
+            Some(Value::String(source)) => [(DEFAULT.into(), source.clone())].into(),
+            _ => Templates::new(),
+        };
+        templates.extend(self.files.iter().filter_map(|(file, text)| Some((name_of(file)?.into(), text.clone()))));
+        templates
+    }
+
+    /// The templates, without the BOS token that is added to them for `transformers`.
+    pub(super) fn template_sources(&self) -> Templates {
+        let without_bos = |source: &str| Amended { adds_bos: false, ..Amended::parse(source) }.to_string();
+        self.saved_templates().into_iter().map(|(name, source)| (name, without_bos(&source))).collect()
+    }
+
+    /// Makes the templates of the files ready to run.
+    pub(super) fn prepare_templates(&mut self) {
+        self.starts_chats_with_bos |= self.saved_templates().values().any(|source| Amended::parse(source).adds_bos);
+        self.templates = self.template_sources();
+        for source in self.templates.values_mut() {
+            *source = with_generation_filters(&plain_text(source));
+        }
+    }
+
+    /// Replaces all the templates, in the files that are saved too.
+    pub(super) fn set_templates(&mut self, templates: Templates) {
+        self.settings.entries.shift_remove(KEY);
+        if let Some(text) = self.files.get_mut(CONFIG_FILE)
+            && let Ok(mut config) = Config::parse(text)
+            && config.entries.shift_remove(KEY).is_some()
+        {
+            *text = format!("{:#}\n", Value::Object(config.entries));
+        }
+        self.files.retain(|file, _| name_of(file).is_none());
+        for (name, source) in templates {
+            let amended = Amended { adds_bos: self.lacks_bos(&source), ..Amended::parse(&source) };
+            self.files.insert(file_of(&name), amended.to_string());
+        }
+        self.prepare_templates();
+    }
+
+    /// Whether chats start with a BOS token that this template does not write.
+    pub(super) fn lacks_bos(&self, source: &str) -> bool {
+        self.starts_chats_with_bos && !self.writes_bos(source)
+    }
+
+    pub(super) fn writes_bos(&self, source: &str) -> bool {
+        let bos = self.special_text("bos_token").unwrap_or_default();
+        match self.probe(source, &[Message::new("user", "a")], Ending::GenerationPrompt) {
+            Some(prompt) => prompt.starts_with(bos),
+            None => source.contains("bos_token") || source.contains(bos),
+        }
+    }
+
+    /// The template for `chat`, ready to run: the one that it names, or that for tools if it has any.
+    pub(super) fn template_for(&self, chat: &Chat) -> Result<&str> {
+        if let Some(name) = chat.variables.get(KEY).filter(|_| self.tokenization.reads_named_templates) {
+            return named(&self.templates, name);
+        }
+        let has_tools = chat.variables.get("tools").is_some_and(|tools| !tools.is_null());
+        let preferred = if has_tools { [TOOL_USE, DEFAULT] } else { [DEFAULT, TOOL_USE] };
+        let source = preferred.iter().find_map(|name| self.templates.get(*name)).map(String::as_str);
+        source.ok_or_else(|| Error::invalid(OP, "the model has no chat template; it takes plain text"))
+    }
+
+    pub(super) fn templates_as_gguf(&self) -> Map<String, Value> {
+        let mut metadata = Map::new();
+        let mut names = Vec::new();
+        for (name, source) in self.template_sources() {
+            if name == DEFAULT {
+                metadata.insert(GGUF_KEY.into(), json!(source));
+            } else {
+                let name = name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+                metadata.insert(format!("{GGUF_KEY}.{name}"), json!(source));
+                names.push(name);
+            }
+        }
+        if !names.is_empty() {
+            metadata.insert(format!("{GGUF_KEY}s"), json!(names));
+        }
+        metadata
+    }
+}
+
+/// The template that the variable [`KEY`] names.
+pub fn named<'a>(templates: &'a Templates, name: &Value) -> Result<&'a str> {
+    name.as_str().and_then(|name| templates.get(name)).map(String::as_str).ok_or_else(|| {
+        let names = Vec::from_iter(templates.keys());
+        Error::invalid(OP, format_args!("`{KEY}` must be the name of one of the model's chat templates: {names:?}"))
+    })
+}
