@@ -23,6 +23,7 @@ mod encode;
 mod host;
 mod repack;
 pub mod runs;
+mod stochastic;
 
 use std::fmt;
 use std::str::FromStr;
@@ -203,6 +204,11 @@ impl Format {
     /// The bytes that `len` weights take in a file.
     pub fn bytes(self, len: usize) -> usize {
         len / self.spec().len * self.spec().bytes
+    }
+
+    /// The bits of a weight, with its share of the scales.
+    pub fn bits_per_weight(self) -> f64 {
+        8.0 * self.spec().bytes as f64 / self.block_len() as f64
     }
 
     /// Whether it is a block-quantised format, rather than plain floats.

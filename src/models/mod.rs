@@ -1,5 +1,6 @@
 //! Whole models, their files and their tokenizers. All of it is written on this crate's public API.
 
+mod adapters;
 mod built_in;
 mod decoder;
 mod embedder;
@@ -7,6 +8,7 @@ mod encoder;
 mod end_tokens;
 mod export;
 mod families;
+mod fingerprint;
 mod generate;
 mod generation_config;
 mod gguf;
@@ -29,7 +31,7 @@ pub use built_in::built_in_decoder;
 pub use decoder::{Architecture, Blocks, Decoder, Outline, Start, layer_count};
 pub use embedder::{Embedder, Vectors};
 pub use encoder::{Encoder, Outputs};
-pub use export::{save_gguf, save_gguf_adapters};
+pub use export::{Quantization, save_gguf, save_gguf_adapters};
 pub use generate::Generation;
 pub use hub::{Progress, Repo};
 pub use labels::{Labels, padded_len};

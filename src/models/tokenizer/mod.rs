@@ -11,6 +11,7 @@ mod long;
 mod marks;
 mod message;
 mod named_templates;
+mod overlay;
 mod python;
 mod reasoning;
 mod settings;

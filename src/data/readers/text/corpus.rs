@@ -96,6 +96,15 @@ impl Corpus {
         matches!(&self.contents, Contents::Records(records) if records.iter().any(|(_, record)| record.is_a_chat(tokenizer)))
     }
 
+    /// The tokens that its examples end with: the chat template's end of turn, the EOS token, or both.
+    pub fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<i32> {
+        let Contents::Records(records) = &self.contents else { return Vec::new() };
+        let chats = records.iter().filter(|(_, record)| record.is_a_chat(tokenizer)).count();
+        let end_of_turn = if chats > 0 { tokenizer.end_of_turn().ok().flatten() } else { None };
+        let eos = tokenizer.special_token("eos_token").filter(|_| chats < records.len());
+        end_of_turn.into_iter().chain(eos).collect()
+    }
+
     /// Examples of up to `context` tokens. By default a tenth, up to 256, are drawn by `seed` as the validation set.
     pub fn dataset(
         &self,
