@@ -51,6 +51,8 @@ def _setting(name: str, value: object) -> object:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
+        if name == "chat_template_kwargs":
+            return _plain(value, name)
         raise TypeError(f'{name} cannot be a mapping; give a list of dicts, or one split, as in dataset["train"]')
     if isinstance(value, bytes) or not (_is_table(value) or isinstance(value, Iterable)):
         raise TypeError(f"{name} cannot be of type {type(value).__name__}")

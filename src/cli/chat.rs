@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::generate::read_reply;
 use super::terminal::Terminal;
-use crate::commands::{LoadArgs, ReplyArgs, note_dropped};
+use crate::commands::{LoadArgs, ReplyArgs, TemplateArgs, note_dropped};
 use crate::models::{Chat, Message, ReplyOptions, Session};
 use crate::train::Work;
 
@@ -20,6 +20,8 @@ pub struct Args {
     /// A system prompt to begin with
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
+    #[command(flatten)]
+    template: TemplateArgs,
     /// Print one line of JSON for each answer, with text, prompt_tokens and cached_tokens
     #[arg(long)]
     json: bool,
@@ -33,13 +35,15 @@ pub fn run(args: &Args) -> Result<()> {
     let terminal = Terminal::default();
     let session = args.load.load(Work::Chat, &terminal)?;
     // A model with no template is better refused before anything has been typed.
-    session.tokenizer().chat_prompt(&[Message::new("user", "Hello")])?;
+    let greeting = Chat { messages: vec![Message::new("user", "Hello")], variables: args.template.variables() };
+    session.tokenizer().chat_prompt_with(&greeting)?;
+    session.tokenizer().warn_of_unread_variables(&greeting.variables);
     args.load.device.profiled(session.model().device(), &terminal, || converse(&session, args))
 }
 
 fn converse(session: &Session, args: &Args) -> Result<()> {
     let system = Vec::from_iter(args.system.as_ref().map(|text| Message::new("system", text)));
-    let mut chat = Chat { messages: system.clone(), ..Chat::default() };
+    let mut chat = Chat { messages: system.clone(), variables: args.template.variables() };
     let mut options = args.reply.over(ReplyOptions::default());
     while let Some(text) = read_message()? {
         match text.trim() {

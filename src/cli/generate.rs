@@ -7,13 +7,14 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::terminal::Terminal;
-use crate::commands::{LoadArgs, ReplyArgs, note_dropped};
+use crate::commands::{LoadArgs, ReplyArgs, TemplateArgs, note_dropped};
 use crate::io::plain_text;
 use crate::models::{Chat, Message, Reply, ReplyOptions};
 use crate::train::Work;
 
 /// Continue a text, or answer it, with a language model
 #[derive(clap::Args)]
+#[command(mut_arg("chat_template_kwargs", |kwargs| kwargs.requires("chat")))]
 pub struct Args {
     /// The text to continue, or with --chat to answer
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -24,6 +25,8 @@ pub struct Args {
     /// A system prompt to put before that message
     #[arg(long, value_name = "TEXT", requires = "chat", allow_hyphen_values = true)]
     system: Option<String>,
+    #[command(flatten)]
+    template: TemplateArgs,
     /// Print one line of JSON with prompt_ids, new_ids, text and tokens_per_second
     #[arg(long)]
     json: bool,
@@ -45,7 +48,9 @@ pub fn run(args: &Args) -> Result<()> {
         let mut reply = if args.chat {
             let system = args.system.as_ref().map(|text| Message::new("system", text));
             let messages = system.into_iter().chain([Message::new("user", &args.prompt)]).collect();
-            session.chat(&Chat { messages, ..Chat::default() }, &options)?
+            let variables = args.template.variables();
+            session.tokenizer().warn_of_unread_variables(&variables);
+            session.chat(&Chat { messages, variables }, &options)?
         } else {
             session.generate(&args.prompt, &options)?
         };

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::frontend::{Frontend, counter};
-use super::language::LoadArgs;
+use super::language::{LoadArgs, TemplateArgs};
 use super::values::{Count, Data};
 use crate::Result;
 use crate::train::{Evaluation, Work};
@@ -19,6 +19,8 @@ declare! {
         /// Tokens in an example [default: 128 of a text, up to 1024 of an example, and no more than the model reads]
         #[arg(long, value_name = "N")]
         context: Option<Count>,
+        #[command(flatten)]
+        template: TemplateArgs,
         /// Print one line of JSON with loss, perplexity and tokens
         #[arg(long)]
         json: bool,
@@ -32,8 +34,8 @@ impl EvaluateArgs {
     pub fn run(&self, frontend: &dyn Frontend) -> Result<Evaluation> {
         let context = self.context.map(Count::get);
         let session = self.load.load(Work::Evaluate { context }, frontend)?;
-        let measure =
-            || Evaluation::of(session.model(), session.tokenizer(), self.data.source(), context, counter(frontend));
+        let tokenizer = session.tokenizer().clone().with_template_defaults(&self.template.variables())?;
+        let measure = || Evaluation::of(session.model(), &tokenizer, self.data.source(), context, counter(frontend));
         let evaluation = self.load.device.profiled(session.model().device(), frontend, measure)?;
         for note in &evaluation.notes {
             frontend.note(note);

@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::device::{DryRun, either};
 use super::frontend::Frontend;
+use super::language::TemplateArgs;
 use super::report::Report;
 use super::training::{Finished, LoraArgs, TrainingArgs};
 use super::values::{Count, Data, ModelName, Quantize};
@@ -38,6 +39,8 @@ declare! {
         /// The validation set: how many examples to draw for it, which may be 0, or other data [default: a tenth, up to 256]
         #[arg(long, value_name = "N|FILE")]
         validation: Option<Validation>,
+        #[command(flatten)]
+        template: TemplateArgs,
 
         /// Train nothing: plan a step of the full --context for a class of GPU, such as nvidia, or for the gpu that is here
         #[arg(long, value_name = "CLASS|gpu", conflicts_with = "resume", help_heading = MEMORY)]
@@ -105,6 +108,7 @@ impl FinetuneArgs {
             records: self.data.as_ref().and_then(Data::records),
             context: self.context.map(Count::get),
             validation: self.validation.clone(),
+            chat_template_kwargs: self.template.variables(),
             quantize: self.lora.quantize.map(Quantize::get),
             lora: self.lora.lora.map(Count::get),
             lora_alpha: self.lora.lora_alpha,

@@ -1,8 +1,10 @@
 //! The settings that load a language model, and those of its replies.
 
+use serde_json::{Map, Value};
+
 use super::device::DeviceArgs;
 use super::frontend::{Frontend, downloads};
-use super::values::{Count, FloatType, ModelName, Quantize};
+use super::values::{Count, FloatType, ModelName, Quantize, Variables};
 use crate::Result;
 use crate::models::{Reply, ReplyOptions, Session};
 use crate::train::{Inference, Work};
@@ -45,6 +47,21 @@ impl LoadArgs {
         let session = inference.load(work, &device, downloads(frontend))?;
         device.set_seed(0);
         Ok(session)
+    }
+}
+
+declare! {
+    pub struct TemplateArgs {
+        /// Variables for the model's chat template, such as {"enable_thinking": false}
+        #[arg(long, value_name = "JSON")]
+        chat_template_kwargs: Option<Variables>,
+    }
+}
+
+impl TemplateArgs {
+    /// The variables, of which there may be none.
+    pub fn variables(&self) -> Map<String, Value> {
+        self.chat_template_kwargs.as_ref().map(Variables::get).unwrap_or_default()
     }
 }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::keywords::{KeywordValue, text_of};
 use crate::data::{DataSource, DateOrder, Decimal, Records, TargetKind, Validation};
@@ -178,6 +178,38 @@ impl FromStr for ModelName {
 
 impl ModelName {
     pub fn get(&self) -> String {
+        self.0.clone()
+    }
+}
+
+/// Values by name: a JSON object, or from Python a dict.
+#[derive(Clone, Debug)]
+pub struct Variables(Map<String, Value>);
+
+impl FromStr for Variables {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let expected = r#"expected a JSON object, such as {"enable_thinking": false}"#;
+        serde_json::from_str(text).map(Self).map_err(|error| format!("{expected}: {error}"))
+    }
+}
+
+impl KeywordValue for Variables {
+    fn annotation() -> String {
+        "Mapping[str, Any]".into()
+    }
+
+    fn from_json(value: Value) -> Result<Self, String> {
+        match value {
+            Value::Object(entries) => Ok(Self(entries)),
+            _ => Err("expected a dict".into()),
+        }
+    }
+}
+
+impl Variables {
+    pub fn get(&self) -> Map<String, Value> {
         self.0.clone()
     }
 }

@@ -14,7 +14,7 @@ pub const CHECKPOINT: &str = "checkpoint.safetensors";
 const METRICS: &str = "metrics.csv";
 const METRICS_START: &str = "epoch,step,loss,";
 /// The files that make a language model. Saving one replaces or removes them all.
-pub const WHOLE_MODEL: [&str; 7] = [
+pub const WHOLE_MODEL: [&str; 8] = [
     Weights::FILE,
     "config.json",
     "tokenizer.json",
@@ -22,6 +22,7 @@ pub const WHOLE_MODEL: [&str; 7] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ];
 
 pub struct Folder {

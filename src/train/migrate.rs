@@ -13,6 +13,11 @@ use crate::nn::{Lora, Weights};
 /// How examples were tokenised before each rule existed.
 #[cfg(feature = "hub")]
 const EARLIEST_TOKENIZATION: Tokenization = Tokenization {
+    starts_gguf_chats_with_bos: false,
+    completes_gguf_tokenizers: false,
+    reads_named_templates: false,
+    fits_template_to_chats: false,
+    uses_tokenizer_of_adapters: false,
     starts_pieces_with_bos: false,
     splits_documents: false,
     keeps_number_spelling: false,

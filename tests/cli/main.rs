@@ -12,6 +12,7 @@ mod mpi;
 mod overflow;
 mod pictures;
 mod program;
+mod prompts;
 mod python;
 mod released;
 mod resume;

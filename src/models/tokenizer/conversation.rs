@@ -95,7 +95,8 @@ impl<'a> Conversation<'a> {
     fn render(&self, messages: Vec<Value>, ending: Ending, marks_generation: bool) -> Result<String> {
         let add_generation_prompt = ending == Ending::GenerationPrompt;
         let context = minijinja::context! { messages, add_generation_prompt, marks_generation };
-        let text = self.template.render(minijinja::value::merge_maps([Value::from(self.variables.clone()), context]))?;
+        let text =
+            self.template.render(minijinja::value::merge_maps([Value::from(self.variables.clone()), context]))?;
         Ok(match self.bos {
             Some(bos) if !text.starts_with(bos) => format!("{bos}{text}"),
             _ => text,

@@ -129,17 +129,15 @@ impl Tokenizer {
         }
         let gguf::Files { tokenizer, config, adds_bos } = gguf::files(&file.metadata)?;
         let files = BTreeMap::from([(TOKENIZER_FILE.into(), tokenizer), (CONFIG_FILE.into(), config)]);
-        let mut tokenizer = Self {
-            starts_chats_with_bos: adds_bos && tokenization.starts_gguf_chats_with_bos,
-            tokenization,
-            ..Self::from_files(files, TokenizerClass::Honoured, |_| path.to_owned())?
-        };
-        let mut templates = tokenizer.template_sources();
-        if tokenization.reads_named_templates {
-            templates.extend(named_templates::additional_in_gguf(&file.metadata)?);
-        }
-        if templates.iter().any(|(name, source)| name != named_templates::DEFAULT || tokenizer.lacks_bos(source)) {
+        let mut tokenizer =
+            Self { tokenization, ..Self::from_files(files, TokenizerClass::Honoured, |_| path.to_owned())? };
+        let mut templates = named_templates::additional_in_gguf(&file.metadata)?;
+        if tokenization.reads_named_templates && !templates.is_empty() {
+            templates.extend(tokenizer.template_sources());
             tokenizer.set_templates(templates);
+        }
+        if adds_bos && tokenization.starts_gguf_chats_with_bos {
+            tokenizer.start_chats_with_bos();
         }
         Ok(tokenizer)
     }
@@ -169,7 +167,12 @@ impl Tokenizer {
     }
 
     /// Its GGUF metadata, for a model of `architecture` with `vocab_size` rows in its embedding and these stop tokens.
-    pub(super) fn gguf_metadata(&self, architecture: &str, vocab_size: usize, stops: &[i32]) -> Result<Map<String, Value>> {
+    pub(super) fn gguf_metadata(
+        &self,
+        architecture: &str,
+        vocab_size: usize,
+        stops: &[i32],
+    ) -> Result<Map<String, Value>> {
         let tokenizer = serde_json::to_value(&self.inner).map_err(|error| Error::invalid("save_gguf", error))?;
         let mut metadata =
             gguf::metadata(&tokenizer, architecture, vocab_size).map_err(|cause| Error::invalid("save_gguf", cause))?;

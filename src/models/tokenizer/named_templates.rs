@@ -50,7 +50,8 @@ fn file_of(name: &str) -> String {
     }
 }
 
-fn name_of(file: &str) -> Option<&str> {
+/// The name of the template in a file, if it holds one.
+pub fn name_of(file: &str) -> Option<&str> {
     match file {
         TEMPLATE_FILE => Some(DEFAULT),
         _ => file.strip_prefix(FOLDER)?.strip_prefix('/')?.strip_suffix(".jinja"),
@@ -105,8 +106,16 @@ impl Tokenizer {
         self.prepare_templates();
     }
 
+    pub(super) fn start_chats_with_bos(&mut self) {
+        self.starts_chats_with_bos = true;
+        let templates = self.template_sources();
+        if templates.values().any(|source| self.lacks_bos(source)) {
+            self.set_templates(templates);
+        }
+    }
+
     /// Whether chats start with a BOS token that this template does not write.
-    pub(super) fn lacks_bos(&self, source: &str) -> bool {
+    fn lacks_bos(&self, source: &str) -> bool {
         self.starts_chats_with_bos && !self.writes_bos(source)
     }
 

@@ -4,17 +4,16 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::named_templates::{self, KEY as TEMPLATE_KEY};
 use super::settings::ADDED_TOKENS;
 use super::{CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer, TokenizerClass};
 use crate::Result;
 use crate::io::{Config, read_text};
 
-const TEMPLATE_KEY: &str = "chat_template";
-
 impl Tokenizer {
     /// Whether a folder has any of a tokenizer's files.
     pub fn has_files_in(folder: impl AsRef<Path>) -> bool {
-        Self::FILES.iter().any(|name| folder.as_ref().join(name).exists())
+        Self::FILES.into_iter().chain([Self::TOOL_TEMPLATE_FILE]).any(|name| folder.as_ref().join(name).exists())
     }
 
     /// This tokenizer, with the vocabulary, special tokens or chat template that a folder of adapters has in their place.
@@ -37,16 +36,24 @@ impl Tokenizer {
         if has(TOKENIZER_FILE) && has(CONFIG_FILE) {
             settings.retain(|key, _| key == TEMPLATE_KEY);
         }
-        if theirs.contains_key(TEMPLATE_KEY) {
-            files.remove(TEMPLATE_FILE);
+        // The base model's other templates are in the format of its default one.
+        if theirs.contains_key(TEMPLATE_KEY) || has(TEMPLATE_FILE) {
+            files.retain(|file, _| named_templates::name_of(file).is_none());
+            settings.shift_remove(TEMPLATE_KEY);
         }
         settings.extend(theirs);
         files.remove(SPECIAL_TOKENS_FILE);
-        files.insert(CONFIG_FILE, format!("{:#}\n", Value::Object(settings)));
+        files.insert(CONFIG_FILE.into(), format!("{:#}\n", Value::Object(settings)));
         for name in [TOKENIZER_FILE, TEMPLATE_FILE].into_iter().filter(|name| has(name)) {
-            files.insert(name, read_text(folder.join(name))?);
+            files.insert(name.into(), read_text(folder.join(name))?);
         }
+        files.extend(named_templates::read_files(folder)?);
         let class = if is_phi3 { TokenizerClass::Ignored } else { TokenizerClass::Honoured };
-        Self::from_files(files, class, |name| folder.join(name))
+        let mut tokenizer =
+            Self { tokenization: self.tokenization, ..Self::from_files(files, class, |name| folder.join(name))? };
+        if self.starts_chats_with_bos {
+            tokenizer.start_chats_with_bos();
+        }
+        Ok(tokenizer)
     }
 }

@@ -58,7 +58,7 @@ impl Export {
         {
             model.add_stop_token(token);
         }
-        self.check_room(&model, writes_gguf)?;
+        self.check_room(&model, &tokenizer, writes_gguf)?;
 
         if let Some(lora) = lora.as_ref().filter(|_| self.adapter_only) {
             if files.adapter_has_tokenizer() {
@@ -92,13 +92,14 @@ impl Export {
     }
 
     /// Fails if something is in the way.
-    fn check_room(&self, model: &LanguageModel, writes_gguf: bool) -> Result<()> {
+    fn check_room(&self, model: &LanguageModel, tokenizer: &Tokenizer, writes_gguf: bool) -> Result<()> {
         let out = &self.out;
         let replaced = if writes_gguf {
             vec![out.clone()]
         } else {
             // One that the model lacks would be removed.
-            model.files().chain(Tokenizer::FILES).chain([GENERATION_FILE]).map(|name| out.join(name)).collect()
+            let removed = Tokenizer::FILES.into_iter().chain([Tokenizer::TOOL_TEMPLATE_FILE, GENERATION_FILE]);
+            model.files().chain(tokenizer.files()).chain(removed).map(|name| out.join(name)).collect()
         };
         if let Some(taken) = replaced.iter().find(|file| file.exists() && !self.overwrite) {
             return Err(Error::file(taken, format_args!("this exists; give {OVERWRITE} to replace it")));

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::models::{Architecture, LanguageModel, Progress, Repo, Tokenizer};
+use crate::models::{Architecture, LanguageModel, Progress, Repo, Tokenization, Tokenizer};
 use crate::nn::{AdapterInfo, Lora};
 use crate::setting::{ADAPTER, MODEL};
 use crate::train::{Event, Setup};
@@ -53,8 +53,13 @@ impl ModelFiles {
 
     /// The model's, with what the adapters change.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let base = Tokenizer::load(&self.model)?;
-        match &self.adapter {
+        self.tokenizer_with(Tokenization::default())
+    }
+
+    /// [`tokenizer`](Self::tokenizer), by the rules that an earlier run has recorded.
+    pub fn tokenizer_with(&self, tokenization: Tokenization) -> Result<Tokenizer> {
+        let base = Tokenizer::load_with(&self.model, tokenization)?;
+        match self.adapter.as_ref().filter(|_| tokenization.uses_tokenizer_of_adapters) {
             Some(folder) => base.with_files_in(folder),
             None => Ok(base),
         }

@@ -13,6 +13,7 @@ mod session;
 mod templates;
 mod tokenizer;
 mod transformers;
+mod vocabularies;
 
 use serde_json::{Value, json};
 use tilegrad::models::{LanguageModel, Sampling};

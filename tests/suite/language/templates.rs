@@ -67,6 +67,24 @@ fn fault(tokenizer: &Tokenizer, case: &Value) -> Result<Option<String>> {
     })
 }
 
+/// What is wrong with the prompts of a model that is trained on a plain chat, if anything.
+fn fault_after_training(tokenizer: &Tokenizer) -> Result<Option<String>> {
+    let turns = [("user", "U1"), ("assistant", "A1"), ("user", "U2"), ("assistant", "A2")];
+    let chat = Chat::from(&turns.map(|(role, text)| Message::new(role, text))[..]);
+    let fitted = tokenizer.fitted_to(&[&chat]);
+    let tokenizer = fitted.as_ref().unwrap_or(tokenizer);
+    // Some templates take only text in parts.
+    let Ok(examples) = tokenizer.chat_examples(&chat, usize::MAX) else { return Ok(None) };
+    for count in [1, 3] {
+        let prompt = tokenizer.chat_prompt(&chat.messages[..count])?;
+        if !examples.iter().any(|example| example.tokens.starts_with(&prompt)) {
+            let shown = text_of(tokenizer, &examples, false)?;
+            return Ok(Some(format!("the prompt {:?} is not in {shown:?}", tokenizer.decode(&prompt)?)));
+        }
+    }
+    Ok(None)
+}
+
 #[test]
 #[ignore = "needs transformers and trl"]
 fn ids_and_masks_are_those_of_transformers() -> Result<()> {
@@ -82,6 +100,7 @@ fn ids_and_masks_are_those_of_transformers() -> Result<()> {
             faults.extend(fault(&tokenizer, case)?.map(|fault| format!("{name} {number}: {fault}")));
             count += 1;
         }
+        faults.extend(fault_after_training(&tokenizer)?.map(|fault| format!("{name}: {fault}")));
         if let Some(expected) = read(&folder.join("texts.json")) {
             assert_eq!(json!(tokenizer.special_token("eos_token")), expected["end"], "{name}");
             for (text, ids) in expected["texts"].as_object().unwrap() {

@@ -105,6 +105,13 @@ impl Corpus {
         end_of_turn.into_iter().chain(eos).collect()
     }
 
+    /// The tokenizer, [fitted](Tokenizer::fitted_to) to the chats here, unless that changes nothing. It is what makes
+    /// their tokens, and what the model that is trained on them needs.
+    pub fn fitted(&self, tokenizer: &Tokenizer) -> Option<Tokenizer> {
+        let Contents::Records(records) = &self.contents else { return None };
+        tokenizer.fitted_to(&Vec::from_iter(records.iter().filter_map(|(_, record)| record.chat())))
+    }
+
     /// Examples of up to `context` tokens. By default a tenth, up to 256, are drawn by `seed` as the validation set.
     pub fn dataset(
         &self,
@@ -116,6 +123,8 @@ impl Corpus {
         require!(context > 0, "{CONTEXT} must be 1 or more");
         let mut checksum = flate2::Crc::new();
         let mut report = DataReport::default();
+        let fitted = self.fitted(tokenizer).filter(|_| self.tokenization.fits_template_to_chats);
+        let tokenizer = fitted.as_ref().unwrap_or(tokenizer);
         let (groups, amount) = self.tokenize(tokenizer, context, &mut checksum, &mut report)?;
         let count = groups.len();
         let validation = validation.unwrap_or(Validation::Drawn((count / 10).clamp(1, MAX_VALIDATION_EXAMPLES)));
@@ -156,7 +165,13 @@ impl Corpus {
             |examples| Examples::new(Tokens { examples, context }, Targets::None, &[context], checksum.sum());
         let date = tokenizer.template_date().filter(|_| self.has_chats(tokenizer));
         let tokenization = self.tokenization;
-        let preparation = Preparation::Text(TextPreparation { context, validation, date, tokenization });
+        let preparation = Preparation::Text(TextPreparation {
+            context,
+            validation,
+            date,
+            chat_template_kwargs: Default::default(),
+            tokenization,
+        });
         Ok(Dataset { train: to_examples(train), test: to_examples(test), preparation, report })
     }
 
@@ -249,6 +264,7 @@ impl Dataset {
             context,
             validation: Validation::Drawn(0),
             date: None,
+            chat_template_kwargs: Default::default(),
             tokenization: Tokenization::default(),
         });
         Self { train: copies(1), test: copies(0), preparation, report: DataReport::default() }

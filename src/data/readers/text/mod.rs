@@ -9,6 +9,7 @@ use std::path::PathBuf;
 pub use corpus::Corpus;
 pub use record::chat_to_answer;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::Records;
 use crate::models::Tokenization;
@@ -23,6 +24,9 @@ pub struct TextPreparation {
     pub validation: Validation,
     /// The date given to the chat template, if it uses one.
     pub date: Option<String>,
+    /// The defaults that were given to the chat template's variables.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub chat_template_kwargs: Map<String, Value>,
     /// The rules by which it was tokenised.
     #[serde(default)]
     pub tokenization: Tokenization,

@@ -83,6 +83,10 @@ impl Record {
             || (matches!(self.form, Form::Instruction(_)) && tokenizer.has_chat_template())
     }
 
+    pub fn chat(&self) -> Option<&Chat> {
+        if let Form::Chat(chat) | Form::Instruction(chat) = &self.form { Some(chat) } else { None }
+    }
+
     pub fn examples(&self, tokenizer: &Tokenizer, context: usize) -> crate::Result<Vec<Example>> {
         let (prompt, completion) = match &self.form {
             Form::Plain { prompt, completion } => (prompt.clone(), completion.as_str()),

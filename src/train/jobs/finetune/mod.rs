@@ -8,6 +8,7 @@ mod task;
 use std::path::{Path, PathBuf};
 
 use recipe::Recipe;
+use serde_json::{Map, Value};
 use task::{NextToken, Output};
 
 use super::adapters::LoraSettings;
@@ -44,6 +45,8 @@ pub struct Finetune {
     pub context: Option<usize>,
     /// The validation set: by default a tenth of the examples, up to 256, drawn by the seed.
     pub validation: Option<Validation>,
+    /// Variables of the chat template, such as `enable_thinking`, for the chats that do not set them and for the result.
+    pub chat_template_kwargs: Map<String, Value>,
     /// Quantise the frozen weights to this as they load, for QLoRA: Q8_0 or Q4_K.
     pub quantize: Option<Format>,
     /// Train new LoRA adapters of this rank, and leave the model's weights frozen.
@@ -235,13 +238,21 @@ impl Job for &Finetune {
         let corpus = self.corpus(tokenization)?.ok_or_else(|| Error::job(format_args!("give {DATA} to train on")))?;
         let context = self.context.or(saved.as_ref().map(|saved| saved.context));
         let recipe = self.recipe(setup, context, corpus.default_context())?;
-        let mut tokenizer = recipe.files.as_ref().map_or_else(Tokenizer::bytes, ModelFiles::tokenizer)?;
+        let tokenizer = recipe.files.as_ref().map_or_else(Tokenizer::bytes, |files| files.tokenizer_with(tokenization));
+        let kwargs = match &saved {
+            Some(saved) if self.chat_template_kwargs.is_empty() => &saved.chat_template_kwargs,
+            _ => &self.chat_template_kwargs,
+        };
+        let mut tokenizer = tokenizer?.with_template_defaults(kwargs)?;
         // A template that writes today's date must give the same tokens when the run is resumed.
         if let Some(date) = saved.as_ref().and_then(|saved| saved.date.clone()).or(tokenizer.template_date()) {
             tokenizer = tokenizer.on_date(&date)?;
         }
-        let dataset =
+        let mut dataset =
             corpus.dataset(&tokenizer, recipe.context, self.validation(saved.as_ref())?, setup.settings.seed)?;
+        if let Preparation::Text(preparation) = &mut dataset.preparation {
+            preparation.chat_template_kwargs = kwargs.clone();
+        }
 
         let mut task = setup.fit_with(
             |planner, limit| remedies::search(&recipe, planner, dataset.longest(), limit),
@@ -260,7 +271,13 @@ impl Job for &Finetune {
         for token in corpus.end_tokens(&tokenizer) {
             task.model.add_stop_token(token);
         }
-        task.output = Some(self.output(&mut task, recipe.files, tokenizer, setup)?);
+        // An earlier release's run may be writing over the model that it will load again, whose template must stay.
+        let may_fit = tokenization.fits_template_to_chats || task.adapters.is_some();
+        let fitted = corpus.fitted(&tokenizer).filter(|_| may_fit);
+        let has_new_template = fitted.is_some() || !kwargs.is_empty();
+        let mut output = self.output(&mut task, recipe.files, fitted.unwrap_or(tokenizer), setup)?;
+        output.has_own_tokenizer |= has_new_template;
+        task.output = Some(output);
         Ok(task)
     }
 }

@@ -37,7 +37,7 @@ pub struct Output {
     pub source: Option<PathBuf>,
     pub tokenizer: Tokenizer,
     pub merge: bool,
-    /// Whether the tokenizer is that of the adapters that are continued, and so must go with the new ones.
+    /// Whether the tokenizer is not the base model's, and so must go with the adapters.
     pub has_own_tokenizer: bool,
     /// Likewise for the generation settings, or whether they have a new stop token.
     pub has_own_generation: bool,
