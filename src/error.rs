@@ -164,10 +164,11 @@ pub(crate) fn gather<T>(elements: impl ExactSizeIterator<Item = T>) -> Result<Ve
     Ok(vector)
 }
 
-/// `eprintln!` that never panics.
+/// `eprintln!` that never panics, and that spells out control characters.
 macro_rules! note {
     ($($message:tt)*) => {{
-        let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($message)*)));
+        let line = $crate::printable::printable(&format!($($message)*)) + "\n";
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
     }};
 }
 pub(crate) use note;

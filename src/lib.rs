@@ -54,6 +54,7 @@ pub mod nn;
 pub mod optim;
 mod options;
 mod plan;
+mod printable;
 mod profile;
 pub mod setting;
 mod tensor;

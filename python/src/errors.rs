@@ -2,6 +2,7 @@
 
 use pyo3::{PyErr, import_exception};
 use tilegrad::Error;
+use tilegrad::commands::printable;
 
 import_exception!(tilegrad._errors, DeviceError);
 import_exception!(tilegrad._errors, FileError);
@@ -9,7 +10,7 @@ import_exception!(tilegrad._errors, InputError);
 import_exception!(tilegrad._errors, OutOfMemoryError);
 
 pub fn exception(error: &Error) -> PyErr {
-    let message = error.to_string();
+    let message = printable(&error.to_string());
     let cause = if let Error::Resumable { cause, .. } = error { cause } else { error };
     match cause {
         // Examples in memory have a name such as `<data>` in place of a path.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use serde_json::{Value, json};
 use tilegrad::Interrupt;
-use tilegrad::commands::{Bar, Frontend};
+use tilegrad::commands::{Bar, Frontend, printable};
 
 use crate::errors::exception;
 
@@ -146,8 +146,8 @@ fn attend(console: &Bound<PyAny>, mut receiver: Receiver<Message>, shared: &Shar
 
 fn show(console: &Bound<PyAny>, message: &Message) -> PyResult<()> {
     match message {
-        Message::Note(text) => console.call_method1("note", (text,)),
-        Message::Print(line) => console.call_method1("print", (line,)),
+        Message::Note(text) => console.call_method1("note", (printable(text),)),
+        Message::Print(line) => console.call_method1("print", (printable(line),)),
         Message::Progress(bar) => console.call_method1("progress", (bar.as_ref().map(|bar| json!(bar).to_string()),)),
         Message::Stepped { news, handled: _handled } => console.call_method1("stepped", (news.to_string(),)),
     }
@@ -164,9 +164,13 @@ struct Log;
 
 impl Write for Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let note = Message::Note(String::from_utf8_lossy(line).trim_end().into());
+        let text = String::from_utf8_lossy(line);
+        let note = Message::Note(text.trim_end().into());
         let is_sent = WARNINGS.with_borrow(|sender| sender.as_ref().is_some_and(|sender| sender.send(note).is_ok()));
-        if is_sent { Ok(line.len()) } else { io::stderr().write(line) }
+        if !is_sent {
+            io::stderr().write_all(printable(&text).as_bytes())?;
+        }
+        Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

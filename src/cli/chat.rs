@@ -85,7 +85,7 @@ fn read_message() -> Result<Option<String>> {
         if io::stdin().is_terminal() {
             write!(io::stderr(), "{} ", if message.is_empty() { '>' } else { '…' })?;
         }
-        let Some(line) = io::stdin().lock().lines().next().transpose()? else {
+        let Some(line) = read_line()? else {
             return Ok(Some(message).filter(|message| !message.is_empty()));
         };
         match line.strip_suffix('\\') {
@@ -93,4 +93,13 @@ fn read_message() -> Result<Option<String>> {
             None => return Ok(Some(crate::io::plain_text(&(message + &line)))),
         }
     }
+}
+
+/// A line without its end. Erasing a letter at some terminals leaves a part of its UTF-8 behind.
+fn read_line() -> Result<Option<String>> {
+    let Some(bytes) = io::stdin().lock().split(b'\n').next().transpose()? else { return Ok(None) };
+    if str::from_utf8(&bytes).is_err() {
+        note!("the line is not UTF-8, so its other bytes are read as \u{fffd}");
+    }
+    Ok(Some(String::from_utf8_lossy(bytes.strip_suffix(b"\r").unwrap_or(&bytes)).into_owned()))
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::signals;
 use super::terminal::Terminal;
 use crate::commands::EmbedArgs;
 use crate::io;
@@ -27,6 +28,7 @@ pub fn run(Args { embedder, data, out }: &Args) -> Result<()> {
     let folder = out.parent().filter(|folder| !folder.as_os_str().is_empty());
     ensure!(folder.is_none_or(|folder| folder.is_dir()), "{}: there is no such folder to write in", out.display());
     let vectors = embedder.run(&Vec::from_iter(text.lines()), &Terminal::default())?;
+    signals::exit_cleanly();
     io::save_npy(out, &vectors)?;
     note!("wrote {} vectors of {} in {}", vectors.shape()[0], vectors.shape()[1], out.display());
     Ok(())

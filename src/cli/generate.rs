@@ -1,11 +1,11 @@
 //! `tilegrad generate`.
 
-use std::io::{self, Write};
 use std::time::Instant;
 
 use anyhow::Result;
 use serde_json::json;
 
+use super::output::print_data;
 use super::terminal::Terminal;
 use crate::commands::{LoadArgs, ReplyArgs, note_dropped};
 use crate::io::plain_text;
@@ -67,7 +67,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// `text` and all of `reply` after it. Unless it `is_quiet`, that is printed as it comes, as a line.
 pub fn read_reply(reply: &mut Reply, mut text: String, is_quiet: bool) -> Result<String> {
-    let show = |piece: &str| if is_quiet { Ok(()) } else { write!(io::stdout(), "{piece}").and(io::stdout().flush()) };
+    let show = |piece: &str| if is_quiet { Ok(()) } else { print_data(piece) };
     show(&text)?;
     for piece in reply {
         let piece = piece?;

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::output::print_data;
 use crate::commands::Predicted;
 use crate::data::Answer;
 use crate::train::Prediction;
@@ -52,7 +53,7 @@ pub fn print_csv(predicted: &Predicted) -> Result<()> {
     for row in rows(predicted, for_spreadsheet) {
         writer.write_record(row)?;
     }
-    say!("{}", String::from_utf8(writer.into_inner()?)?.trim_end());
+    print_data(&String::from_utf8(writer.into_inner()?)?)?;
     note_score(predicted);
     Ok(())
 }

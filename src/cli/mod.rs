@@ -1,17 +1,18 @@
 //! The `tilegrad` program: the terminal, signals, and what each subcommand prints.
 
-/// `println!` that returns an error from the enclosing function, rather than panic, when the output is closed.
+/// `println!` that spells out control characters, and that returns an error from the enclosing function, rather than
+/// panic, when the output is closed.
 macro_rules! say {
     ($($message:tt)*) => {
-        std::io::Write::write_fmt(&mut std::io::stdout().lock(), format_args!("{}\n", format_args!($($message)*)))?
+        $crate::cli::output::print_line(&format!($($message)*))?
     };
 }
 
-/// `eprintln!` that never panics: a note that cannot be written is no reason to lose the work.
+/// A note that cannot be written is no reason to lose the work.
 macro_rules! note {
-    ($($message:tt)*) => {{
-        let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($message)*)));
-    }};
+    ($($message:tt)*) => {
+        $crate::error::note!($($message)*)
+    };
 }
 
 mod bench;
@@ -22,6 +23,7 @@ mod embed;
 mod evaluate;
 mod generate;
 mod listing;
+mod output;
 mod predict;
 mod signals;
 mod terminal;
@@ -71,7 +73,10 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Generate(args) => generate::run(&args),
         Command::Evaluate(args) => evaluate::run(&args),
         Command::Chat(args) => chat::run(&args),
-        Command::Export(args) => Ok(args.run(&Terminal::default())?),
+        Command::Export(args) => {
+            signals::exit_cleanly();
+            Ok(args.run(&Terminal::default())?)
+        }
         Command::Embed(args) => embed::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Bench(args) => bench::run(&args),
@@ -83,8 +88,7 @@ fn run(command: Command) -> anyhow::Result<()> {
 /// Runs the program on `arguments`, of which the first is its name, and gives its exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     crate::setting::spell_with(terminal::as_flag);
-    // A host may have a logger already.
-    let _ = env_logger::try_init_from_env(env_logger::Env::new().default_filter_or("tilegrad=warn"));
+    output::install_logger();
     let Err(error) = run(Cli::parse_from(arguments).command) else { return 0 };
     let io_kind = match error.downcast_ref() {
         Some(crate::Error::Interrupted) => return INTERRUPTED_STATUS,

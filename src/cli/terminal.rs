@@ -1,11 +1,11 @@
 //! The terminal as a front end. Results go to standard output, and notes and progress bars to standard error.
 
 use std::cell::RefCell;
-use std::io::{self, Write};
+use std::io;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::signals;
+use super::{output, signals};
 use crate::commands::{Bar, Frontend};
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Frontend for Terminal {
     }
 
     fn print(&self, line: &str) -> io::Result<()> {
-        self.above_the_bar(|| writeln!(io::stdout().lock(), "{line}"))
+        self.above_the_bar(|| output::print_line(line))
     }
 
     fn progress(&self, bar: Option<Bar>) {
@@ -49,7 +49,7 @@ impl Frontend for Terminal {
 
     fn training_begins(&self) {
         if self.catches_signals {
-            signals::install_handler();
+            signals::stop_after_step();
         }
     }
 

@@ -6,6 +6,7 @@ use indicatif::HumanBytes;
 use serde_json::Value;
 
 use crate::models::Progress;
+use crate::printable::printable;
 use crate::{Interrupt, Result};
 
 /// The terminal, or Python.
@@ -62,7 +63,7 @@ impl<'a> Downloads<'a> {
             self.frontend.note(&format!("downloading {file} of {model}{size}"));
             self.file = Some(file.into());
         }
-        let bar = Bar { label: file.into(), done, total, counts_bytes: true, ..Bar::default() };
+        let bar = Bar { label: printable(file), done, total, counts_bytes: true, ..Bar::default() };
         self.frontend.progress((Some(done) != total).then_some(bar));
     }
 }

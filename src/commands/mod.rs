@@ -19,6 +19,7 @@ mod training;
 mod values;
 mod wildcards;
 
+pub use crate::printable::printable;
 pub use device::{DeviceArgs, DeviceChoice, DryRun, describe_gpu};
 pub use embed::EmbedArgs;
 pub use evaluate::{EvaluateArgs, describe_evaluation};

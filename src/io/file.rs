@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::path::{Component, Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::partial::PartialFile;
 use crate::{Error, Result};
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
@@ -79,34 +79,30 @@ pub fn explain(error: io::Error) -> String {
 
 /// Replaces the file at `path` with what `write` writes, so that a crash leaves the old file or the new one.
 ///
-/// The new file is written beside the old one, under a name that ends in `.partial`.
+/// The new file is written beside the old one, under a name that ends in `.partial`. One that a killed process
+/// has left there is removed.
 pub fn write_atomically(
     path: impl AsRef<Path>,
     write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> Result<()> {
-    static WRITES: AtomicU64 = AtomicU64::new(0);
     let path = path.as_ref();
     // Renaming onto a link or a device would replace it rather than write to it.
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     if cfg!(target_family = "wasm") || (target.exists() && !target.is_file()) {
         return Err(Error::file(path, "cannot be written: it is not an ordinary file"));
     }
-    let mut partial = target.clone().into_os_string();
-    partial.push(format!(".{}-{}.partial", std::process::id(), WRITES.fetch_add(1, Relaxed)));
     let replace = || {
-        let mut file = BufWriter::new(File::create(&partial)?);
+        let partial = PartialFile::create(&target)?;
         if let Ok(old) = fs::metadata(&target) {
             // Some file systems have no permissions to keep.
-            let _ = file.get_ref().set_permissions(old.permissions());
+            let _ = partial.file.set_permissions(old.permissions());
         }
+        let mut file = BufWriter::new(partial.file.try_clone()?);
         write(&mut file)?;
-        file.into_inner()?.sync_all()?;
-        fs::rename(&partial, &target)
+        file.into_inner()?;
+        partial.finish(&target)
     };
-    replace().map_err(|error| {
-        let _ = fs::remove_file(&partial);
-        Error::file(path, format_args!("cannot be written: {error}"))
-    })
+    replace().map_err(|error| Error::file(path, format_args!("cannot be written: {error}")))
 }
 
 /// [`write_atomically`], for contents that are computed as they are written, and that may fail for reasons of their own.

@@ -26,6 +26,7 @@ mod ndarray;
 pub(crate) mod nf4;
 #[cfg(feature = "data")]
 pub(crate) mod numpy;
+pub(crate) mod partial;
 pub(crate) mod pieces;
 mod safetensors;
 

@@ -7,8 +7,8 @@ use serde::Deserialize;
 use super::labels::padded_len;
 use super::{Encoder, Outputs, Repo, Start, Tokenizer};
 use crate::io::{self, Config};
-use crate::nn::{Layer, Linear, Weights};
-use crate::{DType, Device, Error, Result, Tensor, no_grad};
+use crate::nn::{Layer, Linear, Module, Weights};
+use crate::{DType, Device, Error, Param, Result, Tensor, no_grad};
 
 const MODULES_FILE: &str = "modules.json";
 const LENGTH_FILE: &str = "sentence_bert_config.json";
@@ -27,7 +27,7 @@ pub struct Embedder {
     post_pooling: Vec<PostPooling>,
     /// `truncate_dim`: how many of a vector's elements are kept, at most.
     max_width: usize,
-    lowercases: bool,
+    vocab_size: usize,
     /// What comes before each text.
     prompt: String,
     length: usize,
@@ -117,10 +117,15 @@ impl Embedder {
                 }
             }
         }
-        let tokenizer = Tokenizer::load(repo.tokenizer()?)?;
+        let mut tokenizer = Tokenizer::load(repo.tokenizer()?)?;
+        if settings.flag("do_lower_case")? {
+            tokenizer = tokenizer.lowercasing();
+        }
+        let vocab_size = Encoder::vocab_size(&config)?;
+        tokenizer.check_embedding(vocab_size, &[])?;
         Ok(Self {
             length: settings.optional_size("max_seq_length")?.unwrap_or(tokenizer.max_length()).min(context),
-            lowercases: settings.flag("do_lower_case")?,
+            vocab_size,
             max_width: prompts.optional_size("truncate_dim")?.unwrap_or(usize::MAX),
             encoder: Encoder::load(repo.weights()?, Outputs::None, device)?,
             device: device.clone(),
@@ -153,8 +158,8 @@ impl Embedder {
         let mut truncated = 0;
         for (place, text) in texts.iter().enumerate() {
             let text = format!("{}{}", self.prompt, text.as_ref());
-            let text = if self.lowercases { text.to_lowercase() } else { text };
             let (tokens, is_truncated) = self.tokenizer.encode_truncated(&text, self.length)?;
+            self.tokenizer.check_embedding(self.vocab_size, &tokens)?;
             truncated += usize::from(is_truncated);
             rows.push((place, tokens));
         }
@@ -173,11 +178,32 @@ impl Embedder {
             }
             let vectors = no_grad(|| self.pooled(&Tensor::from_slice(&padded, [batch.len(), time], &self.device)?))?;
             for ((place, _), vector) in batch.iter().zip(vectors.to_vec::<f32>()?.chunks(width)) {
+                if !vector.iter().all(|x| x.is_finite()) {
+                    return Err(self.not_finite(*place));
+                }
                 values[place * width..][..width].copy_from_slice(vector);
             }
             report(texts.len() - rest.len())?;
         }
         Ok(Vectors { values: Tensor::from_slice(&values, [texts.len(), width], &Device::cpu())?, truncated })
+    }
+
+    /// The error for a text whose vector is not finite, with the weight that is to blame if one is.
+    fn not_finite(&self, place: usize) -> Error {
+        let mut weights = self.encoder.named_parameters();
+        for step in &self.post_pooling {
+            if let PostPooling::Dense { layer, .. } = step {
+                weights.extend(layer.named_parameters().into_iter().map(|(name, param)| (format!("linear.{name}"), param)));
+            }
+        }
+        let is_damaged = |param: &Param| {
+            param.value().to_vec::<f32>().is_ok_and(|values| !values.iter().all(|x| x.is_finite()))
+        };
+        let cause = match weights.iter().find(|(_, param)| is_damaged(param)) {
+            Some((name, _)) => format!("the model's weights are damaged, since {name} holds NaN or an infinity"),
+            None => "the model's activations overflow".to_owned(),
+        };
+        Error::job(format_args!("the vector of text {} is not finite: {cause}", place + 1))
     }
 
     fn pooled(&self, tokens: &Tensor) -> Result<Tensor> {

@@ -191,6 +191,11 @@ impl LanguageModel {
         self.outline().context
     }
 
+    /// The number of tokens that its embedding has.
+    pub fn vocab_size(&self) -> usize {
+        self.outline().embedding.weight.shape()[0]
+    }
+
     /// The tokens that end a text: those of `generation_config.json`, or else of `config.json`.
     pub fn stop_tokens(&self) -> &[i32] {
         &self.stop_tokens

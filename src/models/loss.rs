@@ -122,7 +122,7 @@ impl LanguageModel {
         if labels.len() != tokens.len() {
             return Err(Error::invalid(op, format!("there are {} labels for the tokens {tokens:?}", labels.len())));
         }
-        let hidden_states = self.hidden_states(tokens)?;
+        let hidden_states = self.hidden_states_of_examples(tokens, labels)?;
         let by_position = hidden_states.reshape([labels.len(), hidden_states.size(-1)?])?;
         let rows = ScoredRows::of(labels, tokens.device())?;
         Ok(Scored { hidden_states: rows.pack(by_position)?, rows, rows_per_chunk: self.rows_per_chunk() })

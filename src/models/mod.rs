@@ -13,6 +13,7 @@ mod labels;
 mod language;
 mod lm_head;
 mod load;
+mod longrope;
 mod loss;
 mod multimodal;
 mod resnet;

@@ -117,11 +117,7 @@ impl Session {
 
     /// Answers `chat`, which is the whole conversation so far, up to the end of the assistant's turn.
     pub fn chat(&self, chat: &Chat, options: &ReplyOptions) -> Result<Reply> {
-        let mut kept = chat.clone();
-        for message in &mut kept.messages {
-            message.content = plain_text(&message.content);
-        }
-        let prompt = self.prompt_within_context(&mut kept, options.tokens)?;
+        let (kept, prompt) = self.within_context(chat, options.tokens)?;
         let system_tokens = self.tokenizer.chat_preamble(&kept)?;
         let mut sequence = self.start(&prompt, options)?;
         sequence.keep(system_tokens);
@@ -137,27 +133,46 @@ impl Session {
         Ok(reply)
     }
 
-    /// The prompt of `chat`, from which the oldest turns are dropped until there is room for an answer.
-    fn prompt_within_context(&self, chat: &mut Chat, answer_tokens: usize) -> Result<Vec<i32>> {
+    /// As many of the newest exchanges of `chat` as leave room for an answer, with its system prompt, and their tokens.
+    fn within_context(&self, chat: &Chat, answer_tokens: usize) -> Result<(Chat, Vec<i32>)> {
         let context = self.model.context_length();
-        let room = answer_tokens.min(context / 4);
+        let longest = context - answer_tokens.min(context / 4);
         let first_turn = chat.messages.iter().take_while(|message| message.role == "system").count();
-        let mut prompt = self.tokenizer.chat_prompt_with(chat)?;
-        while prompt.len() + room > context {
-            // Whole exchanges go, with their tool calls, since templates insist that a chat begins with the user.
-            let is_from_user = |message: &Message| message.role == "user";
-            let Some(distance) = chat.messages.iter().skip(first_turn + 1).position(is_from_user) else { break };
-            chat.messages.drain(first_turn..=first_turn + distance);
-            prompt = self.tokenizer.chat_prompt_with(chat)?;
+        // Whole exchanges go, with their tool calls, since templates insist that a chat begins with the user.
+        let questions = (first_turn + 1..chat.messages.len()).filter(|&turn| chat.messages[turn].role == "user");
+        let starts = Vec::from_iter(questions.rev().chain([first_turn]));
+        let newest = |exchanges: usize| -> Result<(Chat, Vec<i32>)> {
+            let messages = chat.messages[..first_turn].iter().chain(&chat.messages[starts[exchanges - 1]..]);
+            let plain = |message: &Message| Message { content: plain_text(&message.content), ..message.clone() };
+            let kept = Chat { messages: messages.map(plain).collect(), variables: chat.variables.clone() };
+            let prompt = self.tokenizer.chat_prompt_with(&kept)?;
+            Ok((kept, prompt))
+        };
+        // The count doubles and is then bisected, so that the time depends on the context and not on the chat's length.
+        let mut best = newest(1)?;
+        let mut fitting = 1;
+        let mut too_many = starts.len() + 1;
+        while fitting + 1 < too_many {
+            let has_overshot = too_many <= starts.len();
+            let exchanges = if has_overshot { fitting.midpoint(too_many) } else { starts.len().min(2 * fitting) };
+            let (kept, prompt) = newest(exchanges)?;
+            if prompt.len() <= longest {
+                best = (kept, prompt);
+                fitting = exchanges;
+            } else {
+                too_many = exchanges;
+            }
         }
+        let (kept, prompt) = best;
         if prompt.len() > context {
             let cause = format!("the message's {} tokens are past the context length, {context}", prompt.len());
             return Err(Error::invalid("chat", cause));
         }
-        Ok(prompt)
+        Ok((kept, prompt))
     }
 
     fn start(&self, prompt: &[i32], options: &ReplyOptions) -> Result<Sequence> {
+        self.tokenizer.check_embedding(self.model.vocab_size(), prompt)?;
         let sampling = self.sampling(options)?;
         let mut spare = self.spare.lock();
         spare.start(&self.model, prompt, options.tokens, sampling)?;

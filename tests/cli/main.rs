@@ -2,6 +2,7 @@
 
 mod bench;
 mod chats;
+mod examples;
 mod fitting;
 mod folders;
 mod gguf;
@@ -16,5 +17,6 @@ mod resume;
 mod shaders;
 mod table_traps;
 mod tables;
+mod terminal;
 mod texts;
 mod train;

@@ -109,3 +109,19 @@ fn runs_of_format_2_predict_and_resume_as_they_did() {
         assert!(run != "lora" || scratch.bytes("lora/metrics.csv").starts_with(&rows_before));
     }
 }
+
+#[test]
+fn a_run_resumes_with_the_tokens_that_it_began_with() {
+    let scratch = released();
+    crate::examples::add_bos(&scratch, "small");
+    // The examples have a long text, the number 1.50 and a false label.
+    for (run, data, [loss, validation_loss]) in
+        [("no_bos", "text.txt", [NB]), ("truncated", "mixed.jsonl", [TR])]
+    {
+        let resume = format!("finetune --model small --data {data} --resume --device cpu --out {run}");
+        // The second time, it is from a checkpoint of this release.
+        scratch.run(&format!("{resume} --steps 5"));
+        let lines = scratch.json(&format!("{resume} --steps 12"));
+        assert_figures(lines.last().unwrap(), &[("loss", loss), ("validation_loss", validation_loss)]);
+    }
+}

@@ -249,3 +249,43 @@ fn what_cannot_be_done_is_told_what_can() {
     folder.write("other/config.json", r#"{"model_type": "bert", "hidden_act": "relu"}"#);
     folder.fails("embed --model other --data reviews.csv --out x.npy --device cpu", &["hidden_act"]);
 }
+
+const EMBED: &str = "embed --model bert --data lines.txt --out vectors.npy --device cpu";
+
+#[test]
+fn lowering_a_texts_case_leaves_its_special_tokens_whole() {
+    let folder = workspace();
+    folder.write("bert/vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\ngood\nbad\nfilm\nand\n[MASK]\n");
+    folder.write("bert/tokenizer_config.json", r#"{"do_lower_case": false}"#);
+    let embed = |line: &str| {
+        folder.write("lines.txt", line);
+        folder.run(EMBED);
+        folder.bytes("vectors.npy")
+    };
+    let right = embed("good [MASK] film");
+    assert!(embed("GOOD [MASK] Film") != right);
+    folder.write("bert/sentence_bert_config.json", r#"{"do_lower_case": true}"#);
+    assert!(embed("GOOD [MASK] Film") == right);
+}
+
+#[test]
+fn a_token_with_no_embedding_and_a_weight_that_is_nan_are_named() -> tilegrad::Result<()> {
+    let folder = workspace();
+    folder.run(&format!("{TRAIN} --steps 1 --out run"));
+    folder.write("lines.txt", "good\nbad film\n");
+    folder.write("bert/added_tokens.json", r#"{"bad film": 9}"#);
+    for command in [EMBED, TRAIN] {
+        folder.fails(command, &["the tokenizer has 10 tokens, and the model's embedding only 9", "\"bad film\""]);
+    }
+
+    std::fs::remove_file(folder.path("run/checkpoint.safetensors"))?;
+    let mut weights = io::load_safetensors(folder.path("run/model.safetensors"), &Device::cpu())?;
+    let table = weights.get_mut("bert.embeddings.word_embeddings.weight").unwrap();
+    let is_film = Tensor::arange(0, 9, 1, &Device::cpu())?.eq(6)?.unsqueeze(1)?;
+    *table = is_film.where_cond(f64::NAN, &*table)?;
+    io::save_safetensors(folder.path("run/model.safetensors"), &weights)?;
+    folder.fails(&EMBED.replace("bert", "run"), &["text 2 is not finite", "word_embeddings.weight holds NaN"]);
+    assert!(!folder.path("vectors.npy").exists());
+    folder.fails("predict --model run --data lines.txt --device cpu", &["example 2 is NaN"]);
+    Ok(())
+}

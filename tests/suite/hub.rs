@@ -39,6 +39,8 @@ struct State {
     pushed: Option<&'static str>,
     /// The address that the weights are redirected to.
     store: Option<String>,
+    /// The status and the headers of the next response.
+    refusal: Option<(u16, &'static str)>,
 }
 
 /// A hub that has `owner/model`, once known as `old`.
@@ -62,16 +64,24 @@ impl Hub {
         Self { folder, address, state }
     }
 
-    /// The program, with no settings of the user's and a home of its own.
     fn generate(&self, model: &str) -> Command {
+        self.program(&format!("generate --prompt a --tokens 3 --model {model}"))
+    }
+
+    /// The program, with no settings of the user's and a home of its own.
+    fn program(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tilegrad"));
         for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGING")) {
             command.env_remove(name);
         }
         command.current_dir(&self.folder).env("XDG_CACHE_HOME", self.folder.path().join("cache"));
         command.env("HF_ENDPOINT", &self.address).env("NO_PROXY", "127.0.0.1").env("HF_HUB_DOWNLOAD_TIMEOUT", "2");
-        command.args(["generate", "--device", "cpu", "--prompt", "a", "--tokens", "3", "--model", model]);
+        command.args(arguments.split(' ')).args(["--device", "cpu"]);
         command
+    }
+
+    fn clear_cache(&self) {
+        fs::remove_dir_all(self.folder.path().join("cache")).unwrap();
     }
 
     /// The requests since the last call.
@@ -97,12 +107,17 @@ fn answer(mut stream: TcpStream, files: &Path, state: &Mutex<State>) {
         let head = format!("HTTP/1.1 {status} X\r\n{headers}content-length: {len}\r\nconnection: close\r\n\r\n");
         let _ = stream.write_all(&[head.as_bytes(), if request.starts_with("head") { &[] } else { body }].concat());
     };
+    if let Some((status, headers)) = state.refusal.take() {
+        return send(status, headers, 0, &[]);
+    }
     if let Some(rest) = path.strip_prefix("/old/") {
         return send(307, &format!("location: /owner/model/{rest}\r\n"), 0, &[]);
     }
     if path.starts_with("/api/models/owner/model/revision/") {
-        let names =
-            fs::read_dir(files).unwrap().flatten().map(|file| json!({ "rfilename": file.file_name().to_str() }));
+        let names = ["", "additional_chat_templates/"].into_iter().flat_map(|folder| {
+            let entries = fs::read_dir(files.join(folder)).into_iter().flatten().flatten();
+            entries.map(move |file| json!({ "rfilename": format!("{folder}{}", file.file_name().display()) }))
+        });
         let listing = json!({ "sha": COMMIT, "siblings": Vec::from_iter(names) }).to_string();
         return send(200, "", listing.len(), listing.as_bytes());
     }
@@ -153,10 +168,11 @@ fn succeeds(command: &mut Command) -> (Vec<u8>, String) {
 }
 
 #[track_caller]
-fn fails(command: &mut Command, cause: &str) {
+fn fails(command: &mut Command, cause: &str) -> String {
     let output = command.output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.code() == Some(1) && message.contains(cause), "{message}");
+    message
 }
 
 #[test]
@@ -284,4 +300,90 @@ fn a_missing_windows_path_is_not_sent_to_the_hub() {
     }
     fails(&mut hub.generate(r"C:\nope\model.gguf"), "there is no such file");
     assert_eq!(hub.requests(), Vec::<String>::new());
+}
+
+#[test]
+fn a_repository_of_gguf_files_needs_no_tag_whatever_else_it_holds() {
+    let hub = Hub::new(&[]);
+    let served = hub.folder.path().join("served");
+    let model = LanguageModel::load(&served, DType::F32, &Device::cpu()).unwrap();
+    save_gguf(served.join("m-q4_k_m.gguf"), &model, &Tokenizer::bytes().unwrap(), Format::F16).unwrap();
+    for decoy in ["m-q8_0.gguf", "mtp-m-q4_k_m.gguf", "imatrix.gguf"] {
+        fs::write(served.join(decoy), "not a model").unwrap();
+    }
+    fs::write(hub.folder.path().join("text.txt"), "some text ".repeat(9)).unwrap();
+    let expected = succeeds(&mut hub.generate("served/m-q4_k_m.gguf")).0;
+    for removed in ["model.safetensors", "tokenizer.json", "config.json"] {
+        fs::remove_file(served.join(removed)).unwrap();
+        assert_eq!(succeeds(&mut hub.generate("owner/model")).0, expected);
+        assert_eq!(succeeds(hub.generate("owner/model").env("HF_HUB_OFFLINE", "1")).0, expected);
+        succeeds(&mut hub.program("finetune --model owner/model --data text.txt --steps 1 --out run --overwrite"));
+        hub.clear_cache();
+    }
+}
+
+#[test]
+fn a_refusal_names_its_own_cause() {
+    let hub = Hub::new(&[]);
+    let gated = "x-error-code: GatedRepo\r\nx-error-message: You are not in the authorized list.\r\n";
+    let licence = format!("accept its licence at {}/owner/model", hub.address);
+    for (status, headers, token, cause, blames_token) in [
+        (403, gated, "mine", &*licence, false),
+        (403, gated, "mine", "You are not in the authorized list.", false),
+        (401, gated, "", &licence, true),
+        (401, "x-error-message: Invalid credentials in Authorization header\r\n", "old", "does not accept", true),
+        (401, "", "", "private", true),
+        (404, "x-error-code: RevisionNotFound\r\n", "", "no branch, tag or commit named main", false),
+        (429, "ratelimit: \"resolvers\";r=0;t=280\r\n", "", "rate limit is reached; try again in 281 seconds", false),
+    ] {
+        hub.state.lock().unwrap().refusal = Some((status, headers));
+        let message = fails(hub.generate("owner/model").env("HF_TOKEN", token), cause);
+        assert_eq!(message.contains("HF_TOKEN"), blames_token, "{message}");
+        assert_eq!(hub.requests().len(), 1);
+    }
+
+    let served = hub.folder.path().join("served");
+    fs::rename(served.join("model.safetensors"), served.join("pytorch_model.bin")).unwrap();
+    assert!(!fails(&mut hub.generate("owner/model"), "its weights are in pytorch_model.bin").contains("HF_TOKEN"));
+    fs::rename(served.join("config.json"), served.join("adapter_config.json")).unwrap();
+    hub.clear_cache();
+    fails(&mut hub.generate("owner/model"), "give it as --adapter");
+}
+
+#[test]
+fn a_rate_limit_is_waited_out() {
+    let hub = Hub::new(&[]);
+    hub.state.lock().unwrap().refusal = Some((429, "ratelimit: \"api\";r=7;t=200, \"resolvers\";r=0;t=1\r\n"));
+    let start = std::time::Instant::now();
+    let (_, notes) = succeeds(&mut hub.generate("owner/model"));
+    assert!(start.elapsed().as_secs() >= 2 && notes.contains("a wait of 2 seconds"), "{notes}");
+}
+
+#[test]
+fn named_templates_and_all_that_was_saved_with_adapters_are_fetched() {
+    let hub = Hub::new(&[]);
+    let served = hub.folder.path().join("served");
+    fs::write(hub.folder.path().join("text.txt"), "some text ".repeat(9)).unwrap();
+    succeeds(&mut hub.program("finetune --model served --data text.txt --steps 1 --lora 1 --out run"));
+    let templates = ["chat_template.jinja", "additional_chat_templates/rag.jinja"];
+    fs::create_dir(served.join("additional_chat_templates")).unwrap();
+    for name in templates {
+        fs::write(served.join(name), "{{ messages[0].content }}").unwrap();
+    }
+    let snapshot = hub.folder.path().join(format!("cache/huggingface/hub/models--owner--model/snapshots/{COMMIT}"));
+    succeeds(&mut hub.generate("owner/model"));
+    assert!(templates.iter().all(|name| snapshot.join(name).exists()));
+    hub.requests();
+    succeeds(&mut hub.generate("owner/model"));
+    assert_eq!(hub.requests().len(), 1);
+
+    hub.clear_cache();
+    for name in ["adapter_config.json", "adapter_model.safetensors"] {
+        fs::copy(hub.folder.path().join("run").join(name), served.join(name)).unwrap();
+    }
+    fs::write(served.join("generation_config.json"), "{}").unwrap();
+    succeeds(hub.generate("served").args(["--adapter", "owner/model"]));
+    let others = ["tokenizer.json", "tokenizer_config.json", "generation_config.json"];
+    assert!(templates.iter().chain(&others).all(|name| snapshot.join(name).exists()));
+    assert!(!snapshot.join("model.safetensors").exists());
 }

@@ -183,6 +183,14 @@ impl Encoder {
         Self { activations, ..self }
     }
 
+    /// The number of tokens in the embedding of a `config.json`'s model, or 0 if it reads images.
+    pub fn vocab_size(config: &Config) -> Result<usize> {
+        Ok(match Self::build(config.clone(), Outputs::None, &Device::cpu())?.stem {
+            Stem::Tokens(embeddings) => embeddings.vocab_size(),
+            Stem::Patches(_) => 0,
+        })
+    }
+
     /// The most tokens that it reads, unless it reads images.
     pub fn context_length(&self) -> Option<usize> {
         match &self.stem {

@@ -63,6 +63,10 @@ impl TokenEmbeddings {
         })
     }
 
+    pub fn vocab_size(&self) -> usize {
+        self.words.weight.shape()[0]
+    }
+
     pub fn context_length(&self) -> usize {
         let first_position = match self.position_ids {
             PositionIds::FromZero => 0,

@@ -91,6 +91,20 @@ impl Cache {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
+    /// The names of all of a commit's files, if the hub has listed them.
+    pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        serde_json::from_slice(&fs::read(self.listing_path(commit)).ok()?).ok()
+    }
+
+    /// A cache that cannot be written only costs another request.
+    pub fn keep_listing(&self, commit: &str, files: &[String]) {
+        let _ = write(&self.listing_path(commit), &serde_json::json!(files).to_string());
+    }
+
+    fn listing_path(&self, commit: &str) -> PathBuf {
+        self.folder.join(".listings").join(commit)
+    }
+
     /// The cached files of a commit, up to one folder deep.
     pub fn files(&self, commit: &str) -> Vec<String> {
         let within = |folder: &str| {

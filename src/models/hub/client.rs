@@ -10,6 +10,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::cache::{Download, variable};
+use super::refusal::{Refused, asked_wait};
 use super::{is_hash, verify};
 
 /// The longest wait for a connection, a read or a write. `HF_HUB_DOWNLOAD_TIMEOUT` can shorten it.
@@ -19,6 +20,8 @@ const MAX_STALL: Duration = Duration::from_secs(55);
 const MAX_ATTEMPTS: u32 = 5;
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_REDIRECTS: usize = 5;
+/// A wait of this length is announced, and an interrupt is looked for as often.
+const NOTICEABLE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Client {
     agent: Agent,
@@ -99,7 +102,7 @@ impl Client {
         };
         reply.commit.ok_or_else(|| match reply.response.status() {
             status if status.is_success() => format!("{} did not answer as a model hub does", self.endpoint),
-            status => refusal(file, status),
+            _ => self.refusal(revision, file, &reply.response),
         })
     }
 
@@ -108,7 +111,7 @@ impl Client {
         let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.repository, revision.replace('/', "%2F"));
         let mut response = self.with_retries(|_| self.follow(Method::GET, url.clone(), 0))?.response;
         if !response.status().is_success() {
-            return Err(refusal("list of files", response.status()));
+            return Err(self.refusal(revision, "list of files", &response));
         }
         let text = response.body_mut().read_to_vec().map_err(|error| format!("{url} cannot be fetched: {error}"))?;
         let reply: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
@@ -154,7 +157,7 @@ impl Client {
                         reported_commit.is_some() && header(&response, "x-error-code") == Some("EntryNotFound");
                     return Ok(Download::Absent { is_permanent });
                 }
-                _ => return Err(Failure::Permanent(refusal(file, status))),
+                _ => return Err(Failure::Permanent(self.refusal(commit, file, &response))),
             }
             let stopped = |cause: String| Failure::transient(format!("the download stopped in {file}: {cause}"));
             let is_web_page = response.body().mime_type() == Some("text/html") && hash.is_none();
@@ -217,6 +220,11 @@ impl Client {
         Err(Failure::Permanent(format!("{} redirects too often", self.endpoint)))
     }
 
+    fn refusal(&self, revision: &str, file: &str, response: &Response<Body>) -> String {
+        let page = format!("{}/{}", self.endpoint, self.repository);
+        Refused { file, revision, page, has_token: self.token.is_some() }.explain(response)
+    }
+
     fn url(&self, revision: &str, file: &str) -> String {
         let escape = |byte: u8| {
             if byte.is_ascii_alphanumeric() || b"-_./".contains(&byte) {
@@ -245,9 +253,14 @@ impl Client {
         })?;
         let status = response.status();
         if status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() {
-            let seconds = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
-            let message = format!("{url} cannot be fetched: the hub answers HTTP {status}; try again later");
-            return Err(Failure::Transient { message, retry_after: seconds.map(Duration::from_secs) });
+            let limit = if status.is_server_error() { "" } else { ", since its rate limit is reached" };
+            let message = format!("{url} cannot be fetched: the hub answers HTTP {status}{limit}");
+            let retry_after = asked_wait(&response);
+            let advice = match retry_after.filter(|wait| !wait.is_zero()) {
+                Some(wait) => format!("try again in {} seconds", wait.as_secs()),
+                None => "try again later".into(),
+            };
+            return Err(Failure::Transient { message: format!("{message}; {advice}"), retry_after });
         }
         Ok(response)
     }
@@ -273,13 +286,27 @@ impl Client {
             };
             let backoff = retry_after.unwrap_or(FIRST_BACKOFF * (1 << failures));
             failures += 1;
-            let stall_if_retry_fails = (last_progress.elapsed() + self.timeout).saturating_add(backoff);
+            // A hub that has named a time is not a silent one, so its answer is expected at once.
+            let next_attempt = if retry_after.is_some() { Duration::ZERO } else { self.timeout };
+            let stall_if_retry_fails = (last_progress.elapsed() + next_attempt).saturating_add(backoff);
             if failures == MAX_ATTEMPTS || stall_if_retry_fails > MAX_STALL {
                 return Err(message);
             }
-            std::thread::sleep(backoff);
+            if retry_after.is_some_and(|wait| wait > NOTICEABLE_WAIT) {
+                log::warn!("the hub is busy, and asks for a wait of {} seconds", backoff.as_secs());
+            }
+            wait(backoff).map_err(|error| error.to_string())?;
         }
     }
+}
+
+fn wait(time: Duration) -> crate::Result<()> {
+    let end = Instant::now() + time;
+    while let Some(left) = end.checked_duration_since(Instant::now()) {
+        std::thread::sleep(left.min(NOTICEABLE_WAIT));
+        crate::Interrupt::check()?;
+    }
+    Ok(())
 }
 
 fn is_transient(error: &ureq::Error) -> bool {
@@ -298,17 +325,6 @@ fn origin(url: &str) -> String {
     url.split('/').take(3).collect::<Vec<_>>().join("/")
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
-}
-
-pub fn not_found(file: &str, status: u16) -> String {
-    format!("the hub has no {file} under that name, or it is private or gated and needs HF_TOKEN (HTTP {status})")
-}
-
-fn refusal(file: &str, status: StatusCode) -> String {
-    match status.as_u16() {
-        status @ (401 | 403 | 404) => not_found(file, status),
-        _ => format!("the hub answers HTTP {status} for {file}"),
-    }
 }

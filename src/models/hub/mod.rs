@@ -2,7 +2,9 @@
 //! uses too.
 
 mod cache;
+mod choice;
 mod client;
+mod refusal;
 mod verify;
 
 use std::fmt;
@@ -15,7 +17,15 @@ use crate::nn::{Lora, Weights};
 use crate::setting::{ADAPTER, MODEL};
 use crate::{DType, Device, Error, Result};
 use cache::Cache;
+use choice::gguf_parts;
 use client::{Client, Listing, Retry};
+
+/// The folder of a tokenizer's named chat templates, and the one that a chat with tools takes.
+const NAMED_TEMPLATES: &str = "additional_chat_templates/";
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+const DEFAULT_TEMPLATE: &str = "chat_template.jinja";
+/// The extensions of weights that are not read: pickles, and those of other frameworks.
+const OTHER_WEIGHTS: [&str; 7] = [".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx"];
 
 /// How far a download has got.
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +73,8 @@ struct Remote {
 
 impl<'a> Repo<'a> {
     /// `name` is a folder or a GGUF file, or else a name on the hub. That may go on with `@` and a branch, tag or
-    /// commit, and end with `:` and the quantisation or the name of one of its GGUF files.
+    /// commit, and end with `:` and the quantisation or the name of one of its GGUF files. Of a repository that
+    /// has only GGUF files, the default is Q4_K_M.
     pub fn open(name: &str) -> Result<Self> {
         let path = Path::new(name);
         let (address, tag) = match name.rsplit_once(':') {
@@ -186,10 +197,30 @@ impl<'a> Repo<'a> {
         let [tokenizer, extras @ ..] = Tokenizer::FILES;
         let [vocab, added_tokens] = Tokenizer::VOCAB_FILES;
         let has_only_vocab = self.optional_file(tokenizer)?.is_none() && self.optional_file(vocab)?.is_some();
-        if has_only_vocab {
-            return self.file_with_extras(vocab, &[&extras[..], &[added_tokens]].concat());
+        let extras = [&extras[..], &[TOOL_TEMPLATE]].concat();
+        let folder = if has_only_vocab {
+            self.file_with_extras(vocab, &[&extras[..], &[added_tokens]].concat())?
+        } else {
+            self.file_with_extras(tokenizer, &extras)?
+        };
+        self.named_templates()?;
+        Ok(folder)
+    }
+
+    /// Fetches the named chat templates. `transformers` saves them beside a default one, so most models need no listing.
+    fn named_templates(&mut self) -> Result<()> {
+        let Some(remote) = &self.remote else { return Ok(()) };
+        if [DEFAULT_TEMPLATE, TOOL_TEMPLATE].iter().all(|file| self.on_disk(file).is_none()) {
+            return Ok(());
         }
-        self.file_with_extras(tokenizer, &extras)
+        let files = remote.listing().unwrap_or_else(|cause| {
+            log::warn!("{} may have more chat templates, which are not fetched: {cause}", self.name);
+            Vec::new()
+        });
+        for file in files.iter().filter(|file| file.starts_with(NAMED_TEMPLATES) && file.ends_with(".jinja")) {
+            self.optional_file(file)?;
+        }
+        Ok(())
     }
 
     /// The GGUF file, or the folder once it holds a [`LanguageModel`](super::LanguageModel) and its tokenizer. A model
@@ -200,22 +231,41 @@ impl<'a> Repo<'a> {
 
     /// [`language_model`](Self::language_model), for an architecture of your own.
     pub fn language_model_as(&mut self, architecture: Architecture) -> Result<PathBuf> {
-        let path = self.without_weights(architecture)?;
-        if path.is_dir() { self.weights() } else { Ok(path) }
+        let path = self.config_and_tokenizer(architecture);
+        match path.and_then(|path| if path.is_dir() { self.weights() } else { Ok(path) }) {
+            Err(_) if self.needs_default_gguf() => self.gguf_file(None),
+            outcome => outcome,
+        }
     }
 
     /// Fetches only the config and the tokenizer, which is enough for a dry run. A GGUF file is fetched whole.
     pub fn without_weights(&mut self, architecture: Architecture) -> Result<PathBuf> {
+        let outcome = self.config_and_tokenizer(architecture);
+        if self.needs_default_gguf() { self.gguf_file(None) } else { outcome }
+    }
+
+    /// Whether no tag is given, and the weights are only in GGUF files. There may be a config beside those.
+    fn needs_default_gguf(&self) -> bool {
+        let has_weights = [Weights::FILE, Weights::INDEX_FILE].iter().any(|file| self.on_disk(file).is_some());
+        self.tag.is_none() && !has_weights && has_only_gguf(&self.listed_files())
+    }
+
+    /// The files of a repository on the hub, as far as they are known.
+    fn listed_files(&self) -> Vec<String> {
+        self.remote.as_ref().and_then(|remote| remote.listing().ok()).unwrap_or_default()
+    }
+
+    /// The folder that holds them, or the GGUF file that is named.
+    fn config_and_tokenizer(&mut self, architecture: Architecture) -> Result<PathBuf> {
         if let Some(tag) = self.tag.clone() {
-            return self.gguf_file(&tag);
+            return self.gguf_file(Some(&tag));
         }
         if Path::new(&self.name).is_file() {
             return Ok(self.name.clone().into());
         }
         let [lora_config, _] = Lora::FILES;
         if self.on_disk(Config::FILE).is_none() && self.on_disk(lora_config).is_some() {
-            let advice = format!("give it as {ADAPTER}, and the model that they adapt as {MODEL}");
-            return Err(Error::file(&self.name, format_args!("this holds adapters, not a whole model; {advice}")));
+            return Err(Error::file(&self.name, holds_adapters()));
         }
         if self.on_disk(Config::FILE).is_none()
             && let Some(file) = first_gguf_in(&self.name)
@@ -233,50 +283,63 @@ impl<'a> Repo<'a> {
     }
 
     /// The first part of the GGUF file that `tag` picks, once all its parts are here.
-    fn gguf_file(&mut self, tag: &str) -> Result<PathBuf> {
-        let Some(remote) = &mut self.remote else { return Err(self.missing_file(tag)) };
+    fn gguf_file(&mut self, tag: Option<&str>) -> Result<PathBuf> {
+        let wanted = tag.unwrap_or("GGUF file");
+        let Some(remote) = &mut self.remote else { return Err(self.missing_file(wanted)) };
         let cached = remote.commit.as_ref().map(|commit| remote.cache.files(commit)).unwrap_or_default();
         let files = match remote.client.as_ref().map(|client| client.listing(&remote.revision)) {
             Some(Ok(Listing { commit, files })) => {
                 if remote.may_have_moved {
                     remote.cache.set_commit(&remote.revision, &commit)?;
                 }
+                remote.cache.keep_listing(&commit, &files);
                 remote.commit = Some(commit);
                 remote.may_have_moved = false;
                 files
             }
-            Some(Err(cause)) if parts_for_tag(&cached, tag).is_err() => return Err(no_such_model(&self.name, cause)),
-            None if cached.is_empty() => return Err(self.missing_file(tag)),
+            Some(Err(cause)) if gguf_parts(&cached, tag).is_err() => return Err(no_such_model(&self.name, cause)),
+            None if cached.is_empty() => return Err(self.missing_file(wanted)),
             _ => {
                 remote.client = None;
                 cached
             }
         };
-        let parts = parts_for_tag(&files, tag).map_err(|cause| Error::file(&self.name, cause))?;
+        let parts = gguf_parts(&files, tag).map_err(|cause| Error::file(&self.name, cause))?;
         let mut paths = parts.iter().map(|part| self.file(part)).collect::<Result<Vec<_>>>()?;
         Ok(paths.swap_remove(0))
     }
 
-    /// The folder, once it holds what [`Lora::load`] reads.
+    /// The folder, once it holds what [`Lora::load`] reads, and any tokenizer, chat templates and generation settings
+    /// that were saved with the adapters.
     pub fn adapters(&mut self) -> Result<PathBuf> {
         if Path::new(&self.name).is_file() {
             return Err(Error::file(&self.name, "adapters are read from a folder, as `finetune` and peft write it"));
         }
         let [config, weights] = Lora::FILES;
         self.file(config)?;
-        self.file(weights).map(folder_of)
+        let was_usable = self.on_disk(weights).is_some();
+        let folder = folder_of(self.file(weights)?);
+        self.extras(&[&Tokenizer::FILES[..], &[TOOL_TEMPLATE, GENERATION_FILE]].concat(), was_usable)?;
+        self.named_templates()?;
+        Ok(folder)
     }
 
     /// The folder, once it holds `file` and those of `extras` that the model has.
     fn file_with_extras(&mut self, file: &str, extras: &[&str]) -> Result<PathBuf> {
         let was_usable = self.on_disk(file).is_some() && self.on_disk(Weights::FILE).is_some();
         let folder = folder_of(self.file(file)?);
+        self.extras(extras, was_usable)?;
+        Ok(folder)
+    }
+
+    /// Fetches those of `extras` that the model has. It `was_usable` if the cache had its other files already.
+    fn extras(&mut self, extras: &[&str], was_usable: bool) -> Result<()> {
         match extras.iter().try_for_each(|extra| self.optional_file(extra).map(drop)) {
             // Whatever filled the cache did without the extras, so a hub that is out of reach need not stop us.
             Err(error) if was_usable => log::warn!("using the files in the cache: {error}"),
             outcome => outcome?,
         }
-        Ok(folder)
+        Ok(())
     }
 
     fn on_disk(&self, file: &str) -> Option<PathBuf> {
@@ -294,7 +357,7 @@ impl<'a> Repo<'a> {
                 "a GGUF file serves only as a language model; give a folder or a name on the hub",
             ),
             None => Error::file(Path::new(&self.name).join(file), "this is missing"),
-            Some(Remote { client: Some(_), .. }) => Error::file(&self.name, client::not_found(file, 404)),
+            Some(Remote { client: Some(_), .. }) => Error::file(&self.name, why_missing(file, &self.listed_files())),
             Some(_) => no_such_model(
                 &self.name,
                 format!(
@@ -305,32 +368,56 @@ impl<'a> Repo<'a> {
     }
 }
 
+impl Remote {
+    /// The names of the commit's files. With no hub to ask, they are those in the cache.
+    fn listing(&self) -> Result<Vec<String>, String> {
+        let Some(commit) = &self.commit else { return Ok(Vec::new()) };
+        if let Some(files) = self.cache.listing(commit) {
+            return Ok(files);
+        }
+        // A revision that is yet to be resolved means that the hub has failed already.
+        let Some(client) = self.client.as_ref().filter(|_| !self.may_have_moved) else {
+            return Ok(self.cache.files(commit));
+        };
+        let Listing { files, .. } = client.listing(commit)?;
+        self.cache.keep_listing(commit, &files);
+        Ok(files)
+    }
+}
+
 impl fmt::Debug for Repo<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Repo({})", self.name)
     }
 }
 
-/// The parts of the one model among `files` whose name is `tag`, or ends in it.
-fn parts_for_tag(files: &[String], tag: &str) -> Result<Vec<String>, String> {
-    let is_a_model = |file: &&String| file.ends_with(".gguf") && !file.to_lowercase().contains("mmproj");
-    let mut models: Vec<Vec<String>> = files.iter().filter(is_a_model).map(|file| Gguf::part_names(file)).collect();
-    models.retain(|parts| !parts.is_empty());
-    models.sort();
-    models.dedup();
-    let tag = tag.to_lowercase();
-    let names = Vec::from_iter(models.iter().map(|parts| &*parts[0])).join(", ");
-    models.retain(|parts| {
-        let name = parts[0].to_lowercase();
-        let stem = name.trim_end_matches(".gguf").split("-00001-of-").next().unwrap_or_default();
-        name == tag
-            || stem.strip_suffix(&tag).is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '_', '/']))
-    });
-    match models.len() {
-        1 => Ok(models.remove(0)),
-        0 if names.is_empty() => Err("it has no GGUF file".into()),
-        count => Err(format!("{count} of its GGUF files are {tag}; after the colon, give one of: {names}")),
+fn has_only_gguf(files: &[String]) -> bool {
+    let has_weights = files.iter().any(|file| [Weights::FILE, Weights::INDEX_FILE].contains(&&**file));
+    !has_weights && files.iter().any(Gguf::has_gguf_extension)
+}
+
+/// That a repository lacks `file`, and what it has in its place among its `files`.
+fn why_missing(file: &str, files: &[String]) -> String {
+    let [lora_config, _] = Lora::FILES;
+    if file == Config::FILE && files.iter().any(|other| other == lora_config) {
+        return holds_adapters();
     }
+    let lacks = refusal::lacks(file);
+    let is_other_weights =
+        |other: &&String| OTHER_WEIGHTS.iter().any(|ending| other.ends_with(ending)) && *other != "training_args.bin";
+    let has_safetensors = files.iter().any(|other| other.ends_with(".safetensors"));
+    match files.iter().filter(is_other_weights).min_by_key(|other| !other.ends_with(".bin")) {
+        _ if has_only_gguf(files) => format!("{lacks}: it has GGUF files, which serve only as a language model"),
+        Some(other) if file.ends_with(".safetensors") || !has_safetensors => format!(
+            "{lacks}: its weights are in {other}, and only safetensors and GGUF are read; convert it with \
+             save_pretrained, or name a revision that has safetensors, as in NAME@refs/pr/1"
+        ),
+        _ => lacks,
+    }
+}
+
+fn holds_adapters() -> String {
+    format!("this holds adapters, not a whole model; give it as {ADAPTER}, and the model that they adapt as {MODEL}")
 }
 
 fn no_such_model(name: &str, reason: impl fmt::Display) -> Error {

@@ -3,6 +3,7 @@
 mod batch;
 mod chat;
 mod conversation;
+mod embedding;
 mod example;
 mod gguf;
 mod long;

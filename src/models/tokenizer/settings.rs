@@ -1,6 +1,7 @@
 //! What `tokenizer_config.json` changes in `tokenizer.json`, as `transformers` reads the two.
 
 use serde_json::Value;
+use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer};
 
@@ -74,6 +75,17 @@ fn apply_class_overrides(settings: &Config, tokenizer: &mut Tokenizer) -> Result
         tokenizer.with_pre_tokenizer(Some(byte_level));
     }
     Ok(())
+}
+
+impl super::Tokenizer {
+    /// A tokenizer that puts a text in lower case first, but for its special tokens, such as `[MASK]`.
+    #[must_use]
+    pub fn lowercasing(mut self) -> Self {
+        let steps = [NormalizerWrapper::from(Lowercase)].into_iter().chain(self.inner.get_normalizer().cloned());
+        let normalizer = Sequence::new(steps.collect());
+        self.inner.with_normalizer(Some(normalizer)).add_tokens(&[]);
+        self
+    }
 }
 
 /// A special token is given as its text, or as an object that holds it.

@@ -31,7 +31,7 @@ impl Evaluation {
         context: Option<usize>,
         mut report: impl FnMut(usize, usize) -> Result<()>,
     ) -> Result<Self> {
-        let corpus = Corpus::open(data)?.with_tail();
+        let corpus = Corpus::open(data)?.with_tail().for_vocab_size(model.vocab_size());
         let context = context_within(context, corpus.default_context(), model.context_length())?;
         let data = corpus.dataset(tokenizer, context, Some(Validation::Drawn(0)), 0)?;
         let examples = &data.train;

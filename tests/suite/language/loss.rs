@@ -1,7 +1,7 @@
 //! The loss and the log-probabilities in chunks, against whole logits.
 
 use serde_json::json;
-use tilegrad::models::Score;
+use tilegrad::models::{Example, Score};
 use tilegrad::nn::{Layer, Lora, LoraOptions, MemoryPlan, Module, without_adapters};
 use tilegrad::{Device, Result, Tensor};
 
@@ -112,5 +112,34 @@ fn without_adapters_a_model_is_its_base_even_where_a_block_is_recomputed_later()
     let [own, theirs] = [&adapted, &base].map(|model| model.outline().embedding.weight.clone());
     assert_within(gradients.get(&own).unwrap(), wanted.get(&theirs).unwrap(), 1e-5, "the embedding's gradient");
     assert!(adapted.loss(&tokens, &tokens)?.sub(expected)?.abs()?.item::<f32>()? > 1e-2, "they are on again");
+    Ok(())
+}
+
+#[test]
+fn under_longrope_each_example_of_a_padded_batch_has_the_loss_that_it_has_alone() -> Result<()> {
+    let longrope = json!({ "type": "longrope", "short_factor": [1, 1, 1, 1], "long_factor": [9, 7, 5, 3] });
+    let changes = json!({
+        "model_type": "phi3", "pad_token_id": null, "rope_scaling": longrope, "original_max_position_embeddings": 10,
+    });
+    let device = Device::cpu();
+    let mut model = model(changes, &device)?;
+    model.set_memory_plan(&MemoryPlan { recompute: true, staged: true, ..MemoryPlan::default() })?;
+    for lengths in [&[15, 4, 11, 10][..], &[9, 10]] {
+        let example = |length: usize| Vec::from_iter((0..=length).map(|at| ((at * 7 + length) % 19) as i32));
+        let mut sum = Tensor::zeros([], &device)?;
+        for &length in lengths {
+            sum = sum.add(super::loss(&model, &Tensor::new([example(length)], &device)?)?.mul(length)?)?;
+        }
+        let expected = sum.div(lengths.iter().sum::<usize>())?;
+        let examples = Vec::from_iter(lengths.iter().map(|&length| Example::new(example(length), 0)));
+        let (tokens, labels) = Example::batch(&examples, 24, &device)?;
+        let loss = model.loss(&tokens, &labels)?;
+        assert_within(&loss, &expected, 1e-5, "the loss");
+        let wanted = expected.backward()?;
+        let gradients = loss.backward()?;
+        for (name, param) in model.named_parameters() {
+            assert_within(gradients.get(&param).unwrap(), wanted.get(&param).unwrap(), 1e-4, &name);
+        }
+    }
     Ok(())
 }

@@ -118,3 +118,23 @@ fn keys_that_longrope_rotated_for_a_long_text_do_not_serve_a_short_one() -> Resu
     assert_eq!(reply(6)?.cached_tokens, 0);
     Ok(())
 }
+
+#[test]
+fn a_long_chat_keeps_all_the_exchanges_that_fit_and_never_renders_the_old_ones() -> Result<()> {
+    let session =
+        session(&format!("{{% if messages | length > 40 %}}{{{{ raise_exception('long') }}}}{{% endif %}}{TEMPLATE}"))?;
+    let options = ReplyOptions { tokens: 2, ..ReplyOptions::default() };
+    for exchanges in (0..12).chain([5000]) {
+        let mut chat = Chat::default();
+        for turn in 0..exchanges {
+            chat.messages.extend([Message::new("user", (turn % 10).to_string()), Message::new("assistant", "")]);
+        }
+        chat.messages.push(Message::new("user", "?"));
+        // Of the 38 tokens, the question takes 4 and each exchange 5.
+        let dropped = exchanges - exchanges.min(6);
+        let kept: String = (dropped..exchanges).map(|turn| format!("u{}.a.", turn % 10)).collect();
+        let reply = session.chat(&chat, &options)?;
+        assert_eq!((prompt_text(&reply), reply.dropped_messages), (kept + "u?.a", 2 * dropped));
+    }
+    Ok(())
+}

@@ -19,6 +19,8 @@ pub struct TextEncoder {
     pub tokenizer: Tokenizer,
     /// Longer texts are truncated.
     pub max_length: usize,
+    /// The number of tokens in the model's embedding.
+    pub vocab_size: usize,
 }
 
 struct Texts {
@@ -33,6 +35,7 @@ impl Texts {
         for text in texts {
             Interrupt::check()?;
             let (tokens, is_truncated) = encoder.tokenizer.encode_truncated(text, max_length)?;
+            encoder.tokenizer.check_embedding(encoder.vocab_size, &tokens)?;
             report.truncated += usize::from(is_truncated);
             rows.push(tokens);
         }

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::label::Label;
+use super::pieces::{Splitter, added_bos};
 use super::record::Record;
 use super::{TextPreparation, Validation, layout};
 use crate::data::examples::{Length, Source, Targets};
@@ -17,6 +19,7 @@ use crate::{Device, Error, Interrupt, Result, Tensor, io};
 
 /// More would make each evaluation slower, and hardly more exact.
 const MAX_VALIDATION_EXAMPLES: usize = 256;
+const LABELLED_BAD: &str = "whose `label` is false, which marks a bad answer";
 
 /// A text, or examples in JSON or CSV, that has been read and is yet to be tokenized.
 #[derive(Debug)]
@@ -25,6 +28,8 @@ pub struct Corpus {
     contents: Contents,
     keeps_tail: bool,
     tokenization: Tokenization,
+    /// The number of tokens in the model's embedding.
+    vocab_size: usize,
 }
 
 #[derive(Debug)]
@@ -55,7 +60,7 @@ impl Corpus {
         let contents = match source {
             DataSource::Path(path) => {
                 let text = io::read_text(path)?;
-                match layout::objects(path, &text)? {
+                match layout::objects(path, &text, tokenization)? {
                     Some(objects) => Self::records(path, objects)?,
                     None => Contents::Text(text),
                 }
@@ -65,7 +70,7 @@ impl Corpus {
                 Self::records(source.name(), locations.zip(records.objects()))?
             }
         };
-        Ok(Self { path: source.name().to_owned(), contents, keeps_tail: false, tokenization })
+        Ok(Self { path: source.name().to_owned(), contents, keeps_tail: false, tokenization, vocab_size: usize::MAX })
     }
 
     /// Each object comes with its location, for messages.
@@ -84,6 +89,12 @@ impl Corpus {
     #[must_use]
     pub fn with_tail(self) -> Self {
         Self { keeps_tail: true, ..self }
+    }
+
+    /// Makes it an error if a token is past the embedding of a model that has so many.
+    #[must_use]
+    pub fn for_vocab_size(self, vocab_size: usize) -> Self {
+        Self { vocab_size, ..self }
     }
 
     /// The default context length, in tokens: 128 for plain text, and 1,024 for examples.
@@ -105,6 +116,7 @@ impl Corpus {
         seed: u64,
     ) -> Result<Dataset> {
         require!(context > 0, "{CONTEXT} must be 1 or more");
+        tokenizer.check_embedding(self.vocab_size, &[])?;
         let mut checksum = flate2::Crc::new();
         let mut report = DataReport::default();
         let (groups, amount) = self.tokenize(tokenizer, context, &mut checksum, &mut report)?;
@@ -138,7 +150,7 @@ impl Corpus {
             if drawn.contains(&index) { test.extend(group) } else { train.extend(group) }
         }
         if let Some(source) = other_source {
-            let other = Self::open_with(source, self.tokenization)?;
+            let other = Self::open_with(source, self.tokenization)?.for_vocab_size(self.vocab_size);
             let (groups, amount) = other.tokenize(tokenizer, context, &mut checksum, &mut report)?;
             require!(in source.name(), !groups.is_empty(), "it is too short to validate on: it has {amount}");
             test.extend(groups.into_iter().flatten());
@@ -160,30 +172,68 @@ impl Corpus {
         checksum: &mut flate2::Crc,
         report: &mut DataReport,
     ) -> Result<(Vec<Vec<Example>>, String)> {
+        let bos = if self.tokenization.starts_pieces_with_bos { added_bos(tokenizer)? } else { None };
+        let splitter = Splitter { context, bos };
+        match &self.contents {
+            Contents::Text(text) => self.tokenize_text(text, tokenizer, splitter, checksum, report),
+            Contents::Records(records) => self.tokenize_records(records, tokenizer, splitter, checksum, report),
+        }
+    }
+
+    fn tokenize_text(
+        &self,
+        text: &str,
+        tokenizer: &Tokenizer,
+        splitter: Splitter,
+        checksum: &mut flate2::Crc,
+        report: &mut DataReport,
+    ) -> Result<(Vec<Vec<Example>>, String)> {
+        let mut tokens = tokenizer.encode(text)?;
+        let amount = format!("{} tokens", tokens.len());
+        if let Some(bos) = splitter.bos.filter(|bos| tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        tokenizer.check_embedding(self.vocab_size, &tokens).map_err(|error| Error::file(&self.path, error))?;
+        checksum.update(bytemuck::cast_slice(&tokens));
+        let mut pieces = splitter.pieces(&tokens);
+        if let Some(tail) = pieces.pop_if(|last| !self.keeps_tail && last.labels() < splitter.context) {
+            report.skip(1, format!("of only {} tokens, at the end of {}", tail.labels(), self.path.display()));
+        }
+        Ok((pieces.into_iter().map(|piece| vec![piece]).collect(), amount))
+    }
+
+    fn tokenize_records(
+        &self,
+        records: &[(String, Record)],
+        tokenizer: &Tokenizer,
+        splitter: Splitter,
+        checksum: &mut flate2::Crc,
+        report: &mut DataReport,
+    ) -> Result<(Vec<Vec<Example>>, String)> {
+        let context = splitter.context;
         // An example's last label is the token after its inputs.
         let longest = context.saturating_add(1);
-        let records = match &self.contents {
-            Contents::Records(records) => records,
-            Contents::Text(text) => {
-                let tokens = tokenizer.encode(text)?;
-                checksum.update(bytemuck::cast_slice(&tokens));
-                let rest = tokens.len().saturating_sub(1) % context;
-                let tail = (self.keeps_tail && rest > 0).then(|| &tokens[tokens.len() - rest - 1..]);
-                let skipped = usize::from(rest > 0 && tail.is_none());
-                report.skip(skipped, format!("of only {rest} tokens, at the end of {}", self.path.display()));
-                let pieces = tokens.windows(longest).step_by(context).chain(tail);
-                let pieces = pieces.map(|piece| vec![Example::new(piece.to_vec(), 0)]);
-                return Ok((pieces.collect(), format!("{} tokens", tokens.len())));
-            }
-        };
+        let good = self.without_bad_answers(records, report)?;
         let mut groups = Vec::new();
         let mut unanswered = Vec::new();
         let mut split_chats = 0;
-        for (location, record) in records {
+        let mut split_documents = 0;
+        for (location, record) in &good {
             Interrupt::check()?;
-            let mut group = record
-                .examples(tokenizer, longest)
-                .map_err(|error| Error::file(&self.path, format_args!("{location}: {error}")))?;
+            let here = |error| Error::file(&self.path, format_args!("{location}: {error}"));
+            let mut group = record.examples(tokenizer, longest).map_err(here)?;
+            for example in &group {
+                tokenizer.check_embedding(self.vocab_size, &example.tokens).map_err(here)?;
+            }
+            if let [document] = &group[..]
+                && record.is_a_document()
+                && document.tokens.len() > longest
+                && self.tokenization.splits_documents
+            {
+                groups.extend(splitter.pieces(&document.tokens).into_iter().map(|piece| vec![piece]));
+                split_documents += 1;
+                continue;
+            }
             split_chats += usize::from(group.len() > 1);
             if group.is_empty() {
                 unanswered.push(location);
@@ -199,15 +249,15 @@ impl Corpus {
                 }
                 example.labels() > 0
             });
-            for example in &group {
-                for (&token, &is_answer) in example.tokens.iter().zip(&example.is_answer) {
-                    // Masked tokens are inverted, so that the checksum covers the loss mask too.
-                    let marked = if is_answer { token } else { !token };
-                    checksum.update(&marked.to_le_bytes());
-                }
-            }
             if !group.is_empty() {
                 groups.push(group);
+            }
+        }
+        for example in groups.iter().flatten() {
+            for (&token, &is_answer) in example.tokens.iter().zip(&example.is_answer) {
+                // Masked tokens are inverted, so that the checksum covers the loss mask too.
+                let marked = if is_answer { token } else { !token };
+                checksum.update(&marked.to_le_bytes());
             }
         }
         if let Some(first) = unanswered.first() {
@@ -220,12 +270,38 @@ impl Corpus {
             let what = "chats with an example for each answer, since the template rewrites earlier turns";
             report.notes.push(format!("{what}: {split_chats}"));
         }
+        if split_documents > 0 {
+            report.notes.push(format!("texts that are split into examples of {context} tokens: {split_documents}"));
+        }
         report.list(
             "fields that are not used",
             records.iter().flat_map(|(_, record)| &record.unused).collect::<BTreeSet<_>>(),
         );
-        let amount = format!("{} examples with an answer in their first {context} tokens", groups.len());
+        let mut amount = format!("{} examples with an answer in their first {context} tokens", groups.len());
+        if good.len() < records.len() {
+            amount += &format!(", besides {} {LABELLED_BAD}", records.len() - good.len());
+        }
         Ok((groups, amount))
+    }
+
+    fn without_bad_answers<'a>(
+        &self,
+        records: &'a [(String, Record)],
+        report: &mut DataReport,
+    ) -> Result<Vec<&'a (String, Record)>> {
+        if !self.tokenization.skips_bad_answers {
+            return Ok(records.iter().collect());
+        }
+        let labels = Vec::from_iter(records.iter().map(|(_, record)| record.label));
+        if let Some(place) = Label::first_ambiguous(&labels) {
+            let (location, _) = &records[place];
+            let cause = "its `label` is a number that may mark a bad answer, or name a class; write false to skip \
+                such answers, or rename the field to learn them";
+            return Err(Error::file(&self.path, format_args!("{location}: {cause}")));
+        }
+        let good = Vec::from_iter(records.iter().filter(|(_, record)| record.label != Some(Label::Bad)));
+        report.skip(records.len() - good.len(), LABELLED_BAD);
+        Ok(good)
     }
 }
 

@@ -1,7 +1,10 @@
 //! Texts and chats, for a language model.
 
 mod corpus;
+mod label;
 mod layout;
+mod numbers;
+mod pieces;
 mod record;
 
 use std::path::PathBuf;

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::label::{self, Label};
 use crate::io::{Parsed, plain_text};
 use crate::models::{Chat, Example, Message, Tokenizer};
 
@@ -18,12 +19,16 @@ pub const FIELDS: &[&str] = &[
 #[derive(Debug)]
 pub struct Record {
     form: Form,
+    /// What it says of its answer, if it has one.
+    pub label: Option<Label>,
     /// Its other fields, such as an id.
     pub unused: Vec<String>,
 }
 
 #[derive(Debug)]
 enum Form {
+    /// A text that is learnt whole.
+    Document(String),
     /// A prompt, which may be empty, and the completion that the loss is computed on.
     Plain {
         prompt: String,
@@ -63,6 +68,11 @@ impl Record {
         let mut fields = Fields::of(value).ok_or_else(|| format!("an example must be an object with {FORMS}"))?;
         let form = Form::take_from(&mut fields)?;
         fields.0.retain(|_, value| !is_empty(value));
+        let label_name = label::NAMES.into_iter().find(|name| fields.has(name) && !matches!(form, Form::Document(_)));
+        let label = label_name.map(|name| Label::of(&fields.0[name]));
+        if let (Some(name), Some(Label::Good | Label::Bad)) = (label_name, label) {
+            fields.take(&[name]);
+        }
         let texts = form.texts();
         // Some sets repeat a part of the example, or the whole of it, in a field of its own.
         let is_a_copy = |value: &Value| {
@@ -75,7 +85,11 @@ impl Record {
         {
             return Err(format!("its `{name}` would not be used; put that into the other fields, or remove it"));
         }
-        Ok(Self { form, unused: fields.0.into_iter().map(|(name, _)| name).collect() })
+        Ok(Self { form, label, unused: fields.0.into_iter().map(|(name, _)| name).collect() })
+    }
+
+    pub fn is_a_document(&self) -> bool {
+        matches!(self.form, Form::Document(_))
     }
 
     pub fn is_a_chat(&self, tokenizer: &Tokenizer) -> bool {
@@ -85,6 +99,7 @@ impl Record {
 
     pub fn examples(&self, tokenizer: &Tokenizer, context: usize) -> crate::Result<Vec<Example>> {
         let (prompt, completion) = match &self.form {
+            Form::Document(text) => (String::new(), text.as_str()),
             Form::Plain { prompt, completion } => (prompt.clone(), completion.as_str()),
             Form::Instruction(Chat { messages, variables })
                 if !self.is_a_chat(tokenizer) && messages.len() <= 3 && variables.is_empty() =>
@@ -130,7 +145,7 @@ impl Form {
                 vec![Message::new("user", question), Message::new("assistant", fields.text(&["output", "response"])?)];
             Ok(Self::Instruction(chat(turns, fields)?))
         } else if fields.has("text") {
-            Ok(Self::Plain { prompt: String::new(), completion: fields.text(&["text"])? })
+            Ok(Self::Document(fields.text(&["text"])?))
         } else {
             Err(format!("an example needs {FORMS}, and this has {:?}", fields.0.keys().collect::<Vec<_>>()))
         }
@@ -138,6 +153,7 @@ impl Form {
 
     fn texts(&self) -> Vec<&str> {
         match self {
+            Self::Document(text) => vec![text],
             Self::Plain { prompt, completion } => vec![prompt, completion],
             Self::Chat(chat) | Self::Instruction(chat) => {
                 chat.messages.iter().map(|message| &*message.content).collect()

@@ -38,7 +38,8 @@ impl Preprocessor {
             return Ok(Self::Pictures(Config::load(repo.file(PicturePreparation::FILE)?)?));
         }
         let tokenizer = Tokenizer::load(repo.tokenizer()?)?;
-        Ok(Self::Texts(Arc::new(TextEncoder { max_length: context.min(tokenizer.max_length()), tokenizer })))
+        let max_length = context.min(tokenizer.max_length());
+        Ok(Self::Texts(Arc::new(TextEncoder { tokenizer, max_length, vocab_size: Encoder::vocab_size(&config)? })))
     }
 }
 

@@ -11,7 +11,7 @@ use super::input::table_preparation;
 use super::resnet::ResNetBackbone;
 use super::small::Small;
 use crate::data::{
-    self, DataSource, PicturePreparation, PredictionInputs, Preparation, Spelling, TablePreparation, TextEncoder,
+    self, Answer, DataSource, PicturePreparation, PredictionInputs, Preparation, Spelling, TablePreparation, TextEncoder,
 };
 use crate::error::require;
 use crate::io::Config;
@@ -175,6 +175,12 @@ impl Trained {
         for summary in &summaries {
             for (answer, probability) in self.head.answers(summary)? {
                 let name = inputs.names[predictions.len()].clone();
+                let is_nan = probability.is_some_and(f32::is_nan) || matches!(answer, Answer::Value(x) if x.is_nan());
+                require!(
+                    in &inputs.source,
+                    !is_nan,
+                    "the prediction for example {name} is NaN: the model's weights are damaged, or an input overflows it"
+                );
                 let truth = inputs.answers[predictions.len()].clone();
                 predictions.push(Prediction { name, answer, probability, truth });
             }

@@ -132,7 +132,8 @@ impl Finetune {
         let activations = setup.settings.precision.dtype();
         let recipe =
             Recipe { source, architecture, adapters, start, activations, context: context.unwrap_or(usual_context) };
-        Ok(Recipe { context: context_within(context, usual_context, recipe.model_context_length()?)?, ..recipe })
+        let model_context = recipe.dry_model()?.context_length();
+        Ok(Recipe { context: context_within(context, usual_context, model_context)?, ..recipe })
     }
 
     /// The validation set that is asked for, or else the resumed run's.
@@ -184,6 +185,7 @@ impl Job for &Finetune {
         if let Some(date) = saved.as_ref().and_then(|saved| saved.date.clone()).or(tokenizer.template_date()) {
             tokenizer = tokenizer.on_date(&date)?;
         }
+        let corpus = corpus.for_vocab_size(recipe.dry_model()?.vocab_size());
         let dataset =
             corpus.dataset(&tokenizer, recipe.context, self.validation(saved.as_ref())?, setup.settings.seed)?;
 

@@ -30,10 +30,10 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// The most tokens that the model can read.
-    pub fn model_context_length(&self) -> Result<usize> {
+    /// The model with no weights, for its sizes.
+    pub fn dry_model(&self) -> Result<LanguageModel> {
         let dry = Device::cpu_with(&DeviceOptions::new().dry_run_on_adapter());
-        Ok(self.model(&MemoryPlan::default(), &dry)?.context_length())
+        self.model(&MemoryPlan::default(), &dry)
     }
 
     fn model(&self, plan: &MemoryPlan, device: &Device) -> Result<LanguageModel> {
