@@ -18,6 +18,7 @@ mod language;
 mod lm_head;
 mod load;
 mod logit_bias;
+mod longrope;
 mod loss;
 mod multimodal;
 mod resnet;

@@ -3,6 +3,7 @@
 mod adapters;
 mod bench;
 mod chats;
+mod examples;
 mod fitting;
 mod folders;
 mod gguf;
@@ -19,5 +20,6 @@ mod resume;
 mod shaders;
 mod table_traps;
 mod tables;
+mod terminal;
 mod texts;
 mod train;

@@ -4,6 +4,7 @@ mod amendment;
 mod batch;
 mod chat;
 mod conversation;
+mod embedding;
 mod example;
 mod gguf;
 mod gguf_gaps;

@@ -152,7 +152,8 @@ impl Finetune {
             frozen_dtype,
             context: context.unwrap_or(usual_context),
         };
-        Ok(Recipe { context: context_within(context, usual_context, recipe.model_context_length()?)?, ..recipe })
+        let model_context = recipe.dry_model()?.context_length();
+        Ok(Recipe { context: context_within(context, usual_context, model_context)?, ..recipe })
     }
 
     /// The fingerprint of the task's base model, which must be the resumed run's.
@@ -248,6 +249,7 @@ impl Job for &Finetune {
         if let Some(date) = saved.as_ref().and_then(|saved| saved.date.clone()).or(tokenizer.template_date()) {
             tokenizer = tokenizer.on_date(&date)?;
         }
+        let corpus = corpus.for_vocab_size(recipe.dry_model()?.vocab_size());
         let mut dataset =
             corpus.dataset(&tokenizer, recipe.context, self.validation(saved.as_ref())?, setup.settings.seed)?;
         if let Preparation::Text(preparation) = &mut dataset.preparation {
