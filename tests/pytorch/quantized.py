@@ -7,10 +7,12 @@ Usage: quantized.py families PROGRAM LLAMA WORK   small random models: NF4 check
 LLAMA is the folder of llama.cpp's programs.
 """
 
+import importlib.util
 import json
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -139,6 +141,32 @@ def families() -> None:
             assert torch.equal(value, expected[key].float()), key
         assert generated(name, TEXT, 8)["new_ids"] == generated(f"{name}-expanded", TEXT, 8)["new_ids"]
         print(f"{name}: the weights are those of bitsandbytes")
+
+
+def prompts() -> None:
+    """What a fine-tune saves of two templates that think, in `transformers` and in llama.cpp. It follows `families`."""
+    trl: Any = importlib.util.find_spec("trl")
+    chat = [{"role": "user", "content": "Work"}, {"role": "assistant", "content": "Source"}]
+    Path("chat.jsonl").write_text(json.dumps({"messages": chat}))
+    for name in ("qwen3_5_think", "gemma4_v10"):
+        shutil.copytree("mistral", name)
+        template = (Path(trl.origin).with_name("chat_templates") / f"{name}.jinja").read_text()
+        Path(name, "chat_template.jinja").write_text(template)
+        base: Any = AutoTokenizer.from_pretrained(name)
+        shown = base.apply_chat_template(chat, tokenize=False).split("Source")[0]
+        ours(f"finetune --model {name} --data chat.jsonl --steps 1 --validation 0 --device cpu --json --out {name}-tuned")
+        tuned: Any = AutoTokenizer.from_pretrained(f"{name}-tuned")
+        asking = {"conversation": chat[:1], "tokenize": False, "add_generation_prompt": True}
+        assert tuned.apply_chat_template(**asking) == shown != base.apply_chat_template(**asking), name
+        asking["enable_thinking"] = True
+        assert tuned.apply_chat_template(**asking) == base.apply_chat_template(**asking), name
+        ours(f"export --model {name}-tuned --out {name}.gguf")
+        command = [LLAMA / "llama-cli", "-m", f"{name}.gguf", "-p", "Work", *"--reasoning off -st -n 1 -c 256 -v".split()]
+        log = subprocess.run(command, check=True, capture_output=True, errors="ignore", stdin=subprocess.DEVNULL).stderr
+        theirs = [int(token) for token in re.findall(r"prompt token +\d+: +(\d+)", log)]
+        own = generated(f"{name}.gguf --chat", "Work", 1)["prompt_ids"]
+        assert own == theirs, (name, own, theirs)
+        print(f"{name}: transformers and llama.cpp give the prompt that training showed")
 
 
 def visible(text: str) -> str:

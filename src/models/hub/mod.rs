@@ -22,7 +22,6 @@ use client::{Client, Listing, Retry};
 
 /// The folder of a tokenizer's named chat templates, and the one that a chat with tools takes.
 const NAMED_TEMPLATES: &str = "additional_chat_templates/";
-const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const DEFAULT_TEMPLATE: &str = "chat_template.jinja";
 /// The extensions of weights that are not read: pickles, and those of other frameworks.
 const OTHER_WEIGHTS: [&str; 7] = [".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx"];
@@ -197,7 +196,7 @@ impl<'a> Repo<'a> {
         let [tokenizer, extras @ ..] = Tokenizer::FILES;
         let [vocab, added_tokens] = Tokenizer::VOCAB_FILES;
         let has_only_vocab = self.optional_file(tokenizer)?.is_none() && self.optional_file(vocab)?.is_some();
-        let extras = [&extras[..], &[TOOL_TEMPLATE]].concat();
+        let extras = [&extras[..], &[Tokenizer::TOOL_TEMPLATE_FILE]].concat();
         let folder = if has_only_vocab {
             self.file_with_extras(vocab, &[&extras[..], &[added_tokens]].concat())?
         } else {
@@ -210,7 +209,7 @@ impl<'a> Repo<'a> {
     /// Fetches the named chat templates. `transformers` saves them beside a default one, so most models need no listing.
     fn named_templates(&mut self) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
-        if [DEFAULT_TEMPLATE, TOOL_TEMPLATE].iter().all(|file| self.on_disk(file).is_none()) {
+        if [DEFAULT_TEMPLATE, Tokenizer::TOOL_TEMPLATE_FILE].iter().all(|file| self.on_disk(file).is_none()) {
             return Ok(());
         }
         let files = remote.listing().unwrap_or_else(|cause| {
@@ -319,7 +318,7 @@ impl<'a> Repo<'a> {
         self.file(config)?;
         let was_usable = self.on_disk(weights).is_some();
         let folder = folder_of(self.file(weights)?);
-        self.extras(&[&Tokenizer::FILES[..], &[TOOL_TEMPLATE, GENERATION_FILE]].concat(), was_usable)?;
+        self.extras(&[&Tokenizer::FILES[..], &[Tokenizer::TOOL_TEMPLATE_FILE, GENERATION_FILE]].concat(), was_usable)?;
         self.named_templates()?;
         Ok(folder)
     }

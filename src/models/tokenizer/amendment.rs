@@ -74,6 +74,15 @@ impl Amended {
         self.prompt.is_some() || !self.defaults.is_empty()
     }
 
+    /// Whether it gives the prompt of its fine-tune only if `enable_thinking` is absent or false.
+    pub fn needs_thinking_off(&self) -> bool {
+        let mut statements = self.defaults.iter().chain(self.prompt.as_ref().map(|prompt| &prompt.before));
+        let off = default_statement(THINKING, &false.into());
+        statements
+            .find(|statement| statement.contains(THINKING))
+            .is_some_and(|first| [&*off, BEFORE_OWN_PROMPT].contains(&&**first))
+    }
+
     /// Gives a variable a default, if the template reads it.
     pub fn set_default(&mut self, name: &str, value: &Value) {
         if reads_variable(&self.original, name) {

@@ -197,10 +197,7 @@ impl Tokenizer {
         let ends_with_eos = added.len() > usize::from(starts_with_bos) && added.last().copied() == eos;
         let is_gemma4 = metadata["tokenizer.ggml.model"] == "gemma4";
         let adds_bos = bos.is_some() && (starts_with_bos || self.starts_chats_with_bos || is_gemma4);
-        let default_template = self.template_sources().remove(named_templates::DEFAULT);
-        if adds_bos && !self.starts_chats_with_bos && default_template.is_some_and(|source| !self.writes_bos(&source)) {
-            log::warn!("the chat template writes no BOS token, but from a GGUF file chats start with one, as texts do");
-        }
+        self.warn_of_other_prompts_in_gguf(adds_bos);
         metadata.extend(self.templates_as_gguf());
         let entries = [
             ("ggml.bos_token_id", json!(bos)),

@@ -119,7 +119,7 @@ impl Tokenizer {
         self.starts_chats_with_bos && !self.writes_bos(source)
     }
 
-    pub(super) fn writes_bos(&self, source: &str) -> bool {
+    fn writes_bos(&self, source: &str) -> bool {
         let bos = self.special_text("bos_token").unwrap_or_default();
         match self.probe(source, &[Message::new("user", "a")], Ending::GenerationPrompt) {
             Some(prompt) => prompt.starts_with(bos),
@@ -136,6 +136,17 @@ impl Tokenizer {
         let preferred = if has_tools { [TOOL_USE, DEFAULT] } else { [DEFAULT, TOOL_USE] };
         let source = preferred.iter().find_map(|name| self.templates.get(*name)).map(String::as_str);
         source.ok_or_else(|| Error::invalid(OP, "the model has no chat template; it takes plain text"))
+    }
+
+    /// Warns where llama.cpp would prompt otherwise, from a file that `adds_bos` or not.
+    pub(super) fn warn_of_other_prompts_in_gguf(&self, adds_bos: bool) {
+        let Some(source) = self.template_sources().remove(DEFAULT) else { return };
+        if adds_bos && !self.starts_chats_with_bos && !self.writes_bos(&source) {
+            log::warn!("the chat template writes no BOS token, but from a GGUF file chats start with one, as texts do");
+        }
+        if Amended::parse(&source).needs_thinking_off() {
+            log::warn!("the model was trained without thinking, so run llama.cpp with its reasoning off");
+        }
     }
 
     pub(super) fn templates_as_gguf(&self) -> Map<String, Value> {
