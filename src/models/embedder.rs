@@ -193,12 +193,13 @@ impl Embedder {
         let mut weights = self.encoder.named_parameters();
         for step in &self.post_pooling {
             if let PostPooling::Dense { layer, .. } = step {
-                weights.extend(layer.named_parameters().into_iter().map(|(name, param)| (format!("linear.{name}"), param)));
+                weights.extend(
+                    layer.named_parameters().into_iter().map(|(name, param)| (format!("linear.{name}"), param)),
+                );
             }
         }
-        let is_damaged = |param: &Param| {
-            param.value().to_vec::<f32>().is_ok_and(|values| !values.iter().all(|x| x.is_finite()))
-        };
+        let is_damaged =
+            |param: &Param| param.value().to_vec::<f32>().is_ok_and(|values| !values.iter().all(|x| x.is_finite()));
         let cause = match weights.iter().find(|(_, param)| is_damaged(param)) {
             Some((name, _)) => format!("the model's weights are damaged, since {name} holds NaN or an infinity"),
             None => "the model's activations overflow".to_owned(),

@@ -116,7 +116,7 @@ fn a_run_resumes_with_the_tokens_that_it_began_with() {
     crate::examples::add_bos(&scratch, "small");
     // The examples have a long text, the number 1.50 and a false label.
     for (run, data, [loss, validation_loss]) in
-        [("no_bos", "text.txt", [NB]), ("truncated", "mixed.jsonl", [TR])]
+        [("no_bos", "text.txt", [5.566718, 5.204359]), ("truncated", "mixed.jsonl", [5.326698, 5.546187])]
     {
         let resume = format!("finetune --model small --data {data} --resume --device cpu --out {run}");
         // The second time, it is from a checkpoint of this release.

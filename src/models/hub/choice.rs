@@ -93,7 +93,8 @@ fn best_fits<'a>(models: &'a [Candidate], tag: &str) -> Vec<&'a Candidate> {
 /// The one that the others are variants of: `m-UD-Q4_K_M` is one of `m-Q4_K_M`, and so is the same file in parts.
 fn plainest<'a>(fits: &[&'a Candidate], tag: &str) -> Option<&'a Candidate> {
     let shortest = fits.iter().min_by_key(|model| (model.stem.len(), model.parts.len()))?;
-    let variant = shortest.stem.strip_suffix(&tag.to_lowercase()).map(|start| format!("{start}ud-{tag}").to_lowercase());
+    let variant =
+        shortest.stem.strip_suffix(&tag.to_lowercase()).map(|start| format!("{start}ud-{tag}").to_lowercase());
     let is_variant = |model: &&Candidate| model.stem == shortest.stem || Some(&model.stem) == variant.as_ref();
     fits.iter().all(is_variant).then_some(*shortest)
 }

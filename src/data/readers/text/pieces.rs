@@ -15,7 +15,8 @@ impl Splitter {
     /// Pieces in which every token but the first is a label once. The last may be short.
     pub fn pieces(self, tokens: &[i32]) -> Vec<Example> {
         let labels = tokens.get(1..).unwrap_or_default().chunks(self.context);
-        let piece = |(labels, &before): (&[i32], &i32)| Example::new([&[self.bos.unwrap_or(before)], labels].concat(), 0);
+        let piece =
+            |(labels, &before): (&[i32], &i32)| Example::new([&[self.bos.unwrap_or(before)], labels].concat(), 0);
         labels.zip(tokens.iter().step_by(self.context)).map(piece).collect()
     }
 }

@@ -11,7 +11,8 @@ use super::input::table_preparation;
 use super::resnet::ResNetBackbone;
 use super::small::Small;
 use crate::data::{
-    self, Answer, DataSource, PicturePreparation, PredictionInputs, Preparation, Spelling, TablePreparation, TextEncoder,
+    self, Answer, DataSource, PicturePreparation, PredictionInputs, Preparation, Spelling, TablePreparation,
+    TextEncoder,
 };
 use crate::error::require;
 use crate::io::Config;
