@@ -125,3 +125,12 @@ fn a_run_resumes_with_the_tokens_that_it_began_with() {
         assert_figures(lines.last().unwrap(), &[("loss", loss), ("validation_loss", validation_loss)]);
     }
 }
+
+#[test]
+fn a_run_on_a_gguf_file_resumes_with_the_prompts_that_it_began_with() {
+    let scratch = released();
+    // Since that release, these tokens would differ by a BOS token, NFC, `tool_use`, an empty thought, and the template
+    // of the adapters that the run continues.
+    let resume = "finetune --model chat.gguf --data chats.jsonl --resume --device cpu --out chatty --steps 5";
+    assert_figures(scratch.json(resume).last().unwrap(), &[("loss", 4.186097)]);
+}
