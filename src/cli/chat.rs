@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::generate::read_reply;
 use super::terminal::Terminal;
-use crate::commands::{LoadArgs, ReplyArgs, note_dropped};
+use crate::commands::{LoadArgs, ReplyArgs, TemplateArgs, note_dropped};
 use crate::models::{Chat, Message, ReplyOptions, Session};
 use crate::train::Work;
 
@@ -20,6 +20,8 @@ pub struct Args {
     /// A system prompt to begin with
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
+    #[command(flatten)]
+    template: TemplateArgs,
     /// Print one line of JSON for each answer, with text, prompt_tokens and cached_tokens
     #[arg(long)]
     json: bool,
@@ -33,13 +35,15 @@ pub fn run(args: &Args) -> Result<()> {
     let terminal = Terminal::default();
     let session = args.load.load(Work::Chat, &terminal)?;
     // A model with no template is better refused before anything has been typed.
-    session.tokenizer().chat_prompt(&[Message::new("user", "Hello")])?;
+    let greeting = Chat { messages: vec![Message::new("user", "Hello")], variables: args.template.variables() };
+    session.tokenizer().chat_prompt_with(&greeting)?;
+    session.tokenizer().warn_of_unread_variables(&greeting.variables);
     args.load.device.profiled(session.model().device(), &terminal, || converse(&session, args))
 }
 
 fn converse(session: &Session, args: &Args) -> Result<()> {
     let system = Vec::from_iter(args.system.as_ref().map(|text| Message::new("system", text)));
-    let mut chat = Chat { messages: system.clone(), ..Chat::default() };
+    let mut chat = Chat { messages: system.clone(), variables: args.template.variables() };
     let mut options = args.reply.over(ReplyOptions::default());
     while let Some(text) = read_message()? {
         match text.trim() {
@@ -85,7 +89,7 @@ fn read_message() -> Result<Option<String>> {
         if io::stdin().is_terminal() {
             write!(io::stderr(), "{} ", if message.is_empty() { '>' } else { '…' })?;
         }
-        let Some(line) = io::stdin().lock().lines().next().transpose()? else {
+        let Some(line) = read_line()? else {
             return Ok(Some(message).filter(|message| !message.is_empty()));
         };
         match line.strip_suffix('\\') {
@@ -93,4 +97,13 @@ fn read_message() -> Result<Option<String>> {
             None => return Ok(Some(crate::io::plain_text(&(message + &line)))),
         }
     }
+}
+
+/// A line without its end. Erasing a letter at some terminals leaves a part of its UTF-8 behind.
+fn read_line() -> Result<Option<String>> {
+    let Some(bytes) = io::stdin().lock().split(b'\n').next().transpose()? else { return Ok(None) };
+    if str::from_utf8(&bytes).is_err() {
+        note!("the line is not UTF-8, so its other bytes are read as \u{fffd}");
+    }
+    Ok(Some(String::from_utf8_lossy(bytes.strip_suffix(b"\r").unwrap_or(&bytes)).into_owned()))
 }

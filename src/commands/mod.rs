@@ -19,6 +19,7 @@ mod training;
 mod values;
 mod wildcards;
 
+pub use crate::printable::printable;
 pub use device::{DeviceArgs, DeviceChoice, DryRun, describe_gpu};
 pub use embed::EmbedArgs;
 pub use evaluate::{EvaluateArgs, describe_evaluation};
@@ -26,7 +27,7 @@ pub use export::ExportArgs;
 pub use finetune::{FinetuneArgs, describe_plan};
 pub use frontend::{Bar, Frontend};
 pub use keywords::{Keyword, Keywords};
-pub use language::{LoadArgs, ReplyArgs, note_dropped};
+pub use language::{LoadArgs, ReplyArgs, TemplateArgs, note_dropped};
 pub use predict::{PredictArgs, Predicted};
 pub use train::TrainArgs;
 pub use training::{Finished, TrainingArgs};

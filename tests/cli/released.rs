@@ -109,3 +109,28 @@ fn runs_of_format_2_predict_and_resume_as_they_did() {
         assert!(run != "lora" || scratch.bytes("lora/metrics.csv").starts_with(&rows_before));
     }
 }
+
+#[test]
+fn a_run_resumes_with_the_tokens_that_it_began_with() {
+    let scratch = released();
+    crate::examples::add_bos(&scratch, "small");
+    // The examples have a long text, the number 1.50 and a false label.
+    for (run, data, [loss, validation_loss]) in
+        [("no_bos", "text.txt", [5.566718, 5.204359]), ("truncated", "mixed.jsonl", [5.326698, 5.546187])]
+    {
+        let resume = format!("finetune --model small --data {data} --resume --device cpu --out {run}");
+        // The second time, it is from a checkpoint of this release.
+        scratch.run(&format!("{resume} --steps 5"));
+        let lines = scratch.json(&format!("{resume} --steps 12"));
+        assert_figures(lines.last().unwrap(), &[("loss", loss), ("validation_loss", validation_loss)]);
+    }
+}
+
+#[test]
+fn a_run_on_a_gguf_file_resumes_with_the_prompts_that_it_began_with() {
+    let scratch = released();
+    // Since that release, these tokens would differ by a BOS token, NFC, `tool_use`, an empty thought, and the template
+    // of the adapters that the run continues.
+    let resume = "finetune --model chat.gguf --data chats.jsonl --resume --device cpu --out chatty --steps 5";
+    assert_figures(scratch.json(resume).last().unwrap(), &[("loss", 4.186097)]);
+}

@@ -6,17 +6,20 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::label::Label;
+use super::pieces::{Splitter, added_bos};
 use super::record::Record;
 use super::{TextPreparation, Validation, layout};
 use crate::data::examples::{Length, Source, Targets};
 use crate::data::{DataReport, DataSource, Dataset, Examples, Preparation, permutation};
 use crate::error::require;
-use crate::models::{Example, Tokenizer};
+use crate::models::{Example, Tokenization, Tokenizer};
 use crate::setting::CONTEXT;
 use crate::{Device, Error, Interrupt, Result, Tensor, io};
 
 /// More would make each evaluation slower, and hardly more exact.
 const MAX_VALIDATION_EXAMPLES: usize = 256;
+const LABELLED_BAD: &str = "whose `label` is false, which marks a bad answer";
 
 /// A text, or examples in JSON or CSV, that has been read and is yet to be tokenized.
 #[derive(Debug)]
@@ -24,6 +27,9 @@ pub struct Corpus {
     path: PathBuf,
     contents: Contents,
     keeps_tail: bool,
+    tokenization: Tokenization,
+    /// The number of tokens in the model's embedding.
+    vocab_size: usize,
 }
 
 #[derive(Debug)]
@@ -41,27 +47,34 @@ struct Tokens {
 impl Corpus {
     /// Reads a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let text = io::read_text(path)?;
-        match layout::objects(path, &text)? {
-            Some(objects) => Self::of_objects(path, objects),
-            None => Ok(Self { path: path.to_owned(), contents: Contents::Text(text), keeps_tail: false }),
-        }
+        Self::open(DataSource::Path(path.as_ref()))
     }
 
     /// Reads a file, or takes examples from memory.
     pub fn open(source: DataSource) -> Result<Self> {
-        match source {
-            DataSource::Path(path) => Self::read(path),
+        Self::open_with(source, Tokenization::default())
+    }
+
+    /// [`open`](Self::open), by the rules that an earlier run has recorded.
+    pub fn open_with(source: DataSource, tokenization: Tokenization) -> Result<Self> {
+        let contents = match source {
+            DataSource::Path(path) => {
+                let text = io::read_text(path)?;
+                match layout::objects(path, &text, tokenization)? {
+                    Some(objects) => Self::records(path, objects)?,
+                    None => Contents::Text(text),
+                }
+            }
             DataSource::Records(records) => {
                 let locations = (1..).map(|number| format!("example {number}"));
-                Self::of_objects(source.name(), locations.zip(records.objects()))
+                Self::records(source.name(), locations.zip(records.objects()))?
             }
-        }
+        };
+        Ok(Self { path: source.name().to_owned(), contents, keeps_tail: false, tokenization, vocab_size: usize::MAX })
     }
 
     /// Each object comes with its location, for messages.
-    fn of_objects(path: &Path, objects: impl IntoIterator<Item = (String, impl Borrow<Value>)>) -> Result<Self> {
+    fn records(path: &Path, objects: impl IntoIterator<Item = (String, impl Borrow<Value>)>) -> Result<Contents> {
         let mut records = Vec::new();
         for (location, object) in objects {
             match Record::read(object.borrow()) {
@@ -69,13 +82,19 @@ impl Corpus {
                 Err(cause) => return Err(Error::file(path, format_args!("{location}: {cause}"))),
             }
         }
-        Ok(Self { path: path.to_owned(), contents: Contents::Records(records), keeps_tail: false })
+        Ok(Contents::Records(records))
     }
 
     /// Makes the end of a text an example too, though it is shorter than the others.
     #[must_use]
     pub fn with_tail(self) -> Self {
         Self { keeps_tail: true, ..self }
+    }
+
+    /// Makes it an error if a token is past the embedding of a model that has so many.
+    #[must_use]
+    pub fn for_vocab_size(self, vocab_size: usize) -> Self {
+        Self { vocab_size, ..self }
     }
 
     /// The default context length, in tokens: 128 for plain text, and 1,024 for examples.
@@ -97,6 +116,13 @@ impl Corpus {
         end_of_turn.into_iter().chain(eos).collect()
     }
 
+    /// The tokenizer, [fitted](Tokenizer::fitted_to) to the chats here, unless that changes nothing. It is what makes
+    /// their tokens, and what the model that is trained on them needs.
+    pub fn fitted(&self, tokenizer: &Tokenizer) -> Option<Tokenizer> {
+        let Contents::Records(records) = &self.contents else { return None };
+        tokenizer.fitted_to(&Vec::from_iter(records.iter().filter_map(|(_, record)| record.chat())))
+    }
+
     /// Examples of up to `context` tokens. By default a tenth, up to 256, are drawn by `seed` as the validation set.
     pub fn dataset(
         &self,
@@ -106,8 +132,11 @@ impl Corpus {
         seed: u64,
     ) -> Result<Dataset> {
         require!(context > 0, "{CONTEXT} must be 1 or more");
+        tokenizer.check_embedding(self.vocab_size, &[])?;
         let mut checksum = flate2::Crc::new();
         let mut report = DataReport::default();
+        let fitted = self.fitted(tokenizer).filter(|_| self.tokenization.fits_template_to_chats);
+        let tokenizer = fitted.as_ref().unwrap_or(tokenizer);
         let (groups, amount) = self.tokenize(tokenizer, context, &mut checksum, &mut report)?;
         let count = groups.len();
         let validation = validation.unwrap_or(Validation::Drawn((count / 10).clamp(1, MAX_VALIDATION_EXAMPLES)));
@@ -139,14 +168,22 @@ impl Corpus {
             if drawn.contains(&index) { test.extend(group) } else { train.extend(group) }
         }
         if let Some(source) = other_source {
-            let (groups, amount) = Self::open(source)?.tokenize(tokenizer, context, &mut checksum, &mut report)?;
+            let other = Self::open_with(source, self.tokenization)?.for_vocab_size(self.vocab_size);
+            let (groups, amount) = other.tokenize(tokenizer, context, &mut checksum, &mut report)?;
             require!(in source.name(), !groups.is_empty(), "it is too short to validate on: it has {amount}");
             test.extend(groups.into_iter().flatten());
         }
         let to_examples =
             |examples| Examples::new(Tokens { examples, context }, Targets::None, &[context], checksum.sum());
         let date = tokenizer.template_date().filter(|_| self.has_chats(tokenizer));
-        let preparation = Preparation::Text(TextPreparation { context, validation, date });
+        let tokenization = self.tokenization;
+        let preparation = Preparation::Text(TextPreparation {
+            context,
+            validation,
+            date,
+            chat_template_kwargs: Default::default(),
+            tokenization,
+        });
         Ok(Dataset { train: to_examples(train), test: to_examples(test), preparation, report })
     }
 
@@ -159,30 +196,68 @@ impl Corpus {
         checksum: &mut flate2::Crc,
         report: &mut DataReport,
     ) -> Result<(Vec<Vec<Example>>, String)> {
+        let bos = if self.tokenization.starts_pieces_with_bos { added_bos(tokenizer)? } else { None };
+        let splitter = Splitter { context, bos };
+        match &self.contents {
+            Contents::Text(text) => self.tokenize_text(text, tokenizer, splitter, checksum, report),
+            Contents::Records(records) => self.tokenize_records(records, tokenizer, splitter, checksum, report),
+        }
+    }
+
+    fn tokenize_text(
+        &self,
+        text: &str,
+        tokenizer: &Tokenizer,
+        splitter: Splitter,
+        checksum: &mut flate2::Crc,
+        report: &mut DataReport,
+    ) -> Result<(Vec<Vec<Example>>, String)> {
+        let mut tokens = tokenizer.encode(text)?;
+        let amount = format!("{} tokens", tokens.len());
+        if let Some(bos) = splitter.bos.filter(|bos| tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        tokenizer.check_embedding(self.vocab_size, &tokens).map_err(|error| Error::file(&self.path, error))?;
+        checksum.update(bytemuck::cast_slice(&tokens));
+        let mut pieces = splitter.pieces(&tokens);
+        if let Some(tail) = pieces.pop_if(|last| !self.keeps_tail && last.labels() < splitter.context) {
+            report.skip(1, format!("of only {} tokens, at the end of {}", tail.labels(), self.path.display()));
+        }
+        Ok((pieces.into_iter().map(|piece| vec![piece]).collect(), amount))
+    }
+
+    fn tokenize_records(
+        &self,
+        records: &[(String, Record)],
+        tokenizer: &Tokenizer,
+        splitter: Splitter,
+        checksum: &mut flate2::Crc,
+        report: &mut DataReport,
+    ) -> Result<(Vec<Vec<Example>>, String)> {
+        let context = splitter.context;
         // An example's last label is the token after its inputs.
         let longest = context.saturating_add(1);
-        let records = match &self.contents {
-            Contents::Records(records) => records,
-            Contents::Text(text) => {
-                let tokens = tokenizer.encode(text)?;
-                checksum.update(bytemuck::cast_slice(&tokens));
-                let rest = tokens.len().saturating_sub(1) % context;
-                let tail = (self.keeps_tail && rest > 0).then(|| &tokens[tokens.len() - rest - 1..]);
-                let skipped = usize::from(rest > 0 && tail.is_none());
-                report.skip(skipped, format!("of only {rest} tokens, at the end of {}", self.path.display()));
-                let pieces = tokens.windows(longest).step_by(context).chain(tail);
-                let pieces = pieces.map(|piece| vec![Example::new(piece.to_vec(), 0)]);
-                return Ok((pieces.collect(), format!("{} tokens", tokens.len())));
-            }
-        };
+        let good = self.without_bad_answers(records, report)?;
         let mut groups = Vec::new();
         let mut unanswered = Vec::new();
         let mut split_chats = 0;
-        for (location, record) in records {
+        let mut split_documents = 0;
+        for (location, record) in &good {
             Interrupt::check()?;
-            let mut group = record
-                .examples(tokenizer, longest)
-                .map_err(|error| Error::file(&self.path, format_args!("{location}: {error}")))?;
+            let here = |error| Error::file(&self.path, format_args!("{location}: {error}"));
+            let mut group = record.examples(tokenizer, longest).map_err(here)?;
+            for example in &group {
+                tokenizer.check_embedding(self.vocab_size, &example.tokens).map_err(here)?;
+            }
+            if let [document] = &group[..]
+                && record.is_a_document()
+                && document.tokens.len() > longest
+                && self.tokenization.splits_documents
+            {
+                groups.extend(splitter.pieces(&document.tokens).into_iter().map(|piece| vec![piece]));
+                split_documents += 1;
+                continue;
+            }
             split_chats += usize::from(group.len() > 1);
             if group.is_empty() {
                 unanswered.push(location);
@@ -198,15 +273,15 @@ impl Corpus {
                 }
                 example.labels() > 0
             });
-            for example in &group {
-                for (&token, &is_answer) in example.tokens.iter().zip(&example.is_answer) {
-                    // Masked tokens are inverted, so that the checksum covers the loss mask too.
-                    let marked = if is_answer { token } else { !token };
-                    checksum.update(&marked.to_le_bytes());
-                }
-            }
             if !group.is_empty() {
                 groups.push(group);
+            }
+        }
+        for example in groups.iter().flatten() {
+            for (&token, &is_answer) in example.tokens.iter().zip(&example.is_answer) {
+                // Masked tokens are inverted, so that the checksum covers the loss mask too.
+                let marked = if is_answer { token } else { !token };
+                checksum.update(&marked.to_le_bytes());
             }
         }
         if let Some(first) = unanswered.first() {
@@ -219,12 +294,38 @@ impl Corpus {
             let what = "chats with an example for each answer, since the template rewrites earlier turns";
             report.notes.push(format!("{what}: {split_chats}"));
         }
+        if split_documents > 0 {
+            report.notes.push(format!("texts that are split into examples of {context} tokens: {split_documents}"));
+        }
         report.list(
             "fields that are not used",
             records.iter().flat_map(|(_, record)| &record.unused).collect::<BTreeSet<_>>(),
         );
-        let amount = format!("{} examples with an answer in their first {context} tokens", groups.len());
+        let mut amount = format!("{} examples with an answer in their first {context} tokens", groups.len());
+        if good.len() < records.len() {
+            amount += &format!(", besides {} {LABELLED_BAD}", records.len() - good.len());
+        }
         Ok((groups, amount))
+    }
+
+    fn without_bad_answers<'a>(
+        &self,
+        records: &'a [(String, Record)],
+        report: &mut DataReport,
+    ) -> Result<Vec<&'a (String, Record)>> {
+        if !self.tokenization.skips_bad_answers {
+            return Ok(records.iter().collect());
+        }
+        let labels = Vec::from_iter(records.iter().map(|(_, record)| record.label));
+        if let Some(place) = Label::first_ambiguous(&labels) {
+            let (location, _) = &records[place];
+            let cause = "its `label` is a number that may mark a bad answer, or name a class; write false to skip \
+                such answers, or rename the field to learn them";
+            return Err(Error::file(&self.path, format_args!("{location}: {cause}")));
+        }
+        let good = Vec::from_iter(records.iter().filter(|(_, record)| record.label != Some(Label::Bad)));
+        report.skip(records.len() - good.len(), LABELLED_BAD);
+        Ok(good)
     }
 }
 
@@ -235,7 +336,13 @@ impl Dataset {
         let copies = |count| {
             Examples::new(Tokens { examples: vec![example.clone(); count], context }, Targets::None, &[context], 0)
         };
-        let preparation = Preparation::Text(TextPreparation { context, validation: Validation::Drawn(0), date: None });
+        let preparation = Preparation::Text(TextPreparation {
+            context,
+            validation: Validation::Drawn(0),
+            date: None,
+            chat_template_kwargs: Default::default(),
+            tokenization: Tokenization::default(),
+        });
         Self { train: copies(1), test: copies(0), preparation, report: DataReport::default() }
     }
 }

@@ -1,7 +1,10 @@
 //! Texts and chats, for a language model.
 
 mod corpus;
+mod label;
 mod layout;
+mod numbers;
+mod pieces;
 mod record;
 
 use std::path::PathBuf;
@@ -9,8 +12,10 @@ use std::path::PathBuf;
 pub use corpus::Corpus;
 pub use record::chat_to_answer;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::Records;
+use crate::models::Tokenization;
 
 /// How a text or some chats became examples.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -22,6 +27,12 @@ pub struct TextPreparation {
     pub validation: Validation,
     /// The date given to the chat template, if it uses one.
     pub date: Option<String>,
+    /// The defaults that were given to the chat template's variables.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub chat_template_kwargs: Map<String, Value>,
+    /// The rules by which it was tokenised.
+    #[serde(default)]
+    pub tokenization: Tokenization,
 }
 
 /// The validation set of a text or some chats.

@@ -8,6 +8,7 @@ mod task;
 use std::path::{Path, PathBuf};
 
 use recipe::Recipe;
+use serde_json::{Map, Value};
 use task::{NextToken, Output};
 
 use super::adapters::LoraSettings;
@@ -16,7 +17,7 @@ use super::files::{ModelFiles, model_name};
 use super::subject::{AdapterSpec, BaseSpec, Subject, preparation_of};
 use crate::data::{Corpus, DataSource, Preparation, Records, TextPreparation, Validation};
 use crate::error::require;
-use crate::models::{Architecture, GENERATION_FILE, Tokenizer, built_in_decoder};
+use crate::models::{Architecture, GENERATION_FILE, Tokenization, Tokenizer, built_in_decoder};
 use crate::nn::{AdapterInfo, Weights};
 use crate::setting::{ADAPTER, CONTEXT, DATA, LORA, MERGE, MODEL, OUT, QUANTIZE, STREAM_LAYERS, VALIDATION};
 use crate::train::{Job, Keep, LrSchedule, OptimizerKind, PlanReport, Precision, Settings, Setup, Trainer};
@@ -44,6 +45,8 @@ pub struct Finetune {
     pub context: Option<usize>,
     /// The validation set: by default a tenth of the examples, up to 256, drawn by the seed.
     pub validation: Option<Validation>,
+    /// Variables of the chat template, such as `enable_thinking`, for the chats that do not set them and for the result.
+    pub chat_template_kwargs: Map<String, Value>,
     /// Quantise the frozen weights to this as they load, for QLoRA: Q8_0 or Q4_K.
     pub quantize: Option<Format>,
     /// Train new LoRA adapters of this rank, and leave the model's weights frozen.
@@ -69,7 +72,8 @@ impl Finetune {
     pub fn plan(&self, trainer: Trainer) -> Result<PlanReport> {
         trainer.without_running(&self, |setup| {
             require!(setup.device.is_dry_run(), "a plan needs a device that is a dry run");
-            let usual_context = self.corpus()?.map_or(USUAL_CONTEXT, |corpus| corpus.default_context());
+            let corpus = self.corpus(Tokenization::default())?;
+            let usual_context = corpus.map_or(USUAL_CONTEXT, |corpus| corpus.default_context());
             let recipe = self.recipe(setup, self.context, usual_context)?;
             let fitted = remedies::search(&recipe, &setup.planner, recipe.context, setup.device.free_bytes())?;
             if fitted.shortage.is_some() {
@@ -79,9 +83,10 @@ impl Finetune {
         })
     }
 
-    fn corpus(&self) -> Result<Option<Corpus>> {
+    fn corpus(&self, tokenization: Tokenization) -> Result<Option<Corpus>> {
         let file = (!self.data.as_os_str().is_empty()).then_some(DataSource::Path(&self.data));
-        self.records.as_ref().map(DataSource::Records).or(file).map(Corpus::open).transpose()
+        let source = self.records.as_ref().map(DataSource::Records).or(file);
+        source.map(|source| Corpus::open_with(source, tokenization)).transpose()
     }
 
     /// The adapters that are asked for, with the resumed run's choices where none is given.
@@ -147,7 +152,8 @@ impl Finetune {
             frozen_dtype,
             context: context.unwrap_or(usual_context),
         };
-        Ok(Recipe { context: context_within(context, usual_context, recipe.model_context_length()?)?, ..recipe })
+        let model_context = recipe.dry_model()?.context_length();
+        Ok(Recipe { context: context_within(context, usual_context, model_context)?, ..recipe })
     }
 
     /// The fingerprint of the task's base model, which must be the resumed run's.
@@ -225,20 +231,30 @@ impl Job for &Finetune {
     }
 
     fn task(self, setup: &mut Setup) -> Result<NextToken> {
-        let corpus = self.corpus()?.ok_or_else(|| Error::job(format_args!("give {DATA} to train on")))?;
         let saved = match setup.resumed.and_then(preparation_of) {
             Some(Preparation::Text(saved)) => Some(saved),
             _ => None,
         };
+        let tokenization = saved.as_ref().map_or_else(Tokenization::default, |saved| saved.tokenization);
+        let corpus = self.corpus(tokenization)?.ok_or_else(|| Error::job(format_args!("give {DATA} to train on")))?;
         let context = self.context.or(saved.as_ref().map(|saved| saved.context));
         let recipe = self.recipe(setup, context, corpus.default_context())?;
-        let mut tokenizer = recipe.files.as_ref().map_or_else(Tokenizer::bytes, ModelFiles::tokenizer)?;
+        let tokenizer = recipe.files.as_ref().map_or_else(Tokenizer::bytes, |files| files.tokenizer_with(tokenization));
+        let kwargs = match &saved {
+            Some(saved) if self.chat_template_kwargs.is_empty() => &saved.chat_template_kwargs,
+            _ => &self.chat_template_kwargs,
+        };
+        let mut tokenizer = tokenizer?.with_template_defaults(kwargs)?;
         // A template that writes today's date must give the same tokens when the run is resumed.
         if let Some(date) = saved.as_ref().and_then(|saved| saved.date.clone()).or(tokenizer.template_date()) {
             tokenizer = tokenizer.on_date(&date)?;
         }
-        let dataset =
+        let corpus = corpus.for_vocab_size(recipe.dry_model()?.vocab_size());
+        let mut dataset =
             corpus.dataset(&tokenizer, recipe.context, self.validation(saved.as_ref())?, setup.settings.seed)?;
+        if let Preparation::Text(preparation) = &mut dataset.preparation {
+            preparation.chat_template_kwargs = kwargs.clone();
+        }
 
         let mut task = setup.fit_with(
             |planner, limit| remedies::search(&recipe, planner, dataset.longest(), limit),
@@ -257,7 +273,13 @@ impl Job for &Finetune {
         for token in corpus.end_tokens(&tokenizer) {
             task.model.add_stop_token(token);
         }
-        task.output = Some(self.output(&mut task, recipe.files, tokenizer, setup)?);
+        // An earlier release's run may be writing over the model that it will load again, whose template must stay.
+        let may_fit = tokenization.fits_template_to_chats || task.adapters.is_some();
+        let fitted = corpus.fitted(&tokenizer).filter(|_| may_fit);
+        let has_new_template = fitted.is_some() || !kwargs.is_empty();
+        let mut output = self.output(&mut task, recipe.files, fitted.unwrap_or(tokenizer), setup)?;
+        output.has_own_tokenizer |= has_new_template;
+        task.output = Some(output);
         Ok(task)
     }
 }
