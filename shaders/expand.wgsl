@@ -31,9 +31,15 @@ fn quad_at(at: u32) -> vec4<f32> {
     # else
     let run = at / 8u;
     let quad = at % 8u;
+    # if not ENTRY_QUADS
     let high = {{ "word_at(params.high + run * HIGH + quad % HIGH)" if HIGH else "0u" }};
+    # endif
     let line = line_of(run);
     let own = select(vec2(line.scales.x, line.offsets.x), vec2(line.scales.y, line.offsets.y), quad >= 4u);
+    # if ENTRY_QUADS
+    return weights_of(levels_in_grid(run, quad), own.x, own.y);
+    # else
     return weights_of(levels_of(word_at(run * LOW + quad % LOW), high, quad), own.x, own.y);
+    # endif
     # endif
 }

@@ -34,13 +34,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         # for row in range(ROWS)
         {
             let run = origins[{{ row }}] + column;
-            # if LOW == 2
+            # if LOW == 1 and not ENTRY_QUADS
+            let low_0 = vec4(word_at(run), 0u, 0u, 0u);
+            # elif LOW == 2 and not ENTRY_QUADS
             let low_0 = vec4(pair_at(run), 0u, 0u);
             # endif
             # for pack in range(LOW // 4)
             let low_{{ pack }} = pack_at(run * (LOW / 4u) + {{ pack }}u);
             # endfor
-            # for word in range(HIGH)
+            # for word in range(HIGH) if not ENTRY_QUADS
             let high_{{ word }} = word_at(params.high + run * HIGH + {{ word }}u);
             # endfor
             # if not FLOAT
@@ -51,6 +53,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
             let w_{{ quad }} = bitcast<vec4<f32>>(low_{{ quad }});
             #   elif FLOAT
             let w_{{ quad }} = floats_of(low_{{ quad // 2 }}.{{ "zw" if quad % 2 else "xy" }});
+            #   elif ENTRY_QUADS
+            let w_{{ quad }} = levels_in_grid(run, {{ quad }}u);
             #   else
             let levels_{{ quad }} = levels_of(low_{{ quad % LOW // 4 }}[{{ quad % LOW % 4 }}], {{ "high_" ~ quad % HIGH if HIGH else "0u" }}, {{ quad }}u);
             let w_{{ quad }} = {{ "levels_" ~ quad if SCALES_SUMS else "weights_of(levels_" ~ quad ~ ", line.scales.x, 0.0)" }};

@@ -46,9 +46,12 @@ mod avx2 {
 
     use bytemuck::{cast, cast_slice, pod_read_unaligned};
 
-    use super::super::runs::byte_mask;
+    use super::super::runs::{MAGNITUDE_BITS, byte_mask};
     use super::super::{Level, Spec};
     use super::{Format, RUN, Slab};
+
+    /// The quad in each lane of a run's levels.
+    const QUADS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 
     pub fn is_present() -> bool {
         is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
@@ -77,14 +80,13 @@ mod avx2 {
         cast::<_, [f32; 8]>(sum).iter().sum()
     }
 
-    /// A run's bits of one plane, a byte for each weight. The first half of the vector has the even quads.
+    /// A run's bits of one plane, a byte for each weight.
     ///
     /// # Safety
     /// The caller must enable AVX2, FMA and F16C. This has no `target_feature` of its own, which would rule out
     /// `inline(always)`.
     #[inline(always)]
     unsafe fn plane(words: &[u32]) -> __m256i {
-        const QUADS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
         let bits = words.len();
         let mut places = [0_u32; 8];
         let mut shifts = [0_u32; 8];
@@ -124,10 +126,20 @@ mod avx2 {
                 }
                 return weights;
             }
-            let mut bytes = plane(low);
+            let mut bytes = match &spec.codebook {
+                Some(codebook) => {
+                    let mut quads = [0_u32; 8];
+                    for lane in 0..8 {
+                        quads[lane] = slab.looked_up(codebook, low, run, QUADS[lane]);
+                    }
+                    cast(quads)
+                }
+                None => plane(low),
+            };
+            let low_bits = if spec.codebook.is_some() { MAGNITUDE_BITS } else { low.len() };
             if spec.high.bits > 0 {
                 let high = plane(&slab.high[run * spec.high.bits..][..spec.high.bits]);
-                bytes = _mm256_or_si256(bytes, _mm256_sllv_epi32(high, _mm256_set1_epi32(low.len() as i32)));
+                bytes = _mm256_or_si256(bytes, _mm256_sllv_epi32(high, _mm256_set1_epi32(low_bits as i32)));
             }
             let [scales, offsets] = slab.scales_and_offsets(
                 spec,

@@ -7,7 +7,8 @@
 /// Runs `$body` with `$spec` as a constant, so that each format gets code in which its row of the table is folded.
 macro_rules! with_constant {
     ($spec:ident of $format:expr => $body:expr) => {
-        with_constant!($spec, $format, $body; F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS NF4 NF4_F16 NF4_BF16)
+        with_constant!($spec, $format, $body; F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS NF4 NF4_F16 NF4_BF16
+            IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S MXFP4 NVFP4 TQ2_0 TQ1_0 Q2_0 Q1_0)
     };
     ($spec:ident, $format:expr, $body:expr; $($name:ident)+) => {
         match $format {
@@ -19,6 +20,7 @@ macro_rules! with_constant {
     };
 }
 
+mod codebook;
 mod encode;
 mod host;
 mod repack;
@@ -30,9 +32,10 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
+use codebook::{Codebook, with_signs};
 
-/// How a weight is stored, whatever type it computes in. Those with a `Q` are llama.cpp's, and the `NF4`s are
-/// `bitsandbytes`'.
+/// How a weight is stored, whatever type it computes in. The `NF4`s are `bitsandbytes`', and the other quantised
+/// ones llama.cpp's.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[expect(missing_docs, non_camel_case_types, reason = "each is the format of that name")]
@@ -58,6 +61,19 @@ pub enum Format {
     NF4_F16,
     /// NF4 whose dequantised weights are rounded to bf16.
     NF4_BF16,
+    IQ3_S,
+    IQ3_XXS,
+    IQ2_S,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ1_M,
+    IQ1_S,
+    MXFP4,
+    NVFP4,
+    TQ2_0,
+    TQ1_0,
+    Q2_0,
+    Q1_0,
 }
 
 /// A bit plane: where the low or the high bits of a block's levels lie in a file. Weights that are `span` apart share a
@@ -74,7 +90,8 @@ pub struct Plane {
 pub enum Level {
     /// The bits are the float itself.
     Float,
-    /// An integer, minus this zero point.
+    /// An integer, minus this zero point. Only such a format is a plain linear grid, whose planes say where a file has
+    /// each weight.
     Less(u8),
     /// An index into this lookup table.
     Table(&'static [f32; 16]),
@@ -90,6 +107,19 @@ pub enum Coarse {
     ScaleAndOffset,
     /// A scale in f32.
     WideScale,
+    /// A scale that is a power of two, in a byte: half of what it is as E8M0.
+    Exponent,
+}
+
+impl Coarse {
+    const fn bytes(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Exponent => 1,
+            Self::Scale => 2,
+            Self::ScaleAndOffset | Self::WideScale => 4,
+        }
+    }
 }
 
 /// The sub-block scales and offsets: two bytes for each 32 weights.
@@ -103,6 +133,10 @@ pub enum Fine {
     ScaleAndOffset,
     /// For each 16 weights, a scale in the low half of a byte and an offset in the high half.
     Nibbles,
+    /// A scale for each 16 weights: half of what its byte is as E4M3.
+    Floats,
+    /// A codebook's: a scale of `2n + 1` for each 16 weights, with both `n` in the first byte.
+    Odd,
 }
 
 #[derive(Clone, Copy)]
@@ -118,9 +152,16 @@ pub struct Spec {
     pub coarse: Coarse,
     coarse_at: usize,
     pub fine: Fine,
+    /// Set if the bits are not levels, but indices of vectors of them.
+    pub codebook: Option<Codebook>,
 }
 
 const IQ4: [f32; 16] = [-127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.];
+
+/// Twice the values of E2M1.
+const FP4: [f32; 16] = with_signs([0., 1., 2., 3., 4., 6., 8., 12.]);
+const TERNARY: [f32; 16] = [-1., 0., 1., 2., 0., 0., 0., 0., 0., 0., 0., 0., 0., 0., 0., 0.];
+const BINARY: [f32; 16] = [-1., 1., 0., 0., 0., 0., 0., 0., 0., 0., 0., 0., 0., 0., 0., 0.];
 
 /// The quantiles of a normal distribution.
 pub const NF4: [f32; 16] = [
@@ -154,11 +195,21 @@ const fn spec(
     const fn plane([at, bits, span]: [usize; 3]) -> Plane {
         Plane { at, bits, span }
     }
-    Spec { format, gguf_type, len, bytes, low: plane(low), high: plane(high), level, coarse, coarse_at, fine }
+    let low = plane(low);
+    let high = plane(high);
+    Spec { format, gguf_type, len, bytes, low, high, level, coarse, coarse_at, fine, codebook: None }
+}
+
+/// The bits are those of a weight on a device, for its index and for its sign.
+const fn coded(format: Format, gguf_type: u32, bytes: usize, [index, sign]: [usize; 2], codebook: Codebook) -> Spec {
+    let planes = [[0, index, 1], [0, sign, 1]];
+    let level = Level::Table(codebook.levels);
+    let plain = spec(format, Some(gguf_type), [256, bytes], planes, level, (Coarse::Scale, 0), Fine::Odd);
+    Spec { codebook: Some(codebook), ..plain }
 }
 
 #[rustfmt::skip]
-pub const SPECS: [Spec; 18] = {
+pub const SPECS: [Spec; 31] = {
     use {Coarse::*, Format as F, Level::*};
     const NO: [usize; 3] = [0, 0, 1];
     let none = Option::None;
@@ -182,12 +233,25 @@ pub const SPECS: [Spec; 18] = {
         spec(F::NF4,     none,     [64, 36],   [[4, 4, 1],   NO],          Table(&NF4), (WideScale, 0),       Fine::None),
         spec(F::NF4_F16, none,     [64, 36],   [[4, 4, 1],   NO],          Table(&NF4), (WideScale, 0),       Fine::None),
         spec(F::NF4_BF16, none,    [64, 36],   [[4, 4, 1],   NO],          Table(&NF4), (WideScale, 0),       Fine::None),
+        //    format      in GGUF, bytes   bits    codebook
+        coded(F::IQ3_S,   21,      110,    [2, 1], Codebook::IQ3_S),
+        coded(F::IQ3_XXS, 18,      98,     [2, 1], Codebook::IQ3_XXS),
+        coded(F::IQ2_S,   22,      82,     [1, 1], Codebook::IQ2_S),
+        coded(F::IQ2_XS,  17,      74,     [1, 1], Codebook::IQ2_XS),
+        coded(F::IQ2_XXS, 16,      66,     [1, 1], Codebook::IQ2_XXS),
+        coded(F::IQ1_M,   29,      56,     [2, 0], Codebook::IQ1),
+        coded(F::IQ1_S,   19,      50,     [2, 0], Codebook::IQ1),
+        spec(F::MXFP4,   Some(39), [32, 17],   [[1, 4, 16],  NO],          Table(&FP4), (Exponent, 0),        Fine::None),
+        spec(F::NVFP4,   Some(40), [64, 36],   [[4, 4, 8],   NO],          Table(&FP4), (None, 0),            Fine::Floats),
+        spec(F::TQ2_0,   Some(35), [256, 66],  [[0, 2, 32],  NO],          Table(&TERNARY), (Scale, 64),      Fine::None),
+        spec(F::TQ1_0,   Some(34), [256, 54],  [[0, 2, 1],   NO],          Table(&TERNARY), (Scale, 52),      Fine::None),
+        spec(F::Q2_0,    Some(42), [64, 18],   [[2, 2, 1],   NO],          Less(1),     (Scale, 0),           Fine::None),
+        spec(F::Q1_0,    Some(41), [128, 18],  [[2, 1, 1],   NO],          Table(&BINARY), (Scale, 0),        Fine::None),
     ]
 };
 
 /// GGUF's other types, so that they are refused by name.
-const UNSUPPORTED: &str = "9=Q8_1 15=Q8_K 16=IQ2_XXS 17=IQ2_XS 18=IQ3_XXS 19=IQ1_S 21=IQ3_S 22=IQ2_S 24=I8 25=I16 26=I32 \
-    27=I64 28=F64 29=IQ1_M 34=TQ1_0 35=TQ2_0 39=MXFP4 40=NVFP4 41=Q1_0";
+const UNSUPPORTED: &str = "9=Q8_1 15=Q8_K 24=I8 25=I16 26=I32 27=I64 28=F64 43=F8_E4M3";
 
 impl Format {
     /// Every format.

@@ -1,5 +1,6 @@
 //! From a file's blocks to the runs that kernels read.
 
+use super::codebook::Codes;
 use super::runs::{RUN, Regions};
 use super::{Coarse, Fine, Format, Level, Plane, Spec};
 
@@ -11,12 +12,28 @@ pub fn repack(spec: &Spec, blocks: &[u8], first: usize, len: usize, words: &mut 
     if let Level::Float = spec.level {
         return slab[first * spec.bytes..][..blocks.len()].copy_from_slice(blocks);
     }
+    if let Some(codebook) = &spec.codebook {
+        slab[4 * regions.grid..4 * regions.words].copy_from_slice(codebook.grid());
+    }
     for (block, bytes) in (first / spec.len..).zip(blocks.chunks_exact(spec.bytes)) {
-        let size = if spec.coarse == Coarse::Scale { 2 } else { 4 };
-        slab[4 * regions.coarse + block * size..][..size].copy_from_slice(&bytes[spec.coarse_at..][..size]);
+        let size = spec.coarse.bytes();
+        let coarse = &mut slab[4 * regions.coarse + block * size..][..size];
+        if spec.format == Format::IQ1_M {
+            // Its scale is the top four bits of each of its last four half words.
+            coarse.copy_from_slice(&[49, 53].map(|at| bytes[at] >> 4 | bytes[at + 2] & 0xf0));
+        } else {
+            coarse.copy_from_slice(&bytes[spec.coarse_at..][..size]);
+        }
         for part in 0..spec.len / RUN {
             let run = block * spec.len / RUN + part;
-            let mut levels = spec.low.read(bytes, part * RUN);
+            if spec.codebook.is_some() {
+                write_codes(spec, &Codes::read(spec.format, bytes, part), run, regions, slab);
+                continue;
+            }
+            let mut levels = match spec.format {
+                Format::TQ1_0 => std::array::from_fn(|at| ternary_digit(bytes, part * RUN + at)),
+                _ => spec.low.read(bytes, part * RUN),
+            };
             match spec.format {
                 Format::Q8_0 => levels = levels.map(|signed| signed ^ 0x80),
                 _ if spec.coarse == Coarse::WideScale => levels = std::array::from_fn(|at| levels[at ^ 1]),
@@ -35,6 +52,28 @@ pub fn repack(spec: &Spec, blocks: &[u8], first: usize, len: usize, words: &mut 
             }
         }
     }
+}
+
+#[inline(always)]
+fn write_codes(spec: &Spec, codes: &Codes, run: usize, regions: Regions, slab: &mut [u8]) {
+    let size = 4 * spec.low.bits;
+    slab[run * size..][..size].copy_from_slice(&codes.indices[..size]);
+    if spec.high.bits > 0 {
+        write_run(&codes.sign_bits(), 1, &mut slab[4 * (regions.high + run)..]);
+    }
+    slab[4 * regions.fine + 2 * run..][..2].copy_from_slice(&[codes.scales, codes.high_bits]);
+}
+
+/// The level of a weight of TQ1_0, whose bytes are fractions with five digits in base 3, or four at the block's end.
+fn ternary_digit(block: &[u8], weight: usize) -> u8 {
+    let [first_weight, first_byte, bytes] = match weight {
+        ..160 => [0, 0, 32],
+        160..240 => [160, 32, 16],
+        _ => [240, 48, 4],
+    };
+    let at = weight - first_weight;
+    let fraction = block[first_byte + at % bytes].wrapping_mul([1, 3, 9, 27, 81][at / bytes]);
+    ((u16::from(fraction) * 3) >> 8) as u8
 }
 
 impl Plane {
@@ -72,6 +111,8 @@ fn fine_bytes(format: Format, block: &[u8], run: usize) -> [u8; 2] {
     let halves = [2 * run, 2 * run + 1];
     match format {
         Format::Q2_K => halves.map(|half| block[half]),
+        // E4M3's NaN stands for 0.
+        Format::NVFP4 => halves.map(|half| if block[half] == 0x7f { 0 } else { block[half] & 0x7f }),
         Format::Q6_K => halves.map(|half| block[192 + half]),
         Format::Q3_K => {
             halves.map(|half| six_bits(block[96 + half % 8] >> (half / 8 * 4), block[104 + half % 4] >> (half / 4 * 2)))

@@ -3,15 +3,17 @@
 //! A *slab* is some whole rows, in *runs* of 32 weights. It has four regions, one after another: each run's low bits,
 //! its high bits, its two bytes of fine scales, and each block's coarse scale and offset. A run's `b` bits take `b`
 //! words, whose bytes hold its first `4b` weights in their lowest bits, the next `4b` above those, and so on. So one
-//! shift and one mask extract four weights.
+//! shift and one mask extract four weights. A [codebook](super::codebook) has its grid in a fifth region.
 
 use bytemuck::cast_slice;
 use half::{bf16, f16};
 
-use super::{Coarse, Fine, Format, Level, Spec};
+use super::{Codebook, Coarse, Fine, Format, Level, Spec};
 
 pub const RUN: usize = 32;
 const HALF: usize = RUN / 2;
+/// The bits of a codebook's level that are below its sign.
+pub(super) const MAGNITUDE_BITS: usize = 3;
 
 /// Where a slab's later regions begin, and its length, in words.
 #[derive(Clone, Copy)]
@@ -19,6 +21,7 @@ pub struct Regions {
     pub high: usize,
     pub fine: usize,
     pub coarse: usize,
+    pub grid: usize,
     pub words: usize,
 }
 
@@ -31,13 +34,39 @@ impl Regions {
         let high = packs(runs * 4 * spec.low.bits);
         let fine = high + packs(runs * 4 * spec.high.bits);
         let coarse = fine + if spec.fine == Fine::None { 0 } else { packs(2 * runs) };
-        let size = match spec.coarse {
-            Coarse::None => 0,
-            Coarse::Scale => 2,
-            Coarse::ScaleAndOffset | Coarse::WideScale => 4,
-        };
-        Self { high, fine, coarse, words: coarse + packs(size * blocks) }
+        let grid = coarse + packs(spec.coarse.bytes() * blocks);
+        Self { high, fine, coarse, grid, words: grid + spec.codebook.map_or(0, |codebook| codebook.entries) }
     }
+}
+
+/// One row of a slab.
+pub struct Row<'a> {
+    pub words: &'a [u32],
+    /// How many rows the slab has, and which this is.
+    pub rows: usize,
+    pub index: usize,
+}
+
+/// A slab of these `rows`, each of `columns` weights.
+pub fn gathered(spec: &Spec, columns: usize, rows: &[Row]) -> Vec<u32> {
+    let starts = |regions: Regions| [0, regions.high, regions.fine, regions.coarse].map(|words| 4 * words);
+    let runs = columns / RUN;
+    let fine = if spec.fine == Fine::None { 0 } else { 2 * runs };
+    let sizes = [4 * runs * spec.low.bits, 4 * runs * spec.high.bits, fine, columns / spec.len * spec.coarse.bytes()];
+    let regions = Regions::of(spec, rows.len() * columns);
+    let mut words = vec![0; regions.words];
+    let slab: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+    for (place, row) in rows.iter().enumerate() {
+        let source: &[u8] = cast_slice(row.words);
+        let source_starts = starts(Regions::of(spec, row.rows * columns));
+        for ((to, from), size) in starts(regions).into_iter().zip(source_starts).zip(sizes) {
+            slab[to + place * size..][..size].copy_from_slice(&source[from + row.index * size..][..size]);
+        }
+    }
+    if let Some(codebook) = &spec.codebook {
+        slab[4 * regions.grid..].copy_from_slice(codebook.grid());
+    }
+    words
 }
 
 #[derive(Clone, Copy)]
@@ -47,17 +76,19 @@ pub struct Slab<'a> {
     pub(super) high: &'a [u32],
     fine: &'a [[u8; 2]],
     coarse: &'a [u16],
+    grid: &'a [u32],
 }
 
 impl<'a> Slab<'a> {
     pub fn new(format: Format, words: &'a [u32], len: usize) -> Self {
-        let Regions { high, fine, coarse, .. } = Regions::of(format.spec(), len);
+        let Regions { high, fine, coarse, grid, .. } = Regions::of(format.spec(), len);
         Self {
             format,
             low: words,
             high: &words[high..],
             fine: cast_slice(&words[fine..]),
             coarse: cast_slice(&words[coarse..]),
+            grid: &words[grid..],
         }
     }
 
@@ -77,11 +108,18 @@ impl<'a> Slab<'a> {
             return weights;
         }
         let high = &self.high[run * spec.high.bits..][..spec.high.bits];
+        let low_bits = if spec.codebook.is_some() { MAGNITUDE_BITS } else { low.len() };
         let mut quads = [0_u32; RUN / 4];
         for (quad, levels) in quads.iter_mut().enumerate() {
             let plane =
                 |words: &[u32]| words[quad % words.len()] >> (quad - quad % words.len()) & byte_mask(words.len());
-            *levels = plane(low) | if high.is_empty() { 0 } else { plane(high) << low.len() };
+            *levels = match &spec.codebook {
+                Some(codebook) => self.looked_up(codebook, low, run, quad),
+                None => plane(low),
+            };
+            if !high.is_empty() {
+                *levels |= plane(high) << low_bits;
+            }
         }
         let levels: [u8; RUN] = bytemuck::cast(quads);
         let [scales, offsets] = self.scales_and_offsets(spec, run, |half| f16::from_bits(half).to_f32());
@@ -101,6 +139,17 @@ impl<'a> Slab<'a> {
         weights
     }
 
+    /// The levels of a run's `quad`, a byte each and without their signs, given the words of its `indices`.
+    #[inline(always)]
+    pub(super) fn looked_up(&self, codebook: &Codebook, indices: &[u32], run: usize, quad: usize) -> u32 {
+        let entry = quad / codebook.quads;
+        let bits = 4 * indices.len() * codebook.quads;
+        let low = indices[entry * bits / 32] >> (entry * bits % 32) & ((1 << bits) - 1);
+        let high = u32::from(self.fine[run][1]) >> (entry * codebook.quads) & ((1 << codebook.quads) - 1);
+        let index = (low | high << 8) as usize & (codebook.entries - 1);
+        self.grid[index] >> (quad % codebook.quads * 4) & byte_mask(4)
+    }
+
     /// `[scales, offsets]`, each with one number for each half of the run.
     #[inline(always)]
     pub(super) fn scales_and_offsets(&self, spec: &Spec, run: usize, widened: impl Fn(u16) -> f32) -> [[f32; 2]; 2] {
@@ -108,7 +157,12 @@ impl<'a> Slab<'a> {
         let [scale, offset] = match spec.coarse {
             Coarse::ScaleAndOffset => [widened(self.coarse[2 * block]), widened(self.coarse[2 * block + 1])],
             Coarse::WideScale => [bytemuck::cast([self.coarse[2 * block], self.coarse[2 * block + 1]]), -0.0],
-            Coarse::Scale | Coarse::None => [widened(self.coarse[block]), -0.0],
+            Coarse::Scale => [widened(self.coarse[block]), -0.0],
+            Coarse::Exponent => match u32::from(cast_slice::<_, u8>(self.coarse)[block]) {
+                subnormal @ ..2 => [f32::from_bits(0x0020_0000 << subnormal), -0.0],
+                exponent => [f32::from_bits((exponent - 1) << 23), -0.0],
+            },
+            Coarse::None => [1.0, -0.0],
         };
         let [a, b] = if spec.fine == Fine::None { [0; 2] } else { self.fine[run] };
         match spec.fine {
@@ -119,6 +173,9 @@ impl<'a> Slab<'a> {
                 [scale * f32::from(a & 15), scale * f32::from(b & 15)],
                 [offset * f32::from(a >> 4), offset * f32::from(b >> 4)],
             ],
+            // In f16's place, the bits of an E4M3 are 1/256 of it.
+            Fine::Floats => [[128.0 * widened(u16::from(a & 0x7f) << 7), 128.0 * widened(u16::from(b & 0x7f) << 7)], [0.0; 2]],
+            Fine::Odd => [[scale * f32::from(2 * (a & 15) + 1), scale * f32::from(2 * (a >> 4) + 1)], [0.0; 2]],
         }
     }
 }

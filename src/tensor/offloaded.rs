@@ -36,6 +36,11 @@ impl Offloaded {
         Self::new(tensor.shape(), tensor.dtype(), tensor.device(), || tensor.device().block_on("", tensor.words()))
     }
 
+    /// They are empty in a dry run.
+    pub fn words(&self) -> &[u32] {
+        &self.words
+    }
+
     pub fn fetch(&self, upload_kind: Upload) -> Result<Tensor> {
         let len = count(&self.shape);
         if len == 0 {

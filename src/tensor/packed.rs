@@ -13,7 +13,7 @@ use super::tape::{Contribution, will_track};
 use crate::backend::Upload;
 use crate::cpu::threads;
 use crate::error::{ensure, with_room};
-use crate::format::runs::Regions;
+use crate::format::runs::{Regions, Row, gathered};
 use crate::layout::Layout;
 use crate::{DType, Device, Format, Result};
 
@@ -65,8 +65,7 @@ impl Packed {
     ) -> Result<Self> {
         let [rows, columns] = shape;
         ensure!(format.suits(columns) && rows > 0, "{format} cannot hold {rows} rows of {columns}");
-        let window = hardware(device).map_or(usize::MAX, |hardware| hardware.can.window_bytes() as usize);
-        let max_rows = (SLAB_LEN.min(window / 4) / columns).max(1);
+        let max_rows = max_slab_rows(columns, device);
         // Equal slabs share their scratch memory, and whole tiles of rows are quicker.
         let slab_rows = rows.div_ceil(rows.div_ceil(max_rows)).next_multiple_of(128).min(max_rows);
         let mut slab = |own: Range<usize>| {
@@ -158,13 +157,22 @@ impl Packed {
         Ok(if self.is_transposed { whole.permuted(&[1, 0]) } else { whole })
     }
 
-    /// The rows at `indices`, `[count]`, which must be in range.
+    /// The rows at `indices`, `[count]`, which must be in range. From host RAM, only those are uploaded.
     pub fn rows(&self, indices: &Tensor, dtype: DType) -> Result<Tensor> {
         let window = hardware(&self.device).map_or(usize::MAX, |hardware| hardware.can.window_bytes() as usize);
         let count = indices.len();
         let columns = self.shape()[1];
         if self.is_transposed || count == 0 {
             return self.dequantised(dtype)?.take(0, indices);
+        }
+        if self.is_on_host() {
+            match indices.known_values() {
+                Some(known) => return self.rows_from_host(&known, dtype),
+                None if self.device.is_dry_run() => return self.rows_from_host(&vec![0; count], dtype),
+                // A browser cannot wait for indices that the device computed, so there every slab is uploaded.
+                None if cfg!(target_family = "wasm") => {}
+                None => return self.rows_from_host(&indices.to_vec()?, dtype),
+            }
         }
         let part = |part: Range<usize>| {
             let blank = Tensor::constant(0.0, dtype, &[part.len(), columns], &self.device);
@@ -177,10 +185,33 @@ impl Packed {
         self.in_logical_order(Tensor::concat(&parts, 0)?)
     }
 
+    /// Uploads the stored rows at `indices`, still in their format, and dequantises them.
+    fn rows_from_host(&self, indices: &[i32], dtype: DType) -> Result<Tensor> {
+        let spec = self.format.spec();
+        let columns = self.shape[1];
+        let row = |&index: &i32| {
+            let index = index as usize;
+            let Slab { rows, storage } = &self.slabs[index / self.slabs[0].rows.len()];
+            let Storage::Host(offloaded) = storage else { unreachable!("a matrix's slabs are all in one place") };
+            Row { words: offloaded.words(), rows: rows.len(), index: index - rows.start }
+        };
+        let part = |indices: &[i32]| {
+            let size = Regions::of(spec, indices.len() * columns).words;
+            let gather = || Ok(gathered(spec, columns, &Vec::from_iter(indices.iter().map(row))));
+            let words = Offloaded::new(&[size], DType::I32, &self.device, gather)?.fetch(Upload::Streamed)?;
+            Rows { format: self.format, shape: [indices.len(), columns], words: &words }.dequantised(dtype)
+        };
+        let parts = indices.chunks(max_slab_rows(columns, &self.device)).map(part).collect::<Result<Vec<_>>>()?;
+        self.in_logical_order(Tensor::concat(&parts, 0)?)
+    }
+
     /// A range of its rows, from the slabs that hold them.
     pub fn range(&self, range: Range<usize>, dtype: DType) -> Result<Tensor> {
         if self.is_transposed || range.is_empty() {
             return self.dequantised(dtype)?.slice(0, range);
+        }
+        if self.is_on_host() {
+            return self.rows_from_host(&Vec::from_iter(range.map(|row| row as i32)), dtype);
         }
         let is_needed = |index: &usize| {
             let rows = &self.slabs[*index].rows;
@@ -258,6 +289,11 @@ impl Storage {
             Self::Host(offloaded) => offloaded.fetch(Upload::Streamed),
         }
     }
+}
+
+fn max_slab_rows(columns: usize, device: &Device) -> usize {
+    let window = hardware(device).map_or(usize::MAX, |hardware| hardware.can.window_bytes() as usize);
+    (SLAB_LEN.min(window / 4) / columns).max(1)
 }
 
 /// Splits `all` into consecutive ranges of at most `len`.

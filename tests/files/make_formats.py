@@ -1,4 +1,7 @@
-"""Writes blocks of every format beside this file, with the values that gguf and bitsandbytes decode them to."""
+"""Writes blocks of every format beside this file, with the values that gguf and bitsandbytes decode them to.
+
+Q1_0 and Q2_0 need a recent gguf: put the gguf-py of the folder that `llama_cpp_source` in .ci/common prints on PYTHONPATH.
+"""
 
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from safetensors.torch import save_file
 
 HERE = Path(__file__).parent
 NAMES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+NAMES += "IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S MXFP4 NVFP4 TQ2_0 TQ1_0 Q2_0 Q1_0".split()
 ROWS, COLUMNS = 2, 512
 
 random = np.random.default_rng(0)

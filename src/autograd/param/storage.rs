@@ -42,8 +42,9 @@ impl Param {
         })
     }
 
-    /// Offloads this matrix to host RAM, from where it is streamed to the device for each use. It is not trained from
-    /// then on. Its rows must be a multiple of 32 long.
+    /// Offloads this matrix to host RAM, from where it is streamed to the device for each use: of an
+    /// [`Embedding`](crate::nn::Embedding), only the rows that are looked up. It is not trained from then on. Its
+    /// rows must be a multiple of 32 long.
     #[track_caller]
     pub fn keep_on_host(&self) -> Result<()> {
         named("Param::keep_on_host", &[], || match self.packed() {

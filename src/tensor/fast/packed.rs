@@ -94,12 +94,15 @@ impl Rows<'_> {
             Coarse::Scale => "scale",
             Coarse::ScaleAndOffset => "scale and offset",
             Coarse::WideScale => "wide scale",
+            Coarse::Exponent => "exponent",
         };
         let fine = match spec.fine {
             Fine::None => "none",
             Fine::Scales => "scales",
             Fine::ScaleAndOffset => "scale and offset",
             Fine::Nibbles => "nibbles",
+            Fine::Floats => "floats",
+            Fine::Odd => "odd",
         };
         launcher.set("THREADS", THREADS).set("LOW", spec.low.bits).set("HIGH", spec.high.bits);
         launcher.choose("COARSE", coarse).choose("FINE", fine).choose("ROUNDING", rounding(self.format));
@@ -110,6 +113,10 @@ impl Rows<'_> {
             for (at, &level) in levels.iter().enumerate() {
                 launcher.float(format!("level_{at}"), level.into());
             }
+        }
+        if let Some(codebook) = spec.codebook {
+            launcher.set("ENTRY_QUADS", codebook.quads);
+            launcher.word("grid", regions.grid).word("last_entry", codebook.entries - 1);
         }
         launcher.word("high", regions.high).word("fine", regions.fine).word("coarse", regions.coarse);
         launcher.word("rows", rows).word("columns", columns).word("stored_as", self.format as usize);
