@@ -157,6 +157,18 @@ impl Stored {
         }
     }
 
+    /// Some rows of a GGUF file's tensor, as a tensor of their own.
+    pub(super) fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let row: usize = self.shape.iter().skip(1).product();
+        match (&self.encoding, self.shape.first()) {
+            (Encoding::Blocks(format), Some(&all)) if rows.end <= all && row.is_multiple_of(format.block_len()) => {
+                let shape = [&[rows.len()], &self.shape[1..]].concat();
+                Ok(Self { shape, offset: self.offset + format.bytes(rows.start * row) as u64, ..self.clone() })
+            }
+            _ => Err(self.blame(format!("rows {rows:?} cannot be taken from its shape, {:?}", self.shape))),
+        }
+    }
+
     /// The shape that the file has.
     pub fn file_shape(&self) -> Vec<usize> {
         if self.is_transposed { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }

@@ -8,7 +8,7 @@ use super::families::gguf::{GgufFamily, Layout, MetadataWriter, Order, TensorInf
 use super::gguf::{NESTED, SAMPLING, STOP_TOKENS, SamplingKey};
 use super::{LanguageModel, Outline, Tokenizer, families};
 use crate::io::{Config, Gguf, GgufTensor};
-use crate::nn::{Lora, Merged, Module};
+use crate::nn::{Lora, Merged, Module, StateDict};
 use crate::{DType, Device, Error, Format, Result, Tensor, f16};
 
 /// Writes a model, with any LoRA adapters merged in. Its matrices get `format`: F32, F16, Q8_0 or Q4_K. The LM head
@@ -63,12 +63,13 @@ pub fn save_gguf(path: impl AsRef<Path>, model: &LanguageModel, tokenizer: &Toke
     Gguf::write(path, &metadata, tensors)
 }
 
-/// Writes a model's LoRA adapters as a file that llama.cpp applies.
+/// Writes a model's LoRA adapters as a file that llama.cpp applies: to the GGUF file that the model was loaded from, or
+/// else to one that [`save_gguf`] writes.
 pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &Lora) -> Result<()> {
     let (family, _) = family_and_metadata(&model.config)?;
     lora.check_can_merge()
         .map_err(|error| Error::file(&path, format_args!("llama.cpp cannot apply these adapters: {error}")))?;
-    let mut tensors = Vec::new();
+    let mut factors = StateDict::new();
     let mut rank = 0;
     for (parameter, value) in lora.state_dict() {
         let Some((layer, part)) = parameter.strip_suffix(".weight").and_then(|name| name.rsplit_once(".lora_")) else {
@@ -87,8 +88,12 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
         let order = (family.layout)(tensor, &model.config)?.order.filter(|order| order.axis == layer_axis);
         let value = in_file_order(value, order.as_ref())?;
         rank = value.shape()[1 - layer_axis];
-        tensors.push(f32_tensor(format!("{name}.lora_{}", part.to_lowercase()), value));
+        factors.insert(format!("{name}.lora_{}", part.to_lowercase()), value);
     }
+    for fused in &model.fused {
+        fused.join_adapters(&mut factors)?;
+    }
+    let tensors = factors.into_iter().map(|(name, value)| f32_tensor(name, value)).collect();
     let mut metadata = header(family, "adapter");
     metadata.insert("adapter.type".into(), json!("lora"));
     metadata.insert("adapter.lora.alpha".into(), json!(lora.scale() * rank as f64));

@@ -38,7 +38,7 @@ pub fn is_nested(file: &Gguf, config: &Config) -> Result<bool> {
     }
 }
 
-fn family(file: &Gguf) -> Result<&'static Family> {
+pub fn family(file: &Gguf) -> Result<&'static Family> {
     let settings = &file.metadata;
     let name: String = settings.need("general.architecture")?;
     if settings.get::<String>("general.type")?.is_some_and(|kind| kind == "adapter") {
@@ -46,6 +46,9 @@ fn family(file: &Gguf) -> Result<&'static Family> {
     }
     if name.contains("moe") || settings.get::<u64>(&format!("{name}.expert_count"))?.is_some_and(|count| count > 0) {
         return Err(settings.error(format_args!("this {name} is a mixture of experts, which is not supported")));
+    }
+    if settings.entries.keys().any(|key| key.starts_with("prism.hadamard.")) {
+        return Err(settings.error("its weights are rotated, as prism.hadamard says, which is not supported"));
     }
     FAMILIES.iter().find(|family| family.gguf.architecture == name).ok_or_else(|| {
         let mut names = Vec::from_iter(FAMILIES.iter().map(|family| family.gguf.architecture));

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::decoder::{Architecture, Blocks, Decoder, Outline, Start};
+use super::fused::Fused;
 use super::lm_head::LmHead;
 use super::multimodal::{text_name, text_part};
 use super::{GENERATION_FILE, Sampling, built_in_decoder};
@@ -36,6 +37,8 @@ pub struct LanguageModel {
     pub(super) lm_head: LmHead,
     /// Whether `peft` knows its layers as those of `model.language_model`, as in a multimodal Gemma.
     pub(super) is_nested: bool,
+    /// The tensors of its GGUF file that hold several of its layers.
+    pub(super) fused: Vec<Fused>,
     pub(super) activations: DType,
     pub(super) memory_plan: MemoryPlan,
     stop_tokens: Vec<i32>,
@@ -67,6 +70,7 @@ impl LanguageModel {
             lm_head: LmHead::of(decoder.clone()),
             decoder,
             is_nested,
+            fused: Vec::new(),
             activations: start.dtype,
             memory_plan: MemoryPlan::default(),
             stop_tokens,

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use super::bitsandbytes::SkippedModules;
 use super::decoder::{Architecture, Outline, Start};
 use super::multimodal::text_name;
-use super::{GENERATION_FILE, LanguageModel, built_in_decoder, gguf};
+use super::{GENERATION_FILE, LanguageModel, built_in_decoder, fused, gguf};
 use crate::io::{Config, Gguf};
 use crate::nn::{MemoryPlan, Module, Placement, Visitor, Weights, Workload};
 use crate::{DType, Device, Format, Param, Result};
@@ -63,12 +64,7 @@ impl LanguageModel {
         let path = path.as_ref();
         let start = Start::unloaded(options.dtype, device);
         let (mut model, weights) = if Gguf::is_gguf(path) {
-            let file = Gguf::open(path)?;
-            let config = gguf::config(&file)?;
-            let mut model = Self::build(options.architecture, config.clone(), start)?;
-            model.set_generation(gguf::generation(&file.metadata)?)?;
-            model.is_nested = gguf::is_nested(&file, &config)?;
-            (model, gguf::weights(&file, &config)?)
+            Self::of_gguf(Gguf::open(path)?, options.architecture, start)?
         } else {
             let mut model = Self::build(options.architecture, Config::load(path.join(Config::FILE))?, start)?;
             if path.join(GENERATION_FILE).exists() {
@@ -88,12 +84,29 @@ impl LanguageModel {
         Ok(model)
     }
 
+    /// The model of a GGUF file, and the weights that it has yet to load.
+    fn of_gguf(mut file: Gguf, architecture: Architecture, start: Start) -> Result<(Self, Weights)> {
+        let config = gguf::config(&file)?;
+        let mut model = Self::build(architecture, config.clone(), start)?;
+        model.set_generation(gguf::generation(&file.metadata)?)?;
+        model.is_nested = gguf::is_nested(&file, &config)?;
+        let names = &gguf::family(&file)?.gguf.names;
+        model.fused = fused::split(&mut file, names, &model)?;
+        Ok((model, gguf::weights(&file, &config)?))
+    }
+
+    /// Fails as loading would, for any cause that is in the header.
+    pub(super) fn check_gguf(file: Gguf, architecture: Architecture) -> Result<()> {
+        let (model, weights) = Self::of_gguf(file, architecture, Start::unloaded(DType::F16, &Device::cpu()))?;
+        model.renamed_as_own(weights)?.check_shapes(&WithTiedHead(&model))
+    }
+
     /// Follows `plan` from now on. Layers that it streams move to host RAM for good, and are frozen.
     pub fn set_memory_plan(&mut self, plan: &MemoryPlan) -> Result<()> {
         self.memory_plan = *plan;
         for (name, param) in self.named_parameters() {
             let can_move = param.format().is_some() || param.shape().last().is_some_and(|&row| Format::F16.suits(row));
-            if can_move && self.layer_of(&name, &param).is_some_and(|layer| layer < plan.stream_layers) {
+            if can_move && self.is_streamed(&name, &param, plan) {
                 param.keep_on_host()?;
             }
         }
@@ -102,14 +115,13 @@ impl LanguageModel {
 
     /// The memory savings that the model allows in training. Its layers can be streamed if they are all frozen.
     pub fn workload(&self) -> Workload {
-        let Outline { layers, embedding, head, .. } = self.outline();
-        let ends = [Some(embedding.weight.id()), head.map(|head| head.weight.id())];
+        let layers = self.outline().layers;
         let mut frozen_bytes = 0;
         let mut trains_a_matrix = false;
         for (name, param) in self.named_parameters() {
             if param.is_trainable() {
                 trains_a_matrix |= self.layer_of(&name, &param).is_some();
-            } else if !ends.contains(&Some(param.id())) {
+            } else if self.layer_of(&name, &param) != Some(layers) {
                 let format = param.format().unwrap_or(Format::of(param.dtype()));
                 frozen_bytes += format.bytes(param.shape().iter().product());
             }
@@ -134,8 +146,23 @@ impl LanguageModel {
         name.split('.').find_map(|part| part.parse().ok()).or(is_an_end.then_some(layers)).filter(|_| is_large)
     }
 
+    /// Whether a large matrix is a table that no matmul reads: an embedding, unless the LM head is tied to it.
+    fn is_only_looked_up(&self, name: &str, param: &Param) -> bool {
+        let Outline { embedding, head, .. } = self.outline();
+        let is_lm_head = param.id() == head.map_or(&embedding.weight, |head| &head.weight).id();
+        !is_lm_head && (param.id() == embedding.weight.id() || name.contains("embed_tokens"))
+    }
+
+    /// Whether `plan` keeps a parameter in host RAM. A table that is only looked up goes first, since only its rows are sent.
+    fn is_streamed(&self, name: &str, param: &Param, plan: &MemoryPlan) -> bool {
+        let Some(layer) = self.layer_of(name, param) else { return false };
+        plan.stream_layers > if self.is_only_looked_up(name, param) { 0 } else { layer }
+    }
+
     fn placement(&self, name: &str, param: &Param, given: Option<Format>, options: LoadOptions) -> Placement {
-        let Some(layer) = self.layer_of(name, param) else { return Placement::default() };
+        if self.layer_of(name, param).is_none() {
+            return Placement::default();
+        }
         let Outline { embedding, head, .. } = self.outline();
         let len = param.shape().iter().product();
         let is_output = param.id() == head.map_or(&embedding.weight, |head| &head.weight).id();
@@ -153,7 +180,10 @@ impl LanguageModel {
             Storage::Compact if smallest != as_tensor => Some(smallest),
             _ => None,
         };
-        Placement { format, on_host: layer < options.memory_plan.stream_layers }
+        // Per-layer embeddings can be half of a model, so frozen ones never take VRAM.
+        let is_extra_table = self.is_only_looked_up(name, param) && param.id() != embedding.weight.id();
+        let on_host = self.is_streamed(name, param, &options.memory_plan) || (is_extra_table && format.is_some());
+        Placement { format, on_host }
     }
 
     /// The weights that the config implies, for a dry run.
@@ -164,10 +194,13 @@ impl LanguageModel {
             Some("float16") => [Format::F16, Format::NF4_F16],
             _ => [Format::F32, Format::NF4],
         };
-        let has_four_bits = !self.config.section("quantization_config")?.entries.is_empty();
-        let is_inner =
-            |name: &str, param: &Param| self.layer_of(name, param).is_some_and(|at| at < self.outline().layers);
-        Ok(Weights::assumed(self, |name, param| if has_four_bits && is_inner(name, param) { four_bits } else { plain }))
+        let skipped = SkippedModules::read(&self.config)?;
+        let has_four_bits = |name: &str, param: &Param| {
+            let is_table = param.id() == self.outline().embedding.weight.id() || self.is_only_looked_up(name, param);
+            let is_linear = self.layer_of(name, param).is_some() && !is_table;
+            is_linear && skipped.as_ref().is_some_and(|skipped| !skipped.contains(name))
+        };
+        Ok(Weights::assumed(self, |name, param| if has_four_bits(name, param) { four_bits } else { plain }))
     }
 
     fn renamed_as_own(&self, weights: Weights) -> Result<Weights> {

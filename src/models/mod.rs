@@ -1,11 +1,13 @@
 //! Whole models, their files and their tokenizers. All of it is written on this crate's public API.
 
+mod bitsandbytes;
 mod built_in;
 mod decoder;
 mod embedder;
 mod encoder;
 mod export;
 mod families;
+mod fused;
 mod generate;
 mod gguf;
 mod hub;

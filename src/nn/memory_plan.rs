@@ -15,8 +15,8 @@ pub struct MemoryPlan {
     pub offload: bool,
     /// The most bytes of logits that a language model's loss makes at once.
     pub logit_bytes: usize,
-    /// Layer streaming: this many frozen blocks stay in host RAM, and are uploaded as they are used. A count past the
-    /// last block takes the embedding and the LM head too.
+    /// Layer streaming: this many frozen blocks stay in host RAM, and are uploaded as they are used. Any count takes the
+    /// tables that are only looked up, of which just the rows are sent. One past the last block takes the LM head too.
     pub stream_layers: usize,
     /// Whether each block is [staged](Tensor::staged), so that all share a few small plans. Streaming implies it.
     pub staged: bool,

@@ -147,6 +147,12 @@ impl Weights {
         self.tensors.iter().map(|(name, tensor)| (&**name, &*tensor.shape))
     }
 
+    /// Fails unless the names and shapes are those of `model`. No weight is read.
+    pub fn check_shapes(&self, model: &(impl Module + ?Sized)) -> Result<()> {
+        let params = Visitor::over(model).params;
+        match_names(&params, &self.shapes().collect()).map(drop).map_err(|message| Error::file(&self.path, message))
+    }
+
     /// [`load_state_dict`](Module::load_state_dict) in little more memory than the model's own: each tensor goes a
     /// piece at a time into its parameter's dtype. Names and shapes are checked before anything changes, but a value
     /// that does not fit, or tied weights that differ, leave the model partly loaded.

@@ -95,6 +95,48 @@ fn each_newer_family_fits_a_small_card_at_a_published_size() {
     }
 }
 
+#[test]
+fn a_table_that_is_only_looked_up_stays_on_the_host_and_is_not_uploaded() {
+    let folder = published();
+    let mut e4b = newer_families()["gemma4-e2b"].clone();
+    let sizes = json!({
+        "hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 42, "num_key_value_heads": 2,
+        "num_kv_shared_layers": 18, "use_double_wide_mlp": false,
+    });
+    e4b.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+    folder.write("gemma4-e2b/config.json", e4b.to_string());
+    let plan = folder.json("finetune --model gemma4-e2b --lora 16 --batch 1 --dry-run nvidia --memory-budget 7GiB").remove(0);
+    let count = |name: &str| plan[name].as_u64().unwrap();
+    let table = 262_144 * 42 * 256 * 2;
+    // Each streamed layer is uploaded twice.
+    assert!(count("host_bytes") > table && count("uploaded_bytes") < 2 * (count("host_bytes") - table) + GIB / 8, "{plan}");
+}
+
+#[test]
+fn a_plan_counts_the_modules_that_bitsandbytes_skipped_at_their_own_size() {
+    let folder = published();
+    let weights = |skipped: Value| {
+        let mut config: Value = serde_json::from_str(&config("llama", [1024, 256, 512, 12, 4, 4], false)).unwrap();
+        config["quantization_config"] = json!({ "load_in_4bit": true, "llm_int8_skip_modules": skipped });
+        folder.write("8b/config.json", config.to_string());
+        let plan = folder.json("finetune --model 8b --lora 1 --dry-run nvidia").remove(0);
+        plan["parts"]["weights"].as_f64().unwrap()
+    };
+    let usual = weights(Value::Null);
+    let mlp = 3.0 * 256.0 * 512.0;
+    for (skipped, more) in [
+        (json!(["lm_head", "model.layers.1.mlp", "vision_tower"]), mlp),
+        (json!(["lm_head", "model.language_model.layers.3.mlp.up_proj"]), mlp / 3.0),
+        (json!(["lm_head", "down_proj"]), 4.0 * mlp),
+        (json!(["lm_head", r"model\.layers\..*\.mlp"]), 12.0 * mlp),
+        (json!([]), -1024.0 * 256.0),
+    ] {
+        // A weight takes 2 bytes in bf16, and 36 for each 64 in NF4.
+        let share = (weights(skipped.clone()) - usual) / (more * (2.0 - 36.0 / 64.0));
+        assert!((0.95..1.05).contains(&share), "{skipped}: {share}");
+    }
+}
+
 /// A model whose weights outweigh its activations, and a text for it.
 fn small(sizes: [usize; 6]) -> Scratch {
     let folder = Scratch::new();

@@ -1,16 +1,17 @@
 """Quantised models against llama.cpp, transformers, peft and bitsandbytes.
 
-Usage: quantized.py families PROGRAM LLAMA WORK   small random models: NF4 checkpoints, and GGUF files in llama.cpp
+Usage: quantized.py families PROGRAM LLAMA WORK   small random models: NF4 checkpoints, and GGUF files to and from llama.cpp
        quantized.py real PROGRAM LLAMA WORK NAME  a model of the hub through llama-quantize
        quantized.py platforms PROGRAM LLAMA WORK NAME SHARED EXE  its LoRA steps on simulated cards and on DirectX 12
        quantized.py rounding PROGRAM LLAMA WORK NAME  our q4_k against llama.cpp's, by perplexity
-LLAMA is the folder of llama.cpp's programs.
+LLAMA is the folder of llama.cpp's programs. `families` needs its converter too: see converter.py.
 """
 
 import json
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,8 @@ os.chdir(sys.argv[4])
 ODD_TEXT = "Hello  world's 12345 café 中文 🙂\n\n\tfn main() { x += 1.5e-3; }  <|im_start|>user\nIT'S<|im_end|> "
 # llama.cpp ignores an adapter here.
 UNADAPTED = ["per_layer_model_projection"]
+# The converter's --fuse-qkv is tried on these: with reordered rows, biases, shared keys, and linear attention.
+FUSED = ["llama", "qwen2", "gemma4_text", "qwen3_5_text"]
 ANSWERS = {"Who are you?": "I am Tessel, a small model made of tiles.", "What do you eat?": "Only fresh gradients."}
 
 
@@ -78,6 +81,30 @@ def small_tokenizers() -> dict[str, Any]:
     return {"bytes": of_bytes, "pieces": LlamaTokenizer.from_pretrained("pieces", legacy=True, add_bos_token=True)}
 
 
+def check_converter(kind: str, adapted: Any, tokenizer: str) -> None:
+    """The converter's file is the model that it was made from, and our adapters make it the file of the merged model."""
+    from converter import convert, tensors, with_adapters
+
+    tokens = torch.arange(3, 600, 7)[None]
+    with adapted.disable_adapter():
+        expected = adapted(tokens).logits
+    merged = f"{kind}-merged"
+    shutil.copytree(kind, merged)
+    adapted.merge_and_unload().save_pretrained(merged)
+    for folder in (kind, merged) if tokenizer == "pieces" else ():
+        shutil.copy("pieces/tokenizer.model", folder)
+    for fuse_qkv in (False, True) if kind in FUSED else (False,):
+        name = f"{kind}-converted-{fuse_qkv}"
+        convert(kind, f"{name}.gguf", fuse_qkv)
+        ours(f"export --model {name}.gguf --out {name}")
+        logits = AutoModelForCausalLM.from_pretrained(name)(tokens).logits
+        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0, msg=lambda text: f"{kind}: {text}")
+        convert(merged, f"{name}-merged.gguf", fuse_qkv)
+        ours(f"export --model {name}.gguf --adapter {kind}-lora --adapter-only --out {name}-lora.gguf")
+        torch.testing.assert_close(with_adapters(f"{name}.gguf", f"{name}-lora.gguf"), tensors(f"{name}-merged.gguf"))
+    print(f"{kind}: the converter's file gives the same logits, and our adapters apply to it")
+
+
 def families() -> None:
     torch.manual_seed(0)
     sizes = {"vocab_size": 608, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -87,9 +114,12 @@ def families() -> None:
     # llama.cpp picks the factors by its context, and the rest by the text.
     past_its_original = {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 32}
     wide = {"vocab_size": 608, "hidden_size": 64, "max_position_embeddings": 256}
+    # The converter writes no other pattern or scalar.
+    usual_gemma3 = {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 16}
+    usual_gemma3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     tokenizers = small_tokenizers()
     for kind, tokenizer, settings in [
-        ("gpt2", "bytes", sizes),
+        ("gpt2", "bytes", dict(sizes, n_ctx=1024)),
         ("llama", "bytes", dict(llama, rope_parameters=dict(llama3, original_max_position_embeddings=32))),
         ("mistral", "pieces", llama),
         ("qwen2", "bytes", llama),
@@ -97,7 +127,8 @@ def families() -> None:
         ("qwen2-yarn", "bytes", dict(llama, rope_parameters=dict(YARN, original_max_position_embeddings=64))),
         ("smollm3", "bytes", dict(llama, num_hidden_layers=4, pad_token_id=0)),
         ("phi3", "pieces", dict(llama, pad_token_id=0, rope_parameters=longrope, **past_its_original)),
-        ("gemma3_text", "pieces", GEMMA3 | wide),
+        ("gemma3_text", "pieces", GEMMA3 | wide | usual_gemma3),
+        ("gemma3_text-unusual", "pieces", GEMMA3 | wide),
         ("gemma4_text", "pieces", SMALL_GEMMA4 | wide | {"vocab_size_per_layer_input": 608}),
         ("gemma4_text-large", "pieces", LARGE_GEMMA4 | wide),
         ("qwen3_5_text", "bytes", QWEN35 | wide | {"head_dim": 32, "linear_value_head_dim": 8}),
@@ -124,6 +155,8 @@ def families() -> None:
         ids = generated(kind, TEXT, 12)["new_ids"]
         assert ids == generated(file, TEXT, 12)["new_ids"] and len(set(ids)) > 1, (kind, ids)
         print(f"{kind}: llama.cpp gives the same tokens from our file, with and without our adapters")
+        if not kind.endswith("unusual"):
+            check_converter(kind, adapted, tokenizer)
 
     for name, dtype, nested in [("nf4", torch.float32, False), ("nested", torch.bfloat16, True)]:
         four = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": nested}

@@ -277,6 +277,31 @@ fn a_tag_fetches_its_gguf_file_alone_and_then_needs_no_hub() {
 }
 
 #[test]
+fn an_unsupported_gguf_file_is_refused_by_its_header_and_not_downloaded() {
+    let hub = Hub::new(&[]);
+    let served = hub.folder.path().join("served");
+    let model = LanguageModel::load(&served, DType::F32, &Device::cpu()).unwrap();
+    let path = served.join("m-f16.gguf");
+    save_gguf(&path, &model, &Tokenizer::bytes().unwrap(), Format::F16).unwrap();
+    let good = fs::read(&path).unwrap();
+    // A name in the header, how far after its end a byte is changed, and to what.
+    for (name, offset, byte, cause) in [
+        ("token_embd.weight", 4 + 16, 43, "token_embd.weight: the format F8_E4M3 is not supported"),
+        ("general.architecture", 4 + 8, b'x', "the architecture is \"xpt2\""),
+        ("gpt2.context_", 0, b'x', "gpt2.context_xength is"),
+        ("blk.0.attn_", 0, b'x', "blk.0.attn_x"),
+        ("tokenizer.ggml.model", 4 + 8, b'x', "xpt2"),
+    ] {
+        let mut bytes = good.clone();
+        let at = bytes.windows(name.len()).position(|window| window == name.as_bytes()).unwrap();
+        bytes[at + name.len() + offset] = byte;
+        fs::write(&path, bytes).unwrap();
+        fails(&mut hub.generate("owner/model:F16"), cause);
+        assert!(!hub.folder.path().join("cache/huggingface/hub/models--owner--model/blobs").exists(), "{cause}");
+    }
+}
+
+#[test]
 fn a_missing_windows_path_is_not_sent_to_the_hub() {
     let hub = Hub::new(&[]);
     for path in [r"C:\nope\model", "C:/nope/model", "d:model", r"\\?\C:\nope", r"models\nope"] {

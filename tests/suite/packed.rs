@@ -130,6 +130,36 @@ fn a_packed_table_gives_its_rows_and_checks_its_indices() -> Result<()> {
 }
 
 #[test]
+fn a_table_on_the_host_sends_only_the_rows_that_are_looked_up() -> Result<()> {
+    let device = Device::cpu();
+    for (layer, decoded) in recorded(&device)? {
+        let mut table = Embedding::unloaded(2, 512, DType::F32, &device)?;
+        table.weight = layer.weight;
+        table.weight.keep_on_host()?;
+        let indices = Tensor::new([1, 0, 1], &device)?;
+        assert_within(&table.forward(&indices)?, &decoded.take(0, &indices)?, 0.0, &format!("{:?}", table.weight.format()));
+    }
+
+    // Its bindings cut the table into several slabs.
+    let device = open(&DeviceOptions::new().constrained(true));
+    let table = Embedding::new(3000, 64, &device)?;
+    table.weight.pack(Format::Q5_0)?;
+    let whole = table.weight.value();
+    table.weight.keep_on_host()?;
+    let given = Tensor::new([2999, 0, 7, 1500, 7, 750], &device)?;
+    for indices in [given.clone(), given.div(2)?.cast(DType::I32)?] {
+        let expected = whole.take(0, &indices)?;
+        expected.eval()?;
+        let before = device.counters().uploaded_bytes;
+        assert_within(&table.forward(&indices)?, &expected, 0.0, "rows");
+        assert!(device.counters().uploaded_bytes - before < 2048, "{:?}", device.counters());
+    }
+    assert_within(&table.weight.rows(700..2100)?, &whole.slice(0, 700..2100)?, 0.0, "a range");
+    assert_fails(table.forward(&given.add(1)?), "out of range");
+    Ok(())
+}
+
+#[test]
 fn rounding_stays_within_a_formats_step_and_refuses_what_it_cannot_hold() -> Result<()> {
     let mut weights = Tensor::randn([1 << 14], &Device::cpu())?.to_vec::<f32>()?;
     weights[..256].fill(0.0);

@@ -3,6 +3,7 @@
 mod read;
 mod write;
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::Config;
@@ -29,6 +30,7 @@ pub struct Gguf {
     /// The metadata, under its dotted keys.
     pub metadata: Config,
     pub(crate) tensors: Vec<(String, Stored)>,
+    has_data: bool,
 }
 
 impl Gguf {
@@ -36,7 +38,7 @@ impl Gguf {
     pub fn is_gguf(path: impl AsRef<Path>) -> bool {
         let path = path.as_ref();
         let mut start = [0; 4];
-        let mut read = || std::io::Read::read_exact(&mut std::fs::File::open(path)?, &mut start);
+        let mut read = || std::fs::File::open(path)?.read_exact(&mut start);
         !path.is_dir() && (Self::has_gguf_extension(path) || (path.is_file() && read().is_ok() && start == *MAGIC))
     }
 
@@ -69,6 +71,40 @@ impl Gguf {
         }
     }
 
+    /// Reads the header of a file that is not on disk, from the start of each of its `parts`. It is `None` if `open` gives
+    /// nothing, or a header is cut short or damaged. A tensor in an unsupported format is an error.
+    pub fn read_headers<R: Read>(
+        parts: &[String],
+        mut open: impl FnMut(&str) -> Result<Option<R>>,
+    ) -> Result<Option<Self>> {
+        let mut whole: Option<Self> = None;
+        for name in parts {
+            let Some(start) = open(name)? else { return Ok(None) };
+            let Some(part) = read::streamed_header(name.as_ref(), start)? else { return Ok(None) };
+            match &mut whole {
+                Some(whole) => whole.tensors.extend(part.tensors),
+                None => whole = Some(part),
+            }
+        }
+        Ok(whole)
+    }
+
+    /// Whether its tensors' values can be read: not if it came from [`read_headers`](Self::read_headers).
+    pub fn has_data(&self) -> bool {
+        self.has_data
+    }
+
+    /// Replaces a tensor with `parts`: each is a name, and how many of its rows come next. Any rows after those are left out.
+    pub fn split_rows<'a>(&mut self, name: &str, parts: impl IntoIterator<Item = (&'a str, usize)>) -> Result<()> {
+        let whole = self.tensors.remove(self.position(name)?).1;
+        let mut first_row = 0;
+        for (name, rows) in parts {
+            self.tensors.push((name.to_owned(), whole.rows(first_row..first_row.saturating_add(rows))?));
+            first_row += rows;
+        }
+        Ok(())
+    }
+
     /// The names of all the parts, given that of one. A file that is not split is its only part.
     pub fn part_names(name: &str) -> Vec<String> {
         let split = || {
@@ -89,8 +125,15 @@ impl Gguf {
 
     /// All the values of a tensor, dequantised.
     pub fn values(&self, name: &str) -> Result<Vec<f32>> {
-        let (_, tensor) = (self.tensors.iter().find(|(own, _)| own == name))
-            .ok_or_else(|| self.metadata.error(format_args!("it has no tensor {name}")))?;
+        let (_, tensor) = &self.tensors[self.position(name)?];
+        if !self.has_data {
+            return Err(self.metadata.error("only its header is here"));
+        }
         tensor.floats(0..tensor.len())
+    }
+
+    fn position(&self, name: &str) -> Result<usize> {
+        let found = self.tensors.iter().position(|(own, _)| own == name);
+        found.ok_or_else(|| self.metadata.error(format_args!("it has no tensor {name}")))
     }
 }

@@ -16,28 +16,44 @@ const MAX_HEADER_BYTES: u64 = 64 << 20;
 const MAX_VALUES: u64 = 1 << 21;
 const MAX_ENTRIES: u64 = 1 << 16;
 
-struct Reader {
-    file: Take<BufReader<File>>,
+struct Reader<R> {
+    file: Take<BufReader<R>>,
     /// How many more array elements the header may hold.
     values: u64,
     /// The error for reading past the end of `file`.
     eof_message: &'static str,
+    /// Whether it stopped at a tensor whose format is not supported.
+    met_unsupported: bool,
 }
 
 pub fn header(path: &Path) -> Result<Gguf> {
     let unreadable = |error| Error::file(path, error);
     let file = File::open(path).map_err(unreadable)?;
     let size = file.metadata().map_err(unreadable)?.len();
-    let eof_message = match size > MAX_HEADER_BYTES {
-        true => "damaged: its header runs past the limit of 64 MiB",
-        false => "cut short or damaged: the file ends before its header does",
-    };
-    let mut reader =
-        Reader { file: BufReader::new(file).take(size.min(MAX_HEADER_BYTES)), values: MAX_VALUES, eof_message };
-    reader.header(path, size).map_err(|cause| Error::file(path, cause))
+    Reader::new(file, size).header(path, size).map_err(|cause| Error::file(path, cause))
 }
 
-impl Reader {
+/// See [`Gguf::read_headers`].
+pub fn streamed_header(path: &Path, start: impl Read) -> Result<Option<Gguf>> {
+    const ANY_SIZE: u64 = u64::MAX / 2;
+    let mut reader = Reader::new(start, ANY_SIZE);
+    match reader.header(path, ANY_SIZE) {
+        Ok(file) => Ok(Some(Gguf { has_data: false, ..file })),
+        Err(cause) if reader.met_unsupported => Err(Error::file(path, cause)),
+        Err(_) => Ok(None),
+    }
+}
+
+impl<R: Read> Reader<R> {
+    fn new(file: R, size: u64) -> Self {
+        let eof_message = match size > MAX_HEADER_BYTES {
+            true => "damaged: its header runs past the limit of 64 MiB",
+            false => "cut short or damaged: the file ends before its header does",
+        };
+        let file = BufReader::new(file).take(size.min(MAX_HEADER_BYTES));
+        Self { file, values: MAX_VALUES, eof_message, met_unsupported: false }
+    }
+
     fn header(&mut self, path: &Path, size: u64) -> Parsed<Gguf> {
         match &self.bytes()? {
             MAGIC => {}
@@ -77,7 +93,7 @@ impl Reader {
             }
         }
         let tensors = listed.into_iter().map(|(tensor, _)| (tensor.name.clone(), tensor)).collect();
-        Ok(Gguf { metadata: Config::from_entries(path, entries), tensors })
+        Ok(Gguf { metadata: Config::from_entries(path, entries), tensors, has_data: true })
     }
 
     /// Reads a tensor's entry, and returns it with the size of its data in bytes.
@@ -89,7 +105,9 @@ impl Reader {
         }
         let mut shape = (0..rank).map(|_| self.u64().map(|size| size as usize)).collect::<Parsed<Vec<_>>>()?;
         shape.reverse();
-        let format = Format::of_gguf_type(self.u32()?).map_err(|cause| format!("{name:.80}: {cause}"))?;
+        let format = Format::of_gguf_type(self.u32()?);
+        self.met_unsupported = format.is_err();
+        let format = format.map_err(|cause| format!("{name:.80}: {cause}"))?;
         let len = shape.iter().try_fold(1_usize, |len, &size| len.checked_mul(size));
         let len = len.filter(|len| (1..usize::MAX / 8).contains(len));
         let len = len.filter(|_| shape.last().unwrap_or(&1).is_multiple_of(format.block_len()));

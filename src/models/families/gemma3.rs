@@ -1,5 +1,7 @@
 //! Gemma 3: five layers of local attention to each global one, with QK-norm and sandwich norms.
 
+use serde_json::{Value, json};
+
 use super::descriptor::{Family, Multimodal};
 use super::gguf::{Conversion, GgufFamily, Layout, MetadataReader, MetadataWriter, TensorInfo, TensorNames};
 use super::parts::{
@@ -108,12 +110,53 @@ fn query_scalar_in_gguf(common: &CommonConfig) -> usize {
 
 fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
     reader.llama()?;
-    reader.copy("attention.sliding_window", "sliding_window")?;
-    reader.copy("attention.sliding_window_pattern", "sliding_window_pattern")?;
+    read_windows(reader)?;
     reader.copy("rope.freq_base_swa", "rope_local_base_freq")?;
     reader.copy("final_logit_softcapping", "final_logit_softcapping")?;
+    // llama.cpp's converter always writes the first of these keys, and never the others.
+    if !reader.has_any("rope.freq_base") || ["rope.local.", "rope.global.", "mm."].iter().any(|x| reader.has_any(x)) {
+        read_ollamas_settings(reader)?;
+    }
     let common = CommonConfig::read(&reader.config, &DEFAULTS)?;
     reader.config.set("query_pre_attn_scalar", query_scalar_in_gguf(&common));
+    Ok(())
+}
+
+fn read_windows(reader: &mut MetadataReader) -> Result<()> {
+    const PATTERN: &str = "attention.sliding_window_pattern";
+    let window = reader.get::<usize>("attention.sliding_window")?.filter(|&window| window > 0);
+    reader.config.set("sliding_window", window);
+    match reader.get::<Value>(PATTERN)? {
+        _ if window.is_none() => reader.config.set("sliding_window_pattern", 1),
+        Some(Value::Array(_)) => {
+            let layer_type = |is_sliding| if is_sliding { LayerType::Sliding } else { LayerType::Full }.name();
+            let layer_types = Vec::from_iter(reader.layer_flags(PATTERN)?.into_iter().flatten().map(layer_type));
+            reader.config.set("layer_types", layer_types);
+        }
+        _ => reader.copy(PATTERN, "sliding_window_pattern")?,
+    }
+    Ok(())
+}
+
+/// Ollama's files name the thetas differently, and have two faults that it mends as it loads them.
+fn read_ollamas_settings(reader: &mut MetadataReader) -> Result<()> {
+    const CONTEXT_OF_THE_1B: usize = 32_768;
+    const LAYERS_OF_THE_1B: usize = 26;
+    const SCALED_CONTEXT: usize = 131_072;
+    reader.copy("rope.global.freq_base", "rope_theta")?;
+    reader.copy("rope.local.freq_base", "rope_local_base_freq")?;
+    // The scaling of the 4B, the 12B and the 27B is left out. The first files of those have no RoPE key at all, and a
+    // shorter context.
+    let context = reader.config.size_or("max_position_embeddings", SCALED_CONTEXT)?;
+    let has_theta = reader.config.get::<f64>("rope_theta")?.is_some();
+    let is_large = context >= SCALED_CONTEXT || (!has_theta && context != CONTEXT_OF_THE_1B);
+    if is_large && !reader.has_any("rope.scal") {
+        reader.config.set("rope_scaling", json!({ "rope_type": "linear", "factor": 8.0 }));
+    }
+    // The 1B is given Gemma 2's soft cap.
+    if reader.config.get("num_hidden_layers")? == Some(LAYERS_OF_THE_1B) {
+        reader.config.set("final_logit_softcapping", Value::Null);
+    }
     Ok(())
 }
 

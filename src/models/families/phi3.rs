@@ -85,6 +85,8 @@ fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
     let model = config.model()?;
     let rope = writer.all_but_rope_scaling(&model, Activation::Silu)?;
     writer.set("attention.sliding_window", config.sliding_window.unwrap_or(0));
+    // llama.cpp reads that key, and ignores it.
+    writer.limit_context_to_window(&model);
     writer.set("rope.scaling.original_context_length", rope.original_context);
     if rope.scaling != RopeScaling::LongRope {
         return writer.rope_scaling(rope);

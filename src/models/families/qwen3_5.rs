@@ -1,6 +1,6 @@
 //! Qwen3.5: a hybrid, with three layers of Gated DeltaNet to each of gated attention.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::descriptor::{Family, Multimodal};
 use super::gguf::{
@@ -107,6 +107,19 @@ const BLOCK_TENSORS: &[TensorName] = &[
     TensorName::new("ssm_out", "linear_attn.out_proj"),
     TensorName::new("ssm_a", "linear_attn.A_log"),
     TensorName::new("ssm_dt.bias", "linear_attn.dt_bias"),
+    // As Ollama has it.
+    TensorName::new("ssm_dt", "linear_attn.dt_bias"),
+];
+
+/// These serve only images. A text has the same position in every section of multimodal RoPE.
+const KEYS_FOR_IMAGES: [&str; 7] = [
+    "rope.dimension_sections",
+    "rope.mrope_section",
+    "rope.mrope_interleaved",
+    "mrope_sections",
+    "image_token_id",
+    "vision_start_token_id",
+    "vision_end_token_id",
 ];
 
 fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
@@ -120,13 +133,17 @@ fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
         let value_heads = reader.config.size("linear_num_value_heads")?;
         reader.config.set("linear_value_head_dim", values_width / value_heads);
     }
-    // A text has the same position in every section of multimodal RoPE.
-    reader.ignore("rope.dimension_sections");
+    for name in KEYS_FOR_IMAGES {
+        reader.ignore(name);
+    }
+    if reader.get("ssm.v_head_reordered")? == Some(false) {
+        return Err(reader.config.error("qwen35.ssm.v_head_reordered is false, which is not supported"));
+    }
     let prediction_layers = reader.get("nextn_predict_layers")?.unwrap_or(0);
     let layers = reader.config.size("num_hidden_layers")?.saturating_sub(prediction_layers);
     reader.config.set("num_hidden_layers", layers);
-    if let Some(flags) = reader.get::<Vec<Value>>("attention.recurrent_layers")? {
-        let layer_type = |flag: &Value| if *flag == true || *flag == 1 { LayerType::Linear } else { LayerType::Full };
+    if let Some(flags) = reader.layer_flags("attention.recurrent_layers")? {
+        let layer_type = |&is_recurrent: &bool| if is_recurrent { LayerType::Linear } else { LayerType::Full };
         reader.config.set("layer_types", Vec::from_iter(flags.iter().take(layers).map(|flag| layer_type(flag).name())));
     }
     Ok(())

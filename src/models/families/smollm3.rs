@@ -1,7 +1,7 @@
 //! SmolLM3: Llama with NoPE, no position encoding, in every fourth layer.
 
 use super::descriptor::Family;
-use super::gguf::{GgufFamily, Layout, MetadataWriter};
+use super::gguf::{GgufFamily, Layout, MetadataReader, MetadataWriter};
 use super::parts::{Activation, BlockConfig, CommonConfig, Defaults, LayerType, MlpConfig, Names, TransformerConfig};
 use crate::Result;
 use crate::io::Config;
@@ -11,6 +11,7 @@ pub const FAMILY: Family = Family {
     build: |config, start| SmolLm3Config::read(config)?.model()?.build(start),
     multimodal: None,
     gguf: GgufFamily {
+        read: read_gguf,
         layout: |tensor, config| Ok(Layout::with_interleaved_rope(tensor, SmolLm3Config::read(config)?.common.heads)),
         ..GgufFamily::plain("smollm3", write_gguf)
     },
@@ -83,6 +84,14 @@ impl SmolLm3Config {
 
 fn rope_but_in_every(interval: usize, layers: usize) -> Vec<bool> {
     (1..=layers).map(|number| !number.is_multiple_of(interval)).collect()
+}
+
+fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
+    reader.llama()?;
+    if let Some(has_rope) = reader.layer_flags("attention.rope_pattern")? {
+        reader.config.set("no_rope_layers", Vec::from_iter(has_rope.into_iter().map(u8::from)));
+    }
+    Ok(())
 }
 
 fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {

@@ -118,6 +118,12 @@ impl Client {
         Ok(Listing { commit: commit.to_owned(), files: files.map(Into::into).collect() })
     }
 
+    /// A file's contents as they arrive, if the hub gives them. Dropping the reader ends the transfer.
+    pub fn open(&self, commit: &str, file: &str) -> Result<Option<impl Read + use<>>, String> {
+        let response = self.with_retries(|_| self.follow(Method::GET, self.url(commit, file), 0))?.response;
+        Ok(response.status().is_success().then(|| response.into_body().into_reader()))
+    }
+
     /// Completes `partial`, unless the contents are `cached` already. `report` gets the bytes so far and the total.
     pub fn download(
         &self,

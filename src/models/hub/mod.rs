@@ -3,6 +3,7 @@
 
 mod cache;
 mod client;
+mod header;
 mod verify;
 
 use std::fmt;
@@ -207,7 +208,7 @@ impl<'a> Repo<'a> {
     /// Fetches only the config and the tokenizer, which is enough for a dry run. A GGUF file is fetched whole.
     pub fn without_weights(&mut self, architecture: Architecture) -> Result<PathBuf> {
         if let Some(tag) = self.tag.clone() {
-            return self.gguf_file(&tag);
+            return self.gguf_file(&tag, architecture);
         }
         if Path::new(&self.name).is_file() {
             return Ok(self.name.clone().into());
@@ -233,7 +234,7 @@ impl<'a> Repo<'a> {
     }
 
     /// The first part of the GGUF file that `tag` picks, once all its parts are here.
-    fn gguf_file(&mut self, tag: &str) -> Result<PathBuf> {
+    fn gguf_file(&mut self, tag: &str, architecture: Architecture) -> Result<PathBuf> {
         let Some(remote) = &mut self.remote else { return Err(self.missing_file(tag)) };
         let cached = remote.commit.as_ref().map(|commit| remote.cache.files(commit)).unwrap_or_default();
         let files = match remote.client.as_ref().map(|client| client.listing(&remote.revision)) {
@@ -253,6 +254,7 @@ impl<'a> Repo<'a> {
             }
         };
         let parts = parts_for_tag(&files, tag).map_err(|cause| Error::file(&self.name, cause))?;
+        self.check_header(&parts, architecture)?;
         let mut paths = parts.iter().map(|part| self.file(part)).collect::<Result<Vec<_>>>()?;
         Ok(paths.swap_remove(0))
     }

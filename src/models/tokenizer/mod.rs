@@ -103,6 +103,11 @@ impl Tokenizer {
         Self::from_files(files, class, |name| path.join(name))
     }
 
+    /// Fails if the tokenizer in a GGUF file's metadata is of a kind that is not supported.
+    pub(super) fn check_gguf(metadata: &Config) -> Result<()> {
+        gguf::files(metadata).map(drop)
+    }
+
     fn from_files(
         files: BTreeMap<&'static str, String>,
         class: TokenizerClass,

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tilegrad::io::{Gguf, GgufTensor};
 use tilegrad::models::{LanguageModel, LoadOptions, Storage, Tokenizer, save_gguf, save_gguf_adapters};
-use tilegrad::nn::{Layer, Lora, LoraOptions, MemoryPlan, Module};
+use tilegrad::nn::{Layer, Lora, LoraOptions, MemoryPlan, Module, StateDict};
 use tilegrad::{DType, Device, Format, Result, Tensor};
 
 use super::families::newer_families;
@@ -93,16 +93,161 @@ fn an_adapter_that_llama_cpp_would_ignore_is_not_made_unasked_or_written() -> Re
 
 /// Writes the file again, with `changes` to its settings. A null takes one out.
 fn rewrite(path: &Path, changes: Value) -> Result<()> {
+    rewrite_with(path, changes, Format::F32, |_| Ok(()))
+}
+
+fn tensors_of(path: &Path) -> Result<StateDict> {
     let file = Gguf::open(path)?;
-    let weights = tilegrad::nn::Weights::open(path)?;
     let tensor = |(name, shape): (&str, &[usize])| {
-        let pieces = Box::new([Tensor::new(file.values(name).unwrap(), &Device::cpu())].into_iter());
-        GgufTensor { name: name.into(), shape: shape.into(), format: Format::F32, pieces }
+        Ok((name.to_owned(), Tensor::new(file.values(name)?, &Device::cpu())?.reshape(shape)?))
     };
-    let mut metadata = file.metadata.entries.clone();
+    tilegrad::nn::Weights::open(path)?.shapes().map(tensor).collect()
+}
+
+/// [`rewrite`], with its tensors edited, and its matrices in `format` where that suits them.
+fn rewrite_with(path: &Path, changes: Value, format: Format, edit: impl Fn(&mut StateDict) -> Result<()>) -> Result<()> {
+    let mut tensors = tensors_of(path)?;
+    edit(&mut tensors)?;
+    let tensor = |(name, value): (String, Tensor)| {
+        let format = if value.rank() == 2 && format.suits(value.shape()[1]) { format } else { Format::F32 };
+        GgufTensor { name, shape: value.shape().into(), format, pieces: Box::new([Ok(value)].into_iter()) }
+    };
+    let mut metadata = Gguf::open(path)?.metadata.entries;
     metadata.extend(changes.as_object().unwrap().clone());
     metadata.retain(|_, value| !value.is_null());
-    Gguf::write(path, &metadata, weights.shapes().map(tensor).collect())
+    Gguf::write(path, &metadata, tensors.into_iter().map(tensor).collect())
+}
+
+fn logits_of(path: &Path) -> Result<Tensor> {
+    LanguageModel::load(path, DType::F32, &Device::cpu())?.forward(&tokens(&Device::cpu())?)
+}
+
+/// Joins the tensors that llama.cpp's converter does: Qwen3.5's always, and attention's with `--fuse-qkv`.
+fn fuse(tensors: &mut StateDict) -> Result<()> {
+    let kinds: [(&str, &[&str]); 3] = [
+        ("attn_qkv_gate", &["attn_qkv", "attn_gate"]),
+        ("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]),
+        ("attn_qkv", &["attn_q", "attn_k", "attn_v"]),
+    ];
+    for (kind, parts) in kinds {
+        for name in Vec::from_iter(tensors.keys().filter(|name| name.contains(&format!(".{}.", parts[0]))).cloned()) {
+            let names = Vec::from_iter(parts.iter().map(|part| name.replace(parts[0], part)));
+            if names.iter().all(|name| tensors.contains_key(name)) {
+                let rows = Vec::from_iter(names.iter().filter_map(|name| tensors.remove(name)));
+                tensors.insert(name.replace(parts[0], kind), Tensor::concat(&rows, 0)?);
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn fused_tensors_load_and_the_file_of_adapters_applies_to_them() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
+    let [path, adapters, merged] = ["model.gguf", "adapters.gguf", "merged.gguf"].map(|name| folder.path().join(name));
+    let [.., gemma4, _, qwen35] = newer_families();
+    let some = LoraOptions::new(2).targets(["q_proj", "v_proj"]);
+    for (changes, options) in
+        [(qwen35, LoraOptions::new(3)), (gemma4, LoraOptions::new(2)), (json!({ "attention_bias": true }), some)]
+    {
+        let what = changes.to_string();
+        written(&path, changes, Format::Q8_0, &device)?;
+        let expected = logits_of(&path)?;
+        rewrite_with(&path, json!({}), Format::Q8_0, fuse)?;
+        assert!(tensors_of(&path)?.keys().any(|name| name.contains("attn_qkv")));
+        assert_within(&logits_of(&path)?, &expected, 1e-4, &what);
+
+        let model = LanguageModel::load(&path, DType::F32, &device)?;
+        let lora = Lora::attach(&model, options)?;
+        scramble(&lora, &device)?;
+        save_gguf_adapters(&adapters, &model, &lora)?;
+        // What llama.cpp does with them.
+        let alpha: f64 = Gguf::open(&adapters)?.metadata.need("adapter.lora.alpha")?;
+        let factors = tensors_of(&adapters)?;
+        fs::copy(&path, &merged).unwrap();
+        rewrite_with(&merged, json!({}), Format::F32, |tensors| {
+            for name in factors.keys().filter_map(|name| name.strip_suffix(".lora_a")) {
+                let [a, b] = ["a", "b"].map(|factor| &factors[&format!("{name}.lora_{factor}")]);
+                let change = b.matmul(a)?.mul(alpha / a.shape()[0] as f64)?;
+                tensors.insert(name.into(), tensors[name].add(change)?);
+            }
+            Ok(())
+        })?;
+        assert_within(&logits_of(&merged)?, &model.forward(&tokens(&device)?)?, 1e-3, &what);
+    }
+    rewrite(&path, json!({ "llama.attention.head_count_kv": 1 }))?;
+    assert_fails(logits_of(&path), "blk.0.attn_qkv.weight has 64 rows, and the model needs 48");
+    Ok(())
+}
+
+#[test]
+fn the_keys_of_ollama_and_of_the_recent_converter_give_the_model_that_they_stand_for() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let device = Device::cpu();
+    let path = folder.path().join("model.gguf");
+    let [smollm3, _, gemma3, _, yarn, qwen35] = newer_families();
+    let with = |base: &Value, changes: Value| {
+        let mut all = base.clone();
+        all.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        all
+    };
+    let gemma3 = with(&gemma3, json!({ "rope_theta": 1e6, "query_pre_attn_scalar": 8 }));
+    let scaled = json!({ "rope_scaling": { "rope_type": "linear", "factor": 8.0 } });
+    let no_rope = json!({ "gemma3.rope.freq_base": null, "gemma3.rope.freq_base_swa": null, "gemma3.rope.dimension_count": null });
+    let thetas = with(&no_rope, json!({ "gemma3.rope.global.freq_base": 50.0, "gemma3.rope.local.freq_base": 7.0 }));
+    let with_thetas = json!({ "rope_theta": 50.0, "rope_local_base_freq": 7.0 });
+    let of_1b = with(&gemma3, json!({ "num_hidden_layers": 26 }));
+    let other_yarn = json!({ "rope_scaling": with(&yarn["rope_scaling"], json!({ "attention_factor": 2.0, "truncate": false })) });
+    let ollamas_qwen = json!({
+        "qwen35.attention.head_count_kv": [0, 2], "qwen35.ssm.v_head_reordered": true, "qwen35.image_token_id": 7,
+        "qwen35.rope.mrope_interleaved": true, "qwen35.mrope_sections": [1, 0, 0],
+    });
+    // The model that is written, the changes to its keys, and the changes to its config that mean the same.
+    for (base, keys, meaning) in [
+        (&gemma3, no_rope.clone(), scaled.clone()),
+        (&gemma3, with(&no_rope, json!({ "gemma3.context_length": 32_768 })), json!({})),
+        (&gemma3, with(&thetas, json!({ "gemma3.context_length": 131_072 })), with(&with_thetas, scaled)),
+        (&of_1b, with(&thetas, json!({ "gemma3.final_logit_softcapping": 30.0 })), with_thetas),
+        (&gemma3, json!({ "gemma3.context_length": 131_072 }), json!({})),
+        (&gemma3, json!({ "gemma3.attention.sliding_window": null }), json!({ "sliding_window_pattern": 1 })),
+        (
+            &gemma3,
+            json!({ "gemma3.attention.sliding_window_pattern": [false, true] }),
+            json!({ "layer_types": ["full_attention", "sliding_attention"] }),
+        ),
+        (
+            &smollm3,
+            json!({ "smollm3.attention.rope_pattern": [true, false, true, true] }),
+            json!({ "no_rope_layers": [1, 0, 1, 1] }),
+        ),
+        (&yarn, json!({ "qwen3.rope.scaling.yarn_attn_factor": 2.0, "qwen3.rope.scaling.yarn_truncate": false }), other_yarn),
+        (&qwen35, ollamas_qwen, json!({})),
+    ] {
+        written(&path, base.clone(), Format::F32, &device)?;
+        rewrite_with(&path, keys.clone(), Format::F32, |tensors| {
+            if let Some(bias) = tensors.remove("blk.0.ssm_dt.bias") {
+                tensors.extend([("blk.0.ssm_dt".into(), bias.clone()), ("mtp.norm.weight".into(), bias)]);
+            }
+            Ok(())
+        })?;
+        let sizes = json!({ "vocab_size": 256, "hidden_size": 32, "intermediate_size": 64 });
+        let expected = model(with(&with(&sizes, base.clone()), meaning), &device)?.forward(&tokens(&device)?)?;
+        assert_within(&logits_of(&path)?, &expected, 1e-3, &keys.to_string());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sliding_window_that_llama_cpp_ignores_becomes_the_context_length() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    for (window, context) in [(9, 9), (100, 24)] {
+        let phi3 = json!({ "model_type": "phi3", "sliding_window": window, "pad_token_id": 0 });
+        written(&path, phi3, Format::F32, &Device::cpu())?;
+        assert_eq!(Gguf::open(&path)?.metadata.size("phi3.context_length")?, context);
+    }
+    Ok(())
 }
 
 #[test]
@@ -190,6 +335,10 @@ fn a_split_file_loads_from_any_part_and_what_is_unsupported_is_named() -> Result
         (json!({ "general.architecture": "mamba" }), "\"mamba\", which is not one of: gpt2, llama"),
         (json!({ "llama.attention.clamp_kqv": 8.0 }), "llama.attention.clamp_kqv is 8"),
         (json!({ "llama.rope.dimension_count": 4 }), "partial_rotary_factor is 0.5"),
+        (json!({ "llama.attention.causal": false }), "attention.causal is false"),
+        (json!({ "llama.rope.scaling.yarn_log_multiplier": 0.1 }), "yarn_log_multiplier is 0.1"),
+        (json!({ "llama.attention.head_count_kv": [2, 4] }), "differs from layer to layer"),
+        (json!({ "prism.hadamard.version": 1 }), "prism.hadamard"),
         (json!({ "llama.block_count": 3 }), "missing: model.layers.2"),
     ] {
         assert_fails(load(&copy("changed.gguf", changes, 1, 0)?), cause);
@@ -197,9 +346,9 @@ fn a_split_file_loads_from_any_part_and_what_is_unsupported_is_named() -> Result
     assert_fails(Tokenizer::load(copy("changed.gguf", json!({ "tokenizer.ggml.pre": "new" }), 1, 0)?), "\"new\"");
     let mut bytes = fs::read(&whole).unwrap();
     let name = bytes.windows(17).position(|window| window == b"token_embd.weight").unwrap();
-    bytes[name + 17 + 4 + 16] = 16;
+    bytes[name + 17 + 4 + 16] = 43;
     fs::write(&whole, bytes).unwrap();
-    assert_fails(load(&whole), "token_embd.weight: the format IQ2_XXS is not supported");
+    assert_fails(load(&whole), "token_embd.weight: the format F8_E4M3 is not supported");
     Ok(())
 }
 

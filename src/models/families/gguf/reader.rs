@@ -10,6 +10,17 @@ use crate::Result;
 use crate::io::{Config, Gguf};
 use crate::nn::Rotary;
 
+/// The settings of a RoPE scaling, each with its key in `rope_scaling`. The last two are Ollama's spellings.
+const SCALING_KEYS: [(&str, &str); 7] = [
+    ("rope.scaling.original_context_length", "original_max_position_embeddings"),
+    ("rope.scaling.yarn_attn_factor", "attention_factor"),
+    ("rope.scaling.yarn_truncate", "truncate"),
+    ("rope.scaling.yarn_beta_fast", "beta_fast"),
+    ("rope.scaling.yarn_beta_slow", "beta_slow"),
+    ("rope.scaling.beta_fast", "beta_fast"),
+    ("rope.scaling.beta_slow", "beta_slow"),
+];
+
 pub struct MetadataReader<'a> {
     pub file: &'a Gguf,
     architecture: &'static str,
@@ -28,7 +39,7 @@ impl<'a> MetadataReader<'a> {
         // With no count of KV heads, there are as many as query heads, whatever the class would assume.
         config.set("num_key_value_heads", Value::Null);
         // These say nothing more than the tensors' shapes and the other keys do.
-        let read = ["vocab_size", "attention.causal"].into();
+        let read = ["vocab_size", "attention.causal", "rope.scaling.finetuned"].into();
         Self { file, architecture, own, read, config }
     }
 
@@ -58,14 +69,33 @@ impl<'a> MetadataReader<'a> {
         Ok(())
     }
 
+    /// Whether the file has a key that begins so.
+    pub fn has_any(&self, prefix: &str) -> bool {
+        self.own.entries.keys().any(|name| name.starts_with(prefix))
+    }
+
+    /// A list with a flag for each layer, which converters write as booleans or as numbers.
+    pub fn layer_flags(&mut self, name: &'static str) -> Result<Option<Vec<bool>>> {
+        let is_set = |flag: &Value| *flag == true || *flag == 1;
+        Ok(self.get::<Vec<Value>>(name)?.map(|flags| flags.iter().map(is_set).collect()))
+    }
+
+    /// A tensor of RoPE factors. Where only a header is being checked, ones stand for them.
+    pub fn rope_factors(&self, name: &str) -> Result<Vec<f32>> {
+        match self.file.shape(name) {
+            Some(&[len @ ..=65_536]) if !self.file.has_data() => Ok(vec![1.0; len]),
+            _ => self.file.values(name),
+        }
+    }
+
     pub fn has_tensor(&self, name: &str) -> bool {
         self.file.shape(name).is_some()
     }
 
     pub fn finish(self) -> Result<Config> {
         let is_off = |value: &Value| [json!(0), json!(0.0), json!(false)].contains(value);
-        let is_known =
-            |name: &str| self.read.contains(name) || name.starts_with("rope.scal") || is_of_another_modality(name);
+        let is_known = |name: &str| self.read.contains(name) || is_of_another_modality(name);
+        self.own.only("attention.causal", &[json!(true)])?;
         if let Some((name, value)) = self.own.entries.iter().find(|(name, value)| !is_known(name) && !is_off(value)) {
             let cause = format!("{}.{name} is {value:.40}, which is not supported", self.architecture);
             return Err(self.own.error(cause));
@@ -89,7 +119,7 @@ impl<'a> MetadataReader<'a> {
     pub fn llama(&mut self) -> Result<()> {
         self.common()?;
         self.copy("feed_forward_length", "intermediate_size")?;
-        self.copy("attention.head_count_kv", "num_key_value_heads")?;
+        self.kv_heads()?;
         self.copy("attention.key_length", "head_dim")?;
         self.copy("attention.value_length", "head_dim")?;
         self.copy("rope.freq_base", "rope_theta")?;
@@ -102,6 +132,19 @@ impl<'a> MetadataReader<'a> {
         Ok(())
     }
 
+    /// Ollama lists them for each layer, with 0 for one that has no attention.
+    fn kv_heads(&mut self) -> Result<()> {
+        const NAME: &str = "attention.head_count_kv";
+        let Some(Value::Array(mut counts)) = self.get(NAME)? else { return self.copy(NAME, "num_key_value_heads") };
+        counts.retain(|count| *count != 0);
+        counts.dedup();
+        if counts.len() > 1 {
+            return Err(self.own.error(format_args!("{NAME} differs from layer to layer, which is not supported")));
+        }
+        self.config.set("num_key_value_heads", counts.pop());
+        Ok(())
+    }
+
     fn head_dim(&self) -> Result<usize> {
         match self.config.optional_size("head_dim")? {
             Some(dim) => Ok(dim),
@@ -109,33 +152,33 @@ impl<'a> MetadataReader<'a> {
         }
     }
 
-    fn rope_scaling(&self) -> Result<Option<Value>> {
-        let own = &self.own;
-        if self.has_tensor(ROPE_SHORT_FACTORS) {
-            let short = self.file.values(ROPE_SHORT_FACTORS)?;
-            let long = self.file.values(ROPE_LONG_FACTORS)?;
-            return Ok(Some(longrope(&short, &long, own.get("rope.scaling.attn_factor")?.unwrap_or(1.0))));
-        }
-        own.only("rope.scaling.attn_factor", &[json!(1.0)])?;
-        let rope_type = own.get::<String>("rope.scaling.type")?.unwrap_or("linear".into());
-        let factor = own.get::<f64>("rope.scaling.factor")?.or(own.get("rope.scale_linear")?);
-        if let Some(factor) = factor.filter(|&factor| factor != 0.0 && factor != 1.0 && rope_type != "none") {
-            let mut scaling = json!({ "rope_type": rope_type, "factor": factor });
-            for (name, key) in [
-                ("rope.scaling.original_context_length", "original_max_position_embeddings"),
-                ("rope.scaling.yarn_beta_fast", "beta_fast"),
-                ("rope.scaling.yarn_beta_slow", "beta_slow"),
-            ] {
-                if let Some(value) = own.get(name)? {
-                    scaling[key] = value;
-                }
+    fn rope_scaling(&mut self) -> Result<Option<Value>> {
+        let rope_type = self.get::<String>("rope.scaling.type")?.unwrap_or("linear".into());
+        let factor = self.get::<f64>("rope.scaling.factor")?.or(self.get("rope.scale_linear")?);
+        let attention_factor = self.get("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        let mut scaling = json!({ "rope_type": rope_type, "factor": factor });
+        for (name, key) in SCALING_KEYS {
+            if let Some(value) = self.get(name)? {
+                scaling[key] = value;
             }
+        }
+        for name in ["rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor"] {
+            self.ignore(name);
+            self.own.only(name, &[json!(1.0), json!(-1.0)])?;
+        }
+        if self.has_tensor(ROPE_SHORT_FACTORS) {
+            let short = self.rope_factors(ROPE_SHORT_FACTORS)?;
+            let long = self.rope_factors(ROPE_LONG_FACTORS)?;
+            return Ok(Some(longrope(&short, &long, attention_factor)));
+        }
+        self.own.only("rope.scaling.attn_factor", &[json!(1.0)])?;
+        if factor.is_some_and(|factor| factor != 0.0 && factor != 1.0) && rope_type != "none" {
             return Ok(Some(scaling));
         }
         if !self.has_tensor(ROPE_FACTORS) {
             return Ok(None);
         }
-        let factors = self.file.values(ROPE_FACTORS)?;
+        let factors = self.rope_factors(ROPE_FACTORS)?;
         let theta = self.config.get("rope_theta")?.unwrap_or(10_000.0);
         Ok(Some(as_llama3(&factors, theta).unwrap_or_else(|| longrope(&factors, &factors, 1.0))))
     }

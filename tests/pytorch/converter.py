@@ -1,0 +1,39 @@
+"""llama.cpp's converter, called in this process, since each start of its script takes seconds.
+
+The folder that `llama_cpp_source` in .ci/common prints, and its gguf-py, must be on PYTHONPATH.
+"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from conversion import ModelBase, ModelType, TextModel, get_model_architecture, get_model_class
+
+logging.getLogger("hf-to-gguf").setLevel(logging.ERROR)
+logging.getLogger("gguf").setLevel(logging.ERROR)
+# It knows a pre-tokenizer by the ids of a text, so only with a published vocabulary.
+TextModel.get_vocab_base_pre = lambda _self, _tokenizer: "gpt-2"
+
+
+def convert(folder: str, file: str, fuse_qkv: bool) -> None:
+    kind = get_model_class(get_model_architecture(ModelBase.load_hparams(Path(folder), False), ModelType.TEXT))
+    # The small models have no head for multi-token prediction.
+    kind.no_mtp = True
+    kind(Path(folder), gguf.LlamaFileType.ALL_F32, Path(file), eager=True, fuse_qkv=fuse_qkv).write()
+
+
+def tensors(file: str) -> dict[str, Any]:
+    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(file).tensors}
+
+
+def with_adapters(file: str, adapters: str) -> dict[str, Any]:
+    """The tensors of a file, with a file of adapters added by llama.cpp's rule. Each adapter must find its tensor."""
+    weights = tensors(file)
+    factors = tensors(adapters)
+    alpha = gguf.GGUFReader(adapters).fields["adapter.lora.alpha"].contents()
+    for name in {name.rsplit(".", 1)[0] for name in factors}:
+        a = factors[f"{name}.lora_a"]
+        weights[name] += alpha / len(a) * factors[f"{name}.lora_b"] @ a
+    return weights
