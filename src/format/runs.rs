@@ -8,7 +8,7 @@
 use bytemuck::cast_slice;
 use half::{bf16, f16};
 
-use super::{Codebook, Coarse, Fine, Format, Level, Spec};
+use super::{Coarse, Codebook, Fine, Format, Level, Spec};
 
 pub const RUN: usize = 32;
 const HALF: usize = RUN / 2;
@@ -174,7 +174,9 @@ impl<'a> Slab<'a> {
                 [offset * f32::from(a >> 4), offset * f32::from(b >> 4)],
             ],
             // In f16's place, the bits of an E4M3 are 1/256 of it.
-            Fine::Floats => [[128.0 * widened(u16::from(a & 0x7f) << 7), 128.0 * widened(u16::from(b & 0x7f) << 7)], [0.0; 2]],
+            Fine::Floats => {
+                [[128.0 * widened(u16::from(a & 0x7f) << 7), 128.0 * widened(u16::from(b & 0x7f) << 7)], [0.0; 2]]
+            }
             Fine::Odd => [[scale * f32::from(2 * (a & 15) + 1), scale * f32::from(2 * (a >> 4) + 1)], [0.0; 2]],
         }
     }

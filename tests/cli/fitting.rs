@@ -105,11 +105,15 @@ fn a_table_that_is_only_looked_up_stays_on_the_host_and_is_not_uploaded() {
     });
     e4b.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
     folder.write("gemma4-e2b/config.json", e4b.to_string());
-    let plan = folder.json("finetune --model gemma4-e2b --lora 16 --batch 1 --dry-run nvidia --memory-budget 7GiB").remove(0);
+    let plan =
+        folder.json("finetune --model gemma4-e2b --lora 16 --batch 1 --dry-run nvidia --memory-budget 7GiB").remove(0);
     let count = |name: &str| plan[name].as_u64().unwrap();
     let table = 262_144 * 42 * 256 * 2;
     // Each streamed layer is uploaded twice.
-    assert!(count("host_bytes") > table && count("uploaded_bytes") < 2 * (count("host_bytes") - table) + GIB / 8, "{plan}");
+    assert!(
+        count("host_bytes") > table && count("uploaded_bytes") < 2 * (count("host_bytes") - table) + GIB / 8,
+        "{plan}"
+    );
 }
 
 #[test]
@@ -120,7 +124,7 @@ fn a_plan_counts_the_modules_that_bitsandbytes_skipped_at_their_own_size() {
         config["quantization_config"] = json!({ "load_in_4bit": true, "llm_int8_skip_modules": skipped });
         folder.write("8b/config.json", config.to_string());
         let plan = folder.json("finetune --model 8b --lora 1 --dry-run nvidia").remove(0);
-        plan["parts"]["weights"].as_f64().unwrap()
+        plan["parts"]["frozen weights"].as_f64().unwrap()
     };
     let usual = weights(Value::Null);
     let mlp = 3.0 * 256.0 * 512.0;

@@ -137,7 +137,12 @@ fn a_table_on_the_host_sends_only_the_rows_that_are_looked_up() -> Result<()> {
         table.weight = layer.weight;
         table.weight.keep_on_host()?;
         let indices = Tensor::new([1, 0, 1], &device)?;
-        assert_within(&table.forward(&indices)?, &decoded.take(0, &indices)?, 0.0, &format!("{:?}", table.weight.format()));
+        assert_within(
+            &table.forward(&indices)?,
+            &decoded.take(0, &indices)?,
+            0.0,
+            &format!("{:?}", table.weight.format()),
+        );
     }
 
     // Its bindings cut the table into several slabs.

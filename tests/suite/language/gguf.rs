@@ -105,7 +105,12 @@ fn tensors_of(path: &Path) -> Result<StateDict> {
 }
 
 /// [`rewrite`], with its tensors edited, and its matrices in `format` where that suits them.
-fn rewrite_with(path: &Path, changes: Value, format: Format, edit: impl Fn(&mut StateDict) -> Result<()>) -> Result<()> {
+fn rewrite_with(
+    path: &Path,
+    changes: Value,
+    format: Format,
+    edit: impl Fn(&mut StateDict) -> Result<()>,
+) -> Result<()> {
     let mut tensors = tensors_of(path)?;
     edit(&mut tensors)?;
     let tensor = |(name, value): (String, Tensor)| {
@@ -198,7 +203,8 @@ fn the_keys_of_ollama_and_of_the_recent_converter_give_the_model_that_they_stand
     let thetas = with(&no_rope, json!({ "gemma3.rope.global.freq_base": 50.0, "gemma3.rope.local.freq_base": 7.0 }));
     let with_thetas = json!({ "rope_theta": 50.0, "rope_local_base_freq": 7.0 });
     let of_1b = with(&gemma3, json!({ "num_hidden_layers": 26 }));
-    let other_yarn = json!({ "rope_scaling": with(&yarn["rope_scaling"], json!({ "attention_factor": 2.0, "truncate": false })) });
+    let other_yarn =
+        json!({ "rope_scaling": with(&yarn["rope_scaling"], json!({ "attention_factor": 2.0, "truncate": false })) });
     let ollamas_qwen = json!({
         "qwen35.attention.head_count_kv": [0, 2], "qwen35.ssm.v_head_reordered": true, "qwen35.image_token_id": 7,
         "qwen35.rope.mrope_interleaved": true, "qwen35.mrope_sections": [1, 0, 0],
@@ -221,7 +227,11 @@ fn the_keys_of_ollama_and_of_the_recent_converter_give_the_model_that_they_stand
             json!({ "smollm3.attention.rope_pattern": [true, false, true, true] }),
             json!({ "no_rope_layers": [1, 0, 1, 1] }),
         ),
-        (&yarn, json!({ "qwen3.rope.scaling.yarn_attn_factor": 2.0, "qwen3.rope.scaling.yarn_truncate": false }), other_yarn),
+        (
+            &yarn,
+            json!({ "qwen3.rope.scaling.yarn_attn_factor": 2.0, "qwen3.rope.scaling.yarn_truncate": false }),
+            other_yarn,
+        ),
         (&qwen35, ollamas_qwen, json!({})),
     ] {
         written(&path, base.clone(), Format::F32, &device)?;

@@ -70,7 +70,8 @@ fn read(reader: &mut MetadataReader) -> Result<()> {
     reader.config.set("use_double_wide_mlp", of_layer(&mlp_sizes, last) != of_layer(&mlp_sizes, 0));
     reader.config.set("num_key_value_heads", of_layer(&kv_heads, first_sliding));
     reader.config.set("num_global_key_value_heads", of_layer(&kv_heads, first_global));
-    let has_values = ["attn_v", "attn_qkv"].iter().any(|kind| reader.has_tensor(&format!("blk.{first_global}.{kind}.weight")));
+    let has_values =
+        ["attn_v", "attn_qkv"].iter().any(|kind| reader.has_tensor(&format!("blk.{first_global}.{kind}.weight")));
     reader.config.set("attention_k_eq_v", !has_values);
     let per_layer_table = reader.file.shape("per_layer_token_embd.weight");
     reader.config.set("vocab_size_per_layer_input", per_layer_table.and_then(<[_]>::first).copied().unwrap_or(1));

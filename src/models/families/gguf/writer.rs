@@ -102,7 +102,9 @@ impl<'a> MetadataWriter<'a> {
         let window = model.attention_layers().find_map(|layer| layer.window);
         if let Some(window) = window.filter(|&window| window < model.context()) {
             let name = self.architecture;
-            log::warn!("llama.cpp gives a {name} no sliding window, so its context is that of the window: {window} tokens");
+            log::warn!(
+                "llama.cpp gives a {name} no sliding window, so its context is that of the window: {window} tokens"
+            );
             self.set("context_length", window);
         }
     }
