@@ -1,6 +1,7 @@
 //! Whole models, their files and their tokenizers. All of it is written on this crate's public API.
 
 mod adapters;
+mod bitsandbytes;
 mod built_in;
 mod decoder;
 mod embedder;
@@ -9,6 +10,7 @@ mod end_tokens;
 mod export;
 mod families;
 mod fingerprint;
+mod fused;
 mod generate;
 mod generation_config;
 mod gguf;

@@ -4,6 +4,7 @@
 mod cache;
 mod choice;
 mod client;
+mod header;
 mod refusal;
 mod verify;
 
@@ -232,7 +233,7 @@ impl<'a> Repo<'a> {
     pub fn language_model_as(&mut self, architecture: Architecture) -> Result<PathBuf> {
         let path = self.config_and_tokenizer(architecture);
         match path.and_then(|path| if path.is_dir() { self.weights() } else { Ok(path) }) {
-            Err(_) if self.needs_default_gguf() => self.gguf_file(None),
+            Err(_) if self.needs_default_gguf() => self.gguf_file(None, architecture),
             outcome => outcome,
         }
     }
@@ -240,7 +241,7 @@ impl<'a> Repo<'a> {
     /// Fetches only the config and the tokenizer, which is enough for a dry run. A GGUF file is fetched whole.
     pub fn without_weights(&mut self, architecture: Architecture) -> Result<PathBuf> {
         let outcome = self.config_and_tokenizer(architecture);
-        if self.needs_default_gguf() { self.gguf_file(None) } else { outcome }
+        if self.needs_default_gguf() { self.gguf_file(None, architecture) } else { outcome }
     }
 
     /// Whether no tag is given, and the weights are only in GGUF files. There may be a config beside those.
@@ -257,7 +258,7 @@ impl<'a> Repo<'a> {
     /// The folder that holds them, or the GGUF file that is named.
     fn config_and_tokenizer(&mut self, architecture: Architecture) -> Result<PathBuf> {
         if let Some(tag) = self.tag.clone() {
-            return self.gguf_file(Some(&tag));
+            return self.gguf_file(Some(&tag), architecture);
         }
         if Path::new(&self.name).is_file() {
             return Ok(self.name.clone().into());
@@ -282,7 +283,7 @@ impl<'a> Repo<'a> {
     }
 
     /// The first part of the GGUF file that `tag` picks, once all its parts are here.
-    fn gguf_file(&mut self, tag: Option<&str>) -> Result<PathBuf> {
+    fn gguf_file(&mut self, tag: Option<&str>, architecture: Architecture) -> Result<PathBuf> {
         let wanted = tag.unwrap_or("GGUF file");
         let Some(remote) = &mut self.remote else { return Err(self.missing_file(wanted)) };
         let cached = remote.commit.as_ref().map(|commit| remote.cache.files(commit)).unwrap_or_default();
@@ -304,6 +305,7 @@ impl<'a> Repo<'a> {
             }
         };
         let parts = gguf_parts(&files, tag).map_err(|cause| Error::file(&self.name, cause))?;
+        self.check_header(&parts, architecture)?;
         let mut paths = parts.iter().map(|part| self.file(part)).collect::<Result<Vec<_>>>()?;
         Ok(paths.swap_remove(0))
     }

@@ -143,6 +143,11 @@ impl Tokenizer {
         Ok(tokenizer)
     }
 
+    /// Fails if the tokenizer in a GGUF file's metadata is of a kind that is not supported.
+    pub(super) fn check_gguf(metadata: &Config) -> Result<()> {
+        gguf::files(metadata).map(drop)
+    }
+
     fn from_files(
         files: BTreeMap<String, String>,
         class: TokenizerClass,
