@@ -20,6 +20,7 @@ def finetune(
     *,
     context: int | None = None,
     validation: int | Data | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     micro_batch: int | None = None,
     recompute: bool | None = None,
     no_recompute: bool = False,
@@ -74,6 +75,7 @@ def finetune(
     *,
     context: int | None = None,
     validation: int | Data | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     micro_batch: int | None = None,
     recompute: bool | None = None,
     no_recompute: bool = False,
@@ -127,6 +129,7 @@ def finetune(
     *,
     context: int | None = None,
     validation: int | Data | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     dry_run: str | None = None,
     micro_batch: int | None = None,
     recompute: bool | None = None,
@@ -185,6 +188,7 @@ def finetune(
             model reads]
         validation: The validation set: how many examples to draw for it, which may be 0, or other data
             [default: a tenth, up to 256]
+        chat_template_kwargs: Variables for the model's chat template, such as {"enable_thinking": false}
         dry_run: Train nothing: plan a step of the full `context` for a class of GPU, such as nvidia, or for the
             gpu that is here
         micro_batch: Examples that go through the model at once; their gradients are accumulated
@@ -243,6 +247,7 @@ def finetune(
         "data": data,
         "context": context,
         "validation": validation,
+        "chat_template_kwargs": chat_template_kwargs,
         "dry_run": dry_run,
         "micro_batch": micro_batch,
         "recompute": recompute,
@@ -530,6 +535,7 @@ def evaluate(
     data: Data,
     *,
     context: int | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     json: bool = False,
     adapter: StrPath | None = None,
     allow_other_base: bool = False,
@@ -551,6 +557,7 @@ def evaluate(
         data: A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
         context: Tokens in an example [default: 128 of a text, up to 1024 of an example, and no more than the
             model reads]
+        chat_template_kwargs: Variables for the model's chat template, such as {"enable_thinking": false}
         json: Has no effect: the result is a dict
         model: A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF
             file, or a folder such as the `out` of `finetune` [default: the base model that `adapter` names]
@@ -575,6 +582,7 @@ def evaluate(
     keywords = {
         "data": data,
         "context": context,
+        "chat_template_kwargs": chat_template_kwargs,
         "json": json,
         "model": model,
         "adapter": adapter,

@@ -4,7 +4,6 @@
 //! those of 8. Its high bits are its weights' signs, each of which picks the second half of the table of levels.
 
 use super::Format;
-use super::runs::RUN;
 
 /// Every grid, as `scripts/codebooks.py` writes them.
 const GRIDS: &[u8] = include_bytes!("codebooks.bin");
@@ -124,10 +123,6 @@ impl Codes {
             }
         }
         codes
-    }
-
-    pub fn sign_bits(&self) -> [u8; RUN] {
-        std::array::from_fn(|at| (self.signs >> at & 1) as u8)
     }
 }
 

@@ -59,7 +59,8 @@ fn write_codes(spec: &Spec, codes: &Codes, run: usize, regions: Regions, slab: &
     let size = 4 * spec.low.bits;
     slab[run * size..][..size].copy_from_slice(&codes.indices[..size]);
     if spec.high.bits > 0 {
-        write_run(&codes.sign_bits(), 1, &mut slab[4 * (regions.high + run)..]);
+        let signs = std::array::from_fn(|at| (codes.signs >> at & 1) as u8);
+        write_run(&signs, 1, &mut slab[4 * (regions.high + run)..]);
     }
     slab[4 * regions.fine + 2 * run..][..2].copy_from_slice(&[codes.scales, codes.high_bits]);
 }

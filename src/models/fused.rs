@@ -1,9 +1,9 @@
 //! Tensors of a GGUF file that hold the rows of several layers with one input, as llama.cpp's converter may write them.
 
-use super::LanguageModel;
+use super::decoder::Decoder;
 use super::families::gguf::TensorNames;
 use crate::io::Gguf;
-use crate::nn::{Module, StateDict};
+use crate::nn::StateDict;
 use crate::{Result, Tensor};
 
 /// A fused tensor's name within a block, and its parts' in order.
@@ -28,13 +28,13 @@ struct Part {
     rows: usize,
 }
 
-/// Replaces each fused tensor of `file` with the parts that `model` has, and lists them.
-pub fn split(file: &mut Gguf, names: &TensorNames, model: &LanguageModel) -> Result<Vec<Fused>> {
-    let params = std::collections::BTreeMap::from_iter(model.named_parameters());
+/// Replaces each fused tensor of `file` with the parts that `decoder` has, and lists them.
+pub fn split(file: &mut Gguf, names: &TensorNames, decoder: &dyn Decoder) -> Result<Vec<Fused>> {
+    let params = std::collections::BTreeMap::from_iter(decoder.named_parameters());
     let rows_in_model = |name: &str| params.get(&names.in_transformers(name)?)?.shape().first().copied();
-    let is_ignored = |name: &str| names.in_transformers(name).is_some_and(|name| model.decoder.ignores(&name));
+    let is_ignored = |name: &str| names.in_transformers(name).is_some_and(|name| decoder.ignores(&name));
     let mut all = Vec::new();
-    for layer in 0..model.outline().layers {
+    for layer in 0..decoder.outline().layers {
         for ((kind, part_kinds), ending) in KINDS.into_iter().flat_map(|kind| [(kind, "weight"), (kind, "bias")]) {
             let full_name = |kind: &str| format!("blk.{layer}.{kind}.{ending}");
             let name = full_name(kind);

@@ -98,7 +98,7 @@ impl LanguageModel {
         model.set_generation(generation_config::from_gguf(&file.metadata)?)?;
         model.is_nested = gguf::is_nested(&file, &config)?;
         let names = &gguf::family(&file)?.gguf.names;
-        model.fused = fused::split(&mut file, names, &model)?;
+        model.fused = fused::split(&mut file, names, &*model.decoder)?;
         Ok((model, gguf::weights(&file, &config)?))
     }
 

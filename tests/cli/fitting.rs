@@ -121,7 +121,7 @@ fn a_plan_counts_the_modules_that_bitsandbytes_skipped_at_their_own_size() {
     let folder = published();
     let weights = |skipped: Value| {
         let mut config: Value = serde_json::from_str(&config("llama", [1024, 256, 512, 12, 4, 4], false)).unwrap();
-        config["quantization_config"] = json!({ "load_in_4bit": true, "llm_int8_skip_modules": skipped });
+        config["quantization_config"] = json!({ "quant_method": "bitsandbytes", "load_in_4bit": true, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": skipped });
         folder.write("8b/config.json", config.to_string());
         let plan = folder.json("finetune --model 8b --lora 1 --dry-run nvidia").remove(0);
         plan["parts"]["frozen weights"].as_f64().unwrap()

@@ -3,6 +3,7 @@
 use std::fs::File;
 
 use serde_json::json;
+use tilegrad::{Device, io};
 
 use crate::language::{LORA, chat_line, chat_workspace};
 use crate::program::{PROGRAM, json_lines, succeeded};
@@ -26,6 +27,9 @@ fn escape_sequences_from_files_are_spelt_out_in_errors_and_warnings() {
 
     folder.write("chat.jsonl", chat_line("a", "b").repeat(2));
     folder.run(&format!("{LORA} --lora 1 --steps 1 --out run"));
+    // Saved again with no fingerprint, as `peft`'s are.
+    let weights = folder.path("run/adapter_model.safetensors");
+    io::save_safetensors(&weights, &io::load_safetensors(&weights, &Device::cpu()).unwrap()).unwrap();
     let config = String::from_utf8(folder.bytes("run/adapter_config.json")).unwrap();
     folder.write("run/adapter_config.json", config.replace("\"llama\"", r#""\u001b]0;title\u0007""#));
     let generate = "generate --model llama --adapter run --prompt a --tokens 1 --device cpu";
@@ -54,8 +58,8 @@ fn an_answers_escape_sequences_reach_a_pipe_and_not_a_terminal() {
 #[test]
 #[cfg(unix)]
 fn a_stopped_export_leaves_no_partial_file_and_a_killed_ones_goes_at_the_next() {
+    use tilegrad::DType;
     use tilegrad::models::LanguageModel;
-    use tilegrad::{DType, Device};
 
     let folder = chat_workspace();
     let config = r#"{"model_type": "llama", "vocab_size": 256, "hidden_size": 256, "intermediate_size": 2048,

@@ -281,7 +281,7 @@ fn a_token_with_no_embedding_and_a_weight_that_is_nan_are_named() -> tilegrad::R
     std::fs::remove_file(folder.path("run/checkpoint.safetensors"))?;
     let mut weights = io::load_safetensors(folder.path("run/model.safetensors"), &Device::cpu())?;
     let table = weights.get_mut("bert.embeddings.word_embeddings.weight").unwrap();
-    let is_film = Tensor::arange(0, 9, 1, &Device::cpu())?.eq(6)?.unsqueeze(1)?;
+    let is_film = Tensor::arange(0, 9, 1, table.device())?.eq(6)?.unsqueeze(1)?;
     *table = is_film.where_cond(f64::NAN, &*table)?;
     io::save_safetensors(folder.path("run/model.safetensors"), &weights)?;
     folder.fails(&EMBED.replace("bert", "run"), &["text 2 is not finite", "word_embeddings.weight holds NaN"]);

@@ -2,7 +2,7 @@
 
 use tilegrad::io::{Rounding, quantize};
 use tilegrad::nn::Weights;
-use tilegrad::{Device, Format, Result, Tensor};
+use tilegrad::{Device, Format, Result, Tensor, f16};
 
 use crate::outcomes::assert_fails;
 
@@ -17,7 +17,21 @@ fn normal(seed: u64) -> Result<Vec<f32>> {
 /// The recorded blocks, over and over.
 fn blocks(format: Format) -> Result<Vec<u8>> {
     let file = Weights::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/files/formats.gguf"))?;
-    Ok(file.blocks(&format.to_string(), 0..2)?.into_iter().cycle().take(format.bytes(LEN)).collect())
+    let mut blocks = file.blocks(&format.to_string(), 0..2)?;
+    if format == Format::Q2_K {
+        blocks.chunks_mut(format.bytes(256)).for_each(centre_q2_k);
+    }
+    Ok(blocks.into_iter().cycle().take(format.bytes(LEN)).collect())
+}
+
+/// Puts a block's levels on both sides of zero, as a model's are. The recorded bytes are random, and no stretch of four
+/// levels on one side reaches the other.
+fn centre_q2_k(block: &mut [u8]) {
+    for scale_and_offset in &mut block[..16] {
+        *scale_and_offset = (*scale_and_offset & 15) * 0x11;
+    }
+    let scale = f16::from_le_bytes([block[80], block[81]]);
+    block[82..].copy_from_slice(&f16::from_f32(1.5 * scale.to_f32()).to_le_bytes());
 }
 
 /// Noise of `steps` times each 16 weights' range over the format's number of levels, about.

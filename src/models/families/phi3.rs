@@ -80,12 +80,17 @@ fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
     Ok(())
 }
 
+const LLAMA_CPP_MIN_CONTEXT: usize = 256;
+
 fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
     let config = Phi3Config::read(writer.config)?;
     let model = config.model()?;
     let rope = writer.all_but_rope_scaling(&model, Activation::Silu)?;
     writer.set("attention.sliding_window", config.sliding_window.unwrap_or(0));
-    // llama.cpp reads that key, and ignores it.
+    // llama.cpp reads that key, and ignores it. Nor can its context be as short as any window.
+    if let Some(window) = config.sliding_window.filter(|&window| window < LLAMA_CPP_MIN_CONTEXT.min(model.context())) {
+        return Err(writer.refusal(&format!("a sliding window of {window} tokens")));
+    }
     writer.limit_context_to_window(&model);
     writer.set("rope.scaling.original_context_length", rope.original_context);
     if rope.scaling != RopeScaling::LongRope {

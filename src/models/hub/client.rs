@@ -10,7 +10,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::cache::{Download, variable};
-use super::refusal::{Refused, asked_wait};
+use super::refusal::{Refused, asked_wait, header};
 use super::{is_hash, verify};
 
 /// The longest wait for a connection, a read or a write. `HF_HUB_DOWNLOAD_TIMEOUT` can shorten it.
@@ -329,8 +329,4 @@ fn is_transient(error: &ureq::Error) -> bool {
 /// The scheme, the host and the port. The token goes only where all three are the hub's.
 fn origin(url: &str) -> String {
     url.split('/').take(3).collect::<Vec<_>>().join("/")
-}
-
-pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
 }

@@ -5,8 +5,6 @@ use std::time::Duration;
 use ureq::Body;
 use ureq::http::{Response, StatusCode};
 
-use super::client::header;
-
 /// Why a request for `file` at `revision` was refused, and what would help. `page` is the repository's on the hub.
 pub struct Refused<'a> {
     pub file: &'a str,
@@ -58,4 +56,8 @@ fn seconds_to_reset(limit: &str) -> Option<u64> {
         parameters.find(|(key, _)| key.trim() == name)?.1.trim().parse::<u64>().ok()
     };
     number("t").filter(|_| number("r").unwrap_or(0) == 0).map(|seconds| seconds.saturating_add(1))
+}
+
+pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use super::info::{CONFIG_FILE, FINGERPRINT_KEY, WEIGHTS_FILE};
 use super::{AdapterInfo, Lora, LoraOptions};
 use crate::io::{self, Config};
 use crate::nn::{Module, Visitor, Weights};
@@ -18,11 +19,6 @@ const KNOWN_SETTINGS: &str = "auto_mapping base_model_name_or_path bias ensure_w
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha \
     lora_dropout megatron_core modules_to_save modules_to_tie \
     peft_type peft_version qalora_group_size r revision runtime_config target_modules task_type use_rslora";
-
-pub const CONFIG_FILE: &str = "adapter_config.json";
-pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
-/// It is in the header of the weights, since `peft` warns of a setting that it does not know.
-pub const FINGERPRINT_KEY: &str = "tilegrad.base_fingerprint";
 
 /// The model that adapters are saved for.
 #[derive(Clone, Debug, Default)]

@@ -2,9 +2,13 @@
 
 use std::path::Path;
 
-use super::files::{CONFIG_FILE, FINGERPRINT_KEY, WEIGHTS_FILE};
 use crate::Result;
 use crate::io::{Config, pieces};
+
+pub const CONFIG_FILE: &str = "adapter_config.json";
+pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+/// It is in the header of the weights, since `peft` warns of a setting that it does not know.
+pub const FINGERPRINT_KEY: &str = "tilegrad.base_fingerprint";
 
 /// What adapters' files say, apart from the adapters themselves.
 #[derive(Clone, Debug, Default)]

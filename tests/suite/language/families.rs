@@ -194,7 +194,8 @@ fn a_gguf_file_holds_the_same_model_or_is_refused() -> Result<()> {
         save(json!({ "rope_scaling": { "type": "yarn", "factor": 2.0, "truncate": false } })),
         "rotary positions",
     );
-    let [_, phi3, ..] = newer_families();
+    let [_, mut phi3, ..] = newer_families();
+    phi3["sliding_window"] = json!(64);
     save(phi3)?;
     assert_eq!(LanguageModel::load(&path, DType::F32, &device)?.context_length(), 64);
     Ok(())

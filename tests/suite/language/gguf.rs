@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 use tilegrad::io::{Gguf, GgufTensor};
@@ -66,8 +67,12 @@ fn each_newer_family_comes_back_as_it_was_or_as_rounding_its_matrices_makes_it()
     let device = Device::cpu();
     let path = folder.path().join("model.gguf");
     let tokens = tokens(&device)?;
+    let mut families = newer_families();
+    let [_, phi3, ..] = &mut families;
+    // So short a window is refused.
+    phi3["sliding_window"] = Value::Null;
     for (changes, format) in
-        [Format::F32, Format::Q8_0].into_iter().flat_map(|format| newer_families().map(|x| (x, format)))
+        [Format::F32, Format::Q8_0].into_iter().flat_map(|format| families.clone().map(|x| (x, format)))
     {
         let original = written(&path, changes.clone(), format, &device)?;
         let loaded = LanguageModel::load(&path, DType::F32, &device)?;
@@ -96,11 +101,13 @@ fn rewrite(path: &Path, changes: Value) -> Result<()> {
     rewrite_with(path, changes, Format::F32, |_| Ok(()))
 }
 
+/// One device for the tensors of all the files that are compared.
+static CPU: LazyLock<Device> = LazyLock::new(Device::cpu);
+
 fn tensors_of(path: &Path) -> Result<StateDict> {
     let file = Gguf::open(path)?;
-    let tensor = |(name, shape): (&str, &[usize])| {
-        Ok((name.to_owned(), Tensor::new(file.values(name)?, &Device::cpu())?.reshape(shape)?))
-    };
+    let tensor =
+        |(name, shape): (&str, &[usize])| Ok((name.to_owned(), Tensor::new(file.values(name)?, &CPU)?.reshape(shape)?));
     tilegrad::nn::Weights::open(path)?.shapes().map(tensor).collect()
 }
 
@@ -124,7 +131,7 @@ fn rewrite_with(
 }
 
 fn logits_of(path: &Path) -> Result<Tensor> {
-    LanguageModel::load(path, DType::F32, &Device::cpu())?.forward(&tokens(&Device::cpu())?)
+    LanguageModel::load(path, DType::F32, &CPU)?.forward(&tokens(&CPU)?)
 }
 
 /// Joins the tensors that llama.cpp's converter does: Qwen3.5's always, and attention's with `--fuse-qkv`.
@@ -252,11 +259,14 @@ fn the_keys_of_ollama_and_of_the_recent_converter_give_the_model_that_they_stand
 fn a_sliding_window_that_llama_cpp_ignores_becomes_the_context_length() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.gguf");
-    for (window, context) in [(9, 9), (100, 24)] {
-        let phi3 = json!({ "model_type": "phi3", "sliding_window": window, "pad_token_id": 0 });
+    let context_with = |window: usize| {
+        let phi3 = json!({ "model_type": "phi3", "sliding_window": window, "max_position_embeddings": 512, "pad_token_id": 0 });
         written(&path, phi3, Format::F32, &Device::cpu())?;
-        assert_eq!(Gguf::open(&path)?.metadata.size("phi3.context_length")?, context);
-    }
+        Gguf::open(&path)?.metadata.size("phi3.context_length")
+    };
+    assert_eq!(context_with(300)?, 300);
+    assert_eq!(context_with(1000)?, 512);
+    assert_fails(context_with(9), "a sliding window");
     Ok(())
 }
 
