@@ -1,6 +1,7 @@
 """Quantised models against llama.cpp, transformers, peft and bitsandbytes.
 
 Usage: quantized.py families PROGRAM LLAMA WORK   small random models: NF4 checkpoints, and GGUF files to and from llama.cpp
+       quantized.py prompts PROGRAM LLAMA WORK    after `families`: a fine-tune's prompts in transformers and llama.cpp
        quantized.py real PROGRAM LLAMA WORK NAME  a model of the hub through llama-quantize
        quantized.py platforms PROGRAM LLAMA WORK NAME SHARED EXE  its LoRA steps on simulated cards and on DirectX 12
        quantized.py rounding PROGRAM LLAMA WORK NAME  our q4_k against llama.cpp's, by perplexity
@@ -108,7 +109,6 @@ def check_converter(kind: str, adapted: Any, tokenizer: str) -> None:
 
 
 def families() -> None:
-    torch.manual_seed(0)
     sizes = {"vocab_size": 608, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     llama = dict(sizes, intermediate_size=128, num_key_value_heads=1, max_position_embeddings=256)
     llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -135,6 +135,8 @@ def families() -> None:
         ("gemma4_text-large", "pieces", LARGE_GEMMA4 | wide),
         ("qwen3_5_text", "bytes", QWEN35 | wide | {"head_dim": 32, "linear_value_head_dim": 8}),
     ]:
+        # Each has its own draw, so that a new one cannot give another a near tie.
+        torch.manual_seed(0)
         model = random_model(kind.split("-")[0], dict(settings, eos_token_id=tokenizers[tokenizer].eos_token_id))
         # A tied embedding that is large would only foretell the token that it was given.
         model.get_input_embeddings().weight.data *= 0.1 if model.config.tie_word_embeddings else 1
@@ -319,5 +321,6 @@ def rounding(name: str) -> None:
 
 
 if __name__ == "__main__":
-    jobs: dict[str, Any] = {"families": families, "real": real, "platforms": platforms, "rounding": rounding}
+    every: list[Any] = [families, prompts, real, platforms, rounding]
+    jobs = {job.__name__: job for job in every}
     jobs[JOB](*sys.argv[5:])

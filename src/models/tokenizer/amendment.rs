@@ -69,11 +69,6 @@ impl Amended {
         amended
     }
 
-    /// Whether a fine-tune has decided what its prompts are.
-    pub fn is_fine_tuned(&self) -> bool {
-        self.prompt.is_some() || !self.defaults.is_empty()
-    }
-
     /// Whether it gives the prompt of its fine-tune only if `enable_thinking` is absent or false.
     pub fn needs_thinking_off(&self) -> bool {
         let mut statements = self.defaults.iter().chain(self.prompt.as_ref().map(|prompt| &prompt.before));

@@ -3,7 +3,7 @@
 use jiff::ZonedDateTime;
 use serde_json::{Value, json};
 
-use super::amendment::{Amended, reads_variable};
+use super::amendment::reads_variable;
 use super::conversation::{Conversation, Ending, TrainingText};
 use super::named_templates::DEFAULT;
 use super::reasoning::{REASONING_KEYS, move_thought_to_field};
@@ -113,7 +113,7 @@ impl Tokenizer {
         let source = self.template_for(chat)?;
         let mut conversation = self.conversation_in(source, chat)?;
         conversation.bos = self.special_text("bos_token").filter(|_| self.starts_chats_with_bos);
-        conversation.shows_each_prompt = Amended::parse(source).is_fine_tuned();
+        conversation.shows_each_prompt = self.shows_each_prompt;
         Ok(conversation)
     }
 

@@ -65,6 +65,8 @@ pub struct Tokenizer {
     templates: named_templates::Templates,
     /// Whether a chat gets the BOS token where its template writes none, as in llama.cpp.
     starts_chats_with_bos: bool,
+    /// Whether it is [fitted](Self::fitted_to) for training.
+    shows_each_prompt: bool,
     tokenization: Tokenization,
     /// The time that templates get from `strftime_now`, if not the present.
     clock: Option<jiff::ZonedDateTime>,
@@ -268,6 +270,7 @@ impl Tokenizer {
             files,
             templates: BTreeMap::new(),
             starts_chats_with_bos: false,
+            shows_each_prompt: false,
             tokenization: Tokenization::default(),
             clock: None,
         };

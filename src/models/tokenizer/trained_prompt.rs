@@ -41,8 +41,8 @@ impl Tokenizer {
         }
     }
 
-    /// The tokenizer for training on `chats`, and for the model that results, unless that is this one. Its template's
-    /// defaults are the variables that all the chats share, and its generation prompt is what their answers follow.
+    /// The tokenizer for training on `chats`, and for the model that results, unless there are none. Its template's
+    /// defaults are the variables that all the chats share, and each answer in its examples follows its generation prompt.
     pub fn fitted_to(&self, chats: &[&Chat]) -> Option<Self> {
         let mut shared = chats.first()?.variables.clone();
         shared.retain(|name, value| {
@@ -58,11 +58,16 @@ impl Tokenizer {
             amended.prompt = self.prompt_change(&amended, thinks);
             *source = amended.to_string();
         }
-        (templates != self.template_sources()).then(|| {
-            let mut fitted = self.clone();
+        let mut fitted = Self { shows_each_prompt: true, ..self.clone() };
+        if templates != self.template_sources() {
             fitted.set_templates(templates);
-            fitted
-        })
+        }
+        Some(fitted)
+    }
+
+    /// Whether `other` has the same chat templates.
+    pub fn has_templates_of(&self, other: &Self) -> bool {
+        self.templates == other.templates
     }
 
     /// What makes the template prompt for an answer as it writes one, with or without reasoning. `None` if it does so

@@ -116,7 +116,7 @@ impl Corpus {
         end_of_turn.into_iter().chain(eos).collect()
     }
 
-    /// The tokenizer, [fitted](Tokenizer::fitted_to) to the chats here, unless that changes nothing. It is what makes
+    /// The tokenizer, [fitted](Tokenizer::fitted_to) to the chats here, if there are any. It is what makes
     /// their tokens, and what the model that is trained on them needs.
     pub fn fitted(&self, tokenizer: &Tokenizer) -> Option<Tokenizer> {
         let Contents::Records(records) = &self.contents else { return None };
