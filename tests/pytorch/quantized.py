@@ -116,6 +116,7 @@ def families() -> None:
     # llama.cpp picks the factors by its context, and the rest by the text.
     past_its_original = {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 32}
     wide = {"vocab_size": 608, "hidden_size": 64, "max_position_embeddings": 256}
+    wide_gemma4 = wide | {"vocab_size_per_layer_input": 608}
     # The converter writes no other pattern or scalar.
     usual_gemma3 = {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 16}
     usual_gemma3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -131,8 +132,8 @@ def families() -> None:
         ("phi3", "pieces", dict(llama, pad_token_id=0, rope_parameters=longrope, **past_its_original)),
         ("gemma3_text", "pieces", GEMMA3 | wide | usual_gemma3),
         ("gemma3_text-unusual", "pieces", GEMMA3 | wide),
-        ("gemma4_text", "pieces", SMALL_GEMMA4 | wide | {"vocab_size_per_layer_input": 608}),
-        ("gemma4_text-large", "pieces", LARGE_GEMMA4 | wide),
+        ("gemma4_text", "pieces", SMALL_GEMMA4 | wide_gemma4),
+        ("gemma4_text-large", "pieces", LARGE_GEMMA4 | wide_gemma4),
         ("qwen3_5_text", "bytes", QWEN35 | wide | {"head_dim": 32, "linear_value_head_dim": 8}),
     ]:
         # Each has its own draw, so that a new one cannot give another a near tie.
@@ -195,9 +196,10 @@ def prompts() -> None:
         asking["enable_thinking"] = True
         assert tuned.apply_chat_template(**asking) == base.apply_chat_template(**asking), name
         ours(f"export --model {name}-tuned --out {name}.gguf")
-        command = [LLAMA / "llama-cli", "-m", f"{name}.gguf", "-p", "Work", *"--reasoning off -st -n 1 -c 256 -v".split()]
+        flags = "--jinja -cnv -st -n 1 -c 256 --verbose-prompt".split()
+        command = [LLAMA / "llama-completion", "-m", f"{name}.gguf", "-p", "Work", *flags]
         log = subprocess.run(command, check=True, capture_output=True, errors="ignore", stdin=subprocess.DEVNULL).stderr
-        theirs = [int(token) for token in re.findall(r"prompt token +\d+: +(\d+)", log)]
+        theirs = [int(token) for token in re.findall(r" (\d+) -> '", log)]
         own = generated(f"{name}.gguf --chat", "Work", 1)["prompt_ids"]
         assert own == theirs, (name, own, theirs)
         print(f"{name}: transformers and llama.cpp give the prompt that training showed")

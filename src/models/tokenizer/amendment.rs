@@ -9,6 +9,9 @@ const BOS: &str = "{{- bos_token }}{# tilegrad: the BOS token #}\n";
 const DEFAULT_END: &str = "{# tilegrad: as in fine-tuning #}\n";
 const PROMPT_END: &str = "{# tilegrad: the prompt that fine-tuning showed #}\n";
 const THINKING: &str = "enable_thinking";
+/// llama.cpp sets `enable_thinking` without being asked, so there another variable must agree.
+const IN_GGUF: &str = "{%- if not (allow_thinking is defined and allow_thinking) %}{%- set enable_thinking = false %}\
+    {%- endif %}{# tilegrad: it was fine-tuned without thinking #}\n";
 
 /// It turns the template's own generation prompt off, unless thinking is asked for.
 const BEFORE_OWN_PROMPT: &str = "{%- set prompts_as_trained = add_generation_prompt and messages \
@@ -70,7 +73,7 @@ impl Amended {
     }
 
     /// Whether it gives the prompt of its fine-tune only if `enable_thinking` is absent or false.
-    pub fn needs_thinking_off(&self) -> bool {
+    fn needs_thinking_off(&self) -> bool {
         let mut statements = self.defaults.iter().chain(self.prompt.as_ref().map(|prompt| &prompt.before));
         let off = default_statement(THINKING, &false.into());
         statements
@@ -105,6 +108,16 @@ impl fmt::Display for Amended {
         let original = ["\r\n", "\n"].iter().find_map(|end| self.original.strip_suffix(end));
         write!(f, "{}{OWN_PROMPT_START}{after}", original.unwrap_or(&self.original))
     }
+}
+
+/// A template as a GGUF file has it, so that llama.cpp too gives the prompt of its fine-tune.
+pub fn to_gguf(source: &str) -> String {
+    if Amended::parse(source).needs_thinking_off() { format!("{IN_GGUF}{source}") } else { source.into() }
+}
+
+/// The reverse of [`to_gguf`].
+pub fn from_gguf(source: &str) -> &str {
+    source.strip_prefix(IN_GGUF).unwrap_or(source)
 }
 
 /// Whether `name` is an identifier that `source` has.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
+use super::amendment;
 use super::reasoning::GEMMA4_TAGS;
 use crate::Result;
 use crate::io::Config;
@@ -72,9 +73,17 @@ struct SpecialToken<'a> {
     text: &'a str,
 }
 
+/// What a file calls a row of the embedding that the tokenizer does not have. It has no text.
+fn padding_token(id: usize) -> String {
+    format!("[PAD{id}]")
+}
+
 pub fn files(file: &Config) -> Result<Files> {
     let key = |name: &str| format!("tokenizer.ggml.{name}");
-    let tokens: Vec<String> = list(file, &key("tokens"))?.ok_or_else(|| file.error("it has no tokenizer"))?;
+    let mut tokens: Vec<String> = list(file, &key("tokens"))?.ok_or_else(|| file.error("it has no tokenizer"))?;
+    while tokens.last().is_some_and(|last| *last == padding_token(tokens.len() - 1)) {
+        tokens.pop();
+    }
     let kinds: Vec<i32> = list(file, &key("token_type"))?.unwrap_or_default();
     let special_token = |role: &str| -> Result<Option<SpecialToken>> {
         let id = file.get::<usize>(&key(&format!("{role}_token_id")))?;
@@ -113,6 +122,7 @@ pub fn files(file: &Config) -> Result<Files> {
     tokenizer["post_processor"] = post_processor(bos.filter(|_| adds_bos), eos.filter(|_| adds_eos));
 
     let chat_template: Option<String> = file.get("tokenizer.chat_template")?;
+    let chat_template = chat_template.as_deref().map(amendment::from_gguf);
     let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "chat_template": chat_template });
     for (role, name) in [("bos", "bos"), ("eos", "eos"), ("unknown", "unk"), ("padding", "pad")] {
         config[format!("{name}_token")] = json!(special_token(role)?.map(|token| token.text));
@@ -245,7 +255,7 @@ pub fn metadata(tokenizer: &Value, architecture: &str, vocab_size: usize) -> Res
         let content = text(&token["content"]).replace('▁', if is_verbatim { " " } else { "▁" });
         (&token["id"], content, if token["content"] == model["unk_token"] { UNKNOWN } else { kind })
     });
-    let mut tokens: Vec<(String, i32)> = (0..vocab_size).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
+    let mut tokens: Vec<(String, i32)> = (0..vocab_size).map(|id| (padding_token(id), UNUSED)).collect();
     for (id, token, kind) in plain.chain(added) {
         // A token past the model's embedding can be neither read nor written.
         if let Some(slot) = id.as_u64().and_then(|id| tokens.get_mut(id as usize)) {

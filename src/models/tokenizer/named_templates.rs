@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::amendment::Amended;
+use super::amendment::{self, Amended};
 use super::conversation::Ending;
 use super::template::{OP, with_generation_filters};
 use super::{CONFIG_FILE, Chat, Message, TEMPLATE_FILE, Tokenizer};
@@ -39,7 +39,8 @@ pub fn read_files(model: &Path) -> Result<BTreeMap<String, String>> {
 /// All but the default one.
 pub fn additional_in_gguf(metadata: &Config) -> Result<Templates> {
     let section = metadata.after_prefix(&format!("{GGUF_KEY}."));
-    section.entries.keys().map(|name| Ok((name.clone(), section.need(name)?))).collect()
+    let template = |name: &String| Ok((name.clone(), amendment::from_gguf(&section.need::<String>(name)?).into()));
+    section.entries.keys().map(template).collect()
 }
 
 fn file_of(name: &str) -> String {
@@ -144,15 +145,13 @@ impl Tokenizer {
         if adds_bos && !self.starts_chats_with_bos && !self.writes_bos(&source) {
             log::warn!("the chat template writes no BOS token, but from a GGUF file chats start with one, as texts do");
         }
-        if Amended::parse(&source).needs_thinking_off() {
-            log::warn!("the model was trained without thinking, so run llama.cpp with its reasoning off");
-        }
     }
 
     pub(super) fn templates_as_gguf(&self) -> Map<String, Value> {
         let mut metadata = Map::new();
         let mut names = Vec::new();
         for (name, source) in self.template_sources() {
+            let source = amendment::to_gguf(&source);
             if name == DEFAULT {
                 metadata.insert(GGUF_KEY.into(), json!(source));
             } else {

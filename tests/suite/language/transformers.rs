@@ -51,9 +51,15 @@ fn check_mixed(case: &Path, device: &Device) -> Result<()> {
     let scaler = LossScaler::new(device)?;
     let mut worst = 0.0_f32;
     for theirs in expected["losses"].to_vec::<f32>()? {
-        let loss = loss(&model, &expected["tokens"])?;
-        scaler.step(&mut optimizer, scaler.backward(&loss)?)?;
-        let ours = loss.item::<f32>()?;
+        // As in the trainer, a step whose gradients overflow is redone at a lower scale.
+        let ours = loop {
+            let scale = scaler.scale().item::<f32>()?;
+            let loss = loss(&model, &expected["tokens"])?;
+            scaler.step(&mut optimizer, scaler.backward(&loss)?)?;
+            if scaler.scale().item::<f32>()? >= scale {
+                break loss.item::<f32>()?;
+            }
+        };
         assert!((ours / theirs - 1.0).abs() < 0.01, "{case:?} on {device}: a loss is {ours}, not {theirs}");
         worst = worst.max((ours / theirs - 1.0).abs());
     }
