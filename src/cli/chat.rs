@@ -57,7 +57,7 @@ fn converse(session: &Session, args: &Args) -> Result<()> {
         }
         match answer(session, &chat, &options, args.json) {
             Ok(answer) => {
-                chat.messages.push(Message::new("assistant", answer));
+                chat.messages.push(answer);
                 // The seed is for the whole conversation.
                 options.seed = None;
             }
@@ -72,14 +72,14 @@ fn converse(session: &Session, args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn answer(session: &Session, chat: &Chat, options: &ReplyOptions, json: bool) -> Result<String> {
+fn answer(session: &Session, chat: &Chat, options: &ReplyOptions, json: bool) -> Result<Message> {
     let mut reply = session.chat(chat, options)?;
     let text = read_reply(&mut reply, String::new(), json)?;
     note_dropped(&reply, &Terminal::default());
     if json {
         say!("{}", json!({ "text": text, "prompt_tokens": reply.prompt.len(), "cached_tokens": reply.cached_tokens }));
     }
-    Ok(text)
+    Ok(reply.as_message(&text)?)
 }
 
 /// `None` at the end of the input.

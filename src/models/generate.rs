@@ -95,9 +95,10 @@ impl Sequence {
         if len > context {
             return Err(invalid(format!("the prompt's {len} tokens are past the context length, {context}")));
         }
-        // Older models have their generation settings in `config.json`.
-        let settings = model.generation.as_ref().unwrap_or(&model.config);
-        self.bias = LogitBias::read(settings, model.outline().embedding.weight.shape()[0], model.stop_tokens(), len)?;
+        self.bias = match &model.generation {
+            Some(settings) => LogitBias::read(settings, model.vocab_size(), model.stop_tokens(), len)?,
+            None => LogitBias::default(),
+        };
         // The last token is always read, for its logits.
         let shared = self.tokens.iter().zip(&prompt[..len - 1]).take_while(|(old, new)| old == new).count();
         // Past LongRoPE's threshold, even the first keys were rotated by other factors.

@@ -44,6 +44,13 @@ const OFF_AT_ONE: [&str; 7] = [
 
 const LENGTHS: [&str; 2] = ["max_new_tokens", "max_length"];
 
+/// The rest of the settings that an older model may have in `config.json`.
+#[rustfmt::skip]
+const OTHERS_IN_MODEL_CONFIG: [&str; 8] = [
+    "do_sample", "forced_bos_token_id", "forced_eos_token_id", "stop_strings", "exponential_decay_length_penalty",
+    "penalty_alpha", "epsilon_cutoff", "eta_cutoff",
+];
+
 const SAMPLING_PREFIX: &str = "general.sampling.";
 const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 /// Our own key for all the stop tokens, since llama.cpp's keys hold only three.
@@ -77,15 +84,35 @@ fn unusual_settings(file: &Config) -> Map<String, Value> {
             || SAMPLING.iter().any(|sampling| sampling.in_config == key)
             || INERT.iter().any(|start| key.starts_with(start))
     };
-    let is_on = |key: &str, value: &Value| match value {
+    let mut settings = file.entries.clone();
+    settings.retain(|key, value| !is_usual(key) && is_on(key, value));
+    settings
+}
+
+fn is_on(key: &str, value: &Value) -> bool {
+    match value {
         Value::Null | Value::Bool(false) => false,
         Value::Array(items) => !items.is_empty(),
         Value::Number(_) if key.ends_with("_token_id") => true,
         _ => value.as_f64() != Some(f64::from(OFF_AT_ONE.contains(&key))),
-    };
-    let mut settings = file.entries.clone();
-    settings.retain(|key, value| !is_usual(key) && is_on(key, value));
-    settings
+    }
+}
+
+/// The generation settings in an older model's `config.json`, if it has any but the defaults, which many spell out.
+pub fn from_model_config(config: &Config) -> Option<Config> {
+    let defaults = json!({ "max_length": 20, "top_k": 50, "temperature": 1, "top_p": 1, "repetition_penalty": 1 });
+    let sampling = SAMPLING.map(|key| key.in_config);
+    let keys = [&logit_bias::KEYS[..], &sampling, &OFF_AT_ONE, &LENGTHS, &OTHERS_IN_MODEL_CONFIG].concat();
+    let is_default = |key: &str, value: &Value| value.is_number() && value.as_f64() == defaults[key].as_f64();
+    let mut entries = config.entries.clone();
+    entries.retain(|key, value| keys.contains(&key.as_str()) && is_on(key, value) && !is_default(key, value));
+    if entries.is_empty() {
+        return None;
+    }
+    for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
+        entries.extend(config.entries.get(key).map(|token| (key.to_owned(), token.clone())));
+    }
+    Some(Config::from_entries(config.path(), entries))
 }
 
 /// The `generation_config.json` of a GGUF file with this metadata.

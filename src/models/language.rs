@@ -86,8 +86,8 @@ impl LanguageModel {
             activations: start.dtype,
             memory_plan: MemoryPlan::default(),
             stop_tokens,
+            generation: generation_config::from_model_config(&config),
             config,
-            generation: None,
             source: None,
         })
     }

@@ -67,6 +67,8 @@ pub struct Reply {
     /// `None` once it has gone back to the session.
     sequence: Option<Sequence>,
     stream: TextStream<Arc<Tokenizer>>,
+    /// Whether it has given a stop token.
+    has_stopped: bool,
     /// The prompt's tokens.
     pub prompt: Vec<i32>,
     /// How many of those were in the KV cache.
@@ -193,6 +195,7 @@ impl Session {
             new_tokens: Vec::new(),
             dropped_messages: 0,
             dropped_tokens: 0,
+            has_stopped: false,
         }
     }
 
@@ -224,6 +227,15 @@ impl Session {
 }
 
 impl Reply {
+    /// The turn to add to a chat, given all the `text` of this reply. A thought that was cut off is its reasoning, and no
+    /// answer.
+    pub fn as_message(&self, text: &str) -> Result<Message> {
+        if self.has_stopped {
+            return Ok(Message::new("assistant", text));
+        }
+        self.session.tokenizer.unfinished_turn(&self.prompt, text)
+    }
+
     fn give_cache_back(&mut self) {
         if let Some(sequence) = self.sequence.take() {
             *self.session.spare.lock() = sequence;
@@ -243,8 +255,9 @@ impl Iterator for Reply {
         self.dropped_tokens = sequence.dropped;
         Some(token.and_then(|token| {
             self.new_tokens.push(token);
+            self.has_stopped = sequence.stop_tokens.contains(&token);
             // A stop token is no part of the text, unless it is ordinary text, such as a line break.
-            let is_silent = sequence.stop_tokens.contains(&token) && self.session.tokenizer.is_added(token);
+            let is_silent = self.has_stopped && self.session.tokenizer.is_added(token);
             if is_silent { Ok(String::new()) } else { self.stream.push(token) }
         }))
     }

@@ -133,6 +133,7 @@ fn a_plan_counts_the_modules_that_bitsandbytes_skipped_at_their_own_size() {
         (json!(["lm_head", "model.language_model.layers.3.mlp.up_proj"]), mlp / 3.0),
         (json!(["lm_head", "down_proj"]), 4.0 * mlp),
         (json!(["lm_head", r"model\.layers\..*\.mlp"]), 12.0 * mlp),
+        (json!(["lm_head", r"model.layers.(0|1\d).mlp"]), 3.0 * mlp),
         (json!([]), -1024.0 * 256.0),
     ] {
         // A weight takes 2 bytes in bf16, and 36 for each 64 in NF4.

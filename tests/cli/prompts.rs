@@ -151,6 +151,10 @@ fn the_switches_of_training_are_the_defaults_of_its_result() {
     folder.write("chats.jsonl", reasoned.to_string());
     folder.run(&format!("{TUNE} --model plain --lora 1 --steps 1 --out reasoned"));
     assert_eq!(prompt(&folder, "plain --adapter reasoned"), "u:1<end>a:<think>\n");
+    folder.run(&format!("{TUNE} --model base --lora 1 --steps 1 --out off {}", THINKING.replace("true", "false")));
+    folder.run(&format!("{TUNE} --adapter off --steps 1 --out on"));
+    assert_eq!(prompt(&folder, "base --adapter off"), "u:1<end>a:<think>\n\n</think>");
+    assert_eq!(prompt(&folder, "base --adapter on"), "u:1<end>a:<think>\n");
 
     let folder = workspace(&format!("{{{{ style.tone if style }}}}{PLAIN}"));
     let style = r#"--chat-template-kwargs {"style":{"tone":"\"dry\"\n","more":[null]}}"#;
@@ -196,6 +200,66 @@ fn tags_of_reasoning_and_tools_are_shown_and_the_template_keeps_thoughts_out_of_
     assert_eq!(answers[0]["text"], "t</think>x");
     // u:1<end>a:x<end>u:2<end>a:<think>\n
     assert_eq!(answers[1]["prompt_tokens"], 16);
+    assert_eq!(converse(&folder, "base --tokens 1", "1\n2\n")[1]["prompt_tokens"], 15);
+}
+
+#[test]
+fn a_thought_that_the_template_would_cut_from_an_answers_text_is_learnt() {
+    let thought =
+        "{% if m.reasoning_content %}<|channel>thought{{ m.reasoning_content }}<channel|>{% endif %}{% for part";
+    let folder = workspace(&ADDS_AN_EMPTY_THOUGHT.replace("{% for part", thought));
+    let in_text = chat(&["1", "<|channel>thought\nso<channel|>x"]);
+    let mut in_field = chat(&["1", "x"]);
+    in_field["messages"][1]["reasoning_content"] = json!("so");
+    assert_eq!(loss(&folder, "base", in_text.clone()), loss(&folder, "base", in_field));
+
+    let folder = workspace(ADDS_AN_EMPTY_THOUGHT);
+    folder.write("chats.jsonl", in_text.to_string());
+    folder.fails(&format!("{TUNE} --model base --out a"), &["leaves out the reasoning"]);
+}
+
+#[test]
+fn a_fine_tune_has_the_bos_token_of_its_training_in_every_kind_of_file() {
+    let folder = workspace(PLAIN);
+    write_gguf(&folder, json!({ "tokenizer.ggml.add_bos_token": true }));
+    folder.run("export --model base.gguf --out texts");
+    folder.write("texts/chat_template.jinja", PLAIN);
+    folder.write("chats.jsonl", chat(&["1", "x"]).to_string());
+    for (base, trained) in [("texts", "u:1<end>a:"), ("base.gguf", "<s>u:1<end>a:")] {
+        folder.run(&format!("{TUNE} --model {base} --lora 1 --steps 1 --out a --overwrite"));
+        folder.run("export --adapter a --out a.gguf --overwrite");
+        for model in ["texts --adapter a", "base.gguf --adapter a", "a.gguf"] {
+            assert_eq!(prompt(&folder, model), trained, "{base}, {model}");
+        }
+    }
+}
+
+#[test]
+fn a_token_that_every_chat_needs_and_the_embedding_lacks_is_refused_at_once() {
+    let folder = workspace(&format!("<new>{PLAIN}"));
+    let mut config: Value = serde_json::from_slice(&folder.bytes("base/tokenizer_config.json")).unwrap();
+    config["added_tokens_decoder"]["265"] = json!({ "content": "<new>", "special": true });
+    folder.write("base/tokenizer_config.json", config.to_string());
+    for command in ["export --out a.gguf", "export --out a", "chat --device cpu"] {
+        folder.fails(&format!("{command} --model base"), &["lacks token 265", "<new>"]);
+    }
+}
+
+#[test]
+fn the_generation_settings_of_an_older_config_are_followed_and_exported() {
+    let folder = workspace(PLAIN);
+    let mut config: Value = serde_json::from_slice(&folder.bytes("base/config.json")).unwrap();
+    config["sequence_bias"] = json!([[[id("a")], 2000.0], [[id("b")], 1000.0]]);
+    config["suppress_tokens"] = json!([id("a")]);
+    config["num_beams"] = json!(2);
+    config["max_length"] = json!(20);
+    folder.write("base/config.json", config.to_string());
+    write_gguf(&folder, json!({}));
+    for model in ["base", "base.gguf"] {
+        assert_eq!(text_of(&generate(&folder, &format!("{model} --prompt 1"))["new_ids"]), "b".repeat(12));
+        let notes = folder.notes(&format!("generate --device cpu --prompt 1 --model {model}"));
+        assert!(notes.contains("num_beams") && !notes.contains("max_length"), "{notes}");
+    }
 }
 
 #[test]
@@ -255,7 +319,10 @@ fn named_templates_are_read_chosen_and_exported() {
         let named = format!(r#"{model} --chat-template-kwargs {{"chat_template":"rag"}}"#);
         assert_eq!(prompt(&folder, &named), "Ru:1<end>a:");
     }
-    let unknown = r#"chat --model base --device cpu --chat-template-kwargs {"chat_template":"other"}"#;
+    std::fs::remove_file(folder.path("base/additional_chat_templates/rag.jinja")).unwrap();
+    folder.run("export --model base --out back --overwrite");
+    assert!(!folder.path("back/additional_chat_templates/rag.jinja").exists());
+    let unknown = r#"chat --model base.gguf --device cpu --chat-template-kwargs {"chat_template":"other"}"#;
     folder.fails(unknown, &["chat_template", "rag", "tool_use"]);
 }
 

@@ -75,8 +75,13 @@ pub fn gguf_parts(files: &[String], tag: Option<&str>) -> Result<Vec<String>, St
     let Some(first) = models.iter().min_by_key(|model| model.may_be_sidecar()) else {
         return Err("it has no GGUF file of a model".into());
     };
-    let has = |tag: &&str| !best_fits(&models, tag).is_empty();
-    let Some(tag) = tag.or_else(|| DEFAULT_TAGS.into_iter().find(has)) else { return Ok(first.parts.clone()) };
+    let Some(tag) = tag else {
+        let by_default = |tag| {
+            let fits = best_fits(&models, tag);
+            plainest(&fits, tag).or(fits.first().copied())
+        };
+        return Ok(DEFAULT_TAGS.into_iter().find_map(by_default).unwrap_or(first).parts.clone());
+    };
     let fits = best_fits(&models, tag);
     plainest(&fits, tag).map(|model| model.parts.clone()).ok_or_else(|| {
         let names = Vec::from_iter(models.iter().map(|model| &*model.parts[0])).join(", ");
@@ -133,6 +138,7 @@ mod tests {
     fn with_no_tag_it_is_q4_k_m_or_else_q8_0_or_else_the_first() {
         assert_eq!(chosen("m-F16.gguf m-Q8_0.gguf m-q4_k_m.gguf", None).unwrap(), "m-q4_k_m.gguf");
         assert_eq!(chosen("m-F16.gguf m-Q8_0.gguf mtp-m-Q4_K_M.gguf", None).unwrap(), "m-Q8_0.gguf");
+        assert_eq!(chosen("m.i1-Q4_K_M.gguf m.Q4_K_M.gguf", None).unwrap(), "m.Q4_K_M.gguf");
         assert_eq!(chosen("README.md imatrix.gguf m-Q5_0.gguf m-F16.gguf", None).unwrap(), "m-F16.gguf");
     }
 }

@@ -21,9 +21,6 @@ use cache::Cache;
 use choice::gguf_parts;
 use client::{Client, Listing, Retry};
 
-/// The folder of a tokenizer's named chat templates, and the one that a chat with tools takes.
-const NAMED_TEMPLATES: &str = "additional_chat_templates/";
-const DEFAULT_TEMPLATE: &str = "chat_template.jinja";
 /// The extensions of weights that are not read: pickles, and those of other frameworks.
 const OTHER_WEIGHTS: [&str; 7] = [".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx"];
 
@@ -210,14 +207,15 @@ impl<'a> Repo<'a> {
     /// Fetches the named chat templates. `transformers` saves them beside a default one, so most models need no listing.
     fn named_templates(&mut self) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
-        if [DEFAULT_TEMPLATE, Tokenizer::TOOL_TEMPLATE_FILE].iter().all(|file| self.on_disk(file).is_none()) {
+        let usual = Tokenizer::FILES.into_iter().chain([Tokenizer::TOOL_TEMPLATE_FILE]);
+        if usual.filter(|file| Tokenizer::is_template_file(file)).all(|file| self.on_disk(file).is_none()) {
             return Ok(());
         }
         let files = remote.listing().unwrap_or_else(|cause| {
             log::warn!("{} may have more chat templates, which are not fetched: {cause}", self.name);
             Vec::new()
         });
-        for file in files.iter().filter(|file| file.starts_with(NAMED_TEMPLATES) && file.ends_with(".jinja")) {
+        for file in files.iter().filter(|file| Tokenizer::is_template_file(file)) {
             self.optional_file(file)?;
         }
         Ok(())
@@ -286,7 +284,9 @@ impl<'a> Repo<'a> {
     fn gguf_file(&mut self, tag: Option<&str>, architecture: Architecture) -> Result<PathBuf> {
         let wanted = tag.unwrap_or("GGUF file");
         let Some(remote) = &mut self.remote else { return Err(self.missing_file(wanted)) };
-        let cached = remote.commit.as_ref().map(|commit| remote.cache.files(commit)).unwrap_or_default();
+        // Choosing among only the files that were fetched could give another one than the hub does.
+        let known = |commit: &String| remote.cache.listing(commit).unwrap_or_else(|| remote.cache.files(commit));
+        let cached = remote.commit.as_ref().map(known).unwrap_or_default();
         let files = match remote.client.as_ref().map(|client| client.listing(&remote.revision)) {
             Some(Ok(Listing { commit, files })) => {
                 if remote.may_have_moved {
@@ -358,7 +358,13 @@ impl<'a> Repo<'a> {
                 "a GGUF file serves only as a language model; give a folder or a name on the hub",
             ),
             None => Error::file(Path::new(&self.name).join(file), "this is missing"),
-            Some(Remote { client: Some(_), .. }) => Error::file(&self.name, why_missing(file, &self.listed_files())),
+            Some(remote @ Remote { client: Some(_), .. }) => match remote.listing() {
+                Ok(files) => Error::file(&self.name, why_missing(file, &files)),
+                Err(cause) => {
+                    let lacks = refusal::lacks(file);
+                    Error::file(&self.name, format_args!("{lacks}, and its other files are not known: {cause}"))
+                }
+            },
             Some(_) => no_such_model(
                 &self.name,
                 format!(

@@ -6,9 +6,10 @@ use std::fmt;
 use serde_json::Value;
 
 const BOS: &str = "{{- bos_token }}{# tilegrad: the BOS token #}\n";
+const NO_BOS: &str = "{# tilegrad: it was fine-tuned with no BOS token #}\n";
 const DEFAULT_END: &str = "{# tilegrad: as in fine-tuning #}\n";
 const PROMPT_END: &str = "{# tilegrad: the prompt that fine-tuning showed #}\n";
-const THINKING: &str = "enable_thinking";
+pub const THINKING: &str = "enable_thinking";
 /// llama.cpp sets `enable_thinking` without being asked, so there another variable must agree.
 const IN_GGUF: &str = "{%- if not (allow_thinking is defined and allow_thinking) %}{%- set enable_thinking = false %}\
     {%- endif %}{# tilegrad: it was fine-tuned without thinking #}\n";
@@ -22,6 +23,8 @@ const OWN_PROMPT_START: &str = "{% if prompts_as_trained %}";
 #[derive(Clone, Default)]
 pub struct Amended {
     pub adds_bos: bool,
+    /// Whether its chats have no BOS token, though texts do and llama.cpp would add one.
+    pub omits_bos: bool,
     /// Statements that give variables their defaults.
     pub defaults: Vec<String>,
     /// The statements before and after the original that change its generation prompt.
@@ -54,6 +57,8 @@ impl Amended {
         for line in source.split_inclusive('\n') {
             if line == BOS {
                 amended.adds_bos = true;
+            } else if line == NO_BOS {
+                amended.omits_bos = true;
             } else if let Some(statement) = line.strip_suffix(DEFAULT_END) {
                 amended.defaults.push(statement.into());
             } else if let Some(before) = line.strip_suffix(PROMPT_END) {
@@ -81,6 +86,11 @@ impl Amended {
             .is_some_and(|first| [&*off, BEFORE_OWN_PROMPT].contains(&&**first))
     }
 
+    /// Takes away a default of false for `enable_thinking`.
+    pub fn allow_thinking(&mut self) {
+        self.defaults.retain(|statement| *statement != default_statement(THINKING, &false.into()));
+    }
+
     /// Gives a variable a default, if the template reads it.
     pub fn set_default(&mut self, name: &str, value: &Value) {
         if reads_variable(&self.original, name) {
@@ -97,6 +107,9 @@ impl fmt::Display for Amended {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.adds_bos {
             f.write_str(BOS)?;
+        }
+        if self.omits_bos {
+            f.write_str(NO_BOS)?;
         }
         for statement in &self.defaults {
             write!(f, "{statement}{DEFAULT_END}")?;

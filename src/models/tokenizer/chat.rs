@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 use super::amendment::reads_variable;
 use super::conversation::{Conversation, Ending, TrainingText};
 use super::named_templates::DEFAULT;
-use super::reasoning::{REASONING_KEYS, move_thought_to_field};
+use super::reasoning::{
+    REASONING_KEYS, closes_a_thought, move_thought_to_field, opens_a_thought, thought_in_other_tags,
+};
 use super::template::{OP, Template, with_generation_filters};
 use super::{Chat, Example, Message, Tokenizer, failed, special_text, token_ids};
 use crate::io::plain_text;
@@ -73,7 +75,8 @@ impl Tokenizer {
     /// any of the text out. Where it writes the system prompt or the reasoning only at the end of a conversation,
     /// there is an example for each answer, up to the first that is longer than `context` tokens.
     pub fn chat_examples(&self, chat: &Chat, context: usize) -> Result<Vec<Example>> {
-        let conversation = self.conversation(chat)?;
+        let rescued = self.with_thoughts_rescued(chat)?;
+        let conversation = self.conversation(rescued.as_ref().unwrap_or(chat))?;
         let mut examples = Vec::new();
         for training_text in conversation.training_texts()? {
             let training_text = training_text?;
@@ -84,6 +87,36 @@ impl Tokenizer {
             }
         }
         Ok(examples)
+    }
+
+    /// For training, `chat` with the thoughts that the template would cut from its answers' text moved to their
+    /// `reasoning_content`, if there are any.
+    fn with_thoughts_rescued(&self, chat: &Chat) -> Result<Option<Chat>> {
+        if !self.is_fitted || chat.messages.iter().all(|message| thought_in_other_tags(message).is_none()) {
+            return Ok(None);
+        }
+        let text = self.conversation(chat)?.text(Ending::LastMessage)?;
+        let mut rescued = chat.clone();
+        for message in &mut rescued.messages {
+            if thought_in_other_tags(message).is_some_and(|thought| !text.contains(thought)) {
+                move_thought_to_field(message);
+            }
+        }
+        Ok(Some(rescued))
+    }
+
+    /// The assistant's turn for a `reply` to `prompt` that was cut off. It is all reasoning if the prompt opened a thought
+    /// and the reply did not end it.
+    pub(in crate::models) fn unfinished_turn(&self, prompt: &[i32], reply: &str) -> Result<Message> {
+        const LAST_TOKENS: usize = 16;
+        let last = Vec::from_iter(prompt[prompt.len().saturating_sub(LAST_TOKENS)..].iter().map(|&id| id as u32));
+        let ending = self.inner.decode(&last, false).map_err(failed(OP))?;
+        if !opens_a_thought(&ending) || closes_a_thought(reply) {
+            return Ok(Message::new("assistant", reply));
+        }
+        let mut turn = Message::new("assistant", "");
+        turn.fields.insert(REASONING_KEYS[0].into(), reply.into());
+        Ok(turn)
     }
 
     /// Plain text whose answer is `completion` and the EOS token. `prompt` may be empty.
@@ -113,7 +146,7 @@ impl Tokenizer {
         let source = self.template_for(chat)?;
         let mut conversation = self.conversation_in(source, chat)?;
         conversation.bos = self.special_text("bos_token").filter(|_| self.starts_chats_with_bos);
-        conversation.shows_each_prompt = self.shows_each_prompt;
+        conversation.shows_each_prompt = self.is_fitted;
         Ok(conversation)
     }
 

@@ -6,8 +6,8 @@ use std::ops::Range;
 use minijinja::Value;
 use serde_json::{Map, Value as Json, json};
 
-use super::marks::{Rendered, THINK_END, common_prefix_bytes, marked};
-use super::reasoning::REASONING_KEYS;
+use super::marks::{Rendered, common_prefix_bytes, marked};
+use super::reasoning::{REASONING_KEYS, THINK_END};
 use super::template::{OP, Template};
 use super::{Chat, Message};
 use crate::{Error, Result};

@@ -1,9 +1,16 @@
 //! Whether a model's embedding has a row for each token.
 
-use super::Tokenizer;
+use super::{Message, Tokenizer};
 use crate::{Error, Result};
 
 impl Tokenizer {
+    /// [`check_embedding`](Self::check_embedding), for the tokens that frame every text and every chat.
+    pub fn check_embedding_for_chats(&self, rows: usize) -> Result<()> {
+        let chat = self.chat_example(&[Message::new("user", "a"), Message::new("assistant", "b")]);
+        self.check_embedding(rows, &self.encode_with_special_tokens("")?)?;
+        self.check_embedding(rows, &chat.map_or(Vec::new(), |example| example.tokens))
+    }
+
     /// Fails if an embedding of so many `rows` lacks one of `tokens`, or a part of the ordinary vocabulary. It may lack
     /// an added token that is not used, as a Gemma 3 for text lacks the token for images.
     pub fn check_embedding(&self, rows: usize, tokens: &[i32]) -> Result<()> {

@@ -10,7 +10,6 @@ use super::template::{GENERATION_END, GENERATION_START};
 
 /// A non-character, which no text holds.
 const MARK: char = '\u{fdd0}';
-pub const THINK_END: &str = "</think>";
 
 /// `text` with mark `number` after its last word. It goes before any trailing spaces and tags, since
 /// templates trim the one and look at the other.

@@ -66,7 +66,9 @@ pub struct Tokenizer {
     /// Whether a chat gets the BOS token where its template writes none, as in llama.cpp.
     starts_chats_with_bos: bool,
     /// Whether it is [fitted](Self::fitted_to) for training.
-    shows_each_prompt: bool,
+    is_fitted: bool,
+    /// The variables that were [given defaults](Self::with_template_defaults) since it was loaded.
+    given_defaults: Vec<String>,
     tokenization: Tokenization,
     /// The time that templates get from `strftime_now`, if not the present.
     clock: Option<jiff::ZonedDateTime>,
@@ -203,7 +205,9 @@ impl Tokenizer {
         let starts_with_bos = added.first().copied() == bos;
         let ends_with_eos = added.len() > usize::from(starts_with_bos) && added.last().copied() == eos;
         let is_gemma4 = metadata["tokenizer.ggml.model"] == "gemma4";
-        let adds_bos = bos.is_some() && (starts_with_bos || self.starts_chats_with_bos || is_gemma4);
+        // llama.cpp has one key for texts and for chats, so it follows the fine-tune.
+        let wants_bos = self.starts_chats_with_bos || (starts_with_bos && !self.was_tuned_without_bos());
+        let adds_bos = bos.is_some() && (wants_bos || is_gemma4);
         self.warn_of_other_prompts_in_gguf(adds_bos);
         metadata.extend(self.templates_as_gguf());
         let entries = [
@@ -270,7 +274,8 @@ impl Tokenizer {
             files,
             templates: BTreeMap::new(),
             starts_chats_with_bos: false,
-            shows_each_prompt: false,
+            is_fitted: false,
+            given_defaults: Vec::new(),
             tokenization: Tokenization::default(),
             clock: None,
         };
@@ -285,7 +290,8 @@ impl Tokenizer {
             io::write_atomically(path, |file| std::io::Write::write_all(file, text.as_bytes()))?;
         }
         // Another tokenizer's would be taken for a part of this one.
-        for name in Self::FILES.into_iter().chain([Self::TOOL_TEMPLATE_FILE]) {
+        let templates = named_templates::read_files(folder.as_ref())?;
+        for name in Self::FILES.into_iter().chain(templates.keys().map(String::as_str)) {
             if !self.files.contains_key(name) {
                 io::remove_file(folder.as_ref().join(name))?;
             }

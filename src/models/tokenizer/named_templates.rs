@@ -63,6 +63,11 @@ impl Tokenizer {
     /// The file of the template that chats with tools get, if the model has one for them.
     pub const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 
+    /// Whether a file of a model, given by its path in the model's folder, holds a chat template.
+    pub fn is_template_file(file: &str) -> bool {
+        name_of(file).is_some()
+    }
+
     /// The templates as they are saved. A file supersedes `tokenizer_config.json`.
     fn saved_templates(&self) -> Templates {
         let named = |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
@@ -107,12 +112,32 @@ impl Tokenizer {
         self.prepare_templates();
     }
 
+    /// Unless the model was fine-tuned without it.
     pub(super) fn start_chats_with_bos(&mut self) {
+        if self.was_tuned_without_bos() {
+            return;
+        }
         self.starts_chats_with_bos = true;
         let templates = self.template_sources();
         if templates.values().any(|source| self.lacks_bos(source)) {
             self.set_templates(templates);
         }
+    }
+
+    pub(super) fn was_tuned_without_bos(&self) -> bool {
+        self.templates.get(DEFAULT).is_some_and(|source| Amended::parse(source).omits_bos)
+    }
+
+    /// Whether a text starts with the BOS token, and a chat in this template does not.
+    pub(super) fn only_texts_get_bos(&self, source: &str) -> bool {
+        let first = self.encode_with_special_tokens("a").ok().and_then(|tokens| tokens.first().copied());
+        let adds_bos = first.is_some() && first == self.special_token("bos_token");
+        adds_bos && !self.starts_chats_with_bos && !self.writes_bos(source)
+    }
+
+    /// Whether chats start with a BOS token that the default template does not write, as those of a GGUF file may.
+    pub fn adds_bos_to_chats(&self) -> bool {
+        self.template_sources().get(DEFAULT).is_some_and(|source| self.lacks_bos(source))
     }
 
     /// Whether chats start with a BOS token that this template does not write.

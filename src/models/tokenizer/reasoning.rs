@@ -5,13 +5,15 @@ use super::Message;
 /// What a message's reasoning may be called. Templates read the first two.
 pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
+pub const THINK_END: &str = "</think>";
+
 struct ThoughtTags {
     start: &'static str,
     end: &'static str,
 }
 
 const THOUGHT_TAGS: [ThoughtTags; 3] = [
-    ThoughtTags { start: "<think>", end: "</think>" },
+    ThoughtTags { start: "<think>", end: THINK_END },
     ThoughtTags { start: "<|channel>thought", end: "<channel|>" },
     ThoughtTags { start: "[THINK]", end: "[/THINK]" },
 ];
@@ -36,6 +38,17 @@ pub fn has_reasoning(message: &Message) -> bool {
     let texts = message.parts.iter().chain([&message.content]);
     let in_texts = texts.filter_map(|text| split_thought(text)).map(|(thought, _)| thought);
     in_fields.chain(in_texts).any(|thought| !thought.trim().is_empty())
+}
+
+/// The reasoning in an answer's text, if it is in other tags than `<think>`, which templates take apart themselves.
+pub fn thought_in_other_tags(message: &Message) -> Option<&str> {
+    let (thought, _) = split_thought(&message.content)?;
+    (message.is_answer() && !message.content.contains(THINK_END)).then_some(thought)
+}
+
+/// Whether a reply has ended a thought.
+pub fn closes_a_thought(reply: &str) -> bool {
+    THOUGHT_TAGS.iter().any(|tags| reply.contains(tags.end))
 }
 
 /// Moves the reasoning at the start of an answer's text into its `reasoning_content`.

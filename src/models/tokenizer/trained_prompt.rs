@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value};
 
-use super::amendment::{Amended, PromptChange, reads_variable};
+use super::amendment::{Amended, PromptChange, THINKING, reads_variable};
 use super::conversation::Ending;
 use super::named_templates::{self, DEFAULT, Templates};
 use super::reasoning::{has_reasoning, opens_a_thought};
@@ -27,6 +27,7 @@ impl Tokenizer {
         }
         if !variables.is_empty() {
             self.warn_of_unread_variables(variables);
+            self.given_defaults.extend(variables.keys().cloned());
             self.set_templates(with_defaults(self.template_sources(), variables)?);
         }
         Ok(self)
@@ -53,21 +54,30 @@ impl Tokenizer {
         let thinks = chats.iter().filter(|chat| shows_reasoning(chat)).count() * 2 > chats.len();
         // A chat that names no template of the model is refused later, with its place in the data.
         let mut templates = with_defaults(self.template_sources(), &shared).ok()?;
+        let sets_thinking = shared.contains_key(THINKING) || self.given_defaults.iter().any(|name| name == THINKING);
         for source in templates.values_mut() {
-            let mut amended = Amended { prompt: None, ..Amended::parse(source) };
+            let omits_bos = self.only_texts_get_bos(source);
+            let mut amended = Amended { prompt: None, omits_bos, ..Amended::parse(source) };
+            if thinks && !sets_thinking {
+                // An earlier fine-tune may have turned it off.
+                amended.allow_thinking();
+            }
             amended.prompt = self.prompt_change(&amended, thinks);
             *source = amended.to_string();
         }
-        let mut fitted = Self { shows_each_prompt: true, ..self.clone() };
+        let mut fitted = Self { is_fitted: true, ..self.clone() };
         if templates != self.template_sources() {
             fitted.set_templates(templates);
         }
         Some(fitted)
     }
 
-    /// Whether `other` has the same chat templates.
-    pub fn has_templates_of(&self, other: &Self) -> bool {
+    /// Whether `other` makes the same prompts, and ends texts with the same token.
+    pub fn prompts_as(&self, other: &Self) -> bool {
         self.templates == other.templates
+            && self.starts_chats_with_bos == other.starts_chats_with_bos
+            && self.special_token("eos_token") == other.special_token("eos_token")
+            && self.inner.get_vocab_size(true) == other.inner.get_vocab_size(true)
     }
 
     /// What makes the template prompt for an answer as it writes one, with or without reasoning. `None` if it does so

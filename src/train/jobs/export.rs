@@ -51,6 +51,7 @@ impl Export {
             lora.warn_of_other_base(&files.name);
         }
         let tokenizer = files.tokenizer()?;
+        tokenizer.check_embedding_for_chats(model.vocab_size())?;
         files.add_stop_tokens(&mut model, &tokenizer);
         // llama.cpp knows the end of a turn by its text, so its files need not name it.
         if Gguf::is_gguf(&files.model)
@@ -61,10 +62,10 @@ impl Export {
         self.check_room(&model, &tokenizer, writes_gguf)?;
 
         if let Some(lora) = lora.as_ref().filter(|_| self.adapter_only) {
-            if files.adapter_has_tokenizer() {
+            if files.adapter_has_tokenizer() && !tokenizer.prompts_as(&Tokenizer::load(&files.model)?) {
                 log::warn!(
-                    "llama.cpp takes its tokenizer and chat template from the base model, and not the adapters' own; if those \
-                     differ, leave out {ADAPTER_ONLY}"
+                    "llama.cpp takes its tokenizer and chat template from the base model, and not the adapters' own, which \
+                     differ; for those, leave out {ADAPTER_ONLY}"
                 );
             }
             save_gguf_adapters(out, &model, lora)

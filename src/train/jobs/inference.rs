@@ -80,6 +80,10 @@ impl Inference {
             }
         }
         let tokenizer = tokenizer?;
+        match work {
+            Work::Chat => tokenizer.check_embedding_for_chats(model.vocab_size())?,
+            _ => tokenizer.check_embedding(model.vocab_size(), &[])?,
+        }
         files.add_stop_tokens(&mut model, &tokenizer);
         Ok(Session::new(model, tokenizer))
     }

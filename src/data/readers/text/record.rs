@@ -68,11 +68,7 @@ impl Record {
         let mut fields = Fields::of(value).ok_or_else(|| format!("an example must be an object with {FORMS}"))?;
         let form = Form::take_from(&mut fields)?;
         fields.0.retain(|_, value| !is_empty(value));
-        let label_name = label::NAMES.into_iter().find(|name| fields.has(name) && !matches!(form, Form::Document(_)));
-        let label = label_name.map(|name| Label::of(&fields.0[name]));
-        if let (Some(name), Some(Label::Good | Label::Bad)) = (label_name, label) {
-            fields.take(&[name]);
-        }
+        let label = form.take_label(&mut fields);
         let texts = form.texts();
         // Some sets repeat a part of the example, or the whole of it, in a field of its own.
         let is_a_copy = |value: &Value| {
@@ -153,6 +149,26 @@ impl Form {
         } else {
             Err(format!("an example needs {FORMS}, and this has {:?}", fields.0.keys().collect::<Vec<_>>()))
         }
+    }
+
+    /// A verdict of bad counts under either name, and on any of a chat's answers.
+    fn take_label(&self, fields: &mut Fields) -> Option<Label> {
+        let messages = match self {
+            Self::Document(_) => return None,
+            Self::Plain { .. } => &[][..],
+            Self::Chat(chat) | Self::Instruction(chat) => &chat.messages,
+        };
+        let mut labels = Vec::new();
+        for name in label::NAMES {
+            let own = fields.0.get(name).map(Label::of);
+            if matches!(own, Some(Label::Good | Label::Bad)) {
+                fields.take(&[name]);
+            }
+            labels.extend(own);
+            let answers = messages.iter().filter(|message| message.is_answer());
+            labels.extend(answers.filter_map(|answer| answer.fields.get(name)).map(Label::of));
+        }
+        labels.iter().find(|&&label| label == Label::Bad).or(labels.first()).copied()
     }
 
     fn texts(&self) -> Vec<&str> {

@@ -276,8 +276,9 @@ impl Job for &Finetune {
         // An earlier release's run may be writing over the model that it will load again, whose template must stay.
         let may_fit = tokenization.fits_template_to_chats || task.adapters.is_some();
         let fitted = corpus.fitted(&tokenizer).filter(|_| may_fit);
-        let has_new_template =
-            fitted.as_ref().is_some_and(|fitted| !fitted.has_templates_of(&tokenizer)) || !kwargs.is_empty();
+        // The same model in another kind of file may not add the BOS token.
+        let is_new = |fitted: &Tokenizer| !fitted.prompts_as(&tokenizer) || fitted.adds_bos_to_chats();
+        let has_new_template = fitted.as_ref().is_some_and(is_new) || !kwargs.is_empty();
         let mut output = self.output(&mut task, recipe.files, fitted.unwrap_or(tokenizer), setup)?;
         output.has_own_tokenizer |= has_new_template;
         task.output = Some(output);
