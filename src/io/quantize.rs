@@ -12,9 +12,11 @@ const PART_LEN: usize = 1 << 14;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Rounding<'a> {
-    /// To the nearest, on new scales. Weights that gather at the levels were quantised before they were changed, and are
-    /// rounded stochastically.
+    /// To the nearest, on new scales.
     Nearest,
+    /// The same, but for weights that gather at the levels. Those were quantised before they were changed, and are rounded
+    /// stochastically.
+    Automatic,
     /// Stochastically, on new scales: each weight is right on average.
     Stochastic,
     /// Stochastically, on the scales of these blocks, which held the weights before they were changed.
@@ -27,12 +29,13 @@ pub fn quantize(format: Format, weights: &[f32], rounding: Rounding) -> Result<V
     let mut blocks = match rounding {
         Rounding::OnScalesOf(blocks) => blocks.to_vec(),
         Rounding::Stochastic if format == Format::BF16 => return Ok(stochastic_bf16(weights)),
-        Rounding::Nearest | Rounding::Stochastic => encode(format, weights)?,
+        Rounding::Nearest | Rounding::Automatic | Rounding::Stochastic => encode(format, weights)?,
     };
     let is_final = match rounding {
         Rounding::OnScalesOf(_) => false,
         _ if !format.is_quantized() => true,
-        Rounding::Nearest => !were_quantized(format, &blocks, weights)?,
+        Rounding::Nearest => true,
+        Rounding::Automatic => !were_quantized(format, &blocks, weights)?,
         Rounding::Stochastic => false,
     };
     if is_final {

@@ -8,13 +8,14 @@ use super::{GENERATION_FILE, LanguageModel};
 use crate::io::Config;
 use crate::nn::{AdapterInfo, BaseModel, Lora, Module};
 use crate::setting::ALLOW_OTHER_BASE;
-use crate::{Error, Result};
+use crate::{Error, Format, Result};
 
 const HEAD: &str = "lm_head.weight";
 
 impl LanguageModel {
     /// Attaches the adapters in a folder, as [`Lora::load`] does, and takes the settings and stop tokens of any
     /// `generation_config.json` there. They may have been made for the multimodal model that this is the text part of.
+    /// If they bring an embedding of another size, the model is loaded again with so many tokens.
     ///
     /// Adapters that have the fingerprint of another base model are refused.
     pub fn load_adapters(&mut self, folder: impl AsRef<Path>) -> Result<Lora> {
@@ -27,6 +28,9 @@ impl LanguageModel {
         let folder = folder.as_ref();
         let info = AdapterInfo::read(folder)?;
         let table = self.embedding_name();
+        if let Some(vocab_size) = self.vocab_size_of(&info, folder)? {
+            self.resize_vocabulary(vocab_size)?;
+        }
         // `peft` trains a copy of each module to save, which ends any tie.
         if !info.keeps_ties && [HEAD, &table].into_iter().any(|name| info.saves(name)) {
             self.untie_head()?;
@@ -52,6 +56,28 @@ impl LanguageModel {
             base.fingerprint = Some(serde_json::to_string(&fingerprint).map_err(|error| Error::file(&folder, error))?);
         }
         lora.save_for(folder, base)
+    }
+
+    /// What the base model of the adapters in a folder was quantised to as it loaded for their training, if it was.
+    pub fn quantization_in_training(folder: impl AsRef<Path>) -> Result<Option<Format>> {
+        let text = AdapterInfo::read(folder)?.base_fingerprint.unwrap_or_default();
+        Ok(serde_json::from_str(&text).ok().and_then(|fingerprint: Fingerprint| fingerprint.quantized_to))
+    }
+
+    /// The number of tokens that the adapters were trained with, if they resized the embedding.
+    fn vocab_size_of(&self, info: &AdapterInfo, folder: &Path) -> Result<Option<usize>> {
+        let rows_of = |weight: &str| {
+            let is_it = |name: &str| text_name(name).is_some_and(|name| name.replace(".base_layer", "") == weight);
+            info.shapes.iter().find(|(name, _)| is_it(name)).and_then(|(_, shape)| shape.first().copied())
+        };
+        let of_embedding = rows_of(&self.embedding_name());
+        let of_head = rows_of(HEAD);
+        let Some(rows) = of_embedding.or(of_head).filter(|&rows| rows != self.vocab_size()) else { return Ok(None) };
+        if of_embedding.is_none() || (of_head.is_none() && self.outline().head.is_some()) {
+            let sizes = format!("the adapters are for {rows} tokens, and the model has {}", self.vocab_size());
+            return Err(Error::file(folder, format_args!("{sizes}; save them with save_embedding_layers=True")));
+        }
+        Ok(Some(rows))
     }
 
     fn check_is_base_of(&self, folder: &Path) -> Result<()> {

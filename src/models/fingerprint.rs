@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::LanguageModel;
+use super::{LanguageModel, Storage};
 use crate::nn::Module;
 use crate::{DType, Format, Param, Result, Tensor, no_grad};
 
@@ -16,7 +16,11 @@ const FLOAT_TOLERANCE: f32 = 0.004;
 const ABSOLUTE_TOLERANCE: f32 = 1e-5;
 
 #[derive(Serialize, Deserialize, Debug)]
-pub struct Fingerprint(Vec<Sample>);
+pub struct Fingerprint {
+    samples: Vec<Sample>,
+    /// What the model was quantised to as it loaded.
+    pub quantized_to: Option<Format>,
+}
 
 /// The start of a vector, or of one row of a matrix.
 #[derive(Serialize, Deserialize, Debug)]
@@ -47,14 +51,18 @@ impl Fingerprint {
             }
         }
         samples.retain(|sample| sample.values.iter().all(|value| value.is_finite()));
-        Ok(Self(samples))
+        let quantized_to = match model.source.as_ref().map(|source| source.options.storage) {
+            Some(Storage::QuantizedTo(format)) => Some(format),
+            _ => None,
+        };
+        Ok(Self { samples, quantized_to })
     }
 
     /// The name of the weight that differs most, if `model` is another one. Weights that it lacks are passed over.
     pub fn mismatch(&self, model: &LanguageModel) -> Result<Option<&str>> {
         let weights = model.named_parameters();
         let mut distances = Vec::new();
-        for sample in &self.0 {
+        for sample in &self.samples {
             let Some((name, param)) = weights.iter().find(|(name, _)| *name == sample.name) else { continue };
             if sample.row.is_none_or(|row| param.shape().len() == 2 && row < param.shape()[0]) {
                 distances.push((&*sample.name, sample.distance(&Sample::of(model, name, param, sample.row)?)));

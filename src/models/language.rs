@@ -10,7 +10,7 @@ use super::decoder::{Architecture, Blocks, Decoder, Outline, Start};
 use super::fused::Fused;
 use super::lm_head::LmHead;
 use super::multimodal::text_part;
-use super::{GENERATION_FILE, Sampling, built_in_decoder, generation_config};
+use super::{GENERATION_FILE, LoadOptions, Sampling, built_in_decoder, generation_config};
 use crate::io::{self, Config};
 use crate::nn::{KvCache, Layer, Lora, MemoryPlan, Merged, Module, Visitor, Weights};
 use crate::{DType, Device, Error, Result, Tensor};
@@ -54,6 +54,7 @@ pub struct LanguageModel {
 pub(super) struct Source {
     /// Under the model's own names.
     pub weights: Weights,
+    pub options: LoadOptions,
     pub is_gguf: bool,
     /// llama.cpp's number for the mix of formats.
     pub gguf_file_type: Option<u32>,

@@ -6,50 +6,12 @@ use super::bitsandbytes::SkippedModules;
 use super::decoder::{Architecture, Outline, Start};
 use super::language::Source;
 use super::multimodal::text_name;
-use super::{GENERATION_FILE, LanguageModel, built_in_decoder, fused, generation_config, gguf};
+use super::{GENERATION_FILE, LanguageModel, LoadOptions, Storage, fused, generation_config, gguf};
 use crate::io::{Config, Gguf};
 use crate::nn::{MemoryPlan, Module, Placement, Visitor, Weights, Workload};
-use crate::{DType, Device, Format, Param, Result};
+use crate::{DType, Device, Error, Format, Param, Result};
 
 const HEAD: &str = "lm_head.weight";
-
-/// How a model's large matrices are stored. One that is stored in a [`Format`] is frozen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Storage {
-    /// As tensors, which can be trained.
-    Tensors,
-    /// As the file has them if they are quantised, or too large for one tensor. Others are tensors.
-    Quantized,
-    /// As the file has them, wherever that is smaller than a tensor. The values are the same.
-    Compact,
-    /// Quantised to this as they load, unless the file has them in fewer bits. The LM head gets no less than Q8_0.
-    QuantizedTo(Format),
-}
-
-/// The settings of [`LanguageModel::load_with`].
-#[derive(Clone, Copy, Debug)]
-pub struct LoadOptions {
-    /// What builds the model from its config.
-    pub architecture: Architecture,
-    /// The type that the weights compute in, and that of the activations.
-    pub dtype: DType,
-    /// How the large matrices are stored.
-    pub storage: Storage,
-    /// The plan to [follow](LanguageModel::set_memory_plan). Its streamed layers never take VRAM, even as they load.
-    pub memory_plan: MemoryPlan,
-}
-
-impl Default for LoadOptions {
-    fn default() -> Self {
-        Self {
-            architecture: built_in_decoder,
-            dtype: DType::F32,
-            storage: Storage::Quantized,
-            memory_plan: MemoryPlan::default(),
-        }
-    }
-}
 
 impl LanguageModel {
     /// Reads a GGUF file, or a folder that `transformers` or [`save`](Self::save) wrote, in evaluation mode.
@@ -85,10 +47,34 @@ impl LanguageModel {
         let place = |name: &str, param: &Param, given| model.placement(name, param, given, options);
         let weights = model.renamed_as_own(weights)?;
         weights.load_placed(&WithTiedHead(&model), place)?;
-        model.source = Some(Source { weights, is_gguf, gguf_file_type });
+        model.source = Some(Source { weights, options, is_gguf, gguf_file_type });
         model.memory_plan = options.memory_plan;
         model.set_training(false);
         Ok(model)
+    }
+
+    /// Loads it again with `vocab_size` tokens. The embedding and the LM head are left for the caller to load.
+    pub(super) fn resize_vocabulary(&mut self, vocab_size: usize) -> Result<()> {
+        let mut config = self.config.clone();
+        config.set("vocab_size", vocab_size);
+        let Some(source) = self.source.take() else {
+            return Err(Error::invalid("load_adapters", "only a model that was loaded from files can get more tokens"));
+        };
+        let options = LoadOptions { memory_plan: self.memory_plan, ..source.options };
+        let resized = Self::build(options.architecture, config, Start::unloaded(options.dtype, self.device()))?;
+        // The old weights go before the new ones come.
+        self.decoder = resized.decoder;
+        self.lm_head = resized.lm_head;
+        self.config = resized.config;
+
+        let table = self.embedding_name();
+        let is_kept = |name: &str| name != table && !name.starts_with("lm_head.");
+        let weights = source.weights.renamed(|name| is_kept(name).then(|| name.to_owned()))?;
+        let kept = Listed(self.named_parameters().into_iter().filter(|(name, _)| is_kept(name)).collect());
+        weights.load_placed(&kept, |name, param, given| self.placement(name, param, given, options))?;
+        self.source = Some(Source { weights, ..source });
+        self.set_training(false);
+        Ok(())
     }
 
     /// The model of a GGUF file, and the weights that it has yet to load.
@@ -235,6 +221,17 @@ impl Module for WithTiedHead<'_> {
         self.0.visit(visitor);
         if let Outline { head: None, embedding, .. } = self.0.outline() {
             visitor.child(HEAD, &embedding.weight);
+        }
+    }
+}
+
+/// Some of a model's parameters, by name.
+struct Listed(Vec<(String, Param)>);
+
+impl Module for Listed {
+    fn visit(&self, visitor: &mut Visitor) {
+        for (name, param) in &self.0 {
+            visitor.child(name, param);
         }
     }
 }

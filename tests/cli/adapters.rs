@@ -75,6 +75,44 @@ fn a_template_and_an_end_token_beside_adapters_are_used_and_passed_on() {
 }
 
 #[test]
+fn adapters_that_resized_the_embedding_bring_their_tokens() {
+    let folder = trained();
+    let device = Device::cpu();
+    let mut base = load_safetensors(folder.path("llama/model.safetensors"), &device).unwrap();
+    let mut adapters = load_safetensors(folder.path("run/adapter_model.safetensors"), &device).unwrap();
+    for module in ["lm_head", "model.embed_tokens"] {
+        let table = base.get_mut(&format!("{module}.weight")).unwrap();
+        *table = Tensor::concat(&[table.clone(), table.slice(0, 1..3).unwrap().mul(2).unwrap()], 0).unwrap();
+        // As `peft` saves them.
+        adapters.insert(format!("base_model.model.{module}.weight"), table.clone());
+        adapters.insert(format!("base_model.model.{module}.modules_to_save.weight"), table.clone());
+        adapters.insert(format!("base_model.model.{module}.original_module.weight"), table.zeros_like());
+    }
+    folder.write("run/tokenizer_config.json", r#"{"added_tokens_decoder": {"256": {"content": "<new>"}}}"#);
+    folder.write("chat.jsonl", chat_line("1", "<new>x").repeat(2));
+    for file in ["config.json", "tokenizer.json", "tokenizer_config.json"] {
+        folder.write(&format!("resized/{file}"), folder.bytes(&format!("llama/{file}")));
+    }
+    set_key(&folder, "resized/config.json", "vocab_size", json!(258));
+    save_safetensors(folder.path("resized/model.safetensors"), &base).unwrap();
+    let expected = loss(&folder, "--model resized --adapter run");
+
+    save_safetensors(folder.path("run/adapter_model.safetensors"), &adapters).unwrap();
+    set_key(&folder, "run/adapter_config.json", "modules_to_save", json!(["lm_head", "embed_tokens"]));
+    folder.run("export --adapter run --out merged");
+    folder.run("export --adapter run --out merged.gguf --dtype f32");
+    let tune = "finetune --adapter run --data chat.jsonl --device cpu --lr 1e-9 --out next";
+    folder.run(&format!("{tune} --steps 1"));
+    folder.run(&format!("{tune} --steps 2 --resume"));
+    for model in ["--adapter run", "--model merged", "--model merged.gguf", "--adapter next"] {
+        assert!((loss(&folder, model) - expected).abs() < 1e-3, "{model}");
+    }
+    adapters.retain(|name, _| !name.contains("embed_tokens"));
+    save_safetensors(folder.path("run/adapter_model.safetensors"), &adapters).unwrap();
+    folder.fails("export --adapter run --out other", &["for 258 tokens", "save_embedding_layers"]);
+}
+
+#[test]
 fn a_result_stops_where_its_examples_ended() {
     let folder = chat_workspace();
     set_key(&folder, "llama/config.json", "eos_token_id", json!(0));
@@ -188,4 +226,13 @@ fn a_quantised_export_keeps_the_fine_tune() {
     assert!(base.shapes().all(|(name, _)| same.format(name) == base.format(name)));
     assert_eq!(same.format("blk.0.attn_q.weight"), Some(Format::Q4_K));
     assert_eq!(Gguf::open(folder.path("same.gguf")).unwrap().metadata.entries["general.file_type"], 14);
+
+    // Quantising the base as it loads is training on that file.
+    folder.run(&format!("{} --quantize q4_k --out on_load", tune.replace("base.gguf", "base")));
+    let gain = before - loss(&folder, "--adapter on_load --quantize q4_k");
+    for quantize in ["same", "q4_k"] {
+        folder.run(&format!("export --adapter on_load --quantize {quantize} --out out.gguf --overwrite"));
+        assert!((before - loss(&folder, "--model out.gguf")) / gain > 0.9, "{quantize}");
+        assert_eq!(Weights::open(folder.path("out.gguf")).unwrap().format("blk.0.attn_q.weight"), Some(Format::Q4_K));
+    }
 }

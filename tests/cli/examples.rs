@@ -111,6 +111,8 @@ fn an_answer_that_is_labelled_bad_is_never_learnt() {
     let mixed = json!([pair("no", json!(false)), pair("yes", json!(true)), chat]).to_string();
     assert_eq!(evaluate(&folder, "mixed.json", &mixed), good);
     assert_eq!(evaluate(&folder, "mixed.csv", "prompt,completion,Label\na,no,False\na,yes,True\n"), good);
+    let of_a_turn = json!({ "messages": [{ "role": "assistant", "content": "never", "label": false }], "label": "x" });
+    assert_eq!(evaluate(&folder, "turn.json", &json!([pair("yes", json!(true)), of_a_turn]).to_string()), good);
     let evaluation = "evaluate --model llama --device cpu --data";
     assert!(folder.notes(&format!("{evaluation} mixed.json")).contains("2 skipped; 2 whose `label` is false"));
 

@@ -345,6 +345,10 @@ fn a_repository_of_gguf_files_needs_no_tag_whatever_else_it_holds() {
         succeeds(&mut hub.program("finetune --model owner/model --data text.txt --steps 1 --out run --overwrite"));
         hub.clear_cache();
     }
+    // Offline, another quantisation is no stand-in.
+    fs::copy(served.join("m-q4_k_m.gguf"), served.join("m-f16.gguf")).unwrap();
+    succeeds(&mut hub.generate("owner/model:F16"));
+    fails(hub.generate("owner/model").env("HF_HUB_OFFLINE", "1"), "m-q4_k_m.gguf");
 }
 
 #[test]

@@ -77,12 +77,12 @@ fn a_change_of_any_size_is_kept_on_average() -> Result<()> {
 fn new_scales_keep_the_change_of_weights_that_were_quantised_and_round_others_to_nearest() -> Result<()> {
     let weights = normal(0)?;
     for format in [Format::Q8_0, Format::Q5_0, Format::Q4_K] {
-        assert!(quantize(format, &weights, Rounding::Nearest)? == format.encode(&weights)?, "{format}");
+        assert!(quantize(format, &weights, Rounding::Automatic)? == format.encode(&weights)?, "{format}");
         let base = format.decode(&format.encode(&weights)?)?;
         let change = change_of(format, &base, 0.1)?;
         let changed = sum(&base, &change);
         assert!(kept(&base, &change, &format.decode(&format.encode(&changed)?)?) < 0.5, "{format}");
-        for rounding in [Rounding::Nearest, Rounding::Stochastic] {
+        for rounding in [Rounding::Automatic, Rounding::Stochastic] {
             let share = kept(&base, &change, &format.decode(&quantize(format, &changed, rounding)?)?);
             assert!((0.9..1.1).contains(&share), "{format}, {rounding:?}: {share}");
         }

@@ -3,15 +3,16 @@
 use std::ops::Range;
 
 use crate::io::{Rounding, quantize};
-use crate::models::LanguageModel;
 use crate::models::families::gguf::{Layout, Order};
-use crate::nn::{Merged, Weights};
-use crate::{Error, Format, Result};
+use crate::models::{LanguageModel, Storage};
+use crate::nn::{Lora, Merged, Module, Weights};
+use crate::{Error, Format, Param, Result};
 
 /// The formats of the matrices that [`save_gguf`](super::save_gguf) writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
-    /// F32, F16, Q8_0 or Q4_K. The LM head gets at least Q8_0.
+    /// F32, F16, Q8_0 or Q4_K. The LM head gets at least Q8_0. Under adapters, Q4_K leaves a matrix in its own format if that
+    /// is no wider, or if most of the model's are not, as in Q4_K_M.
     To(Format),
     /// Each matrix keeps its format in the model's own file. One that cannot be written again gets a wider one: a changed
     /// matrix in a codebook format, or any in NF4.
@@ -27,8 +28,10 @@ impl From<Format> for Quantization {
 impl Quantization {
     /// llama.cpp's number for the file's mix of formats, if that is known.
     pub(super) fn file_type(self, model: &LanguageModel) -> Result<Option<u32>> {
+        let base_type = model.source.as_ref().and_then(|source| source.gguf_file_type);
         match self {
-            Self::Same => Ok(model.source.as_ref().and_then(|source| source.gguf_file_type)),
+            Self::Same => Ok(base_type),
+            Self::To(Format::Q4_K) if is_tuned_in_four_bits(model) && base_type.is_some() => Ok(base_type),
             Self::To(Format::F32) => Ok(Some(0)),
             Self::To(Format::F16) => Ok(Some(1)),
             Self::To(Format::Q8_0) => Ok(Some(7)),
@@ -38,6 +41,25 @@ impl Quantization {
             }
         }
     }
+}
+
+/// Whether the model has adapters, and most of its matrices are no wider than Q4_K would make them.
+fn is_tuned_in_four_bits(model: &LanguageModel) -> bool {
+    let matrices = Vec::from_iter(model.parameters().into_iter().filter(|param| param.format().is_some()));
+    let is_narrow = |param: &&Param| param.format().is_some_and(|format| is_within_q4_k(format, param.shape()[1]));
+    Lora::is_attached_to(model) && 2 * matrices.iter().filter(is_narrow).count() > matrices.len()
+}
+
+fn is_within_q4_k(format: Format, columns: usize) -> bool {
+    format.bits_per_weight() <= Format::Q4_K.or_finer(columns).bits_per_weight()
+}
+
+/// Chooses the [`Encoding`] of each matrix of a model.
+pub struct Encodings<'a> {
+    model: &'a LanguageModel,
+    wanted: Quantization,
+    has_adapters: bool,
+    is_tuned_in_four_bits: bool,
 }
 
 /// How one tensor is written.
@@ -53,48 +75,81 @@ enum Method<'a> {
     KeepScales(Base<'a>),
 }
 
-/// A quantised matrix, in the file that the model was loaded from.
+/// A quantised matrix, by way of the file that the model was loaded from.
 struct Base<'a> {
     weights: &'a Weights,
     name: &'a str,
+    in_the_file: Format,
+    /// Another one, if it was quantised as it loaded.
+    format: Format,
 }
 
-impl<'a> Encoding<'a> {
-    pub const F32: Self = Self { format: Format::F32, method: Method::NewScales(Rounding::Nearest) };
+impl<'a> Encodings<'a> {
+    pub fn new(model: &'a LanguageModel, wanted: Quantization) -> Self {
+        let has_adapters = Lora::is_attached_to(model);
+        Self { model, wanted, has_adapters, is_tuned_in_four_bits: is_tuned_in_four_bits(model) }
+    }
 
     /// For a matrix whose rows in the file have `columns`.
-    pub fn of(model: &'a LanguageModel, weight: &'a Merged, columns: usize, wanted: Quantization) -> Self {
-        let source = model.source.as_ref().map(|source| &source.weights);
-        // A tied embedding may be in the file under the LM head's name alone.
-        let given = source.and_then(|weights| weights.format(&weight.name)).or(weight.param.format());
-        let given = given.unwrap_or(Format::of(weight.param.dtype()));
+    pub fn of(&self, weight: &'a Merged, columns: usize, layout: &Layout) -> Encoding<'a> {
+        let base = self.base(weight, layout);
+        let given = base.as_ref().map_or_else(|| self.format_under_adapters(weight), |base| base.format);
         let is_changed = weight.has_adapter() || weight.param.format() != Some(given);
-        let is_in_gguf = model.source.as_ref().is_some_and(|source| source.is_gguf);
-        let base =
-            source.filter(|weights| is_in_gguf && given.is_quantized() && weights.format(&weight.name).is_some());
         let base = base.filter(|_| !is_changed || given.has_scalar_levels());
 
-        let outline = model.outline();
+        let outline = self.model.outline();
         let is_lm_head = weight.param.id() == outline.head.map_or(&outline.embedding.weight, |head| &head.weight).id();
-        let format = match wanted {
+        // New scales would add the error of a second quantisation, which can be much of a fine-tune's gain.
+        let suits_q4_k = self.is_tuned_in_four_bits || (self.has_adapters && is_within_q4_k(given, columns));
+        let format = match self.wanted {
             Quantization::To(Format::F32) => Format::F32,
+            Quantization::To(Format::Q4_K) if base.is_some() && suits_q4_k => given,
             Quantization::To(Format::Q4_K) if is_lm_head => Format::Q8_0.or_finer(columns),
             Quantization::To(format) => format.or_finer(columns),
             Quantization::Same if base.is_some() || !given.is_quantized() => given,
+            Quantization::Same if given == Format::Q4_K => given.or_finer(columns),
             Quantization::Same if given.bits_per_weight() < 4.0 => Format::Q5_0.or_finer(columns),
             Quantization::Same => Format::Q8_0.or_finer(columns),
         };
         // Only the levels of a format that is no finer can coincide with the new ones.
         let may_coincide =
             given == format || (given.is_quantized() && given.bits_per_weight() <= format.bits_per_weight() + 0.5);
-        let method = match base.filter(|_| format == given).map(|weights| Base { weights, name: &weight.name }) {
+        let method = match base.filter(|_| format == given) {
             Some(base) if is_changed => Method::KeepScales(base),
             Some(base) => Method::Copy(base),
             None if is_changed && may_coincide => Method::NewScales(Rounding::Stochastic),
-            None => Method::NewScales(Rounding::Nearest),
+            None if given.is_quantized() => Method::NewScales(Rounding::Nearest),
+            // It may have been quantised once, and merged into floats.
+            None => Method::NewScales(Rounding::Automatic),
         };
-        Self { format, method }
+        Encoding { format, method }
     }
+
+    /// The format that any adapters were trained over: the file's, unless it was quantised as it loaded.
+    fn format_under_adapters(&self, weight: &Merged) -> Format {
+        let source = self.model.source.as_ref();
+        let is_quantized_on_load =
+            source.is_some_and(|source| matches!(source.options.storage, Storage::QuantizedTo(_)));
+        let on_load = weight.param.format().filter(|format| is_quantized_on_load && format.is_quantized());
+        // A tied embedding may be in the file under the LM head's name alone.
+        let in_the_file = source.and_then(|source| source.weights.format(&weight.name));
+        on_load.or(in_the_file).or(weight.param.format()).unwrap_or(Format::of(weight.param.dtype()))
+    }
+
+    /// `None` unless it is quantised, in blocks that lie as the GGUF file's will.
+    fn base(&self, weight: &'a Merged, layout: &Layout) -> Option<Base<'a>> {
+        let source = self.model.source.as_ref()?;
+        let in_the_file = source.weights.format(&weight.name)?;
+        let format = self.format_under_adapters(weight);
+        let keeps_rows = !layout.is_transposed && layout.order.as_ref().is_none_or(|order| order.axis == 0);
+        let lies_alike = if format == in_the_file { source.is_gguf } else { keeps_rows };
+        let base = Base { weights: &source.weights, name: &weight.name, in_the_file, format };
+        (format.is_quantized() && lies_alike).then_some(base)
+    }
+}
+
+impl Encoding<'_> {
+    pub const F32: Self = Self { format: Format::F32, method: Method::NewScales(Rounding::Nearest) };
 
     /// The bytes of some `rows` of the file's tensor, whose merged `values` those are. A tensor that the `layout` reorders
     /// comes whole.
@@ -111,7 +166,10 @@ impl<'a> Encoding<'a> {
 
 impl Base<'_> {
     fn blocks(&self, rows: Range<usize>, layout: &Layout) -> Result<Vec<u8>> {
-        let blocks = self.weights.blocks(self.name, rows)?;
+        let mut blocks = self.weights.blocks(self.name, rows)?;
+        if self.format != self.in_the_file {
+            blocks = quantize(self.format, &self.in_the_file.decode(&blocks)?, Rounding::Nearest)?;
+        }
         let Some(Order { axis: 0, places }) = &layout.order else { return Ok(blocks) };
         let size = blocks.len() / places.len();
         let mut reordered = vec![0; blocks.len()];

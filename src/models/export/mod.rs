@@ -6,8 +6,8 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use encoding::Encoding;
 pub use encoding::Quantization;
+use encoding::{Encoding, Encodings};
 
 use super::families::gguf::{GgufFamily, Layout, MetadataWriter, Order, TensorInfo};
 use super::gguf::NESTED;
@@ -40,6 +40,7 @@ pub fn save_gguf(
     metadata.extend(tokenizer.gguf_metadata(family.architecture, embedding.weight.shape()[0], model.stop_tokens())?);
 
     let weights = Merged::all(model)?;
+    let encodings = Encodings::new(model, quantization);
     let mut tensors = Vec::new();
     for (name, values) in written.tensors {
         tensors.push(f32_tensor(name.into(), &Tensor::new(values, &Device::cpu())?)?);
@@ -54,7 +55,7 @@ pub fn save_gguf(
             shape.remove(1);
         }
         let needs_f32 = shape.len() != 2 || name.starts_with("position_embd") || name.contains("conv1d");
-        let encoding = if needs_f32 { Encoding::F32 } else { Encoding::of(model, weight, shape[1], quantization) };
+        let encoding = if needs_f32 { Encoding::F32 } else { encodings.of(weight, shape[1], &layout) };
         tensors.push(GgufTensor {
             name,
             shape,

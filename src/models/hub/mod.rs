@@ -318,6 +318,10 @@ impl<'a> Repo<'a> {
         }
         let [config, weights] = Lora::FILES;
         self.file(config)?;
+        if self.on_disk(weights).is_none() && self.on_disk("adapter_model.bin").is_some() {
+            let cause = "only safetensors are read; save adapter_model.bin again with safe_serialization=True";
+            return Err(Error::file(&self.name, cause));
+        }
         let was_usable = self.on_disk(weights).is_some();
         let folder = folder_of(self.file(weights)?);
         self.extras(&[&Tokenizer::FILES[..], &[Tokenizer::TOOL_TEMPLATE_FILE, GENERATION_FILE]].concat(), was_usable)?;

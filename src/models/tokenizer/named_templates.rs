@@ -16,7 +16,7 @@ pub const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 /// The key of the templates in `tokenizer_config.json`, and the variable that chooses one of them.
 pub const KEY: &str = "chat_template";
-const FOLDER: &str = "additional_chat_templates";
+pub const FOLDER: &str = "additional_chat_templates";
 const GGUF_KEY: &str = "tokenizer.chat_template";
 
 /// The source of each template, by its name.

@@ -13,7 +13,7 @@ use crate::io::{Config, read_text};
 impl Tokenizer {
     /// Whether a folder has any of a tokenizer's files.
     pub fn has_files_in(folder: impl AsRef<Path>) -> bool {
-        Self::FILES.into_iter().chain([Self::TOOL_TEMPLATE_FILE]).any(|name| folder.as_ref().join(name).exists())
+        Self::FILES.into_iter().chain([named_templates::FOLDER]).any(|name| folder.as_ref().join(name).exists())
     }
 
     /// This tokenizer, with the vocabulary, special tokens or chat template that a folder of adapters has in their place.

@@ -5,13 +5,11 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::info::{CONFIG_FILE, FINGERPRINT_KEY, WEIGHTS_FILE};
+use super::info::{self, CONFIG_FILE, FINGERPRINT_KEY, PREFIX, WEIGHTS_FILE};
 use super::{AdapterInfo, Lora, LoraOptions};
 use crate::io::{self, Config};
-use crate::nn::{Module, Visitor, Weights};
+use crate::nn::{Module, Visitor};
 use crate::{Error, Param, Result};
-
-const PREFIX: &str = "base_model.model.";
 
 /// The settings that are read, or that cannot change what the adapters compute. The weights' names say which layers
 /// have one. `peft` keeps gaining variants, so any other setting must be off.
@@ -50,7 +48,7 @@ impl Lora {
         let path = folder.as_ref().join(WEIGHTS_FILE);
         let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
         let options = options(&config)?;
-        let weights = Weights::open(&path)?.renamed(|name| rename(name.trim_start_matches(PREFIX)))?;
+        let weights = info::weights(folder.as_ref())?.renamed(rename)?;
         let a_matrices =
             weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
         let (layers, shapes): (Vec<&str>, Vec<&[usize]>) = a_matrices.unzip();

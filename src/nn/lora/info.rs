@@ -1,10 +1,14 @@
 //! What a folder of LoRA adapters says of the model that they go on.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::Result;
 use crate::io::{Config, pieces};
+use crate::nn::Weights;
+use crate::{Error, Result};
 
+/// What `peft` puts before a name of the model's.
+pub const PREFIX: &str = "base_model.model.";
 pub const CONFIG_FILE: &str = "adapter_config.json";
 pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 /// It is in the header of the weights, since `peft` warns of a setting that it does not know.
@@ -24,6 +28,8 @@ pub struct AdapterInfo {
     pub modules_to_save: Vec<String>,
     /// Whether tied weights stay so though they are among those: `peft`'s `ensure_weight_tying`.
     pub keeps_ties: bool,
+    /// The shape of each tensor, by its name.
+    pub shapes: BTreeMap<String, Vec<usize>>,
 }
 
 impl AdapterInfo {
@@ -35,6 +41,7 @@ impl AdapterInfo {
             base_model: text("base_model_name_or_path")?,
             revision: text("revision")?,
             modules_to_save: config.get("modules_to_save")?.unwrap_or_default(),
+            shapes: weights(folder.as_ref())?.shapes().map(|(name, shape)| (name.into(), shape.into())).collect(),
             keeps_ties: config.flag("ensure_weight_tying")?,
             base_fingerprint: pieces::metadata(&folder.as_ref().join(WEIGHTS_FILE), FINGERPRINT_KEY)?,
         })
@@ -44,4 +51,16 @@ impl AdapterInfo {
     pub fn saves(&self, parameter: &str) -> bool {
         self.modules_to_save.iter().any(|module| parameter.contains(&format!("{module}.")))
     }
+}
+
+/// The adapters' tensors, under the model's names.
+pub fn weights(folder: &Path) -> Result<Weights> {
+    let path = folder.join(WEIGHTS_FILE);
+    // With the embedding layers, `peft` saves each module to save thrice: under its own name, and as both of these.
+    let is_spare = |name: &str| name.contains(".original_module.") || name.contains(".modules_to_save.");
+    let weights = Weights::open(&path)?;
+    if weights.shapes().any(|(name, _)| name.contains("lora_embedding_")) {
+        return Err(Error::file(path, "LoRA adapters on an embedding are not supported"));
+    }
+    weights.renamed(|name| (!is_spare(name)).then(|| name.trim_start_matches(PREFIX).to_owned()))
 }

@@ -44,12 +44,14 @@ impl Export {
         require!(in out, !is_among(out, &files), "{OUT} cannot be {MODEL} or {ADAPTER}, which are being read");
 
         let dtype = if writes_gguf { DType::F32 } else { self.dtype.unwrap_or(DType::F32) };
-        let options = LoadOptions { dtype, storage: Storage::Compact, ..LoadOptions::default() };
+        let options = LoadOptions { dtype, storage: self.storage(&files)?, ..LoadOptions::default() };
         let mut model = LanguageModel::load_with(&files.model, options, &Device::cpu())?;
+        let base_stop_tokens = model.stop_tokens().to_vec();
         let lora = files.attach_adapters(&mut model, self.allow_other_base)?;
         if let Some(lora) = &lora {
             lora.warn_of_other_base(&files.name);
         }
+        let has_new_stop_tokens = model.stop_tokens() != base_stop_tokens;
         let tokenizer = files.tokenizer()?;
         tokenizer.check_embedding_for_chats(model.vocab_size())?;
         files.add_stop_tokens(&mut model, &tokenizer);
@@ -62,9 +64,11 @@ impl Export {
         self.check_room(&model, &tokenizer, writes_gguf)?;
 
         if let Some(lora) = lora.as_ref().filter(|_| self.adapter_only) {
-            if files.adapter_has_tokenizer() && !tokenizer.prompts_as(&Tokenizer::load(&files.model)?) {
+            if has_new_stop_tokens
+                || (files.adapter_has_tokenizer() && !tokenizer.prompts_as(&Tokenizer::load(&files.model)?))
+            {
                 log::warn!(
-                    "llama.cpp takes its tokenizer and chat template from the base model, and not the adapters' own, which \
+                    "llama.cpp takes its tokenizer, chat template and stop tokens from the base model, and not the adapters' own, which \
                      differ; for those, leave out {ADAPTER_ONLY}"
                 );
             }
@@ -76,6 +80,13 @@ impl Export {
             model.save_merged(out)?;
             tokenizer.save(out)
         }
+    }
+
+    /// Adapters fit the weights as they were quantised for training, so a file in that format starts from those.
+    fn storage(&self, files: &ModelFiles) -> Result<Storage> {
+        let in_training = files.adapter.as_ref().map(LanguageModel::quantization_in_training).transpose()?.flatten();
+        let is_wanted = |&format: &Format| [Some(Quantization::Same), Some(format.into())].contains(&self.quantize);
+        Ok(in_training.filter(is_wanted).map_or(Storage::Compact, Storage::QuantizedTo))
     }
 
     fn check(&self, writes_gguf: bool) -> Result<()> {

@@ -103,7 +103,7 @@ impl<'a> MetadataWriter<'a> {
         if let Some(window) = window.filter(|&window| window < model.context()) {
             let name = self.architecture;
             log::warn!(
-                "llama.cpp gives a {name} no sliding window, so its context is that of the window: {window} tokens"
+                "llama.cpp gives a {name} no sliding window, so it is right for {window} tokens, and a whole model's file has that context"
             );
             self.set("context_length", window);
         }

@@ -33,7 +33,12 @@ impl Recipe {
     /// The model with no weights, for its sizes.
     pub fn dry_model(&self) -> Result<LanguageModel> {
         let dry = Device::cpu_with(&DeviceOptions::new().dry_run_on_adapter());
-        self.model(&MemoryPlan::default(), &dry)
+        let mut model = self.model(&MemoryPlan::default(), &dry)?;
+        if let Some(files) = &self.files {
+            // They may bring more tokens.
+            files.attach_adapters(&mut model, self.allow_other_base)?;
+        }
+        Ok(model)
     }
 
     fn model(&self, plan: &MemoryPlan, device: &Device) -> Result<LanguageModel> {
