@@ -110,6 +110,21 @@ fn places_in(offset: u32, strides: vec4u, pairs: Pairs) -> vec4u {
     return offset + batch * strides.x + pairs.head * strides.y + query * strides.z + key * strides.w;
 }
 
+# if HAS_TREE
+// The numbers of four tokens, in the column of the tree's table that begins at `first`.
+fn in_tree(first: u32, tokens: vec4u) -> vec4u {
+    let at = params.tree_start + first + tokens;
+    return vec4u(vec4(tree[at.x], tree[at.y], tree[at.z], tree[at.w]));
+}
+
+// Given that no key is after its query.
+fn are_ancestors(pairs: Pairs) -> vec4<bool> {
+    let below = pairs.query < in_tree(0u, pairs.key);
+    if !HAS_TREE_WINDOW { return below; }
+    return below & (in_tree(params.tree_stride, pairs.query) - in_tree(params.tree_stride, pairs.key) < vec4(params.tree_window));
+}
+
+# endif
 fn is_hidden(scores: vec4f) -> vec4<bool> { return bitcast<vec4u>(scores) == vec4(bitcast<u32>(minus_infinity())); }
 
 fn scores_of(products: vec4f, pairs: Pairs, edge: bool) -> vec4f {
@@ -122,6 +137,9 @@ fn scores_of(products: vec4f, pairs: Pairs, edge: bool) -> vec4f {
 fn scores_within(products: vec4f, pairs: Pairs, allowed: vec4<bool>) -> vec4f {
     var scores = products * params.scale;
     var seen = allowed;
+    # if HAS_TREE
+    seen &= are_ancestors(pairs);
+    # endif
     # if HAS_MASK
     let flags = places_in(params.mask_start, vec4(params.mask_batch, params.mask_head, params.mask_row, params.mask_column), pairs);
     seen &= vec4(mask[flags.x], mask[flags.y], mask[flags.z], mask[flags.w]) != vec4(0);

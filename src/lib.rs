@@ -78,7 +78,7 @@ pub use interrupt::Interrupt;
 pub use options::{DeviceOptions, Tiling};
 pub use profile::{KernelCounts, Profile};
 pub use tensor::{
-    AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Int, Ints, KeepDims, Nested, Operand, Pair, PoolOptions,
+    AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Int, Ints, KeepDims, Nested, Operand, Pair, PoolOptions, TokenTree,
     SliceRange, Tensor, WgslOp, detect_anomalies, eval, no_grad,
 };
 pub use tune::Tuned;

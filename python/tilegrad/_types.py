@@ -59,6 +59,21 @@ class Run(TypedDict):
     epochs: list[Epoch]
 
 
+class StepCounts(TypedDict):
+    """The work of one real step of a dry run."""
+
+    tokens: int
+    computed_tokens: int
+    flops: int
+    moved_bytes: int
+    uploaded_bytes: int
+    dispatches: int
+    plans_built: int
+    allocations: int
+    bind_groups_built: int
+    readbacks: int
+
+
 class Plan(TypedDict):
     """A dry run's memory plan, and the cost of a step. `parts` are those of `peak_bytes`."""
 
@@ -68,7 +83,9 @@ class Plan(TypedDict):
     precision: Literal["f32", "mixed"]
     context: int
     micro_batch: int
+    micro_batch_tokens: int
     recompute: bool
+    kept_blocks: int
     offload: bool
     streamed_layers: int
     parts: dict[str, int]
@@ -78,6 +95,7 @@ class Plan(TypedDict):
     dispatches: int
     flops: int
     tensor_core_flops: int
+    steps: list[StepCounts]
 
 
 class Evaluation(TypedDict):

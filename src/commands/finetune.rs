@@ -42,7 +42,8 @@ declare! {
         #[command(flatten)]
         template: TemplateArgs,
 
-        /// Train nothing: plan a step of the full --context for a class of GPU, such as nvidia, or for the gpu that is here
+        /// Train nothing: plan a step of the full --context for a class of GPU, such as nvidia, or for the gpu that is here.
+        /// With --data and --steps, also count the work of those real steps
         #[arg(long, value_name = "CLASS|gpu", conflicts_with = "resume", help_heading = MEMORY)]
         dry_run: Option<DryRun>,
         /// Examples that go through the model at once; their gradients are accumulated
@@ -138,8 +139,10 @@ pub fn describe_plan(fitted: &PlanReport, device: &Device) -> Value {
         "limit_bytes": fitted.limit,
         "precision": fitted.precision,
         "context": fitted.workload.tokens,
-        "micro_batch": plan.micro_batch,
+        "micro_batch": plan.examples_at_once(&fitted.workload),
+        "micro_batch_tokens": plan.tokens_at_once(&fitted.workload),
         "recompute": plan.recompute,
+        "kept_blocks": plan.kept_blocks(&fitted.workload),
         "offload": plan.offload,
         "streamed_layers": plan.stream_layers,
         "parts": Map::from_iter(usage.parts().map(|(name, bytes)| (name.into(), bytes.into()))),
@@ -149,5 +152,6 @@ pub fn describe_plan(fitted: &PlanReport, device: &Device) -> Value {
         "dispatches": usage.dispatches,
         "flops": usage.flops,
         "tensor_core_flops": usage.tensor_core_flops,
+        "steps": fitted.steps,
     })
 }

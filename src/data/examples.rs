@@ -45,6 +45,12 @@ pub trait Source: Send + Sync {
         Length::ONE
     }
 
+    /// Its tokens, if it is a language model's.
+    #[cfg(feature = "hub")]
+    fn sequences(&self) -> &[crate::models::Example] {
+        &[]
+    }
+
     /// About how many tokens of padding cost as much as one more batch does.
     fn batch_cost(&self) -> usize {
         16
@@ -154,6 +160,12 @@ impl Examples {
     /// Each example's class, if they have classes.
     pub fn labels(&self) -> &[i32] {
         if let Targets::Classes(labels) = &*self.targets { labels } else { &[] }
+    }
+
+    /// Each example's tokens and loss mask, if they are a language model's.
+    #[cfg(feature = "hub")]
+    pub fn sequences(&self) -> &[crate::models::Example] {
+        self.source.sequences()
     }
 
     /// One more than the largest label.

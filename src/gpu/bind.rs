@@ -55,7 +55,7 @@ impl BindGroups {
     }
 
     /// Evicts the least recently used half, if the cache is full.
-    fn check_can_export(&mut self) {
+    fn make_room(&mut self) {
         if self.cached.len() >= MAX_BIND_GROUPS {
             let mut times: Vec<u64> = self.cached.values().map(|cached| cached.used_at).collect();
             let (_, &mut median, _) = times.select_nth_unstable(MAX_BIND_GROUPS / 2);
@@ -114,7 +114,7 @@ impl Gpu {
             *used_at = cache.uses;
             return Ok(bind_group.clone());
         }
-        cache.check_can_export();
+        cache.make_room();
         let bound = dispatch.operands.iter().filter(|operand| operand.binds);
         let buffers = bound.filter_map(|operand| Some(&slots[operand.slot?].buffer));
         let bind_group = self.new_bind_group(dispatch, params, buffers.zip(&cache.wanted.windows));

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use crate::io::Config;
 use crate::nn::{Embedding, KvCache, Linear, MemoryPlan, Module};
-use crate::{DType, Device, Result, Tensor, f16};
+use crate::{DType, Device, Result, Tensor, TokenTree, f16};
 
 /// A causal language model, up to its LM head. A [`LanguageModel`](super::LanguageModel) runs it.
 /// Its parameters have the names that its files give them.
@@ -14,6 +14,12 @@ pub trait Decoder: Module + Debug {
 
     /// From tokens, `[batch, time]`, to the hidden states that the LM head reads, `[batch, time, width]`.
     fn features(&self, tokens: &Tensor, blocks: Blocks) -> Result<Tensor>;
+
+    /// How far it can take several examples as one row. If it can, [`features`](Self::features) follows the
+    /// [tree](Blocks::tree) of the row, and gives only the tokens that are [scored](Blocks::scored).
+    fn packing(&self) -> Packing {
+        Packing::None
+    }
 
     /// What is done to the LM head's logits, such as soft-capping.
     fn finish_logits(&self, logits: Tensor) -> Result<Tensor> {
@@ -39,6 +45,17 @@ pub trait Decoder: Module + Debug {
     fn ignores(&self, _name: &str) -> bool {
         false
     }
+}
+
+/// What a [`Decoder`] can read in one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    /// One example. A batch is padded.
+    None,
+    /// Examples one after another.
+    Sequences,
+    /// Examples with each shared prefix once.
+    Trees,
 }
 
 /// Builds a decoder from its `config.json`.
@@ -72,12 +89,33 @@ pub struct Blocks<'a> {
     pub dtype: DType,
     pub(super) plan: &'a MemoryPlan,
     pub(super) cache: Option<&'a mut KvCache>,
+    pub(super) row: Option<&'a RowLayout>,
+    /// How many more blocks are recomputed, if the plan recomputes. Those after them keep their activations.
+    pub(super) recomputed: usize,
+}
+
+/// Where the examples are in a packed row.
+#[derive(Debug)]
+pub(super) struct RowLayout {
+    pub tree: TokenTree,
+    /// The place of the token before each label, as i32. A token where the tree forks may come several times.
+    pub scored: Tensor,
 }
 
 impl Blocks<'_> {
     /// The position of the first token.
     pub fn start(&self) -> usize {
         self.cache.as_ref().map_or(0, |cache| cache.len())
+    }
+
+    /// The tree of a packed row, whose depths are the tokens' positions.
+    pub fn tree(&self) -> Option<&TokenTree> {
+        self.row.map(|row| &row.tree)
+    }
+
+    /// Of `x`, `[batch, time, …]`, the tokens that the loss needs: in a packed row those before a label, and otherwise all.
+    pub fn scored(&self, x: &Tensor) -> Result<Tensor> {
+        self.row.map_or_else(|| Ok(x.clone()), |row| self.plan.end_block(x.take(1, &row.scored)?))
     }
 
     /// Whether the pass has a KV cache, and so no gradient.
@@ -91,10 +129,26 @@ impl Blocks<'_> {
         x: &Tensor,
         block: impl Fn(&Tensor, Option<&mut KvCache>) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
+        let is_kept = self.recomputed == 0;
+        self.recomputed = self.recomputed.saturating_sub(1);
         match self.cache.as_deref_mut() {
-            Some(cache) => self.plan.end_block(block(x, Some(cache))?),
-            None => self.plan.run_block(x, move |x| block(x, None)),
+            None if !is_kept => self.plan.run_block(x, move |x| block(x, None)),
+            cache => self.plan.end_block(block(x, cache)?),
         }
+    }
+
+    /// Runs a decoder's last block, whose `feed_forward` needs only the [scored](Self::scored) tokens.
+    pub fn run_last(
+        &mut self,
+        x: &Tensor,
+        mixer: impl Fn(&Tensor, Option<&mut KvCache>) -> Result<Tensor> + Send + Sync + 'static,
+        feed_forward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        if self.row.is_none() {
+            return self.run(x, move |x, cache| feed_forward(&mixer(x, cache)?));
+        }
+        let mixed = self.run(x, mixer)?;
+        self.run(&self.scored(&mixed)?, move |x, _| feed_forward(x))
     }
 }
 

@@ -73,12 +73,17 @@ impl Indices {
 }
 
 impl ScoredRows {
+    /// Every position is a row.
+    pub fn all(labels: Vec<i32>) -> Self {
+        Self { count: labels.iter().filter(|&&label| label != IGNORED).count(), labels, indices: None }
+    }
+
     pub fn of(labels: &[i32], device: &Device) -> Result<Self> {
         let mut position_of_row: Vec<usize> = (0..labels.len()).filter(|&at| labels[at] != IGNORED).collect();
         let count = position_of_row.len();
         let rows = padded_len(count.max(1));
         if rows >= labels.len() {
-            return Ok(Self { labels: labels.to_vec(), count, indices: None });
+            return Ok(Self::all(labels.to_vec()));
         }
         let mut row_labels = vec![IGNORED; rows];
         let mut row_of_position = vec![IGNORED; labels.len()];

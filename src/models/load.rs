@@ -125,7 +125,9 @@ impl LanguageModel {
             can_chunk_logits: true,
             layers,
             streamable_layer_bytes: (!trains_a_matrix).then_some((frozen_bytes / layers.max(1)) as u64),
+            can_keep_blocks: true,
             tokens: None,
+            row_tokens: None,
         }
     }
 

@@ -1,7 +1,7 @@
 //! The next-token loss and log-probabilities. The LM head runs on scored positions alone and in chunks, so a batch's whole
 //! logits never exist.
 
-use super::LanguageModel;
+use super::{LanguageModel, PackedBatch};
 use super::labels::{Labels, ScoredRows};
 use super::lm_head::GRADIENT_SCALE;
 use crate::{CrossEntropyOptions, DType, Error, Param, Result, Tensor, checkpoint, custom_gradient, eval, no_grad};
@@ -33,16 +33,24 @@ impl LanguageModel {
     /// The mean cross-entropy of `labels`, one for each of the `tokens`, `[batch, time]`. A label of -100 is left out.
     /// It equals that of [`forward`](crate::nn::Layer::forward)'s logits, in far less memory. It has first derivatives only.
     pub fn loss(&self, tokens: &Tensor, labels: &(impl Labels + ?Sized)) -> Result<Tensor> {
-        let scored = self.scored("loss", tokens, &labels.on_host()?)?;
+        self.loss_of(&self.scored("loss", tokens, &labels.on_host()?)?)
+    }
+
+    /// The [`loss`](Self::loss) of a [packed](Self::packer) batch. It is that of its examples apart, to rounding.
+    pub fn packed_loss(&self, batch: &PackedBatch) -> Result<Tensor> {
+        self.loss_of(&self.scored_in(batch)?)
+    }
+
+    fn loss_of(&self, scored: &Scored) -> Result<Tensor> {
         if scored.is_one_chunk() {
             let logits = self.logits(&scored.hidden_states)?;
-            return logits.cross_entropy(&Tensor::new(&scored.rows.labels, tokens.device())?);
+            return logits.cross_entropy(&Tensor::new(&scored.rows.labels, self.device())?);
         }
         // Every token has the same weight, so a chunk's gradients can be found at once, with nothing recomputed.
         // The value of a frozen weight would be a whole dequantised matrix.
         let trained = self.lm_head.weights().into_iter().filter(Param::is_trainable);
         let weights: Vec<Tensor> = trained.map(|param| param.value()).filter(Tensor::requires_grad).collect();
-        let mut sum = Tensor::zeros([], tokens.device())?;
+        let mut sum = Tensor::zeros([], self.device())?;
         // That is before the loss scale is known, so they have a scale of their own.
         let chunk_scale = match self.activations {
             DType::F16 => self.lm_head.gradient_scale(self.memory_plan.logit_bytes)?,
@@ -104,20 +112,37 @@ impl LanguageModel {
 
     /// The [`loss`](Self::loss) with no gradient, and the count that gives the token accuracy.
     pub fn score(&self, tokens: &Tensor, labels: &(impl Labels + ?Sized)) -> Result<Score> {
-        no_grad(|| {
-            let scored = self.scored("score", tokens, &labels.on_host()?)?;
-            let mut sum = Tensor::zeros([], tokens.device())?;
-            let mut correct = Tensor::full([], 0, tokens.device())?;
-            for chunk in scored.chunks(&scored.hidden_states) {
-                let Chunk { hidden_states, labels } = chunk?;
-                let logits = self.logits(&hidden_states)?;
-                sum = sum.add(token_losses(&logits, &labels)?.sum(..))?;
-                correct = correct.add(logits.argmax(-1)?.eq(&labels)?.sum(..))?;
-                drop(logits);
-                eval([&sum, &correct])?;
-            }
-            Ok(Score { loss: sum.div(scored.rows.count as f64)?, correct })
-        })
+        no_grad(|| self.score_of(&self.scored("score", tokens, &labels.on_host()?)?))
+    }
+
+    /// The [`score`](Self::score) of a [packed](Self::packer) batch.
+    pub fn packed_score(&self, batch: &PackedBatch) -> Result<Score> {
+        no_grad(|| self.score_of(&self.scored_in(batch)?))
+    }
+
+    fn score_of(&self, scored: &Scored) -> Result<Score> {
+        let mut sum = Tensor::zeros([], self.device())?;
+        let mut correct = Tensor::full([], 0, self.device())?;
+        for chunk in scored.chunks(&scored.hidden_states) {
+            let Chunk { hidden_states, labels } = chunk?;
+            let logits = self.logits(&hidden_states)?;
+            sum = sum.add(token_losses(&logits, &labels)?.sum(..))?;
+            correct = correct.add(logits.argmax(-1)?.eq(&labels)?.sum(..))?;
+            drop(logits);
+            eval([&sum, &correct])?;
+        }
+        Ok(Score { loss: sum.div(scored.rows.count as f64)?, correct })
+    }
+
+    fn scored_in(&self, batch: &PackedBatch) -> Result<Scored> {
+        let mut by_row = Vec::new();
+        let mut labels = Vec::new();
+        for row in &batch.rows {
+            by_row.push(self.run_decoder(&row.tokens, None, Some(&row.layout))?.squeeze(0)?);
+            labels.extend(&row.labels);
+        }
+        let hidden_states = Tensor::concat(&by_row, 0)?;
+        Ok(Scored { hidden_states, rows: ScoredRows::all(labels), rows_per_chunk: self.rows_per_chunk() })
     }
 
     fn scored(&self, op: &'static str, tokens: &Tensor, labels: &[i32]) -> Result<Scored> {

@@ -1,6 +1,6 @@
 //! Dropout.
 
-use super::{Layer, Mode, module};
+use super::{Layer, Mode, Module, Visitor};
 use crate::tensor::call::op;
 use crate::{Error, Result, Tensor};
 
@@ -19,7 +19,13 @@ pub struct Dropout {
     probability: f64,
     mode: Mode,
 }
-module!(Dropout { mode, .. });
+
+impl Module for Dropout {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.child("mode", &self.mode);
+        visitor.has_dropout |= self.probability > 0.0;
+    }
+}
 
 impl Dropout {
     /// A layer that zeroes each element with the given probability.

@@ -62,6 +62,11 @@ pub trait Module: Send + Sync {
         Visitor::over(self).modes.iter().for_each(|mode| mode.set(training));
     }
 
+    /// Whether a [`Dropout`](super::Dropout) layer or a LoRA adapter in it drops anything in training.
+    fn has_dropout(&self) -> bool {
+        Visitor::over(self).has_dropout
+    }
+
     /// Stops gradients to every parameter, so that optimisers leave them alone.
     fn freeze(&self) {
         self.parameters().iter().for_each(|param| param.set_frozen(true));
@@ -152,6 +157,7 @@ pub struct Visitor {
     path: String,
     pub(super) params: Vec<(String, Param)>,
     modes: Vec<Mode>,
+    pub(super) has_dropout: bool,
     /// The layers that can take a LoRA adapter.
     pub(super) sites: Vec<Site>,
 }
@@ -173,7 +179,7 @@ impl Visitor {
     }
 
     pub(super) fn over(module: &(impl Module + ?Sized)) -> Self {
-        let mut visitor = Self { path: String::new(), params: Vec::new(), modes: Vec::new(), sites: Vec::new() };
+        let mut visitor = Self { path: String::new(), params: Vec::new(), modes: Vec::new(), has_dropout: false, sites: Vec::new() };
         module.visit(&mut visitor);
         visitor
     }
@@ -196,6 +202,7 @@ impl Module for Adapter {
         visitor.child("lora_A.weight", &self.down);
         visitor.child("lora_B.weight", &self.up);
         self.mode.visit(visitor);
+        visitor.has_dropout |= self.dropout > 0.0;
     }
 }
 

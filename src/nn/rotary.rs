@@ -62,7 +62,16 @@ impl Rotary {
     #[track_caller]
     pub fn at(&self, start: usize, time: usize) -> Result<Rotation> {
         named("Rotary::at", &[], || {
-            let positions = Tensor::arange(start, start.saturating_add(time), 1, self.frequencies.device())?;
+            self.at_positions(&Tensor::arange(start, start.saturating_add(time), 1, self.frequencies.device())?)
+        })
+    }
+
+    /// The rotation of tokens that each have their own position, `[time]`, such as the [depths](crate::TokenTree::depths) of a
+    /// packed row.
+    #[track_caller]
+    pub fn at_positions(&self, positions: &Tensor) -> Result<Rotation> {
+        op("Rotary::at_positions", &[positions], || {
+            let [time] = positions.dims()?;
             let angles = positions.reshape([time, 1, 1])?.mul(&self.frequencies)?;
             let cos = angles.cos()?;
             let sin = angles.sin()?;

@@ -29,6 +29,7 @@ impl Tensor {
     pub fn attention(&self, keys: &Self, values: &Self, options: AttentionOptions) -> Result<Self> {
         let given = [self, keys, values];
         let optional = [&options.visible, &options.key_lengths, &options.bias].into_iter().flatten();
+        let optional = optional.chain(options.tree.as_ref().map(|tree| &tree.table));
         op("attention", &given.into_iter().chain(optional).collect::<Vec<_>>(), || {
             let (problem, shape) = Problem::new(given, &options)?;
             attend(&problem)?.reshaped(&shape)

@@ -41,7 +41,7 @@ pub use call::detect_anomalies;
 pub use conv_options::{ConvOptions, Pair};
 pub use create::Nested;
 pub use cross_entropy::CrossEntropyOptions;
-pub use fast::attention::AttentionOptions;
+pub use fast::attention::{AttentionOptions, TokenTree};
 pub use interop::WgslOp;
 pub use pool::PoolOptions;
 pub use read::eval;

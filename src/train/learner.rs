@@ -57,6 +57,12 @@ pub struct Share<B> {
     total_weight: f64,
 }
 
+impl<B> Share<B> {
+    pub fn batches(&self) -> impl Iterator<Item = &B> {
+        self.batches.iter().map(|weighted| &weighted.batch)
+    }
+}
+
 struct WeightedBatch<B> {
     batch: B,
     weight: f64,

@@ -43,7 +43,7 @@ pub use job::{Job, Setup};
 pub use jobs::{
     Classify, Confusion, Evaluation, Export, Finetune, Inference, Prediction, PredictionScore, Trained, Work,
 };
-pub use memory::{MemoryOptions, PlanReport, StepUsage};
+pub use memory::{MemoryOptions, PlanReport, StepCounts, StepUsage, TokenCounts};
 pub use metric::{Loss, Metric};
 pub use overflow::Redone;
 pub use record::{Metrics, Record};

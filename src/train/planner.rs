@@ -1,11 +1,12 @@
 //! Planning the memory of any task, by running the trainer's own step on a dry-run device.
 
 use super::learner::Learner;
-use super::memory::{Found, Shortage, Trial, search};
+use super::memory::{Found, Shortage, StepCounts, TokenCounts, Trial, search};
 use super::{MemoryOptions, PlanReport, Precision, Settings, StepUsage, Task};
+use crate::data::permutation;
 use crate::distributed::World;
 use crate::nn::{MemoryPlan, Workload};
-use crate::{AdapterKind, Counters, Device, Result};
+use crate::{AdapterKind, Counters, Device, Interrupt, Result};
 
 /// What a plan depends on, apart from the task.
 #[derive(Clone, Copy)]
@@ -44,6 +45,7 @@ impl Planner<'_> {
             limit,
             usage,
             shortage: self.shortage(&usage, limit),
+            steps: Vec::new(),
             remedies: Vec::new(),
         })
     }
@@ -57,6 +59,30 @@ impl Planner<'_> {
         self.device.set_memory_target(fitted.usage.peak_bytes());
         let mut trial = self.trial(build(self.device, &fitted.plan)?, Some(fitted.plan), self.device.clone())?;
         Ok(PlanReport { usage: trial.measure(trial.settings.examples_per_step())?, ..fitted })
+    }
+
+    /// The counts of each of the run's steps on `task`, for one rank. `tokens_in` gives those of a batch. The planner's own
+    /// device must be a dry run.
+    pub fn walk<T: Task>(
+        &self,
+        task: T,
+        plan: MemoryPlan,
+        tokens_in: impl Fn(&T::Batch) -> TokenCounts,
+    ) -> Result<Vec<StepCounts>> {
+        let examples = task.training_examples();
+        let StepTrial { mut learner, settings, .. } = self.trial(task, Some(plan), self.device.clone())?;
+        let orders = (0..).map(|epoch| permutation(examples, settings.seed_for(epoch)));
+        let groups = orders.flat_map(|order| Vec::from_iter(order.chunks(settings.examples_per_step()).map(<[_]>::to_vec)));
+        let mut steps = Vec::new();
+        for (number, indices) in groups.take(settings.last_step(examples)).enumerate() {
+            Interrupt::check()?;
+            let before = self.device.counters();
+            let share = learner.upload(&indices, 0)?;
+            let tokens = share.batches().map(&tokens_in).sum();
+            learner.step(number, settings.lr, share)?;
+            steps.push(StepCounts::between(&before, &self.device.counters(), tokens));
+        }
+        Ok(steps)
     }
 
     fn trial<T: Task>(&self, task: T, plan: Option<MemoryPlan>, device: Device) -> Result<StepTrial<T>> {
@@ -104,6 +130,8 @@ impl<T: Task> Trial for StepTrial<T> {
     fn run(&mut self, plan: &MemoryPlan) -> Result<StepUsage> {
         self.learner.set_plan(*plan)?;
         // The second micro-batch adds to the gradients of the first, and later ones take no more memory.
-        self.measure(self.settings.examples_per_step().min(2 * plan.micro_batch))
+        let workload = self.workload();
+        let at_once = workload.tokens.map_or(plan.micro_batch, |longest| plan.row_tokens.div_ceil(longest.max(1)).min(plan.micro_batch));
+        self.measure(self.settings.examples_per_step().min(2 * at_once))
     }
 }

@@ -214,7 +214,7 @@ impl<'a, T: Task> Run<'a, T> {
         if self.folder.is_some() && self.is_at_best_epoch() {
             self.best = self.learner.weights_on_the_host()?;
         }
-        let seed = self.seed_for(epoch);
+        let seed = self.record.settings.seed_for(epoch);
         let order = permutation(self.record.examples, seed);
         let groups: Vec<&[usize]> = order.chunks(self.record.settings.examples_per_step()).take(steps).collect();
         let Some(examples_per_second) = self.steps(&groups[done..], seed)? else { return Ok(None) };
@@ -327,7 +327,7 @@ impl<'a, T: Task> Run<'a, T> {
         let floor = if schedule == LrSchedule::Cosine { lr / 10.0 } else { lr };
         let number = self.record.step;
         let rate = Schedule::cosine(lr, floor, self.last_step).warm_up(warmup).rate(number);
-        let seed = self.seed_for(number * self.controls.world.size() + self.controls.world.rank() + 1);
+        let seed = self.record.settings.seed_for(number * self.controls.world.size() + self.controls.world.rank() + 1);
         Step { number, indices, rate, seed, epoch_seed }
     }
 
@@ -402,11 +402,6 @@ impl<'a, T: Task> Run<'a, T> {
     fn save_checkpoint(&self) -> Result<()> {
         let Some(folder) = &self.folder else { return Ok(()) };
         Checkpoint::save(&folder.path, &self.record, &self.learner.state(), &self.best)
-    }
-
-    /// A seed for the `index`th shuffle or step, far from those of runs with neighbouring seeds.
-    fn seed_for(&self, index: usize) -> u64 {
-        self.record.settings.seed.rotate_left(32).wrapping_add(index as u64)
     }
 }
 

@@ -124,6 +124,11 @@ impl Settings {
         by_epochs.into_iter().chain(self.steps).min().unwrap_or(0)
     }
 
+    /// A seed for the `index`th shuffle or step, far from those of runs with neighbouring seeds.
+    pub(super) fn seed_for(&self, index: usize) -> u64 {
+        self.seed.rotate_left(32).wrapping_add(index as u64)
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let length = self.epochs.into_iter().chain(self.steps).min().unwrap_or(0);
         require!(

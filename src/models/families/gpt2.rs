@@ -7,9 +7,9 @@ use serde_json::json;
 use super::descriptor::Family;
 use super::gguf::{GgufFamily, Layout, MetadataReader, MetadataWriter, TensorName, TensorNames};
 use crate::io::Config;
-use crate::models::{Blocks, Decoder, Outline, Start, layer_count};
+use crate::models::{Blocks, Decoder, Outline, Packing, Start, layer_count};
 use crate::nn::{AdapterSlot, Dropout, Embedding, KvCache, Layer, LayerNorm, Linear, Module, Visitor, module};
-use crate::{AttentionOptions, Param, Result, Tensor};
+use crate::{AttentionOptions, Param, Result, Tensor, TokenTree};
 
 pub const FAMILY: Family = Family {
     model_type: "gpt2",
@@ -186,31 +186,50 @@ impl Decoder for Gpt2 {
 
     fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
         let Transformer { wte, wpe, drop, h, ln_f } = &self.transformer;
-        let positions = wpe.weight.value().slice(0, blocks.start()..blocks.start() + tokens.size(1)?)?;
+        let positions = match blocks.tree() {
+            Some(tree) => wpe.forward(&tree.depths())?,
+            None => wpe.weight.value().slice(0, blocks.start()..blocks.start() + tokens.size(1)?)?,
+        };
         let mut x = drop.forward(&(wte.forward(tokens)? + positions)?.cast(blocks.dtype)?)?;
-        for block in h {
-            let block = block.clone();
-            x = blocks.run(&x, move |x, cache| block.forward(x, cache))?;
+        for (layer, block) in h.iter().cloned().enumerate() {
+            let tree = blocks.tree().cloned();
+            let same_block = block.clone();
+            let mixer = move |x: &Tensor, cache: Option<&mut KvCache>| same_block.mix(x, tree.as_ref(), cache);
+            x = if layer + 1 < h.len() {
+                blocks.run(&x, move |x, cache| block.feed_forward(&mixer(x, cache)?))?
+            } else {
+                blocks.run_last(&x, mixer, move |x| block.feed_forward(x))?
+            };
         }
         ln_f.forward(&x)
+    }
+
+    fn packing(&self) -> Packing {
+        Packing::Trees
     }
 }
 
 impl Block {
-    fn forward(&self, x: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor> {
-        let x = (x + self.drop.forward(&self.attn.forward(&self.ln_1.forward(x)?, cache)?)?)?;
-        let widened = self.mlp.c_fc.forward(&self.ln_2.forward(&x)?)?.gelu_tanh()?;
+    fn mix(&self, x: &Tensor, tree: Option<&TokenTree>, cache: Option<&mut KvCache>) -> Result<Tensor> {
+        x + self.drop.forward(&self.attn.forward(&self.ln_1.forward(x)?, tree, cache)?)?
+    }
+
+    fn feed_forward(&self, x: &Tensor) -> Result<Tensor> {
+        let widened = self.mlp.c_fc.forward(&self.ln_2.forward(x)?)?.gelu_tanh()?;
         x + self.drop.forward(&self.mlp.c_proj.forward(&widened)?)
     }
 }
 
 impl Attention {
-    fn forward(&self, x: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, tree: Option<&TokenTree>, cache: Option<&mut KvCache>) -> Result<Tensor> {
         let [batch, time, width] = x.dims()?;
         let packed =
             self.c_attn.forward(x)?.reshape([batch, time, 3 * self.heads, width / self.heads])?.transpose(1, 2)?;
         let [queries, keys, values] = packed.chunk(1)?;
-        let options = AttentionOptions::new().causal(true).dropout(self.drop.rate());
+        let mut options = AttentionOptions::new().causal(true).dropout(self.drop.rate());
+        if let Some(tree) = tree {
+            options = options.tree(tree);
+        }
         let mixed = match cache {
             Some(cache) => cache.attend_packed(self.layer, &queries, &packed.slice(1, self.heads..)?, options)?,
             None => queries.attention(&keys, &values, options)?,

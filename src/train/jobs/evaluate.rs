@@ -1,6 +1,7 @@
 //! The job of `tilegrad evaluate`.
 
 use super::dataset::context_within;
+use super::sequences::Batcher;
 use crate::Result;
 use crate::data::{Corpus, DataSource, Validation};
 use crate::error::require;
@@ -38,10 +39,11 @@ impl Evaluation {
         let mut sum = 0.0;
         let mut tokens = 0;
         let mut done = 0;
-        for batch in examples.grouped(&Vec::from_iter(0..examples.len()), usize::MAX, Self::BATCH_TOKENS) {
-            let (inputs, labels) = examples.batch(&batch, model.device())?;
+        let batcher = Batcher { packer: model.packer().filter(|_| !corpus.is_plain_text()), max_tokens: Self::BATCH_TOKENS.max(examples.longest()) };
+        for batch in batcher.groups(examples, &Vec::from_iter(0..examples.len()), usize::MAX) {
+            let score = batcher.batch(examples, &batch, model.device())?.score(model)?;
             let count: usize = batch.iter().map(|&index| examples.weight(index)).sum();
-            sum += f64::from(model.score(&inputs, &labels)?.loss.item::<f32>()?) * count as f64;
+            sum += f64::from(score.loss.item::<f32>()?) * count as f64;
             tokens += count;
             done += batch.len();
             report(done, examples.len())?;

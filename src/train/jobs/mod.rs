@@ -8,6 +8,7 @@ mod export;
 mod files;
 mod finetune;
 mod inference;
+mod sequences;
 mod subject;
 
 pub use classify::{Classify, Confusion, Prediction, PredictionScore, Trained};

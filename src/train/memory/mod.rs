@@ -3,8 +3,10 @@
 
 mod options;
 mod search;
+mod steps;
 mod usage;
 
 pub use options::{MemoryOptions, describe};
 pub use search::{Found, Trial, search};
+pub use steps::{StepCounts, TokenCounts};
 pub use usage::{PlanReport, Shortage, StepUsage};

@@ -7,6 +7,10 @@ use crate::setting::{MICRO_BATCH, OFFLOAD, RECOMPUTE, STREAM_LAYERS};
 
 /// More tokens in a micro-batch would make no device faster.
 const MAX_TOKENS: usize = 1 << 17;
+/// In a shorter row, reading the weights takes more time than gradient checkpointing does.
+const SHORT_ROW: usize = 512;
+/// Every row has the streamed layers uploaded again, so they make it worth the memory of a longer one.
+const STREAMED_ROW: usize = 2048;
 
 /// The parts of a [`MemoryPlan`] that the user decides. What is `None` is left to the search.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,20 +73,54 @@ impl MemoryOptions {
             "{STREAM_LAYERS} is for a task whose layers are frozen"
         );
         require!(workload.can_checkpoint || !plan.recompute, "{RECOMPUTE} is for a task that has blocks to checkpoint");
-        let most =
-            workload.tokens.filter(|_| workload.can_split_batches).map(|tokens| MAX_TOKENS.div_ceil(tokens.max(1)));
-        Ok(MemoryPlan {
-            micro_batch: plan.micro_batch.min(batch).min(most.unwrap_or(usize::MAX)),
+        let mut plan = MemoryPlan {
+            micro_batch: plan.micro_batch.min(batch),
             stream_layers: plan.stream_layers.min(workload.layers + 1),
             ..plan
-        })
+        };
+        if let Some(tokens) = workload.tokens.filter(|_| workload.can_split_batches) {
+            let examples = plan.micro_batch.min(MAX_TOKENS.div_ceil(tokens.max(1)));
+            match workload.row_tokens {
+                Some(_) => plan.row_tokens = examples * tokens,
+                None => plan.micro_batch = examples,
+            }
+        }
+        Ok(plan)
     }
 
     /// `plan` with one more saving, if there is one. If that is streaming, it is of about `excess` bytes.
     pub(crate) fn next_smaller(&self, plan: MemoryPlan, workload: &Workload, excess: u64) -> Option<MemoryPlan> {
-        if workload.can_split_batches && self.micro_batch.is_none() && plan.micro_batch > 1 {
-            return Some(MemoryPlan { micro_batch: plan.micro_batch.div_ceil(2), ..plan });
+        if plan.kept_tokens > 0 {
+            let kept_tokens = if plan.kept_blocks(workload) > 1 { plan.kept_tokens / 2 } else { 0 };
+            return Some(MemoryPlan { kept_tokens, ..plan });
         }
+        let is_streaming_by_need = plan.stream_layers > 0 && self.stream_layers.is_none();
+        let smaller = self.with_smaller_batches(plan, workload, SHORT_ROW).filter(|_| !is_streaming_by_need);
+        smaller
+            .or_else(|| self.with_less_on_the_device(plan, workload, excess))
+            .or_else(|| self.with_smaller_batches(plan, workload, 0))
+    }
+
+    /// `plan` with about half as much in a micro-batch, but with packed rows of at least `shortest` tokens.
+    pub(super) fn with_smaller_batches(&self, plan: MemoryPlan, workload: &Workload, shortest: usize) -> Option<MemoryPlan> {
+        if !workload.can_split_batches || self.micro_batch.is_some() {
+            return None;
+        }
+        let Some((longest, usual)) = workload.tokens.zip(workload.row_tokens) else {
+            return (plan.micro_batch > 1).then(|| MemoryPlan { micro_batch: plan.micro_batch.div_ceil(2), ..plan });
+        };
+        let halved = (plan.row_tokens / longest).div_ceil(2).max(shortest.div_ceil(longest)).max(1) * longest;
+        let row_tokens = if plan.row_tokens > usual { usual } else { halved };
+        (row_tokens < plan.row_tokens).then_some(MemoryPlan { row_tokens, ..plan })
+    }
+
+    /// Whether spare memory may be spent on keeping some blocks' activations.
+    pub(super) fn may_keep_blocks(&self, plan: &MemoryPlan, workload: &Workload) -> bool {
+        let is_all_on_the_device = !plan.offload && plan.stream_layers == 0;
+        workload.can_keep_blocks && plan.recompute && self.recompute.is_none() && is_all_on_the_device
+    }
+
+    fn with_less_on_the_device(&self, plan: MemoryPlan, workload: &Workload, excess: u64) -> Option<MemoryPlan> {
         if workload.can_checkpoint && self.recompute.is_none() && !plan.recompute {
             return Some(MemoryPlan { recompute: true, ..plan });
         }
@@ -100,18 +138,26 @@ impl MemoryOptions {
         let more = excess.div_ceil(layer_bytes.max(1)).clamp(1, workload.layers.max(1) as u64) as usize;
         // The embedding and the LM head are uploaded for every chunk of the loss, so they go after every block has.
         let most = workload.layers.max(plan.stream_layers + 1);
-        Some(MemoryPlan { stream_layers: (plan.stream_layers + more).min(most), ..plan })
+        let row_tokens = match workload.tokens.zip(workload.row_tokens).filter(|_| self.micro_batch.is_none()) {
+            Some((_, usual)) if usual <= STREAMED_ROW => usual,
+            Some((longest, _)) => (STREAMED_ROW / longest).max(1) * longest,
+            None => plan.row_tokens,
+        };
+        Some(MemoryPlan { stream_layers: (plan.stream_layers + more).min(most), row_tokens, ..plan })
     }
 }
 
 /// A plan in words.
 pub fn describe(plan: &MemoryPlan, workload: &Workload) -> String {
     let mut parts = vec![match workload.tokens {
+        Some(_) if workload.row_tokens.is_some() => format!("packed rows of up to {} tokens", plan.row_tokens),
         Some(tokens) => format!("micro-batches of {} × {tokens} tokens", plan.micro_batch),
         None => format!("micro-batches of {}", plan.micro_batch),
     }];
-    if plan.recompute {
-        parts.push("gradient checkpointing".into());
+    match plan.kept_blocks(workload) {
+        _ if !plan.recompute => {}
+        0 => parts.push("gradient checkpointing".into()),
+        kept => parts.push(format!("gradient checkpointing of {} of {} blocks", workload.layers - kept, workload.layers)),
     }
     if plan.offload {
         parts.push("activations offloaded to the host".into());
@@ -136,7 +182,7 @@ mod tests {
             can_chunk_logits: true,
             layers: 3,
             streamable_layer_bytes: Some(10),
-            tokens: None,
+            ..Workload::default()
         };
         let options = MemoryOptions::default();
         let first = options.fastest_for(&workload, 3).unwrap();

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::describe;
+use super::{StepCounts, describe};
 use crate::nn::{MemoryPlan, Workload};
 use crate::setting::MEMORY_BUDGET;
 use crate::train::settings::Precision;
@@ -91,6 +91,8 @@ pub struct PlanReport {
     pub limit: Option<u64>,
     /// What a step takes with it.
     pub usage: StepUsage,
+    /// Each of the run's real steps, if a dry run has walked them.
+    pub steps: Vec<StepCounts>,
     pub(crate) shortage: Option<Shortage>,
     /// Changes of settings that would end the shortage.
     pub(crate) remedies: Vec<String>,
@@ -151,6 +153,21 @@ impl fmt::Display for PlanReport {
         write!(
             f,
             "\na step  {dispatches} dispatches, {teraflops:.2} TFLOP, {percent:.1}% on tensor cores, {uploaded} uploaded"
+        )?;
+        if self.steps.is_empty() {
+            return Ok(());
+        }
+        let mean = |count: fn(&StepCounts) -> u64| self.steps.iter().map(count).sum::<u64>() / self.steps.len() as u64;
+        write!(
+            f,
+            "\nmean    of {} real steps: {} tokens, {} computed, {} dispatches, {:.2} TFLOP, {} moved, {} uploaded",
+            self.steps.len(),
+            mean(|step| step.tokens.tokens as u64),
+            mean(|step| step.tokens.computed_tokens as u64),
+            mean(|step| step.dispatches),
+            mean(|step| step.flops) as f64 / 1e12,
+            in_words(mean(|step| step.moved_bytes)),
+            in_words(mean(|step| step.uploaded_bytes)),
         )
     }
 }

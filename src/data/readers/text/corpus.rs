@@ -99,7 +99,12 @@ impl Corpus {
 
     /// The default context length, in tokens: 128 for plain text, and 1,024 for examples.
     pub fn default_context(&self) -> usize {
-        if let Contents::Text(_) = self.contents { 128 } else { 1024 }
+        if self.is_plain_text() { 128 } else { 1024 }
+    }
+
+    /// Whether it is one text, whose pieces all have one length.
+    pub fn is_plain_text(&self) -> bool {
+        matches!(self.contents, Contents::Text(_))
     }
 
     /// Whether any example is rendered by the tokenizer's chat template.
@@ -355,6 +360,10 @@ impl Source for Tokens {
     fn upload(&self, indices: &[usize], _: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)> {
         let (inputs, labels) = Example::batch(indices.iter().map(|&at| &self.examples[at]), self.context, device)?;
         Ok((inputs, Some(labels)))
+    }
+
+    fn sequences(&self) -> &[Example] {
+        &self.examples
     }
 
     fn weight(&self, index: usize) -> usize {

@@ -3,7 +3,7 @@
 use super::super::parts::{Activation, Block, KvSource, Pass, Precision, Transformer, TransformerConfig};
 use super::config::{Gemma4Config, PerLayerInputs, Variant};
 use crate::io::Config;
-use crate::models::{Blocks, Decoder, Outline, Start};
+use crate::models::{Blocks, Decoder, Outline, Packing, Start};
 use crate::nn::{Embedding, KvCache, Layer, Linear, Module, RmsNorm, Visitor, module};
 use crate::{Param, Result, Tensor};
 
@@ -112,9 +112,23 @@ impl Decoder for Gemma4 {
             let pass = Pass { shared_kv: shared_kv[source].clone(), ..pass.clone() };
             let own_input = per_layer_inputs.as_ref().map(|all| all.select(2, layer)).transpose()?;
             let block = block.clone();
-            x = blocks.run(&x, move |x, cache| block.forward(x, own_input.as_ref(), &pass, cache))?;
+            let is_last = layer + 1 == passes.len();
+            let own_input = own_input.map(|own| if is_last { blocks.scored(&own) } else { Ok(own) }).transpose()?;
+            let same_block = block.clone();
+            let same_pass = pass.clone();
+            let mixer = move |x: &Tensor, cache: Option<&mut KvCache>| same_block.block.mix(x, &same_pass, cache);
+            let feed_forward = move |x: &Tensor| block.feed_forward(x, own_input.as_ref(), &pass);
+            x = if is_last {
+                blocks.run_last(&x, mixer, feed_forward)?
+            } else {
+                blocks.run(&x, move |x, cache| feed_forward(&mixer(x, cache)?))?
+            };
         }
         self.transformer.finish(&x, &blocks)
+    }
+
+    fn packing(&self) -> Packing {
+        Packing::Trees
     }
 
     fn finish_logits(&self, logits: Tensor) -> Result<Tensor> {
@@ -140,14 +154,9 @@ impl Decoder for Gemma4 {
 }
 
 impl Gemma4Block {
-    fn forward(
-        &self,
-        x: &Tensor,
-        own_input: Option<&Tensor>,
-        pass: &Pass,
-        cache: Option<&mut KvCache>,
-    ) -> Result<Tensor> {
-        let mut x = self.block.forward(x, pass, cache)?;
+    /// All that follows attention.
+    fn feed_forward(&self, x: &Tensor, own_input: Option<&Tensor>, pass: &Pass) -> Result<Tensor> {
+        let mut x = self.block.feed_forward(x, pass)?;
         if let Some((gate, own_input)) = self.per_layer_gate.as_ref().zip(own_input) {
             x = x.add(gate.forward(&x, own_input, pass.precision))?;
         }

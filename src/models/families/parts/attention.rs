@@ -7,7 +7,7 @@ use super::rope::Angles;
 use super::rope_config::RopeConfig;
 use crate::models::Start;
 use crate::nn::{Dropout, KvCache, Layer, Linear, Module, RmsNorm, Visitor};
-use crate::{AttentionOptions, DType, Error, KeepDims, Result, Tensor};
+use crate::{AttentionOptions, DType, Error, KeepDims, Result, Tensor, TokenTree};
 
 #[derive(Clone, Debug)]
 pub struct AttentionConfig {
@@ -79,6 +79,7 @@ pub struct Pass {
     pub precision: Precision,
     /// `None` for a layer with no RoPE.
     pub angles: Option<Angles>,
+    pub tree: Option<TokenTree>,
     /// Its [`keys_and_values`](Attention::keys_and_values), if layers share them and there is no KV cache.
     pub shared_kv: Option<Tensor>,
 }
@@ -139,6 +140,9 @@ impl Attention {
         let mut options = AttentionOptions::new().causal(true).scale(self.config.scale).dropout(self.dropout.rate());
         if let Some(window) = self.config.window {
             options = options.window(window);
+        }
+        if let Some(tree) = &pass.tree {
+            options = options.tree(tree);
         }
         let mut attended = match (cache, keys_and_values) {
             (Some(cache), Some([keys, values])) => cache.attend(self.cache_layer, &queries, &keys, &values, options)?,

@@ -90,18 +90,24 @@ impl Block {
     }
 
     pub fn forward(&self, x: &Tensor, pass: &Pass, cache: Option<&mut KvCache>) -> Result<Tensor> {
+        self.feed_forward(&self.mix(x, pass, cache)?, pass)
+    }
+
+    /// Its first half, in which tokens read one another.
+    pub fn mix(&self, x: &Tensor, pass: &Pass, cache: Option<&mut KvCache>) -> Result<Tensor> {
         let input = pass.precision.input(&self.before_mixer.forward(x)?)?;
         let mut mixed = match &self.mixer {
             Mixer::Attention(attention) => attention.forward(&input, pass, cache)?,
-            Mixer::DeltaNet(delta_net) => delta_net.forward(&input, pass.precision, cache)?,
+            Mixer::DeltaNet(delta_net) => delta_net.forward(&input, pass.precision, pass.tree.as_ref(), cache)?,
         };
         if let Some(norms) = &self.sandwich {
             mixed = norms.after_mixer.forward(&mixed)?;
         }
-        let x = (x + self.dropout.forward(&mixed)?)?;
-        drop(mixed);
+        x + self.dropout.forward(&mixed)?
+    }
 
-        let mut change = self.mlp.forward(&self.before_mlp.forward(&x)?, pass.precision)?;
+    pub fn feed_forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
+        let mut change = self.mlp.forward(&self.before_mlp.forward(x)?, pass.precision)?;
         if let Some(norms) = &self.sandwich {
             change = norms.after_mlp.forward(&change)?;
         }

@@ -6,7 +6,7 @@
 use super::precision::{Input, Precision};
 use crate::models::Start;
 use crate::nn::{KvCache, Layer, Linear, RmsNorm, module};
-use crate::{DType, KeepDims, Param, Result, Tensor};
+use crate::{DType, KeepDims, Operand, Param, Result, Tensor, TokenTree};
 
 const CHUNK: usize = 64;
 
@@ -73,7 +73,8 @@ impl DeltaNet {
         })
     }
 
-    pub fn forward(&self, x: &Input, precision: Precision, cache: Option<&mut KvCache>) -> Result<Tensor> {
+    /// In a packed row, whose `tree` does not fork, each example starts afresh.
+    pub fn forward(&self, x: &Input, precision: Precision, tree: Option<&TokenTree>, cache: Option<&mut KvCache>) -> Result<Tensor> {
         let DeltaNetConfig { key_heads, value_heads: heads, key_dim, value_dim, conv_kernel } = self.config;
         let project = |layer: &Linear| x.through(layer)?.cast(DType::F32);
         let signal = project(&self.in_proj_qkv)?;
@@ -88,7 +89,11 @@ impl DeltaNet {
             ],
         };
         let signal = Tensor::concat(&[recent, signal], 1)?;
-        let tapped = |tap: usize| signal.slice(1, tap..tap + time)?.mul(taps.select(1, tap));
+        let depths = tree.map(|tree| tree.depths().unsqueeze(1)).transpose()?;
+        let tapped = |tap: usize| {
+            let earlier = signal.slice(1, tap..tap + time)?;
+            within_example(depths.as_ref(), (reach - tap) as i32, earlier)?.mul(taps.select(1, tap))
+        };
         let filtered = (1..=reach).try_fold(tapped(0)?, |sum, tap| sum.add(tapped(tap)))?.silu()?;
 
         let parts = filtered.split(-1, [key_heads * key_dim, key_heads * key_dim, heads * value_dim])?;
@@ -106,7 +111,7 @@ impl DeltaNet {
             beta: by_head(&project(&self.in_proj_b)?.sigmoid()?, heads)?,
             decay: by_head(&decay, heads)?,
         };
-        let (read, state) = if time == 1 { tokens.one_step(&state)? } else { tokens.in_chunks(state)? };
+        let (read, state) = if time == 1 { tokens.one_step(&state)? } else { tokens.in_chunks(state, depths.as_ref())? };
         if let Some(cache) = cache {
             // A view would keep the whole signal.
             cache.set_state(self.layer, vec![signal.slice(1, time..)?.mul(1)?, state]);
@@ -136,7 +141,7 @@ impl Tokens {
 
     /// Within a chunk, each token's change depends on those before it through one triangular system. All the chunks'
     /// systems are solved at once, and only the state passes from one chunk to the next.
-    fn in_chunks(&self, mut state: Tensor) -> Result<(Tensor, Tensor)> {
+    fn in_chunks(&self, mut state: Tensor, depths: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
         let [batch, heads, time, _] = self.values.dims()?;
         let len = CHUNK.min(time.next_power_of_two());
         let chunks = time.div_ceil(len);
@@ -157,16 +162,23 @@ impl Tokens {
         let column = Tensor::arange(0, len, 1, keys.device())?;
         let row = column.unsqueeze(1)?;
         let between = row.ge(&column)?.where_cond(so_far.sub(so_far.transpose(-1, -2))?, f64::NEG_INFINITY)?.exp()?;
+        let depths = depths.map(|depths| depths.pad(&[[0, chunks * len - time], [0, 0]], 0.0)?.reshape([chunks, len, 1]));
+        let depths = depths.transpose()?;
+        let between = within_example(depths.as_ref(), row.sub(&column)?, between)?;
+        // How much of the state at a chunk's start each token finds.
+        let left = within_example(depths.as_ref(), row.add(1)?, so_far.exp()?)?;
         let overlap = |x: &Tensor| x.matmul_transposed(&keys, false, true)?.mul(&between);
 
         let solver = unit_lower_inverse(&overlap(&keys)?.mul(&beta)?, [&row, &column])?;
         let own_changes = solver.matmul(&chunked(&self.values)?.mul(&beta)?)?;
-        let recalled_by = solver.matmul(&keys.mul(beta.mul(so_far.exp()))?)?;
+        let recalled_by = solver.matmul(&keys.mul(beta.mul(&left))?)?;
         let within = overlap(&queries)?;
         let total = so_far.slice(3, len - 1..)?;
-        let queries = queries.mul(so_far.exp())?;
-        let keys = keys.mul(total.sub(&so_far)?.exp())?;
-        let kept = total.exp()?;
+        let queries = queries.mul(&left)?;
+        let last_depth = depths.map(|depths| depths.slice(1, len - 1..)).transpose()?;
+        let to_the_end = (len as i32 - 1 - &row)?;
+        let keys = keys.mul(within_example(last_depth.as_ref(), to_the_end, total.sub(&so_far)?.exp()?))?;
+        let kept = left.slice(3, len - 1..)?;
         let mut read = Vec::new();
         for chunk in 0..chunks {
             let own = |x: &Tensor| x.select(2, chunk);
@@ -175,6 +187,14 @@ impl Tokens {
             state = state.mul(own(&kept))?.add(own(&keys)?.matmul_transposed(&changes, true, false))?;
         }
         Ok((Tensor::concat(&read, 2)?.slice(2, ..time)?, state))
+    }
+}
+
+/// `x` where a token's example reaches `distance` tokens back, and 0 elsewhere. With no `depths`, the row is one example.
+fn within_example(depths: Option<&Tensor>, distance: impl Operand, x: Tensor) -> Result<Tensor> {
+    match depths {
+        Some(depths) => depths.ge(distance)?.where_cond(x, 0),
+        None => Ok(x),
     }
 }
 

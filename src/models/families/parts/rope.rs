@@ -1,8 +1,9 @@
 //! RoPE on a device: the tables of a model's layers, and the angles of one pass.
 
 use super::rope_config::RopeConfig;
+use crate::models::Blocks;
 use crate::nn::{Rotary, Rotation};
-use crate::{Device, Result, Tensor};
+use crate::{Device, Result, Tensor, TokenTree};
 
 /// The RoPE tables of all layers. Layers with the same config share one table, and so its angles.
 #[derive(Debug)]
@@ -26,9 +27,9 @@ impl Ropes {
         Ok(Self { distinct, of_layers })
     }
 
-    /// Each layer's angles, for `time` tokens from the position `start`.
-    pub fn at(&self, start: usize, time: usize) -> Result<Vec<Option<Angles>>> {
-        let angles = self.distinct.iter().map(|rope| rope.at(start, time)).collect::<Result<Vec<_>>>()?;
+    /// Each layer's angles, for a pass over `time` tokens.
+    pub fn at(&self, blocks: &Blocks, time: usize) -> Result<Vec<Option<Angles>>> {
+        let angles = self.distinct.iter().map(|rope| rope.at(blocks, time)).collect::<Result<Vec<_>>>()?;
         Ok(self.of_layers.iter().map(|place| place.map(|place| angles[place].clone())).collect())
     }
 
@@ -64,12 +65,16 @@ impl Rope {
         })
     }
 
-    fn at(&self, start: usize, time: usize) -> Result<Angles> {
+    fn at(&self, blocks: &Blocks, time: usize) -> Result<Angles> {
+        let length = blocks.tree().map_or(blocks.start() + time, TokenTree::longest);
         let rotary = match &self.long {
-            Some(long) if start + time > self.original_context => long,
+            Some(long) if length > self.original_context => long,
             _ => &self.short,
         };
-        let rotation = rotary.at(start, time)?;
+        let rotation = match blocks.tree() {
+            Some(tree) => rotary.at_positions(&tree.depths())?,
+            None => rotary.at(blocks.start(), time)?,
+        };
         Ok(Angles { rotation, rotary_dim: self.rotary_dim, attention_factor: self.attention_factor })
     }
 }

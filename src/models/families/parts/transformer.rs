@@ -7,7 +7,7 @@ use super::block::{Block, BlockConfig};
 use super::config::CommonConfig;
 use super::precision::Precision;
 use super::rope::Ropes;
-use crate::models::{Blocks, Decoder, Outline, Start};
+use crate::models::{Blocks, Decoder, Outline, Packing, Start};
 use crate::nn::{Embedding, Layer, Linear, Module, RmsNorm, Visitor};
 use crate::{DType, Result, Tensor};
 
@@ -104,8 +104,8 @@ impl<B> Transformer<B> {
     /// What each layer is given in a pass over `tokens`.
     pub fn passes(&self, tokens: &Tensor, blocks: &Blocks) -> Result<Vec<Pass>> {
         let precision = self.precision(blocks);
-        let angles = self.ropes.at(blocks.start(), tokens.size(1)?)?;
-        Ok(angles.into_iter().map(|angles| Pass { precision, angles, shared_kv: None }).collect())
+        let angles = self.ropes.at(blocks, tokens.size(1)?)?;
+        Ok(angles.into_iter().map(|angles| Pass { precision, angles, tree: blocks.tree().cloned(), shared_kv: None }).collect())
     }
 
     /// The start of the residual stream. That stays f32: these models were trained in bf16, and a few features outgrow f16.
@@ -178,10 +178,21 @@ impl Decoder for Transformer<Block> {
     fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
         let passes = self.passes(tokens, &blocks)?;
         let mut x = self.embed(tokens)?;
-        for (block, pass) in self.layers.iter().cloned().zip(passes.iter().cloned()) {
-            x = blocks.run(&x, move |x, cache| block.forward(x, &pass, cache))?;
+        for (layer, (block, pass)) in self.layers.iter().cloned().zip(passes.iter().cloned()).enumerate() {
+            x = if layer + 1 < self.layers.len() {
+                blocks.run(&x, move |x, cache| block.forward(x, &pass, cache))?
+            } else {
+                let same_block = block.clone();
+                let same_pass = pass.clone();
+                let feed_forward = move |x: &Tensor| same_block.feed_forward(x, &same_pass);
+                blocks.run_last(&x, move |x, cache| block.mix(x, &pass, cache), feed_forward)?
+            };
         }
         self.finish(&x, &blocks)
+    }
+
+    fn packing(&self) -> Packing {
+        if self.is_recurrent() { Packing::Sequences } else { Packing::Trees }
     }
 
     fn finish_logits(&self, logits: Tensor) -> Result<Tensor> {

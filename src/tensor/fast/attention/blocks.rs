@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::TokenTree;
 use super::problem::{Attended, Problem, Sizes};
 use crate::kernel::{Binary, Reduction};
 use crate::layout::{Layout, broadcast_axes, inverse};
@@ -15,6 +16,8 @@ use crate::{DType, Result, Tensor};
 /// The keys in a block, unless there are so few queries that a block of `MIN_BLOCK_SCORES` holds more.
 const BLOCK_KEYS: usize = 128;
 const MIN_BLOCK_SCORES: usize = 4096;
+/// Under a tree, a block's queries end at a multiple of this, so that more trees share a plan.
+const TREE_STEP: usize = 32;
 
 const GROUP: usize = 2;
 const ROWS: usize = 3;
@@ -163,8 +166,13 @@ impl<'a> Blocks<'a> {
         let keys = self.keys.shape()[ROWS];
         let size = BLOCK_KEYS.max(MIN_BLOCK_SCORES / queries.max(1));
         let window = self.known_keys.and(self.problem.window);
+        let tree = self.problem.tree.clone();
         let block = move |first: usize| {
             let end = keys.min(first + size);
+            if let Some((tree, window)) = tree.as_ref().zip(window) {
+                let last = tree.last_to_see(first..end, window).next_multiple_of(TREE_STEP);
+                return Block { keys: first..end, queries: first..last.min(queries) };
+            }
             // The first query whose own position is at or after a key's.
             let reaching = |key: usize| (key + queries).saturating_sub(keys).min(queries);
             let queries = window.map_or(0..queries, |window| reaching(first)..reaching(end - 1 + window));
@@ -198,7 +206,7 @@ impl<'a> Blocks<'a> {
     /// The scaled and biased scores, with -∞ where masked. `poison` is added for each key: 0, unless its value is not
     /// finite.
     fn scores(&self, block: &Block, poison: Option<&Tensor>) -> Result<Tensor> {
-        let Problem { bias, visible, lengths, window, filled, scale, .. } = self.problem;
+        let Problem { bias, visible, lengths, window, tree, filled, scale, .. } = self.problem;
         let dots = self.dots(&block.of_queries(&self.queries), &block.of_keys(&self.keys))?;
         let mut scores = dots.mul(*scale)?;
         if let Some(poison) = poison {
@@ -219,8 +227,16 @@ impl<'a> Blocks<'a> {
             let query = self.positions(&block.queries)?.unsqueeze(1)?;
             let distance = query.sub(&key)?.add(filled - self.sizes.queries as i32)?;
             tests.push(distance.ge(0)?);
+            let of_keys = |x: Tensor| whole(x.narrow(0, block.keys.start, block.keys.len()));
+            if let Some(tree) = tree {
+                tests.push(of_keys(tree.ends())?.gt(&query)?);
+            }
             if window < self.sizes.keys {
-                tests.push(distance.lt(window as i32)?);
+                let in_depths = |tree: &TokenTree| {
+                    let of_queries = tree.depths().narrow(0, block.queries.start, block.queries.len());
+                    of_queries.unsqueeze(1)?.sub(of_keys(tree.depths())?)
+                };
+                tests.push(tree.as_ref().map_or(Ok(distance), in_depths)?.lt(window as i32)?);
             }
         } else if self.known_keys.is_none() {
             tests.push(key.lt(filled)?);

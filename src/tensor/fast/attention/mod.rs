@@ -8,9 +8,11 @@ mod passes;
 pub mod problem;
 mod proof;
 mod tiles;
+mod tree;
 
 pub use blocks::Blocks;
 pub use options::AttentionOptions;
+pub use tree::TokenTree;
 
 use super::{hardware, passes_self_test};
 use crate::layout::{Layout, count};

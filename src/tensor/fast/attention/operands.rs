@@ -104,6 +104,12 @@ impl Operands {
                 names.read(launcher, tensor, 1);
             }
         }
+        let tree_window = problem.tree.as_ref().and(problem.window).filter(|&window| window < sizes.keys);
+        launcher.set("HAS_TREE", problem.tree.is_some()).set("HAS_TREE_WINDOW", tree_window.is_some());
+        if let Some(tree) = &problem.tree {
+            launcher.read("tree", &tree.table, 1);
+            launcher.word("tree_stride", tree.stride()).word("tree_window", tree_window.unwrap_or(ENDLESS));
+        }
         let piece_type = match (piece, problem.queries.dtype()) {
             (8, _) => "vec4<u32>",
             (2, _) => "u32",
@@ -122,7 +128,7 @@ impl Operands {
         let filled = problem.filled.unwrap_or(keys);
         // With no window, every query is placed after every key.
         let lead = if problem.window.is_some() { filled as i64 - queries as i64 } else { keys as i64 };
-        launcher.word("filled", filled).word("lead", lead).word("window", problem.window.unwrap_or(ENDLESS));
+        launcher.word("filled", filled).word("lead", lead).word("window", problem.window_in_places().unwrap_or(ENDLESS));
         let Dropout { key: seed, threshold, gain } =
             problem.dropout.unwrap_or(Dropout { key: 0, threshold: 0, gain: 1.0 });
         launcher.word("seed_low", seed as u32).word("seed_high", seed >> 32).word("threshold", threshold);

@@ -1,5 +1,6 @@
 //! What a user can ask of attention.
 
+use super::TokenTree;
 use crate::Tensor;
 
 /// Which keys each query of [`Tensor::attention`] sees, and how it weighs them.
@@ -11,6 +12,7 @@ use crate::Tensor;
 pub struct AttentionOptions {
     pub(crate) causal: bool,
     pub(crate) window: Option<usize>,
+    pub(crate) tree: Option<TokenTree>,
     pub(crate) filled: Option<usize>,
     pub(crate) visible: Option<Tensor>,
     pub(crate) key_lengths: Option<Tensor>,
@@ -34,6 +36,12 @@ impl AttentionOptions {
     /// A sliding window: each query sees only the last `keys` of those that [`causal`](Self::causal) would show it.
     pub fn window(self, keys: usize) -> Self {
         Self { window: Some(keys), ..self }
+    }
+
+    /// For a packed row, whose queries and keys are the tokens of `tree`: each sees itself and its ancestors. A
+    /// [`window`](Self::window) is then measured in depths. Tiles that the tree hides are skipped.
+    pub fn tree(self, tree: &TokenTree) -> Self {
+        Self { tree: Some(tree.clone()), ..self }
     }
 
     /// For a KV cache: attends to the first `keys` keys and values only. Unlike a slice, this reuses one plan as the

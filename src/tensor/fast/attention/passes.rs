@@ -70,7 +70,7 @@ impl Passes {
     /// The workgroups of a pass, and the most steps that one takes.
     fn groups_and_steps(&self, pass: AttentionPass, tile: &Tile) -> (usize, usize) {
         let Sizes { batch, heads, kv_heads, queries, keys, .. } = self.sizes;
-        let window = self.operands.problem.window.map_or(usize::MAX, |window| window + tile.rows);
+        let window = self.operands.problem.window_in_places().map_or(usize::MAX, |window| window + tile.rows);
         let tiles = |rows: usize| rows.div_ceil(tile.rows);
         let blocks = |rows: usize| rows.min(window).div_ceil(tile.block);
         match (pass, self.bias_shape) {

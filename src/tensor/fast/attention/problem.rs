@@ -1,6 +1,6 @@
 //! The arguments of an attention call, checked and reshaped to four axes, as every implementation takes them.
 
-use super::AttentionOptions;
+use super::{AttentionOptions, TokenTree};
 use crate::error::ensure;
 use crate::layout::{Shape, broadcast_shapes, count};
 use crate::tensor::random::{UNIFORM_LEVELS, next_key};
@@ -25,6 +25,8 @@ pub struct Problem {
     /// The sliding window: how many keys a query sees, back from its own position. Plain causal attention has a window
     /// as long as the keys.
     pub window: Option<usize>,
+    /// With one, there is a `window`, and it is measured in depths.
+    pub tree: Option<TokenTree>,
     /// How many of a KV cache's keys are in use.
     pub filled: Option<usize>,
     pub scale: f64,
@@ -95,6 +97,7 @@ impl Problem {
         };
         let bias = options.bias.as_ref();
         let mask = options.visible.as_ref();
+        let is_causal = options.causal || options.tree.is_some();
         let problem = Self {
             queries: whole(queries, axes.heads)?,
             keys: whole(keys, axes.kv_heads)?,
@@ -102,7 +105,8 @@ impl Problem {
             bias: bias.map(|x| per_score(x, x.dtype().is_float(), "the bias must be float")).transpose()?,
             visible: mask.map(|x| per_score(x, x.dtype() == DType::Bool, "the mask must be bool")).transpose()?,
             lengths: options.key_lengths.as_ref().map(|x| lengths(x, axes.batch(), key_len)).transpose()?,
-            window: options.window.or(options.causal.then_some(key_len)).map(|window| window.min(key_len)),
+            window: options.window.or(is_causal.then_some(key_len)).map(|window| window.min(key_len)),
+            tree: options.tree.clone(),
             filled: options.filled,
             scale: options.scale.unwrap_or((width.max(1) as f64).sqrt().recip()),
             dropout: (options.dropout > 0.0).then(|| Dropout {
@@ -130,7 +134,13 @@ impl Problem {
         self.filled.map_or(Some(keys), |filled| (queries > FEW_QUERIES).then_some(filled))
     }
 
-    /// How many scores the window leaves, taking a KV cache of unknown length to be full.
+    /// The window in places of the row. A tree's ancestors may be any number of places back.
+    pub fn window_in_places(&self) -> Option<usize> {
+        if self.tree.is_some() { Some(self.sizes().keys) } else { self.window }
+    }
+
+    /// How many scores the window leaves, taking a KV cache of unknown length to be full. What a tree hides is data, and
+    /// is counted too.
     pub fn scores(&self) -> f64 {
         let Sizes { batch, heads, queries, keys, .. } = self.sizes();
         let keys = self.known_keys().unwrap_or(keys);
@@ -163,6 +173,10 @@ fn check_numbers(options: &AttentionOptions, query_len: usize, key_len: usize) -
     let &AttentionOptions { causal, window, filled, scale, dropout, .. } = options;
     let filled = filled.unwrap_or(key_len);
     ensure!(filled <= key_len, "{filled} keys cannot be filled, of {key_len}");
+    if let Some(len) = options.tree.as_ref().map(TokenTree::len) {
+        ensure!([query_len, key_len] == [len; 2], "the tree has {len} tokens, and so must the queries and the keys");
+        ensure!(options.filled.is_none(), "a tree cannot go with a KV cache");
+    }
     ensure!(window != Some(0), "the window must hold at least one key");
     ensure!(scale.is_none_or(|scale| (scale as f32).is_finite()), "the scale must be finite");
     ensure!((0.0..=1.0).contains(&dropout), "dropout {dropout} is not between 0 and 1");

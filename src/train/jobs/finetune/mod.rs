@@ -7,15 +7,16 @@ mod task;
 
 use std::path::{Path, PathBuf};
 
-use recipe::Recipe;
+use recipe::{Recipe, Rows};
 use serde_json::{Map, Value};
 use task::{NextToken, Output};
 
 use super::adapters::LoraSettings;
 use super::dataset::context_within;
 use super::files::{ModelFiles, model_name};
+use super::sequences::{SequenceBatch, usual_row_len};
 use super::subject::{AdapterSpec, BaseSpec, Subject, preparation_of};
-use crate::data::{Corpus, DataSource, Preparation, Records, TextPreparation, Validation};
+use crate::data::{Corpus, DataSource, Dataset, Preparation, Records, TextPreparation, Validation};
 use crate::error::require;
 use crate::models::{Architecture, GENERATION_FILE, Tokenization, Tokenizer, built_in_decoder};
 use crate::nn::{AdapterInfo, Weights};
@@ -63,24 +64,73 @@ pub struct Finetune {
     pub merge: Option<bool>,
 }
 
+/// A run's examples, and what made them.
+struct Prepared {
+    recipe: Recipe,
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    has_template_defaults: bool,
+    dataset: Dataset,
+}
+
 impl Finetune {
     /// The name of a new GPT-2 whose tokens are bytes, of 4 layers and width 128.
     pub const TINY: &str = "tiny";
 
-    /// Plans the run that `trainer` would make, for examples of the full context. The trainer's device must be a dry
-    /// run. It needs only the model's config and tokenizer, and the data only to tell its kind.
+    /// Plans the run that `trainer` would make, whose device must be a dry run. It needs no weights.
+    ///
+    /// With data and a number of steps, it plans for those examples, and walks the [steps](PlanReport::steps). Otherwise it plans
+    /// for examples of the full context, and needs the data only to tell its kind.
     pub fn plan(&self, trainer: Trainer) -> Result<PlanReport> {
         trainer.without_running(&self, |setup| {
             require!(setup.device.is_dry_run(), "a plan needs a device that is a dry run");
             let corpus = self.corpus(Tokenization::default())?;
-            let usual_context = corpus.map_or(USUAL_CONTEXT, |corpus| corpus.default_context());
-            let recipe = self.recipe(setup, self.context, usual_context)?;
-            let fitted = remedies::search(&recipe, &setup.planner, recipe.context, setup.device.free_bytes())?;
+            let (recipe, dataset) = match corpus {
+                Some(corpus) if setup.settings.steps.is_some() => {
+                    let Prepared { recipe, dataset, .. } = self.prepare(corpus, None, setup)?;
+                    (recipe, Some(dataset))
+                }
+                corpus => (self.recipe(setup, self.context, corpus.as_ref())?, None),
+            };
+            let length = dataset.as_ref().map_or(recipe.context, Dataset::longest);
+            let fitted = remedies::search(&recipe, &setup.planner, length, setup.device.free_bytes())?;
             if fitted.shortage.is_some() {
                 return Ok(fitted);
             }
-            setup.planner.with_whole_step(fitted, recipe.on_blank_tokens(recipe.context))
+            let mut fitted = setup.planner.with_whole_step(fitted, recipe.on_blank_tokens(length))?;
+            if let Some(dataset) = dataset {
+                setup.device.trim();
+                let task = recipe.task(dataset, &fitted.plan, setup.device)?;
+                fitted.steps = setup.planner.walk(task, fitted.plan, SequenceBatch::token_counts)?;
+            }
+            Ok(fitted)
         })
+    }
+
+    /// Tokenises `corpus`, as the run that `saved` its preparation did, if this resumes one.
+    fn prepare(&self, corpus: Corpus, saved: Option<&TextPreparation>, setup: &mut Setup) -> Result<Prepared> {
+        let tokenization = saved.map_or_else(Tokenization::default, |saved| saved.tokenization);
+        let mut recipe = self.recipe(setup, self.context.or(saved.map(|saved| saved.context)), Some(&corpus))?;
+        let tokenizer = recipe.files.as_ref().map_or_else(Tokenizer::bytes, |files| files.tokenizer_with(tokenization));
+        let kwargs = match saved {
+            Some(saved) if self.chat_template_kwargs.is_empty() => &saved.chat_template_kwargs,
+            _ => &self.chat_template_kwargs,
+        };
+        let mut tokenizer = tokenizer?.with_template_defaults(kwargs)?;
+        // A template that writes today's date must give the same tokens when the run is resumed.
+        if let Some(date) = saved.and_then(|saved| saved.date.clone()).or(tokenizer.template_date()) {
+            tokenizer = tokenizer.on_date(&date)?;
+        }
+        let model = recipe.dry_model()?;
+        let corpus = corpus.for_vocab_size(model.vocab_size());
+        let mut dataset = corpus.dataset(&tokenizer, recipe.context, self.validation(saved)?, setup.settings.seed)?;
+        if let Preparation::Text(preparation) = &mut dataset.preparation {
+            preparation.chat_template_kwargs = kwargs.clone();
+        }
+        if let Some((rows, packer)) = recipe.rows.as_mut().zip(model.packer()) {
+            rows.usual_len = Some(usual_row_len(&dataset.train, &packer, rows.batch, dataset.longest()));
+        }
+        Ok(Prepared { recipe, corpus, tokenizer, has_template_defaults: !kwargs.is_empty(), dataset })
     }
 
     fn corpus(&self, tokenization: Tokenization) -> Result<Option<Corpus>> {
@@ -123,7 +173,9 @@ impl Finetune {
     }
 
     /// Fetches all but the model's weights.
-    fn recipe(&self, setup: &mut Setup, context: Option<usize>, usual_context: usize) -> Result<Recipe> {
+    fn recipe(&self, setup: &mut Setup, context: Option<usize>, corpus: Option<&Corpus>) -> Result<Recipe> {
+        let usual_context = corpus.map_or(USUAL_CONTEXT, Corpus::default_context);
+        let batch = setup.settings.batch.div_ceil(setup.planner.ranks);
         require!(context != Some(0), "{CONTEXT} must be 1 or more");
         let adapters = self.adapters(setup)?;
         let architecture = self.architecture.unwrap_or(built_in_decoder);
@@ -151,6 +203,7 @@ impl Finetune {
             allow_other_base: self.allow_other_base || setup.resumed.is_some(),
             frozen_dtype,
             context: context.unwrap_or(usual_context),
+            rows: (!corpus.is_some_and(Corpus::is_plain_text)).then_some(Rows { batch, usual_len: None }),
         };
         let model_context = recipe.dry_model()?.context_length();
         Ok(Recipe { context: context_within(context, usual_context, model_context)?, ..recipe })
@@ -237,24 +290,7 @@ impl Job for &Finetune {
         };
         let tokenization = saved.as_ref().map_or_else(Tokenization::default, |saved| saved.tokenization);
         let corpus = self.corpus(tokenization)?.ok_or_else(|| Error::job(format_args!("give {DATA} to train on")))?;
-        let context = self.context.or(saved.as_ref().map(|saved| saved.context));
-        let recipe = self.recipe(setup, context, corpus.default_context())?;
-        let tokenizer = recipe.files.as_ref().map_or_else(Tokenizer::bytes, |files| files.tokenizer_with(tokenization));
-        let kwargs = match &saved {
-            Some(saved) if self.chat_template_kwargs.is_empty() => &saved.chat_template_kwargs,
-            _ => &self.chat_template_kwargs,
-        };
-        let mut tokenizer = tokenizer?.with_template_defaults(kwargs)?;
-        // A template that writes today's date must give the same tokens when the run is resumed.
-        if let Some(date) = saved.as_ref().and_then(|saved| saved.date.clone()).or(tokenizer.template_date()) {
-            tokenizer = tokenizer.on_date(&date)?;
-        }
-        let corpus = corpus.for_vocab_size(recipe.dry_model()?.vocab_size());
-        let mut dataset =
-            corpus.dataset(&tokenizer, recipe.context, self.validation(saved.as_ref())?, setup.settings.seed)?;
-        if let Preparation::Text(preparation) = &mut dataset.preparation {
-            preparation.chat_template_kwargs = kwargs.clone();
-        }
+        let Prepared { recipe, corpus, tokenizer, has_template_defaults, dataset } = self.prepare(corpus, saved.as_ref(), setup)?;
 
         let mut task = setup.fit_with(
             |planner, limit| remedies::search(&recipe, planner, dataset.longest(), limit),
@@ -278,7 +314,7 @@ impl Job for &Finetune {
         let fitted = corpus.fitted(&tokenizer).filter(|_| may_fit);
         // The same model in another kind of file may not add the BOS token.
         let is_new = |fitted: &Tokenizer| !fitted.prompts_as(&tokenizer) || fitted.adds_bos_to_chats();
-        let has_new_template = fitted.as_ref().is_some_and(is_new) || !kwargs.is_empty();
+        let has_new_template = fitted.as_ref().is_some_and(is_new) || has_template_defaults;
         let mut output = self.output(&mut task, recipe.files, fitted.unwrap_or(tokenizer), setup)?;
         output.has_own_tokenizer |= has_new_template;
         task.output = Some(output);

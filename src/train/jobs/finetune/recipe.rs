@@ -5,12 +5,13 @@ use serde_json::json;
 use super::base::other_weights;
 use super::task::{NextToken, TrainedAdapters};
 use crate::data::Dataset;
-use crate::models::{Architecture, LanguageModel, LoadOptions, Storage};
+use crate::models::{Architecture, LanguageModel, LoadOptions, Packer, Storage};
 use crate::nn::{Lora, MemoryPlan, Merged};
 use crate::train::PlanReport;
 use crate::train::jobs::adapters::checksum;
 use crate::train::jobs::dataset::TaskData;
 use crate::train::jobs::files::ModelFiles;
+use crate::train::jobs::sequences::Batcher;
 use crate::train::jobs::subject::AdapterSpec;
 use crate::train::planner::Planner;
 use crate::{DType, Device, DeviceOptions, Error, Result};
@@ -27,6 +28,16 @@ pub struct Recipe {
     pub frozen_dtype: DType,
     /// The most tokens in an example.
     pub context: usize,
+    /// How the examples are packed, unless they are padded.
+    pub rows: Option<Rows>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Rows {
+    /// The examples in one rank's share of a step.
+    pub batch: usize,
+    /// A length of row that holds nearly any such share, if the examples are known.
+    pub usual_len: Option<usize>,
 }
 
 impl Recipe {
@@ -65,7 +76,12 @@ impl Recipe {
         let base_stop_tokens = model.stop_tokens().to_vec();
         let adapters = self.adapters.as_ref().map(|spec| self.attach(&mut model, spec)).transpose()?;
         let longest = dataset.longest();
+        let packer = self.rows.and(model.packer());
+        let usual_row = packer.and(self.rows).map(|rows| rows.usual_len.unwrap_or(usize::MAX).min(rows.batch.saturating_mul(longest)));
         Ok(NextToken {
+            batcher: Batcher { packer, max_tokens: usize::MAX },
+            usual_row,
+            is_worst_case: false,
             model,
             adapters,
             base: None,
@@ -92,7 +108,12 @@ impl Recipe {
 
     /// Builds the task for a dry run, on an example of `length` tokens that are all scored.
     pub fn on_blank_tokens(&self, length: usize) -> impl Fn(&Device, &MemoryPlan) -> Result<NextToken> {
-        move |device, plan| self.task(Dataset::of_blank_tokens(length), plan, device)
+        move |device, plan| {
+            let mut task = self.task(Dataset::of_blank_tokens(length), plan, device)?;
+            task.batcher.packer = task.batcher.packer.map(Packer::without_sharing);
+            task.is_worst_case = true;
+            Ok(task)
+        }
     }
 
     pub fn search(&self, planner: &Planner, length: usize, limit: Option<u64>) -> Result<PlanReport> {

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use crate::Result;
-use crate::models::{GENERATION_FILE, LanguageModel, Tokenizer};
+use crate::models::{Example, GENERATION_FILE, LanguageModel, Packer, Tokenizer};
 use crate::nn::{Lora, MemoryPlan, Module, Workload};
-use crate::train::jobs::dataset::{Batch, TaskData};
+use crate::train::jobs::dataset::TaskData;
+use crate::train::jobs::sequences::{Batcher, SequenceBatch};
 use crate::train::jobs::subject::{self, AdapterSpec, BaseSpec, Subject};
 use crate::train::{BatchLimit, BatchRequest, Fact, Loss, Metric, Precision, Record, Split, Task, TaskInfo};
 
@@ -19,6 +20,11 @@ pub struct NextToken {
     /// Those of the model without its adapters.
     pub(super) base_stop_tokens: Vec<i32>,
     pub(super) data: TaskData,
+    pub(super) batcher: Batcher,
+    /// See [`Workload::row_tokens`].
+    pub(super) usual_row: Option<usize>,
+    /// Whether its example is a blank one, for planning.
+    pub(super) is_worst_case: bool,
     /// A dry run has none, and nor has the tiny model.
     pub(super) base: Option<BaseSpec>,
     /// A dry run has none.
@@ -44,6 +50,16 @@ pub struct Output {
 }
 
 impl NextToken {
+    /// Copies of the blank example that share nothing. If no other would fit, a part of one fills the row.
+    fn worst_row(&self, request: &BatchRequest, packer: &Packer) -> Result<SequenceBatch> {
+        let longest = self.data.longest;
+        let max_tokens = self.batcher.max_tokens;
+        let mut lengths = vec![longest; request.indices.len()];
+        lengths.extend(max_tokens.checked_sub(longest * lengths.len()).filter(|&rest| rest < longest));
+        let examples = Vec::from_iter(lengths.into_iter().map(|length| Example::new(vec![0; length + 1], 0)));
+        SequenceBatch::packed(&Vec::from_iter(&examples), packer, max_tokens, request.device)
+    }
+
     /// The adapters, if it is they that are exported and not a whole model.
     fn exported_adapters(&self, output: &Output) -> Option<&Lora> {
         self.adapters.as_ref().filter(|_| !output.merge).map(|adapters| &adapters.lora)
@@ -63,7 +79,7 @@ impl NextToken {
 }
 
 impl Task for NextToken {
-    type Batch = Batch;
+    type Batch = SequenceBatch;
 
     fn model(&self) -> &dyn Module {
         &self.model
@@ -77,16 +93,19 @@ impl Task for NextToken {
         self.data.dataset.test.len()
     }
 
-    fn batch(&self, request: &BatchRequest) -> Result<Batch> {
-        self.data.batch(request)
+    fn batch(&self, request: &BatchRequest) -> Result<SequenceBatch> {
+        match &self.batcher.packer {
+            Some(packer) if self.is_worst_case => self.worst_row(request, packer),
+            _ => self.batcher.batch(self.data.examples(request.split), request.indices, request.device),
+        }
     }
 
-    fn loss(&self, batch: &Batch) -> Result<Loss> {
-        self.model.loss(&batch.inputs, &batch.targets).map(Loss::new)
+    fn loss(&self, batch: &SequenceBatch) -> Result<Loss> {
+        batch.loss(&self.model).map(Loss::new)
     }
 
-    fn validate(&self, batch: &Batch) -> Result<Loss> {
-        let score = self.model.score(&batch.inputs, &batch.targets)?;
+    fn validate(&self, batch: &SequenceBatch) -> Result<Loss> {
+        let score = batch.score(&self.model)?;
         Ok(Loss::new(score.loss).with_metric_sum(ACCURACY, score.correct))
     }
 
@@ -134,10 +153,11 @@ impl Task for NextToken {
     }
 
     fn workload(&self) -> Workload {
-        Workload { tokens: Some(self.data.longest), ..self.model.workload() }
+        Workload { tokens: Some(self.data.longest), row_tokens: self.usual_row, ..self.model.workload() }
     }
 
     fn set_memory_plan(&mut self, plan: &MemoryPlan) -> Result<()> {
+        self.batcher.max_tokens = plan.tokens_at_once(&self.workload()).unwrap_or(usize::MAX);
         self.model.set_memory_plan(plan)
     }
 
@@ -146,6 +166,8 @@ impl Task for NextToken {
     }
 
     fn micro_batches(&self, split: Split, indices: &[usize], limit: BatchLimit) -> Vec<Vec<usize>> {
-        self.data.micro_batches(split, indices, limit)
+        // Padded batches have more of the short examples.
+        let max_examples = if self.batcher.packer.is_some() { limit.longest_examples } else { limit.examples };
+        self.batcher.groups(self.data.examples(split), indices, max_examples)
     }
 }

@@ -1,0 +1,196 @@
+//! Sequence packing with prefix sharing: a batch of examples as one row, which is their trie written out depth first.
+
+use super::decoder::{Packing, RowLayout};
+use super::labels::{IGNORED, padded_len};
+use super::{Example, LanguageModel};
+use crate::nn::Module;
+use crate::{Device, Error, Result, Tensor, TokenTree};
+
+/// Packs examples for a model, from [`LanguageModel::packer`].
+///
+/// ```
+/// # use tilegrad::{DType, Device, models::{Example, LanguageModel}};
+/// # let config = r#"{"model_type": "llama", "vocab_size": 9, "hidden_size": 8, "intermediate_size": 8,
+/// #     "num_hidden_layers": 1, "num_attention_heads": 1}"#;
+/// # let device = Device::cpu();
+/// # let model = LanguageModel::new(config, DType::F32, &device)?;
+/// let examples = [Example::new(vec![1, 2, 3, 4, 5], 3), Example::new(vec![1, 2, 3, 6, 7], 3)];
+/// let packer = model.packer().expect("the built-in families take packed rows");
+/// assert_eq!(packer.row_len(&examples), 5);
+/// let loss = model.packed_loss(&packer.pack(&examples, usize::MAX, &device)?)?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Packer {
+    shares_prefixes: bool,
+    longrope_threshold: Option<usize>,
+    context: usize,
+}
+
+/// Examples on a device, for [`LanguageModel::packed_loss`].
+#[derive(Debug)]
+pub struct PackedBatch {
+    /// There is a second if LongRoPE gives some of the examples other factors.
+    pub(super) rows: Vec<Row>,
+}
+
+#[derive(Debug)]
+pub(super) struct Row {
+    /// `[1, len]`.
+    pub tokens: Tensor,
+    pub layout: RowLayout,
+    /// One for each of the layout's scored tokens. Those of padding are ignored.
+    pub labels: Vec<i32>,
+}
+
+/// A row on the host, as examples are added to it in their sorted order.
+#[derive(Default)]
+struct Trie<'a> {
+    tokens: Vec<i32>,
+    depths: Vec<usize>,
+    scored: Vec<usize>,
+    labels: Vec<i32>,
+    /// The inputs of the last example, and where each of them is.
+    last: &'a [i32],
+    path: Vec<usize>,
+}
+
+impl LanguageModel {
+    /// `None` if its [decoder](super::Decoder::packing) takes only padded batches. Ask again after attaching adapters,
+    /// since under dropout examples share nothing.
+    pub fn packer(&self) -> Option<Packer> {
+        let packing = self.decoder.packing();
+        (packing != Packing::None).then(|| Packer {
+            shares_prefixes: packing == Packing::Trees && !self.has_dropout(),
+            longrope_threshold: self.decoder.longrope_threshold(),
+            context: self.context_length(),
+        })
+    }
+}
+
+impl PackedBatch {
+    /// The tokens that go through the model, with padding.
+    pub fn computed_tokens(&self) -> usize {
+        self.rows.iter().map(|row| row.tokens.len()).sum()
+    }
+}
+
+impl Packer {
+    /// One that writes every example out in full.
+    #[must_use]
+    pub fn without_sharing(self) -> Self {
+        Self { shares_prefixes: false, ..self }
+    }
+
+    /// The room that `examples` take before padding: their tokens in the row, or their labels if those are more.
+    pub fn row_len<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> usize {
+        self.tries(examples).iter().map(Trie::len).sum()
+    }
+
+    /// Splits `examples` into batches of up to `max_examples` and `max_tokens`, and gives their places. Those that begin alike
+    /// go together. One that is longer than that goes alone.
+    pub fn groups(&self, examples: &[&Example], max_examples: usize, max_tokens: usize) -> Vec<Vec<usize>> {
+        let mut order = Vec::from_iter(0..examples.len());
+        order.sort_by_key(|&place| self.sort_key(examples[place]));
+        let mut groups: Vec<Vec<usize>> = Vec::new();
+        let mut trie = Trie::default();
+        for place in order {
+            let example = examples[place];
+            trie.add(example, self.shares_prefixes);
+            let has_room = |group: &&mut Vec<usize>| {
+                group.len() < max_examples && trie.len() <= max_tokens && self.is_long(examples[group[0]]) == self.is_long(example)
+            };
+            if let Some(group) = groups.last_mut().filter(has_room) {
+                group.push(place);
+            } else {
+                groups.push(vec![place]);
+                trie = Trie::default();
+                trie.add(example, self.shares_prefixes);
+            }
+        }
+        groups
+    }
+
+    /// Uploads `examples`. The row is padded to one of a few lengths, so that batches share plans, but not past `max_tokens`.
+    pub fn pack<'a>(
+        &self,
+        examples: impl IntoIterator<Item = &'a Example>,
+        max_tokens: usize,
+        device: &Device,
+    ) -> Result<PackedBatch> {
+        let tries = self.tries(examples);
+        if tries.is_empty() {
+            return Err(Error::invalid("pack", "no example has a token to predict"));
+        }
+        let longest = tries.iter().flat_map(|trie| &trie.depths).max().map_or(0, |depth| depth + 1);
+        if longest > self.context {
+            return Err(Error::invalid("pack", format!("{longest} tokens are past the context length, {}", self.context)));
+        }
+        Ok(PackedBatch { rows: tries.into_iter().map(|trie| trie.upload(max_tokens, device)).collect::<Result<_>>()? })
+    }
+
+    fn is_long(&self, example: &Example) -> bool {
+        self.longrope_threshold.is_some_and(|threshold| inputs(example).len() > threshold)
+    }
+
+    fn sort_key<'a>(&self, example: &'a Example) -> (bool, &'a [i32]) {
+        (self.is_long(example), inputs(example))
+    }
+
+    fn tries<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> Vec<Trie<'a>> {
+        let mut sorted = Vec::from_iter(examples.into_iter().filter(|example| example.labels() > 0));
+        sorted.sort_by_key(|example| self.sort_key(example));
+        let trie_of = |alike: &[&'a Example]| {
+            let mut trie = Trie::default();
+            for example in alike {
+                trie.add(example, self.shares_prefixes);
+            }
+            trie
+        };
+        sorted.chunk_by(|a, b| self.is_long(a) == self.is_long(b)).map(trie_of).collect()
+    }
+}
+
+/// The tokens before its last label.
+fn inputs(example: &Example) -> &[i32] {
+    let last = example.tokens.iter().zip(&example.is_answer).rposition(|(_, &is_answer)| is_answer);
+    &example.tokens[..last.unwrap_or(0)]
+}
+
+impl<'a> Trie<'a> {
+    fn len(&self) -> usize {
+        self.tokens.len().max(self.labels.len())
+    }
+
+    fn add(&mut self, example: &'a Example, may_share: bool) {
+        let inputs = inputs(example);
+        let shared = inputs.iter().zip(self.last).take_while(|(own, last)| may_share && own == last).count();
+        self.path.truncate(shared);
+        for (depth, &token) in inputs.iter().enumerate().skip(shared) {
+            self.path.push(self.tokens.len());
+            self.tokens.push(token);
+            self.depths.push(depth);
+        }
+        for depth in (0..inputs.len()).filter(|&depth| example.is_answer[depth + 1]) {
+            self.scored.push(self.path[depth]);
+            self.labels.push(example.tokens[depth + 1]);
+        }
+        self.last = inputs;
+    }
+
+    fn upload(mut self, max_tokens: usize, device: &Device) -> Result<Row> {
+        let padded = |len: usize| padded_len(len).min(max_tokens).max(len);
+        // Each token of padding is a root, and sees only itself.
+        let len = padded(self.tokens.len());
+        self.tokens.resize(len, 0);
+        self.depths.resize(len, 0);
+        let scored = padded(self.labels.len());
+        self.scored.resize(scored, 0);
+        self.labels.resize(scored, IGNORED);
+        Ok(Row {
+            tokens: Tensor::from_slice(&self.tokens, [1, len], device)?,
+            layout: RowLayout { tree: TokenTree::new(&self.depths, device)?, scored: Tensor::new(self.scored, device)? },
+            labels: self.labels,
+        })
+    }
+}
