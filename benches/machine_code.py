@@ -18,7 +18,7 @@ Row = dict[str, float]
 CARDS, PROGRAM = Path(sys.argv[1]), sys.argv[2]
 IN_BOTH_TYPES = "gpt2_step resnet18_step llama_step gpt2_decode llama_decode attention attention_128 attention_256 conv"
 OTHERS = "cross_entropy embedding lstm cumsum sort topk transpose matmul_1023 matmul_1023_f16 cnn_step gpt_step"
-FORMATS = "bf16 q8_0 q4_1 q5_0 q2_k q3_k q4_k q5_k q6_k iq4_xs nf4_bf16"
+FORMATS = "bf16 q8_0 q4_1 q5_0 q2_k q3_k q4_k q5_k q6_k iq4_xs nf4_bf16 iq3_s iq2_xs iq1_m mxfp4 nvfp4 tq2_0 q1_0"
 PACKED_CASES = [f"linear_{name}_{rows}x4096x4096" for name in FORMATS.split() for rows in (1, 4)] + [
     "linear_q4_k_64x4096x4096_f16"
 ]
