@@ -70,7 +70,7 @@ impl Rotary {
     /// packed row.
     #[track_caller]
     pub fn at_positions(&self, positions: &Tensor) -> Result<Rotation> {
-        op("Rotary::at_positions", &[positions], || {
+        named("Rotary::at_positions", &[positions], || {
             let [time] = positions.dims()?;
             let angles = positions.reshape([time, 1, 1])?.mul(&self.frequencies)?;
             let cos = angles.cos()?;
