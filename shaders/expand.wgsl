@@ -1,6 +1,6 @@
 // Dequantises a slab: all its rows, or those that `indices` name. An invocation takes four weights.
 
-# include "runs.wgsl"
+# include "slab.wgsl"
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) local: u32) {
@@ -26,20 +26,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
 fn quad_at(at: u32) -> vec4<f32> {
     # if LOW == 32
     return bitcast<vec4<f32>>(pack_at(at));
-    # elif FLOAT
-    return floats_of(pair_at(at));
     # else
-    let run = at / 8u;
-    let quad = at % 8u;
-    # if not ENTRY_QUADS
-    let high = {{ "word_at(params.high + run * HIGH + quad % HIGH)" if HIGH else "0u" }};
-    # endif
-    let line = line_of(run);
-    let own = select(vec2(line.scales.x, line.offsets.x), vec2(line.scales.y, line.offsets.y), quad >= 4u);
-    # if ENTRY_QUADS
-    return weights_of(levels_in_grid(run, quad), own.x, own.y);
-    # else
-    return weights_of(levels_of(word_at(run * LOW + quad % LOW), high, quad), own.x, own.y);
-    # endif
+    return quad_of(quad_words(at), scale_words(at / 8u), at);
     # endif
 }

@@ -1,7 +1,7 @@
 // A matmul of a few rows of `x` with a slab's rows, which dequantises each weight once for `BATCH` of them.
 // A team of `TEAM` invocations shares `ROWS` rows of the slab, and each member takes every `TEAM`th run of those.
 
-# include "runs.wgsl"
+# include "slab.wgsl"
 
 # set batch = range(BATCH)
 var<workgroup> partials: array<vec4<f32>, THREADS * BATCH>;
@@ -34,30 +34,31 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         # for row in range(ROWS)
         {
             let run = origins[{{ row }}] + column;
-            # if LOW == 1 and not ENTRY_QUADS
+            # if LOW == 1
             let low_0 = vec4(word_at(run), 0u, 0u, 0u);
-            # elif LOW == 2 and not ENTRY_QUADS
+            # elif LOW == 2
             let low_0 = vec4(pair_at(run), 0u, 0u);
             # endif
             # for pack in range(LOW // 4)
             let low_{{ pack }} = pack_at(run * (LOW / 4u) + {{ pack }}u);
             # endfor
-            # for word in range(HIGH) if not ENTRY_QUADS
+            # for word in range(HIGH)
             let high_{{ word }} = word_at(params.high + run * HIGH + {{ word }}u);
             # endfor
             # if not FLOAT
-            let line = line_of(run);
+            let scales = scale_words(run);
+            let line = line_of(scales, run);
             # endif
             # for quad in range(8)
             #   if LOW == 32
             let w_{{ quad }} = bitcast<vec4<f32>>(low_{{ quad }});
             #   elif FLOAT
-            let w_{{ quad }} = floats_of(low_{{ quad // 2 }}.{{ "zw" if quad % 2 else "xy" }});
-            #   elif ENTRY_QUADS
-            let w_{{ quad }} = levels_in_grid(run, {{ quad }}u);
+            let w_{{ quad }} = floats_of(low_{{ quad // 2 }}.{{ "zwzw" if quad % 2 else "xyxy" }});
             #   else
-            let levels_{{ quad }} = levels_of(low_{{ quad % LOW // 4 }}[{{ quad % LOW % 4 }}], {{ "high_" ~ quad % HIGH if HIGH else "0u" }}, {{ quad }}u);
-            let w_{{ quad }} = {{ "levels_" ~ quad if SCALES_SUMS else "weights_of(levels_" ~ quad ~ ", line.scales.x, 0.0)" }};
+            #     set word = quad * LOW // 8 if ENTRY_QUADS else quad % LOW
+            let words_{{ quad }} = vec2(low_{{ word // 4 }}[{{ word % 4 }}], {{ "high_" ~ quad % HIGH if HIGH else "0u" }});
+            let levels_{{ quad }} = levels_of(words_{{ quad }}, scales, run, {{ quad }}u);
+            let w_{{ quad }} = {{ "levels_" ~ quad if SCALES_SUMS else "weights_of(levels_" ~ quad ~ ", line.x, 0.0)" }};
             #   endif
             # endfor
             # for input in batch
@@ -70,8 +71,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
                 #   endfor
                 # endfor
                 # if SCALES_SUMS
-                let scale = line.scales[{{ half }}];
-                sum = scale * sum - (scale * f32(BIAS) + line.offsets[{{ half }}]) * total_{{ input }}_{{ half }};
+                let scale = line[{{ half }}];
+                sum = scale * sum - (scale * f32(BIAS) + line[{{ 2 + half }}]) * total_{{ input }}_{{ half }};
                 # endif
                 sums_{{ input }}[{{ row }}] += sum;
             }

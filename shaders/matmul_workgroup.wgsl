@@ -8,6 +8,7 @@ diagnostic(off, derivative_uniformity);
 # include "settings.wgsl"
 # include "tile.wgsl"
 # from "tile_walk.wgsl" import walk
+# from "runs.wgsl" import runs
 
 struct Tile { part: u32, batch: u32, row: u32, column: u32, terms: u32, live: bool }
 
@@ -52,18 +53,42 @@ fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> Strad
 fn {{ x }}_pack{{ s }}(fetched: Straddled) -> Pack { return realigned(fetched); }
 # else
 # set has_one_axis = (operand.ranges | last).rank <= 1
-alias {{ X }}Fetched{{ s }} = Pack;
+# set pack_index = "side + in_packs(k%d(%s))" | format(i, "first" if has_one_axis else "first + within")
 
 // In packs. Where K is one axis, a step's distance is the same for the whole workgroup.
 fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> u32 {
     return in_packs({{ origin }}{% if has_one_axis %} + k{{ i }}(within){% endif %});
 }
 
-fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> Pack {
-    return bitcast<Pack>({{ data }}[side + in_packs(k{{ i }}({{ "first" if has_one_axis else "first + within" }}))]);
+# if operand.format
+// Quantised weights are fetched as they are stored, and dequantised as they are staged.
+# set of, quads = "_of" ~ i, range(PACK // 4)
+fn word_at{{ of }}(at: u32) -> u32 { return {{ data }}[at]; }
+fn pair_at{{ of }}(at: u32) -> vec2<u32> { return vec2({{ data }}[2u * at], {{ data }}[2u * at + 1u]); }
+{{ runs(of, operand.format) }}
+struct {{ X }}Fetched{{ s }} { first_quad: u32, scales: vec2<u32>, {% for quad in quads %}words{{ quad }}: vec4<u32>, {% endfor %}}
+
+fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> {{ X }}Fetched{{ s }} {
+    let at = ({{ pack_index }}) * (PACK / 4u);
+    return {{ X }}Fetched{{ s }}(at, scale_words{{ of }}(at / 8u){% for quad in quads %}, quad_words{{ of }}(at | {{ quad }}u){% endfor %});
 }
 
+fn {{ x }}_pack{{ s }}(fetched: {{ X }}Fetched{{ s }}) -> Pack {
+    # for quad in quads
+    let weights{{ quad }} = quad_of{{ of }}(fetched.words{{ quad }}, fetched.scales, fetched.first_quad | {{ quad }}u);
+    # endfor
+    # if SIDE
+    return Pack(bitcast<vec2<u32>>(vec4<f16>(weights0)), bitcast<vec2<u32>>(vec4<f16>(weights1)));
+    # else
+    return bitcast<Pack>(weights0);
+    # endif
+}
+# else
+alias {{ X }}Fetched{{ s }} = Pack;
+
+fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> Pack { return bitcast<Pack>({{ data }}[{{ pack_index }}]); }
 fn {{ x }}_pack{{ s }}(fetched: Pack) -> Pack { return fetched; }
+# endif
 # endif
 # else
 // This operand's packs are gathered, from runs or from single elements.
@@ -132,6 +157,9 @@ fn main(
     {{ "@builtin(subgroup_id) subgroup: u32," if SIDE }}
 ) {
     {{ "clear_sums(thread);" if SIDE else "let subgroup = 0u;" }}
+    # for operand in operands
+    {{ "fill_table_of%d(thread);" | format(loop.index0) if operand.format and operand.format.TABLE }}
+    # endfor
     // A spare workgroup repeats a tile and stores nothing: an early return has upset NVIDIA's tensor cores.
     let share = share_of(id);
     var tile: Tile;

@@ -130,9 +130,9 @@ impl Backend {
     }
 
     /// Splits kernels to fit this device's limits, adding slots for intermediate results, and bundles small ones.
-    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Result<Vec<Bundle>> {
+    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>, results: &[usize]) -> Result<Vec<Bundle>> {
         match self {
-            Self::Gpu(gpu) => gpu.fit(kernels, slots),
+            Self::Gpu(gpu) => gpu.fit(kernels, slots, results),
             Self::Cpu(cpu) => {
                 Ok(kernels.into_iter().flat_map(|kernel| cpu.fit(kernel, slots)).map(|x| vec![x]).collect())
             }

@@ -78,8 +78,8 @@ pub use interrupt::Interrupt;
 pub use options::{DeviceOptions, Tiling};
 pub use profile::{KernelCounts, Profile};
 pub use tensor::{
-    AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Int, Ints, KeepDims, Nested, Operand, Pair, PoolOptions, TokenTree,
-    SliceRange, Tensor, WgslOp, detect_anomalies, eval, no_grad,
+    AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Int, Ints, KeepDims, Nested, Operand, Pair, PoolOptions,
+    SliceRange, Tensor, TokenTree, WgslOp, detect_anomalies, eval, no_grad,
 };
 pub use tune::Tuned;
 

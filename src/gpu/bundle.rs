@@ -4,8 +4,8 @@
 use rustc_hash::FxHashSet;
 
 use super::kernels::{fused, matmul};
-use super::{Hardware, Tile, fit};
-use crate::kernel::{Body, Bundle, Contraction, HandWritten, Kernel, Operand};
+use super::{Hardware, Tile, dequantise, fit};
+use crate::kernel::{Body, Bundle, Contraction, Kernel, Operand};
 
 /// How many dispatches a kernel may move by. Moving further would keep its buffers alive for long.
 const REACH: usize = 24;
@@ -33,7 +33,7 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
         return kernels.into_iter().map(|kernel| vec![kernel]).collect();
     }
     let mut matmul_results = FxHashSet::default();
-    let dequantized = dequantized_slots(&kernels);
+    let dequantized: FxHashSet<usize> = kernels.iter().filter_map(dequantise::scratch_slot).collect();
     let alone = |kernel: Kernel| {
         // Together, such kernels would keep all their weights dequantised at once.
         let uses_dequantized = kernel.stored_operands().any(|(slot, _)| dequantized.contains(&slot));
@@ -58,21 +58,6 @@ pub fn bundle(kernels: Vec<Kernel>, hardware: &Hardware) -> Vec<Bundle> {
         put_siblings_together(bundle);
     }
     bundles
-}
-
-/// The slots that quantised weights are dequantised into.
-fn dequantized_slots(kernels: &[Kernel]) -> FxHashSet<usize> {
-    let dequantizes = |kernel: &&Kernel| match &kernel.body {
-        Body::Launch(launch, _) => launch.interface.family.name == HandWritten::DEQUANTISE,
-        _ => false,
-    };
-    kernels
-        .iter()
-        .filter(dequantizes)
-        .flat_map(Kernel::stored_operands)
-        .filter(|(_, x)| x.written)
-        .map(|(slot, _)| slot)
-        .collect()
 }
 
 fn kind_of(kernel: &Kernel, matmul_results: &FxHashSet<usize>, hardware: &Hardware) -> Option<Kind> {

@@ -4,6 +4,7 @@ mod adapter;
 mod bind;
 mod bundle;
 mod capabilities;
+mod dequantise;
 mod directx;
 mod dispatch;
 mod dry_run;
@@ -41,6 +42,7 @@ pub use adapter::{AdapterInfo, AdapterKind, adapters};
 pub use hardware::{Hardware, TensorCores, Tile};
 pub use host_memory::free as free_host_bytes;
 pub use host_memory::limit as host_bytes_limit;
+pub use kernels::packed::{format_settings, format_words, rounding};
 pub use kernels::{type_name, workgroup_bytes};
 pub use launch::{Dispatches, Ending};
 pub use timing::Timings;
@@ -173,13 +175,14 @@ impl Gpu {
         self.hardware.fusion_limits()
     }
 
-    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>) -> Result<Vec<Bundle>> {
+    pub fn fit(&self, kernels: Vec<Kernel>, slots: &mut Vec<Slot>, results: &[usize]) -> Result<Vec<Bundle>> {
         let mut fitted = || -> Vec<Kernel> {
             kernels.iter().flat_map(|kernel| fit::fit(kernel.clone(), &self.hardware, slots)).collect()
         };
         let first_choice = fitted();
         // A failed test turns tensor cores off, so the kernels must be fitted again.
         let kernels = if self.prove_tiles(&first_choice)? { first_choice } else { fitted() };
+        let kernels = dequantise::in_tiles(kernels, slots, results, &self.hardware);
         Ok(bundle::bundle(kernels, &self.hardware))
     }
 

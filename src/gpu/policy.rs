@@ -57,6 +57,8 @@ pub struct Policy {
     pub bundle: usize,
     /// Matmuls that accumulate into one result share a shader, which has a loop for each.
     pub fuses_addends: bool,
+    /// Up to so many rows, a tile dequantises a weight as it stages it. For more, a scratch copy pays.
+    pub dequantising_rows: usize,
     /// See [`FusionLimits::small_matvec`](crate::kernel::FusionLimits::small_matvec).
     pub small_matvec: usize,
     /// The cores (SMs or compute units) of a typical GPU of the class, since wgpu does not report them.
@@ -111,6 +113,7 @@ const OTHER: Policy = Policy {
     split: SplitRule::FillCores,
     bundle: 6,
     fuses_addends: true,
+    dequantising_rows: 4096,
     small_matvec: 1 << 21,
     cores: 16,
     busy_invocations: 1 << 13,

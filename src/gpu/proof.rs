@@ -60,7 +60,7 @@ impl Gpu {
         let step = side as i64;
         let operand = |slot: usize, dtype: DType, strides: [i64; 3]| {
             let layout = Layout::from_dims(shape.into_iter().zip(strides), 0);
-            Operand { slot: Some(slot), dtype, layout, shift: None, written: slot == 1 }
+            Operand { slot: Some(slot), dtype, layout, shift: None, written: slot == 1, packed: None }
         };
         let [a_k_major, b_k_major] = k_major;
         let a = operand(0, DType::F16, if a_k_major { [step, 0, 1] } else { [1, 0, step] });

@@ -132,7 +132,7 @@ impl Tile {
     }
 
     /// The bytes of workgroup memory that it needs, with the worse layout of each operand.
-    fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         let TileSize { rows, columns, depth, blocks_down: down, blocks_across: across } = self.size;
         let Some(cores) = self.tensor_cores else { return self.copies * depth * 4 * (rows + columns + 8) };
         let operand = |side: usize| 2 * (side * depth + 8 * side.max(depth));

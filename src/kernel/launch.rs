@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
-use super::Slot;
+use super::{PackedAs, Slot};
 use crate::DType;
 use crate::layout::Layout;
 
@@ -18,11 +18,6 @@ pub struct HandWritten {
     /// No index or divisor depends on data, so it can be built without naga's runtime checks.
     pub is_tiled: bool,
     pub on_cpu: Option<fn(Host)>,
-}
-
-impl HandWritten {
-    /// The name of the kernel that dequantises a weight into a buffer.
-    pub const DEQUANTISE: &str = "expand";
 }
 
 impl PartialEq for HandWritten {
@@ -86,6 +81,8 @@ pub struct Launch {
     pub outputs: Vec<Slot>,
     pub groups: usize,
     pub flops: u64,
+    /// The slab that it reads, if all that it does is to dequantise that.
+    pub dequantises: Option<PackedAs>,
 }
 
 // Every step hashes its launches, and these few fields tell nearly all of them apart.

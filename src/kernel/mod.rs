@@ -18,8 +18,8 @@ pub use launch::{Binding, HandWritten, Host, Interface, Launch, Name, Role, Sett
 pub use program::{ColumnLoop, Instr, Passes, Program, Store, Value};
 pub use scalar::{Binary, Map, Reduction, Runner, Unary};
 
-use crate::DType;
 use crate::layout::{Layout, Shape, count};
+use crate::{DType, Format};
 
 /// An offset reaches a kernel in two parts: its remainder by this, which is fixed in the plan, and the rest, which is a
 /// runtime argument. So a kernel knows its operands' alignment.
@@ -66,6 +66,15 @@ pub struct Operand {
     /// The plan's argument that is added to the layout's offset.
     pub shift: Option<usize>,
     pub written: bool,
+    /// Set if the slot holds quantised weights. The type and the layout are then those of the dequantised ones.
+    pub packed: Option<PackedAs>,
+}
+
+/// A slab of `len` weights in a storage format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PackedAs {
+    pub format: Format,
+    pub len: usize,
 }
 
 /// A buffer that kernels pass values through.
@@ -139,6 +148,10 @@ impl Operand {
 
     pub fn moves_along(&self, axes: &[usize]) -> bool {
         axes.iter().any(|&axis| self.layout.shape[axis] > 1 && self.layout.strides[axis] != 0)
+    }
+
+    fn bytes_per_element(&self) -> f64 {
+        self.packed.map_or(self.dtype.bytes() as f64, |slab| f64::from(slab.format.bits_per_weight()) / 8.0)
     }
 
     /// How many elements it touches, counting a broadcast one once.
@@ -224,6 +237,8 @@ impl Kernel {
     pub fn bounds(&self, operand: usize) -> (i64, i64) {
         let (low, high) = self.operands[operand].layout.bounds();
         match self.body {
+            // A slab is bound whole, and its positions are not places in its buffer.
+            _ if self.operands[operand].packed.is_some() => (0, 0),
             Body::Gather(axis) | Body::Scatter(axis) if operand == 0 => {
                 let first = axis.first as i64 * axis.stride;
                 let last = (axis.first + axis.len - 1) as i64 * axis.stride;
@@ -264,7 +279,7 @@ impl Kernel {
 
     fn moved_bytes(&self) -> f64 {
         let stored = self.operands.iter().enumerate().filter(|(_, operand)| operand.slot.is_some());
-        stored.map(|(place, operand)| self.moved_elements(place) * operand.dtype.bytes() as f64).sum()
+        stored.map(|(place, operand)| self.moved_elements(place) * operand.bytes_per_element()).sum()
     }
 
     /// The floating-point operations of its matmuls, whether they run as tiles or as plain reductions.

@@ -73,7 +73,14 @@ impl Kernel {
             let Instr::Reduce(op, _) = program.values[value].instr else { continue };
             let dtype = program.values[value].dtype.computed();
             slots.push(Slot { len: partial.len(), dtype });
-            let partials = |layout| Operand { slot: Some(slots.len() - 1), dtype, layout, shift: None, written: false };
+            let partials = |layout| Operand {
+                slot: Some(slots.len() - 1),
+                dtype,
+                layout,
+                shift: None,
+                written: false,
+                packed: None,
+            };
             let mut spread = Layout::repeated(&self.shape);
             spread.strides[..self.row_rank].copy_from_slice(&partial.strides[1..]);
             early.stores.push(Store { operand: first.operands.len(), value });
@@ -166,7 +173,7 @@ impl Kernel {
     fn f32_per_row(&self, slot: usize) -> Operand {
         let (rows, columns) = self.shape.split_at(self.row_rank);
         let layout = Layout::from_dims(Layout::contiguous(rows).dims().chain(Layout::repeated(columns).dims()), 0);
-        Operand { slot: Some(slot), dtype: DType::F32, layout, shift: None, written: false }
+        Operand { slot: Some(slot), dtype: DType::F32, layout, shift: None, written: false, packed: None }
     }
 
     /// This kernel with a new program: `onto`, followed by the values that `program`'s stores need. Each `(old, new)`

@@ -245,7 +245,12 @@ impl LanguageModel {
         self.lm_head.logits(hidden_states)
     }
 
-    pub(super) fn run_decoder(&self, tokens: &Tensor, cache: Option<&mut KvCache>, row: Option<&RowLayout>) -> Result<Tensor> {
+    pub(super) fn run_decoder(
+        &self,
+        tokens: &Tensor,
+        cache: Option<&mut KvCache>,
+        row: Option<&RowLayout>,
+    ) -> Result<Tensor> {
         let plan = &self.memory_plan;
         let recomputed = match plan.kept_tokens / tokens.len() {
             0 => usize::MAX,

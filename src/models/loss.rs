@@ -1,9 +1,9 @@
 //! The next-token loss and log-probabilities. The LM head runs on scored positions alone and in chunks, so a batch's whole
 //! logits never exist.
 
-use super::{LanguageModel, PackedBatch};
 use super::labels::{Labels, ScoredRows};
 use super::lm_head::GRADIENT_SCALE;
+use super::{LanguageModel, PackedBatch};
 use crate::{CrossEntropyOptions, DType, Error, Param, Result, Tensor, checkpoint, custom_gradient, eval, no_grad};
 
 /// How well a model predicts a batch, from [`LanguageModel::score`].

@@ -98,7 +98,9 @@ impl Packer {
             let example = examples[place];
             trie.add(example, self.shares_prefixes);
             let has_room = |group: &&mut Vec<usize>| {
-                group.len() < max_examples && trie.len() <= max_tokens && self.is_long(examples[group[0]]) == self.is_long(example)
+                group.len() < max_examples
+                    && trie.len() <= max_tokens
+                    && self.is_long(examples[group[0]]) == self.is_long(example)
             };
             if let Some(group) = groups.last_mut().filter(has_room) {
                 group.push(place);
@@ -124,7 +126,10 @@ impl Packer {
         }
         let longest = tries.iter().flat_map(|trie| &trie.depths).max().map_or(0, |depth| depth + 1);
         if longest > self.context {
-            return Err(Error::invalid("pack", format!("{longest} tokens are past the context length, {}", self.context)));
+            return Err(Error::invalid(
+                "pack",
+                format!("{longest} tokens are past the context length, {}", self.context),
+            ));
         }
         Ok(PackedBatch { rows: tries.into_iter().map(|trie| trie.upload(max_tokens, device)).collect::<Result<_>>()? })
     }
@@ -189,7 +194,10 @@ impl<'a> Trie<'a> {
         self.labels.resize(scored, IGNORED);
         Ok(Row {
             tokens: Tensor::from_slice(&self.tokens, [1, len], device)?,
-            layout: RowLayout { tree: TokenTree::new(&self.depths, device)?, scored: Tensor::new(self.scored, device)? },
+            layout: RowLayout {
+                tree: TokenTree::new(&self.depths, device)?,
+                scored: Tensor::new(self.scored, device)?,
+            },
             labels: self.labels,
         })
     }

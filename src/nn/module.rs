@@ -179,7 +179,8 @@ impl Visitor {
     }
 
     pub(super) fn over(module: &(impl Module + ?Sized)) -> Self {
-        let mut visitor = Self { path: String::new(), params: Vec::new(), modes: Vec::new(), has_dropout: false, sites: Vec::new() };
+        let mut visitor =
+            Self { path: String::new(), params: Vec::new(), modes: Vec::new(), has_dropout: false, sites: Vec::new() };
         module.visit(&mut visitor);
         visitor
     }

@@ -106,7 +106,14 @@ impl Emitter<'_> {
                 let mut operands = self.stored_reads(&entry.reads[1..]);
                 operands.insert(
                     0,
-                    Operand { slot, dtype: entry.dtype, layout: (**table).clone(), shift: None, written: true },
+                    Operand {
+                        slot,
+                        dtype: entry.dtype,
+                        layout: (**table).clone(),
+                        shift: None,
+                        written: true,
+                        packed: None,
+                    },
                 );
                 (Body::Scatter(*axis), operands, group.shape.len() - 1)
             }
@@ -147,7 +154,14 @@ impl Emitter<'_> {
                 None => self.add_slot(output),
             };
             let layout = Layout::contiguous(&[output.len]);
-            operands.push(Operand { slot: Some(slot), dtype: output.dtype, layout, shift: None, written: true });
+            operands.push(Operand {
+                slot: Some(slot),
+                dtype: output.dtype,
+                layout,
+                shift: None,
+                written: true,
+                packed: None,
+            });
             written.push(slot);
         }
         self.launched.insert(node, written);
@@ -158,7 +172,14 @@ impl Emitter<'_> {
     }
 
     fn result(&mut self, node: usize, layout: Layout) -> Operand {
-        Operand { slot: Some(self.new_slot(node)), dtype: self.trace[node].dtype, layout, shift: None, written: true }
+        Operand {
+            slot: Some(self.new_slot(node)),
+            dtype: self.trace[node].dtype,
+            layout,
+            shift: None,
+            written: true,
+            packed: None,
+        }
     }
 
     fn stored_reads(&mut self, reads: &[Read]) -> Vec<Operand> {
@@ -178,6 +199,7 @@ impl Emitter<'_> {
             layout: layout.clone(),
             shift: read.shift,
             written: false,
+            packed: None,
         }
     }
 
@@ -188,7 +210,10 @@ impl Emitter<'_> {
         let copied = draft.program.push(Instr::Map(Map::Cast, [value].into_iter().collect()), into.dtype);
         let slot = self.add_slot(into);
         let layout = Layout::contiguous(&read.layout.shape);
-        draft.store(Operand { slot: Some(slot), dtype: into.dtype, layout, shift: None, written: true }, copied);
+        draft.store(
+            Operand { slot: Some(slot), dtype: into.dtype, layout, shift: None, written: true, packed: None },
+            copied,
+        );
         let shape = &read.layout.shape;
         let Draft { program, operands, scalars, .. } = draft;
         let kernel = Kernel::new(shape.clone(), shape.len(), operands, Body::Fused(program));
@@ -257,7 +282,14 @@ impl Emitter<'_> {
                     let mut inputs: smallvec::SmallVec<[usize; 3]> = [input(self, 1)].into_iter().collect();
                     let slot = Some(self.writable_base(group));
                     let layout = member.access.clone();
-                    let target = Operand { slot, dtype: entry.dtype, layout, shift: entry.argument, written: false };
+                    let target = Operand {
+                        slot,
+                        dtype: entry.dtype,
+                        layout,
+                        shift: entry.argument,
+                        written: false,
+                        packed: None,
+                    };
                     if *add {
                         inputs.push(draft.load(target.clone(), None));
                     }

@@ -43,7 +43,8 @@ impl Plan {
         let mut schedule = emit::emit(&trace, &fuse::fuse(&trace, limits));
         inline::inline(&mut schedule, limits);
         let emit::Schedule { kernels, mut slots, inputs, outputs } = schedule;
-        let bundles = backend.fit(kernels, &mut slots)?;
+        let results = Vec::from_iter(outputs.iter().map(|&(_, slot)| slot));
+        let bundles = backend.fit(kernels, &mut slots, &results)?;
         let sizes: Vec<u64> = slots.iter().map(|slot| slot.len as u64 * slot.dtype.bytes()).collect();
         let (sources, slots) = assign::assign(&trace, &bundles, &sizes, &inputs, &outputs);
         if options.print_plans {

@@ -72,7 +72,8 @@ impl Planner<'_> {
         let examples = task.training_examples();
         let StepTrial { mut learner, settings, .. } = self.trial(task, Some(plan), self.device.clone())?;
         let orders = (0..).map(|epoch| permutation(examples, settings.seed_for(epoch)));
-        let groups = orders.flat_map(|order| Vec::from_iter(order.chunks(settings.examples_per_step()).map(<[_]>::to_vec)));
+        let groups =
+            orders.flat_map(|order| Vec::from_iter(order.chunks(settings.examples_per_step()).map(<[_]>::to_vec)));
         let mut steps = Vec::new();
         for (number, indices) in groups.take(settings.last_step(examples)).enumerate() {
             Interrupt::check()?;
@@ -131,7 +132,9 @@ impl<T: Task> Trial for StepTrial<T> {
         self.learner.set_plan(*plan)?;
         // The second micro-batch adds to the gradients of the first, and later ones take no more memory.
         let workload = self.workload();
-        let at_once = workload.tokens.map_or(plan.micro_batch, |longest| plan.row_tokens.div_ceil(longest.max(1)).min(plan.micro_batch));
+        let at_once = workload
+            .tokens
+            .map_or(plan.micro_batch, |longest| plan.row_tokens.div_ceil(longest.max(1)).min(plan.micro_batch));
         self.measure(self.settings.examples_per_step().min(2 * at_once))
     }
 }

@@ -5,6 +5,7 @@ mod index;
 pub mod matmul;
 mod memory;
 pub mod operand;
+pub mod packed;
 mod register_tile;
 mod source;
 
@@ -214,6 +215,11 @@ fn generated(bundle: &[Kernel], hardware: &Hardware) -> Lowered {
                 let buffers = operands.iter().filter_map(|x| Some(x.buffer? + 1)).max();
                 for ((operand, binding), pack) in kernel.operands.iter().zip(operand::bindings(kernel)).zip(packs) {
                     let buffer = binding.map(|binding| buffers.unwrap_or(0) + binding);
+                    for (name, word) in
+                        operand.packed.iter().flat_map(|slab| packed::format_words(slab.format, slab.len))
+                    {
+                        sizes.push((format!("{name}_of{}", operands.len()), word));
+                    }
                     operands.push(OperandVariant::new(operand, buffer, &ranges, pack, &suffix, hardware));
                     axis_words.extend(ranges.iter().flat_map(|(_, axes)| operand::axis_words(operand, axes)));
                 }

@@ -1,10 +1,13 @@
 //! How a shader reaches one operand: the Rust side of `shaders/operands.wgsl`.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
+use super::packed::format_settings;
 use crate::DType;
 use crate::gpu::hardware::Hardware;
-use crate::kernel::{Kernel, Operand};
+use crate::kernel::{Kernel, Operand, Setting};
 use crate::layout::Shape;
 
 /// The packs that a kernel wants of an operand.
@@ -68,6 +71,8 @@ pub struct OperandVariant {
     pub along: &'static str,
     /// The name in `params` of that range's size.
     count: String,
+    /// The settings of its storage format, if it is quantised.
+    format: Option<BTreeMap<&'static str, Setting>>,
     #[serde(flatten)]
     access: Access,
 }
@@ -123,8 +128,9 @@ impl Access {
         let unit =
             if spacing == Spacing::Adjacent && operand.slot.is_some() { 1 << alignment.trailing_zeros() } else { 1 };
         let is_16_bytes = operand.slot.is_some() && width as u64 * operand.dtype.bytes() == 16;
-        let whole_pack = may_straddle && is_16_bytes && (unit == width || (stride == 1 && line.shape.len() == 1));
-        let straddles = whole_pack && unit < width;
+        let is_plain_pack = may_straddle && is_16_bytes && (unit == width || (stride == 1 && line.shape.len() == 1));
+        let whole_pack = is_plain_pack || operand.packed.is_some();
+        let straddles = is_plain_pack && unit < width && operand.packed.is_none();
         let (run, unit) = if whole_pack { (width, width) } else { (run, unit) };
         let overhangs = operand.written && (spread != width || chunk < width || !line.len().is_multiple_of(width));
         Self {
@@ -182,13 +188,20 @@ impl OperandVariant {
             ranges: ranges.iter().map(|(name, axes)| Span { name, rank: rank(axes) }).collect(),
             along: packing.along,
             count: format!("{}_count{suffix}", packing.along),
+            format: operand.packed.map(|slab| format_settings(slab.format).into_iter().collect()),
             access: Access::of(operand, packed_axes, packing, hardware),
         }
+    }
+
+    /// Whether its shader needs the helpers for f16, as some storage formats do.
+    pub fn has_halves(&self) -> bool {
+        self.dtype == DType::F16 || self.format.is_some()
     }
 
     /// The element type of the operand's binding, which another operand may write to.
     pub fn element(&self, written: bool, has_f16: bool) -> String {
         match (self.access.paired, self.access.unit) {
+            _ if self.format.is_some() => "u32".into(),
             (true, 2) => "u64".into(),
             (true, unit) => format!("vec{}<u64>", unit / 2),
             (false, unit) => element_type(self.dtype, unit, written, has_f16),

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value as Json, context};
 
-use super::operand::{element_type, type_name};
+use super::operand::{OperandVariant, element_type, type_name};
 use super::{KernelKind, Part, Shader, Variant, suffix};
 use crate::kernel::{Binding, ColumnLoop, Instr, Interface, MATMUL_SUM, Map, Passes, Reduction, Role, Setting, Value};
 use crate::{DType, Error, Result};
@@ -38,6 +38,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "operands.wgsl",
         "program.wgsl",
         "runs.wgsl",
+        "slab.wgsl",
         "settings.wgsl",
         "tile.wgsl",
         "tile_plain.wgsl",
@@ -140,7 +141,7 @@ impl Variant {
             scalars => self.scalars,
             int64 => self.int64,
             f16 => self.uses_tensor_cores() || buffers.iter().any(|(_, element)| element == "f16"),
-            halves => self.operands.iter().any(|x| x.dtype == DType::F16) || values.any(|x| x.dtype == DType::F16),
+            halves => self.operands.iter().any(OperandVariant::has_halves) || values.any(|x| x.dtype == DType::F16),
             buffers => buffers.iter().map(|(written, element)| context! { written, element }).collect::<Vec<_>>(),
             product => MATMUL_SUM,
             ..Json::from_serialize(settings.iter().copied().collect::<BTreeMap<_, _>>())

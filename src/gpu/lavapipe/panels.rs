@@ -56,7 +56,7 @@ fn with_panels(kernel: &Kernel, index: usize, axis: usize, slots: &mut Vec<Slot>
     for (&axis, &stride) in order.iter().zip(&panels.strides) {
         layout.strides[axis] = stride;
     }
-    matmul.operands[index] = Operand { slot, dtype: source.dtype, layout, shift: None, written: false };
+    matmul.operands[index] = Operand { slot, dtype: source.dtype, layout, shift: None, written: false, packed: None };
 
     let mut program = Program::default();
     let loaded = program.push(Instr::Load(0), source.dtype);

@@ -33,7 +33,7 @@ pub use proof::passes_self_test;
 
 use crate::gpu::Hardware;
 use crate::graph::{Inputs, Node, State, View};
-use crate::kernel::{Binding, Interface, Launch, Name, Role, Slot};
+use crate::kernel::{Binding, Interface, Launch, Name, PackedAs, Role, Slot};
 use crate::layout::Layout;
 use crate::tensor::checked_len;
 use crate::{DType, Device, Error, Result, Tensor};
@@ -58,6 +58,7 @@ pub struct Launcher {
     words: Vec<u32>,
     outputs: Vec<(Slot, Layout)>,
     flops: u64,
+    dequantises: Option<PackedAs>,
     /// The most bytes that one binding spans.
     widest: u64,
 }
@@ -73,18 +74,13 @@ impl Launcher {
         let inputs = Inputs::new();
         let words = Vec::with_capacity(USUAL);
         let outputs = Vec::new();
-        Self { device: device.clone(), interface, inputs, words, outputs, flops: 0, widest: 0 }
+        Self { device: device.clone(), interface, inputs, words, outputs, flops: 0, dequantises: None, widest: 0 }
     }
 
     /// Sets a compile-time constant of the shader: a `usize`, a `bool` or the name of a type.
     pub fn set(&mut self, name: &'static str, value: impl Into<Setting>) -> &mut Self {
         self.interface.settings.push((name, value.into()));
         self
-    }
-
-    /// Sets a string that only the shader's template sees.
-    pub fn choose(&mut self, name: &'static str, choice: &'static str) -> &mut Self {
-        self.set(name, Setting::Choice(choice))
     }
 
     /// A `u32` in `params`. A negative stride wraps, and so does the shader's arithmetic.
@@ -130,6 +126,12 @@ impl Launcher {
         self
     }
 
+    /// Declares that its one output is all of its one input, dequantised. A matmul may then read the input in its place.
+    pub fn dequantises(&mut self, slab: PackedAs) -> &mut Self {
+        self.dequantises = Some(slab);
+        self
+    }
+
     /// Whether the device can bind all of this, or the family has a form for the CPU.
     pub fn fits(&self) -> bool {
         hardware(&self.device).map_or(self.interface.family.on_cpu.is_some(), |Hardware { can, .. }| {
@@ -167,8 +169,9 @@ impl Launcher {
     }
 
     fn record(self, groups: usize) -> Result<Vec<Tensor>> {
-        let Self { device, interface, inputs, words, outputs, flops, .. } = self;
-        let launch = Launch { interface, outputs: outputs.iter().map(|(slot, _)| *slot).collect(), groups, flops };
+        let Self { device, interface, inputs, words, outputs, flops, dequantises, .. } = self;
+        let launch =
+            Launch { interface, outputs: outputs.iter().map(|(slot, _)| *slot).collect(), groups, flops, dequantises };
         let (nodes, overdue) = Node::launch(Arc::new(launch), inputs, words);
         if overdue {
             device.evaluate(&nodes.iter().collect::<Vec<_>>())?;

@@ -3,12 +3,14 @@
 
 use super::{HandWritten, Host, Launcher, hardware};
 use crate::cpu::threads::for_each_part;
-use crate::format::runs::{RUN, Regions, Slab};
-use crate::format::{Coarse, Fine, Level, SPECS};
+use crate::format::SPECS;
+use crate::format::runs::{RUN, Slab};
+use crate::gpu::{format_settings, format_words, rounding};
+use crate::kernel::PackedAs;
 use crate::{DType, Error, Format, Result, Tensor};
 
 static DEQUANTISE: HandWritten = HandWritten {
-    name: HandWritten::DEQUANTISE,
+    name: "expand",
     shader: include_str!("../../../shaders/expand.wgsl"),
     is_tiled: false,
     on_cpu: Some(dequantise_on_cpu),
@@ -39,6 +41,7 @@ impl Rows<'_> {
     pub fn dequantised(&self, dtype: DType) -> Result<Tensor> {
         let mut launcher = self.launcher(&DEQUANTISE);
         launcher.set("INDEXED", false).write("result", &self.shape, dtype, 4)?;
+        launcher.dequantises(PackedAs { format: self.format, len: self.shape[0] * self.shape[1] });
         self.run_dequantise(launcher, self.shape[0])
     }
 
@@ -85,52 +88,18 @@ impl Rows<'_> {
     }
 
     fn launcher(&self, family: &'static HandWritten) -> Launcher {
-        let spec = self.format.spec();
         let [rows, columns] = self.shape;
         let mut launcher = Launcher::new(family, self.words.device());
-        let regions = Regions::of(spec, rows * columns);
-        let coarse = match spec.coarse {
-            Coarse::None => "none",
-            Coarse::Scale => "scale",
-            Coarse::ScaleAndOffset => "scale and offset",
-            Coarse::WideScale => "wide scale",
-            Coarse::Exponent => "exponent",
-        };
-        let fine = match spec.fine {
-            Fine::None => "none",
-            Fine::Scales => "scales",
-            Fine::ScaleAndOffset => "scale and offset",
-            Fine::Nibbles => "nibbles",
-            Fine::Floats => "floats",
-            Fine::Odd => "odd",
-        };
-        launcher.set("THREADS", THREADS).set("LOW", spec.low.bits).set("HIGH", spec.high.bits);
-        launcher.choose("COARSE", coarse).choose("FINE", fine).choose("ROUNDING", rounding(self.format));
-        launcher.set("RUNS_IN_BLOCK", spec.len / RUN).set("FLOAT", matches!(spec.level, Level::Float));
-        launcher.set("BIAS", if let Level::Less(bias) = spec.level { usize::from(bias) } else { 0 });
-        launcher.set("TABLE", matches!(spec.level, Level::Table(_)));
-        if let Level::Table(levels) = spec.level {
-            for (at, &level) in levels.iter().enumerate() {
-                launcher.float(format!("level_{at}"), level.into());
-            }
+        launcher.set("THREADS", THREADS);
+        for (name, setting) in format_settings(self.format) {
+            launcher.set(name, setting);
         }
-        if let Some(codebook) = spec.codebook {
-            launcher.set("ENTRY_QUADS", codebook.quads);
-            launcher.word("grid", regions.grid).word("last_entry", codebook.entries - 1);
+        for (name, word) in format_words(self.format, rows * columns) {
+            launcher.word(name, word);
         }
-        launcher.word("high", regions.high).word("fine", regions.fine).word("coarse", regions.coarse);
         launcher.word("rows", rows).word("columns", columns).word("stored_as", self.format as usize);
         launcher.read("slab", self.words, 4);
         launcher
-    }
-}
-
-/// The 16-bit float type that each dequantised weight is rounded to, if any.
-fn rounding(format: Format) -> &'static str {
-    match format {
-        Format::F16 | Format::NF4_F16 => "f16",
-        Format::BF16 | Format::NF4_BF16 => "bf16",
-        _ => "none",
     }
 }
 

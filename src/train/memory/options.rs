@@ -102,7 +102,12 @@ impl MemoryOptions {
     }
 
     /// `plan` with about half as much in a micro-batch, but with packed rows of at least `shortest` tokens.
-    pub(super) fn with_smaller_batches(&self, plan: MemoryPlan, workload: &Workload, shortest: usize) -> Option<MemoryPlan> {
+    pub(super) fn with_smaller_batches(
+        &self,
+        plan: MemoryPlan,
+        workload: &Workload,
+        shortest: usize,
+    ) -> Option<MemoryPlan> {
         if !workload.can_split_batches || self.micro_batch.is_some() {
             return None;
         }
@@ -157,7 +162,9 @@ pub fn describe(plan: &MemoryPlan, workload: &Workload) -> String {
     match plan.kept_blocks(workload) {
         _ if !plan.recompute => {}
         0 => parts.push("gradient checkpointing".into()),
-        kept => parts.push(format!("gradient checkpointing of {} of {} blocks", workload.layers - kept, workload.layers)),
+        kept => {
+            parts.push(format!("gradient checkpointing of {} of {} blocks", workload.layers - kept, workload.layers))
+        }
     }
     if plan.offload {
         parts.push("activations offloaded to the host".into());

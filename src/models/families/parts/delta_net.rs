@@ -74,7 +74,13 @@ impl DeltaNet {
     }
 
     /// In a packed row, whose `tree` does not fork, each example starts afresh.
-    pub fn forward(&self, x: &Input, precision: Precision, tree: Option<&TokenTree>, cache: Option<&mut KvCache>) -> Result<Tensor> {
+    pub fn forward(
+        &self,
+        x: &Input,
+        precision: Precision,
+        tree: Option<&TokenTree>,
+        cache: Option<&mut KvCache>,
+    ) -> Result<Tensor> {
         let DeltaNetConfig { key_heads, value_heads: heads, key_dim, value_dim, conv_kernel } = self.config;
         let project = |layer: &Linear| x.through(layer)?.cast(DType::F32);
         let signal = project(&self.in_proj_qkv)?;
@@ -111,7 +117,8 @@ impl DeltaNet {
             beta: by_head(&project(&self.in_proj_b)?.sigmoid()?, heads)?,
             decay: by_head(&decay, heads)?,
         };
-        let (read, state) = if time == 1 { tokens.one_step(&state)? } else { tokens.in_chunks(state, depths.as_ref())? };
+        let (read, state) =
+            if time == 1 { tokens.one_step(&state)? } else { tokens.in_chunks(state, depths.as_ref())? };
         if let Some(cache) = cache {
             // A view would keep the whole signal.
             cache.set_state(self.layer, vec![signal.slice(1, time..)?.mul(1)?, state]);
@@ -162,7 +169,8 @@ impl Tokens {
         let column = Tensor::arange(0, len, 1, keys.device())?;
         let row = column.unsqueeze(1)?;
         let between = row.ge(&column)?.where_cond(so_far.sub(so_far.transpose(-1, -2))?, f64::NEG_INFINITY)?.exp()?;
-        let depths = depths.map(|depths| depths.pad(&[[0, chunks * len - time], [0, 0]], 0.0)?.reshape([chunks, len, 1]));
+        let depths =
+            depths.map(|depths| depths.pad(&[[0, chunks * len - time], [0, 0]], 0.0)?.reshape([chunks, len, 1]));
         let depths = depths.transpose()?;
         let between = within_example(depths.as_ref(), row.sub(&column)?, between)?;
         // How much of the state at a chunk's start each token finds.

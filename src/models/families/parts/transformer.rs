@@ -105,7 +105,10 @@ impl<B> Transformer<B> {
     pub fn passes(&self, tokens: &Tensor, blocks: &Blocks) -> Result<Vec<Pass>> {
         let precision = self.precision(blocks);
         let angles = self.ropes.at(blocks, tokens.size(1)?)?;
-        Ok(angles.into_iter().map(|angles| Pass { precision, angles, tree: blocks.tree().cloned(), shared_kv: None }).collect())
+        Ok(angles
+            .into_iter()
+            .map(|angles| Pass { precision, angles, tree: blocks.tree().cloned(), shared_kv: None })
+            .collect())
     }
 
     /// The start of the residual stream. That stays f32: these models were trained in bf16, and a few features outgrow f16.

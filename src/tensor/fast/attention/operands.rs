@@ -128,7 +128,10 @@ impl Operands {
         let filled = problem.filled.unwrap_or(keys);
         // With no window, every query is placed after every key.
         let lead = if problem.window.is_some() { filled as i64 - queries as i64 } else { keys as i64 };
-        launcher.word("filled", filled).word("lead", lead).word("window", problem.window_in_places().unwrap_or(ENDLESS));
+        launcher
+            .word("filled", filled)
+            .word("lead", lead)
+            .word("window", problem.window_in_places().unwrap_or(ENDLESS));
         let Dropout { key: seed, threshold, gain } =
             problem.dropout.unwrap_or(Dropout { key: 0, threshold: 0, gain: 1.0 });
         launcher.word("seed_low", seed as u32).word("seed_high", seed >> 32).word("threshold", threshold);

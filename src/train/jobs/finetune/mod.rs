@@ -290,7 +290,8 @@ impl Job for &Finetune {
         };
         let tokenization = saved.as_ref().map_or_else(Tokenization::default, |saved| saved.tokenization);
         let corpus = self.corpus(tokenization)?.ok_or_else(|| Error::job(format_args!("give {DATA} to train on")))?;
-        let Prepared { recipe, corpus, tokenizer, has_template_defaults, dataset } = self.prepare(corpus, saved.as_ref(), setup)?;
+        let Prepared { recipe, corpus, tokenizer, has_template_defaults, dataset } =
+            self.prepare(corpus, saved.as_ref(), setup)?;
 
         let mut task = setup.fit_with(
             |planner, limit| remedies::search(&recipe, planner, dataset.longest(), limit),

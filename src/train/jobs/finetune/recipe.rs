@@ -77,7 +77,9 @@ impl Recipe {
         let adapters = self.adapters.as_ref().map(|spec| self.attach(&mut model, spec)).transpose()?;
         let longest = dataset.longest();
         let packer = self.rows.and(model.packer());
-        let usual_row = packer.and(self.rows).map(|rows| rows.usual_len.unwrap_or(usize::MAX).min(rows.batch.saturating_mul(longest)));
+        let usual_row = packer
+            .and(self.rows)
+            .map(|rows| rows.usual_len.unwrap_or(usize::MAX).min(rows.batch.saturating_mul(longest)));
         Ok(NextToken {
             batcher: Batcher { packer, max_tokens: usize::MAX },
             usual_row,
