@@ -128,6 +128,6 @@ def _plain(value: Any, place: str) -> object:
     if hasattr(value, "tolist"):
         return _plain(value.tolist(), place)
     # Such as an Interval or a Period.
-    if type(value).__module__.startswith("pandas._libs"):
+    if type(value).__module__.startswith("pandas") and not _is_table(value):
         return str(value)
     raise TypeError(f"{place} holds a value of type {type(value).__name__}; convert it, or leave it out")

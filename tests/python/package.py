@@ -101,7 +101,7 @@ class Package(unittest.TestCase):
 
     def test_arrow_does_not_pad_a_tool_call_with_the_others_arguments(self):
         tilegrad.finetune("tiny", "text.txt", out="calls", steps=1, context=128, device="cpu")
-        template = "{% for m in messages %}{{ m.content or m.tool_calls[0].function.arguments | tojson }}{% endfor %}"
+        template = "{% for m in messages %}{{ m.content or m.tool_calls[0].function | tojson }}{% endfor %}"
         Path("calls/chat_template.jinja").write_text(template)
         calls = [[{"function": {"name": "f", "arguments": given}}] for given in [{"city": "Rome"}, {"ticker": "X"}]]
         chats = [{"messages": [CHAT[0], {"role": "assistant", "content": None, "tool_calls": call}]} for call in calls]
