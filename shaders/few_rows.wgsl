@@ -4,6 +4,14 @@
 # include "slab.wgsl"
 
 # set batch = range(BATCH)
+# macro load(input)
+        # for quad in range(8)
+        let x_{{ input }}_{{ quad }} = read_x(input_{{ input }} + column * 8u + {{ quad }}u);
+        # endfor
+        # for half in range(2) if SCALES_SUMS
+        let total_{{ input }}_{{ half }} = dot(vec4(1.0), {% for quad in range(4 * half, 4 * half + 4) %}x_{{ input }}_{{ quad }}{{ " + " if not loop.last }}{% endfor %});
+        # endfor
+# endmacro
 var<workgroup> partials: array<vec4<f32>, THREADS * BATCH>;
 
 @compute @workgroup_size(THREADS)
@@ -23,13 +31,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     # endfor
 
     for (var column = local % TEAM; column < params.row_runs; column += TEAM) {
-        # for input in batch
-        #   for quad in range(8)
-        let x_{{ input }}_{{ quad }} = read_x(input_{{ input }} + column * 8u + {{ quad }}u);
-        #   endfor
-        #   for half in range(2) if SCALES_SUMS
-        let total_{{ input }}_{{ half }} = dot(vec4(1.0), {% for quad in range(4 * half, 4 * half + 4) %}x_{{ input }}_{{ quad }}{{ " + " if not loop.last }}{% endfor %});
-        #   endfor
+        // With one row, each input is loaded just before its use, to spare registers.
+        # for input in batch if ROWS > 1
+{{ load(input) }}
         # endfor
         # for row in range(ROWS)
         {
@@ -62,6 +66,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
             #   endif
             # endfor
             # for input in batch
+            #   if ROWS == 1
+{{ load(input) }}
+            #   endif
             #   for half in range(2)
             {
                 var sum = 0.0;

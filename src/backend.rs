@@ -117,6 +117,14 @@ impl Backend {
         on_either!(Self, self, |device| device.pool.set_memory_target(bytes));
     }
 
+    pub fn set_lending(&self, lends: bool) {
+        on_either!(Self, self, |device| device.pool.set_lending(lends));
+    }
+
+    pub fn free_sizes(&self) -> Vec<u64> {
+        on_either!(Self, self, |device| device.pool.free_sizes())
+    }
+
     pub fn update_counters<R>(&self, access: impl FnOnce(&mut Counters) -> R) -> R {
         on_either!(Self, self, |device| device.pool.counters(access))
     }
@@ -213,8 +221,8 @@ impl Backend {
         let judge = |words: Vec<u32>| if words[0] == 0 { Ok(()) } else { Err(error) };
         match self {
             Self::Gpu(gpu) => {
-                let words = gpu.start_read(storage.on_gpu(), DType::Bool, 0..1, None);
-                Verdict::of(async move { judge(words.await?) })
+                let flag = gpu.watch_flag(storage.on_gpu());
+                Verdict::of(async move { judge(vec![flag.await?]) })
             }
             Self::Cpu(cpu) => {
                 Verdict::of(std::future::ready(cpu.read(storage.on_cpu(), DType::Bool, 0..1).and_then(judge)))
@@ -232,7 +240,12 @@ impl Backend {
     pub async fn wait_for_verdicts(&self, verdicts: &[Verdict]) -> Result<()> {
         for verdict in verdicts {
             match self {
-                Self::Gpu(gpu) => gpu.drive(verdict.wait()).await?,
+                Self::Gpu(gpu) => {
+                    if verdict.peek().is_none() {
+                        gpu.read_flags();
+                    }
+                    gpu.drive(verdict.wait()).await?
+                }
                 Self::Cpu(_) => verdict.wait().await?,
             }
         }

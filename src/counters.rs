@@ -45,10 +45,12 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub(crate) fn count(&mut self, kernel: &Summary) {
+    /// `share` is how much of its arithmetic it does.
+    pub(crate) fn count(&mut self, kernel: &Summary, share: f64) {
+        let done = |flops: u64| (flops as f64 * share) as u64;
         self.dispatches += 1;
-        self.flops = self.flops.wrapping_add(kernel.flops);
-        self.tensor_core_flops = self.tensor_core_flops.wrapping_add(kernel.tensor_core_flops());
+        self.flops = self.flops.wrapping_add(done(kernel.flops));
+        self.tensor_core_flops = self.tensor_core_flops.wrapping_add(done(kernel.tensor_core_flops()));
         self.moved_bytes = self.moved_bytes.wrapping_add(kernel.bytes);
     }
 }

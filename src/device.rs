@@ -160,8 +160,14 @@ impl Device {
 
     pub(crate) fn next_random_key(&self) -> u64 {
         let [seed, draws] = &mut *self.0.random.lock();
+        let key = Self::random_key([*seed, *draws]);
         *draws = draws.wrapping_add(1);
-        mix(mix(*seed).wrapping_add(*draws))
+        key
+    }
+
+    /// The key of the draw that follows a [`random_state`](Self::random_state).
+    pub(crate) fn random_key([seed, draws]: [u64; 2]) -> u64 {
+        mix(mix(seed).wrapping_add(draws).wrapping_add(1))
     }
 
     pub(crate) fn changed(&self) -> MutexGuard<'_, Changed> {

@@ -65,7 +65,8 @@ mod verdict;
 
 pub use adapter_class::AdapterClass;
 pub use autograd::{
-    Gradients, Param, checkpoint, checkpoint_on_host, custom_gradient, grad, gradcheck, value_and_grad,
+    Gradients, Param, checkpoint, checkpoint_on_host, custom_gradient, grad, gradcheck, selective_checkpoint,
+    value_and_grad,
 };
 pub use counters::Counters;
 pub use device::Device;

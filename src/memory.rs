@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 
 use crate::{Counters, DeviceOptions, Error, Result};
 
 const MIN_POOL_LIMIT: u64 = 64 << 20;
 const MAX_POOLED_BUFFERS: usize = 4096;
 const SMALLEST: u64 = 256;
+/// A buffer that is lent is at most this many times the size that was asked for.
+const MAX_LENT_RATIO: u64 = 4;
 
 /// The size that a request is rounded up to: eight classes to a doubling, so that near sizes share buffers.
 pub fn size_class(bytes: u64) -> u64 {
@@ -38,6 +41,10 @@ pub struct Pool<B> {
 struct PoolState<B> {
     /// By size and id. Taking the lowest id makes a training loop get the same buffers, and so the same bind groups.
     free: BTreeMap<(u64, u64), Free<B>>,
+    /// Those of the buffers that are free or in use.
+    ids: FxHashSet<u64>,
+    /// Whether a request may get a larger free buffer. That saves allocations, and holds more memory while it is in use.
+    lends: bool,
     counters: Counters,
     /// Like `peak_bytes`, but never reset.
     high_water: u64,
@@ -62,15 +69,12 @@ pub struct Lease<B: Clone> {
     pool: Arc<Pool<B>>,
 }
 
-fn next_id() -> u64 {
-    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-    NEXT_ID.fetch_add(1, Relaxed)
-}
-
 impl<B: Clone> Pool<B> {
     pub fn new(options: &DeviceOptions, largest: u64) -> Arc<Self> {
         let state = PoolState {
             free: BTreeMap::new(),
+            ids: FxHashSet::default(),
+            lends: false,
             counters: Counters::default(),
             high_water: 0,
             target: u64::MAX,
@@ -90,11 +94,13 @@ impl<B: Clone> Pool<B> {
         let refusal = Error::OutOfMemory { requested: bytes, live, budget: self.budget };
         let room = self.budget.map_or(Some(u64::MAX), |budget| budget.checked_sub(live + rounded));
         let Some(room) = room.filter(|_| bytes <= rounded) else { return Err(refusal) };
-        let reusable = state.free.range((rounded, 0)..=(rounded, u64::MAX)).next().map(|(&key, _)| key);
-        let (id, buffer) = match reusable.and_then(|key| state.free.remove_entry(&key)) {
-            Some(((_, id), free)) => {
-                state.counters.pooled_bytes -= rounded;
-                (id, free.buffer)
+        let largest = if state.lends && !is_lasting { MAX_LENT_RATIO * rounded } else { rounded };
+        let suitable = (rounded, 0)..=(largest.min(rounded.saturating_add(room)), u64::MAX);
+        let reusable = state.free.range(suitable).next().map(|(&key, _)| key);
+        let (size, id, buffer) = match reusable.and_then(|key| state.free.remove_entry(&key)) {
+            Some(((size, id), free)) => {
+                state.counters.pooled_bytes -= size;
+                (size, id, free.buffer)
             }
             None => {
                 let wanted = state.target.saturating_sub(live + rounded);
@@ -105,17 +111,18 @@ impl<B: Clone> Pool<B> {
                 };
                 let buffer = create(rounded).or_else(retry).ok_or(refusal)?;
                 state.counters.allocations += 1;
-                (next_id(), buffer)
+                (rounded, state.new_id(), buffer)
             }
         };
-        state.add_live(rounded);
-        Ok(Lease { buffer, id, bytes: rounded, shared: AtomicBool::new(is_lasting), pool: self.clone() })
+        state.add_live(size);
+        Ok(Lease { buffer, id, bytes: size, shared: AtomicBool::new(is_lasting), pool: self.clone() })
     }
 
     /// Counts a user's buffer as live while a tensor holds it.
     pub fn adopt(self: &Arc<Self>, buffer: B, bytes: u64) -> Lease<B> {
-        self.state.lock().add_live(bytes);
-        Lease { buffer, id: next_id(), bytes, shared: AtomicBool::new(true), pool: self.clone() }
+        let mut state = self.state.lock();
+        state.add_live(bytes);
+        Lease { buffer, id: state.new_id(), bytes, shared: AtomicBool::new(true), pool: self.clone() }
     }
 
     /// The bytes left in the memory budget, if there is one.
@@ -127,13 +134,31 @@ impl<B: Clone> Pool<B> {
         self.state.lock().target = bytes;
     }
 
+    /// Frees the pooled buffers, and ends any lending.
     pub fn trim(&self) {
-        self.state.lock().shrink_to(0);
+        let mut state = self.state.lock();
+        state.lends = false;
+        state.shrink_to(0);
     }
 
-    /// How many buffers have left the pool for good. A cache that holds buffers must be cleared when this changes.
+    pub fn set_lending(&self, lends: bool) {
+        self.state.lock().lends = lends;
+    }
+
+    /// The sizes of the buffers that wait for reuse.
+    pub fn free_sizes(&self) -> Vec<u64> {
+        self.state.lock().free.keys().map(|&(size, _)| size).collect()
+    }
+
+    /// How many buffers have left the pool for good. When this changes, a cache that holds buffers must drop those.
     pub fn discards(&self) -> u64 {
         self.state.lock().discards
+    }
+
+    /// Runs `body` with a test of whether the buffer of an id is free or in use, and not discarded.
+    pub fn with_ids(&self, body: impl FnOnce(&dyn Fn(u64) -> bool)) {
+        let state = self.state.lock();
+        body(&|id| state.ids.contains(&id));
     }
 
     pub fn counters<R>(&self, access: impl FnOnce(&mut Counters) -> R) -> R {
@@ -142,6 +167,18 @@ impl<B: Clone> Pool<B> {
 }
 
 impl<B> PoolState<B> {
+    fn new_id(&mut self) -> u64 {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        self.ids.insert(id);
+        id
+    }
+
+    fn discard(&mut self, id: u64) {
+        self.ids.remove(&id);
+        self.discards += 1;
+    }
+
     fn add_live(&mut self, bytes: u64) {
         self.counters.live_bytes += bytes;
         self.counters.peak_bytes = self.counters.peak_bytes.max(self.counters.live_bytes);
@@ -154,10 +191,10 @@ impl<B> PoolState<B> {
     fn shrink_to(&mut self, bytes: u64) {
         while self.counters.pooled_bytes > bytes || self.free.len() > MAX_POOLED_BUFFERS {
             let Some((&oldest, _)) = self.free.iter().min_by_key(|(_, free)| free.returned_at) else { break };
-            let (size, _id) = oldest;
+            let (size, id) = oldest;
             self.free.remove(&oldest);
             self.counters.pooled_bytes -= size;
-            self.discards += 1;
+            self.discard(id);
         }
     }
 }
@@ -177,14 +214,15 @@ impl<B: Clone> Drop for Lease<B> {
         let mut state = self.pool.state.lock();
         state.counters.live_bytes -= self.bytes;
         if self.is_shared() {
-            state.discards += 1;
+            state.discard(self.id);
             return;
         }
         state.returns += 1;
         let free = Free { buffer: self.buffer.clone(), returned_at: state.returns };
         state.free.insert((self.bytes, self.id), free);
         state.counters.pooled_bytes += self.bytes;
-        let limit = self.pool.limit.unwrap_or(state.high_water.max(MIN_POOL_LIMIT));
+        let usual_limit = if state.lends { u64::MAX } else { state.high_water.max(MIN_POOL_LIMIT) };
+        let limit = self.pool.limit.unwrap_or(usual_limit);
         state.shrink_to(limit);
     }
 }

@@ -2,8 +2,8 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tilegrad::commands::{Frontend, LoadArgs, ReplyArgs, note_dropped};
-use tilegrad::data::chat_to_answer;
+use tilegrad::commands::{Frontend, LoadArgs, ReplyArgs, note_dropped, note_dropped_from};
+use tilegrad::data::{DataSource, Records, chat_to_answer, read_prompts};
 use tilegrad::models::{self, ReplyOptions};
 use tilegrad::train::Work;
 
@@ -38,6 +38,24 @@ impl Session {
         self.start(py, keywords, move |session, options| {
             let chat = serde_json::from_str(&chat).map_err(tilegrad::Error::job)?;
             session.chat(&chat_to_answer(&chat)?, options)
+        })
+    }
+
+    /// `examples` is a list in JSON, as [`read_prompts`] reads them.
+    fn answer_all(&self, py: Python, examples: String, keywords: String) -> PyResult<Vec<String>> {
+        let session = self.session.clone();
+        worker::run(self.console.bind(py), move |frontend| {
+            let examples: Vec<_> = serde_json::from_str(&examples).map_err(tilegrad::Error::job)?;
+            if examples.is_empty() {
+                return Ok(Vec::new());
+            }
+            let prompts = read_prompts(DataSource::Records(&Records::new("<prompts>", examples)))?;
+            let options = settings::<ReplyArgs>(&keywords)?.over(ReplyOptions::default());
+            let text_of = |answer: models::Answer| {
+                note_dropped_from(&answer, frontend);
+                answer.text
+            };
+            session.answer_all(&prompts, &options)?.map(|answer| answer.map(text_of)).collect()
         })
     }
 }

@@ -85,6 +85,7 @@ class Plan(TypedDict):
     micro_batch: int
     micro_batch_tokens: int
     recompute: bool
+    selective_blocks: int
     kept_blocks: int
     offload: bool
     streamed_layers: int

@@ -23,6 +23,15 @@ def chat_as_json(chat: Mapping[str, object]) -> str:
     return json.dumps(_example(chat, "chat"))
 
 
+def prompts_as_json(prompts: Iterable[str | Mapping[str, Any]]) -> str:
+    if isinstance(prompts, bytes | Mapping):
+        raise TypeError("prompt must be a text or a list; put a single example in brackets")
+    items = _rows("prompt", prompts) if _is_table(prompts) else _items(prompts)
+    objects = ({"prompt": item} if isinstance(item, str) else item for item in items)
+    examples = [_example(item, f"prompt {number}") for number, item in enumerate(objects, 1)]
+    return json.dumps(list(map(_without_padding, examples)) if _is_table(prompts) else examples)
+
+
 def dicts_of(name: str, dicts: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     if isinstance(dicts, str | Mapping):
         raise TypeError(f"{name} must be a list of dicts; put a single one in brackets")

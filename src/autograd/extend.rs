@@ -70,7 +70,7 @@ pub fn checkpoint(
     inputs: &[&Tensor],
     function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    recomputed(inputs, function, KeepInputs::OnDevice)
+    recomputed(inputs, function, Keep::Inputs)
 }
 
 /// [`checkpoint`], with the inputs offloaded to host RAM until the backward pass. It blocks until they are computed.
@@ -79,13 +79,32 @@ pub fn checkpoint_on_host(
     inputs: &[&Tensor],
     function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    recomputed(inputs, function, KeepInputs::OnHost)
+    recomputed(inputs, function, Keep::InputsOnHost)
 }
 
-#[derive(Clone, Copy)]
-enum KeepInputs {
-    OnDevice,
-    OnHost,
+/// Selective checkpointing: [`checkpoint`], but the activations that are marked [expensive](Tensor::expensive) are stored,
+/// and only the others are recomputed.
+///
+/// ```
+/// # use tilegrad::{Device, Tensor, selective_checkpoint};
+/// let x = Tensor::randn([4, 4], &Device::cpu())?.with_grad()?;
+/// let y = selective_checkpoint(&[&x], |x| x[0].matmul(&x[0])?.expensive().tanh()?.sum(..))?;
+/// y.backward()?;
+/// # Ok::<(), tilegrad::Error>(())
+/// ```
+#[track_caller]
+pub fn selective_checkpoint(
+    inputs: &[&Tensor],
+    function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    recomputed(inputs, function, Keep::InputsAndExpensive)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Keep {
+    Inputs,
+    InputsOnHost,
+    InputsAndExpensive,
 }
 
 /// An input of a checkpoint, between its two runs.
@@ -107,11 +126,12 @@ impl SavedInput {
 fn recomputed(
     inputs: &[&Tensor],
     function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
-    keep_inputs: KeepInputs,
+    kept: Keep,
 ) -> Result<Tensor> {
     let inputs: Vec<Tensor> = inputs.iter().map(|&input| input.clone()).collect();
     let start = Step::next_id();
-    let ((result, keys), seen) = replay::recording(|| with_keys(None, || function(&inputs)));
+    let is_selective = kept == Keep::InputsAndExpensive;
+    let ((result, keys), seen) = replay::recording(is_selective, || with_keys(None, || function(&inputs)));
     let result = result?;
     let Some(root) = result.step() else { return Ok(result) };
     let outside = ancestry(root, |step| step.id < start).into_iter().map(|(step, _)| step);
@@ -119,9 +139,9 @@ fn recomputed(
     let is_input = |step: &Arc<Step>| inputs.iter().filter_map(Tensor::step).any(|input| input.id == step.id);
     let read_inside = outside.iter().filter(|step| !is_input(step));
     let versions: Vec<_> = read_inside.map(|step| (step.clone(), step.version.load(Relaxed))).collect();
-    let keep = |input: Tensor| match keep_inputs {
-        KeepInputs::OnHost => Ok(SavedInput::OnHost(Offloaded::of(&input)?, input.step().cloned())),
-        KeepInputs::OnDevice => Ok(SavedInput::OnDevice(input)),
+    let keep = |input: Tensor| match kept {
+        Keep::InputsOnHost => Ok(SavedInput::OnHost(Offloaded::of(&input)?, input.step().cloned())),
+        Keep::Inputs | Keep::InputsAndExpensive => Ok(SavedInput::OnDevice(input)),
     };
     let saved_inputs = inputs.into_iter().map(keep).collect::<Result<Vec<_>>>()?;
     let rule = Rule::own(Reads::Nothing, move |context| {
@@ -141,6 +161,13 @@ fn recomputed(
 }
 
 impl Tensor {
+    /// The same tensor, marked as one that takes much arithmetic for its size, as a matmul's result does. Only
+    /// [`selective_checkpoint`] heeds the mark.
+    #[must_use]
+    pub fn expensive(self) -> Self {
+        replay::kept(self)
+    }
+
     /// The same tensor, marked as a boundary between plans in both passes: its pending work starts now, and the
     /// backward pass starts its own pending work on reaching it. Placed between a model's blocks, this lets them all
     /// reuse a few small plans.

@@ -14,7 +14,7 @@ mod transaction;
 mod walk;
 
 pub use check::gradcheck;
-pub use extend::{checkpoint, checkpoint_on_host, custom_gradient};
+pub use extend::{checkpoint, checkpoint_on_host, custom_gradient, selective_checkpoint};
 pub use gradients::Gradients;
 pub use param::Param;
 pub(crate) use transaction::{Transaction, update_statistic};

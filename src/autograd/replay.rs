@@ -14,6 +14,8 @@ pub enum Seen {
     Value(u64, Tensor),
     /// Whether a module was training.
     Mode(bool),
+    /// An activation that is not to be recomputed.
+    Kept(Tensor),
 }
 
 /// One run of a checkpointed function.
@@ -24,7 +26,7 @@ struct Run {
 }
 
 enum Kind {
-    First(Vec<Seen>),
+    First { seen: Vec<Seen>, is_selective: bool },
     Second { seen: Arc<[Seen]>, next: usize, diverged: bool },
 }
 
@@ -33,10 +35,10 @@ thread_local! {
     static RUNS: RefCell<Vec<Run>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Runs `body`, and returns what it read.
-pub fn recording<R>(body: impl FnOnce() -> R) -> (R, Arc<[Seen]>) {
-    match run(Kind::First(Vec::new()), body) {
-        (result, Some(Kind::First(seen))) => (result, seen.into()),
+/// Runs `body`, and returns what it read. If it `is_selective`, that includes the activations that are [`kept`].
+pub fn recording<R>(is_selective: bool, body: impl FnOnce() -> R) -> (R, Arc<[Seen]>) {
+    match run(Kind::First { seen: Vec::new(), is_selective }, body) {
+        (result, Some(Kind::First { seen, .. })) => (result, seen.into()),
         (result, _) => (result, Arc::default()),
     }
 }
@@ -81,13 +83,31 @@ pub fn value(id: u64, present: Tensor) -> Tensor {
     }
     match read(Seen::Value(id, present.clone())) {
         Seen::Value(_, value) => value,
-        Seen::Mode(_) => present,
+        _ => present,
     }
 }
 
 /// Whether a module is training: the `present` mode, or in a second run what the first saw.
 pub fn mode(present: bool) -> bool {
     matches!(read(Seen::Mode(present)), Seen::Mode(true))
+}
+
+/// The `present` activation, or in a second run the values that a selective first run had for it.
+pub fn kept(present: Tensor) -> Tensor {
+    RUNS.with_borrow_mut(|runs| match runs.last_mut().map(|run| &mut run.kind) {
+        Some(Kind::First { seen, is_selective: true }) => {
+            seen.push(Seen::Kept(present.detach()));
+            present
+        }
+        Some(Kind::Second { seen, next, .. }) => match seen.get(*next) {
+            Some(Seen::Kept(before)) if before.shape() == present.shape() => {
+                *next += 1;
+                before.with_step(present.step().cloned())
+            }
+            _ => present,
+        },
+        _ => present,
+    })
 }
 
 fn read(mut answer: Seen) -> Seen {
@@ -99,9 +119,9 @@ fn read(mut answer: Seen) -> Seen {
                 continue;
             }
             match &mut run.kind {
-                Kind::First(seen) => seen.push(answer.clone()),
+                Kind::First { seen, .. } => seen.push(answer.clone()),
                 Kind::Second { seen, next, diverged } => {
-                    match seen.get(*next).filter(|before| before.param() == answer.param()) {
+                    match seen.get(*next).filter(|before| before.answers_as(&answer)) {
                         Some(before) => answer = before.clone(),
                         None => *diverged = true,
                     }
@@ -114,10 +134,11 @@ fn read(mut answer: Seen) -> Seen {
 }
 
 impl Seen {
-    fn param(&self) -> Option<u64> {
-        match self {
-            Self::Value(id, _) => Some(*id),
-            Self::Mode(_) => None,
+    fn answers_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Value(own, _), Self::Value(other, _)) => own == other,
+            (Self::Mode(_), Self::Mode(_)) => true,
+            _ => false,
         }
     }
 }

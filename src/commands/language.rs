@@ -6,7 +6,7 @@ use super::device::DeviceArgs;
 use super::frontend::{Frontend, downloads};
 use super::values::{Count, FloatType, ModelName, Quantize, Variables};
 use crate::Result;
-use crate::models::{Reply, ReplyOptions, Session};
+use crate::models::{Answer, Reply, ReplyOptions, Session};
 use crate::train::{Inference, Work};
 
 declare! {
@@ -105,7 +105,15 @@ impl ReplyArgs {
 
 /// Tells of what a finished reply had no room for.
 pub fn note_dropped(reply: &Reply, frontend: &dyn Frontend) {
-    let Reply { dropped_messages, dropped_tokens, .. } = *reply;
+    note_counts(reply.dropped_messages, reply.dropped_tokens, frontend);
+}
+
+/// Likewise for an answer.
+pub fn note_dropped_from(answer: &Answer, frontend: &dyn Frontend) {
+    note_counts(answer.dropped_messages, answer.dropped_tokens, frontend);
+}
+
+fn note_counts(dropped_messages: usize, dropped_tokens: usize, frontend: &dyn Frontend) {
     if dropped_messages > 0 {
         frontend.note(&format!(
             "the context window is full, so the oldest {dropped_messages} messages were dropped; any system prompt was kept"

@@ -27,7 +27,7 @@ pub use export::ExportArgs;
 pub use finetune::{FinetuneArgs, describe_plan};
 pub use frontend::{Bar, Frontend};
 pub use keywords::{Keyword, Keywords};
-pub use language::{LoadArgs, ReplyArgs, TemplateArgs, note_dropped};
+pub use language::{LoadArgs, ReplyArgs, TemplateArgs, note_dropped, note_dropped_from};
 pub use predict::{PredictArgs, Predicted};
 pub use train::TrainArgs;
 pub use training::{Finished, TrainingArgs};

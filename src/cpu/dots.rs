@@ -103,3 +103,61 @@ impl WithSimd for Dot<'_> {
         a_tail.iter().zip(b_tail).fold(simd.reduce_sum_f32s(sum), |sum, (a, b)| sum + a * b)
     }
 }
+
+/// The dot product of each row of `a` with each row of `b`, as `[a's rows, b's rows]`. A row has `terms` numbers, which
+/// must be a multiple of 16.
+pub fn all_dots(a: &[f32], b: &[f32], terms: usize, sums: &mut [f32]) {
+    Arch::new().dispatch(AllDots { a, b, terms, sums });
+}
+
+struct AllDots<'a> {
+    a: &'a [f32],
+    b: &'a [f32],
+    terms: usize,
+    sums: &'a mut [f32],
+}
+
+impl WithSimd for AllDots<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        match self.b.len() / self.terms {
+            ..=2 => self.in_tiles::<S, 4, 2>(simd),
+            _ if S::REGISTER_COUNT >= 32 => self.in_tiles::<S, 4, 4>(simd),
+            _ => self.in_tiles::<S, 4, 2>(simd),
+        }
+    }
+}
+
+impl AllDots<'_> {
+    /// The sums of `DOWN` rows of `a` and `ACROSS` of `b` stay in registers. Spare places repeat the last row.
+    #[inline(always)]
+    fn in_tiles<S: Simd, const DOWN: usize, const ACROSS: usize>(&mut self, simd: S) {
+        let Self { a, b, terms, .. } = *self;
+        let height = a.len() / terms;
+        let width = b.len() / terms;
+        let (a, _) = S::as_simd_f32s(a);
+        let (b, _) = S::as_simd_f32s(b);
+        let len = terms / S::F32_LANES;
+        for top in (0..height).step_by(DOWN) {
+            let of_a: [_; DOWN] = std::array::from_fn(|row| &a[(top + row).min(height - 1) * len..][..len]);
+            for left in (0..width).step_by(ACROSS) {
+                let of_b: [_; ACROSS] = std::array::from_fn(|row| &b[(left + row).min(width - 1) * len..][..len]);
+                let mut sums = [[simd.splat_f32s(0.0); ACROSS]; DOWN];
+                for at in 0..len {
+                    for row in 0..DOWN {
+                        for column in 0..ACROSS {
+                            sums[row][column] = simd.mul_add_e_f32s(of_a[row][at], of_b[column][at], sums[row][column]);
+                        }
+                    }
+                }
+                for (row, sums) in (top..height).zip(sums) {
+                    for (column, sum) in (left..width).zip(sums) {
+                        self.sums[row * width + column] = simd.reduce_sum_f32s(sum);
+                    }
+                }
+            }
+        }
+    }
+}

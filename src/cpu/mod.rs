@@ -3,7 +3,7 @@
 //! Kernels work on 32-bit words. An f16 is widened to the f32 of the same value as it is read from its buffer.
 
 mod buffer;
-mod dots;
+pub mod dots;
 mod fused;
 mod index;
 mod loops;
@@ -186,7 +186,7 @@ impl Cpu {
     pub fn run(&self, tasks: &[Task], slots: &[&Buffer], arguments: &[u32], mut profile: Option<&mut Profile>) {
         self.pool.counters(|counters| {
             for task in tasks {
-                counters.count(&task.summary);
+                counters.count(&task.summary, 1.0);
             }
         });
         if self.is_dry_run {

@@ -15,8 +15,19 @@ impl Slab<'_> {
         self.decode_portable(first, weights);
     }
 
-    /// The dot product of `x` with as many weights, from `first` on.
-    pub fn dot(self, first: usize, x: &[f32]) -> f32 {
+    /// The dot product of `x` with each of some rows of as many weights, from the weight `first` on.
+    pub fn dots(self, first: usize, x: &[f32], sums: &mut [f32]) {
+        #[cfg(target_arch = "x86_64")]
+        if super::avx512::suits(self.format) {
+            // SAFETY: the CPU has AVX-512, and so F16C.
+            return unsafe { super::avx512::dots(self, first / RUN, x.as_chunks().0, sums) };
+        }
+        for (start, sum) in (first..).step_by(x.len()).zip(sums) {
+            *sum = self.dot(start, x);
+        }
+    }
+
+    fn dot(self, first: usize, x: &[f32]) -> f32 {
         #[cfg(target_arch = "x86_64")]
         if avx2::is_present() {
             // SAFETY: the CPU has AVX2, FMA and F16C.
@@ -198,6 +209,14 @@ mod tests {
             slab.decode(256, &mut quick);
             slab.decode_portable(256, &mut plain);
             assert_eq!(quick, plain, "{format}");
+            // A one-hot vector picks out each weight exactly.
+            for (place, weight) in plain.into_iter().enumerate() {
+                let mut x = [0.0; 256];
+                let mut sums = [f32::NAN; 2];
+                x[place] = 1.0;
+                slab.dots(0, &x, &mut sums);
+                assert_eq!([sums[1], slab.dot(256, &x)], [weight; 2], "{format} at {place}");
+            }
         }
     }
 }

@@ -20,6 +20,8 @@ macro_rules! with_constant {
     };
 }
 
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod codebook;
 mod encode;
 mod host;

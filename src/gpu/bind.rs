@@ -1,12 +1,14 @@
 //! Binding a dispatch: a window of each buffer, the arguments, and a cached bind group.
 
 use std::num::NonZero;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::capabilities::WINDOW_ALIGNMENT;
 use super::dispatch::Dispatch;
 use super::{Buffer, Gpu};
+use crate::memory::Pool;
 use crate::{Error, Result};
 
 /// Mesa takes a memory mapping for each bind group, and crashes when the process runs out of them.
@@ -20,9 +22,12 @@ struct Window {
     size: u64,
 }
 
+/// It holds no dispatch and no size of a tensor, so that those that use the same buffers share a bind group.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct Key {
-    dispatch_id: u64,
+    /// The uniform buffer, and the bytes of it that are bound.
+    params: Option<(wgpu::Buffer, u64)>,
+    writes: Arc<[bool]>,
     windows: Vec<Window>,
 }
 
@@ -47,10 +52,11 @@ impl BindGroups {
         self.cached.clear();
     }
 
-    /// Clears the cache if the pool has discarded a buffer, which a cached bind group would keep alive.
-    pub fn tidy(&mut self, discards: u64) {
+    /// Drops the bind groups of buffers that the pool has discarded, which they would keep alive.
+    pub fn tidy(&mut self, pool: &Pool<wgpu::Buffer>) {
+        let discards = pool.discards();
         if std::mem::replace(&mut self.discards, discards) != discards {
-            self.clear();
+            pool.with_ids(|exists| self.cached.retain(|key, _| key.windows.iter().all(|x| exists(x.buffer_id))));
         }
     }
 
@@ -78,8 +84,10 @@ impl Gpu {
     ) -> Result<wgpu::BindGroup> {
         let is_user_shader = dispatch.params.is_empty();
         let binding_bytes = self.hardware.can.binding_bytes;
-        let Key { dispatch_id, windows } = &mut cache.wanted;
-        *dispatch_id = dispatch.id;
+        let params_bytes = (4 * dispatch.params.len() as u64).next_multiple_of(WINDOW_ALIGNMENT);
+        cache.wanted.params = (!is_user_shader).then(|| (params.clone(), params_bytes));
+        cache.wanted.writes = dispatch.pipeline.writes.clone();
+        let windows = &mut cache.wanted.windows;
         windows.clear();
         for (place, operand) in dispatch.operands.iter().enumerate() {
             let shift = operand.shift.map_or(0, |argument| i64::from(arguments[argument]));
@@ -117,7 +125,8 @@ impl Gpu {
         cache.make_room();
         let bound = dispatch.operands.iter().filter(|operand| operand.binds);
         let buffers = bound.filter_map(|operand| Some(&slots[operand.slot?].buffer));
-        let bind_group = self.new_bind_group(dispatch, params, buffers.zip(&cache.wanted.windows));
+        let bind_group =
+            self.new_bind_group(dispatch, cache.wanted.params.as_ref(), buffers.zip(&cache.wanted.windows));
         cache.cached.insert(cache.wanted.clone(), Cached { bind_group: bind_group.clone(), used_at: cache.uses });
         Ok(bind_group)
     }
@@ -125,17 +134,16 @@ impl Gpu {
     fn new_bind_group<'a>(
         &self,
         dispatch: &Dispatch,
-        params: &'a wgpu::Buffer,
+        params: Option<&'a (wgpu::Buffer, u64)>,
         windows: impl Iterator<Item = (&'a wgpu::Buffer, &'a Window)>,
     ) -> wgpu::BindGroup {
         self.pool.counters(|counters| counters.bind_groups_built += 1);
         let part = |buffer, offset, size| wgpu::BufferBinding { buffer, offset, size: NonZero::new(size) };
-        let [start, len] = [dispatch.params.start, dispatch.params.len()].map(|words| 4 * words as u64);
         let storage = windows.map(|(buffer, &Window { offset, size, .. })| match self.is_dry_run() {
             true => buffer.as_entire_buffer_binding(),
             false => part(buffer, offset, size),
         });
-        let bindings = (len > 0).then(|| part(params, start, len)).into_iter().chain(storage);
+        let bindings = params.map(|(buffer, bytes)| part(buffer, 0, *bytes)).into_iter().chain(storage);
         let entry = |(binding, part)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(part) };
         let layout = &dispatch.pipeline.layout;
         let entries = (0..).zip(bindings).map(entry).collect::<Vec<_>>();

@@ -4,15 +4,16 @@ use super::pipelines::Pipeline;
 use crate::kernel::Summary;
 
 pub struct Dispatch {
-    pub id: u64,
     pub pipeline: Pipeline,
     pub grid: [u32; 3],
-    /// Where its parameters lie in the plan's uniform buffer, in words. A user's shader has none.
+    /// Where its parameters lie among the plan's, in words. A user's shader has none.
     pub params: std::ops::Range<usize>,
-    /// Where its operands' base offsets begin in that buffer; the scalars follow them.
+    /// Where its operands' base offsets begin among those; the scalars follow them.
     pub first_base: usize,
     pub operands: Vec<Placed>,
     pub scalars: Vec<usize>,
+    /// The argument that says what share of its arithmetic is done, if that depends on data.
+    pub work_share: Option<usize>,
     pub cost: f64,
     pub summary: Summary,
 }
@@ -33,13 +34,15 @@ pub struct Placed {
 pub struct Bound<'a> {
     pub dispatch: &'a Dispatch,
     pub bind_group: wgpu::BindGroup,
+    /// The dynamic offset of its parameters, if it has any.
+    pub params_offset: Option<u32>,
 }
 
 impl Bound<'_> {
     pub fn encode(&self, pass: &mut wgpu::ComputePass) {
         let [x, y, z] = self.dispatch.grid;
         pass.set_pipeline(&self.dispatch.pipeline.compute);
-        pass.set_bind_group(0, &self.bind_group, &[]);
+        pass.set_bind_group(0, &self.bind_group, self.params_offset.as_slice());
         pass.dispatch_workgroups(x, y, z);
     }
 }

@@ -1,7 +1,6 @@
 //! The one launcher: it turns a plan's kernels into dispatches, and runs them in batches.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
@@ -9,6 +8,7 @@ use rustc_hash::FxBuildHasher;
 use super::capabilities::WINDOW_ALIGNMENT;
 use super::dispatch::{Bound, Dispatch, Placed};
 use super::kernels::{self, Lowered};
+use super::params::Params;
 use super::submit::Stream;
 use super::{Buffer, Gpu, Timings, fit};
 use crate::Result;
@@ -30,8 +30,7 @@ pub struct Dispatches {
     all: Vec<Dispatch>,
     /// Every dispatch's parameters, except those that differ from run to run.
     words: Vec<u32>,
-    /// The uniform buffer. Writes to it are ordered between submits, so one buffer serves every run.
-    params: wgpu::Buffer,
+    params: Params,
     /// What `params` holds, so that an unchanged write is skipped. A write takes a staging buffer from the driver,
     /// which costs as much as a small plan does.
     written: Mutex<Vec<u32>>,
@@ -44,7 +43,6 @@ impl Gpu {
         let mut all = Vec::new();
         let mut words = Vec::new();
         for ((bundle, lowered), pipeline) in bundles.iter().zip(lowered).zip(pipelines) {
-            static NEXT_ID: AtomicU64 = AtomicU64::new(0);
             let Lowered { shader, grid, params, first_base, bindings } = lowered;
             let start = words.len();
             words.extend(&params);
@@ -65,7 +63,6 @@ impl Gpu {
                 ..summary_of(bundle)
             };
             all.push(Dispatch {
-                id: NEXT_ID.fetch_add(1, Relaxed),
                 pipeline,
                 // A dry run's stand-in buffers are far too small for the work.
                 grid: if self.is_dry_run() { [0; 3] } else { grid },
@@ -73,12 +70,12 @@ impl Gpu {
                 first_base: start + first_base,
                 operands: operands.enumerate().map(place).collect(),
                 scalars: kernels.flat_map(|kernel| kernel.scalars.clone()).collect(),
+                work_share: bundle[0].work_share(),
                 cost: bundle.iter().map(|kernel| fit::cost(kernel, &self.hardware)).sum(),
                 summary,
             });
         }
-        let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
-        let params = self.new_buffer((4 * words.len() as u64).max(WINDOW_ALIGNMENT), usage)?;
+        let params = self.new_params(4 * words.len() as u64)?;
         Ok(Dispatches { all, words, params, written: Mutex::default() })
     }
 
@@ -98,7 +95,8 @@ impl Gpu {
             let bound = self.prepare(stream, dispatches, slots, arguments)?;
             self.pool.counters(|counters| {
                 for dispatch in &dispatches.all {
-                    counters.count(&dispatch.summary);
+                    let share = dispatch.work_share.map_or(1.0, |argument| f32::from_bits(arguments[argument]));
+                    counters.count(&dispatch.summary, share.into());
                 }
             });
             let started = self.run_batches(stream, &bound, timings);
@@ -121,17 +119,19 @@ impl Gpu {
         slots: &[&Buffer],
         arguments: &[u32],
     ) -> Result<Vec<Bound<'a>>> {
-        stream.bind_groups.tidy(self.pool.discards());
+        stream.bind_groups.tidy(&self.pool);
+        let params = &dispatches.params;
         let mut words = dispatches.words.clone();
-        let bind = |dispatch| {
+        let bind = |dispatch: &'a Dispatch| {
             let bind_group =
-                self.bind(&mut stream.bind_groups, dispatch, slots, arguments, &dispatches.params, &mut words)?;
-            Ok(Bound { dispatch, bind_group })
+                self.bind(&mut stream.bind_groups, dispatch, slots, arguments, params.buffer(), &mut words)?;
+            let start = params.start() as u32 + 4 * dispatch.params.start as u32;
+            Ok(Bound { dispatch, bind_group, params_offset: (!dispatch.params.is_empty()).then_some(start) })
         };
         let bound = dispatches.all.iter().map(bind).collect::<Result<Vec<_>>>()?;
         let written = &mut *dispatches.written.lock();
         if *written != words {
-            self.stage(stream, &dispatches.params, 0, bytemuck::cast_slice(&words), None)?;
+            self.stage(stream, params.buffer(), params.start(), bytemuck::cast_slice(&words), None)?;
             *written = words;
         }
         Ok(bound)

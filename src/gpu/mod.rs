@@ -10,6 +10,7 @@ mod dispatch;
 mod dry_run;
 mod faults;
 mod fit;
+mod flags;
 mod free_memory;
 mod hardware;
 mod host_memory;
@@ -17,6 +18,7 @@ mod kernels;
 mod launch;
 mod lavapipe;
 mod pace;
+mod params;
 mod pipelines;
 mod policy;
 mod proof;
@@ -72,6 +74,7 @@ pub struct Gpu {
     /// skips the tests.
     proofs: Option<Mutex<BTreeMap<String, Option<String>>>>,
     pipelines: Mutex<pipelines::Pipelines>,
+    params: Mutex<Option<Arc<params::Arena>>>,
     stream: Mutex<submit::Stream>,
     stream_spares: transfer::Spares,
 }
@@ -146,6 +149,7 @@ impl Gpu {
             lost: Arc::default(),
             proofs: options.dry_run.is_none().then(Mutex::default),
             pipelines: Mutex::default(),
+            params: Mutex::default(),
             stream_spares: Arc::default(),
             stream: Mutex::new(submit::Stream::new(&device, &hardware)),
             device,

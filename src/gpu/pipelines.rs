@@ -1,5 +1,6 @@
 //! Compiling shaders, and the pipeline cache.
 
+use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -16,6 +17,8 @@ const MAX_PIPELINES: usize = 512;
 pub struct Pipeline {
     pub compute: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
+    /// Whether it writes each storage buffer. Pipelines that agree in this can use one another's bind groups.
+    pub writes: Arc<[bool]>,
 }
 
 #[derive(Default)]
@@ -93,7 +96,7 @@ impl Gpu {
         let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: ty == Uniform, min_binding_size: None },
             count: None,
         };
         let entries: Vec<_> = (0..).zip(bindings).map(entry).collect();
@@ -111,6 +114,6 @@ impl Gpu {
             },
             cache: None,
         });
-        Pipeline { compute, layout }
+        Pipeline { compute, layout, writes: shader.writes().into_iter().collect() }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::bind::BindGroups;
+use super::flags::Flags;
 use super::pace::Pace;
 use super::queries::Queries;
 use super::receipts::Receipts;
@@ -19,6 +20,9 @@ pub(super) struct Stream {
     pub queries: Option<Queries>,
     /// A batch that waits to share a submit with the read of its result. It goes before any other work.
     pub held: Option<wgpu::CommandBuffer>,
+    /// Copies of the held batch's results.
+    pub after_held: Option<wgpu::CommandEncoder>,
+    pub flags: Flags,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     /// Copies from the host, which go at the start of the next submit.
     pub uploads: Option<wgpu::CommandEncoder>,
@@ -33,6 +37,8 @@ impl Stream {
             receipts: hardware.can.silent_failures.then(|| Receipts::new(device)),
             queries: None,
             held: None,
+            after_held: None,
+            flags: Flags::default(),
             in_flight: VecDeque::new(),
             uploads: None,
             staged_bytes: 0,
@@ -46,7 +52,9 @@ impl Gpu {
         self.pool.counters(|counters| counters.submits += 1);
         stream.staged_bytes = 0;
         let uploads = stream.uploads.take().map(wgpu::CommandEncoder::finish);
-        stream.in_flight.extend(self.queue.submit([uploads, stream.held.take(), commands].into_iter().flatten()));
+        let after_held = stream.after_held.take().map(wgpu::CommandEncoder::finish);
+        let all = [uploads, stream.held.take(), after_held, commands];
+        stream.in_flight.extend(self.queue.submit(all.into_iter().flatten()));
     }
 
     pub(super) fn submit_held(&self, stream: &mut Stream) {
@@ -60,7 +68,7 @@ impl Gpu {
         self.wait_until_in_flight(MAX_IN_FLIGHT);
     }
 
-    fn wait_until_in_flight(&self, most: usize) {
+    pub(super) fn wait_until_in_flight(&self, most: usize) {
         let newest_excess = {
             let in_flight = &mut self.stream.lock().in_flight;
             in_flight.drain(..in_flight.len().saturating_sub(most)).next_back()

@@ -20,6 +20,9 @@ use crate::{DType, Error, Result};
 
 /// Transfers go in pieces of this size, and uploads are submitted once this much is waiting.
 const PIECE_BYTES: usize = 4 << 20;
+/// A streamed upload is staged this far ahead, while the device runs the plan before it. It must leave room in a staging
+/// heap of 256 MiB, which is all that a card without resizable BAR has.
+const STREAMED_PIECES: usize = 32;
 
 /// The staging buffers of one transfer that are ready for its next piece. A new one costs more than the copy does.
 pub type Spares = Arc<Mutex<Vec<wgpu::Buffer>>>;
@@ -68,9 +71,9 @@ impl Gpu {
                     if dtype == DType::F16 { piece.chunks(2).map(half_pair).collect() } else { piece.into() };
                 let spares = (4 * packed.len() == PIECE_BYTES).then_some(&spares);
                 self.write(buffer, index * PIECE_BYTES, bytemuck::cast_slice(&packed), spares)?;
-                // A streamed upload overlaps the previous plan. The plan that reads it is throttled instead.
-                if purpose != Upload::Streamed {
-                    self.throttle();
+                match purpose {
+                    Upload::Streamed => self.wait_until_in_flight(STREAMED_PIECES),
+                    _ => self.throttle(),
                 }
             }
             Ok(())
@@ -190,6 +193,7 @@ impl Gpu {
             let staging = staging.as_ref().ok()?;
             let mut encoder = self.device.create_command_encoder(&Default::default());
             encoder.copy_buffer_to_buffer(source, bytes.start, staging, 0, bytes.end - bytes.start);
+            self.add_flags_to_read(stream, &mut encoder);
             let receipt = stream.receipts.as_ref().map(|receipts| receipts.copy(&mut encoder, staging));
             self.submit(stream, Some(encoder.finish()));
             staging.map_async(wgpu::MapMode::Read, .., move |outcome| drop(sender.send(outcome.is_ok())));

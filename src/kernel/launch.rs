@@ -81,6 +81,8 @@ pub struct Launch {
     pub outputs: Vec<Slot>,
     pub groups: usize,
     pub flops: u64,
+    /// Set if it touches only a part of its operands.
+    pub moved_bytes: Option<u64>,
     /// The slab that it reads, if all that it does is to dequantise that.
     pub dequantises: Option<PackedAs>,
 }
@@ -93,6 +95,9 @@ impl Hash for Launch {
 }
 
 impl Launch {
+    /// The name of the word, if it has one, that says what share of its `flops` the data leaves it to do.
+    pub const WORK_SHARE: &str = "work_share";
+
     /// The fraction of the launch's work that `groups` do.
     pub fn share(&self, groups: &Range<usize>) -> f64 {
         groups.len() as f64 / self.groups as f64

@@ -278,6 +278,11 @@ impl Kernel {
     }
 
     fn moved_bytes(&self) -> f64 {
+        if let Body::Launch(launch, groups) = &self.body
+            && let Some(bytes) = launch.moved_bytes
+        {
+            return bytes as f64 * launch.share(groups);
+        }
         let stored = self.operands.iter().enumerate().filter(|(_, operand)| operand.slot.is_some());
         stored.map(|(place, operand)| self.moved_elements(place) * operand.bytes_per_element()).sum()
     }
@@ -290,6 +295,12 @@ impl Kernel {
         let matmuls = self.program().map_or(0, Program::matmul_count);
         let total_k: usize = self.with_addends().map(Self::columns).sum();
         2.0 * (matmuls * self.rows()) as f64 * total_k as f64
+    }
+
+    /// The argument that holds its [`Launch::WORK_SHARE`].
+    pub fn work_share(&self) -> Option<usize> {
+        let Body::Launch(launch, _) = &self.body else { return None };
+        launch.interface.words.iter().position(|(name, _)| name == Launch::WORK_SHARE).map(|place| self.scalars[place])
     }
 
     /// The elements of an operand that the kernel reads or writes.

@@ -2,9 +2,10 @@
 
 use std::fmt::Debug;
 
+use super::{Blocks, LayerByLayer};
 use crate::io::Config;
-use crate::nn::{Embedding, KvCache, Linear, MemoryPlan, Module};
-use crate::{DType, Device, Result, Tensor, TokenTree, f16};
+use crate::nn::{Embedding, Linear, Module};
+use crate::{DType, Device, Result, Tensor, f16};
 
 /// A causal language model, up to its LM head. A [`LanguageModel`](super::LanguageModel) runs it.
 /// Its parameters have the names that its files give them.
@@ -16,9 +17,15 @@ pub trait Decoder: Module + Debug {
     fn features(&self, tokens: &Tensor, blocks: Blocks) -> Result<Tensor>;
 
     /// How far it can take several examples as one row. If it can, [`features`](Self::features) follows the
-    /// [tree](Blocks::tree) of the row, and gives only the tokens that are [scored](Blocks::scored).
+    /// [positions](Blocks::positions) and the [tree](Blocks::tree), and gives only the tokens that are
+    /// [scored](Blocks::scored). It can then also decode sequences of different lengths together.
     fn packing(&self) -> Packing {
         Packing::None
+    }
+
+    /// The pass of [`features`](Self::features), a layer at a time. With it, micro-batches share a streamed layer's upload.
+    fn layer_by_layer(&self, _tokens: &Tensor, _blocks: &Blocks) -> Result<Option<LayerByLayer<'_>>> {
+        Ok(None)
     }
 
     /// What is done to the LM head's logits, such as soft-capping.
@@ -31,7 +38,7 @@ pub trait Decoder: Module + Debug {
         None
     }
 
-    /// Whether a layer keeps a [state](KvCache::state) in place of keys and values, as linear attention does.
+    /// Whether a layer keeps a [state](crate::nn::KvCache::state) in place of keys and values, as linear attention does.
     fn is_recurrent(&self) -> bool {
         false
     }
@@ -80,76 +87,6 @@ pub struct Outline<'a> {
     pub embedding: &'a Embedding,
     /// The LM head, or `None` if that is tied to the embedding.
     pub head: Option<&'a Linear>,
-}
-
-/// Runs a decoder's blocks in one forward pass: with the KV cache if there is one, and as the memory plan says.
-#[derive(Debug)]
-pub struct Blocks<'a> {
-    /// The type of the activations.
-    pub dtype: DType,
-    pub(super) plan: &'a MemoryPlan,
-    pub(super) cache: Option<&'a mut KvCache>,
-    pub(super) row: Option<&'a RowLayout>,
-    /// How many more blocks are recomputed, if the plan recomputes. Those after them keep their activations.
-    pub(super) recomputed: usize,
-}
-
-/// Where the examples are in a packed row.
-#[derive(Debug)]
-pub(super) struct RowLayout {
-    pub tree: TokenTree,
-    /// The place of the token before each label, as i32. A token where the tree forks may come several times.
-    pub scored: Tensor,
-}
-
-impl Blocks<'_> {
-    /// The position of the first token.
-    pub fn start(&self) -> usize {
-        self.cache.as_ref().map_or(0, |cache| cache.len())
-    }
-
-    /// The tree of a packed row, whose depths are the tokens' positions.
-    pub fn tree(&self) -> Option<&TokenTree> {
-        self.row.map(|row| &row.tree)
-    }
-
-    /// Of `x`, `[batch, time, …]`, the tokens that the loss needs: in a packed row those before a label, and otherwise all.
-    pub fn scored(&self, x: &Tensor) -> Result<Tensor> {
-        self.row.map_or_else(|| Ok(x.clone()), |row| self.plan.end_block(x.take(1, &row.scored)?))
-    }
-
-    /// Whether the pass has a KV cache, and so no gradient.
-    pub fn has_cache(&self) -> bool {
-        self.cache.is_some()
-    }
-
-    /// Runs a block, which gradient checkpointing may run again.
-    pub fn run(
-        &mut self,
-        x: &Tensor,
-        block: impl Fn(&Tensor, Option<&mut KvCache>) -> Result<Tensor> + Send + Sync + 'static,
-    ) -> Result<Tensor> {
-        let is_kept = self.recomputed == 0;
-        self.recomputed = self.recomputed.saturating_sub(1);
-        match self.cache.as_deref_mut() {
-            None if !is_kept => self.plan.run_block(x, move |x| block(x, None)),
-            cache => self.plan.end_block(block(x, cache)?),
-        }
-    }
-
-    /// Runs a decoder's last block, whose `feed_forward` needs only the [scored](Self::scored) tokens.
-    pub fn run_last(
-        &mut self,
-        x: &Tensor,
-        mixer: impl Fn(&Tensor, Option<&mut KvCache>) -> Result<Tensor> + Send + Sync + 'static,
-        feed_forward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
-    ) -> Result<Tensor> {
-        if self.row.is_none() {
-            return self.run(x, move |x, cache| feed_forward(&mixer(x, cache)?));
-        }
-        let mixed = self.run(x, mixer)?;
-        self.run(&self.scored(&mixed)?, move |x, _| feed_forward(x))
-    }
 }
 
 /// How a model's weights are initialised: at random, or as zeros that take no time or memory until they are loaded.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::decoder::{Architecture, Blocks, Decoder, Outline, RowLayout, Start};
+use super::blocks::{Blocks, RowLayout};
+use super::decoder::{Architecture, Decoder, Outline, Start};
 use super::fused::Fused;
 use super::lm_head::LmHead;
 use super::multimodal::text_part;
@@ -230,14 +231,14 @@ impl LanguageModel {
     }
 
     pub(super) fn last_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        self.logits(&self.run_decoder(tokens, Some(cache), None)?.select(1, -1)?)
+        self.logits(&self.decoder.features(tokens, self.blocks(Some(cache), None))?.select(1, -1)?)
     }
 
     /// What the LM head reads for `tokens`, `[batch, time]`: the last block's output after its norm,
     /// `[batch, time, width]`. A reward model or a value head goes on top of it.
     pub fn hidden_states(&self, tokens: &Tensor) -> Result<Tensor> {
         self.check_tokens(tokens, 0)?;
-        self.run_decoder(tokens, None, None)
+        self.decoder.features(tokens, self.blocks(None, None))
     }
 
     /// The LM head on some [hidden states](Self::hidden_states), from `[…, width]` to `[…, vocabulary]`.
@@ -245,18 +246,9 @@ impl LanguageModel {
         self.lm_head.logits(hidden_states)
     }
 
-    pub(super) fn run_decoder(
-        &self,
-        tokens: &Tensor,
-        cache: Option<&mut KvCache>,
-        row: Option<&RowLayout>,
-    ) -> Result<Tensor> {
-        let plan = &self.memory_plan;
-        let recomputed = match plan.kept_tokens / tokens.len() {
-            0 => usize::MAX,
-            kept => self.outline().layers.saturating_sub(kept),
-        };
-        self.decoder.features(tokens, Blocks { dtype: self.activations, plan, cache, row, recomputed })
+    pub(super) fn blocks<'a>(&'a self, cache: Option<&'a mut KvCache>, row: Option<&'a RowLayout>) -> Blocks<'a> {
+        let remaining = self.outline().layers;
+        Blocks { dtype: self.activations, plan: &self.memory_plan, cache, row, remaining, shared: None }
     }
 
     /// The number of tokens in each row, if they fit after `seen` others.

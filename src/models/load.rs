@@ -127,7 +127,8 @@ impl LanguageModel {
             streamable_layer_bytes: (!trains_a_matrix).then_some((frozen_bytes / layers.max(1)) as u64),
             can_keep_blocks: true,
             tokens: None,
-            row_tokens: None,
+            rows: None,
+            can_share_uploads: false,
         }
     }
 
@@ -151,7 +152,10 @@ impl LanguageModel {
     /// Whether `plan` keeps a parameter in host RAM. A table that is only looked up goes first, since only its rows are sent.
     fn is_streamed(&self, name: &str, param: &Param, plan: &MemoryPlan) -> bool {
         let Some(layer) = self.layer_of(name, param) else { return false };
-        plan.stream_layers > if self.is_only_looked_up(name, param) { 0 } else { layer }
+        if self.is_only_looked_up(name, param) {
+            return plan.stream_embeddings || plan.stream_layers > 0;
+        }
+        plan.stream_layers > layer
     }
 
     fn placement(&self, name: &str, param: &Param, given: Option<Format>, options: LoadOptions) -> Placement {

@@ -3,7 +3,7 @@
 
 use super::labels::{Labels, ScoredRows};
 use super::lm_head::GRADIENT_SCALE;
-use super::{LanguageModel, PackedBatch};
+use super::{LanguageModel, LayerByLayer, PackedBatch};
 use crate::{CrossEntropyOptions, DType, Error, Param, Result, Tensor, checkpoint, custom_gradient, eval, no_grad};
 
 /// How well a model predicts a batch, from [`LanguageModel::score`].
@@ -135,13 +135,19 @@ impl LanguageModel {
     }
 
     fn scored_in(&self, batch: &PackedBatch) -> Result<Scored> {
+        let mut passes = Vec::new();
         let mut by_row = Vec::new();
-        let mut labels = Vec::new();
         for row in &batch.rows {
-            by_row.push(self.run_decoder(&row.tokens, None, Some(&row.layout))?.squeeze(0)?);
-            labels.extend(&row.labels);
+            let blocks = self.blocks(None, Some(&row.layout));
+            let pass = if batch.rows.len() > 1 { self.decoder.layer_by_layer(&row.tokens, &blocks)? } else { None };
+            match pass {
+                Some(pass) => passes.push((pass, blocks)),
+                None => by_row.push(self.decoder.features(&row.tokens, blocks)?),
+            }
         }
-        let hidden_states = Tensor::concat(&by_row, 0)?;
+        by_row.extend(LayerByLayer::run_together(passes)?);
+        let hidden_states = Tensor::concat(&by_row, 1)?.squeeze(0)?;
+        let labels = batch.rows.iter().flat_map(|row| &row.labels).copied().collect();
         Ok(Scored { hidden_states, rows: ScoredRows::all(labels), rows_per_chunk: self.rows_per_chunk() })
     }
 

@@ -1,8 +1,11 @@
 //! Whole models, their files and their tokenizers. All of it is written on this crate's public API.
 
 mod adapters;
+mod answers;
 mod bitsandbytes;
+mod blocks;
 mod built_in;
+mod continuation;
 mod decoder;
 mod embedder;
 mod encoder;
@@ -12,6 +15,7 @@ mod families;
 mod fingerprint;
 mod fused;
 mod generate;
+mod generate_batch;
 mod generation_config;
 mod gguf;
 mod hub;
@@ -32,12 +36,15 @@ mod supported;
 mod tokenization;
 mod tokenizer;
 
+pub use answers::{Answer, Answers, Prompt};
+pub use blocks::{Blocks, LayerByLayer};
 pub use built_in::built_in_decoder;
-pub use decoder::{Architecture, Blocks, Decoder, Outline, Packing, Start, layer_count};
+pub use decoder::{Architecture, Decoder, Outline, Packing, Start, layer_count};
 pub use embedder::{Embedder, Vectors};
 pub use encoder::{Encoder, Outputs};
 pub use export::{Quantization, save_gguf, save_gguf_adapters};
 pub use generate::Generation;
+pub use generate_batch::BatchGeneration;
 pub use hub::{Progress, Repo};
 pub use labels::{Labels, padded_len};
 pub use language::LanguageModel;

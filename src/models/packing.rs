@@ -1,8 +1,8 @@
 //! Sequence packing with prefix sharing: a batch of examples as one row, which is their trie written out depth first.
 
-use super::decoder::{Packing, RowLayout};
+use super::blocks::RowLayout;
 use super::labels::{IGNORED, padded_len};
-use super::{Example, LanguageModel};
+use super::{Example, LanguageModel, Packing};
 use crate::nn::Module;
 use crate::{Device, Error, Result, Tensor, TokenTree};
 
@@ -27,10 +27,11 @@ pub struct Packer {
     context: usize,
 }
 
-/// Examples on a device, for [`LanguageModel::packed_loss`].
+/// Examples on a device, for [`LanguageModel::packed_loss`]. Several can be collected into one, whose rows then go
+/// through each layer in turn, and so share its upload if it is streamed.
 #[derive(Debug)]
 pub struct PackedBatch {
-    /// There is a second if LongRoPE gives some of the examples other factors.
+    /// Examples to which LongRoPE gives different factors are never in one.
     pub(super) rows: Vec<Row>,
 }
 
@@ -72,6 +73,12 @@ impl PackedBatch {
     /// The tokens that go through the model, with padding.
     pub fn computed_tokens(&self) -> usize {
         self.rows.iter().map(|row| row.tokens.len()).sum()
+    }
+}
+
+impl FromIterator<PackedBatch> for PackedBatch {
+    fn from_iter<I: IntoIterator<Item = Self>>(batches: I) -> Self {
+        Self { rows: batches.into_iter().flat_map(|batch| batch.rows).collect() }
     }
 }
 
@@ -190,13 +197,14 @@ impl<'a> Trie<'a> {
         self.tokens.resize(len, 0);
         self.depths.resize(len, 0);
         let scored = padded(self.labels.len());
-        self.scored.resize(scored, 0);
+        self.scored.resize((2 * len.next_power_of_two()).min(max_tokens).max(scored), 0);
         self.labels.resize(scored, IGNORED);
         Ok(Row {
             tokens: Tensor::from_slice(&self.tokens, [1, len], device)?,
             layout: RowLayout {
                 tree: TokenTree::new(&self.depths, device)?,
                 scored: Tensor::new(self.scored, device)?,
+                labels: scored,
             },
             labels: self.labels,
         })

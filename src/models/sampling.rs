@@ -76,6 +76,21 @@ impl Sampling {
 
     /// A token for each row of `logits`, `[…, vocabulary]`, as i32 `[…]`. A row with no finite maximum gives -1.
     pub fn choose(&self, logits: &Tensor) -> Result<Tensor> {
+        self.choose_by(logits, |logits| logits.categorical(-1))
+    }
+
+    /// `logits` with each token's `bias`, and with the repetition penalty on those that the text has `seen`.
+    pub(super) fn adjusted(&self, mut logits: Tensor, bias: Option<&Tensor>, seen: Option<&Tensor>) -> Result<Tensor> {
+        if let Some(bias) = bias {
+            logits = logits.cast(DType::F32)?.add(bias)?;
+        }
+        let Some(seen) = seen else { return Ok(logits) };
+        let wide = logits.cast(DType::F32)?;
+        seen.where_cond(wide.gt(0)?.where_cond(wide.div(self.penalty), wide.mul(self.penalty)), &wide)
+    }
+
+    /// [`choose`](Self::choose), with `draw` in place of [`Tensor::categorical`].
+    pub(super) fn choose_by(&self, logits: &Tensor, draw: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
         self.check()?;
         let logits = logits.detach().cast(DType::F32)?;
         let vocabulary = logits.size(-1)?;
@@ -87,11 +102,11 @@ impl Sampling {
             let places = Tensor::arange(0, vocabulary, 1, logits.device())?;
             logits.eq(&top)?.where_cond(places, i32::MAX)?.min(KeepDims(-1))?
         } else if count == vocabulary && self.top_p == 1.0 {
-            self.apply_min_p(scaled(&logits)?)?.categorical(-1)?.unsqueeze(-1)?
+            draw(&self.apply_min_p(scaled(&logits)?)?)?.unsqueeze(-1)?
         } else {
             let (likeliest, tokens) = logits.topk(-1, count)?;
             let nucleus = self.apply_top_p(scaled(&likeliest)?)?;
-            let place = self.apply_min_p(nucleus)?.categorical(-1)?;
+            let place = draw(&self.apply_min_p(nucleus)?)?;
             tokens.take_along_axis(-1, &place.unsqueeze(-1)?)?
         };
         top.is_finite()?.where_cond(token, -1)?.squeeze(-1)

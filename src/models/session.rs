@@ -1,9 +1,11 @@
 //! A loaded model that continues texts and answers chats.
 
+use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::continuation::Continuation;
 use super::generate::Sequence;
 use super::{Chat, LanguageModel, Message, Sampling, TextStream, Tokenizer, generation_config};
 use crate::io::plain_text;
@@ -110,8 +112,9 @@ impl Session {
 
     /// Continues `text`.
     pub fn generate(&self, text: &str, options: &ReplyOptions) -> Result<Reply> {
-        let prompt = self.tokenizer.encode_with_special_tokens(&plain_text(text))?;
-        let sequence = self.start(&prompt, options)?;
+        let text = self.continuing(text, options)?;
+        let prompt = text.tokens.clone();
+        let sequence = self.start(text, options)?;
         // The first new token's text may depend on those before it.
         let stream = TextStream::new(self.tokenizer.clone(), &prompt);
         Ok(self.reply(prompt, sequence, stream))
@@ -119,20 +122,34 @@ impl Session {
 
     /// Answers `chat`, which is the whole conversation so far, up to the end of the assistant's turn.
     pub fn chat(&self, chat: &Chat, options: &ReplyOptions) -> Result<Reply> {
-        let (kept, prompt) = self.within_context(chat, options.tokens)?;
-        let system_tokens = self.tokenizer.chat_preamble(&kept)?;
-        let mut sequence = self.start(&prompt, options)?;
-        sequence.keep(system_tokens);
-        sequence.stop_tokens.extend(self.tokenizer.end_of_turn().ok().flatten());
-
-        let mut reply = self.reply(prompt, sequence, TextStream::new(self.tokenizer.clone(), &[]));
-        reply.dropped_messages = chat.messages.len() - kept.messages.len();
+        let (text, dropped_messages) = self.answering(chat, options)?;
+        let prompt = text.tokens.clone();
+        let mut reply = self.reply(prompt, self.start(text, options)?, TextStream::new(self.tokenizer.clone(), &[]));
+        reply.dropped_messages = dropped_messages;
         if let Some(sequence) = &mut reply.sequence
             && self.model.decoder.is_recurrent()
         {
             sequence.mark_before_last(&self.model, GENERATION_PROMPT_TOKENS)?;
         }
         Ok(reply)
+    }
+
+    pub(super) fn continuing(&self, text: &str, options: &ReplyOptions) -> Result<Continuation> {
+        self.continuation(&self.tokenizer.encode_with_special_tokens(&plain_text(text))?, options)
+    }
+
+    /// The prompt for `chat`, and how many of its messages that has no room for.
+    pub(super) fn answering(&self, chat: &Chat, options: &ReplyOptions) -> Result<(Continuation, usize)> {
+        let (kept, prompt) = self.within_context(chat, options.tokens)?;
+        let mut text = self.continuation(&prompt, options)?;
+        text.keep(self.tokenizer.chat_preamble(&kept)?);
+        text.stop_tokens.extend(self.tokenizer.end_of_turn().ok().flatten());
+        Ok((text, chat.messages.len() - kept.messages.len()))
+    }
+
+    fn continuation(&self, prompt: &[i32], options: &ReplyOptions) -> Result<Continuation> {
+        self.tokenizer.check_embedding(self.model.vocab_size(), prompt)?;
+        Continuation::new(&self.model, prompt, options.tokens)
     }
 
     /// As many of the newest exchanges of `chat` as leave room for an answer, with its system prompt, and their tokens.
@@ -174,11 +191,10 @@ impl Session {
         Ok((kept, prompt))
     }
 
-    fn start(&self, prompt: &[i32], options: &ReplyOptions) -> Result<Sequence> {
-        self.tokenizer.check_embedding(self.model.vocab_size(), prompt)?;
-        let sampling = self.sampling(prompt.len(), options)?;
+    fn start(&self, text: Continuation, options: &ReplyOptions) -> Result<Sequence> {
+        let sampling = self.sampling(text.tokens.len(), options)?;
         let mut spare = self.spare.lock();
-        spare.start(&self.model, prompt, options.tokens, sampling)?;
+        spare.start(&self.model, text, sampling)?;
         if let Some(seed) = options.seed {
             self.model.device().set_seed(seed);
         }
@@ -199,7 +215,7 @@ impl Session {
         }
     }
 
-    fn sampling(&self, prompt_len: usize, options: &ReplyOptions) -> Result<Sampling> {
+    pub(super) fn sampling(&self, prompt_len: usize, options: &ReplyOptions) -> Result<Sampling> {
         let of_the_model = self.default_sampling.get_or_init(|| {
             if let Some(generation) = &self.model.generation {
                 generation_config::warn_of_shorter_limit(generation, prompt_len, options.tokens);
@@ -252,15 +268,24 @@ impl Iterator for Reply {
             self.give_cache_back();
             return Some(self.stream.finish());
         };
-        self.dropped_tokens = sequence.dropped;
+        self.dropped_tokens = sequence.text.dropped;
         Some(token.and_then(|token| {
             self.new_tokens.push(token);
-            self.has_stopped = sequence.stop_tokens.contains(&token);
-            // A stop token is no part of the text, unless it is ordinary text, such as a line break.
-            let is_silent = self.has_stopped && self.session.tokenizer.is_added(token);
-            if is_silent { Ok(String::new()) } else { self.stream.push(token) }
+            self.has_stopped = sequence.text.stop_tokens.contains(&token);
+            text_of(token, &sequence.text, &self.session.tokenizer, &mut self.stream)
         }))
     }
+}
+
+/// A stop token is no part of the text, unless it is ordinary text, such as a line break.
+pub(super) fn text_of(
+    token: i32,
+    text: &Continuation,
+    tokenizer: &Tokenizer,
+    stream: &mut TextStream<impl Deref<Target = Tokenizer> + Clone>,
+) -> Result<String> {
+    let is_silent = text.stop_tokens.contains(&token) && tokenizer.is_added(token);
+    if is_silent { Ok(String::new()) } else { stream.push(token) }
 }
 
 impl Drop for Reply {

@@ -13,16 +13,21 @@ pub struct MemoryPlan {
     pub row_tokens: usize,
     /// Gradient checkpointing: each block's activations are recomputed in the backward pass.
     pub recompute: bool,
-    /// Selective checkpointing: the last blocks keep their activations all the same. It is so many tokens in all of those
-    /// blocks together, so a shorter batch keeps more of them.
-    pub kept_tokens: usize,
+    /// Selective checkpointing: so many of the last blocks keep their [expensive](Tensor::expensive) tensors.
+    pub selective_blocks: usize,
+    /// So many of those keep all their activations.
+    pub kept_blocks: usize,
     /// Gradient checkpointing with activation offloading: each block's input also waits in host RAM.
     pub offload: bool,
     /// The most bytes of logits that a language model's loss makes at once.
     pub logit_bytes: usize,
-    /// Layer streaming: this many frozen blocks stay in host RAM, and are uploaded as they are used. Any count takes the
-    /// tables that are only looked up, of which just the rows are sent. One past the last block takes the LM head too.
+    /// Layer streaming: this many frozen blocks stay in host RAM, and are uploaded as they are used. One past the last
+    /// block takes the LM head too.
     pub stream_layers: usize,
+    /// Frozen tables that are only looked up stay in host RAM, and just their rows are sent. Streaming layers implies it.
+    pub stream_embeddings: bool,
+    /// Micro-batches with up to so many tokens in all share one upload of each streamed layer.
+    pub tokens_per_upload: usize,
     /// Whether each block is [staged](Tensor::staged), so that all share a few small plans. Streaming implies it.
     pub staged: bool,
 }
@@ -34,10 +39,13 @@ impl Default for MemoryPlan {
             micro_batch: usize::MAX,
             row_tokens: usize::MAX,
             recompute: false,
-            kept_tokens: 0,
+            selective_blocks: 0,
+            kept_blocks: 0,
             offload: false,
             logit_bytes: 120 << 20,
             stream_layers: 0,
+            stream_embeddings: false,
+            tokens_per_upload: 1 << 14,
             staged: false,
         }
     }
@@ -68,15 +76,12 @@ impl MemoryPlan {
     /// How many examples go through the model at once: all of a usual step's if they fit a row, and otherwise so many of the
     /// longest.
     pub fn examples_at_once(&self, workload: &Workload) -> usize {
-        match workload.tokens.zip(workload.row_tokens) {
-            Some((longest, usual)) if self.row_tokens < usual => (self.row_tokens / longest).clamp(1, self.micro_batch),
+        match workload.tokens.zip(workload.rows) {
+            Some((longest, lengths)) if self.row_tokens < lengths.usual => {
+                (self.row_tokens / longest).clamp(1, self.micro_batch)
+            }
             _ => self.micro_batch,
         }
-    }
-
-    /// How many blocks keep their activations under gradient checkpointing, in the longest micro-batch of `workload`.
-    pub fn kept_blocks(&self, workload: &Workload) -> usize {
-        self.tokens_at_once(workload).map_or(0, |tokens| (self.kept_tokens / tokens.max(1)).min(workload.layers))
     }
 
     /// Stages the result `y` of a block, if the plan asks for that.
@@ -92,7 +97,7 @@ pub struct Workload {
     pub can_split_batches: bool,
     /// Whether its blocks go through [`MemoryPlan::run_block`], and have a backward pass.
     pub can_checkpoint: bool,
-    /// Whether it follows [`MemoryPlan::kept_tokens`].
+    /// Whether it follows [`MemoryPlan::selective_blocks`] and [`MemoryPlan::kept_blocks`].
     pub can_keep_blocks: bool,
     /// Whether it follows [`MemoryPlan::logit_bytes`].
     pub can_chunk_logits: bool,
@@ -102,6 +107,17 @@ pub struct Workload {
     pub streamable_layer_bytes: Option<u64>,
     /// The length of the longest example, if they are sequences.
     pub tokens: Option<usize>,
-    /// If it packs them and follows [`MemoryPlan::row_tokens`], a length of row that holds nearly any step's.
-    pub row_tokens: Option<usize>,
+    /// Set if it packs them, and follows [`MemoryPlan::row_tokens`].
+    pub rows: Option<RowLengths>,
+    /// Whether it follows [`MemoryPlan::tokens_per_upload`].
+    pub can_share_uploads: bool,
+}
+
+/// The lengths of packed rows that suit some examples.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowLengths {
+    /// One that holds nearly any step's examples.
+    pub usual: usize,
+    /// The shortest that costs little more: it splits few steps, and repeats few shared prefixes.
+    pub shortest: usize,
 }

@@ -32,6 +32,7 @@ mod module;
 mod norm;
 mod rotary;
 mod sequential;
+mod shared_uploads;
 pub(crate) mod state;
 mod weights;
 
@@ -44,13 +45,14 @@ pub use kv_cache::KvCache;
 pub use linear::{Embedding, Linear};
 pub use lora::{AdapterInfo, BaseModel, Lora, LoraOptions};
 pub use lstm::{Lstm, LstmOptions, LstmState};
-pub use memory_plan::{MemoryPlan, Workload};
+pub use memory_plan::{MemoryPlan, RowLengths, Workload};
 pub use merged::Merged;
 pub use mode::Mode;
 pub use module::{Layer, Module, Visitor};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use rotary::{Rotary, Rotation};
 pub use sequential::Sequential;
+pub use shared_uploads::SharedUploads;
 pub use state::StateDict;
 pub use weights::{Placement, Weights};
 

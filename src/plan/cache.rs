@@ -8,7 +8,8 @@ use super::Plan;
 use super::trace::Key;
 use crate::Result;
 
-const MAX_PLANS: usize = 256;
+/// A fine-tune has about ten for each length of row, and as many for each count of scored tokens.
+const MAX_PLANS: usize = 512;
 /// The nodes of all cached plans together.
 const MAX_CACHED_NODES: usize = 1 << 18;
 

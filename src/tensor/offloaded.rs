@@ -1,10 +1,37 @@
 //! Values offloaded to host RAM, which are uploaded to the device when they are used.
 
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
+
 use super::Tensor;
 use crate::backend::Upload;
 use crate::graph::{Node, View};
 use crate::layout::{Layout, Shape, count};
 use crate::{DType, Device, Result};
+
+/// Uploaded copies, by the address of what they are copies of.
+pub type Copies = FxHashMap<usize, Tensor>;
+
+thread_local! {
+    static COPIES: RefCell<Option<Copies>> = const { RefCell::new(None) };
+}
+
+/// Runs `body`, in which [`Offloaded::streamed`] uses these `copies` and adds to them.
+pub fn with_copies<R>(copies: &mut Copies, body: impl FnOnce() -> R) -> R {
+    struct RestoreOnDrop<'a> {
+        own: &'a mut Copies,
+        outer: Option<Copies>,
+    }
+    impl Drop for RestoreOnDrop<'_> {
+        fn drop(&mut self) {
+            *self.own = COPIES.replace(self.outer.take()).unwrap_or_default();
+        }
+    }
+    let outer = COPIES.replace(Some(std::mem::take(copies)));
+    let _guard = RestoreOnDrop { own: copies, outer };
+    body()
+}
 
 pub struct Offloaded {
     /// Empty in a dry run.
@@ -39,6 +66,17 @@ impl Offloaded {
     /// They are empty in a dry run.
     pub fn words(&self) -> &[u32] {
         &self.words
+    }
+
+    /// A weight's copy on the device, which is new unless [`with_copies`] has one.
+    pub fn streamed(&self) -> Result<Tensor> {
+        let address = std::ptr::from_ref(self).addr();
+        if let Some(copy) = COPIES.with_borrow(|copies| copies.as_ref()?.get(&address).cloned()) {
+            return Ok(copy);
+        }
+        let copy = self.fetch(Upload::Streamed)?;
+        COPIES.with_borrow_mut(|copies| copies.as_mut()?.insert(address, copy.clone()));
+        Ok(copy)
     }
 
     pub fn fetch(&self, upload_kind: Upload) -> Result<Tensor> {

@@ -286,7 +286,7 @@ impl Storage {
     fn words(&self) -> Result<Tensor> {
         match self {
             Self::Device(words) => Ok(words.clone()),
-            Self::Host(offloaded) => offloaded.fetch(Upload::Streamed),
+            Self::Host(offloaded) => offloaded.streamed(),
         }
     }
 }

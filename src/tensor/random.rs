@@ -63,9 +63,7 @@ impl Tensor {
     /// Uniform f32 values in [0, 1). They follow [`Device::set_seed`], and are the same bits on every device.
     #[track_caller]
     pub fn rand(shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
-        op("rand", &[], || {
-            Self::random_bits(shape.as_ref(), UNIFORM_LEVELS - 1, device)?.mul(1.0 / f64::from(UNIFORM_LEVELS))
-        })
+        op("rand", &[], || Self::hashed_indices(shape.as_ref(), next_key(device), device)?.into_uniform())
     }
 
     /// Uniform f32 values from `low` to `high`.
@@ -99,7 +97,8 @@ impl Tensor {
                 "{start}..{end} must hold from 1 to {UNIFORM_LEVELS} values"
             );
             ensure!(i32::try_from(start).and(i32::try_from(end - 1)).is_ok(), "{start}..{end} does not fit in an i32");
-            Self::random_bits(shape.as_ref(), i32::MAX, device)?.remainder(count as i32)?.add(start as i32)
+            let bits = Self::hashed_indices(shape.as_ref(), next_key(device), device)?;
+            bits.masked_by(i32::MAX)?.remainder(count as i32)?.add(start as i32)
         })
     }
 
@@ -107,11 +106,29 @@ impl Tensor {
     #[doc(alias = "multinomial")]
     #[track_caller]
     pub fn categorical(&self, axis: isize) -> Result<Self> {
-        op("categorical", &[self], || {
-            // The Gumbel-max trick. A draw of 0 is moved up, so that no logit loses to one that is masked.
-            let uniform = Self::rand(self.shape(), self.device())?.maximum(0.5 / f64::from(UNIFORM_LEVELS))?;
-            self.detach().sub(uniform.log()?.neg()?.log())?.argmax(axis)
+        op("categorical", &[self], || self.gumbel_max(&Self::rand(self.shape(), self.device())?, axis))
+    }
+
+    /// [`categorical`](Self::categorical) along the last axis of `[rows, classes]`, where each row has a random number
+    /// generator of its own. It draws what it would alone, on a device with its [`random_state`](Device::random_state).
+    #[track_caller]
+    pub fn categorical_by_row(&self, random_states: &[[u64; 2]]) -> Result<Self> {
+        op("categorical_by_row", &[self], || {
+            let [rows, classes] = self.dims()?;
+            ensure!(random_states.len() == rows, "there are {} random states for {rows} rows", random_states.len());
+            let halves_of = |&state: &[u64; 2]| [0, 32].map(|shift| (Device::random_key(state) >> shift) as i32);
+            let keys =
+                Self::from_slice(&Vec::from_iter(random_states.iter().flat_map(halves_of)), [rows, 2], self.device())?;
+            let places = Self::iota(&[classes], self.device())?.broadcast_to(self.shape())?;
+            let bits = places.hashed_with(&keys.chunk(1)?)?;
+            self.gumbel_max(&bits.into_uniform()?, 1)
         })
+    }
+
+    /// The Gumbel-max trick. A draw of 0 is moved up, so that no logit loses to one that is masked.
+    fn gumbel_max(&self, uniform: &Self, axis: isize) -> Result<Self> {
+        let uniform = uniform.maximum(0.5 / f64::from(UNIFORM_LEVELS))?;
+        self.detach().sub(uniform.log()?.neg()?.log())?.argmax(axis)
     }
 
     /// Booleans, each true with the given probability.
@@ -140,17 +157,23 @@ impl Tensor {
         Self::randn(self.shape(), self.device())?.cast(self.dtype().or_float())
     }
 
-    fn random_bits(shape: &[usize], mask: i32, device: &Device) -> Result<Self> {
-        let mask = Self::constant(mask.into(), DType::I32, &[], device);
-        Self::hashed_indices(shape, next_key(device), device)?.binary(Binary::BitAnd, &mask)
+    fn masked_by(&self, mask: i32) -> Result<Self> {
+        self.binary(Binary::BitAnd, &Self::constant(mask.into(), DType::I32, &[], self.device()))
+    }
+
+    /// From random bits to f32 values in [0, 1).
+    fn into_uniform(self) -> Result<Self> {
+        self.masked_by(UNIFORM_LEVELS - 1)?.mul(1.0 / f64::from(UNIFORM_LEVELS))
+    }
+
+    fn hashed_with(&self, [low, high]: &[Self; 2]) -> Result<Self> {
+        self.binary(Binary::Hash, low)?.binary(Binary::Hash, high)
     }
 
     /// 32 random bits for each element.
     pub(crate) fn hashed_indices(shape: &[usize], key: u64, device: &Device) -> Result<Self> {
         let word = |bits: i32| Self::constant(bits.into(), DType::I32, &[], device);
-        Self::iota(shape, device)?
-            .binary(Binary::Hash, &word(key as i32))?
-            .binary(Binary::Hash, &word((key >> 32) as i32))
+        Self::iota(shape, device)?.hashed_with(&[word(key as i32), word((key >> 32) as i32)])
     }
 }
 

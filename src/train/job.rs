@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::memory::Reservation;
 use super::planner::Planner;
 use super::{Event, PlanReport, Record, Settings, Task};
 use crate::nn::MemoryPlan;
@@ -44,6 +45,7 @@ pub struct Setup<'a> {
     pub(super) planner: Planner<'a>,
     /// The plan that fitting has chosen.
     pub(super) plan: Option<MemoryPlan>,
+    pub(super) reservation: Option<Reservation>,
 }
 
 impl Setup<'_> {
@@ -77,7 +79,10 @@ impl Setup<'_> {
                 Err(Error::OutOfMemory { live, .. }) => {
                     limit = Some(live.saturating_sub(held_before).min(peak / 8 * 7))
                 }
-                built => return built,
+                built => {
+                    self.reservation = built.as_ref().ok().and_then(|_| fitted.reserve(self.device));
+                    return built;
+                }
             }
         }
     }

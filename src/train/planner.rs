@@ -1,7 +1,10 @@
 //! Planning the memory of any task, by running the trainer's own step on a dry-run device.
 
 use super::learner::Learner;
-use super::memory::{Found, Shortage, StepCounts, TokenCounts, Trial, search};
+use super::memory::{
+    Found, RepeatedTrial, Replayed, Reservation, Shortage, StepCounts, TokenCounts, Trial, search,
+    with_fewer_tokens_per_upload, with_spare_memory,
+};
 use super::{MemoryOptions, PlanReport, Precision, Settings, StepUsage, Task};
 use crate::data::permutation;
 use crate::distributed::World;
@@ -37,7 +40,20 @@ impl Planner<'_> {
         let mut trial = self.trial(build(&dry, &self.options.fastest())?, None, dry)?;
         let options = trial.learner.options;
         let first = trial.learner.plan;
-        let Found { plan, usage } = search(&mut trial, &options, first, limit)?;
+        let mut found = search(&mut trial, &options, first, limit)?;
+        while let Some(Shortage::Host { .. }) = self.shortage(&found.usage, limit)
+            && let Some(plan) = with_fewer_tokens_per_upload(found.plan, &trial.workload())
+        {
+            found = Found { plan, usage: trial.run(&plan)? };
+        }
+        let mut buffer_sizes = None;
+        if self.shortage(&found.usage, limit).is_none()
+            && let Some(replayed) = with_spare_memory(&mut trial, &options, found.plan, limit)?
+        {
+            found = replayed.found;
+            buffer_sizes = Some(replayed.buffer_sizes);
+        }
+        let Found { plan, usage } = found;
         Ok(PlanReport {
             plan,
             workload: trial.workload(),
@@ -46,6 +62,7 @@ impl Planner<'_> {
             usage,
             shortage: self.shortage(&usage, limit),
             steps: Vec::new(),
+            buffer_sizes,
             remedies: Vec::new(),
         })
     }
@@ -58,7 +75,8 @@ impl Planner<'_> {
     ) -> Result<PlanReport> {
         self.device.set_memory_target(fitted.usage.peak_bytes());
         let mut trial = self.trial(build(self.device, &fitted.plan)?, Some(fitted.plan), self.device.clone())?;
-        Ok(PlanReport { usage: trial.measure(trial.settings.examples_per_step())?, ..fitted })
+        let usage = trial.measure(trial.settings.examples_per_step(), fitted.buffer_sizes.as_deref())?;
+        Ok(PlanReport { usage, ..fitted })
     }
 
     /// The counts of each of the run's steps on `task`, for one rank. `tokens_in` gives those of a batch. The planner's own
@@ -66,11 +84,12 @@ impl Planner<'_> {
     pub fn walk<T: Task>(
         &self,
         task: T,
-        plan: MemoryPlan,
+        fitted: &PlanReport,
         tokens_in: impl Fn(&T::Batch) -> TokenCounts,
     ) -> Result<Vec<StepCounts>> {
         let examples = task.training_examples();
-        let StepTrial { mut learner, settings, .. } = self.trial(task, Some(plan), self.device.clone())?;
+        let StepTrial { mut learner, settings, .. } = self.trial(task, Some(fitted.plan), self.device.clone())?;
+        let _reservation = fitted.reserve(self.device);
         let orders = (0..).map(|epoch| permutation(examples, settings.seed_for(epoch)));
         let groups =
             orders.flat_map(|order| Vec::from_iter(order.chunks(settings.examples_per_step()).map(<[_]>::to_vec)));
@@ -104,8 +123,10 @@ impl Planner<'_> {
 }
 
 impl<T: Task> StepTrial<T> {
-    fn measure(&mut self, examples: usize) -> Result<StepUsage> {
+    /// With `reserved` sizes, the pool starts with those buffers and lends.
+    fn measure(&mut self, examples: usize, reserved: Option<&[u64]>) -> Result<StepUsage> {
         self.device.trim();
+        let _reservation = reserved.and_then(|sizes| Reservation::new(&self.device, sizes));
         self.device.reset_peak_bytes();
         let indices = vec![self.learner.task.longest_example(); examples];
         let mut before = Counters::default();
@@ -121,6 +142,19 @@ impl<T: Task> StepTrial<T> {
         let state: u64 = self.learner.state().optimizer.values().map(|x| x.len() as u64 * x.dtype().bytes()).sum();
         Ok(StepUsage::between(&before, &after, weights + state))
     }
+
+    /// The second micro-batch adds to the gradients of the first, and later ones take no more memory.
+    fn examples_at_peak(&self, plan: &MemoryPlan) -> usize {
+        let workload = self.workload();
+        let at_once = match workload.tokens.map(|longest| longest.max(1)) {
+            Some(longest) if workload.can_share_uploads && plan.stream_layers > 0 => {
+                plan.tokens_per_upload.div_ceil(longest)
+            }
+            Some(longest) => plan.row_tokens.div_ceil(longest).min(plan.micro_batch),
+            None => plan.micro_batch,
+        };
+        self.settings.examples_per_step().min(2 * at_once)
+    }
 }
 
 impl<T: Task> Trial for StepTrial<T> {
@@ -130,11 +164,18 @@ impl<T: Task> Trial for StepTrial<T> {
 
     fn run(&mut self, plan: &MemoryPlan) -> Result<StepUsage> {
         self.learner.set_plan(*plan)?;
-        // The second micro-batch adds to the gradients of the first, and later ones take no more memory.
-        let workload = self.workload();
-        let at_once = workload
-            .tokens
-            .map_or(plan.micro_batch, |longest| plan.row_tokens.div_ceil(longest.max(1)).min(plan.micro_batch));
-        self.measure(self.settings.examples_per_step().min(2 * at_once))
+        self.measure(self.examples_at_peak(plan), None)
+    }
+}
+
+impl<T: Task> RepeatedTrial for StepTrial<T> {
+    fn run_lending(&mut self, plan: &MemoryPlan) -> Result<Replayed> {
+        self.learner.set_plan(*plan)?;
+        self.device.set_memory_target(u64::MAX);
+        let usage = self.measure(self.examples_at_peak(plan), Some(&[]))?;
+        let mut buffer_sizes = self.device.backend().free_sizes();
+        // The real run has yet to make its optimiser's state, which would otherwise take a step's buffers for good.
+        buffer_sizes.extend(self.learner.state().optimizer.values().map(|x| x.len() as u64 * x.dtype().bytes()));
+        Ok(Replayed { found: Found { plan: *plan, usage }, buffer_sizes })
     }
 }

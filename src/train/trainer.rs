@@ -106,6 +106,7 @@ impl<'a> Trainer<'a> {
         let mut setup = self.setup(&settings, resumed);
         let task = job.task(&mut setup)?;
         let plan = setup.plan;
+        let _reservation = setup.reservation.take();
         require!(task.training_examples() > 0, "there are no examples to train on");
         let learner = Learner::new(task, &settings, self.memory, plan, &self.controls.device, &self.controls.world)?;
         learner.info.check_metrics()?;
@@ -154,6 +155,6 @@ impl<'a> Trainer<'a> {
         let Controls { device, world, out, report, .. } = &mut self.controls;
         device.set_seed(settings.seed);
         let planner = Planner { device, settings, ranks: world.size(), options: self.memory };
-        Setup { device, settings, resumed, out: out.as_deref(), report, planner, plan: None }
+        Setup { device, settings, resumed, out: out.as_deref(), report, planner, plan: None, reservation: None }
     }
 }

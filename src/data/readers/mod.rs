@@ -18,7 +18,7 @@ pub use records::{DataSource, Records};
 pub(crate) use table::texts::{TextEncoder, load as load_texts, prediction_inputs as text_inputs};
 pub use table::{DateOrder, Decimal, Spelling, TableOptions, TablePreparation, TargetKind};
 pub(crate) use table::{Scale, load as load_table};
-pub use text::{Corpus, TextPreparation, Validation, chat_to_answer};
+pub use text::{Corpus, TextPreparation, Validation, chat_to_answer, read_prompts};
 
 use super::{Dataset, Preparation};
 use crate::setting::DATA;

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::descriptor::Family;
 use super::gguf::{GgufFamily, Layout, MetadataReader, MetadataWriter, TensorName, TensorNames};
 use crate::io::Config;
-use crate::models::{Blocks, Decoder, Outline, Packing, Start, layer_count};
+use crate::models::{Blocks, Decoder, LayerByLayer, Outline, Packing, Start, layer_count};
 use crate::nn::{AdapterSlot, Dropout, Embedding, KvCache, Layer, LayerNorm, Linear, Module, Visitor, module};
 use crate::{AttentionOptions, Param, Result, Tensor, TokenTree};
 
@@ -169,6 +169,28 @@ fn build(config: &Config, start: Start) -> Result<Box<dyn Decoder>> {
     Ok(Box::new(Gpt2 { transformer, lm_head }))
 }
 
+impl Gpt2 {
+    fn forward_pass(&self, tokens: &Tensor, blocks: &Blocks) -> Result<LayerByLayer<'_>> {
+        let Transformer { wte, wpe, drop, h, ln_f } = &self.transformer;
+        let positions = match blocks.positions()? {
+            Some(positions) => wpe.forward(&positions)?,
+            None => wpe.weight.value().slice(0, blocks.start()..blocks.start() + tokens.size(1)?)?,
+        };
+        let x = drop.forward(&(wte.forward(tokens)? + positions)?.cast(blocks.dtype)?)?;
+        Ok(LayerByLayer::new(x, h.len(), move |layer, x, blocks| {
+            let Some(block) = h.get(layer).cloned() else { return ln_f.forward(x) };
+            let tree = blocks.tree().cloned();
+            let same_block = block.clone();
+            let mixer = move |x: &Tensor, cache: Option<&mut KvCache>| same_block.mix(x, tree.as_ref(), cache);
+            if layer + 1 < h.len() {
+                blocks.run(x, move |x, cache| block.feed_forward(&mixer(x, cache)?))
+            } else {
+                blocks.run_last(x, mixer, move |x| block.feed_forward(x))
+            }
+        }))
+    }
+}
+
 impl Decoder for Gpt2 {
     fn outline(&self) -> Outline<'_> {
         let Transformer { wte, wpe, h, .. } = &self.transformer;
@@ -184,24 +206,12 @@ impl Decoder for Gpt2 {
         }
     }
 
-    fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
-        let Transformer { wte, wpe, drop, h, ln_f } = &self.transformer;
-        let positions = match blocks.tree() {
-            Some(tree) => wpe.forward(&tree.depths())?,
-            None => wpe.weight.value().slice(0, blocks.start()..blocks.start() + tokens.size(1)?)?,
-        };
-        let mut x = drop.forward(&(wte.forward(tokens)? + positions)?.cast(blocks.dtype)?)?;
-        for (layer, block) in h.iter().cloned().enumerate() {
-            let tree = blocks.tree().cloned();
-            let same_block = block.clone();
-            let mixer = move |x: &Tensor, cache: Option<&mut KvCache>| same_block.mix(x, tree.as_ref(), cache);
-            x = if layer + 1 < h.len() {
-                blocks.run(&x, move |x, cache| block.feed_forward(&mixer(x, cache)?))?
-            } else {
-                blocks.run_last(&x, mixer, move |x| block.feed_forward(x))?
-            };
-        }
-        ln_f.forward(&x)
+    fn features(&self, tokens: &Tensor, blocks: Blocks) -> Result<Tensor> {
+        self.forward_pass(tokens, &blocks)?.run(blocks)
+    }
+
+    fn layer_by_layer(&self, tokens: &Tensor, blocks: &Blocks) -> Result<Option<LayerByLayer<'_>>> {
+        self.forward_pass(tokens, blocks).map(Some)
     }
 
     fn packing(&self) -> Packing {
@@ -215,7 +225,7 @@ impl Block {
     }
 
     fn feed_forward(&self, x: &Tensor) -> Result<Tensor> {
-        let widened = self.mlp.c_fc.forward(&self.ln_2.forward(x)?)?.gelu_tanh()?;
+        let widened = self.mlp.c_fc.forward(&self.ln_2.forward(x)?)?.expensive().gelu_tanh()?;
         x + self.drop.forward(&self.mlp.c_proj.forward(&widened)?)
     }
 }

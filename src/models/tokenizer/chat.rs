@@ -12,6 +12,7 @@ use super::reasoning::{
 use super::template::{OP, Template, with_generation_filters};
 use super::{Chat, Example, Message, Tokenizer, failed, special_text, token_ids};
 use crate::io::plain_text;
+use crate::models::continuation::common_prefix_len;
 use crate::{Error, Result};
 
 impl Tokenizer {
@@ -193,8 +194,4 @@ fn check_shows_tools(chat: &Chat, rendered: &str) -> Result<()> {
         Some(name) => Err(Error::invalid(OP, format!("the model's chat template leaves out `tools`, such as {name}"))),
         None => Ok(()),
     }
-}
-
-fn common_prefix_len(first: &[i32], second: &[i32]) -> usize {
-    first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }

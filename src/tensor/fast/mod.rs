@@ -13,6 +13,7 @@
 //!
 //! Workgroup memory and fresh outputs start uninitialised.
 
+pub mod append;
 pub mod attention;
 pub mod convolution;
 pub mod decode;
@@ -58,6 +59,7 @@ pub struct Launcher {
     words: Vec<u32>,
     outputs: Vec<(Slot, Layout)>,
     flops: u64,
+    moved_bytes: Option<u64>,
     dequantises: Option<PackedAs>,
     /// The most bytes that one binding spans.
     widest: u64,
@@ -74,7 +76,17 @@ impl Launcher {
         let inputs = Inputs::new();
         let words = Vec::with_capacity(USUAL);
         let outputs = Vec::new();
-        Self { device: device.clone(), interface, inputs, words, outputs, flops: 0, dequantises: None, widest: 0 }
+        Self {
+            device: device.clone(),
+            interface,
+            inputs,
+            words,
+            outputs,
+            flops: 0,
+            moved_bytes: None,
+            dequantises: None,
+            widest: 0,
+        }
     }
 
     /// Sets a compile-time constant of the shader: a `usize`, a `bool` or the name of a type.
@@ -126,6 +138,17 @@ impl Launcher {
         self
     }
 
+    /// Declares the bytes that it reads and writes, if those are not all of its tensors'.
+    pub fn moves_only(&mut self, bytes: u64) -> &mut Self {
+        self.moved_bytes = Some(bytes);
+        self
+    }
+
+    /// Declares that it skips all but this share of those FLOPs. The share is data, and builds no plan.
+    pub fn work_share(&mut self, share: f64) -> &mut Self {
+        self.float(Launch::WORK_SHARE, share)
+    }
+
     /// Declares that its one output is all of its one input, dequantised. A matmul may then read the input in its place.
     pub fn dequantises(&mut self, slab: PackedAs) -> &mut Self {
         self.dequantises = Some(slab);
@@ -169,9 +192,15 @@ impl Launcher {
     }
 
     fn record(self, groups: usize) -> Result<Vec<Tensor>> {
-        let Self { device, interface, inputs, words, outputs, flops, dequantises, .. } = self;
-        let launch =
-            Launch { interface, outputs: outputs.iter().map(|(slot, _)| *slot).collect(), groups, flops, dequantises };
+        let Self { device, interface, inputs, words, outputs, flops, moved_bytes, dequantises, .. } = self;
+        let launch = Launch {
+            interface,
+            outputs: outputs.iter().map(|(slot, _)| *slot).collect(),
+            groups,
+            flops,
+            moved_bytes,
+            dequantises,
+        };
         let (nodes, overdue) = Node::launch(Arc::new(launch), inputs, words);
         if overdue {
             device.evaluate(&nodes.iter().collect::<Vec<_>>())?;

@@ -2,6 +2,7 @@
 //! directly.
 
 use super::{HandWritten, Host, Launcher, hardware};
+use crate::cpu::dots::all_dots;
 use crate::cpu::threads::for_each_part;
 use crate::format::SPECS;
 use crate::format::runs::{RUN, Slab};
@@ -28,6 +29,12 @@ const THREADS: usize = 64;
 const SHARE: usize = 4;
 /// How many rows of weights an invocation multiplies with each input that it has loaded.
 const ROWS: usize = 4;
+/// The most inputs that an invocation multiplies with each weight that it has dequantised.
+const MAX_BATCH: usize = 8;
+/// For more inputs, a scratch copy of the slab costs little beside their matmul.
+const MAX_INPUTS: usize = 64;
+/// The weights that the CPU dequantises at once, which stay in its nearest caches.
+const BLOCK_LEN: usize = 1 << 15;
 
 /// A slab of a quantised matrix's rows, on a device.
 pub struct Rows<'a> {
@@ -67,18 +74,18 @@ impl Rows<'_> {
         let [rows, columns] = self.shape;
         let inputs = x.shape()[0];
         let hardware = hardware(x.device());
-        let max_inputs = if hardware.is_some() { 32 } else { 4 };
-        if inputs == 0 || inputs > max_inputs {
+        let shares_rows = hardware.is_some_and(|hardware| hardware.policy.cheap_barriers);
+        // Past that, a card's tile dequantises the weights as it reads them.
+        if inputs == 0 || inputs > if shares_rows { MAX_BATCH } else { MAX_INPUTS } {
             return Ok(None);
         }
-        let shares_rows = hardware.is_some_and(|hardware| hardware.policy.cheap_barriers);
         let team = if shares_rows { (columns / RUN).next_power_of_two().min(THREADS / 2) } else { 1 };
-        let batch = inputs.min(2);
+        let batch = inputs.next_power_of_two().min(if shares_rows { MAX_BATCH } else { 2 });
         let mut launcher = self.launcher(&FEW_ROWS);
         // If each dequantised weight is rounded to 16 bits, the scale cannot be applied once to a run's sum.
         let scales_sums = self.format.is_quantized() && rounding(self.format) == "none";
         // More rows beside two inputs would not fit an Apple GPU's registers.
-        let team_rows = if shares_rows { ROWS / batch } else { ROWS };
+        let team_rows = if shares_rows { (ROWS / batch).max(1) } else { ROWS };
         launcher.set("TEAM", team).set("ROWS", team_rows).set("BATCH", batch).set("SCALES_SUMS", scales_sums);
         launcher.word("inputs", inputs).word("batches", inputs.div_ceil(batch)).word("row_runs", columns / RUN);
         launcher.read("x", &x.whole()?.in_buffer()?, 4).write("result", &[inputs, rows], DType::F32, 1)?;
@@ -124,13 +131,25 @@ fn dequantise_on_cpu(mut host: Host) {
 
 fn few_rows_on_cpu(mut host: Host) {
     let (slab, [rows, columns]) = slab_of(&host);
-    let (x, _) = host.inputs[1];
-    let x = bytemuck::cast_slice::<_, f32>(x);
-    for (result, x) in host.outputs.remove(0).chunks_mut(rows).zip(x.chunks(columns)) {
-        for_each_part([result], 1, columns / 4, |first, [result]| {
-            for (row, sum) in (first..).zip(result) {
-                *sum = slab.dot(row * columns, x).to_bits();
-            }
+    let inputs = host.word("inputs") as usize;
+    let x = &bytemuck::cast_slice::<_, f32>(host.inputs[1].0)[..inputs * columns];
+    let result = host.outputs.remove(0);
+    if inputs == 1 {
+        return for_each_part([result], 1, columns / 4, |first, [sums]| {
+            slab.dots(first * columns, x, bytemuck::cast_slice_mut(sums));
         });
+    }
+    let mut transposed = vec![0; rows * inputs];
+    for_each_part([&mut transposed], inputs, columns, |first, [sums]| {
+        let block_rows = (BLOCK_LEN / columns).next_multiple_of(8).max(8);
+        let mut block = vec![0.0; block_rows * columns];
+        for (row, sums) in (first..).step_by(block_rows).zip(sums.chunks_mut(block_rows * inputs)) {
+            let weights = &mut block[..sums.len() / inputs * columns];
+            slab.decode(row * columns, weights);
+            all_dots(weights, x, columns, bytemuck::cast_slice_mut(sums));
+        }
+    });
+    for (input, own) in result.chunks_mut(rows).take(inputs).enumerate() {
+        own.iter_mut().zip(transposed.chunks(inputs)).for_each(|(sum, row)| *sum = row[input]);
     }
 }

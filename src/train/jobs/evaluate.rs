@@ -39,10 +39,7 @@ impl Evaluation {
         let mut sum = 0.0;
         let mut tokens = 0;
         let mut done = 0;
-        let batcher = Batcher {
-            packer: model.packer().filter(|_| !corpus.is_plain_text()),
-            max_tokens: Self::BATCH_TOKENS.max(examples.longest()),
-        };
+        let batcher = Batcher::new(model.packer(), corpus.is_plain_text(), Self::BATCH_TOKENS.max(examples.longest()));
         for batch in batcher.groups(examples, &Vec::from_iter(0..examples.len()), usize::MAX) {
             let score = batcher.batch(examples, &batch, model.device())?.score(model)?;
             let count: usize = batch.iter().map(|&index| examples.weight(index)).sum();

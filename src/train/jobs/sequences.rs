@@ -2,8 +2,14 @@
 
 use crate::data::{Examples, permutation};
 use crate::models::{Example, LanguageModel, PackedBatch, Packer, Score, padded_len};
+use crate::nn::RowLengths;
 use crate::train::TokenCounts;
 use crate::{Device, Result, Tensor};
+
+/// In a shorter row, reading the weights takes more time than gradient checkpointing does.
+const SHORT_ROW: usize = 512;
+/// In a longer one, reading them takes hardly any of the time.
+const LONG_ROW: usize = 2048;
 
 pub struct SequenceBatch {
     form: Form,
@@ -16,9 +22,10 @@ enum Form {
 }
 
 impl SequenceBatch {
-    pub fn packed(examples: &[&Example], packer: &Packer, max_tokens: usize, device: &Device) -> Result<Self> {
-        let batch = packer.pack(examples.iter().copied(), max_tokens, device)?;
-        Ok(Self { form: Form::Packed(batch), tokens: examples.iter().map(|example| example.tokens.len() - 1).sum() })
+    pub fn packed(rows: &[Vec<&Example>], packer: &Packer, max_tokens: usize, device: &Device) -> Result<Self> {
+        let pack = |row: &Vec<&Example>| packer.pack(row.iter().copied(), max_tokens, device);
+        let tokens = rows.iter().flatten().map(|example| example.tokens.len() - 1).sum();
+        Ok(Self { form: Form::Packed(rows.iter().map(pack).collect::<Result<_>>()?), tokens })
     }
 
     pub fn loss(&self, model: &LanguageModel) -> Result<Tensor> {
@@ -44,25 +51,56 @@ impl SequenceBatch {
     }
 }
 
-/// Puts examples together, with up to `max_tokens` in a batch.
+/// Puts examples together.
 #[derive(Clone, Copy)]
 pub struct Batcher {
-    /// With none, batches are padded. Pieces of one text have nothing to gain by packing.
+    /// With none, batches are padded.
     pub packer: Option<Packer>,
+    /// Pieces of one text have nothing to gain by packing, unless their rows can share uploads.
+    is_plain_text: bool,
+    /// The most in a micro-batch.
     pub max_tokens: usize,
+    /// The most in a packed row.
+    pub max_examples: usize,
+    /// If layers are streamed, rows with up to so many tokens in all are one batch.
+    pub tokens_per_upload: Option<usize>,
 }
 
 impl Batcher {
-    pub fn groups(&self, examples: &Examples, indices: &[usize], max_examples: usize) -> Vec<Vec<usize>> {
-        let Some(packer) = &self.packer else { return examples.grouped(indices, max_examples, self.max_tokens) };
-        let groups = packer.groups(&chosen(examples, indices), max_examples, self.max_tokens);
-        groups.into_iter().map(|places| places.into_iter().map(|place| indices[place]).collect()).collect()
+    pub fn new(packer: Option<Packer>, is_plain_text: bool, max_tokens: usize) -> Self {
+        Self { packer, is_plain_text, max_tokens, max_examples: usize::MAX, tokens_per_upload: None }
+    }
+
+    pub fn packer_in_use(&self) -> Option<&Packer> {
+        self.packer.as_ref().filter(|_| !self.is_plain_text || self.tokens_per_upload.is_some())
+    }
+
+    /// The batches of `indices`. A padded one has up to `max_padded` examples.
+    pub fn groups(&self, examples: &Examples, indices: &[usize], max_padded: usize) -> Vec<Vec<usize>> {
+        let Some(packer) = self.packer_in_use() else { return examples.grouped(indices, max_padded, self.max_tokens) };
+        let mut groups: Vec<Vec<usize>> = Vec::new();
+        let mut tokens = 0;
+        for places in packer.groups(&chosen(examples, indices), self.max_examples, self.max_tokens) {
+            let row = Vec::from_iter(places.into_iter().map(|place| indices[place]));
+            let row_len = packer.row_len(chosen(examples, &row));
+            tokens += row_len;
+            match groups.last_mut().filter(|_| self.tokens_per_upload.is_some_and(|most| tokens <= most)) {
+                Some(group) => group.extend(row),
+                None => {
+                    groups.push(row);
+                    tokens = row_len;
+                }
+            }
+        }
+        groups
     }
 
     pub fn batch(&self, examples: &Examples, indices: &[usize], device: &Device) -> Result<SequenceBatch> {
         let sequences = chosen(examples, indices);
-        if let Some(packer) = &self.packer {
-            return SequenceBatch::packed(&sequences, packer, self.max_tokens, device);
+        if let Some(packer) = self.packer_in_use() {
+            let row_of = |places: Vec<usize>| places.into_iter().map(|place| sequences[place]).collect();
+            let rows = packer.groups(&sequences, self.max_examples, self.max_tokens).into_iter().map(row_of);
+            return SequenceBatch::packed(&Vec::from_iter(rows), packer, self.max_tokens, device);
         }
         let (inputs, labels) = examples.batch(indices, device)?;
         let tokens = sequences.iter().map(|example| example.tokens.len() - 1).sum();
@@ -74,15 +112,47 @@ fn chosen<'a>(examples: &'a Examples, indices: &[usize]) -> Vec<&'a Example> {
     indices.iter().map(|&index| &examples.sequences()[index]).collect()
 }
 
-/// A length of row that holds all but a few steps of `batch` examples, and the `longest` example alone.
-pub fn usual_row_len(examples: &Examples, packer: &Packer, batch: usize, longest: usize) -> usize {
-    /// The steps that are tried, and how many of those may be longer.
+/// The lengths of row that suit steps of `batch` examples, by a sample of such steps.
+pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: usize) -> RowLengths {
+    /// The examples that are tried, in up to so many steps.
+    const EXAMPLES: usize = 1 << 12;
     const STEPS: usize = 256;
-    const LONGER: usize = 4;
-    let orders = (0..STEPS as u64).map(|seed| permutation(examples.len(), seed));
-    let steps = orders.flat_map(|order| Vec::from_iter(order.chunks(batch).take(STEPS).map(<[_]>::to_vec)));
-    let mut lengths = Vec::from_iter(steps.take(STEPS).map(|indices| packer.row_len(chosen(examples, &indices))));
+    /// One step in so many may be longer than the usual row.
+    const RARE: usize = 64;
+    /// What the shortest row may multiply the passes over the weights by, and the tokens.
+    const MORE_PASSES: f64 = 1.25;
+    const MORE_TOKENS: f64 = 1.03;
+
+    let count = STEPS.min(EXAMPLES.div_ceil(batch));
+    let orders = (0..count as u64).map(|seed| permutation(examples.len(), seed));
+    let steps = orders.flat_map(|order| Vec::from_iter(order.chunks(batch).take(count).map(<[_]>::to_vec)));
+    let steps = Vec::from_iter(steps.take(count).map(|indices| chosen(examples, &indices)));
+    let mut lengths = Vec::from_iter(steps.iter().map(|step| packer.row_len(step.iter().copied())));
     lengths.sort_unstable();
-    let usual = lengths.iter().nth_back(LONGER).copied().unwrap_or(0);
-    padded_len(usual).min(batch.saturating_mul(longest)).max(longest)
+    let usual = padded_len(lengths.iter().nth_back(count / RARE).copied().unwrap_or(0)).max(longest);
+
+    let fewest_passes: usize = lengths.iter().map(|len| len.div_ceil(LONG_ROW)).sum();
+    let fewest_tokens: usize = lengths.iter().sum();
+    let costs_little = |row_len: usize| {
+        let mut passes = 0;
+        let mut tokens = 0;
+        for step in &steps {
+            for places in packer.groups(step, usize::MAX, row_len) {
+                passes += 1;
+                tokens += packer.row_len(places.into_iter().map(|place| step[place]));
+            }
+        }
+        passes as f64 <= MORE_PASSES * fewest_passes as f64 && tokens as f64 <= MORE_TOKENS * fewest_tokens as f64
+    };
+    let all = std::iter::successors(Some(longest.max(SHORT_ROW)), |len| Some(padded_len(len + 1)));
+    let shorter = Vec::from_iter(all.take_while(|&len| len < usual));
+    let shortest = shorter.get(shorter.partition_point(|&len| !costs_little(len))).copied().unwrap_or(usual);
+    RowLengths { usual, shortest }
+}
+
+/// `lengths`, for steps of `batch` examples that have up to `longest` tokens. With none, every example is that long.
+pub fn within_a_step(lengths: Option<RowLengths>, batch: usize, longest: usize) -> RowLengths {
+    let most = batch.saturating_mul(longest);
+    let RowLengths { usual, shortest } = lengths.unwrap_or(RowLengths { usual: most, shortest: SHORT_ROW });
+    RowLengths { usual: usual.clamp(longest, most), shortest: shortest.clamp(longest, most) }
 }

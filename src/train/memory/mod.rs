@@ -2,11 +2,14 @@
 //! with one more saving each time.
 
 mod options;
+mod reservation;
 mod search;
 mod steps;
 mod usage;
 
+pub(crate) use options::with_fewer_tokens_per_upload;
 pub use options::{MemoryOptions, describe};
-pub use search::{Found, Trial, search};
+pub use reservation::Reservation;
+pub use search::{Found, RepeatedTrial, Replayed, Trial, search, with_spare_memory};
 pub use steps::{StepCounts, TokenCounts};
 pub use usage::{PlanReport, Shortage, StepUsage};

@@ -7,10 +7,6 @@ use crate::setting::{MICRO_BATCH, OFFLOAD, RECOMPUTE, STREAM_LAYERS};
 
 /// More tokens in a micro-batch would make no device faster.
 const MAX_TOKENS: usize = 1 << 17;
-/// In a shorter row, reading the weights takes more time than gradient checkpointing does.
-const SHORT_ROW: usize = 512;
-/// Every row has the streamed layers uploaded again, so they make it worth the memory of a longer one.
-const STREAMED_ROW: usize = 2048;
 
 /// The parts of a [`MemoryPlan`] that the user decides. What is `None` is left to the search.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,7 +76,8 @@ impl MemoryOptions {
         };
         if let Some(tokens) = workload.tokens.filter(|_| workload.can_split_batches) {
             let examples = plan.micro_batch.min(MAX_TOKENS.div_ceil(tokens.max(1)));
-            match workload.row_tokens {
+            match workload.rows {
+                Some(lengths) if self.micro_batch.is_none() => plan.row_tokens = lengths.usual.min(examples * tokens),
                 Some(_) => plan.row_tokens = examples * tokens,
                 None => plan.micro_batch = examples,
             }
@@ -90,14 +87,13 @@ impl MemoryOptions {
 
     /// `plan` with one more saving, if there is one. If that is streaming, it is of about `excess` bytes.
     pub(crate) fn next_smaller(&self, plan: MemoryPlan, workload: &Workload, excess: u64) -> Option<MemoryPlan> {
-        if plan.kept_tokens > 0 {
-            let kept_tokens = if plan.kept_blocks(workload) > 1 { plan.kept_tokens / 2 } else { 0 };
-            return Some(MemoryPlan { kept_tokens, ..plan });
+        if plan.selective_blocks > 0 {
+            return Some(plan.keeping(workload, (plan.selective_blocks + plan.kept_blocks) / 2));
         }
-        let is_streaming_by_need = plan.stream_layers > 0 && self.stream_layers.is_none();
-        let smaller = self.with_smaller_batches(plan, workload, SHORT_ROW).filter(|_| !is_streaming_by_need);
-        smaller
+        let shortest = workload.rows.map_or(0, |lengths| lengths.shortest);
+        self.with_smaller_batches(plan, workload, shortest)
             .or_else(|| self.with_less_on_the_device(plan, workload, excess))
+            .or_else(|| with_fewer_tokens_per_upload(plan, workload))
             .or_else(|| self.with_smaller_batches(plan, workload, 0))
     }
 
@@ -111,15 +107,15 @@ impl MemoryOptions {
         if !workload.can_split_batches || self.micro_batch.is_some() {
             return None;
         }
-        let Some((longest, usual)) = workload.tokens.zip(workload.row_tokens) else {
+        let Some(longest) = workload.tokens.filter(|_| workload.rows.is_some()) else {
             return (plan.micro_batch > 1).then(|| MemoryPlan { micro_batch: plan.micro_batch.div_ceil(2), ..plan });
         };
-        let halved = (plan.row_tokens / longest).div_ceil(2).max(shortest.div_ceil(longest)).max(1) * longest;
-        let row_tokens = if plan.row_tokens > usual { usual } else { halved };
+        let row_tokens = (plan.row_tokens / 2).next_multiple_of(longest);
+        let row_tokens = row_tokens.min(plan.row_tokens.saturating_sub(longest)).max(shortest).max(longest);
         (row_tokens < plan.row_tokens).then_some(MemoryPlan { row_tokens, ..plan })
     }
 
-    /// Whether spare memory may be spent on keeping some blocks' activations.
+    /// Whether spare memory may be spent on keeping activations.
     pub(super) fn may_keep_blocks(&self, plan: &MemoryPlan, workload: &Workload) -> bool {
         let is_all_on_the_device = !plan.offload && plan.stream_layers == 0;
         workload.can_keep_blocks && plan.recompute && self.recompute.is_none() && is_all_on_the_device
@@ -143,28 +139,42 @@ impl MemoryOptions {
         let more = excess.div_ceil(layer_bytes.max(1)).clamp(1, workload.layers.max(1) as u64) as usize;
         // The embedding and the LM head are uploaded for every chunk of the loss, so they go after every block has.
         let most = workload.layers.max(plan.stream_layers + 1);
-        let row_tokens = match workload.tokens.zip(workload.row_tokens).filter(|_| self.micro_batch.is_none()) {
-            Some((_, usual)) if usual <= STREAMED_ROW => usual,
-            Some((longest, _)) => (STREAMED_ROW / longest).max(1) * longest,
-            None => plan.row_tokens,
-        };
-        Some(MemoryPlan { stream_layers: (plan.stream_layers + more).min(most), row_tokens, ..plan })
+        Some(MemoryPlan { stream_layers: (plan.stream_layers + more).min(most), ..plan })
+    }
+}
+
+/// `plan` with half as many micro-batches to an upload, whose activations all wait on the host together.
+pub(crate) fn with_fewer_tokens_per_upload(plan: MemoryPlan, workload: &Workload) -> Option<MemoryPlan> {
+    let shares_uploads = workload.can_share_uploads && plan.stream_layers > 0;
+    let has_several = plan.tokens_at_once(workload).is_some_and(|tokens| plan.tokens_per_upload > tokens);
+    (shares_uploads && has_several).then_some(MemoryPlan { tokens_per_upload: plan.tokens_per_upload / 2, ..plan })
+}
+
+impl MemoryPlan {
+    /// The dial of recomputation, from 0 to twice the blocks. Expensive tensors save the most for their size, so every
+    /// block keeps those before any keeps the rest.
+    pub(super) fn keeping(self, workload: &Workload, level: usize) -> Self {
+        Self {
+            selective_blocks: level.min(workload.layers),
+            kept_blocks: level.saturating_sub(workload.layers),
+            ..self
+        }
     }
 }
 
 /// A plan in words.
 pub fn describe(plan: &MemoryPlan, workload: &Workload) -> String {
     let mut parts = vec![match workload.tokens {
-        Some(_) if workload.row_tokens.is_some() => format!("packed rows of up to {} tokens", plan.row_tokens),
+        Some(_) if workload.rows.is_some() => format!("packed rows of up to {} tokens", plan.row_tokens),
         Some(tokens) => format!("micro-batches of {} × {tokens} tokens", plan.micro_batch),
         None => format!("micro-batches of {}", plan.micro_batch),
     }];
-    match plan.kept_blocks(workload) {
+    let Workload { layers, .. } = workload;
+    match (plan.selective_blocks, plan.kept_blocks) {
         _ if !plan.recompute => {}
-        0 => parts.push("gradient checkpointing".into()),
-        kept => {
-            parts.push(format!("gradient checkpointing of {} of {} blocks", workload.layers - kept, workload.layers))
-        }
+        (0, _) => parts.push("gradient checkpointing".into()),
+        (selective, 0) => parts.push(format!("gradient checkpointing, selective in {selective} of {layers} blocks")),
+        (_, kept) => parts.push(format!("selective gradient checkpointing of {} of {layers} blocks", layers - kept)),
     }
     if plan.offload {
         parts.push("activations offloaded to the host".into());

@@ -37,9 +37,6 @@ pub fn search(
             }
         };
         let excess = usage.needed_bytes().saturating_sub(limit.unwrap_or(u64::MAX));
-        if let Some(limit) = limit.filter(|_| excess == 0 && options.may_keep_blocks(&plan, &workload)) {
-            return with_most_blocks_kept(trial, Found { plan, usage }, limit);
-        }
         // A saving may cost more than it saves.
         let earlier = smallest.take().filter(|earlier| earlier.usage.needed_bytes() <= usage.needed_bytes());
         let found = earlier.unwrap_or(Found { plan, usage });
@@ -51,23 +48,46 @@ pub fn search(
     }
 }
 
-/// Bisects between `fitting`, which recomputes every block, and keeping them all.
-fn with_most_blocks_kept(trial: &mut impl Trial, mut fitting: Found, limit: u64) -> Result<Found> {
+/// Work that runs many times, in batches of several sizes.
+pub trait RepeatedTrial: Trial {
+    /// [Runs](Trial::run) it with a pool that frees nothing, and lends larger buffers.
+    fn run_lending(&mut self, plan: &MemoryPlan) -> Result<Replayed>;
+}
+
+/// A plan whose steps allocate nothing.
+pub struct Replayed {
+    pub found: Found,
+    /// The buffers that its largest step passes through.
+    pub buffer_sizes: Vec<u64>,
+}
+
+/// Spends what `fitting` leaves of `limit`: on holding all of a step's buffers, and then on recomputing less. `None` if
+/// there is too little for the first.
+pub fn with_spare_memory(
+    trial: &mut impl RepeatedTrial,
+    options: &MemoryOptions,
+    fitting: MemoryPlan,
+    limit: Option<u64>,
+) -> Result<Option<Replayed>> {
     let workload = trial.workload();
-    let Some(tokens) = fitting.plan.tokens_at_once(&workload) else { return Ok(fitting) };
-    let mut kept = 0;
-    let mut too_many = workload.layers;
-    while kept + 1 < too_many {
+    let may_keep = options.may_keep_blocks(&fitting, &workload);
+    if !may_keep && workload.rows.is_none() {
+        return Ok(None);
+    }
+    let may_stream = workload.streamable_layer_bytes.is_some() && options.stream_layers.is_none();
+    let fitting = MemoryPlan { stream_embeddings: may_keep && may_stream, ..fitting };
+    let mut best = None;
+    let mut untried = 0..if may_keep { 2 * workload.layers } else { 1 };
+    while !untried.is_empty() {
         Interrupt::check()?;
-        let blocks = kept.midpoint(too_many);
-        let plan = MemoryPlan { kept_tokens: blocks * tokens, ..fitting.plan };
-        let usage = trial.run(&plan)?;
-        if usage.needed_bytes() <= limit {
-            kept = blocks;
-            fitting = Found { plan, usage };
+        let level = untried.start.midpoint(untried.end);
+        let replayed = trial.run_lending(&fitting.keeping(&workload, level))?;
+        if replayed.found.usage.peak_bytes() <= limit.unwrap_or(u64::MAX) {
+            untried.start = level + 1;
+            best = Some(replayed);
         } else {
-            too_many = blocks;
+            untried.end = level;
         }
     }
-    Ok(fitting)
+    Ok(best)
 }

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::{StepCounts, describe};
+use super::{Reservation, StepCounts, describe};
 use crate::nn::{MemoryPlan, Workload};
 use crate::setting::MEMORY_BUDGET;
 use crate::train::settings::Precision;
-use crate::{Counters, Error, Result};
+use crate::{Counters, Device, Error, Result};
 
 /// What a step on the longest examples asks of a device.
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +93,8 @@ pub struct PlanReport {
     pub usage: StepUsage,
     /// Each of the run's real steps, if a dry run has walked them.
     pub steps: Vec<StepCounts>,
+    /// The buffers to set aside, if there is room for all that a step uses.
+    pub(crate) buffer_sizes: Option<Vec<u64>>,
     pub(crate) shortage: Option<Shortage>,
     /// Changes of settings that would end the shortage.
     pub(crate) remedies: Vec<String>,
@@ -102,6 +104,11 @@ impl PlanReport {
     /// The plan's savings, in words.
     pub fn savings(&self) -> String {
         describe(&self.plan, &self.workload)
+    }
+
+    /// Sets its buffers aside on a device that has the task.
+    pub(crate) fn reserve(&self, device: &Device) -> Option<Reservation> {
+        Reservation::new(device, self.buffer_sizes.as_ref()?)
     }
 
     /// Fails unless it fits, with what it needs and what would fit.

@@ -5,11 +5,13 @@ mod label;
 mod layout;
 mod numbers;
 mod pieces;
+mod prompts;
 mod record;
 
 use std::path::PathBuf;
 
 pub use corpus::Corpus;
+pub use prompts::read_prompts;
 pub use record::chat_to_answer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};

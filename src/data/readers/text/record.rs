@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::label::{self, Label};
 use crate::io::{Parsed, plain_text};
-use crate::models::{Chat, Example, Message, Tokenizer};
+use crate::models::{Chat, Example, Message, Prompt, Tokenizer};
 
 const FORMS: &str = "`text`, `prompt` and `completion`, `instruction` and `output`, `messages` or `conversations`";
 
@@ -15,6 +15,8 @@ pub const FIELDS: &[&str] = &[
     "system_prompt", "tools", "documents", "context", "history", "question", "answer", "chosen", "rejected", "reasoning",
     "reasoning_content", "thinking", "image", "images", "audio", "weight",
 ];
+
+const MESSAGES: &[&str] = &["messages", "conversations", "conversation"];
 
 #[derive(Debug)]
 pub struct Record {
@@ -60,6 +62,17 @@ impl Fields {
     /// Takes the first of `names` that is present, as a string, which is empty if none is.
     fn text(&mut self, names: &[&str]) -> Parsed<String> {
         self.take(names).map_or(Ok(String::new()), |value| string(&value, names[0]))
+    }
+
+    /// Whether it has what only a chat template can show.
+    fn has_system(&self) -> bool {
+        ["system", "system_prompt", "tools"].iter().any(|name| self.0.get(*name).is_some_and(|value| !is_empty(value)))
+    }
+
+    /// Takes Alpaca's question.
+    fn instruction(&mut self) -> Parsed<Message> {
+        let asked = [self.text(&["instruction"])?, self.text(&["input", "context"])?];
+        Ok(Message::new("user", Vec::from_iter(asked.into_iter().filter(|text| !text.trim().is_empty())).join("\n\n")))
     }
 }
 
@@ -117,10 +130,8 @@ impl Record {
 impl Form {
     fn take_from(fields: &mut Fields) -> Parsed<Self> {
         let has_lists = ["prompt", "completion"].iter().any(|name| fields.0.get(*name).is_some_and(Value::is_array));
-        let has_system = ["system", "system_prompt", "tools"]
-            .iter()
-            .any(|name| fields.0.get(*name).is_some_and(|value| !is_empty(value)));
-        if let Some(all) = fields.take(&["messages", "conversations", "conversation"]) {
+        let has_system = fields.has_system();
+        if let Some(all) = fields.take(MESSAGES) {
             Ok(Self::Chat(chat(messages(&all)?, fields)?))
         } else if fields.has("prompt") && (fields.has("completion") || fields.has("response")) {
             if !has_lists && !has_system {
@@ -139,10 +150,7 @@ impl Form {
             }
             Ok(Self::Chat(chat([all, completion].concat(), fields)?))
         } else if fields.has("instruction") && (fields.has("output") || fields.has("response")) {
-            let asked = [fields.text(&["instruction"])?, fields.text(&["input", "context"])?];
-            let question = asked.into_iter().filter(|text| !text.trim().is_empty()).collect::<Vec<_>>().join("\n\n");
-            let turns =
-                vec![Message::new("user", question), Message::new("assistant", fields.text(&["output", "response"])?)];
+            let turns = vec![fields.instruction()?, Message::new("assistant", fields.text(&["output", "response"])?)];
             Ok(Self::Instruction(chat(turns, fields)?))
         } else if fields.has("text") {
             Ok(Self::Document(fields.text(&["text"])?))
@@ -202,6 +210,27 @@ pub fn chat_to_answer(object: &Value) -> crate::Result<Chat> {
         with_variables(messages, &mut fields)
     };
     read().map_err(|cause| crate::Error::invalid("chat", cause))
+}
+
+/// What an example asks. Any answer that it ends with is left out, so a file that was trained on can be answered too.
+pub fn prompt_of(object: &Value) -> Parsed<Prompt> {
+    const NEEDED: &str = "an example needs `prompt`, `instruction` or `messages`";
+    let mut fields = Fields::of(object).ok_or(NEEDED)?;
+    let mut turns = match fields.take(MESSAGES).map(|all| messages(&all)) {
+        Some(all) => all?,
+        None => match fields.take(&["prompt"]) {
+            Some(list @ Value::Array(_)) => messages(&list)?,
+            Some(text) if fields.has_system() => vec![Message::new("user", string(&text, "prompt")?)],
+            Some(text) => return string(&text, "prompt").map(Prompt::Text),
+            None if fields.has("instruction") => vec![fields.instruction()?],
+            None => return Err(format!("{NEEDED}, and this has {:?}", Vec::from_iter(fields.0.keys()))),
+        },
+    };
+    while turns.pop_if(|last| last.role == "assistant").is_some() {}
+    if turns.is_empty() {
+        return Err("there is no message to answer".into());
+    }
+    with_variables(turns, &mut fields).map(Prompt::Chat)
 }
 
 /// `messages`, with the system prompt and the template's variables that are among the `fields`.

@@ -3,7 +3,7 @@
 use super::super::parts::{Activation, Block, KvSource, Pass, Precision, Transformer, TransformerConfig};
 use super::config::{Gemma4Config, PerLayerInputs, Variant};
 use crate::io::Config;
-use crate::models::{Blocks, Decoder, Outline, Packing, Start};
+use crate::models::{Blocks, Decoder, LayerByLayer, Outline, Packing, Start};
 use crate::nn::{Embedding, KvCache, Layer, Linear, Module, RmsNorm, Visitor, module};
 use crate::{Param, Result, Tensor};
 
@@ -79,6 +79,38 @@ pub fn build(config: &Config, variant: Variant, start: Start) -> Result<Box<dyn 
 }
 
 impl Gemma4 {
+    fn forward_pass(&self, tokens: &Tensor, blocks: &Blocks) -> Result<LayerByLayer<'_>> {
+        let passes = self.transformer.passes(tokens, blocks)?;
+        let x = self.transformer.embed(tokens)?;
+        let per_layer_inputs = self.per_layer_inputs(tokens, &x, self.transformer.precision(blocks))?;
+        // With a KV cache, layers share through that.
+        let mut shared_kv = vec![None; passes.len()];
+        Ok(LayerByLayer::new(x, passes.len(), move |layer, x, blocks| {
+            let Some(block) = self.transformer.layers.get(layer).cloned() else {
+                return self.transformer.finish(x, blocks);
+            };
+            if !blocks.has_cache() && self.shared_kv_layers.contains(&Some(layer)) {
+                let block = block.clone();
+                let pass = passes[layer].clone();
+                shared_kv[layer] = Some(blocks.run(x, move |x, _| block.block.keys_and_values(x, &pass))?);
+            }
+            let source = self.shared_kv_layers[layer].unwrap_or(layer);
+            let pass = Pass { shared_kv: shared_kv[source].clone(), ..passes[layer].clone() };
+            let own_input = per_layer_inputs.as_ref().map(|all| all.select(2, layer)).transpose()?;
+            let is_last = layer + 1 == passes.len();
+            let own_input = own_input.map(|own| if is_last { blocks.scored(&own) } else { Ok(own) }).transpose()?;
+            let same_block = block.clone();
+            let same_pass = pass.clone();
+            let mixer = move |x: &Tensor, cache: Option<&mut KvCache>| same_block.block.mix(x, &same_pass, cache);
+            let feed_forward = move |x: &Tensor| block.feed_forward(x, own_input.as_ref(), &pass);
+            if is_last {
+                blocks.run_last(x, mixer, feed_forward)
+            } else {
+                blocks.run(x, move |x, cache| feed_forward(&mixer(x, cache)?))
+            }
+        }))
+    }
+
     /// `[batch, time, layers, width]`, from the tokens and their embeddings `x`.
     fn per_layer_inputs(&self, tokens: &Tensor, x: &Tensor, precision: Precision) -> Result<Option<Tensor>> {
         let Some(own) = &self.per_layer_embeddings else { return Ok(None) };
@@ -96,35 +128,12 @@ impl Decoder for Gemma4 {
         self.transformer.describe()
     }
 
-    fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
-        let passes = self.transformer.passes(tokens, &blocks)?;
-        let mut x = self.transformer.embed(tokens)?;
-        let per_layer_inputs = self.per_layer_inputs(tokens, &x, self.transformer.precision(&blocks))?;
-        // With a KV cache, layers share through that.
-        let mut shared_kv = vec![None; passes.len()];
-        for (layer, (block, pass)) in self.transformer.layers.iter().zip(&passes).enumerate() {
-            if !blocks.has_cache() && self.shared_kv_layers.contains(&Some(layer)) {
-                let block = block.clone();
-                let pass = pass.clone();
-                shared_kv[layer] = Some(blocks.run(&x, move |x, _| block.block.keys_and_values(x, &pass))?);
-            }
-            let source = self.shared_kv_layers[layer].unwrap_or(layer);
-            let pass = Pass { shared_kv: shared_kv[source].clone(), ..pass.clone() };
-            let own_input = per_layer_inputs.as_ref().map(|all| all.select(2, layer)).transpose()?;
-            let block = block.clone();
-            let is_last = layer + 1 == passes.len();
-            let own_input = own_input.map(|own| if is_last { blocks.scored(&own) } else { Ok(own) }).transpose()?;
-            let same_block = block.clone();
-            let same_pass = pass.clone();
-            let mixer = move |x: &Tensor, cache: Option<&mut KvCache>| same_block.block.mix(x, &same_pass, cache);
-            let feed_forward = move |x: &Tensor| block.feed_forward(x, own_input.as_ref(), &pass);
-            x = if is_last {
-                blocks.run_last(&x, mixer, feed_forward)?
-            } else {
-                blocks.run(&x, move |x, cache| feed_forward(&mixer(x, cache)?))?
-            };
-        }
-        self.transformer.finish(&x, &blocks)
+    fn features(&self, tokens: &Tensor, blocks: Blocks) -> Result<Tensor> {
+        self.forward_pass(tokens, &blocks)?.run(blocks)
+    }
+
+    fn layer_by_layer(&self, tokens: &Tensor, blocks: &Blocks) -> Result<Option<LayerByLayer<'_>>> {
+        self.forward_pass(tokens, blocks).map(Some)
     }
 
     fn packing(&self) -> Packing {

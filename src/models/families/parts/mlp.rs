@@ -72,10 +72,10 @@ impl Mlp {
         let gated = match &self.inputs {
             // In this order, each matmul is fused with the op that follows it.
             Inputs::Separate { gate_proj, up_proj } => {
-                self.activation.apply(&x.through(gate_proj)?)?.mul(x.through(up_proj))?
+                self.activation.apply(&x.through(gate_proj)?.expensive())?.mul(x.through(up_proj)?.expensive())?
             }
             Inputs::Fused { gate_up_proj } => {
-                let [gate, up] = x.through(gate_up_proj)?.chunk(-1)?;
+                let [gate, up] = x.through(gate_up_proj)?.expensive().chunk(-1)?;
                 self.activation.apply(&gate)?.mul(up)?
             }
         };

@@ -71,11 +71,12 @@ impl Rope {
             Some(long) if length > self.original_context => long,
             _ => &self.short,
         };
-        let rotation = match blocks.tree() {
-            Some(tree) => rotary.at_positions(&tree.depths())?,
+        let rotation = match blocks.positions()? {
+            Some(positions) => rotary.at_positions(&positions.flatten(0)?)?,
             None => rotary.at(blocks.start(), time)?,
         };
-        Ok(Angles { rotation, rotary_dim: self.rotary_dim, attention_factor: self.attention_factor })
+        let is_by_row = blocks.tree().is_none() && blocks.positions()?.is_some();
+        Ok(Angles { rotation, is_by_row, rotary_dim: self.rotary_dim, attention_factor: self.attention_factor })
     }
 }
 
@@ -83,6 +84,8 @@ impl Rope {
 #[derive(Clone)]
 pub struct Angles {
     rotation: Rotation,
+    /// Whether it has a position for each row of the batch, which then has one token.
+    is_by_row: bool,
     /// The features that are rotated, which come first in a head.
     rotary_dim: usize,
     attention_factor: f64,
@@ -91,7 +94,9 @@ pub struct Angles {
 impl Angles {
     /// Rotates `[batch, heads, time, width]`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let mut rotated = self.rotation.apply(&x.slice(-1, ..self.rotary_dim)?)?;
+        let positions_as_time = |x: Tensor| if self.is_by_row { x.transpose(0, 2) } else { Ok(x) };
+        let features = positions_as_time(x.slice(-1, ..self.rotary_dim)?)?;
+        let mut rotated = positions_as_time(self.rotation.apply(&features)?)?;
         if self.attention_factor != 1.0 {
             rotated = rotated.mul(self.attention_factor)?;
         }

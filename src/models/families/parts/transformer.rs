@@ -7,7 +7,7 @@ use super::block::{Block, BlockConfig};
 use super::config::CommonConfig;
 use super::precision::Precision;
 use super::rope::Ropes;
-use crate::models::{Blocks, Decoder, Outline, Packing, Start};
+use crate::models::{Blocks, Decoder, LayerByLayer, Outline, Packing, Start};
 use crate::nn::{Embedding, Layer, Linear, Module, RmsNorm, Visitor};
 use crate::{DType, Result, Tensor};
 
@@ -167,6 +167,23 @@ impl<B: Module> Transformer<B> {
     }
 }
 
+impl Transformer<Block> {
+    fn forward_pass(&self, tokens: &Tensor, blocks: &Blocks) -> Result<LayerByLayer<'_>> {
+        let passes = self.passes(tokens, blocks)?;
+        Ok(LayerByLayer::new(self.embed(tokens)?, passes.len(), move |layer, x, blocks| {
+            let Some(block) = self.layers.get(layer).cloned() else { return self.finish(x, blocks) };
+            let pass = passes[layer].clone();
+            if layer + 1 < passes.len() {
+                return blocks.run(x, move |x, cache| block.forward(x, &pass, cache));
+            }
+            let same_block = block.clone();
+            let same_pass = pass.clone();
+            let feed_forward = move |x: &Tensor| same_block.feed_forward(x, &same_pass);
+            blocks.run_last(x, move |x, cache| block.mix(x, &pass, cache), feed_forward)
+        }))
+    }
+}
+
 impl Module for Transformer<Block> {
     fn visit(&self, visitor: &mut Visitor) {
         self.visit_with(visitor, &None::<Linear>);
@@ -178,20 +195,12 @@ impl Decoder for Transformer<Block> {
         self.describe()
     }
 
-    fn features(&self, tokens: &Tensor, mut blocks: Blocks) -> Result<Tensor> {
-        let passes = self.passes(tokens, &blocks)?;
-        let mut x = self.embed(tokens)?;
-        for (layer, (block, pass)) in self.layers.iter().cloned().zip(passes.iter().cloned()).enumerate() {
-            x = if layer + 1 < self.layers.len() {
-                blocks.run(&x, move |x, cache| block.forward(x, &pass, cache))?
-            } else {
-                let same_block = block.clone();
-                let same_pass = pass.clone();
-                let feed_forward = move |x: &Tensor| same_block.feed_forward(x, &same_pass);
-                blocks.run_last(&x, move |x, cache| block.mix(x, &pass, cache), feed_forward)?
-            };
-        }
-        self.finish(&x, &blocks)
+    fn features(&self, tokens: &Tensor, blocks: Blocks) -> Result<Tensor> {
+        self.forward_pass(tokens, &blocks)?.run(blocks)
+    }
+
+    fn layer_by_layer(&self, tokens: &Tensor, blocks: &Blocks) -> Result<Option<LayerByLayer<'_>>> {
+        self.forward_pass(tokens, blocks).map(Some)
     }
 
     fn packing(&self) -> Packing {

@@ -108,6 +108,8 @@ impl Operands {
         launcher.set("HAS_TREE", problem.tree.is_some()).set("HAS_TREE_WINDOW", tree_window.is_some());
         if let Some(tree) = &problem.tree {
             launcher.read("tree", &tree.table, 1);
+            let seen = sizes.batch * sizes.heads * tree.visible_pairs(tree_window.unwrap_or(ENDLESS));
+            launcher.work_share(seen as f64 / problem.scores());
             launcher.word("tree_stride", tree.stride()).word("tree_window", tree_window.unwrap_or(ENDLESS));
         }
         let piece_type = match (piece, problem.queries.dtype()) {

@@ -139,8 +139,7 @@ impl Problem {
         if self.tree.is_some() { Some(self.sizes().keys) } else { self.window }
     }
 
-    /// How many scores the window leaves, taking a KV cache of unknown length to be full. What a tree hides is data, and
-    /// is counted too.
+    /// How many scores the window leaves, taking a KV cache of unknown length to be full. A tree may hide some of them.
     pub fn scores(&self) -> f64 {
         let Sizes { batch, heads, queries, keys, .. } = self.sizes();
         let keys = self.known_keys().unwrap_or(keys);

@@ -105,6 +105,11 @@ impl TokenTree {
         stride(self.len())
     }
 
+    /// How many keys all its queries see together, within `window` positions.
+    pub(crate) fn visible_pairs(&self, window: usize) -> usize {
+        self.tokens.iter().map(|token| window.min(token.depth + 1)).sum()
+    }
+
     /// One past the last query that sees any of these `keys`, within `window` positions.
     pub(crate) fn last_to_see(&self, keys: Range<usize>, window: usize) -> usize {
         let Extent { last_end, deepest, .. } = Extent::of(&self.tokens[keys]);

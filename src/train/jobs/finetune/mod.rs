@@ -14,7 +14,7 @@ use task::{NextToken, Output};
 use super::adapters::LoraSettings;
 use super::dataset::context_within;
 use super::files::{ModelFiles, model_name};
-use super::sequences::{SequenceBatch, usual_row_len};
+use super::sequences::{SequenceBatch, row_lengths};
 use super::subject::{AdapterSpec, BaseSpec, Subject, preparation_of};
 use crate::data::{Corpus, DataSource, Dataset, Preparation, Records, TextPreparation, Validation};
 use crate::error::require;
@@ -101,7 +101,7 @@ impl Finetune {
             if let Some(dataset) = dataset {
                 setup.device.trim();
                 let task = recipe.task(dataset, &fitted.plan, setup.device)?;
-                fitted.steps = setup.planner.walk(task, fitted.plan, SequenceBatch::token_counts)?;
+                fitted.steps = setup.planner.walk(task, &fitted, SequenceBatch::token_counts)?;
             }
             Ok(fitted)
         })
@@ -128,7 +128,7 @@ impl Finetune {
             preparation.chat_template_kwargs = kwargs.clone();
         }
         if let Some((rows, packer)) = recipe.rows.as_mut().zip(model.packer()) {
-            rows.usual_len = Some(usual_row_len(&dataset.train, &packer, rows.batch, dataset.longest()));
+            rows.lengths = Some(row_lengths(&dataset.train, &packer, rows.batch, dataset.longest()));
         }
         Ok(Prepared { recipe, corpus, tokenizer, has_template_defaults: !kwargs.is_empty(), dataset })
     }
@@ -203,7 +203,7 @@ impl Finetune {
             allow_other_base: self.allow_other_base || setup.resumed.is_some(),
             frozen_dtype,
             context: context.unwrap_or(usual_context),
-            rows: (!corpus.is_some_and(Corpus::is_plain_text)).then_some(Rows { batch, usual_len: None }),
+            rows: (!corpus.is_some_and(Corpus::is_plain_text)).then_some(Rows { batch, lengths: None }),
         };
         let model_context = recipe.dry_model()?.context_length();
         Ok(Recipe { context: context_within(context, usual_context, model_context)?, ..recipe })

@@ -6,12 +6,12 @@ use super::base::other_weights;
 use super::task::{NextToken, TrainedAdapters};
 use crate::data::Dataset;
 use crate::models::{Architecture, LanguageModel, LoadOptions, Packer, Storage};
-use crate::nn::{Lora, MemoryPlan, Merged};
+use crate::nn::{Lora, MemoryPlan, Merged, RowLengths};
 use crate::train::PlanReport;
 use crate::train::jobs::adapters::checksum;
 use crate::train::jobs::dataset::TaskData;
 use crate::train::jobs::files::ModelFiles;
-use crate::train::jobs::sequences::Batcher;
+use crate::train::jobs::sequences::{Batcher, within_a_step};
 use crate::train::jobs::subject::AdapterSpec;
 use crate::train::planner::Planner;
 use crate::{DType, Device, DeviceOptions, Error, Result};
@@ -36,8 +36,8 @@ pub struct Recipe {
 pub struct Rows {
     /// The examples in one rank's share of a step.
     pub batch: usize,
-    /// A length of row that holds nearly any such share, if the examples are known.
-    pub usual_len: Option<usize>,
+    /// Those that suit such a share, if the examples are known.
+    pub lengths: Option<RowLengths>,
 }
 
 impl Recipe {
@@ -76,13 +76,11 @@ impl Recipe {
         let base_stop_tokens = model.stop_tokens().to_vec();
         let adapters = self.adapters.as_ref().map(|spec| self.attach(&mut model, spec)).transpose()?;
         let longest = dataset.longest();
-        let packer = self.rows.and(model.packer());
-        let usual_row = packer
-            .and(self.rows)
-            .map(|rows| rows.usual_len.unwrap_or(usize::MAX).min(rows.batch.saturating_mul(longest)));
+        let packer = model.packer();
+        let row_lengths = packer.and(self.rows).map(|rows| within_a_step(rows.lengths, rows.batch, longest));
         Ok(NextToken {
-            batcher: Batcher { packer, max_tokens: usize::MAX },
-            usual_row,
+            batcher: Batcher::new(packer, self.rows.is_none(), usize::MAX),
+            row_lengths,
             is_worst_case: false,
             model,
             adapters,

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::Result;
 use crate::models::{Example, GENERATION_FILE, LanguageModel, Packer, Tokenizer};
-use crate::nn::{Lora, MemoryPlan, Module, Workload};
+use crate::nn::{Lora, MemoryPlan, Module, RowLengths, Workload};
 use crate::train::jobs::dataset::TaskData;
 use crate::train::jobs::sequences::{Batcher, SequenceBatch};
 use crate::train::jobs::subject::{self, AdapterSpec, BaseSpec, Subject};
@@ -21,8 +21,8 @@ pub struct NextToken {
     pub(super) base_stop_tokens: Vec<i32>,
     pub(super) data: TaskData,
     pub(super) batcher: Batcher,
-    /// See [`Workload::row_tokens`].
-    pub(super) usual_row: Option<usize>,
+    /// See [`Workload::rows`].
+    pub(super) row_lengths: Option<RowLengths>,
     /// Whether its example is a blank one, for planning.
     pub(super) is_worst_case: bool,
     /// A dry run has none, and nor has the tiny model.
@@ -50,14 +50,17 @@ pub struct Output {
 }
 
 impl NextToken {
-    /// Copies of the blank example that share nothing. If no other would fit, a part of one fills the row.
-    fn worst_row(&self, request: &BatchRequest, packer: &Packer) -> Result<SequenceBatch> {
+    /// Rows of copies of the blank example that share nothing. Where no other would fit, a part of one fills the row.
+    fn worst_rows(&self, request: &BatchRequest, packer: &Packer) -> Result<SequenceBatch> {
         let longest = self.data.longest;
         let max_tokens = self.batcher.max_tokens;
-        let mut lengths = vec![longest; request.indices.len()];
-        lengths.extend(max_tokens.checked_sub(longest * lengths.len()).filter(|&rest| rest < longest));
-        let examples = Vec::from_iter(lengths.into_iter().map(|length| Example::new(vec![0; length + 1], 0)));
-        SequenceBatch::packed(&Vec::from_iter(&examples), packer, max_tokens, request.device)
+        let row_of = |indices: &[usize]| {
+            let mut lengths = vec![longest; indices.len()];
+            lengths.extend(max_tokens.checked_sub(longest * lengths.len()).filter(|&rest| rest < longest));
+            Vec::from_iter(lengths.into_iter().map(|length| Example::new(vec![0; length + 1], 0)))
+        };
+        let rows = Vec::from_iter(request.indices.chunks((max_tokens / longest).max(1)).map(row_of));
+        SequenceBatch::packed(&Vec::from_iter(rows.iter().map(Vec::from_iter)), packer, max_tokens, request.device)
     }
 
     /// The adapters, if it is they that are exported and not a whole model.
@@ -94,8 +97,8 @@ impl Task for NextToken {
     }
 
     fn batch(&self, request: &BatchRequest) -> Result<SequenceBatch> {
-        match &self.batcher.packer {
-            Some(packer) if self.is_worst_case => self.worst_row(request, packer),
+        match self.batcher.packer_in_use() {
+            Some(packer) if self.is_worst_case => self.worst_rows(request, packer),
             _ => self.batcher.batch(self.data.examples(request.split), request.indices, request.device),
         }
     }
@@ -153,11 +156,18 @@ impl Task for NextToken {
     }
 
     fn workload(&self) -> Workload {
-        Workload { tokens: Some(self.data.longest), row_tokens: self.usual_row, ..self.model.workload() }
+        Workload {
+            tokens: Some(self.data.longest),
+            rows: self.row_lengths,
+            can_share_uploads: self.batcher.packer.is_some(),
+            ..self.model.workload()
+        }
     }
 
     fn set_memory_plan(&mut self, plan: &MemoryPlan) -> Result<()> {
         self.batcher.max_tokens = plan.tokens_at_once(&self.workload()).unwrap_or(usize::MAX);
+        self.batcher.max_examples = plan.micro_batch;
+        self.batcher.tokens_per_upload = (plan.stream_layers > 0).then_some(plan.tokens_per_upload);
         self.model.set_memory_plan(plan)
     }
 
@@ -166,8 +176,6 @@ impl Task for NextToken {
     }
 
     fn micro_batches(&self, split: Split, indices: &[usize], limit: BatchLimit) -> Vec<Vec<usize>> {
-        // Padded batches have more of the short examples.
-        let max_examples = if self.batcher.packer.is_some() { limit.longest_examples } else { limit.examples };
-        self.batcher.groups(self.data.examples(split), indices, max_examples)
+        self.batcher.groups(self.data.examples(split), indices, limit.examples)
     }
 }

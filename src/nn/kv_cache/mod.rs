@@ -1,11 +1,15 @@
 //! The KV cache: the keys and values of the tokens that a model has read.
 
+mod rows;
+
 use std::collections::BTreeMap;
 
 use crate::autograd::Transaction;
 use crate::error::ensure;
 use crate::tensor::call::op;
+use crate::tensor::fast::append::appended;
 use crate::{AttentionOptions, Error, Param, Result, Tensor, eval, no_grad};
+use rows::Rows;
 
 /// The tokens that a cache has room for at first.
 const INITIAL_SLOTS: usize = 256;
@@ -38,6 +42,8 @@ pub struct KvCache {
     writes: Transaction,
     capacity: usize,
     len: usize,
+    /// Set if each sequence has a length of its own.
+    rows: Option<Rows>,
 }
 
 /// A length to go back to, and the recurrent states as they were then.
@@ -57,10 +63,12 @@ impl KvCache {
             writes: Transaction::default(),
             capacity,
             len: 0,
+            rows: None,
         }
     }
 
-    /// How many tokens of each sequence have been read, which is the position of the next.
+    /// How many tokens of each sequence have been read, which is the position of the next. If the
+    /// [rows differ](Self::of_rows), it is the longest one's.
     pub fn len(&self) -> usize {
         self.len
     }
@@ -96,6 +104,9 @@ impl KvCache {
             self.states = self.mark.states.clone();
         }
         self.len = self.len.min(len);
+        if let Some(rows) = &mut self.rows {
+            rows.truncate(self.len);
+        }
     }
 
     /// Keeps the recurrent layers' states as they are now, to go back to.
@@ -123,8 +134,7 @@ impl KvCache {
     pub fn extend(&mut self, count: usize, pass: impl FnOnce(&mut Self) -> Result<Tensor>) -> Result<Tensor> {
         self.extend_and_read(count, |cache| {
             let result = pass(cache)?;
-            let parts: Vec<Tensor> = cache.layers.iter().flatten().flatten().map(Param::value).collect();
-            eval(parts.iter().chain(cache.states.values().flatten()).chain([&result]))?;
+            eval(cache.tensors().iter().chain([&result]))?;
             Ok(result)
         })
     }
@@ -135,6 +145,9 @@ impl KvCache {
             let message = format!("{} tokens are past the cache's capacity, {}", self.len + count, self.capacity);
             return Err(Error::invalid("KvCache", message));
         }
+        if let Some(rows) = &mut self.rows {
+            rows.begin_pass(count)?;
+        }
         let states = self.states.clone();
         // A state that the result does not read would otherwise keep the pass's activations.
         let outcome = no_grad(|| pass(self)).and_then(|result| eval(self.states.values().flatten()).map(|()| result));
@@ -143,7 +156,10 @@ impl KvCache {
         }
         let mut writes = std::mem::take(&mut self.writes);
         match outcome {
-            Ok(_) => self.len += count,
+            Ok(_) => {
+                self.len += count;
+                self.rows.iter_mut().for_each(Rows::advance);
+            }
             Err(_) if self.len == 0 => self.layers.clear(),
             // A write that has already run stays, which is harmless past `len`.
             Err(_) => writes.undo(),
@@ -163,8 +179,8 @@ impl KvCache {
         options: AttentionOptions,
     ) -> Result<Tensor> {
         op("KvCache::attend", &[queries, keys, values], || {
-            let options = options.causal(true).filled(self.len + keys.size(-2)?);
-            queries.attention(&self.store(layer, 0, keys)?, &self.store(layer, 1, values)?, options)
+            let all = [self.store(layer, 0, keys)?, self.store(layer, 1, values)?];
+            self.attend_to(queries, all, keys.size(-2)?, options)
         })
     }
 
@@ -178,8 +194,8 @@ impl KvCache {
         options: AttentionOptions,
     ) -> Result<Tensor> {
         op("KvCache::attend", &[queries, packed], || {
-            let [keys, values] = self.store(layer, 0, packed)?.chunk(1)?;
-            queries.attention(&keys, &values, options.causal(true).filled(self.len + packed.size(-2)?))
+            let all = self.store(layer, 0, packed)?.chunk(1)?;
+            self.attend_to(queries, all, packed.size(-2)?, options)
         })
     }
 
@@ -190,12 +206,51 @@ impl KvCache {
             let Some([Some(keys), Some(values)]) = self.layers.get(layer) else {
                 return Err(Error::invalid("", format!("layer {layer} has stored no keys and values")));
             };
-            queries.attention(&keys.value(), &values.value(), options.causal(true).filled(self.len + queries.size(-2)?))
+            self.attend_to(queries, [keys.value(), values.value()], queries.size(-2)?, options)
         })
     }
 
+    /// The memory that one sequence of so many `tokens` takes, going by what it holds now.
+    pub fn bytes_for(&self, tokens: usize) -> u64 {
+        let row_bytes = |x: &Tensor| x.shape()[1..].iter().product::<usize>() as u64 * x.dtype().bytes();
+        let parts = self.layers.iter().flatten().flatten().map(Param::value);
+        let per_token: u64 = parts.map(|part| row_bytes(&part) / part.shape()[2] as u64).sum();
+        per_token.saturating_mul(tokens as u64) + self.states.values().flatten().map(row_bytes).sum::<u64>()
+    }
+
+    fn tensors(&self) -> Vec<Tensor> {
+        let parts = self.layers.iter().flatten().flatten().map(Param::value);
+        parts.chain(self.states.values().flatten().cloned()).collect()
+    }
+
+    /// Attention to all that a layer has, of which the last `count` are new.
+    fn attend_to(
+        &self,
+        queries: &Tensor,
+        [keys, values]: [Tensor; 2],
+        count: usize,
+        options: AttentionOptions,
+    ) -> Result<Tensor> {
+        let mut options = options.causal(true).filled(self.len + count);
+        if let Some(rows) = &self.rows {
+            options = rows.masking(options, self.len + count, keys.size(-2)?)?;
+        }
+        queries.attention(&keys, &values, options)
+    }
+
     fn store(&mut self, layer: usize, part: usize, new: &Tensor) -> Result<Tensor> {
-        let [batch, heads, time, width] = new.dims()?;
+        let cell = self.cell(layer, part, new, self.len + new.size(-2)?)?;
+        let updated = match self.row_lengths() {
+            Some(positions) => appended(&cell.value(), new, &positions)?,
+            None => cell.value().slice_update(2, self.len, new)?,
+        };
+        self.writes.set(&cell, &updated);
+        Ok(updated)
+    }
+
+    /// A layer's keys or values, with room for `len` tokens such as the `new` ones.
+    fn cell(&mut self, layer: usize, part: usize, new: &Tensor, len: usize) -> Result<Param> {
+        let [batch, heads, _, width] = new.dims()?;
         if self.len == 0 && (self.layers.len()..MAX_LAYERS).contains(&layer) {
             self.layers.resize(layer + 1, [None, None]);
         }
@@ -207,18 +262,15 @@ impl KvCache {
         };
         let old = held.clone().filter(|cell| fits(&cell.value()));
         ensure!(old.is_some() || self.len == 0, "the cache was not made for this model and a batch of {batch}");
-        let cell = match old {
-            Some(cell) if cell.shape()[2] >= self.len + time => cell,
+        Ok(match old {
+            Some(cell) if cell.shape()[2] >= len => cell,
             old => {
-                let room = (self.len + time).next_power_of_two().max(INITIAL_SLOTS).min(self.capacity);
+                let room = len.next_power_of_two().max(INITIAL_SLOTS).min(self.capacity);
                 let empty =
                     Tensor::constant(0.0, new.dtype(), &[], new.device()).broadcast_to([batch, heads, room, width])?;
                 let start = old.map_or_else(|| Ok(empty.clone()), |old| empty.slice_update(2, 0, &old.value()))?;
                 held.insert(Param::buffer(&start)).clone()
             }
-        };
-        let updated = cell.value().slice_update(2, self.len, new)?;
-        self.writes.set(&cell, &updated);
-        Ok(updated)
+        })
     }
 }

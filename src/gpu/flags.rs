@@ -1,0 +1,79 @@
+//! The flags of checks on the device, such as of an index's range. They wait in one table, and go to the host with the
+//! next read, so a check costs no readback or submit of its own.
+
+use futures_intrusive::channel::shared::{OneshotSender, oneshot_channel};
+use wgpu::BufferUsages;
+
+use super::submit::Stream;
+use super::{Buffer, Gpu};
+use crate::{Error, Result};
+
+/// So many are read even if nothing else is, since a value carries every undecided check that it depends on.
+const MAX_WAITING: usize = 128;
+
+#[derive(Default)]
+pub(super) struct Flags {
+    table: Option<wgpu::Buffer>,
+    /// Where each word of the table is to go.
+    waiting: Vec<OneshotSender<u32>>,
+}
+
+impl Gpu {
+    /// The first word of `flag`, as the work so far leaves it. It is ready once the device has been polled past a read.
+    pub fn watch_flag(&self, flag: &Buffer) -> impl Future<Output = Result<u32>> + use<> {
+        let (sender, receiver) = oneshot_channel();
+        let (copied, _) = self.watch(|| self.copy_flag(&mut self.stream.lock(), flag, sender));
+        if self.stream.lock().flags.waiting.len() >= MAX_WAITING {
+            self.read_flags();
+        }
+        async move {
+            copied?;
+            receiver.receive().await.ok_or_else(|| Error::DeviceLost { message: "a check could not be read".into() })
+        }
+    }
+
+    fn copy_flag(&self, stream: &mut Stream, flag: &Buffer, sender: OneshotSender<u32>) -> Result<()> {
+        let table = match &stream.flags.table {
+            Some(table) => table.clone(),
+            None => self.new_buffer(4 * MAX_WAITING as u64, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?,
+        };
+        let place = 4 * stream.flags.waiting.len() as u64;
+        let copies = if stream.held.is_some() { &mut stream.after_held } else { &mut stream.uploads };
+        let copies = copies.get_or_insert_with(|| self.device.create_command_encoder(&Default::default()));
+        copies.copy_buffer_to_buffer(&flag.buffer, 0, &table, place, 4);
+        stream.flags.table = Some(table);
+        stream.flags.waiting.push(sender);
+        Ok(())
+    }
+
+    /// Reads the flags that wait, for when no read of a value will bring them.
+    pub fn read_flags(&self) {
+        self.watch(|| {
+            let stream = &mut *self.stream.lock();
+            if !stream.flags.waiting.is_empty() {
+                self.pool.counters(|counters| counters.readbacks += 1);
+                let mut encoder = self.device.create_command_encoder(&Default::default());
+                self.add_flags_to_read(stream, &mut encoder);
+                self.submit(stream, Some(encoder.finish()));
+            }
+        });
+    }
+
+    /// If this fails their senders are dropped, which is an error for whatever depends on them.
+    pub(super) fn add_flags_to_read(&self, stream: &mut Stream, encoder: &mut wgpu::CommandEncoder) {
+        let waiting = std::mem::take(&mut stream.flags.waiting);
+        let Some(table) = stream.flags.table.as_ref().filter(|_| !waiting.is_empty()) else { return };
+        let bytes = 4 * waiting.len() as u64;
+        let Ok(staging) = self.new_buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST) else { return };
+        encoder.copy_buffer_to_buffer(table, 0, &staging, 0, bytes);
+        let mapped = staging.clone();
+        let is_dry_run = self.is_dry_run();
+        encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Read, .., move |outcome| {
+            let Some(view) = outcome.ok().and_then(|()| mapped.get_mapped_range(..).ok()) else { return };
+            for (sender, word) in waiting.into_iter().zip(bytemuck::pod_collect_to_vec::<_, u32>(&view)) {
+                // Nothing may be left that depends on it.
+                let _ = sender.send(if is_dry_run { 0 } else { word });
+            }
+        });
+    }
+}

@@ -1,0 +1,126 @@
+//! A session's answers to many prompts at once.
+
+use super::generate_batch::{BatchGeneration, Request};
+use super::session::text_of;
+use super::{Chat, ReplyOptions, Session, TextStream};
+use crate::{Error, Result, Tensor};
+
+/// What a [`Session`] is asked.
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    /// A text to continue.
+    Text(String),
+    /// A conversation to answer.
+    Chat(Chat),
+}
+
+/// A whole reply.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Answer {
+    /// The new text.
+    pub text: String,
+    /// The prompt's tokens.
+    pub prompt: Vec<i32>,
+    /// The tokens that were generated.
+    pub new_tokens: Vec<i32>,
+    /// See [`Reply::dropped_messages`](super::Reply::dropped_messages).
+    pub dropped_messages: usize,
+    /// See [`Reply::dropped_tokens`](super::Reply::dropped_tokens).
+    pub dropped_tokens: usize,
+}
+
+/// The answer to each prompt, in order, from [`Session::answer_all`]. They are computed as they are asked for.
+#[derive(Debug)]
+#[must_use]
+pub struct Answers<'a> {
+    session: &'a Session,
+    generation: BatchGeneration<'a>,
+    asked: std::vec::IntoIter<Asked>,
+}
+
+#[derive(Debug)]
+struct Asked {
+    tokens: Vec<i32>,
+    is_chat: bool,
+    dropped_messages: usize,
+}
+
+impl Session {
+    /// Answers many prompts at once, which takes far less time than one after another. Each gets the reply that it would
+    /// get alone with the same seed, but for near ties. A prompt that is repeated gets the next seed each time.
+    ///
+    /// ```
+    /// use tilegrad::models::{LanguageModel, Prompt, ReplyOptions, Session, Tokenizer};
+    /// # let config = r#"{"model_type": "gpt2", "vocab_size": 256, "n_embd": 8, "n_layer": 1, "n_head": 1}"#;
+    /// # let model = LanguageModel::new(config, tilegrad::DType::F32, &tilegrad::Device::cpu())?;
+    ///
+    /// let session = Session::new(model, Tokenizer::bytes()?);
+    /// let prompts = ["Once upon", "To be"].map(|text| Prompt::Text(text.into()));
+    /// for answer in session.answer_all(&prompts, &ReplyOptions { tokens: 5, ..ReplyOptions::default() })? {
+    ///     println!("{}", answer?.text);
+    /// }
+    /// # Ok::<(), tilegrad::Error>(())
+    /// ```
+    pub fn answer_all(&self, prompts: &[Prompt], options: &ReplyOptions) -> Result<Answers<'_>> {
+        let mut texts = Vec::new();
+        let mut asked = Vec::new();
+        for (number, prompt) in (1..).zip(prompts) {
+            let prepared = match prompt {
+                Prompt::Text(text) => self.continuing(text, options).map(|text| (text, 0)),
+                Prompt::Chat(chat) => self.answering(chat, options),
+            };
+            let (text, dropped_messages) =
+                prepared.map_err(|error| Error::invalid("generate", format_args!("prompt {number}: {error}")))?;
+            let is_chat = matches!(prompt, Prompt::Chat(_));
+            asked.push(Asked { tokens: text.tokens.clone(), is_chat, dropped_messages });
+            texts.push(text);
+        }
+        let sampling = self.sampling(texts.first().map_or(0, |text| text.tokens.len()), options)?;
+        let seed = match options.seed {
+            Some(seed) => seed,
+            None => Tensor::randint([], 0..1 << 24, self.model().device())?.item::<i32>()? as u64,
+        };
+        let generation = BatchGeneration::new(self.model(), texts, sampling, seed)?;
+        Ok(Answers { session: self, generation, asked: asked.into_iter() })
+    }
+}
+
+impl Answers<'_> {
+    /// See [`BatchGeneration::at_once`].
+    pub fn at_once(self, max_rows: usize) -> Self {
+        Self { generation: self.generation.at_once(max_rows), ..self }
+    }
+
+    /// See [`BatchGeneration::generated_tokens`].
+    pub fn generated_tokens(&self) -> usize {
+        self.generation.generated_tokens()
+    }
+
+    fn answer(&self, asked: Asked, Request { text: continuation, new_tokens, .. }: Request) -> Result<Answer> {
+        let tokenizer = self.session.tokenizer();
+        let mut stream = TextStream::new(tokenizer, if asked.is_chat { &[] } else { &asked.tokens });
+        let mut text = String::new();
+        for &token in &new_tokens {
+            text += &text_of(token, &continuation, tokenizer, &mut stream)?;
+        }
+        text += &stream.finish()?;
+        Ok(Answer {
+            text,
+            prompt: asked.tokens,
+            new_tokens,
+            dropped_messages: asked.dropped_messages,
+            dropped_tokens: continuation.dropped,
+        })
+    }
+}
+
+impl Iterator for Answers<'_> {
+    type Item = Result<Answer>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let request = self.generation.next_request()?;
+        let asked = self.asked.next()?;
+        Some(request.and_then(|request| self.answer(asked, request)))
+    }
+}

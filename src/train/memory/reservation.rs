@@ -1,0 +1,22 @@
+//! Buffers that are set aside for a run, so that steps of every length use the same ones.
+
+use crate::Device;
+
+/// While it lasts, the device's pool lends a larger free buffer where it has none of the right size.
+pub struct Reservation(Device);
+
+impl Reservation {
+    /// Fills the pool with buffers of these `sizes`, which are those of the largest step. `None` if they do not fit.
+    pub fn new(device: &Device, sizes: &[u64]) -> Option<Self> {
+        device.trim();
+        let buffers: Result<Vec<_>, _> = sizes.iter().map(|&bytes| device.backend().allocate(bytes)).collect();
+        device.backend().set_lending(buffers.is_ok());
+        buffers.ok().map(|_| Self(device.clone()))
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.0.backend().set_lending(false);
+    }
+}
