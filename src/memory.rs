@@ -13,7 +13,7 @@ const MIN_POOL_LIMIT: u64 = 64 << 20;
 const MAX_POOLED_BUFFERS: usize = 4096;
 const SMALLEST: u64 = 256;
 /// A buffer that is lent is at most this many times the size that was asked for.
-const MAX_LENT_RATIO: u64 = 4;
+const MAX_LENT_RATIO: u64 = 16;
 
 /// The size that a request is rounded up to: eight classes to a doubling, so that near sizes share buffers.
 pub fn size_class(bytes: u64) -> u64 {

@@ -15,6 +15,7 @@ mod walk;
 
 pub use check::gradcheck;
 pub use extend::{checkpoint, checkpoint_on_host, custom_gradient, selective_checkpoint};
+pub(crate) use gradients::ByLeaf;
 pub use gradients::Gradients;
 pub use param::Param;
 pub(crate) use transaction::{Transaction, update_statistic};
@@ -37,10 +38,16 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn backward(&self) -> Result<Gradients> {
+        self.backward_onto(ByLeaf::new())
+    }
+
+    /// [`backward`](Self::backward), added to `earlier` gradients.
+    #[track_caller]
+    pub(crate) fn backward_onto(&self, earlier: ByLeaf) -> Result<Gradients> {
         named("backward", &[self], || {
             ensure!(self.len() == 1, "needs a tensor with one element; reduce it first, or use vjp");
             ensure!(self.requires_grad(), "this depends on no trainable parameter and no tensor from with_grad");
-            let walk = || no_grad(|| walk::backpropagate(self, &self.ones_like(), Goal::Leaves));
+            let walk = || no_grad(|| walk::backpropagate_onto(earlier, self, &self.ones_like(), Goal::Leaves));
             let (by_leaf, transaction) = Transaction::of_backward(self, walk)?;
             Ok(Gradients::new(by_leaf, transaction))
         })

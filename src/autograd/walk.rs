@@ -1,10 +1,10 @@
 //! Backpropagation: walks the tape from a result to its inputs, applies the rules and sums their contributions.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::gradients::ByLeaf;
 use super::rules;
 use super::sum::Sum;
 use crate::error::ensure;
@@ -43,8 +43,12 @@ fn input_steps(record: &Record) -> impl Iterator<Item = &Arc<Step>> {
 }
 
 /// The wanted gradients by step id, given the upstream gradient `dy` of `y`.
-pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64, Tensor>> {
-    let mut results = BTreeMap::new();
+pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<ByLeaf> {
+    backpropagate_onto(ByLeaf::new(), y, dy, goal)
+}
+
+/// The same, added to some earlier `results`. Each is added as soon as it is found, so two whole sets never exist.
+pub fn backpropagate_onto(mut results: ByLeaf, y: &Tensor, dy: &Tensor, goal: Goal) -> Result<ByLeaf> {
     let Some(root) = y.step() else { return Ok(results) };
     let targets: FxHashSet<u64> = match goal {
         Goal::Leaves => FxHashSet::default(),
@@ -81,7 +85,8 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
         }
         let Some(sum) = sums.remove(&step.id).filter(|_| useful.contains(&step.id)) else { continue };
         let Origin::Op(record) = &origin else {
-            results.insert(step.id, sum.total(&step)?);
+            let total = with_earlier(sum, &step, &mut results)?;
+            results.insert(step.id, total);
             continue;
         };
         let is_target = is_target(&step, &origin);
@@ -95,7 +100,7 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
             }
             let dy = sum.total(&step)?;
             if matches!(record.rule, Rule::Stage) && !is_tracking() {
-                start_found(&dy, &mut sums, &steps)?;
+                start_found(&dy, &mut sums, &steps, &mut results)?;
             }
             let wanted =
                 record.inputs.iter().map(|x| x.step.as_ref().is_some_and(|x| useful.contains(&x.id))).collect();
@@ -110,16 +115,27 @@ pub fn backpropagate(y: &Tensor, dy: &Tensor, goal: Goal) -> Result<BTreeMap<u64
 }
 
 /// Starts `dy` and every other gradient so far as one plan, so that what they read can be freed.
-fn start_found(dy: &Tensor, sums: &mut FxHashMap<u64, Sum>, steps: &[(Arc<Step>, Origin)]) -> Result<()> {
+fn start_found(
+    dy: &Tensor,
+    sums: &mut FxHashMap<u64, Sum>,
+    steps: &[(Arc<Step>, Origin)],
+    earlier: &mut ByLeaf,
+) -> Result<()> {
     let mut found = vec![dy.clone()];
     for (step, _) in steps {
         if let Some(sum) = sums.get_mut(&step.id) {
-            let total = std::mem::take(sum).total(step)?;
+            let total = with_earlier(std::mem::take(sum), step, earlier)?;
             *sum = Sum::of(total.clone());
             found.push(total);
         }
     }
     eval(&found)
+}
+
+/// The total of `sum`, and of any `earlier` gradient of its step, which is taken.
+fn with_earlier(sum: Sum, step: &Step, earlier: &mut ByLeaf) -> Result<Tensor> {
+    let total = sum.total(step)?;
+    earlier.remove(&step.id).map_or_else(|| Ok(total.clone()), |earlier| earlier.add(&total))
 }
 
 fn apply_rule(context: &Context, sums: &mut FxHashMap<u64, Sum>) -> Result<()> {

@@ -45,9 +45,9 @@ pub trait Source: Send + Sync {
         Length::ONE
     }
 
-    /// Its tokens, if it is a language model's.
+    /// An example's tokens, if it is a language model's.
     #[cfg(feature = "hub")]
-    fn sequences(&self) -> &[crate::models::Example] {
+    fn sequences(&self, _index: usize) -> &[crate::models::Example] {
         &[]
     }
 
@@ -162,10 +162,10 @@ impl Examples {
         if let Targets::Classes(labels) = &*self.targets { labels } else { &[] }
     }
 
-    /// Each example's tokens and loss mask, if they are a language model's.
+    /// An example's tokens and loss mask, if it is a language model's. A chat that is split by answer may have several.
     #[cfg(feature = "hub")]
-    pub fn sequences(&self) -> &[crate::models::Example] {
-        self.source.sequences()
+    pub fn sequences(&self, index: usize) -> &[crate::models::Example] {
+        if index < self.len() { self.source.sequences(index) } else { &[] }
     }
 
     /// One more than the largest label.

@@ -89,32 +89,37 @@ impl Packer {
         Self { shares_prefixes: false, ..self }
     }
 
+    /// Whether a prefix that examples share is in the row once.
+    pub fn shares_prefixes(&self) -> bool {
+        self.shares_prefixes
+    }
+
     /// The room that `examples` take before padding: their tokens in the row, or their labels if those are more.
     pub fn row_len<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> usize {
         self.tries(examples).iter().map(Trie::len).sum()
     }
 
-    /// Splits `examples` into batches of up to `max_examples` and `max_tokens`, and gives their places. Those that begin alike
-    /// go together. One that is longer than that goes alone.
-    pub fn groups(&self, examples: &[&Example], max_examples: usize, max_tokens: usize) -> Vec<Vec<usize>> {
-        let mut order = Vec::from_iter(0..examples.len());
-        order.sort_by_key(|&place| self.sort_key(examples[place]));
+    /// Splits `sets` of examples into rows of up to `max_sets` and `max_tokens`, and gives their places. A set stays whole,
+    /// and those that begin alike go together. One that is too long goes alone.
+    pub fn groups(&self, sets: &[&[Example]], max_sets: usize, max_tokens: usize) -> Vec<Vec<usize>> {
+        let sorted = Vec::from_iter(sets.iter().map(|set| self.sorted(*set)));
+        let key = |place: usize| sorted[place].first().map(|first| self.sort_key(first));
+        let is_long = |place: usize| key(place).is_some_and(|(is_long, _)| is_long);
+        let mut order = Vec::from_iter(0..sets.len());
+        order.sort_by_key(|&place| key(place));
         let mut groups: Vec<Vec<usize>> = Vec::new();
         let mut trie = Trie::default();
         for place in order {
-            let example = examples[place];
-            trie.add(example, self.shares_prefixes);
+            trie.add_all(&sorted[place], self.shares_prefixes);
             let has_room = |group: &&mut Vec<usize>| {
-                group.len() < max_examples
-                    && trie.len() <= max_tokens
-                    && self.is_long(examples[group[0]]) == self.is_long(example)
+                group.len() < max_sets && trie.len() <= max_tokens && is_long(group[0]) == is_long(place)
             };
             if let Some(group) = groups.last_mut().filter(has_room) {
                 group.push(place);
             } else {
                 groups.push(vec![place]);
                 trie = Trie::default();
-                trie.add(example, self.shares_prefixes);
+                trie.add_all(&sorted[place], self.shares_prefixes);
             }
         }
         groups
@@ -149,17 +154,20 @@ impl Packer {
         (self.is_long(example), inputs(example))
     }
 
-    fn tries<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> Vec<Trie<'a>> {
+    /// Those that have a label.
+    fn sorted<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> Vec<&'a Example> {
         let mut sorted = Vec::from_iter(examples.into_iter().filter(|example| example.labels() > 0));
         sorted.sort_by_key(|example| self.sort_key(example));
+        sorted
+    }
+
+    fn tries<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> Vec<Trie<'a>> {
         let trie_of = |alike: &[&'a Example]| {
             let mut trie = Trie::default();
-            for example in alike {
-                trie.add(example, self.shares_prefixes);
-            }
+            trie.add_all(alike, self.shares_prefixes);
             trie
         };
-        sorted.chunk_by(|a, b| self.is_long(a) == self.is_long(b)).map(trie_of).collect()
+        self.sorted(examples).chunk_by(|a, b| self.is_long(a) == self.is_long(b)).map(trie_of).collect()
     }
 }
 
@@ -172,6 +180,12 @@ fn inputs(example: &Example) -> &[i32] {
 impl<'a> Trie<'a> {
     fn len(&self) -> usize {
         self.tokens.len().max(self.labels.len())
+    }
+
+    fn add_all(&mut self, examples: &[&'a Example], may_share: bool) {
+        for example in examples {
+            self.add(example, may_share);
+        }
     }
 
     fn add(&mut self, example: &'a Example, may_share: bool) {

@@ -26,6 +26,8 @@ pub struct Tokenization {
     pub keeps_number_spelling: bool,
     /// An example whose `label` marks its answer as bad is skipped.
     pub skips_bad_answers: bool,
+    /// A chat that its template splits by answer is still one example, whose parts share their prefixes.
+    pub joins_split_chats: bool,
 }
 
 impl Default for Tokenization {
@@ -40,6 +42,7 @@ impl Default for Tokenization {
             splits_documents: true,
             keeps_number_spelling: true,
             skips_bad_answers: true,
+            joins_split_chats: true,
         }
     }
 }

@@ -6,6 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::composed::{scaled, unless_overflowed};
 use super::grouped;
+use crate::autograd::ByLeaf;
 use crate::error::ensure;
 use crate::tensor::call::named;
 use crate::tensor::fast::update;
@@ -92,6 +93,18 @@ impl Gradients {
             self.by_leaf_mut().extend(sums);
             Ok(())
         })
+    }
+
+    /// [`accumulate`](Self::accumulate) in the memory of one set of gradients. `backward` adds to the sums so far, which
+    /// it gets without their factor; it must give its result that same factor. After an error these are lost.
+    pub(crate) fn accumulate_in_backward(&mut self, backward: impl FnOnce(ByLeaf) -> Result<Self>) -> Result<()> {
+        let (earlier, _) = self.raw_and_factor();
+        self.set_raw_and_factor(ByLeaf::new(), None);
+        let all = backward(earlier)?;
+        let (raw, factor) = all.raw_and_factor();
+        self.transaction.get_mut().absorb(all.transaction.into_inner(), raw.values())?;
+        self.set_raw_and_factor(raw, factor);
+        Ok(())
     }
 
     /// In a [`LossScaler`](crate::optim::LossScaler)'s step, a bool scalar that is true if the step must change

@@ -1,6 +1,7 @@
 //! Dynamic loss scaling, for training in f16.
 
 use super::Optimizer;
+use crate::autograd::ByLeaf;
 use crate::error::ensure;
 use crate::nn::module;
 use crate::tensor::call::named;
@@ -84,9 +85,15 @@ impl LossScaler {
     /// [`Tensor::backward`] through the scaled loss. The gradients are unscaled, ready to accumulate or clip.
     #[track_caller]
     pub fn backward(&self, loss: &Tensor) -> Result<Gradients> {
+        self.backward_onto(loss, ByLeaf::new())
+    }
+
+    /// [`backward`](Self::backward), added to `earlier` gradients that still have this step's scale.
+    #[track_caller]
+    pub(crate) fn backward_onto(&self, loss: &Tensor, earlier: ByLeaf) -> Result<Gradients> {
         named("LossScaler::backward", &[loss], || {
             let scale = self.scale();
-            let mut gradients = loss.mul(&scale)?.backward()?;
+            let mut gradients = loss.mul(&scale)?.backward_onto(earlier)?;
             gradients.multiply(scale.reciprocal()?)?;
             gradients.transaction.get_mut().losses = vec![loss.detach()];
             Ok(gradients)

@@ -212,15 +212,15 @@ impl<T: Task> Learner<T> {
             drop(mean);
             mean_loss = mean_loss.add(loss.detach())?;
             metric_sums.add(values, weight, &self.info)?;
-            let more = match &self.scaler {
-                Some(scaler) => scaler.backward(&loss)?,
-                None => loss.backward()?,
+            let backward = |earlier| match &self.scaler {
+                Some(scaler) => scaler.backward_onto(&loss, earlier),
+                None => loss.backward_onto(earlier),
             };
             // Accumulating starts a plan, and a single batch is better planned together with the update.
             if accumulates {
-                gradients.accumulate(more)?;
+                gradients.accumulate_in_backward(backward)?;
             } else {
-                gradients = more;
+                gradients = backward(Default::default())?;
             }
             // Otherwise the metrics would keep this batch's activations until they are read.
             if !self.metrics.is_empty() {

@@ -22,6 +22,7 @@ const EARLIEST_TOKENIZATION: Tokenization = Tokenization {
     splits_documents: false,
     keeps_number_spelling: false,
     skips_bad_answers: false,
+    joins_split_chats: false,
 };
 
 /// `None` if the record is damaged.

@@ -1,6 +1,6 @@
 //! Planning the memory of any task, by running the trainer's own step on a dry-run device.
 
-use super::learner::Learner;
+use super::learner::{Learner, Step};
 use super::memory::{
     Found, RepeatedTrial, Replayed, Reservation, Shortage, StepCounts, TokenCounts, Trial, search,
     with_fewer_tokens_per_upload, with_spare_memory,
@@ -99,7 +99,8 @@ impl Planner<'_> {
             let before = self.device.counters();
             let share = learner.upload(&indices, 0)?;
             let tokens = share.batches().map(&tokens_in).sum();
-            learner.step(number, settings.lr, share)?;
+            let step = Step { number, indices: &indices, rate: settings.lr, seed: 0, epoch_seed: 0 };
+            learner.take_step(step, Some(share), |_| Ok(()))?;
             steps.push(StepCounts::between(&before, &self.device.counters(), tokens));
         }
         Ok(steps)
@@ -140,7 +141,12 @@ impl<T: Task> StepTrial<T> {
         let bytes_per_weight = if self.settings.precision == Precision::Mixed { 6 } else { 4 };
         let weights = bytes_per_weight * self.learner.parameters() as u64;
         let state: u64 = self.learner.state().optimizer.values().map(|x| x.len() as u64 * x.dtype().bytes()).sum();
-        Ok(StepUsage::between(&before, &after, weights + state))
+        let mut usage = StepUsage::between(&before, &after, weights + state);
+        if reserved.is_some() {
+            // Shorter steps have a few small buffers that this one lacks, and those must not push others out.
+            usage.pooled_bytes += usage.working_bytes / 64;
+        }
+        Ok(usage)
     }
 
     /// The second micro-batch adds to the gradients of the first, and later ones take no more memory.

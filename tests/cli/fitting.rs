@@ -23,7 +23,7 @@ fn newer_families() -> Map<String, Value> {
 }
 
 /// Folders of published sizes, with no weights.
-fn published() -> Scratch {
+pub fn published() -> Scratch {
     let folder = Scratch::new();
     let others = newer_families();
     for (name, config) in [

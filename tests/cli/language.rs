@@ -232,3 +232,34 @@ fn examples_train_the_same_however_they_were_written() {
         assert_refused(&mut run(text), cause);
     }
 }
+
+#[test]
+fn generate_answers_a_file_in_order_as_it_answers_each_prompt() {
+    let folder = Scratch::new();
+    folder.write("text.txt", "the quick brown fox jumps over the lazy dog. ".repeat(40));
+    folder.run("finetune --model tiny --data text.txt --steps 2 --context 32 --device cpu --out tiny");
+    folder.write("tiny/chat_template.jinja", "{% for m in messages %}{{ m.role[0] }}{{ m.content }}.{% endfor %}");
+    let lines = [
+        r#"{"prompt": "fox", "completion": "ignored"}"#,
+        "",
+        r#"{"Messages": [{"role": "user", "content": "dog"}, {"role": "assistant", "content": "ignored"}]}"#,
+        r#"{"prompt": "a"}"#,
+    ];
+    folder.write("asked.jsonl", lines.join("\r\n"));
+    folder.write("asked.csv", "id;Prompt\n1;fox\n");
+    let generate = |flags: &str| {
+        let mut answers = folder.json(&format!("generate --model ./tiny --device cpu --tokens 6 --seed 3 {flags}"));
+        for answer in &mut answers {
+            assert!(answer["tokens_per_second"].take().as_f64() > Some(0.0));
+        }
+        answers
+    };
+    let alone = ["--prompt fox", "--prompt dog --chat", "--prompt a"].map(generate).concat();
+    assert_eq!(generate("--data asked.jsonl"), alone);
+    assert_eq!(generate("--data asked.jsonl --batch 2"), alone);
+    assert_eq!(generate("--data asked.csv --system Hi"), generate("--prompt fox --chat --system Hi"));
+
+    folder.write("bad.jsonl", "{\"prompt\": \"a\"}\n{\"question\": \"b\"}");
+    folder.fails("generate --model ./tiny --data bad.jsonl", &["bad.jsonl", "line 2", "question"]);
+    folder.fails("generate --model ./tiny --data text.txt", &["text.txt", "no examples"]);
+}

@@ -15,6 +15,7 @@ mod pictures;
 mod program;
 mod prompts;
 mod python;
+mod real_steps;
 mod released;
 mod resume;
 mod shaders;

@@ -112,6 +112,16 @@ class Package(unittest.TestCase):
         with self.assertRaisesRegex(TypeError, "tools must be a list of dicts"):
             tilegrad.LanguageModel("calls", device="cpu").chat(CHAT[:1], tools={"name": "f"})
 
+    def test_a_list_of_prompts_gets_the_answers_that_each_gets_alone(self):
+        model = tilegrad.LanguageModel("base", device="cpu")
+        prompts = ["Once", "To be or"]
+        alone = ["".join(model.generate(prompt, tokens=5, seed=1)) for prompt in prompts]
+        for given in [prompts, iter(prompts), [{"prompt": text} for text in prompts], pd.DataFrame({"prompt": prompts})]:
+            self.assertEqual(model.generate(given, tokens=5, seed=1), alone)
+        self.assertEqual(model.generate([]), [])
+        with self.assertRaisesRegex(tilegrad.InputError, "example 2: "):
+            model.generate(["Once", {"question": "?"}])
+
     def test_a_table_may_have_class_labels_and_intervals(self):
         frame = pd.DataFrame({"x": np.arange(40) / 40, "y": [0, 1] * 20})
         dataset = datasets.Dataset.from_pandas(frame).cast_column("y", datasets.ClassLabel(names=["no", "yes"]))

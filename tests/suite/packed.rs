@@ -214,3 +214,59 @@ fn stages_and_inputs_on_the_host_change_no_gradient() -> Result<()> {
     }
     Ok(())
 }
+
+/// Both directions, for these numbers of rows, against the recorded weights.
+fn check_products(formats: impl Fn(Format) -> bool, counts: &[usize], dtype: DType, device: &Device) -> Result<()> {
+    let cpu = Device::cpu();
+    for (layer, decoded) in recorded(device)?.iter().filter(|(layer, _)| layer.weight.format().is_some_and(&formats)) {
+        let decoded = decoded.to_device(&cpu)?;
+        for &rows in counts {
+            let x = Tensor::randn([rows, 512], device)?.cast(dtype)?.with_grad()?;
+            let dy = Tensor::randn([rows, decoded.size(0)?], device)?.cast(dtype)?;
+            let on_cpu = |x: &Tensor| x.detach().to_device(&cpu)?.cast(DType::F32);
+            let y = on_cpu(&x)?.matmul(&decoded.t()?)?;
+            let dx = on_cpu(&dy)?.matmul(&decoded)?;
+            let our_dx = layer.forward(&x)?.mul(&dy)?.sum(..)?.backward()?.wrt(&x).unwrap().clone();
+            for (ours, expected) in [(layer.forward(&x.detach())?, y), (our_dx, dx)] {
+                let size = expected.abs()?.max(..)?.item::<f32>()?;
+                let tolerance = size * if dtype == DType::F16 { 4e-3 } else { 1e-5 };
+                assert_within(
+                    &on_cpu(&ours)?,
+                    &expected,
+                    tolerance,
+                    &format!("{:?}, {rows} rows", layer.weight.format()),
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn every_format_multiplies_a_few_rows_on_the_cpu() -> Result<()> {
+    check_products(|_| true, &[2, 3, 13, 64], DType::F32, &Device::cpu())
+}
+
+#[test]
+fn every_format_is_dequantised_inside_the_tile() -> Result<()> {
+    let device = with_policy(AdapterClass::Nvidia);
+    check_products(|_| true, &[37], DType::F32, &device)?;
+    let usual = |format| [Format::Q4_K, Format::Q6_K, Format::NF4_BF16].contains(&format);
+    check_products(usual, &[3, 8], DType::F32, &device)?;
+    check_products(usual, &[70], DType::F16, &device)?;
+    check_products(usual, &[70], DType::F16, &with_policy(AdapterClass::Amd))
+}
+
+#[test]
+fn a_tile_makes_no_scratch_copy_until_that_pays() -> Result<()> {
+    let device = dry_run(AdapterClass::Amd);
+    let layer = Linear::new(4096, 4096, &device)?;
+    layer.weight.pack(Format::Q4_K)?;
+    let dequantises_first = |rows: usize| {
+        let x = Tensor::rand([rows, 4096], &device)?.cast(DType::F16)?;
+        let (outcome, profile) = device.profile(|| layer.forward(&x)?.eval())?;
+        outcome.map(|()| profile.to_string().contains("expand"))
+    };
+    assert!(!dequantises_first(1024)? && dequantises_first(8192)?);
+    Ok(())
+}

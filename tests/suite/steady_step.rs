@@ -105,3 +105,31 @@ fn peak_memory_is_within_a_quarter_of_a_count_by_hand() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_index_from_the_device_is_checked_with_no_readback_or_submit_of_its_own() -> tilegrad::Result<()> {
+    use tilegrad::{DeviceOptions, Tensor};
+    let device = crate::devices::open(&DeviceOptions::new());
+    let x = Tensor::randn([4, 6], &device)?;
+    let ops: [fn(&Tensor, &Tensor) -> tilegrad::Result<Tensor>; 5] = [
+        |_, indices| indices.one_hot(6),
+        |x, indices| x.take(1, indices),
+        |x, indices| x.take_along_axis(1, &indices.unsqueeze(1)?),
+        |x, indices| x.index_add(1, indices, &x.slice(1, ..4)?),
+        |x, indices| x.cross_entropy(indices),
+    ];
+    for op in ops {
+        let indices = x.argmax(1)?;
+        indices.eval()?;
+        let before = device.counters();
+        op(&x, &indices)?.to_vec::<f32>()?;
+        let after = device.counters();
+        assert_eq!([after.readbacks - before.readbacks, after.submits - before.submits], [1, 1]);
+        // It is still checked, even after its own plan has long gone.
+        let bad = op(&x, &indices.add(6)?)?;
+        bad.eval()?;
+        op(&x, &indices)?.to_vec::<f32>()?;
+        crate::outcomes::assert_fails(bad.to_vec::<f32>(), "out of range");
+    }
+    Ok(())
+}

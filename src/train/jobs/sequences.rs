@@ -82,7 +82,7 @@ impl Batcher {
         let mut tokens = 0;
         for places in packer.groups(&chosen(examples, indices), self.max_examples, self.max_tokens) {
             let row = Vec::from_iter(places.into_iter().map(|place| indices[place]));
-            let row_len = packer.row_len(chosen(examples, &row));
+            let row_len = packer.row_len(chosen(examples, &row).into_iter().flatten());
             tokens += row_len;
             match groups.last_mut().filter(|_| self.tokens_per_upload.is_some_and(|most| tokens <= most)) {
                 Some(group) => group.extend(row),
@@ -98,18 +98,23 @@ impl Batcher {
     pub fn batch(&self, examples: &Examples, indices: &[usize], device: &Device) -> Result<SequenceBatch> {
         let sequences = chosen(examples, indices);
         if let Some(packer) = self.packer_in_use() {
-            let row_of = |places: Vec<usize>| places.into_iter().map(|place| sequences[place]).collect();
+            let row_of = |places: Vec<usize>| sequences_at(&sequences, &places);
             let rows = packer.groups(&sequences, self.max_examples, self.max_tokens).into_iter().map(row_of);
             return SequenceBatch::packed(&Vec::from_iter(rows), packer, self.max_tokens, device);
         }
         let (inputs, labels) = examples.batch(indices, device)?;
-        let tokens = sequences.iter().map(|example| example.tokens.len() - 1).sum();
+        let tokens = sequences.into_iter().flatten().map(|example| example.tokens.len() - 1).sum();
         Ok(SequenceBatch { form: Form::Padded { inputs, labels }, tokens })
     }
 }
 
-fn chosen<'a>(examples: &'a Examples, indices: &[usize]) -> Vec<&'a Example> {
-    indices.iter().map(|&index| &examples.sequences()[index]).collect()
+fn chosen<'a>(examples: &'a Examples, indices: &[usize]) -> Vec<&'a [Example]> {
+    indices.iter().map(|&index| examples.sequences(index)).collect()
+}
+
+/// The sequences of the examples at some `places`.
+fn sequences_at<'a>(examples: &[&'a [Example]], places: &[usize]) -> Vec<&'a Example> {
+    places.iter().flat_map(|&place| examples[place]).collect()
 }
 
 /// The lengths of row that suit steps of `batch` examples, by a sample of such steps.
@@ -120,14 +125,14 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
     /// One step in so many may be longer than the usual row.
     const RARE: usize = 64;
     /// What the shortest row may multiply the passes over the weights by, and the tokens.
-    const MORE_PASSES: f64 = 1.25;
+    const MORE_PASSES: f64 = 1.02;
     const MORE_TOKENS: f64 = 1.03;
 
     let count = STEPS.min(EXAMPLES.div_ceil(batch));
     let orders = (0..count as u64).map(|seed| permutation(examples.len(), seed));
     let steps = orders.flat_map(|order| Vec::from_iter(order.chunks(batch).take(count).map(<[_]>::to_vec)));
     let steps = Vec::from_iter(steps.take(count).map(|indices| chosen(examples, &indices)));
-    let mut lengths = Vec::from_iter(steps.iter().map(|step| packer.row_len(step.iter().copied())));
+    let mut lengths = Vec::from_iter(steps.iter().map(|step| packer.row_len(step.iter().copied().flatten())));
     lengths.sort_unstable();
     let usual = padded_len(lengths.iter().nth_back(count / RARE).copied().unwrap_or(0)).max(longest);
 
@@ -139,7 +144,7 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
         for step in &steps {
             for places in packer.groups(step, usize::MAX, row_len) {
                 passes += 1;
-                tokens += packer.row_len(places.into_iter().map(|place| step[place]));
+                tokens += packer.row_len(sequences_at(step, &places));
             }
         }
         passes as f64 <= MORE_PASSES * fewest_passes as f64 && tokens as f64 <= MORE_TOKENS * fewest_tokens as f64

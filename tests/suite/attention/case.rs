@@ -1,6 +1,6 @@
 //! A call of attention as plain data, and its answer from loops in f64.
 
-use tilegrad::{AttentionOptions, DType, Device, Result, Tensor, eval, f16, no_grad};
+use tilegrad::{AttentionOptions, DType, Device, Result, Tensor, TokenTree, eval, f16, no_grad};
 
 const SEED: u64 = 7;
 
@@ -17,6 +17,8 @@ pub struct Case {
     pub causal: bool,
     pub window: Option<usize>,
     pub filled: Option<usize>,
+    /// The tokens are a forest that forks about once in so many.
+    pub tree: Option<u64>,
     pub lengths: bool,
     /// The axes of the scores along which a mask, or a bias, varies.
     pub mask: Option<[bool; 4]>,
@@ -37,6 +39,7 @@ pub const PLAIN: Case = Case {
     causal: false,
     window: None,
     filled: None,
+    tree: None,
     lengths: false,
     mask: None,
     bias: None,
@@ -111,6 +114,7 @@ pub struct Data {
     pub dy: Grid,
     pub mask: Option<Grid>,
     pub bias: Option<Grid>,
+    depths: Option<Vec<usize>>,
 }
 
 impl Case {
@@ -139,7 +143,19 @@ impl Case {
             dy: Grid::noise([batch, heads, queries, self.out], 4),
             mask: self.mask.map(|varies| per_score(varies, 5)),
             bias,
+            depths: self.tree.map(|rarity| self.depths(rarity)),
         }
+    }
+
+    fn depths(&self, rarity: u64) -> Vec<usize> {
+        let draws = Grid::noise([1, 1, self.keys, 2], rarity).values;
+        let mut depths = vec![0];
+        for draw in draws.chunks(2).skip(1) {
+            let deeper = depths[depths.len() - 1] + 1;
+            let forks = (draw[0] + 1.0) * (rarity as f64) < 2.0;
+            depths.push(if forks { (draw[1].max(0.0) * deeper as f64) as usize } else { deeper });
+        }
+        depths
     }
 
     /// What dropout multiplies each weight by, as the CPU shows it when every key has a column to itself.
@@ -163,10 +179,15 @@ impl Data {
     pub fn sees(&self, at @ [batch, _, query, key]: [usize; 4]) -> bool {
         let case = self.case;
         let filled = case.filled.unwrap_or(case.keys);
-        let behind = (query + filled).checked_sub(case.queries + key);
+        let behind = match &self.depths {
+            // A token's ancestors are those before it that are shallower than all between.
+            Some(depths) => (key <= query && depths[key + 1..=query].iter().all(|&depth| depth > depths[key]))
+                .then(|| depths[query] - depths[key]),
+            None => (query + filled).checked_sub(case.queries + key),
+        };
         let in_window = behind.is_some_and(|behind| behind < case.window.unwrap_or(usize::MAX));
         key < filled.min(case.length(batch))
-            && (in_window || !(case.causal || case.window.is_some()))
+            && (in_window || !(case.causal || case.window.is_some() || case.tree.is_some()))
             && self.mask.as_ref().is_none_or(|mask| shows(mask.get(at)))
             && self.bias.as_ref().is_none_or(|bias| bias.get(at) != f64::NEG_INFINITY)
     }
@@ -217,6 +238,9 @@ impl Data {
         options = case.window.into_iter().fold(options, AttentionOptions::window);
         options = case.filled.into_iter().fold(options, AttentionOptions::filled);
         options = case.scale.into_iter().fold(options, AttentionOptions::scale);
+        if let Some(depths) = &self.depths {
+            options = options.tree(&TokenTree::new(depths, device)?);
+        }
         if case.lengths {
             let lengths: Vec<usize> = (0..case.batch).map(|batch| case.length(batch)).collect();
             options = options.key_lengths(&Tensor::new(lengths, device)?);

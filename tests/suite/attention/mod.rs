@@ -2,6 +2,7 @@
 
 mod case;
 mod kernels;
+mod trees;
 
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;

@@ -26,6 +26,24 @@ pub fn newer_families() -> [Value; 6] {
     ]
 }
 
+/// One of each kind of decoder, with a context of 96 tokens.
+pub fn every_family() -> impl Iterator<Item = Value> {
+    let longrope = json!({ "type": "longrope", "short_factor": [1, 1, 2, 2], "long_factor": [1, 3, 5, 9] });
+    let others = [
+        json!({ "model_type": "llama" }),
+        json!({ "model_type": "mistral", "sliding_window": 3 }),
+        json!({ "model_type": "phi3", "rope_scaling": longrope, "original_max_position_embeddings": 12, "pad_token_id": 0 }),
+        json!({
+            "model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 96, "embd_pdrop": 0, "resid_pdrop": 0,
+            "attn_pdrop": 0,
+        }),
+    ];
+    others.into_iter().chain(newer_families()).map(|mut changes| {
+        changes["max_position_embeddings"] = json!(96);
+        changes
+    })
+}
+
 #[test]
 fn a_text_in_parts_gives_the_logits_of_the_whole() -> Result<()> {
     let device = Device::cpu();

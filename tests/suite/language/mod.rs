@@ -1,5 +1,6 @@
 //! The Llama family at a small size: its arithmetic, its cache and its sampling.
 
+mod batches;
 mod chats;
 mod costs;
 mod families;
@@ -8,6 +9,7 @@ mod fitting;
 mod gguf;
 mod lora;
 mod loss;
+mod packing;
 mod reference;
 mod session;
 mod templates;

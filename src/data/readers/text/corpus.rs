@@ -9,13 +9,14 @@ use serde_json::Value;
 use super::label::Label;
 use super::pieces::{Splitter, added_bos};
 use super::record::Record;
+use super::tokens::Tokens;
 use super::{TextPreparation, Validation, layout};
-use crate::data::examples::{Length, Source, Targets};
+use crate::data::examples::Targets;
 use crate::data::{DataReport, DataSource, Dataset, Examples, Preparation, permutation};
 use crate::error::require;
-use crate::models::{Example, Tokenization, Tokenizer};
+use crate::models::{Example, Packer, Tokenization, Tokenizer};
 use crate::setting::CONTEXT;
-use crate::{Device, Error, Interrupt, Result, Tensor, io};
+use crate::{Error, Interrupt, Result, io};
 
 /// More would make each evaluation slower, and hardly more exact.
 const MAX_VALIDATION_EXAMPLES: usize = 256;
@@ -30,6 +31,8 @@ pub struct Corpus {
     tokenization: Tokenization,
     /// The number of tokens in the model's embedding.
     vocab_size: usize,
+    /// What keeps the parts of a split chat together, if anything does.
+    packer: Option<Packer>,
 }
 
 #[derive(Debug)]
@@ -37,11 +40,6 @@ enum Contents {
     Text(String),
     /// Each record with its location in the file, for messages.
     Records(Vec<(String, Record)>),
-}
-
-struct Tokens {
-    examples: Vec<Example>,
-    context: usize,
 }
 
 impl Corpus {
@@ -70,7 +68,14 @@ impl Corpus {
                 Self::records(source.name(), locations.zip(records.objects()))?
             }
         };
-        Ok(Self { path: source.name().to_owned(), contents, keeps_tail: false, tokenization, vocab_size: usize::MAX })
+        Ok(Self {
+            path: source.name().to_owned(),
+            contents,
+            keeps_tail: false,
+            tokenization,
+            vocab_size: usize::MAX,
+            packer: None,
+        })
     }
 
     /// Each object comes with its location, for messages.
@@ -95,6 +100,13 @@ impl Corpus {
     #[must_use]
     pub fn for_vocab_size(self, vocab_size: usize) -> Self {
         Self { vocab_size, ..self }
+    }
+
+    /// Makes a chat that is split by answer one example, as far as it fits the context with its prefixes shared.
+    #[must_use]
+    pub fn packed_by(self, packer: Option<Packer>) -> Self {
+        let joins = self.tokenization.joins_split_chats;
+        Self { packer: packer.filter(|packer| joins && packer.shares_prefixes()), ..self }
     }
 
     /// The default context length, in tokens: 128 for plain text, and 1,024 for examples.
@@ -170,16 +182,17 @@ impl Corpus {
         let mut train = Vec::new();
         let mut test = Vec::new();
         for (index, group) in groups.into_iter().enumerate() {
-            if drawn.contains(&index) { test.extend(group) } else { train.extend(group) }
+            if drawn.contains(&index) { test.push(group) } else { train.push(group) }
         }
         if let Some(source) = other_source {
             let other = Self::open_with(source, self.tokenization)?.for_vocab_size(self.vocab_size);
             let (groups, amount) = other.tokenize(tokenizer, context, &mut checksum, &mut report)?;
             require!(in source.name(), !groups.is_empty(), "it is too short to validate on: it has {amount}");
-            test.extend(groups.into_iter().flatten());
+            test.extend(groups);
         }
-        let to_examples =
-            |examples| Examples::new(Tokens { examples, context }, Targets::None, &[context], checksum.sum());
+        let to_examples = |groups| {
+            Examples::new(Tokens::new(groups, self.packer, context), Targets::None, &[context], checksum.sum())
+        };
         let date = tokenizer.template_date().filter(|_| self.has_chats(tokenizer));
         let tokenization = self.tokenization;
         let preparation = Preparation::Text(TextPreparation {
@@ -339,7 +352,7 @@ impl Dataset {
     pub(crate) fn of_blank_tokens(context: usize) -> Self {
         let example = Example::new(vec![0; context + 1], 0);
         let copies = |count| {
-            Examples::new(Tokens { examples: vec![example.clone(); count], context }, Targets::None, &[context], 0)
+            Examples::new(Tokens::new(vec![vec![example.clone()]; count], None, context), Targets::None, &[context], 0)
         };
         let preparation = Preparation::Text(TextPreparation {
             context,
@@ -349,29 +362,5 @@ impl Dataset {
             tokenization: Tokenization::default(),
         });
         Self { train: copies(1), test: copies(0), preparation, report: DataReport::default() }
-    }
-}
-
-impl Source for Tokens {
-    fn len(&self) -> usize {
-        self.examples.len()
-    }
-
-    fn upload(&self, indices: &[usize], _: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)> {
-        let (inputs, labels) = Example::batch(indices.iter().map(|&at| &self.examples[at]), self.context, device)?;
-        Ok((inputs, Some(labels)))
-    }
-
-    fn sequences(&self) -> &[Example] {
-        &self.examples
-    }
-
-    fn weight(&self, index: usize) -> usize {
-        self.examples[index].labels()
-    }
-
-    fn length(&self, index: usize) -> Length {
-        let example = &self.examples[index];
-        Length { unpadded: example.tokens.len() - 1, padded: example.padded_len(self.context) }
     }
 }

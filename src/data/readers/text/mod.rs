@@ -7,6 +7,7 @@ mod numbers;
 mod pieces;
 mod prompts;
 mod record;
+mod tokens;
 
 use std::path::PathBuf;
 

@@ -122,7 +122,7 @@ impl Finetune {
             tokenizer = tokenizer.on_date(&date)?;
         }
         let model = recipe.dry_model()?;
-        let corpus = corpus.for_vocab_size(model.vocab_size());
+        let corpus = corpus.for_vocab_size(model.vocab_size()).packed_by(model.packer());
         let mut dataset = corpus.dataset(&tokenizer, recipe.context, self.validation(saved)?, setup.settings.seed)?;
         if let Preparation::Text(preparation) = &mut dataset.preparation {
             preparation.chat_template_kwargs = kwargs.clone();
