@@ -121,8 +121,12 @@ impl Backend {
         on_either!(Self, self, |device| device.pool.set_lending(lends));
     }
 
-    pub fn free_sizes(&self) -> Vec<u64> {
-        on_either!(Self, self, |device| device.pool.free_sizes())
+    pub fn is_lending(&self) -> bool {
+        on_either!(Self, self, |device| device.pool.is_lending())
+    }
+
+    pub fn buffer_sizes(&self) -> Vec<u64> {
+        on_either!(Self, self, |device| device.pool.buffer_sizes())
     }
 
     pub fn update_counters<R>(&self, access: impl FnOnce(&mut Counters) -> R) -> R {

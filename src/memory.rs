@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use crate::{Counters, DeviceOptions, Error, Result};
 
@@ -41,8 +41,8 @@ pub struct Pool<B> {
 struct PoolState<B> {
     /// By size and id. Taking the lowest id makes a training loop get the same buffers, and so the same bind groups.
     free: BTreeMap<(u64, u64), Free<B>>,
-    /// Those of the buffers that are free or in use.
-    ids: FxHashSet<u64>,
+    /// The buffers that are free or in use, by id, with the size of each that can be reused.
+    sizes: FxHashMap<u64, Option<u64>>,
     /// Whether a request may get a larger free buffer. That saves allocations, and holds more memory while it is in use.
     lends: bool,
     counters: Counters,
@@ -73,7 +73,7 @@ impl<B: Clone> Pool<B> {
     pub fn new(options: &DeviceOptions, largest: u64) -> Arc<Self> {
         let state = PoolState {
             free: BTreeMap::new(),
-            ids: FxHashSet::default(),
+            sizes: FxHashMap::default(),
             lends: false,
             counters: Counters::default(),
             high_water: 0,
@@ -111,7 +111,7 @@ impl<B: Clone> Pool<B> {
                 };
                 let buffer = create(rounded).or_else(retry).ok_or(refusal)?;
                 state.counters.allocations += 1;
-                (rounded, state.new_id(), buffer)
+                (rounded, state.new_id((!is_lasting).then_some(rounded)), buffer)
             }
         };
         state.add_live(size);
@@ -122,7 +122,7 @@ impl<B: Clone> Pool<B> {
     pub fn adopt(self: &Arc<Self>, buffer: B, bytes: u64) -> Lease<B> {
         let mut state = self.state.lock();
         state.add_live(bytes);
-        Lease { buffer, id: state.new_id(), bytes, shared: AtomicBool::new(true), pool: self.clone() }
+        Lease { buffer, id: state.new_id(None), bytes, shared: AtomicBool::new(true), pool: self.clone() }
     }
 
     /// The bytes left in the memory budget, if there is one.
@@ -145,9 +145,15 @@ impl<B: Clone> Pool<B> {
         self.state.lock().lends = lends;
     }
 
-    /// The sizes of the buffers that wait for reuse.
-    pub fn free_sizes(&self) -> Vec<u64> {
-        self.state.lock().free.keys().map(|&(size, _)| size).collect()
+    pub fn is_lending(&self) -> bool {
+        self.state.lock().lends
+    }
+
+    /// The sizes of the reusable buffers, free or in use, from the smallest.
+    pub fn buffer_sizes(&self) -> Vec<u64> {
+        let mut sizes = Vec::from_iter(self.state.lock().sizes.values().flatten().copied());
+        sizes.sort_unstable();
+        sizes
     }
 
     /// How many buffers have left the pool for good. When this changes, a cache that holds buffers must drop those.
@@ -158,7 +164,7 @@ impl<B: Clone> Pool<B> {
     /// Runs `body` with a test of whether the buffer of an id is free or in use, and not discarded.
     pub fn with_ids(&self, body: impl FnOnce(&dyn Fn(u64) -> bool)) {
         let state = self.state.lock();
-        body(&|id| state.ids.contains(&id));
+        body(&|id| state.sizes.contains_key(&id));
     }
 
     pub fn counters<R>(&self, access: impl FnOnce(&mut Counters) -> R) -> R {
@@ -167,15 +173,15 @@ impl<B: Clone> Pool<B> {
 }
 
 impl<B> PoolState<B> {
-    fn new_id(&mut self) -> u64 {
+    fn new_id(&mut self, size: Option<u64>) -> u64 {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        self.ids.insert(id);
+        self.sizes.insert(id, size);
         id
     }
 
     fn discard(&mut self, id: u64) {
-        self.ids.remove(&id);
+        self.sizes.remove(&id);
         self.discards += 1;
     }
 

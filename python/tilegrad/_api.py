@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from . import _native
 from ._console import Console
 from ._types import Data, Evaluation, Gpu, Plan, Predictions, Run, Step, StrPath
-from ._values import chat_as_json, dicts_of, keywords_as_json, texts_of
+from ._values import chat_as_json, dicts_of, keywords_as_json, prompts_as_json, texts_of
 
 
 @overload
@@ -190,7 +190,7 @@ def finetune(
             [default: a tenth, up to 256]
         chat_template_kwargs: Variables for the model's chat template, such as {"enable_thinking": false}
         dry_run: Train nothing: plan a step of the full `context` for a class of GPU, such as nvidia, or for the
-            gpu that is here
+            gpu that is here. With `data` and `steps`, also count the work of those real steps
         micro_batch: Examples that go through the model at once; their gradients are accumulated
         recompute: Gradient checkpointing: recompute each block's activations in the backward pass, for less
             memory and more time
@@ -803,7 +803,8 @@ class LanguageModel:
         }
         return self._session.chat(chat_as_json(chat), keywords_as_json(keywords))
 
-    def generate(
+    @overload
+    def generate(  # type: ignore[overload-overlap]
         self,
         prompt: str,
         *,
@@ -813,11 +814,36 @@ class LanguageModel:
         top_p: float | None = None,
         repetition_penalty: float | None = None,
         seed: int | None = None,
-    ) -> _native.Reply:
-        """Continues a text, a piece at a time.
+    ) -> _native.Reply: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Iterable[str | Mapping[str, Any]],
+        *,
+        tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+    ) -> list[str]: ...
+
+    def generate(
+        self,
+        prompt: str | Iterable[str | Mapping[str, Any]],
+        *,
+        tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+    ) -> _native.Reply | list[str]:
+        """Continues a text, a piece at a time. Given a list, it answers many at once, and gives a list of whole texts.
 
         Args:
-            prompt: The text, which is not repeated.
+            prompt: The text, which is not repeated. A list may have texts, and examples with `prompt` or `messages`.
             tokens: The most new tokens; the model may stop sooner [default: 1024, but 50 in `tilegrad generate`]
             temperature: Higher is more random; 0 is greedy decoding, with no penalty unless one is given [default:
                 the model's, or 0.8]
@@ -836,4 +862,6 @@ class LanguageModel:
             "repetition_penalty": repetition_penalty,
             "seed": seed,
         }
-        return self._session.generate(prompt, keywords_as_json(keywords))
+        if isinstance(prompt, str):
+            return self._session.generate(prompt, keywords_as_json(keywords))
+        return self._session.answer_all(prompts_as_json(prompt), keywords_as_json(keywords))

@@ -41,7 +41,7 @@ pub fn dots(slab: Slab, first: usize, x: &[[f32; RUN]], sums: &mut [f32]) {
 fn table(spec: &Spec) -> [__m512; 2] {
     let count = 1 << (spec.low.bits + spec.high.bits).min(5);
     cast(std::array::from_fn::<f32, 32, _>(|level| match spec.level {
-        Level::Table(table) => table[level % 16],
+        Level::Table(table) => table[level % count % 16],
         Level::Less(bias) => (level % count) as f32 - f32::from(bias),
         Level::Float => 0.0,
     }))

@@ -11,19 +11,12 @@ use crate::{Error, Result};
 /// So many are read even if nothing else is, since a value carries every undecided check that it depends on.
 const MAX_WAITING: usize = 128;
 
-#[derive(Default)]
-pub(super) struct Flags {
-    table: Option<wgpu::Buffer>,
-    /// Where each word of the table is to go.
-    waiting: Vec<OneshotSender<u32>>,
-}
-
 impl Gpu {
     /// The first word of `flag`, as the work so far leaves it. It is ready once the device has been polled past a read.
     pub fn watch_flag(&self, flag: &Buffer) -> impl Future<Output = Result<u32>> + use<> {
         let (sender, receiver) = oneshot_channel();
         let (copied, _) = self.watch(|| self.copy_flag(&mut self.stream.lock(), flag, sender));
-        if self.stream.lock().flags.waiting.len() >= MAX_WAITING {
+        if self.stream.lock().waiting_flags.len() >= MAX_WAITING {
             self.read_flags();
         }
         async move {
@@ -33,16 +26,16 @@ impl Gpu {
     }
 
     fn copy_flag(&self, stream: &mut Stream, flag: &Buffer, sender: OneshotSender<u32>) -> Result<()> {
-        let table = match &stream.flags.table {
+        let table = match &stream.flag_table {
             Some(table) => table.clone(),
             None => self.new_buffer(4 * MAX_WAITING as u64, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?,
         };
-        let place = 4 * stream.flags.waiting.len() as u64;
+        let place = 4 * stream.waiting_flags.len() as u64;
         let copies = if stream.held.is_some() { &mut stream.after_held } else { &mut stream.uploads };
         let copies = copies.get_or_insert_with(|| self.device.create_command_encoder(&Default::default()));
         copies.copy_buffer_to_buffer(&flag.buffer, 0, &table, place, 4);
-        stream.flags.table = Some(table);
-        stream.flags.waiting.push(sender);
+        stream.flag_table = Some(table);
+        stream.waiting_flags.push(sender);
         Ok(())
     }
 
@@ -50,7 +43,7 @@ impl Gpu {
     pub fn read_flags(&self) {
         self.watch(|| {
             let stream = &mut *self.stream.lock();
-            if !stream.flags.waiting.is_empty() {
+            if !stream.waiting_flags.is_empty() {
                 self.pool.counters(|counters| counters.readbacks += 1);
                 let mut encoder = self.device.create_command_encoder(&Default::default());
                 self.add_flags_to_read(stream, &mut encoder);
@@ -61,8 +54,8 @@ impl Gpu {
 
     /// If this fails their senders are dropped, which is an error for whatever depends on them.
     pub(super) fn add_flags_to_read(&self, stream: &mut Stream, encoder: &mut wgpu::CommandEncoder) {
-        let waiting = std::mem::take(&mut stream.flags.waiting);
-        let Some(table) = stream.flags.table.as_ref().filter(|_| !waiting.is_empty()) else { return };
+        let waiting = std::mem::take(&mut stream.waiting_flags);
+        let Some(table) = stream.flag_table.as_ref().filter(|_| !waiting.is_empty()) else { return };
         let bytes = 4 * waiting.len() as u64;
         let Ok(staging) = self.new_buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST) else { return };
         encoder.copy_buffer_to_buffer(table, 0, &staging, 0, bytes);

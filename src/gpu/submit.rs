@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use futures_intrusive::channel::shared::OneshotSender;
+
 use super::bind::BindGroups;
-use super::flags::Flags;
 use super::pace::Pace;
 use super::queries::Queries;
 use super::receipts::Receipts;
@@ -22,7 +23,9 @@ pub(super) struct Stream {
     pub held: Option<wgpu::CommandBuffer>,
     /// Copies of the held batch's results.
     pub after_held: Option<wgpu::CommandEncoder>,
-    pub flags: Flags,
+    /// The flags of checks that have yet to be read, and where each is to go.
+    pub flag_table: Option<wgpu::Buffer>,
+    pub waiting_flags: Vec<OneshotSender<u32>>,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     /// Copies from the host, which go at the start of the next submit.
     pub uploads: Option<wgpu::CommandEncoder>,
@@ -38,7 +41,8 @@ impl Stream {
             queries: None,
             held: None,
             after_held: None,
-            flags: Flags::default(),
+            flag_table: None,
+            waiting_flags: Vec::new(),
             in_flight: VecDeque::new(),
             uploads: None,
             staged_bytes: 0,

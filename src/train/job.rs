@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use super::memory::Reservation;
 use super::planner::Planner;
 use super::{Event, PlanReport, Record, Settings, Task};
 use crate::nn::MemoryPlan;
@@ -45,7 +44,7 @@ pub struct Setup<'a> {
     pub(super) planner: Planner<'a>,
     /// The plan that fitting has chosen.
     pub(super) plan: Option<MemoryPlan>,
-    pub(super) reservation: Option<Reservation>,
+    pub(super) buffer_sizes: Option<Vec<u64>>,
 }
 
 impl Setup<'_> {
@@ -74,15 +73,13 @@ impl Setup<'_> {
             self.device.set_memory_target(limit.map_or(u64::MAX, |limit| held_before + limit));
             self.device.set_seed(self.settings.seed);
             self.plan = Some(fitted.plan);
+            self.buffer_sizes = fitted.buffer_sizes.clone();
             match build(self, &fitted) {
                 // Something else has taken memory since it was counted.
                 Err(Error::OutOfMemory { live, .. }) => {
                     limit = Some(live.saturating_sub(held_before).min(peak / 8 * 7))
                 }
-                built => {
-                    self.reservation = built.as_ref().ok().and_then(|_| fitted.reserve(self.device));
-                    return built;
-                }
+                built => return built,
             }
         }
     }

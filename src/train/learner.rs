@@ -1,7 +1,7 @@
 //! The work on the device: a step, a validation pass, and the state that steps change.
 
 use super::checkpoint::{Checkpoint, TrainingState};
-use super::memory::describe;
+use super::memory::{Reservation, describe};
 use super::metric::MetricValues;
 use super::{
     BatchLimit, BatchRequest, Loss, MemoryOptions, Metric, OptimizerKind, Precision, Settings, Split, Task, TaskInfo,
@@ -20,6 +20,9 @@ pub struct Learner<T: Task> {
     pub info: TaskInfo,
     pub options: MemoryOptions,
     pub plan: MemoryPlan,
+    /// The buffers to reserve after the first step. Before it, the optimiser's state would take some of them for good.
+    pub buffer_sizes: Option<Vec<u64>>,
+    reservation: Option<Reservation>,
     world: World,
     device: Device,
     settings: Settings,
@@ -48,6 +51,13 @@ pub struct Step<'a> {
     pub seed: u64,
     /// For augmenting examples.
     pub epoch_seed: u64,
+}
+
+impl<'a> Step<'a> {
+    /// For a dry run, in which the rate and the seeds change nothing.
+    pub fn dry(number: usize, indices: &'a [usize]) -> Self {
+        Self { number, indices, rate: 1.0, seed: 0, epoch_seed: 0 }
+    }
 }
 
 /// This rank's share of a step's examples, on the device.
@@ -105,6 +115,8 @@ impl<T: Task> Learner<T> {
             losses: new_slots()?,
             metrics: info.training_metrics().map(|_| new_slots()).collect::<Result<_>>()?,
             slots: Tensor::arange(0, LOSS_SLOTS as i32, 1, device)?,
+            buffer_sizes: None,
+            reservation: None,
             settings: settings.clone(),
             world: world.clone(),
             device: device.clone(),
@@ -134,6 +146,7 @@ impl<T: Task> Learner<T> {
     ) -> Result<R> {
         loop {
             let slots_before: Vec<Tensor> = self.all_slots().map(Param::value).collect();
+            let was_lending = self.device.backend().is_lending();
             match work(self) {
                 // Other ranks would be left waiting in the middle of a sum.
                 Err(error @ Error::OutOfMemory { requested, live, .. }) if self.world.size() == 1 => {
@@ -141,8 +154,13 @@ impl<T: Task> Learner<T> {
                         slots.set(before)?;
                     }
                     self.device.trim();
+                    // The plan may fit after all, now that the pool lends no larger buffers.
+                    if was_lending {
+                        continue;
+                    }
                     let workload = self.task.workload();
                     let smaller = self.options.next_smaller(self.plan, &workload, requested.max(live / 8));
+                    self.buffer_sizes = None;
                     self.set_plan(smaller.ok_or(error)?)?;
                     replanned(&describe(&self.plan, &workload))?;
                 }
@@ -195,7 +213,11 @@ impl<T: Task> Learner<T> {
             let share = prefetched.take().map_or_else(|| learner.upload(step.indices, step.epoch_seed), Ok)?;
             learner.device.set_seed(step.seed);
             learner.step(step.number, step.rate, share)
-        })
+        })?;
+        if let Some(sizes) = self.buffer_sizes.take() {
+            self.reservation = Reservation::new(&self.device, &sizes);
+        }
+        Ok(())
     }
 
     /// Starts a step. A single rank neither waits for it nor reads anything back.

@@ -75,7 +75,11 @@ impl Planner<'_> {
     ) -> Result<PlanReport> {
         self.device.set_memory_target(fitted.usage.peak_bytes());
         let mut trial = self.trial(build(self.device, &fitted.plan)?, Some(fitted.plan), self.device.clone())?;
-        let usage = trial.measure(trial.settings.examples_per_step(), fitted.buffer_sizes.as_deref())?;
+        trial.learner.buffer_sizes = fitted.buffer_sizes.clone();
+        let mut usage = trial.measure(trial.settings.examples_per_step())?;
+        if fitted.buffer_sizes.is_some() {
+            usage.pooled_bytes = fitted.usage.peak_bytes().saturating_sub(usage.needed_bytes());
+        }
         Ok(PlanReport { usage, ..fitted })
     }
 
@@ -89,7 +93,7 @@ impl Planner<'_> {
     ) -> Result<Vec<StepCounts>> {
         let examples = task.training_examples();
         let StepTrial { mut learner, settings, .. } = self.trial(task, Some(fitted.plan), self.device.clone())?;
-        let _reservation = fitted.reserve(self.device);
+        learner.buffer_sizes = fitted.buffer_sizes.clone();
         let orders = (0..).map(|epoch| permutation(examples, settings.seed_for(epoch)));
         let groups =
             orders.flat_map(|order| Vec::from_iter(order.chunks(settings.examples_per_step()).map(<[_]>::to_vec)));
@@ -99,8 +103,7 @@ impl Planner<'_> {
             let before = self.device.counters();
             let share = learner.upload(&indices, 0)?;
             let tokens = share.batches().map(&tokens_in).sum();
-            let step = Step { number, indices: &indices, rate: settings.lr, seed: 0, epoch_seed: 0 };
-            learner.take_step(step, Some(share), |_| Ok(()))?;
+            learner.take_step(Step::dry(number, &indices), Some(share), |_| Ok(()))?;
             steps.push(StepCounts::between(&before, &self.device.counters(), tokens));
         }
         Ok(steps)
@@ -124,29 +127,32 @@ impl Planner<'_> {
 }
 
 impl<T: Task> StepTrial<T> {
-    /// With `reserved` sizes, the pool starts with those buffers and lends.
-    fn measure(&mut self, examples: usize, reserved: Option<&[u64]>) -> Result<StepUsage> {
+    fn measure(&mut self, examples: usize) -> Result<StepUsage> {
         self.device.trim();
-        let _reservation = reserved.and_then(|sizes| Reservation::new(&self.device, sizes));
+        self.measure_from_here(examples)
+    }
+
+    /// [`measure`](Self::measure), with the pool as it is.
+    fn measure_from_here(&mut self, examples: usize) -> Result<StepUsage> {
+        let is_reserving = self.learner.buffer_sizes.is_some();
         self.device.reset_peak_bytes();
         let indices = vec![self.learner.task.longest_example(); examples];
         let mut before = Counters::default();
         // The first step makes the optimiser's state, so the second is the usual one.
         for step in 0..2 {
             before = self.device.counters();
-            self.learner.step(step, 1.0, self.learner.upload(&indices, 0)?)?;
+            if is_reserving {
+                self.learner.take_step(Step::dry(step, &indices), None, |_| Ok(()))?;
+            } else {
+                self.learner.step(step, 1.0, self.learner.upload(&indices, 0)?)?;
+            }
         }
         let after = self.device.counters();
         // In mixed precision, each weight has a copy in f16.
         let bytes_per_weight = if self.settings.precision == Precision::Mixed { 6 } else { 4 };
         let weights = bytes_per_weight * self.learner.parameters() as u64;
         let state: u64 = self.learner.state().optimizer.values().map(|x| x.len() as u64 * x.dtype().bytes()).sum();
-        let mut usage = StepUsage::between(&before, &after, weights + state);
-        if reserved.is_some() {
-            // Shorter steps have a few small buffers that this one lacks, and those must not push others out.
-            usage.pooled_bytes += usage.working_bytes / 64;
-        }
-        Ok(usage)
+        Ok(StepUsage::between(&before, &after, weights + state))
     }
 
     /// The second micro-batch adds to the gradients of the first, and later ones take no more memory.
@@ -170,7 +176,7 @@ impl<T: Task> Trial for StepTrial<T> {
 
     fn run(&mut self, plan: &MemoryPlan) -> Result<StepUsage> {
         self.learner.set_plan(*plan)?;
-        self.measure(self.examples_at_peak(plan), None)
+        self.measure(self.examples_at_peak(plan))
     }
 }
 
@@ -178,10 +184,11 @@ impl<T: Task> RepeatedTrial for StepTrial<T> {
     fn run_lending(&mut self, plan: &MemoryPlan) -> Result<Replayed> {
         self.learner.set_plan(*plan)?;
         self.device.set_memory_target(u64::MAX);
-        let usage = self.measure(self.examples_at_peak(plan), Some(&[]))?;
-        let mut buffer_sizes = self.device.backend().free_sizes();
-        // The real run has yet to make its optimiser's state, which would otherwise take a step's buffers for good.
-        buffer_sizes.extend(self.learner.state().optimizer.values().map(|x| x.len() as u64 * x.dtype().bytes()));
+        let _lending = Reservation::new(&self.device, &[]);
+        let mut usage = self.measure_from_here(self.examples_at_peak(plan))?;
+        // Shorter steps have a few small buffers that this one lacks, and those must not push others out.
+        usage.pooled_bytes += usage.working_bytes / 128;
+        let buffer_sizes = self.device.backend().buffer_sizes();
         Ok(Replayed { found: Found { plan: *plan, usage }, buffer_sizes })
     }
 }

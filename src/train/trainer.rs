@@ -106,9 +106,11 @@ impl<'a> Trainer<'a> {
         let mut setup = self.setup(&settings, resumed);
         let task = job.task(&mut setup)?;
         let plan = setup.plan;
-        let _reservation = setup.reservation.take();
+        let buffer_sizes = setup.buffer_sizes.take();
         require!(task.training_examples() > 0, "there are no examples to train on");
-        let learner = Learner::new(task, &settings, self.memory, plan, &self.controls.device, &self.controls.world)?;
+        let mut learner =
+            Learner::new(task, &settings, self.memory, plan, &self.controls.device, &self.controls.world)?;
+        learner.buffer_sizes = buffer_sizes;
         learner.info.check_metrics()?;
         if let Some(folder) = &mut folder {
             let overwritten = if self.overwrite { Checkpoint::load(&folder.path).ok() } else { None };
@@ -155,6 +157,6 @@ impl<'a> Trainer<'a> {
         let Controls { device, world, out, report, .. } = &mut self.controls;
         device.set_seed(settings.seed);
         let planner = Planner { device, settings, ranks: world.size(), options: self.memory };
-        Setup { device, settings, resumed, out: out.as_deref(), report, planner, plan: None, reservation: None }
+        Setup { device, settings, resumed, out: out.as_deref(), report, planner, plan: None, buffer_sizes: None }
     }
 }

@@ -88,14 +88,14 @@ fn spare_memory_buys_arithmetic() {
 #[test]
 fn a_chat_that_is_split_by_answer_costs_its_length() {
     let folder = published();
-    // As a thinking model's does, it writes the last answer in another way than the earlier ones.
-    let template = "{% for m in messages %}{{ m.role[0] }}:{% if loop.last and m.role == 'assistant' %}!{% endif %}\
-        {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}";
+    // As a thinking model's does, it shows only the last answer's reasoning.
+    let template = "{% for m in messages %}{{ m.role[0] }}:{% if loop.last %}{{ m.reasoning_content }}{% endif %}\
+        {{ m.content }}.{% endfor %}{% if add_generation_prompt %}a:{% endif %}";
     folder.write("0.5b/chat_template.jinja", template);
     let turn = |number: usize| {
         [
             json!({ "role": "user", "content": format!("{number:q<60}") }),
-            json!({ "role": "assistant", "content": "yes" }),
+            json!({ "role": "assistant", "content": "yes", "reasoning_content": "hm" }),
         ]
     };
     let chat =

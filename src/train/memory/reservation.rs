@@ -6,10 +6,14 @@ use crate::Device;
 pub struct Reservation(Device);
 
 impl Reservation {
-    /// Fills the pool with buffers of these `sizes`, which are those of the largest step. `None` if they do not fit.
+    /// Fills the pool until the device has buffers of these `sizes`, which are all that it holds in the largest step.
+    /// `None` if they do not fit.
     pub fn new(device: &Device, sizes: &[u64]) -> Option<Self> {
         device.trim();
-        let buffers: Result<Vec<_>, _> = sizes.iter().map(|&bytes| device.backend().allocate(bytes)).collect();
+        let mut present = device.backend().buffer_sizes();
+        let missing =
+            sizes.iter().filter(|size| present.binary_search(size).map(|place| present.remove(place)).is_err());
+        let buffers: Result<Vec<_>, _> = missing.map(|&bytes| device.backend().allocate(bytes)).collect();
         device.backend().set_lending(buffers.is_ok());
         buffers.ok().map(|_| Self(device.clone()))
     }

@@ -57,7 +57,7 @@ pub trait RepeatedTrial: Trial {
 /// A plan whose steps allocate nothing.
 pub struct Replayed {
     pub found: Found,
-    /// The buffers that its largest step passes through.
+    /// All the buffers that the device holds in its largest step.
     pub buffer_sizes: Vec<u64>,
 }
 
@@ -66,7 +66,7 @@ pub struct Replayed {
 pub fn with_spare_memory(
     trial: &mut impl RepeatedTrial,
     options: &MemoryOptions,
-    fitting: MemoryPlan,
+    mut fitting: MemoryPlan,
     limit: Option<u64>,
 ) -> Result<Option<Replayed>> {
     let workload = trial.workload();
@@ -75,7 +75,11 @@ pub fn with_spare_memory(
         return Ok(None);
     }
     let may_stream = workload.streamable_layer_bytes.is_some() && options.stream_layers.is_none();
-    let fitting = MemoryPlan { stream_embeddings: may_keep && may_stream, ..fitting };
+    if may_keep {
+        // These cost less time than the recomputation that their memory saves.
+        fitting.stream_embeddings = may_stream;
+        fitting.logit_bytes = fitting.logit_bytes.min(MemoryPlan::default().logit_bytes / 2);
+    }
     let mut best = None;
     let mut untried = 0..if may_keep { 2 * workload.layers } else { 1 };
     while !untried.is_empty() {

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::{Reservation, StepCounts, describe};
+use super::{StepCounts, describe};
 use crate::nn::{MemoryPlan, Workload};
 use crate::setting::MEMORY_BUDGET;
 use crate::train::settings::Precision;
-use crate::{Counters, Device, Error, Result};
+use crate::{Counters, Error, Result};
 
 /// What a step on the longest examples asks of a device.
 #[derive(Clone, Copy, Debug)]
@@ -104,11 +104,6 @@ impl PlanReport {
     /// The plan's savings, in words.
     pub fn savings(&self) -> String {
         describe(&self.plan, &self.workload)
-    }
-
-    /// Sets its buffers aside on a device that has the task.
-    pub(crate) fn reserve(&self, device: &Device) -> Option<Reservation> {
-        Reservation::new(device, self.buffer_sizes.as_ref()?)
     }
 
     /// Fails unless it fits, with what it needs and what would fit.

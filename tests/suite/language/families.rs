@@ -34,7 +34,7 @@ pub fn every_family() -> impl Iterator<Item = Value> {
         json!({ "model_type": "mistral", "sliding_window": 3 }),
         json!({ "model_type": "phi3", "rope_scaling": longrope, "original_max_position_embeddings": 12, "pad_token_id": 0 }),
         json!({
-            "model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 96, "embd_pdrop": 0, "resid_pdrop": 0,
+            "model_type": "gpt2", "embd_pdrop": 0, "resid_pdrop": 0,
             "attn_pdrop": 0,
         }),
     ];
