@@ -19,15 +19,17 @@ CARDS, PROGRAM = Path(sys.argv[1]), sys.argv[2]
 IN_BOTH_TYPES = "gpt2_step resnet18_step llama_step gpt2_decode llama_decode attention attention_128 attention_256 conv"
 OTHERS = "cross_entropy embedding lstm cumsum sort topk transpose matmul_1023 matmul_1023_f16 cnn_step gpt_step"
 FORMATS = "bf16 q8_0 q4_1 q5_0 q2_k q3_k q4_k q5_k q6_k iq4_xs nf4_bf16 iq3_s iq2_xs iq1_m mxfp4 nvfp4 tq2_0 q1_0"
-PACKED_CASES = [f"linear_{name}_{rows}x4096x4096" for name in FORMATS.split() for rows in (1, 4)] + [
-    "linear_q4_k_64x4096x4096_f16"
+PACKED_CASES = [f"linear_{name}_{rows}x4096x4096" for name in FORMATS.split() for rows in (1, 8)] + [
+    f"{direction}_{name}_1024x4096x4096{suffix}"
+    for direction in ("linear", "backward")
+    for name, suffix in [("q4_k", "_f16"), ("q6_k", "_f16"), ("iq3_s", "_f16"), ("nf4_bf16", "_f16"), ("q5_k", "")]
 ]
 ALL_CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split() + PACKED_CASES
 # NVK takes a third of an hour to list all their code, so unless asked it gets those that need the most registers.
 HEAVY_CASES = ["attention_256", "attention_256_f16", "attention_128_f16", "conv_f16", "matmul_4096", "matmul_4096_f16"]
 # Enough to show that the driver takes each family, where no budget applies.
 FEW_CASES = ["llama_step_f16", "conv_f16", "topk", "linear_iq4_xs_1x4096x4096", "linear_q6_k_64x4096x4096_f16"]
-MOST_OVER_LLAMA = {"matmul": 1.4, "attention": 1.25}
+MOST_OVER_LLAMA = {"matmul": 1.4, "attention": 1.25, "quantised": 1.25}
 FEWEST_WAVES = 6
 PUBLISHED = Path(__file__).parent.parent / "tests/cli/published.json"
 
@@ -52,9 +54,11 @@ def long_loops(card: str) -> list[str]:
         f"matmul_{n}_{form}_f16": f"matmul f16 {n} {n} {n}" for n in (512, 4096) for form in ("nn", "nt", "tn", "tt")
     }
     attention = {"attention_f16": "attention 64 1024 12", "attention_128_f16": "attention 128 2048 32"}
-    for case, same_work in (products | attention).items():
+    quantised = {f"{way}_q4_k_1024x4096x4096_f16": "matmul q4_K 1024 4096 4096" for way in ("linear", "backward")}
+    for case, same_work in (products | attention | quantised).items():
         theirs = tensor_loops(card, ["ggml", *same_work.split()])[0]["per_multiply"]
-        loops, family = tensor_loops(card, ours(case)), same_work.split()[0]
+        loops = tensor_loops(card, ours(case))
+        family = "quantised" if case in quantised else same_work.split()[0]
         print(f"| `{card}` | `{case}` |", ", ".join(f"{row['per_multiply']:.1f}" for row in loops), f"| {theirs:.1f} |")
         is_within = all(
             row["per_multiply"] <= MOST_OVER_LLAMA[family] * theirs and row["waves"] >= FEWEST_WAVES for row in loops

@@ -74,6 +74,11 @@ var<private> first_product: u32;
 var<private> first_factor: u32;
 
 fn has_a_row() -> bool { return ROWS * PARTS == THREADS || thread < ROWS * PARTS; }
+// Eight invocations read quads of `products` at once. With an odd pitch, their rows must be PARTS apart to use every bank.
+fn row_at(place: u32) -> u32 {
+    const TOGETHER = max(8u / PARTS, 1u);
+    return place / 8u * 8u + place % TOGETHER * PARTS + place % 8u / TOGETHER;
+}
 fn quad_column(quad: u32) -> u32 { return 4u * (thread % PARTS + quad * PARTS); }
 fn quad_pairs(tile: Tile, quad: u32) -> Pairs { return pairs_in(tile, vec4(own_row), quad_column(quad) + vec4(0u, 1u, 2u, 3u)); }
 
@@ -253,7 +258,7 @@ fn main(
     let slice = subgroup % SPLIT * SLICE;
     let own_products = in_products(band, subgroup % SPLIT * CHUNK);
     thread = subgroup * lanes + lane;
-    own_row = thread / PARTS % ROWS;
+    own_row = row_at(thread / PARTS % ROWS);
     let keeps = has_a_row() && thread % PARTS == 0u;
     let run = met_by(walk.first + own_row);
     met = vec2(quad_column(0u) - run.first, run.end - run.first);

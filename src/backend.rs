@@ -246,7 +246,7 @@ impl Backend {
             match self {
                 Self::Gpu(gpu) => {
                     if verdict.peek().is_none() {
-                        gpu.read_flags();
+                        gpu.read_flags()?;
                     }
                     gpu.drive(verdict.wait()).await?
                 }

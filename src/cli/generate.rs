@@ -57,10 +57,11 @@ pub fn run(args: &Args) -> Result<()> {
 impl Args {
     /// `prompt`, with what the flags add to it.
     fn as_asked(&self, prompt: Prompt) -> Prompt {
+        let is_instruction = matches!(prompt, Prompt::Instruction(_));
         let mut chat = match prompt {
             Prompt::Text(_) if !self.chat && self.system.is_none() => return prompt,
             Prompt::Text(text) => Chat { messages: vec![Message::new("user", text)], variables: Default::default() },
-            Prompt::Chat(chat) => chat,
+            Prompt::Chat(chat) | Prompt::Instruction(chat) => chat,
         };
         if let Some(system) = self.system.as_ref().filter(|_| chat.messages[0].role != "system") {
             chat.messages.insert(0, Message::new("system", system));
@@ -68,18 +69,14 @@ impl Args {
         for (name, value) in self.template.variables() {
             chat.variables.entry(name).or_insert(value);
         }
-        Prompt::Chat(chat)
+        if is_instruction { Prompt::Instruction(chat) } else { Prompt::Chat(chat) }
     }
 
     /// Loads the model with room for the longest of the `prompts`.
     fn session(&self, prompts: &[Prompt], options: &ReplyOptions, terminal: &Terminal) -> Result<Session> {
-        let whole_text = |prompt: &Prompt| match prompt {
-            Prompt::Text(text) => text.clone(),
-            Prompt::Chat(chat) => chat.messages.iter().map(|message| &*message.content).collect(),
-        };
-        let longest = prompts.iter().map(whole_text).max_by_key(String::len).unwrap_or_default();
+        let longest = prompts.iter().map(Prompt::whole_text).max_by_key(String::len).unwrap_or_default();
         let session = self.load.load(Work::Generate { prompt: &longest, tokens: options.tokens }, terminal)?;
-        if prompts.iter().any(|prompt| matches!(prompt, Prompt::Chat(_))) {
+        if prompts.iter().any(|prompt| !matches!(prompt, Prompt::Text(_))) {
             session.tokenizer().warn_of_unread_variables(&self.template.variables());
         }
         Ok(session)
@@ -93,7 +90,7 @@ impl Args {
             let start = Instant::now();
             let mut reply = match &prompt {
                 Prompt::Text(text) => session.generate(text, &options)?,
-                Prompt::Chat(chat) => session.chat(chat, &options)?,
+                Prompt::Chat(chat) | Prompt::Instruction(chat) => session.chat(chat, &options)?,
             };
             let text = read_reply(&mut reply, opening(&prompt), self.json)?;
             let rate = reply.new_tokens.len() as f64 / start.elapsed().as_secs_f64();
@@ -146,7 +143,7 @@ impl Args {
 fn opening(prompt: &Prompt) -> String {
     match prompt {
         Prompt::Text(text) => plain_text(text),
-        Prompt::Chat(_) => String::new(),
+        Prompt::Chat(_) | Prompt::Instruction(_) => String::new(),
     }
 }
 

@@ -3,7 +3,8 @@
 //! Kernels work on 32-bit words. An f16 is widened to the f32 of the same value as it is read from its buffer.
 
 mod buffer;
-pub mod dots;
+mod dots;
+pub mod few_rows;
 mod fused;
 mod index;
 mod loops;

@@ -1,6 +1,7 @@
 //! Binding a dispatch: a window of each buffer, the arguments, and a cached bind group.
 
 use std::num::NonZero;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -25,8 +26,8 @@ struct Window {
 /// It holds no dispatch and no size of a tensor, so that those that use the same buffers share a bind group.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct Key {
-    /// The uniform buffer, and the bytes of it that are bound.
-    params: Option<(wgpu::Buffer, u64)>,
+    /// The uniform buffer, and the words of it that are bound.
+    params: Option<(wgpu::Buffer, Range<usize>)>,
     writes: Arc<[bool]>,
     windows: Vec<Window>,
 }
@@ -84,8 +85,8 @@ impl Gpu {
     ) -> Result<wgpu::BindGroup> {
         let is_user_shader = dispatch.params.is_empty();
         let binding_bytes = self.hardware.can.binding_bytes;
-        let params_bytes = (4 * dispatch.params.len() as u64).next_multiple_of(WINDOW_ALIGNMENT);
-        cache.wanted.params = (!is_user_shader).then(|| (params.clone(), params_bytes));
+        let params_words = dispatch.params.start..dispatch.params.end.next_multiple_of(WINDOW_ALIGNMENT as usize / 4);
+        cache.wanted.params = (!is_user_shader).then(|| (params.clone(), params_words));
         cache.wanted.writes = dispatch.pipeline.writes.clone();
         let windows = &mut cache.wanted.windows;
         windows.clear();
@@ -134,7 +135,7 @@ impl Gpu {
     fn new_bind_group<'a>(
         &self,
         dispatch: &Dispatch,
-        params: Option<&'a (wgpu::Buffer, u64)>,
+        params: Option<&'a (wgpu::Buffer, Range<usize>)>,
         windows: impl Iterator<Item = (&'a wgpu::Buffer, &'a Window)>,
     ) -> wgpu::BindGroup {
         self.pool.counters(|counters| counters.bind_groups_built += 1);
@@ -143,7 +144,10 @@ impl Gpu {
             true => buffer.as_entire_buffer_binding(),
             false => part(buffer, offset, size),
         });
-        let bindings = params.map(|(buffer, bytes)| part(buffer, 0, *bytes)).into_iter().chain(storage);
+        let bindings = params
+            .map(|(buffer, words)| part(buffer, 4 * words.start as u64, 4 * words.len() as u64))
+            .into_iter()
+            .chain(storage);
         let entry = |(binding, part)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(part) };
         let layout = &dispatch.pipeline.layout;
         let entries = (0..).zip(bindings).map(entry).collect::<Vec<_>>();

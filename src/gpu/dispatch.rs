@@ -30,19 +30,25 @@ pub struct Placed {
     pub shift: Option<usize>,
 }
 
+/// A uniform buffer of dispatches' parameters. Writes to it are ordered between submits, so one serves every run.
+pub struct Params {
+    pub buffer: wgpu::Buffer,
+    /// What it holds, so that an unchanged write is skipped. A write takes a staging buffer from the driver, which costs
+    /// as much as a small plan does.
+    pub written: Vec<u32>,
+}
+
 /// A dispatch with its buffers.
 pub struct Bound<'a> {
     pub dispatch: &'a Dispatch,
     pub bind_group: wgpu::BindGroup,
-    /// The dynamic offset of its parameters, if it has any.
-    pub params_offset: Option<u32>,
 }
 
 impl Bound<'_> {
     pub fn encode(&self, pass: &mut wgpu::ComputePass) {
         let [x, y, z] = self.dispatch.grid;
         pass.set_pipeline(&self.dispatch.pipeline.compute);
-        pass.set_bind_group(0, &self.bind_group, self.params_offset.as_slice());
+        pass.set_bind_group(0, &self.bind_group, &[]);
         pass.dispatch_workgroups(x, y, z);
     }
 }

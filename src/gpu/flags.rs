@@ -15,10 +15,9 @@ impl Gpu {
     /// The first word of `flag`, as the work so far leaves it. It is ready once the device has been polled past a read.
     pub fn watch_flag(&self, flag: &Buffer) -> impl Future<Output = Result<u32>> + use<> {
         let (sender, receiver) = oneshot_channel();
-        let (copied, _) = self.watch(|| self.copy_flag(&mut self.stream.lock(), flag, sender));
-        if self.stream.lock().waiting_flags.len() >= MAX_WAITING {
-            self.read_flags();
-        }
+        let is_full = self.stream.lock().waiting_flags.len() >= MAX_WAITING;
+        let room = if is_full { self.read_flags() } else { Ok(()) };
+        let (copied, _) = self.watch(|| room.and_then(|()| self.copy_flag(&mut self.stream.lock(), flag, sender)));
         async move {
             copied?;
             receiver.receive().await.ok_or_else(|| Error::DeviceLost { message: "a check could not be read".into() })
@@ -40,24 +39,26 @@ impl Gpu {
     }
 
     /// Reads the flags that wait, for when no read of a value will bring them.
-    pub fn read_flags(&self) {
-        self.watch(|| {
+    pub fn read_flags(&self) -> Result<()> {
+        let (outcome, _) = self.watch(|| {
             let stream = &mut *self.stream.lock();
             if !stream.waiting_flags.is_empty() {
                 self.pool.counters(|counters| counters.readbacks += 1);
                 let mut encoder = self.device.create_command_encoder(&Default::default());
-                self.add_flags_to_read(stream, &mut encoder);
+                self.add_flags_to_read(stream, &mut encoder)?;
                 self.submit(stream, Some(encoder.finish()));
             }
+            Ok(())
         });
+        outcome
     }
 
-    /// If this fails their senders are dropped, which is an error for whatever depends on them.
-    pub(super) fn add_flags_to_read(&self, stream: &mut Stream, encoder: &mut wgpu::CommandEncoder) {
+    /// After an error they are still waiting.
+    pub(super) fn add_flags_to_read(&self, stream: &mut Stream, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
+        let bytes = 4 * stream.waiting_flags.len() as u64;
+        let Some(table) = stream.flag_table.as_ref().filter(|_| bytes > 0) else { return Ok(()) };
+        let staging = self.new_buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
         let waiting = std::mem::take(&mut stream.waiting_flags);
-        let Some(table) = stream.flag_table.as_ref().filter(|_| !waiting.is_empty()) else { return };
-        let bytes = 4 * waiting.len() as u64;
-        let Ok(staging) = self.new_buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST) else { return };
         encoder.copy_buffer_to_buffer(table, 0, &staging, 0, bytes);
         let mapped = staging.clone();
         let is_dry_run = self.is_dry_run();
@@ -68,5 +69,6 @@ impl Gpu {
                 let _ = sender.send(if is_dry_run { 0 } else { word });
             }
         });
+        Ok(())
     }
 }

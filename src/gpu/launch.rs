@@ -6,9 +6,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 
 use super::capabilities::WINDOW_ALIGNMENT;
-use super::dispatch::{Bound, Dispatch, Placed};
+use super::dispatch::{Bound, Dispatch, Params, Placed};
 use super::kernels::{self, Lowered};
-use super::params::Params;
 use super::submit::Stream;
 use super::{Buffer, Gpu, Timings, fit};
 use crate::Result;
@@ -16,6 +15,8 @@ use crate::kernel::{Bundle, Kernel, Summary};
 use crate::verdict::Verdict;
 
 const MAX_SUBMIT_DISPATCHES: usize = 512;
+/// Room for the parameters of a block's plan, many times over.
+const SHARED_PARAMS_WORDS: usize = 1 << 16;
 
 /// What becomes of a plan's last batch.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,10 +31,7 @@ pub struct Dispatches {
     all: Vec<Dispatch>,
     /// Every dispatch's parameters, except those that differ from run to run.
     words: Vec<u32>,
-    params: Params,
-    /// What `params` holds, so that an unchanged write is skipped. A write takes a staging buffer from the driver,
-    /// which costs as much as a small plan does.
-    written: Mutex<Vec<u32>>,
+    params: Mutex<Params>,
 }
 
 impl Gpu {
@@ -75,8 +73,13 @@ impl Gpu {
                 summary,
             });
         }
-        let params = self.new_params(4 * words.len() as u64)?;
-        Ok(Dispatches { all, words, params, written: Mutex::default() })
+        let params = Mutex::new(self.new_params(words.len())?);
+        Ok(Dispatches { all, words, params })
+    }
+
+    fn new_params(&self, words: usize) -> Result<Params> {
+        let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
+        Ok(Params { buffer: self.new_buffer((4 * words as u64).max(WINDOW_ALIGNMENT), usage)?, written: Vec::new() })
     }
 
     /// Submits the dispatches, in as few batches as their time allows. A failure part-way is in the verdict.
@@ -119,20 +122,34 @@ impl Gpu {
         slots: &[&Buffer],
         arguments: &[u32],
     ) -> Result<Vec<Bound<'a>>> {
+        if !self.pool.is_lending() || dispatches.words.len() > SHARED_PARAMS_WORDS {
+            return self.prepare_with(&mut dispatches.params.lock(), stream, dispatches, slots, arguments);
+        }
+        let mut shared = stream.shared_params.take().map_or_else(|| self.new_params(SHARED_PARAMS_WORDS), Ok)?;
+        let bound = self.prepare_with(&mut shared, stream, dispatches, slots, arguments);
+        stream.shared_params = Some(shared);
+        bound
+    }
+
+    fn prepare_with<'a>(
+        &self,
+        params: &mut Params,
+        stream: &mut Stream,
+        dispatches: &'a Dispatches,
+        slots: &[&Buffer],
+        arguments: &[u32],
+    ) -> Result<Vec<Bound<'a>>> {
         stream.bind_groups.tidy(&self.pool);
-        let params = &dispatches.params;
         let mut words = dispatches.words.clone();
-        let bind = |dispatch: &'a Dispatch| {
+        let bind = |dispatch| {
             let bind_group =
-                self.bind(&mut stream.bind_groups, dispatch, slots, arguments, params.buffer(), &mut words)?;
-            let start = params.start() as u32 + 4 * dispatch.params.start as u32;
-            Ok(Bound { dispatch, bind_group, params_offset: (!dispatch.params.is_empty()).then_some(start) })
+                self.bind(&mut stream.bind_groups, dispatch, slots, arguments, &params.buffer, &mut words)?;
+            Ok(Bound { dispatch, bind_group })
         };
         let bound = dispatches.all.iter().map(bind).collect::<Result<Vec<_>>>()?;
-        let written = &mut *dispatches.written.lock();
-        if *written != words {
-            self.stage(stream, params.buffer(), params.start(), bytemuck::cast_slice(&words), None)?;
-            *written = words;
+        if params.written != words {
+            self.stage(stream, &params.buffer, 0, bytemuck::cast_slice(&words), None)?;
+            params.written = words;
         }
         Ok(bound)
     }

@@ -18,7 +18,6 @@ mod kernels;
 mod launch;
 mod lavapipe;
 mod pace;
-mod params;
 mod pipelines;
 mod policy;
 mod proof;
@@ -74,7 +73,6 @@ pub struct Gpu {
     /// skips the tests.
     proofs: Option<Mutex<BTreeMap<String, Option<String>>>>,
     pipelines: Mutex<pipelines::Pipelines>,
-    params: Mutex<Option<Arc<params::Arena>>>,
     stream: Mutex<submit::Stream>,
     stream_spares: transfer::Spares,
 }
@@ -149,7 +147,6 @@ impl Gpu {
             lost: Arc::default(),
             proofs: options.dry_run.is_none().then(Mutex::default),
             pipelines: Mutex::default(),
-            params: Mutex::default(),
             stream_spares: Arc::default(),
             stream: Mutex::new(submit::Stream::new(&device, &hardware)),
             device,

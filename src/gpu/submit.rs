@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use futures_intrusive::channel::shared::OneshotSender;
 
 use super::bind::BindGroups;
+use super::dispatch::Params;
 use super::pace::Pace;
 use super::queries::Queries;
 use super::receipts::Receipts;
@@ -15,6 +16,8 @@ const MAX_IN_FLIGHT: usize = 8;
 
 pub(super) struct Stream {
     pub bind_groups: BindGroups,
+    /// While the pool lends, every plan uses these, so that plans of several sizes share bind groups as they do buffers.
+    pub shared_params: Option<Params>,
     pub pace: Pace,
     pub receipts: Option<Receipts>,
     /// Made by the first batch that is profiled.
@@ -36,6 +39,7 @@ impl Stream {
     pub fn new(device: &wgpu::Device, hardware: &Hardware) -> Self {
         Self {
             bind_groups: BindGroups::default(),
+            shared_params: None,
             pace: Pace::new(hardware.policy.rate),
             receipts: hardware.can.silent_failures.then(|| Receipts::new(device)),
             queries: None,

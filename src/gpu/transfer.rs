@@ -193,7 +193,8 @@ impl Gpu {
             let staging = staging.as_ref().ok()?;
             let mut encoder = self.device.create_command_encoder(&Default::default());
             encoder.copy_buffer_to_buffer(source, bytes.start, staging, 0, bytes.end - bytes.start);
-            self.add_flags_to_read(stream, &mut encoder);
+            // If there is no room for them, whatever needs them reads them itself.
+            let _ = self.add_flags_to_read(stream, &mut encoder);
             let receipt = stream.receipts.as_ref().map(|receipts| receipts.copy(&mut encoder, staging));
             self.submit(stream, Some(encoder.finish()));
             staging.map_async(wgpu::MapMode::Read, .., move |outcome| drop(sender.send(outcome.is_ok())));

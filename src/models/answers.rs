@@ -2,7 +2,7 @@
 
 use super::generate_batch::{BatchGeneration, Request};
 use super::session::text_of;
-use super::{Chat, ReplyOptions, Session, TextStream};
+use super::{Chat, Message, ReplyOptions, Session, TextStream};
 use crate::{Error, Result, Tensor};
 
 /// What a [`Session`] is asked.
@@ -12,6 +12,30 @@ pub enum Prompt {
     Text(String),
     /// A conversation to answer.
     Chat(Chat),
+    /// A chat if the model has a template, and otherwise [text under Alpaca's headings](alpaca_prompt).
+    Instruction(Chat),
+}
+
+impl Prompt {
+    /// All of its text, without any template.
+    pub fn whole_text(&self) -> String {
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Chat(chat) | Self::Instruction(chat) => {
+                chat.messages.iter().map(|message| &*message.content).collect()
+            }
+        }
+    }
+}
+
+/// An instruction as a model with no chat template reads it, if `messages` are that and perhaps a system prompt.
+pub fn alpaca_prompt(messages: &[Message]) -> Option<String> {
+    let (system, question) = match messages {
+        [question] => (String::new(), question),
+        [system, question] => (format!("{}\n\n", system.content), question),
+        _ => return None,
+    };
+    Some(format!("{system}### Instruction:\n{}\n\n### Response:\n", question.content))
 }
 
 /// A whole reply.
@@ -66,13 +90,20 @@ impl Session {
         let mut texts = Vec::new();
         let mut asked = Vec::new();
         for (number, prompt) in (1..).zip(prompts) {
+            let as_text = match prompt {
+                Prompt::Instruction(chat) if !self.tokenizer().has_chat_template() && chat.variables.is_empty() => {
+                    alpaca_prompt(&chat.messages).map(Prompt::Text)
+                }
+                _ => None,
+            };
+            let prompt = as_text.as_ref().unwrap_or(prompt);
             let prepared = match prompt {
                 Prompt::Text(text) => self.continuing(text, options).map(|text| (text, 0)),
-                Prompt::Chat(chat) => self.answering(chat, options),
+                Prompt::Chat(chat) | Prompt::Instruction(chat) => self.answering(chat, options),
             };
             let (text, dropped_messages) =
-                prepared.map_err(|error| Error::invalid("generate", format_args!("prompt {number}: {error}")))?;
-            let is_chat = matches!(prompt, Prompt::Chat(_));
+                prepared.map_err(|error| Error::job(format_args!("prompt {number}: {error}")))?;
+            let is_chat = !matches!(prompt, Prompt::Text(_));
             asked.push(Asked { tokens: text.tokens.clone(), is_chat, dropped_messages });
             texts.push(text);
         }
@@ -110,7 +141,7 @@ impl Answers<'_> {
             prompt: asked.tokens,
             new_tokens,
             dropped_messages: asked.dropped_messages,
-            dropped_tokens: continuation.dropped,
+            dropped_tokens: continuation.dropped.len(),
         })
     }
 }

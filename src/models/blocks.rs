@@ -117,6 +117,7 @@ impl Blocks<'_> {
             Some((uploads, layer)) => uploads.during(*layer, || block(x, cache)),
             None => block(x, cache),
         };
+        // The halves of the last block count as one.
         let from_end = self.remaining.max(1);
         self.remaining = from_end - 1;
         let y = match self.cache.as_deref_mut() {

@@ -11,8 +11,8 @@ pub struct Continuation {
     pub stop_tokens: Vec<i32>,
     /// The most tokens that are still to come.
     pub remaining: usize,
-    /// How many were dropped as the window filled.
-    pub dropped: usize,
+    /// Those that were dropped as the window filled.
+    pub dropped: Vec<i32>,
     /// How many of the first tokens stay then.
     kept: usize,
     bias: LogitBias,
@@ -37,7 +37,7 @@ impl Continuation {
             tokens: prompt.to_vec(),
             stop_tokens: model.stop_tokens().to_vec(),
             remaining: count,
-            dropped: 0,
+            dropped: Vec::new(),
             kept: usize::from(model.bos_token() == Some(prompt[0])),
             bias,
         })
@@ -63,7 +63,7 @@ impl Continuation {
         if is_full {
             let kept = self.kept.min(context.saturating_sub(2));
             let newer_half = (context - kept).div_ceil(2);
-            self.dropped += self.tokens.drain(kept..self.tokens.len() - newer_half).len();
+            self.dropped.extend(self.tokens.drain(kept..self.tokens.len() - newer_half));
         }
         is_full
     }
@@ -76,7 +76,7 @@ impl Continuation {
     /// Whether it has each token of the vocabulary, for a repetition penalty.
     pub fn seen(&self, model: &LanguageModel) -> Result<Tensor> {
         let mut is_seen = vec![false; model.vocab_size()];
-        for &token in &self.tokens {
+        for &token in self.tokens.iter().chain(&self.dropped) {
             if let Some(is_seen) = is_seen.get_mut(token as usize) {
                 *is_seen = true;
             }

@@ -35,7 +35,7 @@ impl Generation<'_> {
 
     /// How many tokens have been dropped so far, since the context window was full.
     pub fn dropped_tokens(&self) -> usize {
-        self.sequence.text.dropped
+        self.sequence.text.dropped.len()
     }
 }
 

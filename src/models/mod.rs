@@ -36,7 +36,7 @@ mod supported;
 mod tokenization;
 mod tokenizer;
 
-pub use answers::{Answer, Answers, Prompt};
+pub use answers::{Answer, Answers, Prompt, alpaca_prompt};
 pub use blocks::{Blocks, LayerByLayer};
 pub use built_in::built_in_decoder;
 pub use decoder::{Architecture, Decoder, Outline, Packing, Start, layer_count};

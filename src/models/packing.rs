@@ -171,6 +171,11 @@ impl Packer {
     }
 }
 
+/// [`padded_len`], with fewer sizes where they would be closer than a tile's rows.
+fn padded_row_len(len: usize) -> usize {
+    if len > 320 { padded_len(len).next_multiple_of(64) } else { padded_len(len) }
+}
+
 /// The tokens before its last label.
 fn inputs(example: &Example) -> &[i32] {
     let last = example.tokens.iter().zip(&example.is_answer).rposition(|(_, &is_answer)| is_answer);
@@ -205,7 +210,7 @@ impl<'a> Trie<'a> {
     }
 
     fn upload(mut self, max_tokens: usize, device: &Device) -> Result<Row> {
-        let padded = |len: usize| padded_len(len).min(max_tokens).max(len);
+        let padded = |len: usize| padded_row_len(len).min(max_tokens).max(len);
         // Each token of padding is a root, and sees only itself.
         let len = padded(self.tokens.len());
         self.tokens.resize(len, 0);

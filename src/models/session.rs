@@ -268,7 +268,7 @@ impl Iterator for Reply {
             self.give_cache_back();
             return Some(self.stream.finish());
         };
-        self.dropped_tokens = sequence.text.dropped;
+        self.dropped_tokens = sequence.text.dropped.len();
         Some(token.and_then(|token| {
             self.new_tokens.push(token);
             self.has_stopped = sequence.text.stop_tokens.contains(&token);

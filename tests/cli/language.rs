@@ -237,7 +237,12 @@ fn examples_train_the_same_however_they_were_written() {
 fn generate_answers_a_file_in_order_as_it_answers_each_prompt() {
     let folder = Scratch::new();
     folder.write("text.txt", "the quick brown fox jumps over the lazy dog. ".repeat(40));
-    folder.run("finetune --model tiny --data text.txt --steps 2 --context 32 --device cpu --out tiny");
+    folder.run("finetune --model tiny --data text.txt --steps 2 --context 64 --device cpu --out tiny");
+    folder.write("alpaca.jsonl", r#"{"instruction": "a", "output": "b"}"#);
+    let answer = folder.json("generate --model ./tiny --device cpu --tokens 1 --data alpaca.jsonl").remove(0);
+    assert_eq!(answer["prompt_ids"], serde_json::json!(b"### Instruction:\na\n\n### Response:\n"[..]));
+    folder.write("lost.jsonl", r#"{"prompt": "Sum it up.", "input": "A passage"}"#);
+    folder.fails("generate --model ./tiny --data lost.jsonl", &["line 1", "`input` would not be used"]);
     folder.write("tiny/chat_template.jinja", "{% for m in messages %}{{ m.role[0] }}{{ m.content }}.{% endfor %}");
     let lines = [
         r#"{"prompt": "fox", "completion": "ignored"}"#,

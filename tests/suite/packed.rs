@@ -244,7 +244,7 @@ fn check_products(formats: impl Fn(Format) -> bool, counts: &[usize], dtype: DTy
 
 #[test]
 fn every_format_multiplies_a_few_rows_on_the_cpu() -> Result<()> {
-    check_products(|_| true, &[2, 3, 13, 64], DType::F32, &Device::cpu())
+    check_products(|_| true, &[2, 3, 9, 13, 31, 64], DType::F32, &Device::cpu())
 }
 
 #[test]

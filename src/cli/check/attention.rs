@@ -1,7 +1,8 @@
 //! Probes of the attention kernels.
 
 use super::probes::{Probe, ProbeGroup, probe, with_gradients};
-use crate::{AttentionOptions, DType, Tensor};
+use crate::nn::KvCache;
+use crate::{AttentionOptions, DType, Tensor, TokenTree};
 
 pub const GROUPS: &[ProbeGroup] = &[
     ProbeGroup { name: "attention", dtype: DType::F32, probes: || flash_attention(DType::F32) },
@@ -20,7 +21,8 @@ fn flash_attention(dtype: DType) -> Vec<Probe> {
     });
     // Tensor cores take the weights as f16, each off by up to 2⁻¹¹ of itself. A query that sees few keys has weights
     // near 1, so its terms are as large as the largest element, even in a sum where they cancel.
-    let packed = packed.with_extra_tolerance(if dtype == DType::F16 { 2.0_f32.powi(-11) } else { 0.0 });
+    let weights_error = if dtype == DType::F16 { 2.0_f32.powi(-11) } else { 0.0 };
+    let packed = packed.with_extra_tolerance(weights_error);
     let shapes: [&[usize]; 4] = [&[2, 2, 40, 20], &[2, 1, 70, 20], &[2, 1, 70, 12], &[2, 40, 70]];
     let every_option = probe("every option", shapes, move |inputs| {
         with_gradients(inputs, |[queries, keys, values, bias]| {
@@ -29,7 +31,15 @@ fn flash_attention(dtype: DType) -> Vec<Probe> {
             queries.cast(dtype)?.attention(&keys.cast(dtype)?, &values.cast(dtype)?, options)
         })
     });
-    vec![packed, every_option]
+    // Two sequences, of which the first forks twice.
+    let depths = Vec::from_iter((0..70).chain(20..60).chain(50..55).chain(0..35));
+    let tree = probe("a tree", [&[1, 2, 150, 32], &[1, 1, 150, 32], &[1, 1, 150, 32]], move |inputs| {
+        let options = AttentionOptions::new().tree(&TokenTree::new(&depths, inputs[0].device())?).window(40);
+        with_gradients(inputs, |[queries, keys, values]| {
+            queries.cast(dtype)?.attention(&keys.cast(dtype)?, &values.cast(dtype)?, options.clone())
+        })
+    });
+    vec![packed, every_option, tree.with_extra_tolerance(weights_error)]
 }
 
 fn decoding() -> Vec<Probe> {
@@ -39,5 +49,15 @@ fn decoding() -> Vec<Probe> {
             Ok(vec![queries.attention(kv_cache, kv_cache, options)?])
         })
     };
-    vec![cache(300), cache(1500)]
+    let rows = probe("rows of their own lengths", [&[1, 2, 9, 16], &[3, 2, 1, 16]], |[prompt, next]| {
+        let attend = |cache: &mut KvCache, x: &Tensor| {
+            cache.extend(x.size(2)?, |cache| cache.attend(0, x, x, x, AttentionOptions::new().window(7)))
+        };
+        let mut first = KvCache::new(12);
+        let mut rows = KvCache::of_rows(3, 12, prompt.device());
+        drop(attend(&mut first, prompt)?);
+        rows.set_row(1, &first)?;
+        Ok(vec![attend(&mut rows, next)?, attend(&mut rows, &next.flip(0)?)?])
+    });
+    vec![cache(300), cache(1500), rows]
 }

@@ -11,6 +11,8 @@ pub const GROUPS: &[ProbeGroup] = &[
     ProbeGroup { name: "long rows", dtype: DType::F32, probes: long_rows },
     ProbeGroup { name: "max pooling", dtype: DType::F32, probes: || vec![max_pool(DType::F32)] },
     ProbeGroup { name: "formats", dtype: DType::F32, probes: || Format::all().map(quantised_linear).collect() },
+    ProbeGroup { name: "quantised tiles", dtype: DType::F32, probes: || quantised_tiles(DType::F32) },
+    ProbeGroup { name: "quantised f16 tiles", dtype: DType::F16, probes: || quantised_tiles(DType::F16) },
     ProbeGroup {
         name: "f16 pool and loss",
         dtype: DType::F16,
@@ -63,4 +65,17 @@ fn quantised_linear(format: Format) -> Probe {
         let layer = layer(format, [13, 1280], x.device())?;
         Ok(vec![layer.weight.value(), layer.forward(x)?])
     })
+}
+
+/// Both directions of a layer, with its weights dequantised inside the tile, and a few rows that share them.
+fn quantised_tiles(dtype: DType) -> Vec<Probe> {
+    let both_ways = |format: Format| {
+        probe(format, [&[70, 256]], move |inputs| {
+            let layer = layer(format, [72, 256], inputs[0].device())?;
+            let mut results = with_gradients(inputs, |[x]| layer.forward(&x.cast(dtype)?))?;
+            results.push(layer.forward(&inputs[0].slice(0, ..5)?.cast(dtype)?)?);
+            Ok(results)
+        })
+    };
+    Vec::from([Format::Q4_K, Format::Q6_K, Format::IQ4_XS].map(both_ways))
 }

@@ -1,9 +1,11 @@
 //! Kernels that read quantised weights: dequantising them into a buffer, and a matmul of a few rows that reads them
 //! directly.
 
+use parking_lot::Mutex;
+
 use super::{HandWritten, Host, Launcher, hardware};
-use crate::cpu::dots::all_dots;
-use crate::cpu::threads::for_each_part;
+use crate::cpu::few_rows::{Aligned, BLOCK_ROWS, Inputs};
+use crate::cpu::threads::{for_each_part, in_parallel};
 use crate::format::SPECS;
 use crate::format::runs::{RUN, Slab};
 use crate::gpu::{format_settings, format_words, rounding};
@@ -33,8 +35,8 @@ const ROWS: usize = 4;
 const MAX_BATCH: usize = 8;
 /// For more inputs, a scratch copy of the slab costs little beside their matmul.
 const MAX_INPUTS: usize = 64;
-/// The weights that the CPU dequantises at once, which stay in its nearest caches.
-const BLOCK_LEN: usize = 1 << 15;
+/// Fewer are not worth another thread of the CPU.
+const MIN_SHARED_WEIGHTS: usize = 1 << 14;
 
 /// A slab of a quantised matrix's rows, on a device.
 pub struct Rows<'a> {
@@ -75,12 +77,15 @@ impl Rows<'_> {
         let inputs = x.shape()[0];
         let hardware = hardware(x.device());
         let shares_rows = hardware.is_some_and(|hardware| hardware.policy.cheap_barriers);
+        // Each input's partial sums take a quad of workgroup memory for every invocation, beside any table of levels.
+        let room = hardware.map_or(0, |hardware| hardware.can.workgroup_bytes / (2 * 16 * THREADS));
+        let max_batch = if shares_rows { 1 << room.clamp(1, MAX_BATCH).ilog2() } else { 2 };
         // Past that, a card's tile dequantises the weights as it reads them.
-        if inputs == 0 || inputs > if shares_rows { MAX_BATCH } else { MAX_INPUTS } {
+        if inputs == 0 || inputs > if shares_rows { max_batch } else { MAX_INPUTS } {
             return Ok(None);
         }
         let team = if shares_rows { (columns / RUN).next_power_of_two().min(THREADS / 2) } else { 1 };
-        let batch = inputs.next_power_of_two().min(if shares_rows { MAX_BATCH } else { 2 });
+        let batch = inputs.next_power_of_two().min(max_batch);
         let mut launcher = self.launcher(&FEW_ROWS);
         // If each dequantised weight is rounded to 16 bits, the scale cannot be applied once to a run's sum.
         let scales_sums = self.format.is_quantized() && rounding(self.format) == "none";
@@ -139,17 +144,19 @@ fn few_rows_on_cpu(mut host: Host) {
             slab.dots(first * columns, x, bytemuck::cast_slice_mut(sums));
         });
     }
-    let mut transposed = vec![0; rows * inputs];
-    for_each_part([&mut transposed], inputs, columns, |first, [sums]| {
-        let block_rows = (BLOCK_LEN / columns).next_multiple_of(8).max(8);
-        let mut block = vec![0.0; block_rows * columns];
-        for (row, sums) in (first..).step_by(block_rows).zip(sums.chunks_mut(block_rows * inputs)) {
-            let weights = &mut block[..sums.len() / inputs * columns];
+    let x = Inputs::new(x, columns);
+    let width = x.width();
+    let results = Mutex::new(result);
+    in_parallel(rows, BLOCK_ROWS, MIN_SHARED_WEIGHTS / columns, |own| {
+        let mut block = Aligned::zeros(BLOCK_ROWS * columns);
+        let mut sums = vec![0.0; own.len() * width];
+        for (row, sums) in own.clone().step_by(BLOCK_ROWS).zip(sums.chunks_mut(BLOCK_ROWS * width)) {
+            let weights = &mut block.numbers()[..sums.len() / width * columns];
             slab.decode(row * columns, weights);
-            all_dots(weights, x, columns, bytemuck::cast_slice_mut(sums));
+            x.multiply(weights, sums);
+        }
+        for (input, result) in results.lock().chunks_mut(rows).take(inputs).enumerate() {
+            result[own.clone()].iter_mut().zip(sums.chunks(width)).for_each(|(sum, row)| *sum = row[input].to_bits());
         }
     });
-    for (input, own) in result.chunks_mut(rows).take(inputs).enumerate() {
-        own.iter_mut().zip(transposed.chunks(inputs)).for_each(|(sum, row)| *sum = row[input]);
-    }
 }

@@ -75,16 +75,30 @@ impl Batcher {
         self.packer.as_ref().filter(|_| !self.is_plain_text || self.tokens_per_upload.is_some())
     }
 
-    /// The batches of `indices`. A padded one has up to `max_padded` examples.
-    pub fn groups(&self, examples: &Examples, indices: &[usize], max_padded: usize) -> Vec<Vec<usize>> {
-        let Some(packer) = self.packer_in_use() else { return examples.grouped(indices, max_padded, self.max_tokens) };
+    /// The places of each row's examples. A few rows are evened out, since a short remainder has a length that few steps
+    /// share, and so plans of its own.
+    fn rows(&self, packer: &Packer, examples: &[&[Example]]) -> Vec<Vec<usize>> {
+        const FEW_ROWS: usize = 8;
+        let within = |tokens: usize| packer.groups(examples, self.max_examples, tokens);
+        let rows = within(self.max_tokens);
+        if !(2..=FEW_ROWS).contains(&rows.len()) {
+            return rows;
+        }
+        let mut shorter = (8..16).map(|sixteenths| within(self.max_tokens / 16 * sixteenths));
+        shorter.find(|even| even.len() == rows.len()).unwrap_or(rows)
+    }
+
+    /// The batches of `indices`. None has more than `batch` examples, which is what was planned for.
+    pub fn groups(&self, examples: &Examples, indices: &[usize], batch: usize) -> Vec<Vec<usize>> {
+        let Some(packer) = self.packer_in_use() else { return examples.grouped(indices, batch, self.max_tokens) };
         let mut groups: Vec<Vec<usize>> = Vec::new();
         let mut tokens = 0;
-        for places in packer.groups(&chosen(examples, indices), self.max_examples, self.max_tokens) {
+        for places in self.rows(packer, &chosen(examples, indices)) {
             let row = Vec::from_iter(places.into_iter().map(|place| indices[place]));
             let row_len = packer.row_len(chosen(examples, &row).into_iter().flatten());
             tokens += row_len;
-            match groups.last_mut().filter(|_| self.tokens_per_upload.is_some_and(|most| tokens <= most)) {
+            let shares_uploads = self.tokens_per_upload.is_some_and(|most| tokens <= most);
+            match groups.last_mut().filter(|group| shares_uploads && group.len() + row.len() <= batch) {
                 Some(group) => group.extend(row),
                 None => {
                     groups.push(row);
@@ -99,7 +113,7 @@ impl Batcher {
         let sequences = chosen(examples, indices);
         if let Some(packer) = self.packer_in_use() {
             let row_of = |places: Vec<usize>| sequences_at(&sequences, &places);
-            let rows = packer.groups(&sequences, self.max_examples, self.max_tokens).into_iter().map(row_of);
+            let rows = self.rows(packer, &sequences).into_iter().map(row_of);
             return SequenceBatch::packed(&Vec::from_iter(rows), packer, self.max_tokens, device);
         }
         let (inputs, labels) = examples.batch(indices, device)?;
@@ -125,7 +139,7 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
     /// One step in so many may be longer than the usual row.
     const RARE: usize = 64;
     /// What the shortest row may multiply the passes over the weights by, and the tokens.
-    const MORE_PASSES: f64 = 1.02;
+    const MORE_PASSES: f64 = 1.1;
     const MORE_TOKENS: f64 = 1.03;
 
     let count = STEPS.min(EXAMPLES.div_ceil(batch));

@@ -184,6 +184,9 @@ pub fn describe(plan: &MemoryPlan, workload: &Workload) -> String {
     } else if plan.stream_layers > 0 {
         parts.push(format!("{} of {} layers streamed from the host", plan.stream_layers, workload.layers));
     }
+    if plan.tokens_per_upload < MemoryPlan::default().tokens_per_upload {
+        parts.push(format!("an upload for every {} tokens", plan.tokens_per_upload));
+    }
     parts.join(", ")
 }
 

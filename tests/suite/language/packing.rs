@@ -65,7 +65,7 @@ fn check(changes: &Value, plans: &[MemoryPlan], device: &Device) -> Result<()> {
 fn every_family_learns_from_a_row_as_from_its_examples() -> Result<()> {
     let staged = MemoryPlan { staged: true, ..MemoryPlan::default() };
     let recomputed = MemoryPlan { recompute: true, logit_bytes: 1024, ..staged };
-    let selective = MemoryPlan { selective_blocks: 4, kept_blocks: 1, ..recomputed };
+    let selective = MemoryPlan { selective_blocks: 9, kept_blocks: 1, ..recomputed };
     let plans = [MemoryPlan::default(), staged, selective, recomputed, MemoryPlan { offload: true, ..recomputed }];
     every_family().try_for_each(|changes| check(&changes, &plans, &Device::cpu()))
 }

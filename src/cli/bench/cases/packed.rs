@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::{Setup, Work, compare, noise};
 use crate::nn::{Layer, Linear};
-use crate::{DType, Device, Format, Tensor};
+use crate::{DType, Device, Format, Tensor, no_grad};
 
 /// A layer of random blocks, with weights below 4.
 pub fn layer(format: Format, [outputs, inputs]: [usize; 2], device: &Device) -> crate::Result<Linear> {
@@ -30,15 +30,36 @@ pub fn layer(format: Format, [outputs, inputs]: [usize; 2], device: &Device) -> 
     Ok(layer)
 }
 
-pub fn linear(format: Format, [rows, inputs, outputs]: [usize; 3], dtype: DType, device: &Device) -> Result<Setup> {
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    Forward,
+    /// The gradient of the layer's input.
+    Backward,
+}
+
+pub fn linear(format: Format, sizes: [usize; 3], dtype: DType, direction: Direction, device: &Device) -> Result<Setup> {
+    let [rows, inputs, outputs] = sizes;
     ensure!(format.suits(inputs), "{format} cannot hold rows of {inputs}");
     let layer = layer(format, [outputs, inputs], device)?;
-    let x = Tensor::from_slice(&noise(1, &[rows, inputs])?, [rows, inputs], device)?.cast(dtype)?;
-    let last = x.select(0, -1)?.to_vec::<f32>()?;
-    let weights = layer.weight.rows(outputs - 1..outputs)?.to_vec::<f32>()?;
-    let expected = last.iter().zip(weights).map(|(&x, weight)| f64::from(x) * f64::from(weight)).sum();
-    let tolerance = (inputs as f64).sqrt() * if dtype == DType::F16 { 1e-2 } else { 1e-4 };
+    let (terms, last_weights) = match direction {
+        Direction::Forward => (inputs, layer.weight.rows(outputs - 1..outputs)?),
+        Direction::Backward => (outputs, layer.weight.value().select(1, -1)?),
+    };
+    let given = Tensor::from_slice(&noise(1, &[rows, terms])?, [rows, terms], device)?.cast(dtype)?;
+    let last = given.select(0, -1)?.to_vec::<f32>()?;
+    let expected =
+        last.iter().zip(last_weights.to_vec::<f32>()?).map(|(&x, weight)| f64::from(x) * f64::from(weight)).sum();
+    let tolerance = (terms as f64).sqrt() * if dtype == DType::F16 { 1e-2 } else { 1e-4 };
     let check = move |result: &[f32]| compare(result.last().copied(), &[expected], tolerance);
     let work = Work::Flops(2.0 * rows as f64 * inputs as f64 * outputs as f64);
-    Ok(Setup { record: Box::new(move || layer.forward(&x)), check: Box::new(check), work: Some(work) })
+    let record = move || match direction {
+        Direction::Forward => layer.forward(&given),
+        Direction::Backward => {
+            // Nothing reads the forward pass, so it never runs.
+            let x = Tensor::zeros([rows, inputs], given.device())?.cast(dtype)?.with_grad()?;
+            let y = layer.forward(&x)?;
+            Ok(no_grad(|| y.vjp(&given, &[&x]))?.remove(0))
+        }
+    };
+    Ok(Setup { record: Box::new(record), check: Box::new(check), work: Some(work) })
 }

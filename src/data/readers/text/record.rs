@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::label::{self, Label};
 use crate::io::{Parsed, plain_text};
-use crate::models::{Chat, Example, Message, Prompt, Tokenizer};
+use crate::models::{Chat, Example, Message, Prompt, Tokenizer, alpaca_prompt};
 
 const FORMS: &str = "`text`, `prompt` and `completion`, `instruction` and `output`, `messages` or `conversations`";
 
@@ -16,6 +16,9 @@ pub const FIELDS: &[&str] = &[
     "reasoning_content", "thinking", "image", "images", "audio", "weight",
 ];
 
+/// Those of them that belong to the question.
+const ASKING_FIELDS: &[&str] =
+    &["instruction", "input", "context", "documents", "history", "question", "image", "images", "audio"];
 const MESSAGES: &[&str] = &["messages", "conversations", "conversation"];
 
 #[derive(Debug)]
@@ -92,7 +95,7 @@ impl Record {
         if let Some((name, _)) =
             fields.0.iter().find(|(name, value)| FIELDS.contains(&name.as_str()) && !is_a_copy(value))
         {
-            return Err(format!("its `{name}` would not be used; put that into the other fields, or remove it"));
+            return Err(would_be_lost(name));
         }
         Ok(Self { form, label, unused: fields.0.into_iter().map(|(name, _)| name).collect() })
     }
@@ -117,9 +120,8 @@ impl Record {
             Form::Instruction(Chat { messages, variables })
                 if !self.is_a_chat(tokenizer) && messages.len() <= 3 && variables.is_empty() =>
             {
-                let [system @ .., question, answer] = &messages[..] else { return Ok(Vec::new()) };
-                let system: String = system.iter().map(|message| format!("{}\n\n", message.content)).collect();
-                (format!("{system}### Instruction:\n{}\n\n### Response:\n", question.content), answer.content.as_str())
+                let Some((answer, asked)) = messages.split_last() else { return Ok(Vec::new()) };
+                (alpaca_prompt(asked).unwrap_or_default(), answer.content.as_str())
             }
             Form::Chat(chat) | Form::Instruction(chat) => return tokenizer.chat_examples(chat, context),
         };
@@ -216,21 +218,40 @@ pub fn chat_to_answer(object: &Value) -> crate::Result<Chat> {
 pub fn prompt_of(object: &Value) -> Parsed<Prompt> {
     const NEEDED: &str = "an example needs `prompt`, `instruction` or `messages`";
     let mut fields = Fields::of(object).ok_or(NEEDED)?;
-    let mut turns = match fields.take(MESSAGES).map(|all| messages(&all)) {
-        Some(all) => all?,
-        None => match fields.take(&["prompt"]) {
-            Some(list @ Value::Array(_)) => messages(&list)?,
-            Some(text) if fields.has_system() => vec![Message::new("user", string(&text, "prompt")?)],
-            Some(text) => return string(&text, "prompt").map(Prompt::Text),
-            None if fields.has("instruction") => vec![fields.instruction()?],
+    let prompt = if let Some(all) = fields.take(MESSAGES) {
+        Prompt::Chat(unanswered(messages(&all)?, &mut fields)?)
+    } else {
+        match fields.take(&["prompt"]) {
+            Some(list @ Value::Array(_)) => Prompt::Chat(unanswered(messages(&list)?, &mut fields)?),
+            Some(text) if fields.has_system() => {
+                Prompt::Chat(unanswered(vec![Message::new("user", string(&text, "prompt")?)], &mut fields)?)
+            }
+            Some(text) => Prompt::Text(string(&text, "prompt")?),
+            None if fields.has("instruction") => {
+                Prompt::Instruction(unanswered(vec![fields.instruction()?], &mut fields)?)
+            }
             None => return Err(format!("{NEEDED}, and this has {:?}", Vec::from_iter(fields.0.keys()))),
-        },
+        }
     };
+    let asked = prompt.whole_text();
+    let is_lost =
+        |value: &Value| !is_empty(value) && value.as_str().is_none_or(|text| !asked.contains(plain_text(text).trim()));
+    match ASKING_FIELDS.iter().find(|name| fields.0.get(**name).is_some_and(is_lost)) {
+        Some(name) => Err(would_be_lost(name)),
+        None => Ok(prompt),
+    }
+}
+
+fn unanswered(mut turns: Vec<Message>, fields: &mut Fields) -> Parsed<Chat> {
     while turns.pop_if(|last| last.role == "assistant").is_some() {}
     if turns.is_empty() {
         return Err("there is no message to answer".into());
     }
-    with_variables(turns, &mut fields).map(Prompt::Chat)
+    with_variables(turns, fields)
+}
+
+fn would_be_lost(name: &str) -> String {
+    format!("its `{name}` would not be used; put that into the other fields, or remove it")
 }
 
 /// `messages`, with the system prompt and the template's variables that are among the `fields`.

@@ -1,0 +1,160 @@
+//! A few rows of inputs times a block of weights that has just been dequantised, and so is in the CPU's nearest caches.
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use pulp::{Arch, Simd, WithSimd};
+
+/// A block should have a multiple of so many rows.
+pub const BLOCK_ROWS: usize = 12;
+/// Up to so many inputs, vectors lie along the terms. For more, they lie across the inputs.
+const MAX_ALONG_TERMS: usize = 10;
+const LINE: usize = 16;
+
+/// Numbers that share a cache line, so that no vector straddles two.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; LINE]);
+
+/// An array of f32 that starts a cache line.
+pub struct Aligned(Vec<Line>);
+
+impl Aligned {
+    /// `len` must be a multiple of 16.
+    pub fn zeros(len: usize) -> Self {
+        Self(vec![Line::zeroed(); len / LINE])
+    }
+
+    pub fn numbers(&mut self) -> &mut [f32] {
+        cast_slice_mut(&mut self.0)
+    }
+}
+
+pub struct Inputs {
+    /// `[count, terms]` for a few, and otherwise `[terms, width]`.
+    numbers: Aligned,
+    count: usize,
+    terms: usize,
+}
+
+impl Inputs {
+    /// `x` has rows of `terms`, which must be a multiple of 16.
+    pub fn new(x: &[f32], terms: usize) -> Self {
+        let count = x.len() / terms;
+        let width = width_for(count);
+        let mut aligned = Aligned::zeros(width * terms);
+        let numbers = aligned.numbers();
+        if count <= MAX_ALONG_TERMS {
+            numbers.copy_from_slice(x);
+        } else {
+            for (term, line) in numbers.chunks_mut(width).enumerate() {
+                line.iter_mut().zip(x.chunks(terms)).for_each(|(number, row)| *number = row[term]);
+            }
+        }
+        Self { numbers: aligned, count, terms }
+    }
+
+    /// The sums for each row of weights: one for each input, and then padding.
+    pub fn width(&self) -> usize {
+        width_for(self.count)
+    }
+
+    /// Fills `sums`, `[rows, width]`, for some rows of `weights`.
+    pub fn multiply(&self, weights: &[f32], sums: &mut [f32]) {
+        Arch::new().dispatch(Product { inputs: self, weights, sums });
+    }
+}
+
+fn width_for(count: usize) -> usize {
+    if count <= MAX_ALONG_TERMS { count } else { count.next_multiple_of(LINE) }
+}
+
+struct Product<'a> {
+    inputs: &'a Inputs,
+    weights: &'a [f32],
+    sums: &'a mut [f32],
+}
+
+impl WithSimd for Product<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let has_many_registers = S::REGISTER_COUNT >= 32;
+        let has_pairs = self.inputs.width().is_multiple_of(2 * S::F32_LANES);
+        match self.inputs.count {
+            3..=MAX_ALONG_TERMS if has_many_registers => self.along_terms::<S, 4, 4>(simd),
+            ..=MAX_ALONG_TERMS => self.along_terms::<S, 4, 2>(simd),
+            _ if !has_pairs => self.across_inputs::<S, 12, 1>(simd),
+            _ if has_many_registers => self.across_inputs::<S, 12, 2>(simd),
+            _ => self.across_inputs::<S, 6, 2>(simd),
+        }
+    }
+}
+
+/// `COUNT` rows of `len` from the row `first` on. Spare places repeat the last.
+#[inline(always)]
+fn rows_from<T, const COUNT: usize>(all: &[T], first: usize, len: usize) -> [&[T]; COUNT] {
+    let mut rows = [&all[..len]; COUNT];
+    for (place, row) in rows.iter_mut().enumerate() {
+        *row = &all[((first + place) * len).min(all.len() - len)..][..len];
+    }
+    rows
+}
+
+impl Product<'_> {
+    /// The dot products of `DOWN` rows of weights and `ACROSS` inputs stay in registers.
+    #[inline(always)]
+    fn along_terms<S: Simd, const DOWN: usize, const ACROSS: usize>(self, simd: S) {
+        let Inputs { numbers, count, terms } = self.inputs;
+        let height = self.weights.len() / terms;
+        let (weights, _) = S::as_simd_f32s(self.weights);
+        let (x, _) = S::as_simd_f32s(cast_slice(&numbers.0));
+        let len = terms / S::F32_LANES;
+        for top in (0..height).step_by(DOWN) {
+            let rows = rows_from::<_, DOWN>(weights, top, len);
+            for left in (0..*count).step_by(ACROSS) {
+                let inputs = rows_from::<_, ACROSS>(x, left, len);
+                let mut sums = [[simd.splat_f32s(0.0); ACROSS]; DOWN];
+                for at in 0..len {
+                    for (sums, row) in sums.iter_mut().zip(rows) {
+                        for (sum, input) in sums.iter_mut().zip(inputs) {
+                            *sum = simd.mul_add_e_f32s(row[at], input[at], *sum);
+                        }
+                    }
+                }
+                for (row, sums) in (top..height).zip(sums) {
+                    for (input, sum) in (left..*count).zip(sums) {
+                        self.sums[row * count + input] = simd.reduce_sum_f32s(sum);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Each weight of `DOWN` rows is broadcast, and multiplies `ACROSS` vectors of inputs.
+    #[inline(always)]
+    fn across_inputs<S: Simd, const DOWN: usize, const ACROSS: usize>(self, simd: S) {
+        let terms = self.inputs.terms;
+        let height = self.weights.len() / terms;
+        let vectors = self.inputs.width() / S::F32_LANES;
+        let (x, _) = S::as_simd_f32s(cast_slice(&self.inputs.numbers.0));
+        let (results, _) = S::as_mut_simd_f32s(self.sums);
+        for top in (0..height).step_by(DOWN) {
+            let rows = rows_from::<_, DOWN>(self.weights, top, terms);
+            for left in (0..vectors).step_by(ACROSS) {
+                let mut sums = [[simd.splat_f32s(0.0); ACROSS]; DOWN];
+                for (at, line) in (0..terms).zip(x.chunks_exact(vectors)) {
+                    let inputs = &line[left..][..ACROSS];
+                    for (sums, row) in sums.iter_mut().zip(rows) {
+                        let weight = simd.splat_f32s(row[at]);
+                        for (sum, &input) in sums.iter_mut().zip(inputs) {
+                            *sum = simd.mul_add_e_f32s(weight, input, *sum);
+                        }
+                    }
+                }
+                for (row, sums) in (top..height).zip(sums) {
+                    results[row * vectors + left..][..ACROSS].copy_from_slice(&sums);
+                }
+            }
+        }
+    }
+}
