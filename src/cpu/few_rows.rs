@@ -45,8 +45,13 @@ impl Inputs {
         if count <= MAX_ALONG_TERMS {
             numbers.copy_from_slice(x);
         } else {
-            for (term, line) in numbers.chunks_mut(width).enumerate() {
-                line.iter_mut().zip(x.chunks(terms)).for_each(|(number, row)| *number = row[term]);
+            // A few terms at a time, so that the lines that are being filled stay in the nearest cache.
+            for (first, lines) in (0..).step_by(LINE).zip(numbers.chunks_exact_mut(LINE * width)) {
+                for input in 0..count {
+                    for (term, &number) in x[input * terms + first..][..LINE].iter().enumerate() {
+                        lines[term * width + input] = number;
+                    }
+                }
             }
         }
         Self { numbers: aligned, count, terms }
@@ -57,9 +62,9 @@ impl Inputs {
         width_for(self.count)
     }
 
-    /// Fills `sums`, `[rows, width]`, for some rows of `weights`.
-    pub fn multiply(&self, weights: &[f32], sums: &mut [f32]) {
-        Arch::new().dispatch(Product { inputs: self, weights, sums });
+    /// Fills `sums`, `[rows, width]`, for some rows of `weights`. Meanwhile the `upcoming` words are fetched from memory.
+    pub fn multiply(&self, weights: &[f32], sums: &mut [f32], upcoming: &[u32]) {
+        Arch::new().dispatch(Product { inputs: self, weights, sums, upcoming });
     }
 }
 
@@ -71,6 +76,7 @@ struct Product<'a> {
     inputs: &'a Inputs,
     weights: &'a [f32],
     sums: &'a mut [f32],
+    upcoming: &'a [u32],
 }
 
 impl WithSimd for Product<'_> {
@@ -87,6 +93,16 @@ impl WithSimd for Product<'_> {
             _ if has_many_registers => self.across_inputs::<S, 12, 2>(simd),
             _ => self.across_inputs::<S, 6, 2>(simd),
         }
+    }
+}
+
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "stable Rust has a prefetch for x86 alone"))]
+fn prefetch(address: *const u32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every such CPU has SSE, and a prefetch may be of any address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
 }
 
@@ -137,12 +153,14 @@ impl Product<'_> {
         let height = self.weights.len() / terms;
         let vectors = self.inputs.width() / S::F32_LANES;
         let (x, _) = S::as_simd_f32s(cast_slice(&self.inputs.numbers.0));
+        let words_per_term = self.upcoming.len().div_ceil(terms);
         let (results, _) = S::as_mut_simd_f32s(self.sums);
         for top in (0..height).step_by(DOWN) {
             let rows = rows_from::<_, DOWN>(self.weights, top, terms);
             for left in (0..vectors).step_by(ACROSS) {
                 let mut sums = [[simd.splat_f32s(0.0); ACROSS]; DOWN];
                 for (at, line) in (0..terms).zip(x.chunks_exact(vectors)) {
+                    prefetch(self.upcoming.as_ptr().wrapping_add(at * words_per_term));
                     let inputs = &line[left..][..ACROSS];
                     for (sums, row) in sums.iter_mut().zip(rows) {
                         let weight = simd.splat_f32s(row[at]);

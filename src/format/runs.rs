@@ -92,6 +92,12 @@ impl<'a> Slab<'a> {
         }
     }
 
+    /// The words that hold most of the bits of `len` weights from `first` on, as far as the slab has them.
+    pub fn low_bits(&self, first: usize, len: usize) -> &'a [u32] {
+        let [start, end] = [first, first + len].map(|at| self.low.len().min(at / RUN * self.format.spec().low.bits));
+        &self.low[start..end]
+    }
+
     /// The dequantised weights of a run.
     #[inline(always)]
     pub(super) fn weights(&self, spec: &Spec, run: usize) -> [f32; RUN] {

@@ -209,15 +209,23 @@ impl<T: Task> Learner<T> {
         mut prefetched: Option<Share<T::Batch>>,
         replanned: impl FnMut(&str) -> Result<()>,
     ) -> Result<()> {
+        // The CPU pays only for the pages that it touches, and would pay twice for the first step's.
+        if self.device.adapter().is_none() && !self.device.is_dry_run() {
+            self.reserve();
+        }
         self.retrying_with_less_memory(replanned, |learner| {
             let share = prefetched.take().map_or_else(|| learner.upload(step.indices, step.epoch_seed), Ok)?;
             learner.device.set_seed(step.seed);
             learner.step(step.number, step.rate, share)
         })?;
+        self.reserve();
+        Ok(())
+    }
+
+    fn reserve(&mut self) {
         if let Some(sizes) = self.buffer_sizes.take() {
             self.reservation = Reservation::new(&self.device, &sizes);
         }
-        Ok(())
     }
 
     /// Starts a step. A single rank neither waits for it nor reads anything back.

@@ -124,7 +124,10 @@ impl Lora {
             site.is_tied =
                 params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));
             let down = default_weights(&[rank, inputs], inputs, weight.device())?;
-            let up = Param::new(&Tensor::zeros([outputs, rank], weight.device())?);
+            // In a buffer, since a constant would give the first step plans of its own, and slow ones.
+            let zeros = Tensor::zeros([outputs, rank], weight.device())?.copy()?;
+            zeros.eval()?;
+            let up = Param::new(&zeros);
             Ok((site, Arc::new(Adapter { down, up, scale: alpha / rank as f64, dropout, mode: Mode::default() })))
         };
         Ok(Self {

@@ -153,7 +153,7 @@ fn few_rows_on_cpu(mut host: Host) {
         for (row, sums) in own.clone().step_by(BLOCK_ROWS).zip(sums.chunks_mut(BLOCK_ROWS * width)) {
             let weights = &mut block.numbers()[..sums.len() / width * columns];
             slab.decode(row * columns, weights);
-            x.multiply(weights, sums);
+            x.multiply(weights, sums, slab.low_bits((row + BLOCK_ROWS) * columns, BLOCK_ROWS * columns));
         }
         for (input, result) in results.lock().chunks_mut(rows).take(inputs).enumerate() {
             result[own.clone()].iter_mut().zip(sums.chunks(width)).for_each(|(sum, row)| *sum = row[input].to_bits());
