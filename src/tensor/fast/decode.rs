@@ -174,7 +174,7 @@ fn on_cpu(mut host: Host) {
                     let survives_dropout =
                         |key: usize| threshold == 0 || hash(key as i32, seed) & (UNIFORM_LEVELS - 1) >= threshold;
                     for &(key, weight) in seen.iter().filter(|&&(key, _)| survives_dropout(key)) {
-                        add_scaled(sums, weight * factor, value_row(key));
+                        sums.iter_mut().zip(value_row(key)).for_each(|(sum, x)| *sum += weight * factor * x);
                     }
                 },
             );
@@ -193,15 +193,4 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     }
     let [s0, s1, s2, s3]: [f32; 4] = std::array::from_fn(|lane| sums[lane] + sums[lane + 4]);
     (s0 + s2) + (s1 + s3) + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
-}
-
-/// In runs of a known length, since a loop over a whole head would be unrolled past its end.
-#[inline(always)]
-fn add_scaled(sums: &mut [f32], factor: f32, x: &[f32]) {
-    let (sum_runs, sum_rest) = sums.as_chunks_mut::<16>();
-    let (x_runs, x_rest) = x.as_chunks::<16>();
-    for (sums, x) in sum_runs.iter_mut().zip(x_runs) {
-        *sums = std::array::from_fn(|lane| sums[lane] + factor * x[lane]);
-    }
-    sum_rest.iter_mut().zip(x_rest).for_each(|(sum, x)| *sum += factor * x);
 }
