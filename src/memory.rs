@@ -45,6 +45,8 @@ struct PoolState<B> {
     sizes: FxHashMap<u64, Option<u64>>,
     /// Whether a request may get a larger free buffer. That saves allocations, and holds more memory while it is in use.
     lends: bool,
+    /// How much larger the buffers in use are than was asked for. That is held, and does not count as live.
+    lent_bytes: u64,
     counters: Counters,
     /// Like `peak_bytes`, but never reset.
     high_water: u64,
@@ -64,6 +66,8 @@ pub struct Lease<B: Clone> {
     pub buffer: B,
     pub id: u64,
     pub bytes: u64,
+    /// The part of those that was not asked for.
+    lent_bytes: u64,
     /// The user holds the buffer too, or its size is not a size class, so it is never overwritten or reused.
     shared: AtomicBool,
     pool: Arc<Pool<B>>,
@@ -75,6 +79,7 @@ impl<B: Clone> Pool<B> {
             free: BTreeMap::new(),
             sizes: FxHashMap::default(),
             lends: false,
+            lent_bytes: 0,
             counters: Counters::default(),
             high_water: 0,
             target: u64::MAX,
@@ -90,7 +95,7 @@ impl<B: Clone> Pool<B> {
         let rounded = if is_lasting { bytes.next_multiple_of(SMALLEST) } else { size_class(bytes) };
         let rounded = rounded.min(self.largest);
         let mut state = self.state.lock();
-        let live = state.counters.live_bytes;
+        let live = state.counters.live_bytes + state.lent_bytes;
         let refusal = Error::OutOfMemory { requested: bytes, live, budget: self.budget };
         let room = self.budget.map_or(Some(u64::MAX), |budget| budget.checked_sub(live + rounded));
         let Some(room) = room.filter(|_| bytes <= rounded) else { return Err(refusal) };
@@ -114,15 +119,24 @@ impl<B: Clone> Pool<B> {
                 (rounded, state.new_id((!is_lasting).then_some(rounded)), buffer)
             }
         };
-        state.add_live(size);
-        Ok(Lease { buffer, id, bytes: size, shared: AtomicBool::new(is_lasting), pool: self.clone() })
+        let lent_bytes = size - rounded;
+        state.lent_bytes += lent_bytes;
+        state.add_live(rounded);
+        Ok(Lease { buffer, id, bytes: size, lent_bytes, shared: AtomicBool::new(is_lasting), pool: self.clone() })
     }
 
     /// Counts a user's buffer as live while a tensor holds it.
     pub fn adopt(self: &Arc<Self>, buffer: B, bytes: u64) -> Lease<B> {
         let mut state = self.state.lock();
         state.add_live(bytes);
-        Lease { buffer, id: state.new_id(None), bytes, shared: AtomicBool::new(true), pool: self.clone() }
+        Lease {
+            buffer,
+            id: state.new_id(None),
+            bytes,
+            lent_bytes: 0,
+            shared: AtomicBool::new(true),
+            pool: self.clone(),
+        }
     }
 
     /// The bytes left in the memory budget, if there is one.
@@ -188,7 +202,7 @@ impl<B> PoolState<B> {
     fn add_live(&mut self, bytes: u64) {
         self.counters.live_bytes += bytes;
         self.counters.peak_bytes = self.counters.peak_bytes.max(self.counters.live_bytes);
-        let held = self.counters.live_bytes + self.counters.pooled_bytes;
+        let held = self.counters.live_bytes + self.counters.pooled_bytes + self.lent_bytes;
         self.counters.peak_held_bytes = self.counters.peak_held_bytes.max(held);
         self.high_water = self.high_water.max(self.counters.live_bytes);
     }
@@ -218,7 +232,8 @@ impl<B: Clone> Lease<B> {
 impl<B: Clone> Drop for Lease<B> {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
-        state.counters.live_bytes -= self.bytes;
+        state.counters.live_bytes -= self.bytes - self.lent_bytes;
+        state.lent_bytes -= self.lent_bytes;
         if self.is_shared() {
             state.discard(self.id);
             return;

@@ -1,13 +1,23 @@
-//! A few rows of inputs times a block of weights that has just been dequantised, and so is in the CPU's nearest caches.
+//! A few rows of inputs times a large matrix of weights, as in decoding a batch. The weights are read once, in order, a block at
+//! a time, where `gemm` would first copy them.
+
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use pulp::{Arch, Simd, WithSimd};
 
-/// A block should have a multiple of so many rows.
-pub const BLOCK_ROWS: usize = 12;
+use super::threads::in_parallel;
+use crate::format::runs::Slab;
+
+/// For more, a copy of the weights costs little beside their matmul.
+pub const MAX_INPUTS: usize = 64;
+const BLOCK_ROWS: usize = 12;
+/// Fewer are not worth another thread.
+const MIN_SHARED_WEIGHTS: usize = 1 << 14;
 /// Up to so many inputs, vectors lie along the terms. For more, they lie across the inputs.
 const MAX_ALONG_TERMS: usize = 10;
-const LINE: usize = 16;
+/// The terms must be a multiple of this.
+pub const LINE: usize = 16;
 
 /// Numbers that share a cache line, so that no vector straddles two.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -15,17 +25,25 @@ const LINE: usize = 16;
 struct Line([f32; LINE]);
 
 /// An array of f32 that starts a cache line.
-pub struct Aligned(Vec<Line>);
+struct Aligned(Vec<Line>);
 
 impl Aligned {
     /// `len` must be a multiple of 16.
-    pub fn zeros(len: usize) -> Self {
+    fn zeros(len: usize) -> Self {
         Self(vec![Line::zeroed(); len / LINE])
     }
 
-    pub fn numbers(&mut self) -> &mut [f32] {
+    fn numbers(&mut self) -> &mut [f32] {
         cast_slice_mut(&mut self.0)
     }
+}
+
+/// A matrix with a row for each output.
+#[derive(Clone, Copy)]
+pub enum Weights<'a> {
+    Floats(&'a [f32]),
+    /// Each block is dequantised into the CPU's nearest caches.
+    Packed(Slab<'a>),
 }
 
 pub struct Inputs {
@@ -58,13 +76,42 @@ impl Inputs {
     }
 
     /// The sums for each row of weights: one for each input, and then padding.
-    pub fn width(&self) -> usize {
+    fn width(&self) -> usize {
         width_for(self.count)
     }
 
-    /// Fills `sums`, `[rows, width]`, for some rows of `weights`. Meanwhile the `upcoming` words are fetched from memory.
-    pub fn multiply(&self, weights: &[f32], sums: &mut [f32], upcoming: &[u32]) {
-        Arch::new().dispatch(Product { inputs: self, weights, sums, upcoming });
+    /// Gives `store` each sum, with the number of its input and of its one of the `rows` of weights.
+    pub fn multiply(&self, weights: Weights, rows: usize, store: impl Fn(usize, usize, f32) + Sync) {
+        in_parallel(rows, BLOCK_ROWS, MIN_SHARED_WEIGHTS / self.terms, |own| {
+            let sums = self.sums(weights, own.clone());
+            for input in 0..self.count {
+                own.clone().zip(sums.chunks_exact(self.width())).for_each(|(row, sums)| store(input, row, sums[input]));
+            }
+        });
+    }
+
+    /// `[rows, width]`.
+    fn sums(&self, weights: Weights, rows: Range<usize>) -> Vec<f32> {
+        let block_len = BLOCK_ROWS * self.terms;
+        let mut scratch = Aligned::zeros(if matches!(weights, Weights::Packed(_)) { block_len } else { 0 });
+        let mut all = vec![0.0; rows.len() * self.width()];
+        for (row, sums) in rows.step_by(BLOCK_ROWS).zip(all.chunks_mut(BLOCK_ROWS * self.width())) {
+            let first = row * self.terms;
+            let len = sums.len() / self.width() * self.terms;
+            let (weights, upcoming) = match weights {
+                Weights::Floats(all) => {
+                    let (block, rest) = all[first..].split_at(len);
+                    (block, cast_slice(&rest[..rest.len().min(block_len)]))
+                }
+                Weights::Packed(slab) => {
+                    let block = &mut scratch.numbers()[..len];
+                    slab.decode(first, block);
+                    (&*block, slab.low_bits(first + len, block_len))
+                }
+            };
+            Arch::new().dispatch(Product { inputs: self, weights, sums, upcoming });
+        }
+        all
     }
 }
 
@@ -76,6 +123,7 @@ struct Product<'a> {
     inputs: &'a Inputs,
     weights: &'a [f32],
     sums: &'a mut [f32],
+    /// What is fetched from memory meanwhile.
     upcoming: &'a [u32],
 }
 

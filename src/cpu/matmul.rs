@@ -3,10 +3,13 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::slice::from_raw_parts;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use gemm::Parallelism;
 
 use super::buffer::Pointer;
+use super::few_rows::{self, Inputs, Weights};
 use super::strided::{Block, Side};
 use super::threads::in_parallel;
 use crate::DType;
@@ -85,6 +88,10 @@ impl Matmul {
     /// The pointers must cover the kernel's operands, and nothing else may be using the result.
     pub unsafe fn run(&self, operands: &[Pointer]) {
         let [batch, m, n, k] = self.sizes;
+        if self.is_few_rows_by_weights() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_few_rows(operands) };
+        }
         let copies = self.matrices.iter().any(|matrix| matrix.is_copied);
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most));
         let [height, width, depth] =
@@ -127,6 +134,37 @@ impl Matmul {
             }
             COPIES.set(scratch);
         });
+    }
+
+    /// Whether A has a few rows and B is large, and both lie densely along K.
+    fn is_few_rows_by_weights(&self) -> bool {
+        const LARGE: usize = 1 << 16;
+        /// More terms would lose precision, unless they were summed in blocks.
+        const MAX_TERMS_IN_ORDER: usize = 1 << 14;
+        let [batch, m, n, k] = self.sizes;
+        let [a, b, _] = &self.matrices;
+        let is_dense = |outer: &Layout, terms: &Layout| outer.strides[..] == [k as i64] && terms.strides[..] == [1];
+        let has_sizes = batch == 1 && m <= few_rows::MAX_INPUTS && n * k >= LARGE;
+        let has_terms = k.is_multiple_of(few_rows::LINE) && k <= MAX_TERMS_IN_ORDER;
+        let is_in_place = self.matrices.iter().all(|matrix| !matrix.is_copied);
+        has_sizes && has_terms && is_in_place && is_dense(&a.by_row, &a.by_column) && is_dense(&b.by_column, &b.by_row)
+    }
+
+    /// # Safety
+    /// As [`run`](Self::run).
+    unsafe fn run_few_rows(&self, operands: &[Pointer]) {
+        let [_, m, n, k] = self.sizes;
+        let whole = [[&(0..m), &(0..k)], [&(0..k), &(0..n)], [&(0..m), &(0..n)]];
+        // SAFETY: the caller's promise; nothing is copied, the factors are dense, and each sum has its own element.
+        unsafe {
+            let [(a, ..), (b, ..), (c, down, across)] =
+                [0, 1, 2].map(|matrix| self.block(matrix, operands, 0, whole[matrix], &mut Vec::new()));
+            let result = AtomicPtr::new(c);
+            let store = |row: usize, column: usize, sum: f32| {
+                *result.load(Relaxed).offset(row as isize * down + column as isize * across) = sum;
+            };
+            Inputs::new(from_raw_parts(a, m * k), k).multiply(Weights::Floats(from_raw_parts(b, n * k)), n, store);
+        }
     }
 
     /// A block of a matrix as an address and the strides of its rows and columns, copied to `scratch` if need be.

@@ -156,3 +156,20 @@ fn the_gradient_is_two_dispatches_and_no_transposed_copy() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_few_rows_by_a_large_matrix_agree_with_a_loop_on_the_cpu() -> tilegrad::Result<()> {
+    let device = tilegrad::Device::cpu();
+    let value = |at: usize| (at * at % 11) as f32 - 5.0;
+    for (rows, terms, outputs) in [(2, 256, 301), (7, 48, 1400), (13, 256, 257), (32, 160, 500), (49, 512, 131)] {
+        let numbers = Vec::from_iter((0..(rows + outputs) * terms).map(value));
+        let all = tilegrad::Tensor::from_slice(&numbers, [rows + outputs, terms], &device)?;
+        let sums = all.slice(0, ..rows)?.matmul(&all.slice(0, rows..)?.t()?)?;
+        let (x, weights) = numbers.split_at(rows * terms);
+        let dots = |x: &[f32]| {
+            Vec::from_iter(weights.chunks(terms).map(|row| row.iter().zip(x).map(|(a, b)| a * b).sum::<f32>()))
+        };
+        assert_eq!(sums.to_vec::<f32>()?, Vec::from_iter(x.chunks(terms).flat_map(dots)), "{rows} rows");
+    }
+    Ok(())
+}

@@ -1,11 +1,11 @@
 //! Kernels that read quantised weights: dequantising them into a buffer, and a matmul of a few rows that reads them
 //! directly.
 
-use parking_lot::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::{HandWritten, Host, Launcher, hardware};
-use crate::cpu::few_rows::{Aligned, BLOCK_ROWS, Inputs};
-use crate::cpu::threads::{for_each_part, in_parallel};
+use crate::cpu::few_rows::{Inputs, MAX_INPUTS, Weights};
+use crate::cpu::threads::for_each_part;
 use crate::format::SPECS;
 use crate::format::runs::{RUN, Slab};
 use crate::gpu::{format_settings, format_words, rounding};
@@ -33,10 +33,6 @@ const SHARE: usize = 4;
 const ROWS: usize = 4;
 /// The most inputs that an invocation multiplies with each weight that it has dequantised.
 const MAX_BATCH: usize = 8;
-/// For more inputs, a scratch copy of the slab costs little beside their matmul.
-const MAX_INPUTS: usize = 64;
-/// Fewer are not worth another thread of the CPU.
-const MIN_SHARED_WEIGHTS: usize = 1 << 14;
 
 /// A slab of a quantised matrix's rows, on a device.
 pub struct Rows<'a> {
@@ -144,19 +140,8 @@ fn few_rows_on_cpu(mut host: Host) {
             slab.dots(first * columns, x, bytemuck::cast_slice_mut(sums));
         });
     }
-    let x = Inputs::new(x, columns);
-    let width = x.width();
-    let results = Mutex::new(result);
-    in_parallel(rows, BLOCK_ROWS, MIN_SHARED_WEIGHTS / columns, |own| {
-        let mut block = Aligned::zeros(BLOCK_ROWS * columns);
-        let mut sums = vec![0.0; own.len() * width];
-        for (row, sums) in own.clone().step_by(BLOCK_ROWS).zip(sums.chunks_mut(BLOCK_ROWS * width)) {
-            let weights = &mut block.numbers()[..sums.len() / width * columns];
-            slab.decode(row * columns, weights);
-            x.multiply(weights, sums, slab.low_bits((row + BLOCK_ROWS) * columns, BLOCK_ROWS * columns));
-        }
-        for (input, result) in results.lock().chunks_mut(rows).take(inputs).enumerate() {
-            result[own.clone()].iter_mut().zip(sums.chunks(width)).for_each(|(sum, row)| *sum = row[input].to_bits());
-        }
-    });
+    // SAFETY: an `AtomicU32` is laid out as a `u32`, and nothing else refers to these.
+    let sums = unsafe { &*(std::ptr::from_mut(result) as *const [AtomicU32]) };
+    let store = |input: usize, row: usize, sum: f32| sums[input * rows + row].store(sum.to_bits(), Relaxed);
+    Inputs::new(x, columns).multiply(Weights::Packed(slab), rows, store);
 }
