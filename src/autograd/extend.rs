@@ -163,7 +163,6 @@ fn recomputed(
 impl Tensor {
     /// The same tensor, marked as one that takes much arithmetic for its size, as a matmul's result does. Only
     /// [`selective_checkpoint`] heeds the mark.
-    #[must_use]
     pub fn expensive(self) -> Self {
         replay::kept(self)
     }

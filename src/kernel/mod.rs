@@ -151,7 +151,7 @@ impl Operand {
     }
 
     fn bytes_per_element(&self) -> f64 {
-        self.packed.map_or(self.dtype.bytes() as f64, |slab| f64::from(slab.format.bits_per_weight()) / 8.0)
+        self.packed.map_or(self.dtype.bytes() as f64, |slab| slab.format.bits_per_weight() / 8.0)
     }
 
     /// How many elements it touches, counting a broadcast one once.

@@ -79,7 +79,7 @@ impl KvCache {
                     // A few lengths share their plans.
                     let len = source.len.next_power_of_two().min(room).min(self.capacity);
                     let own = self.cell(layer, part, &stored.broadcast_to([count, heads, room, width])?, len)?;
-                    let region = Layout::contiguous(&own.shape()).slice(0, row, 1, 1).slice(2, 0, len, 1);
+                    let region = Layout::contiguous(own.shape()).slice(0, row, 1, 1).slice(2, 0, len, 1);
                     own.set(&own.value().write_region(region, &stored.slice(2, ..len)?)?)?;
                 }
             }

@@ -79,6 +79,13 @@ fn so_does_a_gpu() -> Result<()> {
 }
 
 #[test]
+#[ignore = "builds many shaders; `.ci/language` and `.ci/simcard` run it"]
+fn so_does_every_family_on_a_gpu() -> Result<()> {
+    let plan = MemoryPlan { staged: true, recompute: true, selective_blocks: 1, ..MemoryPlan::default() };
+    every_family().try_for_each(|changes| check(&changes, &[plan], &gpu()))
+}
+
+#[test]
 fn a_shared_prefix_is_in_the_row_once_unless_that_would_change_the_result() -> Result<()> {
     let row_len =
         |changes| Ok::<_, tilegrad::Error>(model(changes, &Device::cpu())?.packer().unwrap().row_len(&examples()));
