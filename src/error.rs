@@ -62,6 +62,15 @@ pub enum Error {
         /// Where the checkpoint is, and how to continue from it.
         advice: String,
     },
+    /// A step could not begin, and all ranks know it, so the run can be saved. The trainer takes it from
+    /// [`StepRequest::agree`](crate::train::StepRequest::agree), and gives the cause.
+    #[cfg(feature = "train")]
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Halted {
+        /// What went wrong.
+        cause: Box<Error>,
+    },
     /// An [`Interrupt`](crate::Interrupt) has been raised.
     #[error("interrupted")]
     Interrupted,
@@ -162,6 +171,31 @@ pub(crate) fn gather<T>(elements: impl ExactSizeIterator<Item = T>) -> Result<Ve
     let mut vector = with_room(elements.len())?;
     vector.extend(elements);
     Ok(vector)
+}
+
+/// Runs another's code, and gives the message of its panic, if it has one. That is not printed.
+#[cfg(feature = "hub")]
+pub(crate) fn without_panicking<T>(body: impl FnOnce() -> T) -> Result<T, String> {
+    use std::panic;
+    thread_local! {
+        static IS_QUIET: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    }
+    static QUIET_HOOK: std::sync::Once = std::sync::Once::new();
+    QUIET_HOOK.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_QUIET.get() {
+                usual(info);
+            }
+        }));
+    });
+    let was_quiet = IS_QUIET.replace(true);
+    let outcome = panic::catch_unwind(panic::AssertUnwindSafe(body));
+    IS_QUIET.set(was_quiet);
+    outcome.map_err(|payload| {
+        let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
+        text.unwrap_or("it failed").to_owned()
+    })
 }
 
 /// `eprintln!` that never panics, and that spells out control characters.

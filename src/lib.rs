@@ -65,7 +65,7 @@ mod verdict;
 
 pub use adapter_class::AdapterClass;
 pub use autograd::{
-    Gradients, Param, checkpoint, checkpoint_on_host, custom_gradient, grad, gradcheck, selective_checkpoint,
+    Gradients, Param, Snapshot, checkpoint, checkpoint_on_host, custom_gradient, grad, gradcheck, selective_checkpoint,
     value_and_grad,
 };
 pub use counters::Counters;

@@ -1,6 +1,7 @@
 //! `tilegrad._native`: the library's jobs, run without the GIL. Keywords and results cross as JSON.
 
 mod errors;
+mod reward;
 mod session;
 mod worker;
 
@@ -11,8 +12,8 @@ use pyo3::types::PyByteArray;
 use serde_json::Value;
 use tilegrad::Device;
 use tilegrad::commands::{
-    EmbedArgs, EvaluateArgs, ExportArgs, FinetuneArgs, Frontend, Keywords, PredictArgs, TrainArgs, describe_evaluation,
-    describe_gpu, describe_plan,
+    EmbedArgs, EvaluateArgs, ExportArgs, FinetuneArgs, Frontend, Keywords, PredictArgs, TrainArgs, describe_gpu,
+    describe_plan,
 };
 use tilegrad::distributed::World;
 
@@ -24,16 +25,17 @@ fn settings<A: Keywords>(keywords: &str) -> tilegrad::Result<A> {
 fn run<A: Keywords + 'static>(
     keywords: String,
     console: &Bound<PyAny>,
-    job: fn(A, &dyn Frontend) -> tilegrad::Result<Value>,
+    job: impl FnOnce(A, &dyn Frontend) -> tilegrad::Result<Value> + Send + 'static,
 ) -> PyResult<String> {
     worker::run(console, move |frontend| Ok(job(settings(&keywords)?, frontend)?.to_string()))
 }
 
 #[pyfunction]
-fn finetune(keywords: String, console: &Bound<PyAny>) -> PyResult<String> {
+fn finetune(keywords: String, reward: Option<Py<PyAny>>, console: &Bound<PyAny>) -> PyResult<String> {
+    let reward = reward.map(reward::reward_of);
     run(keywords, console, |args: FinetuneArgs, frontend| match args.dry_run {
-        Some(target) => args.plan(target, frontend).map(|(fitted, device)| describe_plan(&fitted, &device)),
-        None => Ok(args.run(&World::alone(), frontend)?.summary),
+        Some(target) => args.plan(target, reward, frontend).map(|(fitted, device)| describe_plan(&fitted, &device)),
+        None => Ok(args.run(reward, &World::alone(), frontend)?.summary),
     })
 }
 
@@ -48,8 +50,9 @@ fn predict(keywords: String, console: &Bound<PyAny>) -> PyResult<String> {
 }
 
 #[pyfunction]
-fn evaluate(keywords: String, console: &Bound<PyAny>) -> PyResult<String> {
-    run(keywords, console, |args: EvaluateArgs, frontend| Ok(describe_evaluation(&args.run(frontend)?)))
+fn evaluate(keywords: String, reward: Option<Py<PyAny>>, console: &Bound<PyAny>) -> PyResult<String> {
+    let reward = reward.map(reward::reward_of);
+    run(keywords, console, |args: EvaluateArgs, frontend| Ok(args.run(reward, frontend)?.describe()))
 }
 
 #[pyfunction]

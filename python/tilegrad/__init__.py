@@ -9,7 +9,7 @@ from importlib.metadata import version
 from ._api import LanguageModel, devices, embed, evaluate, export, finetune, predict, train
 from ._errors import DeviceError, Error, FileError, InputError, OutOfMemoryError
 from ._native import Reply
-from ._types import Epoch, Evaluation, Gpu, Plan, Predictions, Run, Step, StepCounts
+from ._types import Epoch, Evaluation, Gpu, Plan, Predictions, Run, Scores, Step, StepCounts
 
 __version__ = version(__name__)
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Predictions",
     "Reply",
     "Run",
+    "Scores",
     "Step",
     "StepCounts",
     "devices",

@@ -1,7 +1,7 @@
 """The types of arguments and results. The results are plain dicts."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 
@@ -15,6 +15,9 @@ class Frame(Protocol):
 StrPath: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = StrPath | Iterable[Mapping[str, Any]] | Frame
 """A path, or examples in memory: any iterable of dicts, a `datasets.Dataset`, or a DataFrame."""
+Reward: TypeAlias = Literal["exact", "number", "json"] | Callable[..., Any]
+"""A reward that is built in, or a function that takes `prompts`, `completions`, `completion_ids` and the data's other columns
+as keywords, each a list, and gives a list of numbers."""
 
 
 class Step(TypedDict):
@@ -29,7 +32,25 @@ class _Scores(TypedDict, total=False):
     # Of `finetune`. They are None without a validation set.
     first_validation_loss: float
     validation_loss: float | None
+    # For each token, or in DPO for each pair, or in KTO for each answer.
+    first_validation_accuracy: float
     validation_accuracy: float | None
+    # Of DPO and KTO. Only KTO has `kl`.
+    accuracy: float
+    margin: float
+    kl: float
+    first_validation_margin: float
+    first_validation_kl: float
+    validation_margin: float | None
+    validation_kl: float | None
+    # Of GRPO.
+    reward: float
+    completion_tokens: float
+    tied_groups: float
+    first_validation_reward: float
+    first_validation_completion_tokens: float
+    validation_reward: float | None
+    validation_completion_tokens: float | None
     # Of `train`, whose score is the accuracy or the RMSE.
     test_loss: float
     test_accuracy: float
@@ -99,12 +120,26 @@ class Plan(TypedDict):
     steps: list[StepCounts]
 
 
-class Evaluation(TypedDict):
-    """The mean cross-entropy of the scored tokens, its exponential, and their number."""
+class Scores(TypedDict, total=False):
+    """What `evaluate` has measured of one model."""
 
+    # The mean cross-entropy of the scored tokens, its exponential, and their number. Mere questions have none.
     loss: float
     perplexity: float
     tokens: int
+    # Of preference pairs, the share whose chosen answer is the likelier.
+    pair_accuracy: float
+    # With `generate`. They are None if no example has an answer, or there is no reward.
+    examples: int
+    exact_match: float | None
+    reward: float | None
+
+
+class Evaluation(Scores, total=False):
+    """With `generate`, also the file that holds the answers, and the scores without any `adapter`."""
+
+    answers: str
+    before: Scores
 
 
 class _PredictionDetails(TypedDict, total=False):

@@ -60,7 +60,7 @@ def _setting(name: str, value: object) -> object:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
-        if name == "chat_template_kwargs":
+        if name in ("chat_template_kwargs", "columns"):
             return _plain(value, name)
         raise TypeError(f'{name} cannot be a mapping; give a list of dicts, or one split, as in dataset["train"]')
     if isinstance(value, bytes) or not (_is_table(value) or isinstance(value, Iterable)):

@@ -17,7 +17,7 @@ pub use check::gradcheck;
 pub use extend::{checkpoint, checkpoint_on_host, custom_gradient, selective_checkpoint};
 pub(crate) use gradients::ByLeaf;
 pub use gradients::Gradients;
-pub use param::Param;
+pub use param::{Param, Snapshot};
 pub(crate) use transaction::{Transaction, update_statistic};
 
 use crate::error::ensure;

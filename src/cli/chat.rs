@@ -1,21 +1,25 @@
 //! `tilegrad chat`.
 
-use std::io::{self, BufRead, IsTerminal, Write};
-
 use anyhow::Result;
 use serde_json::json;
 
 use super::generate::read_reply;
+use super::input::Input;
 use super::terminal::Terminal;
 use crate::commands::{LoadArgs, ReplyArgs, TemplateArgs, note_dropped};
 use crate::models::{Chat, Message, ReplyOptions, Session};
 use crate::train::Work;
 
+const HELP: &str = "\
+Each line is a message, and one that ends in \\ continues in the next.
+At a terminal, the arrow keys edit a line and recall earlier ones, and Ctrl-R searches those.
+  /clear  forget the conversation
+  /exit   end it, as Ctrl-D or the end of the input does
+  /help   show this";
+
 /// Chat with a language model
-///
-/// Each line is a message, and one that ends in \ continues in the next. /clear forgets the conversation, and /exit or the
-/// end of the input ends it.
 #[derive(clap::Args)]
+#[command(after_help = HELP)]
 pub struct Args {
     /// A system prompt to begin with
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -45,10 +49,18 @@ fn converse(session: &Session, args: &Args) -> Result<()> {
     let system = Vec::from_iter(args.system.as_ref().map(|text| Message::new("system", text)));
     let mut chat = Chat { messages: system.clone(), variables: args.template.variables() };
     let mut options = args.reply.over(ReplyOptions::default());
-    while let Some(text) = read_message()? {
+    let mut input = Input::new()?;
+    if input.is_interactive() {
+        note!("/help lists the commands");
+    }
+    while let Some(text) = input.message()? {
         match text.trim() {
             "" => continue,
             "/exit" => break,
+            "/help" => {
+                note!("{HELP}");
+                continue;
+            }
             "/clear" => {
                 chat.messages = system.clone();
                 continue;
@@ -62,7 +74,7 @@ fn converse(session: &Session, args: &Args) -> Result<()> {
                 options.seed = None;
             }
             // Someone who is typing keeps the conversation, and can try a shorter message.
-            Err(error) if io::stdin().is_terminal() && error.is::<crate::Error>() => {
+            Err(error) if input.is_interactive() && error.is::<crate::Error>() => {
                 note!("error: {error:#}");
                 chat.messages.pop();
             }
@@ -80,30 +92,4 @@ fn answer(session: &Session, chat: &Chat, options: &ReplyOptions, json: bool) ->
         say!("{}", json!({ "text": text, "prompt_tokens": reply.prompt.len(), "cached_tokens": reply.cached_tokens }));
     }
     Ok(reply.as_message(&text)?)
-}
-
-/// `None` at the end of the input.
-fn read_message() -> Result<Option<String>> {
-    let mut message = String::new();
-    loop {
-        if io::stdin().is_terminal() {
-            write!(io::stderr(), "{} ", if message.is_empty() { '>' } else { '…' })?;
-        }
-        let Some(line) = read_line()? else {
-            return Ok(Some(message).filter(|message| !message.is_empty()));
-        };
-        match line.strip_suffix('\\') {
-            Some(start) => message += &format!("{start}\n"),
-            None => return Ok(Some(crate::io::plain_text(&(message + &line)))),
-        }
-    }
-}
-
-/// A line without its end. Erasing a letter at some terminals leaves a part of its UTF-8 behind.
-fn read_line() -> Result<Option<String>> {
-    let Some(bytes) = io::stdin().lock().split(b'\n').next().transpose()? else { return Ok(None) };
-    if str::from_utf8(&bytes).is_err() {
-        note!("the line is not UTF-8, so its other bytes are read as \u{fffd}");
-    }
-    Ok(Some(String::from_utf8_lossy(bytes.strip_suffix(b"\r").unwrap_or(&bytes)).into_owned()))
 }

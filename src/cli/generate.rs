@@ -1,6 +1,6 @@
 //! `tilegrad generate`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::output::print_data;
 use super::terminal::Terminal;
-use crate::commands::{LoadArgs, ReplyArgs, TemplateArgs, note_dropped, note_dropped_from};
-use crate::data::{DataSource, read_prompts};
+use crate::commands::{LoadArgs, ReplyArgs, TemplateArgs, downloads, note_dropped, note_dropped_from};
+use crate::data::{Columns, DataFiles, DataSource, read_questions};
 use crate::io::plain_text;
 use crate::models::{Chat, Message, Prompt, Reply, ReplyOptions, Session};
 use crate::train::Work;
@@ -23,9 +23,12 @@ pub struct Args {
     /// The text to continue, or with --chat to answer
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "data")]
     prompt: Option<String>,
-    /// Examples in JSON Lines or CSV. Each one's `prompt` or `messages` is answered, in order and many at once
-    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
-    data: Option<PathBuf>,
+    /// Examples, as `finetune` takes them. Each one's `prompt` or `messages` is answered, in order and many at once
+    #[arg(long, value_name = "PATH|NAME", num_args = 1.., conflicts_with = "prompt")]
+    data: Vec<PathBuf>,
+    /// Which of their columns hold which fields, as in prompt=question
+    #[arg(long, value_name = "FIELD=COLUMN,...", conflicts_with = "prompt")]
+    columns: Option<Columns>,
     /// The most examples that are decoded at once; they are fewer if memory is short [default: 32]
     #[arg(long, value_name = "N", conflicts_with = "prompt", value_parser = clap::value_parser!(u16).range(1..))]
     batch: Option<u16>,
@@ -48,9 +51,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let options = args.reply.over(ReplyOptions { tokens: 50, ..ReplyOptions::default() });
-    match &args.data {
-        Some(path) => args.answer_file(path, ReplyOptions { seed: options.seed.or(Some(0)), ..options }),
-        None => args.answer_one(args.as_asked(Prompt::Text(args.prompt.clone().unwrap_or_default())), options),
+    match &args.prompt {
+        Some(text) => args.answer_one(args.as_asked(Prompt::Text(text.clone())), options),
+        None => args.answer_data(ReplyOptions { seed: options.seed.or(Some(0)), ..options }),
     }
 }
 
@@ -106,9 +109,11 @@ impl Args {
         Ok(())
     }
 
-    fn answer_file(&self, path: &Path, options: ReplyOptions) -> Result<()> {
+    fn answer_data(&self, options: ReplyOptions) -> Result<()> {
         let terminal = Terminal::default();
-        let prompts = Vec::from_iter(read_prompts(DataSource::Path(path))?.into_iter().map(|x| self.as_asked(x)));
+        let files = DataFiles::find(&self.data, downloads(&terminal))?;
+        let questions = read_questions(DataSource::Files(&files), &self.columns.clone().unwrap_or_default())?;
+        let prompts = Vec::from_iter(questions.into_iter().map(|question| self.as_asked(question.prompt)));
         let session = self.session(&prompts, &options, &terminal)?;
         let device = session.model().device();
         let generate = || {

@@ -22,6 +22,7 @@ mod devices;
 mod embed;
 mod evaluate;
 mod generate;
+mod input;
 mod listing;
 mod output;
 mod predict;

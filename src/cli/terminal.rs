@@ -79,7 +79,7 @@ fn new_bar(bar: &Bar) -> ProgressBar {
 /// Spells a setting as its flag, with a value that can be pasted into a shell.
 pub fn as_flag(name: &str, value: Option<&str>) -> String {
     let flag = format!("--{}", name.replace('_', "-"));
-    let is_plain = |letter: char| letter.is_alphanumeric() || "-_./:".contains(letter);
+    let is_plain = |letter: char| letter.is_alphanumeric() || "-_./:=,".contains(letter);
     match value {
         None => flag,
         Some(value) if value.chars().all(is_plain) => format!("{flag} {value}"),

@@ -16,7 +16,7 @@ pub fn train(args: &TrainArgs) -> Result<()> {
 pub fn finetune(args: &FinetuneArgs) -> Result<()> {
     match args.dry_run {
         Some(target) => dry_run(args, target),
-        None => on_each_rank(&args.training, |world, terminal| args.run(world, terminal)),
+        None => on_each_rank(&args.training, |world, terminal| args.run(None, world, terminal)),
     }
 }
 
@@ -29,7 +29,7 @@ fn on_each_rank(args: &TrainingArgs, run: impl Fn(&World, &dyn Frontend) -> crat
 }
 
 fn dry_run(args: &FinetuneArgs, target: DryRun) -> Result<()> {
-    let (fitted, device) = args.plan(target, &Terminal::default())?;
+    let (fitted, device) = args.plan(target, None, &Terminal::default())?;
     if args.training.json {
         say!("{}", describe_plan(&fitted, &device));
     } else {

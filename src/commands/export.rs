@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::device::DeviceChoice;
 use super::frontend::{Frontend, downloads};
-use super::values::{FloatType, ModelName};
+use super::values::{FloatFormat, ModelName};
 use crate::Result;
 use crate::models::Quantization;
 use crate::train::Export;
@@ -29,7 +29,10 @@ declare! {
         quantize: Option<Quantization>,
         /// The type of matrices that are not quantised [default: f16 in a GGUF file, and f32 in a folder]
         #[arg(long, ignore_case = true, conflicts_with = "quantize")]
-        dtype: Option<FloatType>,
+        dtype: Option<FloatFormat>,
+        /// The name that a GGUF file gives the model [default: the base model's, and `fine-tuned` if there are adapters]
+        #[arg(long, value_name = "TEXT")]
+        name: Option<String>,
         /// Write only the LoRA adapters, as a GGUF file that llama.cpp applies to the base model
         #[arg(long, requires = "adapter")]
         adapter_only: bool,
@@ -51,7 +54,8 @@ impl ExportArgs {
             allow_other_base: self.allow_other_base,
             out: self.out.clone(),
             quantize: self.quantize,
-            dtype: self.dtype.map(FloatType::get),
+            dtype: self.dtype.map(FloatFormat::get),
+            name: self.name.clone(),
             adapter_only: self.adapter_only,
             overwrite: self.overwrite,
         };

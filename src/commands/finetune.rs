@@ -6,41 +6,73 @@ use super::device::{DryRun, either};
 use super::frontend::Frontend;
 use super::language::TemplateArgs;
 use super::report::Report;
+use super::rewards::RewardArgs;
 use super::training::{Finished, LoraArgs, TrainingArgs};
-use super::values::{Count, Data, ModelName, Quantize};
-use crate::data::Validation;
+use super::values::{Count, Data, GivenData, ModelName, NotNegative, Positive, Quantize};
+use crate::data::{Columns, FinetuneMethod, Validation};
 use crate::distributed::World;
 use crate::error::require;
 use crate::setting::{DRY_RUN, MERGE, OFFLOAD, OUT, RECOMPUTE, RESUME};
-use crate::train::{Finetune, MemoryOptions, PlanReport};
+use crate::train::{Finetune, MemoryOptions, PlanReport, Reward};
 use crate::{Device, Result};
 
+const METHODS: &str = "Methods";
 const MEMORY: &str = "Fitting in VRAM, by default with the fastest plan that fits";
 
 declare! {
-    /// Train a language model, or LoRA adapters for one, on a text or on examples in JSON or CSV
+    /// Train a language model, or LoRA adapters for one, on a text, on examples, on preferences or on rewards
     ///
     /// A text is split into examples of --context tokens. An example has `text`, `prompt` and `completion`, `instruction`
-    /// and `output`, `messages` or `conversations`, and the loss is on its answers only. The defaults are AdamW, clipping
-    /// at 1, batches of 4 and a cosine schedule after a warm-up: 1 epoch at 1e-4, or at 5e-4 for LoRA, and 300 steps at
-    /// 3e-3 for tiny. --out gets what `generate` loads, and so does Hugging Face's transformers or peft.
+    /// and `output`, `messages` or `conversations`, and the loss is on its answers only. With `chosen` and `rejected` the method is DPO,
+    /// with a `label` of true or false it is KTO, and with a reward it is GRPO. The defaults are AdamW, clipping at 1, batches of 4
+    /// and a cosine schedule after a warm-up: 1 epoch at 1e-4, or at 5e-4 for LoRA, and 300 steps at 3e-3 for tiny. DPO, KTO and
+    /// GRPO have 1e-6, or 5e-5 for LoRA. --out gets what `generate` loads, and so does Hugging Face's transformers or peft.
     #[command(mut_arg("out", |out| out.required_unless_present("dry_run")))]
     pub struct FinetuneArgs {
         /// A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF file, a folder, or
         /// `tiny` for a new byte-level model [default: the base model that --adapter names]
         #[arg(long, value_name = "NAME[@REVISION]|FILE|DIR|tiny", required_unless_present = "adapter")]
         model: Option<ModelName>,
-        /// A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
-        #[arg(long, value_name = "FILE", required_unless_present = "dry_run")]
-        data: Option<Data>,
-        /// Tokens in an example [default: 128 of a text, up to 1024 of an example, and no more than the model reads]
+        /// Files of text, JSON, CSV, Parquet or Arrow, a folder of them, or OWNER/NAME on the hub. The last two may end in :SPLIT
+        #[arg(long, value_name = "PATH|NAME", num_args = 1.., required_unless_present = "dry_run")]
+        data: Vec<Data>,
+        /// Which columns hold which fields, as in prompt=question,completion=answer
+        #[arg(long, value_name = "FIELD=COLUMN,...")]
+        columns: Option<Columns>,
+        /// Tokens in an example, or in a prompt of GRPO [default: 128 of a text, up to 1024 of an example, and no more than the model
+        /// reads]
         #[arg(long, value_name = "N")]
         context: Option<Count>,
-        /// The validation set: how many examples to draw for it, which may be 0, or other data [default: a tenth, up to 256]
-        #[arg(long, value_name = "N|FILE")]
+        /// The validation set: how many examples to draw for it, which may be 0, a share below 1, or other data [default: a tenth, up
+        /// to 256]
+        #[arg(long, value_name = "N|SHARE|PATH")]
         validation: Option<Validation>,
+        /// A chat template to train with, and to save: a Jinja file, chatml, one of the model's own, or another model's
+        #[arg(long, value_name = "NAME|FILE")]
+        chat_template: Option<ModelName>,
         #[command(flatten)]
         template: TemplateArgs,
+        /// Texts that each become one token, such as <tool>,</tool>. With adapters, this implies --train-embeddings
+        #[arg(long, value_name = "TOKENS", value_delimiter = ',', num_args = 1..)]
+        new_tokens: Vec<String>,
+
+        /// Supervised fine-tuning, preference pairs, labelled answers, or rewards [default: as the data's fields suggest]
+        #[arg(long, ignore_case = true, help_heading = METHODS)]
+        method: Option<FinetuneMethod>,
+        /// For DPO and KTO: how closely the model is held to what it was at the start [default: 0.1]
+        #[arg(long, value_name = "X", allow_negative_numbers = true, help_heading = METHODS)]
+        beta: Option<Positive>,
+        /// For GRPO: the samples of each prompt [default: 8]
+        #[arg(long, value_name = "N", help_heading = METHODS)]
+        samples: Option<Count>,
+        /// For GRPO: the most tokens in a sample [default: 512]
+        #[arg(long, value_name = "N", help_heading = METHODS)]
+        tokens: Option<Count>,
+        /// For GRPO: the temperature of sampling [default: 1]
+        #[arg(long, value_name = "X", allow_negative_numbers = true, help_heading = METHODS)]
+        temperature: Option<Positive>,
+        #[command(flatten)]
+        rewards: RewardArgs,
 
         /// Train nothing: plan a step of the full --context for a class of GPU, such as nvidia, or for the gpu that is here.
         /// With --data and --steps, also count the work of those real steps
@@ -67,6 +99,9 @@ declare! {
 
         #[command(flatten)]
         lora: LoraArgs,
+        /// Also train the embedding and the LM head, and save them with the adapters
+        #[arg(long, help_heading = "LoRA")]
+        train_embeddings: bool,
         /// Continue training these LoRA adapters, in place of new ones
         #[arg(long, value_name = "NAME|DIR", conflicts_with = "lora", help_heading = "LoRA")]
         adapter: Option<ModelName>,
@@ -86,27 +121,46 @@ declare! {
 }
 
 impl FinetuneArgs {
-    /// Trains, as one rank of `world`.
-    pub fn run(&self, world: &World, frontend: &dyn Frontend) -> Result<Finished> {
+    /// Trains, as one rank of `world`. `reward` is one more for GRPO.
+    pub fn run(&self, reward: Option<Reward>, world: &World, frontend: &dyn Frontend) -> Result<Finished> {
         require!(self.training.out.is_some(), "give {OUT}, the folder for the result");
-        self.training.run(&self.job()?, self.memory()?, world, frontend)
+        self.training.run(&self.job(reward)?, self.memory()?, world, frontend)
     }
 
     /// Plans the run on a device that stands in for `target`, and gives that device too.
-    pub fn plan(&self, target: DryRun, frontend: &dyn Frontend) -> Result<(PlanReport, Device)> {
+    pub fn plan(
+        &self,
+        target: DryRun,
+        reward: Option<Reward>,
+        frontend: &dyn Frontend,
+    ) -> Result<(PlanReport, Device)> {
         require!(!self.training.resume, "{DRY_RUN} cannot go with {RESUME}");
         let device = self.training.device.open_dry(target)?;
         let mut report = Report::new(frontend, self.training.json, &device, 1);
         let trainer = self.training.trainer(&device).memory(self.memory()?).on_event(|event| Ok(report.show(event)?));
-        Ok((self.job()?.plan(trainer)?, device))
+        Ok((self.job(reward)?.plan(trainer)?, device))
     }
 
-    fn job(&self) -> Result<Finetune> {
+    fn job(&self, reward: Option<Reward>) -> Result<Finetune> {
+        let GivenData { first_path, more_paths, records } = GivenData::of(&self.data)?;
         Ok(Finetune {
             model: self.model.as_ref().map(ModelName::get).unwrap_or_default(),
             architecture: None,
-            data: self.data.as_ref().and_then(Data::path).unwrap_or_default(),
-            records: self.data.as_ref().and_then(Data::records),
+            data: first_path.unwrap_or_default(),
+            more_data: more_paths,
+            records,
+            columns: self.columns.clone().unwrap_or_default(),
+            method: self.method,
+            beta: self.beta.map(Positive::get),
+            rewards: self.rewards.rewards(reward),
+            reward_timeout: self.rewards.timeout(),
+            samples: self.samples.map(Count::get),
+            tokens: self.tokens.map(Count::get),
+            temperature: self.temperature.map(Positive::get),
+            chat_template: self.chat_template.as_ref().map(ModelName::get),
+            new_tokens: self.new_tokens.clone(),
+            train_embeddings: self.train_embeddings,
+            lora_dropout: self.lora.lora_dropout.map(NotNegative::get),
             context: self.context.map(Count::get),
             validation: self.validation.clone(),
             chat_template_kwargs: self.template.variables(),

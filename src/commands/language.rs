@@ -27,6 +27,9 @@ declare! {
         /// Quantise the weights as they load
         #[arg(long, ignore_case = true)]
         quantize: Option<Quantize>,
+        /// A chat template to use in place of the model's: a Jinja file, chatml, one of the model's own, or another model's
+        #[arg(long, value_name = "NAME|FILE")]
+        chat_template: Option<ModelName>,
         #[command(flatten)]
         device: DeviceArgs,
     }
@@ -36,17 +39,21 @@ impl LoadArgs {
     /// Opens the device, and loads the model with room for `work`. Its draws start from seed 0.
     pub fn load(&self, work: Work, frontend: &dyn Frontend) -> Result<Session> {
         let device = self.device.open()?;
-        let inference = Inference {
+        let session = self.inference().load(work, &device, downloads(frontend))?;
+        device.set_seed(0);
+        Ok(session)
+    }
+
+    pub(super) fn inference(&self) -> Inference {
+        Inference {
             model: self.model.as_ref().map(ModelName::get).unwrap_or_default(),
             architecture: None,
             adapter: self.adapter.as_ref().map(ModelName::get),
             allow_other_base: self.allow_other_base,
             dtype: self.dtype.map(FloatType::get),
             quantize: self.quantize.map(Quantize::get),
-        };
-        let session = inference.load(work, &device, downloads(frontend))?;
-        device.set_seed(0);
-        Ok(session)
+            chat_template: self.chat_template.as_ref().map(ModelName::get),
+        }
     }
 }
 

@@ -8,8 +8,7 @@ use super::device::DeviceArgs;
 use super::frontend::{Frontend, counter, downloads};
 use super::train::SpellingArgs;
 use super::values::{Count, Data, ModelName};
-use super::wildcards;
-use crate::data::Preparation;
+use crate::data::{Preparation, wildcards};
 use crate::models::Repo;
 use crate::setting::{CHECKPOINT, MODEL};
 use crate::train::{Prediction, Trained};
@@ -26,7 +25,7 @@ declare! {
         /// The column that a model of texts reads [default: the one that it was trained on, or the only one]
         #[arg(long, value_name = "COLUMN")]
         text: Option<String>,
-        /// Images and folders of them, a CSV table, a .txt with a text on each line, a folder of IDX files, or an .npz with
+        /// Images and folders of them, a table in CSV, JSON Lines or Parquet, a .txt with a text on each line, a folder of IDX files, or an .npz with
         /// x_test and y_test. A path may have * and ? in it [default: the built-in 8×8 digits]
         #[arg(long, value_name = "PATH", num_args = 1..)]
         data: Vec<Data>,

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::frontend::{Bar, Downloads, Frontend};
 use crate::Device;
-use crate::setting::{EPOCHS, KEEP, PRECISION, RESUME, STEPS};
+use crate::setting::{EPOCHS, KEEP, PATIENCE, PRECISION, RESUME, STEPS};
 use crate::train::{Cost, Event, Metrics, Outcome, Precision, Record, Redone, TaskInfo};
 
 pub struct Report<'a> {
@@ -18,8 +18,8 @@ pub struct Report<'a> {
     ranks: usize,
     device: String,
     info: TaskInfo,
-    /// The validation loss before the first step.
-    first_loss: Option<f64>,
+    /// The validation set's figures before the first step.
+    first_figures: Vec<(String, f64)>,
     downloads: Downloads<'a>,
     bar: Bar,
     /// The JSON of each epoch so far.
@@ -43,7 +43,7 @@ impl<'a> Report<'a> {
             ranks,
             device: device.to_string(),
             info: TaskInfo::default(),
-            first_loss: None,
+            first_figures: Vec::new(),
             downloads: Downloads::new(frontend),
             bar: Bar::default(),
             epochs: Vec::new(),
@@ -64,9 +64,13 @@ impl<'a> Report<'a> {
                 self.info = info.clone();
                 self.begin(record, parameters, validation_examples)?;
             }
-            Event::ValidatedFirst { loss } => {
-                self.first_loss = Some(loss);
-                let line = format!("before  {} loss {loss:.4}", self.info.validation_name);
+            Event::Evaluated { metrics } => {
+                let figures = self.info.validation_figures(metrics);
+                let when = if metrics.step == 0 { "before".into() } else { format!("step {}", metrics.step) };
+                let line = format!("{when}  {}", self.in_words(&figures).trim_end());
+                if metrics.step == 0 {
+                    self.first_figures = figures;
+                }
                 if self.json { frontend.note(&line) } else { frontend.print(&line)? }
             }
             Event::EpochBegan { epoch, epochs, done, steps } => {
@@ -136,8 +140,8 @@ impl<'a> Report<'a> {
             object["redone_steps"] = json!(redone.steps());
             object["redone_in_f32"] = json!(redone.in_f32);
         }
-        if let Some(loss) = self.first_loss {
-            object[format!("first_{}", self.info.validation_key("loss"))] = json!(loss);
+        for (name, figure) in &self.first_figures {
+            object[format!("first_{name}")] = json!(figure);
         }
         if self.ranks > 1 {
             object["ranks"] = json!(self.ranks);
@@ -146,14 +150,19 @@ impl<'a> Report<'a> {
         object
     }
 
+    /// Each is followed by two spaces.
+    fn in_words(&self, figures: &[(String, f64)]) -> String {
+        let phrase = |(name, figure): &(String, f64)| {
+            format!("{} {figure:.4}{}  ", name.replace('_', " "), self.info.unit_of(name))
+        };
+        figures.iter().map(phrase).collect()
+    }
+
     fn epoch_in_words(&self, metrics: &Metrics, epochs: usize, cost: &Cost) -> String {
         let width = epochs.to_string().len();
         let mut line = format!("epoch {:>width$}/{epochs}  loss {:.4}  ", metrics.epoch, metrics.loss);
-        for (name, figure) in self.info.figures(metrics) {
-            if let Some(figure) = figure {
-                line += &format!("{} {figure:.4}  ", name.replace('_', " "));
-            }
-        }
+        let figures = self.info.figures(metrics).into_iter().filter_map(|(name, figure)| Some((name, figure?)));
+        line += &self.in_words(&Vec::from_iter(figures));
         line += &format!("{:.1} s  {} examples/s", cost.time.as_secs_f64(), rate(cost.examples_per_second));
         if self.ranks > 1 {
             let Communication { bytes, copying_ms, summing_ms, waiting_ms } = Communication::of(cost);
@@ -181,7 +190,11 @@ impl<'a> Report<'a> {
         self.frontend.note(&note);
     }
 
-    pub fn end(&self, Outcome { record, stopped, metrics, .. }: &Outcome, is_saved: bool) -> Result<()> {
+    pub fn end(
+        &self,
+        Outcome { record, stopped, is_out_of_patience, metrics, .. }: &Outcome,
+        is_saved: bool,
+    ) -> Result<()> {
         let frontend = self.frontend;
         let validation = self.info.validation_name;
         let step = record.step;
@@ -192,14 +205,24 @@ impl<'a> Report<'a> {
             frontend.note(&format!("stopped at step {step}{saved}"));
             return Ok(());
         }
-        if let Some(kept) = record.kept.as_ref().filter(|_| record.keeps_an_earlier_epoch()) {
+        if *is_out_of_patience {
+            let patience = PATIENCE.set_to(record.settings.patience);
             frontend.note(&format!(
-                "the model of epoch {} is kept, as the best on the {validation} examples; {} keeps the last",
-                kept.epoch,
+                "it ends early at step {step}, since the {validation} examples get no better: see {patience}"
+            ));
+        }
+        if let Some(kept) = record.kept.as_ref().filter(|_| record.keeps_an_earlier_epoch()) {
+            let ends_an_epoch = record.history.iter().any(|epoch| epoch.step == kept.step);
+            let when = if ends_an_epoch { format!("epoch {}", kept.epoch) } else { format!("step {}", kept.step) };
+            frontend.note(&format!(
+                "the model of {when} is kept, as the best on the {validation} examples; {} keeps the last",
                 KEEP.set_to("last")
             ));
         }
         let Some(metrics) = metrics else {
+            if *is_out_of_patience {
+                return Ok(());
+            }
             let epochs = record.history.len();
             frontend.note(&format!(
                 "the run is already at step {step}, after {epochs} epochs; give a higher {EPOCHS} or {STEPS} to go on"
@@ -212,8 +235,9 @@ impl<'a> Report<'a> {
         if let Some(plot) = record.curve.plot() {
             frontend.print(&format!("\n{plot}\n"))?;
         }
-        if let (Some(metric), Some(score)) = (self.info.metrics.first(), metrics.score) {
-            frontend.print(&format!("{validation} {} {score:.4}", metric.name()))?;
+        let loss = self.info.validation_key("loss");
+        if let Some(score) = self.info.validation_figures(metrics).into_iter().find(|(name, _)| *name != loss) {
+            frontend.print(self.in_words(&[score]).trim_end())?;
         }
         Ok(())
     }

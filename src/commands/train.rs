@@ -2,7 +2,7 @@
 
 use super::frontend::Frontend;
 use super::training::{Finished, LoraArgs, TrainingArgs};
-use super::values::{Count, Data, ModelName, Quantize};
+use super::values::{Count, Data, GivenData, ModelName, NotNegative, Quantize};
 use crate::Result;
 use crate::data::{DateOrder, Decimal, PictureOptions, Spelling, TableOptions, TargetKind};
 use crate::distributed::World;
@@ -16,10 +16,11 @@ declare! {
     /// at 2e-3, and a pretrained ResNet 3 at 3e-4, or at 3e-3 with --freeze. A pretrained transformer gets 3 epochs of AdamW
     /// in batches of 16, clipped at 1 and on a cosine: at 5e-5, at 5e-4 with --lora, or at 2e-3 with --freeze.
     pub struct TrainArgs {
-        /// A folder with a folder of images for each class, a CSV table, a folder of IDX files named as MNIST's, or an
-        /// .npz with x_train, y_train, x_test and y_test [default: the built-in 8×8 digits]
-        #[arg(long, value_name = "DIR|FILE.csv|FILE.npz")]
-        data: Option<Data>,
+        /// A folder with a folder of images for each class, a folder of IDX files named as MNIST's, an .npz with x_train, y_train,
+        /// x_test and y_test, or a table: files of CSV, JSON Lines, Parquet or Arrow, a folder of them, or OWNER/NAME[:SPLIT] on the
+        /// hub [default: the built-in 8×8 digits]
+        #[arg(long, value_name = "PATH|NAME", num_args = 1..)]
+        data: Vec<Data>,
         /// A small network that is sized from the data, mlp or cnn, or a pretrained one such as timm/resnet18.a1_in1k,
         /// facebook/dinov2-small or distilbert/distilbert-base-uncased [default: cnn for images, else mlp]
         #[arg(long, value_name = "mlp|cnn|NAME|DIR")]
@@ -87,18 +88,21 @@ impl SpellingArgs {
 impl TrainArgs {
     /// Trains, as one rank of `world`.
     pub fn run(&self, world: &World, frontend: &dyn Frontend) -> Result<Finished> {
-        self.training.run(&self.job(), MemoryOptions::default(), world, frontend)
+        self.training.run(&self.job()?, MemoryOptions::default(), world, frontend)
     }
 
-    fn job(&self) -> Classify {
-        Classify {
-            data: self.data.as_ref().and_then(Data::path),
-            records: self.data.as_ref().and_then(Data::records),
+    fn job(&self) -> Result<Classify> {
+        let GivenData { first_path, more_paths, records } = GivenData::of(&self.data)?;
+        Ok(Classify {
+            data: first_path,
+            more_data: more_paths,
+            records,
             model: self.model.as_ref().map(ModelName::get),
             freeze: self.freeze,
             lora: self.lora.lora.map(Count::get),
             lora_alpha: self.lora.lora_alpha,
             lora_targets: self.lora.lora_targets.clone(),
+            lora_dropout: self.lora.lora_dropout.map(NotNegative::get),
             quantize: self.lora.quantize.map(Quantize::get),
             pictures: PictureOptions {
                 image_size: self.image_size.map(Count::get),
@@ -114,6 +118,6 @@ impl TrainArgs {
                 numeric: self.numeric.clone(),
                 spelling: self.spelling.get(),
             },
-        }
+        })
     }
 }

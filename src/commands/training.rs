@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::device::{DeviceArgs, DeviceChoice};
 use super::frontend::Frontend;
 use super::report::Report;
-use super::values::{Count, NotNegative, Positive, Quantize};
+use super::values::{Amount, Count, NotNegative, Positive, Quantize};
 use crate::distributed::World;
 use crate::error::require;
 use crate::setting::{OUT, OVERWRITE};
@@ -26,6 +26,9 @@ declare! {
         /// The layers to adapt, such as q_proj,v_proj [default: the blocks' linear layers]
         #[arg(long, value_name = "NAMES", requires = "lora", value_delimiter = ',', num_args = 1..)]
         lora_targets: Vec<String>,
+        /// The dropout on the adapters' inputs [default: 0]
+        #[arg(long, value_name = "X", requires = "lora", allow_negative_numbers = true)]
+        lora_dropout: Option<NotNegative>,
         /// Quantise the frozen weights as they load: with --lora, that is QLoRA
         #[arg(long, ignore_case = true)]
         quantize: Option<Quantize>,
@@ -54,9 +57,9 @@ declare! {
         /// The learning-rate schedule after the warm-up: cosine decays it to a tenth
         #[arg(long)]
         schedule: Option<LrSchedule>,
-        /// Warm-up steps, over which the learning rate rises from zero
-        #[arg(long, value_name = "N")]
-        warmup: Option<usize>,
+        /// Warm-up steps, over which the learning rate rises from zero; below 1, a share of the run's steps
+        #[arg(long, value_name = "N|SHARE")]
+        warmup: Option<Amount>,
         /// The optimiser
         #[arg(long)]
         optimizer: Option<OptimizerKind>,
@@ -76,14 +79,21 @@ declare! {
         /// Seeds the initial weights, the order of the examples and dropout
         #[arg(long, value_name = "N")]
         seed: Option<u64>,
-        /// The model to end with: the best epoch's on the validation set, or the last [default: best, but last for arrays]
+        /// The model to end with: the best on the validation set, or the last [default: best, but last for arrays, and for a fine-tune
+        /// with under 20 validation examples]
         #[arg(long)]
         keep: Option<Keep>,
+        /// Also measure the validation set, and save, every so many steps; 0 for only after each epoch
+        #[arg(long, value_name = "N")]
+        eval_every: Option<usize>,
+        /// Early stopping: end after so many evaluations that are no better than the best; 0 for never
+        #[arg(long, value_name = "N")]
+        patience: Option<usize>,
 
         /// Print one line of JSON for each epoch, and nothing else
         #[arg(long, help_heading = "Output")]
         json: bool,
-        /// Save a checkpoint and metrics.csv here after each epoch and on Ctrl-C, and the model at the end
+        /// Save a checkpoint and metrics.csv here after each epoch and on Ctrl-C, a log of every step, and the model at the end
         #[arg(long, value_name = "DIR", help_heading = "Output")]
         out: Option<PathBuf>,
         /// Also save a checkpoint each time that this many steps have been taken
@@ -169,13 +179,19 @@ impl TrainingArgs {
         settings.accumulate = self.accumulate.map_or(settings.accumulate, Count::get);
         settings.lr = self.lr.map_or(settings.lr, Positive::get);
         settings.schedule = self.schedule.unwrap_or(settings.schedule);
-        settings.warmup = self.warmup.unwrap_or(settings.warmup);
+        match self.warmup {
+            Some(Amount::Count(steps)) => (settings.warmup, settings.warmup_share) = (steps, 0.0),
+            Some(Amount::Share(share)) => (settings.warmup, settings.warmup_share) = (0, share),
+            None => {}
+        }
         settings.optimizer = self.optimizer.unwrap_or(settings.optimizer);
         settings.momentum = self.momentum.map_or(settings.momentum, NotNegative::get);
         settings.weight_decay = self.weight_decay.map(NotNegative::get).or(settings.weight_decay);
         settings.clip = self.clip.map_or(settings.clip, NotNegative::get);
         settings.precision = self.precision.unwrap_or(settings.precision);
         settings.keep = self.keep.unwrap_or(settings.keep);
+        settings.eval_every = self.eval_every.unwrap_or(settings.eval_every);
+        settings.patience = self.patience.unwrap_or(settings.patience);
         settings.seed = self.seed.unwrap_or(settings.seed);
     }
 }

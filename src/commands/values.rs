@@ -10,9 +10,10 @@ use clap::builder::PossibleValue;
 use serde_json::{Map, Value};
 
 use super::keywords::{KeywordValue, text_of};
-use crate::data::{DataSource, DateOrder, Decimal, Records, TargetKind, Validation};
+use crate::data::{Columns, DataSource, DateOrder, Decimal, FinetuneMethod, Records, TargetKind, Validation};
 use crate::models::Quantization;
-use crate::train::{Keep, LrSchedule, OptimizerKind, Precision};
+use crate::setting::DATA;
+use crate::train::{Keep, LrSchedule, OptimizerKind, Precision, Reward};
 use crate::{AdapterClass, DType, Format};
 
 /// Makes keyword values of types that are read from text, given each one's type in Python.
@@ -44,6 +45,7 @@ from_text! {
     Positive => "float",
     NotNegative => "float" where ZERO_IS_OFF = true,
     Bytes => "int | str",
+    Amount => "int | float" where ZERO_IS_OFF = true,
     AdapterClass => "str",
 }
 
@@ -129,6 +131,55 @@ impl FromStr for Positive {
 impl Positive {
     pub fn get(self) -> f64 {
         self.0
+    }
+}
+
+/// A whole number, or a share below 1.
+#[derive(Clone, Copy, Debug)]
+pub enum Amount {
+    Count(usize),
+    Share(f64),
+}
+
+impl FromStr for Amount {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let share = || text.parse().ok().filter(|share| (0.0..1.0).contains(share)).map(Self::Share);
+        text.parse()
+            .ok()
+            .map(Self::Count)
+            .or_else(share)
+            .ok_or("expected a whole number, or a share below 1 such as 0.1")
+    }
+}
+
+/// A reward that is built in.
+#[derive(Clone, Debug)]
+pub struct RewardName(pub Reward);
+
+impl FromStr for RewardName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Reward::named(text).map(Self).ok_or("expected one of exact, number, json")
+    }
+}
+
+from_text! {
+    RewardName => "Reward",
+}
+
+impl KeywordValue for Columns {
+    fn annotation() -> String {
+        "Mapping[str, str] | str".into()
+    }
+
+    fn from_json(value: Value) -> Result<Self, String> {
+        let Value::Object(entries) = value else { return text_of(value)?.parse() };
+        let pairs: Option<Vec<_>> =
+            entries.iter().map(|(field, column)| Some((field.as_str(), column.as_str()?))).collect();
+        Self::new(pairs.ok_or("expected a column's name for each field")?)
     }
 }
 
@@ -230,13 +281,33 @@ impl Data {
             Self::Records(records) => DataSource::Records(records),
         }
     }
+}
 
-    pub(super) fn path(&self) -> Option<PathBuf> {
-        if let Self::Path(path) = self { Some(path.clone()) } else { None }
-    }
+/// All that a setting of [`Data`] was given: some paths, or examples in memory.
+#[derive(Default)]
+pub struct GivenData {
+    pub first_path: Option<PathBuf>,
+    pub more_paths: Vec<PathBuf>,
+    pub records: Option<Records>,
+}
 
-    pub(super) fn records(&self) -> Option<Records> {
-        if let Self::Records(records) = self { Some(records.clone()) } else { None }
+impl GivenData {
+    pub fn of(all: &[Data]) -> crate::Result<Self> {
+        if let [Data::Records(records)] = all {
+            return Ok(Self { records: Some(records.clone()), ..Self::default() });
+        }
+        let path = |data: &Data| match data {
+            Data::Path(path) => Ok(path.clone()),
+            Data::Records(_) => {
+                Err(crate::Error::job(format_args!("{DATA} may be several paths, but only one table in memory")))
+            }
+        };
+        let mut paths = all.iter().map(path);
+        Ok(Self {
+            first_path: paths.next().transpose()?,
+            more_paths: paths.collect::<crate::Result<_>>()?,
+            records: None,
+        })
     }
 }
 
@@ -259,10 +330,6 @@ impl KeywordValue for Data {
     fn from_json(mut value: Value) -> Result<Self, String> {
         match records_in(&mut value) {
             Some(records) => Ok(Self::Records(records)),
-            // Strings in a list might be the names of files as well as texts.
-            None if value.is_array() => {
-                Err(r#"expected one path, or dicts, as in [{"text": t} for t in texts]"#.into())
-            }
             None => Ok(Self::Path(text_of(value)?.into())),
         }
     }
@@ -272,15 +339,16 @@ impl KeywordValue for Validation {
     const ZERO_IS_OFF: bool = true;
 
     fn annotation() -> String {
-        "int | Data".into()
+        "int | float | Data".into()
     }
 
     fn from_json(mut value: Value) -> Result<Self, String> {
         match records_in(&mut value) {
             Some(records) => Ok(Self::Records(records)),
-            None if value.is_number() && !value.is_u64() => {
-                Err("expected a whole number of examples, 0 or more".into())
-            }
+            None if value.is_number() => Ok(match Amount::from_json(value)? {
+                Amount::Count(count) => Self::Drawn(count),
+                Amount::Share(share) => Self::Share(share),
+            }),
             None => Ok(text_of(value)?.as_str().into()),
         }
     }
@@ -306,7 +374,19 @@ impl FloatType {
     }
 }
 
+/// The formats that weights can be written in, unquantised.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FloatFormat(Format);
+
+impl FloatFormat {
+    pub fn get(self) -> Format {
+        self.0
+    }
+}
+
 choices! {
+    FloatFormat { "f32" => FloatFormat(Format::F32), "f16" => FloatFormat(Format::F16), "bf16" => FloatFormat(Format::BF16) }
+    FinetuneMethod { "sft" => FinetuneMethod::Sft, "dpo" => FinetuneMethod::Dpo, "kto" => FinetuneMethod::Kto, "grpo" => FinetuneMethod::Grpo }
     Quantize { "q8_0" => Quantize(Format::Q8_0), "q4_k" => Quantize(Format::Q4_K) }
     Quantization { "q8_0" => Quantization::To(Format::Q8_0), "q4_k" => Quantization::To(Format::Q4_K), "same" => Quantization::Same }
     FloatType { "f32" => FloatType(DType::F32), "f16" => FloatType(DType::F16) }

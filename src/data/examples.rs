@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use flate2::Crc;
 
+use super::length::{GroupLimits, Length, USUAL_BATCH_COST, group_by_length};
 use super::split::select;
+#[cfg(feature = "hub")]
+use super::text_example::TextExample;
 use crate::error::with_room;
 use crate::io::Parsed;
 use crate::{Device, Error, Result, Tensor};
@@ -45,28 +48,16 @@ pub trait Source: Send + Sync {
         Length::ONE
     }
 
-    /// An example's tokens, if it is a language model's.
+    /// A language model's example. One that is tokenised only now may turn out to be several, or none.
     #[cfg(feature = "hub")]
-    fn sequences(&self, _index: usize) -> &[crate::models::Example] {
-        &[]
+    fn texts(&self, _index: usize) -> Result<Vec<Arc<TextExample>>> {
+        Ok(Vec::new())
     }
 
     /// About how many tokens of padding cost as much as one more batch does.
     fn batch_cost(&self) -> usize {
-        16
+        USUAL_BATCH_COST
     }
-}
-
-/// An example's length, in tokens.
-#[derive(Clone, Copy)]
-pub struct Length {
-    pub unpadded: usize,
-    /// The sequence length of a batch in which this example is the longest.
-    pub padded: usize,
-}
-
-impl Length {
-    const ONE: Self = Self { unpadded: 1, padded: 1 };
 }
 
 pub enum Targets {
@@ -162,10 +153,10 @@ impl Examples {
         if let Targets::Classes(labels) = &*self.targets { labels } else { &[] }
     }
 
-    /// An example's tokens and loss mask, if it is a language model's. A chat that is split by answer may have several.
+    /// See [`Source::texts`].
     #[cfg(feature = "hub")]
-    pub fn sequences(&self, index: usize) -> &[crate::models::Example] {
-        if index < self.len() { self.source.sequences(index) } else { &[] }
+    pub(crate) fn texts(&self, index: usize) -> Result<Vec<Arc<TextExample>>> {
+        self.source.texts(index)
     }
 
     /// One more than the largest label.
@@ -186,32 +177,8 @@ impl Examples {
     /// Splits `indices` into batches of at most `rows` examples and `tokens` tokens, with padding. Examples of similar
     /// length go together, to keep padding low. If all have one length, they keep their order.
     pub fn grouped(&self, indices: &[usize], rows: usize, tokens: usize) -> Vec<Vec<usize>> {
-        /// The share of padding that is worth a batch of its own, beyond a few tokens.
-        const MAX_PADDING_SHARE: f64 = 0.08;
         let length = |index: usize| if index < self.len() { self.source.length(index) } else { Length::ONE };
-        let mut sorted = indices.to_vec();
-        let mut batches = Vec::<Vec<usize>>::new();
-        let mut unpadded_tokens = 0;
-        sorted.sort_by_key(|&index| std::cmp::Reverse(length(index).padded));
-        for index in sorted {
-            let Length { unpadded, padded } = length(index);
-            let has_room = |batch: &&mut Vec<usize>| {
-                let batch_length = length(batch[0]).padded;
-                let count = batch.len() + 1;
-                let pads_little = batch_length == padded
-                    || (batch_length * count) as f64
-                        <= (unpadded_tokens + unpadded + self.source.batch_cost()) as f64 * (1.0 + MAX_PADDING_SHARE);
-                count <= rows && batch_length * count <= tokens && pads_little
-            };
-            if let Some(batch) = batches.last_mut().filter(has_room) {
-                batch.push(index);
-                unpadded_tokens += unpadded;
-            } else {
-                batches.push(vec![index]);
-                unpadded_tokens = unpadded;
-            }
-        }
-        batches
+        group_by_length(indices, length, GroupLimits { rows, tokens, batch_cost: self.source.batch_cost() })
     }
 
     /// The length of a batch that holds the longest example, if they are sequences.

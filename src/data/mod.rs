@@ -19,11 +19,14 @@
 mod arrays;
 mod batches;
 mod examples;
+pub(crate) mod length;
 #[cfg(feature = "hub")]
 mod readers;
 mod report;
 mod sequences;
 mod split;
+#[cfg(feature = "hub")]
+mod text_example;
 
 pub use arrays::ArrayPreparation;
 pub use batches::Batches;
@@ -34,6 +37,10 @@ pub use report::DataReport;
 pub use sequences::{pad_sequences, pad_sequences_to};
 use serde::{Deserialize, Serialize};
 pub use split::permutation;
+#[cfg(feature = "hub")]
+pub use text_example::Question;
+#[cfg(feature = "hub")]
+pub(crate) use text_example::TextExample;
 
 /// Examples to train on, and others of the same shape to test on.
 ///

@@ -9,34 +9,15 @@ use crate::{Error, Result};
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     let bytes = fs::read(path).map_err(|error| Error::file(path, error))?;
+    check_start(path, &bytes).map(|()| bytes)
+}
+
+/// Fails if a file that starts with these bytes has no contents of its own.
+pub fn check_start(path: &Path, bytes: &[u8]) -> Result<()> {
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(Error::file(path, "this is a Git LFS pointer; fetch the file itself with `git lfs pull`"));
     }
-    if bytes.is_empty() { Err(Error::file(path, "the file is empty")) } else { Ok(bytes) }
-}
-
-/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark. Every line ends in `\n`.
-pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
-    let bytes = read(path.as_ref())?;
-    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let cause = if text.contains('\0') {
-        "the file has zero bytes: it is UTF-32, UTF-16 with no byte-order mark, or not text".into()
-    } else if is_malformed && encoding != encoding_rs::UTF_8 {
-        "the file is damaged UTF-16".into()
-    } else if is_malformed {
-        let line = 1 + text.chars().take_while(|&x| x != char::REPLACEMENT_CHARACTER).filter(|&x| x == '\n').count();
-        format!("line {line} is not UTF-8: it may be Windows-1252 or another code page, or cut short")
-    } else if text.trim().is_empty() {
-        return Err(Error::file(path, "the file is empty: it holds no text"));
-    } else {
-        return Ok(plain_text(&text));
-    };
-    Err(Error::file(path, format_args!("{cause}; save it as UTF-8")))
-}
-
-/// `text` without a byte-order mark, and with every line ending as `\n`.
-pub fn plain_text(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+    if bytes.is_empty() { Err(Error::file(path, "the file is empty")) } else { Ok(()) }
 }
 
 /// The path of `name` in `folder`. The name may come from another file, so one that leads outside is an error.

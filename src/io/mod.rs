@@ -30,10 +30,11 @@ pub(crate) mod partial;
 pub(crate) mod pieces;
 mod quantize;
 mod safetensors;
+pub(crate) mod text;
 
 pub use checkpoint::{load_checkpoint, save_checkpoint};
 pub use config::Config;
-pub use file::{path_to_write, path_within, plain_text, read_text, remove_file, write_atomically};
+pub use file::{path_to_write, path_within, remove_file, write_atomically};
 pub use gguf::{Gguf, GgufPiece, GgufTensor};
 pub use idx::load_idx;
 #[cfg(feature = "data")]
@@ -44,6 +45,7 @@ pub use safetensors::{
     load_safetensors, load_safetensors_with_metadata, safetensors_from_bytes, safetensors_to_bytes, save_safetensors,
     save_safetensors_with_metadata,
 };
+pub use text::{plain_text, read_text};
 
 use std::collections::BTreeMap;
 

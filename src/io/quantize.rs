@@ -29,6 +29,7 @@ pub fn quantize(format: Format, weights: &[f32], rounding: Rounding) -> Result<V
     let mut blocks = match rounding {
         Rounding::OnScalesOf(blocks) => blocks.to_vec(),
         Rounding::Stochastic if format == Format::BF16 => return Ok(stochastic_bf16(weights)),
+        Rounding::Automatic if format == Format::BF16 && were_bf16(weights) => return Ok(stochastic_bf16(weights)),
         Rounding::Nearest | Rounding::Automatic | Rounding::Stochastic => encode(format, weights)?,
     };
     let is_final = match rounding {
@@ -65,6 +66,13 @@ fn were_quantized(format: Format, blocks: &[u8], weights: &[f32]) -> Result<bool
     let usual = if format == Format::Q4_K { 0.25 } else { 0.08 };
     let by_chance = 3.0 / (sample.len() as f32).sqrt();
     Ok(format.alignment(&blocks[..format.bytes(sample.len())], sample)? > usual + by_chance)
+}
+
+/// Of any other weights, half are within a quarter of a step from a level.
+fn were_bf16(weights: &[f32]) -> bool {
+    let sample = &weights[..weights.len().min(4 * PART_LEN)];
+    let near = sample.iter().filter(|weight| (weight.to_bits() as i16).unsigned_abs() < 1 << 14).count();
+    near as f32 / sample.len() as f32 > 0.52 + 2.0 / (sample.len() as f32).sqrt()
 }
 
 fn stochastic_bf16(weights: &[f32]) -> Vec<u8> {

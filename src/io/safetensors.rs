@@ -10,7 +10,7 @@ use serde_json::{Map, json};
 
 use super::array::{Array, Arrays, Number, download, upload};
 use super::{Metadata, Parsed, Tensors, file};
-use crate::{DType, Device, Error, Result};
+use crate::{Device, Error, Result};
 
 const METADATA_KEY: &str = "__metadata__";
 
@@ -125,11 +125,10 @@ pub(crate) fn write(path: &Path, arrays: &Arrays, metadata: &Metadata) -> Result
 /// Writes a model's tensors, whose bytes `write` gives when it is told which of the `entries` is next.
 pub(crate) fn save_safetensors_in_pieces(
     path: &Path,
-    entries: &[(&str, DType, &[usize])],
+    entries: &[(&str, Number, &[usize])],
     mut write: impl FnMut(usize, &mut BufWriter<File>) -> Result<()>,
 ) -> Result<()> {
-    let entries: Vec<_> =
-        entries.iter().map(|&(name, dtype, shape)| Entry { name, number: Number::of(dtype), shape }).collect();
+    let entries: Vec<_> = entries.iter().map(|&(name, number, shape)| Entry { name, number, shape }).collect();
     let metadata = Metadata::from([("format".into(), "pt".into())]);
     let (header, order) = header_of(&entries, &metadata).map_err(|cause| Error::file(path, cause))?;
     file::write_in_pieces(path, |file| {

@@ -1,8 +1,13 @@
 //! A session's answers to many prompts at once.
 
-use super::generate_batch::{BatchGeneration, Request};
+use std::borrow::Cow;
+
+use serde_json::{Value, json};
+
+use super::generate_batch::{BatchGeneration, Request, seeded};
 use super::session::text_of;
-use super::{Chat, Message, ReplyOptions, Session, TextStream};
+use super::{Chat, Message, ReplyOptions, Session, TextStream, Tokenizer};
+use crate::io::plain_text;
 use crate::{Error, Result, Tensor};
 
 /// What a [`Session`] is asked.
@@ -17,6 +22,40 @@ pub enum Prompt {
 }
 
 impl Prompt {
+    /// Itself, but for an instruction that `tokenizer` has no template for, which is text.
+    pub fn for_tokenizer(&self, tokenizer: &Tokenizer) -> Cow<'_, Self> {
+        match self {
+            Self::Instruction(chat) if !tokenizer.has_chat_template() && chat.variables.is_empty() => {
+                alpaca_prompt(&chat.messages).map_or(Cow::Borrowed(self), |text| Cow::Owned(Self::Text(text)))
+            }
+            _ => Cow::Borrowed(self),
+        }
+    }
+
+    /// Its tokens, up to where the answer starts.
+    pub fn tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<i32>> {
+        match &*self.for_tokenizer(tokenizer) {
+            Self::Text(text) => tokenizer.encode_with_special_tokens(&plain_text(text)),
+            Self::Chat(chat) | Self::Instruction(chat) => tokenizer.chat_prompt_with(chat),
+        }
+    }
+
+    /// A string, or a list of messages with `role` and `content`.
+    pub fn as_json(&self) -> Value {
+        let as_object = |message: &Message| {
+            let mut object =
+                json!({ "role": message.role, "content": message.content.clone() + &message.parts.concat() });
+            for (name, value) in &message.fields {
+                object[name] = value.clone();
+            }
+            object
+        };
+        match self {
+            Self::Text(text) => json!(text),
+            Self::Chat(chat) | Self::Instruction(chat) => chat.messages.iter().map(as_object).collect(),
+        }
+    }
+
     /// All of its text, without any template.
     pub fn whole_text(&self) -> String {
         match self {
@@ -90,13 +129,7 @@ impl Session {
         let mut texts = Vec::new();
         let mut asked = Vec::new();
         for (number, prompt) in (1..).zip(prompts) {
-            let as_text = match prompt {
-                Prompt::Instruction(chat) if !self.tokenizer().has_chat_template() && chat.variables.is_empty() => {
-                    alpaca_prompt(&chat.messages).map(Prompt::Text)
-                }
-                _ => None,
-            };
-            let prompt = as_text.as_ref().unwrap_or(prompt);
+            let prompt = &*prompt.for_tokenizer(self.tokenizer());
             let prepared = match prompt {
                 Prompt::Text(text) => self.continuing(text, options).map(|text| (text, 0)),
                 Prompt::Chat(chat) | Prompt::Instruction(chat) => self.answering(chat, options),
@@ -112,7 +145,7 @@ impl Session {
             Some(seed) => seed,
             None => Tensor::randint([], 0..1 << 24, self.model().device())?.item::<i32>()? as u64,
         };
-        let generation = BatchGeneration::new(self.model(), texts, sampling, seed)?;
+        let generation = BatchGeneration::new(self.model(), seeded(texts, seed), sampling)?;
         Ok(Answers { session: self, generation, asked: asked.into_iter() })
     }
 }
@@ -129,20 +162,26 @@ impl Answers<'_> {
     }
 
     fn answer(&self, asked: Asked, Request { text: continuation, new_tokens, .. }: Request) -> Result<Answer> {
-        let tokenizer = self.session.tokenizer();
-        let mut stream = TextStream::new(tokenizer, if asked.is_chat { &[] } else { &asked.tokens });
-        let mut text = String::new();
-        for &token in &new_tokens {
-            text += &text_of(token, &continuation, tokenizer, &mut stream)?;
-        }
-        text += &stream.finish()?;
+        let before: &[i32] = if asked.is_chat { &[] } else { &asked.tokens };
         Ok(Answer {
-            text,
+            text: self.session.tokenizer().reply_text(before, &new_tokens, &continuation.stop_tokens)?,
             prompt: asked.tokens,
             new_tokens,
             dropped_messages: asked.dropped_messages,
             dropped_tokens: continuation.dropped.len(),
         })
+    }
+}
+
+impl Tokenizer {
+    /// The text that `new_tokens` add to the text `before` them, as a reply shows it. A special token among the `stop_tokens` is left out.
+    pub fn reply_text(&self, before: &[i32], new_tokens: &[i32], stop_tokens: &[i32]) -> Result<String> {
+        let mut stream = TextStream::new(self, before);
+        let mut text = String::new();
+        for &token in new_tokens {
+            text += &text_of(token, stop_tokens, self, &mut stream)?;
+        }
+        Ok(text + &stream.finish()?)
     }
 }
 

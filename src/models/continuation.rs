@@ -43,6 +43,11 @@ impl Continuation {
         })
     }
 
+    /// With none of the model's generation settings.
+    pub fn unbiased(self, stop_tokens: &[i32]) -> Self {
+        Self { bias: LogitBias::default(), stop_tokens: stop_tokens.to_vec(), ..self }
+    }
+
     pub fn keep(&mut self, count: usize) {
         self.kept = self.kept.max(count);
     }

@@ -31,6 +31,17 @@ pub struct BatchGeneration<'a> {
     generated_tokens: usize,
 }
 
+/// One sequence for [`LanguageModel::sample_batch`] to sample.
+#[derive(Clone, Copy, Debug)]
+pub struct Rollout<'a> {
+    /// The tokens that it follows.
+    pub prompt: &'a [i32],
+    /// The most new tokens. It also ends where the context window does.
+    pub max_tokens: usize,
+    /// Decides its draws, whatever else is in the batch.
+    pub seed: u64,
+}
+
 #[derive(Debug)]
 pub(super) struct Request {
     place: usize,
@@ -58,24 +69,44 @@ impl LanguageModel {
         seed: u64,
     ) -> Result<BatchGeneration<'_>> {
         let texts = prompts.iter().map(|prompt| Continuation::new(self, prompt.as_ref(), count));
-        BatchGeneration::new(self, texts.collect::<Result<_>>()?, sampling, seed)
+        BatchGeneration::new(self, seeded(texts.collect::<Result<_>>()?, seed), sampling)
+    }
+
+    /// Samples from the model's own distribution at `temperature`, as reinforcement learning needs: none of its generation settings
+    /// apply. Rollouts of one prompt that follow one another read it once.
+    pub fn sample_batch(
+        &self,
+        rollouts: &[Rollout],
+        temperature: f64,
+        stop_tokens: &[i32],
+    ) -> Result<BatchGeneration<'_>> {
+        let text = |&Rollout { prompt, max_tokens, seed }: &Rollout| {
+            let count = max_tokens.min((self.context_length() + 1).saturating_sub(prompt.len()));
+            Ok((Continuation::new(self, prompt, count)?.unbiased(stop_tokens), seed))
+        };
+        BatchGeneration::new(
+            self,
+            rollouts.iter().map(text).collect::<Result<_>>()?,
+            Sampling::temperature(temperature),
+        )
     }
 }
 
+/// Each text with `seed`, or if it is repeated with the next one.
+pub(super) fn seeded(texts: Vec<Continuation>, seed: u64) -> Vec<(Continuation, u64)> {
+    let mut repeats: HashMap<Vec<i32>, u64> = HashMap::new();
+    let with_seed = |text: Continuation| {
+        let earlier = *repeats.entry(text.tokens.clone()).and_modify(|count| *count += 1).or_default();
+        (text, seed.wrapping_add(earlier))
+    };
+    texts.into_iter().map(with_seed).collect()
+}
+
 impl<'a> BatchGeneration<'a> {
-    pub(super) fn new(
-        model: &'a LanguageModel,
-        texts: Vec<Continuation>,
-        sampling: Sampling,
-        seed: u64,
-    ) -> Result<Self> {
+    pub(super) fn new(model: &'a LanguageModel, texts: Vec<(Continuation, u64)>, sampling: Sampling) -> Result<Self> {
         sampling.check()?;
-        let mut repeats: HashMap<Vec<i32>, u64> = HashMap::new();
-        let capacity = texts.iter().map(|text| text.longest(model)).max().unwrap_or(0);
-        let request = |(place, text): (usize, Continuation)| {
-            let earlier = repeats.entry(text.tokens.clone()).and_modify(|count| *count += 1).or_default();
-            Request { place, seed: seed.wrapping_add(*earlier), text, new_tokens: Vec::new() }
-        };
+        let capacity = texts.iter().map(|(text, _)| text.longest(model)).max().unwrap_or(0);
+        let request = |(place, (text, seed))| Request { place, seed, text, new_tokens: Vec::new() };
         Ok(Self {
             model,
             sampling,

@@ -34,6 +34,7 @@ const EOS_KEY: &str = "eos_token_id";
 /// ```
 #[derive(Debug)]
 pub struct LanguageModel {
+    pub(super) name: String,
     pub(super) decoder: Arc<dyn Decoder>,
     pub(super) lm_head: LmHead,
     /// Whether `peft` knows its layers as those of `model.language_model`, as in a multimodal Gemma.
@@ -81,6 +82,7 @@ impl LanguageModel {
         let usual = decoder.outline().usual_end.filter(|_| !config.entries.contains_key(EOS_KEY));
         let stop_tokens = stop_tokens(&config)?.unwrap_or(Vec::from_iter(usual));
         Ok(Self {
+            name: decoder.outline().name.into(),
             lm_head: LmHead::of(decoder.clone()),
             decoder,
             is_nested,
@@ -118,18 +120,26 @@ impl LanguageModel {
     pub fn save_merged(&self, folder: impl AsRef<Path>) -> Result<()> {
         // The weights are what may fail, and an older model's must not be left beside a new config.
         Merged::save(&Merged::all(self)?, &folder, Weights::FILE)?;
+        let suits_f16 = self.outline().embedding.weight.dtype() == DType::F16 && !self.decoder.outgrows_f16();
+        self.save_config(folder.as_ref(), if suits_f16 { "float16" } else { "float32" })
+    }
+
+    /// [`save_merged`](Self::save_merged), in bf16.
+    pub fn save_merged_in_bf16(&self, folder: impl AsRef<Path>) -> Result<()> {
+        Merged::save_in_bf16(&Merged::all(self)?, &folder, Weights::FILE)?;
+        self.save_config(folder.as_ref(), "bfloat16")
+    }
+
+    fn save_config(&self, folder: &Path, dtype: &str) -> Result<()> {
         let mut config = self.config.clone();
-        let Outline { class, embedding, .. } = self.outline();
-        config.set("architectures", vec![class]);
+        config.set("architectures", vec![self.outline().class]);
         config.entries.shift_remove("quantization_config");
-        let dtype =
-            if embedding.weight.dtype() == DType::F16 && !self.decoder.outgrows_f16() { "float16" } else { "float32" };
         // Where the config names no type, `transformers` takes that of the weights.
         if config.entries.contains_key("torch_dtype") {
             config.set("torch_dtype", dtype);
         }
         config.set("dtype", dtype);
-        config.save(io::path_to_write(&folder, Config::FILE)?)?;
+        config.save(io::path_to_write(folder, Config::FILE)?)?;
         self.save_generation_settings(folder)
     }
 
@@ -162,6 +172,16 @@ impl LanguageModel {
         Ok(())
     }
 
+    /// The name that a GGUF file of it gets: by default that of the file or folder that it was loaded from.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Changes its [`name`](Self::name).
+    pub fn set_name(&mut self, name: impl Into<String>) {
+        self.name = name.into();
+    }
+
     /// Its `config.json`, or of a multimodal model the text part's.
     pub fn config(&self) -> &Config {
         &self.config
@@ -189,6 +209,11 @@ impl LanguageModel {
         }
         self.activations = dtype;
         Ok(())
+    }
+
+    /// The float type of the activations.
+    pub fn activations(&self) -> DType {
+        self.activations
     }
 
     /// The sampling that `generation_config.json` asks for, with `usual` for what it leaves open. It warns of each

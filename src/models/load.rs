@@ -8,7 +8,7 @@ use super::language::Source;
 use super::multimodal::text_name;
 use super::{GENERATION_FILE, LanguageModel, LoadOptions, Storage, fused, generation_config, gguf};
 use crate::io::{Config, Gguf};
-use crate::nn::{MemoryPlan, Module, Placement, Visitor, Weights, Workload};
+use crate::nn::{Lora, MemoryPlan, Module, Placement, Visitor, Weights, Workload};
 use crate::{DType, Device, Error, Format, Param, Result};
 
 const HEAD: &str = "lm_head.weight";
@@ -28,9 +28,13 @@ impl LanguageModel {
         let start = Start::unloaded(options.dtype, device);
         let is_gguf = Gguf::is_gguf(path);
         let mut gguf_file_type = None;
+        let absolute = std::path::absolute(path).unwrap_or_default();
+        let mut name =
+            if is_gguf { absolute.file_stem() } else { absolute.file_name() }.map(|x| x.display().to_string());
         let (mut model, weights) = if is_gguf {
             let file = Gguf::open(path)?;
             gguf_file_type = file.metadata.get("general.file_type").ok().flatten();
+            name = file.metadata.get("general.name").ok().flatten().filter(|own: &String| !own.is_empty()).or(name);
             Self::of_gguf(file, options.architecture, start)?
         } else {
             let mut model = Self::build(options.architecture, Config::load(path.join(Config::FILE))?, start)?;
@@ -49,6 +53,9 @@ impl LanguageModel {
         weights.load_placed(&WithTiedHead(&model), place)?;
         model.source = Some(Source { weights, options, is_gguf, gguf_file_type });
         model.memory_plan = options.memory_plan;
+        if let Some(name) = name {
+            model.name = name;
+        }
         model.set_training(false);
         Ok(model)
     }
@@ -94,10 +101,14 @@ impl LanguageModel {
         model.renamed_as_own(weights)?.check_shapes(&WithTiedHead(&model))
     }
 
-    /// Follows `plan` from now on. Layers that it streams move to host RAM for good, and are frozen.
+    /// Follows `plan` from now on. Layers that it streams move to host RAM for good, and are frozen. What is trained beside
+    /// LoRA adapters stays.
     pub fn set_memory_plan(&mut self, plan: &MemoryPlan) -> Result<()> {
         self.memory_plan = *plan;
-        for (name, param) in self.named_parameters() {
+        let is_adapted = Lora::is_attached_to(self);
+        for (name, param) in
+            self.named_parameters().into_iter().filter(|(_, param)| !(is_adapted && param.is_trainable()))
+        {
             let can_move = param.format().is_some() || param.shape().last().is_some_and(|&row| Format::F16.suits(row));
             if can_move && self.is_streamed(&name, &param, plan) {
                 param.keep_on_host()?;
@@ -113,7 +124,7 @@ impl LanguageModel {
         let mut trains_a_matrix = false;
         for (name, param) in self.named_parameters() {
             if param.is_trainable() {
-                trains_a_matrix |= self.layer_of(&name, &param).is_some();
+                trains_a_matrix |= self.layer_of(&name, &param).is_some_and(|layer| layer < layers);
             } else if self.layer_of(&name, &param) != Some(layers) {
                 let format = param.format().unwrap_or(Format::of(param.dtype()));
                 frozen_bytes += format.bytes(param.shape().iter().product());
@@ -129,6 +140,7 @@ impl LanguageModel {
             tokens: None,
             rows: None,
             can_share_uploads: false,
+            samples: None,
         }
     }
 

@@ -93,12 +93,44 @@ impl LanguageModel {
     ///
     /// Any loss of these has a gradient, for which each chunk of logits is recomputed.
     pub fn log_probabilities(&self, tokens: &Tensor, labels: &(impl Labels + ?Sized)) -> Result<Tensor> {
+        self.log_probabilities_at(tokens, labels, 1.0)
+    }
+
+    /// [`log_probabilities`](Self::log_probabilities), of sampling at a `temperature`.
+    pub fn log_probabilities_at(
+        &self,
+        tokens: &Tensor,
+        labels: &(impl Labels + ?Sized),
+        temperature: f64,
+    ) -> Result<Tensor> {
         let scored = self.scored("log_probabilities", tokens, &labels.on_host()?)?;
+        let by_row = self.log_probabilities_of(&scored, temperature)?.unsqueeze(-1)?;
+        scored.rows.unpack(by_row)?.reshape(tokens.shape())
+    }
+
+    /// The log-probability at `temperature` of each example's whole answer, as f32 `[examples]`, in the order that they were
+    /// [packed](Self::packer) in.
+    pub fn packed_log_probabilities(&self, batch: &PackedBatch, temperature: f64) -> Result<Tensor> {
+        let by_label = self.log_probabilities_of(&self.scored_in(batch)?, temperature)?;
+        let owners =
+            Tensor::new(Vec::from_iter(batch.rows.iter().flat_map(|row| &row.owners).copied()), self.device())?;
+        let examples = Tensor::arange(0, batch.examples, 1, self.device())?.unsqueeze(-1)?;
+        examples.eq(&owners)?.where_cond(by_label, 0)?.sum(-1)
+    }
+
+    /// One for each row, which is 0 for padding.
+    fn log_probabilities_of(&self, scored: &Scored, temperature: f64) -> Result<Tensor> {
         let mut losses = Vec::new();
         for chunk in scored.chunks(&scored.hidden_states) {
             let Chunk { hidden_states, labels } = chunk?;
             let lm_head = self.lm_head.clone();
-            let losses_of = move |rows: &Tensor| token_losses(&lm_head.logits(rows)?, &labels);
+            let losses_of = move |rows: &Tensor| {
+                let logits = lm_head.logits(rows)?;
+                token_losses(
+                    &if temperature == 1.0 { logits } else { logits.cast(DType::F32)?.div(temperature)? },
+                    &labels,
+                )
+            };
             losses.push(if scored.is_one_chunk() {
                 losses_of(&hidden_states)?
             } else {
@@ -106,8 +138,7 @@ impl LanguageModel {
                 checkpoint(&[&hidden_states.staged()?], move |inputs| losses_of(&inputs[0]))?.staged()?
             });
         }
-        let by_row = Tensor::concat(&losses, 0)?.neg()?.unsqueeze(-1)?;
-        scored.rows.unpack(by_row)?.reshape(tokens.shape())
+        Tensor::concat(&losses, 0)?.neg()
     }
 
     /// The [`loss`](Self::loss) with no gradient, and the count that gives the token accuracy.

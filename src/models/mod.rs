@@ -5,6 +5,7 @@ mod answers;
 mod bitsandbytes;
 mod blocks;
 mod built_in;
+mod chat_templates;
 mod continuation;
 mod decoder;
 mod embedder;
@@ -28,6 +29,7 @@ mod logit_bias;
 mod longrope;
 mod loss;
 mod multimodal;
+mod new_tokens;
 mod packing;
 mod resnet;
 mod sampling;
@@ -39,12 +41,13 @@ mod tokenizer;
 pub use answers::{Answer, Answers, Prompt, alpaca_prompt};
 pub use blocks::{Blocks, LayerByLayer};
 pub use built_in::built_in_decoder;
+pub use chat_templates::find_chat_templates;
 pub use decoder::{Architecture, Decoder, Outline, Packing, Start, layer_count};
 pub use embedder::{Embedder, Vectors};
 pub use encoder::{Encoder, Outputs};
 pub use export::{Quantization, save_gguf, save_gguf_adapters};
 pub use generate::Generation;
-pub use generate_batch::BatchGeneration;
+pub use generate_batch::{BatchGeneration, Rollout};
 pub use hub::{Progress, Repo};
 pub use labels::{Labels, padded_len};
 pub use language::LanguageModel;
@@ -56,7 +59,9 @@ pub use sampling::Sampling;
 pub use session::{Reply, ReplyOptions, Session};
 pub use supported::unsupported_model;
 pub use tokenization::Tokenization;
-pub use tokenizer::{BatchOptions, Chat, Example, Message, TextStream, TokenBatch, Tokenizer};
+pub use tokenizer::{
+    BatchOptions, Chat, ChatTemplates, Example, Message, NewToken, TextStream, TokenBatch, Tokenizer, without_reasoning,
+};
 
 pub use crate::nn::Weights;
 

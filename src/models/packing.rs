@@ -33,6 +33,8 @@ pub struct Packer {
 pub struct PackedBatch {
     /// Examples to which LongRoPE gives different factors are never in one.
     pub(super) rows: Vec<Row>,
+    /// How many examples it was given.
+    pub(super) examples: usize,
 }
 
 #[derive(Debug)]
@@ -42,7 +44,12 @@ pub(super) struct Row {
     pub layout: RowLayout,
     /// One for each of the layout's scored tokens. Those of padding are ignored.
     pub labels: Vec<i32>,
+    /// For each label, the place of its example in the batch.
+    pub owners: Vec<usize>,
 }
+
+/// An example, and its place among those that were given.
+type Placed<'a> = (usize, &'a Example);
 
 /// A row on the host, as examples are added to it in their sorted order.
 #[derive(Default)]
@@ -51,6 +58,7 @@ struct Trie<'a> {
     depths: Vec<usize>,
     scored: Vec<usize>,
     labels: Vec<i32>,
+    owners: Vec<usize>,
     /// The inputs of the last example, and where each of them is.
     last: &'a [i32],
     path: Vec<usize>,
@@ -60,9 +68,15 @@ impl LanguageModel {
     /// `None` if its [decoder](super::Decoder::packing) takes only padded batches. Ask again after attaching adapters,
     /// since under dropout examples share nothing.
     pub fn packer(&self) -> Option<Packer> {
+        let packer = self.packer_without_dropout()?;
+        Some(if self.has_dropout() { packer.without_sharing() } else { packer })
+    }
+
+    /// The [`packer`](Self::packer) for the model in evaluation mode.
+    pub fn packer_without_dropout(&self) -> Option<Packer> {
         let packing = self.decoder.packing();
         (packing != Packing::None).then(|| Packer {
-            shares_prefixes: packing == Packing::Trees && !self.has_dropout(),
+            shares_prefixes: packing == Packing::Trees,
             longrope_threshold: self.decoder.longrope_threshold(),
             context: self.context_length(),
         })
@@ -78,7 +92,13 @@ impl PackedBatch {
 
 impl FromIterator<PackedBatch> for PackedBatch {
     fn from_iter<I: IntoIterator<Item = Self>>(batches: I) -> Self {
-        Self { rows: batches.into_iter().flat_map(|batch| batch.rows).collect() }
+        let mut all = Self { rows: Vec::new(), examples: 0 };
+        for Self { mut rows, examples } in batches {
+            rows.iter_mut().flat_map(|row| &mut row.owners).for_each(|owner| *owner += all.examples);
+            all.rows.append(&mut rows);
+            all.examples += examples;
+        }
+        all
     }
 }
 
@@ -103,7 +123,7 @@ impl Packer {
     /// and those that begin alike go together. One that is too long goes alone.
     pub fn groups(&self, sets: &[&[Example]], max_sets: usize, max_tokens: usize) -> Vec<Vec<usize>> {
         let sorted = Vec::from_iter(sets.iter().map(|set| self.sorted(*set)));
-        let key = |place: usize| sorted[place].first().map(|first| self.sort_key(first));
+        let key = |place: usize| sorted[place].first().map(|(_, first)| self.sort_key(first));
         let is_long = |place: usize| key(place).is_some_and(|(is_long, _)| is_long);
         let mut order = Vec::from_iter(0..sets.len());
         order.sort_by_key(|&place| key(place));
@@ -132,7 +152,8 @@ impl Packer {
         max_tokens: usize,
         device: &Device,
     ) -> Result<PackedBatch> {
-        let tries = self.tries(examples);
+        let examples = Vec::from_iter(examples);
+        let tries = self.tries(examples.iter().copied());
         if tries.is_empty() {
             return Err(Error::invalid("pack", "no example has a token to predict"));
         }
@@ -143,7 +164,8 @@ impl Packer {
                 format!("{longest} tokens are past the context length, {}", self.context),
             ));
         }
-        Ok(PackedBatch { rows: tries.into_iter().map(|trie| trie.upload(max_tokens, device)).collect::<Result<_>>()? })
+        let rows = tries.into_iter().map(|trie| trie.upload(max_tokens, device)).collect::<Result<_>>()?;
+        Ok(PackedBatch { rows, examples: examples.len() })
     }
 
     fn is_long(&self, example: &Example) -> bool {
@@ -155,19 +177,19 @@ impl Packer {
     }
 
     /// Those that have a label.
-    fn sorted<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> Vec<&'a Example> {
-        let mut sorted = Vec::from_iter(examples.into_iter().filter(|example| example.labels() > 0));
-        sorted.sort_by_key(|example| self.sort_key(example));
+    fn sorted<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> Vec<Placed<'a>> {
+        let mut sorted = Vec::from_iter(examples.into_iter().enumerate().filter(|(_, example)| example.labels() > 0));
+        sorted.sort_by_key(|(_, example)| self.sort_key(example));
         sorted
     }
 
     fn tries<'a>(&self, examples: impl IntoIterator<Item = &'a Example>) -> Vec<Trie<'a>> {
-        let trie_of = |alike: &[&'a Example]| {
+        let trie_of = |alike: &[Placed<'a>]| {
             let mut trie = Trie::default();
             trie.add_all(alike, self.shares_prefixes);
             trie
         };
-        self.sorted(examples).chunk_by(|a, b| self.is_long(a) == self.is_long(b)).map(trie_of).collect()
+        self.sorted(examples).chunk_by(|(_, a), (_, b)| self.is_long(a) == self.is_long(b)).map(trie_of).collect()
     }
 }
 
@@ -187,13 +209,13 @@ impl<'a> Trie<'a> {
         self.tokens.len().max(self.labels.len())
     }
 
-    fn add_all(&mut self, examples: &[&'a Example], may_share: bool) {
-        for example in examples {
+    fn add_all(&mut self, examples: &[Placed<'a>], may_share: bool) {
+        for &example in examples {
             self.add(example, may_share);
         }
     }
 
-    fn add(&mut self, example: &'a Example, may_share: bool) {
+    fn add(&mut self, (place, example): Placed<'a>, may_share: bool) {
         let inputs = inputs(example);
         let shared = inputs.iter().zip(self.last).take_while(|(own, last)| may_share && own == last).count();
         self.path.truncate(shared);
@@ -205,6 +227,7 @@ impl<'a> Trie<'a> {
         for depth in (0..inputs.len()).filter(|&depth| example.is_answer[depth + 1]) {
             self.scored.push(self.path[depth]);
             self.labels.push(example.tokens[depth + 1]);
+            self.owners.push(place);
         }
         self.last = inputs;
     }
@@ -218,6 +241,7 @@ impl<'a> Trie<'a> {
         let scored = padded(self.labels.len());
         self.scored.resize((2 * len.next_power_of_two()).min(max_tokens).max(scored), 0);
         self.labels.resize(scored, IGNORED);
+        self.owners.resize(scored, 0);
         Ok(Row {
             tokens: Tensor::from_slice(&self.tokens, [1, len], device)?,
             layout: RowLayout {
@@ -226,6 +250,7 @@ impl<'a> Trie<'a> {
                 labels: scored,
             },
             labels: self.labels,
+            owners: self.owners,
         })
     }
 }

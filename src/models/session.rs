@@ -104,6 +104,12 @@ impl Session {
         &self.tokenizer
     }
 
+    /// The same model with another tokenizer, such as one that has other chat templates.
+    #[must_use]
+    pub fn with_tokenizer(self, tokenizer: Tokenizer) -> Self {
+        Self { tokenizer: Arc::new(tokenizer), ..self }
+    }
+
     /// Empties the KV cache, and frees its memory. Call it after the model has changed: by a training step, by new LoRA
     /// adapters, or by reading a reply [without them](crate::nn::without_adapters).
     pub fn clear_cache(&self) {
@@ -272,7 +278,7 @@ impl Iterator for Reply {
         Some(token.and_then(|token| {
             self.new_tokens.push(token);
             self.has_stopped = sequence.text.stop_tokens.contains(&token);
-            text_of(token, &sequence.text, &self.session.tokenizer, &mut self.stream)
+            text_of(token, &sequence.text.stop_tokens, &self.session.tokenizer, &mut self.stream)
         }))
     }
 }
@@ -280,11 +286,11 @@ impl Iterator for Reply {
 /// A stop token is no part of the text, unless it is ordinary text, such as a line break.
 pub(super) fn text_of(
     token: i32,
-    text: &Continuation,
+    stop_tokens: &[i32],
     tokenizer: &Tokenizer,
     stream: &mut TextStream<impl Deref<Target = Tokenizer> + Clone>,
 ) -> Result<String> {
-    let is_silent = text.stop_tokens.contains(&token) && tokenizer.is_added(token);
+    let is_silent = stop_tokens.contains(&token) && tokenizer.is_added(token);
     if is_silent { Ok(String::new()) } else { stream.push(token) }
 }
 

@@ -28,6 +28,8 @@ pub struct Tokenization {
     pub skips_bad_answers: bool,
     /// A chat that its template splits by answer is still one example, whose parts share their prefixes.
     pub joins_split_chats: bool,
+    /// Past 64 MiB, examples are tokenised as they are used, and documents are cut by their bytes.
+    pub reads_large_data_lazily: bool,
 }
 
 impl Default for Tokenization {
@@ -43,6 +45,7 @@ impl Default for Tokenization {
             keeps_number_spelling: true,
             skips_bad_answers: true,
             joins_split_chats: true,
+            reads_large_data_lazily: true,
         }
     }
 }

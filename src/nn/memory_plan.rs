@@ -70,7 +70,7 @@ impl MemoryPlan {
 
     /// The most tokens in a micro-batch of `workload`, if its examples are sequences.
     pub fn tokens_at_once(&self, workload: &Workload) -> Option<usize> {
-        Some(workload.tokens?.saturating_mul(self.micro_batch).min(self.row_tokens))
+        Some(workload.tokens?.saturating_mul(workload.sequences_in(self.micro_batch)).min(self.row_tokens))
     }
 
     /// How many examples go through the model at once: all of a usual step's if they fit a row, and otherwise so many of the
@@ -78,7 +78,7 @@ impl MemoryPlan {
     pub fn examples_at_once(&self, workload: &Workload) -> usize {
         match workload.tokens.zip(workload.rows) {
             Some((longest, lengths)) if self.row_tokens < lengths.usual => {
-                (self.row_tokens / longest).clamp(1, self.micro_batch)
+                (self.row_tokens / workload.sequences_in(1).saturating_mul(longest)).clamp(1, self.micro_batch)
             }
             _ => self.micro_batch,
         }
@@ -111,6 +111,15 @@ pub struct Workload {
     pub rows: Option<RowLengths>,
     /// Whether it follows [`MemoryPlan::tokens_per_upload`].
     pub can_share_uploads: bool,
+    /// Set if each example becomes so many sequences of up to `tokens`, which need not go through the model together.
+    pub samples: Option<usize>,
+}
+
+impl Workload {
+    /// How many sequences so many `examples` become.
+    pub fn sequences_in(&self, examples: usize) -> usize {
+        examples.saturating_mul(self.samples.unwrap_or(1))
+    }
 }
 
 /// The lengths of packed rows that suit some examples.

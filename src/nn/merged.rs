@@ -8,9 +8,10 @@ use std::path::Path;
 use super::adapter::Site;
 use super::{Module, Visitor};
 use crate::error::require;
-use crate::io::{self, array::Array};
+use crate::io::array::{Array, Number};
+use crate::io::{self, Rounding};
 use crate::tensor::packed::pieces;
-use crate::{Param, Result, Tensor, no_grad};
+use crate::{DType, Format, Param, Result, Tensor, no_grad};
 
 /// About how many elements are read at once.
 const PIECE_LEN: usize = 1 << 22;
@@ -66,9 +67,28 @@ impl Merged {
 
     /// Writes `weights` as `transformers` does, as the file `name` in `folder`, which is made if need be.
     pub fn save(weights: &[Self], folder: impl AsRef<Path>, name: &str) -> Result<()> {
-        let entries: Vec<_> = weights.iter().map(|x| (&*x.name, x.param.dtype(), x.param.shape())).collect();
-        io::save_safetensors_in_pieces(&io::path_to_write(folder, name)?, &entries, |index, file| {
-            weights[index].pieces().try_for_each(|piece| Ok(file.write_all(&Array::of(&piece?)?.bytes)?))
+        Self::save_as(weights, &io::path_to_write(folder, name)?, Number::of)
+    }
+
+    /// [`save`](Self::save), with the floats in bf16. An adapter's change is rounded stochastically, since it may be less than
+    /// half a step of bf16.
+    pub fn save_in_bf16(weights: &[Self], folder: impl AsRef<Path>, name: &str) -> Result<()> {
+        let number = |dtype: DType| if dtype.is_float() { Number::BF16 } else { Number::of(dtype) };
+        Self::save_as(weights, &io::path_to_write(folder, name)?, number)
+    }
+
+    fn save_as(weights: &[Self], path: &Path, number: fn(DType) -> Number) -> Result<()> {
+        let entries: Vec<_> = weights.iter().map(|x| (&*x.name, number(x.param.dtype()), x.param.shape())).collect();
+        io::save_safetensors_in_pieces(path, &entries, |index, file| {
+            let weight = &weights[index];
+            let rounding = if weight.has_adapter() { Rounding::Stochastic } else { Rounding::Automatic };
+            for piece in weight.pieces() {
+                match number(weight.param.dtype()) {
+                    Number::BF16 => file.write_all(&io::quantize(Format::BF16, &piece?.to_vec()?, rounding)?)?,
+                    _ => file.write_all(&Array::of(&piece?)?.bytes)?,
+                }
+            }
+            Ok(())
         })
     }
 }

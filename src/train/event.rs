@@ -18,8 +18,8 @@ pub enum Event<'a> {
     Replanned(&'a str),
     /// The first step is next, or if the `record` has steps, the one after them. `parameters` counts the trained numbers.
     Began { record: &'a Record, info: &'a TaskInfo, parameters: usize, validation_examples: usize },
-    /// The validation loss before the first step, if the task [asks for it](TaskInfo::validates_first).
-    ValidatedFirst { loss: f64 },
+    /// The validation set has been measured within an epoch, or at step 0 if the task [asks for that](TaskInfo::validates_first).
+    Evaluated { metrics: &'a Metrics },
     /// `done` of the epoch's `steps` were taken before the run was resumed. Epochs count from 1.
     EpochBegan { epoch: usize, epochs: usize, done: usize, steps: usize },
     /// `steps` more steps have been taken, up to `step`, with this mean `loss`. It comes up to four times a second.

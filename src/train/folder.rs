@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{Metrics, TaskInfo};
+use super::{Metrics, TaskInfo, card};
 use crate::error::require;
 use crate::nn::{Lora, Weights};
 use crate::setting::{OUT, OVERWRITE, RESUME};
@@ -62,7 +62,7 @@ impl Folder {
         // Remove the files that a killed run left half written.
         for entry in fs::read_dir(path).map_err(|error| Error::file(path, error))?.flatten() {
             let file = entry.file_name().to_string_lossy().into_owned();
-            let mut outputs = [CHECKPOINT, METRICS].into_iter().chain(WHOLE_MODEL).chain(Lora::FILES);
+            let mut outputs = [CHECKPOINT, METRICS, card::FILE].into_iter().chain(WHOLE_MODEL).chain(Lora::FILES);
             if file.ends_with(".partial") && outputs.any(|output| file.starts_with(output)) {
                 let _ = fs::remove_file(entry.path());
             }

@@ -2,9 +2,10 @@
 
 use super::checkpoint::{Checkpoint, TrainingState};
 use super::memory::{Reservation, describe};
-use super::metric::MetricValues;
+use super::metric_sums::{Figures, MetricSums};
 use super::{
-    BatchLimit, BatchRequest, Loss, MemoryOptions, Metric, OptimizerKind, Precision, Settings, Split, Task, TaskInfo,
+    BatchLimit, BatchRequest, Loss, MemoryOptions, OptimizerKind, Precision, Settings, Split, StepRequest, StepShare,
+    Task, TaskInfo,
 };
 use crate::distributed::World;
 use crate::error::require;
@@ -22,6 +23,8 @@ pub struct Learner<T: Task> {
     pub plan: MemoryPlan,
     /// The buffers to reserve after the first step. Before it, the optimiser's state would take some of them for good.
     pub buffer_sizes: Option<Vec<u64>>,
+    /// Those of the latest step, for its log.
+    pub samples: Vec<serde_json::Value>,
     reservation: Option<Reservation>,
     world: World,
     device: Device,
@@ -63,8 +66,7 @@ impl<'a> Step<'a> {
 /// This rank's share of a step's examples, on the device.
 pub struct Share<B> {
     batches: Vec<WeightedBatch<B>>,
-    /// The weight of all ranks' batches.
-    total_weight: f64,
+    step: StepShare,
 }
 
 impl<B> Share<B> {
@@ -81,7 +83,7 @@ struct WeightedBatch<B> {
 /// The means of a step or of the validation set, over all ranks.
 pub struct Means {
     pub loss: f64,
-    /// In the order of the task's metrics, of which a step has only those for training.
+    /// In the order of the task's metrics for that set.
     pub metrics: Vec<f64>,
 }
 
@@ -116,6 +118,7 @@ impl<T: Task> Learner<T> {
             metrics: info.training_metrics().map(|_| new_slots()).collect::<Result<_>>()?,
             slots: Tensor::arange(0, LOSS_SLOTS as i32, 1, device)?,
             buffer_sizes: None,
+            samples: Vec::new(),
             reservation: None,
             settings: settings.clone(),
             world: world.clone(),
@@ -173,20 +176,20 @@ impl<T: Task> Learner<T> {
         [&self.losses].into_iter().chain(&self.metrics)
     }
 
-    /// This rank's part of `indices`, a micro-batch at a time.
+    fn begin_step(&mut self, split: Split, indices: &[usize], number: usize) -> Result<StepShare> {
+        let seed = self.settings.seed_for(number);
+        self.task.begin_step(&StepRequest { split, indices, number, seed, world: &self.world })
+    }
+
     fn micro_batches(&self, split: Split, indices: &[usize]) -> Vec<Vec<usize>> {
         let examples = self.settings.batch.div_ceil(self.world.size());
         let limit = BatchLimit { examples, longest_examples: self.plan.micro_batch };
-        self.task.micro_batches(split, &indices[self.world.share(indices.len())], limit)
-    }
-
-    fn weight(&self, split: Split, indices: &[usize]) -> f64 {
-        indices.iter().map(|&index| self.task.weight(split, index)).sum()
+        self.task.micro_batches(split, indices, limit)
     }
 
     fn upload_batch(&self, split: Split, indices: &[usize], seed: Option<u64>) -> Result<WeightedBatch<T::Batch>> {
         let request = BatchRequest { split, indices, seed, dtype: self.precision.dtype(), device: &self.device };
-        let weight = self.weight(split, indices);
+        let weight: f64 = indices.iter().map(|&index| self.task.weight(split, index)).sum();
         require!(
             weight > 0.0 && weight.is_finite(),
             "a batch's weight must be above 0, and that of {indices:?} is {weight}"
@@ -194,12 +197,13 @@ impl<T: Task> Learner<T> {
         Ok(WeightedBatch { batch: self.task.batch(&request)?, weight })
     }
 
-    pub fn upload(&self, indices: &[usize], epoch_seed: u64) -> Result<Share<T::Batch>> {
+    pub fn upload(&mut self, Step { number, indices, epoch_seed, .. }: Step) -> Result<Share<T::Batch>> {
+        let step = self.begin_step(Split::Training, indices, number)?;
         let mut batches = Vec::new();
-        for micro_batch in self.micro_batches(Split::Training, indices) {
+        for micro_batch in self.micro_batches(Split::Training, &step.indices) {
             batches.push(self.upload_batch(Split::Training, &micro_batch, Some(epoch_seed))?);
         }
-        Ok(Share { batches, total_weight: self.weight(Split::Training, indices) })
+        Ok(Share { batches, step })
     }
 
     /// [Starts](Self::step) a step, with less memory if need be. Its examples may have been uploaded already.
@@ -214,7 +218,7 @@ impl<T: Task> Learner<T> {
             self.reserve();
         }
         self.retrying_with_less_memory(replanned, |learner| {
-            let share = prefetched.take().map_or_else(|| learner.upload(step.indices, step.epoch_seed), Ok)?;
+            let share = prefetched.take().map_or_else(|| learner.upload(step), Ok)?;
             learner.device.set_seed(step.seed);
             learner.step(step.number, step.rate, share)
         })?;
@@ -230,11 +234,20 @@ impl<T: Task> Learner<T> {
 
     /// Starts a step. A single rank neither waits for it nor reads anything back.
     pub fn step(&mut self, step: usize, rate: f64, share: Share<T::Batch>) -> Result<()> {
-        let own_weight = share.batches.iter().fold(0.0, |sum, batch| sum + batch.weight);
+        let StepShare { idle_weight, total_weight, figures, samples, .. } = share.step;
+        self.samples = samples;
+        let own_weight = share.batches.iter().fold(idle_weight, |sum, batch| sum + batch.weight);
         let accumulates = share.batches.len() > 1;
         let mut gradients = Gradients::default();
         let mut mean_loss = Tensor::zeros([], &self.device)?;
-        let mut metric_sums = MetricSums::new(self.info.training_metrics(), &self.device)?;
+        if share.batches.is_empty() && own_weight > 0.0 {
+            // The optimiser still takes its step, as it would if the zeros had been computed.
+            for param in &self.params {
+                gradients.insert(param, &param.value().detach().zeros_like())?;
+            }
+        }
+        let figures = self.own_sums(figures, total_weight);
+        let mut metric_sums = MetricSums::new(self.info.training_metrics(), figures, &self.device)?;
         for WeightedBatch { batch, weight } in share.batches {
             let Loss { mean, values } = self.task.loss(&batch)?;
             check_is_scalar(&mean)?;
@@ -257,14 +270,14 @@ impl<T: Task> Learner<T> {
                 eval(&metric_sums.sums)?;
             }
         }
-        self.write_slot(&self.losses, step, mean_loss.mul(own_weight / share.total_weight)?)?;
+        self.write_slot(&self.losses, step, mean_loss.mul(own_weight / total_weight)?)?;
         if self.scaler.is_some() {
             // A label's logit can overflow and leave the gradients finite. Through them, every rank learns of it.
             gradients.multiply(mean_loss.is_finite()?.where_cond(1.0, f64::INFINITY)?)?;
         }
         drop(mean_loss);
         for (slots, sum) in self.metrics.iter().zip(metric_sums.sums) {
-            self.write_slot(slots, step, sum.div(share.total_weight)?)?;
+            self.write_slot(slots, step, sum.div(total_weight)?)?;
             slots.value().eval()?;
         }
 
@@ -277,6 +290,11 @@ impl<T: Task> Learner<T> {
             Some(scaler) => scaler.step(&mut *self.optimizer, gradients),
             None => self.optimizer.step(&gradients),
         }
+    }
+
+    /// The `figures` of a whole step, as this rank's part of their weighted sums.
+    fn own_sums(&self, figures: Figures, total_weight: f64) -> Figures {
+        figures.into_iter().map(|(name, mean)| (name, mean * total_weight / self.world.size() as f64)).collect()
     }
 
     fn write_slot(&self, slots: &Param, step: usize, value: Tensor) -> Result<()> {
@@ -297,27 +315,30 @@ impl<T: Task> Learner<T> {
         Ok(steps.map(|step| means_in(step % LOSS_SLOTS)).collect())
     }
 
-    /// The means of the validation set, if there is one.
-    pub fn validate(&self) -> Result<Option<Means>> {
+    /// The means of the validation set after so many `steps`, if there is one.
+    pub fn validate(&mut self, steps: usize) -> Result<Option<Means>> {
         let indices: Vec<usize> = (0..self.task.validation_examples()).collect();
         if indices.is_empty() {
             return Ok(None);
         }
         self.task.model().set_training(false);
-        let sums = no_grad(|| self.validation_sums(&indices));
+        let sums = no_grad(|| {
+            let share = self.begin_step(Split::Validation, &indices, steps)?;
+            self.validation_sums(&share).map(|sums| (sums, share.total_weight))
+        });
         self.task.model().set_training(true);
-        let mut sums = sums?;
+        let (mut sums, weight) = sums?;
         self.world.sum(&mut sums)?;
-        let weight = self.weight(Split::Validation, &indices);
         let mut means: Vec<f64> = sums.iter().map(|sum| sum / weight).collect();
         Ok(Some(Means { loss: means.remove(0), metrics: means }))
     }
 
     /// This rank's weighted sums: of the loss, and then of each metric.
-    fn validation_sums(&self, indices: &[usize]) -> Result<Vec<f64>> {
+    fn validation_sums(&self, share: &StepShare) -> Result<Vec<f64>> {
         let mut loss_sum = Tensor::new(0.0, &self.device)?;
-        let mut metric_sums = MetricSums::new(self.info.metrics.iter(), &self.device)?;
-        for micro_batch in self.micro_batches(Split::Validation, indices) {
+        let figures = self.own_sums(share.figures.clone(), share.total_weight);
+        let mut metric_sums = MetricSums::new(self.info.validation_metrics(), figures, &self.device)?;
+        for micro_batch in self.micro_batches(Split::Validation, &share.indices) {
             let WeightedBatch { batch, weight } = self.upload_batch(Split::Validation, &micro_batch, None)?;
             let Loss { mean, values } = self.task.validate(&batch)?;
             check_is_scalar(&mean)?;
@@ -378,33 +399,4 @@ fn new_optimizer(params: Vec<Param>, settings: &Settings) -> Box<dyn Optimizer> 
 fn check_is_scalar(loss: &Tensor) -> Result<()> {
     require!(loss.rank() == 0, "a task's loss must be a scalar, the mean over its batch, and not {loss:?}");
     Ok(())
-}
-
-/// The weighted sums of some metrics over several batches, on the device.
-struct MetricSums<'a> {
-    metrics: Vec<&'a Metric>,
-    sums: Vec<Tensor>,
-}
-
-impl<'a> MetricSums<'a> {
-    fn new(metrics: impl Iterator<Item = &'a Metric>, device: &Device) -> Result<Self> {
-        let metrics: Vec<&Metric> = metrics.collect();
-        // They are integers until a float is added.
-        let sums = metrics.iter().map(|_| Tensor::full([], 0, device)).collect::<Result<_>>()?;
-        Ok(Self { metrics, sums })
-    }
-
-    fn add(&mut self, batch: Vec<MetricValues>, weight: f64, info: &TaskInfo) -> Result<()> {
-        for MetricValues { name, .. } in &batch {
-            let is_declared = info.metrics.iter().any(|metric| metric.name() == name);
-            require!(is_declared, "the loss has the metric {name:?}, which is not among the metrics of Task::info");
-        }
-        for (metric, sum) in self.metrics.iter().zip(&mut self.sums) {
-            let name = metric.name();
-            let values = batch.iter().find(|values| values.name == name);
-            let values = values.ok_or_else(|| Error::job(format_args!("the loss lacks the task's metric {name:?}")))?;
-            *sum = sum.add(values.weighted_sum(weight)?)?;
-        }
-        Ok(())
-    }
 }

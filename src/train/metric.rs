@@ -9,14 +9,23 @@ pub struct Metric {
     name: String,
     /// If the figure is the root of the mean, what that is multiplied by.
     root_scale: Option<f64>,
+    pub(super) unit: Option<&'static str>,
     pub(super) is_in_training: bool,
+    pub(super) is_in_validation: bool,
     pub(super) is_maximised: bool,
 }
 
 impl Metric {
     /// The mean of the values that each [`Loss`] gives under `name`, over an epoch and over the validation set.
     pub fn mean(name: impl Into<String>) -> Self {
-        Self { name: name.into(), root_scale: None, is_in_training: true, is_maximised: false }
+        Self {
+            name: name.into(),
+            root_scale: None,
+            unit: None,
+            is_in_training: true,
+            is_in_validation: true,
+            is_maximised: false,
+        }
     }
 
     /// The root of that mean, times `scale`: for squared errors, the RMSE.
@@ -27,6 +36,16 @@ impl Metric {
     /// Only [`Task::validate`](super::Task::validate) gives it, so it costs a training step nothing.
     pub fn validation_only(self) -> Self {
         Self { is_in_training: false, ..self }
+    }
+
+    /// It is not measured on the validation set.
+    pub fn training_only(self) -> Self {
+        Self { is_in_validation: false, ..self }
+    }
+
+    /// Has reports say what it is a mean over, such as a `token`, where a reader might expect examples.
+    pub fn per(self, unit: &'static str) -> Self {
+        Self { unit: Some(unit), ..self }
     }
 
     /// If this is a task's first metric, its best epoch is that in which this is highest, and not its loss lowest.

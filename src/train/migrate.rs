@@ -23,6 +23,7 @@ const EARLIEST_TOKENIZATION: Tokenization = Tokenization {
     keeps_number_spelling: false,
     skips_bad_answers: false,
     joins_split_chats: false,
+    reads_large_data_lazily: false,
 };
 
 /// `None` if the record is damaged.

@@ -14,17 +14,21 @@
 
 #![cfg_attr(not(feature = "hub"), allow(dead_code, reason = "some parts serve only the built-in jobs"))]
 
+mod card;
 mod checkpoint;
 mod curve;
 mod event;
 mod fact;
 mod folder;
+mod info;
 mod job;
 #[cfg(feature = "hub")]
 mod jobs;
 mod learner;
+mod logs;
 mod memory;
 mod metric;
+mod metric_sums;
 mod migrate;
 mod overflow;
 mod planner;
@@ -32,16 +36,22 @@ mod plot;
 mod record;
 mod run;
 mod settings;
+mod step;
 mod task;
+mod tensorboard;
 mod trainer;
 
+#[cfg(feature = "hub")]
+pub use crate::data::FinetuneMethod;
 pub use curve::Curve;
 pub use event::{Cost, Event};
 pub use fact::Fact;
+pub use info::{CardInfo, TaskInfo};
 pub use job::{Job, Setup};
 #[cfg(feature = "hub")]
 pub use jobs::{
-    Classify, Confusion, Evaluation, Export, Finetune, Inference, Prediction, PredictionScore, Trained, Work,
+    Classify, Confusion, Evaluation, Export, Finetune, Inference, Judged, Judgement, Prediction, PredictionScore,
+    Reward, Rewards, Sample, Trained, Work,
 };
 pub use memory::{MemoryOptions, PlanReport, StepCounts, StepUsage, TokenCounts};
 pub use metric::{Loss, Metric};
@@ -49,5 +59,6 @@ pub use overflow::Redone;
 pub use record::{Metrics, Record};
 pub use run::{Outcome, Run};
 pub use settings::{Keep, LrSchedule, OptimizerKind, Precision, Settings};
-pub use task::{BatchLimit, BatchRequest, Split, Task, TaskInfo};
+pub use step::{Split, StepRequest, StepShare};
+pub use task::{BatchLimit, BatchRequest, Task};
 pub use trainer::Trainer;

@@ -65,8 +65,13 @@ impl<T: Task> Learner<T> {
     }
 
     /// The means of the validation set, if there is one: in f32 if they overflow in mixed precision.
-    pub fn validate_safely(&mut self, mut replanned: impl FnMut(&str) -> Result<()>) -> Result<Option<Means>> {
-        let mut validate = |learner: &mut Self| learner.retrying_with_less_memory(&mut replanned, |own| own.validate());
+    pub fn validate_safely(
+        &mut self,
+        steps: usize,
+        mut replanned: impl FnMut(&str) -> Result<()>,
+    ) -> Result<Option<Means>> {
+        let mut validate =
+            |learner: &mut Self| learner.retrying_with_less_memory(&mut replanned, |own| own.validate(steps));
         match validate(self)? {
             Some(Means { loss, .. }) if !loss.is_finite() && self.scaler.is_some() => self.in_f32(validate),
             means => Ok(means),

@@ -101,7 +101,7 @@ impl Planner<'_> {
         for (number, indices) in groups.take(settings.last_step(examples)).enumerate() {
             Interrupt::check()?;
             let before = self.device.counters();
-            let share = learner.upload(&indices, 0)?;
+            let share = learner.upload(Step::dry(number, &indices))?;
             let tokens = share.batches().map(&tokens_in).sum();
             learner.take_step(Step::dry(number, &indices), Some(share), |_| Ok(()))?;
             steps.push(StepCounts::between(&before, &self.device.counters(), tokens));
@@ -144,7 +144,8 @@ impl<T: Task> StepTrial<T> {
             if is_reserving {
                 self.learner.take_step(Step::dry(step, &indices), None, |_| Ok(()))?;
             } else {
-                self.learner.step(step, 1.0, self.learner.upload(&indices, 0)?)?;
+                let share = self.learner.upload(Step::dry(step, &indices))?;
+                self.learner.step(step, 1.0, share)?;
             }
         }
         let after = self.device.counters();
@@ -162,10 +163,10 @@ impl<T: Task> StepTrial<T> {
             Some(longest) if workload.can_share_uploads && plan.stream_layers > 0 => {
                 plan.tokens_per_upload.div_ceil(longest)
             }
-            Some(longest) => plan.row_tokens.div_ceil(longest).min(plan.micro_batch),
+            Some(longest) => plan.row_tokens.div_ceil(longest).min(workload.sequences_in(plan.micro_batch)),
             None => plan.micro_batch,
         };
-        self.settings.examples_per_step().min(2 * at_once)
+        self.settings.examples_per_step().min((2 * at_once).div_ceil(workload.sequences_in(1)))
     }
 }
 

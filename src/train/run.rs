@@ -9,12 +9,12 @@ use web_time::Instant;
 use super::checkpoint::Checkpoint;
 use super::folder::Folder;
 use super::learner::{LOSS_SLOTS, Learner, Means, Step};
-use super::{Cost, Curve, Event, Fact, LrSchedule, Metrics, Precision, Record, Redone, Settings, Task};
+use super::logs::Logs;
+use super::{Cost, Curve, Event, Fact, Metrics, Precision, Record, Redone, Settings, Task, card};
 use crate::data::permutation;
 use crate::distributed::World;
 use crate::error::require;
 use crate::nn::StateDict;
-use crate::optim::Schedule;
 use crate::setting::{CLIP, DATA, LR, MODEL, RESUME};
 use crate::{Device, Error, Result};
 
@@ -37,9 +37,10 @@ pub struct Run<'a, T: Task> {
     controls: Controls<'a>,
     /// Only rank 0 has it.
     folder: Option<Folder>,
+    logs: Option<Logs>,
     learner: Learner<T>,
     record: Record,
-    /// The best epoch's weights, on the host, once later steps have changed them.
+    /// The best evaluation's weights, on the host, once later steps have changed them.
     best: StateDict,
     saved_step: Option<usize>,
     steps_per_epoch: usize,
@@ -54,6 +55,8 @@ pub struct Outcome {
     pub record: Record,
     /// Whether it was stopped before its last step.
     pub stopped: bool,
+    /// Whether it has ended early, since its [patience](Settings::patience) ran out.
+    pub is_out_of_patience: bool,
     /// The figures of the model that is kept, unless the run had no step left to take.
     pub metrics: Option<Metrics>,
 }
@@ -76,12 +79,17 @@ impl<'a, T: Task> Run<'a, T> {
                 metric_sums: BTreeMap::new(),
                 redone: Redone::default(),
                 history: Vec::new(),
+                evaluations: Vec::new(),
+                before: None,
+                latest: None,
+                owes_evaluation: false,
                 curve: Curve::default(),
                 kept: None,
                 files: info.files.clone(),
             },
             controls,
             folder,
+            logs: None,
             learner,
             best: StateDict::new(),
             saved_step: None,
@@ -92,9 +100,9 @@ impl<'a, T: Task> Run<'a, T> {
         self.check_continues(&checkpoint.record)?;
         self.learner.restore(checkpoint)?;
         self.best = checkpoint.best.clone();
-        let Record { step, loss_sum, metric_sums, redone, history, curve, kept, .. } = checkpoint.record.clone();
-        self.record = Record { step, loss_sum, metric_sums, redone, history, curve, kept, ..self.record.clone() };
-        self.saved_step = Some(step);
+        let Record { subject, preparation, settings, files, .. } = self.record.clone();
+        self.record = Record { subject, preparation, settings, files, ..checkpoint.record.clone() };
+        self.saved_step = Some(self.record.step);
         Ok(())
     }
 
@@ -121,10 +129,32 @@ impl<'a, T: Task> Run<'a, T> {
 
     /// Trains to the last step and exports the model, or until it is stopped.
     pub fn train(mut self) -> Result<Outcome> {
-        match self.train_and_export() {
-            Ok(metrics) => Ok(Outcome { stopped: self.record.step < self.last_step, record: self.record, metrics }),
+        match self.train_and_export().or_else(|error| self.save_if_halted(error)) {
+            Ok(metrics) => Ok(Outcome {
+                stopped: !self.is_finished(),
+                is_out_of_patience: self.record.step < self.last_step && self.is_out_of_patience(),
+                record: self.record,
+                metrics,
+            }),
             Err(error) => Err(self.with_advice_to_resume(error)),
         }
+    }
+
+    fn save_if_halted<R>(&mut self, error: Error) -> Result<R> {
+        let Error::Halted { cause } = error else { return Err(error) };
+        self.check_weights()?;
+        self.save(None)?;
+        // The first rank to fail ends the job, so the others wait for the checkpoint.
+        self.controls.world.sum(&mut [0.0])?;
+        Err(*cause)
+    }
+
+    fn is_out_of_patience(&self) -> bool {
+        self.record.is_out_of_patience(self.learner.info.maximises_score())
+    }
+
+    fn is_finished(&self) -> bool {
+        !self.record.owes_evaluation && (self.record.step >= self.last_step || self.is_out_of_patience())
     }
 
     fn with_advice_to_resume(&self, error: Error) -> Error {
@@ -149,17 +179,17 @@ impl<'a, T: Task> Run<'a, T> {
             parameters: self.learner.parameters(),
             validation_examples: self.learner.task.validation_examples(),
         })?;
-        if self.record.step == 0
-            && self.learner.info.validates_first
-            && let Some(Means { loss, .. }) = self.validate()?
-        {
-            (self.controls.report)(Event::ValidatedFirst { loss })?;
+        self.logs = self.folder.as_ref().map(|folder| Logs::new(&folder.path, &self.learner.info, self.record.step));
+        if self.record.step == 0 && self.learner.info.validates_first && self.learner.task.validation_examples() > 0 {
+            let metrics = self.with_validation(Metrics::default())?;
+            (self.controls.report)(Event::Evaluated { metrics: &metrics })?;
+            self.record.before = Some(metrics);
         }
         let mut last = None;
-        while self.record.step < self.last_step {
+        while !self.is_finished() {
             last = self.epoch()?;
             let [stops] = self.on_any_rank([last.is_none() || (self.controls.should_stop)()])?;
-            if stops && self.record.step < self.last_step {
+            if stops && !self.is_finished() {
                 return Ok(None);
             }
         }
@@ -178,6 +208,9 @@ impl<'a, T: Task> Run<'a, T> {
                 self.learner.task.saved().load_state_dict(&self.best)?;
             }
             self.learner.task.export(&folder.path)?;
+            if let Some(card) = &self.learner.info.card {
+                card::write(&folder.path, card, &self.learner.info, &self.record)?;
+            }
         }
         Ok(last.map(|last| self.record.kept.clone().unwrap_or(last)))
     }
@@ -205,23 +238,38 @@ impl<'a, T: Task> Run<'a, T> {
         let start = Instant::now();
         let first_step = self.record.step;
         let traffic_before = self.controls.world.traffic();
-        let epoch = first_step / self.steps_per_epoch;
+        let epoch = (first_step - usize::from(self.record.owes_evaluation)) / self.steps_per_epoch;
         let epochs = self.last_step.div_ceil(self.steps_per_epoch);
         let epoch_start = epoch * self.steps_per_epoch;
-        let steps = self.steps_per_epoch.min(self.last_step - epoch_start);
+        let steps = self.steps_per_epoch.min(self.last_step.max(first_step) - epoch_start);
         let done = first_step - epoch_start;
         (self.controls.report)(Event::EpochBegan { epoch: epoch + 1, epochs, done, steps })?;
-        if self.folder.is_some() && self.is_at_best_epoch() {
-            self.best = self.learner.weights_on_the_host()?;
-        }
         let seed = self.record.settings.seed_for(epoch);
         let order = permutation(self.record.examples, seed);
         let groups: Vec<&[usize]> = order.chunks(self.record.settings.examples_per_step()).take(steps).collect();
-        let Some(examples_per_second) = self.steps(&groups[done..], seed)? else { return Ok(None) };
-
-        let metrics = self.measure(epoch + 1, groups.iter().map(|group| group.len()).sum())?;
-        // An epoch that the limit on steps cut short is not history: a longer run will finish it.
-        let is_whole = steps == self.steps_per_epoch;
+        let mut training_time = Duration::ZERO;
+        let metrics = loop {
+            if !self.record.owes_evaluation {
+                let until = (self.next_evaluation() - epoch_start).min(steps);
+                let Some(time) = self.steps(&groups[self.record.step - epoch_start..until], seed)? else {
+                    return Ok(None);
+                };
+                training_time += time;
+            }
+            let metrics = self.measure(epoch + 1, examples_in(&groups[..self.record.step - epoch_start]))?;
+            if self.record.step == epoch_start + steps || self.is_out_of_patience() {
+                break metrics;
+            }
+            self.save(None)?;
+            (self.controls.report)(Event::Evaluated { metrics: &metrics })?;
+            if self.on_any_rank([(self.controls.should_stop)()])? == [true] {
+                return Ok(None);
+            }
+        };
+        let examples = examples_in(&groups[done..self.record.step - epoch_start]);
+        let examples_per_second = if examples == 0 { 0.0 } else { examples as f64 / training_time.as_secs_f64() };
+        // An epoch that was cut short is not history: a longer run will finish it.
+        let is_whole = self.record.step == epoch_start + self.steps_per_epoch;
         if is_whole {
             self.record.history.push(metrics.clone());
             self.record.loss_sum = 0.0;
@@ -241,40 +289,56 @@ impl<'a, T: Task> Run<'a, T> {
         Ok(Some(metrics))
     }
 
-    /// The figures of an epoch that has trained on `examples`, with those of the validation set.
+    /// The next multiple of `eval_every`.
+    fn next_evaluation(&self) -> usize {
+        (self.record.step + 1).checked_next_multiple_of(self.record.settings.eval_every).unwrap_or(usize::MAX)
+    }
+
+    /// The figures of an epoch that has trained on `examples` so far, with those of the validation set.
     fn measure(&mut self, epoch: usize, examples: usize) -> Result<Metrics> {
         let step = self.record.step;
-        let validation = self.validate()?;
-        let info = &self.learner.info;
         let mut metrics = Metrics { epoch, step, loss: self.record.loss_sum / examples as f64, ..Metrics::default() };
-        for metric in info.training_metrics() {
+        for metric in self.learner.info.training_metrics() {
             let sum = self.record.metric_sums.get(metric.name()).copied().unwrap_or(f64::NAN);
             metrics.named.insert(metric.name().into(), metric.figure(sum / examples as f64));
         }
-        let Some(validation) = validation else { return self.check_weights().map(|()| metrics) };
-        check_finite(validation.loss, step)?;
-        metrics.validation_loss = Some(validation.loss);
-        for (metric, mean) in info.metrics.iter().zip(validation.metrics) {
+        self.record.owes_evaluation = true;
+        let metrics = self.with_validation(metrics)?;
+        self.record.owes_evaluation = false;
+        metrics.validation_loss.map_or_else(|| self.check_weights(), |loss| check_finite(loss, step))?;
+        if step.is_multiple_of(self.record.settings.eval_every) {
+            self.record.evaluations.push(metrics.clone());
+        }
+        self.record.latest = Some(metrics.clone());
+        Ok(metrics)
+    }
+
+    /// `metrics`, with the figures of the validation set if there is one.
+    fn with_validation(&mut self, mut metrics: Metrics) -> Result<Metrics> {
+        let report = &mut self.controls.report;
+        let means = self.learner.validate_safely(metrics.step, |plan| report(Event::Replanned(plan)))?;
+        let Some(means) = means else { return Ok(metrics) };
+        let info = &self.learner.info;
+        metrics.validation_loss = info.has_validation_loss.then_some(means.loss);
+        for (metric, mean) in info.validation_metrics().zip(means.metrics) {
             metrics.score.get_or_insert(metric.figure(mean));
             metrics.named.insert(info.validation_key(metric.name()), metric.figure(mean));
+        }
+        if let Some(logs) = &mut self.logs {
+            logs.add(metrics.step, info.validation_figures(&metrics));
         }
         Ok(metrics)
     }
 
-    fn validate(&mut self) -> Result<Option<Means>> {
-        let report = &mut self.controls.report;
-        self.learner.validate_safely(|plan| report(Event::Replanned(plan)))
-    }
-
-    /// Takes a step for each group of examples, and gives the examples a second unless it is stopped.
-    fn steps(&mut self, groups: &[&[usize]], epoch_seed: u64) -> Result<Option<f64>> {
+    /// Takes a step for each group of examples, and gives the time that it took unless it is stopped.
+    fn steps(&mut self, groups: &[&[usize]], epoch_seed: u64) -> Result<Option<Duration>> {
+        if self.folder.is_some() && self.is_at_best() {
+            self.best = self.learner.weights_on_the_host()?;
+        }
         let start = Instant::now();
         let first = self.record.step;
         let end = first + groups.len();
-        let rate_up_to = |step: usize| {
-            let examples: usize = groups[..step - first].iter().map(|group| group.len()).sum();
-            examples as f64 / start.elapsed().as_secs_f64()
-        };
+        let may_run_ahead = !self.learner.info.begins_steps_with_model;
         let mut last_read = Instant::now();
         // The losses from this step on are still on the device.
         let mut first_unread = first;
@@ -287,7 +351,8 @@ impl<'a, T: Task> Run<'a, T> {
             self.record.step += 1;
             // While the device works. After a failure it is tried again with its step, which reports the cause.
             let next = groups.get(self.record.step - first);
-            prefetched = next.and_then(|group| self.learner.upload(group, epoch_seed).ok());
+            let next = next.filter(|_| may_run_ahead).map(|group| self.next_step(group, epoch_seed));
+            prefetched = next.and_then(|step| self.learner.upload(step).ok());
 
             let [is_asked_to_stop, is_time_to_read] =
                 self.on_any_rank([(self.controls.should_stop)(), last_read.elapsed() >= READ_INTERVAL])?;
@@ -305,12 +370,15 @@ impl<'a, T: Task> Run<'a, T> {
             }
             let step = self.record.step;
             let loss = self.record_steps(&groups[first_unread - first..step - first])?;
-            let examples_per_second = rate_up_to(step);
+            let examples_per_second = examples_in(&groups[..step - first]) as f64 / start.elapsed().as_secs_f64();
             (self.controls.report)(Event::Stepped { step, steps: step - first_unread, loss, examples_per_second })?;
             first_unread = step;
             last_read = Instant::now();
 
-            // After the last step, the epoch is validated and saved before anything stops.
+            // After the last step, the model is validated and saved before anything stops.
+            if let Some(logs) = self.logs.as_mut().filter(|_| step < end) {
+                logs.flush();
+            }
             if step < end && (is_asked_to_stop || self.is_time_to_save()) {
                 self.check_weights()?;
                 self.save(None)?;
@@ -319,14 +387,12 @@ impl<'a, T: Task> Run<'a, T> {
                 }
             }
         }
-        Ok(Some(rate_up_to(end)))
+        Ok(Some(start.elapsed()))
     }
 
     fn next_step<'b>(&self, indices: &'b [usize], epoch_seed: u64) -> Step<'b> {
-        let Settings { lr, schedule, warmup, .. } = self.record.settings;
-        let floor = if schedule == LrSchedule::Cosine { lr / 10.0 } else { lr };
         let number = self.record.step;
-        let rate = Schedule::cosine(lr, floor, self.last_step).warm_up(warmup).rate(number);
+        let rate = self.record.settings.rate(number, self.last_step);
         let seed = self.record.settings.seed_for(number * self.controls.world.size() + self.controls.world.rank() + 1);
         Step { number, indices, rate, seed, epoch_seed }
     }
@@ -363,10 +429,19 @@ impl<'a, T: Task> Run<'a, T> {
             check_finite(loss, step + 1)?;
             self.record.loss_sum += loss * size as f64;
             self.record.curve.push(loss);
+            let mut figures =
+                vec![("loss".into(), loss), ("lr".into(), self.record.settings.rate(step, self.last_step))];
             for (metric, mean) in self.learner.info.training_metrics().zip(metrics) {
                 *self.record.metric_sums.entry(metric.name().into()).or_default() += mean * size as f64;
+                figures.push((metric.name().into(), metric.figure(mean)));
+            }
+            if let Some(logs) = &mut self.logs {
+                logs.add(step + 1, figures);
             }
             sum += loss;
+        }
+        if let Some(logs) = &mut self.logs {
+            logs.add_samples(self.record.step, std::mem::take(&mut self.learner.samples));
         }
         Ok(sum / groups.len() as f64)
     }
@@ -379,15 +454,18 @@ impl<'a, T: Task> Run<'a, T> {
         Err(diverged(format_args!("step {} overflowed a weight", self.record.step)))
     }
 
-    fn is_at_best_epoch(&self) -> bool {
+    fn is_at_best(&self) -> bool {
         let best = self.record.best(None, self.learner.info.maximises_score());
         best.is_some_and(|best| best.step == self.record.step)
     }
 
     fn save(&mut self, unfinished_epoch: Option<&Metrics>) -> Result<()> {
         self.record.kept = self.record.best(unfinished_epoch, self.learner.info.maximises_score()).cloned();
-        if self.is_at_best_epoch() {
+        if self.is_at_best() {
             self.best.clear();
+        }
+        if let Some(logs) = &mut self.logs {
+            logs.flush();
         }
         self.save_checkpoint()?;
         self.saved_step = self.controls.out.is_some().then_some(self.record.step);
@@ -403,6 +481,10 @@ impl<'a, T: Task> Run<'a, T> {
         let Some(folder) = &self.folder else { return Ok(()) };
         Checkpoint::save(&folder.path, &self.record, &self.learner.state(), &self.best)
     }
+}
+
+fn examples_in(groups: &[&[usize]]) -> usize {
+    groups.iter().map(|group| group.len()).sum()
 }
 
 fn check_finite(loss: f64, step: usize) -> Result<()> {

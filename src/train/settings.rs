@@ -4,7 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Fact;
 use crate::error::require;
-use crate::setting::{ACCUMULATE, BATCH, CLIP, EPOCHS, KEEP, LR, MOMENTUM, OPTIMIZER, SEED, STEPS, WEIGHT_DECAY};
+use crate::optim::Schedule;
+use crate::setting::{
+    ACCUMULATE, BATCH, CLIP, EPOCHS, KEEP, LR, MOMENTUM, OPTIMIZER, SEED, STEPS, WARMUP, WEIGHT_DECAY,
+};
 use crate::{DType, Result};
 
 /// An optimiser.
@@ -48,7 +51,7 @@ impl Precision {
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum Keep {
-    /// The epoch that did best on the validation set: by the task's [maximised](super::Metric::maximised) metric, such as
+    /// That of the evaluation, after an epoch or [within one](Settings::eval_every), that did best on the validation set: by the task's [maximised](super::Metric::maximised) metric, such as
     /// a classifier's accuracy, and else by the loss.
     Best,
     /// The last step's.
@@ -73,6 +76,9 @@ pub struct Settings {
     pub schedule: LrSchedule,
     /// Steps over which it rises from zero.
     pub warmup: usize,
+    /// A share of the run's steps, below 1, for the warm-up to take if that is longer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub warmup_share: f64,
     /// The optimiser.
     pub optimizer: OptimizerKind,
     /// SGD's momentum.
@@ -87,6 +93,16 @@ pub struct Settings {
     pub seed: u64,
     /// Which model the run ends with.
     pub keep: Keep,
+    /// Also measure the validation set every so many steps, unless that is 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub eval_every: usize,
+    /// Early stopping: end the run after so many evaluations that are no better than the best, unless that is 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub patience: usize,
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Default for Settings {
@@ -99,6 +115,7 @@ impl Default for Settings {
             lr: 1e-3,
             schedule: LrSchedule::Constant,
             warmup: 0,
+            warmup_share: 0.0,
             optimizer: OptimizerKind::Adam,
             momentum: 0.0,
             weight_decay: None,
@@ -106,6 +123,8 @@ impl Default for Settings {
             precision: Precision::F32,
             seed: 0,
             keep: Keep::Last,
+            eval_every: 0,
+            patience: 0,
         }
     }
 }
@@ -124,6 +143,13 @@ impl Settings {
         by_epochs.into_iter().chain(self.steps).min().unwrap_or(0)
     }
 
+    /// The learning rate of the step that follows so many of the `total`.
+    pub(super) fn rate(&self, steps: usize, total: usize) -> f64 {
+        let floor = if self.schedule == LrSchedule::Cosine { self.lr / 10.0 } else { self.lr };
+        let warmup = self.warmup.max((self.warmup_share * total as f64).ceil() as usize);
+        Schedule::cosine(self.lr, floor, total).warm_up(warmup).rate(steps)
+    }
+
     /// A seed for the `index`th shuffle or step, far from those of runs with neighbouring seeds.
     pub(super) fn seed_for(&self, index: usize) -> u64 {
         self.seed.rotate_left(32).wrapping_add(index as u64)
@@ -140,6 +166,7 @@ impl Settings {
             amounts.iter().all(|amount| (0.0..f64::INFINITY).contains(amount)),
             "{LR}, {MOMENTUM}, {CLIP} and {WEIGHT_DECAY} must be 0 or more, not {amounts:?}"
         );
+        require!((0.0..1.0).contains(&self.warmup_share), "{WARMUP} must be a whole number, or a share below 1");
         require!(
             self.momentum == 0.0 || self.optimizer == OptimizerKind::Sgd,
             "{MOMENTUM} is for {}",

@@ -1,11 +1,8 @@
 //! What the trainer trains. It knows no objective: a task owns its batches, and gives their loss.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use serde_json::Value;
-
-use super::{Fact, Loss, Metric, Metrics, Precision, Record};
-use crate::error::require;
+use super::{Fact, Loss, Precision, Record, Split, StepRequest, StepShare, TaskInfo};
 use crate::nn::{MemoryPlan, Module, Weights, Workload};
 use crate::{DType, Device, Result};
 
@@ -42,6 +39,13 @@ pub trait Task {
     /// An example's weight in the mean loss: for a loss that is a mean over tokens, its number of them.
     fn weight(&self, _split: Split, _index: usize) -> f64 {
         1.0
+    }
+
+    /// Comes before the batches of each step, and of each pass over the validation set. It is the place for what depends on the whole
+    /// step, such as sampling. By default each rank gets its part of the examples.
+    fn begin_step(&mut self, step: &StepRequest) -> Result<StepShare> {
+        let total_weight = step.indices.iter().map(|&index| self.weight(step.split, index)).sum();
+        Ok(StepShare { indices: step.own_indices().to_vec(), total_weight, ..StepShare::default() })
     }
 
     /// Its metrics, its files, and what tells it from another task.
@@ -93,15 +97,6 @@ pub trait Task {
     }
 }
 
-/// One of a task's two sets of examples.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Split {
-    /// The training set.
-    Training,
-    /// The validation set.
-    Validation,
-}
-
 /// The examples that [`Task::batch`] is to upload.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -126,86 +121,4 @@ pub struct BatchLimit {
     pub examples: usize,
     /// The memory is planned for this many of the longest example.
     pub longest_examples: usize,
-}
-
-/// What a [`Task`] tells of itself.
-#[derive(Clone, Debug)]
-pub struct TaskInfo {
-    /// The metrics that its losses have. The first, on the validation set, is the run's score.
-    pub metrics: Vec<Metric>,
-    /// What reports call the validation set: by default `validation`.
-    pub validation_name: &'static str,
-    /// Whether to measure the validation loss before the first step too, as for a pretrained model.
-    pub validates_first: bool,
-    /// What the model is, such as its name. It is saved with the run, and by default must be the same to resume.
-    pub subject: Value,
-    /// How the examples were prepared. It is saved with the run, for a resumed one and for predicting.
-    pub preparation: Value,
-    /// A checksum of the examples. A run resumes only with the same one, and the same number of examples.
-    pub fingerprint: u32,
-    /// The names of the files that [`Task::export`] writes.
-    pub files: Vec<String>,
-    /// The folder that the model was loaded from, which a run may replace only if it is asked to.
-    pub source: Option<PathBuf>,
-    /// Lines for the user, such as what became of the data.
-    pub notes: Vec<String>,
-}
-
-impl Default for TaskInfo {
-    fn default() -> Self {
-        Self {
-            metrics: Vec::new(),
-            validation_name: "validation",
-            validates_first: false,
-            subject: Value::Null,
-            preparation: Value::Null,
-            fingerprint: 0,
-            files: vec![Weights::FILE.into()],
-            source: None,
-            notes: Vec::new(),
-        }
-    }
-}
-
-impl TaskInfo {
-    /// The name under which a figure of the validation set is reported, such as `validation_accuracy`.
-    pub fn validation_key(&self, name: &str) -> String {
-        format!("{}_{name}", self.validation_name)
-    }
-
-    /// An epoch's figures after its training loss, under their names in `metrics.csv` and in JSON. Those of the validation
-    /// set are `None` if there is none.
-    pub fn figures(&self, metrics: &Metrics) -> Vec<(String, Option<f64>)> {
-        let named = |key: String| {
-            let figure = metrics.named.get(&key).copied();
-            (key, figure)
-        };
-        let mut figures = Vec::from_iter(self.training_metrics().map(|metric| named(metric.name().into())));
-        figures.push((self.validation_key("loss"), metrics.validation_loss));
-        if let [first, others @ ..] = &self.metrics[..] {
-            figures.push((self.validation_key(first.name()), metrics.score));
-            figures.extend(others.iter().map(|metric| named(self.validation_key(metric.name()))));
-        }
-        figures
-    }
-
-    /// A metric's name is a column of a CSV file, and a key beside the trainer's own.
-    pub(super) fn check_metrics(&self) -> Result<()> {
-        let mut taken = vec!["epoch", "step", "loss"];
-        for name in self.metrics.iter().map(Metric::name) {
-            let is_a_word = !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
-            require!(is_a_word, "a metric's name must be letters, digits and underscores, and not {name:?}");
-            require!(!taken.contains(&name), "the metric's name {name:?} is taken");
-            taken.push(name);
-        }
-        Ok(())
-    }
-
-    pub(super) fn maximises_score(&self) -> bool {
-        self.metrics.first().is_some_and(|metric| metric.is_maximised)
-    }
-
-    pub(super) fn training_metrics(&self) -> impl Iterator<Item = &Metric> {
-        self.metrics.iter().filter(|metric| metric.is_in_training)
-    }
 }

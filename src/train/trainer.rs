@@ -7,10 +7,10 @@ use super::folder::Folder;
 use super::learner::Learner;
 use super::planner::Planner;
 use super::run::{Controls, Outcome, Run};
-use super::{Event, Job, MemoryOptions, Record, Settings, Setup, Task};
+use super::{Event, Job, MemoryOptions, Record, Settings, Setup, Task, TaskInfo};
 use crate::distributed::World;
 use crate::error::require;
-use crate::setting::{OUT, OVERWRITE, RESUME, SAVE_EVERY};
+use crate::setting::{EVAL_EVERY, OUT, OVERWRITE, PATIENCE, RESUME, SAVE_EVERY};
 use crate::{Device, Error, Result};
 
 /// Runs a [`Job`] on a device.
@@ -42,7 +42,7 @@ impl<'a> Trainer<'a> {
         Self { adjust: Box::new(adjust), ..self }
     }
 
-    /// Saves a checkpoint and `metrics.csv` here after each epoch and when stopped, and the model at the end.
+    /// Saves a checkpoint and `metrics.csv` here after each evaluation and when stopped, logs each step, and writes the model at the end.
     pub fn out(mut self, folder: impl AsRef<Path>) -> Self {
         self.controls.out = Some(PathBuf::from(folder.as_ref()));
         self
@@ -101,13 +101,21 @@ impl<'a> Trainer<'a> {
         let mut folder = own_out.map(|path| Folder::claim(path, self.resume, self.overwrite)).transpose()?;
         let checkpoint = out.as_deref().filter(|_| self.resume).map(Checkpoint::load).transpose()?;
         let resumed = checkpoint.as_ref().map(|checkpoint| &checkpoint.record);
-        let settings = self.adjusted(defaults, resumed)?;
+        let settings = self.adjusted(defaults.clone(), resumed)?;
 
         let mut setup = self.setup(&settings, resumed);
         let task = job.task(&mut setup)?;
         let plan = setup.plan;
         let buffer_sizes = setup.buffer_sizes.take();
         require!(task.training_examples() > 0, "there are no examples to train on");
+        let TaskInfo { default_lr, default_keep, .. } = task.info();
+        let lr = default_lr.unwrap_or(defaults.lr);
+        let keep = default_keep.unwrap_or(defaults.keep);
+        let settings = self.adjusted(Settings { lr, keep, ..defaults }, resumed)?;
+        require!(
+            task.validation_examples() > 0 || settings.eval_every.max(settings.patience) == 0,
+            "{EVAL_EVERY} and {PATIENCE} need a validation set"
+        );
         let mut learner =
             Learner::new(task, &settings, self.memory, plan, &self.controls.device, &self.controls.world)?;
         learner.buffer_sizes = buffer_sizes;

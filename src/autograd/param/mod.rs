@@ -2,6 +2,7 @@
 
 mod converted;
 mod earlier;
+mod snapshot;
 mod storage;
 
 use std::fmt;
@@ -16,6 +17,7 @@ use crate::tensor::tape::Step;
 use crate::{DType, Device, Error, Result, Tensor};
 use converted::Converted;
 pub(super) use earlier::Earlier;
+pub use snapshot::Snapshot;
 
 /// A shared cell that holds a tensor, which an optimiser replaces at each step.
 ///
@@ -121,8 +123,13 @@ impl Param {
                 .dequantised(self.dtype())
                 .unwrap_or_else(|error| self.contents().current().poisoned_by(&error));
         }
-        let value = self.contents().current().with_step(self.is_trainable().then(|| self.0.leaf.clone()));
-        replay::value(self.id(), value)
+        let present = || self.contents().current().with_step(self.is_trainable().then(|| self.0.leaf.clone()));
+        replay::value(self.id(), snapshot::value(self.id()).unwrap_or_else(present))
+    }
+
+    /// Keeps the present values of `params`. It takes memory for each only once that has changed.
+    pub fn snapshot<'a>(params: impl IntoIterator<Item = &'a Self>) -> Snapshot {
+        Snapshot(Arc::new(params.into_iter().map(|param| (param.id(), param.value().detach())).collect()))
     }
 
     /// Replaces the value with one of the same shape, dtype and device. No gradient flows back through it.

@@ -1,5 +1,6 @@
 //! The readers of images, tables, texts and chats.
 
+mod files;
 mod inputs;
 mod kind;
 mod names;
@@ -10,15 +11,22 @@ mod text;
 
 use std::path::{Path, PathBuf};
 
+pub use files::DataFiles;
+#[cfg(feature = "cli")]
+pub(crate) use files::wildcards;
 pub use inputs::{Answer, PredictionInputs};
 pub(crate) use kind::DataKind;
 pub(crate) use pictures::load as load_pictures;
 pub use pictures::{PictureOptions, PicturePreparation};
 pub use records::{DataSource, Records};
+pub use table::texts::read_texts;
 pub(crate) use table::texts::{TextEncoder, load as load_texts, prediction_inputs as text_inputs};
 pub use table::{DateOrder, Decimal, Spelling, TableOptions, TablePreparation, TargetKind};
 pub(crate) use table::{Scale, load as load_table};
-pub use text::{Corpus, TextPreparation, Validation, chat_to_answer, read_prompts};
+pub use text::{
+    Columns, Corpus, CorpusOptions, FinetuneMethod, TextPreparation, Validation, chat_to_answer, read_prompts,
+    read_questions,
+};
 
 use super::{Dataset, Preparation};
 use crate::setting::DATA;
@@ -30,7 +38,7 @@ impl Dataset {
         load_pictures(root.as_ref(), options, None)
     }
 
-    /// Reads a CSV file. It needs the `tables` feature.
+    /// Reads a table, from any [files](DataFiles::find). CSV needs the `tables` feature, and Parquet and Arrow `arrow`.
     pub fn table(path: impl AsRef<Path>, options: &TableOptions) -> Result<Self> {
         load_table(DataSource::Path(path.as_ref()), options, None)
     }
@@ -50,8 +58,13 @@ impl PredictionInputs {
             (Preparation::Table(own), &[source]) if kinds != [DataKind::Pictures] => {
                 return table::prediction_inputs(source, own, spelling);
             }
+            (Preparation::Table(own), [_, ..]) if kinds.iter().all(|&kind| kind == DataKind::Table) => {
+                return table::prediction_inputs(DataSource::Files(&DataFiles::find(&paths, |_| {})?), own, spelling);
+            }
             (Preparation::Pictures(_), _) => return refused("images; give some, or folders of them"),
-            (Preparation::Table(_), _) => return refused("a table; give one CSV file with its columns"),
+            (Preparation::Table(_), _) => {
+                return refused("a table; give a CSV, JSON Lines or Parquet file with its columns");
+            }
             (_, []) => Dataset::digits().test,
             (_, [source]) if kinds == [DataKind::Arrays] => Dataset::load_test_with(source.name(), preparation)?,
             _ => return refused("arrays; give one .npz file, or a folder that holds IDX files"),

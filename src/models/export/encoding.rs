@@ -11,7 +11,7 @@ use crate::{Error, Format, Param, Result};
 /// The formats of the matrices that [`save_gguf`](super::save_gguf) writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
-    /// F32, F16, Q8_0 or Q4_K. The LM head gets at least Q8_0. Under adapters, Q4_K leaves a matrix in its own format if that
+    /// F32, F16, BF16, Q8_0 or Q4_K. The LM head gets at least Q8_0. Under adapters, Q4_K leaves a matrix in its own format if that
     /// is no wider, or if most of the model's are not, as in Q4_K_M.
     To(Format),
     /// Each matrix keeps its format in the model's own file. One that cannot be written again gets a wider one: a changed
@@ -34,11 +34,13 @@ impl Quantization {
             Self::To(Format::Q4_K) if is_tuned_in_four_bits(model) && base_type.is_some() => Ok(base_type),
             Self::To(Format::F32) => Ok(Some(0)),
             Self::To(Format::F16) => Ok(Some(1)),
+            Self::To(Format::BF16) => Ok(Some(32)),
             Self::To(Format::Q8_0) => Ok(Some(7)),
             Self::To(Format::Q4_K) => Ok(Some(14)),
-            Self::To(other) => {
-                Err(Error::invalid("save_gguf", format!("{other} cannot be written; F32, F16, Q8_0 and Q4_K can")))
-            }
+            Self::To(other) => Err(Error::invalid(
+                "save_gguf",
+                format!("{other} cannot be written; F32, F16, BF16, Q8_0 and Q4_K can"),
+            )),
         }
     }
 }
@@ -95,14 +97,16 @@ impl<'a> Encodings<'a> {
         let base = self.base(weight, layout);
         let given = base.as_ref().map_or_else(|| self.format_under_adapters(weight), |base| base.format);
         let is_changed = weight.has_adapter() || weight.param.format() != Some(given);
-        let base = base.filter(|_| !is_changed || given.has_scalar_levels());
+        // A weight that was trained whole may have left the range of its scales, as the row of a new token does.
+        let is_replaced = self.has_adapters && weight.param.is_trainable();
+        let base = base.filter(|_| !is_replaced && (!is_changed || given.has_scalar_levels()));
 
         let outline = self.model.outline();
         let is_lm_head = weight.param.id() == outline.head.map_or(&outline.embedding.weight, |head| &head.weight).id();
         // New scales would add the error of a second quantisation, which can be much of a fine-tune's gain.
         let suits_q4_k = self.is_tuned_in_four_bits || (self.has_adapters && is_within_q4_k(given, columns));
         let format = match self.wanted {
-            Quantization::To(Format::F32) => Format::F32,
+            Quantization::To(format @ (Format::F32 | Format::BF16)) => format,
             Quantization::To(Format::Q4_K) if base.is_some() && suits_q4_k => given,
             Quantization::To(Format::Q4_K) if is_lm_head => Format::Q8_0.or_finer(columns),
             Quantization::To(format) => format.or_finer(columns),
@@ -117,6 +121,7 @@ impl<'a> Encodings<'a> {
         let method = match base.filter(|_| format == given) {
             Some(base) if is_changed => Method::KeepScales(base),
             Some(base) => Method::Copy(base),
+            None if format == Format::BF16 && weight.has_adapter() => Method::NewScales(Rounding::Stochastic),
             None if is_changed && may_coincide => Method::NewScales(Rounding::Stochastic),
             None if given.is_quantized() => Method::NewScales(Rounding::Nearest),
             // It may have been quantised once, and merged into floats.

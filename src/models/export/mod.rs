@@ -11,7 +11,7 @@ use encoding::{Encoding, Encodings};
 
 use super::families::gguf::{GgufFamily, Layout, MetadataWriter, Order, TensorInfo};
 use super::gguf::NESTED;
-use super::{LanguageModel, Outline, Tokenizer, families, generation_config};
+use super::{LanguageModel, Tokenizer, families, generation_config};
 use crate::io::{Config, Gguf, GgufTensor};
 use crate::nn::{Lora, Merged, Module, StateDict};
 use crate::{DType, Device, Error, Format, Result, Tensor, f16};
@@ -28,7 +28,6 @@ pub fn save_gguf(
 ) -> Result<()> {
     let quantization = quantization.into();
     let (family, written) = family_and_metadata(&model.config)?;
-    let Outline { embedding, .. } = model.outline();
     let mut metadata = header(family, "model");
     if let Some(file_type) = quantization.file_type(model)? {
         metadata.insert("general.file_type".into(), json!(file_type));
@@ -37,7 +36,12 @@ pub fn save_gguf(
     metadata.insert(NESTED.into(), json!(model.is_nested));
     metadata.extend(written.metadata);
     metadata.extend(generation_config::to_gguf(model.generation.as_ref(), model.stop_tokens())?);
-    metadata.extend(tokenizer.gguf_metadata(family.architecture, embedding.weight.shape()[0], model.stop_tokens())?);
+    metadata.extend(tokenizer.gguf_metadata(
+        model.name(),
+        family.architecture,
+        model.vocab_size(),
+        model.stop_tokens(),
+    )?);
 
     let weights = Merged::all(model)?;
     let encodings = Encodings::new(model, quantization);
@@ -115,6 +119,7 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
     }
     let tensors = factors.into_iter().map(|(name, value)| f32_tensor(name, &value)).collect::<Result<_>>()?;
     let mut metadata = header(family, "adapter");
+    metadata.insert("general.name".into(), json!(model.name()));
     metadata.insert("adapter.type".into(), json!("lora"));
     metadata.insert("adapter.lora.alpha".into(), json!(lora.scale() * rank as f64));
     Gguf::write(path, &metadata, tensors)

@@ -53,16 +53,30 @@ pub fn token() -> Result<Option<String>> {
     }
 }
 
+/// What a repository holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Model,
+    Dataset,
+}
+
+impl Kind {
+    /// As it is in the cache's folders and in the hub's addresses.
+    pub fn plural(self) -> &'static str {
+        if self == Self::Model { "models" } else { "datasets" }
+    }
+}
+
 /// One repository's folder in the cache.
 pub struct Cache {
     folder: PathBuf,
 }
 
 impl Cache {
-    pub fn of(repository: &str) -> Result<Self> {
+    pub fn of(kind: Kind, repository: &str) -> Result<Self> {
         let root = path_in(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(home()?.join("hub")));
         let root = root.ok_or_else(|| Error::file(repository, "there is no home folder for the cache; set HF_HOME"))?;
-        Ok(Self { folder: root.join(format!("models--{}", repository.replace('/', "--"))) })
+        Ok(Self { folder: root.join(format!("{}--{}", kind.plural(), repository.replace('/', "--"))) })
     }
 
     /// The commit that `revision` is, or was last found at.

@@ -9,7 +9,7 @@ use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::cache::{Download, variable};
+use super::cache::{Download, Kind, variable};
 use super::refusal::{Refused, asked_wait, header};
 use super::{is_hash, verify};
 
@@ -26,6 +26,7 @@ const NOTICEABLE_WAIT: Duration = Duration::from_secs(1);
 pub struct Client {
     agent: Agent,
     endpoint: String,
+    kind: Kind,
     repository: String,
     token: Option<String>,
     timeout: Duration,
@@ -73,7 +74,7 @@ pub struct Listing {
 }
 
 impl Client {
-    pub fn new(repository: &str, token: Option<String>) -> Self {
+    pub fn new(kind: Kind, repository: &str, token: Option<String>) -> Self {
         let asked = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|seconds| seconds.parse().ok());
         let timeout = asked.filter(|&seconds| seconds > 0).map_or(TIMEOUT, Duration::from_secs).min(TIMEOUT);
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster than aws-lc")]
@@ -90,7 +91,7 @@ impl Client {
             .timeout_per_write(Some(timeout));
         let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = endpoint.trim_end_matches('/').to_owned();
-        Self { agent: config.build().into(), endpoint, repository: repository.to_owned(), token, timeout }
+        Self { agent: config.build().into(), endpoint, kind, repository: repository.to_owned(), token, timeout }
     }
 
     /// The commit that `revision` is at. The hub gives it in its response for any file, even one that it lacks.
@@ -108,7 +109,8 @@ impl Client {
 
     /// The commit that `revision` is at, and its files.
     pub fn listing(&self, revision: &str) -> Result<Listing, String> {
-        let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.repository, revision.replace('/', "%2F"));
+        let Self { endpoint, kind, repository, .. } = self;
+        let url = format!("{endpoint}/api/{}/{repository}/revision/{}", kind.plural(), revision.replace('/', "%2F"));
         let mut response = self.with_retries(|_| self.follow(Method::GET, url.clone(), 0))?.response;
         if !response.status().is_success() {
             return Err(self.refusal(revision, "list of files", &response));
@@ -227,8 +229,12 @@ impl Client {
     }
 
     fn refusal(&self, revision: &str, file: &str, response: &Response<Body>) -> String {
-        let page = format!("{}/{}", self.endpoint, self.repository);
-        Refused { file, revision, page, has_token: self.token.is_some() }.explain(response)
+        Refused { file, revision, page: self.page(), has_token: self.token.is_some() }.explain(response)
+    }
+
+    fn page(&self) -> String {
+        let section = if self.kind == Kind::Dataset { "datasets/" } else { "" };
+        format!("{}/{section}{}", self.endpoint, self.repository)
     }
 
     fn url(&self, revision: &str, file: &str) -> String {
@@ -241,7 +247,7 @@ impl Client {
         };
         let revision = revision.replace('/', "%2F");
         let file = file.bytes().map(escape).collect::<String>();
-        format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.repository)
+        format!("{}/resolve/{revision}/{file}", self.page())
     }
 
     fn send(&self, method: &Method, url: &str, from: u64) -> Result<Response<Body>, Failure> {

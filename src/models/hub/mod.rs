@@ -17,7 +17,7 @@ use crate::io::{self, Config, Gguf};
 use crate::nn::{Lora, Weights};
 use crate::setting::{ADAPTER, MODEL};
 use crate::{DType, Device, Error, Result};
-use cache::Cache;
+use cache::{Cache, Kind};
 use choice::gguf_parts;
 use client::{Client, Listing, Retry};
 
@@ -89,20 +89,46 @@ impl<'a> Repo<'a> {
         if Gguf::is_gguf(address) {
             return Err(Error::file(name, "there is no such file; one on the hub is named as in OWNER/NAME:Q4_K_M"));
         }
-        let (repository, revision) = address.split_once('@').unwrap_or((address, "main"));
-        if !is_safe_name(repository) || repository.split('/').count() > 2 || !is_safe_name(revision) {
-            return Err(no_such_model(name, "it is not a hub name such as distilbert/distilgpt2"));
+        let remote = Remote::at(Kind::Model, address)?;
+        let not_a_name = || no_such_model(name, "it is not a hub name such as distilbert/distilgpt2");
+        Ok(repo(Some(remote.ok_or_else(not_a_name)?)))
+    }
+
+    /// The data set on the hub that is named as `OWNER/NAME[@REVISION]`, if `name` has that form.
+    pub fn open_dataset(name: &str) -> Result<Option<Self>> {
+        let repo =
+            |remote| Self { name: name.to_owned(), remote: Some(remote), tag: None, on_progress: Box::new(|_| {}) };
+        Ok(Remote::at(Kind::Dataset, name)?.map(repo))
+    }
+
+    /// The names of all the files of a repository on the hub.
+    pub fn files(&mut self) -> Result<Vec<String>> {
+        self.files_or_cached("list of files", |cached| !cached.is_empty())
+    }
+
+    /// If the hub is out of reach, they are those that the cache knows of, provided that these `suffice`.
+    fn files_or_cached(&mut self, wanted: &str, suffice: impl Fn(&[String]) -> bool) -> Result<Vec<String>> {
+        let Some(remote) = &mut self.remote else { return Err(self.missing_file(wanted)) };
+        // Choosing among only the files that were fetched could give other ones than the hub does.
+        let known = |commit: &String| remote.cache.listing(commit).unwrap_or_else(|| remote.cache.files(commit));
+        let cached = remote.commit.as_ref().map(known).unwrap_or_default();
+        match remote.client.as_ref().map(|client| client.listing(&remote.revision)) {
+            Some(Ok(Listing { commit, files })) => {
+                if remote.may_have_moved {
+                    remote.cache.set_commit(&remote.revision, &commit)?;
+                }
+                remote.cache.keep_listing(&commit, &files);
+                remote.commit = Some(commit);
+                remote.may_have_moved = false;
+                Ok(files)
+            }
+            Some(Err(cause)) if !suffice(&cached) => Err(no_such_model(&self.name, cause)),
+            None if cached.is_empty() => Err(self.missing_file(wanted)),
+            _ => {
+                remote.client = None;
+                Ok(cached)
+            }
         }
-        let cache = Cache::of(repository)?;
-        let client = if cache::is_offline() { None } else { Some(Client::new(repository, cache::token()?)) };
-        let may_have_moved = !cache::is_commit(revision);
-        Ok(repo(Some(Remote {
-            may_have_moved,
-            commit: cache.commit(revision),
-            revision: revision.to_owned(),
-            cache,
-            client,
-        })))
     }
 
     /// Has `report` called as each download begins, and as it goes on.
@@ -282,28 +308,7 @@ impl<'a> Repo<'a> {
 
     /// The first part of the GGUF file that `tag` picks, once all its parts are here.
     fn gguf_file(&mut self, tag: Option<&str>, architecture: Architecture) -> Result<PathBuf> {
-        let wanted = tag.unwrap_or("GGUF file");
-        let Some(remote) = &mut self.remote else { return Err(self.missing_file(wanted)) };
-        // Choosing among only the files that were fetched could give another one than the hub does.
-        let known = |commit: &String| remote.cache.listing(commit).unwrap_or_else(|| remote.cache.files(commit));
-        let cached = remote.commit.as_ref().map(known).unwrap_or_default();
-        let files = match remote.client.as_ref().map(|client| client.listing(&remote.revision)) {
-            Some(Ok(Listing { commit, files })) => {
-                if remote.may_have_moved {
-                    remote.cache.set_commit(&remote.revision, &commit)?;
-                }
-                remote.cache.keep_listing(&commit, &files);
-                remote.commit = Some(commit);
-                remote.may_have_moved = false;
-                files
-            }
-            Some(Err(cause)) if gguf_parts(&cached, tag).is_err() => return Err(no_such_model(&self.name, cause)),
-            None if cached.is_empty() => return Err(self.missing_file(wanted)),
-            _ => {
-                remote.client = None;
-                cached
-            }
-        };
+        let files = self.files_or_cached(tag.unwrap_or("GGUF file"), |cached| gguf_parts(cached, tag).is_ok())?;
         let parts = gguf_parts(&files, tag).map_err(|cause| Error::file(&self.name, cause))?;
         self.check_header(&parts, architecture)?;
         let mut paths = parts.iter().map(|part| self.file(part)).collect::<Result<Vec<_>>>()?;
@@ -380,6 +385,23 @@ impl<'a> Repo<'a> {
 }
 
 impl Remote {
+    /// `None` unless `address` is a name on the hub, with or without a revision.
+    fn at(kind: Kind, address: &str) -> Result<Option<Self>> {
+        let (repository, revision) = address.split_once('@').unwrap_or((address, "main"));
+        if !is_safe_name(repository) || repository.split('/').count() > 2 || !is_safe_name(revision) {
+            return Ok(None);
+        }
+        let cache = Cache::of(kind, repository)?;
+        let client = if cache::is_offline() { None } else { Some(Client::new(kind, repository, cache::token()?)) };
+        Ok(Some(Self {
+            may_have_moved: !cache::is_commit(revision),
+            commit: cache.commit(revision),
+            revision: revision.to_owned(),
+            cache,
+            client,
+        }))
+    }
+
     /// The names of the commit's files. With no hub to ask, they are those in the cache.
     fn listing(&self) -> Result<Vec<String>, String> {
         let Some(commit) = &self.commit else { return Ok(Vec::new()) };

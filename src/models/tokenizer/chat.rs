@@ -4,7 +4,7 @@ use jiff::ZonedDateTime;
 use serde_json::{Value, json};
 
 use super::amendment::reads_variable;
-use super::conversation::{Conversation, Ending, TrainingText};
+use super::conversation::{Conversation, Ending, TrainingText, left_out};
 use super::named_templates::DEFAULT;
 use super::reasoning::{
     REASONING_KEYS, closes_a_thought, move_thought_to_field, opens_a_thought, thought_in_other_tags,
@@ -191,7 +191,7 @@ fn check_shows_tools(chat: &Chat, rendered: &str) -> Result<()> {
     let tools = chat.variables.get("tools").and_then(Value::as_array).into_iter().flatten();
     let mut names = tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str());
     match names.find(|name| !rendered.contains(name)) {
-        Some(name) => Err(Error::invalid(OP, format!("the model's chat template leaves out `tools`, such as {name}"))),
+        Some(name) => Err(left_out(format_args!("`tools`, such as {name}"))),
         None => Ok(()),
     }
 }

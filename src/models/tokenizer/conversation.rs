@@ -10,6 +10,7 @@ use super::marks::{Rendered, common_prefix_bytes, marked};
 use super::reasoning::{REASONING_KEYS, THINK_END};
 use super::template::{OP, Template};
 use super::{Chat, Message};
+use crate::setting::CHAT_TEMPLATE;
 use crate::{Error, Result};
 
 pub struct Conversation<'a> {
@@ -262,11 +263,17 @@ impl<'a> Conversation<'a> {
         };
         let number = message + 1;
         let role = &self.messages[message].role;
-        Error::invalid(
-            OP,
-            format_args!("the model's chat template leaves out the {part} of message {number}, whose role is `{role}`"),
-        )
+        left_out(format_args!("the {part} of message {number}, whose role is `{role}`"))
     }
+}
+
+/// The error for a `part` of a chat that the template does not show.
+pub fn left_out(part: std::fmt::Arguments) -> Error {
+    let other = CHAT_TEMPLATE.set_to("chatml");
+    Error::invalid(
+        OP,
+        format_args!("the model's chat template leaves out {part}; give one that shows it, such as {other}"),
+    )
 }
 
 /// A message as a mapping, with each of its texts passed through `rewrite`, which is told its kind.

@@ -130,10 +130,13 @@ pub fn files(file: &Config) -> Result<Files> {
     Ok(Files { tokenizer: tokenizer.to_string(), config: format!("{config:#}\n"), adds_bos: adds_bos && bos.is_some() })
 }
 
+/// No key says that special tokens strip the spaces after them: llama.cpp tells by the model's name.
+pub fn names_phi3(name: &str) -> bool {
+    ["phi-3", "phi3"].iter().any(|part| name.to_lowercase().contains(part))
+}
+
 fn added_tokens(file: &Config, tokens: &[String], kinds: &[i32]) -> Result<Vec<Value>> {
-    // No key says that special tokens strip the spaces after them: llama.cpp tells by the model's name.
-    let name = file.get::<String>("general.name")?.unwrap_or_default().to_lowercase();
-    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+    let is_phi3 = names_phi3(&file.get::<String>("general.name")?.unwrap_or_default());
     let mut added = Vec::new();
     for (id, (token, &kind)) in tokens.iter().zip(kinds).enumerate() {
         if [UNKNOWN, CONTROL, USER_DEFINED].contains(&kind) {

@@ -12,6 +12,7 @@ mod long;
 mod marks;
 mod message;
 mod named_templates;
+mod new_tokens;
 mod overlay;
 mod python;
 mod reasoning;
@@ -24,6 +25,9 @@ mod word_pieces;
 pub use batch::{BatchOptions, TokenBatch};
 pub use example::Example;
 pub use message::{Chat, Message};
+pub use named_templates::Templates as ChatTemplates;
+pub use new_tokens::NewToken;
+pub use reasoning::without_reasoning;
 pub use stream::TextStream;
 
 use std::collections::BTreeMap;
@@ -138,7 +142,7 @@ impl Tokenizer {
             Self { tokenization, ..Self::from_files(files, TokenizerClass::Honoured, |_| path.to_owned())? };
         let mut templates = named_templates::additional_in_gguf(&file.metadata)?;
         if tokenization.reads_named_templates && !templates.is_empty() {
-            templates.extend(tokenizer.template_sources());
+            templates.extend(tokenizer.chat_templates());
             tokenizer.set_templates(templates);
         }
         if adds_bos && tokenization.starts_gguf_chats_with_bos {
@@ -176,9 +180,10 @@ impl Tokenizer {
         Ok(Self::with_default_settings(inner, settings, files))
     }
 
-    /// Its GGUF metadata, for a model of `architecture` with `vocab_size` rows in its embedding and these stop tokens.
+    /// Its GGUF metadata, for a model of this `name` and `architecture`, with `vocab_size` rows in its embedding and these stop tokens.
     pub(super) fn gguf_metadata(
         &self,
+        name: &str,
         architecture: &str,
         vocab_size: usize,
         stops: &[i32],
@@ -186,9 +191,12 @@ impl Tokenizer {
         let tokenizer = serde_json::to_value(&self.inner).map_err(|error| Error::invalid("save_gguf", error))?;
         let mut metadata =
             gguf::metadata(&tokenizer, architecture, vocab_size).map_err(|cause| Error::invalid("save_gguf", cause))?;
-        if self.is_like_phi3(&tokenizer) {
-            metadata.insert("general.name".into(), json!("Phi-3"));
-        }
+        let name = match (self.is_like_phi3(&tokenizer), gguf::names_phi3(name)) {
+            (true, false) => format!("{name} (Phi-3)"),
+            (false, true) => name.replace("-3", " 3").replace("i3", "i 3").replace("I3", "I 3"),
+            _ => name.to_owned(),
+        };
+        metadata.insert("general.name".into(), json!(name));
 
         let bos = self.special_token("bos_token");
         let eos = self.special_token("eos_token").or(stops.first().copied());

@@ -10,6 +10,7 @@ use super::conversation::Ending;
 use super::template::{OP, with_generation_filters};
 use super::{CONFIG_FILE, Chat, Message, TEMPLATE_FILE, Tokenizer};
 use crate::io::{Config, plain_text, read_text};
+use crate::setting::CHAT_TEMPLATE;
 use crate::{Error, Result};
 
 pub const DEFAULT: &str = "default";
@@ -19,7 +20,7 @@ pub const KEY: &str = "chat_template";
 pub const FOLDER: &str = "additional_chat_templates";
 const GGUF_KEY: &str = "tokenizer.chat_template";
 
-/// The source of each template, by its name.
+/// The source of each chat template, by its name. The usual one is `default`.
 pub type Templates = BTreeMap<String, String>;
 
 /// The text of each file in a model's `additional_chat_templates/`, by its path in the model's folder.
@@ -80,8 +81,15 @@ impl Tokenizer {
         templates
     }
 
-    /// The templates, without the BOS token that is added to them for `transformers`.
-    pub(super) fn template_sources(&self) -> Templates {
+    /// Has it use these templates in place of its own, in the files that are saved too.
+    #[must_use]
+    pub fn with_chat_templates(mut self, templates: Templates) -> Self {
+        self.set_templates(templates);
+        self
+    }
+
+    /// Its templates, without any BOS token that is added to them for `transformers`.
+    pub fn chat_templates(&self) -> Templates {
         let without_bos = |source: &str| Amended { adds_bos: false, ..Amended::parse(source) }.to_string();
         self.saved_templates().into_iter().map(|(name, source)| (name, without_bos(&source))).collect()
     }
@@ -89,7 +97,7 @@ impl Tokenizer {
     /// Makes the templates of the files ready to run.
     pub(super) fn prepare_templates(&mut self) {
         self.starts_chats_with_bos |= self.saved_templates().values().any(|source| Amended::parse(source).adds_bos);
-        self.templates = self.template_sources();
+        self.templates = self.chat_templates();
         for source in self.templates.values_mut() {
             *source = with_generation_filters(&plain_text(source));
         }
@@ -118,7 +126,7 @@ impl Tokenizer {
             return;
         }
         self.starts_chats_with_bos = true;
-        let templates = self.template_sources();
+        let templates = self.chat_templates();
         if templates.values().any(|source| self.lacks_bos(source)) {
             self.set_templates(templates);
         }
@@ -137,7 +145,7 @@ impl Tokenizer {
 
     /// Whether chats start with a BOS token that the default template does not write, as those of a GGUF file may.
     pub fn adds_bos_to_chats(&self) -> bool {
-        self.template_sources().get(DEFAULT).is_some_and(|source| self.lacks_bos(source))
+        self.chat_templates().get(DEFAULT).is_some_and(|source| self.lacks_bos(source))
     }
 
     /// Whether chats start with a BOS token that this template does not write.
@@ -161,12 +169,13 @@ impl Tokenizer {
         let has_tools = chat.variables.get("tools").is_some_and(|tools| !tools.is_null());
         let preferred = if has_tools { [TOOL_USE, DEFAULT] } else { [DEFAULT, TOOL_USE] };
         let source = preferred.iter().find_map(|name| self.templates.get(*name)).map(String::as_str);
-        source.ok_or_else(|| Error::invalid(OP, "the model has no chat template; it takes plain text"))
+        let advice = || format!("it takes plain text, unless you give {} or a file", CHAT_TEMPLATE.set_to("chatml"));
+        source.ok_or_else(|| Error::invalid(OP, format_args!("the model has no chat template; {}", advice())))
     }
 
     /// Warns where llama.cpp would prompt otherwise, from a file that `adds_bos` or not.
     pub(super) fn warn_of_other_prompts_in_gguf(&self, adds_bos: bool) {
-        let Some(source) = self.template_sources().remove(DEFAULT) else { return };
+        let Some(source) = self.chat_templates().remove(DEFAULT) else { return };
         if adds_bos && !self.starts_chats_with_bos && !self.writes_bos(&source) {
             log::warn!("the chat template writes no BOS token, but from a GGUF file chats start with one, as texts do");
         }
@@ -175,7 +184,7 @@ impl Tokenizer {
     pub(super) fn templates_as_gguf(&self) -> Map<String, Value> {
         let mut metadata = Map::new();
         let mut names = Vec::new();
-        for (name, source) in self.template_sources() {
+        for (name, source) in self.chat_templates() {
             let source = amendment::to_gguf(&source);
             if name == DEFAULT {
                 metadata.insert(GGUF_KEY.into(), json!(source));

@@ -29,6 +29,11 @@ pub fn is_tag(token: &str) -> bool {
     GEMMA4_TAGS.contains(&token) || words.iter().any(|word| lower.contains(word))
 }
 
+/// What a model's reply says after any thought that it has closed.
+pub fn without_reasoning(reply: &str) -> &str {
+    THOUGHT_TAGS.iter().find_map(|tags| reply.rsplit_once(tags.end)).map_or(reply, |(_, answer)| answer)
+}
+
 pub fn opens_a_thought(prompt: &str) -> bool {
     THOUGHT_TAGS.iter().any(|tags| prompt.trim_end().ends_with(tags.start))
 }

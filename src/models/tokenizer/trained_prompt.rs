@@ -28,7 +28,7 @@ impl Tokenizer {
         if !variables.is_empty() {
             self.warn_of_unread_variables(variables);
             self.given_defaults.extend(variables.keys().cloned());
-            self.set_templates(with_defaults(self.template_sources(), variables)?);
+            self.set_templates(with_defaults(self.chat_templates(), variables)?);
         }
         Ok(self)
     }
@@ -53,7 +53,7 @@ impl Tokenizer {
             |chat: &Chat| chat.messages.iter().any(|message| message.is_answer() && has_reasoning(message));
         let thinks = chats.iter().filter(|chat| shows_reasoning(chat)).count() * 2 > chats.len();
         // A chat that names no template of the model is refused later, with its place in the data.
-        let mut templates = with_defaults(self.template_sources(), &shared).ok()?;
+        let mut templates = with_defaults(self.chat_templates(), &shared).ok()?;
         let sets_thinking = shared.contains_key(THINKING) || self.given_defaults.iter().any(|name| name == THINKING);
         for source in templates.values_mut() {
             let omits_bos = self.only_texts_get_bos(source);
@@ -66,7 +66,7 @@ impl Tokenizer {
             *source = amended.to_string();
         }
         let mut fitted = Self { is_fitted: true, ..self.clone() };
-        if templates != self.template_sources() {
+        if templates != self.chat_templates() {
             fitted.set_templates(templates);
         }
         Some(fitted)

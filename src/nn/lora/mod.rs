@@ -148,6 +148,33 @@ impl Lora {
         }
     }
 
+    /// Trains a whole `weight` of the model beside the adapters, and saves it with them under its dotted `name`, as one of `peft`'s
+    /// `modules_to_save`. A weight that is given under two names stays tied. One that is quantised is dequantised.
+    pub fn train_whole(&mut self, name: &str, weight: &Param) -> Result<()> {
+        let path = name.strip_suffix(".weight").unwrap_or(name);
+        if self.layers.iter().any(|(site, _)| site.name == path) {
+            return Err(Error::invalid("Lora::train_whole", format!("{path} has an adapter already")));
+        }
+        if weight.format().is_some() {
+            let value = weight.value();
+            value.eval()?;
+            weight.set(&value)?;
+        }
+        weight.set_frozen(false);
+        self.carried.retain(|(other, _)| other != name);
+        self.info.keeps_ties |= self.carried.iter().any(|(_, other)| other.id() == weight.id());
+        self.carried.push((name.to_owned(), weight.clone()));
+        if !self.info.saves(name) {
+            self.info.modules_to_save.push(path.rsplit('.').next().unwrap_or(path).to_owned());
+        }
+        Ok(())
+    }
+
+    /// The model's own weights that are saved with the adapters.
+    pub fn whole_weights(&self) -> impl Iterator<Item = &Param> {
+        self.carried.iter().map(|(_, weight)| weight)
+    }
+
     /// What each adapter's output is multiplied by.
     pub fn scale(&self) -> f64 {
         self.options.alpha / self.options.rank as f64

@@ -1,6 +1,8 @@
 //! A [`Dataset`] as the examples of a task.
 
-use crate::data::{Dataset, Examples};
+use std::sync::Arc;
+
+use crate::data::{Dataset, Examples, TextExample};
 use crate::error::require;
 use crate::setting::CONTEXT;
 use crate::train::{BatchLimit, BatchRequest, Split, TaskInfo};
@@ -44,6 +46,23 @@ impl TaskData {
             Split::Training => &self.dataset.train,
             Split::Validation => &self.dataset.test,
         }
+    }
+
+    /// A language model's example. In a large training set, one that turns out to have nothing to learn gives way to the next.
+    pub fn texts(&self, split: Split, index: usize) -> Result<Vec<Arc<TextExample>>> {
+        let examples = self.examples(split);
+        for index in (index..examples.len()).chain(0..index) {
+            let texts = examples.texts(index)?;
+            if !texts.is_empty() || split == Split::Validation {
+                return Ok(texts);
+            }
+        }
+        Err(Error::job("no training example has anything to learn"))
+    }
+
+    /// The [`texts`](Self::texts) of several.
+    pub fn all_texts(&self, split: Split, indices: &[usize]) -> Result<Vec<Arc<TextExample>>> {
+        Ok(indices.iter().map(|&index| self.texts(split, index)).collect::<Result<Vec<_>>>()?.concat())
     }
 
     pub fn batch(&self, request: &BatchRequest) -> Result<Batch> {

@@ -26,8 +26,10 @@ pub struct Export {
     pub out: PathBuf,
     /// Quantise a GGUF file's matrices to Q8_0 or Q4_K, or keep the model's own formats.
     pub quantize: Option<Quantization>,
-    /// The type of the matrices otherwise: by default f16 in a GGUF file, and f32 in a folder.
-    pub dtype: Option<DType>,
+    /// The format of the matrices otherwise: F32, F16 or BF16. By default it is F16 in a GGUF file, and F32 in a folder.
+    pub dtype: Option<Format>,
+    /// The name that a GGUF file gives the model: by default the base model's, with `fine-tuned` after it if there are adapters.
+    pub name: Option<String>,
     /// Write a GGUF file of the adapters alone, for llama.cpp to apply.
     pub adapter_only: bool,
     /// Replace files that are there.
@@ -43,9 +45,10 @@ impl Export {
         let files = ModelFiles::fetch(&self.model, self.adapter.as_deref(), built_in_decoder, on_download)?;
         require!(in out, !is_among(out, &files), "{OUT} cannot be {MODEL} or {ADAPTER}, which are being read");
 
-        let dtype = if writes_gguf { DType::F32 } else { self.dtype.unwrap_or(DType::F32) };
+        let dtype = if !writes_gguf && self.dtype == Some(Format::F16) { DType::F16 } else { DType::F32 };
         let options = LoadOptions { dtype, storage: self.storage(&files)?, ..LoadOptions::default() };
         let mut model = LanguageModel::load_with(&files.model, options, &Device::cpu())?;
+        model.set_name(self.name.clone().unwrap_or_else(|| default_name(&model, &files)));
         let base_stop_tokens = model.stop_tokens().to_vec();
         let lora = files.attach_adapters(&mut model, self.allow_other_base)?;
         if let Some(lora) = &lora {
@@ -74,10 +77,14 @@ impl Export {
             }
             save_gguf_adapters(out, &model, lora)
         } else if writes_gguf {
-            let unquantized = Format::of(self.dtype.unwrap_or(DType::F16));
+            let unquantized = self.dtype.unwrap_or(Format::F16);
             save_gguf(out, &model, &tokenizer, self.quantize.unwrap_or(unquantized.into()))
         } else {
-            model.save_merged(out)?;
+            if self.dtype == Some(Format::BF16) {
+                model.save_merged_in_bf16(out)?
+            } else {
+                model.save_merged(out)?
+            }
             tokenizer.save(out)
         }
     }
@@ -98,6 +105,7 @@ impl Export {
             !self.adapter_only || (self.quantize.is_none() && self.dtype.is_none()),
             "{ADAPTER_ONLY} cannot go with {QUANTIZE} or {DTYPE}"
         );
+        require!(self.dtype.is_none_or(|format| !format.is_quantized()), "{DTYPE} must be F32, F16 or BF16");
         require!(self.quantize.is_none() || self.dtype.is_none(), "give {QUANTIZE} or {DTYPE}, not both");
         require!(writes_gguf || self.quantize.is_none(), "{QUANTIZE} needs an {OUT} that ends in .gguf");
         Ok(())
@@ -119,6 +127,18 @@ impl Export {
         let holds_adapters = Lora::FILES.iter().any(|name| out.join(name).exists());
         require!(in out, !holds_adapters, "this holds adapters, which transformers would apply again; give another {OUT}");
         Ok(())
+    }
+}
+
+fn default_name(model: &LanguageModel, files: &ModelFiles) -> String {
+    // The folder of a model from the hub is named for its commit.
+    let is_from_the_hub = files.model.is_dir() && !Path::new(&files.name).exists();
+    let repository = files.name.split('@').next().and_then(|name| name.rsplit('/').next()).filter(|_| is_from_the_hub);
+    let base = repository.unwrap_or(model.name());
+    if files.adapter.is_some() {
+        format!("{} fine-tuned", base.trim_end_matches(" fine-tuned"))
+    } else {
+        base.to_owned()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::data::DataFiles;
 use crate::models::{Architecture, LanguageModel, Progress, Repo, Tokenization, Tokenizer};
 use crate::nn::{AdapterInfo, Lora};
 use crate::setting::{ADAPTER, MODEL};
@@ -13,6 +14,13 @@ impl Setup<'_> {
     pub fn open<'a>(&'a mut self, name: &str) -> Result<Repo<'a>> {
         // A report that cannot be made is no reason to stop a download.
         Ok(Repo::open(name)?.on_progress(|progress| drop((self.report)(progress.into()))))
+    }
+
+    /// The files of a data set, whose downloads are reported.
+    pub(super) fn data_files(&mut self, first: &PathBuf, more: &[PathBuf]) -> Result<DataFiles> {
+        DataFiles::find(&Vec::from_iter([first].into_iter().chain(more)), |progress| {
+            drop((self.report)(progress.into()))
+        })
     }
 }
 

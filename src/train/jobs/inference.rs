@@ -8,6 +8,7 @@ use crate::error::require;
 use crate::io::Gguf;
 use crate::models::{
     Architecture, LanguageModel, LoadOptions, Progress, Session, Storage, Tokenizer, built_in_decoder,
+    find_chat_templates,
 };
 use crate::nn::{KvCache, Lora, MemoryPlan, Module, Workload};
 use crate::setting::OUT;
@@ -50,21 +51,52 @@ pub struct Inference {
     pub dtype: Option<DType>,
     /// Quantise the weights to this as they load: Q8_0 or Q4_K.
     pub quantize: Option<Format>,
+    /// [A chat template](crate::models::find_chat_templates) to use in place of the model's.
+    pub chat_template: Option<String>,
 }
 
 impl Inference {
     /// Fetches it if need be, and loads it with its tokenizer.
-    pub fn load(&self, work: Work, device: &Device, on_download: impl FnMut(Progress)) -> Result<Session> {
+    pub fn load(&self, work: Work, device: &Device, mut on_download: impl FnMut(Progress)) -> Result<Session> {
+        let files = self.fetch(&mut on_download)?;
+        // A fault of the model says more than one of its tokenizer, so that waits.
+        let tokenizer = self.tokenizer(&files, on_download);
+        self.session(&files, tokenizer, work, device)
+    }
+
+    /// Loads the model without its adapters, to compare them with. It gets their chat template, and so the same prompts.
+    pub fn load_base(&self, work: Work, device: &Device, mut on_download: impl FnMut(Progress)) -> Result<Session> {
+        let adapted = self.fetch(&mut on_download)?;
+        let templates = self.tokenizer(&adapted, on_download)?.chat_templates();
+        let files = ModelFiles { adapter: None, ..adapted };
+        self.session(&files, files.tokenizer().map(|tokenizer| tokenizer.with_chat_templates(templates)), work, device)
+    }
+
+    fn fetch(&self, on_download: impl FnMut(Progress)) -> Result<ModelFiles> {
         require!(
             self.model != Finetune::TINY || Path::new(Finetune::TINY).is_dir(),
             "the tiny model has no weights until it is trained; run `finetune` on it, and give its {OUT} here"
         );
         let architecture = self.architecture.unwrap_or(built_in_decoder);
-        let files = ModelFiles::fetch(&self.model, self.adapter.as_deref(), architecture, on_download)?;
-        // A fault of the model says more than one of its tokenizer, so that waits.
-        let tokenizer = files.tokenizer();
-        let plan = self.plan(&files, work, tokenizer.as_ref().ok(), device)?;
-        let (mut model, lora) = self.load_files(&files, plan, device)?;
+        ModelFiles::fetch(&self.model, self.adapter.as_deref(), architecture, on_download)
+    }
+
+    fn tokenizer(&self, files: &ModelFiles, on_download: impl FnMut(Progress)) -> Result<Tokenizer> {
+        let tokenizer = files.tokenizer()?;
+        let Some(name) = &self.chat_template else { return Ok(tokenizer) };
+        let templates = find_chat_templates(name, &tokenizer, on_download)?;
+        Ok(tokenizer.with_chat_templates(templates))
+    }
+
+    fn session(
+        &self,
+        files: &ModelFiles,
+        tokenizer: Result<Tokenizer>,
+        work: Work,
+        device: &Device,
+    ) -> Result<Session> {
+        let plan = self.plan(files, work, tokenizer.as_ref().ok(), device)?;
+        let (mut model, lora) = self.load_files(files, plan, device)?;
         if plan.stream_layers > 0 {
             let layers = model.outline().layers;
             let streamed = plan.stream_layers.min(layers);

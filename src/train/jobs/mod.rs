@@ -8,6 +8,8 @@ mod export;
 mod files;
 mod finetune;
 mod inference;
+mod judgement;
+mod reward;
 mod sequences;
 mod subject;
 
@@ -16,3 +18,5 @@ pub use evaluate::Evaluation;
 pub use export::Export;
 pub use finetune::Finetune;
 pub use inference::{Inference, Work};
+pub use judgement::{Judged, Judgement};
+pub use reward::{Reward, Rewards, Sample};

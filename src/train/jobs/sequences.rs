@@ -1,6 +1,7 @@
 //! A language model's examples as batches: packed into rows, or else padded.
 
-use crate::data::{Examples, permutation};
+use crate::data::length::{GroupLimits, USUAL_BATCH_COST, group_by_length};
+use crate::data::{Examples, TextExample, permutation};
 use crate::models::{Example, LanguageModel, PackedBatch, Packer, Score, padded_len};
 use crate::nn::RowLengths;
 use crate::train::TokenCounts;
@@ -14,6 +15,9 @@ const LONG_ROW: usize = 2048;
 pub struct SequenceBatch {
     form: Form,
     tokens: usize,
+    /// For each sequence, twice its example's place, and one more if its answer is bad.
+    sides: Vec<usize>,
+    examples: usize,
 }
 
 enum Form {
@@ -22,10 +26,15 @@ enum Form {
 }
 
 impl SequenceBatch {
-    pub fn packed(rows: &[Vec<&Example>], packer: &Packer, max_tokens: usize, device: &Device) -> Result<Self> {
-        let pack = |row: &Vec<&Example>| packer.pack(row.iter().copied(), max_tokens, device);
-        let tokens = rows.iter().flatten().map(|example| example.tokens.len() - 1).sum();
-        Ok(Self { form: Form::Packed(rows.iter().map(pack).collect::<Result<_>>()?), tokens })
+    /// The log-probabilities of each example's good answer and of its bad one, as `[examples, 2]`. One that it lacks has 0.
+    pub fn log_probabilities(&self, model: &LanguageModel, temperature: f64) -> Result<Tensor> {
+        let by_sequence = match &self.form {
+            Form::Packed(batch) => model.packed_log_probabilities(batch, temperature)?,
+            Form::Padded { inputs, labels } => model.log_probabilities_at(inputs, labels, temperature)?.sum(-1)?,
+        };
+        let device = model.device();
+        let all_sides = Tensor::arange(0, 2 * self.examples, 1, device)?.reshape([self.examples, 2, 1])?;
+        all_sides.eq(Tensor::new(&self.sides, device)?)?.where_cond(by_sequence, 0)?.sum(-1)
     }
 
     pub fn loss(&self, model: &LanguageModel) -> Result<Tensor> {
@@ -58,17 +67,29 @@ pub struct Batcher {
     pub packer: Option<Packer>,
     /// Pieces of one text have nothing to gain by packing, unless their rows can share uploads.
     is_plain_text: bool,
+    /// The most tokens in a sequence.
+    context: usize,
     /// The most in a micro-batch.
     pub max_tokens: usize,
     /// The most in a packed row.
     pub max_examples: usize,
     /// If layers are streamed, rows with up to so many tokens in all are one batch.
     pub tokens_per_upload: Option<usize>,
+    /// For planning, on copies of the longest example: where no other would fit a row, a part of one fills it.
+    pub fills_rows: bool,
 }
 
 impl Batcher {
-    pub fn new(packer: Option<Packer>, is_plain_text: bool, max_tokens: usize) -> Self {
-        Self { packer, is_plain_text, max_tokens, max_examples: usize::MAX, tokens_per_upload: None }
+    pub fn new(packer: Option<Packer>, is_plain_text: bool, context: usize, max_tokens: usize) -> Self {
+        Self {
+            packer,
+            is_plain_text,
+            context,
+            max_tokens,
+            max_examples: usize::MAX,
+            tokens_per_upload: None,
+            fills_rows: false,
+        }
     }
 
     pub fn packer_in_use(&self) -> Option<&Packer> {
@@ -88,14 +109,17 @@ impl Batcher {
         shorter.find(|even| even.len() == rows.len()).unwrap_or(rows)
     }
 
-    /// The batches of `indices`. None has more than `batch` examples, which is what was planned for.
-    pub fn groups(&self, examples: &Examples, indices: &[usize], batch: usize) -> Vec<Vec<usize>> {
-        let Some(packer) = self.packer_in_use() else { return examples.grouped(indices, batch, self.max_tokens) };
+    /// The places of each batch's examples. None has more than `batch`, which is what was planned for.
+    pub fn groups(&self, examples: &[&TextExample], batch: usize) -> Vec<Vec<usize>> {
+        let Some(packer) = self.packer_in_use() else {
+            let limits = GroupLimits { rows: batch, tokens: self.max_tokens, batch_cost: USUAL_BATCH_COST };
+            return group_by_length(&Vec::from_iter(0..examples.len()), |place| examples[place].length, limits);
+        };
+        let sets = sets_of(examples);
         let mut groups: Vec<Vec<usize>> = Vec::new();
         let mut tokens = 0;
-        for places in self.rows(packer, &chosen(examples, indices)) {
-            let row = Vec::from_iter(places.into_iter().map(|place| indices[place]));
-            let row_len = packer.row_len(chosen(examples, &row).into_iter().flatten());
+        for row in self.rows(packer, &sets) {
+            let row_len = packer.row_len(sequences_at(&sets, &row));
             tokens += row_len;
             let shares_uploads = self.tokens_per_upload.is_some_and(|most| tokens <= most);
             match groups.last_mut().filter(|group| shares_uploads && group.len() + row.len() <= batch) {
@@ -109,21 +133,47 @@ impl Batcher {
         groups
     }
 
-    pub fn batch(&self, examples: &Examples, indices: &[usize], device: &Device) -> Result<SequenceBatch> {
-        let sequences = chosen(examples, indices);
-        if let Some(packer) = self.packer_in_use() {
-            let row_of = |places: Vec<usize>| sequences_at(&sequences, &places);
-            let rows = self.rows(packer, &sequences).into_iter().map(row_of);
-            return SequenceBatch::packed(&Vec::from_iter(rows), packer, self.max_tokens, device);
+    pub fn batch(&self, examples: &[&TextExample], device: &Device) -> Result<SequenceBatch> {
+        let sets = sets_of(examples);
+        let all = Vec::from_iter(0..examples.len());
+        let tokens = sets.iter().copied().flatten().map(|sequence| sequence.tokens.len() - 1).sum();
+        let sides_of =
+            |&place: &usize| (0..sets[place].len()).map(move |x| 2 * place + usize::from(x >= examples[place].good));
+        let Some(packer) = self.packer_in_use() else {
+            let (inputs, labels) = Example::batch(sequences_at(&sets, &all), self.context, device)?;
+            let sides = all.iter().flat_map(sides_of).collect();
+            return Ok(SequenceBatch {
+                form: Form::Padded { inputs, labels },
+                tokens,
+                sides,
+                examples: examples.len(),
+            });
+        };
+        let longest = examples[0].length.unpadded.max(1);
+        let rows = match self.fills_rows {
+            true => all.chunks((self.max_tokens / longest).max(1)).map(<[_]>::to_vec).collect(),
+            false => self.rows(packer, &sets),
+        };
+        let mut packed = Vec::new();
+        let mut sides = Vec::new();
+        for row in rows {
+            let room =
+                self.max_tokens.checked_sub(longest * row.len()).filter(|&room| self.fills_rows && room < longest);
+            let filling = room.map_or(Vec::new(), |room| blank_sequences(room, self.context));
+            packed.push(packer.pack(sequences_at(&sets, &row).into_iter().chain(&filling), self.max_tokens, device)?);
+            sides.extend(row.iter().flat_map(sides_of).chain(filling.iter().map(|_| 0)));
         }
-        let (inputs, labels) = examples.batch(indices, device)?;
-        let tokens = sequences.into_iter().flatten().map(|example| example.tokens.len() - 1).sum();
-        Ok(SequenceBatch { form: Form::Padded { inputs, labels }, tokens })
+        Ok(SequenceBatch { form: Form::Packed(packed.into_iter().collect()), tokens, sides, examples: examples.len() })
     }
 }
 
-fn chosen<'a>(examples: &'a Examples, indices: &[usize]) -> Vec<&'a [Example]> {
-    indices.iter().map(|&index| examples.sequences(index)).collect()
+/// As few as have so many `labels` in all.
+fn blank_sequences(labels: usize, context: usize) -> Vec<Example> {
+    (0..labels).step_by(context).map(|start| Example::new(vec![0; context.min(labels - start) + 1], 0)).collect()
+}
+
+fn sets_of<'a>(examples: &[&'a TextExample]) -> Vec<&'a [Example]> {
+    examples.iter().map(|example| &example.sequences[..]).collect()
 }
 
 /// The sequences of the examples at some `places`.
@@ -132,7 +182,7 @@ fn sequences_at<'a>(examples: &[&'a [Example]], places: &[usize]) -> Vec<&'a Exa
 }
 
 /// The lengths of row that suit steps of `batch` examples, by a sample of such steps.
-pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: usize) -> RowLengths {
+pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: usize) -> Result<RowLengths> {
     /// The examples that are tried, in up to so many steps.
     const EXAMPLES: usize = 1 << 12;
     const STEPS: usize = 256;
@@ -145,7 +195,11 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
     let count = STEPS.min(EXAMPLES.div_ceil(batch));
     let orders = (0..count as u64).map(|seed| permutation(examples.len(), seed));
     let steps = orders.flat_map(|order| Vec::from_iter(order.chunks(batch).take(count).map(<[_]>::to_vec)));
-    let steps = Vec::from_iter(steps.take(count).map(|indices| chosen(examples, &indices)));
+    let texts_of =
+        |indices: Vec<usize>| indices.into_iter().map(|index| examples.texts(index)).collect::<Result<Vec<_>>>();
+    let texts = steps.take(count).map(texts_of).collect::<Result<Vec<_>>>()?;
+    let steps =
+        Vec::from_iter(texts.iter().map(|step| Vec::from_iter(step.iter().flatten().map(|x| &x.sequences[..]))));
     let mut lengths = Vec::from_iter(steps.iter().map(|step| packer.row_len(step.iter().copied().flatten())));
     lengths.sort_unstable();
     let usual = padded_len(lengths.iter().nth_back(count / RARE).copied().unwrap_or(0)).max(longest);
@@ -166,7 +220,15 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
     let all = std::iter::successors(Some(longest.max(SHORT_ROW)), |len| Some(padded_len(len + 1)));
     let shorter = Vec::from_iter(all.take_while(|&len| len < usual));
     let shortest = shorter.get(shorter.partition_point(|&len| !costs_little(len))).copied().unwrap_or(usual);
-    RowLengths { usual, shortest }
+    Ok(RowLengths { usual, shortest })
+}
+
+/// The lengths of row that suit steps of `batch` prompts of up to `prompt` tokens, each with so many `samples` of up to `tokens`.
+pub fn row_lengths_of_samples(batch: usize, prompt: usize, samples: usize, tokens: usize) -> RowLengths {
+    let longest = prompt + tokens;
+    let usual = batch.saturating_mul(samples).saturating_mul(longest).min(2 * LONG_ROW).max(longest);
+    let group = samples.saturating_mul(tokens).saturating_add(prompt);
+    RowLengths { usual, shortest: group.clamp(SHORT_ROW, LONG_ROW).clamp(longest, usual) }
 }
 
 /// `lengths`, for steps of `batch` examples that have up to `longest` tokens. With none, every example is that long.

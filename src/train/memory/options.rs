@@ -76,9 +76,10 @@ impl MemoryOptions {
         };
         if let Some(tokens) = workload.tokens.filter(|_| workload.can_split_batches) {
             let examples = plan.micro_batch.min(MAX_TOKENS.div_ceil(tokens.max(1)));
+            let most = workload.sequences_in(examples).saturating_mul(tokens);
             match workload.rows {
-                Some(lengths) if self.micro_batch.is_none() => plan.row_tokens = lengths.usual.min(examples * tokens),
-                Some(_) => plan.row_tokens = examples * tokens,
+                Some(lengths) if self.micro_batch.is_none() => plan.row_tokens = lengths.usual.min(most),
+                Some(_) => plan.row_tokens = most,
                 None => plan.micro_batch = examples,
             }
         }

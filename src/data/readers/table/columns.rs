@@ -154,7 +154,10 @@ impl Encoding {
                 let name = &table.header[column];
                 let count = 1 + rows.count();
                 let cell = first.cell(column);
-                notes.push(format!("rows whose {name:?} {what}: {count}, such as {cell:?} at line {}", first.line));
+                notes.push(format!(
+                    "rows whose {name:?} {what}: {count}, such as {cell:?} at {}",
+                    table.location(first)
+                ));
             }
         };
         let inputs: Vec<EncodedCell> = match self {

@@ -9,7 +9,9 @@ use serde_json::Value;
 use super::number::any_number;
 use crate::data::DataSource;
 use crate::data::examples::check_room;
+use crate::data::readers::files::{Contents, JsonRow};
 use crate::data::readers::names::folded;
+use crate::data::readers::records::Located;
 use crate::data::report::some_of;
 use crate::error::require;
 use crate::{Error, Result};
@@ -29,6 +31,12 @@ pub struct Table {
     pub separator: u8,
     /// The number of non-empty rows above the header.
     pub title_rows: usize,
+    /// Whether its numbers were numbers in the data, and so have a decimal point.
+    pub is_typed: bool,
+    /// What was left out of a folder.
+    pub notes: Vec<String>,
+    /// If it has several.
+    files: Vec<PathBuf>,
     /// Whether a space follows each separator, as the header shows.
     is_spaced: bool,
     /// Each column's index, by the `name_key` of its name.
@@ -36,17 +44,20 @@ pub struct Table {
 }
 
 pub struct Row {
+    /// In a table that is not CSV, the row's number.
     pub line: u64,
+    /// Its place among the table's files.
+    file: usize,
     /// All the cells' text, and where each one ends.
     text: String,
     ends: Vec<usize>,
 }
 
 impl Row {
-    fn of_cells(line: u64, cells: impl Iterator<Item = String>) -> Self {
-        let mut row = Self { line, text: String::new(), ends: Vec::new() };
+    fn of_cells<'a>(line: u64, cells: impl Iterator<Item = &'a str>) -> Self {
+        let mut row = Self { line, file: 0, text: String::new(), ends: Vec::new() };
         for cell in cells {
-            row.text += &cell;
+            row.text += cell;
             row.ends.push(row.text.len());
         }
         row
@@ -90,7 +101,7 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Result<(Row, &str), S
         let raw = text.get(start.byte() as usize..reader.position().byte() as usize).unwrap_or_default();
         let line = start.line() + raw.bytes().take_while(|&byte| byte == b'\n').count() as u64;
         let ends = (0..cells.len()).filter_map(|column| Some(cells.range(column)?.end)).collect();
-        let row = Row { line, text: cells.as_slice().to_owned(), ends };
+        let row = Row { line, file: 0, text: cells.as_slice().to_owned(), ends };
         found.map(|found| found.then_some((row, raw.trim_matches('\n')))).transpose()
     };
     std::iter::from_fn(next).filter(|row| !matches!(row, Ok((row, _)) if row.cells().all(str::is_empty)))
@@ -168,12 +179,49 @@ fn has_stray_quote(record: &str, separator: u8, width: usize, has_prose: bool) -
 }
 
 impl Table {
-    /// Reads a file as [`read`](Self::read) does, or takes a table from memory.
+    /// Reads a table from its files, or takes it from memory. `wanted` and `has_prose` are for [CSV](Self::parse).
     pub fn open(source: DataSource, wanted: &[&str], has_prose: bool) -> Result<Self> {
-        match source {
-            DataSource::Path(path) => Self::read(path, wanted, has_prose),
-            DataSource::Records(records) => Self::of_objects(source.name(), records.objects()),
+        let mut table = Self { is_typed: true, ..Self::empty(source.name(), b',') };
+        let files = match source.locate()? {
+            Located::Records(records) => {
+                for (line, object) in (1..).zip(records.objects()) {
+                    table.add_object(line, object)?;
+                }
+                require!(in source.name(), !table.rows.is_empty(), "it has no rows");
+                return Ok(table);
+            }
+            Located::Files(files) => files,
+        };
+        for (file, path) in files.paths().iter().enumerate() {
+            let part = Self::read(path, Contents::open(path)?, wanted, has_prose)?;
+            if files.paths().len() == 1 {
+                table = part;
+            } else {
+                table.append(file, part)?;
+            }
         }
+        Ok(Self { notes: files.notes().to_vec(), ..table })
+    }
+
+    pub fn read(path: &Path, contents: Contents, wanted: &[&str], has_prose: bool) -> Result<Self> {
+        let rows = match contents {
+            Contents::Text(text) => return Self::parse(path, &text.whole()?, wanted, has_prose),
+            Contents::Rows(rows) => rows,
+        };
+        let mut table = Self { is_typed: true, ..Self::empty(path, b',') };
+        let mut bytes = 0;
+        let mut checked_bytes = 0;
+        for (number, row) in (1..).zip(rows) {
+            let row = row?;
+            table.add_object(number, &JsonRow::parse(&row.json, path, &row.location)?)?;
+            bytes += 2 * row.json.len() as u64 + CELL_BYTES * table.header.len() as u64 + ROW_BYTES;
+            if bytes > checked_bytes {
+                check_room(bytes).map_err(|cause| table.error(cause))?;
+                checked_bytes = bytes + bytes / 2;
+            }
+        }
+        require!(in path, !table.rows.is_empty(), "it has no rows");
+        Ok(table)
     }
 
     fn empty(path: &Path, separator: u8) -> Self {
@@ -183,51 +231,82 @@ impl Table {
             rows: Vec::new(),
             separator,
             title_rows: 0,
+            is_typed: false,
+            notes: Vec::new(),
             is_spaced: false,
+            files: Vec::new(),
             column_indices: HashMap::new(),
         }
     }
 
-    /// Each key of any object is a column, and an object's position, from 1, is its line number.
-    fn of_objects(name: &Path, objects: &[Value]) -> Result<Self> {
-        require!(in name, !objects.is_empty(), "it has no rows");
-        let mut table = Self::empty(name, b',');
-        let mut known = HashSet::new();
-        for (line, object) in (1..).zip(objects) {
-            let no_object = || Error::file(name, format_args!("row {line} must map each column's name to its cell"));
-            let keys = object.as_object().ok_or_else(no_object)?.keys();
-            table.header.extend(keys.filter(|key| known.insert(*key)).cloned());
-        }
-        for (line, object) in (1..).zip(objects) {
-            let cell = |column: &String| match &object[column] {
+    /// The place of the column `name`, which is added if it is new.
+    fn column_or_new(&mut self, name: &str) -> usize {
+        *self.column_indices.entry(name_key(name)).or_insert_with(|| {
+            self.header.push(name.to_owned());
+            self.header.len() - 1
+        })
+    }
+
+    /// Each key of any object is a column.
+    fn add_object(&mut self, line: u64, object: &Value) -> Result<()> {
+        let no_object = || self.error(format_args!("row {line} must map each column's name to its cell"));
+        let mut cells = Vec::new();
+        for (name, value) in object.as_object().ok_or_else(no_object)? {
+            let column = self.column_or_new(name);
+            cells.resize(cells.len().max(column + 1), None);
+            let text = match value {
                 Value::Null => String::new(),
                 Value::String(text) => text.clone(),
                 other => other.to_string(),
             };
-            table.rows.push(Row::of_cells(line, table.header.iter().map(cell)));
+            require!(in &self.path, cells[column].replace(text).is_none(), "two columns are named {name:?}");
         }
-        table.with_columns_indexed()
+        self.rows.push(Row::of_cells(line, cells.iter().map(|cell| cell.as_deref().unwrap_or_default())));
+        Ok(())
     }
 
-    /// Reads the table whose header has the `wanted` names. What is above the header is skipped.
-    pub fn read(path: &Path, wanted: &[&str], has_prose: bool) -> Result<Self> {
-        let reserve = |bytes| check_room(bytes).map_err(|cause| Error::file(path, cause));
-        // The file's bytes, and the copies that make them text.
-        reserve(4 * path.metadata().map_or(0, |file| file.len()))?;
-        let text = crate::io::read_text(path)?;
+    /// Adds the rows of another `file`. Its columns may be in another order.
+    fn append(&mut self, file: usize, part: Self) -> Result<()> {
+        let earlier_columns = self.header.len();
+        let places = Vec::from_iter(part.header.iter().map(|name| self.column_or_new(name)));
+        // JSON leaves out what is missing, but a CSV file names every column.
+        let has_the_same = self.header.len() == earlier_columns && places.len() == earlier_columns;
+        if !(has_the_same || file == 0 || part.is_typed || self.is_typed) {
+            let [own, earlier] = [&part.header[..], &self.header[..earlier_columns]].map(some_of);
+            return Err(part.error(format_args!("its columns are {own}, and those of the files before it {earlier}")));
+        }
+        for row in &part.rows {
+            let mut cells = vec![""; self.header.len()];
+            for (column, &place) in places.iter().enumerate() {
+                cells[place] = part.text(row, column);
+            }
+            self.rows.push(Row { file, ..Row::of_cells(row.line, cells.into_iter()) });
+        }
+        if !part.is_typed {
+            self.separator = part.separator;
+            self.is_typed = false;
+        }
+        self.title_rows += part.title_rows;
+        self.files.push(part.path);
+        Ok(())
+    }
+
+    /// Reads the CSV table whose header has the `wanted` names. What is above the header is skipped.
+    pub fn parse(path: &Path, text: &str, wanted: &[&str], has_prose: bool) -> Result<Self> {
         let wanted = wanted.iter().copied().map(name_key).collect::<HashSet<_>>();
-        let headers = SEPARATORS.iter().filter_map(|&separator| find_header(&text, separator, &wanted));
+        let headers = SEPARATORS.iter().filter_map(|&separator| find_header(text, separator, &wanted));
         let best = headers.max_by_key(|header| header.score);
-        let consistent = if has_prose && wanted.is_empty() { consistent_separator(&text) } else { None };
+        let consistent = if has_prose && wanted.is_empty() { consistent_separator(text) } else { None };
         let (separator, title_rows) = match (consistent, best) {
             (Some(separator), _) => (separator, 0),
             (None, Some(header)) => (header.separator, header.row),
             (None, None) => (b',', 0),
         };
         let count = |byte: u8| text.bytes().filter(|&other| other == byte).count() as u64;
-        reserve(2 * text.len() as u64 + CELL_BYTES * count(separator) + ROW_BYTES * count(b'\n'))?;
+        let bytes = 2 * text.len() as u64 + CELL_BYTES * count(separator) + ROW_BYTES * count(b'\n');
+        check_room(bytes).map_err(|cause| Error::file(path, cause))?;
         let mut table = Self { title_rows, ..Self::empty(path, separator) };
-        for row in rows(&text, separator).skip(title_rows) {
+        for row in rows(text, separator).skip(title_rows) {
             let (row, raw) = row.map_err(|error| table.error(error))?;
             if raw.contains('\n') && has_stray_quote(raw, separator, table.header.len(), has_prose) {
                 let first = row.line;
@@ -279,6 +358,13 @@ impl Table {
 
     pub fn error(&self, cause: impl Display) -> Error {
         Error::file(&self.path, cause)
+    }
+
+    /// Where a row is, for messages.
+    pub fn location(&self, row: &Row) -> String {
+        let unit = if self.is_typed { "row" } else { "line" };
+        let file = self.files.get(row.file).map_or(String::new(), |file| format!(" of {}", file.display()));
+        format!("{unit} {}{file}", row.line)
     }
 
     pub fn column(&self, name: &str) -> Result<usize> {

@@ -163,8 +163,8 @@ fn read(
     let has_prose = kind == TableKind::Prose;
     let is_format1 = kind == TableKind::Format1;
     let mut table = Table::open(source, wanted, has_prose)?;
-    // In memory, a number has been written by a program.
-    let decimal = matches!(source, DataSource::Records(_)).then_some(Decimal::Point);
+    let decimal = table.is_typed.then_some(Decimal::Point);
+    report.notes.append(&mut table.notes);
     let spelling = spelling.or(Spelling { decimal, dates: None });
     if table.title_rows > 0 {
         report.notes.push(format!("rows above the header: {}", table.title_rows));

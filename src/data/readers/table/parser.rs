@@ -94,7 +94,7 @@ impl TableParser {
                 None if !is_placeholder(cell) => format!("is in a column of {kind}, but is not one; {advice}"),
                 value => return Ok(value),
             };
-            Err(self.table.error(format_args!("line {}: {cell:?} in {name:?} {fault}", row.line)))
+            Err(self.table.error(format_args!("{}: {cell:?} in {name:?} {fault}", self.table.location(row))))
         };
         self.table.rows.iter().zip(cells).map(value).collect()
     }

@@ -1,18 +1,19 @@
 //! A table with a column of text, for a pretrained encoder.
 
 use super::columns::Scale;
-use super::file::name_key;
-use super::parser::TableParser;
+use super::file::{Table, name_key};
 use super::{Output, Spelling, Split, TableKind, TableOptions, TablePreparation, answers, read, split};
-use crate::data::examples::{Length, Source, Targets};
-use crate::data::readers::names::extension;
+use crate::data::examples::{Source, Targets};
+use crate::data::length::Length;
+use crate::data::readers::files::{Contents, DataFiles, FileKind};
 use crate::data::report::some_of;
 use crate::data::split::select;
 use crate::data::{DataReport, DataSource, Dataset, Examples, PredictionInputs, Preparation, pad_sequences_to};
 use crate::error::require;
+use crate::io::plain_text;
 use crate::models::{Tokenizer, padded_len};
 use crate::setting::{TARGET, TEXT};
-use crate::{Device, Interrupt, Result, Tensor, io};
+use crate::{Device, Interrupt, Result, Tensor};
 
 /// How texts become a model's tokens.
 pub struct TextEncoder {
@@ -71,8 +72,7 @@ impl Source for Texts {
 }
 
 /// The column that is named, or else the only one besides the target.
-fn text_column(parser: &TableParser, options: &TableOptions) -> Result<usize> {
-    let table = &parser.table;
+fn text_column(table: &Table, options: &TableOptions) -> Result<usize> {
     if let Some(name) = &options.text {
         return table.column(name);
     }
@@ -88,6 +88,26 @@ fn text_column(parser: &TableParser, options: &TableOptions) -> Result<usize> {
     }
 }
 
+/// A text for each row of some tables, and for each line of any other files. A table's are in the `column` that is given, or
+/// else in `text`, or else in its only one.
+pub fn read_texts(files: &DataFiles, column: Option<&str>) -> Result<Vec<String>> {
+    let mut texts = Vec::new();
+    for path in files.paths() {
+        let is_a_table = column.is_some() || FileKind::by_name(path) == Some(FileKind::Csv);
+        match Contents::open(path)? {
+            Contents::Text(chunks) if !is_a_table => texts.extend(chunks.whole()?.lines().map(Into::into)),
+            contents => {
+                let has_prose = true;
+                let table = Table::read(path, contents, &[column.unwrap_or("text")], has_prose)?;
+                let name = column.or(table.column("text").ok().map(|_| "text")).map(Into::into);
+                let column = text_column(&table, &TableOptions { text: name, ..TableOptions::default() })?;
+                texts.extend(table.texts(column).map(plain_text));
+            }
+        }
+    }
+    Ok(texts)
+}
+
 pub fn load(
     source: DataSource,
     options: &TableOptions,
@@ -98,7 +118,7 @@ pub fn load(
     let mut report = DataReport::default();
     let wanted = Vec::from_iter(options.target.iter().chain(&options.text).map(String::as_str));
     let mut parser = read(source, &wanted, options.spelling, TableKind::Prose, &mut report)?;
-    let column = text_column(&parser, &options)?;
+    let column = text_column(&parser.table, &options)?;
     let rows_read = parser.table.rows.len();
     parser.table.rows.retain(|row| !row.cell(column).is_empty());
     let name = parser.table.header[column].clone();
@@ -164,12 +184,13 @@ pub fn prediction_inputs(
 ) -> Result<PredictionInputs> {
     let mut report = DataReport::default();
     let path = source.name();
-    let ending = extension(path);
-    require!(in path, !ending.starts_with("json"), "texts are not read from JSON; give a CSV file, or a text on each line");
-    let is_a_file = matches!(source, DataSource::Path(_));
-    let may_be_lines = ending == "txt"
-        || (is_a_file && preparation.options.text.is_none() && !["csv", "tsv", "tab", "psv"].contains(&&*ending));
-    let contents = if text.is_none() && may_be_lines { Some(io::read_text(path)?) } else { None };
+    let is_a_file = matches!(source, DataSource::Path(_)) && path.exists() && !path.is_dir();
+    let kind = FileKind::by_name(path);
+    let may_be_lines = kind == Some(FileKind::Document) || (preparation.options.text.is_none() && kind.is_none());
+    let contents = match (is_a_file && text.is_none() && may_be_lines).then(|| Contents::open(path)).transpose()? {
+        Some(Contents::Text(chunks)) => Some(chunks.whole()?),
+        _ => None,
+    };
     let has_header = |all: &str| all.lines().next().is_some_and(|line| is_header(line, &preparation.options));
     let (texts, answers) = if let Some(all) = contents.filter(|all| !has_header(all)) {
         (Texts::of(all.lines(), encoder, &mut report)?, vec![None; all.lines().count()])
@@ -186,7 +207,7 @@ pub fn prediction_inputs(
             &mut report,
         )?;
         require!(in path, !parser.table.rows.is_empty(), "there are no rows under the header");
-        let column = text_column(&parser, &options)?;
+        let column = text_column(&parser.table, &options)?;
         if text.is_none() && (may_be_lines || preparation.options.text.is_none()) {
             report.notes.push(format!("the texts are those under the header {:?}", parser.table.header[column]));
         }

@@ -26,6 +26,15 @@ impl Label {
         }
     }
 
+    /// Whether it marks its answer as good or as bad, given that it is a verdict.
+    pub fn is_desirable(self) -> Option<bool> {
+        match self {
+            Self::Good | Self::Number(1.0) => Some(true),
+            Self::Bad | Self::Number(0.0 | -1.0) => Some(false),
+            _ => None,
+        }
+    }
+
     /// The place of the first of `labels` that may mean false, if they are numbers that may all be verdicts.
     pub fn first_ambiguous(labels: &[Option<Self>]) -> Option<usize> {
         let may_be_false = |label: &Option<Self>| matches!(label, Some(Self::Number(0.0 | -1.0)));

@@ -9,13 +9,12 @@ use serde_json::value::RawValue;
 #[rustfmt::skip]
 const TEXTS: &[&str] = &[
     "text", "prompt", "completion", "instruction", "input", "context", "output", "response", "system", "system_prompt",
-    "content", "value",
+    "content", "value", "chosen", "rejected",
 ];
 /// The fields that hold a list of messages, or a string of its JSON.
 const CHATS: &[&str] = &["messages", "conversations", "conversation"];
 
-/// Replaces each number that stands for a text by its spelling in `source`, the JSON that `value` was parsed from. A table's
-/// row has no source.
+/// Replaces each number that stands for a text by its spelling in `source`, the JSON that `value` was parsed from.
 pub fn keep_spelling(value: &mut Value, source: &str) {
     match value {
         Value::Number(_) if !source.is_empty() => *value = source.trim().into(),

@@ -1,29 +1,26 @@
-//! One example's fields, in the forms that `trl`, Alpaca, ShareGPT and OpenAI write.
+//! One example, in the forms that `trl`, Alpaca, ShareGPT and OpenAI write.
 
-use serde_json::{Map, Value};
+use std::sync::Arc;
 
+use serde_json::Value;
+
+use super::columns::suggestion;
+use super::fields::{FIELDS, Fields, MESSAGES, is_empty, string, would_be_lost};
 use super::label::{self, Label};
+use super::messages::{messages, with_variables};
+use super::pair;
+use crate::data::Question;
 use crate::io::{Parsed, plain_text};
 use crate::models::{Chat, Example, Message, Prompt, Tokenizer, alpaca_prompt};
+use crate::setting::REWARD;
 
-const FORMS: &str = "`text`, `prompt` and `completion`, `instruction` and `output`, `messages` or `conversations`";
-
-/// The fields that hold what a model should read or write. It is an error if one of them would be lost.
-#[rustfmt::skip]
-pub const FIELDS: &[&str] = &[
-    "text", "prompt", "completion", "instruction", "input", "output", "response", "messages", "conversations", "system",
-    "system_prompt", "tools", "documents", "context", "history", "question", "answer", "chosen", "rejected", "reasoning",
-    "reasoning_content", "thinking", "image", "images", "audio", "weight",
-];
-
-/// Those of them that belong to the question.
-const ASKING_FIELDS: &[&str] =
-    &["instruction", "input", "context", "documents", "history", "question", "image", "images", "audio"];
-const MESSAGES: &[&str] = &["messages", "conversations", "conversation"];
+const FORMS: &str = "`text`, `prompt` and `completion`, `instruction` and `output`, `chosen` and `rejected`, `messages` or `conversations`";
 
 #[derive(Debug)]
 pub struct Record {
-    form: Form,
+    /// Of a preference pair, the chosen side.
+    pub form: Form,
+    pub rejected: Option<Form>,
     /// What it says of its answer, if it has one.
     pub label: Option<Label>,
     /// Its other fields, such as an id.
@@ -31,9 +28,12 @@ pub struct Record {
 }
 
 #[derive(Debug)]
-enum Form {
-    /// A text that is learnt whole.
-    Document(String),
+pub enum Form {
+    /// A text that is learnt whole. Unless it `is_finished`, it goes on in the next record.
+    Document {
+        text: String,
+        is_finished: bool,
+    },
     /// A prompt, which may be empty, and the completion that the loss is computed on.
     Plain {
         prompt: String,
@@ -42,47 +42,35 @@ enum Form {
     Chat(Chat),
     /// A chat if the model has a template, and otherwise text under Alpaca's headings.
     Instruction(Chat),
+    /// A prompt for the model to answer.
+    Question(Arc<Question>),
 }
 
-/// The fields of an object that have yet to be read.
-struct Fields(Map<String, Value>);
-
-impl Fields {
-    /// Names are matched in any letter case. Nulls are dropped: a table exported as JSON has them for missing cells.
-    fn of(value: &Value) -> Option<Self> {
-        let present = value.as_object()?.iter().filter(|(_, value)| !value.is_null());
-        Some(Self(present.map(|(name, value)| (name.trim().to_lowercase(), value.clone())).collect()))
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
-    }
-
-    fn take(&mut self, names: &[&str]) -> Option<Value> {
-        names.iter().find_map(|name| self.0.shift_remove(*name))
-    }
-
-    /// Takes the first of `names` that is present, as a string, which is empty if none is.
-    fn text(&mut self, names: &[&str]) -> Parsed<String> {
-        self.take(names).map_or(Ok(String::new()), |value| string(&value, names[0]))
-    }
-
-    /// Whether it has what only a chat template can show.
-    fn has_system(&self) -> bool {
-        ["system", "system_prompt", "tools"].iter().any(|name| self.0.get(*name).is_some_and(|value| !is_empty(value)))
-    }
-
-    /// Takes Alpaca's question.
-    fn instruction(&mut self) -> Parsed<Message> {
-        let asked = [self.text(&["instruction"])?, self.text(&["input", "context"])?];
-        Ok(Message::new("user", Vec::from_iter(asked.into_iter().filter(|text| !text.trim().is_empty())).join("\n\n")))
+impl From<Form> for Record {
+    fn from(form: Form) -> Self {
+        Self { form, rejected: None, label: None, unused: Vec::new() }
     }
 }
 
 impl Record {
-    pub fn read(value: &Value) -> Parsed<Self> {
-        let mut fields = Fields::of(value).ok_or_else(|| format!("an example must be an object with {FORMS}"))?;
-        let form = Form::take_from(&mut fields)?;
+    pub fn read(object: &Value) -> Parsed<Self> {
+        let fields = Fields::of(object).ok_or_else(|| format!("an example must be an object with {FORMS}"))?;
+        if !pair::is_a_pair(&fields) {
+            return Self::of(fields, object);
+        }
+        let [chosen, rejected] = pair::sides(fields)?;
+        let is_a_copy = |value: &Value| Some(value) == chosen.0.get("completion");
+        let rejected =
+            Fields(rejected.0.into_iter().filter(|(name, x)| name == "completion" || !is_a_copy(x)).collect());
+        Ok(Self { rejected: Some(Self::of(rejected, object)?.form), label: None, ..Self::of(chosen, object)? })
+    }
+
+    fn of(mut fields: Fields, object: &Value) -> Parsed<Self> {
+        let Some(form) = Form::take_from(&mut fields)? else {
+            let is_for_rewards = ["prompt", "question", "problem"].iter().any(|name| fields.has(name));
+            let or_reward = if is_for_rewards { format!(", or give a {REWARD} for GRPO") } else { String::new() };
+            return Err(format!("an example needs {FORMS}, {}{or_reward}", suggestion(object, "completion")));
+        };
         fields.0.retain(|_, value| !is_empty(value));
         let label = form.take_label(&mut fields);
         let texts = form.texts();
@@ -97,49 +85,53 @@ impl Record {
         {
             return Err(would_be_lost(name));
         }
-        Ok(Self { form, label, unused: fields.0.into_iter().map(|(name, _)| name).collect() })
-    }
-
-    pub fn is_a_document(&self) -> bool {
-        matches!(self.form, Form::Document(_))
-    }
-
-    pub fn is_a_chat(&self, tokenizer: &Tokenizer) -> bool {
-        matches!(self.form, Form::Chat(_))
-            || (matches!(self.form, Form::Instruction(_)) && tokenizer.has_chat_template())
-    }
-
-    pub fn chat(&self) -> Option<&Chat> {
-        if let Form::Chat(chat) | Form::Instruction(chat) = &self.form { Some(chat) } else { None }
-    }
-
-    pub fn examples(&self, tokenizer: &Tokenizer, context: usize) -> crate::Result<Vec<Example>> {
-        let (prompt, completion) = match &self.form {
-            Form::Document(text) => (String::new(), text.as_str()),
-            Form::Plain { prompt, completion } => (prompt.clone(), completion.as_str()),
-            Form::Instruction(Chat { messages, variables })
-                if !self.is_a_chat(tokenizer) && messages.len() <= 3 && variables.is_empty() =>
-            {
-                let Some((answer, asked)) = messages.split_last() else { return Ok(Vec::new()) };
-                (alpaca_prompt(asked).unwrap_or_default(), answer.content.as_str())
-            }
-            Form::Chat(chat) | Form::Instruction(chat) => return tokenizer.chat_examples(chat, context),
-        };
-        Ok(vec![tokenizer.completion_example(&prompt, completion)?])
+        Ok(Self { form, rejected: None, label, unused: fields.0.into_iter().map(|(name, _)| name).collect() })
     }
 }
 
 impl Form {
-    fn take_from(fields: &mut Fields) -> Parsed<Self> {
+    pub fn is_a_chat(&self, tokenizer: &Tokenizer) -> bool {
+        match self {
+            Self::Chat(_) => true,
+            Self::Instruction(_) => tokenizer.has_chat_template(),
+            Self::Question(question) => !matches!(*question.prompt.for_tokenizer(tokenizer), Prompt::Text(_)),
+            Self::Document { .. } | Self::Plain { .. } => false,
+        }
+    }
+
+    /// A chat that has answers.
+    pub fn chat(&self) -> Option<&Chat> {
+        if let Self::Chat(chat) | Self::Instruction(chat) = self { Some(chat) } else { None }
+    }
+
+    pub fn sequences(&self, tokenizer: &Tokenizer, context: usize) -> crate::Result<Vec<Example>> {
+        let sequence = match self {
+            Self::Document { text, is_finished: true } => tokenizer.completion_example("", text)?,
+            Self::Document { text, .. } => Example::new(tokenizer.encode_with_special_tokens(text)?, 0),
+            Self::Plain { prompt, completion } => tokenizer.completion_example(prompt, completion)?,
+            Self::Instruction(Chat { messages, variables })
+                if !self.is_a_chat(tokenizer) && messages.len() <= 3 && variables.is_empty() =>
+            {
+                let Some((answer, asked)) = messages.split_last() else { return Ok(Vec::new()) };
+                tokenizer.completion_example(&alpaca_prompt(asked).unwrap_or_default(), &answer.content)?
+            }
+            Self::Chat(chat) | Self::Instruction(chat) => return tokenizer.chat_examples(chat, context),
+            Self::Question(question) => Example::new(question.prompt.tokens(tokenizer)?, usize::MAX),
+        };
+        Ok(vec![sequence])
+    }
+
+    /// `None` if the fields are of no known form.
+    fn take_from(fields: &mut Fields) -> Parsed<Option<Self>> {
         let has_lists = ["prompt", "completion"].iter().any(|name| fields.0.get(*name).is_some_and(Value::is_array));
         let has_system = fields.has_system();
-        if let Some(all) = fields.take(MESSAGES) {
-            Ok(Self::Chat(chat(messages(&all)?, fields)?))
+        let form = if let Some(all) = fields.take(MESSAGES) {
+            Self::Chat(chat(messages(&all)?, fields)?)
         } else if fields.has("prompt") && (fields.has("completion") || fields.has("response")) {
             if !has_lists && !has_system {
                 let prompt = fields.text(&["prompt"])?;
                 let completion = fields.text(&["completion", "response"])?;
-                return Ok(Self::Plain { prompt, completion });
+                return Ok(Some(Self::Plain { prompt, completion }));
             }
             let mut turns = |names: &[&str], role| match fields.take(names).unwrap_or_default() {
                 list @ Value::Array(_) => messages(&list),
@@ -150,21 +142,22 @@ impl Form {
             for message in &mut all {
                 message.is_in_loss = false;
             }
-            Ok(Self::Chat(chat([all, completion].concat(), fields)?))
+            Self::Chat(chat([all, completion].concat(), fields)?)
         } else if fields.has("instruction") && (fields.has("output") || fields.has("response")) {
             let turns = vec![fields.instruction()?, Message::new("assistant", fields.text(&["output", "response"])?)];
-            Ok(Self::Instruction(chat(turns, fields)?))
+            Self::Instruction(chat(turns, fields)?)
         } else if fields.has("text") {
-            Ok(Self::Document(fields.text(&["text"])?))
+            Self::Document { text: fields.text(&["text"])?, is_finished: true }
         } else {
-            Err(format!("an example needs {FORMS}, and this has {:?}", fields.0.keys().collect::<Vec<_>>()))
-        }
+            return Ok(None);
+        };
+        Ok(Some(form))
     }
 
     /// A verdict of bad counts under either name, and on any of a chat's answers.
     fn take_label(&self, fields: &mut Fields) -> Option<Label> {
         let messages = match self {
-            Self::Document(_) => return None,
+            Self::Document { .. } | Self::Question(_) => return None,
             Self::Plain { .. } => &[][..],
             Self::Chat(chat) | Self::Instruction(chat) => &chat.messages,
         };
@@ -183,7 +176,8 @@ impl Form {
 
     fn texts(&self) -> Vec<&str> {
         match self {
-            Self::Document(text) => vec![text],
+            Self::Document { text, .. } => vec![text],
+            Self::Question(_) => Vec::new(),
             Self::Plain { prompt, completion } => vec![prompt, completion],
             Self::Chat(chat) | Self::Instruction(chat) => {
                 chat.messages.iter().map(|message| &*message.content).collect()
@@ -198,143 +192,4 @@ fn chat(messages: Vec<Message>, fields: &mut Fields) -> Parsed<Chat> {
         return Err("no message has the role `assistant`, so there is no answer to learn".into());
     }
     with_variables(messages, fields)
-}
-
-/// Reads a chat for a model to answer. It is written as a training example is: an object with `messages`, and perhaps
-/// `system`, `tools`, `documents` and `chat_template_kwargs`.
-pub fn chat_to_answer(object: &Value) -> crate::Result<Chat> {
-    let read = || {
-        let mut fields = Fields::of(object).ok_or("it must be an object with `messages`")?;
-        let messages = messages(&fields.take(&["messages"]).unwrap_or_default())?;
-        if messages.is_empty() {
-            return Err("there are no messages".to_owned());
-        }
-        with_variables(messages, &mut fields)
-    };
-    read().map_err(|cause| crate::Error::invalid("chat", cause))
-}
-
-/// What an example asks. Any answer that it ends with is left out, so a file that was trained on can be answered too.
-pub fn prompt_of(object: &Value) -> Parsed<Prompt> {
-    const NEEDED: &str = "an example needs `prompt`, `instruction` or `messages`";
-    let mut fields = Fields::of(object).ok_or(NEEDED)?;
-    let prompt = if let Some(all) = fields.take(MESSAGES) {
-        Prompt::Chat(unanswered(messages(&all)?, &mut fields)?)
-    } else {
-        match fields.take(&["prompt"]) {
-            Some(list @ Value::Array(_)) => Prompt::Chat(unanswered(messages(&list)?, &mut fields)?),
-            Some(text) if fields.has_system() => {
-                Prompt::Chat(unanswered(vec![Message::new("user", string(&text, "prompt")?)], &mut fields)?)
-            }
-            Some(text) => Prompt::Text(string(&text, "prompt")?),
-            None if fields.has("instruction") => {
-                Prompt::Instruction(unanswered(vec![fields.instruction()?], &mut fields)?)
-            }
-            None => return Err(format!("{NEEDED}, and this has {:?}", Vec::from_iter(fields.0.keys()))),
-        }
-    };
-    let asked = prompt.whole_text();
-    let is_lost =
-        |value: &Value| !is_empty(value) && value.as_str().is_none_or(|text| !asked.contains(plain_text(text).trim()));
-    match ASKING_FIELDS.iter().find(|name| fields.0.get(**name).is_some_and(is_lost)) {
-        Some(name) => Err(would_be_lost(name)),
-        None => Ok(prompt),
-    }
-}
-
-fn unanswered(mut turns: Vec<Message>, fields: &mut Fields) -> Parsed<Chat> {
-    while turns.pop_if(|last| last.role == "assistant").is_some() {}
-    if turns.is_empty() {
-        return Err("there is no message to answer".into());
-    }
-    with_variables(turns, fields)
-}
-
-fn would_be_lost(name: &str) -> String {
-    format!("its `{name}` would not be used; put that into the other fields, or remove it")
-}
-
-/// `messages`, with the system prompt and the template's variables that are among the `fields`.
-fn with_variables(mut messages: Vec<Message>, fields: &mut Fields) -> Parsed<Chat> {
-    let system = fields.text(&["system", "system_prompt"])?;
-    if !system.trim().is_empty() && messages[0].content != system {
-        if messages[0].role == "system" {
-            return Err("it has a `system` field, and another system message; keep one".into());
-        }
-        messages.insert(0, Message::new("system", system));
-    }
-    let mut variables = Map::new();
-    for name in ["chat_template_kwargs", "tools", "documents"] {
-        match fields.take(&[name]).filter(|value| !is_empty(value)).map(|value| parse_embedded_json(&value)) {
-            Some(Value::Object(entries)) if name == "chat_template_kwargs" => variables.extend(entries),
-            Some(Value::Array(list)) if list.is_empty() => {}
-            Some(list @ Value::Array(_)) => {
-                variables.insert(name.to_owned(), list);
-            }
-            Some(_) => return Err(format!("its `{name}` is not of the form that templates take")),
-            None => {}
-        }
-    }
-    Ok(Chat { messages, variables })
-}
-
-fn messages(list: &Value) -> Parsed<Vec<Message>> {
-    const FORM: &str = "messages must be a list of objects with `role` and `content`";
-    let message = |turn: &Value| {
-        let mut fields = Fields::of(turn).ok_or(FORM)?;
-        let given_role = string(&fields.take(&["role", "from"]).ok_or(FORM)?, "role")?;
-        let mut message = Message::new(role(&given_role)?, "");
-        match fields.take(&["content", "value"]) {
-            Some(Value::Array(parts)) => message.parts = parts.iter().map(text_part).collect::<Parsed<_>>()?,
-            Some(text) => message.content = string(&text, "content")?,
-            None if fields.has("tool_calls") => {}
-            None => return Err(FORM.to_owned()),
-        }
-        let weight = fields.take(&["weight", "train", "loss"]);
-        message.is_in_loss = match weight.map(|weight| weight.as_bool().map(f64::from).or(weight.as_f64())) {
-            None | Some(Some(1.0)) => true,
-            Some(Some(0.0)) => false,
-            Some(_) => return Err("a message's `weight` must be 0 or 1".to_owned()),
-        };
-        if fields.has("function_call") {
-            return Err("a message has a `function_call`; write it as `tool_calls`".to_owned());
-        }
-        message.fields = fields.0.into_iter().filter(|(_, value)| !is_empty(value)).collect();
-        Ok(message)
-    };
-    parse_embedded_json(list).as_array().ok_or(FORM)?.iter().map(message).collect()
-}
-
-fn role(given: &str) -> Parsed<String> {
-    Ok(match &*given.trim().to_lowercase() {
-        "user" | "human" => "user".into(),
-        "assistant" | "gpt" | "chatgpt" | "model" | "bot" | "ai" => "assistant".into(),
-        "tool" | "observation" | "function" => "tool".into(),
-        role @ ("system" | "developer" | "ipython") => role.into(),
-        _ => return Err(format!("the role `{given}` is not one of system, user, assistant and tool")),
-    })
-}
-
-fn text_part(part: &Value) -> Parsed<String> {
-    let text = if part.is_string() { Some(part) } else { part.get("text") };
-    let not_text = || format!("a part of a `content` is of type {}, and only text can be read", part["type"]);
-    string(text.ok_or_else(not_text)?, "text")
-}
-
-/// Parses a string that holds JSON, which is how a CSV cell holds a list. Any other value is unchanged.
-fn parse_embedded_json(value: &Value) -> Value {
-    value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| value.clone())
-}
-
-fn is_empty(value: &Value) -> bool {
-    value.as_str().is_some_and(|text| text.trim().is_empty()) || value.as_array().is_some_and(Vec::is_empty)
-}
-
-/// A field's text. A number is accepted too, since an answer may well be one.
-fn string(value: &Value, name: &str) -> Parsed<String> {
-    match value {
-        Value::String(text) => Ok(plain_text(text)),
-        Value::Number(number) => Ok(number.to_string()),
-        _ => Err(format!("`{name}` must be a string")),
-    }
 }

@@ -1,62 +1,92 @@
-//! A language model's examples, once they are tokenised.
+//! Where a language model's examples wait: tokenised in memory, or on disk until they are used.
 
-use crate::data::examples::{Length, Source};
-use crate::models::{Example, Packer, padded_len};
+use std::sync::Arc;
+
+use super::method::FinetuneMethod;
+use super::rows::RowReader;
+use super::spool::Spool;
+use super::tokenize::{Group, RecordTokenizer, Tally};
+use crate::data::TextExample;
+use crate::data::examples::Source;
+use crate::data::length::Length;
+use crate::models::Example;
 use crate::{Device, Result, Tensor};
 
-pub struct Tokens {
-    examples: Vec<Sequences>,
+pub struct InMemory {
+    pub examples: Vec<Arc<TextExample>>,
+    pub context: usize,
+}
+
+pub struct OnDisk {
+    pub spool: Arc<Spool>,
+    pub reader: RowReader,
+    pub tokenizer: Arc<RecordTokenizer>,
+    /// The rows of the spool that are its examples.
+    pub rows: Vec<u32>,
+}
+
+fn upload(
+    source: &impl Source,
+    indices: &[usize],
     context: usize,
+    device: &Device,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let examples = indices.iter().map(|&index| source.texts(index)).collect::<Result<Vec<_>>>()?;
+    let (inputs, labels) = Example::batch(examples.iter().flatten().flat_map(|x| &x.sequences), context, device)?;
+    Ok((inputs, Some(labels)))
 }
 
-/// One example: a sequence, or the parts of a split chat.
-struct Sequences {
-    all: Vec<Example>,
-    length: Length,
-}
-
-impl Tokens {
-    /// Each of the `groups` has the sequences of one chat or text. With no `packer`, every sequence is an example.
-    pub fn new(groups: Vec<Vec<Example>>, packer: Option<Packer>, context: usize) -> Self {
-        let mut examples: Vec<Sequences> = Vec::new();
-        for group in groups {
-            let first = examples.len();
-            for sequence in group {
-                let joined_len = |last: &Sequences| Some(packer?.row_len(last.all.iter().chain([&sequence])));
-                let len = examples[first..].last().and_then(joined_len).filter(|&len| len <= context);
-                if let Some((len, last)) = len.zip(examples.last_mut()) {
-                    last.all.push(sequence);
-                    last.length = Length { unpadded: len, padded: padded_len(len).min(context) };
-                } else {
-                    let length = Length { unpadded: sequence.tokens.len() - 1, padded: sequence.padded_len(context) };
-                    examples.push(Sequences { all: vec![sequence], length });
-                }
-            }
-        }
-        Self { examples, context }
-    }
-}
-
-impl Source for Tokens {
+impl Source for InMemory {
     fn len(&self) -> usize {
         self.examples.len()
     }
 
     fn upload(&self, indices: &[usize], _: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)> {
-        let sequences = Vec::from_iter(indices.iter().flat_map(|&index| self.sequences(index)));
-        let (inputs, labels) = Example::batch(sequences, self.context, device)?;
-        Ok((inputs, Some(labels)))
+        upload(self, indices, self.context, device)
     }
 
-    fn sequences(&self, index: usize) -> &[Example] {
-        &self.examples[index].all
+    fn texts(&self, index: usize) -> Result<Group> {
+        Ok(vec![self.examples[index].clone()])
     }
 
     fn weight(&self, index: usize) -> usize {
-        self.sequences(index).iter().map(Example::labels).sum()
+        self.examples[index].labels()
     }
 
     fn length(&self, index: usize) -> Length {
         self.examples[index].length
+    }
+}
+
+impl Source for OnDisk {
+    fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn upload(&self, indices: &[usize], _: Option<u64>, device: &Device) -> Result<(Tensor, Option<Tensor>)> {
+        upload(self, indices, self.tokenizer.splitter.context, device)
+    }
+
+    fn texts(&self, index: usize) -> Result<Group> {
+        let row = self.spool.row(self.rows[index] as usize)?;
+        match self.tokenizer.groups(&row.place, &self.reader.record(&row)?, &mut Tally::default()) {
+            Ok(groups) => Ok(groups.concat()),
+            // A run that stopped here would stop again whenever it was resumed.
+            Err(error) => {
+                log::warn!("an example is skipped: {error}");
+                Ok(Group::new())
+            }
+        }
+    }
+
+    fn weight(&self, index: usize) -> usize {
+        self.texts(index).iter().flatten().map(|example| example.labels()).sum()
+    }
+
+    /// The most that it can be.
+    fn length(&self, _: usize) -> Length {
+        let sides = if self.tokenizer.method == FinetuneMethod::Dpo { 2 } else { 1 };
+        let longest = self.tokenizer.splitter.context.saturating_mul(sides);
+        Length { unpadded: longest, padded: longest }
     }
 }

@@ -138,6 +138,7 @@ impl Backbone for EncoderBackbone {
             lora: tuning.lora.rank,
             lora_alpha: tuning.lora.alpha,
             lora_targets: tuning.lora.targets.clone(),
+            lora_dropout: tuning.lora.dropout,
             quantize: tuning.quantize,
             base: checksum(model.parameters().iter().filter(|param| !param.is_trainable()))?,
         };

@@ -40,9 +40,11 @@ use crate::{Device, Format, Result};
 /// [`Trainer`](crate::train::Trainer) a reference to it.
 #[derive(Clone, Debug, Default)]
 pub struct Classify {
-    /// A folder with a folder of images for each class, a CSV table, a folder of IDX files or an `.npz`.
+    /// A folder with a folder of images for each class, a table as [`DataFiles::find`](crate::data::DataFiles::find) takes it, a folder of IDX files or an `.npz`.
     /// By default it is the built-in digits.
     pub data: Option<PathBuf>,
+    /// More files of that table.
+    pub more_data: Vec<PathBuf>,
     /// The rows of a table, from memory, in place of `data`.
     pub records: Option<Records>,
     /// `mlp`, `cnn`, or a pretrained ResNet, ViT, DINOv2 or text encoder by its name on the hub or its folder. By
@@ -56,6 +58,8 @@ pub struct Classify {
     pub lora_alpha: Option<f64>,
     /// The layers to adapt: by default the blocks' linear layers.
     pub lora_targets: Vec<String>,
+    /// The dropout on the adapters' inputs: by default none.
+    pub lora_dropout: Option<f64>,
     /// Quantise a transformer's frozen matrices to this.
     pub quantize: Option<Format>,
     /// The options for images.
@@ -104,7 +108,12 @@ impl Classify {
             }
             _ => Tuning::default(),
         };
-        let lora = LoraSettings { rank: self.lora, alpha: self.lora_alpha, targets: self.lora_targets.clone() };
+        let lora = LoraSettings {
+            rank: self.lora,
+            alpha: self.lora_alpha,
+            targets: self.lora_targets.clone(),
+            dropout: self.lora_dropout,
+        };
         Ok(Tuning {
             freeze: self.freeze || saved.freeze,
             lora: lora.over(saved.lora)?,
@@ -150,6 +159,18 @@ impl Job for &Classify {
         let tuning = self.tuning(saved.as_ref())?;
         let backbone = self.backbone(saved.as_ref(), kind, setup)?;
         backbone.check(kind, &tuning)?;
+        require!(
+            kind == DataKind::Table || self.more_data.is_empty(),
+            "only a table can be in several files of {DATA}"
+        );
+        let is_in_files = kind == DataKind::Table && self.records.is_none();
+        let files = self
+            .data
+            .as_ref()
+            .filter(|_| is_in_files)
+            .map(|first| setup.data_files(first, &self.more_data))
+            .transpose()?;
+        let input = Input { source: files.as_ref().map(DataSource::Files).or(input.source), ..input };
         let dataset = backbone.read(&input, setup.resumed.and_then(preparation_of))?;
         // A longer validation example needs no gradient, and goes in a smaller batch.
         let longest = dataset.train.longest();
@@ -174,6 +195,7 @@ impl Job for &Classify {
                 can_split_batches: backbone.plans_memory(),
                 activations,
                 source: source.clone(),
+                base_model: backbone.pretrained().map(Into::into),
             })
         };
         if backbone.plans_memory() { setup.fit(|device, _| build(device)) } else { build(setup.device) }

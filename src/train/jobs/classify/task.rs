@@ -21,6 +21,8 @@ pub struct Supervised {
     pub(super) activations: DType,
     /// The folder of a pretrained model.
     pub(super) source: Option<PathBuf>,
+    /// The pretrained model, as it was named.
+    pub(super) base_model: Option<String>,
 }
 
 impl Supervised {
@@ -61,10 +63,12 @@ impl Task for Supervised {
     fn info(&self) -> TaskInfo {
         let shape = self.data.dataset.train.shape().to_vec();
         let spec = ClassifierSpec { network: self.network.spec(), shape, outputs: self.head.outputs() };
+        let subject = Subject::Classifier(spec);
         TaskInfo {
+            card: Some(subject.card(self.base_model.clone())),
             metrics: vec![self.head.score()],
             validation_name: "test",
-            subject: Subject::Classifier(spec).to_json(),
+            subject: subject.to_json(),
             files: self.network.files().into_iter().map(Into::into).collect(),
             source: self.source.clone(),
             ..self.data.info.clone()

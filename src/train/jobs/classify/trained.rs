@@ -137,7 +137,7 @@ impl Trained {
     pub fn inputs(&self, sources: &[DataSource], text: Option<&str>, spelling: Spelling) -> Result<PredictionInputs> {
         if let (Model::Encoder { texts: Some(texts), .. }, Preparation::Table(own)) = (&self.model, &self.preparation) {
             let &[source] = sources else {
-                let advice = "give one CSV file, or one .txt file with a text on each line";
+                let advice = "give one table, or one .txt file with a text on each line";
                 return Err(Error::job(format_args!("this model reads texts; {advice}")));
             };
             return data::text_inputs(source, own, text, spelling, texts);

@@ -21,11 +21,11 @@ const INCIDENTAL_KEYS: [&str; 9] = [
 ];
 
 impl BaseSpec {
-    /// The weights count only if they `are_frozen`, since a checkpoint holds those that are trained.
-    pub fn of(model: &LanguageModel, are_frozen: bool) -> Result<Self> {
+    /// The weights count only if they `are_read_again`: a checkpoint holds those that are trained, but not a reference model's.
+    pub fn of(model: &LanguageModel, are_read_again: bool) -> Result<Self> {
         let mut config = model.config().entries.clone();
         config.retain(|key, value| !value.is_null() && !INCIDENTAL_KEYS.contains(&&**key));
-        let weights = model.source_weights().filter(|_| are_frozen);
+        let weights = model.source_weights().filter(|_| are_read_again);
         Ok(Self { config, checksum: weights.map(|weights| weights.checksum()).transpose()? })
     }
 

@@ -1,8 +1,8 @@
 //! What would make a fine-tune fit its device. Each remedy for a lack of VRAM is tried before it is named.
 
 use super::recipe::Recipe;
-use crate::setting::{CONTEXT, LORA, QUANTIZE};
-use crate::train::jobs::subject::AdapterSpec;
+use crate::setting::{CONTEXT, LORA, QUANTIZE, TOKENS};
+use crate::train::jobs::subject::{AdapterSpec, GrpoSpec, ObjectiveSpec};
 use crate::train::memory::Shortage;
 use crate::train::planner::Planner;
 use crate::train::{MemoryOptions, PlanReport};
@@ -45,7 +45,13 @@ fn for_the_device(recipe: &Recipe, planner: &Planner, length: usize, limit: u64)
         remedies.push(QUANTIZE.set_to("q4_k"));
     }
     if let Some(shorter) = longest_shorter(length, |length| fits(recipe, planner, length)) {
-        remedies.push(CONTEXT.set_to(shorter));
+        remedies.push(CONTEXT.set_to(shorter / recipe.sides()));
+    }
+    if let ObjectiveSpec::Grpo(spec) = &recipe.objective {
+        let with_tokens =
+            |tokens| Recipe { objective: ObjectiveSpec::Grpo(GrpoSpec { tokens, ..spec.clone() }), ..recipe.clone() };
+        let fewer = longest_shorter(spec.tokens, |tokens| fits(&with_tokens(tokens), planner, length));
+        remedies.extend(fewer.map(|tokens| TOKENS.set_to(tokens)));
     }
     remedies
 }
@@ -55,7 +61,7 @@ fn with_a_shorter_context(error: Error, recipe: &Recipe, planner: &Planner, leng
     let Some(shorter) = longest_shorter(length, |length| recipe.search(planner, length, None).is_ok()) else {
         return error;
     };
-    let context = CONTEXT.set_to(shorter);
+    let context = CONTEXT.set_to(shorter / recipe.sides());
     Error::job(format_args!("examples of {length} tokens are too long for this device; try {context}: {error}"))
 }
 

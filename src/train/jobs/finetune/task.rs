@@ -1,30 +1,36 @@
-//! Supervised fine-tuning, as the trainer sees it.
+//! A fine-tune by any method, as the trainer sees it.
 
 use std::path::{Path, PathBuf};
 
+use super::objective::{Objective, Term, TermBatch, Terms};
+use super::policy::Policy;
 use crate::Result;
-use crate::models::{Example, GENERATION_FILE, LanguageModel, Packer, Tokenizer};
+use crate::data::{FinetuneMethod, TextExample};
+use crate::models::{GENERATION_FILE, Tokenizer};
 use crate::nn::{Lora, MemoryPlan, Module, RowLengths, Workload};
 use crate::train::jobs::dataset::TaskData;
-use crate::train::jobs::sequences::{Batcher, SequenceBatch};
-use crate::train::jobs::subject::{self, AdapterSpec, BaseSpec, Subject};
-use crate::train::{BatchLimit, BatchRequest, Fact, Loss, Metric, Precision, Record, Split, Task, TaskInfo};
+use crate::train::jobs::subject::{self, AdapterSpec, BaseSpec, ObjectiveSpec, Subject};
+use crate::train::{
+    BatchLimit, BatchRequest, CardInfo, Fact, Keep, Loss, Precision, Record, Split, StepRequest, StepShare, Task,
+    TaskInfo,
+};
 
-/// The share of the scored tokens that are the model's likeliest.
-const ACCURACY: &str = "accuracy";
+/// With fewer validation examples, which evaluation is the best is mostly chance.
+const ENOUGH_TO_CHOOSE_BY: usize = 20;
 
-/// The task of [`Finetune`](super::Finetune): predicting the next token.
-pub struct NextToken {
-    pub(super) model: LanguageModel,
+/// The task of [`Finetune`](super::Finetune).
+pub struct FinetuneTask {
+    pub(super) policy: Policy,
     pub(super) adapters: Option<TrainedAdapters>,
+    pub(super) objective: Box<dyn Objective>,
+    pub(super) spec: ObjectiveSpec,
+    /// Those of the step that has begun. The trainer's indices are places among them.
+    pub(super) terms: Vec<Term>,
     /// Those of the model without its adapters.
     pub(super) base_stop_tokens: Vec<i32>,
     pub(super) data: TaskData,
-    pub(super) batcher: Batcher,
     /// See [`Workload::rows`].
     pub(super) row_lengths: Option<RowLengths>,
-    /// Whether its example is a blank one, for planning.
-    pub(super) is_worst_case: bool,
     /// A dry run has none, and nor has the tiny model.
     pub(super) base: Option<BaseSpec>,
     /// A dry run has none.
@@ -49,20 +55,7 @@ pub struct Output {
     pub has_own_generation: bool,
 }
 
-impl NextToken {
-    /// Rows of copies of the blank example that share nothing. Where no other would fit, a part of one fills the row.
-    fn worst_rows(&self, request: &BatchRequest, packer: &Packer) -> Result<SequenceBatch> {
-        let longest = self.data.longest;
-        let max_tokens = self.batcher.max_tokens;
-        let row_of = |indices: &[usize]| {
-            let mut lengths = vec![longest; indices.len()];
-            lengths.extend(max_tokens.checked_sub(longest * lengths.len()).filter(|&rest| rest < longest));
-            Vec::from_iter(lengths.into_iter().map(|length| Example::new(vec![0; length + 1], 0)))
-        };
-        let rows = Vec::from_iter(request.indices.chunks((max_tokens / longest).max(1)).map(row_of));
-        SequenceBatch::packed(&Vec::from_iter(rows.iter().map(Vec::from_iter)), packer, max_tokens, request.device)
-    }
-
+impl FinetuneTask {
     /// The adapters, if it is they that are exported and not a whole model.
     fn exported_adapters(&self, output: &Output) -> Option<&Lora> {
         self.adapters.as_ref().filter(|_| !output.merge).map(|adapters| &adapters.lora)
@@ -75,17 +68,35 @@ impl NextToken {
                 let tokenizer = output.tokenizer.files().filter(|_| output.has_own_tokenizer);
                 Lora::FILES.into_iter().chain(generation).chain(tokenizer).collect()
             }
-            None => self.model.files().chain(output.tokenizer.files()).collect(),
+            None => self.policy.model.files().chain(output.tokenizer.files()).collect(),
         };
         files.into_iter().map(Into::into).collect()
     }
+
+    fn examples_at(&self, places: &[usize]) -> Vec<&TextExample> {
+        places.iter().map(|&place| &*self.terms[place].example).collect()
+    }
+
+    /// `trl`'s rate is for whole models.
+    fn default_lr(&self) -> Option<f64> {
+        let is_pretrained = self.policy.model.source_weights().is_some();
+        let lr = if self.adapters.is_some() { 5e-5 } else { 1e-6 };
+        (is_pretrained && self.spec != ObjectiveSpec::Sft).then_some(lr)
+    }
+
+    fn card(&self, subject: &Subject, output: &Output) -> CardInfo {
+        let mut card = subject.card(Some(output.name.clone()).filter(|name| !name.is_empty()));
+        card.library = Some(if self.exported_adapters(output).is_some() { "peft" } else { "transformers" });
+        card.settings.insert("context".into(), self.data.info.preparation["text"]["context"].clone());
+        card
+    }
 }
 
-impl Task for NextToken {
-    type Batch = SequenceBatch;
+impl Task for FinetuneTask {
+    type Batch = TermBatch;
 
     fn model(&self) -> &dyn Module {
-        &self.model
+        &self.policy.model
     }
 
     fn training_examples(&self) -> usize {
@@ -96,32 +107,53 @@ impl Task for NextToken {
         self.data.dataset.test.len()
     }
 
-    fn batch(&self, request: &BatchRequest) -> Result<SequenceBatch> {
-        match self.batcher.packer_in_use() {
-            Some(packer) if self.is_worst_case => self.worst_rows(request, packer),
-            _ => self.batcher.batch(self.data.examples(request.split), request.indices, request.device),
-        }
+    fn begin_step(&mut self, step: &StepRequest) -> Result<StepShare> {
+        let Terms { terms, share } = self.objective.begin_step(&mut self.policy, &self.data, step)?;
+        self.terms = terms;
+        Ok(StepShare { indices: (0..self.terms.len()).collect(), ..share })
     }
 
-    fn loss(&self, batch: &SequenceBatch) -> Result<Loss> {
-        batch.loss(&self.model).map(Loss::new)
+    fn micro_batches(&self, _: Split, places: &[usize], limit: BatchLimit) -> Vec<Vec<usize>> {
+        let samples = self.spec.grpo().map_or(1, |spec| spec.samples);
+        let groups = self.policy.batcher.groups(&self.examples_at(places), limit.examples.saturating_mul(samples));
+        groups.into_iter().map(|group| group.into_iter().map(|place| places[place]).collect()).collect()
     }
 
-    fn validate(&self, batch: &SequenceBatch) -> Result<Loss> {
-        let score = batch.score(&self.model)?;
-        Ok(Loss::new(score.loss).with_metric_sum(ACCURACY, score.correct))
+    fn weight(&self, _: Split, place: usize) -> f64 {
+        self.terms[place].weight
     }
 
-    fn weight(&self, split: Split, index: usize) -> f64 {
-        self.data.examples(split).weight(index) as f64
+    fn batch(&self, request: &BatchRequest) -> Result<TermBatch> {
+        let terms = request.indices.iter().map(|&place| &self.terms[place]);
+        Ok(TermBatch {
+            sequences: self.policy.batcher.batch(&self.examples_at(request.indices), request.device)?,
+            weights: terms.clone().map(|term| term.weight as f32).collect(),
+            factors: terms.map(|term| term.factor).collect(),
+        })
+    }
+
+    fn loss(&self, batch: &TermBatch) -> Result<Loss> {
+        self.objective.loss(&self.policy, batch)
+    }
+
+    fn validate(&self, batch: &TermBatch) -> Result<Loss> {
+        self.objective.validate(&self.policy, batch)
     }
 
     fn info(&self) -> TaskInfo {
         let adapters = self.adapters.as_ref().map(|adapters| adapters.spec.clone());
+        let subject =
+            Subject::LanguageModel(self.policy.model.to_string(), adapters, self.base.clone(), self.spec.clone());
+        let method = self.spec.method();
         TaskInfo {
-            metrics: vec![Metric::mean(ACCURACY).validation_only()],
+            metrics: self.objective.metrics(),
             validates_first: true,
-            subject: Subject::LanguageModel(self.model.to_string(), adapters, self.base.clone()).to_json(),
+            has_validation_loss: method != FinetuneMethod::Grpo,
+            begins_steps_with_model: [FinetuneMethod::Kto, FinetuneMethod::Grpo].contains(&method),
+            default_lr: self.default_lr(),
+            default_keep: (self.validation_examples() < ENOUGH_TO_CHOOSE_BY).then_some(Keep::Last),
+            card: self.output.as_ref().map(|output| self.card(&subject, output)),
+            subject: subject.to_json(),
             files: self.output.as_ref().map_or(Vec::new(), |output| self.files(output)),
             source: self.output.as_ref().and_then(|output| output.source.clone()),
             ..self.data.info.clone()
@@ -135,7 +167,7 @@ impl Task for NextToken {
     fn saved(&self) -> &dyn Module {
         match &self.adapters {
             Some(adapters) => &adapters.lora,
-            None => &self.model,
+            None => &self.policy.model,
         }
     }
 
@@ -143,14 +175,14 @@ impl Task for NextToken {
         let Some(output) = &self.output else { return Ok(()) };
         let Some(lora) = self.exported_adapters(output) else {
             output.tokenizer.save(folder)?;
-            return self.model.save_merged(folder);
+            return self.policy.model.save_merged(folder);
         };
-        self.model.save_adapters(lora, folder, &output.name)?;
+        self.policy.model.save_adapters(lora, folder, &output.name)?;
         if output.has_own_tokenizer {
             output.tokenizer.save(folder)?;
         }
         if output.has_own_generation {
-            self.model.save_generation_settings(folder)?;
+            self.policy.model.save_generation_settings(folder)?;
         }
         Ok(())
     }
@@ -159,23 +191,21 @@ impl Task for NextToken {
         Workload {
             tokens: Some(self.data.longest),
             rows: self.row_lengths,
-            can_share_uploads: self.batcher.packer.is_some(),
-            ..self.model.workload()
+            can_share_uploads: self.policy.batcher.packer.is_some(),
+            samples: self.spec.grpo().map(|spec| spec.samples),
+            ..self.policy.model.workload()
         }
     }
 
     fn set_memory_plan(&mut self, plan: &MemoryPlan) -> Result<()> {
-        self.batcher.max_tokens = plan.tokens_at_once(&self.workload()).unwrap_or(usize::MAX);
-        self.batcher.max_examples = plan.micro_batch;
-        self.batcher.tokens_per_upload = (plan.stream_layers > 0).then_some(plan.tokens_per_upload);
-        self.model.set_memory_plan(plan)
+        let workload = self.workload();
+        self.policy.batcher.max_tokens = plan.tokens_at_once(&workload).unwrap_or(usize::MAX);
+        self.policy.batcher.max_examples = workload.sequences_in(plan.micro_batch);
+        self.policy.batcher.tokens_per_upload = (plan.stream_layers > 0).then_some(plan.tokens_per_upload);
+        self.policy.model.set_memory_plan(plan)
     }
 
     fn set_precision(&mut self, precision: Precision) -> Result<()> {
-        self.model.set_activations(precision.dtype())
-    }
-
-    fn micro_batches(&self, split: Split, indices: &[usize], limit: BatchLimit) -> Vec<Vec<usize>> {
-        self.batcher.groups(self.data.examples(split), indices, limit.examples)
+        self.policy.model.set_activations(precision.dtype())
     }
 }
