@@ -92,6 +92,7 @@ pub use tune::Tuned;
     include_str!("../docs/ops.md"),
     include_str!("../docs/files.md"),
     include_str!("../docs/language-models.md"),
+    include_str!("../docs/preferences.md"),
     include_str!("../docs/your-data.md"),
     include_str!("../docs/browser.md"),
     include_str!("../docs/distributed.md")

@@ -9,18 +9,30 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._console import Console
-from ._types import Data, Evaluation, Gpu, Plan, Predictions, Run, Step, StrPath
+from ._rewards import Rewards
+from ._types import Data, Evaluation, Gpu, Plan, Predictions, Reward, Run, Step, StrPath
 from ._values import chat_as_json, dicts_of, keywords_as_json, prompts_as_json, texts_of
 
 
 @overload
 def finetune(
     model: StrPath | None = None,
-    data: Data | None = None,
+    data: Data | Iterable[Data] | None = None,
     *,
+    columns: Mapping[str, str] | str | None = None,
     context: int | None = None,
-    validation: int | Data | None = None,
+    validation: int | float | Data | None = None,
+    chat_template: StrPath | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    new_tokens: str | Iterable[str] | None = None,
+    method: Literal["sft", "dpo", "kto", "grpo"] | None = None,
+    beta: float | None = None,
+    samples: int | None = None,
+    tokens: int | None = None,
+    temperature: float | None = None,
+    reward: Reward | Iterable[Reward] | None = None,
+    reward_command: str | None = None,
+    reward_timeout: float | None = None,
     micro_batch: int | None = None,
     recompute: bool | None = None,
     no_recompute: bool = False,
@@ -30,7 +42,9 @@ def finetune(
     lora: int | None = None,
     lora_alpha: float | None = None,
     lora_targets: str | Iterable[str] | None = None,
+    lora_dropout: float | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
+    train_embeddings: bool = False,
     adapter: StrPath | None = None,
     allow_other_base: bool = False,
     merge: bool | None = None,
@@ -41,7 +55,7 @@ def finetune(
     accumulate: int | None = None,
     lr: float | None = None,
     schedule: Literal["constant", "cosine"] | None = None,
-    warmup: int | None = None,
+    warmup: int | float | None = None,
     optimizer: Literal["adam", "adamw", "sgd"] | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -49,6 +63,8 @@ def finetune(
     precision: Literal["f32", "mixed"] | None = None,
     seed: int | None = None,
     keep: Literal["best", "last"] | None = None,
+    eval_every: int | None = None,
+    patience: int | None = None,
     json: bool = False,
     out: StrPath | None = None,
     save_every: int | None = None,
@@ -71,11 +87,22 @@ def finetune(
 @overload
 def finetune(
     model: StrPath | None = None,
-    data: Data | None = None,
+    data: Data | Iterable[Data] | None = None,
     *,
+    columns: Mapping[str, str] | str | None = None,
     context: int | None = None,
-    validation: int | Data | None = None,
+    validation: int | float | Data | None = None,
+    chat_template: StrPath | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    new_tokens: str | Iterable[str] | None = None,
+    method: Literal["sft", "dpo", "kto", "grpo"] | None = None,
+    beta: float | None = None,
+    samples: int | None = None,
+    tokens: int | None = None,
+    temperature: float | None = None,
+    reward: Reward | Iterable[Reward] | None = None,
+    reward_command: str | None = None,
+    reward_timeout: float | None = None,
     micro_batch: int | None = None,
     recompute: bool | None = None,
     no_recompute: bool = False,
@@ -85,7 +112,9 @@ def finetune(
     lora: int | None = None,
     lora_alpha: float | None = None,
     lora_targets: str | Iterable[str] | None = None,
+    lora_dropout: float | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
+    train_embeddings: bool = False,
     adapter: StrPath | None = None,
     allow_other_base: bool = False,
     merge: bool | None = None,
@@ -96,7 +125,7 @@ def finetune(
     accumulate: int | None = None,
     lr: float | None = None,
     schedule: Literal["constant", "cosine"] | None = None,
-    warmup: int | None = None,
+    warmup: int | float | None = None,
     optimizer: Literal["adam", "adamw", "sgd"] | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -104,6 +133,8 @@ def finetune(
     precision: Literal["f32", "mixed"] | None = None,
     seed: int | None = None,
     keep: Literal["best", "last"] | None = None,
+    eval_every: int | None = None,
+    patience: int | None = None,
     json: bool = False,
     out: StrPath | None = None,
     save_every: int | None = None,
@@ -125,11 +156,22 @@ def finetune(
 
 def finetune(
     model: StrPath | None = None,
-    data: Data | None = None,
+    data: Data | Iterable[Data] | None = None,
     *,
+    columns: Mapping[str, str] | str | None = None,
     context: int | None = None,
-    validation: int | Data | None = None,
+    validation: int | float | Data | None = None,
+    chat_template: StrPath | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    new_tokens: str | Iterable[str] | None = None,
+    method: Literal["sft", "dpo", "kto", "grpo"] | None = None,
+    beta: float | None = None,
+    samples: int | None = None,
+    tokens: int | None = None,
+    temperature: float | None = None,
+    reward: Reward | Iterable[Reward] | None = None,
+    reward_command: str | None = None,
+    reward_timeout: float | None = None,
     dry_run: str | None = None,
     micro_batch: int | None = None,
     recompute: bool | None = None,
@@ -140,7 +182,9 @@ def finetune(
     lora: int | None = None,
     lora_alpha: float | None = None,
     lora_targets: str | Iterable[str] | None = None,
+    lora_dropout: float | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
+    train_embeddings: bool = False,
     adapter: StrPath | None = None,
     allow_other_base: bool = False,
     merge: bool | None = None,
@@ -151,7 +195,7 @@ def finetune(
     accumulate: int | None = None,
     lr: float | None = None,
     schedule: Literal["constant", "cosine"] | None = None,
-    warmup: int | None = None,
+    warmup: int | float | None = None,
     optimizer: Literal["adam", "adamw", "sgd"] | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -159,6 +203,8 @@ def finetune(
     precision: Literal["f32", "mixed"] | None = None,
     seed: int | None = None,
     keep: Literal["best", "last"] | None = None,
+    eval_every: int | None = None,
+    patience: int | None = None,
     json: bool = False,
     out: StrPath | None = None,
     save_every: int | None = None,
@@ -178,17 +224,35 @@ def finetune(
     """Trains a language model, or with `lora` its LoRA adapters.
 
     `data` and `validation` may also be examples in memory: any iterable of dicts, a `datasets.Dataset` or a DataFrame.
+    A `reward` may also be a function, as `trl` takes it.
     On Ctrl-C, or an exception from `on_step`, the run is saved before that is raised; `resume=True` continues it.
 
     Args:
         model: A Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct or OWNER/NAME:Q4_K_M, a GGUF
             file, a folder, or `tiny` for a new byte-level model [default: the base model that `adapter` names]
-        data: A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
-        context: Tokens in an example [default: 128 of a text, up to 1024 of an example, and no more than the
-            model reads]
-        validation: The validation set: how many examples to draw for it, which may be 0, or other data
-            [default: a tenth, up to 256]
+        data: Files of text, JSON, CSV, Parquet or Arrow, a folder of them, or OWNER/NAME on the hub. The last
+            two may end in :SPLIT
+        columns: Which columns hold which fields, as in prompt=question,completion=answer
+        context: Tokens in an example, or in a prompt of GRPO [default: 128 of a text, up to 1024 of an example,
+            and no more than the model reads]
+        validation: The validation set: how many examples to draw for it, which may be 0, a share below 1, or
+            other data [default: a tenth, up to 256]
+        chat_template: A chat template to train with, and to save: a Jinja file, chatml, one of the model's own,
+            or another model's
         chat_template_kwargs: Variables for the model's chat template, such as {"enable_thinking": false}
+        new_tokens: Texts that each become one token, such as <tool>,</tool>. With adapters, this implies
+            `train_embeddings`
+        method: Supervised fine-tuning, preference pairs, labelled answers, or rewards [default: as the data's
+            fields suggest]
+        beta: For DPO and KTO: how closely the model is held to what it was at the start [default: 0.1]
+        samples: For GRPO: the samples of each prompt [default: 8]
+        tokens: For GRPO: the most tokens in a sample [default: 512]
+        temperature: For GRPO: the temperature of sampling [default: 1]
+        reward: Score an answer 1 if it matches the example's `answer`: as text, by its last number, or as JSON.
+            Rewards are added up
+        reward_command: A program that scores answers. It is started once, with no shell. For each answer it
+            reads a line of JSON, with the example's fields and `completion`, and writes a number on a line
+        reward_timeout: The longest wait for a reward's answer [default: 60]
         dry_run: Train nothing: plan a step of the full `context` for a class of GPU, such as nvidia, or for the
             gpu that is here. With `data` and `steps`, also count the work of those real steps
         micro_batch: Examples that go through the model at once; their gradients are accumulated
@@ -201,7 +265,9 @@ def finetune(
         lora: Train LoRA adapters of this rank, such as 16, and leave the model's weights frozen
         lora_alpha: Scale the adapters by this over their rank [default: twice the rank]
         lora_targets: The layers to adapt, such as q_proj,v_proj [default: the blocks' linear layers]
+        lora_dropout: The dropout on the adapters' inputs [default: 0]
         quantize: Quantise the frozen weights as they load: with `lora`, that is QLoRA
+        train_embeddings: Also train the embedding and the LM head, and save them with the adapters
         adapter: Continue training these LoRA adapters, in place of new ones
         allow_other_base: Continue the adapters, or resume the run, even on a base model other than its own
         merge: Write a whole model with the adapters merged in, in place of the adapters
@@ -212,7 +278,7 @@ def finetune(
         accumulate: Gradient accumulation: batches in a step, for a larger step in the memory of one batch
         lr: The learning rate
         schedule: The learning-rate schedule after the warm-up: cosine decays it to a tenth
-        warmup: Warm-up steps, over which the learning rate rises from zero
+        warmup: Warm-up steps, over which the learning rate rises from zero; below 1, a share of the run's steps
         optimizer: The optimiser
         momentum: SGD's momentum
         weight_decay: Weight decay, on every parameter [default: 0.01 for adamw, else 0]
@@ -220,10 +286,13 @@ def finetune(
         precision: Mixed precision has f16 activations, f32 weights and dynamic loss scaling [default: mixed for
             a language model's LoRA on tensor cores, else f32]
         seed: Seeds the initial weights, the order of the examples and dropout
-        keep: The model to end with: the best epoch's on the validation set, or the last [default: best, but
-            last for arrays]
+        keep: The model to end with: the best on the validation set, or the last [default: best, but last for
+            arrays, and for a fine-tune with under 20 validation examples]
+        eval_every: Also measure the validation set, and save, every so many steps; 0 for only after each epoch
+        patience: Early stopping: end after so many evaluations that are no better than the best; 0 for never
         json: Show each epoch's progress as a line of JSON
-        out: Save a checkpoint and metrics.csv here after each epoch and on Ctrl-C, and the model at the end
+        out: Save a checkpoint and metrics.csv here after each epoch and on Ctrl-C, a log of every step, and the
+            model at the end
         save_every: Also save a checkpoint each time that this many steps have been taken
         resume: Resume from the checkpoint in `out`, with its settings unless they are given again
         overwrite: Replace the run that is in `out`
@@ -242,12 +311,24 @@ def finetune(
         on_step: Is called with the latest step, up to four times a second.
         progress: Whether to show progress on standard error [default: in a terminal or a notebook]
     """
+    rewards = Rewards(reward)
     keywords = {
         "model": model,
         "data": data,
+        "columns": columns,
         "context": context,
         "validation": validation,
+        "chat_template": chat_template,
         "chat_template_kwargs": chat_template_kwargs,
+        "new_tokens": new_tokens,
+        "method": method,
+        "beta": beta,
+        "samples": samples,
+        "tokens": tokens,
+        "temperature": temperature,
+        "reward": rewards.names,
+        "reward_command": reward_command,
+        "reward_timeout": reward_timeout,
         "dry_run": dry_run,
         "micro_batch": micro_batch,
         "recompute": recompute,
@@ -258,7 +339,9 @@ def finetune(
         "lora": lora,
         "lora_alpha": lora_alpha,
         "lora_targets": lora_targets,
+        "lora_dropout": lora_dropout,
         "quantize": quantize,
+        "train_embeddings": train_embeddings,
         "adapter": adapter,
         "allow_other_base": allow_other_base,
         "merge": merge,
@@ -277,6 +360,8 @@ def finetune(
         "precision": precision,
         "seed": seed,
         "keep": keep,
+        "eval_every": eval_every,
+        "patience": patience,
         "json": json,
         "out": out,
         "save_every": save_every,
@@ -291,11 +376,13 @@ def finetune(
         "print_plans": print_plans,
         "profile": profile,
     }
-    return cast(Run | Plan, loads(_native.finetune(keywords_as_json(keywords), Console(progress, on_step))))
+    with rewards as function:
+        result = _native.finetune(keywords_as_json(keywords), function, Console(progress, on_step))
+    return cast(Run | Plan, loads(result))
 
 
 def train(
-    data: Data | None = None,
+    data: Data | Iterable[Data] | None = None,
     *,
     model: StrPath | None = None,
     freeze: bool = False,
@@ -313,6 +400,7 @@ def train(
     lora: int | None = None,
     lora_alpha: float | None = None,
     lora_targets: str | Iterable[str] | None = None,
+    lora_dropout: float | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
     epochs: int | None = None,
     steps: int | None = None,
@@ -320,7 +408,7 @@ def train(
     accumulate: int | None = None,
     lr: float | None = None,
     schedule: Literal["constant", "cosine"] | None = None,
-    warmup: int | None = None,
+    warmup: int | float | None = None,
     optimizer: Literal["adam", "adamw", "sgd"] | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -328,6 +416,8 @@ def train(
     precision: Literal["f32", "mixed"] | None = None,
     seed: int | None = None,
     keep: Literal["best", "last"] | None = None,
+    eval_every: int | None = None,
+    patience: int | None = None,
     json: bool = False,
     out: StrPath | None = None,
     save_every: int | None = None,
@@ -349,8 +439,9 @@ def train(
     `data` may also be the rows of a table in memory: any iterable of dicts, a `datasets.Dataset` or a DataFrame.
 
     Args:
-        data: A folder with a folder of images for each class, a CSV table, a folder of IDX files named as
-            MNIST's, or an .npz with x_train, y_train, x_test and y_test [default: the built-in 8×8 digits]
+        data: A folder with a folder of images for each class, a folder of IDX files named as MNIST's, an .npz
+            with x_train, y_train, x_test and y_test, or a table: files of CSV, JSON Lines, Parquet or Arrow, a
+            folder of them, or OWNER/NAME[:SPLIT] on the hub [default: the built-in 8×8 digits]
         model: A small network that is sized from the data, mlp or cnn, or a pretrained one such as
             timm/resnet18.a1_in1k, facebook/dinov2-small or distilbert/distilbert-base-uncased [default: cnn for
             images, else mlp]
@@ -372,6 +463,7 @@ def train(
         lora: Train LoRA adapters of this rank, such as 16, and leave the model's weights frozen
         lora_alpha: Scale the adapters by this over their rank [default: twice the rank]
         lora_targets: The layers to adapt, such as q_proj,v_proj [default: the blocks' linear layers]
+        lora_dropout: The dropout on the adapters' inputs [default: 0]
         quantize: Quantise the frozen weights as they load: with `lora`, that is QLoRA
         epochs: Passes over the training examples, in all
         steps: Optimiser steps, in all. With `epochs` too, the run ends at whichever comes first
@@ -379,7 +471,7 @@ def train(
         accumulate: Gradient accumulation: batches in a step, for a larger step in the memory of one batch
         lr: The learning rate
         schedule: The learning-rate schedule after the warm-up: cosine decays it to a tenth
-        warmup: Warm-up steps, over which the learning rate rises from zero
+        warmup: Warm-up steps, over which the learning rate rises from zero; below 1, a share of the run's steps
         optimizer: The optimiser
         momentum: SGD's momentum
         weight_decay: Weight decay, on every parameter [default: 0.01 for adamw, else 0]
@@ -387,10 +479,13 @@ def train(
         precision: Mixed precision has f16 activations, f32 weights and dynamic loss scaling [default: mixed for
             a language model's LoRA on tensor cores, else f32]
         seed: Seeds the initial weights, the order of the examples and dropout
-        keep: The model to end with: the best epoch's on the validation set, or the last [default: best, but
-            last for arrays]
+        keep: The model to end with: the best on the validation set, or the last [default: best, but last for
+            arrays, and for a fine-tune with under 20 validation examples]
+        eval_every: Also measure the validation set, and save, every so many steps; 0 for only after each epoch
+        patience: Early stopping: end after so many evaluations that are no better than the best; 0 for never
         json: Show each epoch's progress as a line of JSON
-        out: Save a checkpoint and metrics.csv here after each epoch and on Ctrl-C, and the model at the end
+        out: Save a checkpoint and metrics.csv here after each epoch and on Ctrl-C, a log of every step, and the
+            model at the end
         save_every: Also save a checkpoint each time that this many steps have been taken
         resume: Resume from the checkpoint in `out`, with its settings unless they are given again
         overwrite: Replace the run that is in `out`
@@ -427,6 +522,7 @@ def train(
         "lora": lora,
         "lora_alpha": lora_alpha,
         "lora_targets": lora_targets,
+        "lora_dropout": lora_dropout,
         "quantize": quantize,
         "epochs": epochs,
         "steps": steps,
@@ -442,6 +538,8 @@ def train(
         "precision": precision,
         "seed": seed,
         "keep": keep,
+        "eval_every": eval_every,
+        "patience": patience,
         "json": json,
         "out": out,
         "save_every": save_every,
@@ -487,8 +585,9 @@ def predict(
         model: A published classifier of texts or images, such as
             distilbert/distilbert-base-uncased-finetuned-sst-2-english
         text: The column that a model of texts reads [default: the one that it was trained on, or the only one]
-        data: Images and folders of them, a CSV table, a .txt with a text on each line, a folder of IDX files,
-            or an .npz with x_test and y_test. A path may have * and ? in it [default: the built-in 8×8 digits]
+        data: Images and folders of them, a table in CSV, JSON Lines or Parquet, a .txt with a text on each
+            line, a folder of IDX files, or an .npz with x_test and y_test. A path may have * and ? in it
+            [default: the built-in 8×8 digits]
         batch: The batch size [default: 32 images or texts, or else 128]
         json: Has no effect: the result is a dict
         csv: Has no effect: the result is a dict
@@ -531,9 +630,10 @@ def predict(
 
 
 def evaluate(
-    model: StrPath | None,
-    data: Data,
+    model: StrPath | None = None,
+    data: Data | Iterable[Data] | None = None,
     *,
+    columns: Mapping[str, str] | str | None = None,
     context: int | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     json: bool = False,
@@ -541,6 +641,7 @@ def evaluate(
     allow_other_base: bool = False,
     dtype: Literal["f32", "f16"] | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
+    chat_template: StrPath | None = None,
     device: int | str | None = None,
     memory_budget: int | str | None = None,
     policy: str | None = None,
@@ -549,12 +650,21 @@ def evaluate(
     unchecked_bounds: bool = False,
     print_plans: bool = False,
     profile: bool | StrPath = False,
+    generate: bool = False,
+    out: StrPath | None = None,
+    tokens: int | None = None,
+    temperature: float | None = None,
+    reward: Reward | Iterable[Reward] | None = None,
+    reward_command: str | None = None,
+    reward_timeout: float | None = None,
     progress: bool | None = None,
 ) -> Evaluation:
-    """Measures a language model's loss on a file or on examples in memory, which are read as `finetune` reads them.
+    """Measures a language model's loss, or with `generate` judges its answers. It takes data and rewards as `finetune` does.
 
     Args:
-        data: A text, JSON Lines, a JSON array or a CSV table, in UTF-8 or UTF-16
+        data: Files of text, JSON, CSV, Parquet or Arrow, a folder of them, or OWNER/NAME on the hub. The last
+            two may end in :SPLIT
+        columns: Which columns hold which fields, as in prompt=question,completion=answer
         context: Tokens in an example [default: 128 of a text, up to 1024 of an example, and no more than the
             model reads]
         chat_template_kwargs: Variables for the model's chat template, such as {"enable_thinking": false}
@@ -565,6 +675,8 @@ def evaluate(
         allow_other_base: Apply the adapters even if they were trained on other weights
         dtype: The type that the weights compute in, and that of the activations [default: f32]
         quantize: Quantise the weights as they load
+        chat_template: A chat template to use in place of the model's: a Jinja file, chatml, one of the model's
+            own, or another model's
         device: Where to run: gpu for the best GPU, cpu, or a GPU from `tilegrad devices` by its index or a part
             of its name
         memory_budget: The most device memory (VRAM) to use, such as 512MiB or 2GB
@@ -577,10 +689,22 @@ def evaluate(
         print_plans: Print each new execution plan and its WGSL to standard error
         profile: Time every kernel: print a table to standard error, and write a trace for Perfetto if a file is
             given
+        generate: Answer each example, and report exact match and any reward. With `adapter`, do so before and
+            after
+        out: The JSON Lines file to write the answers to [default: answers.jsonl, with a number if that exists]
+        tokens: The most tokens in an answer [default: 512]
+        temperature: Sample the answers at this temperature [default: 0, which is greedy decoding]
+        reward: Score an answer 1 if it matches the example's `answer`: as text, by its last number, or as JSON.
+            Rewards are added up
+        reward_command: A program that scores answers. It is started once, with no shell. For each answer it
+            reads a line of JSON, with the example's fields and `completion`, and writes a number on a line
+        reward_timeout: The longest wait for a reward's answer [default: 60]
         progress: Whether to show progress on standard error [default: in a terminal or a notebook]
     """
+    rewards = Rewards(reward)
     keywords = {
         "data": data,
+        "columns": columns,
         "context": context,
         "chat_template_kwargs": chat_template_kwargs,
         "json": json,
@@ -589,6 +713,7 @@ def evaluate(
         "allow_other_base": allow_other_base,
         "dtype": dtype,
         "quantize": quantize,
+        "chat_template": chat_template,
         "device": device,
         "memory_budget": memory_budget,
         "policy": policy,
@@ -597,8 +722,17 @@ def evaluate(
         "unchecked_bounds": unchecked_bounds,
         "print_plans": print_plans,
         "profile": profile,
+        "generate": generate,
+        "out": out,
+        "tokens": tokens,
+        "temperature": temperature,
+        "reward": rewards.names,
+        "reward_command": reward_command,
+        "reward_timeout": reward_timeout,
     }
-    return cast(Evaluation, loads(_native.evaluate(keywords_as_json(keywords), Console(progress))))
+    with rewards as function:
+        result = _native.evaluate(keywords_as_json(keywords), function, Console(progress))
+    return cast(Evaluation, loads(result))
 
 
 def export(
@@ -608,7 +742,8 @@ def export(
     adapter: StrPath | None = None,
     allow_other_base: bool = False,
     quantize: Literal["q8_0", "q4_k", "same"] | None = None,
-    dtype: Literal["f32", "f16"] | None = None,
+    dtype: Literal["f32", "f16", "bf16"] | None = None,
+    name: str | None = None,
     adapter_only: bool = False,
     overwrite: bool = False,
     device: int | str | None = None,
@@ -623,6 +758,8 @@ def export(
         out: A file that ends in .gguf, for llama.cpp, or a folder, for transformers
         quantize: Quantise a GGUF file's matrices; `same` keeps each one's format in the base model
         dtype: The type of matrices that are not quantised [default: f16 in a GGUF file, and f32 in a folder]
+        name: The name that a GGUF file gives the model [default: the base model's, and `fine-tuned` if there
+            are adapters]
         adapter_only: Write only the LoRA adapters, as a GGUF file that llama.cpp applies to the base model
         overwrite: Replace the files that are in the way
         device: Has no effect: exporting takes only the CPU
@@ -635,6 +772,7 @@ def export(
         "out": out,
         "quantize": quantize,
         "dtype": dtype,
+        "name": name,
         "adapter_only": adapter_only,
         "overwrite": overwrite,
         "device": device,
@@ -706,6 +844,7 @@ class LanguageModel:
         allow_other_base: bool = False,
         dtype: Literal["f32", "f16"] | None = None,
         quantize: Literal["q8_0", "q4_k"] | None = None,
+        chat_template: StrPath | None = None,
         device: int | str | None = None,
         memory_budget: int | str | None = None,
         policy: str | None = None,
@@ -725,6 +864,8 @@ class LanguageModel:
             allow_other_base: Apply the adapters even if they were trained on other weights
             dtype: The type that the weights compute in, and that of the activations [default: f32]
             quantize: Quantise the weights as they load
+            chat_template: A chat template to use in place of the model's: a Jinja file, chatml, one of the model's
+                own, or another model's
             device: Where to run: gpu for the best GPU, cpu, or a GPU from `tilegrad devices` by its index or a part
                 of its name
             memory_budget: The most device memory (VRAM) to use, such as 512MiB or 2GB
@@ -745,6 +886,7 @@ class LanguageModel:
             "allow_other_base": allow_other_base,
             "dtype": dtype,
             "quantize": quantize,
+            "chat_template": chat_template,
             "device": device,
             "memory_budget": memory_budget,
             "policy": policy,

@@ -3,13 +3,17 @@
 mod adapters;
 mod bench;
 mod chats;
+mod data_forms;
 mod examples;
 mod fitting;
 mod folders;
 mod gguf;
+mod judging;
 mod language;
+mod methods;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod new_tokens;
 mod overflow;
 mod pictures;
 mod program;

@@ -132,3 +132,30 @@ fn one_rank() -> tilegrad::Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn preferences_and_rewards_belong_to_the_whole_step() {
+    let scratch = crate::methods::workspace();
+    let job = "finetune --model llama --device cpu --validation 1 --lora 2 --optimizer sgd --lr 0.05 --batch 5 --epochs 2 --json";
+    for method in crate::methods::METHODS {
+        let alone = scratch.json(&format!("{job} {method} --overwrite --out alone").replace(" --json", "")).remove(1);
+        let together =
+            json_lines(&succeeded(mpirun(&scratch, &format!("-n 3 @ {job} {method} --overwrite --out together"))))
+                .remove(1);
+        assert!(crate::methods::adapters_differ_by(&scratch, ["alone", "together"]) < 2e-6, "{method}");
+        for key in
+            ["loss", "margin", "kl", "reward", "validation_margin"].into_iter().filter(|key| alone[key].is_number())
+        {
+            assert!((number(&alone, key) - number(&together, key)).abs() < 1e-5, "{key}: {alone} {together}");
+        }
+    }
+    // Only the last rank's reward fails, and the first rank saves.
+    let failing = format!("{job} --data grpo.jsonl --tokens 2 --out failed --reward-command");
+    scratch.write("good.sh", "#!/bin/sh\nwhile read -r line; do echo 1; done");
+    std::fs::set_permissions(scratch.path("good.sh"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    assert_failed(
+        &mpirun(&scratch, &format!("-n 1 @ {failing} ./good.sh : -n 1 @ {failing} false")),
+        &["--reward-command ended"],
+    );
+    assert_eq!(saved_step(&scratch, "failed"), 0);
+}

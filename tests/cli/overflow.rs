@@ -60,7 +60,7 @@ fn an_example_that_overflows_is_redone_in_f32_however_the_run_is_split() {
         assert!((number(&mixed, key) / number(&exact, key) - 1.0).abs() < 0.01, "{mixed} {exact}");
     }
     // Saving makes it look for an overflow after every step.
-    run(&folder, &format!("{job} --steps 5 --precision mixed --out parts --save-every 1 --keep best"));
+    run(&folder, &format!("{job} --steps 5 --precision mixed --out parts --save-every 1"));
     let notes = folder.notes(&format!("{LORA} --out parts --resume --epochs 2 --save-every 1"));
     assert!(notes.contains(&format!("{} in f32", mixed["redone_in_f32"])), "{notes}");
     assert!(folder.bytes("parts/checkpoint.safetensors") == folder.bytes("whole/checkpoint.safetensors"));

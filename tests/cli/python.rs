@@ -80,7 +80,7 @@ fn keywords_are_checked_as_flags_are_and_none_is_dropped() {
         (r#"{"model": "m", "nonsense": false}"#, "there is no setting `nonsense`"),
         (r#"{"model": "m", "epochs": 0}"#, "invalid value 0 for `epochs`: expected a whole number, 1 or more"),
         (r#"{"model": "m", "validation": false}"#, "for `validation`: expected 0 for none, or None"),
-        (r#"{"model": "m", "data": ["a text"]}"#, "for `data`: expected one path, or dicts"),
+        (r#"{"model": "m", "columns": {"question": "prompt"}}"#, "for `columns`: \"question\" is not a field"),
         (r#"{"model": "m", "merge": "no"}"#, "for `merge`: expected True or False"),
         (r#"{"model": "m", "keep": "first"}"#, "for `keep`: expected one of best, last"),
     ] {

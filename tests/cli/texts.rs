@@ -170,7 +170,7 @@ fn no_line_is_taken_for_a_header_unless_it_is_one() {
     folder.write("b.txt", "Review\ngood\n");
     assert!(folder.notes("predict --checkpoint run --data b.txt --device cpu").contains("under the header"));
     folder.write("c.jsonl", "{\"text\": \"good\"}\n");
-    folder.fails("predict --model published --data c.jsonl --device cpu", &["c.jsonl", "JSON"]);
+    assert_eq!(folder.json("predict --model published --data c.jsonl --device cpu")[0]["examples"], 1);
 }
 
 #[test]
@@ -223,7 +223,7 @@ fn a_cache_that_may_lack_a_sentence_models_files_is_not_guessed_at() {
     }
     let mut embed = folder.command(
         env!("CARGO_BIN_EXE_tilegrad"),
-        &format!("embed --model owner/model@{commit} --data reviews.csv --out x.npy --device cpu"),
+        &format!("embed --model owner/model@{commit} --data reviews.csv --text review --out x.npy --device cpu"),
     );
     embed.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", folder.path("cache"));
     assert!(String::from_utf8_lossy(&embed.output().unwrap().stderr).contains("no modules.json"));
@@ -288,4 +288,17 @@ fn a_token_with_no_embedding_and_a_weight_that_is_nan_are_named() -> tilegrad::R
     assert!(!folder.path("vectors.npy").exists());
     folder.fails("predict --model run --data lines.txt --device cpu", &["example 2 is NaN"]);
     Ok(())
+}
+
+#[test]
+fn embed_reads_a_tables_column_as_it_does_lines() {
+    let folder = workspace();
+    folder.write("lines.txt", "good\nbad, good\n");
+    folder.write("rows.jsonl", "{\"id\": 1, \"text\": \"good\"}\n{\"id\": 2, \"text\": \"bad, good\"}\n");
+    folder.write("rows.csv", "id,body\n1,good\n2,\"bad, good\"\n");
+    let [lines, others @ ..] = ["lines.txt", "rows.jsonl", "rows.csv --text body"].map(|data| {
+        folder.run(&format!("embed --model bert --data {data} --out x.npy --device cpu"));
+        folder.bytes("x.npy")
+    });
+    assert!(others.iter().all(|vectors| *vectors == lines));
 }

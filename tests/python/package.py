@@ -221,6 +221,31 @@ class Package(unittest.TestCase):
             tilegrad.finetune("base", "text.txt", steps=10**6, on_step=lambda _: stepped.set(), **job)
         self.assertGreater(tilegrad.finetune("base", "text.txt", steps=1, resume=True, **job)["step"], 1)
 
+    def test_a_function_with_the_signature_of_trl_is_a_reward(self):
+        seen = []
+
+        def length(prompts, completions, completion_ids, level, **_):
+            seen.append((prompts, completions, completion_ids, level))
+            return [len(text) for text in completions]
+
+        def broken(completions):
+            raise KeyError("level")
+
+        rows = [{"question": "Rad", "level": 3, "answer": "eons"}] * 2
+        settings = {"columns": {"prompt": "question"}, "tokens": 4, "device": "cpu"}
+        training = {"samples": 2, "validation": 0, "lora": 1, "out": "rewarded", "overwrite": True} | settings
+        run = tilegrad.finetune("base", rows, reward=["exact", length], **training)
+        [(prompts, completions, ids, levels)] = seen
+        self.assertEqual((prompts, levels, [len(row) for row in ids]), (["Rad"] * 4, [3] * 4, [4] * 4))
+        self.assertEqual(run["epochs"][0]["reward"], sum(map(len, completions)) / 4)
+        scores = tilegrad.evaluate(adapter="rewarded", data=rows, generate=True, reward=length, **settings)
+        self.assertEqual(scores["before"]["reward"], len(seen[-1][1][0]))
+        with self.assertRaisesRegex(tilegrad.InputError, "KeyError(.|\n)*holds the run") as caught:
+            tilegrad.finetune("base", rows, reward=broken, **training)
+        self.assertIsInstance(caught.exception.__cause__, KeyError)
+        with self.assertRaisesRegex(tilegrad.InputError, "no answer in 0.2 seconds"):
+            tilegrad.finetune("base", rows, reward=lambda **_: time.sleep(1000), reward_timeout=0.2, **training)
+
     def test_ctrl_c_saves_the_command_too(self):
         arguments = "tilegrad train --out halted --epochs 1000000 --device cpu --json".split()
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
