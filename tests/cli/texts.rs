@@ -242,12 +242,15 @@ fn what_cannot_be_done_is_told_what_can() {
     folder.fails("predict --model bert --data reviews.csv --text review --device cpu", &["classifier"]);
     folder.write("other/config.json", r#"{"model_type": "swin"}"#);
     folder.fails("train --data reviews.csv --target label --model other --device cpu", &["swin", "those that run"]);
-    folder.fails("embed --model other --data reviews.csv --out x.npy --device cpu", &["swin", "those that run"]);
+    folder.fails(
+        "embed --model other --data reviews.csv --text review --out x.npy --device cpu",
+        &["swin", "those that run"],
+    );
     // With no weights there, these are refused before any would be fetched.
     folder.write("other/config.json", r#"{"model_type": "bert", "problem_type": "regression", "num_labels": 3}"#);
     folder.fails("predict --model other --data reviews.csv --device cpu", &["3 quantities"]);
     folder.write("other/config.json", r#"{"model_type": "bert", "hidden_act": "relu"}"#);
-    folder.fails("embed --model other --data reviews.csv --out x.npy --device cpu", &["hidden_act"]);
+    folder.fails("embed --model other --data reviews.csv --text review --out x.npy --device cpu", &["hidden_act"]);
 }
 
 const EMBED: &str = "embed --model bert --data lines.txt --out vectors.npy --device cpu";

@@ -68,7 +68,9 @@ def check_twins() -> None:
     frame["sold"] = draw.choices(["yes", "no"], k=60)
     frame.to_parquet("table.parquet")
     frame.to_json("table.jsonl", orient="records", lines=True, date_format="iso")
-    assert len({loss(f"train --target sold --epochs 1 --data {name}") for name in ["table.parquet", "table.jsonl"]}) == 1
+    assert (
+        len({loss(f"train --target sold --epochs 1 --data {name}") for name in ["table.parquet", "table.jsonl"]}) == 1
+    )
     print(f"{len(names) + 1} forms give the loss of their twins")
 
 
@@ -80,6 +82,8 @@ def check_refused(name: str, may_be_sound: bool = False) -> None:
 
 def check_hostile() -> None:
     huge = pa.table({"text": ["a" * (600 << 20)]})
+    nulls = pa.ListArray.from_arrays([0, 1 << 30], pa.nulls(1 << 30))
+    feather.write_feather(pa.table({"text": nulls}), "list.feather")
     parquet.write_table(huge, "page.parquet", compression="zstd")
     feather.write_feather(huge, "cell.feather", compression="zstd")
     with parquet.ParquetWriter("rows.parquet", pa.schema({"text": pa.null()})) as writer:
@@ -87,7 +91,7 @@ def check_hostile() -> None:
             writer.write_table(pa.table({"text": pa.nulls(1 << 26)}))
     Path("spaces.jsonl.gz").write_bytes(gzip.compress(b" " * (1 << 24)) * 512)
     Path("deep.json").write_text('{"text": ' + "[" * 100_000 + "]" * 100_000 + "}")
-    for name in ["page.parquet", "cell.feather", "rows.parquet", "spaces.jsonl.gz", "deep.json"]:
+    for name in ["page.parquet", "cell.feather", "list.feather", "rows.parquet", "spaces.jsonl.gz", "deep.json"]:
         check_refused(name)
     draw = random.Random(0)
     for whole in ["snappy.parquet", "none.parquet", "one.feather", "saved/data-00000-of-00002.arrow"]:

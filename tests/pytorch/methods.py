@@ -88,10 +88,20 @@ def examples(method: str, as_chats: bool) -> list[dict[str, Any]]:
     return [example(number) for number in range(STEPS * BATCH)]
 
 
-def theirs(method: str, rows: list[dict[str, Any]], is_new: bool) -> tuple[list[dict[str, float]], dict[str, torch.Tensor]]:
+def theirs(
+    method: str, rows: list[dict[str, Any]], is_new: bool
+) -> tuple[list[dict[str, float]], dict[str, torch.Tensor]]:
     tokenizer: Any = AutoTokenizer.from_pretrained("base")
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "new" if is_new else "sft", is_trainable=True)
-    settings: dict[str, Any] = {"output_dir": "theirs", "use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained("base"), "new" if is_new else "sft", is_trainable=True
+    )
+    settings: dict[str, Any] = {
+        "output_dir": "theirs",
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": [],
+        "save_strategy": "no",
+    }
     settings |= {"per_device_train_batch_size": BATCH, "max_steps": STEPS, "logging_steps": 1, "disable_tqdm": True}
     settings |= {"learning_rate": RATE, "lr_scheduler_type": "constant", "gradient_checkpointing": False}
     shared = {"train_dataset": in_the_order_of_training(rows), "processing_class": tokenizer}
@@ -103,7 +113,12 @@ def theirs(method: str, rows: list[dict[str, Any]], is_new: bool) -> tuple[list[
         def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
             current[:] = [sample for sample in logged if sample["step"] == trainer.state.global_step + 1]
             assert prompts == [sample["prompt"] for sample in current]
-            texts = [x if isinstance(x, str) else tokenizer.apply_chat_template(x, add_generation_prompt=True, tokenize=False) for x in prompts]
+            texts = [
+                x
+                if isinstance(x, str)
+                else tokenizer.apply_chat_template(x, add_generation_prompt=True, tokenize=False)
+                for x in prompts
+            ]
             ids = [sample["completion_ids"] for sample in current]
             return {"prompt_ids": tokenizer(texts).input_ids, "completion_ids": ids, "logprobs": None}
 
@@ -111,12 +126,22 @@ def theirs(method: str, rows: list[dict[str, Any]], is_new: bool) -> tuple[list[
             texts = [x if isinstance(x, str) else x[0]["content"] for x in completions]
             return [1.0 if number % 4 == 0 else text.count("e") for number, text in zip(id, texts, strict=True)]
 
-        settings |= {"per_device_train_batch_size": BATCH * SAMPLES, "num_generations": SAMPLES, "shuffle_dataset": False}
+        settings |= {
+            "per_device_train_batch_size": BATCH * SAMPLES,
+            "num_generations": SAMPLES,
+            "shuffle_dataset": False,
+        }
         config = trl.GRPOConfig(temperature=TEMPERATURE, **settings)
         trainer = trl.GRPOTrainer(model, reward_funcs=reward, args=config, rollout_func=rollout, **shared)
     else:
-        config_type, trainer_type = (trl.DPOConfig, trl.DPOTrainer) if method == "dpo" else (trl.KTOConfig, trl.KTOTrainer)
-        trainer = trainer_type(model, args=config_type(beta=BETA, train_sampling_strategy="sequential", **settings), **shared)
+        config_type, trainer_type = (
+            (trl.DPOConfig, trl.DPOTrainer) if method == "dpo" else (trl.KTOConfig, trl.KTOTrainer)
+        )
+        # KTO would shuffle the examples again.
+        datasets.Dataset.shuffle = lambda self, seed: self
+        trainer = trainer_type(
+            model, args=config_type(beta=BETA, train_sampling_strategy="sequential", **settings), **shared
+        )
     trainer.callback_handler.callbacks = trainer.callback_handler.callbacks[:1]
     trainer.train()
     model.save_pretrained("theirs", selected_adapters=["default"])
@@ -132,7 +157,13 @@ def check(method: str, as_chats: bool, is_new: bool) -> None:
     if method == "grpo":
         own = f"--samples {SAMPLES} --tokens 12 --temperature {TEMPERATURE} --reward-command".split()
         own.append(f"{sys.executable} reward.py")
-    names = {"loss": "loss", "margin": "rewards/margins", "accuracy": "rewards/accuracies", "kl": "kl", "reward": "reward"}
+    names = {
+        "loss": "loss",
+        "margin": "rewards/margins",
+        "accuracy": "rewards/accuracies",
+        "kl": "kl",
+        "reward": "reward",
+    }
     start = load_file(f"{'new' if is_new else 'sft'}/adapter_model.safetensors")
     for fitting in FITTINGS:
         tilegrad(f"{job} {fitting}", *own)
@@ -141,12 +172,18 @@ def check(method: str, as_chats: bool, is_new: bool) -> None:
         for ours, right in zip(csv.DictReader(Path("ours/steps.csv").open()), history, strict=True):
             for name, their_name in names.items():
                 if name in ours and their_name in right and (method, name) != ("kto", "accuracy"):
-                    assert abs(float(ours[name]) - right[their_name]) <= 1e-3 * abs(right[their_name]) + 2e-5, (name, ours, right)
+                    assert abs(float(ours[name]) - right[their_name]) <= 1e-3 * abs(right[their_name]) + 2e-5, (
+                        name,
+                        ours,
+                        right,
+                    )
         ours_adapters = load_file("ours/adapter_model.safetensors")
         error = sum((ours_adapters[name] - value).square().sum() for name, value in adapters.items())
         change = sum((start[name] - value).square().sum() for name, value in adapters.items())
         assert (error / change) ** 0.5 < 5e-3, (fitting, error, change)
-    print(f"{method} on {'chats' if as_chats else 'texts'} has trl's losses, and its adapters to {(error / change) ** 0.5:.1e}")
+    print(
+        f"{method} on {'chats' if as_chats else 'texts'} has trl's losses, and its adapters to {(error / change) ** 0.5:.1e}"
+    )
 
 
 def check_events() -> None:

@@ -6,18 +6,17 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::{Array, RecordBatch, StringArray, StructArray};
+use arrow_array::{Array, RecordBatch, StructArray};
 use arrow_ipc::reader::{FileReader, StreamReader};
-use arrow_json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
-use arrow_schema::{ArrowError, FieldRef};
+use arrow_schema::ArrowError;
 use bytes::Bytes;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::json::{JsonRow, MAX_ROW_BYTES};
+use super::cells::first_rows_as_json;
+use super::json::JsonRow;
 use crate::error::{require, without_panicking};
 use crate::{Error, Interrupt, Result};
 
@@ -27,8 +26,6 @@ const MAX_ROWS: u64 = 1 << 27;
 const MAX_UNPACKED_BYTES: u64 = 512 << 20;
 const USUAL_BATCH_BYTES: u64 = 64 << 20;
 const MAX_BATCH_ROWS: u64 = 1024;
-/// About how much JSON is made at once.
-const JSON_BYTES: usize = 1 << 20;
 
 type Rows = Box<dyn Iterator<Item = Result<JsonRow>>>;
 type Batches = Box<dyn Iterator<Item = Result<RecordBatch, ArrowError>>>;
@@ -108,63 +105,11 @@ impl RowReader {
         let mut rows = Vec::new();
         for json in texts {
             self.rows += 1;
-            require!(in path, json.len() <= MAX_ROW_BYTES, "row {} is past the limit of 128 MiB", self.rows);
+            let too_long = || Error::file(path, format_args!("row {} is past the limit of 128 MiB", self.rows));
+            let json = json.ok_or_else(too_long)?;
             rows.push(JsonRow { location: format!("row {}", self.rows), json });
         }
         Ok(rows)
-    }
-}
-
-/// Nulls within a cell are left out, since Arrow gives every object in a column the keys of all the others.
-fn first_rows_as_json(batch: &StructArray) -> Result<Vec<String>, ArrowError> {
-    let options = EncoderOptions::default().with_explicit_nulls(false).with_encoder_factory(Arc::new(JsonColumns));
-    let mut columns = Vec::new();
-    for (field, cells) in batch.fields().iter().zip(batch.columns()) {
-        columns.push((format!("{}:", serde_json::json!(field.name())), make_encoder(field, cells, &options)?));
-    }
-    let mut rows = Vec::new();
-    let mut bytes = 0;
-    while rows.len() < batch.len() && bytes < JSON_BYTES {
-        let row = rows.len();
-        let mut json = vec![b'{'];
-        for (key, encoder) in &mut columns {
-            json.extend(key.as_bytes());
-            if encoder.is_null(row) {
-                json.extend(b"null")
-            } else {
-                encoder.encode(row, &mut json)
-            }
-            json.push(b',');
-        }
-        json.pop_if(|last| *last == b',');
-        json.push(b'}');
-        bytes += json.len();
-        rows.push(String::from_utf8(json).map_err(|error| error.utf8_error())?);
-    }
-    Ok(rows)
-}
-
-/// Writes a column of the type `arrow.json` as it is. `datasets` keeps objects of mixed keys so.
-#[derive(Debug)]
-struct JsonColumns;
-
-struct Verbatim<'a>(&'a StringArray);
-
-impl EncoderFactory for JsonColumns {
-    fn make_default_encoder<'a>(
-        &self,
-        field: &'a FieldRef,
-        array: &'a dyn Array,
-        _: &'a EncoderOptions,
-    ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
-        let texts = array.as_string_opt().filter(|_| field.extension_type_name() == Some("arrow.json"));
-        Ok(texts.map(|texts| NullableEncoder::new(Box::new(Verbatim(texts)), array.nulls().cloned())))
-    }
-}
-
-impl Encoder for Verbatim<'_> {
-    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
-        out.extend_from_slice(self.0.value(row).as_bytes());
     }
 }
 

@@ -1,6 +1,8 @@
 //! Finding a data set's files: by their names, in a folder or on the hub.
 
 #[cfg(feature = "arrow")]
+mod cells;
+#[cfg(feature = "arrow")]
 mod columnar;
 mod contents;
 mod json;
