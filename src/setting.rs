@@ -106,6 +106,7 @@ settings! {
     MOMENTUM = "momentum",
     NEW_TOKENS = "new_tokens",
     NO_AUGMENT = "no_augment",
+    NAME = "name",
     NUMERIC = "numeric",
     OFFLOAD = "offload",
     OPTIMIZER = "optimizer",

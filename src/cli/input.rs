@@ -1,6 +1,6 @@
 //! The messages that are typed into a chat, or piped into it.
 
-use std::io::{self, BufRead, IsTerminal};
+use std::io::{self, BufRead, IsTerminal, Write};
 
 use anyhow::Result;
 use rustyline::error::ReadlineError;
@@ -13,16 +13,22 @@ pub struct Input {
     editor: Option<DefaultEditor>,
 }
 
+/// On these, `rustyline` cannot edit, and would write its prompts among the answers.
+fn is_plain_terminal() -> bool {
+    std::env::var("TERM").is_ok_and(|name| ["dumb", "cons25", "emacs"].contains(&&*name.to_lowercase()))
+}
+
 impl Input {
     pub fn new() -> Result<Self> {
         // The answers may be going to a file, which must not get the prompts.
         let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
-        Ok(Self { editor: io::stdin().is_terminal().then(|| DefaultEditor::with_config(config)).transpose()? })
+        let can_edit = io::stdin().is_terminal() && !is_plain_terminal();
+        Ok(Self { editor: can_edit.then(|| DefaultEditor::with_config(config)).transpose()? })
     }
 
     /// Whether someone is typing.
     pub fn is_interactive(&self) -> bool {
-        self.editor.is_some()
+        io::stdin().is_terminal()
     }
 
     /// `None` at the end of the input. A line that ends in a backslash continues in the next.
@@ -40,7 +46,12 @@ impl Input {
     }
 
     fn line(&mut self, prompt: &str) -> Result<Option<String>> {
-        let Some(editor) = &mut self.editor else { return piped_line() };
+        let Some(editor) = &mut self.editor else {
+            if io::stdin().is_terminal() {
+                write!(io::stderr(), "{prompt}")?;
+            }
+            return piped_line();
+        };
         loop {
             return match editor.readline(prompt) {
                 Ok(line) => Ok(Some(line)),

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::INTERRUPTED_STATUS;
 use crate::io::partial::discard_and_exit;
+use crate::train::kill_reward_commands;
 
 /// A launcher forwards a signal that its whole process group has already received, so one request can arrive twice.
 const DUPLICATE_WINDOW: Duration = Duration::from_secs(1);
@@ -31,6 +32,7 @@ pub fn exit_cleanly() {
         let handler = || {
             let is_repeated = FIRST_REQUEST.get_or_init(Instant::now).elapsed() > DUPLICATE_WINDOW;
             if is_repeated || !STOPS_AFTER_STEP.load(SeqCst) {
+                kill_reward_commands();
                 discard_and_exit(INTERRUPTED_STATUS);
             }
         };

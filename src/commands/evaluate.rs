@@ -1,6 +1,6 @@
 //! `evaluate`.
 
-use std::io::Write;
+use std::io::{BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use super::frontend::{Frontend, counter, downloads};
 use super::language::{LoadArgs, TemplateArgs};
 use super::rewards::RewardArgs;
 use super::values::{Count, Data, GivenData, NotNegative};
-use crate::data::{Columns, Corpus, CorpusOptions, DataFiles, DataSource, read_questions};
+use crate::data::{Columns, Corpus, CorpusOptions, DataFiles, DataSource, Question, read_questions};
 use crate::error::require;
 use crate::models::{Prompt, ReplyOptions, Session};
 use crate::setting::{DATA, GENERATE, OUT, REWARD, TEMPERATURE, TOKENS};
@@ -59,7 +59,7 @@ declare! {
 }
 
 /// What has been measured of one model.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Scores {
     /// Unless the examples are only questions.
@@ -145,28 +145,40 @@ impl EvaluateArgs {
             .unwrap_or_default();
         let work = Work::Generate { prompt: &longest, tokens: options.tokens };
         let device = self.load.device.open()?;
-        let mut measure = |session: Session| -> Result<Scores> {
-            let session = self.with_template_defaults(session)?;
-            let judgement = Judgement::of(&session, &questions, &options, &mut rewards, counter(frontend))?;
-            let evaluation = corpus.as_ref().map(|corpus| self.evaluation(&session, corpus, frontend)).transpose();
-            // The answers have taken long, and are still good.
-            let evaluation = evaluation
-                .inspect_err(|error| frontend.note(&format!("there is no loss: {error}")))
-                .unwrap_or_default();
-            crate::Interrupt::check().map(|()| Scores { evaluation, judgement: Some(judgement) })
-        };
         let inference = self.load.inference();
-        let session = inference.load(work, &device, downloads(frontend))?;
-        let scores = self.load.device.profiled(&device, frontend, || measure(session))?;
-        let before =
-            inference.adapter.as_ref().map(|_| measure(inference.load_base(work, &device, downloads(frontend))?));
-        let evaluated = Evaluated { scores, before: before.transpose()?, answers: Some(path.clone()) };
-        evaluated.write_answers(&path)?;
-        frontend.note(&format!("the answers are in {}", path.display()));
-        Ok(evaluated)
+        let session = self.with_template_defaults(inference.load(work, &device, downloads(frontend))?)?;
+        let questions = answerable(questions, &session, &options, frontend)?;
+        let mut measure = |session: Session, scores: &mut Scores| -> Result<()> {
+            scores.judgement.get_or_insert_default().add(
+                &session,
+                &questions,
+                &options,
+                &mut rewards,
+                counter(frontend),
+            )?;
+            match corpus.as_ref().map(|corpus| self.evaluation(&session, corpus, frontend)).transpose() {
+                Ok(evaluation) => scores.evaluation = evaluation,
+                Err(error) => frontend.note(&format!("there is no loss: {error}")),
+            }
+            crate::Interrupt::check()
+        };
+        // The answers have taken long, so they are written whatever fails after them.
+        let mut evaluated = Evaluated { scores: Scores::default(), before: None, answers: Some(path.clone()) };
+        let mut outcome = self.load.device.profiled(&device, frontend, || measure(session, &mut evaluated.scores));
+        if outcome.is_ok() && inference.adapter.is_some() {
+            outcome = inference
+                .load_base(work, &device, downloads(frontend))
+                .and_then(|base| measure(self.with_template_defaults(base)?, evaluated.before.get_or_insert_default()));
+        }
+        if !evaluated.scores.answers().is_empty() {
+            evaluated.write_answers(&path)?;
+            let which = if outcome.is_ok() { "" } else { " so far" };
+            frontend.note(&format!("the answers{which} are in {}", path.display()));
+        }
+        outcome.map(|()| evaluated)
     }
 
-    /// By default it replaces nothing.
+    /// It replaces nothing but earlier answers, and those only if it is given.
     fn answers_path(&self, source: DataSource) -> Result<PathBuf> {
         let Some(path) = &self.out else {
             let mut names =
@@ -179,8 +191,35 @@ impl EvaluateArgs {
         let is_it = |other: &PathBuf| path.exists() && other.canonicalize().ok() == path.canonicalize().ok();
         let is_the_data = matches!(source, DataSource::Files(files) if files.paths().iter().any(is_it));
         require!(in path, !is_the_data, "{OUT} cannot be {DATA}, which it would replace");
+        require!(in path, !path.is_file() || holds_answers(path), "it exists, and is no file of answers; choose another {OUT}");
         Ok(path.clone())
     }
+}
+
+/// An empty file counts too.
+fn holds_answers(path: &Path) -> bool {
+    let Ok(file) = std::fs::File::open(path) else { return false };
+    let first = serde_json::Deserializer::from_reader(BufReader::new(file)).into_iter::<Value>().next();
+    first.is_none_or(|line| line.is_ok_and(|line| line.get("completion").and(line.get("exact_match")).is_some()))
+}
+
+/// Those that `session` can answer. The others are counted.
+fn answerable(
+    mut questions: Vec<Question>,
+    session: &Session,
+    options: &ReplyOptions,
+    frontend: &dyn Frontend,
+) -> Result<Vec<Question>> {
+    let mut causes = Vec::new();
+    questions.retain(|question| {
+        let checked = session.check_prompt(&question.prompt, options);
+        checked.map_err(|error| causes.push(format!("{}: {error}", question.location))).is_ok()
+    });
+    if let Some(first) = causes.first() {
+        require!(!questions.is_empty(), "no example can be answered; {first}");
+        frontend.note(&format!("skipped {} examples that cannot be answered, such as {first}", causes.len()));
+    }
+    Ok(questions)
 }
 
 impl Scores {
@@ -228,8 +267,8 @@ impl Evaluated {
                 for (name, value) in describe(judged).as_object().into_iter().flatten() {
                     line[name] = value.clone();
                 }
-                if let Some(before) = &self.before {
-                    line["before"] = describe(&before.answers()[place]);
+                if let Some(before) = self.before.as_ref().and_then(|before| before.answers().get(place)) {
+                    line["before"] = describe(before);
                 }
                 writeln!(file, "{line}")?;
             }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::frontend::{Bar, Downloads, Frontend};
 use crate::Device;
-use crate::setting::{EPOCHS, KEEP, PATIENCE, PRECISION, RESUME, STEPS};
+use crate::setting::{EPOCHS, KEEP, LR, PATIENCE, PRECISION, RESUME, STEPS};
 use crate::train::{Cost, Event, Metrics, Outcome, Precision, Record, Redone, TaskInfo};
 
 pub struct Report<'a> {
@@ -62,6 +62,7 @@ impl<'a> Report<'a> {
             Event::Replanned(savings) => frontend.note(&format!("memory ran out, so the run goes on with {savings}")),
             Event::Began { record, info, parameters, validation_examples } => {
                 self.info = info.clone();
+                self.first_figures = record.before.iter().flat_map(|before| info.validation_figures(before)).collect();
                 self.begin(record, parameters, validation_examples)?;
             }
             Event::Evaluated { metrics } => {
@@ -190,6 +191,14 @@ impl<'a> Report<'a> {
         self.frontend.note(&note);
     }
 
+    fn is_worse(&self, after: &Metrics, before: &Metrics) -> bool {
+        if self.info.maximises_score() {
+            after.score < before.score
+        } else {
+            after.validation_loss > before.validation_loss
+        }
+    }
+
     pub fn end(
         &self,
         Outcome { record, stopped, is_out_of_patience, metrics, .. }: &Outcome,
@@ -229,10 +238,14 @@ impl<'a> Report<'a> {
             ));
             return Ok(());
         };
+        if record.before.as_ref().is_some_and(|before| self.is_worse(metrics, before)) {
+            frontend.note(&format!("the model does worse on the {validation} examples than before; try a lower {LR}"));
+        }
         if self.json {
             return Ok(());
         }
-        if let Some(plot) = record.curve.plot() {
+        // A loss that is not worth validating, as GRPO's, is not worth plotting.
+        if let Some(plot) = record.curve.plot().filter(|_| self.info.has_validation_loss) {
             frontend.print(&format!("\n{plot}\n"))?;
         }
         let loss = self.info.validation_key("loss");

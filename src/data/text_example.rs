@@ -13,9 +13,9 @@ use crate::models::{Example, Packer, Prompt, padded_len};
 pub struct Question {
     /// What it asks, as training would show it.
     pub prompt: Prompt,
-    /// Its `answer`, or else the completion or the assistant's turn that it ends with.
+    /// Its `answer`, or else the completion or the assistant's turn that it ends with, unless that is labelled false.
     pub answer: Option<Value>,
-    /// All of its fields, as the data has them.
+    /// All of its fields, as the data has them, with that `answer` if it has none.
     pub fields: Map<String, Value>,
     /// Its file and its place there, for messages.
     pub location: String,

@@ -55,3 +55,7 @@ type Tensors = BTreeMap<String, Tensor>;
 type Metadata = BTreeMap<String, String>;
 /// A failure's cause, to which the caller adds the file's name.
 pub(crate) type Parsed<T> = Result<T, String>;
+
+/// The file that marks a training run's folder.
+#[cfg(feature = "train")]
+pub(crate) const CHECKPOINT: &str = "checkpoint.safetensors";

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
+use super::continuation::Continuation;
 use super::generate_batch::{BatchGeneration, Request, seeded};
 use super::session::text_of;
 use super::{Chat, Message, ReplyOptions, Session, TextStream, Tokenizer};
@@ -130,10 +131,7 @@ impl Session {
         let mut asked = Vec::new();
         for (number, prompt) in (1..).zip(prompts) {
             let prompt = &*prompt.for_tokenizer(self.tokenizer());
-            let prepared = match prompt {
-                Prompt::Text(text) => self.continuing(text, options).map(|text| (text, 0)),
-                Prompt::Chat(chat) | Prompt::Instruction(chat) => self.answering(chat, options),
-            };
+            let prepared = self.prepare(prompt, options);
             let (text, dropped_messages) =
                 prepared.map_err(|error| Error::job(format_args!("prompt {number}: {error}")))?;
             let is_chat = !matches!(prompt, Prompt::Text(_));
@@ -147,6 +145,18 @@ impl Session {
         };
         let generation = BatchGeneration::new(self.model(), seeded(texts, seed), sampling)?;
         Ok(Answers { session: self, generation, asked: asked.into_iter() })
+    }
+
+    /// Fails if `prompt` cannot be answered, as when it is empty or longer than the context.
+    pub fn check_prompt(&self, prompt: &Prompt, options: &ReplyOptions) -> Result<()> {
+        self.prepare(&prompt.for_tokenizer(self.tokenizer()), options).map(drop)
+    }
+
+    fn prepare(&self, prompt: &Prompt, options: &ReplyOptions) -> Result<(Continuation, usize)> {
+        match prompt {
+            Prompt::Text(text) => self.continuing(text, options).map(|text| (text, 0)),
+            Prompt::Chat(chat) | Prompt::Instruction(chat) => self.answering(chat, options),
+        }
     }
 }
 

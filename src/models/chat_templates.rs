@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::tokenizer::templates_in_config;
 use super::{ChatTemplates, Progress, Repo, Tokenizer};
 use crate::io::{Config, Gguf, read_text};
 use crate::setting::CHAT_TEMPLATE;
@@ -21,7 +22,7 @@ pub fn find_chat_templates(
     let has_extension = |wanted: &str| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(wanted));
     let mut own = tokenizer.chat_templates();
     let source = if has_extension("json") {
-        Config::load(path)?.need("chat_template")?
+        return some_of(name, templates_in_config(&Config::load(path)?));
     } else if has_extension("jinja") || (path.is_file() && !Gguf::is_gguf(path)) {
         read_text(path)?
     } else if let Some(source) = own.remove(name) {
@@ -31,18 +32,17 @@ pub fn find_chat_templates(
     } else if path.exists() || name.contains('/') {
         let model =
             if path.is_file() { path.to_owned() } else { Repo::open(name)?.on_progress(on_download).tokenizer()? };
-        let templates = Tokenizer::load(model)?.chat_templates();
-        return if templates.is_empty() {
-            Err(Error::file(name, "this model has no chat template"))
-        } else {
-            Ok(templates)
-        };
+        return some_of(name, Tokenizer::load(model)?.chat_templates());
     } else {
         let names = Vec::from_iter([CHATML].into_iter().chain(own.keys().map(String::as_str))).join(", ");
         let given = CHAT_TEMPLATE.set_to(name);
         return Err(Error::job(format_args!("{given} is no file, no model, and none of the templates {names}")));
     };
     Ok(ChatTemplates::from([("default".into(), source)]))
+}
+
+fn some_of(name: &str, templates: ChatTemplates) -> Result<ChatTemplates> {
+    if templates.is_empty() { Err(Error::file(name, "it has no chat template")) } else { Ok(templates) }
 }
 
 /// A model can stop only at a single token, so without ChatML's own its answers end with the EOS token.

@@ -52,7 +52,8 @@ fn body(card: &CardInfo, info: &TaskInfo, record: &Record) -> String {
         None => "# A trained model\n".into(),
     };
     text += &format!("\nIt was trained with tilegrad on {} examples, for {} steps.", record.examples, record.step);
-    let kept = record.kept.as_ref().or(record.latest.as_ref()).or(record.history.last());
+    let latest = record.latest.as_ref().or(record.history.last()).filter(|latest| latest.step == record.step);
+    let kept = record.kept.as_ref().or(latest);
     if let Some(kept) = kept.filter(|kept| kept.step != record.step) {
         text += &format!(" These are the weights of step {}, which did best.", kept.step);
     }

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use super::{Metrics, TaskInfo, card};
 use crate::error::require;
+pub(super) use crate::io::CHECKPOINT;
 use crate::nn::{Lora, Weights};
 use crate::setting::{OUT, OVERWRITE, RESUME};
 use crate::{Error, Result, io};
 
-pub const CHECKPOINT: &str = "checkpoint.safetensors";
 const METRICS: &str = "metrics.csv";
 const METRICS_START: &str = "epoch,step,loss,";
 /// The files that make a language model. Saving one replaces or removes them all.

@@ -110,7 +110,7 @@ impl TaskInfo {
         Ok(())
     }
 
-    pub(super) fn maximises_score(&self) -> bool {
+    pub(crate) fn maximises_score(&self) -> bool {
         self.validation_metrics().next().is_some_and(|metric| metric.is_maximised)
     }
 

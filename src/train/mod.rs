@@ -48,6 +48,8 @@ pub use event::{Cost, Event};
 pub use fact::Fact;
 pub use info::{CardInfo, TaskInfo};
 pub use job::{Job, Setup};
+#[cfg(feature = "cli")]
+pub(crate) use jobs::kill_reward_commands;
 #[cfg(feature = "hub")]
 pub use jobs::{
     Classify, Confusion, Evaluation, Export, Finetune, Inference, Judged, Judgement, Prediction, PredictionScore,

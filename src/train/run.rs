@@ -7,7 +7,7 @@ use std::time::Duration;
 use web_time::Instant;
 
 use super::checkpoint::Checkpoint;
-use super::folder::Folder;
+use super::folder::{CHECKPOINT, Folder};
 use super::learner::{LOSS_SLOTS, Learner, Means, Step};
 use super::logs::Logs;
 use super::{Cost, Curve, Event, Fact, Metrics, Precision, Record, Redone, Settings, Task, card};
@@ -143,7 +143,11 @@ impl<'a, T: Task> Run<'a, T> {
     fn save_if_halted<R>(&mut self, error: Error) -> Result<R> {
         let Error::Halted { cause } = error else { return Err(error) };
         self.check_weights()?;
-        self.save(None)?;
+        // An earlier run is not replaced by one that has learnt nothing.
+        let holds_a_run = self.folder.as_ref().is_some_and(|folder| folder.path.join(CHECKPOINT).exists());
+        if self.record.step > 0 || !holds_a_run {
+            self.save(None)?;
+        }
         // The first rank to fail ends the job, so the others wait for the checkpoint.
         self.controls.world.sum(&mut [0.0])?;
         Err(*cause)

@@ -52,22 +52,33 @@ fn each_form_gives_the_loss_of_its_twin() {
     folder.write("shards/a.jsonl.gz", [gzip(&lines(rows(0..1))), gzip(&lines(rows(1..3)))].concat());
     folder.write("shards/b.PARQUET", parquet(&rows(3..7), ["prompt", "completion"]));
     folder.write("shards/c.csv.gz", gzip("Completion;Prompt\r\n49;7é\r\n64;8é\r\n"));
-    for (name, text) in [("README.md", "# Squares"), ("d.jsonl", ""), (".a.jsonl", "?"), ("test.jsonl", "?")] {
+    for (name, text) in [("README.md", "# Squares"), ("d.jsonl", "\n"), (".a.jsonl", "?"), ("test.jsonl", "?")] {
         folder.write(&format!("shards/{name}"), text);
     }
     folder.write("named.parquet", parquet(&rows(0..9), ["The Question", "Answer"]));
-    for data in ["all.json.gz", "shards", "shards:train", "shards/a.jsonl.gz shards/b.* --data shards/c.csv.gz"] {
+    folder.write("shards/run/checkpoint.safetensors", "");
+    folder.write("shards/run/metrics.csv", "epoch\n1\n");
+    folder.write("joined.jsonl", format!("{}{{\"prompt\": null}}\n\u{feff}{}", lines(rows(0..4)), lines(rows(4..9))));
+    for data in
+        ["joined.jsonl", "all.json.gz", "shards", "shards:train", "shards/a.jsonl.gz shards/b.* --data shards/c.csv.gz"]
+    {
         assert_eq!(losses_on(&folder, data), right, "{data}");
     }
     let columns = "prompt=The Question,completion=Answer";
     folder.fails(&format!("{JOB} --data named.parquet"), &["named.parquet: row 1", &format!("--columns '{columns}'")]);
     let mut renamed = folder.command(PROGRAM, &format!("{JOB} --data named.parquet"));
     assert_eq!(losses(&succeeded(renamed.args(["--columns", columns]).output().unwrap())), right);
+    let apart = format!("{} --data named.parquet", JOB.replace("--validation 1", "--validation twin.jsonl"));
+    succeeded(folder.command(PROGRAM, &apart).args(["--columns", columns]).output().unwrap());
     folder.fails(&format!("{JOB} --data twin.jsonl --columns system=rules"), &["names \"rules\"", "only \"prompt\""]);
 
-    let texts = ["one\ntwo", "a longer text, which has to be split into more than one example of its own", "three"];
+    let texts = [
+        "one\ntwo",
+        "a longer text, which has to be split into more than one example of its own",
+        "{\"a\": 1}\nis JSON",
+    ];
     folder.write("texts.jsonl", lines(texts.map(|text| json!({ "text": text }))));
-    for (name, text) in ["a.md", "b/how-to-test.txt", "c.txt"].iter().zip(texts) {
+    for (name, text) in ["a.md", "b/test.txt", "c.txt"].iter().zip(texts) {
         folder.write(&format!("documents/{name}"), text.replace('\n', "\r\n"));
     }
     assert_eq!(losses_on(&folder, "documents --context 16"), losses_on(&folder, "texts.jsonl --context 16"));
@@ -84,7 +95,7 @@ fn a_table_trains_alike_from_any_of_them() {
     folder.write("all.csv", csv(0..60));
     folder.write("all.jsonl", lines((0..60).map(|number| row(number * 37 % 61))));
     folder.write("parts/1.csv.gz", gzip(&csv(0..25)));
-    folder.write("parts/2.csv", csv(25..60));
+    folder.write("parts/2.csv", csv(25..60).replace(',', "\t"));
     let train = |data: &str| format!("train --device cpu --target big --epochs 1 --data {data} --out run --overwrite");
     let loss = |data: &str| number(&folder.json(&train(data))[0], "loss");
     assert_eq!([loss("all.jsonl"), loss("parts"), loss("parts/1.csv.gz parts/2.csv")], [loss("all.csv"); 3]);
@@ -94,6 +105,8 @@ fn a_table_trains_alike_from_any_of_them() {
     assert_eq!([predict("all.jsonl"), predict("parts")], [predict("all.csv"), predict("all.csv")]);
     folder.write("parts/3.csv", "size,big\n1,true\n");
     folder.fails(&train("parts"), &["3.csv: its columns are"]);
+    folder.write("parts/3.csv", "size;kind;big\n1,125;a;true\n");
+    folder.fails(&train("parts"), &["3.csv", "another decimal mark"]);
 }
 
 #[test]
@@ -141,7 +154,7 @@ fn a_split_is_fetched_from_the_hub_and_then_cached() {
     assert_eq!(std::fs::read_dir(snapshot).unwrap().count(), 2);
     succeeded(run("owner/squares:main/test", "0"));
     assert_failed(&run("owner/squares", "0"), &["as in :main/train"]);
-    assert_failed(&run("owner/squares:main/dev", "0"), &["no split \"validation\", only \"test\", \"train\""]);
+    assert_failed(&run("owner/squares:main/dev", "0"), &["no split \"dev\", only \"test\", \"train\""]);
     assert_failed(&run("owner/cubes", "0"), &["owner/cubes: there is no such folder", "404"]);
     assert_failed(&run("owner/cubes.jsonl", "0"), &["owner/cubes.jsonl", "os error"]);
 }

@@ -133,6 +133,20 @@ fn answers_are_judged_before_and_after() {
     );
     assert!(json_lines(&text(&folder, "answers.jsonl")) == answers && folder.path("answers-2.jsonl").exists());
     folder.fails(&format!("{job} --out quiz.jsonl"), &["--out cannot be --data"]);
+    folder.fails(&format!("{job} --out chat.jsonl"), &["is no file of answers"]);
+
+    let labelled = |(prompt, label)| json!({ "prompt": prompt, "completion": "a", "label": label });
+    folder.write("quiz.jsonl", lines([("1", true), ("", true), ("2", false)].map(labelled)));
+    let job = "evaluate --device cpu --model llama --data quiz.jsonl --generate --tokens 2 --out answers.jsonl";
+    let output =
+        folder.command(PROGRAM, job).args(["--reward-command", &format!("'{PROGRAM}' --version")]).output().unwrap();
+    let notes = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        !output.status.success() && ["skipped 1", "line 2", "answers so far"].iter().all(|part| notes.contains(part)),
+        "{notes}"
+    );
+    let answers = json_lines(&text(&folder, "answers.jsonl"));
+    assert!(answers.len() == 2 && answers[0]["answer"] == "a" && answers[1]["answer"].is_null(), "{answers:?}");
 }
 
 #[test]

@@ -212,6 +212,7 @@ fn a_reward_that_fails_leaves_a_run_that_resumes_to_the_same_bytes() {
     run("whole", false, usize::MAX).unwrap();
     // The calls are for the validation set, two steps, the validation set, and so on.
     for failing_call in [0, 1, 2, 3, 6] {
+        let _ = std::fs::remove_dir_all(folder.path("parts"));
         let message = run("parts", false, failing_call).unwrap_err().to_string();
         assert!(
             message.contains("the reward is NaN for a sample of") && message.contains("holds the run"),
@@ -225,6 +226,8 @@ fn a_reward_that_fails_leaves_a_run_that_resumes_to_the_same_bytes() {
             );
         }
     }
+    run("parts", false, 1).unwrap_err();
+    assert!(folder.bytes("whole/checkpoint.safetensors") == folder.bytes("parts/checkpoint.safetensors"));
 }
 
 #[test]
@@ -255,6 +258,12 @@ fn a_reward_command_is_started_once_and_reads_json() {
     }
     assert_failed(&run("no-such-program 1"), &["cannot start \"no-such-program\""]);
     folder.fails(&format!("{JOB} --data grpo.jsonl --out run --resume"), &["reward was a command"]);
+    folder.write("grpo.jsonl", lines((0..4).map(|id| json!({ "prompt": "q", "answer": id }))));
+    let job = format!("{JOB} --data grpo.jsonl --lora 1 --tokens 2 --out run");
+    assert!(
+        folder.notes(&format!("{job} --reward json --reward exact --steps 5 --overwrite")).contains("equal rewards")
+    );
+    folder.fails(&format!("{job} --reward number --steps 6 --resume"), &["--reward: exact + json, and now number"]);
 }
 
 #[test]
@@ -265,7 +274,7 @@ fn settings_that_do_not_suit_the_method_are_refused() {
         ("--data grpo.jsonl --method grpo", "needs a --reward"),
         ("--data grpo.jsonl --reward exact --samples 1", "--samples must be from 2"),
         ("--data grpo.jsonl --reward exact --beta 0.1", "--beta is for DPO and KTO"),
-        ("--data kto.jsonl --reward number", "kto.jsonl: line 1: its answer has no number"),
+        ("--data kto.jsonl --reward number", "kto.jsonl: line 1: it has no `answer`"),
         ("--data kto.jsonl --method dpo", "line 1: --method dpo needs `chosen` and `rejected`"),
         ("--data dpo.jsonl --samples 4", "are for GRPO"),
         ("--data dpo.jsonl --lora-dropout 0.1", "--lora-dropout is for supervised"),

@@ -26,6 +26,7 @@ pub use batch::{BatchOptions, TokenBatch};
 pub use example::Example;
 pub use message::{Chat, Message};
 pub use named_templates::Templates as ChatTemplates;
+pub(super) use named_templates::templates_in_config;
 pub use new_tokens::NewToken;
 pub use reasoning::without_reasoning;
 pub use stream::TextStream;

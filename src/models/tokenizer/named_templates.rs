@@ -37,6 +37,16 @@ pub fn read_files(model: &Path) -> Result<BTreeMap<String, String>> {
     Ok(files)
 }
 
+/// Those of a `tokenizer_config.json`.
+pub fn templates_in_config(settings: &Config) -> Templates {
+    let named = |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
+    match settings.entries.get(KEY) {
+        Some(Value::Array(entries)) => entries.iter().filter_map(named).collect(),
+        Some(Value::String(source)) => [(DEFAULT.into(), source.clone())].into(),
+        _ => Templates::new(),
+    }
+}
+
 /// All but the default one.
 pub fn additional_in_gguf(metadata: &Config) -> Result<Templates> {
     let section = metadata.after_prefix(&format!("{GGUF_KEY}."));
@@ -71,12 +81,7 @@ impl Tokenizer {
 
     /// The templates as they are saved. A file supersedes `tokenizer_config.json`.
     fn saved_templates(&self) -> Templates {
-        let named = |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
-        let mut templates = match self.settings.entries.get(KEY) {
-            Some(Value::Array(entries)) => entries.iter().filter_map(named).collect(),
-            Some(Value::String(source)) => [(DEFAULT.into(), source.clone())].into(),
-            _ => Templates::new(),
-        };
+        let mut templates = templates_in_config(&self.settings);
         templates.extend(self.files.iter().filter_map(|(file, text)| Some((name_of(file)?.into(), text.clone()))));
         templates
     }

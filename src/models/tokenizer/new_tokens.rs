@@ -21,11 +21,16 @@ impl Tokenizer {
     /// Makes each of `texts` one token, in the files that are saved too. It also gives those that were not a token already.
     pub fn with_new_tokens(self, texts: &[impl AsRef<str>]) -> Result<(Self, Vec<NewToken>)> {
         let mut new: Vec<&str> = Vec::new();
-        for text in texts.iter().map(AsRef::as_ref) {
+        for text in texts.iter().map(|text| text.as_ref().trim_matches(' ')) {
             if text.trim().is_empty() {
                 return Err(Error::invalid(OP, "a new token cannot be blank"));
             }
-            if self.token_id(text).is_none() && !new.contains(&text) {
+            if let Some(id) = self.token_id(text) {
+                // A byte-level vocabulary spells its bytes with letters such as `é`, and a second token cannot have that spelling.
+                if self.decode(&[id]).is_ok_and(|own| !own.is_empty() && own.trim() != text) {
+                    return Err(Error::invalid(OP, format!("{text:?} is how this vocabulary spells another token")));
+                }
+            } else if !new.contains(&text) {
                 new.push(text);
             }
         }

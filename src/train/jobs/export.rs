@@ -10,7 +10,7 @@ use crate::models::{
     save_gguf, save_gguf_adapters,
 };
 use crate::nn::Lora;
-use crate::setting::{ADAPTER, ADAPTER_ONLY, DTYPE, MODEL, OUT, OVERWRITE, QUANTIZE};
+use crate::setting::{ADAPTER, ADAPTER_ONLY, DTYPE, MODEL, NAME, OUT, OVERWRITE, QUANTIZE};
 use crate::{DType, Device, Error, Format, Result};
 
 /// Writes a model and its LoRA adapters for another program. It runs on the CPU, a piece of a matrix at a time.
@@ -108,6 +108,7 @@ impl Export {
         require!(self.dtype.is_none_or(|format| !format.is_quantized()), "{DTYPE} must be F32, F16 or BF16");
         require!(self.quantize.is_none() || self.dtype.is_none(), "give {QUANTIZE} or {DTYPE}, not both");
         require!(writes_gguf || self.quantize.is_none(), "{QUANTIZE} needs an {OUT} that ends in .gguf");
+        require!(writes_gguf || self.name.is_none(), "{NAME} needs an {OUT} that ends in .gguf");
         Ok(())
     }
 

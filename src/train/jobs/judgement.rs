@@ -23,7 +23,7 @@ pub struct Judged {
 }
 
 /// A model's answers to some examples, in order.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Judgement {
     /// One for each example.
@@ -31,37 +31,38 @@ pub struct Judgement {
 }
 
 impl Judgement {
-    /// Has `session` answer the `questions`, which [`read_questions`](crate::data::read_questions) gives. `report` is told the
-    /// examples done and in all, and an error from it ends the work.
-    pub fn of(
+    /// Adds `session`'s answers to the `questions`, which [`read_questions`](crate::data::read_questions) gives. `report` is told the
+    /// examples done and in all, and an error from it ends the work. After an error, the answers so far are still here.
+    pub fn add(
+        &mut self,
         session: &Session,
         questions: &[Question],
         options: &ReplyOptions,
         rewards: &mut Rewards,
         mut report: impl FnMut(usize, usize) -> Result<()>,
-    ) -> Result<Self> {
+    ) -> Result<()> {
         let prompts = Vec::from_iter(questions.iter().map(|question| question.prompt.clone()));
-        let mut replies = session.answer_all(&prompts, options)?;
+        let replies = session.answer_all(&prompts, options)?;
         let mut exact_match = Rewards::start(&[Reward::Exact], None)?;
-        let mut answers = Vec::new();
-        for questions in questions.chunks(SAMPLES_AT_ONCE) {
-            let mut samples = Vec::new();
-            for (question, reply) in questions.iter().zip(&mut replies) {
-                let reply = reply?;
-                samples.push(Sample {
-                    question: Arc::new(question.clone()),
-                    completion: reply.text,
-                    tokens: reply.new_tokens,
-                });
-                report(answers.len() + samples.len(), prompts.len())?;
-            }
-            for (score, sample) in rewards.score(&samples)?.into_iter().zip(samples) {
-                let exact = sample.question.answer.as_ref().map(|_| exact_match.score(std::slice::from_ref(&sample)));
-                let is_exact = exact.transpose()?.map(|score| score == [1.0]);
-                answers.push(Judged { sample, is_exact, reward: (!rewards.is_empty()).then_some(score) });
+        let mut first_unscored = self.answers.len();
+        for ((done, question), reply) in (1..).zip(questions).zip(replies) {
+            let reply = reply?;
+            let sample =
+                Sample { question: Arc::new(question.clone()), completion: reply.text, tokens: reply.new_tokens };
+            let exact = question.answer.as_ref().map(|_| exact_match.score(std::slice::from_ref(&sample)));
+            let is_exact = exact.transpose()?.map(|score| score == [1.0]);
+            self.answers.push(Judged { sample, is_exact, reward: None });
+            report(done, questions.len())?;
+            if !rewards.is_empty() && (done % SAMPLES_AT_ONCE == 0 || done == questions.len()) {
+                let unscored = &mut self.answers[first_unscored..];
+                let scores = rewards.score(&Vec::from_iter(unscored.iter().map(|judged| judged.sample.clone())))?;
+                for (judged, score) in unscored.iter_mut().zip(scores) {
+                    judged.reward = Some(score);
+                }
+                first_unscored = self.answers.len();
             }
         }
-        Ok(Self { answers })
+        Ok(())
     }
 
     /// The share of exact answers, among the examples that have one.

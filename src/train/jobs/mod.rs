@@ -19,4 +19,6 @@ pub use export::Export;
 pub use finetune::Finetune;
 pub use inference::{Inference, Work};
 pub use judgement::{Judged, Judgement};
+#[cfg(feature = "cli")]
+pub(crate) use reward::kill_reward_commands;
 pub use reward::{Reward, Rewards, Sample};

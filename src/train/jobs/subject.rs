@@ -7,7 +7,8 @@ use super::adapters::LoraSettings;
 use crate::Format;
 use crate::data::{FinetuneMethod, Preparation, Validation};
 use crate::setting::{
-    ADAPTER, BETA, CONTEXT, FREEZE, METHOD, QUANTIZE, SAMPLES, TEMPERATURE, TOKENS, TRAIN_EMBEDDINGS, VALIDATION,
+    ADAPTER, BETA, CONTEXT, FREEZE, METHOD, QUANTIZE, REWARD, SAMPLES, TEMPERATURE, TOKENS, TRAIN_EMBEDDINGS,
+    VALIDATION,
 };
 use crate::train::{CardInfo, Fact, Record};
 
@@ -63,7 +64,7 @@ impl ObjectiveSpec {
     }
 
     /// What a resumed run must share. The rewards may change, so that one that has failed can be mended.
-    fn facts(&self) -> [Fact; 5] {
+    fn facts(&self) -> [Fact; 6] {
         let or_none = |value: Option<String>| value.unwrap_or("none".into());
         [
             Fact::new(METHOD, self.method()),
@@ -71,6 +72,7 @@ impl ObjectiveSpec {
             Fact::new(SAMPLES, or_none(self.grpo().map(|spec| spec.samples.to_string()))),
             Fact::new(TOKENS, or_none(self.grpo().map(|spec| spec.tokens.to_string()))),
             Fact::new(TEMPERATURE, or_none(self.grpo().map(|spec| spec.temperature.to_string()))),
+            Fact::new(REWARD, or_none(self.grpo().map(|spec| spec.rewards.join(" + ")))),
         ]
     }
 }

@@ -65,6 +65,10 @@ impl Contents {
         let mut file = File::open(path).map_err(unreadable)?;
         let mut magic = Vec::new();
         file.by_ref().take(8).read_to_end(&mut magic).map_err(unreadable)?;
+        let is_read_from_its_end = magic.starts_with(PARQUET_MAGIC) || magic.starts_with(ARROW_FILE_MAGIC);
+        if is_read_from_its_end && !file.metadata().map_err(unreadable)?.is_file() {
+            return Err(Error::file(path, "Parquet and Feather cannot be read from a pipe; save it as a file"));
+        }
         if magic.starts_with(PARQUET_MAGIC) {
             return columnar::parquet_rows(path, file).map(Self::Rows);
         }
@@ -95,11 +99,15 @@ impl Contents {
     fn of_text(path: &Path, kind: Option<FileKind>, text: TextChunks) -> Self {
         let opening: String = text.peek().chars().filter(|letter| !letter.is_whitespace()).take(3).collect();
         let starts_as_json = opening.trim_start_matches('[').starts_with("{\"");
-        if kind == Some(FileKind::Json) || (starts_as_json && kind != Some(FileKind::Csv)) {
-            Self::Rows(Box::new(JsonRows::new(path, text)))
-        } else {
-            Self::Text(text)
-        }
+        let last_line = text.peek().trim_end().rsplit('\n').next().unwrap_or_default();
+        let is_json = match kind {
+            Some(FileKind::Json) => true,
+            Some(FileKind::Csv) => false,
+            // Prose may open with an object.
+            Some(FileKind::Document) => starts_as_json && last_line.trim_start().starts_with(['{', '}', '[', ']', '"']),
+            _ => starts_as_json,
+        };
+        if is_json { Self::Rows(Box::new(JsonRows::new(path, text))) } else { Self::Text(text) }
     }
 }
 

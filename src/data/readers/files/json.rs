@@ -77,7 +77,8 @@ impl JsonRows {
     fn next_sign(&mut self) -> Result<Option<u8>> {
         loop {
             let unread = &self.buffer[self.read..];
-            if let Some(spaces) = unread.bytes().position(|byte| !byte.is_ascii_whitespace()) {
+            // Files that were joined repeat their byte-order mark.
+            if let Some(spaces) = unread.find(|letter: char| !letter.is_ascii_whitespace() && letter != '\u{feff}') {
                 self.advance(spaces);
                 return Ok(Some(self.buffer.as_bytes()[self.read]));
             }

@@ -12,15 +12,16 @@ pub(crate) mod wildcards;
 use std::path::{Path, PathBuf};
 
 pub(super) use contents::{Contents, FileKind, JsonRow};
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::data::report::some_of;
 use crate::error::require;
+use crate::io::CHECKPOINT;
 use crate::models::{Progress, Repo};
 use crate::{Error, Result};
 
 /// What describes a data set, and is none of its data.
-const METADATA: [&str; 4] = ["dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"];
+const METADATA: [&str; 3] = ["dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
 const METADATA_STEMS: [&str; 4] = ["readme", "license", "licence", "citation"];
 
 /// The files of a data set, on disk and in order.
@@ -89,8 +90,7 @@ impl DataFiles {
     fn add_folder(&mut self, folder: &Path, tag: Option<&str>) -> Result<()> {
         let names = names_in(folder).collect::<Result<_>>()?;
         let chosen = self.choose(folder, names, tag)?;
-        let has_bytes = |path: &PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
-        let paths = Vec::from_iter(chosen.iter().map(|name| folder.join(name)).filter(has_bytes));
+        let paths = Vec::from_iter(chosen.iter().map(|name| folder.join(name)).filter(|path| !is_blank(path)));
         require!(in folder, !paths.is_empty(), "its files are empty");
         self.paths.extend(paths);
         Ok(())
@@ -98,12 +98,15 @@ impl DataFiles {
 
     /// Those of the `names` in a folder or a repository that hold the split's data.
     fn choose(&mut self, place: &Path, mut names: Vec<String>, tag: Option<&str>) -> Result<Vec<String>> {
-        names.retain(|name| !is_metadata(name));
+        let is_saved = names.iter().any(|name| name.ends_with(".arrow"));
+        names.retain(|name| !is_metadata(name, is_saved));
         names.sort();
         let is_document = |name: &String| FileKind::by_name(name.as_ref()) == Some(FileKind::Document);
         let is_shard = |name: &String| FileKind::by_name(name.as_ref()).is_some_and(|kind| kind != FileKind::Document);
-        let documents = names.iter().filter(|name| is_document(name)).count();
-        let are_documents = documents > names.iter().filter(|name| is_shard(name)).count();
+        // The hub's files have no size yet, and so are counted.
+        let size = |name: &String| place.join(name).metadata().map_or(1, |file| file.len());
+        let documents: u64 = names.iter().filter(|name| is_document(name)).map(size).sum();
+        let are_documents = documents > names.iter().filter(|name| is_shard(name)).map(size).sum();
         let (data, others): (Vec<_>, Vec<_>) =
             names.into_iter().partition(|name| if are_documents { is_document(name) } else { is_shard(name) });
         let held = if others.is_empty() { String::new() } else { format!(", only {}", some_of(&others)) };
@@ -112,35 +115,54 @@ impl DataFiles {
             self.notes.push(format!("files in {} that are not read: {}", place.display(), some_of(&others)));
         }
         let chosen = splits::choose(data, tag).map_err(|cause| Error::file(place, cause))?;
-        if !chosen.other_splits.is_empty() {
-            self.notes.push(format!("other splits of {}: {}", place.display(), some_of(&chosen.other_splits)));
+        if !chosen.left_out.is_empty() {
+            let left_out = some_of(&chosen.left_out);
+            self.notes.push(format!(
+                "other splits of {}, which :{} would add: {left_out}",
+                place.display(),
+                splits::ALL
+            ));
         }
         Ok(chosen.files)
     }
 }
 
-/// The relative paths of the files in and below `folder` that are not hidden, with `/` between their parts.
+/// The relative paths of the files in and below `folder`, with `/` between their parts. Hidden ones and runs' folders are left out.
 pub(super) fn names_in(folder: &Path) -> impl Iterator<Item = Result<String>> {
-    let is_shown = |entry: &walkdir::DirEntry| entry.depth() == 0 || !is_hidden(&entry.file_name().to_string_lossy());
+    let is_a_run = |entry: &DirEntry| entry.file_type().is_dir() && entry.path().join(CHECKPOINT).exists();
+    let is_shown = move |entry: &DirEntry| {
+        entry.depth() == 0 || !(is_hidden(&entry.file_name().to_string_lossy()) || is_a_run(entry))
+    };
     let entries = WalkDir::new(folder).follow_links(true).into_iter().filter_entry(is_shown);
     entries.filter(|entry| entry.as_ref().map_or(true, |entry| entry.file_type().is_file())).map(move |entry| {
-        let path = entry.map_err(|error| Error::file(folder, error))?.into_path();
+        let path = match entry {
+            Ok(entry) => entry.into_path(),
+            // A broken link is an error only if it is read.
+            Err(error) => {
+                error.path().filter(|path| path.is_symlink()).ok_or_else(|| Error::file(folder, &error))?.into()
+            }
+        };
         let name = path.strip_prefix(folder).ok().and_then(Path::to_str);
         let name = name.ok_or_else(|| Error::file(&path, "its name is not Unicode; rename it"))?;
         Ok(name.replace(std::path::MAIN_SEPARATOR, "/"))
     })
 }
 
-/// As `.git` and `__MACOSX` are.
 fn is_hidden(name: &str) -> bool {
-    name.starts_with('.') || name.starts_with("__")
+    name.starts_with('.') || ["__MACOSX", "__pycache__"].contains(&name)
 }
 
-fn is_metadata(path: &str) -> bool {
+fn is_blank(path: &Path) -> bool {
+    let is_short = path.metadata().is_ok_and(|file| file.len() < 64);
+    is_short && std::fs::read_to_string(path).is_ok_and(|text| crate::io::plain_text(&text).trim().is_empty())
+}
+
+/// `is_saved` says that the `datasets` library may have written the folder.
+fn is_metadata(path: &str, is_saved: bool) -> bool {
     let name = path.rsplit('/').next().unwrap_or_default().to_lowercase();
-    let is_cache = name.starts_with("cache-") && name.ends_with(".arrow");
-    let is_about_the_data = !path.contains('/') && METADATA_STEMS.contains(&name.split('.').next().unwrap_or_default());
-    METADATA.contains(&&*name) || is_cache || is_about_the_data || path.split('/').any(is_hidden)
+    let is_state = is_saved && (name == "state.json" || (name.starts_with("cache-") && name.ends_with(".arrow")));
+    let is_about_the_data = !path.contains('/') && METADATA_STEMS.contains(&contents::stem(&name));
+    METADATA.contains(&&*name) || is_state || is_about_the_data || path.split('/').any(is_hidden)
 }
 
 /// The data set of this name, unless it is more likely a mistyped path.

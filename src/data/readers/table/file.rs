@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::number::any_number;
+use super::number::{Decimal, any_number};
 use crate::data::DataSource;
 use crate::data::examples::check_room;
 use crate::data::readers::files::{Contents, JsonRow};
@@ -192,13 +192,25 @@ impl Table {
             }
             Located::Files(files) => files,
         };
+        let read = |path: &PathBuf| Self::read(path, Contents::open(path)?, wanted, has_prose);
+        if let [only] = files.paths() {
+            return Ok(Self { notes: files.notes().to_vec(), ..read(only)? });
+        }
+        let mut separators = HashSet::new();
+        let mut with_local_numbers = None;
         for (file, path) in files.paths().iter().enumerate() {
-            let part = Self::read(path, Contents::open(path)?, wanted, has_prose)?;
-            if files.paths().len() == 1 {
-                table = part;
-            } else {
-                table.append(file, part)?;
+            let part = read(path)?;
+            separators.insert((!part.is_typed).then_some(part.separator));
+            with_local_numbers = with_local_numbers.or_else(|| part.has_local_numbers().then_some(path));
+            table.append(file, part)?;
+        }
+        if separators.len() > 1 && !has_prose {
+            // A column is read with one decimal mark.
+            if let Some(path) = with_local_numbers {
+                let cause = "its numbers may have another decimal mark than those of the other files, whose format or separator differs";
+                return Err(Error::file(path, format_args!("{cause}; save them all alike")));
             }
+            table.separator = b',';
         }
         Ok(Self { notes: files.notes().to_vec(), ..table })
     }
@@ -222,6 +234,15 @@ impl Table {
         }
         require!(in path, !table.rows.is_empty(), "it has no rows");
         Ok(table)
+    }
+
+    /// Whether any number has a comma, or may have a point between its thousands.
+    fn has_local_numbers(&self) -> bool {
+        let is_local = |cell: &str| {
+            let may_be_grouped = self.separator == b';' && cell.contains('.') && Decimal::Comma.parse(cell).is_some();
+            may_be_grouped || (cell.contains(',') && any_number(cell).is_some())
+        };
+        self.rows.iter().flat_map(Row::cells).any(is_local)
     }
 
     fn empty(path: &Path, separator: u8) -> Self {

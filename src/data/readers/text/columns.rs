@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::fields::MESSAGES;
 use crate::data::report::some_of;
 use crate::io::Parsed;
 use crate::setting::COLUMNS;
@@ -67,7 +68,14 @@ impl Columns {
     /// The JSON of an object, with its columns renamed. Numbers keep their spelling.
     pub(super) fn apply(&self, json: &str) -> String {
         let Ok(given) = serde_json::from_str::<BTreeMap<String, &RawValue>>(json) else { return json.to_owned() };
-        let is_taken = |name: &str| self.0.contains_key(&key(name)) || self.sources().any(|x| key(x) == key(name));
+        // Some sets also have the whole example as a chat, which would be read in place of the chosen columns.
+        let is_chosen = |field: &&str| self.0.get(*field).is_some_and(|column| !column.is_empty());
+        let replaces_chat = ["text", "prompt", "instruction"].iter().chain(MESSAGES).any(is_chosen);
+        let is_taken = |name: &str| {
+            let name = key(name);
+            let is_replaced = self.0.contains_key(&name) || (replaces_chat && MESSAGES.contains(&&*name));
+            is_replaced || self.sources().any(|column| key(column) == name)
+        };
         let mut renamed = BTreeMap::from_iter(given.iter().filter(|(name, _)| !is_taken(name)));
         for (field, column) in self.0.iter().filter(|(_, column)| !column.is_empty()) {
             renamed.extend(given.iter().find(|(name, _)| key(name) == key(column)).map(|(_, value)| (field, value)));
@@ -107,12 +115,23 @@ pub fn suggestion(object: &Value, answer_field: &str) -> String {
     let all = Vec::from_iter(names_of(object));
     let is_an_id = |name: &str| name == "id" || name.ends_with("_id");
     let texts = Vec::from_iter(all.iter().copied().filter(|name| object[name].is_string() && !is_an_id(&key(name))));
-    let named =
-        |words: &[&str]| words.iter().find_map(|word| all.iter().copied().find(|name| key(name).contains(word)));
+    let may_be_either =
+        |name: &&String| !object[name].is_object() && !is_an_id(&key(name)) && !key(name).contains("system");
+    let find = |is_it: &dyn Fn(&str) -> bool| all.iter().copied().filter(may_be_either).find(|name| is_it(&key(name)));
+    let named = |words: &[&str]| {
+        let exact = words.iter().find_map(|word| find(&|name| name == *word));
+        exact.or_else(|| words.iter().find_map(|word| find(&|name| name.contains(word))))
+    };
     let other_than = |taken: Option<&String>| texts.iter().copied().find(|name| Some(*name) != taken);
     let question = named(&QUESTIONS).or(other_than(named(&ANSWERS)));
     let answer = named(&ANSWERS).filter(|answer| Some(*answer) != question).or(other_than(question));
-    let chat = all.iter().find(|name| object[name][0].is_object());
+    let is_a_message = |item: &Value| ["role", "from"].iter().any(|name| item.get(name).is_some());
+    let chat = all.iter().find(|name| is_a_message(&object[name][0]));
+    if let Some(list) =
+        all.iter().find(|name| object[name][0].is_object()).filter(|_| chat.is_none() && texts.len() < 2)
+    {
+        return format!("and this has {all:?}; if {list:?} is the list of examples, save that list alone");
+    }
     let guess = match (chat, question, answer) {
         (Some(chat), ..) => vec![("messages", *chat)],
         (_, Some(question), Some(answer)) => vec![("prompt", question), (answer_field, answer)],
@@ -127,4 +146,24 @@ pub fn suggestion(object: &Value, answer_field: &str) -> String {
         return format!("and this has {all:?}");
     }
     format!("and this has {all:?}; say which is which, as in {}", COLUMNS.set_to(renames))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_likeliest_columns_are_suggested() {
+        for (object, right) in [
+            (json!({ "system_prompt": "a", "question": "b", "answer": "c" }), "prompt=question,completion=answer"),
+            (json!({ "prompt_id": "a", "query": "b", "answers": {}, "reply": "c" }), "prompt=query,completion=reply"),
+            (json!({ "id": 1, "dialog": [{ "role": "user" }] }), "messages=dialog"),
+            (json!({ "version": "1", "data": [{ "text": "a" }] }), "save that list alone"),
+        ] {
+            let found = suggestion(&object, "completion");
+            assert!(found.contains(right), "{found}");
+        }
+    }
 }

@@ -85,6 +85,7 @@ impl Corpus {
         let reader = options.reader();
         let mut collector = Collector { options: &options, reader: &reader, rows: Vec::new(), bytes: 0, spool: None };
         reader.read(&data, |row| collector.add(row))?;
+        require!(in source.name(), collector.bytes > 0, "it is empty: it holds no text and no examples");
         let (is_one_file, notes) = match &data {
             Located::Files(files) => (files.lone_file().is_some(), files.notes().to_vec()),
             Located::Records(_) => (false, Vec::new()),

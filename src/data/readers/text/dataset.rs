@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::columns::Columns;
 use super::corpus::{Contents, Corpus, CorpusOptions};
 use super::label::Label;
 use super::method::FinetuneMethod;
@@ -78,7 +79,7 @@ impl Corpus {
             Validation::Records(records) => Some(DataSource::Records(records)),
             _ => None,
         };
-        let other = other_source.map(|source| Self::open_with(source, self.options.clone())).transpose()?;
+        let other = other_source.map(|source| self.open_validation(source)).transpose()?;
         let other = other.as_ref().map(|other| other.tokenize(&tokenizer, &mut checksum, &mut report)).transpose()?;
         let test = match &other {
             Some(other) => {
@@ -92,6 +93,17 @@ impl Corpus {
         let columns = self.options.columns.clone();
         let preparation = TextPreparation { validation, date, columns, tokenization, ..TextPreparation::new(context) };
         Ok(Dataset { train, test, preparation: Preparation::Text(preparation), report })
+    }
+
+    /// Its fields may already have their right names.
+    fn open_validation(&self, source: DataSource) -> Result<Self> {
+        Self::open_with(source, self.options.clone()).or_else(|error| {
+            if self.options.columns.is_empty() {
+                return Err(error);
+            }
+            Self::open_with(source, CorpusOptions { columns: Columns::default(), ..self.options.clone() })
+                .or(Err(error))
+        })
     }
 
     fn tokenize(
@@ -170,7 +182,7 @@ impl Corpus {
         report.skip(labelled_bad, LABELLED_BAD);
         if let Some(first) = unanswered.first().map(|place| place.within(&self.path)) {
             let lacking = if tokenizer.method == FinetuneMethod::Grpo {
-                "whose prompt is not"
+                "whose prompt is empty, or not"
             } else {
                 "with no answer to learn"
             };

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::columns::suggestion;
 use super::fields::{Fields, MESSAGES, is_empty, string, would_be_lost};
+use super::label::{self, Label};
 use super::messages::{messages, with_variables};
 use super::pair;
 use crate::data::Question;
@@ -35,7 +36,8 @@ pub fn question_of(object: &Value, location: String) -> Parsed<Question> {
     if pair::is_a_pair(&fields) {
         [fields, _] = pair::sides(fields)?;
     }
-    let mut answer = fields.take(&["answer"]).filter(|answer| !is_empty(answer));
+    let given = fields.take(&["answer"]).filter(|answer| !is_empty(answer));
+    let mut answer = given.clone();
     if let Some(completion) = fields.take(&["completion", "response", "output"]).filter(|_| answer.is_none()) {
         answer = messages(&completion).map_or(Some(completion), |turns| last_answer(&turns));
     }
@@ -62,10 +64,16 @@ pub fn question_of(object: &Value, location: String) -> Parsed<Question> {
     let asked = prompt.whole_text();
     let is_lost =
         |value: &Value| !is_empty(value) && value.as_str().is_none_or(|text| !asked.contains(plain_text(text).trim()));
-    match ASKING_FIELDS.iter().find(|name| fields.0.get(**name).is_some_and(is_lost)) {
-        Some(name) => Err(would_be_lost(name)),
-        None => Ok(Question { prompt, answer, fields: object.as_object().cloned().unwrap_or_default(), location }),
+    if let Some(name) = ASKING_FIELDS.iter().find(|name| fields.0.get(**name).is_some_and(is_lost)) {
+        return Err(would_be_lost(name));
     }
+    let is_labelled_bad = label::NAMES.iter().any(|name| fields.0.get(*name).map(Label::of) == Some(Label::Bad));
+    let answer = if is_labelled_bad { given } else { answer };
+    let mut fields = object.as_object().cloned().unwrap_or_default();
+    if let Some(answer) = answer.as_ref().filter(|_| fields.get("answer").is_none_or(Value::is_null)) {
+        fields.insert("answer".into(), answer.clone());
+    }
+    Ok(Question { prompt, answer, fields, location })
 }
 
 fn last_answer(turns: &[Message]) -> Option<Value> {

@@ -1,5 +1,6 @@
 //! The rows of some data, one at a time, and the record that each is.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
@@ -71,6 +72,9 @@ impl RowReader {
         let mut unseen = Vec::from_iter(self.columns.sources());
         let mut last_object = None;
         let mut watch = |row: Row| {
+            if row.kind == RowKind::Json && has_only_nulls(&row.text) {
+                return Ok(());
+            }
             if !unseen.is_empty() && row.kind == RowKind::Json {
                 let object = parse(&row.place, &row.text)?;
                 unseen.retain(|column| self.columns.absent_from(&object).any(|absent| absent == *column));
@@ -169,6 +173,11 @@ impl RowReader {
 
 fn parse(place: &Place, json: &str) -> Result<Value> {
     JsonRow::parse(json, &place.path, &place.location)
+}
+
+/// As an empty row of a table has, once it is exported.
+fn has_only_nulls(json: &str) -> bool {
+    serde_json::from_str::<BTreeMap<String, ()>>(json).is_ok_and(|cells| !cells.is_empty())
 }
 
 fn json_row(path: &Arc<Path>, JsonRow { location, json }: JsonRow) -> Row {

@@ -176,10 +176,11 @@ impl Finetune {
             temperature > 0.0 && temperature.is_finite(),
             "{TEMPERATURE} must be above 0, or a prompt's samples would all be the same"
         );
-        let rewards = match saved {
+        let mut rewards: Vec<String> = match saved {
             Some(saved) if self.rewards.is_empty() => saved.rewards.clone(),
             _ => self.rewards.iter().map(|reward| reward.name().into()).collect(),
         };
+        rewards.sort();
         Ok(GrpoSpec { samples, tokens, temperature, rewards })
     }
 

@@ -5,6 +5,7 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender, channel, sync_channel};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{Sample, receive, took_too_long};
@@ -15,6 +16,25 @@ use crate::{Error, Result};
 const MAX_LINE_BYTES: u64 = 400;
 /// How long it has to end by itself, once its input has.
 const GRACE: Duration = Duration::from_secs(1);
+
+/// The process ids of the commands that are running.
+static RUNNING: Mutex<Vec<u32>> = Mutex::new(Vec::new());
+
+/// For a process that is about to exit without dropping them.
+#[cfg(feature = "cli")]
+pub fn kill_reward_commands() {
+    RUNNING.lock().iter().copied().for_each(kill_group);
+}
+
+#[cfg(unix)]
+fn kill_group(leader: u32) {
+    use rustix::process::{Pid, Signal, kill_process_group};
+    let _ = Pid::from_raw(leader as i32).map(|leader| kill_process_group(leader, Signal::KILL));
+}
+
+/// Windows sends Ctrl-C to every process of the console.
+#[cfg(not(unix))]
+fn kill_group(_: u32) {}
 
 /// A thread serves each pipe, since a command that hangs would block either.
 pub struct RewardCommand {
@@ -34,6 +54,7 @@ impl RewardCommand {
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
         let mut child = command.spawn().map_err(|error| failure(format_args!("cannot start {program:?}: {error}")))?;
+        RUNNING.lock().push(child.id());
         let (input, to_write) = channel();
         let (have_read, output) = sync_channel(1);
         if let Some((stdin, stdout)) = child.stdin.take().zip(child.stdout.take()) {
@@ -102,14 +123,11 @@ impl Drop for RewardCommand {
     fn drop(&mut self) {
         self.input = None;
         if self.ending().is_none() {
-            #[cfg(unix)]
-            {
-                use rustix::process::{Pid, Signal, kill_process_group};
-                let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-            }
+            kill_group(self.child.id());
             let _ = self.child.kill();
             let _ = self.child.wait();
         }
+        RUNNING.lock().retain(|&id| id != self.child.id());
     }
 }
 

@@ -9,6 +9,8 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use command::RewardCommand;
+#[cfg(feature = "cli")]
+pub(crate) use command::kill_reward_commands;
 
 use crate::data::Question;
 use crate::error::require;
@@ -156,8 +158,12 @@ impl Rewards {
 }
 
 fn is_right(check: built_in::Check, question: &Question, completion: &str) -> Result<bool> {
-    let lacking =
-        || format!("it has no `answer` for the {REWARD}; name its column, as in {}", COLUMNS.set_to("answer=solution"));
+    let lacking = || {
+        format!(
+            "it has no `answer` for the {REWARD}, and no good completion; name its column, as in {}",
+            COLUMNS.set_to("answer=solution")
+        )
+    };
     let outcome = question.answer.as_ref().ok_or_else(lacking).and_then(|answer| check(completion, answer));
     outcome.map_err(|cause| Error::job(format_args!("{}: {cause}", question.location)))
 }

@@ -22,12 +22,15 @@ const TIED: &str = "tied_groups";
 const EPSILON: f64 = 1e-4;
 /// About how many samples a reward is given at once.
 const SAMPLES_AT_ONCE: usize = 64;
+const TIED_STEPS_TO_WARN_OF: usize = 5;
 
 pub struct Grpo {
     spec: GrpoSpec,
     source: RewardSource,
     /// The latest training step's number and terms. A step that is redone keeps its samples.
     latest: Option<(usize, Terms)>,
+    /// How many training steps in a row have had only tied groups.
+    tied_steps: usize,
 }
 
 pub enum RewardSource {
@@ -49,7 +52,7 @@ struct Group {
 
 impl Grpo {
     pub fn new(spec: GrpoSpec, source: RewardSource) -> Self {
-        Self { spec, source, latest: None }
+        Self { spec, source, latest: None, tied_steps: 0 }
     }
 
     /// A validation prompt gets one greedy answer.
@@ -145,6 +148,14 @@ impl Objective for Grpo {
         let terms = Terms { terms, share };
         if is_training && matches!(self.source, RewardSource::Real { .. }) {
             self.latest = Some((step.number, terms.clone()));
+            self.tied_steps = if tied == all_samples { self.tied_steps + 1 } else { 0 };
+            if self.tied_steps == TIED_STEPS_TO_WARN_OF {
+                let mean = reward / all_samples;
+                log::warn!(
+                    "for {TIED_STEPS_TO_WARN_OF} steps each prompt's samples have had equal rewards, now {mean} on average, so \
+                     nothing was learnt: the task is too hard or too easy for the model"
+                );
+            }
         }
         Ok(terms)
     }
