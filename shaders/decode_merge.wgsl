@@ -9,7 +9,13 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     let softmax = params.statistics_start / 2u + first;
     var top = statistics[softmax].x;
     for (var share = 1u; share < params.shares; share++) { top = max(top, statistics[softmax + share].x); }
+    # if HAS_SINKS
+    let sink = sinks[params.sinks_start + at / params.quads / params.rows_per_head % params.heads];
+    top = max(top, sink);
+    var total = exp(sink - top);
+    # else
     var total = 0.0;
+    # endif
     var sum = vec4f();
     for (var share = 0u; share < params.shares; share++) {
         let weight = statistics[softmax + share].y * exp(statistics[softmax + share].x - top);

@@ -1,5 +1,7 @@
 // A matmul of a few rows of `x` with a slab's rows, which dequantises each weight once for `BATCH` of them.
 // A team of `TEAM` invocations shares `ROWS` rows of the slab, and each member takes every `TEAM`th run of those.
+//
+// If it is GROUPED, the slab is a stack of matrices, and each input meets only the one that `indices` picks.
 
 # include "slab.wgsl"
 
@@ -24,9 +26,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let first_row = (group / params.batches * (THREADS / TEAM) + local / TEAM) * ROWS;
     let first_input = group % params.batches * BATCH;
     // Spare places repeat the last row, and are not stored.
-    let origins = min(first_row + vec4(0u, 1u, 2u, 3u), vec4(params.rows - 1u)) * params.row_runs;
+    var rows = min(first_row + vec4(0u, 1u, 2u, 3u), vec4(params.height - 1u));
+    # if GROUPED
+    let matrix = u32(indices[params.indices_start + first_input]) - params.first_matrix;
+    let is_in_slab = matrix < params.rows / params.height;
+    rows += select(0u, matrix, is_in_slab) * params.height;
+    # endif
+    let origins = rows * params.row_runs;
     # for input in batch
-    let input_{{ input }} = params.x_start / 4u + min(first_input + {{ input }}u, params.inputs - 1u) * params.row_runs * 8u;
+    let input_{{ input }} = params.x_start / 4u + min(first_input + {{ input }}u, params.inputs - 1u){{ " / params.repeats" if GROUPED }} * params.row_runs * 8u;
     var sums_{{ input }} = vec4(0.0);
     # endfor
 
@@ -106,8 +114,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     # endif
     # for input in batch
     #   for row in range(ROWS)
-    if first_input + {{ input }}u < params.inputs && first_row + {{ row }}u < params.rows {
-        result[params.result_start + (first_input + {{ input }}u) * params.rows + first_row + {{ row }}u] = sums_{{ input }}[{{ row }}];
+    if first_input + {{ input }}u < params.inputs && first_row + {{ row }}u < params.height{{ " && is_in_slab" if GROUPED }} {
+        result[params.result_start + (first_input + {{ input }}u) * params.height + first_row + {{ row }}u] = sums_{{ input }}[{{ row }}];
     }
     #   endfor
     # endfor

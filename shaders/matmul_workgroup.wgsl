@@ -9,11 +9,9 @@ diagnostic(off, derivative_uniformity);
 # include "tile.wgsl"
 # from "tile_walk.wgsl" import walk
 # from "runs.wgsl" import runs
+# from "tile_quantised.wgsl" import quantised_packs
 
 struct Tile { part: u32, batch: u32, row: u32, column: u32, terms: u32, live: bool }
-
-// A distance that is a whole number of packs, and may be negative.
-fn in_packs(distance: u32) -> u32 { return bitcast<u32>(bitcast<i32>(distance) >> firstLeadingBit(PACK)); }
 
 // The two aligned packs around one that may begin anywhere, and the bytes of them that come before it.
 struct Straddled { low: Pack, high: Pack, skipped: u32 }
@@ -61,27 +59,14 @@ fn {{ x }}_side{{ s }}(tile: Tile, index: u32, within: u32) -> u32 {
 }
 
 # if operand.format
-// Quantised weights are fetched as they are stored, and dequantised as they are staged.
-# set of, quads = "_of" ~ i, range(PACK // 4)
+# set of = "_of" ~ i
 fn word_at{{ of }}(at: u32) -> u32 { return {{ data }}[at]; }
 fn pair_at{{ of }}(at: u32) -> vec2<u32> { return vec2({{ data }}[2u * at], {{ data }}[2u * at + 1u]); }
 {{ runs(of, operand.format) }}
-struct {{ X }}Fetched{{ s }} { first_quad: u32, scales: vec2<u32>, {% for quad in quads %}words{{ quad }}: vec4<u32>, {% endfor %}}
+{{ quantised_packs(x, X, s, of, PACK, SIDE) }}
 
 fn {{ x }}_fetch{{ s }}(tile: Tile, side: u32, first: u32, within: u32) -> {{ X }}Fetched{{ s }} {
-    let at = ({{ pack_index }}) * (PACK / 4u);
-    return {{ X }}Fetched{{ s }}(at, scale_words{{ of }}(at / 8u){% for quad in quads %}, quad_words{{ of }}(at | {{ quad }}u){% endfor %});
-}
-
-fn {{ x }}_pack{{ s }}(fetched: {{ X }}Fetched{{ s }}) -> Pack {
-    # for quad in quads
-    let weights{{ quad }} = quad_of{{ of }}(fetched.words{{ quad }}, fetched.scales, fetched.first_quad | {{ quad }}u);
-    # endfor
-    # if SIDE
-    return Pack(bitcast<vec2<u32>>(vec4<f16>(weights0)), bitcast<vec2<u32>>(vec4<f16>(weights1)));
-    # else
-    return bitcast<Pack>(weights0);
-    # endif
+    return {{ x }}_quantised{{ s }}({{ pack_index }});
 }
 # else
 alias {{ X }}Fetched{{ s }} = Pack;

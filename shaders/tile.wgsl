@@ -13,6 +13,9 @@
 
 alias Pack = vec4<u32>;
 
+// A distance that is a whole number of packs, and may be negative.
+fn in_packs(distance: u32) -> u32 { return bitcast<u32>(bitcast<i32>(distance) >> firstLeadingBit(PACK)); }
+
 // Tiles are walked in bands of a few rows, so that those that run together share their operands in the cache.
 fn tile_corner(index: u32, rows: u32, columns: u32) -> vec2<u32> {
     const BAND = 8u;

@@ -80,7 +80,7 @@ pub use options::{DeviceOptions, Tiling};
 pub use profile::{KernelCounts, Profile};
 pub use tensor::{
     AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Int, Ints, KeepDims, Nested, Operand, Pair, PoolOptions,
-    SliceRange, Tensor, TokenTree, WgslOp, detect_anomalies, eval, no_grad,
+    Grouping, SliceRange, Tensor, TokenTree, WgslOp, detect_anomalies, eval, no_grad,
 };
 pub use tune::Tuned;
 

@@ -87,6 +87,7 @@ settings! {
     DTYPE = "dtype",
     EPOCHS = "epochs",
     EVAL_EVERY = "eval_every",
+    EXPERT_LORA = "expert_lora",
     FREEZE = "freeze",
     GENERATE = "generate",
     IGNORE = "ignore",

@@ -16,6 +16,8 @@ pub enum Seen {
     Mode(bool),
     /// An activation that is not to be recomputed.
     Kept(Tensor),
+    /// A choice that rounding could change, such as a token's experts.
+    Decision(Tensor),
 }
 
 /// One run of a checkpointed function.
@@ -92,6 +94,14 @@ pub fn mode(present: bool) -> bool {
     matches!(read(Seen::Mode(present)), Seen::Mode(true))
 }
 
+/// The `present` decision, or in a second run the one that the first made.
+pub fn decision(present: Tensor) -> Tensor {
+    match read(Seen::Decision(present.clone())) {
+        Seen::Decision(decision) => decision,
+        _ => present,
+    }
+}
+
 /// The `present` activation, or in a second run the values that a selective first run had for it.
 pub fn kept(present: Tensor) -> Tensor {
     RUNS.with_borrow_mut(|runs| match runs.last_mut().map(|run| &mut run.kind) {
@@ -138,6 +148,7 @@ impl Seen {
         match (self, other) {
             (Self::Value(own, _), Self::Value(other, _)) => own == other,
             (Self::Mode(_), Self::Mode(_)) => true,
+            (Self::Decision(own), Self::Decision(other)) => own.shape() == other.shape(),
             _ => false,
         }
     }

@@ -99,6 +99,9 @@ declare! {
 
         #[command(flatten)]
         lora: LoraArgs,
+        /// Give the routed experts of a mixture adapters too, of this rank
+        #[arg(long, value_name = "RANK")]
+        expert_lora: Option<Count>,
         /// Also train the embedding and the LM head, and save them with the adapters
         #[arg(long, help_heading = "LoRA")]
         train_embeddings: bool,
@@ -167,6 +170,7 @@ impl FinetuneArgs {
             quantize: self.lora.quantize.map(Quantize::get),
             lora: self.lora.lora.map(Count::get),
             lora_alpha: self.lora.lora_alpha,
+            expert_lora: self.expert_lora.map(Count::get),
             lora_targets: self.lora.lora_targets.clone(),
             adapter: self.adapter.as_ref().map(ModelName::get),
             allow_other_base: self.allow_other_base,

@@ -6,6 +6,7 @@ mod buffer;
 mod dots;
 pub mod few_rows;
 mod fused;
+pub mod grouped;
 mod index;
 mod loops;
 mod matmul;

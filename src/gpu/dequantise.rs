@@ -6,9 +6,6 @@ use super::Hardware;
 use super::kernels::matmul;
 use crate::kernel::{ALIGNMENT, Body, Kernel, Operand, PackedAs, Slot};
 
-/// The workgroup memory of one format's table of levels.
-const TABLE_BYTES: usize = 64;
-
 /// A launch that makes a scratch copy.
 struct Scratch {
     slab_slot: usize,
@@ -60,7 +57,7 @@ fn scratch_of(kernel: &Kernel) -> Option<(usize, Scratch)> {
 
 fn can_read_slab(kernel: &Kernel, operand: &Operand, hardware: &Hardware) -> bool {
     let Some((tile, _)) = matmul::workgroup_tile(kernel, hardware) else { return false };
-    let has_room = tile.bytes() + TABLE_BYTES * kernel.with_addends().count() <= hardware.can.workgroup_bytes;
+    let has_room = tile.has_room_for_tables(kernel.with_addends().count(), hardware);
     // Each tile of rows dequantises the weights again.
     let rows: usize = operand.layout.dims().filter(|&(_, stride)| stride == 0).map(|(size, _)| size).product();
     let pays = rows <= hardware.policy.dequantising_rows;

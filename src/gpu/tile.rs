@@ -139,6 +139,17 @@ impl Tile {
         self.copies * (operand(rows) + operand(columns)) + 4 * down * across * cores.side * self.strip()
     }
 
+    /// Whether there is room beside it for so many formats' tables of levels.
+    pub fn has_room_for_tables(&self, count: usize, hardware: &Hardware) -> bool {
+        const TABLE_BYTES: usize = 64;
+        self.bytes() + count * TABLE_BYTES <= hardware.can.workgroup_bytes
+    }
+
+    /// Its time for each element of its result, in arbitrary units. Large tiles save loads.
+    pub fn unit_cost(&self) -> f64 {
+        0.5 + 20.0 / self.size.rows as f64 + 20.0 / self.size.columns as f64
+    }
+
     /// Whether the invocations that move packs each move as many, and each subgroup owns whole fragments.
     fn divides_evenly(&self) -> bool {
         let TileSize { rows, columns, depth, blocks_down, blocks_across } = self.size;
@@ -162,7 +173,7 @@ impl Tile {
         // A core is kept busy by two workgroups, or on tensor cores by eight subgroups.
         let for_each_core = if self.tensor_cores.is_some() { 8 / self.size.blocks() } else { 2 };
         let workgroups = (self.count(sizes) * parts).max(for_each_core * hardware.policy.cores);
-        workgroups as f64 * rows * columns * terms * (0.5 + 20.0 / rows + 20.0 / columns)
+        workgroups as f64 * rows * columns * terms * self.unit_cost()
     }
 }
 

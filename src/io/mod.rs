@@ -23,6 +23,7 @@ mod gguf;
 pub(crate) mod idx;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+pub(crate) mod joined;
 pub(crate) mod nf4;
 #[cfg(feature = "data")]
 pub(crate) mod numpy;

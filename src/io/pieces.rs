@@ -11,6 +11,7 @@ use safetensors::SafeTensorError;
 use safetensors::tensor::Metadata;
 
 use super::array::{Array, Number};
+use super::joined::{Joined, mxfp4_blocks};
 use super::safetensors::{explain, number_of};
 use crate::backend::Upload;
 use crate::tensor::offloaded::Offloaded;
@@ -38,7 +39,7 @@ pub struct Stored {
     pub column_order: Option<Vec<usize>>,
     /// A function applied to each element as it is read.
     pub transform: Option<fn(f32) -> f32>,
-    /// Whether the file has the transpose.
+    /// Whether the file has the last two axes swapped.
     pub is_transposed: bool,
 }
 
@@ -48,6 +49,9 @@ pub(super) enum Encoding {
     Blocks(Format),
     /// NF4 codes alone, whose scales are in other tensors.
     Nf4Codes(Format, Box<Scales>),
+    /// MXFP4's codes alone, with the tensor of their scales.
+    Mxfp4Codes(Box<Stored>),
+    Joined(Box<Joined>),
 }
 
 /// The scales of an NF4 tensor, one for each `block_size` weights.
@@ -162,6 +166,8 @@ impl Stored {
     pub fn format(&self) -> Option<Format> {
         match self.encoding {
             Encoding::Blocks(format) | Encoding::Nf4Codes(format, _) => Some(format),
+            Encoding::Mxfp4Codes(_) => Some(Format::MXFP4),
+            Encoding::Joined(ref joined) => Some(joined.format),
             Encoding::Numbers(Number::F32) => Some(Format::F32),
             Encoding::Numbers(Number::F16) => Some(Format::F16),
             Encoding::Numbers(Number::BF16) => Some(Format::BF16),
@@ -183,7 +189,11 @@ impl Stored {
 
     /// The shape that the file has.
     pub fn file_shape(&self) -> Vec<usize> {
-        if self.is_transposed { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }
+        let mut shape = self.shape.clone();
+        if self.is_transposed {
+            shape[self.shape.len() - 2..].reverse();
+        }
+        shape
     }
 
     /// The tensor as `dtype`. A float that would overflow it is an error.
@@ -203,7 +213,7 @@ impl Stored {
         let whole = whole.reshape(&self.file_shape()[..])?;
         let whole = match &self.column_order {
             Some(order) => whole.take(1, &Tensor::new(order, device)?)?,
-            None if self.is_transposed => whole.t()?.copy()?,
+            None if self.is_transposed => whole.transpose(-1, -2)?.copy()?,
             None => whole,
         };
         whole.eval().map(|()| whole)
@@ -213,13 +223,14 @@ impl Stored {
     pub fn pack(&self, format: Format, device: &Device, on_host: bool) -> Result<Packed> {
         let shape = self.file_shape();
         let read = |rows: Range<usize>| {
-            let elements = rows.start * shape[1]..rows.end * shape[1];
+            let columns = shape[shape.len() - 1];
+            let elements = rows.start * columns..rows.end * columns;
             match self.format() == Some(format) && self.transform.is_none() {
                 true => self.bytes(elements),
                 false => encode(format, &self.floats(elements)?).map_err(|error| self.blame(error.to_string())),
             }
         };
-        let packed = Packed::new(format, [shape[0], shape[1]], device, on_host, read)?;
+        let packed = Packed::new(format, &shape, device, on_host, read)?;
         let packed = match &self.column_order {
             Some(order) => packed.with_columns(order)?,
             None => packed,
@@ -274,6 +285,11 @@ impl Stored {
             Encoding::Numbers(number) => read([start, end].map(|at| at * number.size())),
             Encoding::Blocks(format) => read([start, end].map(|at| format.bytes(at))),
             Encoding::Nf4Codes(_, scales) => scales.blocks(start, &read([start / 2, end / 2])?),
+            Encoding::Mxfp4Codes(scales) => {
+                let block = Format::MXFP4.block_len();
+                Ok(mxfp4_blocks(&read([start / 2, end / 2])?, &scales.bytes(start / block..end / block)?))
+            }
+            Encoding::Joined(joined) => joined.bytes(start..end),
         }
     }
 

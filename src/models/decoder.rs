@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use super::{Blocks, LayerByLayer};
 use crate::io::Config;
-use crate::nn::{Embedding, Linear, Module};
+use crate::nn::{Embedding, GroupedLinear, Linear, Module};
 use crate::{DType, Device, Result, Tensor, f16};
 
 /// A causal language model, up to its LM head. A [`LanguageModel`](super::LanguageModel) runs it.
@@ -45,6 +45,11 @@ pub trait Decoder: Module + Debug {
 
     /// Whether its activations may outgrow f16, so that other programs must not be told to run it in that.
     fn outgrows_f16(&self) -> bool {
+        false
+    }
+
+    /// Whether a parameter stays in floats and on the device though it is a matrix, as a router does.
+    fn is_never_quantized(&self, _name: &str) -> bool {
         false
     }
 
@@ -140,6 +145,14 @@ impl<'a> Start<'a> {
     pub fn linear(&self, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
         let bias = bias.then(|| self.zeros(&[outputs])).transpose()?;
         Linear::from_weights(&self.matrix([outputs, inputs], Self::SPREAD)?, bias.as_ref())
+    }
+
+    /// A stack of matrices, one for each expert.
+    pub fn experts(&self, shape: [usize; 3]) -> Result<GroupedLinear> {
+        if !self.random {
+            return GroupedLinear::unloaded(shape, self.dtype, self.device);
+        }
+        GroupedLinear::from_weight(&self.matrix([shape[0].saturating_mul(shape[1]), shape[2]], Self::SPREAD)?.reshape(shape)?)
     }
 
     /// A table of `count` vectors.

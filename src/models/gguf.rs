@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::expert_files::join_gates_and_ups;
 use super::families::gguf::{Layout, MetadataReader, TensorInfo, is_of_another_modality};
 use super::families::{FAMILIES, Family};
 use crate::Result;
@@ -25,9 +26,6 @@ pub fn family(file: &Gguf) -> Result<&'static Family> {
     let name: String = settings.need("general.architecture")?;
     if settings.get::<String>("general.type")?.is_some_and(|kind| kind == "adapter") {
         return Err(settings.error("this holds adapters for llama.cpp, not a whole model"));
-    }
-    if name.contains("moe") || settings.get::<u64>(&format!("{name}.expert_count"))?.is_some_and(|count| count > 0) {
-        return Err(settings.error(format_args!("this {name} is a mixture of experts, which is not supported")));
     }
     if settings.entries.keys().any(|key| key.starts_with("prism.hadamard.")) {
         return Err(settings.error("its weights are rotated, as prism.hadamard says, which is not supported"));
@@ -60,6 +58,7 @@ pub fn config(file: &Gguf) -> Result<Config> {
 pub fn weights(file: &Gguf, config: &Config) -> Result<Weights> {
     let family = &family(file)?.gguf;
     let mut weights = Weights::of_gguf(file)?;
+    join_gates_and_ups(&mut weights, family.gate_and_up)?;
     let shapes = Vec::from_iter(weights.shapes().map(|(name, shape)| (name.to_owned(), shape.to_vec())));
     for (name, shape) in shapes {
         let Layout { order, conversion, is_transposed, is_squeezed } =

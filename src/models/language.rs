@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::blocks::{Blocks, RowLayout};
 use super::decoder::{Architecture, Decoder, Outline, Start};
+use super::expert_files::{is_a_stack, name_in_file};
 use super::fused::Fused;
 use super::lm_head::LmHead;
 use super::multimodal::text_part;
@@ -41,6 +42,9 @@ pub struct LanguageModel {
     pub(super) is_nested: bool,
     /// The tensors of its GGUF file that hold several of its layers.
     pub(super) fused: Vec<Fused>,
+    /// Whether that file has each layer's gates and up projections of experts in one tensor.
+    pub(super) has_fused_experts: bool,
+    has_experts: bool,
     pub(super) activations: DType,
     pub(super) memory_plan: MemoryPlan,
     stop_tokens: Vec<i32>,
@@ -84,6 +88,8 @@ impl LanguageModel {
         Ok(Self {
             name: decoder.outline().name.into(),
             lm_head: LmHead::of(decoder.clone()),
+            has_experts: decoder.parameters().iter().any(is_a_stack),
+            has_fused_experts: false,
             decoder,
             is_nested,
             fused: Vec::new(),
@@ -119,15 +125,23 @@ impl LanguageModel {
     /// dequantised a piece at a time, and the model does not change.
     pub fn save_merged(&self, folder: impl AsRef<Path>) -> Result<()> {
         // The weights are what may fail, and an older model's must not be left beside a new config.
-        Merged::save(&Merged::all(self)?, &folder, Weights::FILE)?;
+        Merged::save(&self.weights_to_save()?, &folder, Weights::FILE)?;
         let suits_f16 = self.outline().embedding.weight.dtype() == DType::F16 && !self.decoder.outgrows_f16();
         self.save_config(folder.as_ref(), if suits_f16 { "float16" } else { "float32" })
     }
 
     /// [`save_merged`](Self::save_merged), in bf16.
     pub fn save_merged_in_bf16(&self, folder: impl AsRef<Path>) -> Result<()> {
-        Merged::save_in_bf16(&Merged::all(self)?, &folder, Weights::FILE)?;
+        Merged::save_in_bf16(&self.weights_to_save()?, &folder, Weights::FILE)?;
         self.save_config(folder.as_ref(), "bfloat16")
+    }
+
+    fn weights_to_save(&self) -> Result<Vec<Merged>> {
+        let mut weights = Merged::all(self)?;
+        for weight in &mut weights {
+            weight.name = name_in_file(&weight.name);
+        }
+        Ok(weights)
     }
 
     fn save_config(&self, folder: &Path, dtype: &str) -> Result<()> {
@@ -227,6 +241,11 @@ impl LanguageModel {
     /// The model's sizes, and its first and last layers.
     pub fn outline(&self) -> Outline<'_> {
         self.lm_head.outline()
+    }
+
+    /// Whether it is a mixture of experts.
+    pub fn has_experts(&self) -> bool {
+        self.has_experts
     }
 
     /// The device that holds the model.

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::bitsandbytes::SkippedModules;
 use super::decoder::{Architecture, Outline, Start};
+use super::expert_files::{GATE_AND_UP, is_a_stack, name_in_model, stack_experts};
 use super::language::Source;
 use super::multimodal::text_name;
 use super::{GENERATION_FILE, LanguageModel, LoadOptions, Storage, fused, generation_config, gguf};
@@ -90,6 +91,7 @@ impl LanguageModel {
         let mut model = Self::build(architecture, config.clone(), start)?;
         model.set_generation(generation_config::from_gguf(&file.metadata)?)?;
         model.is_nested = gguf::is_nested(&file, &config)?;
+        model.has_fused_experts = file.shape(&format!("blk.0.{GATE_AND_UP}.weight")).is_some();
         let names = &gguf::family(&file)?.gguf.names;
         model.fused = fused::split(&mut file, names, &*model.decoder)?;
         Ok((model, gguf::weights(&file, &config)?))
@@ -125,7 +127,7 @@ impl LanguageModel {
         for (name, param) in self.named_parameters() {
             if param.is_trainable() {
                 trains_a_matrix |= self.layer_of(&name, &param).is_some_and(|layer| layer < layers);
-            } else if self.layer_of(&name, &param) != Some(layers) {
+            } else if self.layer_of(&name, &param) != Some(layers) && (is_a_stack(&param) || !self.has_experts()) {
                 let format = param.format().unwrap_or(Format::of(param.dtype()));
                 frozen_bytes += format.bytes(param.shape().iter().product());
             }
@@ -150,7 +152,7 @@ impl LanguageModel {
         let is_an_end = param.id() == embedding.weight.id()
             || head.is_some_and(|head| head.weight.id() == param.id())
             || name.contains("embed_tokens");
-        let is_large = param.shape().len() == 2 && !name.contains(".lora_");
+        let is_large = (param.shape().len() == 2 || is_a_stack(param)) && !name.contains(".lora_") && !self.decoder.is_never_quantized(name);
         name.split('.').find_map(|part| part.parse().ok()).or(is_an_end.then_some(layers)).filter(|_| is_large)
     }
 
@@ -167,7 +169,8 @@ impl LanguageModel {
         if self.is_only_looked_up(name, param) {
             return plan.stream_embeddings || plan.stream_layers > 0;
         }
-        plan.stream_layers > layer
+        // Every token needs the rest of a mixture's layers, which are small, so those go last.
+        plan.stream_layers > if self.has_experts() && !is_a_stack(param) { self.outline().layers } else { layer }
     }
 
     fn placement(&self, name: &str, param: &Param, given: Option<Format>, options: LoadOptions) -> Placement {
@@ -188,7 +191,7 @@ impl LanguageModel {
                 Some(if is_smaller(format, smallest) { format } else { smallest })
             }
             _ if given.is_quantized() || !param.device().holds(len, param.dtype()) => Some(smallest),
-            Storage::Compact if smallest != as_tensor => Some(smallest),
+            Storage::Compact if smallest != as_tensor || is_a_stack(param) => Some(smallest),
             _ => None,
         };
         // Per-layer embeddings can be half of a model, so frozen ones never take VRAM.
@@ -205,10 +208,13 @@ impl LanguageModel {
             Some("float16") => [Format::F16, Format::NF4_F16],
             _ => [Format::F32, Format::NF4],
         };
+        if self.config.section("quantization_config")?.get::<String>("quant_method")?.as_deref() == Some("mxfp4") {
+            return Ok(Weights::assumed(self, |_, param| if is_a_stack(param) { Format::MXFP4 } else { plain }));
+        }
         let skipped = SkippedModules::read(&self.config)?;
         let has_four_bits = |name: &str, param: &Param| {
             let is_table = param.id() == self.outline().embedding.weight.id() || self.is_only_looked_up(name, param);
-            let is_linear = self.layer_of(name, param).is_some() && !is_table;
+            let is_linear = self.layer_of(name, param).is_some() && !is_table && !is_a_stack(param);
             is_linear && skipped.as_ref().is_some_and(|skipped| !skipped.contains(name))
         };
         Ok(Weights::assumed(self, |name, param| if has_four_bits(name, param) { four_bits } else { plain }))
@@ -220,14 +226,15 @@ impl LanguageModel {
         let table = self.embedding_name();
         // A file of the model without its head lacks the first part of each name.
         let prefix = table.split_inclusive('.').next().filter(|_| table.matches('.').count() > 1).unwrap_or_default();
-        weights.renamed(|name| {
-            let name = match text_name(name)? {
+        let mut weights = weights.renamed(|name| {
+            let name = match text_name(&name_in_model(name))? {
                 name if name.starts_with("lm_head.") => name,
                 name => format!("{prefix}{}", name.trim_start_matches(prefix)),
             };
             Some(name)
                 .filter(|name| !DERIVED.iter().any(|ending| name.ends_with(ending)) && !self.decoder.ignores(name))
-        })
+        })?;
+        stack_experts(&mut weights).map(|()| weights)
     }
 }
 

@@ -12,6 +12,7 @@ mod embedder;
 mod encoder;
 mod end_tokens;
 mod export;
+mod expert_files;
 mod families;
 mod fingerprint;
 mod fused;

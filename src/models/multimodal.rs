@@ -1,6 +1,6 @@
 //! The text part of a multimodal checkpoint.
 
-use super::families::FAMILIES;
+use super::families::{FAMILIES, Family};
 use crate::Result;
 use crate::io::Config;
 
@@ -11,20 +11,19 @@ const INHERITED_KEYS: [&str; 6] =
 /// The config of the text part, or else `config` itself, and whether `peft` knows that part as `model.language_model`.
 pub fn text_part(config: Config) -> Result<(Config, bool)> {
     let model_type: Option<String> = config.get("model_type")?;
-    for family in FAMILIES {
-        let Some(whole) = family.multimodal.filter(|whole| model_type.as_deref() == Some(whole.model_type)) else {
-            continue;
-        };
-        let mut text = config.section("text_config")?;
-        for key in INHERITED_KEYS {
-            if let Some(value) = config.get::<serde_json::Value>(key)? {
-                text.set(key, value);
-            }
+    let is_its_part = |family: &&Family| family.multimodal.is_some_and(|whole| model_type.as_deref() == Some(whole.model_type));
+    let candidates = Vec::from_iter(FAMILIES.iter().filter(is_its_part));
+    let Some(usual) = candidates.first() else { return Ok((config, false)) };
+    let mut text = config.section("text_config")?;
+    for key in INHERITED_KEYS {
+        if let Some(value) = config.get::<serde_json::Value>(key)? {
+            text.set(key, value);
         }
-        text.set("model_type", family.model_type);
-        return Ok((text, whole.is_loaded_whole));
     }
-    Ok((config, false))
+    // Where several families can be the text part, it says which.
+    let named = text.get::<String>("model_type")?.filter(|_| candidates.len() > 1);
+    text.set("model_type", named.unwrap_or(usual.model_type.into()));
+    Ok((text, usual.multimodal.is_some_and(|whole| whole.is_loaded_whole)))
 }
 
 /// A tensor's name in the text part, unless it belongs to another part.

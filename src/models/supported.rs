@@ -6,7 +6,10 @@ use crate::io::Config;
 
 /// The end of a refusal, which lists what does run.
 pub fn supported_models() -> String {
-    let published_as = |family: &Family| family.multimodal.map_or(family.model_type, |whole| whole.model_type);
+    let published_as = |family: &Family| match family.multimodal {
+        Some(whole) if family.model_type != "mistral" => whole.model_type,
+        _ => family.model_type,
+    };
     // The encoders import this module, so their names are written out. A test of theirs checks that none is missing.
     format!(
         "those that run are the language models {}; the text encoders bert, distilbert, roberta and xlm-roberta; and for \

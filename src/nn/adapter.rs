@@ -57,9 +57,9 @@ pub struct Site {
 
 #[derive(Debug)]
 pub struct Adapter {
-    /// LoRA's A, `[rank, inputs]`.
+    /// LoRA's A, `[rank, inputs]`. For experts it is `[experts · rank, inputs]`, as in `peft`.
     pub down: Param,
-    /// LoRA's B, `[outputs, rank]`.
+    /// LoRA's B, `[outputs, rank]`. For experts it is `[outputs, rank · experts]`.
     pub up: Param,
     pub scale: f64,
     pub dropout: f64,
@@ -90,9 +90,7 @@ impl AdapterSlot {
             (None, false) => Matrix::Dense(weight.value_for(x)?),
             (None, true) => Matrix::Dense(weight.value_for(x)?.t()?),
         };
-        // A checkpointed block may be recomputed outside the scope that it first ran in.
-        let adapter = self.get().filter(|_| replay::mode(ADAPTERS_ARE_ON.get()));
-        match (adapter, matrix) {
+        match (self.active(), matrix) {
             (None, Matrix::Dense(weight)) if min_dtype == DType::F16 => affine(x, &weight, None),
             (None, matrix) => matrix.matmul(&x.as_float()?, min_dtype),
             (Some(adapter), matrix) => {
@@ -108,11 +106,30 @@ impl AdapterSlot {
     pub(super) fn get(&self) -> Option<Arc<Adapter>> {
         self.adapter.lock().clone()
     }
+
+    /// Its adapter, unless adapters are switched off.
+    pub(super) fn active(&self) -> Option<Arc<Adapter>> {
+        // A checkpointed block may be recomputed outside the scope that it first ran in.
+        self.get().filter(|_| replay::mode(ADAPTERS_ARE_ON.get()))
+    }
+}
+
+impl Adapter {
+    /// The values of an expert adapter's A and B, as `[experts, rank, inputs]` and `[experts, outputs, rank]`.
+    pub fn by_expert(&self, [down, up]: [Tensor; 2], experts: usize) -> Result<[Tensor; 2]> {
+        let rank = down.shape()[0] / experts;
+        Ok([down.reshape([experts, rank, down.shape()[1]])?, up.reshape([up.shape()[0], rank, experts])?.permute([2, 0, 1])?])
+    }
 }
 
 impl Site {
     pub fn is_named(&self, target: &str) -> bool {
         self.name.strip_suffix(target).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+    }
+
+    /// How many matrices it has, if it is a [`GroupedLinear`](super::GroupedLinear).
+    pub fn experts(&self) -> Option<usize> {
+        self.weight.shape().first().copied().filter(|_| self.weight.shape().len() == 3)
     }
 
     /// Some rows of the weight, with the adapter's part.
@@ -121,7 +138,12 @@ impl Site {
         let Some(adapter) = self.slot.get() else { return Ok(weight) };
         let down = adapter.down.value();
         let up = adapter.up.value();
-        let [left, right] = if self.slot.is_transposed { [down.t()?, up.t()?] } else { [up, down] };
+        let [down, up] = match self.experts() {
+            Some(experts) => adapter.by_expert([down, up], experts)?,
+            None => [down, up],
+        };
+        let [left, right] = if self.slot.is_transposed { [down.transpose(-1, -2)?, up.transpose(-1, -2)?] } else { [up, down] };
+        let right = if self.experts().is_some() { right.slice(0, rows.clone())? } else { right };
         weight.cast(DType::F32)?.add(left.slice(0, rows)?.matmul(&right)?.mul(adapter.scale))?.cast(weight.dtype())
     }
 }

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::state::{StateDict, match_names, tied_but_different};
 use super::{Module, Visitor};
+use crate::error::require;
 use crate::io::pieces::{self, Stored};
-use crate::io::{self, Config, Gguf, nf4};
+use crate::io::{self, Config, Gguf, joined, nf4};
 use crate::{Error, Format, Param, Result};
 
 /// How a loaded matrix is stored: quantised or not, on the device or in host RAM. The default is an ordinary tensor.
@@ -18,6 +19,17 @@ pub struct Placement {
     pub format: Option<Format>,
     /// See [`Param::keep_on_host`].
     pub on_host: bool,
+}
+
+/// How [`Weights::join`] makes one tensor of several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Join {
+    /// Along a new first axis.
+    Stacked,
+    /// One after another, along this axis.
+    Concatenated(usize),
+    /// By turns, along this axis.
+    Interleaved(usize),
 }
 
 /// Weights on disk, of which only the names and shapes have been read.
@@ -64,6 +76,7 @@ impl Weights {
         let lists = files.iter().map(|file| pieces::list(file)).collect::<Result<Vec<_>>>()?;
         let mut weights = Self::of(path, lists.into_iter().flatten())?;
         nf4::join(&mut weights.tensors)?;
+        joined::join_mxfp4(&mut weights.tensors)?;
         Ok(weights)
     }
 
@@ -135,12 +148,41 @@ impl Weights {
         }
     }
 
-    /// Transposes a matrix as it is loaded.
+    /// Transposes a matrix, or each of a stack, as it is loaded.
     pub fn transpose(&mut self, name: &str) {
-        if let Some(tensor) = self.tensors.get_mut(name).filter(|tensor| tensor.shape.len() == 2) {
-            tensor.shape.reverse();
+        if let Some(tensor) = self.tensors.get_mut(name).filter(|tensor| (2..=3).contains(&tensor.shape.len())) {
+            let rank = tensor.shape.len();
+            tensor.shape.swap(rank - 2, rank - 1);
             tensor.is_transposed ^= true;
         }
+    }
+
+    /// Replaces some tensors of one shape with one that is called `name`.
+    pub fn join(&mut self, name: &str, parts: &[String], how: Join) -> Result<()> {
+        let mut take = |part: &String| self.tensors.remove(part).ok_or_else(|| Error::file(&self.path, format_args!("it has no {part}")));
+        let parts = parts.iter().map(&mut take).collect::<Result<Vec<_>>>()?;
+        let mut shape = parts.first().map(|part| part.shape.clone()).unwrap_or_default();
+        let (Join::Concatenated(axis) | Join::Interleaved(axis)) = how else {
+            shape.insert(0, parts.len());
+            return self.insert_joined(name, parts, shape, 1);
+        };
+        require!(in &self.path, axis < shape.len(), "the parts of {name} have no axis {axis}");
+        shape[axis] *= parts.len();
+        match how {
+            Join::Interleaved(_) => self.insert_joined(name, parts, shape, axis + 1),
+            _ => self.insert_joined(name, parts, shape, axis),
+        }
+    }
+
+    /// The parts take turns, each with the elements of its axes from `first_axis` on.
+    fn insert_joined(&mut self, name: &str, parts: Vec<Stored>, shape: Vec<usize>, first_axis: usize) -> Result<()> {
+        let is_plain = |part: &Stored| part.shape == parts[0].shape && !part.is_transposed && part.column_order.is_none();
+        require!(in &self.path, !parts.is_empty() && parts.iter().all(is_plain), "the parts of {name} differ in shape");
+        let own = &parts[0].shape;
+        let run = own[first_axis + own.len() - shape.len()..].iter().product();
+        let earlier = self.tensors.insert(name.to_owned(), Stored::joined(name, parts, run, &shape)?);
+        require!(in &self.path, earlier.is_none(), "it has {name} both whole and in parts");
+        Ok(())
     }
 
     /// Each tensor's name and shape.
@@ -162,13 +204,14 @@ impl Weights {
         self.tensors.get(name)?.format()
     }
 
-    /// Some rows of a matrix, still in its [`format`](Self::format). Of the changes on load, only the order of rows applies.
+    /// Some rows of a matrix, or matrices of a stack, still in its [`format`](Self::format). Of the changes on load, only the order of rows applies.
     pub fn blocks(&self, name: &str, rows: Range<usize>) -> Result<Vec<u8>> {
         let lacking = || Error::file(&self.path, format_args!("it has no matrix {name} with the rows {rows:?}"));
         let tensor = self.tensors.get(name).ok_or_else(lacking)?;
         match tensor.file_shape()[..] {
-            [all, columns] if !rows.is_empty() && rows.end <= all => {
-                tensor.bytes(rows.start * columns..rows.end * columns)
+            [all, ref rest @ ..] if !rest.is_empty() && !rows.is_empty() && rows.end <= all => {
+                let each: usize = rest.iter().product();
+                tensor.bytes(rows.start * each..rows.end * each)
             }
             _ => Err(lacking()),
         }
@@ -187,14 +230,15 @@ impl Weights {
         self.load_placed(model, |_, _, _| Placement::default())
     }
 
-    /// [`load_into`](Self::load_into), where `place` is asked about each matrix, given its name, its parameter and its
+    /// [`load_into`](Self::load_into), where `place` is asked about each matrix and each stack of experts, given its name, its parameter and its
     /// format in the file.
     pub fn load_placed(
         &self,
         model: &(impl Module + ?Sized),
         place: impl Fn(&str, &Param, Option<Format>) -> Placement,
     ) -> Result<()> {
-        let params = Visitor::over(model).params;
+        let Visitor { params, sites, .. } = Visitor::over(model);
+        let stacks = BTreeSet::from_iter(sites.iter().filter(|site| site.experts().is_some()).map(|site| site.weight.id()));
         let blame = |message| Error::file(&self.path, message);
         for (param, names) in match_names(&params, &self.shapes().collect()).map_err(blame)? {
             let tensor = &self.tensors[names[0]];
@@ -204,14 +248,14 @@ impl Weights {
                     return Err(blame(tied_but_different(names[0], other)));
                 }
             }
-            let is_matrix = param.shape().len() == 2 && param.dtype().is_float();
-            let shape = tensor.file_shape();
+            let is_matrix = (param.shape().len() == 2 || stacks.contains(&param.id())) && param.dtype().is_float();
+            let columns = tensor.file_shape().pop().unwrap_or(1);
             let Placement { format, on_host } =
                 if is_matrix { place(names[0], param, tensor.format()) } else { Placement::default() };
             // Only a matrix in a format can stay in host RAM.
             let format = format.or(on_host.then(|| Format::of(param.dtype())));
-            let format = format.map(|format| format.or_finer(shape[1]));
-            match format.filter(|format| format.suits(shape[1])) {
+            let format = format.map(|format| format.or_finer(columns));
+            match format.filter(|format| format.suits(columns)) {
                 Some(format) => param.set_packed(tensor.pack(format, device, on_host)?),
                 None => param.set(&tensor.load(param.dtype(), device)?)?,
             }

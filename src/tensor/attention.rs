@@ -28,7 +28,7 @@ impl Tensor {
     #[track_caller]
     pub fn attention(&self, keys: &Self, values: &Self, options: AttentionOptions) -> Result<Self> {
         let given = [self, keys, values];
-        let optional = [&options.visible, &options.key_lengths, &options.bias].into_iter().flatten();
+        let optional = [&options.visible, &options.key_lengths, &options.bias, &options.sinks].into_iter().flatten();
         let optional = optional.chain(options.tree.as_ref().map(|tree| &tree.table));
         op("attention", &given.into_iter().chain(optional).collect::<Vec<_>>(), || {
             let (problem, shape) = Problem::new(given, &options)?;
@@ -66,17 +66,17 @@ fn gradients(
     let inputs = (0..context.wanted.len()).map(|index| context.input(index)).collect::<Result<Vec<_>>>()?;
     // A bias that is the same for every key cancels in the softmax, so its gradient is zero.
     let wants_bias = context.wanted.get(3) == Some(&true) && inputs[3].shape()[3] > 1;
+    let problem = settings.with_inputs(&inputs);
+    // The saved forward results are not on the tape, so a second derivative recomputes them.
+    let attended = if is_tracking() { Blocks::new(&problem)?.forward()? } else { saved };
     let from_kernels =
-        flash.filter(|_| !is_tracking()).map(|flash| flash.backward(&saved.result, context.dy, wants_bias));
+        flash.filter(|_| !is_tracking()).map(|flash| flash.backward(&attended.result, context.dy, wants_bias));
     let found = match from_kernels.transpose()?.flatten() {
         Some(found) => found,
-        None => {
-            let problem = settings.with_inputs(&inputs);
-            let blocks = Blocks::new(&problem)?;
-            // The saved forward results are not on the tape, so a second derivative recomputes them.
-            let attended = if is_tracking() { blocks.forward()? } else { saved };
-            blocks.backward(&attended, context.dy, wants_bias)?
-        }
+        None => Blocks::new(&problem)?.backward(&attended, context.dy, wants_bias)?,
     };
-    context.each(|index| Ok(found.get(index).cloned().unwrap_or_else(|| inputs[index].zeros_like())))
+    context.each(|index| match &problem.sinks {
+        Some(sinks) if index + 1 == inputs.len() => attended.sink_gradient(sinks, context.dy),
+        _ => Ok(found.get(index).cloned().unwrap_or_else(|| inputs[index].zeros_like())),
+    })
 }

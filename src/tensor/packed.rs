@@ -1,4 +1,4 @@
-//! A frozen matrix stored in a [`Format`], usually a quantised one, on its device or in host RAM. It is dequantised
+//! A frozen matrix, or a stack of them, stored in a [`Format`], usually a quantised one, on its device or in host RAM. It is dequantised
 //! where it is read, one slab of rows at a time, and never kept dequantised.
 
 use std::ops::Range;
@@ -13,8 +13,8 @@ use super::tape::{Contribution, will_track};
 use crate::backend::Upload;
 use crate::cpu::threads;
 use crate::error::{ensure, with_room};
-use crate::format::runs::{Regions, Row, gathered};
-use crate::layout::Layout;
+use crate::format::runs::{self, Regions, Row, gathered};
+use crate::layout::{Layout, count};
 use crate::{DType, Device, Format, Result};
 
 /// The most weights in a slab, which bounds the scratch memory: 128 MiB of f16.
@@ -27,6 +27,8 @@ pub struct Packed {
     pub format: Format,
     /// The stored shape, before any transposition.
     shape: [usize; 2],
+    /// Set if it is a stack of matrices, each of so many of those rows. A slab holds whole ones.
+    matrix_rows: Option<usize>,
     /// Whether this stands for the transpose of what is stored.
     is_transposed: bool,
     /// Set if the columns are stored in another order.
@@ -55,19 +57,26 @@ enum Storage {
 }
 
 impl Packed {
-    /// `blocks` reads a range of rows, encoded as in a GGUF file. A dry run never calls it.
+    /// A matrix, or with three axes a stack of them. `blocks` reads a range of all their rows, encoded as in a GGUF file. A dry
+    /// run never calls it.
     pub fn new(
         format: Format,
-        shape: [usize; 2],
+        shape: &[usize],
         device: &Device,
         on_host: bool,
         mut blocks: impl FnMut(Range<usize>) -> Result<Vec<u8>>,
     ) -> Result<Self> {
-        let [rows, columns] = shape;
+        let matrix_rows = (shape.len() == 3).then(|| shape[1]);
+        let columns = shape[shape.len() - 1];
+        let rows = count(&shape[..shape.len() - 1]);
+        let shape = [rows, columns];
         ensure!(format.suits(columns) && rows > 0, "{format} cannot hold {rows} rows of {columns}");
         let max_rows = max_slab_rows(columns, device);
         // Equal slabs share their scratch memory, and whole tiles of rows are quicker.
-        let slab_rows = rows.div_ceil(rows.div_ceil(max_rows)).next_multiple_of(128).min(max_rows);
+        let slab_rows = match matrix_rows {
+            Some(each) => each * matrices_in_a_slab(format, [rows / each, each * columns], device),
+            None => rows.div_ceil(rows.div_ceil(max_rows)).next_multiple_of(128).min(max_rows),
+        };
         let mut slab = |own: Range<usize>| {
             let len = own.len() * columns;
             let size = Regions::of(format.spec(), own.len() * columns).words;
@@ -87,11 +96,39 @@ impl Packed {
             Ok(Slab { rows: own, storage })
         };
         let slabs = pieces(0..rows, slab_rows).map(&mut slab).collect::<Result<_>>()?;
-        Ok(Self { format, shape, is_transposed: false, column_order: None, slabs, device: device.clone() })
+        Ok(Self { format, shape, matrix_rows, is_transposed: false, column_order: None, slabs, device: device.clone() })
     }
 
     pub fn shape(&self) -> [usize; 2] {
         if self.is_transposed { [self.shape[1], self.shape[0]] } else { self.shape }
+    }
+
+    /// The shape of a stack, as it is stored.
+    pub fn stored_stack(&self) -> [usize; 3] {
+        let each = self.matrix_rows.unwrap_or(self.shape[0]);
+        [self.shape[0] / each, each, self.shape[1]]
+    }
+
+    /// One matrix of that.
+    pub fn stored_matrix(&self, index: usize, dtype: DType) -> Result<Tensor> {
+        let [_, each, _] = self.stored_stack();
+        Self { matrix_rows: None, is_transposed: false, ..self.clone() }.range(index * each..(index + 1) * each, dtype)
+    }
+
+    pub fn is_transposed(&self) -> bool {
+        self.is_transposed
+    }
+
+    pub fn slab_count(&self) -> usize {
+        self.slabs.len()
+    }
+
+    /// Those that are in host RAM, each with its range of rows.
+    pub fn slabs_on_host(&self) -> impl Iterator<Item = (&Range<usize>, runs::Slab<'_>)> {
+        self.slabs.iter().filter_map(|Slab { rows, storage }| match storage {
+            Storage::Host(words) => Some((rows, runs::Slab::new(self.format, words.words(), rows.len() * self.shape[1]))),
+            Storage::Device(_) => None,
+        })
     }
 
     pub fn transposed(&self) -> Self {
@@ -146,12 +183,15 @@ impl Packed {
         Ok(Self { slabs: slabs.collect::<Result<_>>()?, ..self.clone() })
     }
 
-    fn with_slab<R>(&self, index: usize, body: impl FnOnce(&Range<usize>, Rows) -> Result<R>) -> Result<R> {
+    pub fn with_slab<R>(&self, index: usize, body: impl FnOnce(&Range<usize>, Rows) -> Result<R>) -> Result<R> {
         let Slab { rows, storage } = &self.slabs[index];
         body(rows, Rows { format: self.format, shape: [rows.len(), self.shape[1]], words: &storage.words()? })
     }
 
     pub fn dequantised(&self, dtype: DType) -> Result<Tensor> {
+        if self.matrix_rows.is_some() {
+            return self.range(0..self.stored_stack()[0], dtype);
+        }
         let slabs = (0..self.slabs.len()).map(|index| self.with_slab(index, |_, slab| slab.dequantised(dtype)));
         let whole = self.in_logical_order(Tensor::concat(&slabs.collect::<Result<Vec<_>>>()?, 0)?)?;
         Ok(if self.is_transposed { whole.permuted(&[1, 0]) } else { whole })
@@ -205,8 +245,14 @@ impl Packed {
         self.in_logical_order(Tensor::concat(&parts, 0)?)
     }
 
-    /// A range of its rows, from the slabs that hold them.
+    /// A range along its first axis, from the slabs that hold that.
     pub fn range(&self, range: Range<usize>, dtype: DType) -> Result<Tensor> {
+        if let Some(each) = self.matrix_rows {
+            let none = Tensor::constant(0.0, dtype, &[0, each, self.shape[1]], &self.device);
+            let matrices = range.map(|index| self.stored_matrix(index, dtype)?.unsqueeze(0)).chain([Ok(none)]);
+            let stack = Tensor::concat(&matrices.collect::<Result<Vec<_>>>()?, 0)?;
+            return Ok(if self.is_transposed { stack.permuted(&[0, 2, 1]) } else { stack });
+        }
         if self.is_transposed || range.is_empty() {
             return self.dequantised(dtype)?.slice(0, range);
         }
@@ -294,6 +340,15 @@ impl Storage {
 fn max_slab_rows(columns: usize, device: &Device) -> usize {
     let window = hardware(device).map_or(usize::MAX, |hardware| hardware.can.window_bytes() as usize);
     (SLAB_LEN.min(window / 4) / columns).max(1)
+}
+
+/// How many of a stack's `count` matrices of `len` weights share a slab. They need no scratch copy, so a slab may fill a binding.
+fn matrices_in_a_slab(format: Format, [count, len]: [usize; 2], device: &Device) -> usize {
+    /// A shader counts a slab's weights in 32 bits, and streaming holds a few slabs at once.
+    const MAX_BYTES: usize = 320 << 20;
+    let window = hardware(device).map_or(usize::MAX, |hardware| hardware.can.window_bytes() as usize);
+    let most = (MAX_BYTES.min(window) / (4 * Regions::of(format.spec(), len).words)).max(1);
+    count.div_ceil(count.div_ceil(most))
 }
 
 /// Splits `all` into consecutive ranges of at most `len`.

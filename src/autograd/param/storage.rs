@@ -9,7 +9,7 @@ use crate::tensor::packed::{Packed, encode};
 use crate::{DType, Format, Result, Tensor};
 
 impl Param {
-    /// Quantises this matrix to `format`. It is not trained from then on, until it is [`set`](Self::set).
+    /// Quantises this matrix, or this stack of matrices, to `format`. It is not trained from then on, until it is [`set`](Self::set).
     ///
     /// A [`Linear`](crate::nn::Linear) or an [`Embedding`](crate::nn::Embedding) dequantises it only as it reads it.
     /// Gradients flow to the layer's input, and to a LoRA adapter, as in QLoRA.
@@ -31,13 +31,13 @@ impl Param {
     #[track_caller]
     pub fn set_blocks(&self, format: Format, blocks: &[u8]) -> Result<()> {
         named("Param::set_blocks", &[], || {
-            let [rows, columns] = self.matrix_shape()?;
+            let [rows, columns] = self.rows_and_columns()?;
             let row = format.bytes(columns);
             let given = blocks.len();
             ensure!(given == rows * row, "{given} bytes are not {format} of [{rows}, {columns}]");
             let read = |rows: Range<usize>| Ok(blocks[rows.start * row..rows.end * row].to_vec());
             let on_host = false;
-            self.set_packed(Packed::new(format, [rows, columns], self.device(), on_host, read)?);
+            self.set_packed(Packed::new(format, self.shape(), self.device(), on_host, read)?);
             Ok(())
         })
     }
@@ -79,16 +79,22 @@ impl Param {
         })
     }
 
-    fn matrix_shape(&self) -> Result<[usize; 2]> {
+    /// The rows of a stack are those of all its matrices.
+    fn rows_and_columns(&self) -> Result<[usize; 2]> {
         let shape = self.shape();
         let dtype = self.dtype();
-        ensure!(shape.len() == 2 && dtype.is_float(), "this needs a matrix of floats, not {dtype} {shape:?}");
-        Ok([shape[0], shape[1]])
+        ensure!((2..=3).contains(&shape.len()) && dtype.is_float(), "this needs a matrix of floats or a stack of them, not {dtype} {shape:?}");
+        Ok([shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]])
     }
 
     fn pack_on(&self, format: Format, on_host: bool) -> Result<()> {
-        let read = |rows| encode(format, &self.rows(rows)?.to_vec()?);
-        self.set_packed(Packed::new(format, self.matrix_shape()?, self.device(), on_host, read)?);
+        let [all, columns] = self.rows_and_columns()?;
+        let each = all / self.shape()[0].max(1);
+        let read = |rows: Range<usize>| {
+            let around = self.rows(rows.start / each..rows.end.div_ceil(each))?;
+            encode(format, &around.reshaped(&[around.len() / columns, columns])?.narrow(0, rows.start % each, rows.len()).to_vec()?)
+        };
+        self.set_packed(Packed::new(format, self.shape(), self.device(), on_host, read)?);
         Ok(())
     }
 

@@ -42,6 +42,7 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
         "settings.wgsl",
         "tile.wgsl",
         "tile_plain.wgsl",
+        "tile_quantised.wgsl",
         "tile_tensor.wgsl",
         "tile_walk.wgsl",
         "windows.wgsl"

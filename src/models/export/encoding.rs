@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::io::{Rounding, quantize};
+use crate::models::expert_files::is_a_stack;
 use crate::models::families::gguf::{Layout, Order};
 use crate::models::{LanguageModel, Storage};
 use crate::nn::{Lora, Merged, Module, Weights};
@@ -48,7 +49,7 @@ impl Quantization {
 /// Whether the model has adapters, and most of its matrices are no wider than Q4_K would make them.
 fn is_tuned_in_four_bits(model: &LanguageModel) -> bool {
     let matrices = Vec::from_iter(model.parameters().into_iter().filter(|param| param.format().is_some()));
-    let is_narrow = |param: &&Param| param.format().is_some_and(|format| is_within_q4_k(format, param.shape()[1]));
+    let is_narrow = |param: &&Param| param.format().is_some_and(|format| is_within_q4_k(format, param.shape()[param.shape().len() - 1]));
     Lora::is_attached_to(model) && 2 * matrices.iter().filter(is_narrow).count() > matrices.len()
 }
 
@@ -147,7 +148,7 @@ impl<'a> Encodings<'a> {
         let in_the_file = source.weights.format(&weight.name)?;
         let format = self.format_under_adapters(weight);
         let keeps_rows = !layout.is_transposed && layout.order.as_ref().is_none_or(|order| order.axis == 0);
-        let lies_alike = if format == in_the_file { source.is_gguf } else { keeps_rows };
+        let lies_alike = if format == in_the_file { source.is_gguf || is_a_stack(&weight.param) } else { keeps_rows };
         let base = Base { weights: &source.weights, name: &weight.name, in_the_file, format };
         (format.is_quantized() && lies_alike).then_some(base)
     }

@@ -1,19 +1,22 @@
 //! Models and LoRA adapters as GGUF files, for llama.cpp.
 
+mod adapters;
 mod encoding;
 
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+pub use adapters::save_gguf_adapters;
 pub use encoding::Quantization;
 use encoding::{Encoding, Encodings};
 
+use super::expert_files::{GATE_AND_UP, GATE_AND_UP_PARTS, half_of, is_a_stack};
 use super::families::gguf::{GgufFamily, Layout, MetadataWriter, Order, TensorInfo};
 use super::gguf::NESTED;
 use super::{LanguageModel, Tokenizer, families, generation_config};
 use crate::io::{Config, Gguf, GgufTensor};
-use crate::nn::{Lora, Merged, Module, StateDict};
+use crate::nn::Merged;
 use crate::{DType, Device, Error, Format, Result, Tensor, f16};
 
 /// Writes a model, with any LoRA adapters merged in. Its matrices get a [`Format`], or [`Quantization::Same`].
@@ -53,19 +56,32 @@ pub fn save_gguf(
         let name = gguf_name(family, &weight.name, &model.config)?;
         let mut shape = weight.param.shape().to_vec();
         let layout = (family.layout)(TensorInfo::new(&name, &shape), &model.config)?;
-        if layout.is_transposed {
-            shape.reverse();
+        let rank = shape.len();
+        if layout.is_transposed && rank >= 2 {
+            shape.swap(rank - 2, rank - 1);
         } else if layout.is_squeezed {
             shape.remove(1);
         }
-        let needs_f32 = shape.len() != 2 || name.starts_with("position_embd") || name.contains("conv1d");
-        let encoding = if needs_f32 { Encoding::F32 } else { encodings.of(weight, shape[1], &layout) };
-        tensors.push(GgufTensor {
-            name,
-            shape,
-            format: encoding.format,
-            pieces: encoded_pieces(weight, layout, encoding),
-        });
+        let is_large = shape.len() == 2 || is_a_stack(&weight.param);
+        let is_exact = name.starts_with("position_embd") || name.contains("conv1d") || model.decoder.is_never_quantized(&weight.name);
+        let encoding = || if is_large && !is_exact { encodings.of(weight, shape[shape.len() - 1], &layout) } else { Encoding::F32 };
+        let format = encoding().format;
+        if !name.contains(GATE_AND_UP) {
+            tensors.push(GgufTensor { name, shape: shape.clone(), format, pieces: encoded_pieces(weight, layout.clone(), encoding()) });
+            continue;
+        }
+        // Every version of llama.cpp takes them apart.
+        for (half, part) in GATE_AND_UP_PARTS.into_iter().enumerate() {
+            let rows = shape[1];
+            let row_bytes = format.bytes(shape[2..].iter().product());
+            let own_rows = move |bytes: Vec<u8>| {
+                let own = bytes.chunks(row_bytes).enumerate().filter(|(row, _)| half_of(*row, rows, family.gate_and_up) == half);
+                Vec::from_iter(own.map(|(_, row)| row)).concat()
+            };
+            let pieces = Box::new(encoded_pieces(weight, layout.clone(), encoding()).map(move |piece| piece.map(own_rows)));
+            let shape = [&[shape[0], rows / 2], &shape[2..]].concat();
+            tensors.push(GgufTensor { name: name.replace(GATE_AND_UP, part), shape, format, pieces });
+        }
     }
     Gguf::write(path, &metadata, tensors)
 }
@@ -77,6 +93,7 @@ fn encoded_pieces<'a>(
 ) -> Box<dyn Iterator<Item = Result<Vec<u8>>> + 'a> {
     let pieces: Box<dyn Iterator<Item = _>> = match layout {
         Layout { order: None, conversion: None, is_transposed: false, .. } => Box::new(weight.pieces()),
+        _ if is_a_stack(&weight.param) => Box::new(weight.pieces()),
         _ => Box::new(std::iter::once_with(|| weight.rows(0..weight.param.shape()[0]))),
     };
     let mut rows = 0..0;
@@ -87,44 +104,6 @@ fn encoded_pieces<'a>(
     }))
 }
 
-/// Writes a model's LoRA adapters as a file that llama.cpp applies: to the GGUF file that the model was loaded from, or
-/// else to one that [`save_gguf`] writes.
-pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &Lora) -> Result<()> {
-    let (family, _) = family_and_metadata(&model.config)?;
-    lora.check_can_merge()
-        .map_err(|error| Error::file(&path, format_args!("llama.cpp cannot apply these adapters: {error}")))?;
-    let mut factors = StateDict::new();
-    let mut rank = 0;
-    for (parameter, value) in lora.state_dict() {
-        let Some((layer, part)) = parameter.strip_suffix(".weight").and_then(|name| name.rsplit_once(".lora_")) else {
-            let cause =
-                format_args!("the adapters replace {parameter}, which llama.cpp's cannot; export the whole model");
-            return Err(Error::file(&path, cause));
-        };
-        let name = gguf_name(family, &format!("{layer}.weight"), &model.config)?;
-        let tensor = TensorInfo::new(&name, value.shape());
-        if family.ignores_lora_on.contains(&tensor.kind) {
-            let cause = format_args!("llama.cpp would ignore the adapter on {layer}; export the whole model");
-            return Err(Error::file(&path, cause));
-        }
-        // B has the layer's rows, and A its columns. Their other axis is the rank.
-        let layer_axis = usize::from(part == "A");
-        let order = (family.layout)(tensor, &model.config)?.order.filter(|order| order.axis == layer_axis);
-        let value = in_file_order(value, order.as_ref())?;
-        rank = value.shape()[1 - layer_axis];
-        factors.insert(format!("{name}.lora_{}", part.to_lowercase()), value);
-    }
-    for fused in &model.fused {
-        fused.join_adapters(&mut factors)?;
-    }
-    let tensors = factors.into_iter().map(|(name, value)| f32_tensor(name, &value)).collect::<Result<_>>()?;
-    let mut metadata = header(family, "adapter");
-    metadata.insert("general.name".into(), json!(model.name()));
-    metadata.insert("adapter.type".into(), json!("lora"));
-    metadata.insert("adapter.lora.alpha".into(), json!(lora.scale() * rank as f64));
-    Gguf::write(path, &metadata, tensors)
-}
-
 /// A whole weight as the file has it.
 fn in_file_layout(weight: Tensor, layout: &Layout) -> Result<Tensor> {
     let weight = in_file_order(weight, layout.order.as_ref())?;
@@ -133,7 +112,7 @@ fn in_file_layout(weight: Tensor, layout: &Layout) -> Result<Tensor> {
             let values = weight.to_vec()?.into_iter().map(|x| conversion.gain * (conversion.to_file)(x));
             Tensor::new(Vec::from_iter(values), weight.device())
         }
-        None if layout.is_transposed && weight.rank() == 2 => weight.t(),
+        None if layout.is_transposed && weight.rank() >= 2 => weight.transpose(-1, -2),
         None => Ok(weight),
     }
 }

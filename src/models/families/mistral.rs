@@ -1,6 +1,6 @@
 //! Mistral: Llama with sliding-window attention.
 
-use super::descriptor::Family;
+use super::descriptor::{Family, Multimodal};
 use super::gguf::{GgufFamily, Layout};
 use super::llama;
 use super::parts::{Activation, BlockConfig, CommonConfig, Defaults, LayerType, Names, TransformerConfig};
@@ -10,7 +10,7 @@ use crate::io::Config;
 pub const FAMILY: Family = Family {
     model_type: "mistral",
     build: |config, start| MistralConfig::read(config)?.model()?.build(start),
-    multimodal: None,
+    multimodal: Some(Multimodal { model_type: "mistral3", other_parts: &["vision_tower.", "multi_modal_projector."], is_loaded_whole: true }),
     gguf: GgufFamily {
         layout: |tensor, config| Ok(Layout::with_interleaved_rope(tensor, MistralConfig::read(config)?.common.heads)),
         ..GgufFamily::plain("llama", |writer| llama::write_gguf(writer, &MistralConfig::read(writer.config)?.model()?))
@@ -19,7 +19,7 @@ pub const FAMILY: Family = Family {
 
 const NAMES: Names = Names { family: "Mistral", class: "MistralForCausalLM", usual_eos: Some(2) };
 
-const DEFAULTS: Defaults = Defaults {
+pub const DEFAULTS: Defaults = Defaults {
     intermediate_size: 14_336,
     num_key_value_heads: Some(8),
     max_position_embeddings: 131_072,

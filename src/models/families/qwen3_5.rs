@@ -1,4 +1,5 @@
-//! Qwen3.5: a hybrid, with three layers of Gated DeltaNet to each of gated attention.
+//! Qwen3.5: a hybrid, with three layers of Gated DeltaNet to each of gated attention. Its sparse models have a mixture of
+//! experts in every block, beside a shared one.
 
 use serde_json::json;
 
@@ -7,22 +8,35 @@ use super::gguf::{
     Conversion, GgufFamily, Layout, MetadataReader, MetadataWriter, Order, TensorInfo, TensorName, TensorNames,
 };
 use super::parts::{
-    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, DeltaNetConfig, LayerType, MixerConfig, Names,
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, DeltaNetConfig, ExpertKind, ExpertsConfig, FeedForwardConfig, LayerType, MixerConfig, MixtureConfig, MlpConfig, Names,
     TransformerConfig,
 };
+use super::qwen3_moe::{EXPERT_KEYS, MIXTURE_NAMES};
 use crate::Result;
 use crate::io::Config;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_text",
-    build: |config, start| Qwen35Config::read(config)?.model()?.build(start),
+    build: |config, start| Qwen35Config::dense(config)?.model()?.build(start),
     // `mtp` is the head for multi-token prediction.
     multimodal: Some(Multimodal { model_type: "qwen3_5", other_parts: &["visual.", "mtp."], is_loaded_whole: false }),
     gguf: GgufFamily {
         read: read_gguf,
         names: TensorNames { in_blocks: &[BLOCK_TENSORS, TensorNames::LLAMA_BLOCK], ..TensorNames::LLAMA },
         layout,
-        ..GgufFamily::plain("qwen35", write_gguf)
+        ..GgufFamily::plain("qwen35", |writer| write_gguf(writer, &Qwen35Config::dense(writer.config)?))
+    },
+};
+
+pub const MIXTURE: Family = Family {
+    model_type: "qwen3_5_moe_text",
+    build: |config, start| Qwen35Config::sparse(config)?.model()?.build(start),
+    multimodal: Some(Multimodal { model_type: "qwen3_5_moe", other_parts: &["visual.", "mtp."], is_loaded_whole: false }),
+    gguf: GgufFamily {
+        read: read_sparse_gguf,
+        names: TensorNames { in_blocks: &[BLOCK_TENSORS, TensorNames::EXPERTS, TensorNames::LLAMA_BLOCK], ..TensorNames::LLAMA },
+        layout,
+        ..GgufFamily::plain("qwen35moe", |writer| write_gguf(writer, &Qwen35Config::sparse(writer.config)?))
     },
 };
 
@@ -38,23 +52,38 @@ const DEFAULTS: Defaults = Defaults {
     ..Defaults::LLAMA
 };
 
+pub const SPARSE_DEFAULTS: Defaults = Defaults { hidden_size: 2048, num_hidden_layers: 40, num_key_value_heads: Some(2), ..DEFAULTS };
+
 struct Qwen35Config {
+    names: Names,
     common: CommonConfig,
+    feed_forward: FeedForwardConfig,
     attention_bias: bool,
     layer_types: Vec<LayerType>,
     delta_net: DeltaNetConfig,
 }
 
 impl Qwen35Config {
-    fn read(config: &Config) -> Result<Self> {
+    fn dense(config: &Config) -> Result<Self> {
+        Self::read(config, &DEFAULTS)
+    }
+
+    fn sparse(config: &Config) -> Result<Self> {
+        let names = Names { class: "Qwen3_5MoeForCausalLM", ..NAMES };
+        Ok(Self { names, feed_forward: read_mixture(config, [256, 8])?.into(), ..Self::read(config, &SPARSE_DEFAULTS)? })
+    }
+
+    fn read(config: &Config, defaults: &Defaults) -> Result<Self> {
         config.only("hidden_act", &[json!("silu"), json!("swish")])?;
-        let mut common = CommonConfig::read(config, &DEFAULTS)?;
+        let mut common = CommonConfig::read(config, defaults)?;
         common.norm.is_zero_centred = true;
         common.rope.allows_partial_rotation = true;
         common.rope.partial_rotary_factor = config.get_or("partial_rotary_factor", Some(0.25))?;
         let interval = LayerType::read_interval(config, "full_attention_interval", 4)?;
         let usual = LayerType::Linear.with_full_every(interval, common.num_hidden_layers);
         Ok(Self {
+            names: NAMES,
+            feed_forward: common.mlp(Activation::Silu).into(),
             common,
             attention_bias: config.flag("attention_bias")?,
             layer_types: LayerType::read(config, usual, Some(LayerType::Linear))?,
@@ -71,13 +100,30 @@ impl Qwen35Config {
                 let llamas = self.common.attention(None)?.with_bias(self.attention_bias);
                 MixerConfig::Attention(AttentionConfig { has_qk_norm: true, has_output_gate: true, ..llamas })
             };
-            blocks.push(BlockConfig::with_mixer(mixer, self.common.mlp(Activation::Silu)));
+            blocks.push(BlockConfig::with_mixer(mixer, self.feed_forward));
         }
-        Ok(TransformerConfig { outgrows_f16: true, ..TransformerConfig::new(NAMES, &self.common, blocks) })
+        Ok(TransformerConfig { outgrows_f16: true, ..TransformerConfig::new(self.names, &self.common, blocks) })
     }
 }
 
-fn read_delta_net(config: &Config) -> Result<DeltaNetConfig> {
+/// With these defaults for the number of experts, and for how many a token goes to.
+pub fn read_mixture(config: &Config, [count, top_k]: [usize; 2]) -> Result<MixtureConfig> {
+    let experts = ExpertsConfig {
+        count: config.size_or("num_experts", count)?,
+        top_k: config.size_or("num_experts_per_tok", top_k)?,
+        intermediate_size: config.size_or("moe_intermediate_size", 512)?,
+        kind: ExpertKind::Gated(Activation::Silu),
+    };
+    let intermediate_size = config.size_or("shared_expert_intermediate_size", 512)?;
+    Ok(MixtureConfig {
+        names: MIXTURE_NAMES,
+        experts: experts.checked(config)?,
+        renormalises: true,
+        shared_expert: Some(MlpConfig { intermediate_size, activation: Activation::Silu, has_bias: false, is_fused: false }),
+    })
+}
+
+pub fn read_delta_net(config: &Config) -> Result<DeltaNetConfig> {
     let small = |name: &str, default: usize| match config.size_or(name, default)? {
         size @ ..=4096 => Ok(size),
         size => Err(config.error(format_args!("{name} is {size}, and at most 4096 is supported"))),
@@ -149,9 +195,17 @@ fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
     Ok(())
 }
 
-fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
-    let config = Qwen35Config::read(writer.config)?;
+pub fn read_sparse_gguf(reader: &mut MetadataReader) -> Result<()> {
+    read_gguf(reader)?;
+    reader.copy("expert_shared_feed_forward_length", "shared_expert_intermediate_size")?;
+    reader.experts(EXPERT_KEYS)
+}
+
+fn write_gguf(writer: &mut MetadataWriter, config: &Qwen35Config) -> Result<()> {
     let model = config.model()?;
+    if model.blocks[0].mixture().is_some() {
+        writer.mixtures(&model)?;
+    }
     let rope = writer.all_but_rope_scaling(&model, Activation::Silu)?;
     writer.refuse_biases(&model)?;
     writer.set("full_attention_interval", writer.full_attention_interval(&model)?);
@@ -179,7 +233,8 @@ fn layout(tensor: TensorInfo, config: &Config) -> Result<Layout> {
         "ssm_norm" => None,
         _ => kind.ends_with("norm").then_some(Conversion::ZERO_CENTRED_NORM),
     };
-    Ok(Layout { order, conversion, is_squeezed: kind == "ssm_conv1d", ..Layout::default() })
+    let is_squeezed = kind == "ssm_conv1d" || (kind == "ffn_gate_inp_shexp" && rows > 1);
+    Ok(Layout { order, conversion, is_squeezed, ..Layout::default() })
 }
 
 /// The last `tail` of an axis's `len` places are value heads. `transformers` has those of one key head together, and

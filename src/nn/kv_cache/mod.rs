@@ -8,6 +8,7 @@ use crate::autograd::Transaction;
 use crate::error::ensure;
 use crate::tensor::call::op;
 use crate::tensor::fast::append::appended;
+use crate::tensor::grouped::decoding;
 use crate::{AttentionOptions, Error, Param, Result, Tensor, eval, no_grad};
 use rows::Rows;
 
@@ -130,7 +131,8 @@ impl KvCache {
     }
 
     /// Runs `pass`, in which each layer calls [`attend`](Self::attend) for `count` more tokens, and starts its work.
-    /// It records no gradient. After an error the cache is as it was.
+    /// It records no gradient, and experts that are [kept on the host](Param::keep_on_host) run on the CPU. After an error the
+    /// cache is as it was.
     pub fn extend(&mut self, count: usize, pass: impl FnOnce(&mut Self) -> Result<Tensor>) -> Result<Tensor> {
         self.extend_and_read(count, |cache| {
             let result = pass(cache)?;
@@ -150,7 +152,7 @@ impl KvCache {
         }
         let states = self.states.clone();
         // A state that the result does not read would otherwise keep the pass's activations.
-        let outcome = no_grad(|| pass(self)).and_then(|result| eval(self.states.values().flatten()).map(|()| result));
+        let outcome = no_grad(|| decoding(|| pass(self))).and_then(|result| eval(self.states.values().flatten()).map(|()| result));
         if outcome.is_err() {
             self.states = states;
         }

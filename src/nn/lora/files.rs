@@ -6,17 +6,21 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::info::{self, CONFIG_FILE, FINGERPRINT_KEY, PREFIX, WEIGHTS_FILE};
-use super::{AdapterInfo, Lora, LoraOptions};
+use super::patterns::{expert_names, own_setting, renamed};
+use super::{AdapterInfo, Lora, LoraOptions, NewAdapter, adaptable_sites, no_such_layer};
+use crate::error::ensure;
 use crate::io::{self, Config};
-use crate::nn::{Module, Visitor};
+use crate::nn::adapter::Site;
+use crate::nn::{Module, Visitor, Weights};
 use crate::{Error, Param, Result};
 
 /// The settings that are read, or that cannot change what the adapters compute. The weights' names say which layers
 /// have one. `peft` keeps gaining variants, so any other setting must be off.
-const KNOWN_SETTINGS: &str = "auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config \
+const KNOWN_SETTINGS: &str = "alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config \
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha \
     lora_dropout megatron_core modules_to_save modules_to_tie \
-    peft_type peft_version qalora_group_size r revision runtime_config target_modules task_type use_rslora";
+    peft_type peft_version qalora_group_size r rank_pattern revision runtime_config target_modules target_parameters \
+    task_type use_rslora";
 
 /// The model that adapters are saved for.
 #[derive(Clone, Debug, Default)]
@@ -47,21 +51,16 @@ impl Lora {
     ) -> Result<Self> {
         let path = folder.as_ref().join(WEIGHTS_FILE);
         let config = Config::load(folder.as_ref().join(CONFIG_FILE))?;
-        let options = options(&config)?;
         let weights = info::weights(folder.as_ref())?.renamed(rename)?;
-        let a_matrices =
-            weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
-        let (layers, shapes): (Vec<&str>, Vec<&[usize]>) = a_matrices.unzip();
-        if layers.is_empty() || shapes.iter().any(|shape| shape.first() != Some(&options.rank)) {
-            return Err(Error::file(&path, format_args!("these are not adapters of rank {}", options.rank)));
-        }
-        let layers: Vec<&str> = layers.iter().map(|name| name.trim_end_matches('.')).collect();
-        let mut lora = Self::new(model, options.targets(layers.iter().copied())).map_err(|error| match error {
+        let info = AdapterInfo::read(folder)?;
+        let as_file_error = |error| match error {
             Error::Invalid { message, .. } => Error::file(&path, message),
             other => other,
-        })?;
-        // Targets match by suffix, so one layer's full name may have matched another layer too.
-        lora.layers.retain(|(site, _)| layers.contains(&&*site.name));
+        };
+        let sites = adaptable_sites(model).map_err(as_file_error)?;
+        let experts = expert_names(sites.iter().filter(|site| info.targets_parameter(&site.name)));
+        let weights = weights.renamed(|name| Some(renamed(name, experts.iter().map(|[ours, theirs]| [theirs, ours]))))?;
+        let mut lora = Self::for_weights(&weights, &config, sites).map_err(as_file_error)?;
         let mut base_weights: BTreeMap<String, Param> = model.named_parameters().into_iter().collect();
         // A layer whose weight is tied has it under the other layer's name.
         base_weights
@@ -71,11 +70,39 @@ impl Lora {
             Some((name.to_owned(), weight.clone()))
         };
         lora.carried = weights.shapes().filter_map(carried).collect();
-        lora.info = AdapterInfo::read(folder)?;
+        lora.info = info;
         weights.load_into(&lora)?;
         lora.set_training(false);
         lora.install(model);
         Ok(lora)
+    }
+
+    /// Adapters that have yet to load those `weights`.
+    fn for_weights(weights: &Weights, config: &Config, mut sites: Vec<Site>) -> Result<Self> {
+        let mut options = options(config)?;
+        let a_matrices = weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
+        let shapes = BTreeMap::from_iter(a_matrices.map(|(name, shape)| (name.trim_end_matches('.'), shape)));
+        ensure!(!shapes.is_empty(), "these are not adapters of rank {}", options.rank);
+        for name in shapes.keys() {
+            ensure!(sites.iter().any(|site| site.name == *name), "{}", no_such_layer(name, &sites));
+        }
+        sites.retain(|site| shapes.contains_key(&*site.name));
+        options.targets = sites.iter().filter(|site| site.experts().is_none()).map(|site| site.name.clone()).collect();
+        // Rank-stabilised adapters are scaled by `alpha / √rank`.
+        let is_stabilised = config.flag("use_rslora")?;
+        let scale_of = |alpha: f64, rank: usize| alpha / if is_stabilised { (rank as f64).sqrt() } else { rank as f64 };
+        let mut layers = Vec::new();
+        for site in sites {
+            let rank = own_setting(config, "rank_pattern", &site)?.map_or(options.rank, |rank| rank as usize);
+            let alpha = own_setting(config, "alpha_pattern", &site)?.unwrap_or(options.alpha);
+            let all_ranks = rank.saturating_mul(site.experts().unwrap_or(1));
+            ensure!(shapes[&*site.name].first() == Some(&all_ranks), "these are not adapters of rank {rank}");
+            layers.push(NewAdapter { site, rank, scale: scale_of(alpha, rank) });
+        }
+        if is_stabilised {
+            options.alpha *= (options.rank as f64).sqrt();
+        }
+        Self::of(layers, options)
     }
 
     /// Logs a warning if the adapters' files name a base model other than `model`, which is a hub name or a folder, and have
@@ -108,14 +135,23 @@ impl Lora {
             let Some([model_prefix, file_prefix]) = nesting else { return name.to_owned() };
             name.strip_prefix(model_prefix).map_or(name.to_owned(), |rest| format!("{file_prefix}{rest}"))
         };
-        let weights = self.state_dict().into_iter().map(|(name, value)| (format!("{PREFIX}{}", rename(&name)), value));
+        let experts = expert_names(self.layers.iter().map(|(site, _)| site));
+        let in_peft = |name: &str| format!("{PREFIX}{}", rename(&renamed(name, experts.iter().map(<[_; 2]>::each_ref))));
+        let weights = self.state_dict().into_iter().map(|(name, value)| (in_peft(&name), value));
         let mut metadata = BTreeMap::from([("format".into(), "pt".into())]);
         metadata.extend(fingerprint.map(|fingerprint| (FINGERPRINT_KEY.into(), fingerprint)));
         io::save_safetensors_with_metadata(io::path_to_write(&folder, WEIGHTS_FILE)?, &weights.collect(), &metadata)?;
-        let LoraOptions { rank, alpha, dropout, targets } = &self.options;
+        let LoraOptions { rank, alpha, dropout, targets, .. } = &self.options;
+        // To `peft`, experts and most routers are parameters, and no modules.
+        let as_parameter = |site: &Site| match site.experts() {
+            Some(_) => Some(site.name.clone()),
+            None => Some(format!("{}.weight", site.name)).filter(|name| self.info.targets_parameter(name)),
+        };
+        let sites = || self.layers.iter().map(|(site, _)| site);
+        let parameters = Vec::from_iter(sites().filter_map(as_parameter).map(|name| rename(&name)));
         // Full names are needed, since the larger model's other parts may have layers with the same suffixes.
-        let targets = if nesting.is_some() {
-            self.layers.iter().map(|(site, _)| rename(&site.name)).collect()
+        let targets = if nesting.is_some() || !parameters.is_empty() {
+            sites().filter(|site| as_parameter(site).is_none()).map(|site| rename(&site.name)).collect()
         } else {
             targets.clone()
         };
@@ -131,6 +167,17 @@ impl Lora {
             "bias": "none",
             "inference_mode": true,
         });
+        if !parameters.is_empty() {
+            config["target_parameters"] = json!(parameters);
+        }
+        for (site, adapter) in &self.layers {
+            let own_rank = adapter.down.shape()[0] / site.experts().unwrap_or(1);
+            if own_rank != *rank || (adapter.scale - self.scale()).abs() > 1e-12 * self.scale().abs() {
+                let name = rename(&as_parameter(site).unwrap_or(site.name.clone()));
+                config["rank_pattern"][&name] = json!(own_rank);
+                config["alpha_pattern"][&name] = json!(adapter.scale * own_rank as f64);
+            }
+        }
         if !self.info.modules_to_save.is_empty() {
             config["modules_to_save"] = json!(self.info.modules_to_save);
         }
@@ -156,7 +203,5 @@ fn options(config: &Config) -> Result<LoraOptions> {
     }
     let rank: usize = config.get("r")?.unwrap_or(8);
     let alpha: f64 = config.get("lora_alpha")?.unwrap_or(8.0);
-    // Rank-stabilised adapters are scaled by `alpha / √rank`.
-    let alpha = if config.flag("use_rslora")? { alpha * (rank as f64).sqrt() } else { alpha };
     Ok(LoraOptions::new(rank).alpha(alpha).dropout(config.get("lora_dropout")?.unwrap_or(0.0)))
 }

@@ -26,6 +26,8 @@ pub struct AdapterInfo {
     pub base_fingerprint: Option<String>,
     /// The modules that were trained whole, and replace the base model's.
     pub modules_to_save: Vec<String>,
+    /// The parameters that are adapted though they are in no linear layer of `transformers`, such as experts.
+    pub target_parameters: Vec<String>,
     /// Whether tied weights stay so though they are among those: `peft`'s `ensure_weight_tying`.
     pub keeps_ties: bool,
     /// The shape of each tensor, by its name.
@@ -41,10 +43,15 @@ impl AdapterInfo {
             base_model: text("base_model_name_or_path")?,
             revision: text("revision")?,
             modules_to_save: config.get("modules_to_save")?.unwrap_or_default(),
+            target_parameters: config.get("target_parameters")?.unwrap_or_default(),
             shapes: weights(folder.as_ref())?.shapes().map(|(name, shape)| (name.into(), shape.into())).collect(),
             keeps_ties: config.flag("ensure_weight_tying")?,
             base_fingerprint: pieces::metadata(&folder.as_ref().join(WEIGHTS_FILE), FINGERPRINT_KEY)?,
         })
+    }
+
+    pub(super) fn targets_parameter(&self, name: &str) -> bool {
+        self.target_parameters.iter().any(|target| super::patterns::is_targeted(name, target))
     }
 
     /// Whether the parameter of this dotted name is within one of the [`modules_to_save`](Self::modules_to_save).

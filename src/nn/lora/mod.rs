@@ -2,6 +2,7 @@
 
 mod files;
 mod info;
+mod patterns;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -26,13 +27,14 @@ pub struct LoraOptions {
     alpha: f64,
     dropout: f64,
     targets: Vec<String>,
+    expert_rank: Option<usize>,
 }
 
 impl LoraOptions {
     /// Adapters of `rank` on every linear layer but `lm_head` and those that are
     /// [adapted only if named](super::Linear::adapted_only_if_named), with an alpha of twice the rank.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: Self::default_alpha(rank), dropout: 0.0, targets: Vec::new() }
+        Self { rank, alpha: Self::default_alpha(rank), dropout: 0.0, targets: Vec::new(), expert_rank: None }
     }
 
     /// Twice the rank.
@@ -53,6 +55,11 @@ impl LoraOptions {
     /// Adapts only the layers whose dotted names end in one of these, such as `q_proj` or `mlp.c_proj`.
     pub fn targets(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { targets: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Also gives each routed expert adapters of this `rank`, with the same scale as the others. They take no dropout.
+    pub fn expert_rank(self, rank: usize) -> Self {
+        Self { expert_rank: Some(rank), ..self }
     }
 }
 
@@ -80,6 +87,32 @@ pub struct Lora {
     info: AdapterInfo,
 }
 
+/// An adapter that is yet to be made.
+struct NewAdapter {
+    site: Site,
+    rank: usize,
+    scale: f64,
+}
+
+fn adaptable_sites(model: &(impl Module + ?Sized)) -> Result<Vec<Site>> {
+    ensure!(!Lora::is_attached_to(model), "the model has adapters already; merge them first");
+    let Visitor { params, mut sites, .. } = Visitor::over(model);
+    ensure!(!sites.is_empty(), "the model has no linear layers");
+    for site in &mut sites {
+        site.is_tied = params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));
+    }
+    Ok(sites)
+}
+
+fn suffix(site: &Site) -> String {
+    site.name.rsplit('.').next().unwrap_or_default().to_owned()
+}
+
+fn no_such_layer(name: &str, sites: &[Site]) -> String {
+    let suffixes = BTreeSet::from_iter(sites.iter().map(suffix));
+    format!("no linear layer is named {name}; the model has {}", Vec::from_iter(suffixes).join(", "))
+}
+
 impl Lora {
     /// Freezes `model`, and gives its [`Linear`](super::Linear) layers LoRA adapters whose output is zero at first.
     #[track_caller]
@@ -96,42 +129,48 @@ impl Lora {
 
     /// Creates the adapters, without installing them in the model.
     fn new(model: &(impl Module + ?Sized), mut options: LoraOptions) -> Result<Self> {
-        let LoraOptions { rank, alpha, dropout, .. } = options;
-        ensure!(rank > 0 && alpha.is_finite(), "the rank must be 1 or more and alpha finite, not {rank} and {alpha}");
-        ensure!((0.0..=1.0).contains(&dropout), "dropout {dropout} is not between 0 and 1");
-        ensure!(!Self::is_attached_to(model), "the model has adapters already; merge them first");
-        let Visitor { params, mut sites, .. } = Visitor::over(model);
-        ensure!(!sites.is_empty(), "the model has no linear layers");
-        let suffix = |site: &Site| site.name.rsplit('.').next().unwrap_or_default().to_owned();
-        let suffixes: BTreeSet<String> = sites.iter().map(suffix).collect();
+        let (experts, mut sites): (Vec<_>, Vec<_>) = adaptable_sites(model)?.into_iter().partition(|site| site.experts().is_some());
         if options.targets.is_empty() {
             let usual = sites.iter().filter(|site| !site.slot.only_if_named && !site.is_named(OUTPUT_LAYER));
             options.targets = usual.map(suffix).collect::<BTreeSet<_>>().into_iter().collect();
         }
         for target in &options.targets {
-            let found = sites.iter().any(|site| site.is_named(target));
-            ensure!(found, "no linear layer is named {target}; the model has {}", Vec::from_iter(suffixes).join(", "));
+            ensure!(sites.iter().any(|site| site.is_named(target)), "{}", no_such_layer(target, &sites));
         }
+        sites.retain(|site| options.targets.iter().any(|target| site.is_named(target)));
+        let scale = options.alpha / options.rank as f64;
+        let mut layers = Vec::from_iter(sites.into_iter().map(|site| NewAdapter { site, rank: options.rank, scale }));
+        if let Some(rank) = options.expert_rank {
+            ensure!(!experts.is_empty(), "the model has no routed experts to adapt");
+            layers.extend(experts.into_iter().map(|site| NewAdapter { site, rank, scale }));
+        }
+        ensure!(!layers.is_empty(), "the model has no linear layers that are adapted by default");
+        Self::of(layers, options)
+    }
+
+    fn of(mut layers: Vec<NewAdapter>, options: LoraOptions) -> Result<Self> {
+        let LoraOptions { alpha, dropout, .. } = options;
+        ensure!((0.0..=1.0).contains(&dropout), "dropout {dropout} is not between 0 and 1");
         // A layer that is used in two places is listed twice.
         let mut seen = BTreeSet::new();
-        sites.retain(|site| options.targets.iter().any(|target| site.is_named(target)));
-        sites.retain(|site| seen.insert(Arc::as_ptr(&site.slot.adapter)));
-        let adapt = |mut site: Site| {
-            let weight = site.weight.clone();
-            let output_axis = usize::from(site.slot.is_transposed);
-            let outputs = weight.shape()[output_axis];
-            let inputs = weight.shape()[1 - output_axis];
-            site.is_tied =
-                params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));
-            let down = default_weights(&[rank, inputs], inputs, weight.device())?;
+        layers.retain(|layer| seen.insert(Arc::as_ptr(&layer.site.slot.adapter)));
+        let adapt = |NewAdapter { site, rank, scale }| {
+            ensure!(rank > 0 && scale.is_finite(), "the rank must be 1 or more and alpha finite, not {rank} and {alpha}");
+            ensure!(dropout == 0.0 || site.experts().is_none(), "the adapters of routed experts take no dropout");
+            let device = site.weight.device();
+            let matrix = &site.weight.shape()[usize::from(site.experts().is_some())..];
+            let outputs = matrix[usize::from(site.slot.is_transposed)];
+            let inputs = matrix[usize::from(!site.slot.is_transposed)];
+            let all_ranks = rank.saturating_mul(site.experts().unwrap_or(1));
+            let down = default_weights(&[all_ranks, inputs], inputs, device)?;
             // In a buffer, since a constant would give the first step plans of its own, and slow ones.
-            let zeros = Tensor::zeros([outputs, rank], weight.device())?.copy()?;
+            let zeros = Tensor::zeros([outputs, all_ranks], device)?.copy()?;
             zeros.eval()?;
             let up = Param::new(&zeros);
-            Ok((site, Arc::new(Adapter { down, up, scale: alpha / rank as f64, dropout, mode: Mode::default() })))
+            Ok((site, Arc::new(Adapter { down, up, scale, dropout, mode: Mode::default() })))
         };
         Ok(Self {
-            layers: sites.into_iter().map(adapt).collect::<Result<_>>()?,
+            layers: layers.into_iter().map(adapt).collect::<Result<_>>()?,
             options,
             carried: Vec::new(),
             info: AdapterInfo::default(),
@@ -178,6 +217,11 @@ impl Lora {
     /// What each adapter's output is multiplied by.
     pub fn scale(&self) -> f64 {
         self.options.alpha / self.options.rank as f64
+    }
+
+    /// The same for the layer of this dotted name. Loaded adapters may have a scale for each.
+    pub fn scale_of(&self, layer: &str) -> Option<f64> {
+        self.layers.iter().find(|(site, _)| site.name == layer).map(|(_, adapter)| adapter.scale)
     }
 
     /// Fails if an adapted layer shares its weight with another, which merging would change too.

@@ -47,7 +47,7 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
     let dtype = problem.queries.dtype();
     let Sizes { batch, kv_heads, queries, keys, width, out, .. } = sizes;
     let is_decoding = queries <= FEW_QUERIES && (problem.filled.is_some() || keys >= FEW_QUERIES * queries);
-    if !is_decoding || width.max(out) > MAX_WIDTH || problem.is_empty() {
+    if !is_decoding || width.max(out) > MAX_WIDTH || problem.is_empty() || problem.softcap.is_some() {
         return Ok(None);
     }
     let hardware = hardware(device);
@@ -59,7 +59,9 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
     launcher.matmul_flops(2.0 * (width + out) as f64 * problem.scores(), false);
 
     let groups = batch * kv_heads * (sizes.group() * queries).div_ceil(4);
+    let sinks = problem.sinks.as_ref().map(|sinks| sinks.whole()?.in_buffer()).transpose()?;
     let mut splits = 1;
+    let mut merges = false;
     if let Some(hardware) = hardware {
         let width = width.max(out).next_power_of_two().max(16);
         let threads = threads(hardware, width);
@@ -71,12 +73,16 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
         if threads < width / 4 || reach.div_ceil(splits * threads) * width + threads > hardware.can.loop_steps {
             return Ok(None);
         }
-        launcher.set("WIDTH", width).set("THREADS", threads).set("SPLITS", splits > 1).word("shares", splits);
+        // The merge adds the sinks.
+        merges = splits > 1 || sinks.is_some();
+        launcher.set("WIDTH", width).set("THREADS", threads).set("SPLITS", merges).word("shares", splits);
+    } else if let Some(sinks) = &sinks {
+        launcher.read("sinks", sinks, 1);
     }
-    let stored = if splits > 1 { DType::F32 } else { dtype };
+    let stored = if merges { DType::F32 } else { dtype };
     let rows = layout.len() / layout.shape[3];
     launcher.write("output", &[layout.len() * splits], stored, operands.piece)?;
-    if splits > 1 {
+    if merges {
         launcher.write("statistics", &[rows * splits * 2], DType::F32, 2)?;
     }
     let mut written = launcher.run(groups * splits)?;
@@ -85,7 +91,11 @@ pub fn attend(problem: &Problem) -> Result<Option<Tensor>> {
         launcher.read("partial", partial, 4).read("statistics", statistics, 2);
         launcher.write("output", &[layout.len()], dtype, 4)?;
         launcher.word("rows", rows).word("quads", layout.shape[3] / 4).word("shares", splits);
-        launcher.set("THREADS", MERGE_THREADS);
+        launcher.set("THREADS", MERGE_THREADS).set("HAS_SINKS", sinks.is_some());
+        if let Some(sinks) = &sinks {
+            let rows_per_head = (layout.strides[1] as usize / layout.shape[3]).max(1);
+            launcher.word("heads", sizes.heads).word("rows_per_head", rows_per_head).read("sinks", sinks, 1);
+        }
         written = launcher.run((layout.len() / 4).div_ceil(MERGE_THREADS))?;
     }
     written.map(|written| unpadded(&written[0], &layout, out)).transpose()
@@ -131,7 +141,7 @@ fn on_cpu(mut host: Host) {
     };
     let input = |name: &str| host.interface.bindings.iter().position(|binding| binding.name == name).map(input_at);
     let [queries, keys, values] = [0, 1, 2].map(input_at);
-    let [mask, bias, lengths] = ["mask", "bias", "lengths"].map(input);
+    let [mask, bias, lengths, sinks] = ["mask", "bias", "lengths", "sinks"].map(input);
     let [heads, group, query_len, out, filled] =
         ["heads", "group", "queries", "out", "filled"].map(|x| host.word(x) as usize);
     let [lead, window, seed_low, seed_high, threshold] =
@@ -167,9 +177,10 @@ fn on_cpu(mut host: Host) {
                             seen.push((key, dot(query_row, key_row(key)) * scale + added));
                         }
                     }
-                    let row_max = seen.iter().fold(f32::MIN, |row_max, &(_, score)| row_max.max(score));
+                    let sink = sinks.map_or(f32::NEG_INFINITY, |sinks| f32::from_bits(sinks.get([0, head, 0, 0])));
+                    let row_max = seen.iter().fold(sink.max(f32::MIN), |row_max, &(_, score)| row_max.max(score));
                     seen.iter_mut().for_each(|(_, score)| *score = exp(*score - row_max));
-                    let factor = gain / seen.iter().map(|&(_, weight)| weight).sum::<f32>();
+                    let factor = gain / (seen.iter().map(|&(_, weight)| weight).sum::<f32>() + exp(sink - row_max));
                     sums.fill(0.0);
                     let survives_dropout =
                         |key: usize| threshold == 0 || hash(key as i32, seed) & (UNIFORM_LEVELS - 1) >= threshold;

@@ -17,6 +17,7 @@ pub mod append;
 pub mod attention;
 pub mod convolution;
 pub mod decode;
+pub mod grouped;
 pub mod log_sum;
 pub mod max_pool;
 pub mod moments;

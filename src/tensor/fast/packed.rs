@@ -35,6 +35,7 @@ const ROWS: usize = 4;
 const MAX_BATCH: usize = 8;
 
 /// A slab of a quantised matrix's rows, on a device.
+#[derive(Clone, Copy)]
 pub struct Rows<'a> {
     pub format: Format,
     pub shape: [usize; 2],
@@ -69,7 +70,7 @@ impl Rows<'_> {
 
     /// `x · selfᵀ` in f32, if `x` has so few rows that dequantising the slab would cost more.
     pub fn matmul_few_rows(&self, x: &Tensor) -> Result<Option<Tensor>> {
-        let [rows, columns] = self.shape;
+        let [rows, _] = self.shape;
         let inputs = x.shape()[0];
         let hardware = hardware(x.device());
         let shares_rows = hardware.is_some_and(|hardware| hardware.policy.cheap_barriers);
@@ -80,8 +81,27 @@ impl Rows<'_> {
         if inputs == 0 || inputs > if shares_rows { max_batch } else { MAX_INPUTS } {
             return Ok(None);
         }
+        let (mut launcher, groups) = self.few_rows(x, [inputs, rows], inputs.next_power_of_two().min(max_batch))?;
+        launcher.write("result", &[inputs, rows], DType::F32, 1)?;
+        Ok(launcher.run(groups)?.map(|mut results| results.remove(0)))
+    }
+
+    /// The same for a stack of matrices from the `first` on, on a GPU. Each row of the f32 `result` whose index picks one of them is
+    /// replaced. A row of `x` may serve several.
+    pub fn matmul_picked(&self, x: &Tensor, indices: &Tensor, first: usize, result: &Tensor) -> Result<Option<Tensor>> {
+        let [inputs, height] = result.dims()?;
+        let (mut launcher, groups) = self.few_rows(x, [inputs, height], 1)?;
+        launcher.set("GROUPED", true).word("first_matrix", first).word("repeats", inputs / x.shape()[0]);
+        launcher.moves_only(self.format.bytes(inputs * height * self.shape[1]) as u64);
+        launcher.read("indices", &indices.whole()?.in_buffer()?, 1).overwrite("result", result, 1)?;
+        Ok(launcher.run(groups)?.map(|mut results| results.remove(0)))
+    }
+
+    /// A launch that lacks only its result, `[inputs, height]`, and its number of workgroups.
+    fn few_rows(&self, x: &Tensor, [inputs, height]: [usize; 2], batch: usize) -> Result<(Launcher, usize)> {
+        let columns = self.shape[1];
+        let shares_rows = hardware(x.device()).is_some_and(|hardware| hardware.policy.cheap_barriers);
         let team = if shares_rows { (columns / RUN).next_power_of_two().min(THREADS / 2) } else { 1 };
-        let batch = inputs.next_power_of_two().min(max_batch);
         let mut launcher = self.launcher(&FEW_ROWS);
         // If each dequantised weight is rounded to 16 bits, the scale cannot be applied once to a run's sum.
         let scales_sums = self.format.is_quantized() && rounding(self.format) == "none";
@@ -89,16 +109,21 @@ impl Rows<'_> {
         let team_rows = if shares_rows { (ROWS / batch).max(1) } else { ROWS };
         launcher.set("TEAM", team).set("ROWS", team_rows).set("BATCH", batch).set("SCALES_SUMS", scales_sums);
         launcher.word("inputs", inputs).word("batches", inputs.div_ceil(batch)).word("row_runs", columns / RUN);
-        launcher.read("x", &x.whole()?.in_buffer()?, 4).write("result", &[inputs, rows], DType::F32, 1)?;
-        launcher.matmul_flops(2.0 * (inputs * rows) as f64 * columns as f64, false);
-        let groups = rows.div_ceil(THREADS / team * team_rows) * inputs.div_ceil(batch);
-        Ok(launcher.run(groups)?.map(|mut results| results.remove(0)))
+        launcher.word("height", height).read("x", &x.whole()?.in_buffer()?, 4);
+        launcher.matmul_flops(2.0 * (inputs * height) as f64 * columns as f64, false);
+        Ok((launcher, height.div_ceil(THREADS / team * team_rows) * inputs.div_ceil(batch)))
     }
 
     fn launcher(&self, family: &'static HandWritten) -> Launcher {
-        let [rows, columns] = self.shape;
         let mut launcher = Launcher::new(family, self.words.device());
         launcher.set("THREADS", THREADS);
+        self.bind(&mut launcher, 4);
+        launcher
+    }
+
+    /// Gives a launch its first input: this `slab`, in items of `pack` words.
+    pub(super) fn bind(&self, launcher: &mut Launcher, pack: usize) {
+        let [rows, columns] = self.shape;
         for (name, setting) in format_settings(self.format) {
             launcher.set(name, setting);
         }
@@ -106,12 +131,11 @@ impl Rows<'_> {
             launcher.word(name, word);
         }
         launcher.word("rows", rows).word("columns", columns).word("stored_as", self.format as usize);
-        launcher.read("slab", self.words, 4);
-        launcher
+        launcher.set("SLAB_IN_WORDS", pack == 1).read("slab", self.words, pack);
     }
 }
 
-fn slab_of<'a>(host: &Host<'a>) -> (Slab<'a>, [usize; 2]) {
+pub(super) fn slab_of<'a>(host: &Host<'a>) -> (Slab<'a>, [usize; 2]) {
     let [rows, columns, format] = ["rows", "columns", "stored_as"].map(|name| host.word(name) as usize);
     let (words, _) = host.inputs[0];
     (Slab::new(SPECS[format].format, words, rows * columns), [rows, columns])

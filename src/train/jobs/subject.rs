@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::adapters::LoraSettings;
 use crate::Format;
 use crate::data::{FinetuneMethod, Preparation, Validation};
-use crate::setting::{
+use crate::setting::{EXPERT_LORA, 
     ADAPTER, BETA, CONTEXT, FREEZE, METHOD, QUANTIZE, REWARD, SAMPLES, TEMPERATURE, TOKENS, TRAIN_EMBEDDINGS,
     VALIDATION,
 };
@@ -129,6 +129,8 @@ pub struct AdapterSpec {
     pub targets: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dropout: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expert_rank: Option<usize>,
     /// Whether the embedding and the LM head are trained beside them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub trains_embeddings: bool,
@@ -193,6 +195,7 @@ pub fn facts(record: &Record) -> Option<Vec<Fact>> {
                 facts.push(Fact::new(ADAPTER, adapters.start.as_deref().unwrap_or("none")));
                 facts.push(quantize_fact(adapters.quantize));
                 facts.push(Fact::new(TRAIN_EMBEDDINGS, adapters.trains_embeddings));
+                facts.push(Fact::new(EXPERT_LORA, adapters.expert_rank.map_or("none".into(), |rank| rank.to_string())));
             }
         }
     }
@@ -230,6 +233,7 @@ impl Subject {
                 tags.extend(adapters.as_ref().map(|_| "lora".into()));
                 let adapters = adapters.clone().unwrap_or_default();
                 settings.extend(adapters.trains_embeddings.then(|| (TRAIN_EMBEDDINGS.name().into(), json!(true))));
+                settings.insert(EXPERT_LORA.name().into(), json!(adapters.expert_rank));
                 (adapters.lora(), adapters.quantize)
             }
         };

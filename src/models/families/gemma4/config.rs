@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::super::gemma3;
 use super::super::parts::{
-    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, Heads, KvSource, LayerType, Names,
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, Heads, KvSource, LayerType, Names,
     TransformerConfig,
 };
 use crate::Result;
@@ -31,6 +31,7 @@ pub struct Gemma4Config {
     pub sliding_window: Option<usize>,
     use_double_wide_mlp: bool,
     pub per_layer_inputs: Option<PerLayerInputs>,
+    pub experts: Option<ExpertsConfig>,
     pub layers: Vec<LayerConfig>,
 }
 
@@ -72,12 +73,13 @@ impl Gemma4Config {
             sliding_window,
             use_double_wide_mlp: config.flag("use_double_wide_mlp")?,
             per_layer_inputs: if is_unified { None } else { read_per_layer_inputs(config)? },
+            experts: if is_unified { None } else { read_experts(config)? },
             layers: read_layers(config, &common, sliding_window)?,
             common,
         })
     }
 
-    /// All but the per-layer embeddings and the layers' scalars.
+    /// All but the per-layer embeddings, the experts and the layers' scalars.
     pub fn model(&self) -> Result<TransformerConfig> {
         let mut blocks = Vec::new();
         for layer in &self.layers {
@@ -110,6 +112,19 @@ fn read_per_layer_inputs(config: &Config) -> Result<Option<PerLayerInputs>> {
             Ok(Some(PerLayerInputs { vocab_size: config.size_or("vocab_size_per_layer_input", 262_144)?, hidden_size }))
         }
     }
+}
+
+fn read_experts(config: &Config) -> Result<Option<ExpertsConfig>> {
+    if !config.flag("enable_moe_block")? {
+        return Ok(None);
+    }
+    let experts = ExpertsConfig {
+        count: config.size("num_experts")?,
+        top_k: config.size("top_k_experts")?,
+        intermediate_size: config.size("moe_intermediate_size")?,
+        kind: ExpertKind::Gated(Activation::read(config, "hidden_activation", Activation::GeluTanh)?),
+    };
+    experts.checked(config).map(Some)
 }
 
 fn read_layers(config: &Config, common: &CommonConfig, window: Option<usize>) -> Result<Vec<LayerConfig>> {

@@ -26,6 +26,14 @@ const BLOCK_TENSORS: &[TensorName] = &[
     TensorName::new("proj", "per_layer_projection"),
     TensorName::new("post_norm", "post_per_layer_input_norm"),
     TensorName::new("layer_output_scale.weight", "layer_scalar"),
+    TensorName::new("ffn_gate_inp.scale", "router.scale"),
+    TensorName::new("ffn_down_exps.scale", "router.per_expert_scale"),
+    TensorName::new("ffn_gate_inp", "router.proj"),
+    TensorName::new("ffn_gate_up_exps.weight", "experts.gate_up_proj"),
+    TensorName::new("ffn_down_exps.weight", "experts.down_proj"),
+    TensorName::new("post_ffw_norm_1", "post_feedforward_layernorm_1"),
+    TensorName::new("pre_ffw_norm_2", "pre_feedforward_layernorm_2"),
+    TensorName::new("post_ffw_norm_2", "post_feedforward_layernorm_2"),
 ];
 
 const PER_LAYER_TENSORS: &[TensorName] = &[
@@ -48,6 +56,8 @@ fn read(reader: &mut MetadataReader) -> Result<()> {
     reader.copy("final_logit_softcapping", "final_logit_softcapping")?;
     reader.copy("attention.shared_kv_layers", "num_kv_shared_layers")?;
     reader.copy("embedding_length_per_layer_input", "hidden_size_per_layer_input")?;
+    reader.experts(["num_experts", "top_k_experts", "moe_intermediate_size"])?;
+    reader.config.set("enable_moe_block", reader.has_tensor("blk.0.ffn_gate_inp.weight"));
     for name in GLOBAL_HEAD_DIM {
         reader.copy(name, "global_head_dim")?;
     }
@@ -100,7 +110,10 @@ fn write(writer: &mut MetadataWriter, variant: Variant) -> Result<()> {
     writer.set("final_logit_softcapping", config.final_logit_softcapping);
     writer.set("attention.shared_kv_layers", layers.iter().filter(|layer| layer.shares_kv()).count());
     writer.set("embedding_length_per_layer_input", config.per_layer_inputs.map_or(0, |inputs| inputs.hidden_size));
-    writer.set("feed_forward_length", Vec::from_iter(model.blocks.iter().map(|block| block.mlp.intermediate_size)));
+    writer.set("feed_forward_length", Vec::from_iter(model.blocks.iter().filter_map(|block| Some(block.mlp()?.intermediate_size))));
+    if let Some(experts) = &config.experts {
+        writer.experts(experts);
+    }
     writer.set("attention.head_count_kv", Vec::from_iter(layers.iter().map(|layer| layer.heads.kv)));
     for (names, is_sliding) in [(GLOBAL_HEAD_DIM, false), (SLIDING_HEAD_DIM, true)] {
         let first = layers.iter().find(|layer| layer.window.is_some() == is_sliding).unwrap_or(&layers[0]);

@@ -1,8 +1,9 @@
 //! Gemma 4: Gemma 3 with wider global heads, a norm on the values, and in the small models per-layer embeddings and
-//! layers that share a KV cache.
+//! layers that share a KV cache. One has routed experts too.
 
 mod config;
 mod gguf;
+mod mixture;
 mod model;
 
 use super::descriptor::{Family, Multimodal};

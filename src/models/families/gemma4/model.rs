@@ -1,7 +1,8 @@
 //! What Gemma 4 adds to the shared decoder: per-layer embeddings, a scalar for each layer, and shared keys and values.
 
-use super::super::parts::{Activation, Block, KvSource, Pass, Precision, Transformer, TransformerConfig};
+use super::super::parts::{Activation, Block, KvSource, Pass, Precision, Transformer, TransformerConfig, is_exact_in_a_mixture};
 use super::config::{Gemma4Config, PerLayerInputs, Variant};
+use super::mixture::Gemma4Mixture;
 use crate::io::Config;
 use crate::models::{Blocks, Decoder, LayerByLayer, Outline, Packing, Start};
 use crate::nn::{Embedding, KvCache, Layer, Linear, Module, RmsNorm, Visitor, module};
@@ -28,6 +29,7 @@ module!(PerLayerEmbeddings { embed_tokens_per_layer, per_layer_model_projection,
 #[derive(Debug)]
 struct Gemma4Block {
     block: Block,
+    mixture: Option<Gemma4Mixture>,
     per_layer_gate: Option<PerLayerGate>,
     layer_scalar: Param,
 }
@@ -56,6 +58,7 @@ pub fn build(config: &Config, variant: Variant, start: Start) -> Result<Box<dyn 
     let new_block = |model: &TransformerConfig, layer: usize| {
         Ok(Gemma4Block {
             block: Block::new(&model.blocks[layer], layer, &model.common, start)?,
+            mixture: config.experts.map(|experts| Gemma4Mixture::new(&experts, &model.common, start)).transpose()?,
             per_layer_gate: config.per_layer_inputs.map(new_gate).transpose()?,
             layer_scalar: Param::buffer(&Tensor::ones([1], start.device)?),
         })
@@ -141,7 +144,7 @@ impl Decoder for Gemma4 {
     }
 
     fn finish_logits(&self, logits: Tensor) -> Result<Tensor> {
-        self.transformer.softcap(logits)
+        self.transformer.scale_and_cap(logits)
     }
 
     fn longrope_threshold(&self) -> Option<usize> {
@@ -150,6 +153,10 @@ impl Decoder for Gemma4 {
 
     fn outgrows_f16(&self) -> bool {
         self.transformer.config.outgrows_f16
+    }
+
+    fn is_never_quantized(&self, name: &str) -> bool {
+        is_exact_in_a_mixture(name)
     }
 
     /// Files keep the unused key and value projections of the layers that share another's.
@@ -165,7 +172,10 @@ impl Decoder for Gemma4 {
 impl Gemma4Block {
     /// All that follows attention.
     fn feed_forward(&self, x: &Tensor, own_input: Option<&Tensor>, pass: &Pass) -> Result<Tensor> {
-        let mut x = self.block.feed_forward(x, pass)?;
+        let mut x = self.block.feed_forward_and(x, pass, |dense| match &self.mixture {
+            Some(mixture) => mixture.add_to(&dense, x, pass.precision),
+            None => Ok(dense),
+        })?;
         if let Some((gate, own_input)) = self.per_layer_gate.as_ref().zip(own_input) {
             x = x.add(gate.forward(&x, own_input, pass.precision))?;
         }
@@ -189,6 +199,7 @@ impl Module for Gemma4 {
 impl Module for Gemma4Block {
     fn visit(&self, visitor: &mut Visitor) {
         self.block.visit(visitor);
+        self.mixture.visit(visitor);
         self.per_layer_gate.visit(visitor);
         visitor.child("layer_scalar", &self.layer_scalar);
     }

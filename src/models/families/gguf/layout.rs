@@ -7,6 +7,8 @@ pub struct TensorInfo<'a> {
     /// Its name in the file, without the block and the ending: `attn_q` for `blk.3.attn_q.weight`.
     pub kind: &'a str,
     pub is_in_a_block: bool,
+    /// Whether it has a matrix for each expert.
+    pub is_a_stack: bool,
     /// The sizes of its first and last axes.
     pub rows: usize,
     pub columns: usize,
@@ -18,22 +20,24 @@ impl<'a> TensorInfo<'a> {
         Self {
             kind: name.split('.').nth(if is_in_a_block { 2 } else { 0 }).unwrap_or_default(),
             is_in_a_block,
+            is_a_stack: shape.len() == 3 && name.ends_with("_exps.weight"),
             rows: shape.first().copied().unwrap_or(1),
             columns: shape.last().copied().unwrap_or(1),
         }
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Layout {
     pub order: Option<Order>,
     pub conversion: Option<Conversion>,
     pub is_transposed: bool,
-    /// Whether the file lacks a middle axis of size 1.
+    /// Whether the file lacks an axis of size 1 before the last.
     pub is_squeezed: bool,
 }
 
 /// For each index along an axis in `transformers`, the index in the file.
+#[derive(Clone)]
 pub struct Order {
     pub axis: usize,
     pub places: Vec<usize>,

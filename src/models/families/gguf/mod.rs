@@ -12,6 +12,7 @@ pub use writer::MetadataWriter;
 
 use crate::Result;
 use crate::io::Config;
+use crate::nn::Join;
 
 /// The tensors of what each RoPE frequency is divided by. LongRoPE has one for short texts and one for long ones.
 pub const ROPE_FACTORS: &str = "rope_freqs.weight";
@@ -32,6 +33,8 @@ pub struct GgufFamily {
     pub was_multimodal: fn(&Config) -> Result<bool>,
     /// The file's names for the layers whose LoRA adapters llama.cpp would ignore.
     pub ignores_lora_on: &'static [&'static str],
+    /// How `transformers` joins the rows of each expert's gate and up projection, which a file may have apart.
+    pub gate_and_up: Join,
 }
 
 impl GgufFamily {
@@ -45,6 +48,7 @@ impl GgufFamily {
             layout: |_, _| Ok(Layout::default()),
             was_multimodal: |_| Ok(false),
             ignores_lora_on: &[],
+            gate_and_up: Join::Concatenated(1),
         }
     }
 }

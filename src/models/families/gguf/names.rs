@@ -44,6 +44,16 @@ impl TensorNames {
         TensorName::new("ffn_norm", "pre_feedforward_layernorm"),
         TensorName::new("post_ffw_norm", "post_feedforward_layernorm"),
     ];
+    /// For a mixture that `transformers` calls `mlp`. The loader joins a file's gates and up projections first.
+    pub const EXPERTS: &[TensorName] = &[
+        TensorName::new("ffn_gate_inp", "mlp.gate"),
+        TensorName::new("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj"),
+        TensorName::new("ffn_down_exps.weight", "mlp.experts.down_proj"),
+        TensorName::new("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
+        TensorName::new("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
+        TensorName::new("ffn_up_shexp", "mlp.shared_expert.up_proj"),
+        TensorName::new("ffn_down_shexp", "mlp.shared_expert.down_proj"),
+    ];
     pub const LLAMA_OUTSIDE: &[TensorName] = &[
         TensorName::new("token_embd", "model.embed_tokens"),
         TensorName::new("output_norm", "model.norm"),

@@ -132,6 +132,13 @@ impl<'a> MetadataReader<'a> {
         Ok(())
     }
 
+    /// The number of experts, how many a token goes to, and their width, under these keys of the config.
+    pub fn experts(&mut self, [count, top_k, width]: [&str; 3]) -> Result<()> {
+        self.copy("expert_count", count)?;
+        self.copy("expert_used_count", top_k)?;
+        self.copy("expert_feed_forward_length", width)
+    }
+
     /// Ollama lists them for each layer, with 0 for one that has no attention.
     fn kv_heads(&mut self) -> Result<()> {
         const NAME: &str = "attention.head_count_kv";

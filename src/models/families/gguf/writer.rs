@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::super::parts::{Activation, BlockConfig, RopeConfig, RopeScaling, TransformerConfig};
+use super::super::parts::{Activation, BlockConfig, ExpertKind, ExpertsConfig, RopeConfig, RopeScaling, TransformerConfig};
 use crate::io::Config;
 use crate::{Error, Result};
 
@@ -38,7 +38,11 @@ impl<'a> MetadataWriter<'a> {
         model: &'m TransformerConfig,
         usual: Activation,
     ) -> Result<&'m RopeConfig> {
-        if model.blocks.iter().any(|block| block.mlp.activation != usual) {
+        let is_unusual = |block: &BlockConfig| {
+            let experts = block.mixture().map(|mixture| mixture.experts.kind);
+            block.mlp().is_some_and(|mlp| mlp.activation != usual) || matches!(experts, Some(ExpertKind::Gated(own)) if own != usual)
+        };
+        if model.blocks.iter().any(is_unusual) {
             return Err(self.refusal("another activation than the usual one"));
         }
         let layers = model.attention_layers();
@@ -68,6 +72,25 @@ impl<'a> MetadataWriter<'a> {
         self.rope_scaling(rope)
     }
 
+    pub fn experts(&mut self, experts: &ExpertsConfig) {
+        self.set("expert_count", experts.count);
+        self.set("expert_used_count", experts.top_k);
+        self.set("expert_feed_forward_length", experts.intermediate_size);
+    }
+
+    /// The keys of a model whose every layer is a mixture, as llama.cpp has it.
+    pub fn mixtures(&mut self, model: &TransformerConfig) -> Result<()> {
+        for block in &model.blocks {
+            let mixture = block.mixture().ok_or_else(|| self.refusal("dense layers among its mixtures"))?;
+            if !mixture.renormalises {
+                return Err(self.refusal("experts' weights that do not sum to 1"));
+            }
+            self.experts(&mixture.experts);
+            self.set("expert_shared_feed_forward_length", mixture.shared_expert.map(|mlp| mlp.intermediate_size));
+        }
+        Ok(())
+    }
+
     /// The scalings that every architecture has.
     pub fn rope_scaling(&mut self, rope: &RopeConfig) -> Result<()> {
         match rope.scaling {
@@ -76,14 +99,18 @@ impl<'a> MetadataWriter<'a> {
                 self.set("rope.scaling.type", "linear");
                 self.set("rope.scaling.factor", rope.factors[0]);
             }
-            RopeScaling::Yarn { factor, is_standard: true } => {
-                self.set("rope.scaling.type", "yarn");
-                self.set("rope.scaling.factor", factor);
-                self.set("rope.scaling.original_context_length", rope.original_context);
-            }
+            RopeScaling::Yarn { factor, is_standard: true, betas, .. } => self.yarn(rope, factor, betas),
             _ => return Err(self.refusal("these rotary positions")),
         }
         Ok(())
+    }
+
+    pub fn yarn(&mut self, rope: &RopeConfig, factor: f64, [beta_fast, beta_slow]: [f64; 2]) {
+        self.set("rope.scaling.type", "yarn");
+        self.set("rope.scaling.factor", factor);
+        self.set("rope.scaling.original_context_length", rope.original_context);
+        self.set("rope.scaling.yarn_beta_fast", beta_fast);
+        self.set("rope.scaling.yarn_beta_slow", beta_slow);
     }
 
     /// For an architecture that loads no biases where the config asks for them.
@@ -91,7 +118,7 @@ impl<'a> MetadataWriter<'a> {
         if model.attention_layers().any(|layer| layer.has_output_bias) {
             return Err(self.refusal("attention_bias"));
         }
-        if model.blocks.iter().any(|block| block.mlp.has_bias) {
+        if model.blocks.iter().any(|block| block.mlp().is_some_and(|mlp| mlp.has_bias)) {
             return Err(self.refusal("mlp_bias"));
         }
         Ok(())

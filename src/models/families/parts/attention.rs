@@ -7,7 +7,7 @@ use super::rope::Angles;
 use super::rope_config::RopeConfig;
 use crate::models::Start;
 use crate::nn::{Dropout, KvCache, Layer, Linear, Module, RmsNorm, Visitor};
-use crate::{AttentionOptions, DType, Error, KeepDims, Result, Tensor, TokenTree};
+use crate::{AttentionOptions, DType, Error, KeepDims, Param, Result, Tensor, TokenTree};
 
 #[derive(Clone, Debug)]
 pub struct AttentionConfig {
@@ -28,6 +28,9 @@ pub struct AttentionConfig {
     pub has_value_norm: bool,
     /// Whether `q_proj` also gives a gate for each head's output.
     pub has_output_gate: bool,
+    /// Whether each head has a learnt attention sink.
+    pub has_sinks: bool,
+    pub softcap: Option<f64>,
 }
 
 impl AttentionConfig {
@@ -66,6 +69,7 @@ pub struct Attention {
     o_proj: Linear,
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
+    sinks: Option<Param>,
     dropout: Dropout,
     /// The layer under which the KV cache has its keys and values.
     cache_layer: usize,
@@ -115,6 +119,7 @@ impl Attention {
             o_proj: start.linear(heads.queries * heads.dim, hidden_size, config.has_output_bias)?,
             q_norm: head_norm()?,
             k_norm: if cache_layer == layer { head_norm()? } else { None },
+            sinks: config.has_sinks.then(|| Tensor::zeros([heads.queries], start.device).map(|zeros| Param::new(&zeros))).transpose()?,
             dropout: Dropout::new(config.dropout)?,
             cache_layer,
             epsilon: norm.epsilon,
@@ -128,7 +133,10 @@ impl Attention {
         let is_fused = matches!(self.kv_projections, KvProjections::FusedWithQueries);
         let projected = by_head(x, &self.q_proj, heads.queries + if is_fused { 2 * heads.kv } else { 0 })?;
         let queries = projected.slice(1, ..heads.queries)?.slice(-1, ..heads.dim)?;
-        let queries = self.norm_and_rope(queries, &self.q_norm, pass, has_cache)?;
+        let mut queries = self.norm_and_rope(queries, &self.q_norm, pass, has_cache)?;
+        if let Some(scale) = pass.angles.as_ref().and_then(|angles| angles.query_scale.as_ref()) {
+            queries = queries.mul(scale)?.cast(queries.dtype())?;
+        }
         let keys_and_values = match &pass.shared_kv {
             Some(shared) => Some(shared.chunk(1)?),
             None if is_fused => {
@@ -144,11 +152,17 @@ impl Attention {
         if let Some(tree) = &pass.tree {
             options = options.tree(tree);
         }
+        if let Some(sinks) = &self.sinks {
+            options = options.sinks(&sinks.value());
+        }
+        if let Some(cap) = self.config.softcap {
+            options = options.softcap(cap);
+        }
         let mut attended = match (cache, keys_and_values) {
             (Some(cache), Some([keys, values])) => cache.attend(self.cache_layer, &queries, &keys, &values, options)?,
             (Some(cache), None) => cache.attend_again(self.cache_layer, &queries, options)?,
             (None, Some([keys, values])) if pass.precision == Precision::Guarded => {
-                // The queries and keys have been normalised, and the values may be of any size.
+                // The queries and keys are small, and the values may be of any size.
                 let scale = size_of(&values.detach().square()?.max(..)?)?.div(16)?;
                 let [queries, keys, values] = [queries, keys, values.div(&scale)?].map(|x| x.cast(DType::F16));
                 queries?.attention(&keys?, &values?, options)?.cast(DType::F32)?.mul(scale)?
@@ -225,6 +239,7 @@ impl Module for Attention {
         visitor.child("o_proj", &self.o_proj);
         visitor.child("q_norm", &self.q_norm);
         visitor.child("k_norm", &self.k_norm);
+        visitor.child("sinks", &self.sinks);
         visitor.child("dropout", &self.dropout);
     }
 }

@@ -1,8 +1,9 @@
-//! A decoder block: a mixer of tokens and an MLP, each of which adds to the residual stream.
+//! A decoder block: a mixer of tokens and a feed-forward network, each of which adds to the residual stream.
 
 use super::attention::{Attention, AttentionConfig, Pass};
 use super::config::CommonConfig;
 use super::delta_net::{DeltaNet, DeltaNetConfig};
+use super::mixture::{Mixture, MixtureConfig};
 use super::mlp::{Mlp, MlpConfig};
 use crate::models::Start;
 use crate::nn::{Dropout, KvCache, Layer, Module, RmsNorm, Visitor};
@@ -11,10 +12,30 @@ use crate::{Error, Result, Tensor};
 #[derive(Clone, Debug)]
 pub struct BlockConfig {
     pub mixer: MixerConfig,
-    pub mlp: MlpConfig,
+    pub feed_forward: FeedForwardConfig,
     /// Whether what the mixer and the MLP add is normalised too, as in Gemma.
     pub has_sandwich_norms: bool,
     pub residual_dropout: f64,
+    /// What each of the two is multiplied by before it is added.
+    pub residual_multiplier: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum FeedForwardConfig {
+    Dense(MlpConfig),
+    Mixture(MixtureConfig),
+}
+
+impl From<MlpConfig> for FeedForwardConfig {
+    fn from(config: MlpConfig) -> Self {
+        Self::Dense(config)
+    }
+}
+
+impl From<MixtureConfig> for FeedForwardConfig {
+    fn from(config: MixtureConfig) -> Self {
+        Self::Mixture(config)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -25,12 +46,25 @@ pub enum MixerConfig {
 
 impl BlockConfig {
     /// Llama's pre-norm block.
-    pub fn new(attention: AttentionConfig, mlp: MlpConfig) -> Self {
-        Self::with_mixer(MixerConfig::Attention(attention), mlp)
+    pub fn new(attention: AttentionConfig, feed_forward: impl Into<FeedForwardConfig>) -> Self {
+        Self::with_mixer(MixerConfig::Attention(attention), feed_forward)
     }
 
-    pub fn with_mixer(mixer: MixerConfig, mlp: MlpConfig) -> Self {
-        Self { mixer, mlp, has_sandwich_norms: false, residual_dropout: 0.0 }
+    pub fn with_mixer(mixer: MixerConfig, feed_forward: impl Into<FeedForwardConfig>) -> Self {
+        let feed_forward = feed_forward.into();
+        Self { mixer, feed_forward, has_sandwich_norms: false, residual_dropout: 0.0, residual_multiplier: 1.0 }
+    }
+
+    /// Its dense MLP, or else any shared expert.
+    pub fn mlp(&self) -> Option<&MlpConfig> {
+        match &self.feed_forward {
+            FeedForwardConfig::Dense(mlp) => Some(mlp),
+            FeedForwardConfig::Mixture(mixture) => mixture.shared_expert.as_ref(),
+        }
+    }
+
+    pub fn mixture(&self) -> Option<&MixtureConfig> {
+        if let FeedForwardConfig::Mixture(mixture) = &self.feed_forward { Some(mixture) } else { None }
     }
 
     pub fn attention(&self) -> Option<&AttentionConfig> {
@@ -46,15 +80,22 @@ pub struct Block {
     before_mixer: RmsNorm,
     mixer: Mixer,
     before_mlp: RmsNorm,
-    mlp: Mlp,
+    feed_forward: FeedForward,
     sandwich: Option<SandwichNorms>,
     dropout: Dropout,
+    residual_multiplier: f64,
 }
 
 #[derive(Debug)]
 enum Mixer {
     Attention(Box<Attention>),
     DeltaNet(Box<DeltaNet>),
+}
+
+#[derive(Debug)]
+enum FeedForward {
+    Dense(Mlp),
+    Mixture(Box<Mixture>),
 }
 
 #[derive(Debug)]
@@ -83,7 +124,11 @@ impl Block {
             before_mixer: new_norm()?,
             mixer,
             before_mlp: new_norm()?,
-            mlp: Mlp::new(&config.mlp, hidden_size, start)?,
+            feed_forward: match &config.feed_forward {
+                FeedForwardConfig::Dense(own) => FeedForward::Dense(Mlp::new(own, hidden_size, start)?),
+                FeedForwardConfig::Mixture(own) => FeedForward::Mixture(Mixture::new(own, hidden_size, start)?.into()),
+            },
+            residual_multiplier: config.residual_multiplier,
             sandwich,
             dropout: Dropout::new(config.residual_dropout)?,
         })
@@ -103,15 +148,29 @@ impl Block {
         if let Some(norms) = &self.sandwich {
             mixed = norms.after_mixer.forward(&mixed)?;
         }
-        x + self.dropout.forward(&mixed)?
+        self.add_to_stream(x, &mixed)
     }
 
     pub fn feed_forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
-        let mut change = self.mlp.forward(&self.before_mlp.forward(x)?, pass.precision)?;
+        self.feed_forward_and(x, pass, Ok)
+    }
+
+    /// The same, where `amend` has a say in what the feed-forward network gives.
+    pub fn feed_forward_and(&self, x: &Tensor, pass: &Pass, amend: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        let input = self.before_mlp.forward(x)?;
+        let mut change = amend(match &self.feed_forward {
+            FeedForward::Dense(mlp) => mlp.forward(&input, pass.precision)?,
+            FeedForward::Mixture(mixture) => mixture.forward(&input, pass.precision)?,
+        })?;
         if let Some(norms) = &self.sandwich {
             change = norms.after_mlp.forward(&change)?;
         }
-        x + self.dropout.forward(&change)?
+        self.add_to_stream(x, &change)
+    }
+
+    fn add_to_stream(&self, x: &Tensor, change: &Tensor) -> Result<Tensor> {
+        let change = self.dropout.forward(change)?;
+        if self.residual_multiplier == 1.0 { x + change } else { x + change.cast(x.dtype())?.mul(self.residual_multiplier)? }
     }
 
     /// Its keys and values as one tensor, for later layers to share.
@@ -141,7 +200,10 @@ impl Module for Block {
                 visitor.child("post_feedforward_layernorm", &norms.after_mlp);
             }
         }
-        visitor.child("mlp", &self.mlp);
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => visitor.child("mlp", mlp),
+            FeedForward::Mixture(mixture) => visitor.child(mixture.config.names.layer, &**mixture),
+        }
         visitor.child("dropout", &self.dropout);
     }
 }

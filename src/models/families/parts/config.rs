@@ -120,6 +120,8 @@ impl CommonConfig {
             has_qk_norm: false,
             has_value_norm: false,
             has_output_gate: false,
+            has_sinks: false,
+            softcap: None,
         })
     }
 

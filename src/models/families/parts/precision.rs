@@ -1,7 +1,7 @@
 //! What a block's linear layers read, in mixed precision.
 
-use crate::nn::{Layer, Linear};
-use crate::{DType, KeepDims, Result, Tensor};
+use crate::nn::{GroupedLinear, Layer, Linear};
+use crate::{DType, Grouping, KeepDims, Result, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Precision {
@@ -37,5 +37,12 @@ pub fn size_of(mean_square: &Tensor) -> Result<Tensor> {
 impl Input {
     pub fn through(&self, layer: &Linear) -> Result<Tensor> {
         self.scale.as_ref().map_or_else(|| layer.forward(&self.x), |scale| layer.forward_scaled(&self.x, scale))
+    }
+
+    pub fn through_experts(&self, layer: &GroupedLinear, grouping: &Grouping) -> Result<Tensor> {
+        match &self.scale {
+            Some(scale) => layer.forward_scaled(&self.x, scale, grouping),
+            None => layer.forward(&self.x, grouping),
+        }
     }
 }

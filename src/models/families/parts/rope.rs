@@ -47,6 +47,8 @@ struct Rope {
     original_context: usize,
     rotary_dim: usize,
     attention_factor: f64,
+    query_growth: f64,
+    device: Device,
 }
 
 impl Rope {
@@ -62,6 +64,8 @@ impl Rope {
             original_context: config.original_context,
             rotary_dim,
             attention_factor: config.attention_factor,
+            query_growth: config.query_growth,
+            device: device.clone(),
         })
     }
 
@@ -76,7 +80,18 @@ impl Rope {
             None => rotary.at(blocks.start(), time)?,
         };
         let is_by_row = blocks.tree().is_none() && blocks.positions()?.is_some();
-        Ok(Angles { rotation, is_by_row, rotary_dim: self.rotary_dim, attention_factor: self.attention_factor })
+        let grows = self.query_growth != 0.0 && length > self.original_context;
+        let query_scale = grows.then(|| self.query_scale(blocks, time)).transpose()?;
+        Ok(Angles { rotation, is_by_row, rotary_dim: self.rotary_dim, attention_factor: self.attention_factor, query_scale })
+    }
+
+    fn query_scale(&self, blocks: &Blocks, time: usize) -> Result<Tensor> {
+        let positions = match blocks.positions()? {
+            Some(positions) => positions,
+            None => Tensor::new(Vec::from_iter(blocks.start()..blocks.start() + time), &self.device)?,
+        };
+        let contexts = positions.floor_div(self.original_context as i32)?.add(1.0)?;
+        contexts.log()?.mul(self.query_growth)?.add(1)?.reshape([-1, 1, time as isize, 1])
     }
 }
 
@@ -89,6 +104,8 @@ pub struct Angles {
     /// The features that are rotated, which come first in a head.
     rotary_dim: usize,
     attention_factor: f64,
+    /// What the queries are multiplied by, `[batch or 1, 1, time, 1]`.
+    pub query_scale: Option<Tensor>,
 }
 
 impl Angles {

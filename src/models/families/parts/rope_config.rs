@@ -24,6 +24,8 @@ pub struct RopeConfig {
     pub context: usize,
     /// What the rotated features are multiplied by.
     pub attention_factor: f64,
+    /// Llama 4's temperature: a query grows by this times the log of how many original contexts it has reached.
+    pub query_growth: f64,
 }
 
 /// Its `rope_type`.
@@ -38,6 +40,9 @@ pub enum RopeScaling {
         factor: f64,
         /// Whether all its other settings are those of the paper.
         is_standard: bool,
+        /// `beta_fast` and `beta_slow`.
+        betas: [f64; 2],
+        truncates: bool,
     },
     LongRope,
 }
@@ -62,6 +67,8 @@ pub struct RopeKeys {
     pub allows_partial_rotation: bool,
     /// Whether `yarn` is an old name for `longrope`.
     pub yarn_is_longrope: bool,
+    /// Whether the family reads `llama_4_scaling_beta`.
+    pub has_query_growth: bool,
     pub original_max_position_embeddings: Option<usize>,
     max_position_embeddings: usize,
 }
@@ -76,6 +83,7 @@ impl RopeKeys {
             partial_rotary_factor: config.get("partial_rotary_factor")?,
             allows_partial_rotation: false,
             yarn_is_longrope: false,
+            has_query_growth: false,
             original_max_position_embeddings: config.optional_size(ORIGINAL_CONTEXT)?,
             max_position_embeddings,
         })
@@ -103,6 +111,7 @@ impl RopeKeys {
             original_context: original_context.unwrap_or(context),
             context,
             attention_factor: 1.0,
+            query_growth: if self.has_query_growth { keys.get("llama_4_scaling_beta")?.unwrap_or(0.0) } else { 0.0 },
         };
         match &*rope_type {
             "default" => Ok(plain),
@@ -199,7 +208,7 @@ fn yarn(plain: RopeConfig, keys: &Config) -> Result<RopeConfig> {
     // Qwen's models are given YaRN with no change to max_position_embeddings.
     let stretched = (original * factor).min(i32::MAX.into()) as usize;
     Ok(RopeConfig {
-        scaling: RopeScaling::Yarn { factor, is_standard },
+        scaling: RopeScaling::Yarn { factor, is_standard, betas: [beta_fast, beta_slow], truncates },
         factors: (0..pairs).map(factor_of).collect(),
         context: plain.context.max(stretched),
         attention_factor,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::attention::{AttentionConfig, Pass};
 use super::block::{Block, BlockConfig};
 use super::config::CommonConfig;
+use super::mixture::is_exact_in_a_mixture;
 use super::precision::Precision;
 use super::rope::Ropes;
 use crate::models::{Blocks, Decoder, LayerByLayer, Outline, Packing, Start};
@@ -26,6 +27,10 @@ pub struct TransformerConfig {
     pub blocks: Vec<BlockConfig>,
     /// Whether embeddings are multiplied by the square root of their width.
     pub scales_embeddings: bool,
+    /// What they are multiplied by besides.
+    pub embedding_multiplier: f64,
+    /// What the logits are divided by.
+    pub logit_divisor: f64,
     pub logit_softcap: Option<f64>,
     /// See [`Decoder::outgrows_f16`].
     pub outgrows_f16: bool,
@@ -39,6 +44,8 @@ impl TransformerConfig {
             common: common.clone(),
             blocks,
             scales_embeddings: false,
+            embedding_multiplier: 1.0,
+            logit_divisor: 1.0,
             logit_softcap: None,
             outgrows_f16: false,
         }
@@ -113,7 +120,8 @@ impl<B> Transformer<B> {
 
     /// The start of the residual stream. That stays f32: these models were trained in bf16, and a few features outgrow f16.
     pub fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
-        self.look_up(&self.embed_tokens, tokens, self.config.common.hidden_size)
+        let x = self.look_up(&self.embed_tokens, tokens, self.config.common.hidden_size)?;
+        if self.config.embedding_multiplier == 1.0 { Ok(x) } else { x.mul(self.config.embedding_multiplier) }
     }
 
     /// The rows of `table`, which hold vectors of `width`. The padding token's gets no gradient.
@@ -144,7 +152,10 @@ impl<B> Transformer<B> {
         }
     }
 
-    pub fn softcap(&self, logits: Tensor) -> Result<Tensor> {
+    pub fn scale_and_cap(&self, mut logits: Tensor) -> Result<Tensor> {
+        if self.config.logit_divisor != 1.0 {
+            logits = logits.div(self.config.logit_divisor)?;
+        }
         match self.config.logit_softcap {
             Some(cap) if cap > 0.0 => logits.div(cap)?.tanh()?.mul(cap),
             _ => Ok(logits),
@@ -208,7 +219,7 @@ impl Decoder for Transformer<Block> {
     }
 
     fn finish_logits(&self, logits: Tensor) -> Result<Tensor> {
-        self.softcap(logits)
+        self.scale_and_cap(logits)
     }
 
     fn longrope_threshold(&self) -> Option<usize> {
@@ -221,5 +232,9 @@ impl Decoder for Transformer<Block> {
 
     fn outgrows_f16(&self) -> bool {
         self.config.outgrows_f16
+    }
+
+    fn is_never_quantized(&self, name: &str) -> bool {
+        is_exact_in_a_mixture(name)
     }
 }

@@ -110,7 +110,7 @@ impl<'a> Blocks<'a> {
         }
         let result = result.permuted(&BY_TIME).cast(self.problem.queries.dtype())?.permuted(&inverse(&BY_TIME));
         let log_total = ungrouped(&total.maximum(1)?.log()?)?;
-        Ok(Attended { result: ungrouped(&result)?, row_max: ungrouped(&row_max)?, log_total })
+        Attended { result: ungrouped(&result)?, row_max: ungrouped(&row_max)?, log_total }.with_sinks(self.problem.sinks.as_ref())
     }
 
     /// The gradients of the queries, keys and values, and of the bias if `wants_bias`.
@@ -151,7 +151,11 @@ impl<'a> Blocks<'a> {
                 let part = d_scores.reduce(Reduction::Sum, &broadcast_axes(&region.shape, d_scores.shape()))?;
                 *sum = sum.add_to_region(region, &part)?;
             }
-            let d_products = d_scores.mul(problem.scale)?;
+            let mut d_products = d_scores.mul(problem.scale)?;
+            if let Some(cap) = problem.softcap {
+                let dots = self.dots(&block.of_queries(&finite_queries), &block.of_keys(&finite_keys))?;
+                d_products = d_products.mul((1.0 - dots.mul(problem.scale / cap)?.tanh()?.square()?)?)?;
+            }
             d_keys =
                 write_rows(&d_keys, &block.keys, &sum_over_queries(&d_products, &block.of_queries(&finite_queries))?)?;
             let update = if index == 0 { write_rows } else { add_rows };
@@ -208,7 +212,10 @@ impl<'a> Blocks<'a> {
     fn scores(&self, block: &Block, poison: Option<&Tensor>) -> Result<Tensor> {
         let Problem { bias, visible, lengths, window, tree, filled, scale, .. } = self.problem;
         let dots = self.dots(&block.of_queries(&self.queries), &block.of_keys(&self.keys))?;
-        let mut scores = dots.mul(*scale)?;
+        let mut scores = match self.problem.softcap {
+            Some(cap) => dots.mul(scale / cap)?.tanh()?.mul(cap)?,
+            None => dots.mul(*scale)?,
+        };
         if let Some(poison) = poison {
             scores = scores.add(block.of_keys(poison).t())?;
         }

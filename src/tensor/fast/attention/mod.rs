@@ -39,7 +39,7 @@ impl FlashAttention {
         let dtype = problem.queries.dtype();
         let width = sizes.width.max(sizes.out);
         let Some(hardware) = hardware(device) else { return Ok(None) };
-        if !hardware.policy.layer_families || width > MAX_WIDTH || problem.is_empty() {
+        if !hardware.policy.layer_families || width > MAX_WIDTH || problem.is_empty() || problem.softcap.is_some() {
             return Ok(None);
         }
         let mut cores = hardware.tensor_cores.filter(|_| dtype == DType::F16);
@@ -65,8 +65,12 @@ impl FlashAttention {
         let written = passes.run(AttentionPass::Forward, outputs, |launcher, _| RESULT.place(launcher, &layout))?;
         let Some([result, statistics]) = written.as_deref() else { return Ok(None) };
         let result = unpadded(result, &layout, sizes.out)?;
-        let statistics = statistics.reshaped(&shape)?;
+        let mut statistics = statistics.reshaped(&shape)?;
         let attended = Attended { result, row_max: statistics.narrow(3, 0, 1), log_total: statistics.narrow(3, 1, 1) };
+        let attended = attended.with_sinks(problem.sinks.as_ref())?;
+        if problem.sinks.is_some() {
+            statistics = Tensor::concat(&[attended.row_max.clone(), attended.log_total.clone()], 3)?.whole()?;
+        }
         Ok(Some((Self { passes, statistics }, attended)))
     }
 

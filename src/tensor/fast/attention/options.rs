@@ -17,7 +17,9 @@ pub struct AttentionOptions {
     pub(crate) visible: Option<Tensor>,
     pub(crate) key_lengths: Option<Tensor>,
     pub(crate) bias: Option<Tensor>,
+    pub(crate) sinks: Option<Tensor>,
     pub(crate) scale: Option<f64>,
+    pub(crate) softcap: Option<f64>,
     pub(crate) dropout: f64,
 }
 
@@ -64,6 +66,16 @@ impl AttentionOptions {
     /// hides a key.
     pub fn bias(self, bias: &Tensor) -> Self {
         Self { bias: Some(bias.clone()), ..self }
+    }
+
+    /// Attention sinks, `[heads]`: a score for each head that joins every softmax, with a value of zero. They get a gradient.
+    pub fn sinks(self, scores: &Tensor) -> Self {
+        Self { sinks: Some(scores.clone()), ..self }
+    }
+
+    /// Makes each scaled score `cap · tanh(score / cap)`, before any bias. This runs in the composed form, which is slower.
+    pub fn softcap(self, cap: f64) -> Self {
+        Self { softcap: Some(cap), ..self }
     }
 
     /// What the dot products of queries and keys are multiplied by, in place of `1 / √width`.

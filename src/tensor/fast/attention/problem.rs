@@ -4,7 +4,7 @@ use super::{AttentionOptions, TokenTree};
 use crate::error::ensure;
 use crate::layout::{Shape, broadcast_shapes, count};
 use crate::tensor::random::{UNIFORM_LEVELS, next_key};
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Error, KeepDims, Result, Tensor};
 
 /// Up to this many queries can be a step of decoding, whose plan must not depend on how full the KV cache is.
 pub const FEW_QUERIES: usize = 16;
@@ -29,7 +29,10 @@ pub struct Problem {
     pub tree: Option<TokenTree>,
     /// How many of a KV cache's keys are in use.
     pub filled: Option<usize>,
+    /// f32 `[1, heads, 1, 1]`.
+    pub sinks: Option<Tensor>,
     pub scale: f64,
+    pub softcap: Option<f64>,
     pub dropout: Option<Dropout>,
 }
 
@@ -62,6 +65,30 @@ pub struct Attended {
     pub result: Tensor,
     pub row_max: Tensor,
     pub log_total: Tensor,
+}
+
+impl Attended {
+    /// A sink is one more key, whose value is zero. So it adds to the softmax's denominator, and the gradients need no more.
+    pub fn with_sinks(self, sinks: Option<&Tensor>) -> Result<Self> {
+        let Some(sinks) = sinks else { return Ok(self) };
+        let lead = self.sink_log_weights(sinks)?;
+        let kept = lead.neg()?.sigmoid()?;
+        Ok(Self {
+            result: self.result.mul(kept)?.cast(self.result.dtype())?,
+            log_total: self.log_total.add(lead.softplus()?)?,
+            row_max: self.row_max,
+        })
+    }
+
+    /// The gradient of the `sinks` that it already has.
+    pub fn sink_gradient(&self, sinks: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        let expected = dy.cast(DType::F32)?.mul(&self.result)?.sum(KeepDims(-1))?;
+        self.sink_log_weights(sinks)?.exp()?.mul(expected)?.sum(KeepDims([0, 2]))?.neg()
+    }
+
+    fn sink_log_weights(&self, sinks: &Tensor) -> Result<Tensor> {
+        sinks.sub(&self.row_max)?.sub(&self.log_total)
+    }
 }
 
 impl Sizes {
@@ -108,6 +135,8 @@ impl Problem {
             window: options.window.or(is_causal.then_some(key_len)).map(|window| window.min(key_len)),
             tree: options.tree.clone(),
             filled: options.filled,
+            sinks: options.sinks.as_ref().map(|x| sinks(x, axes.heads)).transpose()?,
+            softcap: options.softcap,
             scale: options.scale.unwrap_or((width.max(1) as f64).sqrt().recip()),
             dropout: (options.dropout > 0.0).then(|| Dropout {
                 key: next_key(queries.device()),
@@ -153,10 +182,10 @@ impl Problem {
         (batch * heads) as f64 * causal.unwrap_or(queries as f64 * keys as f64)
     }
 
-    /// The tensors that get a gradient: the queries, keys and values, and the bias if it needs one.
+    /// The tensors that get a gradient: the queries, keys and values, the bias if it needs one, and any sinks.
     pub fn inputs(&self) -> Vec<&Tensor> {
         let trainable_bias = self.bias.as_ref().filter(|bias| bias.requires_grad());
-        [&self.queries, &self.keys, &self.values].into_iter().chain(trainable_bias).collect()
+        [&self.queries, &self.keys, &self.values].into_iter().chain(trainable_bias).chain(&self.sinks).collect()
     }
 
     /// The same problem with other [`inputs`](Self::inputs).
@@ -164,12 +193,13 @@ impl Problem {
         let queries = inputs[0].clone();
         let keys = inputs[1].clone();
         let values = inputs[2].clone();
-        Self { queries, keys, values, bias: inputs.get(3).or(self.bias.as_ref()).cloned(), ..self.clone() }
+        let (bias, sinks) = inputs[3..].split_at(inputs.len() - 3 - usize::from(self.sinks.is_some()));
+        Self { queries, keys, values, bias: bias.first().or(self.bias.as_ref()).cloned(), sinks: sinks.first().cloned(), ..self.clone() }
     }
 }
 
 fn check_numbers(options: &AttentionOptions, query_len: usize, key_len: usize) -> Result<()> {
-    let &AttentionOptions { causal, window, filled, scale, dropout, .. } = options;
+    let &AttentionOptions { causal, window, filled, scale, softcap, dropout, .. } = options;
     let filled = filled.unwrap_or(key_len);
     ensure!(filled <= key_len, "{filled} keys cannot be filled, of {key_len}");
     if let Some(len) = options.tree.as_ref().map(TokenTree::len) {
@@ -178,11 +208,17 @@ fn check_numbers(options: &AttentionOptions, query_len: usize, key_len: usize) -
     }
     ensure!(window != Some(0), "the window must hold at least one key");
     ensure!(scale.is_none_or(|scale| (scale as f32).is_finite()), "the scale must be finite");
+    ensure!(softcap.is_none_or(|cap| cap > 0.0 && (cap as f32).is_finite()), "the soft cap must be finite and above 0");
     ensure!((0.0..=1.0).contains(&dropout), "dropout {dropout} is not between 0 and 1");
     let masks_a_whole_row =
         (causal || window.is_some()) && options.visible.is_none() && filled > 0 && query_len > filled;
     ensure!(!masks_a_whole_row, "with causal, the first of {query_len} queries would see none of the {filled} keys");
     Ok(())
+}
+
+fn sinks(given: &Tensor, heads: usize) -> Result<Tensor> {
+    ensure!(given.dtype().is_float() && given.shape() == [heads], "the sinks must be floats, one for each of the {heads} heads");
+    given.cast(DType::F32)?.reshaped(&[1, heads, 1, 1])
 }
 
 fn lengths(given: &Tensor, batch: &[usize], keys: usize) -> Result<Tensor> {

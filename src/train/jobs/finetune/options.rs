@@ -10,7 +10,7 @@ use crate::data::{Columns, FinetuneMethod, Records, TextPreparation, Validation}
 use crate::error::require;
 use crate::models::Architecture;
 use crate::setting::{
-    ADAPTER, BETA, LORA, LORA_DROPOUT, MERGE, METHOD, QUANTIZE, REWARD, REWARD_COMMAND, SAMPLES, STREAM_LAYERS,
+    ADAPTER, BETA, EXPERT_LORA, LORA, LORA_DROPOUT, MERGE, METHOD, QUANTIZE, REWARD, REWARD_COMMAND, SAMPLES, STREAM_LAYERS,
     TEMPERATURE, TOKENS, TRAIN_EMBEDDINGS, VALIDATION,
 };
 use crate::train::Setup;
@@ -78,6 +78,8 @@ pub struct Finetune {
     pub lora_targets: Vec<String>,
     /// The dropout on the adapters' inputs: by default none.
     pub lora_dropout: Option<f64>,
+    /// Give the routed experts of a mixture adapters too, of this rank.
+    pub expert_lora: Option<usize>,
     /// Train the embedding and the LM head beside the adapters.
     pub train_embeddings: bool,
     /// Continue training the adapters of this name or folder, in place of new ones.
@@ -95,6 +97,7 @@ impl Finetune {
     /// The adapters that are asked for, with the resumed run's choices where none is given.
     pub(super) fn adapters(&self, setup: &Setup) -> Result<Option<AdapterSpec>> {
         require!(self.lora.is_none() || self.adapter.is_none(), "give {LORA} or {ADAPTER}, not both");
+        require!(self.expert_lora.is_none() || self.lora.is_some(), "{EXPERT_LORA} is for {LORA}");
         let saved = match setup.resumed.and_then(Subject::of) {
             Some(Subject::LanguageModel(_, saved, ..)) => saved,
             _ => None,
@@ -126,7 +129,8 @@ impl Finetune {
         let base = saved.base.filter(|_| has_same_precision && !self.allow_other_base);
         let trains_embeddings = self.train_embeddings || !self.new_tokens.is_empty() || saved.trains_embeddings;
         let quantize = self.quantize.or(saved.quantize);
-        Ok(Some(AdapterSpec { rank, alpha, targets, dropout, trains_embeddings, start, quantize, base }))
+        let expert_rank = self.expert_lora.or(saved.expert_rank);
+        Ok(Some(AdapterSpec { rank, alpha, targets, dropout, expert_rank, trains_embeddings, start, quantize, base }))
     }
 
     pub(super) fn has_adapters(&self) -> bool {

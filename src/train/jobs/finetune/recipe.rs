@@ -165,7 +165,10 @@ impl Recipe {
         model.add_tokens(&self.new_tokens)?;
         let mut lora = match (continued, spec.lora().options()) {
             (Some(lora), _) => lora,
-            (None, Some(options)) => Lora::attach(model, options)?,
+            (None, Some(options)) => match spec.expert_rank {
+                Some(rank) => Lora::attach(model, options.expert_rank(rank))?,
+                None => Lora::attach(model, options)?,
+            },
             (None, None) => return Err(Error::job("cannot resume: the run's record of its adapters is damaged")),
         };
         if spec.trains_embeddings {
