@@ -24,6 +24,12 @@ PACKED_CASES = [f"linear_{name}_{rows}x4096x4096" for name in FORMATS.split() fo
     for direction in ("linear", "backward")
     for name, suffix in [("q4_k", "_f16"), ("q6_k", "_f16"), ("iq3_s", "_f16"), ("nf4_bf16", "_f16"), ("q5_k", "")]
 ]
+GROUPED_CASES = [f"{way}_q4_k_32768x2048x1536x32_f16" for way in ("linear", "backward")]
+PACKED_CASES += GROUPED_CASES + [
+    f"{way}_{name}_{rows}x2048x1536x32{suffix}"
+    for way in ("linear", "backward")
+    for name, rows, suffix in [("q6_k", 32768, "_f16"), ("mxfp4", 1024, "_f16"), ("q5_k", 32768, ""), ("q4_k", 8, "")]
+]
 ALL_CASES = [case + suffix for case in IN_BOTH_TYPES.split() for suffix in ("", "_f16")] + OTHERS.split() + PACKED_CASES
 # NVK takes a third of an hour to list all their code, so unless asked it gets those that need the most registers.
 HEAVY_CASES = ["attention_256", "attention_256_f16", "attention_128_f16", "conv_f16", "matmul_4096", "matmul_4096_f16"]
@@ -65,6 +71,15 @@ def long_loops(card: str) -> list[str]:
         )
         if not is_within or len(loops) != (3 if family == "attention" else 1):
             problems.append(f"{case} on {card} is past its budget: {loops}")
+    return problems
+
+
+def long_grouped_loops(card: str) -> list[str]:
+    problems = []
+    for case in GROUPED_CASES:
+        own, dense = (tensor_loops(card, ours(name))[0]["per_multiply"] for name in (case, case.replace("x32_", "_")))
+        print(f"| `{card}` | `{case}` | {own:.1f} | {dense:.1f} with no experts |")
+        problems += [f"{case} on {card} is past its budget"] if own > 1.15 * dense else []
     return problems
 
 
@@ -119,6 +134,7 @@ def unlike_its_class(card: str, named: str) -> list[str]:
 def main() -> None:
     print("| Card | Case | tilegrad | llama.cpp |\n|---|---|--:|--:|")
     problems = long_loops("rdna3") + long_loops("rdna4") + long_decoding("rdna3") + family_spills("rdna3")
+    problems += long_grouped_loops("rdna3")
     problems += unlike_its_class("rdna3", "amd") + unlike_its_class("turing", "nvidia")
     for card in ("polaris", "adreno"):
         json_lines(CARDS / "card", card, *ours(*FEW_CASES))

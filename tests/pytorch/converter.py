@@ -35,5 +35,5 @@ def with_adapters(file: str, adapters: str) -> dict[str, Any]:
     alpha = gguf.GGUFReader(adapters).fields["adapter.lora.alpha"].contents()
     for name in {name.rsplit(".", 1)[0] for name in factors}:
         a = factors[f"{name}.lora_a"]
-        weights[name] += alpha / len(a) * factors[f"{name}.lora_b"] @ a
+        weights[name] += alpha / a.shape[-2] * factors[f"{name}.lora_b"] @ a
     return weights

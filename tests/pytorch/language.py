@@ -43,6 +43,23 @@ SMALL_GEMMA4 = dict(GEMMA4, hidden_size_per_layer_input=8, num_kv_shared_layers=
 LARGE_GEMMA4 = dict(GEMMA4, hidden_size_per_layer_input=0, attention_k_eq_v=True, num_global_key_value_heads=1)
 QWEN35 = dict(LLAMA, head_dim=16, layer_types=["linear_attention", "full_attention"], linear_num_key_heads=2)
 QWEN35 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
+GRANITE = dict(LLAMA, embedding_multiplier=3.0, attention_multiplier=0.2, residual_multiplier=0.4, logits_scaling=2.0)
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+GRANITE_MOE = dict(GRANITE, num_local_experts=5, num_experts_per_tok=2, tie_word_embeddings=True)
+QWEN3_MOE = dict(LLAMA, head_dim=16, norm_topk_prob=True) | EXPERTS
+QWEN35_MOE = dict(QWEN35, shared_expert_intermediate_size=20) | EXPERTS
+GEMMA4_MOE = dict(LARGE_GEMMA4, enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=12)
+GPT_OSS = dict(LLAMA, head_dim=16, num_local_experts=5, num_experts_per_tok=2, sliding_window=5)
+GEMMA2 = dict(LLAMA, head_dim=16, query_pre_attn_scalar=16, sliding_window=5, attn_logit_softcapping=2.0)
+GROWING = dict(YARN, factor=16.0, original_max_position_embeddings=8, mscale=1.0, mscale_all_dim=1.0)
+MINISTRAL3 = dict(LLAMA, head_dim=16, rope_parameters=dict(GROWING, llama_4_scaling_beta=0.5))
+MIXTURES = {
+    "granitemoe": ("granitemoe", GRANITE_MOE),
+    "qwen3_moe": ("qwen3_moe", dict(QWEN3_MOE, norm_topk_prob=False, num_hidden_layers=3, mlp_only_layers=[1])),
+    "qwen35_moe": ("qwen3_5_moe_text", QWEN35_MOE),
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
+    "gpt_oss": ("gpt_oss", dict(GPT_OSS, swiglu_limit=1.0)),
+}
 SIGHT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
 QWEN_SIGHT = dict(SIGHT, depth=1, num_heads=2, out_hidden_size=32, num_position_embeddings=4)
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -63,10 +80,17 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma4_small": ("gemma4_text", SMALL_GEMMA4),
     "gemma4_large": ("gemma4_text", LARGE_GEMMA4),
     "qwen35": ("qwen3_5_text", QWEN35),
+    "granite": ("granite", GRANITE),
+    "gemma2": ("gemma2", GEMMA2),
+    "ministral3": ("ministral3", MINISTRAL3),
+    **MIXTURES,
+    **{f"{name}_experts": case for name, case in MIXTURES.items()},
     "gemma3_sees": ("gemma3", {"text_config": GEMMA3, "vision_config": dict(SIGHT, image_size=32)}),
     "gemma4_sees": ("gemma4", {"text_config": SMALL_GEMMA4, "vision_config": dict(SIGHT, num_key_value_heads=2)}),
     "gemma4_unified": ("gemma4_unified", {"text_config": LARGE_GEMMA4, "vision_config": {"mm_embed_dim": 8}}),
     "qwen35_sees": ("qwen3_5", {"text_config": QWEN35, "vision_config": QWEN_SIGHT}),
+    "qwen35_moe_sees": ("qwen3_5_moe", {"text_config": QWEN35_MOE, "vision_config": QWEN_SIGHT}),
+    "loud_gpt_oss": ("gpt_oss", GPT_OSS),
     "loud_gemma3": ("gemma3_text", GEMMA3),
     "loud_gemma4": ("gemma4_text", SMALL_GEMMA4),
     "loud_qwen35": ("qwen3_5_text", QWEN35),
@@ -91,6 +115,18 @@ def load(folder: str | Path) -> Any:
     return model
 
 
+def usual_targets(model: Any) -> set[str]:
+    """Attention and any shared expert. `all-linear` takes in the routed experts and the router in some families."""
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    return {name for name in linear if not name.endswith(("lm_head", "router.proj", "shared_expert_gate"))}
+
+
+def adapt_experts(settings: LoraConfig) -> None:
+    settings.target_modules = {"q_proj", "o_proj"}
+    settings.target_parameters = ["experts.gate_up_proj", "experts.down_proj"]
+    settings.rank_pattern, settings.alpha_pattern = {"experts.gate_up_proj": 2}, {"experts.down_proj": 5}
+
+
 def record_case(case: Path, tokens: torch.Tensor) -> None:
     model = load(case / "base")
     new = model.generate(tokens[:1], max_new_tokens=8, do_sample=False, pad_token_id=0)[0, tokens.shape[1] :]
@@ -106,6 +142,10 @@ def record_case(case: Path, tokens: torch.Tensor) -> None:
     if case.name in ("mistral", "qwen3"):
         # peft then saves the output layer's own weight too. Qwen3's is tied.
         settings.target_modules = {"q_proj", "down_proj", "lm_head"}
+    if case.name.endswith("_experts"):
+        adapt_experts(settings)
+    elif case.name.removesuffix("_sees") in MIXTURES:
+        settings.target_modules = usual_targets(model)
     settings.modules_to_save = MODULES_TO_SAVE.get(case.name)
     settings.ensure_weight_tying = case.name == "gemma4_large"
     model = get_peft_model(model, settings).eval()
@@ -155,6 +195,8 @@ def make_loud(model: Any, tokens: torch.Tensor) -> None:
     for name, weight in model.named_parameters():
         if name.endswith(("up_proj.weight", "gate_proj.weight", "v_proj.weight", "post_feedforward_layernorm.weight")):
             weight.data *= 500
+        elif name.endswith("experts.down_proj"):
+            weight.data *= 1e4
     assert not copy.deepcopy(model).half()(tokens, labels=tokens).loss.isfinite()
 
 

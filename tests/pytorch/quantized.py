@@ -21,7 +21,8 @@ from typing import Any
 
 import torch
 from gguf import GGUFReader
-from language import GEMMA3, LARGE_GEMMA4, QWEN35, SMALL_GEMMA4, TEXT, YARN, random_model
+import language
+from language import GEMMA3, LARGE_GEMMA4, QWEN35, SMALL_GEMMA4, TEXT, YARN, adapt_experts, random_model
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
@@ -135,6 +136,14 @@ def families() -> None:
         ("gemma4_text", "pieces", SMALL_GEMMA4 | wide_gemma4),
         ("gemma4_text-large", "pieces", LARGE_GEMMA4 | wide_gemma4),
         ("qwen3_5_text", "bytes", QWEN35 | wide | {"head_dim": 32, "linear_value_head_dim": 8}),
+        ("granite", "bytes", language.GRANITE | wide | {"num_attention_heads": 2}),
+        ("gemma2", "pieces", language.GEMMA2 | wide),
+        ("ministral3", "bytes", language.MINISTRAL3 | wide),
+        ("granitemoe", "bytes", language.GRANITE_MOE | wide),
+        ("qwen3_moe", "bytes", language.QWEN3_MOE | wide),
+        ("qwen3_5_moe_text", "bytes", language.QWEN35_MOE | wide | {"head_dim": 32, "linear_value_head_dim": 8}),
+        ("gemma4_text-moe", "pieces", language.GEMMA4_MOE | wide_gemma4),
+        ("gpt_oss", "bytes", language.GPT_OSS | wide | {"max_position_embeddings": 131072}),
     ]:
         # Each has its own draw, so that a new one cannot give another a near tie.
         torch.manual_seed(0)
@@ -147,6 +156,8 @@ def families() -> None:
         model.save_pretrained(kind)
         tokenizers[tokenizer].save_pretrained(kind)
         adapters = LoraConfig(target_modules="all-linear", exclude_modules=UNADAPTED, init_lora_weights=False)
+        if any(name.endswith("experts.down_proj") for name, _ in model.named_parameters()):
+            adapt_experts(adapters)
         adapted = get_peft_model(model, adapters)
         adapted.save_pretrained(f"{kind}-lora")
         file = f"{kind}.gguf"

@@ -11,6 +11,7 @@ mod devices;
 mod distilgpt2;
 mod dry_run;
 mod encoders;
+mod experts;
 mod faults;
 mod files;
 mod gpt2;

@@ -33,10 +33,10 @@ fn flash_attention(dtype: DType) -> Vec<Probe> {
     });
     // Two sequences, of which the first forks twice.
     let depths = Vec::from_iter((0..70).chain(20..60).chain(50..55).chain(0..35));
-    let tree = probe("a tree", [&[1, 2, 150, 32], &[1, 1, 150, 32], &[1, 1, 150, 32]], move |inputs| {
+    let tree = probe("a tree, with sinks", [&[1, 2, 150, 32], &[1, 1, 150, 32], &[1, 1, 150, 32], &[2]], move |inputs| {
         let options = AttentionOptions::new().tree(&TokenTree::new(&depths, inputs[0].device())?).window(40);
-        with_gradients(inputs, |[queries, keys, values]| {
-            queries.cast(dtype)?.attention(&keys.cast(dtype)?, &values.cast(dtype)?, options.clone())
+        with_gradients(inputs, |[queries, keys, values, sinks]| {
+            queries.cast(dtype)?.attention(&keys.cast(dtype)?, &values.cast(dtype)?, options.clone().sinks(sinks))
         })
     });
     vec![packed, every_option, tree.with_extra_tolerance(weights_error)]
@@ -46,7 +46,8 @@ fn decoding() -> Vec<Probe> {
     let cache = |capacity: usize| {
         probe("a KV cache", [&[2, 6, 1, 64], &[2, 2, capacity, 64]], move |[queries, kv_cache]| {
             let options = AttentionOptions::new().causal(true).filled(capacity - 30).scale(1.0);
-            Ok(vec![queries.attention(kv_cache, kv_cache, options)?])
+            let with_sinks = options.clone().sinks(&queries.select(0, 0)?.select(-1, 0)?.flatten(0)?.mul(9)?);
+            [options, with_sinks].map(|options| queries.attention(kv_cache, kv_cache, options)).into_iter().collect()
         })
     };
     let rows = probe("rows of their own lengths", [&[1, 2, 9, 16], &[3, 2, 1, 16]], |[prompt, next]| {

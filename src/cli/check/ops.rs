@@ -1,9 +1,9 @@
-//! Probes of the kernels for sorting, scans, scatter-add, max-pooling, cross-entropy and quantised weights.
+//! Probes of the kernels for sorting, scans, scatter-add, max-pooling, cross-entropy, quantised weights and experts.
 
 use super::probes::{Probe, ProbeGroup, probe, with_gradients};
-use crate::cli::bench::cases::packed::layer;
+use crate::cli::bench::cases::packed::{experts, layer};
 use crate::nn::Layer;
-use crate::{CrossEntropyOptions, DType, Format, PoolOptions, Tensor};
+use crate::{CrossEntropyOptions, DType, Format, Grouping, PoolOptions, Tensor};
 
 pub const GROUPS: &[ProbeGroup] = &[
     ProbeGroup { name: "sort and topk", dtype: DType::F32, probes: sorts },
@@ -13,6 +13,8 @@ pub const GROUPS: &[ProbeGroup] = &[
     ProbeGroup { name: "formats", dtype: DType::F32, probes: || Format::all().map(quantised_linear).collect() },
     ProbeGroup { name: "quantised tiles", dtype: DType::F32, probes: || quantised_tiles(DType::F32) },
     ProbeGroup { name: "quantised f16 tiles", dtype: DType::F16, probes: || quantised_tiles(DType::F16) },
+    ProbeGroup { name: "experts", dtype: DType::F32, probes: || grouped_matmuls(DType::F32) },
+    ProbeGroup { name: "experts in f16", dtype: DType::F16, probes: || grouped_matmuls(DType::F16) },
     ProbeGroup {
         name: "f16 pool and loss",
         dtype: DType::F16,
@@ -78,4 +80,25 @@ fn quantised_tiles(dtype: DType) -> Vec<Probe> {
         })
     };
     Vec::from([Format::Q4_K, Format::Q6_K, Format::IQ4_XS].map(both_ways))
+}
+
+/// Of four experts, one gets no rows, and one more than a tile holds.
+fn grouped_matmuls(dtype: DType) -> Vec<Probe> {
+    const TOKENS: usize = 150;
+    let grouping = |tokens: usize, x: &Tensor| {
+        let indices = Vec::from_iter((0..tokens as i32).map(|token| [3, i32::from(token % 5 == 0)]));
+        Grouping::new(&Tensor::new(indices, x.device())?, 4)
+    };
+    let floats = probe("floats", [&[TOKENS, 44], &[4, 75, 44]], move |inputs| {
+        with_gradients(inputs, |[x, weights]| x.cast(dtype)?.grouped_matmul(&weights.cast(dtype)?, &grouping(TOKENS, x)?))
+    });
+    let quantised = |format: Format| {
+        probe(format, [&[TOKENS, 256]], move |inputs| {
+            let layer = experts(format, [4, 72, 256], inputs[0].device())?;
+            let mut results = with_gradients(inputs, |[x]| layer.forward(&x.cast(dtype)?, &grouping(TOKENS, x)?))?;
+            results.push(layer.forward(&inputs[0].slice(0, ..2)?.cast(dtype)?, &grouping(2, &inputs[0])?)?);
+            Ok(results)
+        })
+    };
+    vec![floats, quantised(Format::Q4_K), quantised(Format::MXFP4)]
 }

@@ -21,7 +21,8 @@ const CASES: &str = "gpt2_step_f16 llama_step_f16 llama_decode resnet18_step_f16
 const MORE_CASES: &str = "gpt2_step llama_step resnet18_step gpt2_decode gpt2_decode_f16 llama_decode_f16 lstm cnn_step \
     attention_128 attention_128_f16 attention_256 conv_f16 matmul_1023_f16 linear_q2_k_4x4096x4096 \
     linear_q4_k_4x4096x4096_f16 linear_q6_k_64x4096x4096_f16 linear_iq4_xs_64x4096x4096 linear_nf4_bf16_1x4096x4096_f16 \
-    linear_iq3_s_4x4096x4096_f16 backward_q4_k_1024x4096x4096_f16 backward_iq3_s_64x4096x4096";
+    linear_iq3_s_4x4096x4096_f16 backward_q4_k_1024x4096x4096_f16 backward_iq3_s_64x4096x4096 \
+    linear_q4_k_8192x2048x768x32_f16 backward_iq4_xs_1024x2048x768x32 linear_q6_k_8x2048x768x32";
 
 fn parse(source: &str) -> (Module, ModuleInfo) {
     let module =

@@ -24,6 +24,8 @@ pub struct Case {
     pub mask: Option<[bool; 4]>,
     pub bias: Option<[bool; 4]>,
     pub scale: Option<f64>,
+    pub softcap: Option<f64>,
+    pub sinks: bool,
     pub dropout: f64,
 }
 
@@ -44,6 +46,8 @@ pub const PLAIN: Case = Case {
     mask: None,
     bias: None,
     scale: None,
+    softcap: None,
+    sinks: false,
     dropout: 0.0,
 };
 
@@ -114,6 +118,7 @@ pub struct Data {
     pub dy: Grid,
     pub mask: Option<Grid>,
     pub bias: Option<Grid>,
+    sinks: Option<Grid>,
     depths: Option<Vec<usize>>,
 }
 
@@ -143,6 +148,7 @@ impl Case {
             dy: Grid::noise([batch, heads, queries, self.out], 4),
             mask: self.mask.map(|varies| per_score(varies, 5)),
             bias,
+            sinks: self.sinks.then(|| Grid::noise([1, heads, 1, 1], 8)),
             depths: self.tree.map(|rarity| self.depths(rarity)),
         }
     }
@@ -198,29 +204,36 @@ impl Data {
         (0..batch * heads * queries).map(move |row| [row / queries / heads, row / queries % heads, row % queries])
     }
 
-    /// The result, and the gradients of the queries, keys, values and bias.
+    /// The result, and the gradients of the queries, keys, values, bias and sinks.
     pub fn expected(&self) -> Result<Vec<Grid>> {
         let Self { case, queries, keys, values, dy, bias, .. } = self;
         let scale = case.scale.unwrap_or((case.width as f64).sqrt().recip());
         let gains = case.gains()?;
         let [mut y, mut dq, mut dk, mut dv] = [dy, queries, keys, values].map(|like| Grid::zeros(like.shape));
         let mut dbias = bias.as_ref().map(|like| Grid::zeros(like.shape));
+        let mut dsinks = self.sinks.as_ref().map(|like| Grid::zeros(like.shape));
         for row @ [batch, head, query] in self.rows() {
             let at = |key| [batch, head, query, key];
             let held = |key| [batch, head / case.group, key];
             let added = |key| bias.as_ref().map_or(0.0, |bias| bias.get(at(key)));
-            let score = |key| (key, scale * dot(queries.row(row), keys.row(held(key))) + added(key));
+            let plain = |key| scale * dot(queries.row(row), keys.row(held(key)));
+            let score = |key| (key, case.softcap.map_or(plain(key), |cap| cap * (plain(key) / cap).tanh()) + added(key));
+            let sink = self.sinks.as_ref().map_or(f64::NEG_INFINITY, |sinks| sinks.get(at(0)));
             let scores: Vec<_> = (0..case.keys).filter(|&key| self.sees(at(key))).map(score).collect();
-            let top = scores.iter().map(|&(_, score)| score).fold(f64::MIN, f64::max);
-            let total: f64 = scores.iter().map(|(_, score)| (score - top).exp()).sum();
+            let top = scores.iter().map(|&(_, score)| score).fold(sink.max(f64::MIN), f64::max);
+            let total = scores.iter().map(|(_, score)| (score - top).exp()).sum::<f64>() + (sink - top).exp();
             let weights = || scores.iter().map(|&(key, score)| (key, (score - top).exp() / total, gains.get(at(key))));
             for (key, weight, gain) in weights() {
                 y.add(row, weight * gain, values.row(held(key)));
                 dv.add(held(key), weight * gain, dy.row(row));
             }
             let mean = dot(dy.row(row), y.row(row));
+            if let Some(dsinks) = &mut dsinks {
+                dsinks.values[head] -= (sink - top).exp() / total * mean;
+            }
             for (key, weight, gain) in weights() {
                 let slope = weight * (gain * dot(dy.row(row), values.row(held(key))) - mean);
+                let scale = scale * case.softcap.map_or(1.0, |cap| 1.0 - (plain(key) / cap).tanh().powi(2));
                 dq.add(row, slope * scale, keys.row(held(key)));
                 dk.add(held(key), slope * scale, queries.row(row));
                 if let Some(dbias) = &mut dbias {
@@ -229,7 +242,7 @@ impl Data {
                 }
             }
         }
-        Ok([y, dq, dk, dv].into_iter().chain(dbias).collect())
+        Ok([y, dq, dk, dv].into_iter().chain(dbias).chain(dsinks).collect())
     }
 
     pub fn options(&self, device: &Device) -> Result<AttentionOptions> {
@@ -238,6 +251,7 @@ impl Data {
         options = case.window.into_iter().fold(options, AttentionOptions::window);
         options = case.filled.into_iter().fold(options, AttentionOptions::filled);
         options = case.scale.into_iter().fold(options, AttentionOptions::scale);
+        options = case.softcap.into_iter().fold(options, AttentionOptions::softcap);
         if let Some(depths) = &self.depths {
             options = options.tree(&TokenTree::new(depths, device)?);
         }
@@ -254,10 +268,13 @@ impl Data {
     /// As [`expected`](Self::expected), or without `gradients` the result alone.
     pub fn run(&self, device: &Device, gradients: bool) -> Result<Vec<Tensor>> {
         let upload = |grid: &Grid| grid.tensor(self.case.dtype, device);
-        let grids = [&self.queries, &self.keys, &self.values].into_iter().chain(&self.bias);
+        let grids = [&self.queries, &self.keys, &self.values].into_iter().chain(&self.bias).chain(&self.sinks);
         let track = |x: Tensor| if gradients { x.with_grad() } else { Ok(x) };
         let inputs = grids.map(|grid| track(upload(grid)?)).collect::<Result<Vec<_>>>()?;
-        let options = inputs.get(3).into_iter().fold(self.options(device)?, AttentionOptions::bias);
+        let mut options = self.bias.iter().fold(self.options(device)?, |options, _| options.bias(&inputs[3]));
+        if self.sinks.is_some() {
+            options = options.sinks(&inputs[inputs.len() - 1].flatten(0)?);
+        }
         device.set_seed(SEED);
         let mut results = vec![inputs[0].attention(&inputs[1], &inputs[2], options)?];
         if gradients {
@@ -270,7 +287,7 @@ impl Data {
     /// Compares with f64. What is not finite there must not be here, though it may spread within its row.
     pub fn check(&self, device: &Device, gradients: bool) -> Result<()> {
         let tolerance = if self.case.dtype == DType::F16 { 4e-3 } else { 2e-5 };
-        let names = ["result", "dq", "dk", "dv", "dbias"];
+        let names = ["result", "dq", "dk", "dv", "dbias", "dsinks"];
         for ((got, want), name) in self.run(device, gradients)?.iter().zip(self.expected()?).zip(names) {
             assert_eq!((got.shape(), got.dtype()), (&want.shape[..], self.case.dtype), "{name} of {:?}", self.case);
             let largest = want.values.iter().filter(|x| x.is_finite()).fold(0.1, |largest, x| x.abs().max(largest));

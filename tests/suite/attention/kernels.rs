@@ -187,3 +187,17 @@ fn passes_that_do_not_fit_are_composed() -> Result<()> {
     let device = open(&DeviceOptions::new().policy(Nvidia).constrained(true));
     Case { batch: 1, key_heads: 1, group: 4, queries: 40, keys: 40, ..PLAIN }.data().check(&device, true)
 }
+
+#[test]
+fn sinks_and_soft_caps_agree_with_f64() -> Result<()> {
+    let decoding = Case { queries: 2, filled: Some(60), causal: true, group: 3, sinks: true, ..PLAIN };
+    for device in [Device::cpu(), with_policy(Nvidia)] {
+        Case { sinks: true, ..EVERYTHING }.data().check(&device, true)?;
+        Case { sinks: true, causal: true, ..HALF }.data().check(&device, true)?;
+        with_hidden_junk(Case { softcap: Some(0.7), ..EVERYTHING }.data()).check(&device, true)?;
+        for case in [decoding, Case { keys: 1500, filled: Some(1400), ..decoding }, Case { softcap: Some(0.7), ..decoding }] {
+            case.data().check(&device, false)?;
+        }
+    }
+    Ok(())
+}

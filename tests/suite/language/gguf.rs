@@ -351,7 +351,7 @@ fn a_split_file_loads_from_any_part_and_what_is_unsupported_is_named() -> Result
     assert_within(&load(&second)?.forward(&tokens(&device)?)?, &expected, 1e-5, "the parts");
 
     for (changes, cause) in [
-        (json!({ "llama.expert_count": 8 }), "mixture of experts"),
+        (json!({ "llama.expert_count": 8 }), "llama.expert_count is 8"),
         (json!({ "general.architecture": "mamba" }), "\"mamba\", which is not one of: gpt2, llama"),
         (json!({ "llama.attention.clamp_kqv": 8.0 }), "llama.attention.clamp_kqv is 8"),
         (json!({ "llama.rope.dimension_count": 4 }), "partial_rotary_factor is 0.5"),

@@ -26,7 +26,7 @@ fn logits_tokens_and_lora_steps_match() -> Result<()> {
 #[ignore = "needs transformers and peft"]
 fn mixed_lora_steps_match_where_f16_overflows() -> Result<()> {
     let cases = PathBuf::from(std::env::var("LANGUAGE_CASES").expect("LANGUAGE_CASES names the recorded folder"));
-    for name in ["loud_gemma3", "loud_gemma4", "loud_qwen35"] {
+    for name in ["loud_gemma3", "loud_gemma4", "loud_qwen35", "loud_gpt_oss"] {
         both().iter().try_for_each(|device| check_mixed(&cases.join(name), device))?;
     }
     Ok(())

@@ -23,7 +23,7 @@ pub const DEFAULT_CASES: &str = "matmul_256 matmul_512 matmul_1024 matmul_512_nt
     mlp_step cnn_step gpt_step";
 
 const FORMS: &str = "matmul_N, matmul_MxKxN and bmm_BxMxKxN (each may end in _nt, _tn or _tt), \
-    linear_FORMAT_MxKxN and backward_FORMAT_MxKxN (such as linear_q4_k_1x4096x4096), gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
+    linear_FORMAT_MxKxN and backward_FORMAT_MxKxN (such as linear_q4_k_1x4096x4096, and with xE for so many experts), gemv_N, sum_rows_N, max_rows_N, sum_cols_N, softmax_N and mul_N, which may all end in _f16; chain_N, mlp_step, cnn_step and gpt_step; \
     a size is 1 or more, and may end in k or m. These fill a GPU, and may end in _f16: gpt2_step, resnet18_step, \
     gpt2_decode, llama_step, llama_decode, attention, attention_128, attention_256, conv, cross_entropy, embedding, \
     lstm, cumsum, sort, topk, transpose, upload, readback and item";
@@ -40,7 +40,7 @@ pub struct Case {
 #[derive(Clone, Copy, Debug)]
 enum Workload {
     Matmul(Matmul),
-    QuantisedLinear { format: Format, sizes: [usize; 3], dtype: DType, direction: packed::Direction },
+    QuantisedLinear { format: Format, sizes: [usize; 3], experts: Option<usize>, dtype: DType, direction: packed::Direction },
     Square(Square, usize, DType),
     Multiply(usize, DType),
     Chain(usize),
@@ -94,12 +94,17 @@ impl Workload {
                 };
                 Self::Matmul(Matmul { batch, sizes, transpose_a, transpose_b, dtype })
             }
-            [kind @ ("linear" | "backward"), ref format @ .., sizes] => Self::QuantisedLinear {
-                format: format.join("_").parse().ok()?,
-                sizes: sizes.split('x').map(size).collect::<Option<Vec<_>>>()?.try_into().ok()?,
-                dtype,
-                direction: if kind == "linear" { packed::Direction::Forward } else { packed::Direction::Backward },
-            },
+            [kind @ ("linear" | "backward"), ref format @ .., sizes] => {
+                let mut sizes = sizes.split('x').map(size).collect::<Option<Vec<_>>>()?;
+                let experts = (sizes.len() == 4).then(|| sizes.remove(3));
+                Self::QuantisedLinear {
+                    format: format.join("_").parse().ok()?,
+                    sizes: sizes.try_into().ok()?,
+                    experts,
+                    dtype,
+                    direction: if kind == "linear" { packed::Direction::Forward } else { packed::Direction::Backward },
+                }
+            }
             ["gemv", n] => Self::Square(Square::Gemv, size(n)?, dtype),
             ["sum", "rows", n] => Self::Square(Square::SumRows, size(n)?, dtype),
             ["max", "rows", n] => Self::Square(Square::MaxRows, size(n)?, dtype),
@@ -158,8 +163,8 @@ impl Case {
     fn warm_up(&self, device: &Device) -> Result<(PreparedCase, Check)> {
         let Setup { record, check, work } = match self.workload {
             Workload::Matmul(matmul) => matmul.set_up(device),
-            Workload::QuantisedLinear { format, sizes, dtype, direction } => {
-                packed::linear(format, sizes, dtype, direction, device)
+            Workload::QuantisedLinear { format, sizes, experts, dtype, direction } => {
+                packed::linear(format, sizes, experts, dtype, direction, device)
             }
             Workload::Square(op, size, dtype) => op.set_up(size, dtype, device),
             Workload::Multiply(len, dtype) => kernels::multiply(len, dtype, device),

@@ -1,13 +1,27 @@
-//! A linear layer whose weight is quantised.
+//! A linear layer, or a stack of experts, whose weight is quantised.
 
 use anyhow::{Result, ensure};
 
 use super::{Setup, Work, compare, noise};
-use crate::nn::{Layer, Linear};
-use crate::{DType, Device, Format, Tensor, no_grad};
+use crate::nn::{GroupedLinear, Layer, Linear};
+use crate::{DType, Device, Format, Grouping, Tensor, no_grad};
 
-/// A layer of random blocks, with weights below 4.
+/// A layer of random blocks.
 pub fn layer(format: Format, [outputs, inputs]: [usize; 2], device: &Device) -> crate::Result<Linear> {
+    let layer = Linear::from_weights(&Tensor::zeros([outputs, inputs], device)?, None)?;
+    layer.weight.set_blocks(format, &random_blocks(format, outputs * inputs)?)?;
+    Ok(layer)
+}
+
+/// The same for a stack of experts.
+pub fn experts(format: Format, shape: [usize; 3], device: &Device) -> crate::Result<GroupedLinear> {
+    let layer = GroupedLinear::unloaded(shape, DType::F32, device)?;
+    layer.weight.set_blocks(format, &random_blocks(format, shape.iter().product())?)?;
+    Ok(layer)
+}
+
+/// For `len` weights, which are below 4.
+fn random_blocks(format: Format, len: usize) -> crate::Result<Vec<u8>> {
     /// This many blocks are drawn, and then repeated. It is prime, so that rows differ.
     const DISTINCT_BLOCKS: usize = 509;
     let block_bytes = format.bytes(format.block_len());
@@ -24,10 +38,7 @@ pub fn layer(format: Format, [outputs, inputs]: [usize; 2], device: &Device) -> 
             blocks.extend(block);
         }
     }
-    let layer = Linear::from_weights(&Tensor::zeros([outputs, inputs], device)?, None)?;
-    let bytes: Vec<u8> = blocks.into_iter().cycle().take(outputs * format.bytes(inputs)).collect();
-    layer.weight.set_blocks(format, &bytes)?;
-    Ok(layer)
+    Ok(blocks.into_iter().cycle().take(format.bytes(len)).collect())
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,13 +48,26 @@ pub enum Direction {
     Backward,
 }
 
-pub fn linear(format: Format, sizes: [usize; 3], dtype: DType, direction: Direction, device: &Device) -> Result<Setup> {
+/// With a number of `experts`, the rows go to each in turn, and the last row to the last.
+pub fn linear(format: Format, sizes: [usize; 3], experts: Option<usize>, dtype: DType, direction: Direction, device: &Device) -> Result<Setup> {
     let [rows, inputs, outputs] = sizes;
     ensure!(format.suits(inputs), "{format} cannot hold rows of {inputs}");
-    let layer = layer(format, [outputs, inputs], device)?;
+    let (forward, last_matrix): (Box<dyn Fn(&Tensor) -> crate::Result<Tensor>>, _) = match experts {
+        None => {
+            let layer = layer(format, [outputs, inputs], device)?;
+            let matrix = layer.weight.value();
+            (Box::new(move |x| layer.forward(x)), matrix)
+        }
+        Some(count) => {
+            let layer = self::experts(format, [count, outputs, inputs], device)?;
+            let matrix = layer.weight.rows(count - 1..count)?.squeeze(0)?;
+            let indices = Tensor::new(Vec::from_iter((0..rows).rev().map(|row| count - 1 - row % count)), device)?;
+            (Box::new(move |x| layer.forward(x, &Grouping::new(&indices, count)?)), matrix)
+        }
+    };
     let (terms, last_weights) = match direction {
-        Direction::Forward => (inputs, layer.weight.rows(outputs - 1..outputs)?),
-        Direction::Backward => (outputs, layer.weight.value().select(1, -1)?),
+        Direction::Forward => (inputs, last_matrix.select(0, -1)?),
+        Direction::Backward => (outputs, last_matrix.select(1, -1)?),
     };
     let given = Tensor::from_slice(&noise(1, &[rows, terms])?, [rows, terms], device)?.cast(dtype)?;
     let last = given.select(0, -1)?.to_vec::<f32>()?;
@@ -53,11 +77,11 @@ pub fn linear(format: Format, sizes: [usize; 3], dtype: DType, direction: Direct
     let check = move |result: &[f32]| compare(result.last().copied(), &[expected], tolerance);
     let work = Work::Flops(2.0 * rows as f64 * inputs as f64 * outputs as f64);
     let record = move || match direction {
-        Direction::Forward => layer.forward(&given),
+        Direction::Forward => forward(&given),
         Direction::Backward => {
             // Nothing reads the forward pass, so it never runs.
             let x = Tensor::zeros([rows, inputs], given.device())?.cast(dtype)?.with_grad()?;
-            let y = layer.forward(&x)?;
+            let y = forward(&x)?;
             Ok(no_grad(|| y.vjp(&given, &[&x]))?.remove(0))
         }
     };
