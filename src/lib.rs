@@ -79,8 +79,8 @@ pub use interrupt::Interrupt;
 pub use options::{DeviceOptions, Tiling};
 pub use profile::{KernelCounts, Profile};
 pub use tensor::{
-    AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Int, Ints, KeepDims, Nested, Operand, Pair, PoolOptions,
-    Grouping, SliceRange, Tensor, TokenTree, WgslOp, detect_anomalies, eval, no_grad,
+    AttentionOptions, Axes, ConvOptions, CrossEntropyOptions, Grouping, Int, Ints, KeepDims, Nested, Operand, Pair,
+    PoolOptions, SliceRange, Tensor, TokenTree, WgslOp, detect_anomalies, eval, no_grad,
 };
 pub use tune::Tuned;
 

@@ -104,7 +104,12 @@ impl Stack<'_> {
             if by_transposes {
                 add_product(x, block.transposed(), &mut products[first..], height);
             } else {
-                add_product(Strided { numbers: &x.numbers[first..], shape: [x.shape[0], rows], ..x }, block, products, width);
+                add_product(
+                    Strided { numbers: &x.numbers[first..], shape: [x.shape[0], rows], ..x },
+                    block,
+                    products,
+                    width,
+                );
             }
         }
         DEQUANTISED.set(scratch);
@@ -113,7 +118,8 @@ impl Stack<'_> {
 
 /// Writes each group's `leftᵀ · right`, over its own rows.
 pub fn sum_outer_products(left: GroupedRows, right: GroupedRows, result: &mut [f32]) {
-    let mut groups = Vec::from_iter(result.chunks_mut(left.width * right.width).map(|sums| Mutex::new((Vec::new(), sums))));
+    let mut groups =
+        Vec::from_iter(result.chunks_mut(left.width * right.width).map(|sums| Mutex::new((Vec::new(), sums))));
     for (place, &index) in left.indices.iter().enumerate() {
         groups[index as usize].get_mut().0.push(place);
     }
@@ -122,7 +128,12 @@ pub fn sum_outer_products(left: GroupedRows, right: GroupedRows, result: &mut [f
             let (places, sums) = &mut *group.lock();
             sums.fill(0.0);
             let [own_left, own_right] = [left, right].map(|rows| rows.gathered(places.iter().copied()));
-            add_product(Strided::of_rows(&own_left, left.width).transposed(), Strided::of_rows(&own_right, right.width), sums, right.width);
+            add_product(
+                Strided::of_rows(&own_left, left.width).transposed(),
+                Strided::of_rows(&own_right, right.width),
+                sums,
+                right.width,
+            );
         }
     });
 }
@@ -148,7 +159,9 @@ fn add_product(a: Strided, b: Strided, sums: &mut [f32], pitch: usize) {
     if m * k * n == 0 {
         return;
     }
-    assert!(b.shape[0] == k && a.is_within_its_numbers() && b.is_within_its_numbers() && (m - 1) * pitch + n <= sums.len());
+    assert!(
+        b.shape[0] == k && a.is_within_its_numbers() && b.is_within_its_numbers() && (m - 1) * pitch + n <= sums.len()
+    );
     // SAFETY: the assertion has shown that all three lie within their slices.
     unsafe {
         #[rustfmt::skip]

@@ -20,7 +20,8 @@ impl Joined {
         let Self { parts, run, format } = self;
         let round = run * parts.len();
         // How many of a part's elements come before the one at `place`.
-        let before = |part: usize, place: usize| place / round * run + (place % round).saturating_sub(part * run).min(*run);
+        let before =
+            |part: usize, place: usize| place / round * run + (place % round).saturating_sub(part * run).min(*run);
         let mut read = BTreeMap::new();
         let mut bytes = Vec::with_capacity(format.bytes(elements.len()));
         let mut place = elements.start;
@@ -38,7 +39,11 @@ impl Joined {
     }
 
     fn read(&self, part: &Stored, elements: Range<usize>) -> Result<Vec<u8>> {
-        if part.format() == Some(self.format) { part.bytes(elements) } else { self.format.encode(&part.floats(elements)?) }
+        if part.format() == Some(self.format) {
+            part.bytes(elements)
+        } else {
+            self.format.encode(&part.floats(elements)?)
+        }
     }
 }
 
@@ -65,8 +70,12 @@ impl Stored {
 /// Replaces each `NAME_blocks` and `NAME_scales` of gpt-oss with one tensor. Its blocks lie along the middle axis.
 pub fn join_mxfp4(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
     let names = tensors.keys().filter_map(|name| name.strip_suffix("_blocks"));
-    for name in Vec::from_iter(names.filter(|name| tensors.contains_key(&format!("{name}_scales"))).map(str::to_owned)) {
-        let [Some(codes), Some(scales)] = ["blocks", "scales"].map(|part| tensors.remove(&format!("{name}_{part}"))) else { continue };
+    for name in Vec::from_iter(names.filter(|name| tensors.contains_key(&format!("{name}_scales"))).map(str::to_owned))
+    {
+        let [Some(codes), Some(scales)] = ["blocks", "scales"].map(|part| tensors.remove(&format!("{name}_{part}")))
+        else {
+            continue;
+        };
         let are_bytes = [&codes, &scales].iter().all(|x| matches!(x.encoding, Encoding::Numbers(Number::U8)));
         let shape = match scales.shape[..] {
             [experts, rows, blocks] if are_bytes && codes.shape == [experts, rows, blocks, MXFP4_CODE_BYTES] => {
@@ -74,7 +83,8 @@ pub fn join_mxfp4(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
             }
             _ => return Err(codes.blame("these are not the blocks and the scales of MXFP4".into())),
         };
-        let joined = Stored::new(name.clone(), &shape, Encoding::Mxfp4Codes(Box::new(scales)), &codes.path, codes.offset);
+        let joined =
+            Stored::new(name.clone(), &shape, Encoding::Mxfp4Codes(Box::new(scales)), &codes.path, codes.offset);
         tensors.insert(name, Stored { is_transposed: true, ..joined });
     }
     Ok(())

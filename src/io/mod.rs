@@ -21,9 +21,9 @@ mod config;
 pub(crate) mod file;
 mod gguf;
 pub(crate) mod idx;
+pub(crate) mod joined;
 #[cfg(feature = "ndarray")]
 mod ndarray;
-pub(crate) mod joined;
 pub(crate) mod nf4;
 #[cfg(feature = "data")]
 pub(crate) mod numpy;

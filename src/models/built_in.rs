@@ -35,5 +35,7 @@ fn check_quantization(quantization: &Config) -> Result<()> {
         return Ok(());
     }
     let name = Vec::from_iter([text("quant_method"), kind].into_iter().flatten()).join(" ");
-    Err(quantization.error(format!("quantization_config is set to {name:?}, and only bitsandbytes' nf4 and gpt-oss's mxfp4 are supported")))
+    Err(quantization.error(format!(
+        "quantization_config is set to {name:?}, and only bitsandbytes' nf4 and gpt-oss's mxfp4 are supported"
+    )))
 }

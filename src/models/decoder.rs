@@ -152,7 +152,9 @@ impl<'a> Start<'a> {
         if !self.random {
             return GroupedLinear::unloaded(shape, self.dtype, self.device);
         }
-        GroupedLinear::from_weight(&self.matrix([shape[0].saturating_mul(shape[1]), shape[2]], Self::SPREAD)?.reshape(shape)?)
+        GroupedLinear::from_weight(
+            &self.matrix([shape[0].saturating_mul(shape[1]), shape[2]], Self::SPREAD)?.reshape(shape)?,
+        )
     }
 
     /// A table of `count` vectors.

@@ -32,7 +32,11 @@ pub fn name_in_file(name: &str) -> String {
 /// Stacks the experts of a file that has tensors for each, as in `experts.7.up_proj.weight`.
 pub fn stack_experts(weights: &mut Weights) -> Result<()> {
     let names = BTreeSet::from_iter(weights.shapes().map(|(name, _)| name.to_owned()));
-    for layer in names.iter().filter_map(|name| name.strip_suffix(".0.down_proj.weight")).filter(|layer| layer.ends_with(".experts")) {
+    for layer in names
+        .iter()
+        .filter_map(|name| name.strip_suffix(".0.down_proj.weight"))
+        .filter(|layer| layer.ends_with(".experts"))
+    {
         let name_of = |expert: usize, part: &str| format!("{layer}.{expert}.{part}.weight");
         let count = (0..).take_while(|&expert| names.contains(&name_of(expert, "down_proj"))).count();
         for expert in 0..count {

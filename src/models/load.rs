@@ -152,7 +152,9 @@ impl LanguageModel {
         let is_an_end = param.id() == embedding.weight.id()
             || head.is_some_and(|head| head.weight.id() == param.id())
             || name.contains("embed_tokens");
-        let is_large = (param.shape().len() == 2 || is_a_stack(param)) && !name.contains(".lora_") && !self.decoder.is_never_quantized(name);
+        let is_large = (param.shape().len() == 2 || is_a_stack(param))
+            && !name.contains(".lora_")
+            && !self.decoder.is_never_quantized(name);
         name.split('.').find_map(|part| part.parse().ok()).or(is_an_end.then_some(layers)).filter(|_| is_large)
     }
 

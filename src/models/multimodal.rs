@@ -11,7 +11,8 @@ const INHERITED_KEYS: [&str; 6] =
 /// The config of the text part, or else `config` itself, and whether `peft` knows that part as `model.language_model`.
 pub fn text_part(config: Config) -> Result<(Config, bool)> {
     let model_type: Option<String> = config.get("model_type")?;
-    let is_its_part = |family: &&Family| family.multimodal.is_some_and(|whole| model_type.as_deref() == Some(whole.model_type));
+    let is_its_part =
+        |family: &&Family| family.multimodal.is_some_and(|whole| model_type.as_deref() == Some(whole.model_type));
     let candidates = Vec::from_iter(FAMILIES.iter().filter(is_its_part));
     let Some(usual) = candidates.first() else { return Ok((config, false)) };
     let mut text = config.section("text_config")?;

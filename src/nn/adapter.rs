@@ -118,7 +118,10 @@ impl Adapter {
     /// The values of an expert adapter's A and B, as `[experts, rank, inputs]` and `[experts, outputs, rank]`.
     pub fn by_expert(&self, [down, up]: [Tensor; 2], experts: usize) -> Result<[Tensor; 2]> {
         let rank = down.shape()[0] / experts;
-        Ok([down.reshape([experts, rank, down.shape()[1]])?, up.reshape([up.shape()[0], rank, experts])?.permute([2, 0, 1])?])
+        Ok([
+            down.reshape([experts, rank, down.shape()[1]])?,
+            up.reshape([up.shape()[0], rank, experts])?.permute([2, 0, 1])?,
+        ])
     }
 }
 
@@ -142,7 +145,8 @@ impl Site {
             Some(experts) => adapter.by_expert([down, up], experts)?,
             None => [down, up],
         };
-        let [left, right] = if self.slot.is_transposed { [down.transpose(-1, -2)?, up.transpose(-1, -2)?] } else { [up, down] };
+        let [left, right] =
+            if self.slot.is_transposed { [down.transpose(-1, -2)?, up.transpose(-1, -2)?] } else { [up, down] };
         let right = if self.experts().is_some() { right.slice(0, rows.clone())? } else { right };
         weight.cast(DType::F32)?.add(left.slice(0, rows)?.matmul(&right)?.mul(adapter.scale))?.cast(weight.dtype())
     }

@@ -85,7 +85,8 @@ impl GroupedLinear {
         let product = if self.adapter.is_transposed { Product::ByMatrices } else { Product::ByTransposes };
         let y = stack.matmul(x, grouping, product, min_dtype)?;
         let Some(adapter) = self.adapter.active() else { return Ok(y) };
-        let [down, up] = adapter.by_expert([adapter.down.value_for(x)?, adapter.up.value_for(x)?], grouping.groups())?;
+        let [down, up] =
+            adapter.by_expert([adapter.down.value_for(x)?, adapter.up.value_for(x)?], grouping.groups())?;
         let projected = x.grouped_matmul(&down, grouping)?.mul(adapter.scale)?;
         y.add(Stack::Dense(up).matmul(&projected, grouping, Product::ByTransposes, min_dtype)?)
     }

@@ -23,7 +23,10 @@ impl Routing {
     pub fn top_k(logits: &Tensor, k: usize) -> Result<Self> {
         named("Routing::top_k", &[logits], || {
             let experts = logits.size(-1)?;
-            ensure!((1..=experts).contains(&k) && experts <= 1 << 16, "k must be from 1 to the number of experts, at most 65536");
+            ensure!(
+                (1..=experts).contains(&k) && experts <= 1 << 16,
+                "k must be from 1 to the number of experts, at most 65536"
+            );
             let logits = logits.cast(DType::F32)?;
             let indices = replay::decision(logits.detach().topk(-1, k)?.1);
             let weights = logits.gather(&indices, logits.rank() - 1)?.softmax(-1)?;

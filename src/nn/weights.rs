@@ -159,7 +159,9 @@ impl Weights {
 
     /// Replaces some tensors of one shape with one that is called `name`.
     pub fn join(&mut self, name: &str, parts: &[String], how: Join) -> Result<()> {
-        let mut take = |part: &String| self.tensors.remove(part).ok_or_else(|| Error::file(&self.path, format_args!("it has no {part}")));
+        let mut take = |part: &String| {
+            self.tensors.remove(part).ok_or_else(|| Error::file(&self.path, format_args!("it has no {part}")))
+        };
         let parts = parts.iter().map(&mut take).collect::<Result<Vec<_>>>()?;
         let mut shape = parts.first().map(|part| part.shape.clone()).unwrap_or_default();
         let (Join::Concatenated(axis) | Join::Interleaved(axis)) = how else {
@@ -176,7 +178,8 @@ impl Weights {
 
     /// The parts take turns, each with the elements of its axes from `first_axis` on.
     fn insert_joined(&mut self, name: &str, parts: Vec<Stored>, shape: Vec<usize>, first_axis: usize) -> Result<()> {
-        let is_plain = |part: &Stored| part.shape == parts[0].shape && !part.is_transposed && part.column_order.is_none();
+        let is_plain =
+            |part: &Stored| part.shape == parts[0].shape && !part.is_transposed && part.column_order.is_none();
         require!(in &self.path, !parts.is_empty() && parts.iter().all(is_plain), "the parts of {name} differ in shape");
         let own = &parts[0].shape;
         let run = own[first_axis + own.len() - shape.len()..].iter().product();
@@ -238,7 +241,8 @@ impl Weights {
         place: impl Fn(&str, &Param, Option<Format>) -> Placement,
     ) -> Result<()> {
         let Visitor { params, sites, .. } = Visitor::over(model);
-        let stacks = BTreeSet::from_iter(sites.iter().filter(|site| site.experts().is_some()).map(|site| site.weight.id()));
+        let stacks =
+            BTreeSet::from_iter(sites.iter().filter(|site| site.experts().is_some()).map(|site| site.weight.id()));
         let blame = |message| Error::file(&self.path, message);
         for (param, names) in match_names(&params, &self.shapes().collect()).map_err(blame)? {
             let tensor = &self.tensors[names[0]];

@@ -64,14 +64,22 @@ impl Stack {
     pub fn matmul(self, x: &Tensor, grouping: &Grouping, product: Product, min_dtype: DType) -> Result<Tensor> {
         let (shape, product) = match &self {
             Self::Dense(weights) => (weights.dims()?, product),
-            Self::Packed(packed) => (packed.stored_stack(), if packed.is_transposed() { product.reversed() } else { product }),
+            Self::Packed(packed) => {
+                (packed.stored_stack(), if packed.is_transposed() { product.reversed() } else { product })
+            }
         };
         let [groups, height, width] = shape;
         let [inputs, outputs] = if product == Product::ByTransposes { [width, height] } else { [height, width] };
         let picks = grouping.indices().shape();
         ensure!(groups == grouping.groups(), "there are {groups} matrices for {} groups", grouping.groups());
-        let leading = x.shape().strip_suffix(&[inputs]).filter(|leading| picks.starts_with(leading) && leading.len() + 1 >= picks.len());
-        ensure!(leading.is_some(), "the rows must have the indices' shape, or that without its last axis, and then {inputs}");
+        let leading = x
+            .shape()
+            .strip_suffix(&[inputs])
+            .filter(|leading| picks.starts_with(leading) && leading.len() + 1 >= picks.len());
+        ensure!(
+            leading.is_some(),
+            "the rows must have the indices' shape, or that without its last axis, and then {inputs}"
+        );
         let x = x.as_float()?;
         let (x, stack) = match self {
             Self::Dense(weights) => {
@@ -88,7 +96,9 @@ impl Stack {
     fn product(&self, x: &Tensor, grouping: &Grouping, product: Product, dtype: DType) -> Result<Tensor> {
         let is_few = grouping.indices().len() <= MAX_ROWS_ON_THE_HOST && !will_track(&[x]);
         let stack = match self {
-            Self::Packed(packed) if packed.is_on_host() && IS_DECODING.get() && is_few && !cfg!(target_family = "wasm") => {
+            Self::Packed(packed)
+                if packed.is_on_host() && IS_DECODING.get() && is_few && !cfg!(target_family = "wasm") =>
+            {
                 return on_the_host(x, packed, grouping, product)?.cast(dtype);
             }
             Self::Packed(packed) => Self::Packed(packed.on_device()?),
@@ -112,10 +122,13 @@ impl Stack {
                     let dy = context.dy.cast(operands)?;
                     context.each(|index| match (index, product) {
                         (0, _) => {
-                            let dx = Self::Dense(context.input(1)?).product(&dy, &grouping, product.reversed(), operands)?;
+                            let dx =
+                                Self::Dense(context.input(1)?).product(&dy, &grouping, product.reversed(), operands)?;
                             summed_over_repeats(&dx, context.shape(0))
                         }
-                        (_, Product::ByTransposes) => outer_products([&dy, &context.input(0)?], &grouping, context.dtype(1)),
+                        (_, Product::ByTransposes) => {
+                            outer_products([&dy, &context.input(0)?], &grouping, context.dtype(1))
+                        }
                         _ => outer_products([&context.input(0)?, &dy], &grouping, context.dtype(1)),
                     })
                 });
@@ -139,7 +152,8 @@ impl Stack {
         let [groups, height, width] = packed.stored_stack();
         // With no more rows than groups, few share a matrix, and sorting them would save little.
         let goes_by_row = product == Product::ByTransposes && rows <= groups && hardware(x.device()).is_some();
-        let mut result = goes_by_row.then(|| Tensor::uninitialised(DType::F32, &[rows, height], x.device())).transpose()?;
+        let mut result =
+            goes_by_row.then(|| Tensor::uninitialised(DType::F32, &[rows, height], x.device())).transpose()?;
         for index in 0..packed.slab_count() {
             result = packed.with_slab(index, |own, slab| {
                 let first = own.start / height;
@@ -155,7 +169,11 @@ impl Stack {
                 return Ok(None);
             }
         }
-        result.map(|result| result.narrow(1, 0, if product == Product::ByTransposes { height } else { width }).cast(dtype)).transpose()
+        result
+            .map(|result| {
+                result.narrow(1, 0, if product == Product::ByTransposes { height } else { width }).cast(dtype)
+            })
+            .transpose()
     }
 
     /// The composed form: every row meets every matrix, and keeps one product.
@@ -205,7 +223,10 @@ fn outer_products([left, right]: [&Tensor; 2], grouping: &Grouping, dtype: DType
         let stack = Stack::Dense(context.dy.cast(operands)?);
         context.each(|index| {
             let product = if index == 0 { Product::ByTransposes } else { Product::ByMatrices };
-            summed_over_repeats(&stack.product(&context.input(1 - index)?, &grouping, product, operands)?, context.shape(index))
+            summed_over_repeats(
+                &stack.product(&context.input(1 - index)?, &grouping, product, operands)?,
+                context.shape(index),
+            )
         })
     });
     Ok(result.narrow(2, 0, matmul.width()).made_by(rule, &[left, right]))
@@ -257,7 +278,8 @@ mod tests {
         let stack = Stack::Dense(weights.clone());
         for product in [Product::ByTransposes, Product::ByMatrices] {
             let results = [stack.product(&x, &grouping, product, DType::F32)?, stack.composed(&x, &grouping, product)?];
-            let [fast, composed] = results.map(|y| Ok::<_, crate::Error>([y.vjp(&y.detach(), &[&x, &weights])?, vec![y]].concat()));
+            let [fast, composed] =
+                results.map(|y| Ok::<_, crate::Error>([y.vjp(&y.detach(), &[&x, &weights])?, vec![y]].concat()));
             for (fast, composed) in fast?.iter().zip(composed?) {
                 assert!(fast.sub(composed)?.abs()?.max(..)?.item::<f32>()? < 1e-4);
             }

@@ -126,7 +126,9 @@ impl Packed {
     /// Those that are in host RAM, each with its range of rows.
     pub fn slabs_on_host(&self) -> impl Iterator<Item = (&Range<usize>, runs::Slab<'_>)> {
         self.slabs.iter().filter_map(|Slab { rows, storage }| match storage {
-            Storage::Host(words) => Some((rows, runs::Slab::new(self.format, words.words(), rows.len() * self.shape[1]))),
+            Storage::Host(words) => {
+                Some((rows, runs::Slab::new(self.format, words.words(), rows.len() * self.shape[1])))
+            }
             Storage::Device(_) => None,
         })
     }

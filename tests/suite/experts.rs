@@ -1,7 +1,9 @@
 //! The grouped matmul and mixtures of experts, against loops in f64 and finite differences.
 
 use tilegrad::nn::{GroupedLinear, KvCache, Layer, Lora, LoraOptions, Merged, MixtureOfExperts, Module, Routing};
-use tilegrad::{AdapterClass, DType, Device, DeviceOptions, Format, Grouping, Result, Tensor, checkpoint, eval, gradcheck, no_grad};
+use tilegrad::{
+    AdapterClass, DType, Device, DeviceOptions, Format, Grouping, Result, Tensor, checkpoint, eval, gradcheck, no_grad,
+};
 
 use crate::devices::{dry_run, gpu, growth, open, with_policy};
 use crate::outcomes::{assert_fails, assert_within};
@@ -27,7 +29,8 @@ fn by_loops(x: &Tensor, weights: &Tensor, dy: &Tensor, indices: &[i32]) -> Resul
             dw[at_w] += dys[at_y] * xs[at_x];
         }
     }
-    Ok([(y, dy), (dx, x), (dw, weights)].map(|(values, like)| Tensor::new(values, &Device::cpu()).unwrap().reshape(like.shape()).unwrap()))
+    Ok([(y, dy), (dx, x), (dw, weights)]
+        .map(|(values, like)| Tensor::new(values, &Device::cpu()).unwrap().reshape(like.shape()).unwrap()))
 }
 
 fn check(layer: &GroupedLinear, tokens: usize, dtype: DType) -> Result<()> {
@@ -51,7 +54,12 @@ fn check(layer: &GroupedLinear, tokens: usize, dtype: DType) -> Result<()> {
 
 #[test]
 fn both_gradients_are_right_for_any_routing_and_size() -> Result<()> {
-    for (device, dtype) in [(Device::cpu(), DType::F32), (Device::cpu(), DType::F16), (gpu(), DType::F32), (with_policy(AdapterClass::Amd), DType::F16)] {
+    for (device, dtype) in [
+        (Device::cpu(), DType::F32),
+        (Device::cpu(), DType::F16),
+        (gpu(), DType::F32),
+        (with_policy(AdapterClass::Amd), DType::F16),
+    ] {
         for [tokens, inputs, outputs] in [[1, 1, 1], [70, 37, 2], [9, 8, 70]] {
             check(&GroupedLinear::new(EXPERTS, inputs, outputs, &device)?, tokens, dtype)?;
         }
@@ -141,7 +149,12 @@ fn a_step_replays_whatever_the_routing_and_reads_nothing_back() -> Result<()> {
     let device = open(&DeviceOptions::new());
     let mixture = MixtureOfExperts::new(16, 8, 6, 2, &device)?;
     let step = |seed: f64| {
-        let x = Tensor::from_slice(&Vec::from_iter((0..640).map(|at| (f64::from(at) * seed).sin() as f32)), [40, 16], &device).unwrap();
+        let x = Tensor::from_slice(
+            &Vec::from_iter((0..640).map(|at| (f64::from(at) * seed).sin() as f32)),
+            [40, 16],
+            &device,
+        )
+        .unwrap();
         let gradients = mixture.forward(&x).unwrap().sum(..).unwrap().backward().unwrap();
         eval(mixture.parameters().iter().map(|param| gradients.get(param).unwrap())).unwrap();
     };
@@ -189,10 +202,14 @@ fn no_expert_crosses_the_bus_for_a_decoded_token() -> Result<()> {
 fn bad_shapes_and_indices_are_errors_and_no_rows_are_not() -> Result<()> {
     let device = Device::cpu();
     let weights = Tensor::ones([3, 2, 4], &device)?.with_grad()?;
-    let grouping = |indices: &[i32], groups| Grouping::new(&Tensor::from_slice(indices, [indices.len()], &device)?, groups);
+    let grouping =
+        |indices: &[i32], groups| Grouping::new(&Tensor::from_slice(indices, [indices.len()], &device)?, groups);
     assert_fails(grouping(&[3], 3), "index 3 is out of range");
     assert_fails(Tensor::ones([2, 5], &device)?.grouped_matmul(&weights, &grouping(&[0, 1], 3)?), "and then 4");
-    assert_fails(Tensor::ones([2, 4], &device)?.grouped_matmul(&weights, &grouping(&[0, 1], 2)?), "3 matrices for 2 groups");
+    assert_fails(
+        Tensor::ones([2, 4], &device)?.grouped_matmul(&weights, &grouping(&[0, 1], 2)?),
+        "3 matrices for 2 groups",
+    );
     let none = Tensor::ones([0, 4], &device)?.grouped_matmul(&weights, &grouping(&[], 3)?)?;
     assert_eq!(none.shape(), [0, 2]);
     assert_eq!(none.sum(..)?.backward()?.wrt(&weights).unwrap().to_vec::<f32>()?, [0.0; 24]);

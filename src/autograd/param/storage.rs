@@ -83,7 +83,10 @@ impl Param {
     fn rows_and_columns(&self) -> Result<[usize; 2]> {
         let shape = self.shape();
         let dtype = self.dtype();
-        ensure!((2..=3).contains(&shape.len()) && dtype.is_float(), "this needs a matrix of floats or a stack of them, not {dtype} {shape:?}");
+        ensure!(
+            (2..=3).contains(&shape.len()) && dtype.is_float(),
+            "this needs a matrix of floats or a stack of them, not {dtype} {shape:?}"
+        );
         Ok([shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]])
     }
 
@@ -92,7 +95,13 @@ impl Param {
         let each = all / self.shape()[0].max(1);
         let read = |rows: Range<usize>| {
             let around = self.rows(rows.start / each..rows.end.div_ceil(each))?;
-            encode(format, &around.reshaped(&[around.len() / columns, columns])?.narrow(0, rows.start % each, rows.len()).to_vec()?)
+            encode(
+                format,
+                &around
+                    .reshaped(&[around.len() / columns, columns])?
+                    .narrow(0, rows.start % each, rows.len())
+                    .to_vec()?,
+            )
         };
         self.set_packed(Packed::new(format, self.shape(), self.device(), on_host, read)?);
         Ok(())

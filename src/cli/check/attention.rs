@@ -33,12 +33,13 @@ fn flash_attention(dtype: DType) -> Vec<Probe> {
     });
     // Two sequences, of which the first forks twice.
     let depths = Vec::from_iter((0..70).chain(20..60).chain(50..55).chain(0..35));
-    let tree = probe("a tree, with sinks", [&[1, 2, 150, 32], &[1, 1, 150, 32], &[1, 1, 150, 32], &[2]], move |inputs| {
-        let options = AttentionOptions::new().tree(&TokenTree::new(&depths, inputs[0].device())?).window(40);
-        with_gradients(inputs, |[queries, keys, values, sinks]| {
-            queries.cast(dtype)?.attention(&keys.cast(dtype)?, &values.cast(dtype)?, options.clone().sinks(sinks))
-        })
-    });
+    let tree =
+        probe("a tree, with sinks", [&[1, 2, 150, 32], &[1, 1, 150, 32], &[1, 1, 150, 32], &[2]], move |inputs| {
+            let options = AttentionOptions::new().tree(&TokenTree::new(&depths, inputs[0].device())?).window(40);
+            with_gradients(inputs, |[queries, keys, values, sinks]| {
+                queries.cast(dtype)?.attention(&keys.cast(dtype)?, &values.cast(dtype)?, options.clone().sinks(sinks))
+            })
+        });
     vec![packed, every_option, tree.with_extra_tolerance(weights_error)]
 }
 

@@ -90,7 +90,9 @@ fn grouped_matmuls(dtype: DType) -> Vec<Probe> {
         Grouping::new(&Tensor::new(indices, x.device())?, 4)
     };
     let floats = probe("floats", [&[TOKENS, 44], &[4, 75, 44]], move |inputs| {
-        with_gradients(inputs, |[x, weights]| x.cast(dtype)?.grouped_matmul(&weights.cast(dtype)?, &grouping(TOKENS, x)?))
+        with_gradients(inputs, |[x, weights]| {
+            x.cast(dtype)?.grouped_matmul(&weights.cast(dtype)?, &grouping(TOKENS, x)?)
+        })
     });
     let quantised = |format: Format| {
         probe(format, [&[TOKENS, 256]], move |inputs| {

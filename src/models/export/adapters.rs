@@ -17,7 +17,8 @@ use crate::{Error, Result, Tensor};
 /// else to one that [`save_gguf`](super::save_gguf) writes.
 pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &Lora) -> Result<()> {
     let (family, _) = family_and_metadata(&model.config)?;
-    lora.check_can_merge().map_err(|error| Error::file(&path, format_args!("llama.cpp cannot apply these adapters: {error}")))?;
+    lora.check_can_merge()
+        .map_err(|error| Error::file(&path, format_args!("llama.cpp cannot apply these adapters: {error}")))?;
     let state = lora.state_dict();
     if let Some(parameter) = state.keys().find(|name| !name.contains(".lora_")) {
         let cause = format_args!("the adapters replace {parameter}, which llama.cpp's cannot; export the whole model");
@@ -28,7 +29,11 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
     let mut file_alpha = None;
     for layer in state.keys().filter_map(|name| name.strip_suffix(".lora_A.weight")) {
         let experts = stacks.get(layer).map(|stack| stack.shape()[0]);
-        let name = gguf_name(family, &if experts.is_some() { layer.into() } else { format!("{layer}.weight") }, &model.config)?;
+        let name = gguf_name(
+            family,
+            &if experts.is_some() { layer.into() } else { format!("{layer}.weight") },
+            &model.config,
+        )?;
         let [a, b] = ["A", "B"].map(|factor| state[&format!("{layer}.lora_{factor}.weight")].clone());
         if family.ignores_lora_on.contains(&TensorInfo::new(&name, a.shape()).kind) {
             let cause = format_args!("llama.cpp would ignore the adapter on {layer}; export the whole model");
@@ -43,7 +48,8 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
             Some(experts) => of_experts(name, [a, b], experts, model.has_fused_experts, family)?,
             None => {
                 // B has the layer's rows, and A its columns.
-                let order = (family.layout)(TensorInfo::new(&name, &[b.shape()[0], a.shape()[1]]), &model.config)?.order;
+                let order =
+                    (family.layout)(TensorInfo::new(&name, &[b.shape()[0], a.shape()[1]]), &model.config)?.order;
                 let along = |axis: usize| order.as_ref().filter(|order| order.axis == axis);
                 vec![(name, [in_file_order(a, along(1))?, in_file_order(b, along(0))?])]
             }
@@ -65,7 +71,13 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
 }
 
 /// From `peft`'s layout to a pair of factors for each expert. A gate and an up projection that the file has apart share their A.
-fn of_experts(name: String, [a, b]: [Tensor; 2], experts: usize, is_fused: bool, family: &GgufFamily) -> Result<Vec<(String, [Tensor; 2])>> {
+fn of_experts(
+    name: String,
+    [a, b]: [Tensor; 2],
+    experts: usize,
+    is_fused: bool,
+    family: &GgufFamily,
+) -> Result<Vec<(String, [Tensor; 2])>> {
     let [rows, all_ranks] = b.dims()?;
     let rank = all_ranks / experts;
     let a = a.reshape([experts, rank, a.size(1)?])?;

@@ -49,7 +49,9 @@ impl Quantization {
 /// Whether the model has adapters, and most of its matrices are no wider than Q4_K would make them.
 fn is_tuned_in_four_bits(model: &LanguageModel) -> bool {
     let matrices = Vec::from_iter(model.parameters().into_iter().filter(|param| param.format().is_some()));
-    let is_narrow = |param: &&Param| param.format().is_some_and(|format| is_within_q4_k(format, param.shape()[param.shape().len() - 1]));
+    let is_narrow = |param: &&Param| {
+        param.format().is_some_and(|format| is_within_q4_k(format, param.shape()[param.shape().len() - 1]))
+    };
     Lora::is_attached_to(model) && 2 * matrices.iter().filter(is_narrow).count() > matrices.len()
 }
 

@@ -63,11 +63,20 @@ pub fn save_gguf(
             shape.remove(1);
         }
         let is_large = shape.len() == 2 || is_a_stack(&weight.param);
-        let is_exact = name.starts_with("position_embd") || name.contains("conv1d") || model.decoder.is_never_quantized(&weight.name);
-        let encoding = || if is_large && !is_exact { encodings.of(weight, shape[shape.len() - 1], &layout) } else { Encoding::F32 };
+        let is_exact = name.starts_with("position_embd")
+            || name.contains("conv1d")
+            || model.decoder.is_never_quantized(&weight.name);
+        let encoding = || {
+            if is_large && !is_exact { encodings.of(weight, shape[shape.len() - 1], &layout) } else { Encoding::F32 }
+        };
         let format = encoding().format;
         if !name.contains(GATE_AND_UP) {
-            tensors.push(GgufTensor { name, shape: shape.clone(), format, pieces: encoded_pieces(weight, layout.clone(), encoding()) });
+            tensors.push(GgufTensor {
+                name,
+                shape: shape.clone(),
+                format,
+                pieces: encoded_pieces(weight, layout.clone(), encoding()),
+            });
             continue;
         }
         // Every version of llama.cpp takes them apart.
@@ -75,10 +84,14 @@ pub fn save_gguf(
             let rows = shape[1];
             let row_bytes = format.bytes(shape[2..].iter().product());
             let own_rows = move |bytes: Vec<u8>| {
-                let own = bytes.chunks(row_bytes).enumerate().filter(|(row, _)| half_of(*row, rows, family.gate_and_up) == half);
+                let own = bytes
+                    .chunks(row_bytes)
+                    .enumerate()
+                    .filter(|(row, _)| half_of(*row, rows, family.gate_and_up) == half);
                 Vec::from_iter(own.map(|(_, row)| row)).concat()
             };
-            let pieces = Box::new(encoded_pieces(weight, layout.clone(), encoding()).map(move |piece| piece.map(own_rows)));
+            let pieces =
+                Box::new(encoded_pieces(weight, layout.clone(), encoding()).map(move |piece| piece.map(own_rows)));
             let shape = [&[shape[0], rows / 2], &shape[2..]].concat();
             tensors.push(GgufTensor { name: name.replace(GATE_AND_UP, part), shape, format, pieces });
         }

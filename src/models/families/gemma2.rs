@@ -3,7 +3,9 @@
 use super::descriptor::Family;
 use super::gemma3;
 use super::gguf::{Conversion, GgufFamily, Layout, MetadataReader, MetadataWriter, TensorInfo, TensorNames};
-use super::parts::{Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, LayerType, Names, TransformerConfig};
+use super::parts::{
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, LayerType, Names, TransformerConfig,
+};
 use crate::Result;
 use crate::io::Config;
 
@@ -13,7 +15,10 @@ pub const FAMILY: Family = Family {
     multimodal: None,
     gguf: GgufFamily {
         read: read_gguf,
-        names: TensorNames { in_blocks: &[TensorNames::SANDWICH_NORMS, TensorNames::LLAMA_BLOCK], ..TensorNames::LLAMA },
+        names: TensorNames {
+            in_blocks: &[TensorNames::SANDWICH_NORMS, TensorNames::LLAMA_BLOCK],
+            ..TensorNames::LLAMA
+        },
         layout,
         ..GgufFamily::plain("gemma2", write_gguf)
     },
@@ -21,7 +26,8 @@ pub const FAMILY: Family = Family {
 
 const NAMES: Names = Names { family: "Gemma 2", class: "Gemma2ForCausalLM", usual_eos: Some(1) };
 
-const DEFAULTS: Defaults = Defaults { vocab_size: 256_000, max_position_embeddings: 8192, rope_theta: 1e4, ..gemma3::DEFAULTS };
+const DEFAULTS: Defaults =
+    Defaults { vocab_size: 256_000, max_position_embeddings: 8192, rope_theta: 1e4, ..gemma3::DEFAULTS };
 
 struct Gemma2Config {
     common: CommonConfig,
@@ -57,7 +63,10 @@ impl Gemma2Config {
                 softcap: self.attn_logit_softcapping,
                 ..self.common.attention(window)?.with_bias(self.attention_bias)
             };
-            blocks.push(BlockConfig { has_sandwich_norms: true, ..BlockConfig::new(attention, self.common.mlp(self.hidden_activation)) });
+            blocks.push(BlockConfig {
+                has_sandwich_norms: true,
+                ..BlockConfig::new(attention, self.common.mlp(self.hidden_activation))
+            });
         }
         Ok(TransformerConfig {
             scales_embeddings: true,
@@ -71,7 +80,11 @@ impl Gemma2Config {
 /// What llama.cpp takes for `query_pre_attn_scalar`, which no file holds.
 fn query_scalar_in_gguf(common: &CommonConfig) -> usize {
     const LAYERS_OF_THE_27B: usize = 46;
-    if common.num_hidden_layers == LAYERS_OF_THE_27B { common.hidden_size / common.heads.queries } else { common.heads.dim }
+    if common.num_hidden_layers == LAYERS_OF_THE_27B {
+        common.hidden_size / common.heads.queries
+    } else {
+        common.heads.dim
+    }
 }
 
 fn read_gguf(reader: &mut MetadataReader) -> Result<()> {
@@ -90,7 +103,9 @@ fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
     let has_caps = config.attn_logit_softcapping.and(config.final_logit_softcapping).is_some();
     let has_usual_scalar = config.query_pre_attn_scalar == query_scalar_in_gguf(&config.common) as f64;
     if !has_caps || !has_usual_scalar || writer.full_attention_interval(&model)? != 2 {
-        return Err(writer.refusal("no soft caps, or another query_pre_attn_scalar or pattern of windows than the usual"));
+        return Err(
+            writer.refusal("no soft caps, or another query_pre_attn_scalar or pattern of windows than the usual")
+        );
     }
     let rope = writer.all_but_rope_scaling(&model, Activation::GeluTanh)?;
     writer.refuse_biases(&model)?;
@@ -101,5 +116,8 @@ fn write_gguf(writer: &mut MetadataWriter) -> Result<()> {
 }
 
 fn layout(tensor: TensorInfo, _: &Config) -> Result<Layout> {
-    Ok(Layout { conversion: tensor.kind.ends_with("norm").then_some(Conversion::ZERO_CENTRED_NORM), ..Layout::default() })
+    Ok(Layout {
+        conversion: tensor.kind.ends_with("norm").then_some(Conversion::ZERO_CENTRED_NORM),
+        ..Layout::default()
+    })
 }

@@ -5,8 +5,8 @@ use serde_json::json;
 use super::descriptor::Family;
 use super::gguf::{GgufFamily, Layout, MetadataReader, MetadataWriter, TensorInfo, TensorName, TensorNames};
 use super::parts::{
-    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, LayerType, MixtureConfig,
-    MixtureNames, Names, RopeScaling, TransformerConfig,
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, LayerType,
+    MixtureConfig, MixtureNames, Names, RopeScaling, TransformerConfig,
 };
 use crate::Result;
 use crate::io::Config;
@@ -18,7 +18,10 @@ pub const FAMILY: Family = Family {
     multimodal: None,
     gguf: GgufFamily {
         read: read_gguf,
-        names: TensorNames { in_blocks: &[BLOCK_TENSORS, TensorNames::EXPERTS, TensorNames::LLAMA_BLOCK], ..TensorNames::LLAMA },
+        names: TensorNames {
+            in_blocks: &[BLOCK_TENSORS, TensorNames::EXPERTS, TensorNames::LLAMA_BLOCK],
+            ..TensorNames::LLAMA
+        },
         layout,
         gate_and_up: Join::Interleaved(1),
         ..GgufFamily::plain("gpt-oss", write_gguf)
@@ -63,7 +66,8 @@ impl GptOssConfig {
     fn read(config: &Config) -> Result<Self> {
         let mut common = CommonConfig::read(config, &DEFAULTS)?;
         if ["rope_parameters", "rope_scaling"].iter().all(|key| config.entries.get(*key).is_none_or(|x| x.is_null())) {
-            let usual = r#"{"rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096}"#;
+            let usual =
+                r#"{"rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096}"#;
             common.rope.rope_parameters = common.rope.rope_parameters.with_defaults(usual)?;
         }
         let usual = LayerType::Sliding.with_full_every(2, common.num_hidden_layers);
@@ -71,7 +75,10 @@ impl GptOssConfig {
             count: config.size_or("num_local_experts", config.size_or("num_experts", 128)?)?,
             top_k: config.size_or("num_experts_per_tok", 4)?,
             intermediate_size: common.intermediate_size,
-            kind: ExpertKind::ClampedSwiglu { alpha: config.need_or("swiglu_alpha", 1.702)?, limit: config.need_or("swiglu_limit", 7.0)? },
+            kind: ExpertKind::ClampedSwiglu {
+                alpha: config.need_or("swiglu_alpha", 1.702)?,
+                limit: config.need_or("swiglu_limit", 7.0)?,
+            },
         };
         Ok(Self {
             common,

@@ -3,8 +3,8 @@
 use super::descriptor::Family;
 use super::gguf::{GgufFamily, Layout, MetadataReader, MetadataWriter, TensorInfo, TensorName, TensorNames};
 use super::parts::{
-    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, FeedForwardConfig, LayerType,
-    MixtureConfig, MixtureNames, MlpConfig, Names, TransformerConfig,
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, FeedForwardConfig,
+    LayerType, MixtureConfig, MixtureNames, MlpConfig, Names, TransformerConfig,
 };
 use crate::Result;
 use crate::io::Config;
@@ -25,7 +25,10 @@ pub const MIXTURE: Family = Family {
     build: |config, start| GraniteConfig::sparse(config)?.model()?.build(start),
     multimodal: None,
     gguf: GgufFamily {
-        read: |reader| read_gguf(reader).and_then(|()| reader.experts(["num_local_experts", "num_experts_per_tok", "intermediate_size"])),
+        read: |reader| {
+            read_gguf(reader)
+                .and_then(|()| reader.experts(["num_local_experts", "num_experts_per_tok", "intermediate_size"]))
+        },
         names: TensorNames { in_blocks: &[EXPERT_TENSORS, TensorNames::LLAMA_BLOCK], ..TensorNames::LLAMA },
         layout,
         ..GgufFamily::plain("granitemoe", |writer| write_gguf(writer, &GraniteConfig::sparse(writer.config)?))
@@ -88,7 +91,10 @@ impl GraniteConfig {
     fn model(&self) -> Result<TransformerConfig> {
         let llamas = self.common.attention(None)?.with_bias(self.attention_bias);
         let attention = AttentionConfig { scale: self.attention_multiplier, ..llamas };
-        let block = BlockConfig { residual_multiplier: self.residual_multiplier, ..BlockConfig::new(attention, self.feed_forward) };
+        let block = BlockConfig {
+            residual_multiplier: self.residual_multiplier,
+            ..BlockConfig::new(attention, self.feed_forward)
+        };
         Ok(TransformerConfig {
             embedding_multiplier: self.embedding_multiplier,
             logit_divisor: self.logits_scaling,

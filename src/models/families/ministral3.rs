@@ -15,7 +15,9 @@ pub const FAMILY: Family = Family {
     multimodal: mistral::FAMILY.multimodal,
     gguf: GgufFamily {
         read: read_gguf,
-        layout: |tensor, config| Ok(Layout::with_interleaved_rope(tensor, CommonConfig::read(config, &DEFAULTS)?.heads)),
+        layout: |tensor, config| {
+            Ok(Layout::with_interleaved_rope(tensor, CommonConfig::read(config, &DEFAULTS)?.heads))
+        },
         was_multimodal: |_| Ok(true),
         ..GgufFamily::plain("mistral3", write_gguf)
     },

@@ -10,7 +10,11 @@ use crate::io::Config;
 pub const FAMILY: Family = Family {
     model_type: "mistral",
     build: |config, start| MistralConfig::read(config)?.model()?.build(start),
-    multimodal: Some(Multimodal { model_type: "mistral3", other_parts: &["vision_tower.", "multi_modal_projector."], is_loaded_whole: true }),
+    multimodal: Some(Multimodal {
+        model_type: "mistral3",
+        other_parts: &["vision_tower.", "multi_modal_projector."],
+        is_loaded_whole: true,
+    }),
     gguf: GgufFamily {
         layout: |tensor, config| Ok(Layout::with_interleaved_rope(tensor, MistralConfig::read(config)?.common.heads)),
         ..GgufFamily::plain("llama", |writer| llama::write_gguf(writer, &MistralConfig::read(writer.config)?.model()?))

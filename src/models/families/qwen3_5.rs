@@ -8,8 +8,8 @@ use super::gguf::{
     Conversion, GgufFamily, Layout, MetadataReader, MetadataWriter, Order, TensorInfo, TensorName, TensorNames,
 };
 use super::parts::{
-    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, DeltaNetConfig, ExpertKind, ExpertsConfig, FeedForwardConfig, LayerType, MixerConfig, MixtureConfig, MlpConfig, Names,
-    TransformerConfig,
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, DeltaNetConfig, ExpertKind, ExpertsConfig,
+    FeedForwardConfig, LayerType, MixerConfig, MixtureConfig, MlpConfig, Names, TransformerConfig,
 };
 use super::qwen3_moe::{EXPERT_KEYS, MIXTURE_NAMES};
 use crate::Result;
@@ -31,10 +31,17 @@ pub const FAMILY: Family = Family {
 pub const MIXTURE: Family = Family {
     model_type: "qwen3_5_moe_text",
     build: |config, start| Qwen35Config::sparse(config)?.model()?.build(start),
-    multimodal: Some(Multimodal { model_type: "qwen3_5_moe", other_parts: &["visual.", "mtp."], is_loaded_whole: false }),
+    multimodal: Some(Multimodal {
+        model_type: "qwen3_5_moe",
+        other_parts: &["visual.", "mtp."],
+        is_loaded_whole: false,
+    }),
     gguf: GgufFamily {
         read: read_sparse_gguf,
-        names: TensorNames { in_blocks: &[BLOCK_TENSORS, TensorNames::EXPERTS, TensorNames::LLAMA_BLOCK], ..TensorNames::LLAMA },
+        names: TensorNames {
+            in_blocks: &[BLOCK_TENSORS, TensorNames::EXPERTS, TensorNames::LLAMA_BLOCK],
+            ..TensorNames::LLAMA
+        },
         layout,
         ..GgufFamily::plain("qwen35moe", |writer| write_gguf(writer, &Qwen35Config::sparse(writer.config)?))
     },
@@ -52,7 +59,8 @@ const DEFAULTS: Defaults = Defaults {
     ..Defaults::LLAMA
 };
 
-pub const SPARSE_DEFAULTS: Defaults = Defaults { hidden_size: 2048, num_hidden_layers: 40, num_key_value_heads: Some(2), ..DEFAULTS };
+pub const SPARSE_DEFAULTS: Defaults =
+    Defaults { hidden_size: 2048, num_hidden_layers: 40, num_key_value_heads: Some(2), ..DEFAULTS };
 
 struct Qwen35Config {
     names: Names,
@@ -70,7 +78,11 @@ impl Qwen35Config {
 
     fn sparse(config: &Config) -> Result<Self> {
         let names = Names { class: "Qwen3_5MoeForCausalLM", ..NAMES };
-        Ok(Self { names, feed_forward: read_mixture(config, [256, 8])?.into(), ..Self::read(config, &SPARSE_DEFAULTS)? })
+        Ok(Self {
+            names,
+            feed_forward: read_mixture(config, [256, 8])?.into(),
+            ..Self::read(config, &SPARSE_DEFAULTS)?
+        })
     }
 
     fn read(config: &Config, defaults: &Defaults) -> Result<Self> {
@@ -119,7 +131,12 @@ pub fn read_mixture(config: &Config, [count, top_k]: [usize; 2]) -> Result<Mixtu
         names: MIXTURE_NAMES,
         experts: experts.checked(config)?,
         renormalises: true,
-        shared_expert: Some(MlpConfig { intermediate_size, activation: Activation::Silu, has_bias: false, is_fused: false }),
+        shared_expert: Some(MlpConfig {
+            intermediate_size,
+            activation: Activation::Silu,
+            has_bias: false,
+            is_fused: false,
+        }),
     })
 }
 

@@ -3,8 +3,8 @@
 use super::descriptor::Family;
 use super::gguf::{GgufFamily, MetadataReader, MetadataWriter, TensorNames};
 use super::parts::{
-    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, LayerType, MixtureConfig,
-    MixtureNames, Names, TransformerConfig,
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, LayerType,
+    MixtureConfig, MixtureNames, Names, TransformerConfig,
 };
 use super::qwen2;
 use crate::Result;
@@ -27,8 +27,13 @@ pub const MIXTURE_NAMES: MixtureNames = MixtureNames { layer: "mlp", router: "ga
 /// The config's keys for the number of experts, how many a token goes to, and their width.
 pub const EXPERT_KEYS: [&str; 3] = ["num_experts", "num_experts_per_tok", "moe_intermediate_size"];
 
-const DEFAULTS: Defaults =
-    Defaults { hidden_size: 2048, intermediate_size: 6144, num_hidden_layers: 24, num_key_value_heads: Some(4), ..qwen2::DEFAULTS };
+const DEFAULTS: Defaults = Defaults {
+    hidden_size: 2048,
+    intermediate_size: 6144,
+    num_hidden_layers: 24,
+    num_key_value_heads: Some(4),
+    ..qwen2::DEFAULTS
+};
 
 struct Qwen3MoeConfig {
     common: CommonConfig,

@@ -152,7 +152,8 @@ impl KvCache {
         }
         let states = self.states.clone();
         // A state that the result does not read would otherwise keep the pass's activations.
-        let outcome = no_grad(|| decoding(|| pass(self))).and_then(|result| eval(self.states.values().flatten()).map(|()| result));
+        let outcome = no_grad(|| decoding(|| pass(self)))
+            .and_then(|result| eval(self.states.values().flatten()).map(|()| result));
         if outcome.is_err() {
             self.states = states;
         }

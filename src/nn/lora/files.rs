@@ -59,7 +59,8 @@ impl Lora {
         };
         let sites = adaptable_sites(model).map_err(as_file_error)?;
         let experts = expert_names(sites.iter().filter(|site| info.targets_parameter(&site.name)));
-        let weights = weights.renamed(|name| Some(renamed(name, experts.iter().map(|[ours, theirs]| [theirs, ours]))))?;
+        let weights =
+            weights.renamed(|name| Some(renamed(name, experts.iter().map(|[ours, theirs]| [theirs, ours]))))?;
         let mut lora = Self::for_weights(&weights, &config, sites).map_err(as_file_error)?;
         let mut base_weights: BTreeMap<String, Param> = model.named_parameters().into_iter().collect();
         // A layer whose weight is tied has it under the other layer's name.
@@ -80,7 +81,8 @@ impl Lora {
     /// Adapters that have yet to load those `weights`.
     fn for_weights(weights: &Weights, config: &Config, mut sites: Vec<Site>) -> Result<Self> {
         let mut options = options(config)?;
-        let a_matrices = weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
+        let a_matrices =
+            weights.shapes().filter_map(|(name, shape)| Some((name.strip_suffix("lora_A.weight")?, shape)));
         let shapes = BTreeMap::from_iter(a_matrices.map(|(name, shape)| (name.trim_end_matches('.'), shape)));
         ensure!(!shapes.is_empty(), "these are not adapters of rank {}", options.rank);
         for name in shapes.keys() {
@@ -136,7 +138,8 @@ impl Lora {
             name.strip_prefix(model_prefix).map_or(name.to_owned(), |rest| format!("{file_prefix}{rest}"))
         };
         let experts = expert_names(self.layers.iter().map(|(site, _)| site));
-        let in_peft = |name: &str| format!("{PREFIX}{}", rename(&renamed(name, experts.iter().map(<[_; 2]>::each_ref))));
+        let in_peft =
+            |name: &str| format!("{PREFIX}{}", rename(&renamed(name, experts.iter().map(<[_; 2]>::each_ref))));
         let weights = self.state_dict().into_iter().map(|(name, value)| (in_peft(&name), value));
         let mut metadata = BTreeMap::from([("format".into(), "pt".into())]);
         metadata.extend(fingerprint.map(|fingerprint| (FINGERPRINT_KEY.into(), fingerprint)));
@@ -163,7 +166,7 @@ impl Lora {
             "lora_alpha": alpha,
             "lora_dropout": dropout,
             "target_modules": targets,
-            "fan_in_fan_out": self.layers.iter().any(|(site, _)| site.slot.is_transposed),
+            "fan_in_fan_out": sites().any(|site| site.slot.is_transposed && site.experts().is_none()),
             "bias": "none",
             "inference_mode": true,
         });

@@ -99,7 +99,8 @@ fn adaptable_sites(model: &(impl Module + ?Sized)) -> Result<Vec<Site>> {
     let Visitor { params, mut sites, .. } = Visitor::over(model);
     ensure!(!sites.is_empty(), "the model has no linear layers");
     for site in &mut sites {
-        site.is_tied = params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));
+        site.is_tied =
+            params.iter().any(|(name, param)| param.id() == site.weight.id() && !name.starts_with(&site.name));
     }
     Ok(sites)
 }
@@ -129,7 +130,8 @@ impl Lora {
 
     /// Creates the adapters, without installing them in the model.
     fn new(model: &(impl Module + ?Sized), mut options: LoraOptions) -> Result<Self> {
-        let (experts, mut sites): (Vec<_>, Vec<_>) = adaptable_sites(model)?.into_iter().partition(|site| site.experts().is_some());
+        let (experts, mut sites): (Vec<_>, Vec<_>) =
+            adaptable_sites(model)?.into_iter().partition(|site| site.experts().is_some());
         if options.targets.is_empty() {
             let usual = sites.iter().filter(|site| !site.slot.only_if_named && !site.is_named(OUTPUT_LAYER));
             options.targets = usual.map(suffix).collect::<BTreeSet<_>>().into_iter().collect();
@@ -155,7 +157,10 @@ impl Lora {
         let mut seen = BTreeSet::new();
         layers.retain(|layer| seen.insert(Arc::as_ptr(&layer.site.slot.adapter)));
         let adapt = |NewAdapter { site, rank, scale }| {
-            ensure!(rank > 0 && scale.is_finite(), "the rank must be 1 or more and alpha finite, not {rank} and {alpha}");
+            ensure!(
+                rank > 0 && scale.is_finite(),
+                "the rank must be 1 or more and alpha finite, not {rank} and {alpha}"
+            );
             ensure!(dropout == 0.0 || site.experts().is_none(), "the adapters of routed experts take no dropout");
             let device = site.weight.device();
             let matrix = &site.weight.shape()[usize::from(site.experts().is_some())..];

@@ -46,7 +46,9 @@ pub fn own_setting(config: &Config, key: &str, site: &Site) -> Result<Option<f64
         let name = pattern.trim_start_matches('^').trim_start_matches(".*\\.").replace("\\.", ".");
         let is_a_name = name.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
         let (Value::Number(number), true) = (value, is_a_name) else {
-            return Err(config.error(format_args!("{key} has {pattern:?}, and only layers' names with numbers are supported")));
+            return Err(
+                config.error(format_args!("{key} has {pattern:?}, and only layers' names with numbers are supported"))
+            );
         };
         if is_targeted(&site.name, name.trim_end_matches(".weight")) {
             return Ok(number.as_f64());

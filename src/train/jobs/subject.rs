@@ -6,9 +6,9 @@ use serde_json::{Map, Value, json};
 use super::adapters::LoraSettings;
 use crate::Format;
 use crate::data::{FinetuneMethod, Preparation, Validation};
-use crate::setting::{EXPERT_LORA, 
-    ADAPTER, BETA, CONTEXT, FREEZE, METHOD, QUANTIZE, REWARD, SAMPLES, TEMPERATURE, TOKENS, TRAIN_EMBEDDINGS,
-    VALIDATION,
+use crate::setting::{
+    ADAPTER, BETA, CONTEXT, EXPERT_LORA, FREEZE, METHOD, QUANTIZE, REWARD, SAMPLES, TEMPERATURE, TOKENS,
+    TRAIN_EMBEDDINGS, VALIDATION,
 };
 use crate::train::{CardInfo, Fact, Record};
 

@@ -217,7 +217,8 @@ impl Data {
             let held = |key| [batch, head / case.group, key];
             let added = |key| bias.as_ref().map_or(0.0, |bias| bias.get(at(key)));
             let plain = |key| scale * dot(queries.row(row), keys.row(held(key)));
-            let score = |key| (key, case.softcap.map_or(plain(key), |cap| cap * (plain(key) / cap).tanh()) + added(key));
+            let score =
+                |key| (key, case.softcap.map_or(plain(key), |cap| cap * (plain(key) / cap).tanh()) + added(key));
             let sink = self.sinks.as_ref().map_or(f64::NEG_INFINITY, |sinks| sinks.get(at(0)));
             let scores: Vec<_> = (0..case.keys).filter(|&key| self.sees(at(key))).map(score).collect();
             let top = scores.iter().map(|&(_, score)| score).fold(sink.max(f64::MIN), f64::max);

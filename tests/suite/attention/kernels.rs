@@ -195,7 +195,9 @@ fn sinks_and_soft_caps_agree_with_f64() -> Result<()> {
         Case { sinks: true, ..EVERYTHING }.data().check(&device, true)?;
         Case { sinks: true, causal: true, ..HALF }.data().check(&device, true)?;
         with_hidden_junk(Case { softcap: Some(0.7), ..EVERYTHING }.data()).check(&device, true)?;
-        for case in [decoding, Case { keys: 1500, filled: Some(1400), ..decoding }, Case { softcap: Some(0.7), ..decoding }] {
+        for case in
+            [decoding, Case { keys: 1500, filled: Some(1400), ..decoding }, Case { softcap: Some(0.7), ..decoding }]
+        {
             case.data().check(&device, false)?;
         }
     }

@@ -40,7 +40,13 @@ pub struct Case {
 #[derive(Clone, Copy, Debug)]
 enum Workload {
     Matmul(Matmul),
-    QuantisedLinear { format: Format, sizes: [usize; 3], experts: Option<usize>, dtype: DType, direction: packed::Direction },
+    QuantisedLinear {
+        format: Format,
+        sizes: [usize; 3],
+        experts: Option<usize>,
+        dtype: DType,
+        direction: packed::Direction,
+    },
     Square(Square, usize, DType),
     Multiply(usize, DType),
     Chain(usize),

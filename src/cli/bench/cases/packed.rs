@@ -49,7 +49,14 @@ pub enum Direction {
 }
 
 /// With a number of `experts`, the rows go to each in turn, and the last row to the last.
-pub fn linear(format: Format, sizes: [usize; 3], experts: Option<usize>, dtype: DType, direction: Direction, device: &Device) -> Result<Setup> {
+pub fn linear(
+    format: Format,
+    sizes: [usize; 3],
+    experts: Option<usize>,
+    dtype: DType,
+    direction: Direction,
+    device: &Device,
+) -> Result<Setup> {
     let [rows, inputs, outputs] = sizes;
     ensure!(format.suits(inputs), "{format} cannot hold rows of {inputs}");
     let (forward, last_matrix): (Box<dyn Fn(&Tensor) -> crate::Result<Tensor>>, _) = match experts {

@@ -20,10 +20,10 @@ pub fn sides(mut fields: Fields) -> Parsed<[Fields; 2]> {
         return Err(would_be_lost(name));
     }
     // Some sets repeat the chosen conversation, and some have the prompt there.
-    if let Some(all) = fields.take(MESSAGES).map(|all| parse_embedded_json(&all)).filter(|all| *all != answers[0]) {
-        if fields.0.insert("prompt".into(), all).is_some() {
-            return Err(would_be_lost("prompt"));
-        }
+    if let Some(all) = fields.take(MESSAGES).map(|all| parse_embedded_json(&all)).filter(|all| *all != answers[0])
+        && fields.0.insert("prompt".into(), all).is_some()
+    {
+        return Err(would_be_lost("prompt"));
     }
     let is_asked = fields.has("prompt") || fields.has("instruction");
     match &mut answers {

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::super::gemma3;
 use super::super::parts::{
-    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, Heads, KvSource, LayerType, Names,
-    TransformerConfig,
+    Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, ExpertKind, ExpertsConfig, Heads, KvSource,
+    LayerType, Names, TransformerConfig,
 };
 use crate::Result;
 use crate::io::Config;

@@ -110,7 +110,10 @@ fn write(writer: &mut MetadataWriter, variant: Variant) -> Result<()> {
     writer.set("final_logit_softcapping", config.final_logit_softcapping);
     writer.set("attention.shared_kv_layers", layers.iter().filter(|layer| layer.shares_kv()).count());
     writer.set("embedding_length_per_layer_input", config.per_layer_inputs.map_or(0, |inputs| inputs.hidden_size));
-    writer.set("feed_forward_length", Vec::from_iter(model.blocks.iter().filter_map(|block| Some(block.mlp()?.intermediate_size))));
+    writer.set(
+        "feed_forward_length",
+        Vec::from_iter(model.blocks.iter().filter_map(|block| Some(block.mlp()?.intermediate_size))),
+    );
     if let Some(experts) = &config.experts {
         writer.experts(experts);
     }

@@ -13,7 +13,13 @@ pub struct Gemma4Mixture {
     pre_feedforward_layernorm_2: RmsNorm,
     post_feedforward_layernorm_2: RmsNorm,
 }
-module!(Gemma4Mixture { router, experts, post_feedforward_layernorm_1, pre_feedforward_layernorm_2, post_feedforward_layernorm_2 });
+module!(Gemma4Mixture {
+    router,
+    experts,
+    post_feedforward_layernorm_1,
+    pre_feedforward_layernorm_2,
+    post_feedforward_layernorm_2
+});
 
 #[derive(Debug)]
 struct Router {
@@ -48,7 +54,8 @@ impl Gemma4Mixture {
     pub fn add_to(&self, dense: &Tensor, x: &Tensor, precision: Precision) -> Result<Tensor> {
         let routing = self.router.route(x)?;
         let weights = routing.weights.mul(self.router.per_expert_scale.value().take(0, routing.grouping.indices()))?;
-        let routed = self.experts.forward(&self.pre_feedforward_layernorm_2.forward(x)?, &routing, &weights, precision)?;
+        let routed =
+            self.experts.forward(&self.pre_feedforward_layernorm_2.forward(x)?, &routing, &weights, precision)?;
         self.post_feedforward_layernorm_1.forward(dense)?.add(self.post_feedforward_layernorm_2.forward(&routed))
     }
 }

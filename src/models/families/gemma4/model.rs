@@ -1,6 +1,8 @@
 //! What Gemma 4 adds to the shared decoder: per-layer embeddings, a scalar for each layer, and shared keys and values.
 
-use super::super::parts::{Activation, Block, KvSource, Pass, Precision, Transformer, TransformerConfig, is_exact_in_a_mixture};
+use super::super::parts::{
+    Activation, Block, KvSource, Pass, Precision, Transformer, TransformerConfig, is_exact_in_a_mixture,
+};
 use super::config::{Gemma4Config, PerLayerInputs, Variant};
 use super::mixture::Gemma4Mixture;
 use crate::io::Config;

@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use super::super::parts::{Activation, BlockConfig, ExpertKind, ExpertsConfig, RopeConfig, RopeScaling, TransformerConfig};
+use super::super::parts::{
+    Activation, BlockConfig, ExpertKind, ExpertsConfig, RopeConfig, RopeScaling, TransformerConfig,
+};
 use crate::io::Config;
 use crate::{Error, Result};
 
@@ -40,7 +42,8 @@ impl<'a> MetadataWriter<'a> {
     ) -> Result<&'m RopeConfig> {
         let is_unusual = |block: &BlockConfig| {
             let experts = block.mixture().map(|mixture| mixture.experts.kind);
-            block.mlp().is_some_and(|mlp| mlp.activation != usual) || matches!(experts, Some(ExpertKind::Gated(own)) if own != usual)
+            block.mlp().is_some_and(|mlp| mlp.activation != usual)
+                || matches!(experts, Some(ExpertKind::Gated(own)) if own != usual)
         };
         if model.blocks.iter().any(is_unusual) {
             return Err(self.refusal("another activation than the usual one"));

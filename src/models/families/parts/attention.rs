@@ -119,7 +119,10 @@ impl Attention {
             o_proj: start.linear(heads.queries * heads.dim, hidden_size, config.has_output_bias)?,
             q_norm: head_norm()?,
             k_norm: if cache_layer == layer { head_norm()? } else { None },
-            sinks: config.has_sinks.then(|| Tensor::zeros([heads.queries], start.device).map(|zeros| Param::new(&zeros))).transpose()?,
+            sinks: config
+                .has_sinks
+                .then(|| Tensor::zeros([heads.queries], start.device).map(|zeros| Param::new(&zeros)))
+                .transpose()?,
             dropout: Dropout::new(config.dropout)?,
             cache_layer,
             epsilon: norm.epsilon,

@@ -156,7 +156,12 @@ impl Block {
     }
 
     /// The same, where `amend` has a say in what the feed-forward network gives.
-    pub fn feed_forward_and(&self, x: &Tensor, pass: &Pass, amend: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    pub fn feed_forward_and(
+        &self,
+        x: &Tensor,
+        pass: &Pass,
+        amend: impl FnOnce(Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
         let input = self.before_mlp.forward(x)?;
         let mut change = amend(match &self.feed_forward {
             FeedForward::Dense(mlp) => mlp.forward(&input, pass.precision)?,
@@ -170,7 +175,11 @@ impl Block {
 
     fn add_to_stream(&self, x: &Tensor, change: &Tensor) -> Result<Tensor> {
         let change = self.dropout.forward(change)?;
-        if self.residual_multiplier == 1.0 { x + change } else { x + change.cast(x.dtype())?.mul(self.residual_multiplier)? }
+        if self.residual_multiplier == 1.0 {
+            x + change
+        } else {
+            x + change.cast(x.dtype())?.mul(self.residual_multiplier)?
+        }
     }
 
     /// Its keys and values as one tensor, for later layers to share.

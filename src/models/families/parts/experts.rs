@@ -43,7 +43,8 @@ impl ExpertsConfig {
         const MAX_EXPERTS: usize = 1 << 12;
         let Self { count, top_k, .. } = self;
         if top_k > count || count > MAX_EXPERTS {
-            return Err(config.error(format_args!("it picks {top_k} of {count} experts, and at most {MAX_EXPERTS} are supported")));
+            return Err(config
+                .error(format_args!("it picks {top_k} of {count} experts, and at most {MAX_EXPERTS} are supported")));
         }
         Ok(self)
     }
@@ -71,7 +72,8 @@ impl Experts {
     pub fn forward(&self, x: &Tensor, routing: &Routing, weights: &Tensor, precision: Precision) -> Result<Tensor> {
         let grouping = &routing.grouping;
         let weights = weights.unsqueeze(-1)?;
-        let mut both = precision.input(x)?.through_experts(&self.gate_up_proj, grouping)?.expensive().cast(DType::F32)?;
+        let mut both =
+            precision.input(x)?.through_experts(&self.gate_up_proj, grouping)?.expensive().cast(DType::F32)?;
         if let Some(biases) = &self.biases {
             both = both.add(biases.gate_up.value().take(0, grouping.indices()))?;
         }

@@ -40,7 +40,8 @@ struct SharedExpert {
 
 /// Whether a parameter is one that a mixture keeps in f32, since its routing is so sensitive or it is no matrix.
 pub fn is_exact_in_a_mixture(name: &str) -> bool {
-    const ENDINGS: [&str; 5] = [".gate.weight", ".router.weight", ".router.proj.weight", ".shared_expert_gate.weight", "_proj_bias"];
+    const ENDINGS: [&str; 5] =
+        [".gate.weight", ".router.weight", ".router.proj.weight", ".shared_expert_gate.weight", "_proj_bias"];
     ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
@@ -53,7 +54,10 @@ impl Mixture {
     pub fn new(config: &MixtureConfig, hidden_size: usize, start: Start) -> Result<Self> {
         let has_bias = matches!(config.experts.kind, ExpertKind::ClampedSwiglu { .. });
         let shared = |mlp: MlpConfig| -> Result<_> {
-            Ok(SharedExpert { mlp: Mlp::new(&mlp, hidden_size, start)?, gate: new_router(hidden_size, 1, false, start)? })
+            Ok(SharedExpert {
+                mlp: Mlp::new(&mlp, hidden_size, start)?,
+                gate: new_router(hidden_size, 1, false, start)?,
+            })
         };
         Ok(Self {
             router: new_router(hidden_size, config.experts.count, has_bias, start)?,

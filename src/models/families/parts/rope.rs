@@ -82,7 +82,13 @@ impl Rope {
         let is_by_row = blocks.tree().is_none() && blocks.positions()?.is_some();
         let grows = self.query_growth != 0.0 && length > self.original_context;
         let query_scale = grows.then(|| self.query_scale(blocks, time)).transpose()?;
-        Ok(Angles { rotation, is_by_row, rotary_dim: self.rotary_dim, attention_factor: self.attention_factor, query_scale })
+        Ok(Angles {
+            rotation,
+            is_by_row,
+            rotary_dim: self.rotary_dim,
+            attention_factor: self.attention_factor,
+            query_scale,
+        })
     }
 
     fn query_scale(&self, blocks: &Blocks, time: usize) -> Result<Tensor> {

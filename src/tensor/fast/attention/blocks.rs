@@ -110,7 +110,8 @@ impl<'a> Blocks<'a> {
         }
         let result = result.permuted(&BY_TIME).cast(self.problem.queries.dtype())?.permuted(&inverse(&BY_TIME));
         let log_total = ungrouped(&total.maximum(1)?.log()?)?;
-        Attended { result: ungrouped(&result)?, row_max: ungrouped(&row_max)?, log_total }.with_sinks(self.problem.sinks.as_ref())
+        Attended { result: ungrouped(&result)?, row_max: ungrouped(&row_max)?, log_total }
+            .with_sinks(self.problem.sinks.as_ref())
     }
 
     /// The gradients of the queries, keys and values, and of the bias if `wants_bias`.

@@ -194,7 +194,14 @@ impl Problem {
         let keys = inputs[1].clone();
         let values = inputs[2].clone();
         let (bias, sinks) = inputs[3..].split_at(inputs.len() - 3 - usize::from(self.sinks.is_some()));
-        Self { queries, keys, values, bias: bias.first().or(self.bias.as_ref()).cloned(), sinks: sinks.first().cloned(), ..self.clone() }
+        Self {
+            queries,
+            keys,
+            values,
+            bias: bias.first().or(self.bias.as_ref()).cloned(),
+            sinks: sinks.first().cloned(),
+            ..self.clone()
+        }
     }
 }
 
@@ -217,7 +224,10 @@ fn check_numbers(options: &AttentionOptions, query_len: usize, key_len: usize) -
 }
 
 fn sinks(given: &Tensor, heads: usize) -> Result<Tensor> {
-    ensure!(given.dtype().is_float() && given.shape() == [heads], "the sinks must be floats, one for each of the {heads} heads");
+    ensure!(
+        given.dtype().is_float() && given.shape() == [heads],
+        "the sinks must be floats, one for each of the {heads} heads"
+    );
     given.cast(DType::F32)?.reshaped(&[1, heads, 1, 1])
 }
 

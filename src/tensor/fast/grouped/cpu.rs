@@ -19,7 +19,11 @@ pub fn run(mut host: Host) {
     }
     let is_quantised = host.setting("QUANTISED") == 1;
     let stack = Stack {
-        weights: if is_quantised { Weights::Packed(slab_of(&host).0) } else { Weights::Floats(cast_slice(elements(0))) },
+        weights: if is_quantised {
+            Weights::Packed(slab_of(&host).0)
+        } else {
+            Weights::Floats(cast_slice(elements(0)))
+        },
         matrices: word("first_matrix")..word("first_matrix") + word("matrices"),
         height: word("height"),
         width: word("right_pitch"),

@@ -84,7 +84,11 @@ impl Grouping {
             Some(sorted) => sorted,
             none => {
                 let (indices, order) = self.flat()?.sort(0)?;
-                none.insert(Sorted { indices: indices.whole()?.in_buffer()?, order: order.whole()?.in_buffer()?, tables: Vec::new() })
+                none.insert(Sorted {
+                    indices: indices.whole()?.in_buffer()?,
+                    order: order.whole()?.in_buffer()?,
+                    tables: Vec::new(),
+                })
             }
         };
         if !sorted.tables.iter().any(|(known, _)| *known == height) {

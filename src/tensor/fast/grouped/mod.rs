@@ -65,7 +65,9 @@ impl GroupedMatmul<'_> {
     fn matrices(&self) -> Matrices {
         let count = self.grouping.groups();
         match self.right {
-            Right::Slab { rows: Rows { shape: [rows, width], .. }, first, height } => Matrices { first, count: rows / height, height, width },
+            Right::Slab { rows: Rows { shape: [rows, width], .. }, first, height } => {
+                Matrices { first, count: rows / height, height, width }
+            }
             Right::Floats(rows) if self.product == Product::Outer => {
                 Matrices { first: 0, count, height: self.left.shape()[1], width: rows.shape()[1] }
             }
@@ -97,11 +99,15 @@ impl GroupedMatmul<'_> {
             Right::Slab { rows: slab, .. } => slab.bind(&mut launcher, 1),
         }
         let left = padded(self.left, alignment)?;
-        launcher.word("right_pitch", width.next_multiple_of(alignment) / pack).word("left_pitch", left.shape()[1] / pack);
+        launcher
+            .word("right_pitch", width.next_multiple_of(alignment) / pack)
+            .word("left_pitch", left.shape()[1] / pack);
         launcher.word("left_repeats", rows / left.shape()[0]).read("left", &left, pack);
         let result_width = self.width().next_multiple_of(alignment);
         let terms = self.left.shape()[1];
-        launcher.set("QUANTISED", matches!(self.right, Right::Slab { .. })).set("BY_GROUPS", self.product == Product::Outer);
+        launcher
+            .set("QUANTISED", matches!(self.right, Right::Slab { .. }))
+            .set("BY_GROUPS", self.product == Product::Outer);
         launcher.word("first_matrix", first).word("matrices", count).word("height", height);
         launcher.word("width", result_width).word("terms", terms);
 
@@ -128,7 +134,9 @@ impl GroupedMatmul<'_> {
         let result_pack = pack.min(4);
         match so_far {
             Some(earlier) => launcher.overwrite("result", earlier, result_pack)?,
-            None if self.product == Product::Outer => launcher.write("result", &[count, height, result_width], self.dtype, result_pack)?,
+            None if self.product == Product::Outer => {
+                launcher.write("result", &[count, height, result_width], self.dtype, result_pack)?
+            }
             None => launcher.write("result", &[rows, result_width], self.dtype, result_pack)?,
         };
         Ok(launcher.run(workgroups)?.map(|mut written| written.remove(0)))
@@ -149,17 +157,20 @@ impl GroupedMatmul<'_> {
             return Ok(None);
         }
         let cost = |tile: &Tile| {
-            let rows = if is_outer { height.next_multiple_of(tile.size.rows) } else { rows / groups + tile.size.rows / 2 };
+            let rows =
+                if is_outer { height.next_multiple_of(tile.size.rows) } else { rows / groups + tile.size.rows / 2 };
             (rows * self.width().next_multiple_of(tile.size.columns)) as f64 * tile.unit_cost()
         };
         let best = |cores| {
-            let tiles = Tile::candidates([groups, rows.div_ceil(groups), self.width(), terms], cores, hardware).into_iter();
+            let tiles =
+                Tile::candidates([groups, rows.div_ceil(groups), self.width(), terms], cores, hardware).into_iter();
             tiles.filter(|tile| tile.has_room_for_tables(1, hardware)).min_by(|a, b| cost(a).total_cmp(&cost(b)))
         };
         let tile = best(hardware.tensor_cores.filter(|_| self.left.dtype() == DType::F16));
         let Some(tile) = tile.filter(|tile| tile.tensor_cores.is_some()) else { return Ok(tile) };
         let variant = format!("grouped matmul {:?} in {tile}", self.product);
-        let prove = |device: &Device| Ok(known_answer(self.product, device)? == known_answer(self.product, &Device::cpu())?);
+        let prove =
+            |device: &Device| Ok(known_answer(self.product, device)? == known_answer(self.product, &Device::cpu())?);
         Ok(if passes_self_test(variant, Some(tile), self.left.device(), prove)? { Some(tile) } else { best(None) })
     }
 }
@@ -184,6 +195,7 @@ fn known_answer(product: Product, device: &Device) -> Result<Option<Vec<f32>>> {
     let left = input(&[ROWS, SIDE])?;
     let right = if product == Product::Outer { left.clone() } else { input(&[2, SIDE, SIDE])? };
     let grouping = Grouping::of_valid(indices, 2);
-    let matmul = GroupedMatmul { product, left: &left, right: Right::Floats(&right), grouping: &grouping, dtype: DType::F32 };
+    let matmul =
+        GroupedMatmul { product, left: &left, right: Right::Floats(&right), grouping: &grouping, dtype: DType::F32 };
     matmul.run(None)?.map(|result| result.to_vec()).transpose()
 }

@@ -10,8 +10,8 @@ use crate::data::{Columns, FinetuneMethod, Records, TextPreparation, Validation}
 use crate::error::require;
 use crate::models::Architecture;
 use crate::setting::{
-    ADAPTER, BETA, EXPERT_LORA, LORA, LORA_DROPOUT, MERGE, METHOD, QUANTIZE, REWARD, REWARD_COMMAND, SAMPLES, STREAM_LAYERS,
-    TEMPERATURE, TOKENS, TRAIN_EMBEDDINGS, VALIDATION,
+    ADAPTER, BETA, EXPERT_LORA, LORA, LORA_DROPOUT, MERGE, METHOD, QUANTIZE, REWARD, REWARD_COMMAND, SAMPLES,
+    STREAM_LAYERS, TEMPERATURE, TOKENS, TRAIN_EMBEDDINGS, VALIDATION,
 };
 use crate::train::Setup;
 use crate::train::jobs::Reward;
