@@ -110,6 +110,7 @@ class Plan(TypedDict):
     kept_blocks: int
     offload: bool
     streamed_layers: int
+    batch_to_match_uploads: int | None
     parts: dict[str, int]
     peak_bytes: int
     host_bytes: int

@@ -37,6 +37,9 @@ fn dry_run(args: &FinetuneArgs, target: DryRun) -> Result<()> {
         let precision = if fitted.precision == Precision::Mixed { "mixed precision" } else { "f32" };
         say!("device  {device}, with {limit}");
         say!("plan    {}, in {precision}", fitted.savings());
+        if let Some(advice) = fitted.advice() {
+            say!("        {advice}");
+        }
         say!("{fitted}");
     }
     Ok(fitted.check_fits()?)

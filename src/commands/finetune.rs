@@ -204,6 +204,7 @@ pub fn describe_plan(fitted: &PlanReport, device: &Device) -> Value {
         "kept_blocks": plan.kept_blocks,
         "offload": plan.offload,
         "streamed_layers": plan.stream_layers,
+        "batch_to_match_uploads": fitted.batch_to_match_uploads,
         "parts": Map::from_iter(usage.parts().map(|(name, bytes)| (name.into(), bytes.into()))),
         "peak_bytes": usage.peak_bytes(),
         "host_bytes": usage.host_bytes,

@@ -58,6 +58,9 @@ impl<'a> Report<'a> {
                 let peak = HumanBytes(fitted.usage.peak_bytes());
                 let limit = fitted.limit.map(|limit| format!(" of the {} that is free", HumanBytes(limit)));
                 frontend.note(&format!("plan: {}; it takes {peak}{}", fitted.savings(), limit.unwrap_or_default()));
+                if let Some(advice) = fitted.advice() {
+                    frontend.note(&advice);
+                }
             }
             Event::Replanned(savings) => frontend.note(&format!("memory ran out, so the run goes on with {savings}")),
             Event::Began { record, info, parameters, validation_examples } => {

@@ -138,6 +138,7 @@ impl LanguageModel {
             can_chunk_logits: true,
             layers,
             streamable_layer_bytes: (!trains_a_matrix).then_some((frozen_bytes / layers.max(1)) as u64),
+            has_experts: self.has_experts(),
             can_keep_blocks: true,
             tokens: None,
             rows: None,

@@ -105,6 +105,8 @@ pub struct Workload {
     pub layers: usize,
     /// The mean size of a block's weights, if they are frozen and can be streamed.
     pub streamable_layer_bytes: Option<u64>,
+    /// Whether those weights are routed experts, and the rest of a block is streamed only after them all.
+    pub has_experts: bool,
     /// The length of the longest example, if they are sequences.
     pub tokens: Option<usize>,
     /// Set if it packs them, and follows [`MemoryPlan::row_tokens`].
@@ -129,4 +131,6 @@ pub struct RowLengths {
     pub usual: usize,
     /// The shortest that costs little more: it splits few steps, and repeats few shared prefixes.
     pub shortest: usize,
+    /// The mean of a step's tokens.
+    pub mean: usize,
 }

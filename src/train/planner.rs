@@ -2,8 +2,8 @@
 
 use super::learner::{Learner, Step};
 use super::memory::{
-    Found, RepeatedTrial, Replayed, Reservation, Shortage, StepCounts, TokenCounts, Trial, search,
-    with_fewer_tokens_per_upload, with_spare_memory,
+    Found, RepeatedTrial, Replayed, Reservation, Shortage, StepCounts, TokenCounts, Trial, batch_to_match_uploads,
+    search, with_fewer_tokens_per_upload, with_spare_memory,
 };
 use super::{MemoryOptions, PlanReport, Precision, Settings, StepUsage, Task};
 use crate::data::permutation;
@@ -54,9 +54,14 @@ impl Planner<'_> {
             buffer_sizes = Some(replayed.buffer_sizes);
         }
         let Found { plan, usage } = found;
+        let workload = trial.workload();
+        let tokens = workload.sequences_in(trial.examples_at_peak(&plan)) * workload.tokens.unwrap_or(1);
+        let flops_per_token = usage.flops as f64 / tokens.max(1) as f64;
+        let batch = batch_to_match_uploads(&plan, &workload, trial.settings.batch, flops_per_token);
         Ok(PlanReport {
             plan,
-            workload: trial.workload(),
+            workload,
+            batch_to_match_uploads: batch.map(|batch| batch * self.ranks),
             precision: self.settings.precision,
             limit,
             usage,

@@ -100,9 +100,12 @@ impl Inference {
         if plan.stream_layers > 0 {
             let layers = model.outline().layers;
             let streamed = plan.stream_layers.min(layers);
-            log::warn!(
-                "the model does not fit the device, so {streamed} of {layers} layers are streamed from the host"
-            );
+            let remedy = match (model.has_experts(), plan.stream_layers > layers) {
+                (true, false) => format!("the experts of {streamed} of {layers} layers run on the CPU"),
+                (true, true) => "its experts run on the CPU, and the rest is streamed from the host".into(),
+                (false, _) => format!("{streamed} of {layers} layers are streamed from the host"),
+            };
+            log::warn!("the model does not fit the device, so {remedy}");
         }
         if let Some(lora) = lora {
             lora.warn_of_other_base(&files.name);

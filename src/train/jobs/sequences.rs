@@ -220,7 +220,7 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
     let all = std::iter::successors(Some(longest.max(SHORT_ROW)), |len| Some(padded_len(len + 1)));
     let shorter = Vec::from_iter(all.take_while(|&len| len < usual));
     let shortest = shorter.get(shorter.partition_point(|&len| !costs_little(len))).copied().unwrap_or(usual);
-    Ok(RowLengths { usual, shortest })
+    Ok(RowLengths { usual, shortest, mean: fewest_tokens / steps.len().max(1) })
 }
 
 /// The lengths of row that suit steps of `batch` prompts of up to `prompt` tokens, each with so many `samples` of up to `tokens`.
@@ -228,12 +228,14 @@ pub fn row_lengths_of_samples(batch: usize, prompt: usize, samples: usize, token
     let longest = prompt + tokens;
     let usual = batch.saturating_mul(samples).saturating_mul(longest).min(2 * LONG_ROW).max(longest);
     let group = samples.saturating_mul(tokens).saturating_add(prompt);
-    RowLengths { usual, shortest: group.clamp(SHORT_ROW, LONG_ROW).clamp(longest, usual) }
+    let shortest = group.clamp(SHORT_ROW, LONG_ROW).clamp(longest, usual);
+    RowLengths { usual, shortest, mean: batch.saturating_mul(group) }
 }
 
 /// `lengths`, for steps of `batch` examples that have up to `longest` tokens. With none, every example is that long.
 pub fn within_a_step(lengths: Option<RowLengths>, batch: usize, longest: usize) -> RowLengths {
     let most = batch.saturating_mul(longest);
-    let RowLengths { usual, shortest } = lengths.unwrap_or(RowLengths { usual: most, shortest: SHORT_ROW });
-    RowLengths { usual: usual.clamp(longest, most), shortest: shortest.clamp(longest, most) }
+    let RowLengths { usual, shortest, mean } =
+        lengths.unwrap_or(RowLengths { usual: most, shortest: SHORT_ROW, mean: most });
+    RowLengths { usual: usual.clamp(longest, most), shortest: shortest.clamp(longest, most), mean }
 }

@@ -183,7 +183,8 @@ pub fn describe(plan: &MemoryPlan, workload: &Workload) -> String {
     if plan.stream_layers > workload.layers {
         parts.push("every frozen matrix streamed from the host".into());
     } else if plan.stream_layers > 0 {
-        parts.push(format!("{} of {} layers streamed from the host", plan.stream_layers, workload.layers));
+        let whose = if workload.has_experts { "the experts of " } else { "" };
+        parts.push(format!("{whose}{} of {layers} layers streamed from the host", plan.stream_layers));
     }
     if plan.tokens_per_upload < MemoryPlan::default().tokens_per_upload {
         parts.push(format!("an upload for every {} tokens", plan.tokens_per_upload));

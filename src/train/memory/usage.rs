@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{StepCounts, describe};
 use crate::nn::{MemoryPlan, Workload};
-use crate::setting::MEMORY_BUDGET;
+use crate::setting::{BATCH, MEMORY_BUDGET};
 use crate::train::settings::Precision;
 use crate::{Counters, Error, Result};
 
@@ -91,6 +91,8 @@ pub struct PlanReport {
     pub limit: Option<u64>,
     /// What a step takes with it.
     pub usage: StepUsage,
+    /// If a step's uploads would outlast its arithmetic on a mid-range card, the batch at which they would be even.
+    pub batch_to_match_uploads: Option<usize>,
     /// Each of the run's real steps, if a dry run has walked them.
     pub steps: Vec<StepCounts>,
     /// The buffers to set aside, if there is room for all that a step uses.
@@ -104,6 +106,12 @@ impl PlanReport {
     /// The plan's savings, in words.
     pub fn savings(&self) -> String {
         describe(&self.plan, &self.workload)
+    }
+
+    /// [`batch_to_match_uploads`](Self::batch_to_match_uploads), in words.
+    pub fn advice(&self) -> Option<String> {
+        let batch = BATCH.set_to(self.batch_to_match_uploads?);
+        Some(format!("the uploads may take longer than the arithmetic; {batch} would even them"))
     }
 
     /// Fails unless it fits, with what it needs and what would fit.
