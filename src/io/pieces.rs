@@ -238,6 +238,17 @@ impl Stored {
         Ok(if self.is_transposed { packed.transposed() } else { packed })
     }
 
+    /// The matrix, with none of it read yet.
+    pub fn left_in_file(&self, device: &Device) -> Result<Packed> {
+        let is_plain = !self.is_transposed && self.column_order.is_none();
+        let (&[rows, columns], Some(format), true) = (&self.shape[..], self.format(), is_plain) else {
+            return Err(self.blame("it is not a table of floats that can be read by row".into()));
+        };
+        let stored = self.clone();
+        let read = move |rows: Range<usize>| stored.floats(rows.start * columns..rows.end * columns);
+        Ok(Packed::in_file(format, [rows, columns], device, Box::new(read)))
+    }
+
     /// Whether two tensors of one shape have the same values.
     pub fn equals(&self, other: &Self) -> Result<bool> {
         for piece in self.pieces() {

@@ -106,6 +106,11 @@ impl Blocks<'_> {
         self.cache.is_some()
     }
 
+    /// That cache, to read outside a block.
+    pub fn cache(&self) -> Option<&KvCache> {
+        self.cache.as_deref()
+    }
+
     /// Runs a block, which gradient checkpointing may run again.
     pub fn run(
         &mut self,

@@ -53,6 +53,16 @@ pub trait Decoder: Module + Debug {
         false
     }
 
+    /// Whether a parameter is a table too large to load, whose rows are read from its file as they are looked up.
+    fn stays_in_its_file(&self, _name: &str) -> bool {
+        false
+    }
+
+    /// The vectors of integers in its safetensors files, which follow from its config. Loading checks them, and saving writes them.
+    fn constants(&self) -> Vec<(String, Vec<i64>)> {
+        Vec::new()
+    }
+
     /// Whether a tensor of its files has no use in it.
     fn ignores(&self, _name: &str) -> bool {
         false

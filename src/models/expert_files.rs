@@ -51,15 +51,6 @@ pub fn stack_experts(weights: &mut Weights) -> Result<()> {
     Ok(())
 }
 
-/// Joins the gates and up projections that a GGUF file has apart, and their biases.
-pub fn join_gates_and_ups(weights: &mut Weights, how: Join) -> Result<()> {
-    let [gate, up] = GATE_AND_UP_PARTS;
-    for name in Vec::from_iter(weights.shapes().map(|(name, _)| name.to_owned()).filter(|name| name.contains(gate))) {
-        weights.join(&name.replace(gate, GATE_AND_UP), &[name.clone(), name.replace(gate, up)], how)?;
-    }
-    Ok(())
-}
-
 /// Which of the two, 0 or 1, a `row` of an expert's `rows` belongs to.
 pub fn half_of(row: usize, rows: usize, how: Join) -> usize {
     if matches!(how, Join::Interleaved(_)) { row % 2 } else { 2 * (row % rows) / rows }

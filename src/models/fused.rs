@@ -7,10 +7,12 @@ use crate::nn::StateDict;
 use crate::{Result, Tensor};
 
 /// A fused tensor's name within a block, and its parts' in order.
-const KINDS: [(&str, &[&str]); 3] = [
+const KINDS: [(&str, &[&str]); 5] = [
     ("attn_qkv", &["attn_q", "attn_k", "attn_v"]),
     ("attn_qkv_gate", &["attn_qkv", "attn_gate"]),
     ("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]),
+    ("hc_attn_down_inject", &["hc_attn_down", "hc_attn_inject"]),
+    ("hc_ffn_down_inject", &["hc_ffn_down", "hc_ffn_inject"]),
 ];
 
 #[derive(Debug)]

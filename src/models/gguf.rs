@@ -1,13 +1,15 @@
 //! A model in a GGUF file, in the terms of `transformers`: its config, and its weights' names and order.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
-use super::expert_files::join_gates_and_ups;
-use super::families::gguf::{Layout, MetadataReader, TensorInfo, is_of_another_modality};
+use super::expert_files::{GATE_AND_UP, GATE_AND_UP_PARTS};
+use super::families::gguf::{Layout, MetadataReader, SplitTensor, TensorInfo, is_of_another_modality};
 use super::families::{FAMILIES, Family};
 use crate::Result;
 use crate::io::{Config, Gguf};
-use crate::nn::Weights;
+use crate::nn::{Join, Weights};
 
 /// Our own key for [`is_nested`].
 pub const NESTED: &str = "tilegrad.nested";
@@ -58,7 +60,10 @@ pub fn config(file: &Gguf) -> Result<Config> {
 pub fn weights(file: &Gguf, config: &Config) -> Result<Weights> {
     let family = &family(file)?.gguf;
     let mut weights = Weights::of_gguf(file)?;
-    join_gates_and_ups(&mut weights, family.gate_and_up)?;
+    weights.join_pairs(GATE_AND_UP, GATE_AND_UP_PARTS, family.gate_and_up)?;
+    if let Some(SplitTensor { whole, parts, .. }) = family.split {
+        weights.join_pairs(whole, parts, Join::Concatenated(0))?;
+    }
     let shapes = Vec::from_iter(weights.shapes().map(|(name, shape)| (name.to_owned(), shape.to_vec())));
     for (name, shape) in shapes {
         let Layout { order, conversion, is_transposed, is_squeezed } =
@@ -81,8 +86,12 @@ pub fn weights(file: &Gguf, config: &Config) -> Result<Weights> {
     let layers: usize = config.get("num_hidden_layers")?.unwrap_or(0);
     let block_of = |name: &str| name.split('.').nth(1)?.parse::<usize>().ok();
     let is_for_prediction = |name: &str| prediction_layers > Some(0) && block_of(name) >= Some(layers);
-    weights.renamed(|name| {
+    let mut new_names = BTreeMap::new();
+    for (name, _) in weights.shapes() {
         let is_unused = name.starts_with("rope_f") || is_for_prediction(name) || is_of_another_modality(name);
-        (!is_unused).then(|| family.names.in_transformers(name).unwrap_or(name.to_owned()))
-    })
+        if !is_unused {
+            new_names.insert(name.to_owned(), family.name_in_transformers(name, config)?.unwrap_or(name.to_owned()));
+        }
+    }
+    weights.renamed(|name| new_names.get(name).cloned())
 }

@@ -141,6 +141,9 @@ impl LanguageModel {
         for weight in &mut weights {
             weight.name = name_in_file(&weight.name);
         }
+        for (name, values) in self.decoder.constants() {
+            weights.push(Merged::constant(name, values)?);
+        }
         Ok(weights)
     }
 

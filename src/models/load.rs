@@ -155,7 +155,8 @@ impl LanguageModel {
             || name.contains("embed_tokens");
         let is_large = (param.shape().len() == 2 || is_a_stack(param))
             && !name.contains(".lora_")
-            && !self.decoder.is_never_quantized(name);
+            && !self.decoder.is_never_quantized(name)
+            && !self.decoder.stays_in_its_file(name);
         name.split('.').find_map(|part| part.parse().ok()).or(is_an_end.then_some(layers)).filter(|_| is_large)
     }
 
@@ -177,6 +178,9 @@ impl LanguageModel {
     }
 
     fn placement(&self, name: &str, param: &Param, given: Option<Format>, options: LoadOptions) -> Placement {
+        if self.decoder.stays_in_its_file(name) {
+            return Placement { in_file: true, ..Placement::default() };
+        }
         if self.layer_of(name, param).is_none() {
             return Placement::default();
         }
@@ -200,7 +204,7 @@ impl LanguageModel {
         // Per-layer embeddings can be half of a model, so frozen ones never take VRAM.
         let is_extra_table = self.is_only_looked_up(name, param) && param.id() != embedding.weight.id();
         let on_host = self.is_streamed(name, param, &options.memory_plan) || (is_extra_table && format.is_some());
-        Placement { format, on_host }
+        Placement { format, on_host, in_file: false }
     }
 
     /// The weights that the config implies, for a dry run.
@@ -237,6 +241,10 @@ impl LanguageModel {
             Some(name)
                 .filter(|name| !DERIVED.iter().any(|ending| name.ends_with(ending)) && !self.decoder.ignores(name))
         })?;
+        for (name, values) in self.decoder.constants() {
+            weights.remove_constant(&name, &values)?;
+        }
+        weights.join_shards()?;
         stack_experts(&mut weights).map(|()| weights)
     }
 }

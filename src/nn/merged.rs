@@ -11,7 +11,7 @@ use crate::error::require;
 use crate::io::array::{Array, Number};
 use crate::io::{self, Rounding};
 use crate::tensor::packed::pieces;
-use crate::{DType, Format, Param, Result, Tensor, no_grad};
+use crate::{DType, Device, Format, Param, Result, Tensor, no_grad};
 
 /// About how many elements are read at once.
 const PIECE_LEN: usize = 1 << 22;
@@ -24,6 +24,8 @@ pub struct Merged {
     /// The parameter without the LoRA adapter.
     pub param: Param,
     site: Option<Site>,
+    /// Set if it stands for these, which no tensor can hold.
+    wide_integers: Option<Vec<i64>>,
 }
 
 impl Merged {
@@ -39,7 +41,16 @@ impl Merged {
             adapted.insert(site.weight.id(), site);
         }
         params.sort_by(|(a, _), (b, _)| a.cmp(b));
-        Ok(params.into_iter().map(|(name, param)| Self { site: adapted.remove(&param.id()), name, param }).collect())
+        Ok(params
+            .into_iter()
+            .map(|(name, param)| Self { site: adapted.remove(&param.id()), name, param, wide_integers: None })
+            .collect())
+    }
+
+    /// A vector of 64-bit integers, to [save](Self::save) beside the weights.
+    pub(crate) fn constant(name: String, values: Vec<i64>) -> Result<Self> {
+        let param = Param::buffer(&Tensor::zeros([values.len()], &Device::cpu())?);
+        Ok(Self { name, param, site: None, wide_integers: Some(values) })
     }
 
     /// Whether it has a LoRA adapter to merge.
@@ -78,9 +89,13 @@ impl Merged {
     }
 
     fn save_as(weights: &[Self], path: &Path, number: fn(DType) -> Number) -> Result<()> {
-        let entries: Vec<_> = weights.iter().map(|x| (&*x.name, number(x.param.dtype()), x.param.shape())).collect();
+        let number_of = |x: &Self| if x.wide_integers.is_some() { Number::I64 } else { number(x.param.dtype()) };
+        let entries: Vec<_> = weights.iter().map(|x| (&*x.name, number_of(x), x.param.shape())).collect();
         io::save_safetensors_in_pieces(path, &entries, |index, file| {
             let weight = &weights[index];
+            if let Some(values) = &weight.wide_integers {
+                return Ok(file.write_all(&Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())))?);
+            }
             let rounding = if weight.has_adapter() { Rounding::Stochastic } else { Rounding::Automatic };
             for piece in weight.pieces() {
                 match number(weight.param.dtype()) {

@@ -19,6 +19,8 @@ pub struct Placement {
     pub format: Option<Format>,
     /// See [`Param::keep_on_host`].
     pub on_host: bool,
+    /// Leaves a table frozen in its file, in its format there. An [`Embedding`](super::Embedding) reads the rows that it looks up.
+    pub in_file: bool,
 }
 
 /// How [`Weights::join`] makes one tensor of several.
@@ -157,7 +159,7 @@ impl Weights {
         }
     }
 
-    /// Replaces some tensors of one shape with one that is called `name`.
+    /// Replaces some tensors of one shape with one that is called `name`. Along the first axis, the last may be shorter.
     pub fn join(&mut self, name: &str, parts: &[String], how: Join) -> Result<()> {
         let mut take = |part: &String| {
             self.tensors.remove(part).ok_or_else(|| Error::file(&self.path, format_args!("it has no {part}")))
@@ -169,18 +171,51 @@ impl Weights {
             return self.insert_joined(name, parts, shape, 1);
         };
         require!(in &self.path, axis < shape.len(), "the parts of {name} have no axis {axis}");
-        shape[axis] *= parts.len();
+        shape[axis] = parts.iter().filter_map(|part| part.shape.get(axis)).sum();
         match how {
             Join::Interleaved(_) => self.insert_joined(name, parts, shape, axis + 1),
             _ => self.insert_joined(name, parts, shape, axis),
         }
     }
 
+    /// [`join`](Self::join)s each two tensors whose names differ only in having one of the `parts`, and puts `whole` there.
+    pub fn join_pairs(&mut self, whole: &str, [first, second]: [&str; 2], how: Join) -> Result<()> {
+        for name in Vec::from_iter(self.tensors.keys().filter(|name| name.contains(first)).cloned()) {
+            self.join(&name.replace(first, whole), &[name.clone(), name.replace(first, second)], how)?;
+        }
+        Ok(())
+    }
+
+    /// Joins the rows of `NAME.shard_0.weight`, `NAME.shard_1.weight` and so on into `NAME.weight`.
+    pub fn join_shards(&mut self) -> Result<()> {
+        let layers = self.tensors.keys().filter_map(|name| name.strip_suffix(".shard_0.weight"));
+        for layer in Vec::from_iter(layers.map(str::to_owned)) {
+            let names = (0..).map(|shard: usize| format!("{layer}.shard_{shard}.weight"));
+            let shards = Vec::from_iter(names.take_while(|name| self.tensors.contains_key(name)));
+            self.join(&format!("{layer}.weight"), &shards, Join::Concatenated(0))?;
+        }
+        Ok(())
+    }
+
+    /// Leaves out a vector of 64-bit integers that the model computes for itself. It is an error if the file has other `values`.
+    pub fn remove_constant(&mut self, name: &str, values: &[i64]) -> Result<()> {
+        let Some(tensor) = self.tensors.remove(name) else { return Ok(()) };
+        let expected = Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
+        let agrees = tensor.shape == [values.len()] && tensor.bytes(0..values.len())? == expected;
+        require!(in &self.path, agrees, "{name} is not what the config gives, which is {values:?}");
+        Ok(())
+    }
+
     /// The parts take turns, each with the elements of its axes from `first_axis` on.
     fn insert_joined(&mut self, name: &str, parts: Vec<Stored>, shape: Vec<usize>, first_axis: usize) -> Result<()> {
-        let is_plain =
-            |part: &Stored| part.shape == parts[0].shape && !part.is_transposed && part.column_order.is_none();
-        require!(in &self.path, !parts.is_empty() && parts.iter().all(is_plain), "the parts of {name} differ in shape");
+        let is_plain = |(place, part): (usize, &Stored)| {
+            let may_be_shorter = first_axis == 0 && place + 1 == parts.len();
+            let is_shorter = part.shape.get(1..) == parts[0].shape.get(1..) && part.shape < parts[0].shape;
+            let fits = part.shape == parts[0].shape || (may_be_shorter && is_shorter);
+            fits && !part.is_transposed && part.column_order.is_none()
+        };
+        let are_plain = !parts.is_empty() && parts.iter().enumerate().all(is_plain);
+        require!(in &self.path, are_plain, "the parts of {name} differ in shape");
         let own = &parts[0].shape;
         let run = own[first_axis + own.len() - shape.len()..].iter().product();
         let earlier = self.tensors.insert(name.to_owned(), Stored::joined(name, parts, run, &shape)?);
@@ -254,8 +289,12 @@ impl Weights {
             }
             let is_matrix = (param.shape().len() == 2 || stacks.contains(&param.id())) && param.dtype().is_float();
             let columns = tensor.file_shape().pop().unwrap_or(1);
-            let Placement { format, on_host } =
+            let Placement { format, on_host, in_file } =
                 if is_matrix { place(names[0], param, tensor.format()) } else { Placement::default() };
+            if in_file {
+                param.set_packed(tensor.left_in_file(device)?);
+                continue;
+            }
             // Only a matrix in a format can stay in host RAM.
             let format = format.or(on_host.then(|| Format::of(param.dtype())));
             let format = format.map(|format| format.or_finer(columns));

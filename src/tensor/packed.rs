@@ -1,4 +1,4 @@
-//! A frozen matrix, or a stack of them, stored in a [`Format`], usually a quantised one, on its device or in host RAM. It is dequantised
+//! A frozen matrix, or a stack of them, stored in a [`Format`], usually a quantised one, on its device, in host RAM or still in its file. It is dequantised
 //! where it is read, one slab of rows at a time, and never kept dequantised.
 
 use std::ops::Range;
@@ -15,7 +15,7 @@ use crate::cpu::threads;
 use crate::error::{ensure, with_room};
 use crate::format::runs::{self, Regions, Row, gathered};
 use crate::layout::{Layout, count};
-use crate::{DType, Device, Format, Result};
+use crate::{DType, Device, Error, Format, Result};
 
 /// The most weights in a slab, which bounds the scratch memory: 128 MiB of f16.
 const SLAB_LEN: usize = 1 << 26;
@@ -54,7 +54,12 @@ struct Slab {
 enum Storage {
     Device(Tensor),
     Host(Offloaded),
+    /// A table that is only looked up.
+    File(ReadRows),
 }
+
+/// Reads the values of a range of rows.
+type ReadRows = Box<dyn Fn(Range<usize>) -> Result<Vec<f32>> + Send + Sync>;
 
 impl Packed {
     /// A matrix, or with three axes a stack of them. `blocks` reads a range of all their rows, encoded as in a GGUF file. A dry
@@ -99,6 +104,19 @@ impl Packed {
         Ok(Self { format, shape, matrix_rows, is_transposed: false, column_order: None, slabs, device: device.clone() })
     }
 
+    pub fn in_file(format: Format, shape: [usize; 2], device: &Device, read: ReadRows) -> Self {
+        let slabs = Arc::new([Slab { rows: 0..shape[0], storage: Storage::File(read) }]);
+        Self {
+            format,
+            shape,
+            matrix_rows: None,
+            is_transposed: false,
+            column_order: None,
+            slabs,
+            device: device.clone(),
+        }
+    }
+
     pub fn shape(&self) -> [usize; 2] {
         if self.is_transposed { [self.shape[1], self.shape[0]] } else { self.shape }
     }
@@ -129,7 +147,7 @@ impl Packed {
             Storage::Host(words) => {
                 Some((rows, runs::Slab::new(self.format, words.words(), rows.len() * self.shape[1])))
             }
-            Storage::Device(_) => None,
+            Storage::Device(_) | Storage::File(_) => None,
         })
     }
 
@@ -166,7 +184,7 @@ impl Packed {
     }
 
     pub fn is_on_host(&self) -> bool {
-        matches!(self.slabs[0].storage, Storage::Host(_))
+        !matches!(self.slabs[0].storage, Storage::Device(_))
     }
 
     /// The same matrix, offloaded to host RAM.
@@ -193,6 +211,9 @@ impl Packed {
     pub fn dequantised(&self, dtype: DType) -> Result<Tensor> {
         if self.matrix_rows.is_some() {
             return self.range(0..self.stored_stack()[0], dtype);
+        }
+        if let Storage::File(read) = &self.slabs[0].storage {
+            return self.rows_from_file(self.shape[0], dtype, || read(0..self.shape[0]));
         }
         let slabs = (0..self.slabs.len()).map(|index| self.with_slab(index, |_, slab| slab.dequantised(dtype)));
         let whole = self.in_logical_order(Tensor::concat(&slabs.collect::<Result<Vec<_>>>()?, 0)?)?;
@@ -229,6 +250,14 @@ impl Packed {
 
     /// Uploads the stored rows at `indices`, still in their format, and dequantises them.
     fn rows_from_host(&self, indices: &[i32], dtype: DType) -> Result<Tensor> {
+        if let Storage::File(read) = &self.slabs[0].storage {
+            return self.rows_from_file(indices.len(), dtype, || {
+                // A disk serves scattered reads faster when several wait at once.
+                let runs = Vec::from_iter(indices.chunk_by(|row, next| row + 1 == *next));
+                let rows = threads::map(runs, |run| read(run[0] as usize..run[0] as usize + run.len()));
+                Ok(rows.into_iter().collect::<Result<Vec<_>>>()?.concat())
+            });
+        }
         let spec = self.format.spec();
         let columns = self.shape[1];
         let row = |&index: &i32| {
@@ -245,6 +274,14 @@ impl Packed {
         };
         let parts = indices.chunks(max_slab_rows(columns, &self.device)).map(part).collect::<Result<Vec<_>>>()?;
         self.in_logical_order(Tensor::concat(&parts, 0)?)
+    }
+
+    /// Uploads `count` rows. A dry run does not `read` them.
+    fn rows_from_file(&self, count: usize, dtype: DType, read: impl FnOnce() -> Result<Vec<f32>>) -> Result<Tensor> {
+        let shape = [count, self.shape[1]];
+        self.device.backend().check_fits(count.saturating_mul(self.shape[1]), DType::F32)?;
+        let words = || Ok(bytemuck::cast_vec(read()?));
+        Offloaded::new(&shape, DType::F32, &self.device, words)?.fetch(Upload::Streamed)?.cast(dtype)
     }
 
     /// A range along its first axis, from the slabs that hold that.
@@ -335,6 +372,7 @@ impl Storage {
         match self {
             Self::Device(words) => Ok(words.clone()),
             Self::Host(offloaded) => offloaded.streamed(),
+            Self::File(_) => Err(Error::invalid("", "a table that stays in its file can only be read by row")),
         }
     }
 }

@@ -48,6 +48,12 @@ EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 
 GRANITE_MOE = dict(GRANITE, num_local_experts=5, num_experts_per_tok=2, tie_word_embeddings=True)
 QWEN3_MOE = dict(LLAMA, head_dim=16, norm_topk_prob=True) | EXPERTS
 QWEN35_MOE = dict(QWEN35, shared_expert_intermediate_size=20) | EXPERTS
+QWEN4 = dict(QWEN35_MOE, hc_count=3, hc_lowrank=6, output_gate_type="sigmoid", ple_layer_ids=[2], split_ngram_parts=3)
+QWEN4 |= {"ngram_vocab_size_base": 50, "heads_per_ngram": 2, "indexer_budget": 4, "indexer_compress_ratio": 2}
+QWEN4 |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+# With few heads, ReLU would tie many groups at 0.
+QWEN4 |= {"indexer_n_heads": 16, "indexer_head_dim": 16}
+TWO_TABLES = {"ple_layer_ids": [1, 2], "ngram_size": 4, "ple_embed_dim": 24, "seed": 7, "eos_token_id": [40, 2]}
 GEMMA4_MOE = dict(LARGE_GEMMA4, enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=12)
 GPT_OSS = dict(LLAMA, head_dim=16, num_local_experts=5, num_experts_per_tok=2, sliding_window=5)
 GEMMA2 = dict(LLAMA, head_dim=16, query_pre_attn_scalar=16, sliding_window=5, attn_logit_softcapping=2.0)
@@ -57,6 +63,8 @@ MIXTURES = {
     "granitemoe": ("granitemoe", GRANITE_MOE),
     "qwen3_moe": ("qwen3_moe", dict(QWEN3_MOE, norm_topk_prob=False, num_hidden_layers=3, mlp_only_layers=[1])),
     "qwen35_moe": ("qwen3_5_moe_text", QWEN35_MOE),
+    "qwen4": ("qwen4_moe_text", QWEN4),
+    "qwen4_preview": ("qwen4_exp_text", dict(QWEN4, output_gate_type=None, norm_topk_prob=False) | TWO_TABLES),
     "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
     "gpt_oss": ("gpt_oss", dict(GPT_OSS, swiglu_limit=1.0)),
 }
@@ -84,12 +92,14 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma2": ("gemma2", GEMMA2),
     "ministral3": ("ministral3", MINISTRAL3),
     **MIXTURES,
-    **{f"{name}_experts": case for name, case in MIXTURES.items()},
+    **{f"{name}_experts": case for name, case in MIXTURES.items() if name != "qwen4_preview"},
     "gemma3_sees": ("gemma3", {"text_config": GEMMA3, "vision_config": dict(SIGHT, image_size=32)}),
     "gemma4_sees": ("gemma4", {"text_config": SMALL_GEMMA4, "vision_config": dict(SIGHT, num_key_value_heads=2)}),
     "gemma4_unified": ("gemma4_unified", {"text_config": LARGE_GEMMA4, "vision_config": {"mm_embed_dim": 8}}),
     "qwen35_sees": ("qwen3_5", {"text_config": QWEN35, "vision_config": QWEN_SIGHT}),
     "qwen35_moe_sees": ("qwen3_5_moe", {"text_config": QWEN35_MOE, "vision_config": QWEN_SIGHT}),
+    "qwen4_sees": ("qwen4_moe", {"text_config": QWEN4, "vision_config": QWEN_SIGHT}),
+    "ministral3_sees": ("mistral3", {"text_config": dict(MINISTRAL3, model_type="ministral3"), "vision_config": SIGHT}),
     "loud_gpt_oss": ("gpt_oss", GPT_OSS),
     "loud_gemma3": ("gemma3_text", GEMMA3),
     "loud_gemma4": ("gemma4_text", SMALL_GEMMA4),
@@ -118,7 +128,8 @@ def load(folder: str | Path) -> Any:
 def usual_targets(model: Any) -> set[str]:
     """Attention and any shared expert. `all-linear` takes in the routed experts and the router in some families."""
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    return {name for name in linear if not name.endswith(("lm_head", "router.proj", "shared_expert_gate"))}
+    others = ("lm_head", "router.proj", "shared_expert_gate", "hyper_connection", ".ple.", "indexer")
+    return {name for name in linear if not any(part in name for part in others)}
 
 
 def adapt_experts(settings: LoraConfig) -> None:
@@ -174,6 +185,9 @@ def record(cases: str, name: str | None = None) -> None:
         model = random_model(kind, sizes)
         # The delta rule goes in chunks of 64.
         tokens = torch.randint(3, 97, (2, 70 if family == "qwen35" else 13))
+        if family.startswith("qwen4"):
+            # N-grams start afresh after it.
+            tokens[0, 5] = 40 if family == "qwen4_preview" else 2
         if family.startswith("loud"):
             make_loud(model, tokens)
         dtype = {"llama3": torch.bfloat16, "mistral": torch.float16}.get(family, torch.float32)

@@ -34,7 +34,9 @@ ODD_TEXT = "Hello  world's 12345 café 中文 🙂\n\n\tfn main() { x += 1.5e-3;
 # llama.cpp ignores an adapter here.
 UNADAPTED = ["per_layer_model_projection"]
 # The converter's --fuse-qkv is tried on these: with reordered rows, biases, shared keys, and linear attention.
-FUSED = ["llama", "qwen2", "gemma4_text", "qwen3_5_text"]
+FUSED = ["llama", "qwen2", "gemma4_text", "qwen3_5_text", "qwen4_exp_text"]
+# conda-forge's llama.cpp cannot run these, so our files are compared with its converter's.
+TOO_NEW = ["qwen4_exp_text"]
 ANSWERS = {"Who are you?": "I am Tessel, a small model made of tiles.", "What do you eat?": "Only fresh gradients."}
 
 
@@ -85,6 +87,16 @@ def small_tokenizers() -> dict[str, Any]:
     return {"bytes": of_bytes, "pieces": LlamaTokenizer.from_pretrained("pieces", legacy=True, add_bos_token=True)}
 
 
+def check_llama_cpp(kind: str, tokenizer: Any) -> None:
+    file = f"{kind}.gguf"
+    ids = generated(file, ODD_TEXT, 1)["prompt_ids"]
+    assert ids == llama_ids(file, ODD_TEXT) == tokenizer(ODD_TEXT).input_ids, kind
+    for own, theirs in [(kind, []), (f"{file} --adapter {kind}-lora", ["--lora", f"{kind}-lora.gguf"])]:
+        text, expected = generated(own, TEXT, 12)["text"][len(TEXT) :], llama_text(file, TEXT, 12, *theirs)
+        assert visible(text) == visible(expected) != "", (kind, text, expected)
+    print(f"{kind}: llama.cpp gives the same tokens from our file, with and without our adapters")
+
+
 def check_converter(kind: str, adapted: Any, tokenizer: str) -> None:
     """The converter's file is the model that it was made from, and our adapters make it the file of the merged model."""
     from converter import convert, tensors, with_adapters
@@ -106,7 +118,18 @@ def check_converter(kind: str, adapted: Any, tokenizer: str) -> None:
         convert(merged, f"{name}-merged.gguf", fuse_qkv)
         ours(f"export --model {name}.gguf --adapter {kind}-lora --adapter-only --out {name}-lora.gguf")
         torch.testing.assert_close(with_adapters(f"{name}.gguf", f"{name}-lora.gguf"), tensors(f"{name}-merged.gguf"))
+    if kind in TOO_NEW:
+        ours_by_name, theirs_by_name = tensors(f"{kind}.gguf"), tensors(f"{kind}-converted-False.gguf")
+        torch.testing.assert_close(ours_by_name, theirs_by_name)
+        assert settings_of(f"{kind}.gguf") == settings_of(f"{kind}-converted-False.gguf")
     print(f"{kind}: the converter's file gives the same logits, and our adapters apply to it")
+
+
+def settings_of(file: str) -> dict[str, Any]:
+    """The types and values of the keys that only Qwen4 has."""
+    parts = (".ple.", ".hyper_connection.", ".indexer.")
+    fields = [field for field in GGUFReader(file).fields.values() if any(part in field.name for part in parts)]
+    return {field.name: (field.types, field.contents()) for field in fields}
 
 
 def families() -> None:
@@ -142,6 +165,7 @@ def families() -> None:
         ("granitemoe", "bytes", language.GRANITE_MOE | wide),
         ("qwen3_moe", "bytes", language.QWEN3_MOE | wide),
         ("qwen3_5_moe_text", "bytes", language.QWEN35_MOE | wide | {"head_dim": 32, "linear_value_head_dim": 8}),
+        ("qwen4_exp_text", "bytes", language.QWEN4 | wide | {"linear_value_head_dim": 8}),
         ("gemma4_text-moe", "pieces", language.GEMMA4_MOE | wide_gemma4),
         ("gpt_oss", "bytes", language.GPT_OSS | wide | {"max_position_embeddings": 131072}),
     ]:
@@ -163,14 +187,10 @@ def families() -> None:
         file = f"{kind}.gguf"
         ours(f"export --model {kind} --out {file} --dtype f32")
         ours(f"export --model {file} --adapter {kind}-lora --adapter-only --out {kind}-lora.gguf")
-        ids = generated(file, ODD_TEXT, 1)["prompt_ids"]
-        assert ids == llama_ids(file, ODD_TEXT) == tokenizers[tokenizer](ODD_TEXT).input_ids, kind
-        for own, theirs in [(kind, []), (f"{file} --adapter {kind}-lora", ["--lora", f"{kind}-lora.gguf"])]:
-            text, expected = generated(own, TEXT, 12)["text"][len(TEXT) :], llama_text(file, TEXT, 12, *theirs)
-            assert visible(text) == visible(expected) != "", (kind, text, expected)
         ids = generated(kind, TEXT, 12)["new_ids"]
         assert ids == generated(file, TEXT, 12)["new_ids"] and len(set(ids)) > 1, (kind, ids)
-        print(f"{kind}: llama.cpp gives the same tokens from our file, with and without our adapters")
+        if kind not in TOO_NEW:
+            check_llama_cpp(kind, tokenizers[tokenizer])
         if not kind.endswith("unusual"):
             check_converter(kind, adapted, tokenizer)
 

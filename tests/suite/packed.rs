@@ -21,7 +21,7 @@ fn recorded(device: &Device) -> Result<Vec<(Linear, Tensor)>> {
         };
         let own: BTreeMap<String, Linear> = weights.shapes().map(layer).collect::<Result<_>>()?;
         let weights = weights.renamed(|name| Some(format!("{name}.weight")))?;
-        weights.load_placed(&own, |_, _, format| Placement { format, on_host: false })?;
+        weights.load_placed(&own, |_, _, format| Placement { format, ..Placement::default() })?;
         for (name, layer) in own {
             assert_eq!(layer.weight.format(), Some(name.parse()?));
             layers.push((layer, decoded[&name].clone()));

@@ -18,6 +18,7 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 /// The type codes of the metadata values that are written. Others can be read too.
 const U32: u32 = 4;
 const I32: u32 = 5;
+const U64: u32 = 10;
 const F32: u32 = 6;
 const BOOL: u32 = 7;
 const STRING: u32 = 8;

@@ -5,13 +5,15 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{ARRAY, BOOL, DEFAULT_ALIGNMENT, F32, Gguf, I32, MAGIC, STRING, U32};
+use super::{ARRAY, BOOL, DEFAULT_ALIGNMENT, F32, Gguf, I32, MAGIC, STRING, U32, U64};
 use crate::error::require;
 use crate::io::file::write_in_pieces;
 use crate::tensor::packed::encode;
 use crate::{Error, Format, Result, Tensor};
 
 const VERSION: u32 = 3;
+/// The ends of the keys whose lists llama.cpp reads as u64.
+const WIDE_LISTS: [&str; 3] = [".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes"];
 
 /// A tensor for [`Gguf::write`].
 pub struct GgufTensor<'a, Piece = Tensor> {
@@ -57,7 +59,9 @@ impl Gguf {
         for (name, value) in metadata {
             put_string(&mut header, name);
             header.extend(kind_of(value, U32).to_le_bytes());
-            put_value(&mut header, value).ok_or_else(|| Error::file(path, format_args!("{name} cannot be {value}")))?;
+            let integer_kind = if WIDE_LISTS.iter().any(|end| name.ends_with(end)) { U64 } else { I32 };
+            put_value(&mut header, value, integer_kind)
+                .ok_or_else(|| Error::file(path, format_args!("{name} cannot be {value}")))?;
         }
         let size = |tensor: &GgufTensor<Piece>| tensor.format.bytes(tensor.shape.iter().product());
         let mut offset = 0;
@@ -104,21 +108,22 @@ fn put_string(bytes: &mut Vec<u8>, text: &str) {
     bytes.extend((text.len() as u64).to_le_bytes().iter().chain(text.as_bytes()));
 }
 
-fn put_value(bytes: &mut Vec<u8>, value: &Value) -> Option<()> {
+fn put_value(bytes: &mut Vec<u8>, value: &Value, integer_kind: u32) -> Option<()> {
     match value {
         Value::Bool(flag) => bytes.push(u8::from(*flag)),
         Value::String(text) => put_string(bytes, text),
         Value::Array(items) => {
-            let kind = items.first().map_or(STRING, |first| kind_of(first, I32));
+            let kind = items.first().map_or(STRING, |first| kind_of(first, integer_kind));
             bytes.extend(kind.to_le_bytes().into_iter().chain((items.len() as u64).to_le_bytes()));
             for item in items {
-                if kind_of(item, I32) != kind {
+                if kind_of(item, integer_kind) != kind {
                     return None;
                 }
-                put_value(bytes, item)?;
+                put_value(bytes, item, integer_kind)?;
             }
         }
         _ if value.is_f64() => bytes.extend((value.as_f64()? as f32).to_le_bytes()),
+        _ if integer_kind == U64 => bytes.extend(value.as_u64()?.to_le_bytes()),
         _ => bytes.extend(i32::try_from(value.as_i64()?).ok()?.to_le_bytes()),
     }
     Some(())

@@ -115,7 +115,7 @@ impl Encoder {
         }
         let place = |name: &str, _: &Param, in_file: Option<Format>| {
             let requested = format.filter(|_| name.contains(model.family.block_names.list));
-            Placement { format: in_file.filter(|format| format.is_quantized()).or(requested), on_host: false }
+            Placement { format: in_file.filter(|format| format.is_quantized()).or(requested), ..Placement::default() }
         };
         weights.load_placed(&to_load, place)?;
         model.set_training(false);

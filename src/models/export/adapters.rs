@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::json;
 
+use super::halves::Halves;
 use super::{f32_tensor, family_and_metadata, gguf_name, header, in_file_order};
 use crate::io::Gguf;
 use crate::models::LanguageModel;
@@ -51,7 +52,18 @@ pub fn save_gguf_adapters(path: impl AsRef<Path>, model: &LanguageModel, lora: &
                 let order =
                     (family.layout)(TensorInfo::new(&name, &[b.shape()[0], a.shape()[1]]), &model.config)?.order;
                 let along = |axis: usize| order.as_ref().filter(|order| order.axis == axis);
-                vec![(name, [in_file_order(a, along(1))?, in_file_order(b, along(0))?])]
+                let a = in_file_order(a, along(1))?;
+                let b = in_file_order(b, along(0))?;
+                match Halves::of(&name, b.shape(), family, &model.config)? {
+                    Some(halves) => {
+                        let of_half = |half: usize| {
+                            let b = b.take(0, &Tensor::new(halves.rows(half), b.device())?)?;
+                            Ok((halves.names[half].clone(), [a.clone(), b]))
+                        };
+                        (0..2).map(of_half).collect::<Result<_>>()?
+                    }
+                    None => vec![(name, [a, b])],
+                }
             }
         };
         for (name, [a, b]) in pairs {

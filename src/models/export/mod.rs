@@ -2,6 +2,7 @@
 
 mod adapters;
 mod encoding;
+mod halves;
 
 use std::path::Path;
 
@@ -10,8 +11,9 @@ use serde_json::{Map, Value, json};
 pub use adapters::save_gguf_adapters;
 pub use encoding::Quantization;
 use encoding::{Encoding, Encodings};
+use halves::Halves;
 
-use super::expert_files::{GATE_AND_UP, GATE_AND_UP_PARTS, half_of, is_a_stack};
+use super::expert_files::is_a_stack;
 use super::families::gguf::{GgufFamily, Layout, MetadataWriter, Order, TensorInfo};
 use super::gguf::NESTED;
 use super::{LanguageModel, Tokenizer, families, generation_config};
@@ -70,30 +72,10 @@ pub fn save_gguf(
             if is_large && !is_exact { encodings.of(weight, shape[shape.len() - 1], &layout) } else { Encoding::F32 }
         };
         let format = encoding().format;
-        if !name.contains(GATE_AND_UP) {
-            tensors.push(GgufTensor {
-                name,
-                shape: shape.clone(),
-                format,
-                pieces: encoded_pieces(weight, layout.clone(), encoding()),
-            });
-            continue;
-        }
-        // Every version of llama.cpp takes them apart.
-        for (half, part) in GATE_AND_UP_PARTS.into_iter().enumerate() {
-            let rows = shape[1];
-            let row_bytes = format.bytes(shape[2..].iter().product());
-            let own_rows = move |bytes: Vec<u8>| {
-                let own = bytes
-                    .chunks(row_bytes)
-                    .enumerate()
-                    .filter(|(row, _)| half_of(*row, rows, family.gate_and_up) == half);
-                Vec::from_iter(own.map(|(_, row)| row)).concat()
-            };
-            let pieces =
-                Box::new(encoded_pieces(weight, layout.clone(), encoding()).map(move |piece| piece.map(own_rows)));
-            let shape = [&[shape[0], rows / 2], &shape[2..]].concat();
-            tensors.push(GgufTensor { name: name.replace(GATE_AND_UP, part), shape, format, pieces });
+        let pieces = || encoded_pieces(weight, layout.clone(), encoding());
+        match Halves::of(&name, &shape, family, &model.config)? {
+            Some(halves) => tensors.extend([0, 1].map(|half| halves.tensor(half, format, pieces()))),
+            None => tensors.push(GgufTensor { name, shape: shape.clone(), format, pieces: pieces() }),
         }
     }
     Gguf::write(path, &metadata, tensors)
@@ -159,7 +141,7 @@ fn header(family: &GgufFamily, kind: &str) -> Map<String, Value> {
 }
 
 fn gguf_name(family: &GgufFamily, name: &str, config: &Config) -> Result<String> {
-    family.names.in_gguf(name).ok_or_else(|| config.error(format_args!("llama.cpp has no name for {name}")))
+    family.name_in_gguf(name, config)?.ok_or_else(|| config.error(format_args!("llama.cpp has no name for {name}")))
 }
 
 fn f32_tensor(name: String, value: &Tensor) -> Result<GgufTensor<'static, Vec<u8>>> {

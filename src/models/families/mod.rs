@@ -18,6 +18,7 @@ mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
+mod qwen4;
 mod smollm3;
 
 pub use descriptor::Family;
@@ -37,6 +38,8 @@ pub const FAMILIES: &[Family] = &[
     qwen3_moe::FAMILY,
     qwen3_5::FAMILY,
     qwen3_5::MIXTURE,
+    qwen4::FAMILY,
+    qwen4::PREVIEW,
     gemma2::FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,

@@ -9,7 +9,7 @@ use super::gguf::{
 };
 use super::parts::{
     Activation, AttentionConfig, BlockConfig, CommonConfig, Defaults, DeltaNetConfig, ExpertKind, ExpertsConfig,
-    FeedForwardConfig, LayerType, MixerConfig, MixtureConfig, MlpConfig, Names, TransformerConfig,
+    FeedForwardConfig, LayerType, MixerConfig, MixtureConfig, MlpConfig, Names, OutputGate, TransformerConfig,
 };
 use super::qwen3_moe::{EXPERT_KEYS, MIXTURE_NAMES};
 use crate::Result;
@@ -62,13 +62,13 @@ const DEFAULTS: Defaults = Defaults {
 pub const SPARSE_DEFAULTS: Defaults =
     Defaults { hidden_size: 2048, num_hidden_layers: 40, num_key_value_heads: Some(2), ..DEFAULTS };
 
-struct Qwen35Config {
-    names: Names,
-    common: CommonConfig,
-    feed_forward: FeedForwardConfig,
+pub struct Qwen35Config {
+    pub names: Names,
+    pub common: CommonConfig,
+    pub feed_forward: FeedForwardConfig,
     attention_bias: bool,
-    layer_types: Vec<LayerType>,
-    delta_net: DeltaNetConfig,
+    pub layer_types: Vec<LayerType>,
+    pub delta_net: DeltaNetConfig,
 }
 
 impl Qwen35Config {
@@ -85,7 +85,7 @@ impl Qwen35Config {
         })
     }
 
-    fn read(config: &Config, defaults: &Defaults) -> Result<Self> {
+    pub fn read(config: &Config, defaults: &Defaults) -> Result<Self> {
         config.only("hidden_act", &[json!("silu"), json!("swish")])?;
         let mut common = CommonConfig::read(config, defaults)?;
         common.norm.is_zero_centred = true;
@@ -103,7 +103,7 @@ impl Qwen35Config {
         })
     }
 
-    fn model(&self) -> Result<TransformerConfig> {
+    pub fn model(&self) -> Result<TransformerConfig> {
         let mut blocks = Vec::new();
         for &layer_type in &self.layer_types {
             let mixer = if layer_type == LayerType::Linear {
@@ -140,7 +140,7 @@ pub fn read_mixture(config: &Config, [count, top_k]: [usize; 2]) -> Result<Mixtu
     })
 }
 
-pub fn read_delta_net(config: &Config) -> Result<DeltaNetConfig> {
+fn read_delta_net(config: &Config) -> Result<DeltaNetConfig> {
     let small = |name: &str, default: usize| match config.size_or(name, default)? {
         size @ ..=4096 => Ok(size),
         size => Err(config.error(format_args!("{name} is {size}, and at most 4096 is supported"))),
@@ -156,10 +156,11 @@ pub fn read_delta_net(config: &Config) -> Result<DeltaNetConfig> {
         key_dim: small("linear_key_head_dim", 128)?,
         value_dim: small("linear_value_head_dim", 128)?,
         conv_kernel: small("linear_conv_kernel_dim", 4)?,
+        output_gate: OutputGate::Silu,
     })
 }
 
-const BLOCK_TENSORS: &[TensorName] = &[
+pub const BLOCK_TENSORS: &[TensorName] = &[
     TensorName::new("post_attention_norm", "post_attention_layernorm"),
     TensorName::new("attn_qkv", "linear_attn.in_proj_qkv"),
     TensorName::new("attn_gate", "linear_attn.in_proj_z"),
@@ -218,7 +219,7 @@ pub fn read_sparse_gguf(reader: &mut MetadataReader) -> Result<()> {
     reader.experts(EXPERT_KEYS)
 }
 
-fn write_gguf(writer: &mut MetadataWriter, config: &Qwen35Config) -> Result<()> {
+pub fn write_gguf(writer: &mut MetadataWriter, config: &Qwen35Config) -> Result<()> {
     let model = config.model()?;
     if model.blocks[0].mixture().is_some() {
         writer.mixtures(&model)?;
@@ -236,7 +237,7 @@ fn write_gguf(writer: &mut MetadataWriter, config: &Qwen35Config) -> Result<()> 
     writer.rope_scaling(rope)
 }
 
-fn layout(tensor: TensorInfo, config: &Config) -> Result<Layout> {
+pub fn layout(tensor: TensorInfo, config: &Config) -> Result<Layout> {
     let delta_net = read_delta_net(config)?;
     let TensorInfo { kind, rows, columns, .. } = tensor;
     let order = match kind {

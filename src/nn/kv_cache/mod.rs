@@ -213,6 +213,13 @@ impl KvCache {
         })
     }
 
+    /// Stores `new`, `[batch, heads, time, width]`, for a layer that reads earlier tokens in a way of its own. It gives all that the
+    /// layer has. That is as long as the keys that [`attend`](Self::attend) has, and what lies past the tokens means nothing.
+    #[track_caller]
+    pub fn append(&mut self, layer: usize, new: &Tensor) -> Result<Tensor> {
+        op("KvCache::append", &[new], || self.store(layer, 0, new))
+    }
+
     /// The memory that one sequence of so many `tokens` takes, going by what it holds now.
     pub fn bytes_for(&self, tokens: usize) -> u64 {
         let row_bytes = |x: &Tensor| x.shape()[1..].iter().product::<usize>() as u64 * x.dtype().bytes();

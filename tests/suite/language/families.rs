@@ -8,7 +8,7 @@ use tilegrad::{DType, Device, Result, Tensor, no_grad};
 use super::{config, model};
 use crate::outcomes::{assert_fails, assert_within};
 
-pub fn newer_families() -> [Value; 6] {
+pub fn newer_families() -> [Value; 8] {
     [
         json!({ "model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": 0 }),
         json!({ "model_type": "phi3", "partial_rotary_factor": 0.5, "sliding_window": 9, "pad_token_id": 0 }),
@@ -19,6 +19,14 @@ pub fn newer_families() -> [Value; 6] {
             "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 256,
         }),
         json!({ "model_type": "qwen3", "rope_scaling": { "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8 } }),
+        json!({ "model_type": "gpt_oss", "num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 5 }),
+        json!({
+            "model_type": "qwen4_moe_text", "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+            "linear_key_head_dim": 16, "linear_value_head_dim": 8, "output_gate_type": "sigmoid", "num_experts": 5,
+            "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "hc_lowrank": 32,
+            "indexer_n_heads": 16, "indexer_head_dim": 16, "indexer_budget": 4, "indexer_compress_ratio": 2,
+            "ple_layer_ids": [1], "ple_eos_token_id": 5, "ngram_vocab_size_base": 50, "heads_per_ngram": 2,
+        }),
         json!({
             "model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
             "linear_key_head_dim": 16, "linear_value_head_dim": 8,

@@ -17,8 +17,9 @@ pub struct TensorInfo<'a> {
 impl<'a> TensorInfo<'a> {
     pub fn new(name: &'a str, shape: &[usize]) -> Self {
         let is_in_a_block = name.starts_with("blk.");
+        let within = if is_in_a_block { name.splitn(3, '.').last().unwrap_or_default() } else { name };
         Self {
-            kind: name.split('.').nth(if is_in_a_block { 2 } else { 0 }).unwrap_or_default(),
+            kind: within.rsplit_once('.').map_or(within, |(kind, _)| kind),
             is_in_a_block,
             is_a_stack: shape.len() == 3 && name.ends_with("_exps.weight"),
             rows: shape.first().copied().unwrap_or(1),

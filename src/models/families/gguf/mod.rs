@@ -35,6 +35,19 @@ pub struct GgufFamily {
     pub ignores_lora_on: &'static [&'static str],
     /// How `transformers` joins the rows of each expert's gate and up projection, which a file may have apart.
     pub gate_and_up: Join,
+    /// The names, in the file and in `transformers`, of a tensor that only the latter has in a block.
+    pub moved_out_of_a_block: Option<fn(&Config) -> Result<[String; 2]>>,
+    pub split: Option<SplitTensor>,
+}
+
+/// A matrix of each block whose rows the file has as two tensors, of which the second is no longer.
+#[derive(Clone, Copy)]
+pub struct SplitTensor {
+    /// What [`TensorNames`] calls the two together.
+    pub whole: &'static str,
+    pub parts: [&'static str; 2],
+    /// The rows of the first, given the model's `config.json`.
+    pub first_rows: fn(&Config) -> Result<usize>,
 }
 
 impl GgufFamily {
@@ -49,7 +62,24 @@ impl GgufFamily {
             was_multimodal: |_| Ok(false),
             ignores_lora_on: &[],
             gate_and_up: Join::Concatenated(1),
+            moved_out_of_a_block: None,
+            split: None,
         }
+    }
+
+    /// The name in `transformers` of a tensor of the file.
+    pub fn name_in_transformers(&self, name: &str, config: &Config) -> Result<Option<String>> {
+        Ok(match self.moved_out_of_a_block.map(|names| names(config)).transpose()? {
+            Some([in_gguf, in_transformers]) if in_gguf == name => Some(in_transformers),
+            _ => self.names.in_transformers(name),
+        })
+    }
+
+    pub fn name_in_gguf(&self, name: &str, config: &Config) -> Result<Option<String>> {
+        Ok(match self.moved_out_of_a_block.map(|names| names(config)).transpose()? {
+            Some([in_gguf, in_transformers]) if in_transformers == name => Some(in_gguf),
+            _ => self.names.in_gguf(name),
+        })
     }
 }
 

@@ -86,6 +86,8 @@ pub struct Pass {
     pub tree: Option<TokenTree>,
     /// Its [`keys_and_values`](Attention::keys_and_values), if layers share them and there is no KV cache.
     pub shared_kv: Option<Tensor>,
+    /// The keys that each query may see, if an indexer has picked them.
+    pub visible: Option<Tensor>,
 }
 
 impl Attention {
@@ -154,6 +156,9 @@ impl Attention {
         }
         if let Some(tree) = &pass.tree {
             options = options.tree(tree);
+        }
+        if let Some(visible) = &pass.visible {
+            options = options.visible(visible);
         }
         if let Some(sinks) = &self.sinks {
             options = options.sinks(&sinks.value());

@@ -1,10 +1,10 @@
 //! A decoder block: a mixer of tokens and a feed-forward network, each of which adds to the residual stream.
 
-use super::attention::{Attention, AttentionConfig, Pass};
+use super::attention::{AttentionConfig, Pass};
 use super::config::CommonConfig;
-use super::delta_net::{DeltaNet, DeltaNetConfig};
-use super::mixture::{Mixture, MixtureConfig};
-use super::mlp::{Mlp, MlpConfig};
+use super::mixture::MixtureConfig;
+use super::mlp::MlpConfig;
+use super::sublayers::{FeedForward, FeedForwardConfig, Mixer, MixerConfig};
 use crate::models::Start;
 use crate::nn::{Dropout, KvCache, Layer, Module, RmsNorm, Visitor};
 use crate::{Error, Result, Tensor};
@@ -18,30 +18,6 @@ pub struct BlockConfig {
     pub residual_dropout: f64,
     /// What each of the two is multiplied by before it is added.
     pub residual_multiplier: f64,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum FeedForwardConfig {
-    Dense(MlpConfig),
-    Mixture(MixtureConfig),
-}
-
-impl From<MlpConfig> for FeedForwardConfig {
-    fn from(config: MlpConfig) -> Self {
-        Self::Dense(config)
-    }
-}
-
-impl From<MixtureConfig> for FeedForwardConfig {
-    fn from(config: MixtureConfig) -> Self {
-        Self::Mixture(config)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub enum MixerConfig {
-    Attention(AttentionConfig),
-    DeltaNet(DeltaNetConfig),
 }
 
 impl BlockConfig {
@@ -87,18 +63,6 @@ pub struct Block {
 }
 
 #[derive(Debug)]
-enum Mixer {
-    Attention(Box<Attention>),
-    DeltaNet(Box<DeltaNet>),
-}
-
-#[derive(Debug)]
-enum FeedForward {
-    Dense(Mlp),
-    Mixture(Box<Mixture>),
-}
-
-#[derive(Debug)]
 struct SandwichNorms {
     after_mixer: RmsNorm,
     after_mlp: RmsNorm,
@@ -108,14 +72,7 @@ impl Block {
     pub fn new(config: &BlockConfig, layer: usize, common: &CommonConfig, start: Start) -> Result<Self> {
         let &CommonConfig { hidden_size, norm, .. } = common;
         let new_norm = || norm.build(hidden_size, start);
-        let mixer = match &config.mixer {
-            MixerConfig::Attention(own) => {
-                Mixer::Attention(Attention::new(own, layer, hidden_size, norm, start)?.into())
-            }
-            MixerConfig::DeltaNet(own) => {
-                Mixer::DeltaNet(DeltaNet::new(own, layer, hidden_size, norm.epsilon, start)?.into())
-            }
-        };
+        let mixer = Mixer::new(&config.mixer, layer, common, start)?;
         let sandwich = match config.has_sandwich_norms {
             true => Some(SandwichNorms { after_mixer: new_norm()?, after_mlp: new_norm()? }),
             false => None,
@@ -124,10 +81,7 @@ impl Block {
             before_mixer: new_norm()?,
             mixer,
             before_mlp: new_norm()?,
-            feed_forward: match &config.feed_forward {
-                FeedForwardConfig::Dense(own) => FeedForward::Dense(Mlp::new(own, hidden_size, start)?),
-                FeedForwardConfig::Mixture(own) => FeedForward::Mixture(Mixture::new(own, hidden_size, start)?.into()),
-            },
+            feed_forward: FeedForward::new(&config.feed_forward, hidden_size, start)?,
             residual_multiplier: config.residual_multiplier,
             sandwich,
             dropout: Dropout::new(config.residual_dropout)?,
@@ -141,10 +95,7 @@ impl Block {
     /// Its first half, in which tokens read one another.
     pub fn mix(&self, x: &Tensor, pass: &Pass, cache: Option<&mut KvCache>) -> Result<Tensor> {
         let input = pass.precision.input(&self.before_mixer.forward(x)?)?;
-        let mut mixed = match &self.mixer {
-            Mixer::Attention(attention) => attention.forward(&input, pass, cache)?,
-            Mixer::DeltaNet(delta_net) => delta_net.forward(&input, pass.precision, pass.tree.as_ref(), cache)?,
-        };
+        let mut mixed = self.mixer.forward(&input, pass, cache)?;
         if let Some(norms) = &self.sandwich {
             mixed = norms.after_mixer.forward(&mixed)?;
         }
@@ -163,10 +114,7 @@ impl Block {
         amend: impl FnOnce(Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let input = self.before_mlp.forward(x)?;
-        let mut change = amend(match &self.feed_forward {
-            FeedForward::Dense(mlp) => mlp.forward(&input, pass.precision)?,
-            FeedForward::Mixture(mixture) => mixture.forward(&input, pass.precision)?,
-        })?;
+        let mut change = amend(self.feed_forward.forward(&input, pass.precision)?)?;
         if let Some(norms) = &self.sandwich {
             change = norms.after_mlp.forward(&change)?;
         }
@@ -196,10 +144,7 @@ impl Block {
 impl Module for Block {
     fn visit(&self, visitor: &mut Visitor) {
         visitor.child("input_layernorm", &self.before_mixer);
-        match &self.mixer {
-            Mixer::Attention(attention) => visitor.child("self_attn", &**attention),
-            Mixer::DeltaNet(delta_net) => visitor.child("linear_attn", &**delta_net),
-        }
+        self.mixer.visit(visitor);
         // The files give one name to two different norms.
         match &self.sandwich {
             None => visitor.child("post_attention_layernorm", &self.before_mlp),
@@ -209,10 +154,7 @@ impl Module for Block {
                 visitor.child("post_feedforward_layernorm", &norms.after_mlp);
             }
         }
-        match &self.feed_forward {
-            FeedForward::Dense(mlp) => visitor.child("mlp", mlp),
-            FeedForward::Mixture(mixture) => visitor.child(mixture.config.names.layer, &**mixture),
-        }
+        self.feed_forward.visit(visitor);
         visitor.child("dropout", &self.dropout);
     }
 }

@@ -3,10 +3,11 @@
 //! Each head remembers a matrix `S` from keys to values. A token lets it decay, moves what `S` gives for its key toward
 //! its value by the share `β`, and reads `S` with its query. Many tokens go in chunks, so memory grows with their number.
 
+use super::causal_conv::{CausalConv, within_example};
 use super::precision::{Input, Precision};
 use crate::models::Start;
 use crate::nn::{KvCache, Layer, Linear, RmsNorm, module};
-use crate::{DType, KeepDims, Operand, Param, Result, Tensor, TokenTree};
+use crate::{DType, KeepDims, Param, Result, Tensor, TokenTree};
 
 const CHUNK: usize = 64;
 
@@ -19,6 +20,14 @@ pub struct DeltaNetConfig {
     pub value_dim: usize,
     /// The taps of the causal convolution.
     pub conv_kernel: usize,
+    pub output_gate: OutputGate,
+}
+
+/// The activation of the gate on what is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutputGate {
+    Silu,
+    Sigmoid,
 }
 
 impl DeltaNetConfig {
@@ -35,7 +44,7 @@ pub struct DeltaNet {
     in_proj_z: Linear,
     in_proj_b: Linear,
     in_proj_a: Linear,
-    conv1d: Taps,
+    conv1d: CausalConv,
     dt_bias: Param,
     A_log: Param,
     norm: RmsNorm,
@@ -45,25 +54,18 @@ pub struct DeltaNet {
 }
 module!(DeltaNet { in_proj_qkv, in_proj_z, in_proj_b, in_proj_a, conv1d, dt_bias, A_log, norm, out_proj, .. });
 
-/// A filter over time for each channel, `[channels, 1, taps]`.
-#[derive(Debug)]
-struct Taps {
-    weight: Param,
-}
-module!(Taps { weight });
-
 impl DeltaNet {
     pub fn new(config: &DeltaNetConfig, layer: usize, hidden_size: usize, epsilon: f64, start: Start) -> Result<Self> {
-        let &DeltaNetConfig { key_heads, value_heads, key_dim, value_dim, conv_kernel } = config;
+        let &DeltaNetConfig { key_heads, value_heads, key_dim, value_dim, conv_kernel, .. } = config;
         let channels = 2 * key_heads * key_dim + config.values_width();
         let for_each_head = || Tensor::zeros([value_heads], start.device).map(|zeros| Param::new(&zeros));
-        let filters = start.in_f32().matrix([channels, conv_kernel], Start::SPREAD)?;
+        let conv1d = CausalConv::new(channels, conv_kernel, 1, start)?;
         Ok(Self {
             in_proj_qkv: start.linear(hidden_size, channels, false)?,
             in_proj_z: start.linear(hidden_size, config.values_width(), false)?,
             in_proj_b: start.linear(hidden_size, value_heads, false)?,
             in_proj_a: start.linear(hidden_size, value_heads, false)?,
-            conv1d: Taps { weight: Param::new(&filters.reshape([channels, 1, conv_kernel])?) },
+            conv1d,
             dt_bias: for_each_head()?,
             A_log: for_each_head()?,
             norm: RmsNorm::new(value_dim, start.device)?.epsilon(epsilon),
@@ -81,28 +83,18 @@ impl DeltaNet {
         tree: Option<&TokenTree>,
         cache: Option<&mut KvCache>,
     ) -> Result<Tensor> {
-        let DeltaNetConfig { key_heads, value_heads: heads, key_dim, value_dim, conv_kernel } = self.config;
+        let DeltaNetConfig { key_heads, value_heads: heads, key_dim, value_dim, output_gate, .. } = self.config;
         let project = |layer: &Linear| x.through(layer)?.cast(DType::F32);
         let signal = project(&self.in_proj_qkv)?;
-        let taps = self.conv1d.weight.value().squeeze(1)?;
-        let [batch, time, channels] = signal.dims()?;
-        let reach = conv_kernel - 1;
-        let [recent, state] = match cache.as_ref().and_then(|cache| cache.state(self.layer)) {
-            Some([recent, state]) => [recent.clone(), state.clone()],
-            _ => [
-                Tensor::zeros([batch, reach, channels], signal.device())?,
-                Tensor::zeros([batch, heads, key_dim, value_dim], signal.device())?,
-            ],
+        let [batch, time, _] = signal.dims()?;
+        let (recent, state) = match cache.as_ref().and_then(|cache| cache.state(self.layer)) {
+            Some([recent, state]) => (Some(recent), state.clone()),
+            _ => (None, Tensor::zeros([batch, heads, key_dim, value_dim], signal.device())?),
         };
-        let signal = Tensor::concat(&[recent, signal], 1)?;
+        let (filtered, recent) = self.conv1d.forward(&signal, recent, tree)?;
         let depths = tree.map(|tree| tree.depths().unsqueeze(1)).transpose()?;
-        let tapped = |tap: usize| {
-            let earlier = signal.slice(1, tap..tap + time)?;
-            within_example(depths.as_ref(), (reach - tap) as i32, earlier)?.mul(taps.select(1, tap))
-        };
-        let filtered = (1..=reach).try_fold(tapped(0)?, |sum, tap| sum.add(tapped(tap)))?.silu()?;
 
-        let parts = filtered.split(-1, [key_heads * key_dim, key_heads * key_dim, heads * value_dim])?;
+        let parts = filtered.silu()?.split(-1, [key_heads * key_dim, key_heads * key_dim, heads * value_dim])?;
         let by_head = |x: &Tensor, heads: usize| x.reshape([batch, time, heads, x.size(-1)? / heads])?.transpose(1, 2);
         let unit = |x: &Tensor| {
             let x = by_head(x, key_heads)?;
@@ -120,10 +112,13 @@ impl DeltaNet {
         let (read, state) =
             if time == 1 { tokens.one_step(&state)? } else { tokens.in_chunks(state, depths.as_ref())? };
         if let Some(cache) = cache {
-            // A view would keep the whole signal.
-            cache.set_state(self.layer, vec![signal.slice(1, time..)?.mul(1)?, state]);
+            cache.set_state(self.layer, vec![recent, state]);
         }
-        let gate = project(&self.in_proj_z)?.reshape([batch, time, heads, value_dim])?.silu()?;
+        let gate = project(&self.in_proj_z)?.reshape([batch, time, heads, value_dim])?;
+        let gate = match output_gate {
+            OutputGate::Silu => gate.silu()?,
+            OutputGate::Sigmoid => gate.sigmoid()?,
+        };
         precision.input(&self.norm.forward(&read.transpose(1, 2)?)?.mul(gate)?.flatten(2)?)?.through(&self.out_proj)
     }
 }
@@ -195,14 +190,6 @@ impl Tokens {
             state = state.mul(own(&kept))?.add(own(&keys)?.matmul_transposed(&changes, true, false))?;
         }
         Ok((Tensor::concat(&read, 2)?.slice(2, ..time)?, state))
-    }
-}
-
-/// `x` where a token's example reaches `distance` tokens back, and 0 elsewhere. With no `depths`, the row is one example.
-fn within_example(depths: Option<&Tensor>, distance: impl Operand, x: Tensor) -> Result<Tensor> {
-    match depths {
-        Some(depths) => depths.ge(distance)?.where_cond(x, 0),
-        None => Ok(x),
     }
 }
 

@@ -40,7 +40,7 @@ impl Ropes {
 }
 
 #[derive(Debug)]
-struct Rope {
+pub struct Rope {
     short: Rotary,
     /// For a text that is longer than `original_context`.
     long: Option<Rotary>,
@@ -52,7 +52,7 @@ struct Rope {
 }
 
 impl Rope {
-    fn new(config: &RopeConfig, device: &Device) -> Result<Self> {
+    pub fn new(config: &RopeConfig, device: &Device) -> Result<Self> {
         let rotary_dim = config.rotary_dim();
         let rotary = |factors: &Vec<f64>| {
             let plain = Rotary::frequencies(rotary_dim, config.theta);
@@ -71,24 +71,30 @@ impl Rope {
 
     fn at(&self, blocks: &Blocks, time: usize) -> Result<Angles> {
         let length = blocks.tree().map_or(blocks.start() + time, TokenTree::longest);
-        let rotary = match &self.long {
-            Some(long) if length > self.original_context => long,
-            _ => &self.short,
+        let mut angles = match blocks.positions()? {
+            Some(positions) => {
+                Angles { is_by_row: blocks.tree().is_none(), ..self.at_positions(&positions.flatten(0)?, length)? }
+            }
+            None => self.angles(self.rotary_for(length).at(blocks.start(), time)?),
         };
-        let rotation = match blocks.positions()? {
-            Some(positions) => rotary.at_positions(&positions.flatten(0)?)?,
-            None => rotary.at(blocks.start(), time)?,
-        };
-        let is_by_row = blocks.tree().is_none() && blocks.positions()?.is_some();
-        let grows = self.query_growth != 0.0 && length > self.original_context;
-        let query_scale = grows.then(|| self.query_scale(blocks, time)).transpose()?;
-        Ok(Angles {
-            rotation,
-            is_by_row,
-            rotary_dim: self.rotary_dim,
-            attention_factor: self.attention_factor,
-            query_scale,
-        })
+        if self.query_growth != 0.0 && length > self.original_context {
+            angles.query_scale = Some(self.query_scale(blocks, time)?);
+        }
+        Ok(angles)
+    }
+
+    /// For tokens at these `positions`, `[time]`, in texts of up to `length`.
+    pub fn at_positions(&self, positions: &Tensor, length: usize) -> Result<Angles> {
+        Ok(self.angles(self.rotary_for(length).at_positions(positions)?))
+    }
+
+    fn rotary_for(&self, length: usize) -> &Rotary {
+        self.long.as_ref().filter(|_| length > self.original_context).unwrap_or(&self.short)
+    }
+
+    fn angles(&self, rotation: Rotation) -> Angles {
+        let &Self { rotary_dim, attention_factor, .. } = self;
+        Angles { rotation, is_by_row: false, rotary_dim, attention_factor, query_scale: None }
     }
 
     fn query_scale(&self, blocks: &Blocks, time: usize) -> Result<Tensor> {

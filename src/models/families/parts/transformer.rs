@@ -29,6 +29,7 @@ pub struct TransformerConfig {
     pub scales_embeddings: bool,
     /// What they are multiplied by besides.
     pub embedding_multiplier: f64,
+    pub has_final_norm: bool,
     /// What the logits are divided by.
     pub logit_divisor: f64,
     pub logit_softcap: Option<f64>,
@@ -45,6 +46,7 @@ impl TransformerConfig {
             blocks,
             scales_embeddings: false,
             embedding_multiplier: 1.0,
+            has_final_norm: true,
             logit_divisor: 1.0,
             logit_softcap: None,
             outgrows_f16: false,
@@ -73,7 +75,7 @@ impl TransformerConfig {
 pub struct Transformer<B> {
     embed_tokens: Embedding,
     pub layers: Vec<Arc<B>>,
-    norm: RmsNorm,
+    norm: Option<RmsNorm>,
     lm_head: Option<Linear>,
     ropes: Ropes,
     context: usize,
@@ -93,7 +95,7 @@ impl<B> Transformer<B> {
             layers: (0..config.blocks.len())
                 .map(|layer| new_block(&config, layer).map(Arc::new))
                 .collect::<Result<_>>()?,
-            norm: norm.build(hidden_size, start)?,
+            norm: config.has_final_norm.then(|| norm.build(hidden_size, start)).transpose()?,
             lm_head: (!tie_word_embeddings).then(|| start.linear(hidden_size, vocab_size, false)).transpose()?,
             ropes: Ropes::new(ropes, start.device)?,
             context: config.context(),
@@ -114,7 +116,7 @@ impl<B> Transformer<B> {
         let angles = self.ropes.at(blocks, tokens.size(1)?)?;
         Ok(angles
             .into_iter()
-            .map(|angles| Pass { precision, angles, tree: blocks.tree().cloned(), shared_kv: None })
+            .map(|angles| Pass { precision, angles, tree: blocks.tree().cloned(), shared_kv: None, visible: None })
             .collect())
     }
 
@@ -135,7 +137,10 @@ impl<B> Transformer<B> {
 
     /// From the end of the residual stream to the hidden states.
     pub fn finish(&self, x: &Tensor, blocks: &Blocks) -> Result<Tensor> {
-        self.norm.forward(x)?.cast(blocks.dtype)
+        match &self.norm {
+            Some(norm) => norm.forward(x)?.cast(blocks.dtype),
+            None => x.cast(blocks.dtype),
+        }
     }
 
     pub fn describe(&self) -> Outline<'_> {
