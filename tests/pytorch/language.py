@@ -52,7 +52,7 @@ QWEN4 = dict(QWEN35_MOE, hc_count=3, hc_lowrank=6, output_gate_type="sigmoid", p
 QWEN4 |= {"ngram_vocab_size_base": 50, "heads_per_ngram": 2, "indexer_budget": 4, "indexer_compress_ratio": 2}
 QWEN4 |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 # With few heads, ReLU would tie many groups at 0.
-QWEN4 |= {"indexer_n_heads": 16, "indexer_head_dim": 16}
+QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 TWO_TABLES = {"ple_layer_ids": [1, 2], "ngram_size": 4, "ple_embed_dim": 24, "seed": 7, "eos_token_id": [40, 2]}
 GEMMA4_MOE = dict(LARGE_GEMMA4, enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=12)
 GPT_OSS = dict(LLAMA, head_dim=16, num_local_experts=5, num_experts_per_tok=2, sliding_window=5)
@@ -119,7 +119,9 @@ MODULES_TO_SAVE = {
 
 
 def load(folder: str | Path) -> Any:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    is_mistral3 = AutoConfig.from_pretrained(folder).model_type == "mistral3"
+    auto: Any = AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
+    loaded: Any = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     model, faults = loaded
     assert not any(faults.values()), faults
     return model

@@ -198,7 +198,7 @@ fn the_keys_of_ollama_and_of_the_recent_converter_give_the_model_that_they_stand
     let folder = tempfile::tempdir().unwrap();
     let device = Device::cpu();
     let path = folder.path().join("model.gguf");
-    let [smollm3, _, gemma3, _, yarn, qwen35] = newer_families();
+    let [smollm3, _, gemma3, _, yarn, .., qwen35] = newer_families();
     let with = |base: &Value, changes: Value| {
         let mut all = base.clone();
         all.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
