@@ -12,9 +12,6 @@ use super::{Buffer, Gpu};
 use crate::memory::Pool;
 use crate::{Error, Result};
 
-/// Mesa takes a memory mapping for each bind group, and crashes when the process runs out of them.
-const MAX_BIND_GROUPS: usize = 16_384;
-
 /// The bytes of a buffer that one binding covers.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Window {
@@ -61,11 +58,11 @@ impl BindGroups {
         }
     }
 
-    /// Evicts the least recently used half, if the cache is full.
-    fn make_room(&mut self) {
-        if self.cached.len() >= MAX_BIND_GROUPS {
+    /// Evicts the least recently used half, if the cache has reached its `capacity`.
+    fn make_room(&mut self, capacity: usize) {
+        if self.cached.len() >= capacity {
             let mut times: Vec<u64> = self.cached.values().map(|cached| cached.used_at).collect();
-            let (_, &mut median, _) = times.select_nth_unstable(MAX_BIND_GROUPS / 2);
+            let (_, &mut median, _) = times.select_nth_unstable(capacity / 2);
             self.cached.retain(|_, cached| cached.used_at >= median);
         }
     }
@@ -123,7 +120,7 @@ impl Gpu {
             *used_at = cache.uses;
             return Ok(bind_group.clone());
         }
-        cache.make_room();
+        cache.make_room(self.hardware.can.bind_groups);
         let bound = dispatch.operands.iter().filter(|operand| operand.binds);
         let buffers = bound.filter_map(|operand| Some(&slots[operand.slot?].buffer));
         let bind_group =

@@ -38,6 +38,8 @@ pub struct Capabilities {
     pub buffer_bytes: u64,
     /// The most loop iterations of one invocation. Mesa 22's lavapipe silently stops at 65,535.
     pub loop_steps: usize,
+    /// The most bind groups to cache. lavapipe takes a memory mapping for each, and crashes when the process runs out of them.
+    pub bind_groups: usize,
 }
 
 /// The range of sizes that a subgroup may have.
@@ -65,6 +67,7 @@ const PLAIN: Capabilities = Capabilities {
     // wgpu's limit on DirectX 12, and on Mesa's drivers for every vendor.
     buffer_bytes: (1 << 31) - WINDOW_ALIGNMENT,
     loop_steps: 1 << 16,
+    bind_groups: 1 << 16,
 };
 
 impl Capabilities {
@@ -81,14 +84,19 @@ impl Capabilities {
             AdapterClass::Apple => {
                 Self { scalar_fragments: true, silent_failures: true, storage_buffers: 28, ..native(32..=32, Some(8)) }
             }
-            AdapterClass::Browser => {
-                Self { checks_uniformity: true, workgroup_bytes: 16 << 10, storage_buffers: 8, ..PLAIN }
-            }
-            AdapterClass::Other => Self { f16: false, ..native(16..=128, None) },
+            AdapterClass::Browser => Self {
+                checks_uniformity: true,
+                workgroup_bytes: 16 << 10,
+                storage_buffers: 8,
+                bind_groups: 16_384,
+                ..PLAIN
+            },
+            AdapterClass::Other => Self { f16: false, bind_groups: 16_384, ..native(16..=128, None) },
             AdapterClass::Lavapipe => Self {
                 storage_buffers: 32,
                 binding_bytes: 128 << 20,
                 loop_steps: 16_384,
+                bind_groups: 16_384,
                 unrolls: false,
                 ..native(8..=8, Some(8))
             },
@@ -140,6 +148,7 @@ impl Capabilities {
             binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(1 << 31)),
             buffer_bytes: aligned(limits.max_buffer_size),
             loop_steps: usual.loop_steps,
+            bind_groups: usual.bind_groups,
         }
     }
 

@@ -25,10 +25,10 @@ pub struct Packer {
     shares_prefixes: bool,
     longrope_threshold: Option<usize>,
     context: usize,
+    has_experts: bool,
 }
 
-/// Examples on a device, for [`LanguageModel::packed_loss`]. Several can be collected into one, whose rows then go
-/// through each layer in turn, and so share its upload if it is streamed.
+/// Examples on a device, for [`LanguageModel::packed_loss`].
 #[derive(Debug)]
 pub struct PackedBatch {
     /// Examples to which LongRoPE gives different factors are never in one.
@@ -79,6 +79,7 @@ impl LanguageModel {
             shares_prefixes: packing == Packing::Trees,
             longrope_threshold: self.decoder.longrope_threshold(),
             context: self.context_length(),
+            has_experts: self.has_experts(),
         })
     }
 }
@@ -90,23 +91,16 @@ impl PackedBatch {
     }
 }
 
-impl FromIterator<PackedBatch> for PackedBatch {
-    fn from_iter<I: IntoIterator<Item = Self>>(batches: I) -> Self {
-        let mut all = Self { rows: Vec::new(), examples: 0 };
-        for Self { mut rows, examples } in batches {
-            rows.iter_mut().flat_map(|row| &mut row.owners).for_each(|owner| *owner += all.examples);
-            all.rows.append(&mut rows);
-            all.examples += examples;
-        }
-        all
-    }
-}
-
 impl Packer {
     /// One that writes every example out in full.
     #[must_use]
     pub fn without_sharing(self) -> Self {
         Self { shares_prefixes: false, ..self }
+    }
+
+    /// Whether its model is a mixture of experts, which suits longer rows.
+    pub fn has_experts(&self) -> bool {
+        self.has_experts
     }
 
     /// Whether a prefix that examples share is in the row once.
@@ -152,8 +146,20 @@ impl Packer {
         max_tokens: usize,
         device: &Device,
     ) -> Result<PackedBatch> {
-        let examples = Vec::from_iter(examples);
-        let tries = self.tries(examples.iter().copied());
+        self.pack_rows(&[Vec::from_iter(examples)], max_tokens, device)
+    }
+
+    /// [`pack`](Self::pack) for several rows, which go through each layer in turn, and so share its upload if it is streamed.
+    pub fn pack_rows(&self, rows: &[Vec<&Example>], max_tokens: usize, device: &Device) -> Result<PackedBatch> {
+        let mut tries = Vec::new();
+        let mut examples = 0;
+        for row in rows {
+            for mut trie in self.tries(row.iter().copied()) {
+                trie.owners.iter_mut().for_each(|owner| *owner += examples);
+                tries.push(trie);
+            }
+            examples += row.len();
+        }
         if tries.is_empty() {
             return Err(Error::invalid("pack", "no example has a token to predict"));
         }
@@ -164,8 +170,24 @@ impl Packer {
                 format!("{longest} tokens are past the context length, {}", self.context),
             ));
         }
-        let rows = tries.into_iter().map(|trie| trie.upload(max_tokens, device)).collect::<Result<_>>()?;
-        Ok(PackedBatch { rows, examples: examples.len() })
+        let lengths = self.padded_lengths(tries.iter().map(|trie| trie.tokens.len()).collect(), max_tokens);
+        let labels = self.padded_lengths(tries.iter().map(|trie| trie.labels.len()).collect(), max_tokens);
+        let upload = |(place, trie): (usize, Trie)| trie.upload(lengths[place], labels[place], max_tokens, device);
+        Ok(PackedBatch { rows: tries.into_iter().enumerate().map(upload).collect::<Result<_>>()?, examples })
+    }
+
+    /// A mixture's experts pad their shares of a row to whole tiles anyway, so its rows take fewer sizes, and rows that are
+    /// nearly alike take one.
+    fn padded_lengths(&self, lengths: Vec<usize>, max_tokens: usize) -> Vec<usize> {
+        let longest = lengths.iter().copied().max().unwrap_or(0);
+        let padded = |len: usize| match len {
+            ..=320 => padded_len(len),
+            // There are no sizes closer than a tile's rows.
+            _ if !self.has_experts || len <= 1024 => padded_len(len).next_multiple_of(64),
+            _ if 3 * len < 2 * longest => len.next_multiple_of(len.next_power_of_two() / 8),
+            _ => longest.next_multiple_of(longest.next_power_of_two() / 8),
+        };
+        lengths.into_iter().map(|len| padded(len).min(max_tokens).max(len)).collect()
     }
 
     fn is_long(&self, example: &Example) -> bool {
@@ -191,11 +213,6 @@ impl Packer {
         };
         self.sorted(examples).chunk_by(|(_, a), (_, b)| self.is_long(a) == self.is_long(b)).map(trie_of).collect()
     }
-}
-
-/// [`padded_len`], with fewer sizes where they would be closer than a tile's rows.
-fn padded_row_len(len: usize) -> usize {
-    if len > 320 { padded_len(len).next_multiple_of(64) } else { padded_len(len) }
 }
 
 /// The tokens before its last label.
@@ -232,13 +249,11 @@ impl<'a> Trie<'a> {
         self.last = inputs;
     }
 
-    fn upload(mut self, max_tokens: usize, device: &Device) -> Result<Row> {
-        let padded = |len: usize| padded_row_len(len).min(max_tokens).max(len);
+    /// As a row of `len` tokens, of which so many are `scored`.
+    fn upload(mut self, len: usize, scored: usize, max_tokens: usize, device: &Device) -> Result<Row> {
         // Each token of padding is a root, and sees only itself.
-        let len = padded(self.tokens.len());
         self.tokens.resize(len, 0);
         self.depths.resize(len, 0);
-        let scored = padded(self.labels.len());
         self.scored.resize((2 * len.next_power_of_two()).min(max_tokens).max(scored), 0);
         self.labels.resize(scored, IGNORED);
         self.owners.resize(scored, 0);

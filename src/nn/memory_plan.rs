@@ -118,6 +118,11 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// The most tokens that are worth an upload of their own. Their activations all wait together, so it is no more than a step's.
+    pub fn tokens_per_upload(&self) -> usize {
+        MemoryPlan::default().tokens_per_upload.min(self.rows.map_or(usize::MAX, |lengths| lengths.most))
+    }
+
     /// How many sequences so many `examples` become.
     pub fn sequences_in(&self, examples: usize) -> usize {
         examples.saturating_mul(self.samples.unwrap_or(1))
@@ -133,4 +138,6 @@ pub struct RowLengths {
     pub shortest: usize,
     /// The mean of a step's tokens.
     pub mean: usize,
+    /// More tokens than a step is likely to have, ever.
+    pub most: usize,
 }

@@ -48,7 +48,7 @@ impl Merged {
     }
 
     /// A vector of 64-bit integers, to [save](Self::save) beside the weights.
-    pub(crate) fn constant(name: String, values: Vec<i64>) -> Result<Self> {
+    pub fn constant(name: String, values: Vec<i64>) -> Result<Self> {
         let param = Param::buffer(&Tensor::zeros([values.len()], &Device::cpu())?);
         Ok(Self { name, param, site: None, wide_integers: Some(values) })
     }

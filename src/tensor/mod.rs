@@ -26,6 +26,7 @@ pub(crate) mod products;
 pub(crate) mod random;
 mod read;
 mod rearrange;
+mod recurrence;
 mod reduce;
 mod resize;
 mod rotate;

@@ -81,7 +81,7 @@ impl Planner<'_> {
         self.device.set_memory_target(fitted.usage.peak_bytes());
         let mut trial = self.trial(build(self.device, &fitted.plan)?, Some(fitted.plan), self.device.clone())?;
         trial.learner.buffer_sizes = fitted.buffer_sizes.clone();
-        let mut usage = trial.measure(trial.settings.examples_per_step())?;
+        let mut usage = trial.measure(trial.examples_in_largest_step(&fitted.plan))?;
         if fitted.buffer_sizes.is_some() {
             usage.pooled_bytes = fitted.usage.peak_bytes().saturating_sub(usage.needed_bytes());
         }
@@ -159,6 +159,17 @@ impl<T: Task> StepTrial<T> {
         let weights = bytes_per_weight * self.learner.parameters() as u64;
         let state: u64 = self.learner.state().optimizer.values().map(|x| x.len() as u64 * x.dtype().bytes()).sum();
         Ok(StepUsage::between(&before, &after, weights + state))
+    }
+
+    /// Where layers are streamed, a whole batch of the longest example would take uploads that no real step does.
+    fn examples_in_largest_step(&self, plan: &MemoryPlan) -> usize {
+        let workload = self.workload();
+        let batch = self.settings.batch;
+        let likely = match workload.rows.zip(workload.tokens).filter(|_| plan.stream_layers > 0) {
+            Some((lengths, longest)) => (lengths.most / workload.sequences_in(longest).max(1)).clamp(1, batch),
+            None => batch,
+        };
+        likely * (self.settings.examples_per_step() / batch)
     }
 
     /// The second micro-batch adds to the gradients of the first, and later ones take no more memory.

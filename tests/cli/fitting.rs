@@ -158,7 +158,7 @@ const JOB: &str =
     "finetune --model small --data text.txt --lora 2 --batch 2 --steps 2 --warmup 0 --lr 0.01 --validation 2";
 
 #[track_caller]
-fn assert_same_losses(run: &Value, first: &Value) {
+pub fn assert_same_losses(run: &Value, first: &Value) {
     for name in ["loss", "validation_loss"] {
         assert!((run[name].as_f64().unwrap() - first[name].as_f64().unwrap()).abs() < 1e-4, "{run}, {first}");
     }

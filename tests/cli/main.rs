@@ -5,6 +5,7 @@ mod bench;
 mod chats;
 mod data_forms;
 mod examples;
+mod experts;
 mod fitting;
 mod folders;
 mod gguf;

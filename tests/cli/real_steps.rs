@@ -10,7 +10,7 @@ const JOB: &str = "finetune --model 8b --quantize q4_k --lora 16";
 const CLASSES: [&str; 3] = ["nvidia", "amd", "apple"];
 
 /// Examples whose prompts and answers have log-normal lengths, after a shared opening. A byte is a token.
-fn write_chats(folder: &Scratch, opening: usize, medians: [f32; 2], spread: f32) {
+pub fn write_chats(folder: &Scratch, opening: usize, medians: [f32; 2], spread: f32) {
     let device = Device::cpu();
     let draws = Tensor::randn([400, 2], &device).unwrap().to_vec::<f32>().unwrap();
     let line = |(place, draws): (usize, &[f32])| {
@@ -34,7 +34,7 @@ fn check_steps(folder: &Scratch, flags: &str, limits: &[(&str, f64)]) -> Vec<Val
     steps
 }
 
-fn mean(steps: &[Value], name: &str) -> f64 {
+pub fn mean(steps: &[Value], name: &str) -> f64 {
     steps.iter().map(|step| number(step, name)).sum::<f64>() / steps.len() as f64
 }
 

@@ -100,7 +100,8 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen35_moe_sees": ("qwen3_5_moe", {"text_config": QWEN35_MOE, "vision_config": QWEN_SIGHT}),
     "qwen4_sees": ("qwen4_moe", {"text_config": QWEN4, "vision_config": QWEN_SIGHT}),
     "ministral3_sees": ("mistral3", {"text_config": dict(MINISTRAL3, model_type="ministral3"), "vision_config": SIGHT}),
-    "loud_gpt_oss": ("gpt_oss", GPT_OSS),
+    # Every expert is chosen, since f16 would break near ties in another way.
+    "loud_gpt_oss": ("gpt_oss", dict(GPT_OSS, num_experts_per_tok=5)),
     "loud_gemma3": ("gemma3_text", GEMMA3),
     "loud_gemma4": ("gemma4_text", SMALL_GEMMA4),
     "loud_qwen35": ("qwen3_5_text", QWEN35),

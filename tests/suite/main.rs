@@ -32,6 +32,7 @@ mod outcomes;
 mod packed;
 mod pytorch;
 mod random_graphs;
+mod recurrence;
 mod recurrent;
 mod rounding;
 mod shared_work;

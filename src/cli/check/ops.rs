@@ -37,7 +37,10 @@ fn sorts() -> Vec<Probe> {
 fn scans() -> Vec<Probe> {
     let sums = |shape, axis| probe("cumsum", [shape], move |[x]| Ok(vec![integers(x, 8)?.cumsum(axis)?]));
     let products = probe("cumprod", [&[2, 3001]], |[x]| Ok(vec![x.div(64)?.add(1)?.cumprod(1)?]));
-    vec![sums(&[20_001], 0), sums(&[300, 20], 0), products]
+    let recurrence = probe("recurrence", [&[2, 37, 20], &[2, 3, 37, 37], &[2, 3, 37, 20]], |inputs| {
+        with_gradients(inputs, |[initial, transitions, added]| initial.linear_recurrence(&transitions.div(8)?, added))
+    });
+    vec![sums(&[20_001], 0), sums(&[300, 20], 0), products, recurrence]
 }
 
 fn long_rows() -> Vec<Probe> {

@@ -23,6 +23,7 @@ pub mod max_pool;
 pub mod moments;
 pub mod packed;
 mod proof;
+pub mod recurrence;
 pub mod scan;
 pub mod scatter;
 pub mod sort;

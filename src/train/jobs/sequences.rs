@@ -11,6 +11,8 @@ use crate::{Device, Result, Tensor};
 const SHORT_ROW: usize = 512;
 /// In a longer one, reading them takes hardly any of the time.
 const LONG_ROW: usize = 2048;
+/// The same for a mixture, each of whose experts gets a small part of the row, and pads it to whole tiles.
+const LONG_ROW_FOR_EXPERTS: usize = 8192;
 
 pub struct SequenceBatch {
     form: Form,
@@ -154,16 +156,20 @@ impl Batcher {
             true => all.chunks((self.max_tokens / longest).max(1)).map(<[_]>::to_vec).collect(),
             false => self.rows(packer, &sets),
         };
-        let mut packed = Vec::new();
-        let mut sides = Vec::new();
-        for row in rows {
+        let filling_of = |row: &Vec<usize>| {
             let room =
                 self.max_tokens.checked_sub(longest * row.len()).filter(|&room| self.fills_rows && room < longest);
-            let filling = room.map_or(Vec::new(), |room| blank_sequences(room, self.context));
-            packed.push(packer.pack(sequences_at(&sets, &row).into_iter().chain(&filling), self.max_tokens, device)?);
+            room.map_or(Vec::new(), |room| blank_sequences(room, self.context))
+        };
+        let fillings = Vec::from_iter(rows.iter().map(filling_of));
+        let mut sequences = Vec::new();
+        let mut sides = Vec::new();
+        for (row, filling) in rows.iter().zip(&fillings) {
+            sequences.push(sequences_at(&sets, row).into_iter().chain(filling).collect());
             sides.extend(row.iter().flat_map(sides_of).chain(filling.iter().map(|_| 0)));
         }
-        Ok(SequenceBatch { form: Form::Packed(packed.into_iter().collect()), tokens, sides, examples: examples.len() })
+        let packed = packer.pack_rows(&sequences, self.max_tokens, device)?;
+        Ok(SequenceBatch { form: Form::Packed(packed), tokens, sides, examples: examples.len() })
     }
 }
 
@@ -219,23 +225,27 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
     };
     let all = std::iter::successors(Some(longest.max(SHORT_ROW)), |len| Some(padded_len(len + 1)));
     let shorter = Vec::from_iter(all.take_while(|&len| len < usual));
-    let shortest = shorter.get(shorter.partition_point(|&len| !costs_little(len))).copied().unwrap_or(usual);
-    Ok(RowLengths { usual, shortest, mean: fewest_tokens / steps.len().max(1) })
+    let shortest = match packer.has_experts() {
+        true => usual.min(LONG_ROW_FOR_EXPERTS),
+        false => shorter.get(shorter.partition_point(|&len| !costs_little(len))).copied().unwrap_or(usual),
+    };
+    let most = lengths.last().map_or(0, |largest| largest + largest / 8).max(usual);
+    Ok(RowLengths { usual, shortest, mean: fewest_tokens / steps.len().max(1), most })
 }
 
 /// The lengths of row that suit steps of `batch` prompts of up to `prompt` tokens, each with so many `samples` of up to `tokens`.
 pub fn row_lengths_of_samples(batch: usize, prompt: usize, samples: usize, tokens: usize) -> RowLengths {
     let longest = prompt + tokens;
-    let usual = batch.saturating_mul(samples).saturating_mul(longest).min(2 * LONG_ROW).max(longest);
+    let most = batch.saturating_mul(samples).saturating_mul(longest);
+    let usual = most.min(2 * LONG_ROW).max(longest);
     let group = samples.saturating_mul(tokens).saturating_add(prompt);
     let shortest = group.clamp(SHORT_ROW, LONG_ROW).clamp(longest, usual);
-    RowLengths { usual, shortest, mean: batch.saturating_mul(group) }
+    RowLengths { usual, shortest, mean: batch.saturating_mul(group), most }
 }
 
 /// `lengths`, for steps of `batch` examples that have up to `longest` tokens. With none, every example is that long.
 pub fn within_a_step(lengths: Option<RowLengths>, batch: usize, longest: usize) -> RowLengths {
     let most = batch.saturating_mul(longest);
-    let RowLengths { usual, shortest, mean } =
-        lengths.unwrap_or(RowLengths { usual: most, shortest: SHORT_ROW, mean: most });
-    RowLengths { usual: usual.clamp(longest, most), shortest: shortest.clamp(longest, most), mean }
+    let lengths = lengths.unwrap_or(RowLengths { usual: most, shortest: SHORT_ROW, mean: most, most });
+    RowLengths { usual: lengths.usual.clamp(longest, most), shortest: lengths.shortest.clamp(longest, most), ..lengths }
 }

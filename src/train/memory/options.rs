@@ -72,6 +72,7 @@ impl MemoryOptions {
         let mut plan = MemoryPlan {
             micro_batch: plan.micro_batch.min(batch),
             stream_layers: plan.stream_layers.min(workload.layers + 1),
+            tokens_per_upload: workload.tokens_per_upload(),
             ..plan
         };
         if let Some(tokens) = workload.tokens.filter(|_| workload.can_split_batches) {
@@ -93,6 +94,7 @@ impl MemoryOptions {
         }
         let shortest = workload.rows.map_or(0, |lengths| lengths.shortest);
         self.with_smaller_batches(plan, workload, shortest)
+            .or_else(|| self.with_shorter_rows_for_experts(plan, workload))
             .or_else(|| self.with_less_on_the_device(plan, workload, excess))
             .or_else(|| with_fewer_tokens_per_upload(plan, workload))
             .or_else(|| self.with_smaller_batches(plan, workload, 0))
@@ -116,6 +118,26 @@ impl MemoryOptions {
         (row_tokens < plan.row_tokens).then_some(MemoryPlan { row_tokens, ..plan })
     }
 
+    /// Once all of a mixture's experts are streamed, shorter rows cost less than streaming what every token needs.
+    fn with_shorter_rows_for_experts(&self, plan: MemoryPlan, workload: &Workload) -> Option<MemoryPlan> {
+        let streams_all_experts = workload.has_experts && plan.stream_layers == workload.layers;
+        self.with_smaller_batches(plan, workload, 0).filter(|_| streams_all_experts)
+    }
+
+    /// `plan`, which streams some blocks, with about `excess` bytes fewer on the device. `None` if that would cost much time.
+    pub(super) fn with_room_for_buffers(
+        &self,
+        plan: MemoryPlan,
+        workload: &Workload,
+        excess: u64,
+    ) -> Option<MemoryPlan> {
+        if (1..workload.layers).contains(&plan.stream_layers) {
+            self.with_more_streamed(plan, workload, excess)
+        } else {
+            self.with_shorter_rows_for_experts(plan, workload)
+        }
+    }
+
     /// Whether spare memory may be spent on keeping activations.
     pub(super) fn may_keep_blocks(&self, plan: &MemoryPlan, workload: &Workload) -> bool {
         let is_all_on_the_device = !plan.offload && plan.stream_layers == 0;
@@ -132,6 +154,10 @@ impl MemoryOptions {
         if plan.recompute && self.offload.is_none() && !plan.offload {
             return Some(MemoryPlan { offload: true, ..plan });
         }
+        self.with_more_streamed(plan, workload, excess)
+    }
+
+    fn with_more_streamed(&self, plan: MemoryPlan, workload: &Workload, excess: u64) -> Option<MemoryPlan> {
         let layer_bytes = workload.streamable_layer_bytes?;
         let keeps_weights_for_backward = workload.can_checkpoint && !plan.recompute;
         if self.stream_layers.is_some() || keeps_weights_for_backward || plan.stream_layers > workload.layers {
@@ -186,7 +212,7 @@ pub fn describe(plan: &MemoryPlan, workload: &Workload) -> String {
         let whose = if workload.has_experts { "the experts of " } else { "" };
         parts.push(format!("{whose}{} of {layers} layers streamed from the host", plan.stream_layers));
     }
-    if plan.tokens_per_upload < MemoryPlan::default().tokens_per_upload {
+    if plan.tokens_per_upload < workload.tokens_per_upload() {
         parts.push(format!("an upload for every {} tokens", plan.tokens_per_upload));
     }
     parts.join(", ")

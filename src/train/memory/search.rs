@@ -70,18 +70,14 @@ pub fn with_spare_memory(
     limit: Option<u64>,
 ) -> Result<Option<Replayed>> {
     let workload = trial.workload();
-    let may_keep = options.may_keep_blocks(&fitting, &workload);
-    if !may_keep && workload.rows.is_none() {
-        return Ok(None);
+    if !options.may_keep_blocks(&fitting, &workload) {
+        return if workload.rows.is_some() { with_room_for_buffers(trial, options, fitting, limit) } else { Ok(None) };
     }
-    let may_stream = workload.streamable_layer_bytes.is_some() && options.stream_layers.is_none();
-    if may_keep {
-        // These cost less time than the recomputation that their memory saves.
-        fitting.stream_embeddings = may_stream;
-        fitting.logit_bytes = fitting.logit_bytes.min(MemoryPlan::default().logit_bytes / 2);
-    }
+    // These cost less time than the recomputation that their memory saves.
+    fitting.stream_embeddings = workload.streamable_layer_bytes.is_some() && options.stream_layers.is_none();
+    fitting.logit_bytes = fitting.logit_bytes.min(MemoryPlan::default().logit_bytes / 2);
     let mut best = None;
-    let mut untried = 0..if may_keep { 2 * workload.layers } else { 1 };
+    let mut untried = 0..2 * workload.layers;
     while !untried.is_empty() {
         Interrupt::check()?;
         let level = untried.start.midpoint(untried.end);
@@ -94,4 +90,23 @@ pub fn with_spare_memory(
         }
     }
     Ok(best)
+}
+
+/// A plan that streams anyway streams a little more, if that makes room for all of a step's buffers.
+fn with_room_for_buffers(
+    trial: &mut impl RepeatedTrial,
+    options: &MemoryOptions,
+    mut plan: MemoryPlan,
+    limit: Option<u64>,
+) -> Result<Option<Replayed>> {
+    loop {
+        Interrupt::check()?;
+        let replayed = trial.run_lending(&plan)?;
+        let excess = replayed.found.usage.peak_bytes().saturating_sub(limit.unwrap_or(u64::MAX));
+        if excess == 0 {
+            return Ok(Some(replayed));
+        }
+        let Some(next) = options.with_room_for_buffers(plan, &trial.workload(), excess) else { return Ok(None) };
+        plan = next;
+    }
 }

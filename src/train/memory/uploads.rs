@@ -17,7 +17,7 @@ pub fn batch_to_match_uploads(
     let tokens = 2.0 * streamed_bytes as f64 * FLOPS_PER_BYTE / flops_per_token.max(1.0);
     let tokens_per_example = workload.rows?.mean.max(1) as f64 / batch as f64;
     // Past this, a step sends them again.
-    let useful_tokens = tokens.min(plan.tokens_per_upload as f64);
+    let useful_tokens = tokens.min(MemoryPlan::default().tokens_per_upload as f64);
     let matching = (useful_tokens / tokens_per_example).ceil() as usize;
     (matching > batch).then_some(matching)
 }
@@ -32,7 +32,7 @@ mod tests {
         let workload = Workload {
             layers: 10,
             streamable_layer_bytes: Some(1_000_000_000),
-            rows: Some(RowLengths { usual: 1024, shortest: 512, mean: 800 }),
+            rows: Some(RowLengths { usual: 1024, shortest: 512, mean: 800, most: 1200 }),
             ..Workload::default()
         };
         let suggested = |stream_layers, flops_per_token| {

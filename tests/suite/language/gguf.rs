@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tilegrad::io::{Gguf, GgufTensor};
 use tilegrad::models::{LanguageModel, LoadOptions, Storage, Tokenizer, save_gguf, save_gguf_adapters};
 use tilegrad::nn::{Layer, Lora, LoraOptions, MemoryPlan, Module, StateDict};
-use tilegrad::{DType, Device, Format, Result, Tensor};
+use tilegrad::{DType, Device, Format, Param, Result, Tensor};
 
 use super::families::newer_families;
 use super::{config, model, scramble, tokens};
@@ -76,8 +76,19 @@ fn each_newer_family_comes_back_as_it_was_or_as_rounding_its_matrices_makes_it()
     {
         let original = written(&path, changes.clone(), format, &device)?;
         let loaded = LanguageModel::load(&path, DType::F32, &device)?;
-        for param in original.parameters().iter().filter(|param| param.shape().len() == 2 && format != Format::F32) {
-            param.pack(format)?;
+        for (name, param) in original.named_parameters().iter().filter(|_| format != Format::F32) {
+            let is_exact = ["router", ".gate.", "expert_gate", "bias", "conv1d"].iter().any(|part| name.contains(part));
+            match param.shape().len() {
+                _ if is_exact => {}
+                // The file has these transposed, and so rounds them along the other axis.
+                3 if changes["model_type"] == "gpt_oss" => {
+                    let transposed = Param::new(&param.value().transpose(1, 2)?);
+                    transposed.pack(format)?;
+                    param.set(&transposed.value().transpose(1, 2)?)?;
+                }
+                2 | 3 => param.pack(format)?,
+                _ => {}
+            }
         }
         assert_within(&loaded.forward(&tokens)?, &original.forward(&tokens)?, 1e-4, &changes.to_string());
     }
@@ -158,7 +169,7 @@ fn fused_tensors_load_and_the_file_of_adapters_applies_to_them() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let device = Device::cpu();
     let [path, adapters, merged] = ["model.gguf", "adapters.gguf", "merged.gguf"].map(|name| folder.path().join(name));
-    let [.., gemma4, _, qwen35] = newer_families();
+    let [_, _, _, gemma4, .., qwen35] = newer_families();
     let some = LoraOptions::new(2).targets(["q_proj", "v_proj"]);
     for (changes, options) in
         [(qwen35, LoraOptions::new(3)), (gemma4, LoraOptions::new(2)), (json!({ "attention_bias": true }), some)]
@@ -275,7 +286,7 @@ fn the_settings_of_other_converters_are_honoured() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let device = Device::cpu();
     let path = folder.path().join("model.gguf");
-    let [.., gemma4, _, qwen35] = newer_families();
+    let [_, _, _, gemma4, .., qwen35] = newer_families();
     let expected = written(&path, qwen35, Format::F32, &device)?.forward(&tokens(&device)?)?;
     let listed =
         json!({ "qwen35.full_attention_interval": null, "qwen35.attention.recurrent_layers": [true, false, false] });

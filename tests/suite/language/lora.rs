@@ -97,7 +97,7 @@ fn adapters_that_do_not_fit_leave_the_model_as_it_was() -> Result<()> {
     let saved: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     for (key, value, cause) in [
         ("use_dora", json!(true), "use_dora is true"),
-        ("alpha_pattern", json!({ "q_proj": 4 }), "alpha_pattern is"),
+        ("lora_bias", json!(true), "lora_bias is true"),
         ("init_lora_weights", json!("pissa"), "init_lora_weights is \"pissa\""),
         ("peft_type", json!("IA3"), "peft_type is \"IA3\""),
         ("r", json!(1_000_000), "not adapters of rank 1000000"),

@@ -1,7 +1,7 @@
 //! A packed row gives the loss and the gradients of its examples apart, under every memory plan.
 
 use serde_json::{Value, json};
-use tilegrad::models::{Example, LanguageModel, PackedBatch};
+use tilegrad::models::{Example, LanguageModel};
 use tilegrad::nn::{Layer, Lora, LoraOptions, MemoryPlan, Module};
 use tilegrad::{AdapterClass, DType, Device, Result, Tensor};
 
@@ -50,8 +50,8 @@ fn check(changes: &Value, plans: &[MemoryPlan], device: &Device) -> Result<()> {
     let packer = model.packer().unwrap();
     for (plan, row_examples) in plans.iter().zip([6, 4].into_iter().cycle()) {
         model.set_memory_plan(plan)?;
-        let rows = examples.chunks(row_examples).map(|row| packer.pack(row, usize::MAX, device));
-        let ours = results(&model, model.packed_loss(&rows.collect::<Result<PackedBatch>>()?)?)?;
+        let rows = Vec::from_iter(examples.chunks(row_examples).map(Vec::from_iter));
+        let ours = results(&model, model.packed_loss(&packer.pack_rows(&rows, usize::MAX, device)?)?)?;
         assert_eq!(ours.len(), expected.len());
         for (ours, expected) in ours.iter().zip(&expected) {
             let size = expected.abs()?.max(..)?.item::<f32>()?;
@@ -111,8 +111,8 @@ fn a_streamed_layer_is_uploaded_once_for_all_the_rows() -> Result<()> {
     model.set_memory_plan(&MemoryPlan { recompute: true, stream_layers: 2, ..MemoryPlan::default() })?;
     let packer = model.packer().unwrap();
     let uploaded = |row_examples: usize| {
-        let rows = examples.chunks(row_examples).map(|row| packer.pack(row, usize::MAX, &device));
-        let batch = rows.collect::<Result<PackedBatch>>().unwrap();
+        let rows = Vec::from_iter(examples.chunks(row_examples).map(Vec::from_iter));
+        let batch = packer.pack_rows(&rows, usize::MAX, &device).unwrap();
         growth(
             &device,
             |counters| counters.uploaded_bytes,

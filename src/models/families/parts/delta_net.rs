@@ -7,7 +7,7 @@ use super::causal_conv::{CausalConv, within_example};
 use super::precision::{Input, Precision};
 use crate::models::Start;
 use crate::nn::{KvCache, Layer, Linear, RmsNorm, module};
-use crate::{DType, KeepDims, Param, Result, Tensor, TokenTree};
+use crate::{DType, KeepDims, Param, Result, Tensor, TokenTree, custom_gradient};
 
 const CHUNK: usize = 64;
 
@@ -110,7 +110,7 @@ impl DeltaNet {
             decay: by_head(&decay, heads)?,
         };
         let (read, state) =
-            if time == 1 { tokens.one_step(&state)? } else { tokens.in_chunks(state, depths.as_ref())? };
+            if time == 1 { tokens.one_step(&state)? } else { tokens.in_chunks(&state, depths.as_ref())? };
         if let Some(cache) = cache {
             cache.set_state(self.layer, vec![recent, state]);
         }
@@ -143,8 +143,8 @@ impl Tokens {
 
     /// Within a chunk, each token's change depends on those before it through one triangular system. All the chunks'
     /// systems are solved at once, and only the state passes from one chunk to the next.
-    fn in_chunks(&self, mut state: Tensor, depths: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        let [batch, heads, time, _] = self.values.dims()?;
+    fn in_chunks(&self, state: &Tensor, depths: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
+        let [batch, heads, time, value_dim] = self.values.dims()?;
         let len = CHUNK.min(time.next_power_of_two());
         let chunks = time.div_ceil(len);
         // Padding neither decays the state nor changes it.
@@ -182,20 +182,31 @@ impl Tokens {
         let to_the_end = (len as i32 - 1 - &row)?;
         let keys = keys.mul(within_example(last_depth.as_ref(), to_the_end, total.sub(&so_far)?.exp()?))?;
         let kept = left.slice(3, len - 1..)?;
-        let mut read = Vec::new();
-        for chunk in 0..chunks {
-            let own = |x: &Tensor| x.select(2, chunk);
-            let changes = own(&own_changes)?.sub(own(&recalled_by)?.matmul(&state))?;
-            read.push(own(&queries)?.matmul(&state)?.add(own(&within)?.matmul(&changes))?);
-            state = state.mul(own(&kept))?.add(own(&keys)?.matmul_transposed(&changes, true, false))?;
-        }
-        Ok((Tensor::concat(&read, 2)?.slice(2, ..time)?, state))
+
+        // A chunk's changes are `own_changes - recalled_by · state`, so the next state is linear in that one.
+        let features = Tensor::arange(0, keys.size(-1)?, 1, keys.device())?;
+        let decayed = features.unsqueeze(1)?.eq(&features)?.where_cond(kept, 0)?;
+        let transitions = decayed.sub(recalled_by.matmul_transposed(&keys, true, false))?.transpose(-1, -2)?;
+        let states = state.linear_recurrence(&transitions, &keys.matmul_transposed(&own_changes, true, false)?)?;
+        let from_states = queries.sub(within.matmul(&recalled_by))?.matmul(&states.slice(2, ..chunks)?)?;
+        let read = from_states.add(within.matmul(&own_changes))?.reshape([batch, heads, chunks * len, value_dim])?;
+        Ok((read.slice(2, ..time)?, states.select(2, chunks)?.mul(1)?))
     }
 }
 
-/// The inverse of the identity plus what `lower` has below its diagonal. Blocks on the diagonal are inverted, and joined
-/// in pairs. A series of powers would take as few products, but it cancels badly when keys are alike.
+/// The inverse of the identity plus what `lower` has below its diagonal.
 fn unit_lower_inverse(lower: &Tensor, [row, column]: [&Tensor; 2]) -> Result<Tensor> {
+    let is_below = row.gt(column)?;
+    let gradient = move |_: &[Tensor], inverse: &Tensor, dy: &Tensor| {
+        let whole = inverse.matmul_transposed(dy, true, false)?.matmul_transposed(inverse, false, true)?;
+        Ok(vec![is_below.where_cond(whole.neg(), 0)?])
+    };
+    custom_gradient(&[lower], |inputs| inverse_by_blocks(&inputs[0], [row, column]), gradient)
+}
+
+/// Blocks on the diagonal are inverted, and joined in pairs. A series of powers would take as few products, but it cancels
+/// badly when keys are alike.
+fn inverse_by_blocks(lower: &Tensor, [row, column]: [&Tensor; 2]) -> Result<Tensor> {
     let corners = |size: i32| {
         let row = row.floor_div(size)?;
         let column = column.floor_div(size)?;

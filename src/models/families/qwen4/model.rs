@@ -1,10 +1,12 @@
 //! Qwen4's blocks, and the decoder that runs them.
 
+use std::sync::Arc;
+
 use super::super::parts::{FeedForward, Mixer, Pass, Transformer, TransformerConfig, is_exact_in_a_mixture};
 use super::config::Qwen4Config;
 use super::hyper_connection::HyperConnection;
 use super::indexer::Indexer;
-use super::per_layer_embedding::{Ngrams, PerLayerEmbedding};
+use super::per_layer_embedding::PerLayerEmbedding;
 use crate::io::Config;
 use crate::models::{Blocks, Decoder, LayerByLayer, Outline, Packing, Start};
 use crate::nn::{KvCache, Module, Visitor, module};
@@ -26,7 +28,7 @@ module!(End { hyper_connection_mixer });
 
 #[derive(Debug)]
 struct Qwen4Block {
-    per_layer_embedding: Option<PerLayerEmbedding>,
+    per_layer_embedding: Option<Arc<PerLayerEmbedding>>,
     around_mixer: HyperConnection,
     /// Set if the mixer is attention.
     indexer: Option<Indexer>,
@@ -52,7 +54,7 @@ pub fn build(file: &Config, class: &'static str, start: Start) -> Result<Box<dyn
         let embedding = config.per_layer_embeddings.iter().find(|embedding| embedding.layer == layer);
         let new_embedding = |own| PerLayerEmbedding::new(own, streams, cache_layer, common, start);
         Ok(Qwen4Block {
-            per_layer_embedding: embedding.map(new_embedding).transpose()?,
+            per_layer_embedding: embedding.map(new_embedding).transpose()?.map(Arc::new),
             around_mixer: new_connection(true)?,
             indexer: rope.map(|rope| Indexer::new(config.indexer, rope, cache_layer, common, start)).transpose()?,
             mixer: Mixer::new(&block.mixer, layer, common, start)?,
@@ -77,14 +79,20 @@ impl Qwen4 {
                 let precision = self.transformer.precision(blocks);
                 return self.end.hyper_connection_mixer.around(x, precision, |x| self.transformer.finish(x, blocks));
             };
-            // Outside the block, so that recomputation does not read the disk again.
-            let look_up = |embedding: &PerLayerEmbedding| embedding.look_up(&tokens, blocks.tree(), blocks.cache());
-            let ngrams = block.per_layer_embedding.as_ref().map(look_up).transpose()?;
             let pass = passes[layer].clone();
+            let x = &match block.per_layer_embedding.clone() {
+                Some(embedding) => {
+                    // Outside the block, so that recomputation does not read the disk again.
+                    let ngrams = embedding.look_up(&tokens, blocks.tree(), blocks.cache())?;
+                    let pass = pass.clone();
+                    // A block of its own, since it is as large as the rest of the layer.
+                    blocks.run(x, move |x, cache| x.add(embedding.forward(x, &ngrams, &pass, cache)))?
+                }
+                None => x.clone(),
+            };
             let same_block = block.clone();
             let same_pass = pass.clone();
-            let mixer =
-                move |x: &Tensor, cache: Option<&mut KvCache>| same_block.mix(x, ngrams.as_ref(), &same_pass, cache);
+            let mixer = move |x: &Tensor, cache: Option<&mut KvCache>| same_block.mix(x, &same_pass, cache);
             let feed_forward = move |x: &Tensor| block.feed_forward(x, &pass);
             if layer + 1 == passes.len() {
                 blocks.run_last(x, mixer, feed_forward)
@@ -96,12 +104,8 @@ impl Qwen4 {
 }
 
 impl Qwen4Block {
-    fn mix(&self, x: &Tensor, ngrams: Option<&Ngrams>, pass: &Pass, mut cache: Option<&mut KvCache>) -> Result<Tensor> {
-        let x = match self.per_layer_embedding.as_ref().zip(ngrams) {
-            Some((embedding, ngrams)) => x.add(embedding.forward(x, ngrams, pass, cache.as_deref_mut()))?,
-            None => x.clone(),
-        };
-        self.around_mixer.around(&x, pass.precision, |x| {
+    fn mix(&self, x: &Tensor, pass: &Pass, mut cache: Option<&mut KvCache>) -> Result<Tensor> {
+        self.around_mixer.around(x, pass.precision, |x| {
             let input = pass.precision.input(x)?;
             let visible = match &self.indexer {
                 Some(indexer) => indexer.visible(&input, x.size(1)?, pass, cache.as_deref_mut())?,

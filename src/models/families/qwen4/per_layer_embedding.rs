@@ -35,7 +35,8 @@ module!(NgramEmbedding { ngram_embedding, .. });
 pub struct Ngrams {
     /// `[batch, time, heads · head_dim]`.
     embeddings: Tensor,
-    /// The tokens that the next pass's n-grams begin with, if there is a KV cache.
+    /// The tokens that the next pass's n-grams begin with, if there is a KV cache. They count from the token that ends a
+    /// text, since a new sequence's state is zeros.
     last_tokens: Option<Tensor>,
 }
 
@@ -70,7 +71,7 @@ impl PerLayerEmbedding {
         let [batch, time] = tokens.dims()?;
         let reach = hash.reach();
         let earlier = match cache.and_then(|cache| cache.state(self.cache_layer)) {
-            Some([last_tokens, _]) => on_the_host(last_tokens)?,
+            Some([last_tokens, _]) => on_the_host(last_tokens)?.iter().map(|token| token + hash.boundary).collect(),
             _ => vec![hash.boundary; batch * reach],
         };
         let depths = tree.map(|tree| on_the_host(&tree.depths())).transpose()?;
@@ -81,7 +82,7 @@ impl PerLayerEmbedding {
             for (place, ngram) in text.windows(reach + 1).enumerate() {
                 rows.extend(hash.rows_of_last(ngram, depths.as_ref().map_or(reach, |all| all[place] as usize)));
             }
-            last_tokens.extend_from_slice(&text[time..]);
+            last_tokens.extend(text[time..].iter().map(|token| token - hash.boundary));
         }
         let embeddings = ngram_embedding.forward(&Tensor::new(rows, tokens.device())?)?.cast(DType::F32)?;
         Ok(Ngrams {
