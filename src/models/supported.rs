@@ -1,20 +1,25 @@
 //! Refusing a model that does not run.
 
-use super::families::{FAMILIES, Family};
+use super::families::FAMILIES;
 use crate::Error;
 use crate::io::Config;
 
 /// The end of a refusal, which lists what does run.
 pub fn supported_models() -> String {
-    let published_as = |family: &Family| match family.multimodal {
-        Some(whole) if family.model_type != "mistral" => whole.model_type,
-        _ => family.model_type,
-    };
+    let mut names = Vec::new();
+    for family in FAMILIES.iter() {
+        let own = Some(family.model_type).filter(|name| !name.ends_with("_text"));
+        for name in own.into_iter().chain(family.multimodal.map(|whole| whole.model_type)) {
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+    }
     // The encoders import this module, so their names are written out. A test of theirs checks that none is missing.
     format!(
         "those that run are the language models {}; the text encoders bert, distilbert, roberta and xlm-roberta; and for \
         images vit, dinov2 and timm's ResNets",
-        Vec::from_iter(FAMILIES.iter().map(published_as)).join(", ")
+        names.join(", ")
     )
 }
 

@@ -13,12 +13,20 @@ from conversion import ModelBase, ModelType, TextModel, get_model_architecture, 
 
 logging.getLogger("hf-to-gguf").setLevel(logging.ERROR)
 logging.getLogger("gguf").setLevel(logging.ERROR)
-# It knows a pre-tokenizer by the ids of a text, so only with a published vocabulary.
-TextModel.get_vocab_base_pre = lambda _self, _tokenizer: "gpt-2"
+
+
+def converter_of(folder: str) -> Any:
+    return get_model_class(get_model_architecture(ModelBase.load_hparams(Path(folder), False), ModelType.TEXT))
+
+
+def convert_published(folder: str, file: str) -> None:
+    converter_of(folder)(Path(folder), gguf.LlamaFileType.MOSTLY_BF16, Path(file)).write()
 
 
 def convert(folder: str, file: str, fuse_qkv: bool) -> None:
-    kind = get_model_class(get_model_architecture(ModelBase.load_hparams(Path(folder), False), ModelType.TEXT))
+    # It knows a pre-tokenizer by the ids of a text, so only with a published vocabulary.
+    TextModel.get_vocab_base_pre = lambda _self, _tokenizer: "gpt-2"
+    kind = converter_of(folder)
     # The small models have no head for multi-token prediction.
     kind.no_mtp = True
     kind(Path(folder), gguf.LlamaFileType.ALL_F32, Path(file), eager=True, fuse_qkv=fuse_qkv).write()

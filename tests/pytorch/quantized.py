@@ -3,9 +3,10 @@
 Usage: quantized.py families PROGRAM LLAMA WORK   small random models: NF4 checkpoints, and GGUF files to and from llama.cpp
        quantized.py prompts PROGRAM LLAMA WORK    after `families`: a fine-tune's prompts in transformers and llama.cpp
        quantized.py real PROGRAM LLAMA WORK NAME  a model of the hub through llama-quantize
+       quantized.py mixture PROGRAM LLAMA WORK NAME  a mixture of experts of the hub, as it is and through llama-quantize
        quantized.py platforms PROGRAM LLAMA WORK NAME SHARED EXE  its LoRA steps on simulated cards and on DirectX 12
        quantized.py rounding PROGRAM LLAMA WORK NAME  our q4_k against llama.cpp's, by perplexity
-LLAMA is the folder of llama.cpp's programs. `families` needs its converter too: see converter.py.
+LLAMA is the folder of llama.cpp's programs. `families` and `mixture` need its converter too: see converter.py.
 """
 
 import importlib.util
@@ -19,13 +20,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import language
 import torch
 from gguf import GGUFReader
-import language
+from huggingface_hub import snapshot_download
 from language import GEMMA3, LARGE_GEMMA4, QWEN35, SMALL_GEMMA4, TEXT, YARN, adapt_experts, random_model
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 JOB, PROGRAM, LLAMA = sys.argv[1], str(Path(sys.argv[2]).resolve()), Path(sys.argv[3])
 LICENSE = Path("LICENSE-APACHE").resolve()
@@ -207,6 +210,36 @@ def families() -> None:
             assert torch.equal(value, expected[key].float()), key
         assert generated(name, TEXT, 8)["new_ids"] == generated(f"{name}-expanded", TEXT, 8)["new_ids"]
         print(f"{name}: the weights are those of bitsandbytes")
+    check_mxfp4(tokenizers["bytes"])
+
+
+def check_mxfp4(tokenizer: Any) -> None:
+    """Experts in MXFP4, as gpt-oss is published: its nibbles are in another order than in a GGUF file."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 608, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 131072}
+    model = random_model("gpt_oss", language.GPT_OSS | sizes | {"eos_token_id": tokenizer.eos_token_id})
+    model.save_pretrained("mxfp4")
+    tokenizer.save_pretrained("mxfp4")
+    weights = load_file("mxfp4/model.safetensors")
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        blocks = weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = weights[f"{name}_scales"] = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+        model.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
+    save_file(weights, "mxfp4/model.safetensors")
+    config = json.loads(Path("mxfp4/config.json").read_text())
+    Path("mxfp4/config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    ours("export --model mxfp4 --out mxfp4-expanded")
+    torch.testing.assert_close(load_file("mxfp4-expanded/model.safetensors"), model.state_dict(), atol=0, rtol=0)
+    ours("export --model mxfp4 --quantize same --out mxfp4.gguf")
+    assert formats_in("mxfp4.gguf")["blk.0.ffn_up_exps.weight"].name == "MXFP4"
+    ours("export --model mxfp4.gguf --out mxfp4-again")
+    torch.testing.assert_close(load_file("mxfp4-again/model.safetensors"), model.state_dict(), atol=0, rtol=0)
+    prompt = torch.tensor([tokenizer(TEXT).input_ids])
+    expected = model.generate(prompt, max_new_tokens=8, do_sample=False)[0, prompt.shape[1] :].tolist()
+    assert generated("mxfp4", TEXT, 8)["new_ids"] == generated("mxfp4.gguf", TEXT, 8)["new_ids"] == expected
+    assert visible(llama_text("mxfp4.gguf", TEXT, 1)) == visible(tokenizer.decode(expected[:1]))
+    print("mxfp4: the weights are those of transformers, and stay so in a GGUF file")
 
 
 def prompts() -> None:
@@ -330,6 +363,41 @@ def real(name: str) -> None:
     print("llama.cpp and peft give the trained answers")
 
 
+def mixture(name: str) -> None:
+    from converter import convert_published
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    convert_published(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]), "bf16.gguf")
+    run(LLAMA / "llama-quantize", "bf16.gguf", "Q4_K_M.gguf", "Q4_K_M")
+    prompt = "The three primary colours of light are"
+    own = generated(name, prompt, 16)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = model.generate(torch.tensor([own["prompt_ids"]]), max_new_tokens=16, do_sample=False)[0].tolist()
+    assert own["prompt_ids"] + own["new_ids"] == expected, (own, expected)
+    del model
+    text = generated("Q4_K_M.gguf", prompt, 16)["text"][len(prompt) :]
+    assert visible(text) == visible(llama_text("Q4_K_M.gguf", prompt, 16)), text
+    print(f"transformers agrees with {own['text']!r}, and llama.cpp with {text!r}")
+
+    def chat(number: int) -> list[dict[str, str]]:
+        question = {"role": "user", "content": f"Where is parcel {number}?"}
+        return [question, {"role": "assistant", "content": f"Parcel {number} is with Tessel, under the tiles."}]
+
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat(100 + 7 * x)}) for x in range(100)))
+    for base, more in [(name, ""), ("Q4_K_M.gguf", ""), ("Q4_K_M.gguf", "--expert-lora 1")]:
+        job = f"finetune --model {base} --data chats.jsonl --lora 8 {more} --lr 2e-3 --device cpu --json"
+        figures = ours(f"{job} --out a --overwrite")[-1]
+        assert figures["validation_loss"] < 0.2 * figures["first_validation_loss"], figures
+        ours("export --model Q4_K_M.gguf --adapter a --adapter-only --out a.gguf --overwrite")
+        ours("export --adapter a --quantize same --out whole.gguf --overwrite")
+        question, answer = chat(905)
+        prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
+        texts = [llama_text("Q4_K_M.gguf", prompt, 20, "--lora", "a.gguf"), llama_text("whole.gguf", prompt, 20)]
+        assert all(text.strip().startswith(answer["content"]) for text in texts), texts
+        losses = f"{figures['first_validation_loss']:.2f} to {figures['validation_loss']:.3f}"
+        print(f"{base} {more}: the held-out loss goes from {losses}, and llama.cpp gives the trained answer")
+
+
 def loss(model: str) -> float:
     return float(ours(f"evaluate --device cpu --json --data chats.jsonl {model}")[0]["loss"])
 
@@ -354,6 +422,6 @@ def rounding(name: str) -> None:
 
 
 if __name__ == "__main__":
-    every: list[Any] = [families, prompts, real, platforms, rounding]
+    every: list[Any] = [families, prompts, real, mixture, platforms, rounding]
     jobs = {job.__name__: job for job in every}
     jobs[JOB](*sys.argv[5:])

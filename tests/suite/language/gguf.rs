@@ -86,7 +86,7 @@ fn each_newer_family_comes_back_as_it_was_or_as_rounding_its_matrices_makes_it()
                     transposed.pack(format)?;
                     param.set(&transposed.value().transpose(1, 2)?)?;
                 }
-                2 | 3 => param.pack(format)?,
+                rank @ (2 | 3) => param.pack(format.or_finer(param.shape()[rank - 1]))?,
                 _ => {}
             }
         }
