@@ -29,11 +29,29 @@ def convert(folder: str, file: str, fuse_qkv: bool) -> None:
     kind = converter_of(folder)
     # The small models have no head for multi-token prediction.
     kind.no_mtp = True
-    kind(Path(folder), gguf.LlamaFileType.ALL_F32, Path(file), eager=True, fuse_qkv=fuse_qkv).write()
+    converter = kind(Path(folder), gguf.LlamaFileType.ALL_F32, Path(file), eager=True, fuse_qkv=fuse_qkv)
+    if layers := converter.hparams.get("layer_types"):
+        # It knows Qwen4's layers by their published name, which transformers changes.
+        converter.hparams["layer_types"] = [layer.replace("indexed", "full") for layer in layers]
+    converter.write()
 
 
 def tensors(file: str) -> dict[str, Any]:
     return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(file).tensors}
+
+
+def joined(weights: dict[str, Any]) -> dict[str, Any]:
+    """With those side by side that the converter always writes as one. llama.cpp reads either form."""
+    for whole, first, second in [
+        ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+        ("hc_attn_down_inject", "hc_attn_down", "hc_attn_inject"),
+        ("hc_ffn_down_inject", "hc_ffn_down", "hc_ffn_inject"),
+    ]:
+        for name in [name for name in weights if f".{first}." in name]:
+            parts = [weights.pop(name), weights.pop(name.replace(first, second))]
+            weights[name.replace(first, whole)] = np.concatenate(parts)
+    return weights
 
 
 def with_adapters(file: str, adapters: str) -> dict[str, Any]:

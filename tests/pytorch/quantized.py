@@ -102,7 +102,7 @@ def check_llama_cpp(kind: str, tokenizer: Any) -> None:
 
 def check_converter(kind: str, adapted: Any, tokenizer: str) -> None:
     """The converter's file is the model that it was made from, and our adapters make it the file of the merged model."""
-    from converter import convert, tensors, with_adapters
+    from converter import convert, joined, tensors, with_adapters
 
     tokens = torch.arange(3, 600, 7)[None]
     with adapted.disable_adapter():
@@ -122,8 +122,7 @@ def check_converter(kind: str, adapted: Any, tokenizer: str) -> None:
         ours(f"export --model {name}.gguf --adapter {kind}-lora --adapter-only --out {name}-lora.gguf")
         torch.testing.assert_close(with_adapters(f"{name}.gguf", f"{name}-lora.gguf"), tensors(f"{name}-merged.gguf"))
     if kind in TOO_NEW:
-        ours_by_name, theirs_by_name = tensors(f"{kind}.gguf"), tensors(f"{kind}-converted-False.gguf")
-        torch.testing.assert_close(ours_by_name, theirs_by_name)
+        torch.testing.assert_close(joined(tensors(f"{kind}.gguf")), tensors(f"{kind}-converted-False.gguf"))
         assert settings_of(f"{kind}.gguf") == settings_of(f"{kind}-converted-False.gguf")
     print(f"{kind}: the converter's file gives the same logits, and our adapters apply to it")
 
@@ -147,6 +146,7 @@ def families() -> None:
     # The converter writes no other pattern or scalar.
     usual_gemma3 = {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 16}
     usual_gemma3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    whole_ramp = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": True}
     tokenizers = small_tokenizers()
     for kind, tokenizer, settings in [
         ("gpt2", "bytes", dict(sizes, n_ctx=1024)),
@@ -168,9 +168,10 @@ def families() -> None:
         ("granitemoe", "bytes", language.GRANITE_MOE | wide),
         ("qwen3_moe", "bytes", language.QWEN3_MOE | wide),
         ("qwen3_5_moe_text", "bytes", language.QWEN35_MOE | wide | {"head_dim": 32, "linear_value_head_dim": 8}),
-        ("qwen4_exp_text", "bytes", language.QWEN4 | wide | {"linear_value_head_dim": 8}),
+        ("qwen4_exp_text", "bytes", language.QWEN4 | wide | {"linear_value_head_dim": 8, "partial_rotary_factor": 0.25}),
         ("gemma4_text-moe", "pieces", language.GEMMA4_MOE | wide_gemma4),
         ("gpt_oss", "bytes", language.GPT_OSS | wide | {"max_position_embeddings": 131072}),
+        ("gpt_oss-unusual", "bytes", language.GPT_OSS | wide | {"rope_parameters": whole_ramp}),
     ]:
         # Each has its own draw, so that a new one cannot give another a near tie.
         torch.manual_seed(0)
@@ -192,7 +193,8 @@ def families() -> None:
         ours(f"export --model {file} --adapter {kind}-lora --adapter-only --out {kind}-lora.gguf")
         ids = generated(kind, TEXT, 12)["new_ids"]
         assert ids == generated(file, TEXT, 12)["new_ids"] and len(set(ids)) > 1, (kind, ids)
-        if kind not in TOO_NEW:
+        # llama.cpp rounds the ends of YaRN's ramp, which gpt-oss leaves fractional.
+        if kind not in [*TOO_NEW, "gpt_oss"]:
             check_llama_cpp(kind, tokenizers[tokenizer])
         if not kind.endswith("unusual"):
             check_converter(kind, adapted, tokenizer)
@@ -238,7 +240,7 @@ def check_mxfp4(tokenizer: Any) -> None:
     prompt = torch.tensor([tokenizer(TEXT).input_ids])
     expected = model.generate(prompt, max_new_tokens=8, do_sample=False)[0, prompt.shape[1] :].tolist()
     assert generated("mxfp4", TEXT, 8)["new_ids"] == generated("mxfp4.gguf", TEXT, 8)["new_ids"] == expected
-    assert visible(llama_text("mxfp4.gguf", TEXT, 1)) == visible(tokenizer.decode(expected[:1]))
+    assert visible(llama_text("mxfp4.gguf", "A gr", 4)) == visible(generated("mxfp4.gguf", "A gr", 4)["text"][4:]) != ""
     print("mxfp4: the weights are those of transformers, and stay so in a GGUF file")
 
 
