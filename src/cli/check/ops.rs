@@ -1,9 +1,9 @@
 //! Probes of the kernels for sorting, scans, scatter-add, max-pooling, cross-entropy, quantised weights and experts.
 
 use super::probes::{Probe, ProbeGroup, probe, with_gradients};
-use crate::cli::bench::cases::packed::{experts, layer};
+use crate::cli::bench::cases::packed::{experts, layer, random_blocks};
 use crate::nn::Layer;
-use crate::{CrossEntropyOptions, DType, Format, Grouping, PoolOptions, Tensor};
+use crate::{CrossEntropyOptions, DType, Format, Grouping, PoolOptions, Result, Tensor, f16};
 
 pub const GROUPS: &[ProbeGroup] = &[
     ProbeGroup { name: "sort and topk", dtype: DType::F32, probes: sorts },
@@ -100,10 +100,23 @@ fn grouped_matmuls(dtype: DType) -> Vec<Probe> {
     let quantised = |format: Format| {
         probe(format, [&[TOKENS, 256]], move |inputs| {
             let layer = experts(format, [4, 72, 256], inputs[0].device())?;
+            if (format, dtype) == (Format::Q4_K, DType::F16) {
+                layer.weight.set_blocks(format, &q4_k_exact_in_f16(4 * 72 * 256)?)?;
+            }
             let mut results = with_gradients(inputs, |[x]| layer.forward(&x.cast(dtype)?, &grouping(TOKENS, x)?))?;
             results.push(layer.forward(&inputs[0].slice(0, ..2)?.cast(dtype)?, &grouping(2, &inputs[0])?)?);
             Ok(results)
         })
     };
     vec![floats, quantised(Format::Q4_K), quantised(Format::MXFP4)]
+}
+
+/// Tensor cores round each weight to f16, and the CPU's experts do not. With these scales, both multiply the same numbers.
+fn q4_k_exact_in_f16(len: usize) -> Result<Vec<u8>> {
+    let scales = [1.0 / 256.0, 1.0 / 128.0].map(|scale| f16::from_f32(scale).to_le_bytes());
+    let mut blocks = random_blocks(Format::Q4_K, len)?;
+    for block in blocks.chunks_mut(Format::Q4_K.bytes(256)) {
+        block[..4].copy_from_slice(scales.as_flattened());
+    }
+    Ok(blocks)
 }

@@ -21,7 +21,7 @@ pub fn experts(format: Format, shape: [usize; 3], device: &Device) -> crate::Res
 }
 
 /// For `len` weights, which are below 4.
-fn random_blocks(format: Format, len: usize) -> crate::Result<Vec<u8>> {
+pub fn random_blocks(format: Format, len: usize) -> crate::Result<Vec<u8>> {
     /// This many blocks are drawn, and then repeated. It is prime, so that rows differ.
     const DISTINCT_BLOCKS: usize = 509;
     let block_bytes = format.bytes(format.block_len());
