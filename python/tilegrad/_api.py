@@ -44,6 +44,7 @@ def finetune(
     lora_targets: str | Iterable[str] | None = None,
     lora_dropout: float | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
+    expert_lora: int | None = None,
     train_embeddings: bool = False,
     adapter: StrPath | None = None,
     allow_other_base: bool = False,
@@ -114,6 +115,7 @@ def finetune(
     lora_targets: str | Iterable[str] | None = None,
     lora_dropout: float | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
+    expert_lora: int | None = None,
     train_embeddings: bool = False,
     adapter: StrPath | None = None,
     allow_other_base: bool = False,
@@ -184,6 +186,7 @@ def finetune(
     lora_targets: str | Iterable[str] | None = None,
     lora_dropout: float | None = None,
     quantize: Literal["q8_0", "q4_k"] | None = None,
+    expert_lora: int | None = None,
     train_embeddings: bool = False,
     adapter: StrPath | None = None,
     allow_other_base: bool = False,
@@ -267,6 +270,7 @@ def finetune(
         lora_targets: The layers to adapt, such as q_proj,v_proj [default: the blocks' linear layers]
         lora_dropout: The dropout on the adapters' inputs [default: 0]
         quantize: Quantise the frozen weights as they load: with `lora`, that is QLoRA
+        expert_lora: Give the routed experts of a mixture adapters too, of this rank
         train_embeddings: Also train the embedding and the LM head, and save them with the adapters
         adapter: Continue training these LoRA adapters, in place of new ones
         allow_other_base: Continue the adapters, or resume the run, even on a base model other than its own
@@ -341,6 +345,7 @@ def finetune(
         "lora_targets": lora_targets,
         "lora_dropout": lora_dropout,
         "quantize": quantize,
+        "expert_lora": expert_lora,
         "train_embeddings": train_embeddings,
         "adapter": adapter,
         "allow_other_base": allow_other_base,

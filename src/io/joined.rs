@@ -1,51 +1,11 @@
 //! One tensor that a file keeps as several: the experts of a layer, a gate beside its up projection, or MXFP4's codes and scales.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use super::array::Number;
+use super::interleave::{Interleaved, MXFP4_CODE_BYTES};
 use super::pieces::{Encoding, Stored};
 use crate::{Format, Result};
-
-/// Its elements are `run` from each of the parts in turn, round after round.
-#[derive(Clone, Debug)]
-pub(super) struct Joined {
-    parts: Vec<Stored>,
-    run: usize,
-    pub format: Format,
-}
-
-impl Joined {
-    pub fn bytes(&self, elements: Range<usize>) -> Result<Vec<u8>> {
-        let Self { parts, run, format } = self;
-        let round = run * parts.len();
-        // How many of a part's elements come before the one at `place`.
-        let before =
-            |part: usize, place: usize| place / round * run + (place % round).saturating_sub(part * run).min(*run);
-        let mut read = BTreeMap::new();
-        let mut bytes = Vec::with_capacity(format.bytes(elements.len()));
-        let mut place = elements.start;
-        while place < elements.end {
-            let part = place % round / run;
-            let own = before(part, elements.start)..before(part, elements.end);
-            if !read.contains_key(&part) {
-                read.insert(part, self.read(&parts[part], own.clone())?);
-            }
-            let len = (run - place % run).min(elements.end - place);
-            bytes.extend_from_slice(&read[&part][format.bytes(before(part, place) - own.start)..][..format.bytes(len)]);
-            place += len;
-        }
-        Ok(bytes)
-    }
-
-    fn read(&self, part: &Stored, elements: Range<usize>) -> Result<Vec<u8>> {
-        if part.format() == Some(self.format) {
-            part.bytes(elements)
-        } else {
-            self.format.encode(&part.floats(elements)?)
-        }
-    }
-}
 
 impl Stored {
     /// The tensor of `shape` that takes `run` elements from each of the `parts` in turn. If their formats differ, it gets one that
@@ -62,7 +22,7 @@ impl Stored {
             _ if formats.iter().all(|format| format.is_quantized()) => Format::Q8_0,
             _ => Format::F32,
         };
-        let encoding = Encoding::Joined(Box::new(Joined { parts, run, format }));
+        let encoding = Encoding::Joined(Box::new(Interleaved { parts, run, format }));
         Ok(Self::new(name.to_owned(), shape, encoding, &first.path, 0))
     }
 }
@@ -88,17 +48,4 @@ pub fn join_mxfp4(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
         tensors.insert(name, Stored { is_transposed: true, ..joined });
     }
     Ok(())
-}
-
-const MXFP4_CODE_BYTES: usize = 16;
-
-/// Blocks as GGUF has them. Here a byte holds two neighbours, and there two weights that are half a block apart.
-pub(super) fn mxfp4_blocks(codes: &[u8], scales: &[u8]) -> Vec<u8> {
-    let mut blocks = Vec::with_capacity(codes.len() + scales.len());
-    for (codes, &scale) in codes.chunks(MXFP4_CODE_BYTES).zip(scales) {
-        let code = |weight: usize| codes[weight / 2] >> (weight % 2 * 4) & 15;
-        blocks.push(scale);
-        blocks.extend((0..MXFP4_CODE_BYTES).map(|low| code(low) | code(low + MXFP4_CODE_BYTES) << 4));
-    }
-    blocks
 }

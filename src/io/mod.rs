@@ -21,6 +21,7 @@ mod config;
 pub(crate) mod file;
 mod gguf;
 pub(crate) mod idx;
+mod interleave;
 pub(crate) mod joined;
 #[cfg(feature = "ndarray")]
 mod ndarray;

@@ -11,7 +11,7 @@ use safetensors::SafeTensorError;
 use safetensors::tensor::Metadata;
 
 use super::array::{Array, Number};
-use super::joined::{Joined, mxfp4_blocks};
+use super::interleave::{Interleaved, mxfp4_blocks};
 use super::safetensors::{explain, number_of};
 use crate::backend::Upload;
 use crate::tensor::offloaded::Offloaded;
@@ -51,7 +51,7 @@ pub(super) enum Encoding {
     Nf4Codes(Format, Box<Scales>),
     /// MXFP4's codes alone, with the tensor of their scales.
     Mxfp4Codes(Box<Stored>),
-    Joined(Box<Joined>),
+    Joined(Box<Interleaved<Stored>>),
 }
 
 /// The scales of an NF4 tensor, one for each `block_size` weights.
@@ -300,7 +300,13 @@ impl Stored {
                 let block = Format::MXFP4.block_len();
                 Ok(mxfp4_blocks(&read([start / 2, end / 2])?, &scales.bytes(start / block..end / block)?))
             }
-            Encoding::Joined(joined) => joined.bytes(start..end),
+            Encoding::Joined(joined) => joined.bytes(start..end, |part, elements| {
+                if part.format() == Some(joined.format) {
+                    part.bytes(elements)
+                } else {
+                    joined.format.encode(&part.floats(elements)?)
+                }
+            }),
         }
     }
 

@@ -12,7 +12,7 @@ const GRANITE_NAMES: [[&str; 2]; 3] = [
     ["block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"],
 ];
 
-/// What a GGUF file calls the two together, and then each.
+/// What a GGUF file calls the gates and up projections together, and then apart.
 pub const GATE_AND_UP: &str = "ffn_gate_up_exps";
 pub const GATE_AND_UP_PARTS: [&str; 2] = ["ffn_gate_exps", "ffn_up_exps"];
 
@@ -38,7 +38,10 @@ pub fn stack_experts(weights: &mut Weights) -> Result<()> {
         .filter(|layer| layer.ends_with(".experts"))
     {
         let name_of = |expert: usize, part: &str| format!("{layer}.{expert}.{part}.weight");
-        let count = (0..).take_while(|&expert| names.contains(&name_of(expert, "down_proj"))).count();
+        let has_any = |&expert: &usize| {
+            ["gate_proj", "up_proj", "down_proj"].iter().any(|part| names.contains(&name_of(expert, part)))
+        };
+        let count = (0..).take_while(has_any).count();
         for expert in 0..count {
             let parts = ["gate_proj", "up_proj"].map(|part| name_of(expert, part));
             weights.join(&name_of(expert, "gate_up_proj"), &parts, Join::Concatenated(0))?;
@@ -51,7 +54,7 @@ pub fn stack_experts(weights: &mut Weights) -> Result<()> {
     Ok(())
 }
 
-/// Which of the two, 0 or 1, a `row` of an expert's `rows` belongs to.
+/// 0 if a `row` of an expert's `rows` is its gate's, and 1 if it is its up projection's.
 pub fn half_of(row: usize, rows: usize, how: Join) -> usize {
     if matches!(how, Join::Interleaved(_)) { row % 2 } else { 2 * (row % rows) / rows }
 }

@@ -170,22 +170,23 @@ impl Packer {
                 format!("{longest} tokens are past the context length, {}", self.context),
             ));
         }
-        let lengths = self.padded_lengths(tries.iter().map(|trie| trie.tokens.len()).collect(), max_tokens);
-        let labels = self.padded_lengths(tries.iter().map(|trie| trie.labels.len()).collect(), max_tokens);
+        let lengths = self.padded_lengths(tries.iter().map(|trie| trie.tokens.len()).collect(), 4, max_tokens);
+        // Only the last block and the LM head pay for these.
+        let labels = self.padded_lengths(tries.iter().map(|trie| trie.labels.len()).collect(), 2, max_tokens);
         let upload = |(place, trie): (usize, Trie)| trie.upload(lengths[place], labels[place], max_tokens, device);
         Ok(PackedBatch { rows: tries.into_iter().enumerate().map(upload).collect::<Result<_>>()?, examples })
     }
 
-    /// A mixture's experts pad their shares of a row to whole tiles anyway, so its rows take fewer sizes, and rows that are
-    /// nearly alike take one.
-    fn padded_lengths(&self, lengths: Vec<usize>, max_tokens: usize) -> Vec<usize> {
+    /// A mixture's experts pad their shares of a row to whole tiles anyway, so its long rows take only so many `sizes` in
+    /// each doubling, and rows that are nearly alike take one.
+    fn padded_lengths(&self, lengths: Vec<usize>, sizes: usize, max_tokens: usize) -> Vec<usize> {
         let longest = lengths.iter().copied().max().unwrap_or(0);
         let padded = |len: usize| match len {
             ..=320 => padded_len(len),
             // There are no sizes closer than a tile's rows.
             _ if !self.has_experts || len <= 1024 => padded_len(len).next_multiple_of(64),
-            _ if 3 * len < 2 * longest => len.next_multiple_of(len.next_power_of_two() / 8),
-            _ => longest.next_multiple_of(longest.next_power_of_two() / 8),
+            _ if 3 * len < 2 * longest => len.next_multiple_of(len.next_power_of_two() / 2 / sizes),
+            _ => longest.next_multiple_of(longest.next_power_of_two() / 2 / sizes),
         };
         lengths.into_iter().map(|len| padded(len).min(max_tokens).max(len)).collect()
     }

@@ -17,7 +17,7 @@ fn planned_steps(name: &str, class: &str) -> (Value, Vec<Value>) {
     folder.write("model/config.json", configs[name].to_string());
     Tokenizer::bytes().unwrap().save(folder.path("model")).unwrap();
     write_chats(&folder, 25, [55.0, 75.0], 0.8);
-    let job = "finetune --model model --quantize q4_k --lora 16 --data chats.jsonl --batch 16 --steps 70";
+    let job = "finetune --model model --quantize q4_k --lora 16 --data chats.jsonl --batch 16 --steps 100";
     let mut plan = folder.json(&format!("{job} --dry-run {class} --memory-budget 7GiB")).remove(0);
     let steps = plan["steps"].take().as_array().unwrap()[40..].to_vec();
     assert!(number(&plan, "peak_bytes") <= 7.0 * GIB && number(&plan, "host_bytes") <= 24.0 * GIB, "{plan}");

@@ -12,8 +12,11 @@ use tilegrad::{DType, Device, Format, Tensor};
 use crate::program::{PROGRAM, Scratch, json_lines, number, succeeded};
 
 /// The special tokens, which follow the 256 bytes.
-const SPECIAL: [&str; 9] =
-    ["<s>", "<end>", "<think>", "</think>", "<|channel>", "<channel|>", "<|endoftext|>", "[ARGS]", "<pad>"];
+#[rustfmt::skip]
+const SPECIAL: [&str; 13] = [
+    "<s>", "<end>", "<think>", "</think>", "<|channel>", "<channel|>", "<|endoftext|>", "[ARGS]", "<pad>", "<|start|>", "<|channel|>",
+    "<|message|>", "<|end|>",
+];
 
 const PLAIN: &str = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}\
     {% if add_generation_prompt %}a:{% endif %}";
@@ -28,6 +31,13 @@ const OPENS_A_THOUGHT: &str = r"{% for m in messages %}{{ m.role[0] }}:
 const ADDS_AN_EMPTY_THOUGHT: &str = "{% if enable_thinking %}!{% endif %}{% for m in messages %}{{ m.role[0] }}:\
     {% for part in m.content.split('<channel|>') %}{{ part.split('<|channel>')[0] }}{% endfor %}<end>{% endfor %}\
     {% if add_generation_prompt %}a:{% if not enable_thinking %}<|channel>thought<channel|>{% endif %}{% endif %}\n";
+
+/// As gpt-oss's: only the last answer has its reasoning, and a token that stops.
+const HARMONY: &str = "{% for m in messages %}{% set last = loop.last and not add_generation_prompt %}\
+    {% if m.role == 'user' %}<|start|>u<|message|>{{ m.content }}<|end|>{% else %}\
+    {% if last and m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}\
+    <|start|>assistant<|channel|>final<|message|>{{ m.content }}{{ '<end>' if last else '<|end|>' }}{% endif %}{% endfor %}\
+    {% if add_generation_prompt %}<|start|>assistant{% endif %}";
 
 fn workspace(template: &str) -> Scratch {
     let folder = Scratch::new();
@@ -373,4 +383,19 @@ fn banned_tokens_are_never_chosen_and_other_settings_get_a_warning() {
         set(settings);
         folder.fails(&ask("base"), &[cause]);
     }
+}
+
+#[test]
+fn in_harmony_every_answer_stops_and_its_final_channel_is_the_answer() {
+    let folder = workspace(HARMONY);
+    let mut two_turns = chat(&["1", "x", "2", "y"]);
+    two_turns["messages"][3]["thinking"] = json!("t");
+    folder.write("chats.jsonl", two_turns.to_string());
+    folder.run(&format!("{TUNE} --model base --lr 0.01 --steps 150 --out tuned"));
+    let turns = converse(&folder, "tuned", "1\n2\n");
+    assert_eq!(turns[0]["text"], "<|channel|>final<|message|>x");
+    let with_thought = "<|channel|>analysis<|message|>t<|end|><|start|>assistant<|channel|>final<|message|>y";
+    assert_eq!(turns[1]["text"], with_thought);
+    let judged = folder.json("evaluate --model tuned --data chats.jsonl --generate --device cpu").remove(0);
+    assert_eq!(number(&judged, "exact_match"), 1.0);
 }

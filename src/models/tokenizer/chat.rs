@@ -10,7 +10,7 @@ use super::reasoning::{
     REASONING_KEYS, closes_a_thought, move_thought_to_field, opens_a_thought, thought_in_other_tags,
 };
 use super::template::{OP, Template, with_generation_filters};
-use super::{Chat, Example, Message, Tokenizer, failed, special_text, token_ids};
+use super::{Chat, Example, Message, Tokenizer, failed, harmony, special_text, token_ids};
 use crate::io::plain_text;
 use crate::models::continuation::common_prefix_len;
 use crate::{Error, Result};
@@ -36,7 +36,8 @@ impl Tokenizer {
     /// Moves the reasoning of earlier answers out of their text, if the template takes it apart, so that the template
     /// decides how much of it a prompt keeps.
     pub(in crate::models) fn separate_reasoning(&self, chat: &mut Chat) -> Result<()> {
-        if reads_variable(self.template_for(chat)?, REASONING_KEYS[0]) {
+        let source = self.template_for(chat)?;
+        if reads_variable(source, REASONING_KEYS[0]) || harmony::is_used_by(source) {
             chat.messages.iter_mut().for_each(move_thought_to_field);
         }
         Ok(())
@@ -148,6 +149,7 @@ impl Tokenizer {
         let mut conversation = self.conversation_in(source, chat)?;
         conversation.bos = self.special_text("bos_token").filter(|_| self.starts_chats_with_bos);
         conversation.shows_each_prompt = self.is_fitted;
+        conversation.stops_only_at_the_end = harmony::is_used_by(source);
         Ok(conversation)
     }
 

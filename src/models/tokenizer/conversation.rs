@@ -18,6 +18,8 @@ pub struct Conversation<'a> {
     pub bos: Option<&'a str>,
     /// Whether training must show each answer after its own generation prompt, even if that takes a text for each.
     pub shows_each_prompt: bool,
+    /// Whether the template gives only the last answer a token that stops generation.
+    pub stops_only_at_the_end: bool,
     template: Template<'a>,
     messages: &'a [Message],
     variables: BTreeMap<String, Value>,
@@ -65,6 +67,7 @@ impl<'a> Conversation<'a> {
         let mut conversation = Self {
             bos: None,
             shows_each_prompt: false,
+            stops_only_at_the_end: false,
             template,
             messages: &chat.messages,
             variables,
@@ -153,7 +156,10 @@ impl<'a> Conversation<'a> {
         let is_needed = |piece: &Piece| piece.kind != Kind::Reasoning || self.messages[piece.message].is_answer();
         let has_all =
             self.pieces.iter().enumerate().all(|(mark, piece)| whole.marks.contains_key(&mark) || !is_needed(piece));
-        if has_all && !(self.shows_each_prompt && answers.clone().any(|turn| self.loses_its_prompt(&whole, turn))) {
+        let needs_its_own = |turn: usize| {
+            (self.stops_only_at_the_end && turn + 1 < self.messages.len()) || self.loses_its_prompt(&whole, turn)
+        };
+        if has_all && !(self.shows_each_prompt && answers.clone().any(needs_its_own)) {
             return Ok(Box::new(std::iter::once(self.training_text(whole, answers.collect()))));
         }
         Ok(Box::new(answers.map(|turn| self.training_text_for_turn(turn))))

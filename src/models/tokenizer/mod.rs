@@ -8,6 +8,7 @@ mod embedding;
 mod example;
 mod gguf;
 mod gguf_gaps;
+mod harmony;
 mod long;
 mod marks;
 mod message;

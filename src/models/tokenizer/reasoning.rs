@@ -1,6 +1,6 @@
 //! The tags around a model's reasoning and tool calls.
 
-use super::Message;
+use super::{Message, harmony};
 
 /// What a message's reasoning may be called. Templates read the first two.
 pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
@@ -31,7 +31,8 @@ pub fn is_tag(token: &str) -> bool {
 
 /// What a model's reply says after any thought that it has closed.
 pub fn without_reasoning(reply: &str) -> &str {
-    THOUGHT_TAGS.iter().find_map(|tags| reply.rsplit_once(tags.end)).map_or(reply, |(_, answer)| answer)
+    let mut ends = THOUGHT_TAGS.iter().map(|tags| tags.end).chain([harmony::FINAL]);
+    ends.find_map(|end| reply.rsplit_once(end)).map_or(reply, |(_, answer)| answer)
 }
 
 pub fn opens_a_thought(prompt: &str) -> bool {
@@ -70,6 +71,9 @@ pub fn move_thought_to_field(message: &mut Message) {
 
 /// The reasoning, and the answer after it. The opening tag may have been in the prompt.
 fn split_thought(text: &str) -> Option<(&str, &str)> {
+    if let Some(parts) = harmony::split(text) {
+        return Some(parts);
+    }
     THOUGHT_TAGS.iter().find_map(|tags| {
         let (thought, answer) = text.split_once(tags.end)?;
         let thought = thought.trim_start().strip_prefix(tags.start).unwrap_or(thought);

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use super::conversation::Ending;
-use super::{Message, Tokenizer, failed, reasoning};
+use super::{Message, Tokenizer, failed, harmony, reasoning};
 use crate::Result;
 
 /// Decodes a token at a time. A token's text depends on those before it: it may begin with a space, or finish a
@@ -45,6 +45,9 @@ impl Tokenizer {
     /// Whether a special token is a part of what a model says. It is if its name tells so, or if a template knows it and
     /// does not frame a plain chat with it.
     fn is_said(&self, token: &str) -> bool {
+        if harmony::TAGS.contains(&token) && self.templates.values().any(|source| harmony::is_used_by(source)) {
+            return true;
+        }
         let turns = ["system", "user", "assistant"].map(|role| Message::new(role, "a"));
         let is_content = |source: &String| {
             let plain = [&turns[..], &turns[1..]].map(|turns| self.probe(source, turns, Ending::LastMessage));

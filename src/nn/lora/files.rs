@@ -148,7 +148,10 @@ impl Lora {
         // To `peft`, experts and most routers are parameters, and no modules.
         let as_parameter = |site: &Site| match site.experts() {
             Some(_) => Some(site.name.clone()),
-            None => Some(format!("{}.weight", site.name)).filter(|name| self.info.targets_parameter(name)),
+            None => {
+                let is_a_router = site.slot.only_if_named && site.is_named("router");
+                Some(format!("{}.weight", site.name)).filter(|name| is_a_router || self.info.targets_parameter(name))
+            }
         };
         let sites = || self.layers.iter().map(|(site, _)| site);
         let parameters = Vec::from_iter(sites().filter_map(as_parameter).map(|name| rename(&name)));

@@ -13,6 +13,7 @@ pub use info::AdapterInfo;
 use super::adapter::{Adapter, Site};
 use super::{Mode, Module, Visitor, default_weights};
 use crate::error::ensure;
+use crate::setting::EXPERT_LORA;
 use crate::tensor::call::named;
 use crate::{Error, Param, Result, Tensor, no_grad};
 
@@ -57,7 +58,7 @@ impl LoraOptions {
         Self { targets: names.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// Also gives each routed expert adapters of this `rank`, with the same scale as the others. They take no dropout.
+    /// Also gives each routed expert adapters of this `rank`, with the same scale as the others. It cannot go with dropout.
     pub fn expert_rank(self, rank: usize) -> Self {
         Self { expert_rank: Some(rank), ..self }
     }
@@ -137,6 +138,11 @@ impl Lora {
             options.targets = usual.map(suffix).collect::<BTreeSet<_>>().into_iter().collect();
         }
         for target in &options.targets {
+            let is_an_experts = !experts.is_empty() && ["gate_proj", "up_proj", "down_proj"].contains(&&**target);
+            ensure!(
+                !is_an_experts || sites.iter().any(|site| site.is_named(target)),
+                "only the routed experts have a {target}, and they get their adapters from {EXPERT_LORA}"
+            );
             ensure!(sites.iter().any(|site| site.is_named(target)), "{}", no_such_layer(target, &sites));
         }
         sites.retain(|site| options.targets.iter().any(|target| site.is_named(target)));

@@ -208,7 +208,9 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
         Vec::from_iter(texts.iter().map(|step| Vec::from_iter(step.iter().flatten().map(|x| &x.sequences[..]))));
     let mut lengths = Vec::from_iter(steps.iter().map(|step| packer.row_len(step.iter().copied().flatten())));
     lengths.sort_unstable();
-    let usual = padded_len(lengths.iter().nth_back(count / RARE).copied().unwrap_or(0)).max(longest);
+    // A step that is split pads every expert twice.
+    let longer_steps = if packer.has_experts() { 0 } else { count / RARE };
+    let usual = padded_len(lengths.iter().nth_back(longer_steps).copied().unwrap_or(0)).max(longest);
 
     let fewest_passes: usize = lengths.iter().map(|len| len.div_ceil(LONG_ROW)).sum();
     let fewest_tokens: usize = lengths.iter().sum();

@@ -86,7 +86,8 @@ fn each_newer_family_comes_back_as_it_was_or_as_rounding_its_matrices_makes_it()
                     transposed.pack(format)?;
                     param.set(&transposed.value().transpose(1, 2)?)?;
                 }
-                rank @ (2 | 3) => param.pack(format.or_finer(param.shape()[rank - 1]))?,
+                rank @ (2 | 3) if format.suits(param.shape()[rank - 1]) => param.pack(format)?,
+                2 | 3 => param.set(&param.value().cast(DType::F16)?.cast(DType::F32)?)?,
                 _ => {}
             }
         }

@@ -42,9 +42,11 @@ impl ExpertsConfig {
     pub fn checked(self, config: &Config) -> Result<Self> {
         const MAX_EXPERTS: usize = 1 << 12;
         let Self { count, top_k, .. } = self;
-        if top_k > count || count > MAX_EXPERTS {
-            return Err(config
-                .error(format_args!("it picks {top_k} of {count} experts, and at most {MAX_EXPERTS} are supported")));
+        if top_k > count {
+            return Err(config.error(format_args!("it sends each token to {top_k} experts, and has only {count}")));
+        }
+        if count > MAX_EXPERTS {
+            return Err(config.error(format_args!("it has {count} experts, and at most {MAX_EXPERTS} are supported")));
         }
         Ok(self)
     }
