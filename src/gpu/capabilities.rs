@@ -38,6 +38,8 @@ pub struct Capabilities {
     pub buffer_bytes: u64,
     /// The most loop iterations of one invocation. Mesa 22's lavapipe silently stops at 65,535.
     pub loop_steps: usize,
+    /// The same for a kernel that cannot be split, and whose composed form is far slower. On a card, only the watchdog bounds it.
+    pub long_loop_steps: usize,
     /// The most bind groups to cache. lavapipe takes a memory mapping for each, and crashes when the process runs out of them.
     pub bind_groups: usize,
 }
@@ -67,6 +69,7 @@ const PLAIN: Capabilities = Capabilities {
     // wgpu's limit on DirectX 12, and on Mesa's drivers for every vendor.
     buffer_bytes: (1 << 31) - WINDOW_ALIGNMENT,
     loop_steps: 1 << 16,
+    long_loop_steps: 1 << 16,
     bind_groups: 1 << 16,
 };
 
@@ -75,7 +78,7 @@ impl Capabilities {
     pub fn typical(class: AdapterClass) -> Self {
         let native = |lanes: RangeInclusive<usize>, fragment| {
             let lanes = SubgroupLanes { min: *lanes.start(), max: *lanes.end() };
-            Self { int64: true, lanes: Some(lanes), fragment, ..PLAIN }
+            Self { int64: true, lanes: Some(lanes), fragment, long_loop_steps: 1 << 20, ..PLAIN }
         };
         match class {
             AdapterClass::Nvidia => Self { workgroup_bytes: 48 << 10, ..native(32..=32, Some(16)) },
@@ -91,11 +94,14 @@ impl Capabilities {
                 bind_groups: 16_384,
                 ..PLAIN
             },
-            AdapterClass::Other => Self { f16: false, bind_groups: 16_384, ..native(16..=128, None) },
+            AdapterClass::Other => {
+                Self { f16: false, long_loop_steps: 1 << 16, bind_groups: 16_384, ..native(16..=128, None) }
+            }
             AdapterClass::Lavapipe => Self {
                 storage_buffers: 32,
                 binding_bytes: 128 << 20,
                 loop_steps: 16_384,
+                long_loop_steps: 16_384,
                 bind_groups: 16_384,
                 unrolls: false,
                 ..native(8..=8, Some(8))
@@ -148,6 +154,7 @@ impl Capabilities {
             binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(1 << 31)),
             buffer_bytes: aligned(limits.max_buffer_size),
             loop_steps: usual.loop_steps,
+            long_loop_steps: usual.long_loop_steps,
             bind_groups: usual.bind_groups,
         }
     }
@@ -171,7 +178,7 @@ impl Capabilities {
 
     /// With no optional feature, and loops so short that small tensors take the split paths.
     pub(super) fn constrained(self) -> Self {
-        Self { f16: false, int64: false, lanes: None, fragment: None, loop_steps: 256, ..self }
+        Self { f16: false, int64: false, lanes: None, fragment: None, loop_steps: 256, long_loop_steps: 256, ..self }
     }
 
     /// The bytes that an operand may span and still fit one binding, wherever it starts.

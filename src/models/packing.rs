@@ -26,6 +26,7 @@ pub struct Packer {
     longrope_threshold: Option<usize>,
     context: usize,
     has_experts: bool,
+    min_tokens: usize,
 }
 
 /// Examples on a device, for [`LanguageModel::packed_loss`].
@@ -80,6 +81,7 @@ impl LanguageModel {
             longrope_threshold: self.decoder.longrope_threshold(),
             context: self.context_length(),
             has_experts: self.has_experts(),
+            min_tokens: 0,
         })
     }
 }
@@ -96,6 +98,12 @@ impl Packer {
     #[must_use]
     pub fn without_sharing(self) -> Self {
         Self { shares_prefixes: false, ..self }
+    }
+
+    /// One that pads every row to at least `min_tokens`.
+    #[must_use]
+    pub fn padding_to(self, min_tokens: usize) -> Self {
+        Self { min_tokens, ..self }
     }
 
     /// Whether its model is a mixture of experts, which suits longer rows.
@@ -170,25 +178,15 @@ impl Packer {
                 format!("{longest} tokens are past the context length, {}", self.context),
             ));
         }
-        let lengths = self.padded_lengths(tries.iter().map(|trie| trie.tokens.len()).collect(), 4, max_tokens);
+        // On a GPU, experts pad their shares of a row to whole tiles anyway.
+        let takes_few_sizes = self.has_experts && device.adapter().is_some();
+        let lengths = tries.iter().map(|trie| trie.tokens.len().max(self.min_tokens)).collect();
+        let lengths = padded_lengths(lengths, takes_few_sizes.then_some(4), max_tokens);
         // Only the last block and the LM head pay for these.
-        let labels = self.padded_lengths(tries.iter().map(|trie| trie.labels.len()).collect(), 2, max_tokens);
+        let labels = tries.iter().map(|trie| trie.labels.len().max(self.min_tokens / 2)).collect();
+        let labels = padded_lengths(labels, takes_few_sizes.then_some(2), max_tokens);
         let upload = |(place, trie): (usize, Trie)| trie.upload(lengths[place], labels[place], max_tokens, device);
         Ok(PackedBatch { rows: tries.into_iter().enumerate().map(upload).collect::<Result<_>>()?, examples })
-    }
-
-    /// A mixture's experts pad their shares of a row to whole tiles anyway, so its long rows take only so many `sizes` in
-    /// each doubling, and rows that are nearly alike take one.
-    fn padded_lengths(&self, lengths: Vec<usize>, sizes: usize, max_tokens: usize) -> Vec<usize> {
-        let longest = lengths.iter().copied().max().unwrap_or(0);
-        let padded = |len: usize| match len {
-            ..=320 => padded_len(len),
-            // There are no sizes closer than a tile's rows.
-            _ if !self.has_experts || len <= 1024 => padded_len(len).next_multiple_of(64),
-            _ if 3 * len < 2 * longest => len.next_multiple_of(len.next_power_of_two() / 2 / sizes),
-            _ => longest.next_multiple_of(longest.next_power_of_two() / 2 / sizes),
-        };
-        lengths.into_iter().map(|len| padded(len).min(max_tokens).max(len)).collect()
     }
 
     fn is_long(&self, example: &Example) -> bool {
@@ -214,6 +212,22 @@ impl Packer {
         };
         self.sorted(examples).chunk_by(|(_, a), (_, b)| self.is_long(a) == self.is_long(b)).map(trie_of).collect()
     }
+}
+
+/// The padded `lengths` of a batch's rows. With `few_sizes`, long ones take only so many in each doubling, and those that are
+/// nearly alike take one.
+fn padded_lengths(lengths: Vec<usize>, few_sizes: Option<usize>, max_tokens: usize) -> Vec<usize> {
+    let longest = lengths.iter().copied().max().unwrap_or(0);
+    let padded = |len: usize| match few_sizes.filter(|_| len > 1024) {
+        Some(sizes) => {
+            let len = if 3 * len < 2 * longest { len } else { longest };
+            len.next_multiple_of(len.next_power_of_two() / 2 / sizes)
+        }
+        // There are no sizes closer than a tile's rows.
+        None if len > 320 => padded_len(len).next_multiple_of(64),
+        None => padded_len(len),
+    };
+    lengths.into_iter().map(|len| padded(len).min(max_tokens).max(len)).collect()
 }
 
 /// The tokens before its last label.

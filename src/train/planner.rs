@@ -166,8 +166,11 @@ impl<T: Task> StepTrial<T> {
         let workload = self.workload();
         let batch = self.settings.batch;
         let likely = match workload.rows.zip(workload.tokens).filter(|_| plan.stream_layers > 0) {
-            Some((lengths, longest)) => (lengths.most / workload.sequences_in(longest).max(1)).clamp(1, batch),
-            None => batch,
+            Some((lengths, longest)) if lengths.most < workload.sequences_in(batch).saturating_mul(longest) => {
+                let row = plan.tokens_at_once(&workload).unwrap_or(longest).max(1);
+                ((lengths.most / row).max(1) * (row / workload.sequences_in(longest).max(1))).clamp(1, batch)
+            }
+            _ => batch,
         };
         likely * (self.settings.examples_per_step() / batch)
     }

@@ -153,3 +153,17 @@ fn a_long_convolution_is_cut_clear_of_the_watchdog() -> Result<()> {
     assert_eq!(growth(&device, |counters| counters.dispatches, || y.eval().unwrap()), 8);
     Ok(())
 }
+
+#[test]
+fn attention_on_a_long_row_with_many_heads_to_a_key_keeps_its_kernels() -> Result<()> {
+    for class in [Nvidia, Amd, Apple] {
+        let device = dry_run(class);
+        let input = |heads| Tensor::zeros([1, heads, 16_384, 128], &device)?.cast(DType::F16)?.with_grad();
+        let [queries, keys, values] = [input(32)?, input(4)?, input(4)?];
+        let y = queries.attention(&keys, &values, tilegrad::AttentionOptions::new().causal(true))?;
+        tilegrad::eval(&tilegrad::no_grad(|| y.vjp(&y.detach(), &[&queries, &keys, &values]))?)?;
+        let counters = device.counters();
+        assert!(counters.tensor_core_flops as f64 > 0.99 * counters.flops as f64, "{class:?}: {counters:?}");
+    }
+    Ok(())
+}

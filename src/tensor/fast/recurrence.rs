@@ -22,7 +22,7 @@ pub fn states(initial: &Tensor, transitions: &Tensor, inputs: &Tensor) -> Result
             && width.is_multiple_of(4)
             && threads <= hardware.can.threads
             && 16 * PACKS * threads <= hardware.can.workgroup_bytes
-            && (steps + 1) * (height + 2) <= hardware.can.loop_steps
+            && (steps + 1) * (height + 2) <= hardware.can.long_loop_steps
     });
     if !is_suited || inputs.is_empty() {
         return Ok(None);

@@ -104,7 +104,7 @@ impl Batcher {
         const FEW_ROWS: usize = 8;
         let within = |tokens: usize| packer.groups(examples, self.max_examples, tokens);
         let rows = within(self.max_tokens);
-        if !(2..=FEW_ROWS).contains(&rows.len()) {
+        if self.fills_rows || !(2..=FEW_ROWS).contains(&rows.len()) {
             return rows;
         }
         let mut shorter = (8..16).map(|sixteenths| within(self.max_tokens / 16 * sixteenths));
@@ -121,7 +121,7 @@ impl Batcher {
         let mut groups: Vec<Vec<usize>> = Vec::new();
         let mut tokens = 0;
         for row in self.rows(packer, &sets) {
-            let row_len = packer.row_len(sequences_at(&sets, &row));
+            let row_len = if self.fills_rows { self.max_tokens } else { packer.row_len(sequences_at(&sets, &row)) };
             tokens += row_len;
             let shares_uploads = self.tokens_per_upload.is_some_and(|most| tokens <= most);
             match groups.last_mut().filter(|group| shares_uploads && group.len() + row.len() <= batch) {
@@ -168,7 +168,10 @@ impl Batcher {
             sequences.push(sequences_at(&sets, row).into_iter().chain(filling).collect());
             sides.extend(row.iter().flat_map(sides_of).chain(filling.iter().map(|_| 0)));
         }
-        let packed = packer.pack_rows(&sequences, self.max_tokens, device)?;
+        // A short step waits for its streamed experts anyway, so it may as well reuse the plans of a longer one.
+        let waits = packer.has_experts() && self.tokens_per_upload.is_some() && rows.len() == 1;
+        let min_tokens = if waits { self.max_tokens.min(LONG_ROW_FOR_EXPERTS / 2) / 2 } else { 0 };
+        let packed = packer.padding_to(min_tokens).pack_rows(&sequences, self.max_tokens, device)?;
         Ok(SequenceBatch { form: Form::Packed(packed), tokens, sides, examples: examples.len() })
     }
 }

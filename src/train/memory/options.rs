@@ -113,7 +113,8 @@ impl MemoryOptions {
         let Some(longest) = workload.tokens.filter(|_| workload.rows.is_some()) else {
             return (plan.micro_batch > 1).then(|| MemoryPlan { micro_batch: plan.micro_batch.div_ceil(2), ..plan });
         };
-        let row_tokens = (plan.row_tokens / 2).next_multiple_of(longest);
+        // A mixture's rows are long, and hold many examples.
+        let row_tokens = (plan.row_tokens / 2).next_multiple_of(if workload.has_experts { 256 } else { longest });
         let row_tokens = row_tokens.min(plan.row_tokens.saturating_sub(longest)).max(shortest).max(longest);
         (row_tokens < plan.row_tokens).then_some(MemoryPlan { row_tokens, ..plan })
     }

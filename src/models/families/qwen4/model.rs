@@ -6,11 +6,11 @@ use super::super::parts::{FeedForward, Mixer, Pass, Transformer, TransformerConf
 use super::config::Qwen4Config;
 use super::hyper_connection::HyperConnection;
 use super::indexer::Indexer;
-use super::per_layer_embedding::PerLayerEmbedding;
+use super::per_layer_embedding::{Ngrams, PerLayerEmbedding};
 use crate::io::Config;
 use crate::models::{Blocks, Decoder, LayerByLayer, Outline, Packing, Start};
 use crate::nn::{KvCache, Module, Visitor, module};
-use crate::{Result, Tensor};
+use crate::{Result, Tensor, checkpoint};
 
 #[derive(Debug)]
 struct Qwen4 {
@@ -79,20 +79,14 @@ impl Qwen4 {
                 let precision = self.transformer.precision(blocks);
                 return self.end.hyper_connection_mixer.around(x, precision, |x| self.transformer.finish(x, blocks));
             };
+            // Outside the block, so that recomputation does not read the disk again.
+            let look_up = |embedding: &PerLayerEmbedding| embedding.look_up(&tokens, blocks.tree(), blocks.cache());
+            let ngrams = block.per_layer_embedding.as_deref().map(look_up).transpose()?;
             let pass = passes[layer].clone();
-            let x = &match block.per_layer_embedding.clone() {
-                Some(embedding) => {
-                    // Outside the block, so that recomputation does not read the disk again.
-                    let ngrams = embedding.look_up(&tokens, blocks.tree(), blocks.cache())?;
-                    let pass = pass.clone();
-                    // A block of its own, since it is as large as the rest of the layer.
-                    blocks.run(x, move |x, cache| x.add(embedding.forward(x, &ngrams, &pass, cache)))?
-                }
-                None => x.clone(),
-            };
             let same_block = block.clone();
             let same_pass = pass.clone();
-            let mixer = move |x: &Tensor, cache: Option<&mut KvCache>| same_block.mix(x, &same_pass, cache);
+            let mixer =
+                move |x: &Tensor, cache: Option<&mut KvCache>| same_block.mix(x, ngrams.as_ref(), &same_pass, cache);
             let feed_forward = move |x: &Tensor| block.feed_forward(x, &pass);
             if layer + 1 == passes.len() {
                 blocks.run_last(x, mixer, feed_forward)
@@ -104,8 +98,19 @@ impl Qwen4 {
 }
 
 impl Qwen4Block {
-    fn mix(&self, x: &Tensor, pass: &Pass, mut cache: Option<&mut KvCache>) -> Result<Tensor> {
-        self.around_mixer.around(x, pass.precision, |x| {
+    fn mix(&self, x: &Tensor, ngrams: Option<&Ngrams>, pass: &Pass, mut cache: Option<&mut KvCache>) -> Result<Tensor> {
+        let x = match self.per_layer_embedding.clone().zip(ngrams.cloned()) {
+            Some((embedding, ngrams)) if cache.is_some() => {
+                x.add(embedding.forward(x, &ngrams, pass, cache.as_deref_mut()))?
+            }
+            // Its activations are as large as the rest of the block's, so they are not stored beside them.
+            Some((embedding, ngrams)) => {
+                let pass = pass.clone();
+                checkpoint(&[x], move |x| x[0].add(embedding.forward(&x[0], &ngrams, &pass, None)))?
+            }
+            None => x.clone(),
+        };
+        self.around_mixer.around(&x, pass.precision, |x| {
             let input = pass.precision.input(x)?;
             let visible = match &self.indexer {
                 Some(indexer) => indexer.visible(&input, x.size(1)?, pass, cache.as_deref_mut())?,

@@ -49,7 +49,7 @@ impl Passes {
         let Some(hardware) = hardware(device) else { return Ok(None) };
         let Some(tile) = Tile::new(pass, self.sizes, hardware, self.cores)? else { return Ok(None) };
         let (groups, steps) = self.groups_and_steps(pass, &tile);
-        if steps.saturating_mul(tile.iterations) > hardware.can.loop_steps {
+        if steps.saturating_mul(tile.iterations) > hardware.can.long_loop_steps {
             return Ok(None);
         }
         let mut launcher = Launcher::new(tile.family, device);

@@ -153,7 +153,7 @@ impl GroupedMatmul<'_> {
         let rows = self.grouping.indices().len();
         let is_outer = self.product == Product::Outer;
         let terms = if is_outer { rows } else { self.left.shape()[1] };
-        if terms > hardware.can.loop_steps {
+        if terms > hardware.can.long_loop_steps {
             return Ok(None);
         }
         let cost = |tile: &Tile| {
