@@ -77,7 +77,9 @@ def long_loops(card: str) -> list[str]:
 def long_grouped_loops(card: str) -> list[str]:
     problems = []
     for case in GROUPED_CASES:
-        own, dense = (tensor_loops(card, ours(name))[0]["per_multiply"] for name in (case, case.replace("x32_", "_")))
+        # With as many rows, a dense product would read a dequantised copy.
+        in_the_tile = case.replace("32768x2048x1536x32", "1024x4096x4096")
+        own, dense = (tensor_loops(card, ours(name))[0]["per_multiply"] for name in (case, in_the_tile))
         print(f"| `{card}` | `{case}` | {own:.1f} | {dense:.1f} with no experts |")
         problems += [f"{case} on {card} is past its budget"] if own > 1.15 * dense else []
     return problems

@@ -61,7 +61,7 @@ fn line_of{{ s }}(words: vec2<u32>, run: u32) -> vec4<f32> {
     let coarse = unpack2x16float(words.x);
     # elif f.COARSE == "exponent"
     let exponent = (words.x >> (block % 4u * 8u)) & 0xffu;
-    let coarse = vec2(bitcast<f32>(select((exponent - 1u) << 23u, 0x00200000u << exponent, exponent < 2u)), 0.0);
+    let coarse = vec2(bitcast<f32>(select((exponent - 1u) << 23u, 0x00200000u << (exponent & 1u), exponent < 2u)), 0.0);
     # elif f.COARSE == "wide scale"
     let coarse = vec2(bitcast<f32>(words.x), 0.0);
     # endif

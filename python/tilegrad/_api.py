@@ -21,7 +21,7 @@ def finetune(
     *,
     columns: Mapping[str, str] | str | None = None,
     context: int | None = None,
-    validation: int | float | Data | None = None,
+    validation: float | Data | None = None,
     chat_template: StrPath | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     new_tokens: str | Iterable[str] | None = None,
@@ -56,7 +56,7 @@ def finetune(
     accumulate: int | None = None,
     lr: float | None = None,
     schedule: Literal["constant", "cosine"] | None = None,
-    warmup: int | float | None = None,
+    warmup: float | None = None,
     optimizer: Literal["adam", "adamw", "sgd"] | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -92,7 +92,7 @@ def finetune(
     *,
     columns: Mapping[str, str] | str | None = None,
     context: int | None = None,
-    validation: int | float | Data | None = None,
+    validation: float | Data | None = None,
     chat_template: StrPath | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     new_tokens: str | Iterable[str] | None = None,
@@ -127,7 +127,7 @@ def finetune(
     accumulate: int | None = None,
     lr: float | None = None,
     schedule: Literal["constant", "cosine"] | None = None,
-    warmup: int | float | None = None,
+    warmup: float | None = None,
     optimizer: Literal["adam", "adamw", "sgd"] | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -162,7 +162,7 @@ def finetune(
     *,
     columns: Mapping[str, str] | str | None = None,
     context: int | None = None,
-    validation: int | float | Data | None = None,
+    validation: float | Data | None = None,
     chat_template: StrPath | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     new_tokens: str | Iterable[str] | None = None,
@@ -198,7 +198,7 @@ def finetune(
     accumulate: int | None = None,
     lr: float | None = None,
     schedule: Literal["constant", "cosine"] | None = None,
-    warmup: int | float | None = None,
+    warmup: float | None = None,
     optimizer: Literal["adam", "adamw", "sgd"] | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -413,7 +413,7 @@ def train(
     accumulate: int | None = None,
     lr: float | None = None,
     schedule: Literal["constant", "cosine"] | None = None,
-    warmup: int | float | None = None,
+    warmup: float | None = None,
     optimizer: Literal["adam", "adamw", "sgd"] | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
@@ -446,7 +446,7 @@ def train(
     Args:
         data: A folder with a folder of images for each class, a folder of IDX files named as MNIST's, an .npz
             with x_train, y_train, x_test and y_test, or a table: files of CSV, JSON Lines, Parquet or Arrow, a
-            folder of them, or OWNER/NAME[:SPLIT] on the hub [default: the built-in 8×8 digits]
+            folder of them, or OWNER/NAME:SPLIT on the hub [default: the built-in 8×8 digits]
         model: A small network that is sized from the data, mlp or cnn, or a pretrained one such as
             timm/resnet18.a1_in1k, facebook/dinov2-small or distilbert/distilbert-base-uncased [default: cnn for
             images, else mlp]

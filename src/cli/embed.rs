@@ -14,7 +14,7 @@ use crate::io;
 #[derive(clap::Args)]
 pub struct Args {
     /// Texts, of which every line gets a row, an empty one too. Or tables: files of CSV, JSON Lines, Parquet or Arrow, a folder of
-    /// them, or OWNER/NAME[:SPLIT] on the hub
+    /// them, or OWNER/NAME:SPLIT on the hub
     #[arg(long, value_name = "PATH|NAME", num_args = 1.., required = true)]
     data: Vec<PathBuf>,
     /// A table's column of text [default: `text`, or the only one]

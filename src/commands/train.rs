@@ -17,7 +17,7 @@ declare! {
     /// in batches of 16, clipped at 1 and on a cosine: at 5e-5, at 5e-4 with --lora, or at 2e-3 with --freeze.
     pub struct TrainArgs {
         /// A folder with a folder of images for each class, a folder of IDX files named as MNIST's, an .npz with x_train, y_train,
-        /// x_test and y_test, or a table: files of CSV, JSON Lines, Parquet or Arrow, a folder of them, or OWNER/NAME[:SPLIT] on the
+        /// x_test and y_test, or a table: files of CSV, JSON Lines, Parquet or Arrow, a folder of them, or OWNER/NAME:SPLIT on the
         /// hub [default: the built-in 8×8 digits]
         #[arg(long, value_name = "PATH|NAME", num_args = 1..)]
         data: Vec<Data>,

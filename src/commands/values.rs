@@ -45,7 +45,7 @@ from_text! {
     Positive => "float",
     NotNegative => "float" where ZERO_IS_OFF = true,
     Bytes => "int | str",
-    Amount => "int | float" where ZERO_IS_OFF = true,
+    Amount => "float" where ZERO_IS_OFF = true,
     AdapterClass => "str",
 }
 
@@ -339,7 +339,7 @@ impl KeywordValue for Validation {
     const ZERO_IS_OFF: bool = true;
 
     fn annotation() -> String {
-        "int | float | Data".into()
+        "float | Data".into()
     }
 
     fn from_json(mut value: Value) -> Result<Self, String> {

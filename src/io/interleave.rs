@@ -1,6 +1,7 @@
 //! Putting the bytes of a tensor's parts in order.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use crate::{Format, Result};
@@ -31,8 +32,8 @@ impl<Part> Interleaved<Part> {
         while place < elements.end {
             let part = place % round / run;
             let own = before(part, elements.start)..before(part, elements.end);
-            if !read.contains_key(&part) {
-                read.insert(part, bytes_of(&parts[part], own.clone())?);
+            if let Entry::Vacant(entry) = read.entry(part) {
+                entry.insert(bytes_of(&parts[part], own.clone())?);
             }
             let len = (run - place % run).min(elements.end - place);
             bytes.extend_from_slice(&read[&part][format.bytes(before(part, place) - own.start)..][..format.bytes(len)]);

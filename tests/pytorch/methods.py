@@ -169,7 +169,7 @@ def check(method: str, as_chats: bool, is_new: bool) -> None:
         tilegrad(f"{job} {fitting}", *own)
         if fitting == FITTINGS[0]:
             history, adapters = theirs(method, rows, is_new)
-        for ours, right in zip(csv.DictReader(Path("ours/steps.csv").open()), history, strict=True):
+        for ours, right in zip(csv.DictReader(Path("ours/steps.csv").read_text().splitlines()), history, strict=True):
             for name, their_name in names.items():
                 if name in ours and their_name in right and (method, name) != ("kto", "accuracy"):
                     assert abs(float(ours[name]) - right[their_name]) <= 1e-3 * abs(right[their_name]) + 2e-5, (
@@ -190,7 +190,7 @@ def check_events() -> None:
     tilegrad("finetune --model base --data data.jsonl --lora 1 --device cpu --steps 2 --out logged")
     tilegrad("finetune --model base --data data.jsonl --device cpu --steps 4 --out logged --resume")
     events = EventAccumulator("logged").Reload()
-    rows = list(csv.DictReader(Path("logged/steps.csv").open()))
+    rows = list(csv.DictReader(Path("logged/steps.csv").read_text().splitlines()))
     for tag, name in [("train/loss", "loss"), ("train/lr", "lr"), ("validation/loss", "validation_loss")]:
         right = [(int(row["step"]), torch.tensor(float(row[name])).item()) for row in rows if row[name]]
         assert [(event.step, event.value) for event in events.Scalars(tag)] == right and len(right) > 2, tag

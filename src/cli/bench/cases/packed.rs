@@ -48,6 +48,8 @@ pub enum Direction {
     Backward,
 }
 
+type Forward = Box<dyn Fn(&Tensor) -> crate::Result<Tensor>>;
+
 /// With a number of `experts`, the rows go to each in turn, and the last row to the last.
 pub fn linear(
     format: Format,
@@ -59,7 +61,7 @@ pub fn linear(
 ) -> Result<Setup> {
     let [rows, inputs, outputs] = sizes;
     ensure!(format.suits(inputs), "{format} cannot hold rows of {inputs}");
-    let (forward, last_matrix): (Box<dyn Fn(&Tensor) -> crate::Result<Tensor>>, _) = match experts {
+    let (forward, last_matrix): (Forward, _) = match experts {
         None => {
             let layer = layer(format, [outputs, inputs], device)?;
             let matrix = layer.weight.value();

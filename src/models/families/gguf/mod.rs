@@ -36,9 +36,11 @@ pub struct GgufFamily {
     /// How `transformers` joins the rows of each expert's gate and up projection, which a file may have apart.
     pub gate_and_up: Join,
     /// The names, in the file and in `transformers`, of a tensor that only the latter has in a block.
-    pub moved_out_of_a_block: Option<fn(&Config) -> Result<[String; 2]>>,
+    pub moved_out_of_a_block: Option<NamesOf>,
     pub split: Option<SplitTensor>,
 }
+
+type NamesOf = fn(&Config) -> Result<[String; 2]>;
 
 /// A matrix of each block whose rows the file has as two tensors, of which the second is no longer.
 #[derive(Clone, Copy)]
