@@ -8,10 +8,12 @@ use std::arch::x86_64::*;
 use bytemuck::{cast, cast_slice, pod_read_unaligned};
 
 use super::runs::{RUN, Slab};
-use super::{Format, Level, Spec};
+use super::{Fine, Format, Level, Spec};
 
 /// How far ahead of its reads it asks for memory, in words.
 const PREFETCH_WORDS: usize = 512;
+/// The runs in a block of a K-quant. Their fine scales fill a vector.
+const BLOCK_RUNS: usize = 8;
 
 /// Whether this CPU has what [`dots`] needs, and that takes `format`.
 pub fn suits(format: Format) -> bool {
@@ -29,9 +31,18 @@ pub fn dots(slab: Slab, first: usize, x: &[[f32; RUN]], sums: &mut [f32]) {
     let x = Vec::from_iter(x.iter().map(transposed));
     with_constant!(spec of slab.format => {
         let table = table(spec);
+        let has_k_blocks = spec.len == BLOCK_RUNS * RUN && matches!(spec.fine, Fine::Scales | Fine::ScaleAndOffset);
+        let mut factors = vec![[[0.0; 2]; BLOCK_RUNS]; if has_k_blocks { x.len() / BLOCK_RUNS } else { 0 }];
         for (first, sum) in (first..).step_by(x.len()).zip(sums) {
             // SAFETY: this function has the features.
-            *sum = unsafe { dot(&slab, spec, table, first, &x) };
+            *sum = unsafe {
+                if has_k_blocks {
+                    find_factors(&slab, spec, first / BLOCK_RUNS, &mut factors);
+                    dot_of_k_blocks(&slab, spec, table, first, &x, &factors)
+                } else {
+                    dot(&slab, spec, table, first, &x)
+                }
+            };
         }
     });
 }
@@ -73,6 +84,76 @@ unsafe fn dot(slab: &Slab, spec: &Spec, table: [__m512; 2], first: usize, x: &[[
             }
         }
         _mm512_reduce_add_ps(_mm512_add_ps(sums[0], sums[1]))
+    }
+}
+
+/// For each run of a block, its scale and its offset, or else the scales of its halves.
+type Factors = [[f32; 2]; BLOCK_RUNS];
+
+/// Those of the blocks from the `first` on. Found one by one, they would take longer than the weights do.
+///
+/// # Safety
+/// As [`dot`].
+#[inline(always)]
+unsafe fn find_factors(slab: &Slab, spec: &Spec, first: usize, factors: &mut [Factors]) {
+    for (block, factors) in (first..).zip(factors) {
+        let bytes: __m128i = pod_read_unaligned(cast_slice(&slab.fine[block * BLOCK_RUNS..][..BLOCK_RUNS]));
+        // SAFETY: the caller's promise.
+        *factors = cast(unsafe {
+            let (fine, coarse) = if spec.fine == Fine::Scales {
+                (_mm512_cvtepi8_epi32(bytes), _mm256_set1_epi16(slab.coarse[block] as i16))
+            } else {
+                let pair = pod_read_unaligned(cast_slice(&slab.coarse[2 * block..][..2]));
+                (_mm512_cvtepu8_epi32(bytes), _mm256_set1_epi32(pair))
+            };
+            _mm512_mul_ps(_mm512_cvtepi32_ps(fine), _mm512_cvtph_ps(coarse))
+        });
+    }
+}
+
+/// [`dot`], for a row whose blocks have these `factors`.
+///
+/// # Safety
+/// As [`dot`].
+#[inline(always)]
+unsafe fn dot_of_k_blocks(
+    slab: &Slab,
+    spec: &Spec,
+    table: [__m512; 2],
+    first: usize,
+    x: &[[__m512; 2]],
+    factors: &[Factors],
+) -> f32 {
+    let [low_words, high_words] = [spec.low.bits, spec.high.bits];
+    // SAFETY: the caller's promise. A prefetch may be of any address.
+    unsafe {
+        let mut sums = [[_mm512_setzero_ps(); 2]; 2];
+        for (block, (x, factors)) in x.chunks_exact(BLOCK_RUNS).zip(factors).enumerate() {
+            let start = first + block * BLOCK_RUNS;
+            let low = &slab.low[start * low_words..][..BLOCK_RUNS * low_words];
+            let high = &slab.high[start * high_words..][..BLOCK_RUNS * high_words];
+            for line in low.chunks_exact(16) {
+                _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(PREFETCH_WORDS).cast());
+            }
+            for pair in 0..BLOCK_RUNS / 2 {
+                for (run, sums) in (2 * pair..).zip(&mut sums) {
+                    let planes = [&low[run * low_words..][..low_words], &high[run * high_words..][..high_words]];
+                    let factors = [_mm512_set1_ps(factors[run][0]), _mm512_set1_ps(factors[run][1])];
+                    for half in 0..2 {
+                        let weights = if spec.fine == Fine::Scales {
+                            _mm512_mul_ps(levels(spec, table, planes, half), factors[half])
+                        } else {
+                            // Both halves look their weights up in one scaled table.
+                            let low_levels = _mm512_fmsub_ps(table[0], factors[0], factors[1]);
+                            levels(spec, [low_levels, _mm512_fmsub_ps(table[1], factors[0], factors[1])], planes, half)
+                        };
+                        sums[half] = _mm512_fmadd_ps(weights, x[run][half], sums[half]);
+                    }
+                }
+            }
+        }
+        let [[a, b], [c, d]] = sums;
+        _mm512_reduce_add_ps(_mm512_add_ps(_mm512_add_ps(a, b), _mm512_add_ps(c, d)))
     }
 }
 

@@ -74,8 +74,8 @@ pub struct Slab<'a> {
     pub format: Format,
     pub(super) low: &'a [u32],
     pub(super) high: &'a [u32],
-    fine: &'a [[u8; 2]],
-    coarse: &'a [u16],
+    pub(super) fine: &'a [[u8; 2]],
+    pub(super) coarse: &'a [u16],
     grid: &'a [u32],
 }
 

@@ -201,7 +201,7 @@ fn tags_of_reasoning_and_tools_are_shown_and_the_template_keeps_thoughts_out_of_
     // A thought that was cut short leaves nothing of its answer.
     assert_eq!(converse(&folder, &format!("base {THINKING} --tokens 2"), "1\n2\n")[1]["prompt_tokens"], 14);
     let kinds = &metadata(&folder, "base.gguf")["tokenizer.ggml.token_type"];
-    assert_eq!(kinds.as_array().unwrap()[256..], [3, 3, 3, 3, 4, 4, 3, 3, 3]);
+    assert_eq!(kinds.as_array().unwrap()[256..], [3, 3, 3, 3, 4, 4, 3, 3, 3, 3, 3, 3, 3]);
 
     // This template knows reasoning only as a field.
     let folder = workspace(OPENS_A_THOUGHT);
@@ -248,10 +248,10 @@ fn a_fine_tune_has_the_bos_token_of_its_training_in_every_kind_of_file() {
 fn a_token_that_every_chat_needs_and_the_embedding_lacks_is_refused_at_once() {
     let folder = workspace(&format!("<new>{PLAIN}"));
     let mut config: Value = serde_json::from_slice(&folder.bytes("base/tokenizer_config.json")).unwrap();
-    config["added_tokens_decoder"]["265"] = json!({ "content": "<new>", "special": true });
+    config["added_tokens_decoder"]["269"] = json!({ "content": "<new>", "special": true });
     folder.write("base/tokenizer_config.json", config.to_string());
     for command in ["export --out a.gguf", "export --out a", "chat --device cpu"] {
-        folder.fails(&format!("{command} --model base"), &["lacks token 265", "<new>"]);
+        folder.fails(&format!("{command} --model base"), &["lacks token 269", "<new>"]);
     }
 }
 

@@ -176,7 +176,7 @@ class Package(unittest.TestCase):
         with self.assertRaises(tilegrad.FileError) as caught:
             tilegrad.evaluate("base", "absent.txt")
         self.assertEqual(f"error: {caught.exception}\n", command("evaluate --model base --data absent.txt").stderr)
-        with self.assertRaisesRegex(tilegrad.InputError, "^`lora_alpha` and `lora_targets` are for `lora`$"):
+        with self.assertRaisesRegex(tilegrad.InputError, "^`lora_dropout`, `lora_alpha` and `lora_targets` are for `lora`$"):
             tilegrad.finetune("base", "text.txt", lora_alpha=4, out="never", device="cpu")
         with self.assertRaisesRegex(tilegrad.InputError, "`lr`"):
             tilegrad.train(lr=float("nan"))
@@ -241,7 +241,7 @@ class Package(unittest.TestCase):
         scores = tilegrad.evaluate(adapter="rewarded", data=rows, generate=True, reward=length, **settings)
         self.assertEqual(scores["before"]["reward"], len(seen[-1][1][0]))
         with self.assertRaisesRegex(tilegrad.InputError, "KeyError(.|\n)*holds the run") as caught:
-            tilegrad.finetune("base", rows, reward=broken, **training)
+            tilegrad.finetune("base", rows, reward=broken, **training | {"out": "unrewarded"})
         self.assertIsInstance(caught.exception.__cause__, KeyError)
         with self.assertRaisesRegex(tilegrad.InputError, "no answer in 0.2 seconds"):
             tilegrad.finetune("base", rows, reward=lambda **_: time.sleep(1000), reward_timeout=0.2, **training)
