@@ -144,7 +144,7 @@ fn the_delta_rule_takes_memory_in_proportion_to_the_text_and_decodes_in_a_consta
 #[test]
 fn what_does_not_run_is_refused_with_what_does() {
     for (changes, cause) in [
-        (json!({ "model_type": "qwen3_moe", "num_experts": 2 }), "it picks 8 of 2 experts"),
+        (json!({ "model_type": "qwen3_moe", "num_experts": 2 }), "it sends each token to 8 experts, and has only 2"),
         (json!({ "model_type": "mixtral", "num_local_experts": 8 }), "\"mixtral\", which is not supported"),
         (json!({ "model_type": "gemma4_text", "enable_moe_block": true }), "num_experts"),
         (json!({ "model_type": "qwen3_5_text", "hidden_act": "gelu_pytorch_tanh" }), "hidden_act"),
