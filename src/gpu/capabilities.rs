@@ -70,7 +70,7 @@ const PLAIN: Capabilities = Capabilities {
     buffer_bytes: (1 << 31) - WINDOW_ALIGNMENT,
     loop_steps: 1 << 16,
     long_loop_steps: 1 << 16,
-    bind_groups: 1 << 16,
+    bind_groups: 1 << 17,
 };
 
 impl Capabilities {
@@ -155,7 +155,8 @@ impl Capabilities {
             buffer_bytes: aligned(limits.max_buffer_size),
             loop_steps: usual.loop_steps,
             long_loop_steps: usual.long_loop_steps,
-            bind_groups: usual.bind_groups,
+            // On DirectX 12 they all share one heap, of a million bindings.
+            bind_groups: usual.bind_groups.min(if info.backend == Backend::Dx12 { 1 << 16 } else { usize::MAX }),
         }
     }
 

@@ -181,10 +181,9 @@ impl Packer {
         // On a GPU, experts pad their shares of a row to whole tiles anyway.
         let takes_few_sizes = self.has_experts && device.adapter().is_some();
         let lengths = tries.iter().map(|trie| trie.tokens.len().max(self.min_tokens)).collect();
-        let lengths = padded_lengths(lengths, takes_few_sizes.then_some(4), max_tokens);
-        // Only the last block and the LM head pay for these.
+        let lengths = padded_lengths(lengths, takes_few_sizes.then_some(ROW_SIZES), max_tokens);
         let labels = tries.iter().map(|trie| trie.labels.len().max(self.min_tokens / 2)).collect();
-        let labels = padded_lengths(labels, takes_few_sizes.then_some(2), max_tokens);
+        let labels = padded_lengths(labels, takes_few_sizes.then_some(LABEL_SIZES), max_tokens);
         let upload = |(place, trie): (usize, Trie)| trie.upload(lengths[place], labels[place], max_tokens, device);
         Ok(PackedBatch { rows: tries.into_iter().enumerate().map(upload).collect::<Result<_>>()?, examples })
     }
@@ -214,14 +213,24 @@ impl Packer {
     }
 }
 
-/// The padded `lengths` of a batch's rows. With `few_sizes`, long ones take only so many in each doubling, and those that are
-/// nearly alike take one.
-fn padded_lengths(lengths: Vec<usize>, few_sizes: Option<usize>, max_tokens: usize) -> Vec<usize> {
+/// Coarse padding, for lengths past `above`.
+#[derive(Clone, Copy)]
+struct FewSizes {
+    above: usize,
+    per_doubling: usize,
+}
+
+const ROW_SIZES: FewSizes = FewSizes { above: 1024, per_doubling: 4 };
+/// Only the last block and the LM head pay for labels.
+const LABEL_SIZES: FewSizes = FewSizes { above: 512, per_doubling: 2 };
+
+/// The padded `lengths` of a batch's rows. With `few_sizes`, those that are nearly alike take one size.
+fn padded_lengths(lengths: Vec<usize>, few_sizes: Option<FewSizes>, max_tokens: usize) -> Vec<usize> {
     let longest = lengths.iter().copied().max().unwrap_or(0);
-    let padded = |len: usize| match few_sizes.filter(|_| len > 1024) {
+    let padded = |len: usize| match few_sizes.filter(|sizes| len > sizes.above) {
         Some(sizes) => {
             let len = if 3 * len < 2 * longest { len } else { longest };
-            len.next_multiple_of(len.next_power_of_two() / 2 / sizes)
+            len.next_multiple_of(len.next_power_of_two() / 2 / sizes.per_doubling)
         }
         // There are no sizes closer than a tile's rows.
         None if len > 320 => padded_len(len).next_multiple_of(64),

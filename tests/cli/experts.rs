@@ -10,15 +10,15 @@ use crate::real_steps::{mean, write_chats};
 
 const GIB: f64 = (1 << 30) as f64;
 
-/// The plan of a model of published sizes, and its steps from the 41st on.
-fn planned_steps(name: &str, class: &str, steps: usize) -> (Value, Vec<Value>) {
+/// The plan of a model of published sizes, and its steps 41 to 100.
+fn planned_steps(name: &str, class: &str) -> (Value, Vec<Value>) {
     let configs: Map<String, Value> = serde_json::from_str(include_str!("published_mixtures.json")).unwrap();
     let folder = Scratch::new();
     folder.write("model/config.json", configs[name].to_string());
     Tokenizer::bytes().unwrap().save(folder.path("model")).unwrap();
     write_chats(&folder, 25, [55.0, 75.0], 0.8);
     let job = "finetune --model model --quantize q4_k --lora 16 --data chats.jsonl --batch 16";
-    let mut plan = folder.json(&format!("{job} --steps {steps} --dry-run {class} --memory-budget 7GiB")).remove(0);
+    let mut plan = folder.json(&format!("{job} --steps 100 --dry-run {class} --memory-budget 7GiB")).remove(0);
     let steps = plan["steps"].take().as_array().unwrap()[40..].to_vec();
     assert!(number(&plan, "peak_bytes") <= 7.0 * GIB && number(&plan, "host_bytes") <= 24.0 * GIB, "{plan}");
     assert!(mean(&steps, "allocations") <= 10.0 && mean(&steps, "readbacks") == 0.0, "{steps:?}");
@@ -42,7 +42,7 @@ fn assert_uploads(plan: &Value, steps: &[Value], [layers, expert_weights, stream
 #[test]
 fn thirty_billion_weights_train_on_a_small_card() {
     for class in ["nvidia", "amd", "apple"] {
-        let (plan, steps) = planned_steps("qwen3-30b-a3b", class, 100);
+        let (plan, steps) = planned_steps("qwen3-30b-a3b", class);
         assert_replayed(&steps);
         assert_uploads(&plan, &steps, [48.0, 128.0 * 3.0 * 2048.0 * 768.0, 2048.0]);
         assert!(mean(&steps, "flops") <= 80e12 && mean(&steps, "dispatches") <= 9000.0, "{steps:?}");
@@ -52,15 +52,16 @@ fn thirty_billion_weights_train_on_a_small_card() {
 
 #[test]
 fn so_do_thirty_five_billion_with_linear_attention() {
-    let (plan, steps) = planned_steps("qwen3.5-35b-a3b", "amd", 100);
+    let (plan, steps) = planned_steps("qwen3.5-35b-a3b", "amd");
     assert_uploads(&plan, &steps, [40.0, 256.0 * 3.0 * 2048.0 * 512.0, 2048.0]);
     assert_replayed(&steps);
 }
 
 #[test]
 fn and_with_four_residual_streams() {
-    let (plan, steps) = planned_steps("qwen4-35b-a3b", "nvidia", 44);
+    let (plan, steps) = planned_steps("qwen4-35b-a3b", "nvidia");
     assert_uploads(&plan, &steps, [40.0, 256.0 * 3.0 * 2048.0 * 512.0, 8192.0]);
+    assert_replayed(&steps);
 }
 
 /// A mixture whose experts are most of it, and some chats.

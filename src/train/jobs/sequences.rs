@@ -1,5 +1,7 @@
 //! A language model's examples as batches: packed into rows, or else padded.
 
+use std::cmp::Reverse;
+
 use crate::data::length::{GroupLimits, USUAL_BATCH_COST, group_by_length};
 use crate::data::{Examples, TextExample, permutation};
 use crate::models::{Example, LanguageModel, PackedBatch, Packer, Score, padded_len};
@@ -13,6 +15,8 @@ const SHORT_ROW: usize = 512;
 const LONG_ROW: usize = 2048;
 /// The same for a mixture, each of whose experts gets a small part of the row, and pads it to whole tiles.
 const LONG_ROW_FOR_EXPERTS: usize = 8192;
+/// What a choice of rows may multiply a step's tokens by, in repeating shared prefixes.
+const MORE_TOKENS: f64 = 1.03;
 
 pub struct SequenceBatch {
     form: Form,
@@ -102,13 +106,18 @@ impl Batcher {
     /// share, and so plans of its own.
     fn rows(&self, packer: &Packer, examples: &[&[Example]]) -> Vec<Vec<usize>> {
         const FEW_ROWS: usize = 8;
-        let within = |tokens: usize| packer.groups(examples, self.max_examples, tokens);
-        let rows = within(self.max_tokens);
+        let rows = packer.groups(examples, self.max_examples, self.max_tokens);
         if self.fills_rows || !(2..=FEW_ROWS).contains(&rows.len()) {
             return rows;
         }
-        let mut shorter = (8..16).map(|sixteenths| within(self.max_tokens / 16 * sixteenths));
-        shorter.find(|even| even.len() == rows.len()).unwrap_or(rows)
+        let len_of = |row: &Vec<usize>| packer.row_len(sequences_at(examples, row));
+        let fits = |row: &Vec<usize>| row.len() <= self.max_examples && len_of(row) <= self.max_tokens;
+        // Evening parts examples that begin alike.
+        let most_tokens = MORE_TOKENS * rows.iter().map(len_of).sum::<usize>() as f64;
+        let costs_little = |even: &Vec<Vec<usize>>| even.iter().map(len_of).sum::<usize>() as f64 <= most_tokens;
+        let lengths = Vec::from_iter(examples.iter().map(|set| packer.row_len(*set)));
+        let mut evened = [rows.len() - 1, rows.len()].into_iter().map(|count| even_shares(&lengths, count));
+        evened.find(|even| even.iter().all(fits) && costs_little(even)).unwrap_or(rows)
     }
 
     /// The places of each batch's examples. None has more than `batch`, which is what was planned for.
@@ -170,10 +179,25 @@ impl Batcher {
         }
         // A short step waits for its streamed experts anyway, so it may as well reuse the plans of a longer one.
         let waits = packer.has_experts() && self.tokens_per_upload.is_some() && rows.len() == 1;
-        let min_tokens = if waits { self.max_tokens.min(LONG_ROW_FOR_EXPERTS / 2) / 2 } else { 0 };
+        let min_tokens = if waits { self.max_tokens.min(LONG_ROW) } else { 0 };
         let packed = packer.padding_to(min_tokens).pack_rows(&sequences, self.max_tokens, device)?;
         Ok(SequenceBatch { form: Form::Packed(packed), tokens, sides, examples: examples.len() })
     }
+}
+
+/// The places of `lengths` in up to `count` shares of nearly equal sums: the longest goes first, each to the emptiest share.
+fn even_shares(lengths: &[usize], count: usize) -> Vec<Vec<usize>> {
+    let mut order = Vec::from_iter(0..lengths.len());
+    order.sort_by_key(|&place| Reverse(lengths[place]));
+    let mut shares = vec![Vec::new(); count];
+    let mut sums = vec![0; count];
+    for place in order {
+        let emptiest = (0..count).min_by_key(|&share| sums[share]).unwrap_or(0);
+        shares[emptiest].push(place);
+        sums[emptiest] += lengths[place];
+    }
+    shares.retain(|share| !share.is_empty());
+    shares
 }
 
 /// As few as have so many `labels` in all.
@@ -197,9 +221,8 @@ pub fn row_lengths(examples: &Examples, packer: &Packer, batch: usize, longest: 
     const STEPS: usize = 256;
     /// One step in so many may be longer than the usual row.
     const RARE: usize = 64;
-    /// What the shortest row may multiply the passes over the weights by, and the tokens.
+    /// What the shortest row may multiply the passes over the weights by.
     const MORE_PASSES: f64 = 1.1;
-    const MORE_TOKENS: f64 = 1.03;
 
     let count = STEPS.min(EXAMPLES.div_ceil(batch));
     let orders = (0..count as u64).map(|seed| permutation(examples.len(), seed));
@@ -253,4 +276,16 @@ pub fn within_a_step(lengths: Option<RowLengths>, batch: usize, longest: usize) 
     let most = batch.saturating_mul(longest);
     let lengths = lengths.unwrap_or(RowLengths { usual: most, shortest: SHORT_ROW, mean: most, most });
     RowLengths { usual: lengths.usual.clamp(longest, most), shortest: lengths.shortest.clamp(longest, most), ..lengths }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::even_shares;
+
+    #[test]
+    fn shares_are_even_where_filling_in_order_would_take_one_more() {
+        // In this order, rows of 10 would be 6, 7 + 3 and 4.
+        assert_eq!(even_shares(&[6, 7, 3, 4], 2), [[1, 2], [0, 3]]);
+        assert_eq!(even_shares(&[5], 2), [[0]]);
+    }
 }
