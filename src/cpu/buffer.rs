@@ -32,6 +32,11 @@ impl Words {
     pub fn zeroed(bytes: u64) -> Option<Self> {
         let layout = Layout::from_size_align(usize::try_from(bytes).ok()?.max(CACHE_LINE), CACHE_LINE).ok()?;
         let mut pages = (layout.size() >= OWN_PAGES).then(|| MmapMut::map_anon(layout.size()).ok()).flatten();
+        // Streaming through weights misses the TLB less in huge pages. A kernel that has none refuses, which is harmless.
+        #[cfg(target_os = "linux")]
+        if let Some(pages) = &pages {
+            drop(pages.advise(memmap2::Advice::HugePage));
+        }
         let start = match &mut pages {
             Some(pages) => pages.as_mut_ptr(),
             // SAFETY: the size is not zero.
