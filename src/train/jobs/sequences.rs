@@ -81,6 +81,8 @@ pub struct Batcher {
     pub max_examples: usize,
     /// If layers are streamed, rows with up to so many tokens in all are one batch.
     pub tokens_per_upload: Option<usize>,
+    /// Whether a usual step takes several rows, so that one that takes one is rare.
+    pub splits_most_steps: bool,
     /// For planning, on copies of the longest example: where no other would fit a row, a part of one fills it.
     pub fills_rows: bool,
 }
@@ -94,6 +96,7 @@ impl Batcher {
             max_tokens,
             max_examples: usize::MAX,
             tokens_per_upload: None,
+            splits_most_steps: false,
             fills_rows: false,
         }
     }
@@ -102,22 +105,30 @@ impl Batcher {
         self.packer.as_ref().filter(|_| !self.is_plain_text || self.tokens_per_upload.is_some())
     }
 
-    /// The places of each row's examples. A few rows are evened out, since a short remainder has a length that few steps
-    /// share, and so plans of its own.
+    /// The places of each row's examples. A few rows are evened out where that is possible, since a short remainder has a
+    /// length that few steps share, and so plans of its own. That may also save a row.
     fn rows(&self, packer: &Packer, examples: &[&[Example]]) -> Vec<Vec<usize>> {
         const FEW_ROWS: usize = 8;
-        let rows = packer.groups(examples, self.max_examples, self.max_tokens);
+        let within = |tokens: usize| packer.groups(examples, self.max_examples, tokens);
+        let rows = within(self.max_tokens);
         if self.fills_rows || !(2..=FEW_ROWS).contains(&rows.len()) {
             return rows;
         }
-        let len_of = |row: &Vec<usize>| packer.row_len(sequences_at(examples, row));
-        let fits = |row: &Vec<usize>| row.len() <= self.max_examples && len_of(row) <= self.max_tokens;
-        // Evening parts examples that begin alike.
-        let most_tokens = MORE_TOKENS * rows.iter().map(len_of).sum::<usize>() as f64;
-        let costs_little = |even: &Vec<Vec<usize>>| even.iter().map(len_of).sum::<usize>() as f64 <= most_tokens;
+        let is_one_row = |places: &Vec<usize>| {
+            let own = Vec::from_iter(places.iter().map(|&place| examples[place]));
+            packer.groups(&own, self.max_examples, self.max_tokens).len() == 1
+        };
+        let tokens_in =
+            |rows: &[Vec<usize>]| -> usize { rows.iter().map(|row| packer.row_len(sequences_at(examples, row))).sum() };
+        // Sharing out by length may separate examples with a common prefix, which is then computed twice.
+        let most_tokens = MORE_TOKENS * tokens_in(&rows) as f64;
         let lengths = Vec::from_iter(examples.iter().map(|set| packer.row_len(*set)));
-        let mut evened = [rows.len() - 1, rows.len()].into_iter().map(|count| even_shares(&lengths, count));
-        evened.find(|even| even.iter().all(fits) && costs_little(even)).unwrap_or(rows)
+        let mut by_length = [rows.len() - 1, rows.len()].into_iter().map(|count| even_shares(&lengths, count));
+        let mut by_prefix = (8..16).map(|sixteenths| within(self.max_tokens / 16 * sixteenths));
+        by_length
+            .find(|even| even.iter().all(is_one_row) && tokens_in(even) as f64 <= most_tokens)
+            .or_else(|| by_prefix.find(|even| even.len() == rows.len()))
+            .unwrap_or(rows)
     }
 
     /// The places of each batch's examples. None has more than `batch`, which is what was planned for.
@@ -179,7 +190,11 @@ impl Batcher {
         }
         // A short step waits for its streamed experts anyway, so it may as well reuse the plans of a longer one.
         let waits = packer.has_experts() && self.tokens_per_upload.is_some() && rows.len() == 1;
-        let min_tokens = if waits { self.max_tokens.min(LONG_ROW) } else { 0 };
+        let min_tokens = match waits {
+            true if self.splits_most_steps => self.max_tokens.min(LONG_ROW),
+            true => (self.max_tokens / 2).min(LONG_ROW),
+            false => 0,
+        };
         let packed = packer.padding_to(min_tokens).pack_rows(&sequences, self.max_tokens, device)?;
         Ok(SequenceBatch { form: Form::Packed(packed), tokens, sides, examples: examples.len() })
     }
@@ -280,12 +295,46 @@ pub fn within_a_step(lengths: Option<RowLengths>, batch: usize, longest: usize) 
 
 #[cfg(test)]
 mod tests {
-    use super::even_shares;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::DType;
+
+    /// The rows of examples that each have a prefix of some token and length, and so many tokens after it.
+    fn rows_of(rope: Value, max_tokens: usize, examples: &[(i32, usize, usize)]) -> Vec<Vec<usize>> {
+        let config = json!({
+            "model_type": "phi3", "vocab_size": 32, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1,
+            "num_attention_heads": 1, "max_position_embeddings": 256, "original_max_position_embeddings": 50,
+            "rope_scaling": rope,
+        });
+        let packer = LanguageModel::new(&config.to_string(), DType::F32, &Device::cpu()).unwrap().packer().unwrap();
+        let set = |(own, &(shared, prefix, rest)): (i32, &(i32, usize, usize))| {
+            [Example::new([vec![shared; prefix], vec![own; rest + 1]].concat(), prefix + 1)]
+        };
+        let sets = Vec::from_iter((10..).zip(examples).map(set));
+        let batcher = Batcher::new(Some(packer), false, 256, max_tokens);
+        let mut rows = batcher.rows(&packer, &Vec::from_iter(sets.iter().map(|set| &set[..])));
+        rows.iter_mut().for_each(|row| row.sort_unstable());
+        rows.sort();
+        rows
+    }
+
+    const UNSHARED: [(i32, usize, usize); 4] = [(0, 0, 60), (0, 0, 70), (0, 0, 30), (0, 0, 40)];
 
     #[test]
-    fn shares_are_even_where_filling_in_order_would_take_one_more() {
-        // In this order, rows of 10 would be 6, 7 + 3 and 4.
-        assert_eq!(even_shares(&[6, 7, 3, 4], 2), [[1, 2], [0, 3]]);
-        assert_eq!(even_shares(&[5], 2), [[0]]);
+    fn examples_fill_two_rows_where_their_own_order_would_take_three() {
+        assert_eq!(rows_of(Value::Null, 100, &UNSHARED), [[0, 3], [1, 2]]);
+    }
+
+    #[test]
+    fn rows_are_evened_without_repeating_a_prefix() {
+        let examples = [(1, 40, 10), (1, 40, 10), (1, 40, 10), (2, 40, 10), (2, 40, 10), (2, 40, 10)];
+        assert_eq!(rows_of(Value::Null, 130, &examples), [[0, 1, 2], [3, 4, 5]]);
+    }
+
+    #[test]
+    fn examples_that_longrope_treats_differently_never_share_a_row() {
+        let rope = json!({ "type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [2.0, 2.0] });
+        assert_eq!(rows_of(rope, 100, &UNSHARED), [vec![0], vec![1], vec![2, 3]]);
     }
 }

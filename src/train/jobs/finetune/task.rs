@@ -202,6 +202,7 @@ impl Task for FinetuneTask {
         self.policy.batcher.max_tokens = plan.tokens_at_once(&workload).unwrap_or(usize::MAX);
         self.policy.batcher.max_examples = workload.sequences_in(plan.micro_batch);
         self.policy.batcher.tokens_per_upload = (plan.stream_layers > 0).then_some(plan.tokens_per_upload);
+        self.policy.batcher.splits_most_steps = workload.rows.is_some_and(|lengths| plan.row_tokens < lengths.mean);
         self.policy.model.set_memory_plan(plan)
     }
 
