@@ -155,8 +155,11 @@ impl Capabilities {
             buffer_bytes: aligned(limits.max_buffer_size),
             loop_steps: usual.loop_steps,
             long_loop_steps: usual.long_loop_steps,
-            // On DirectX 12 they all share one heap, of a million bindings.
-            bind_groups: usual.bind_groups.min(if info.backend == Backend::Dx12 { 1 << 16 } else { usize::MAX }),
+            bind_groups: match info.backend {
+                // There they all share one descriptor heap, of a million bindings.
+                Backend::Dx12 => usual.bind_groups.min(1 << 16),
+                _ => usual.bind_groups,
+            },
         }
     }
 

@@ -114,21 +114,30 @@ impl Batcher {
         if self.fills_rows || !(2..=FEW_ROWS).contains(&rows.len()) {
             return rows;
         }
+        let mut shorter = (8..16).map(|sixteenths| within(self.max_tokens / 16 * sixteenths));
+        self.balanced_by_length(packer, examples, &rows)
+            .or_else(|| shorter.find(|even| even.len() == rows.len()))
+            .unwrap_or(rows)
+    }
+
+    /// The examples of `rows` in as many even ones, or in one fewer. `None` if those do not fit, or if they separate
+    /// examples with a long common prefix, which would then be computed twice.
+    fn balanced_by_length(
+        &self,
+        packer: &Packer,
+        examples: &[&[Example]],
+        rows: &[Vec<usize>],
+    ) -> Option<Vec<Vec<usize>>> {
         let is_one_row = |places: &Vec<usize>| {
             let own = Vec::from_iter(places.iter().map(|&place| examples[place]));
             packer.groups(&own, self.max_examples, self.max_tokens).len() == 1
         };
         let tokens_in =
             |rows: &[Vec<usize>]| -> usize { rows.iter().map(|row| packer.row_len(sequences_at(examples, row))).sum() };
-        // Sharing out by length may separate examples with a common prefix, which is then computed twice.
-        let most_tokens = MORE_TOKENS * tokens_in(&rows) as f64;
+        let most_tokens = MORE_TOKENS * tokens_in(rows) as f64;
         let lengths = Vec::from_iter(examples.iter().map(|set| packer.row_len(*set)));
-        let mut by_length = [rows.len() - 1, rows.len()].into_iter().map(|count| even_shares(&lengths, count));
-        let mut by_prefix = (8..16).map(|sixteenths| within(self.max_tokens / 16 * sixteenths));
-        by_length
-            .find(|even| even.iter().all(is_one_row) && tokens_in(even) as f64 <= most_tokens)
-            .or_else(|| by_prefix.find(|even| even.len() == rows.len()))
-            .unwrap_or(rows)
+        let mut candidates = [rows.len() - 1, rows.len()].into_iter().map(|count| balanced_bins(&lengths, count));
+        candidates.find(|even| even.iter().all(is_one_row) && tokens_in(even) as f64 <= most_tokens)
     }
 
     /// The places of each batch's examples. None has more than `batch`, which is what was planned for.
@@ -190,29 +199,27 @@ impl Batcher {
         }
         // A short step waits for its streamed experts anyway, so it may as well reuse the plans of a longer one.
         let waits = packer.has_experts() && self.tokens_per_upload.is_some() && rows.len() == 1;
-        let min_tokens = match waits {
-            true if self.splits_most_steps => self.max_tokens.min(LONG_ROW),
-            true => (self.max_tokens / 2).min(LONG_ROW),
-            false => 0,
-        };
+        let longer_step = if self.splits_most_steps { self.max_tokens } else { self.max_tokens / 2 };
+        let min_tokens = if waits { longer_step.min(LONG_ROW) } else { 0 };
         let packed = packer.padding_to(min_tokens).pack_rows(&sequences, self.max_tokens, device)?;
         Ok(SequenceBatch { form: Form::Packed(packed), tokens, sides, examples: examples.len() })
     }
 }
 
-/// The places of `lengths` in up to `count` shares of nearly equal sums: the longest goes first, each to the emptiest share.
-fn even_shares(lengths: &[usize], count: usize) -> Vec<Vec<usize>> {
+/// The places of `lengths` in up to `count` bins of nearly equal sums: the longest goes first, each to the
+/// emptiest bin, as in LPT scheduling.
+fn balanced_bins(lengths: &[usize], count: usize) -> Vec<Vec<usize>> {
     let mut order = Vec::from_iter(0..lengths.len());
     order.sort_by_key(|&place| Reverse(lengths[place]));
-    let mut shares = vec![Vec::new(); count];
+    let mut bins = vec![Vec::new(); count];
     let mut sums = vec![0; count];
     for place in order {
-        let emptiest = (0..count).min_by_key(|&share| sums[share]).unwrap_or(0);
-        shares[emptiest].push(place);
+        let emptiest = (0..count).min_by_key(|&bin| sums[bin]).unwrap_or(0);
+        bins[emptiest].push(place);
         sums[emptiest] += lengths[place];
     }
-    shares.retain(|share| !share.is_empty());
-    shares
+    bins.retain(|bin| !bin.is_empty());
+    bins
 }
 
 /// As few as have so many `labels` in all.
@@ -300,16 +307,27 @@ mod tests {
     use super::*;
     use crate::DType;
 
-    /// The rows of examples that each have a prefix of some token and length, and so many tokens after it.
-    fn rows_of(rope: Value, max_tokens: usize, examples: &[(i32, usize, usize)]) -> Vec<Vec<usize>> {
+    /// An example's inputs: a `prefix`, and then so many tokens that no other has.
+    #[derive(Clone, Copy)]
+    struct Inputs {
+        prefix: &'static [i32],
+        own_tokens: usize,
+    }
+
+    fn unshared() -> [Inputs; 4] {
+        [60, 70, 30, 40].map(|own_tokens| Inputs { prefix: &[], own_tokens })
+    }
+
+    fn rows_of(rope: Value, max_tokens: usize, examples: &[Inputs]) -> Vec<Vec<usize>> {
         let config = json!({
             "model_type": "phi3", "vocab_size": 32, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1,
             "num_attention_heads": 1, "max_position_embeddings": 256, "original_max_position_embeddings": 50,
             "rope_scaling": rope,
         });
         let packer = LanguageModel::new(&config.to_string(), DType::F32, &Device::cpu()).unwrap().packer().unwrap();
-        let set = |(own, &(shared, prefix, rest)): (i32, &(i32, usize, usize))| {
-            [Example::new([vec![shared; prefix], vec![own; rest + 1]].concat(), prefix + 1)]
+        let set = |(own_token, inputs): (i32, &Inputs)| {
+            let tokens = [inputs.prefix, &vec![own_token; inputs.own_tokens + 1]].concat();
+            [Example::new(tokens, inputs.prefix.len() + 1)]
         };
         let sets = Vec::from_iter((10..).zip(examples).map(set));
         let batcher = Batcher::new(Some(packer), false, 256, max_tokens);
@@ -319,22 +337,22 @@ mod tests {
         rows
     }
 
-    const UNSHARED: [(i32, usize, usize); 4] = [(0, 0, 60), (0, 0, 70), (0, 0, 30), (0, 0, 40)];
-
     #[test]
     fn examples_fill_two_rows_where_their_own_order_would_take_three() {
-        assert_eq!(rows_of(Value::Null, 100, &UNSHARED), [[0, 3], [1, 2]]);
+        assert_eq!(rows_of(Value::Null, 100, &unshared()), [[0, 3], [1, 2]]);
     }
 
     #[test]
     fn rows_are_evened_without_repeating_a_prefix() {
-        let examples = [(1, 40, 10), (1, 40, 10), (1, 40, 10), (2, 40, 10), (2, 40, 10), (2, 40, 10)];
+        let one = Inputs { prefix: &[1; 40], own_tokens: 10 };
+        let other = Inputs { prefix: &[2; 40], own_tokens: 10 };
+        let examples = [one, one, one, other, other, other];
         assert_eq!(rows_of(Value::Null, 130, &examples), [[0, 1, 2], [3, 4, 5]]);
     }
 
     #[test]
     fn examples_that_longrope_treats_differently_never_share_a_row() {
         let rope = json!({ "type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [2.0, 2.0] });
-        assert_eq!(rows_of(rope, 100, &UNSHARED), [vec![0], vec![1], vec![2, 3]]);
+        assert_eq!(rows_of(rope, 100, &unshared()), [vec![0], vec![1], vec![2, 3]]);
     }
 }
