@@ -15,10 +15,11 @@ import math
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import language
 import torch
@@ -61,9 +62,42 @@ def llama_ids(file: str, text: str) -> Any:
     return json.loads(run(LLAMA / "llama-tokenize", "-m", file, "-f", "prompt.txt", "--ids", "--no-escape"))
 
 
-def llama_text(file: str, prompt: str, tokens: int, *more: str) -> str:
-    flags = "--temp 0 -no-cnv --no-display-prompt -c 256 -ctk f32 -ctv f32 -fa off".split()
-    return run(LLAMA / "llama-completion", "-m", file, "-p", prompt, "-n", tokens, *flags, *more)
+class Completion(NamedTuple):
+    # Those of the prompt, and all of the new ones but the last.
+    ids: list[int]
+    # Its end may be missing: llama.cpp prints from a thread that it does not wait for at exit.
+    printed: str
+
+
+def llama_completion(file: str, prompt: str, tokens: int, *more: str) -> Completion:
+    cache = Path("prompt.cache")
+    cache.unlink(missing_ok=True)
+    flags = f"--temp 0 --no-display-prompt -c 256 -ctk f32 -ctv f32 -fa off --prompt-cache {cache} --prompt-cache-all"
+    mode = ["-cnv", "--single-turn"] if "--jinja" in more else ["-no-cnv"]
+    printed = run(LLAMA / "llama-completion", "-m", file, "-p", prompt, "-n", tokens, *flags.split(), *mode, *more)
+    saved = cache.read_bytes()
+    _magic, _version, count = struct.unpack_from("<3I", saved)
+    ids = list(struct.unpack_from(f"<{count}i", saved, offset=12))
+    return Completion(ids, printed.partition("\nmain: saving final output")[0])
+
+
+def check_same_tokens(model: str, file: str, prompt: str, tokens: int, *more: str) -> None:
+    """We continue a prompt with `model` as llama.cpp does with `file`."""
+    own = generated(model, prompt, tokens + 1)
+    theirs = llama_completion(file, prompt, tokens + 1, *more)
+    assert len(own["new_ids"]) > 1, (model, own)
+    assert own["prompt_ids"] + own["new_ids"][:-1] == theirs.ids, (model, own, theirs)
+    assert visible(own["text"][len(prompt) :]).startswith(visible(theirs.printed)), (model, own, theirs)
+
+
+def check_trained_answer(tokenizer: Any, chat: list[dict[str, str]]) -> None:
+    """In llama.cpp, from the base with the adapters in a.gguf, and from the merged whole.gguf."""
+    question, answer = chat
+    prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
+    for file, more in [("Q4_K_M.gguf", ["--lora", "a.gguf"]), ("whole.gguf", [])]:
+        new_ids = llama_completion(file, prompt, 21, *more).ids[len(llama_ids(file, prompt)) :]
+        text = tokenizer.decode(new_ids)
+        assert text.strip().startswith(answer["content"]), (file, text)
 
 
 def generated(model: str, prompt: str, tokens: int) -> Any:
@@ -94,9 +128,8 @@ def check_llama_cpp(kind: str, tokenizer: Any) -> None:
     file = f"{kind}.gguf"
     ids = generated(file, ODD_TEXT, 1)["prompt_ids"]
     assert ids == llama_ids(file, ODD_TEXT) == tokenizer(ODD_TEXT).input_ids, kind
-    for own, theirs in [(kind, []), (f"{file} --adapter {kind}-lora", ["--lora", f"{kind}-lora.gguf"])]:
-        text, expected = generated(own, TEXT, 12)["text"][len(TEXT) :], llama_text(file, TEXT, 12, *theirs)
-        assert visible(text) == visible(expected) != "", (kind, text, expected)
+    check_same_tokens(kind, file, TEXT, 12)
+    check_same_tokens(f"{file} --adapter {kind}-lora", file, TEXT, 12, "--lora", f"{kind}-lora.gguf")
     print(f"{kind}: llama.cpp gives the same tokens from our file, with and without our adapters")
 
 
@@ -240,7 +273,7 @@ def check_mxfp4(tokenizer: Any) -> None:
     prompt = torch.tensor([tokenizer(TEXT).input_ids])
     expected = model.generate(prompt, max_new_tokens=8, do_sample=False)[0, prompt.shape[1] :].tolist()
     assert generated("mxfp4", TEXT, 8)["new_ids"] == generated("mxfp4.gguf", TEXT, 8)["new_ids"] == expected
-    assert visible(llama_text("mxfp4.gguf", "A gr", 4)) == visible(generated("mxfp4.gguf", "A gr", 4)["text"][4:]) != ""
+    check_same_tokens("mxfp4.gguf", "mxfp4.gguf", "A gr", 4)
     print("mxfp4: the weights are those of transformers, and stay so in a GGUF file")
 
 
@@ -262,10 +295,7 @@ def prompts() -> None:
         asking["enable_thinking"] = True
         assert tuned.apply_chat_template(**asking) == base.apply_chat_template(**asking), name
         ours(f"export --model {name}-tuned --out {name}.gguf")
-        flags = "--jinja -cnv -st -n 1 -c 256 --verbose-prompt".split()
-        command = [LLAMA / "llama-completion", "-m", f"{name}.gguf", "-p", "Work", *flags]
-        log = subprocess.run(command, check=True, capture_output=True, errors="ignore", stdin=subprocess.DEVNULL).stderr
-        theirs = [int(token) for token in re.findall(r" (\d+) -> '", log)]
+        theirs = llama_completion(f"{name}.gguf", "Work", 1, "--jinja").ids
         own = generated(f"{name}.gguf --chat", "Work", 1)["prompt_ids"]
         assert own == theirs, (name, own, theirs)
         print(f"{name}: transformers and llama.cpp give the prompt that training showed")
@@ -356,12 +386,8 @@ def real(name: str) -> None:
         prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
         ids = tokenizer(prompt, return_tensors="pt").input_ids
         in_peft = tokenizer.decode(original.generate(input_ids=ids, max_new_tokens=20)[0, ids.shape[1] :])
-        texts = [
-            llama_text("Q4_K_M.gguf", prompt, 20, "--lora", "a.gguf"),
-            llama_text("whole.gguf", prompt, 20),
-            in_peft,
-        ]
-        assert all(text.strip().startswith(answer["content"]) for text in texts), texts
+        assert in_peft.strip().startswith(answer["content"]), in_peft
+        check_trained_answer(tokenizer, [question, answer])
     print("llama.cpp and peft give the trained answers")
 
 
@@ -377,9 +403,8 @@ def mixture(name: str) -> None:
     expected = model.generate(torch.tensor([own["prompt_ids"]]), max_new_tokens=16, do_sample=False)[0].tolist()
     assert own["prompt_ids"] + own["new_ids"] == expected, (own, expected)
     del model
-    text = generated("Q4_K_M.gguf", prompt, 16)["text"][len(prompt) :]
-    assert visible(text) == visible(llama_text("Q4_K_M.gguf", prompt, 16)), text
-    print(f"transformers agrees with {own['text']!r}, and llama.cpp with {text!r}")
+    check_same_tokens("Q4_K_M.gguf", "Q4_K_M.gguf", prompt, 16)
+    print(f"transformers agrees with {own['text']!r}, and llama.cpp gives our tokens in Q4_K_M")
 
     def chat(number: int) -> list[dict[str, str]]:
         question = {"role": "user", "content": f"Where is parcel {number}?"}
@@ -392,10 +417,7 @@ def mixture(name: str) -> None:
         assert figures["validation_loss"] < 0.2 * figures["first_validation_loss"], figures
         ours("export --model Q4_K_M.gguf --adapter a --adapter-only --out a.gguf --overwrite")
         ours("export --adapter a --quantize same --out whole.gguf --overwrite")
-        question, answer = chat(905)
-        prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
-        texts = [llama_text("Q4_K_M.gguf", prompt, 20, "--lora", "a.gguf"), llama_text("whole.gguf", prompt, 20)]
-        assert all(text.strip().startswith(answer["content"]) for text in texts), texts
+        check_trained_answer(tokenizer, chat(905))
         losses = f"{figures['first_validation_loss']:.2f} to {figures['validation_loss']:.3f}"
         print(f"{base} {more}: the held-out loss goes from {losses}, and llama.cpp gives the trained answer")
 
