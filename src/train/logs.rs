@@ -82,11 +82,15 @@ impl Logs {
         if self.figures.keys().all(|&step| step == 0) {
             return;
         }
+        let mut unfinished_row =
+            if self.finishes_a_row() { self.logged_figures(self.first_step) } else { BTreeMap::new() };
         let mut files = self.files.take().unwrap_or_else(|| self.open());
         let mut rows = String::new();
         let mut events = Vec::new();
         for (step, figures) in std::mem::take(&mut self.figures) {
-            let cells = self.columns.iter().map(|name| figures.get(name).map_or(String::new(), f64::to_string));
+            let mut row = std::mem::take(&mut unfinished_row);
+            row.extend(figures.clone());
+            let cells = self.columns.iter().map(|name| row.get(name).map_or(String::new(), f64::to_string));
             rows += &format!("{step},{}\n", Vec::from_iter(cells).join(","));
             events.extend(tensorboard::scalars(step, figures.iter().map(|(name, &figure)| (self.tag(name), figure))));
         }
@@ -98,6 +102,20 @@ impl Logs {
         }
         self.samples.clear();
         self.files = Some(files);
+    }
+
+    /// Whether the run has resumed with a validation that had failed, whose figures belong in the last row of `steps.csv`.
+    fn finishes_a_row(&self) -> bool {
+        self.files.is_none() && self.first_step > 0 && self.figures.contains_key(&self.first_step)
+    }
+
+    /// What `steps.csv` has for `step`.
+    fn logged_figures(&self, step: usize) -> BTreeMap<String, f64> {
+        let table = fs::read_to_string(self.folder.join(STEPS.name)).unwrap_or_default();
+        let start = format!("{step},");
+        let row = table.lines().find_map(|line| line.strip_prefix(&start)).unwrap_or_default();
+        let cells = self.columns.iter().zip(row.split(','));
+        cells.filter_map(|(name, cell)| Some((name.clone(), cell.parse().ok()?))).collect()
     }
 
     /// Such as `train/loss` and `validation/loss`.
@@ -112,7 +130,7 @@ impl Logs {
         if self.first_step == 0 {
             self.remove_earlier_run();
         }
-        let mut steps = STEPS.open(&self.folder, self.first_step);
+        let mut steps = STEPS.open(&self.folder, self.first_step - usize::from(self.finishes_a_row()));
         if steps.file.as_ref().and_then(|file| file.metadata().ok()).is_some_and(|file| file.len() == 0) {
             steps.append(format!("step,{}\n", self.columns.join(",")).as_bytes());
         }

@@ -219,7 +219,7 @@ fn a_reward_that_fails_leaves_a_run_that_resumes_to_the_same_bytes() {
             "{message}"
         );
         run("parts", true, usize::MAX).unwrap();
-        for file in ["checkpoint.safetensors", "metrics.csv", "samples.jsonl"] {
+        for file in ["checkpoint.safetensors", "metrics.csv", "steps.csv", "samples.jsonl"] {
             assert!(
                 folder.bytes(&format!("whole/{file}")) == folder.bytes(&format!("parts/{file}")),
                 "{failing_call}: {file}"
