@@ -8,6 +8,7 @@ import csv
 import json
 import os
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ import torch.nn.functional as F
 import transformers as tf
 from PIL import Image
 from safetensors.torch import save_file
+from tokenizers.models import WordPiece
 
 JOB, PROGRAM = sys.argv[1], str(Path(sys.argv[2]).resolve())
 LICENSE = Path("LICENSE-APACHE").read_text()
@@ -80,6 +82,19 @@ def assert_predicts_alike(name: str, predicted: Any, texts: list[str]) -> None:
     torch.testing.assert_close(shares, given, atol=1e-3, rtol=0, msg=lambda x: name + x)
 
 
+def small_tokenizer(like: str, texts: list[str]) -> Any:
+    published: Any = tf.AutoTokenizer.from_pretrained(like)
+    if not isinstance(published.backend_tokenizer.model, WordPiece):
+        return published.train_new_from_iterator(texts, 500)
+    # WordPiece's trainer gives another vocabulary at each run, so this keeps the published pieces that the texts need.
+    pieces = {piece for text in texts for piece in published.tokenize(text)}
+    pieces |= {start + letter for start in ("", "##") for letter in string.ascii_lowercase}
+    tokens = [*published.all_special_tokens, *sorted(pieces)]
+    tokens.sort(key=published.convert_tokens_to_ids)
+    vocab = {token: at for at, token in enumerate(tokens)}
+    return type(published)(vocab=vocab, model_max_length=published.model_max_length)
+
+
 def small() -> None:
     words = LICENSE.split()
     texts = [" ".join(words[5 * row :][: 2 + row % 7] + ["no" if row % 2 else "yes"] * 3) for row in range(60)]
@@ -103,7 +118,7 @@ def small() -> None:
             own, data = {"image_size": 224 if kind == "vit" else 70}, "--data pictures"
             tf.AutoImageProcessor.from_pretrained(like).save_pretrained(kind)
         else:
-            tokenizer: Any = tf.AutoTokenizer.from_pretrained(like).train_new_from_iterator(texts, 500)
+            tokenizer = small_tokenizer(like, texts)
             own, data = {"vocab_size": len(tokenizer), "hidden_dim": 48}, "--data texts.csv --text review"
             tokenizer.save_pretrained(kind)
         config = tf.AutoConfig.for_model(kind, **sizes, **own, initializer_range=0.1)

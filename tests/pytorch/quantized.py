@@ -19,7 +19,7 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import language
 import torch
@@ -62,23 +62,26 @@ def llama_ids(file: str, text: str) -> Any:
     return json.loads(run(LLAMA / "llama-tokenize", "-m", file, "-f", "prompt.txt", "--ids", "--no-escape"))
 
 
-class Completion(NamedTuple):
-    # Those of the prompt, and all of the new ones but the last.
-    ids: list[int]
-    # Its end may be missing: llama.cpp prints from a thread that it does not wait for at exit.
-    printed: str
+def llama_decoded(file: str, text: str) -> str:
+    """The text that llama.cpp makes of its tokens for `text`."""
+    Path("prompt.txt").write_text(text)
+    listing = run(LLAMA / "llama-tokenize", "-m", file, "-f", "prompt.txt", "--no-escape", "--no-bos")
+    return "".join(re.findall(r"\d+ -> '(.*?)'\n", listing, re.DOTALL))
 
 
-def llama_completion(file: str, prompt: str, tokens: int, *more: str) -> Completion:
+def llama_completion(file: str, prompt: str, tokens: int, *more: str) -> list[int]:
+    """The ids of the prompt and of the new tokens, but for the last.
+
+    They are read from its prompt cache, since it prints from a thread that it does not wait for at exit.
+    """
     cache = Path("prompt.cache")
     cache.unlink(missing_ok=True)
-    flags = f"--temp 0 --no-display-prompt -c 256 -ctk f32 -ctv f32 -fa off --prompt-cache {cache} --prompt-cache-all"
+    flags = f"--temp 0 -c 256 -ctk f32 -ctv f32 -fa off --prompt-cache {cache} --prompt-cache-all"
     mode = ["-cnv", "--single-turn"] if "--jinja" in more else ["-no-cnv"]
-    printed = run(LLAMA / "llama-completion", "-m", file, "-p", prompt, "-n", tokens, *flags.split(), *mode, *more)
+    run(LLAMA / "llama-completion", "-m", file, "-p", prompt, "-n", tokens, *flags.split(), *mode, *more)
     saved = cache.read_bytes()
     _magic, _version, count = struct.unpack_from("<3I", saved)
-    ids = list(struct.unpack_from(f"<{count}i", saved, offset=12))
-    return Completion(ids, printed.partition("\nmain: saving final output")[0])
+    return list(struct.unpack_from(f"<{count}i", saved, offset=12))
 
 
 def check_same_tokens(model: str, file: str, prompt: str, tokens: int, *more: str) -> None:
@@ -86,8 +89,10 @@ def check_same_tokens(model: str, file: str, prompt: str, tokens: int, *more: st
     own = generated(model, prompt, tokens + 1)
     theirs = llama_completion(file, prompt, tokens + 1, *more)
     assert len(own["new_ids"]) > 1, (model, own)
-    assert own["prompt_ids"] + own["new_ids"][:-1] == theirs.ids, (model, own, theirs)
-    assert visible(own["text"][len(prompt) :]).startswith(visible(theirs.printed)), (model, own, theirs)
+    assert own["prompt_ids"] + own["new_ids"][:-1] == theirs, (model, own, theirs)
+    # A random model writes broken characters, which each program shows in its own way.
+    text = re.sub(r"[^ -~]", "", own["text"]).strip()
+    assert len(text) > len(prompt) and llama_decoded(file, text).strip() == text, (model, own)
 
 
 def check_trained_answer(tokenizer: Any, chat: list[dict[str, str]]) -> None:
@@ -95,7 +100,7 @@ def check_trained_answer(tokenizer: Any, chat: list[dict[str, str]]) -> None:
     question, answer = chat
     prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
     for file, more in [("Q4_K_M.gguf", ["--lora", "a.gguf"]), ("whole.gguf", [])]:
-        new_ids = llama_completion(file, prompt, 21, *more).ids[len(llama_ids(file, prompt)) :]
+        new_ids = llama_completion(file, prompt, 21, *more)[len(llama_ids(file, prompt)) :]
         text = tokenizer.decode(new_ids)
         assert text.strip().startswith(answer["content"]), (file, text)
 
@@ -295,15 +300,10 @@ def prompts() -> None:
         asking["enable_thinking"] = True
         assert tuned.apply_chat_template(**asking) == base.apply_chat_template(**asking), name
         ours(f"export --model {name}-tuned --out {name}.gguf")
-        theirs = llama_completion(f"{name}.gguf", "Work", 1, "--jinja").ids
+        theirs = llama_completion(f"{name}.gguf", "Work", 1, "--jinja")
         own = generated(f"{name}.gguf --chat", "Work", 1)["prompt_ids"]
         assert own == theirs, (name, own, theirs)
         print(f"{name}: transformers and llama.cpp give the prompt that training showed")
-
-
-def visible(text: str) -> str:
-    """A random model writes broken characters, which each program shows in its own way."""
-    return re.sub(r"[^!-~]", "", text.replace("[end of text]", ""))
 
 
 def peft_losses(name: str, file: str, steps: int) -> list[float]:

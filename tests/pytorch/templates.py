@@ -7,6 +7,7 @@ import importlib.util
 import json
 import re
 import sys
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ TOOL = {
 }
 CALL = {"id": "abcdef123", "type": "function", "function": {"name": "weather", "arguments": {"town": "Zürich", "days": 2}}}
 ROLES = {"S": "system", "U": "user", "A": "assistant", "T": "tool"}
+# The Rust test gives the templates the same day, so that midnight cannot come between the two.
+CLOCK = {"strftime_now": date(2025, 3, 14).strftime}
 
 
 def turns(letters: str) -> list[dict[str, Any]]:
@@ -67,8 +70,8 @@ def record_template(path: Path, folder: Path) -> None:
     for chat in chats():
         messages, tools = chat["messages"], chat.get("tools")
         try:
-            text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
-            found = tokenizer.apply_chat_template(messages, tools=tools, return_assistant_tokens_mask=has_blocks)
+            text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **CLOCK)
+            found = tokenizer.apply_chat_template(messages, tools=tools, return_assistant_tokens_mask=has_blocks, **CLOCK)
         except Exception:  # noqa: BLE001, S112 - a template may refuse a chat in any way
             continue
         said = re.findall(r"[SUAT]{3}\w+", json.dumps(messages, ensure_ascii=False)) + ["Zürich"] * bool(tools)

@@ -92,7 +92,7 @@ fn ids_and_masks_are_those_of_transformers() -> Result<()> {
     let mut count = 0;
     let mut faults = Vec::new();
     for folder in fs::read_dir(cases)?.map(|entry| entry.unwrap().path()) {
-        let tokenizer = Tokenizer::load(&folder)?;
+        let tokenizer = Tokenizer::load(&folder)?.on_date("2025-03-14")?;
         let name = folder.file_name().unwrap().display().to_string();
         for (number, case) in
             read(&folder.join("chats.json")).iter().flat_map(|chats| chats.as_array().unwrap()).enumerate()
