@@ -39,6 +39,8 @@ pub struct Logs {
 
 struct Files {
     steps: LogFile,
+    /// The figures of a row that was cut from `steps`, which the next row keeps.
+    unfinished_row: Option<BTreeMap<String, f64>>,
     events: LogFile,
     samples: Option<LogFile>,
 }
@@ -82,15 +84,13 @@ impl Logs {
         if self.figures.keys().all(|&step| step == 0) {
             return;
         }
-        let mut unfinished_row =
-            if self.finishes_a_row() { self.logged_figures(self.first_step) } else { BTreeMap::new() };
         let mut files = self.files.take().unwrap_or_else(|| self.open());
         let mut rows = String::new();
         let mut events = Vec::new();
         for (step, figures) in std::mem::take(&mut self.figures) {
-            let mut row = std::mem::take(&mut unfinished_row);
-            row.extend(figures.clone());
-            let cells = self.columns.iter().map(|name| row.get(name).map_or(String::new(), f64::to_string));
+            let earlier = files.unfinished_row.take().unwrap_or_default();
+            let figure = |name: &String| figures.get(name).or(earlier.get(name));
+            let cells = self.columns.iter().map(|name| figure(name).map_or(String::new(), f64::to_string));
             rows += &format!("{step},{}\n", Vec::from_iter(cells).join(","));
             events.extend(tensorboard::scalars(step, figures.iter().map(|(name, &figure)| (self.tag(name), figure))));
         }
@@ -102,11 +102,6 @@ impl Logs {
         }
         self.samples.clear();
         self.files = Some(files);
-    }
-
-    /// Whether the run has resumed with a validation that had failed, whose figures belong in the last row of `steps.csv`.
-    fn finishes_a_row(&self) -> bool {
-        self.files.is_none() && self.first_step > 0 && self.figures.contains_key(&self.first_step)
     }
 
     /// What `steps.csv` has for `step`.
@@ -130,7 +125,11 @@ impl Logs {
         if self.first_step == 0 {
             self.remove_earlier_run();
         }
-        let mut steps = STEPS.open(&self.folder, self.first_step - usize::from(self.finishes_a_row()));
+        // A run that stopped in a validation resumes with it, and writes that step's row again.
+        let rewrites_row = self.first_step > 0 && self.figures.contains_key(&self.first_step);
+        let unfinished_row = rewrites_row.then(|| self.logged_figures(self.first_step));
+        let last_kept = if rewrites_row { self.first_step - 1 } else { self.first_step };
+        let mut steps = STEPS.open(&self.folder, last_kept);
         if steps.file.as_ref().and_then(|file| file.metadata().ok()).is_some_and(|file| file.len() == 0) {
             steps.append(format!("step,{}\n", self.columns.join(",")).as_bytes());
         }
@@ -138,7 +137,7 @@ impl Logs {
         let _ = fs::remove_file(&path);
         let mut events = LogFile::new(File::create_new(&path), path);
         events.append(&tensorboard::opening(self.first_step));
-        Files { steps, events, samples: None }
+        Files { steps, unfinished_row, events, samples: None }
     }
 
     fn remove_earlier_run(&self) {
