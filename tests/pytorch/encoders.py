@@ -89,8 +89,7 @@ def small_tokenizer(like: str, texts: list[str]) -> Any:
     # WordPiece's trainer gives another vocabulary at each run, so this keeps the published pieces that the texts need.
     pieces = {piece for text in texts for piece in published.tokenize(text)}
     pieces |= {start + letter for start in ("", "##") for letter in string.ascii_lowercase}
-    tokens = [*published.all_special_tokens, *sorted(pieces)]
-    tokens.sort(key=published.convert_tokens_to_ids)
+    tokens = sorted([*published.all_special_tokens, *pieces], key=published.convert_tokens_to_ids)
     vocab = {token: at for at, token in enumerate(tokens)}
     return type(published)(vocab=vocab, model_max_length=published.model_max_length)
 

@@ -57,19 +57,22 @@ def ours(arguments: str, *more: Any) -> Any:
     return [json.loads(line) for line in output.splitlines()]
 
 
-def llama_ids(file: str, text: str) -> Any:
+def llama_tokenize(file: str, text: str, flag: str) -> str:
     Path("prompt.txt").write_text(text)
-    return json.loads(run(LLAMA / "llama-tokenize", "-m", file, "-f", "prompt.txt", "--ids", "--no-escape"))
+    return run(LLAMA / "llama-tokenize", "-m", file, "-f", "prompt.txt", "--no-escape", flag)
+
+
+def llama_ids(file: str, text: str) -> Any:
+    return json.loads(llama_tokenize(file, text, "--ids"))
 
 
 def llama_decoded(file: str, text: str) -> str:
     """The text that llama.cpp makes of its tokens for `text`."""
-    Path("prompt.txt").write_text(text)
-    listing = run(LLAMA / "llama-tokenize", "-m", file, "-f", "prompt.txt", "--no-escape", "--no-bos")
+    listing = llama_tokenize(file, text, "--no-bos")
     return "".join(re.findall(r"\d+ -> '(.*?)'\n", listing, re.DOTALL))
 
 
-def llama_completion(file: str, prompt: str, tokens: int, *more: str) -> list[int]:
+def llama_completion(file: str, prompt: str, tokens: int, *more: str, chat: bool = False) -> list[int]:
     """The ids of the prompt and of the new tokens, but for the last.
 
     They are read from its prompt cache, since it prints from a thread that it does not wait for at exit.
@@ -77,7 +80,7 @@ def llama_completion(file: str, prompt: str, tokens: int, *more: str) -> list[in
     cache = Path("prompt.cache")
     cache.unlink(missing_ok=True)
     flags = f"--temp 0 -c 256 -ctk f32 -ctv f32 -fa off --prompt-cache {cache} --prompt-cache-all"
-    mode = ["-cnv", "--single-turn"] if "--jinja" in more else ["-no-cnv"]
+    mode = ["--jinja", "-cnv", "--single-turn"] if chat else ["-no-cnv"]
     run(LLAMA / "llama-completion", "-m", file, "-p", prompt, "-n", tokens, *flags.split(), *mode, *more)
     saved = cache.read_bytes()
     _magic, _version, count = struct.unpack_from("<3I", saved)
@@ -300,7 +303,7 @@ def prompts() -> None:
         asking["enable_thinking"] = True
         assert tuned.apply_chat_template(**asking) == base.apply_chat_template(**asking), name
         ours(f"export --model {name}-tuned --out {name}.gguf")
-        theirs = llama_completion(f"{name}.gguf", "Work", 1, "--jinja")
+        theirs = llama_completion(f"{name}.gguf", "Work", 1, chat=True)
         own = generated(f"{name}.gguf --chat", "Work", 1)["prompt_ids"]
         assert own == theirs, (name, own, theirs)
         print(f"{name}: transformers and llama.cpp give the prompt that training showed")
